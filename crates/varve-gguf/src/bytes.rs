@@ -1,0 +1,82 @@
+//! A shared handle on bytes that live in a mapped file or in memory.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+enum Storage {
+    Mapped { file: File, map: Mmap },
+    Owned(Vec<u8>),
+}
+
+/// A byte range of a memory-mapped file or of an owned buffer. Cloning and slicing copy nothing.
+#[derive(Clone)]
+pub struct Bytes {
+    storage: Arc<Storage>,
+    start: usize,
+    len: usize,
+}
+
+impl Bytes {
+    /// Maps a whole file for reading.
+    pub fn map(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        // SAFETY: the mapping is read-only, and a model file must not change while it is in use.
+        let map = unsafe { Mmap::map(&file)? };
+        Ok(Self { start: 0, len: map.len(), storage: Arc::new(Storage::Mapped { file, map }) })
+    }
+
+    /// A handle on part of this range.
+    ///
+    /// # Panics
+    /// If `range` does not lie within `0..self.len()`.
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {self:?}");
+        Self { storage: Arc::clone(&self.storage), start: self.start + range.start, len: range.len() }
+    }
+
+    /// Fills `buffer` from `offset` on. A file is read directly, not through its mapping, so the
+    /// bytes add nothing to the resident memory of the process.
+    pub fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<()> {
+        let end = offset.checked_add(buffer.len()).filter(|&end| end <= self.len);
+        let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
+        match &*self.storage {
+            Storage::Mapped { file, .. } => file.read_exact_at(buffer, (self.start + offset) as u64),
+            Storage::Owned(_) => {
+                buffer.copy_from_slice(&self[offset..end]);
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let all: &[u8] = match &*self.storage {
+            Storage::Mapped { map, .. } => map,
+            Storage::Owned(buffer) => buffer,
+        };
+        &all[self.start..self.start + self.len]
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(buffer: Vec<u8>) -> Self {
+        Self { start: 0, len: buffer.len(), storage: Arc::new(Storage::Owned(buffer)) }
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Bytes({} at {})", self.len, self.start)
+    }
+}

@@ -1,0 +1,5 @@
+//! Reads and writes GGUF files.
+
+mod bytes;
+
+pub use bytes::Bytes;
