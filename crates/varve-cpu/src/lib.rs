@@ -1,0 +1,1 @@
+//! SIMD kernels, the worker pool and the CPU device.

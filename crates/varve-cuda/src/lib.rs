@@ -1,0 +1,1 @@
+//! The CUDA device: driver, run-time compilation, graphs and kernels.

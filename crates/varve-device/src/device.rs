@@ -1,0 +1,98 @@
+//! The interface between the engine and a back end.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+use crate::{Step, StepOutput};
+
+/// Tokens in a KV page. A page has the same number in every attention layer of every stage.
+pub const PAGE_TOKENS: usize = 64;
+
+/// What one stage runs and how much room it keeps, as the planner decided.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct StageSpec {
+    /// Its layers. The stage that starts at 0 takes embeddings; the one that ends the model runs the head.
+    pub layers: Range<usize>,
+    /// Sequence slots, each with its own recurrent state.
+    pub sequences: usize,
+    /// The most tokens in one sequence.
+    pub max_context: usize,
+    /// KV pages, shared by all sequences.
+    pub pages: usize,
+    /// The most prompt rows in a step.
+    pub prompt_rows: usize,
+    /// The most generated rows that one sequence brings to a step.
+    pub window: usize,
+}
+
+/// A back end running one stage.
+pub trait Device: Send {
+    /// Runs the stage's layers on every row of the step, and waits for the result.
+    fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError>;
+
+    /// Switches the timing of single kernels on or off. It slows the device down.
+    fn set_profiling(&mut self, enabled: bool);
+
+    /// The kernel times gathered since the last call.
+    fn take_profile(&mut self) -> Vec<KernelTime>;
+}
+
+/// Time spent in one kind of kernel.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct KernelTime {
+    /// The kernel, with what it worked on.
+    pub name: String,
+    /// How often it ran.
+    pub calls: u64,
+    /// Its total time.
+    pub seconds: f64,
+}
+
+/// Why a device could not start or finish a step.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DeviceError {
+    /// The model has a shape that the back end cannot run.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The step does not fit the [`StageSpec`].
+    #[error("invalid step: {0}")]
+    InvalidStep(String),
+    /// The hardware, its driver or the storage failed.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl StageSpec {
+    /// Checks that a step stays inside the stage's buffers, given the widths of its input and n-gram rows.
+    pub fn check(&self, step: &Step, input_width: usize, ngram_width: usize) -> Result<(), DeviceError> {
+        let require = |holds: bool, what: &str| {
+            if holds { Ok(()) } else { Err(DeviceError::InvalidStep(what.to_owned())) }
+        };
+        let rows_of =
+            |role| step.runs.iter().filter(|run| run.role == role).map(|run| run.rows).sum::<usize>();
+        let (generated, prompt) = (rows_of(crate::Role::Generated), rows_of(crate::Role::Prompt));
+        require(generated + prompt == step.rows(), "its runs and positions differ in rows")?;
+        require(generated <= crate::MAX_GENERATED_ROWS, "too many generated rows")?;
+        require(prompt <= self.prompt_rows, "more prompt rows than planned")?;
+        require(step.input.len() == step.rows() * input_width, "its input has the wrong size")?;
+        require(step.ngram.len() >= step.rows() * ngram_width, "n-gram rows are missing")?;
+        require(step.runs.is_sorted_by_key(|run| run.role == crate::Role::Prompt), "prompt runs come first")?;
+        require(step.readouts.is_sorted_by_key(|readout| readout.row), "its readouts are out of order")?;
+        require(step.readouts.iter().all(|readout| readout.row < step.rows()), "a readout has no row")?;
+        for (index, run) in step.runs.iter().enumerate() {
+            let end = run.start + run.rows;
+            require(run.rows > 0, "a run is empty")?;
+            require(run.slot < self.sequences, "no such sequence slot")?;
+            require(step.runs[..index].iter().all(|other| other.slot != run.slot), "two runs share a slot")?;
+            require(
+                run.role == crate::Role::Prompt || run.rows <= self.window,
+                "a run is wider than the window",
+            )?;
+            require(end <= self.max_context, "a run passes the context's end")?;
+            require(run.pages.len() >= end.div_ceil(PAGE_TOKENS), "a run lacks pages")?;
+            require(run.pages.iter().all(|&page| (page as usize) < self.pages), "no such page")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,27 @@
+//! What a model asks of a back end.
+//!
+//! A model is a [`Program`]: a list of coarse ops with their weights. A [`Device`] runs a range of its
+//! layers, one [`Step`] at a time. Nothing here knows an architecture or a kind of hardware.
+
+mod device;
+mod experts;
+pub mod mailbox;
+mod matrix;
+mod program;
+mod rope;
+mod stats;
+mod step;
+
+pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec};
+pub use experts::{ExpertHost, ExpertLayout, ExpertMiss};
+pub use matrix::{Experts, Matrix, Vector};
+pub use program::{
+    Attention, DeltaNet, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram, NgramTable,
+    Op, Program, SharedExpert,
+};
+pub use rope::Rope;
+pub use stats::{Counters, DraftCounts, ExpertUses, KvReads, Stats};
+pub use step::{
+    Adjustment, Candidate, Candidates, MAX_CANDIDATES, MAX_GENERATED_ROWS, Reading, Readout, Role, Run, Step,
+    StepOutput, Want,
+};

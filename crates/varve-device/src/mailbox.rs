@@ -1,0 +1,1 @@
+//! The mailbox through which a card hands expert misses to the CPU.

@@ -1,0 +1,212 @@
+//! The one kind of work: rows from any number of sequences.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Counters;
+
+/// Generated rows that one step may hold, over all its sequences.
+pub const MAX_GENERATED_ROWS: usize = 32;
+
+/// The most candidates that a device picks for a row.
+pub const MAX_CANDIDATES: usize = 64;
+
+/// What a row is for. Its arithmetic depends on this and on nothing else in the step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A piece of a prompt.
+    Prompt,
+    /// A token that was generated or drafted.
+    Generated,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Run {
+    /// Which of the stage's sequence slots holds the recurrent state. At most one run per slot in a step.
+    pub slot: usize,
+    /// The role of all its rows.
+    pub role: Role,
+    /// Tokens of the sequence before this run. At 0 the slot's state starts afresh.
+    pub start: usize,
+    /// Rows in the run; at most [`StageSpec::window`](crate::StageSpec::window) if generated.
+    pub rows: usize,
+    /// Token `t` is cell `t % PAGE_TOKENS` of page `pages[t / PAGE_TOKENS]`; covers `start + rows` tokens.
+    pub pages: Arc<[u32]>,
+}
+
+/// The rows of all runs, one run after the other, generated runs first.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    /// Whose rows these are.
+    pub runs: Vec<Run>,
+    /// Each row's rope position: time, row, column. For text all three are the token's index.
+    pub positions: Vec<[u32; 3]>,
+    /// For the first stage `[rows][hidden]` embeddings; for a later one the `[rows][streams][hidden]` residual.
+    pub input: Vec<f32>,
+    /// `[rows][NgramTable::width]`; empty if the model has no table.
+    pub ngram: Vec<f32>,
+    /// The rows whose logits matter, in rising order. Only the last stage looks at these.
+    pub readouts: Vec<Readout>,
+}
+
+impl Step {
+    /// Rows in the step.
+    pub fn rows(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// Each run with the rows that it takes in the step.
+    pub fn spans(&self) -> impl Iterator<Item = (&Run, Range<usize>)> {
+        self.runs.iter().scan(0, |next, run| {
+            *next += run.rows;
+            Some((run, *next - run.rows..*next))
+        })
+    }
+}
+
+/// A request for one row's logits.
+#[derive(Clone, Debug)]
+pub struct Readout {
+    /// Row of the step.
+    pub row: usize,
+    /// In what form.
+    pub want: Want,
+}
+
+/// The form in which a row's logits come back.
+#[derive(Clone, Debug)]
+pub enum Want {
+    /// All of them, unadjusted.
+    Logits,
+    /// Only the best few, picked on the device.
+    Candidates {
+        /// From 1 to [`MAX_CANDIDATES`].
+        count: usize,
+        /// Applied first; at most one per token.
+        adjustments: Vec<Adjustment>,
+        /// Bit `t % 32` of word `t / 32` is set if token `t` may be picked.
+        allowed: Option<Arc<[u32]>>,
+    },
+}
+
+/// Penalties and bias of one token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    /// Whose logit changes.
+    pub token: u32,
+    /// Divides a positive logit and multiplies a negative one.
+    pub repeat_penalty: f32,
+    /// Added afterwards; minus infinity bans the token.
+    pub bias: f32,
+}
+
+impl Adjustment {
+    /// The adjusted logit.
+    pub fn apply(&self, logit: f32) -> f32 {
+        (if logit > 0.0 { logit / self.repeat_penalty } else { logit * self.repeat_penalty }) + self.bias
+    }
+}
+
+/// A token and its adjusted logit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    /// The token.
+    pub token: u32,
+    /// Its logit.
+    pub logit: f32,
+}
+
+/// The best tokens of a row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidates {
+    /// Highest logit first, the lower token on a tie. Banned tokens are left out, so there may be fewer than asked.
+    pub best: Vec<Candidate>,
+    /// `ln Σ exp(logit)` over the unadjusted logits; NaN if any of them is not finite.
+    pub log_total: f32,
+}
+
+impl Candidates {
+    /// Picks from whole logits: what every device's own selection must equal.
+    pub fn pick(logits: &[f32], count: usize, adjustments: &[Adjustment], allowed: Option<&[u32]>) -> Self {
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return Candidates { best: Vec::new(), log_total: f32::NAN };
+        }
+        let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+
+        let mut best: Vec<_> = (0..).zip(logits).map(|(token, &logit)| Candidate { token, logit }).collect();
+        for adjustment in adjustments {
+            if let Some(candidate) = best.get_mut(adjustment.token as usize) {
+                candidate.logit = adjustment.apply(candidate.logit);
+            }
+        }
+        let is_allowed = |token: u32| {
+            allowed.is_none_or(|words| {
+                words.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+            })
+        };
+        best.retain(|candidate| candidate.logit > f32::NEG_INFINITY && is_allowed(candidate.token));
+        let order = |a: &Candidate, b: &Candidate| {
+            b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal).then(a.token.cmp(&b.token))
+        };
+        if count < best.len() {
+            best.select_nth_unstable_by(count, order);
+            best.truncate(count);
+        }
+        best.sort_unstable_by(order);
+        Candidates { best, log_total: largest + total.ln() as f32 }
+    }
+}
+
+/// The answer to a [`Readout`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reading {
+    /// For [`Want::Logits`].
+    Logits(Vec<f32>),
+    /// For [`Want::Candidates`].
+    Candidates(Candidates),
+}
+
+/// What a stage makes of a step.
+#[derive(Clone, Debug, Default)]
+pub struct StepOutput {
+    /// The next stage's [`Step::input`]; empty from the last stage.
+    pub residual: Vec<f32>,
+    /// One per readout, from the last stage.
+    pub readings: Vec<Reading>,
+    /// One per run.
+    pub counters: Vec<Counters>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tokens(candidates: &Candidates) -> Vec<u32> {
+        candidates.best.iter().map(|candidate| candidate.token).collect()
+    }
+
+    #[test]
+    fn ties_go_to_the_lower_token() {
+        assert_eq!(tokens(&Candidates::pick(&[1.0, 3.0, 3.0, 2.0], 3, &[], None)), [1, 2, 3]);
+    }
+
+    #[test]
+    fn adjustments_and_masks_change_the_pick_but_not_the_total() {
+        let logits = [4.0, 3.0, -1.0, 2.5];
+        let adjustments = [
+            Adjustment { token: 0, repeat_penalty: 2.0, bias: 0.0 },
+            Adjustment { token: 2, repeat_penalty: 1.0, bias: f32::NEG_INFINITY },
+        ];
+        let picked = Candidates::pick(&logits, 4, &adjustments, Some(&[0b1101]));
+        assert_eq!(tokens(&picked), [3, 0]);
+        assert_eq!(picked.log_total, Candidates::pick(&logits, 1, &[], None).log_total);
+    }
+
+    #[test]
+    fn one_infinite_logit_spoils_the_total() {
+        assert!(Candidates::pick(&[0.0, f32::NEG_INFINITY], 1, &[], None).log_total.is_nan());
+    }
+}

@@ -1,0 +1,1 @@
+//! Stages, scheduler and sampling: the public Rust API.

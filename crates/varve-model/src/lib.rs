@@ -1,0 +1,1 @@
+//! Builds the program of each supported architecture from a GGUF.

@@ -1,0 +1,66 @@
+//! What the user may set. `None` leaves a choice to the planner.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+/// Which cards to use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Gpus {
+    /// The card with the most free memory, or the CPU if there is none.
+    #[default]
+    Auto,
+    /// The CPU alone.
+    None,
+    /// One stage on every card.
+    All,
+    /// One stage per entry, in nvidia-smi's numbering; a card may appear more than once.
+    List(Vec<usize>),
+}
+
+impl FromStr for Gpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Gpus::Auto),
+            "none" => Ok(Gpus::None),
+            "all" => Ok(Gpus::All),
+            list => list
+                .split(',')
+                .map(|index| index.trim().parse())
+                .collect::<Result<_, _>>()
+                .map(Gpus::List)
+                .map_err(|_| format!("expected auto, none, all or card numbers such as 0,1, got {text:?}")),
+        }
+    }
+}
+
+/// Engine options. One that is set is honoured, or refused with the reason.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Which cards to use.
+    pub gpus: Gpus,
+    /// All that the process may hold on a card, in MiB: one value for all cards, or one per stage.
+    pub vram_limit_mib: Vec<u64>,
+    /// VRAM to leave free for other programs, in MiB.
+    pub vram_reserve_mib: Option<u64>,
+    /// CPU workers.
+    pub threads: Option<usize>,
+    /// Experts that each stage keeps in VRAM.
+    pub expert_cache: Option<usize>,
+    /// The share of cache misses that crosses the link, from 0 to 1; the CPU computes the others.
+    pub pcie_frac: Option<f32>,
+    /// The most tokens in one sequence.
+    pub max_context: Option<usize>,
+    /// Prompt rows in one step.
+    pub prefill: Option<usize>,
+    /// The first layer of each stage after the first; empty for an automatic split.
+    pub layer_split: Vec<usize>,
+    /// Sequences that run at once; 1 by default.
+    pub batch: Option<usize>,
+    /// Generated rows that one sequence may bring to a step; 1 by default.
+    pub window: Option<usize>,
+    /// Where compiled kernels are kept between runs.
+    pub kernel_cache: Option<PathBuf>,
+}
