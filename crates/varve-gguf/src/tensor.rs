@@ -1,0 +1,33 @@
+//! A tensor's description and its bytes.
+
+use varve_quant::Format;
+
+use crate::Bytes;
+
+/// What the header says of a tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    /// The name, unique in a model.
+    pub name: String,
+    /// The dimensions, row length first.
+    pub shape: Vec<usize>,
+    /// How the values are stored.
+    pub format: Format,
+}
+
+impl TensorInfo {
+    /// The size of the data; `None` if rows are not whole blocks or the size overflows.
+    pub fn byte_len(&self) -> Option<usize> {
+        let (&row, outer) = self.shape.split_first().unwrap_or((&1, &[]));
+        outer.iter().try_fold(self.format.row_bytes(row)?, |bytes, &count| bytes.checked_mul(count))
+    }
+}
+
+/// A tensor of an open model.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// Its name, shape and format.
+    pub info: TensorInfo,
+    /// Exactly [`TensorInfo::byte_len`] bytes, row after row.
+    pub data: Bytes,
+}
