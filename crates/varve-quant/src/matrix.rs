@@ -1,0 +1,34 @@
+//! A borrowed matrix of stored weights.
+
+use crate::Format;
+
+/// `rows` rows of `columns` values each, one after the other, as a GGUF file holds them.
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixView<'a> {
+    /// How the values are stored.
+    pub format: Format,
+    /// The length of a product with this matrix.
+    pub rows: usize,
+    /// The length of a vector that it multiplies; a whole number of blocks.
+    pub columns: usize,
+    /// Exactly `rows` times [`row_bytes`](Self::row_bytes) bytes, at any alignment.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> MatrixView<'a> {
+    /// Bytes from one row to the next.
+    pub fn row_bytes(&self) -> usize {
+        self.columns / self.format.block_values() * self.format.block_bytes()
+    }
+
+    /// The bytes of one row.
+    pub fn row(&self, index: usize) -> &'a [u8] {
+        &self.bytes[index * self.row_bytes()..][..self.row_bytes()]
+    }
+
+    /// Whether `bytes` is what the format and the shape call for.
+    pub fn is_consistent(&self) -> bool {
+        self.format.row_bytes(self.columns).and_then(|row| row.checked_mul(self.rows))
+            == Some(self.bytes.len())
+    }
+}
