@@ -1,1 +1,3 @@
 //! The CUDA device: driver, run-time compilation, graphs and kernels.
+
+pub mod driver;

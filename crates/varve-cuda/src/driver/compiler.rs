@@ -1,0 +1,141 @@
+//! Compiles kernel sources in parallel, through a disk cache.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+
+use super::cache::{self, Cache};
+use super::nvrtc::{Job, Nvrtc};
+use super::{Capability, Error, Result, driver_version};
+
+/// NVRTC recurses deeply on unrolled code.
+const COMPILER_STACK_BYTES: usize = 64 << 20;
+
+/// One translation unit.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Source {
+    /// The file name that diagnostics show.
+    pub name: String,
+    /// CUDA C++.
+    pub text: String,
+    /// Macros, as (name, value).
+    pub defines: Vec<(String, String)>,
+}
+
+/// What to compile to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    /// Machine code for one generation of cards.
+    Cubin(Capability),
+    /// PTX, which the driver translates for this generation or any later one.
+    Ptx(Capability),
+}
+
+impl Target {
+    /// The generation whose features the code may use.
+    pub fn capability(self) -> Capability {
+        let (Self::Cubin(capability) | Self::Ptx(capability)) = self;
+        capability
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cubin(capability) => write!(f, "sm_{}", capability.0),
+            Self::Ptx(capability) => write!(f, "compute_{}", capability.0),
+        }
+    }
+}
+
+/// An NVRTC library, the target that it was chosen for, and a cache. It needs no driver.
+#[derive(Debug)]
+pub struct Compiler {
+    nvrtc: Nvrtc,
+    target: Target,
+    cache: Option<Cache>,
+}
+
+impl Compiler {
+    /// Finds a library that knows `target` and is no newer in major version than the driver, if there is
+    /// one: on the loader's path, then in `library_folder`, then in the CUDA toolkit's usual folders.
+    pub fn new(target: Target, library_folder: Option<&Path>, cache_folder: Option<&Path>) -> Result<Self> {
+        let newest_major = driver_version().map_or(u32::MAX, |(major, _)| major);
+        let nvrtc = Nvrtc::find(target, newest_major, library_folder)?;
+        Ok(Self { nvrtc, target, cache: cache_folder.map(|folder| Cache::new(folder.to_owned())) })
+    }
+
+    /// NVRTC's version, as (major, minor).
+    pub fn version(&self) -> (u32, u32) {
+        self.nvrtc.version
+    }
+
+    /// Gives one image per source, in order. `headers` are the (name, text) pairs that sources may include.
+    ///
+    /// `progress(done, total)` is called on this thread and counts only sources that the cache lacks.
+    pub fn compile_all(
+        &self,
+        sources: &[Source],
+        headers: &[(&str, &str)],
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Vec<Vec<u8>>> {
+        let jobs: Vec<Job<'_>> = sources.iter().map(|source| self.job(source, headers)).collect();
+        let cached = |job| self.cache.as_ref().and_then(|cache| cache.get(&self.key(job)));
+        let mut images: Vec<Option<Vec<u8>>> = jobs.iter().map(cached).collect();
+        let missing: Vec<usize> = (0..jobs.len()).filter(|&index| images[index].is_none()).collect();
+        let workers = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let next = AtomicUsize::new(0);
+        std::thread::scope(|scope| {
+            let (sender, results) = mpsc::channel();
+            for _ in 0..workers {
+                let (sender, jobs, missing, next) = (sender.clone(), &jobs, &missing, &next);
+                let work = move || {
+                    // The receiver goes at the first error, which stops the workers.
+                    while let Some(&index) = missing.get(next.fetch_add(1, Ordering::Relaxed))
+                        && sender.send((index, self.compile(&jobs[index]))).is_ok()
+                    {}
+                };
+                let thread =
+                    std::thread::Builder::new().name("nvrtc".into()).stack_size(COMPILER_STACK_BYTES);
+                thread.spawn_scoped(scope, work).map_err(|error| Error::Compile {
+                    name: "the kernels".into(),
+                    log: format!("cannot start a thread: {error}"),
+                })?;
+            }
+            drop(sender);
+            if !missing.is_empty() {
+                progress(0, missing.len());
+            }
+            for (done, (index, image)) in results.into_iter().enumerate() {
+                images[index] = Some(image?);
+                progress(done + 1, missing.len());
+            }
+            Ok(())
+        })?;
+        Ok(images.into_iter().flatten().collect())
+    }
+
+    fn job<'a>(&self, source: &'a Source, headers: &'a [(&'a str, &'a str)]) -> Job<'a> {
+        // A fused multiply-add rounds differently, so kernels ask for each one by name.
+        let mut options =
+            vec![format!("--gpu-architecture={}", self.target), "--fmad=false".into(), "-std=c++17".into()];
+        options.extend(source.defines.iter().map(|(name, value)| format!("-D{name}={value}")));
+        Job { name: &source.name, text: &source.text, headers, options, target: self.target }
+    }
+
+    fn key(&self, job: &Job<'_>) -> String {
+        let preamble = format!("{:?} {}", self.nvrtc.version, job.headers.len());
+        let headers = job.headers.iter().flat_map(|&(name, text)| [name, text]);
+        let options = job.options.iter().map(String::as_str);
+        cache::key([&preamble, job.name, job.text].into_iter().chain(headers).chain(options))
+    }
+
+    fn compile(&self, job: &Job<'_>) -> Result<Vec<u8>> {
+        let image = self.nvrtc.compile(job).map_err(|log| Error::Compile { name: job.name.into(), log })?;
+        if let Some(cache) = &self.cache {
+            cache.put(&self.key(job), &image);
+        }
+        Ok(image)
+    }
+}

@@ -1,0 +1,175 @@
+//! Finds the cards and opens their primary contexts.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
+
+use super::{Error, Result};
+
+/// A card's compute capability.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Capability(
+    /// Ten times the major version plus the minor one, as in `sm_86`.
+    pub u32,
+);
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0 / 10, self.0 % 10)
+    }
+}
+
+/// What a card says about itself before a context exists.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CardInfo {
+    /// Its number in PCI bus order, as nvidia-smi shows it when no card is hidden.
+    pub index: usize,
+    /// The product name.
+    pub name: String,
+    /// The compute capability.
+    pub capability: Capability,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// VRAM, used or not.
+    pub total_bytes: u64,
+    /// The most shared memory that one block can opt in to, static and dynamic together.
+    pub max_shared_bytes: u32,
+    /// PCI domain, bus and device.
+    pub pci_address: [u32; 3],
+    device: sys::CUdevice,
+}
+
+/// The newest CUDA version that the driver supports, as (major, minor); `None` without a driver.
+pub fn driver_version() -> Option<(u32, u32)> {
+    static VERSION: OnceLock<Option<(u32, u32)>> = OnceLock::new();
+    *VERSION.get_or_init(|| {
+        let mut version = 0;
+        // SAFETY: loading the driver has no precondition, and the call is made only if it loads.
+        let present = unsafe { sys::is_culib_present() && call!(cuDriverGetVersion(&mut version)).is_ok() };
+        present.then_some((version as u32 / 1000, version as u32 % 1000 / 10))
+    })
+}
+
+/// The cards in PCI bus order; empty when there is no driver or no card.
+pub fn cards() -> Result<Vec<CardInfo>> {
+    let Some((major, minor)) = driver_version() else { return Ok(Vec::new()) };
+    // SAFETY: the driver is loaded.
+    match unsafe { sys::cuInit(0) } {
+        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(Vec::new()),
+        status => super::error::check("cuInit", status)?,
+    }
+    // cudarc panics on a missing symbol, and every call made here exists from 12.0 on.
+    if major < 12 {
+        return Err(Error::OldDriver { major, minor });
+    }
+    let mut count = 0;
+    // SAFETY: the driver is initialised and `count` is writable.
+    unsafe { call!(cuDeviceGetCount(&mut count))? };
+    let mut cards = (0..count).map(describe).collect::<Result<Vec<_>>>()?;
+    cards.sort_by_key(|card| card.pci_address);
+    for (index, card) in cards.iter_mut().enumerate() {
+        card.index = index;
+    }
+    Ok(cards)
+}
+
+fn describe(ordinal: i32) -> Result<CardInfo> {
+    let (mut device, mut name, mut total_bytes) = (0, [0u8; 256], 0);
+    // SAFETY: the driver is initialised; the outputs are writable and the name's length is given.
+    unsafe {
+        call!(cuDeviceGet(&mut device, ordinal))?;
+        call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+        call!(cuDeviceTotalMem_v2(&mut total_bytes, device))?;
+    }
+    let attribute = |which| -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: `device` came from the driver and `value` is writable.
+        unsafe { call!(cuDeviceGetAttribute(&mut value, which, device))? };
+        Ok(value as u32)
+    };
+    Ok(CardInfo {
+        index: ordinal as usize,
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        capability: Capability(
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        ),
+        sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        total_bytes: total_bytes as u64,
+        max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        pci_address: [
+            attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+            attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+        ],
+        device,
+    })
+}
+
+/// A reference to a card's primary context. Opening one card twice shares the context.
+#[derive(Debug)]
+pub struct Context {
+    raw: sys::CUcontext,
+    info: CardInfo,
+}
+
+// SAFETY: the driver lets any thread use a context, and locks it internally.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Opens the card that [`cards`] lists at `index`.
+    pub fn open(index: usize) -> Result<Arc<Self>> {
+        driver_version().ok_or(Error::NoDriver)?;
+        let cards = cards()?;
+        let info = cards.get(index).ok_or(Error::NoSuchCard { index, count: cards.len() })?.clone();
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the device came from the driver and `raw` is writable.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, info.device))? };
+        Ok(Arc::new(Self { raw, info }))
+    }
+
+    /// Makes this the calling thread's context.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { call!(cuCtxSetCurrent(self.raw)) }
+    }
+
+    /// Free and total bytes of VRAM, counting every process.
+    pub fn memory(&self) -> Result<(u64, u64)> {
+        self.bind()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: a context is bound and the outputs are writable.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
+        Ok((free as u64, total as u64))
+    }
+
+    /// Waits for all work on the card that was queued through this context.
+    pub fn synchronize(&self) -> Result<()> {
+        self.bind()?;
+        // SAFETY: a context is bound.
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    /// The card's description.
+    pub fn info(&self) -> &CardInfo {
+        &self.info
+    }
+
+    /// Runs a destructor with this context bound. A failure repeats an error that was already reported.
+    pub(super) fn release(&self, destroy: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.bind().and_then(|()| destroy()) {
+            tracing::debug!("{error}");
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: balances the retain in `open`; every handle made in the context held an `Arc` to it.
+        self.release(|| unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.info.device)) });
+    }
+}

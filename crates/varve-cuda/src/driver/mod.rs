@@ -1,0 +1,31 @@
+//! Owned handles over the CUDA driver, and run-time compilation with NVRTC.
+//!
+//! Both libraries are loaded on first use, so a machine without them gets an error or an empty list of
+//! cards. Every call binds its own context to the calling thread. Device addresses are plain `u64`: no Rust
+//! reference points into memory that a card can reach, which is why launches are safe to call.
+
+/// Calls a driver function and turns its status into a `Result` that names it.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::driver::error::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+
+mod cache;
+mod compiler;
+mod context;
+mod error;
+mod memory;
+mod module;
+mod nvrtc;
+mod stream;
+
+pub use compiler::{Compiler, Source, Target};
+pub use context::{Capability, CardInfo, Context, cards, driver_version};
+pub use error::{Error, Result};
+pub use memory::{Buffer, HostBuffer, Registration};
+pub use module::{Kernel, Module};
+pub use stream::{Event, Graph, Launch, Stream};
+
+/// The header that every kernel includes, as a (name, text) pair for [`Compiler::compile_all`].
+pub const INTRINSICS: (&str, &str) = ("intrinsics.cuh", include_str!("../../kernels/intrinsics.cuh"));

@@ -1,0 +1,197 @@
+//! The few NVRTC calls that are needed, and the search for a library that has them.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+
+use libloading::Library;
+
+use super::{Error, Result, Target};
+
+type Program = *mut c_void;
+type Strings = *const *const c_char;
+type CreateProgram =
+    unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
+
+/// Major versions, newest first.
+const MAJORS: [u32; 2] = [13, 12];
+
+/// A loaded NVRTC library.
+#[derive(Debug)]
+pub(super) struct Nvrtc {
+    library: Library,
+    _builtins: Option<Library>,
+    pub version: (u32, u32),
+}
+
+impl Nvrtc {
+    /// Loads the first library that knows `target` and whose major version is at most `newest_major`.
+    pub fn find(target: Target, newest_major: u32, folder: Option<&Path>) -> Result<Self> {
+        // An empty folder leaves the search to the loader.
+        let folders = [PathBuf::new()].into_iter().chain(folder.map(Path::to_owned)).chain(toolkit_folders());
+        let mut reasons = Vec::new();
+        for folder in folders {
+            for major in MAJORS {
+                let path = folder.join(library_name(major));
+                let Some(nvrtc) = Self::load(&path) else { continue };
+                if major > newest_major {
+                    reasons.push(format!("{} is newer than the driver", path.display()));
+                } else if nvrtc.architectures().is_ok_and(|known| known.contains(&target.capability().0)) {
+                    return Ok(nvrtc);
+                } else {
+                    reasons.push(format!("{} does not know this card", path.display()));
+                }
+            }
+        }
+        if reasons.is_empty() {
+            let names = MAJORS.into_iter().filter(|&major| major <= newest_major).map(library_name);
+            reasons.push(format!("found no {}", names.collect::<Vec<_>>().join(" or ")));
+        }
+        Err(Error::NoCompiler { target: target.to_string(), reasons: reasons.join("; ") })
+    }
+
+    fn load(path: &Path) -> Option<Self> {
+        // SAFETY: NVRTC's initialisers have no precondition.
+        let library = unsafe { Library::new(path) }.ok()?;
+        let mut nvrtc = Self { library, _builtins: None, version: (0, 0) };
+        let (mut major, mut minor) = (0, 0);
+        type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+        // SAFETY: the signature is nvrtc.h's and the outputs are writable.
+        unsafe { nvrtc.call("nvrtcVersion", |f: Version| f(&mut major, &mut minor)) }.ok()?;
+        nvrtc.version = (major as u32, minor as u32);
+        // NVRTC opens its builtins by bare name, which fails off the loader's path unless they are loaded.
+        // SAFETY: that library holds only data.
+        nvrtc._builtins = unsafe { Library::new(path.with_file_name(builtins_name(nvrtc.version))) }.ok();
+        Some(nvrtc)
+    }
+
+    /// Looks a function up and gives it to `invoke`; a missing symbol or a failure status is an error.
+    ///
+    /// # Safety
+    /// `F` must be the function's signature.
+    unsafe fn call<F: Copy>(&self, name: &str, invoke: impl FnOnce(F) -> c_int) -> Outcome<()> {
+        // SAFETY: the caller gives the right signature.
+        let function = unsafe { self.library.get::<F>(name) }.map_err(|error| format!("{name}: {error}"))?;
+        match invoke(*function) {
+            0 => Ok(()),
+            status => Err(format!("{name} returned status {status}")),
+        }
+    }
+
+    fn architectures(&self) -> Outcome<Vec<u32>> {
+        type Query = unsafe extern "C" fn(*mut u32) -> c_int;
+        let mut count = 0;
+        // SAFETY: the signatures are nvrtc.h's, and the list has the length that the library asked for.
+        unsafe {
+            self.call("nvrtcGetNumSupportedArchs", |f: Query| f(&mut count))?;
+            let mut list = vec![0; count as usize];
+            self.call("nvrtcGetSupportedArchs", |f: Query| f(list.as_mut_ptr()))?;
+            Ok(list)
+        }
+    }
+
+    /// Compiles one source to an image; the error is the compiler's log.
+    pub fn compile(&self, job: &Job<'_>) -> Outcome<Vec<u8>> {
+        let source = CStrings::new([job.text, job.name])?;
+        let names = CStrings::new(job.headers.iter().map(|header| header.0))?;
+        let texts = CStrings::new(job.headers.iter().map(|header| header.1))?;
+        let options = CStrings::new(job.options.iter().map(String::as_str))?;
+        let mut program: Program = std::ptr::null_mut();
+        type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
+        type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
+        // SAFETY: the signatures are nvrtc.h's, the strings outlive the calls, and the program is not used
+        // after it is destroyed.
+        unsafe {
+            self.call("nvrtcCreateProgram", |f: CreateProgram| {
+                let (text, name) = (source.pointers[0], source.pointers[1]);
+                f(&mut program, text, name, names.count(), texts.pointers.as_ptr(), names.pointers.as_ptr())
+            })?;
+            let compile = |f: Compile| f(program, options.count(), options.pointers.as_ptr());
+            let image = match (self.call("nvrtcCompileProgram", compile), job.target) {
+                (Ok(()), Target::Cubin(_)) => self.output(program, "nvrtcGetCUBIN"),
+                (Ok(()), Target::Ptx(_)) => self.output(program, "nvrtcGetPTX"),
+                (Err(status), _) => {
+                    let log = self.output(program, "nvrtcGetProgramLog").unwrap_or_default();
+                    Err(format!("{}{status}", String::from_utf8_lossy(&log).trim_end_matches('\0')))
+                }
+            };
+            self.call("nvrtcDestroyProgram", |f: Destroy| f(&mut program))?;
+            image
+        }
+    }
+
+    /// Fetches one of a program's outputs through `getter` and its `…Size` twin.
+    ///
+    /// # Safety
+    /// `program` must be alive, and `getter` must be one of NVRTC's byte getters.
+    unsafe fn output(&self, program: Program, getter: &str) -> Outcome<Vec<u8>> {
+        type Size = unsafe extern "C" fn(Program, *mut usize) -> c_int;
+        type Get = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+        let mut len = 0;
+        // SAFETY: all getters share these signatures, and the buffer has the size that was asked for.
+        unsafe {
+            self.call(&format!("{getter}Size"), |f: Size| f(program, &mut len))?;
+            let mut bytes = vec![0; len];
+            self.call(getter, |f: Get| f(program, bytes.as_mut_ptr()))?;
+            Ok(bytes)
+        }
+    }
+}
+
+type Outcome<T> = std::result::Result<T, String>;
+
+/// Everything that decides an image, apart from the library.
+pub(super) struct Job<'a> {
+    pub name: &'a str,
+    pub text: &'a str,
+    pub headers: &'a [(&'a str, &'a str)],
+    pub options: Vec<String>,
+    pub target: Target,
+}
+
+/// An array of C strings.
+struct CStrings {
+    pointers: Vec<*const c_char>,
+    _owners: Vec<CString>,
+}
+
+impl CStrings {
+    fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Outcome<Self> {
+        let owners: std::result::Result<Vec<_>, _> = texts.into_iter().map(CString::new).collect();
+        let owners = owners.map_err(|error| error.to_string())?;
+        Ok(Self { pointers: owners.iter().map(|text| text.as_ptr()).collect(), _owners: owners })
+    }
+
+    fn count(&self) -> c_int {
+        self.pointers.len() as c_int
+    }
+}
+
+fn library_name(major: u32) -> String {
+    if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
+}
+
+fn builtins_name((major, minor): (u32, u32)) -> String {
+    if cfg!(windows) {
+        format!("nvrtc-builtins64_{major}{minor}.dll")
+    } else {
+        format!("libnvrtc-builtins.so.{major}.{minor}")
+    }
+}
+
+/// The library folders of the CUDA toolkits on this machine.
+fn toolkit_folders() -> Vec<PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os);
+    let mut roots: Vec<PathBuf> = named.map(PathBuf::from).collect();
+    let (parents, prefix, libraries): (&[&str], _, _) = if cfg!(windows) {
+        (&[r"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA"], "v", ["bin", r"bin\x64"])
+    } else {
+        (&["/usr/local", "/opt"], "cuda", ["lib64", "lib"])
+    };
+    let mut installed: Vec<PathBuf> = (parents.iter().flat_map(std::fs::read_dir).flatten().flatten())
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect();
+    installed.sort();
+    roots.extend(installed.into_iter().rev());
+    roots.iter().flat_map(|root| libraries.map(|library| root.join(library))).filter(|f| f.is_dir()).collect()
+}
