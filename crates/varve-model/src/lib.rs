@@ -1,1 +1,61 @@
-//! Builds the program of each supported architecture from a GGUF.
+//! Builds the [`Program`] of each supported architecture from a GGUF.
+//!
+//! Every metadata value and tensor shape is checked here, so a back end can trust a program. Matrices
+//! stay where they are in the file. Nothing here knows a back end or a memory tier.
+
+mod defaults;
+mod error;
+mod granitemoe;
+mod layers;
+mod qwen4exp;
+mod rope;
+mod source;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+use std::sync::Arc;
+
+use varve_device::Program;
+use varve_gguf::Gguf;
+
+pub use defaults::SamplingDefaults;
+pub use error::{Error, Result};
+use source::Source;
+
+/// A model that is ready to be placed on devices.
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// `general.architecture`.
+    pub architecture: String,
+    /// `general.name`, or the architecture if the file has none.
+    pub name: String,
+    /// What to compute.
+    pub program: Arc<Program>,
+    /// The sampling settings that the file recommends.
+    pub sampling: SamplingDefaults,
+    /// Tokens that end an answer, in rising order.
+    pub stop_tokens: Vec<u32>,
+}
+
+impl Model {
+    /// Checks the file and builds its program. Only the header, the small weights and samples are read.
+    pub fn load(gguf: &Gguf) -> Result<Self> {
+        let metadata = gguf.metadata();
+        let architecture: &str = metadata.get("general.architecture")?;
+        let source = Source::new(gguf, architecture);
+        let program = match architecture {
+            "qwen4exp" => qwen4exp::program(&source)?,
+            "granitemoe" => granitemoe::program(&source)?,
+            other => return Err(Error::Architecture(other.to_owned())),
+        };
+        gguf.check_weights()?;
+        source.warn_of_unused_tensors();
+        Ok(Model {
+            architecture: architecture.to_owned(),
+            name: metadata.optional("general.name")?.unwrap_or(architecture).to_owned(),
+            sampling: SamplingDefaults::read(metadata)?,
+            stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
+            program: Arc::new(program),
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! The pieces that architectures share.
+
+use varve_device::{Attention, Embedding, Experts, Head, Matrix, Mix, Moe, Rope};
+
+use crate::Result;
+use crate::rope::{self, Pairing};
+use crate::source::{Source, Weights};
+
+/// The sizes that every architecture states.
+pub struct Shape {
+    pub hidden: usize,
+    pub epsilon: f32,
+    pub context_length: usize,
+    pub head_size: usize,
+    pub rope: Rope,
+    heads: usize,
+    kv_heads: usize,
+    experts: usize,
+    experts_used: usize,
+    expert_width: usize,
+}
+
+/// Whether the query projection also gives a gate for each head's output.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Query {
+    Plain,
+    Gated,
+}
+
+impl Shape {
+    pub fn read(source: &Source, expert_width_key: &str, pairing: Pairing) -> Result<Self> {
+        let hidden = source.size("embedding_length")?;
+        let heads = source.size("attention.head_count")?;
+        let kv_heads = source.size_or("attention.head_count_kv", heads)?;
+        let rule = format!("a divisor of the {heads} query heads");
+        source.require(heads.is_multiple_of(kv_heads), "attention.head_count_kv", rule)?;
+        let head_size = source.size_or("attention.key_length", hidden / heads)?;
+        let value_size = source.size_or("attention.value_length", head_size)?;
+        source.require(
+            value_size == head_size,
+            "attention.value_length",
+            format!("the key length, {head_size}"),
+        )?;
+        let experts = source.size("expert_count")?;
+        let (rope, context_length) = rope::read(source, head_size, pairing)?;
+        Ok(Shape {
+            hidden,
+            epsilon: source.positive("attention.layer_norm_rms_epsilon")?,
+            context_length,
+            head_size,
+            rope,
+            heads,
+            kv_heads,
+            experts,
+            experts_used: source.within("expert_used_count", 1..=experts)?,
+            expert_width: source.size(expert_width_key)?,
+        })
+    }
+
+    pub fn embedding(&self, top: &Weights, scale: f32) -> Result<Embedding> {
+        let table = top.matrix("token_embd", [self.hidden, top.rows("token_embd")?])?;
+        Ok(Embedding { table, scale })
+    }
+
+    /// A file without `output` ties the head to the embedding.
+    pub fn head(&self, top: &Weights, mix: Mix, scale: f32) -> Result<Head> {
+        let name = if top.has("output") { "output" } else { "token_embd" };
+        Ok(Head { mix, output: top.matrix(name, [self.hidden, top.rows("token_embd")?])?, scale })
+    }
+
+    /// Dense attention without norms, for an architecture to refine.
+    pub fn attention(&self, block: &Weights, query: Query) -> Result<Attention> {
+        let gated = query == Query::Gated;
+        let (width, kv_width) = (self.heads * self.head_size, self.kv_heads * self.head_size);
+        let parts =
+            [("attn_q", if gated { 2 * width } else { width }), ("attn_k", kv_width), ("attn_v", kv_width)];
+        let [query, key, value] = block.stacked("attn_qkv", self.hidden, parts)?;
+        Ok(Attention {
+            heads: self.heads,
+            kv_heads: self.kv_heads,
+            head_size: self.head_size,
+            query,
+            gated,
+            key,
+            value,
+            query_norm: None,
+            key_norm: None,
+            rope: self.rope.clone(),
+            score_scale: 1.0 / (self.head_size as f32).sqrt(),
+            indexer: None,
+            output: block.matrix("attn_output", [width, self.hidden])?,
+        })
+    }
+
+    /// The router and the routed experts.
+    pub fn moe(&self, block: &Weights) -> Result<Moe> {
+        let (hidden, width, count) = (self.hidden, self.expert_width, self.experts);
+        let whole = |name, columns, rows| -> Result<Experts> {
+            Ok(Experts { stack: block.matrix(name, [columns, rows, count])?, rows, stride_rows: rows })
+        };
+        let (gate, up) = if block.has("ffn_gate_up_exps") {
+            let both = block.matrix("ffn_gate_up_exps", [hidden, 2 * width, count])?;
+            let half = |stack: Matrix| Experts { stack, rows: width, stride_rows: 2 * width };
+            (half(both.slice_rows(0..both.rows - width)), half(both.slice_rows(width..both.rows)))
+        } else {
+            (whole("ffn_gate_exps", hidden, width)?, whole("ffn_up_exps", hidden, width)?)
+        };
+        Ok(Moe {
+            router: block.matrix("ffn_gate_inp", [hidden, count])?,
+            experts_used: self.experts_used,
+            gate,
+            up,
+            down: whole("ffn_down_exps", width, hidden)?,
+            shared: None,
+        })
+    }
+}

@@ -1,0 +1,288 @@
+//! Qwen3.8-Flash-Next: DeltaNet and sparse attention on hyper-connections, with an n-gram table.
+
+use varve_device::{
+    Attention, DeltaNet, Gate, HyperConnection, Indexer, Layer, Mix, Moe, Ngram, NgramTable, Op, PAGE_TOKENS,
+    Program, SharedExpert,
+};
+use varve_quant::Format;
+
+use crate::defaults::token_named;
+use crate::layers::{Query, Shape};
+use crate::rope::Pairing;
+use crate::source::{Source, Weights};
+use crate::{Error, Result};
+
+/// The indexer's block in every published model.
+const DEFAULT_BLOCK_TOKENS: usize = 4;
+const MAX_NGRAM: usize = 16;
+const MAX_CONV_TAPS: usize = 64;
+const TABLE: &str = "per_layer_token_embd";
+const TABLE_SCALE: &str = "per_layer_token_embd.scale";
+
+pub fn program(source: &Source) -> Result<Program> {
+    let layer_count = trunk_layers(source)?;
+    let builder = Builder {
+        source,
+        shape: Shape::read(source, "expert_feed_forward_length", Pairing::Halves)?,
+        streams: source.size("hyper_connection.count")?,
+        low_rank: source.size("hyper_connection.low_rank")?,
+    };
+    let ngram_layers: Vec<usize> = source.optional("ple.layers")?.unwrap_or_default();
+    let in_range = ngram_layers.iter().all(|&layer| layer < layer_count);
+    source.require(in_range, "ple.layers", format!("layers below {layer_count}"))?;
+    let ngram_table = (!ngram_layers.is_empty()).then(|| ngram_table(source)).transpose()?;
+    let mut layers = Vec::new();
+    for (index, kind) in layer_kinds(source, layer_count)?.into_iter().enumerate() {
+        let table = ngram_table.as_ref().filter(|_| ngram_layers.contains(&index));
+        layers.push(builder.layer(&source.weights(format!("blk.{index}.")), kind, table)?);
+    }
+    let (top, shape) = (source.weights(""), &builder.shape);
+    Ok(Program {
+        hidden: shape.hidden,
+        streams: builder.streams,
+        epsilon: shape.epsilon,
+        context_length: shape.context_length,
+        embedding: shape.embedding(&top, 1.0)?,
+        ngram_table,
+        layers,
+        head: shape.head(&top, builder.head_mix(&top)?, 1.0)?,
+    })
+}
+
+/// The number of blocks before those of the draft head.
+fn trunk_layers(source: &Source) -> Result<usize> {
+    let drafts: usize = source.optional("nextn_predict_layers")?.unwrap_or(0);
+    if drafts > 0 && !source.weights("blk.0.").has("ffn_gate_inp") {
+        return Err(Error::Unsupported(
+            "this file holds only a draft (MTP) head; give the main model".to_owned(),
+        ));
+    }
+    let blocks = source.block_count()?;
+    source.require(drafts < blocks, "nextn_predict_layers", format!("below the block count, {blocks}"))?;
+    (blocks - drafts..blocks).for_each(|block| source.skip(&format!("blk.{block}.")));
+    Ok(blocks - drafts)
+}
+
+#[derive(Clone, Copy)]
+enum LayerKind {
+    DeltaNet,
+    Attention { block_tokens: usize },
+}
+
+fn layer_kinds(source: &Source, layers: usize) -> Result<Vec<LayerKind>> {
+    let per_layer = format!("an array with a value for each of the {layers} layers");
+    let recurrent: Vec<bool> = match source.optional("attention.recurrent_layers")? {
+        Some(flags) => flags,
+        None => {
+            let interval = source.size("full_attention_interval")?;
+            (1..=layers).map(|number| !number.is_multiple_of(interval)).collect()
+        }
+    };
+    source.require(recurrent.len() >= layers, "attention.recurrent_layers", &per_layer)?;
+    let key = "attention.compress_ratios";
+    let ratios: Vec<usize> = source.optional(key)?.unwrap_or_else(|| vec![0; layers]);
+    source.require(ratios.len() >= layers, key, per_layer)?;
+    let divide_pages = ratios.iter().all(|&ratio| ratio == 0 || PAGE_TOKENS.is_multiple_of(ratio));
+    source.require(divide_pages, key, format!("divisors of {PAGE_TOKENS}"))?;
+    if (0..layers).any(|layer| !recurrent[layer] && ratios[layer] == 0) {
+        tracing::warn!(
+            "`{key}` is 0 for attention layers, a known converter bug; using {DEFAULT_BLOCK_TOKENS}"
+        );
+    }
+    let kind = |layer: usize| match ratios[layer] {
+        _ if recurrent[layer] => LayerKind::DeltaNet,
+        0 => LayerKind::Attention { block_tokens: DEFAULT_BLOCK_TOKENS },
+        block_tokens => LayerKind::Attention { block_tokens },
+    };
+    Ok((0..layers).map(kind).collect())
+}
+
+fn ngram_table(source: &Source) -> Result<NgramTable> {
+    let top = source.weights("");
+    let table = top.matrix(TABLE, [source.size("embedding_length_per_layer_input")?, top.rows(TABLE)?])?;
+    let is_scaled = table.format == Format::F8E4m3 || top.has(TABLE_SCALE);
+    let scale = if is_scaled { top.vector(TABLE_SCALE, [1])?[0] } else { 1.0 };
+
+    let ngram_size = source.within("ple.ngram_size", 2..=MAX_NGRAM)?;
+    let heads_per_ngram = source.size("ple.heads_per_ngram")?;
+    let list = |key, len: usize| -> Result<Vec<u64>> {
+        let values: Vec<u64> = source.get(key)?;
+        source.require(values.len() == len, key, format!("an array of {len}"))?;
+        Ok(values)
+    };
+    let heads = (ngram_size - 1) * heads_per_ngram;
+    let (head_offsets, head_sizes) = (list("ple.head_offsets", heads)?, list("ple.head_vocab_sizes", heads)?);
+    let rows = table.rows as u64;
+    let fit = head_offsets
+        .iter()
+        .zip(&head_sizes)
+        .all(|(&first, &size)| size > 0 && first.saturating_add(size) <= rows);
+    let rule = format!("above 0 and, from `ple.head_offsets` on, within the {rows} rows of `{TABLE}`");
+    source.require(fit, "ple.head_vocab_sizes", rule)?;
+
+    let boundary_token = source.get("ple.eos_token_id")?;
+    let image_token = match source.optional("ple.image_token_id")? {
+        Some(token) => token,
+        None => token_named(source.metadata(), "<|image_pad|>")?.unwrap_or(boundary_token),
+    };
+    let multipliers = list("ple.layer_multipliers", ngram_size)?;
+    Ok(NgramTable {
+        table,
+        scale,
+        multipliers,
+        heads_per_ngram,
+        head_offsets,
+        head_sizes,
+        boundary_token,
+        image_token,
+    })
+}
+
+struct Builder<'s, 'a> {
+    source: &'s Source<'a>,
+    shape: Shape,
+    streams: usize,
+    low_rank: usize,
+}
+
+impl Builder<'_, '_> {
+    fn residual_width(&self) -> usize {
+        self.streams * self.shape.hidden
+    }
+
+    fn layer(&self, block: &Weights, kind: LayerKind, table: Option<&NgramTable>) -> Result<Layer> {
+        let mut ops = Vec::new();
+        if let Some(table) = table {
+            ops.push(Op::Ngram(self.ngram(block, table)?.into()));
+        }
+        ops.push(Op::Mix(self.block_mix(block, "hc_attn")?.into()));
+        ops.push(match kind {
+            LayerKind::DeltaNet => Op::DeltaNet(self.delta_net(block)?.into()),
+            LayerKind::Attention { block_tokens } => {
+                Op::Attention(self.attention(block, block_tokens)?.into())
+            }
+        });
+        ops.push(Op::Mix(self.block_mix(block, "hc_ffn")?.into()));
+        ops.push(Op::Moe(self.moe(block)?.into()));
+        Ok(Layer { ops })
+    }
+
+    fn block_mix(&self, block: &Weights, name: &str) -> Result<Mix> {
+        let width = self.residual_width();
+        let parts = [(&*format!("{name}_down"), self.low_rank), (&*format!("{name}_inject"), self.streams)];
+        let [down, inject] = block.stacked(&format!("{name}_down_inject"), width, parts)?;
+        Ok(Mix::Hyper(HyperConnection {
+            norm: block.vector(&format!("{name}_norm"), [width])?,
+            down,
+            up: block.matrix(&format!("{name}_up"), [self.low_rank, width])?,
+            inject: Some(inject),
+        }))
+    }
+
+    fn head_mix(&self, top: &Weights) -> Result<Mix> {
+        let width = self.residual_width();
+        Ok(Mix::Hyper(HyperConnection {
+            norm: top.vector("output_hc_norm", [width])?,
+            down: top.matrix("output_hc_down", [width, self.low_rank])?,
+            up: top.matrix("output_hc_up", [self.low_rank, width])?,
+            inject: None,
+        }))
+    }
+
+    fn ngram(&self, block: &Weights, table: &NgramTable) -> Result<Ngram> {
+        let width = self.residual_width();
+        let conv_taps = self.source.within("ple.conv_kernel", 1..=MAX_CONV_TAPS)?;
+        Ok(Ngram {
+            key: block.matrix("ple_key", [table.width(), width])?,
+            value: block.matrix("ple_value", [table.width(), self.shape.hidden])?,
+            key_norm: block.vector("ple_norm_key", [width])?,
+            query_norm: block.vector("ple_norm_query", [width])?,
+            conv_norm: block.vector("ple_norm_conv", [width])?,
+            conv: block.vector("ple_conv1d", [conv_taps, width])?,
+            conv_taps,
+            conv_dilation: table.multipliers.len(),
+        })
+    }
+
+    fn delta_net(&self, block: &Weights) -> Result<DeltaNet> {
+        let (source, hidden) = (self.source, self.shape.hidden);
+        let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
+        let rule = format!("a divisor of the {value_heads} value heads");
+        source.require(value_heads.is_multiple_of(key_heads), "ssm.group_count", rule)?;
+        let head_size = source.size("ssm.state_size")?;
+        let value_width = value_heads * head_size;
+        let is_square = source.size_or("ssm.inner_size", value_width)? == value_width;
+        source.require(
+            is_square,
+            "ssm.inner_size",
+            format!("value heads times state size, {value_width}"),
+        )?;
+        let qkv_width = 2 * key_heads * head_size + value_width;
+        let conv_taps = source.within("ssm.conv_kernel", 1..=MAX_CONV_TAPS)?;
+        let [qkv, gate] =
+            block.stacked("attn_qkv_gate", hidden, [("attn_qkv", qkv_width), ("attn_gate", value_width)])?;
+        let [beta, alpha] = block.stacked(
+            "ssm_beta_alpha",
+            hidden,
+            [("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
+        )?;
+        Ok(DeltaNet {
+            key_heads,
+            value_heads,
+            head_size,
+            qkv,
+            gate,
+            gate_activation: Gate::Sigmoid,
+            alpha,
+            alpha_bias: block.vector("ssm_dt.bias", [value_heads])?,
+            decay: block.vector("ssm_a", [value_heads])?,
+            beta,
+            conv: block.vector("ssm_conv1d", [conv_taps, qkv_width])?,
+            conv_taps,
+            norm: block.vector("ssm_norm", [head_size])?,
+            output: block.matrix("ssm_out", [value_width, hidden])?,
+        })
+    }
+
+    fn attention(&self, block: &Weights, block_tokens: usize) -> Result<Attention> {
+        let dense = self.shape.attention(block, Query::Gated)?;
+        Ok(Attention {
+            query_norm: Some(block.vector("attn_q_norm", [self.shape.head_size])?),
+            key_norm: Some(block.vector("attn_k_norm", [self.shape.head_size])?),
+            indexer: Some(self.indexer(block, block_tokens)?),
+            ..dense
+        })
+    }
+
+    fn indexer(&self, block: &Weights, block_tokens: usize) -> Result<Indexer> {
+        let (source, hidden) = (self.source, self.shape.hidden);
+        let heads = source.size("attention.indexer.head_count")?;
+        let head_size = source.size("attention.indexer.key_length")?;
+        let turned = 2 * self.shape.rope.frequencies.len();
+        let rule = format!("at least the rope's {turned} dimensions");
+        source.require(head_size >= turned, "attention.indexer.key_length", rule)?;
+        let budget_blocks = source.size("attention.indexer.top_k")? / block_tokens;
+        source.require(budget_blocks > 0, "attention.indexer.top_k", format!("at least {block_tokens}"))?;
+        Ok(Indexer {
+            heads,
+            head_size,
+            block_tokens,
+            budget_blocks,
+            query: block.matrix("indexer.q_proj", [hidden, heads * head_size])?,
+            key: block.matrix("indexer.k_proj", [hidden, head_size])?,
+            query_norm: block.vector("indexer.q_norm", [head_size])?,
+            key_norm: block.vector("indexer.k_norm", [head_size])?,
+        })
+    }
+
+    fn moe(&self, block: &Weights) -> Result<Moe> {
+        let (hidden, width) = (self.shape.hidden, self.source.size("expert_shared_feed_forward_length")?);
+        let shared = SharedExpert {
+            weight: block.matrix("ffn_gate_inp_shexp", [hidden, 1])?,
+            gate: block.matrix("ffn_gate_shexp", [hidden, width])?,
+            up: block.matrix("ffn_up_shexp", [hidden, width])?,
+            down: block.matrix("ffn_down_shexp", [width, hidden])?,
+        };
+        Ok(Moe { shared: Some(shared), ..self.shape.moe(block)? })
+    }
+}

@@ -1,0 +1,79 @@
+//! Rope frequencies from the metadata, with context scaling applied.
+
+use std::f64::consts::TAU;
+
+use varve_device::Rope;
+
+use crate::Result;
+use crate::source::Source;
+
+/// Positions are 32-bit on every device.
+const MAX_CONTEXT: usize = 1 << 30;
+/// YaRN leaves pairs alone that turn more often than this over the original context.
+const YARN_FAST_TURNS: f64 = 32.0;
+/// YaRN slows pairs down in full that turn less often than this.
+const YARN_SLOW_TURNS: f64 = 1.0;
+
+/// Which two values of a head turn together.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pairing {
+    Adjacent,
+    Halves,
+}
+
+/// The rope for heads of `head_size`, and the number of positions that it is good for.
+pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope, usize)> {
+    let dimensions = source.size_or("rope.dimension_count", head_size)?;
+    let fits = dimensions.is_multiple_of(2) && dimensions <= head_size;
+    source.require(fits, "rope.dimension_count", format!("even and at most the head size, {head_size}"))?;
+    let base = f64::from(source.factor_or("rope.freq_base", 10_000.0)?);
+    source.require(base > 1.0, "rope.freq_base", "above 1")?;
+    let pairs = dimensions / 2;
+    let mut frequencies: Vec<f64> = (0..pairs).map(|pair| base.powf(-(pair as f64) / pairs as f64)).collect();
+    let mut context = source.within("context_length", 1..=MAX_CONTEXT)?;
+    let mut magnitude = 1.0;
+
+    let scaling = source.optional("rope.scaling.type")?.unwrap_or("none");
+    source.require(
+        matches!(scaling, "none" | "linear" | "yarn"),
+        "rope.scaling.type",
+        "none, linear or yarn",
+    )?;
+    if scaling != "none" {
+        let factor = f64::from(source.factor_or("rope.scaling.factor", 1.0)?);
+        source.require(factor >= 1.0, "rope.scaling.factor", "at least 1")?;
+        if scaling == "yarn" {
+            let original = source.size_or("rope.scaling.original_context_length", context)? as f64;
+            apply_yarn(&mut frequencies, base, factor, original);
+            magnitude += 0.1 * factor.ln();
+            context = context.max((original * factor) as usize).min(MAX_CONTEXT);
+        } else {
+            frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+        }
+    }
+    let rope = Rope {
+        frequencies: frequencies.iter().map(|&frequency| frequency as f32).collect(),
+        parts: parts(source, pairs)?,
+        magnitude: magnitude as f32,
+        adjacent: pairing == Pairing::Adjacent,
+    };
+    Ok((rope, context))
+}
+
+fn apply_yarn(frequencies: &mut [f64], base: f64, factor: f64, original_context: f64) {
+    let pairs = frequencies.len() as f64;
+    let pair_turning = |turns: f64| pairs * (original_context / (TAU * turns)).ln() / base.ln();
+    let low = pair_turning(YARN_FAST_TURNS).floor().max(0.0);
+    let high = pair_turning(YARN_SLOW_TURNS).ceil().min(2.0 * pairs - 1.0);
+    for (pair, frequency) in frequencies.iter_mut().enumerate() {
+        let ramp = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
+        *frequency *= 1.0 - ramp + ramp / factor;
+    }
+}
+
+/// Time, row and column take turns, until row and column have had the pairs of their sections.
+fn parts(source: &Source, pairs: usize) -> Result<Vec<u8>> {
+    let sections: Vec<usize> = source.optional("rope.dimension_sections")?.unwrap_or_default();
+    let has_room = |pair: usize| sections.get(pair % 3).is_some_and(|&section| pair / 3 < section);
+    Ok((0..pairs).map(|pair| if has_room(pair) { (pair % 3) as u8 } else { 0 }).collect())
+}

@@ -1,0 +1,202 @@
+//! Checked access to a model's metadata and tensors.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+
+use varve_device::{Matrix, Vector};
+use varve_gguf::{FromValue, Gguf, Metadata, Tensor};
+
+use crate::{Error, Result};
+
+/// The largest width or count of heads, so that a product of three cannot overflow.
+const MAX_SIZE: usize = 1 << 20;
+/// Values decoded from the start of each matrix to see that it is finite: whole blocks of every format.
+const SAMPLED_VALUES: usize = 256;
+
+/// A GGUF, with keys named relative to its architecture.
+pub struct Source<'a> {
+    gguf: &'a Gguf,
+    architecture: &'a str,
+    used: RefCell<HashSet<&'a str>>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Self {
+        Self { gguf, architecture, used: RefCell::default() }
+    }
+
+    pub fn metadata(&self) -> &'a Metadata {
+        self.gguf.metadata()
+    }
+
+    fn full_key(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture)
+    }
+
+    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        Ok(self.metadata().get(&self.full_key(key))?)
+    }
+
+    pub fn optional<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+        Ok(self.metadata().optional(&self.full_key(key))?)
+    }
+
+    /// Blames `key` unless `holds`; `rule` completes "but must be".
+    pub fn require(&self, holds: bool, key: &str, rule: impl Into<String>) -> Result<()> {
+        if holds { Ok(()) } else { Err(invalid(self.metadata(), &self.full_key(key), rule)) }
+    }
+
+    pub fn within(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {
+        let value = self.get(key)?;
+        self.require(range.contains(&value), key, format!("from {} to {}", range.start(), range.end()))?;
+        Ok(value)
+    }
+
+    /// A width or a count, which is never 0.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.within(key, 1..=MAX_SIZE)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        if default > 0 && self.optional::<usize>(key)?.is_none() { Ok(default) } else { self.size(key) }
+    }
+
+    pub fn positive(&self, key: &str) -> Result<f32> {
+        let value: f32 = self.get(key)?;
+        self.require(value > 0.0, key, "above 0")?;
+        Ok(value)
+    }
+
+    /// A factor that may be left out, which llama.cpp also spells as 0.
+    pub fn factor_or(&self, key: &str, default: f32) -> Result<f32> {
+        if self.optional::<f32>(key)?.is_none_or(|value| value == 0.0) {
+            Ok(default)
+        } else {
+            self.positive(key)
+        }
+    }
+
+    /// `block_count`, which the tensors bound: every block has some.
+    pub fn block_count(&self) -> Result<usize> {
+        self.within("block_count", 1..=self.gguf.tensors().len())
+    }
+
+    /// The tensors whose names start with `prefix`.
+    pub fn weights(&self, prefix: impl Into<String>) -> Weights<'_, 'a> {
+        Weights { source: self, prefix: prefix.into() }
+    }
+
+    /// Marks the tensors whose names start with `prefix` as left out on purpose.
+    pub fn skip(&self, prefix: &str) {
+        self.used.borrow_mut().extend(self.names().filter(|name| name.starts_with(prefix)));
+    }
+
+    pub fn warn_of_unused_tensors(&self) {
+        let used = self.used.borrow();
+        let unused: Vec<_> = self.names().filter(|name| !used.contains(name)).collect();
+        if let Some(first) = unused.first() {
+            tracing::warn!("the model has {} tensors that are not used, such as `{first}`", unused.len());
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.gguf.tensors().iter().map(|tensor| tensor.info.name.as_str())
+    }
+}
+
+/// The error for a key, named in full, whose value breaks `rule`.
+pub fn invalid(metadata: &Metadata, key: &str, rule: impl Into<String>) -> Error {
+    let found = metadata.value(key).map_or("absent".to_owned(), ToString::to_string);
+    Error::Value { key: key.to_owned(), found, rule: rule.into() }
+}
+
+/// Tensors under a prefix such as `blk.3.`. Shapes are in the file's order, row length first.
+pub struct Weights<'s, 'a> {
+    source: &'s Source<'a>,
+    prefix: String,
+}
+
+impl<'a> Weights<'_, 'a> {
+    pub fn has(&self, name: &str) -> bool {
+        self.tensor(name).is_ok()
+    }
+
+    /// The second dimension of a matrix whose height only the file knows.
+    pub fn rows(&self, name: &str) -> Result<usize> {
+        Ok(self.tensor(name)?.info.shape.get(1).map_or(1, |&rows| rows.max(1)))
+    }
+
+    /// A tensor as rows of `shape[0]` values; further dimensions are stacked.
+    pub fn matrix<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Matrix> {
+        let tensor = self.shaped(name, &shape)?;
+        let format = tensor.info.format;
+        decode_start(tensor, SAMPLED_VALUES.min(shape[0]).next_multiple_of(format.block_values()))?;
+        Ok(Matrix {
+            format,
+            rows: shape[1..].iter().product(),
+            columns: shape[0],
+            bytes: tensor.data.clone(),
+        })
+    }
+
+    /// A small tensor, decoded.
+    pub fn vector<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Vector> {
+        Ok(decode_start(self.shaped(name, &shape)?, shape.iter().product())?.into())
+    }
+
+    /// Matrices with one input, given by name and rows. A converter may have stacked them as `merged`.
+    pub fn stacked<const N: usize>(
+        &self,
+        merged: &str,
+        columns: usize,
+        parts: [(&str, usize); N],
+    ) -> Result<[Matrix; N]> {
+        let total = parts.iter().map(|&(_, rows)| rows).sum();
+        let stack = self.has(merged).then(|| self.matrix(merged, [columns, total])).transpose()?;
+        let mut matrices = Vec::with_capacity(N);
+        let mut start = 0;
+        for (name, rows) in parts {
+            matrices.push(match &stack {
+                Some(stack) => stack.slice_rows(start..start + rows),
+                None => self.matrix(name, [columns, rows])?,
+            });
+            start += rows;
+        }
+        Ok(std::array::from_fn(|part| matrices[part].clone()))
+    }
+
+    /// `name` leaves out the ending `.weight`, which nearly all tensors have.
+    fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+        let is_whole = name == "ssm_a" || name.ends_with(".bias") || name.ends_with(".scale");
+        let full = format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" });
+        self.source.gguf.tensor(&full).ok_or(Error::MissingTensor(full))
+    }
+
+    fn shaped(&self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
+        let tensor = self.tensor(name)?;
+        let found = &tensor.info.shape;
+        // Converters differ in whether they keep trailing dimensions of 1.
+        let dimension = |shape: &[usize], axis: usize| shape.get(axis).copied().unwrap_or(1);
+        if (0..found.len().max(shape.len())).any(|axis| dimension(found, axis) != dimension(shape, axis)) {
+            let tensor = tensor.info.name.clone();
+            return Err(Error::Shape { tensor, found: found.clone(), expected: shape.to_vec() });
+        }
+        self.source.used.borrow_mut().insert(&tensor.info.name);
+        Ok(tensor)
+    }
+}
+
+/// The first `count` values, which are whole blocks, if they are all finite.
+fn decode_start(tensor: &Tensor, count: usize) -> Result<Vec<f32>> {
+    let damaged = |problem| varve_gguf::Error::Weights { tensor: tensor.info.name.clone(), problem };
+    let format = tensor.info.format;
+    let mut bytes = vec![0; count / format.block_values() * format.block_bytes()];
+    tensor.data.read_at(0, &mut bytes).map_err(|error| damaged(format!("cannot be read ({error})")))?;
+    let mut values = vec![0.0; count];
+    varve_quant::decode(format, &bytes, &mut values);
+    if !values.iter().all(|value| value.is_finite()) {
+        return Err(damaged("holds NaN or infinite values".to_owned()).into());
+    }
+    Ok(values)
+}

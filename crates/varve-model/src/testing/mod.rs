@@ -1,0 +1,153 @@
+//! Small random models for tests, in memory or on disk. Functions here panic on a blueprint that is no model.
+//!
+//! ```
+//! use varve_model::testing::Blueprint;
+//!
+//! let model = Blueprint { layers: 2, experts: 5, ..Blueprint::qwen4exp() }.model();
+//! assert_eq!(model.program.layers.len(), 2);
+//! ```
+
+mod file;
+mod tensors;
+mod vocabulary;
+
+use varve_quant::Format;
+
+use crate::Model;
+pub use file::ModelFile;
+
+/// The architectures that a [`Blueprint`] can describe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Architecture {
+    /// Qwen3.8-Flash-Next.
+    Qwen4Exp,
+    /// Granite MoE, which ignores the fields for what it does not have.
+    GraniteMoe,
+}
+
+/// The shapes and formats of a random model. A matrix whose rows are not whole blocks of its format is
+/// stored as `Q8_0`, or failing that as `F16`.
+#[derive(Clone, Debug)]
+pub struct Blueprint {
+    /// Which model.
+    pub architecture: Architecture,
+    /// With its name, decides a tensor's values.
+    pub seed: u64,
+    /// Whether matrices with one input share a tensor. The weights are the same either way.
+    pub merged: bool,
+    /// Tokens, at least 259: one per byte, three for ChatML, then fillers.
+    pub vocabulary: usize,
+    /// Positions.
+    pub context_length: usize,
+    /// Width of one stream.
+    pub hidden: usize,
+    /// Blocks.
+    pub layers: usize,
+    /// Attention's query heads.
+    pub heads: usize,
+    /// Attention's key and value heads.
+    pub kv_heads: usize,
+    /// Values in an attention head.
+    pub head_size: usize,
+    /// Values of a head that the rope turns.
+    pub rope_dimensions: usize,
+    /// Routed experts in a layer.
+    pub experts: usize,
+    /// Experts that a token uses.
+    pub experts_used: usize,
+    /// Inner width of a routed expert.
+    pub expert_width: usize,
+    /// Inner width of the shared expert.
+    pub shared_width: usize,
+    /// Every so-manyth layer has attention, the others DeltaNet.
+    pub attention_interval: usize,
+    /// Streams of the residual.
+    pub streams: usize,
+    /// Rank of the hyper-connections.
+    pub low_rank: usize,
+    /// DeltaNet's query and key heads.
+    pub key_heads: usize,
+    /// DeltaNet's value heads.
+    pub value_heads: usize,
+    /// Values in a DeltaNet head.
+    pub state_size: usize,
+    /// The indexer's query heads.
+    pub indexer_heads: usize,
+    /// Values in an indexer head.
+    pub indexer_size: usize,
+    /// Tokens that the indexer selects, in blocks of 4.
+    pub indexer_budget: usize,
+    /// The layer that reads the n-gram table, if there is one.
+    pub ngram_layer: Option<usize>,
+    /// Heads for pairs, and as many for triples.
+    pub heads_per_ngram: usize,
+    /// Values in a row of the n-gram table.
+    pub ngram_row: usize,
+    /// Format of the projections, embedding and head.
+    pub dense_format: Format,
+    /// Format of the hyper-connections, routers, indexer, alpha and beta.
+    pub mixing_format: Format,
+    /// Formats of the experts' gate and up; the layers take them in turn.
+    pub gate_up_formats: Vec<Format>,
+    /// Formats of the experts' down; the layers take them in turn.
+    pub down_formats: Vec<Format>,
+    /// Format of the n-gram table.
+    pub table_format: Format,
+}
+
+impl Blueprint {
+    /// A `qwen4exp` of about a megabyte.
+    pub fn qwen4exp() -> Self {
+        Blueprint {
+            architecture: Architecture::Qwen4Exp,
+            seed: 1,
+            merged: false,
+            vocabulary: 300,
+            context_length: 1024,
+            hidden: 128,
+            layers: 4,
+            heads: 4,
+            kv_heads: 2,
+            head_size: 32,
+            rope_dimensions: 16,
+            experts: 8,
+            experts_used: 3,
+            expert_width: 64,
+            shared_width: 32,
+            attention_interval: 2,
+            streams: 4,
+            low_rank: 32,
+            key_heads: 2,
+            value_heads: 4,
+            state_size: 32,
+            indexer_heads: 2,
+            indexer_size: 32,
+            indexer_budget: 16,
+            ngram_layer: Some(1),
+            heads_per_ngram: 2,
+            ngram_row: 32,
+            dense_format: Format::Q8_0,
+            mixing_format: Format::Bf16,
+            gate_up_formats: vec![Format::Iq4Nl, Format::Q5_1],
+            down_formats: vec![Format::Q2_0],
+            table_format: Format::Iq4Nl,
+        }
+    }
+
+    /// A `granitemoe` of the same sizes.
+    pub fn granitemoe() -> Self {
+        Blueprint { architecture: Architecture::GraniteMoe, rope_dimensions: 32, ..Self::qwen4exp() }
+    }
+
+    /// The metadata and tensors, to be altered or written.
+    pub fn file(&self) -> ModelFile {
+        let mut file = tensors::build(self);
+        vocabulary::add(&mut file.metadata, self.vocabulary);
+        file
+    }
+
+    /// The model, held in memory.
+    pub fn model(&self) -> Model {
+        self.file().load().expect("the blueprint describes a valid model")
+    }
+}
