@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap};
 
 enum Storage {
     Mapped { file: File, map: Mmap },
@@ -40,6 +40,16 @@ impl Bytes {
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {self:?}");
         Self { storage: Arc::clone(&self.storage), start: self.start + range.start, len: range.len() }
+    }
+
+    /// Asks the system to start reading a range from storage, and returns without waiting for it.
+    pub fn prefetch(&self, offset: usize, len: usize) {
+        if let Storage::Mapped { map, .. } = &*self.storage
+            && offset < self.len
+        {
+            // Only a hint: the read that follows reports any real failure.
+            let _ = map.advise_range(Advice::WillNeed, self.start + offset, len.min(self.len - offset));
+        }
     }
 
     /// Fills `buffer` from `offset` on. A file is read directly, not through its mapping, so the

@@ -1,0 +1,101 @@
+//! Reads scattered rows of a table that stays in its file: n-gram rows and token embeddings.
+//!
+//! Rows come by positioned reads, so a table adds nothing to resident memory. A read from the page cache
+//! takes about a microsecond, far less than waking a thread, so a few rows are read in place. The first read
+//! that has to wait for storage queues the following rows with the system, which then fetches them in parallel.
+
+use std::time::{Duration, Instant};
+use std::{io, panic, thread};
+
+use varve_device::Matrix;
+
+const MAX_THREADS: usize = 8;
+/// Rows that are worth a thread of their own.
+const ROWS_PER_THREAD: usize = 256;
+/// Rows that one thread queues with the storage at a time.
+const QUEUE_DEPTH: usize = 128;
+/// Longer than any read from the page cache, and shorter than one from an SSD.
+const CACHED_READ: Duration = Duration::from_micros(25);
+
+/// Writes `scale` times each of the table's `rows` to `out`, one after the other.
+///
+/// # Panics
+/// If `out` is not `rows.len() * table.columns` long.
+pub fn read_rows(table: &Matrix, scale: f32, rows: &[usize], out: &mut [f32]) -> io::Result<()> {
+    assert_eq!(out.len(), rows.len() * table.columns, "the output must hold the rows exactly");
+    let threads = (rows.len() / ROWS_PER_THREAD).min(MAX_THREADS);
+    if threads <= 1 {
+        return read_share(table, scale, rows, out);
+    }
+    let share = rows.len().div_ceil(threads);
+    thread::scope(|scope| {
+        let mut readers = Vec::new();
+        for (rows, out) in rows.chunks(share).zip(out.chunks_mut(share * table.columns)) {
+            let reader = thread::Builder::new().name("varve-rows".to_owned());
+            readers.push(reader.spawn_scoped(scope, move || read_share(table, scale, rows, out))?);
+        }
+        readers
+            .into_iter()
+            .try_for_each(|reader| reader.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
+}
+
+fn read_share(table: &Matrix, scale: f32, rows: &[usize], out: &mut [f32]) -> io::Result<()> {
+    let row_bytes = table.row_bytes();
+    let mut stored = vec![0; row_bytes];
+    let mut queued_until = 0;
+    for (index, values) in out.chunks_exact_mut(table.columns).enumerate() {
+        let start = Instant::now();
+        table.bytes.read_at(rows[index] * row_bytes, &mut stored)?;
+        if index >= queued_until && start.elapsed() > CACHED_READ {
+            queued_until = rows.len().min(index + 1 + QUEUE_DEPTH);
+            rows[index + 1..queued_until]
+                .iter()
+                .for_each(|row| table.bytes.prefetch(row * row_bytes, row_bytes));
+        }
+        varve_quant::decode(table.format, &stored, values);
+        values.iter_mut().for_each(|value| *value *= scale);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_quant::{Format, decode, random_blocks};
+
+    use super::*;
+
+    const COLUMNS: usize = 64;
+    const ROWS: usize = 101;
+
+    fn table(format: Format) -> Matrix {
+        Matrix {
+            format,
+            rows: ROWS,
+            columns: COLUMNS,
+            bytes: random_blocks(format, ROWS * COLUMNS, 1, 1.0).into(),
+        }
+    }
+
+    #[test]
+    fn any_number_of_rows_comes_back_in_order_and_scaled() {
+        for (format, count) in [(Format::Iq4Nl, 0), (Format::F8E4m3, 16), (Format::Iq4Nl, 3001)] {
+            let table = table(format);
+            let rows: Vec<usize> = (0..count).map(|index| index * 37 % ROWS).collect();
+            let mut out = vec![0.0; count * COLUMNS];
+            read_rows(&table, 0.5, &rows, &mut out).unwrap();
+            for (&row, got) in rows.iter().zip(out.chunks(COLUMNS)) {
+                let mut expected = [0.0; COLUMNS];
+                decode(format, table.row(row), &mut expected);
+                assert_eq!(got, expected.map(|value| value * 0.5));
+            }
+        }
+    }
+
+    #[test]
+    fn a_failed_read_on_another_thread_is_reported() {
+        let rows: Vec<usize> = (0..1000).map(|index| if index == 999 { ROWS } else { 0 }).collect();
+        let result = read_rows(&table(Format::Q8_0), 1.0, &rows, &mut vec![0.0; rows.len() * COLUMNS]);
+        assert_eq!(result.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+}
