@@ -14,7 +14,7 @@ typedef long long i64;
 #define DEVICE __device__ __forceinline__
 
 // A kernel has one-dimensional blocks and one argument, a struct named `args`.
-#define KERNEL(name, max_threads, min_blocks_per_sm, Args) \
+#define KERNEL(name, max_threads, min_blocks_per_sm, Args)                       \
     extern "C" __global__ void __launch_bounds__(max_threads, min_blocks_per_sm) \
         name(const __grid_constant__ Args args)
 
@@ -41,7 +41,9 @@ DEVICE u16 float_to_half(float value) {
 #if __CUDA_ARCH__ >= 800 && (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ >= 1)
     asm("cvt.rn.satfinite.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
 #else
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value));
+    asm("cvt.rn.f16.f32 %0, %1;"
+        : "=h"(half)
+        : "f"(fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value));
 #endif
     return half;
 }
@@ -146,10 +148,11 @@ DEVICE void accumulate_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
 // c += a * b over 8 halves.
 DEVICE void accumulate_f16_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
 #if __CUDA_ARCH__ >= 750
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-                 "{%0, %1, %2, %3};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                 : "r"(a0), "r"(a1), "r"(b));
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
 #else
     for_each_word_pair(a0, a1, b, [&](int i, u32 x, u32 y) {
         const float2 p = unpack_halves(x), q = unpack_halves(y);
@@ -162,10 +165,11 @@ DEVICE void accumulate_f16_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
 // d = a * b over 16 int8.
 DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-                 "{%7, %7, %7, %7};"
-                 : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-                 : "r"(a0), "r"(a1), "r"(b), "r"(0));
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%7, %7, %7, %7};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a0), "r"(a1), "r"(b), "r"(0));
 #else
     d[0] = d[1] = d[2] = d[3] = 0;
     accumulate_s8_k16(d, a0, a1, b);
@@ -175,10 +179,11 @@ DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
 // d = a * b over 32 int8.
 DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-                 "{%8, %9}, {%10, %10, %10, %10};"
-                 : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(0));
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%10, %10, %10, %10};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(0));
 #else
     mma_s8_k16(d, a[0], a[1], b[0]);
     accumulate_s8_k16(d, a[2], a[3], b[1]);
@@ -188,10 +193,11 @@ DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 // c += a * b over 16 halves. The rounding of the sum depends on the generation of the card.
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-                 "{%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else
     accumulate_f16_k8(c, a[0], a[1], b[0]);
     accumulate_f16_k8(c, a[2], a[3], b[1]);
@@ -210,7 +216,8 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 #if __CUDA_ARCH__ < 750
 DEVICE const u8* shared_row_of_lane(const void* own_row, int lane) {
-    return static_cast<const u8*>(__cvta_shared_to_generic(__shfl_sync(FULL_WARP, shared_address(own_row), lane)));
+    return static_cast<const u8*>(
+        __cvta_shared_to_generic(__shfl_sync(FULL_WARP, shared_address(own_row), lane)));
 }
 #endif
 
@@ -242,7 +249,8 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* shared_row) {
 #pragma unroll
     for (int m = 0; m < 4; m++) {
         const u16* even = reinterpret_cast<const u16*>(shared_row_of_lane(shared_row, 8 * m + lane % 4 * 2));
-        const u16* odd = reinterpret_cast<const u16*>(shared_row_of_lane(shared_row, 8 * m + lane % 4 * 2 + 1));
+        const u16* odd =
+            reinterpret_cast<const u16*>(shared_row_of_lane(shared_row, 8 * m + lane % 4 * 2 + 1));
         r[m] = even[lane / 4] | u32(odd[lane / 4]) << 16;
     }
 #endif
@@ -251,7 +259,8 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* shared_row) {
 // Starts a copy of 16 aligned bytes. This thread sees them after copy_async_wait, others after a barrier too.
 DEVICE void copy_async16(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+                 : "memory");
 #else
     *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
 #endif

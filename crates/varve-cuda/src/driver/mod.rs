@@ -18,6 +18,8 @@ mod error;
 mod memory;
 mod module;
 mod nvrtc;
+#[cfg(test)]
+mod on_card;
 mod stream;
 
 pub use compiler::{Compiler, Source, Target};

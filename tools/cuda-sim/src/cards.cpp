@@ -1,0 +1,85 @@
+// The pretend cards: their number, properties and contexts.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "block.h"
+#include "driver.h"
+
+using namespace sim;
+
+thread_local Card* sim::current_card = nullptr;
+
+namespace {
+
+size_t setting(const char* name) {
+    const char* text = getenv(name);
+    return text ? strtoull(text, nullptr, 10) : 0;
+}
+
+// Never destroyed, as streams may outlive `main`.
+std::vector<Card>& cards() {
+    static auto& all =
+        *new std::vector<Card>(setting("CUDA_SIM_CARDS"), {setting("CUDA_SIM_VRAM_MIB") << 20, 0});
+    return all;
+}
+
+bool exists(int device) { return size_t(device) < cards().size(); }
+
+template <typename T> Status answer(T* out, T value) {
+    *out = value;
+    return SUCCESS;
+}
+
+}  // namespace
+
+API cuInit(unsigned) { return cards().empty() ? NO_DEVICE : SUCCESS; }
+API cuDriverGetVersion(int* version) { return answer(version, 13000); }
+API cuDeviceGetCount(int* count) { return answer(count, int(cards().size())); }
+API cuDeviceGet(int* device, int ordinal) {
+    return exists(ordinal) ? answer(device, ordinal) : INVALID_DEVICE;
+}
+
+API cuDeviceGetName(char* name, int capacity, int device) {
+    snprintf(name, capacity, "Simulated card");
+    return exists(device) ? SUCCESS : INVALID_DEVICE;
+}
+
+API cuDeviceTotalMem_v2(size_t* bytes, int device) {
+    return exists(device) ? answer(bytes, cards()[device].total_bytes) : INVALID_DEVICE;
+}
+
+API cuDeviceGetAttribute(int* value, int attribute, int device) {
+    enum {
+        SM_COUNT = 16,
+        PCI_BUS = 33,
+        PCI_DEVICE = 34,
+        PCI_DOMAIN = 50,
+        MAJOR = 75,
+        MINOR = 76,
+        SHARED_OPT_IN = 97
+    };
+    if (!exists(device)) return INVALID_DEVICE;
+    switch (attribute) {
+    case SM_COUNT: return answer(value, 2);
+    // A real driver lists the fastest card first, so its order need not be the bus's either.
+    case PCI_BUS: return answer(value, int(cards().size()) - device);
+    case PCI_DEVICE:
+    case PCI_DOMAIN: return answer(value, 0);
+    case MAJOR: return answer(value, 8);
+    case MINOR: return answer(value, 6);
+    case SHARED_OPT_IN: return answer(value, int(MAX_SHARED_BYTES));
+    default: return INVALID_VALUE;
+    }
+}
+
+API cuDevicePrimaryCtxRetain(Card** context, int device) {
+    return exists(device) ? answer(context, &cards()[device]) : INVALID_DEVICE;
+}
+API cuDevicePrimaryCtxRelease_v2(int device) { return exists(device) ? SUCCESS : INVALID_DEVICE; }
+API cuCtxSetCurrent(Card* context) { return answer(&current_card, context); }
+API cuCtxSynchronize() { return synchronize_card(); }
+
+API cuGetErrorString(Status status, const char** text) {
+    return answer<const char*>(text, status == OUT_OF_MEMORY ? "out of memory" : "refused by the simulator");
+}

@@ -1,0 +1,57 @@
+// What the parts of the libcuda stand-in share.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "runtime.h"
+
+#define API extern "C" SIM_EXPORT sim::Status
+
+namespace sim {
+
+// The CUresult values in use.
+enum Status {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
+    ILLEGAL_STATE = 401,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_UNJOINED = 904,
+    CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
+};
+
+// A card, which is also its primary context.
+struct Card {
+    size_t total_bytes = 0, used_bytes = 0;
+};
+
+// The card bound to this host thread, or null.
+extern thread_local Card* current_card;
+
+struct Stream;
+using Work = std::function<void()>;
+
+// Queues work, or adds it to the stream's capture.
+Status submit(Stream* stream, Work work);
+Card* card_of(const Stream* stream);
+
+// For calls that need a context and are forbidden during a capture, which they then invalidate.
+Status check_outside_capture();
+// Waits for every stream of the current card, as freeing does on a real one.
+Status synchronize_card();
+// Waits for a stream, unless it is being captured.
+void finish_unless_captured(Stream* stream);
+
+}  // namespace sim
