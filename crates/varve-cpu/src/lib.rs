@@ -1,1 +1,22 @@
-//! SIMD kernels, the worker pool and the CPU device.
+//! The CPU back end.
+//!
+//! A [`Pool`] of pinned threads serves both an [`ExpertRunner`], which computes the experts that a card lacks,
+//! and a [`CpuDevice`], which runs whole layers. All matrix products follow [`varve_quant::exact`] bit for bit,
+//! with the kernels of the best [`Isa`] that the processor has. Nothing here knows CUDA.
+
+mod arena;
+mod device;
+mod disjoint;
+mod experts;
+mod kernels;
+mod multiply;
+mod ops;
+mod pool;
+mod topology;
+
+pub use device::CpuDevice;
+pub use experts::{ExpertJob, ExpertRunner, ExpertUse};
+pub use kernels::Isa;
+pub use pool::{HotGuard, Pool};
+pub use topology::{cpu_model, physical_cores};
+pub use varve_quant::MatrixView;

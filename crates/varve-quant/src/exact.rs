@@ -5,7 +5,7 @@
 //! subnormals kept; a product is fused with a sum only where `mul_add` says so. Only the payload and the
 //! sign of a NaN are left open.
 
-use crate::{Format, GROUP_VALUES, MatrixView, decode, unpack_group};
+use crate::{Format, GROUP_VALUES, Group, MatrixView, decode, unpack_group};
 
 /// Partial sums in a product with float weights.
 pub const FLOAT_LANES: usize = 32;
@@ -44,24 +44,25 @@ fn round_to_integer(x: f32) -> i32 {
     ((x + UNIT_SPACING).to_bits() as i32).wrapping_sub(UNIT_SPACING.to_bits() as i32)
 }
 
-/// A row of quantised weights times quantised activations.
+/// Adds the product of one group of weights and one of activations to `acc`.
 ///
 /// The integer sums are exact and below 2²⁴, so their order is free. Only the chain through `acc` is serial.
-pub fn dot_quantized(format: Format, row: &[u8], x: &[QuantizedGroup]) -> f32 {
-    let mut acc = 0.0;
-    for (index, x) in x.iter().enumerate() {
-        let w = unpack_group(format, row, index);
-        let (mut codes, mut minima) = (0, 0);
-        for i in 0..GROUP_VALUES {
-            codes += w.scales[i / 16] * i32::from(w.codes[i]) * i32::from(x.q[i]);
-            minima += w.mins[i / 16] * i32::from(x.q[i]);
-        }
-        acc = (codes as f32).mul_add(w.d * x.dx, acc);
-        if format.has_minima() {
-            acc = (minima as f32).mul_add(w.dmin * x.dx, acc);
-        }
+#[inline]
+pub fn accumulate(format: Format, w: &Group, x: &QuantizedGroup, acc: f32) -> f32 {
+    let (mut codes, mut minima) = (0, 0);
+    for i in 0..GROUP_VALUES {
+        codes += w.scales[i / 16] * i32::from(w.codes[i]) * i32::from(x.q[i]);
+        minima += w.mins[i / 16] * i32::from(x.q[i]);
     }
-    acc
+    let acc = (codes as f32).mul_add(w.d * x.dx, acc);
+    if format.has_minima() { (minima as f32).mul_add(w.dmin * x.dx, acc) } else { acc }
+}
+
+/// A row of quantised weights times quantised activations: their groups accumulated in order, from zero.
+pub fn dot_quantized(format: Format, row: &[u8], x: &[QuantizedGroup]) -> f32 {
+    x.iter()
+        .enumerate()
+        .fold(0.0, |acc, (index, x)| accumulate(format, &unpack_group(format, row, index), x, acc))
 }
 
 /// A row of float weights times activations, of any length.

@@ -1,0 +1,126 @@
+//! Loops over `f32` that the compiler vectorises. Sums have a fixed order, whatever the instruction set.
+
+use varve_quant::exact::{FLOAT_LANES, exp_poly, silu, sum_lanes};
+
+use super::Isa;
+
+/// Defines functions that are compiled for every instruction set and run with the best.
+macro_rules! vectorized {
+    ($($(#[$doc:meta])* $visibility:vis fn $name:ident($($arguments:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+        $(#[$doc])*
+        $visibility fn $name($($arguments)*) $(-> $result)? {
+            $crate::Isa::best().vectorize(#[inline(always)] move || $body)
+        }
+    )*};
+}
+pub(crate) use vectorized;
+
+/// The logistic function.
+#[inline(always)]
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp_poly(-x))
+}
+
+/// Folds `values` into lanes, so that the loop has no serial dependence.
+#[inline(always)]
+fn fold_lanes(values: &[f32], start: f32, step: impl Fn(f32, f32) -> f32) -> [f32; FLOAT_LANES] {
+    let mut lanes = [start; FLOAT_LANES];
+    let (whole, tail) = values.as_chunks::<FLOAT_LANES>();
+    for chunk in whole {
+        for (lane, &value) in lanes.iter_mut().zip(chunk) {
+            *lane = step(*lane, value);
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(tail) {
+        *lane = step(*lane, value);
+    }
+    lanes
+}
+
+#[inline(always)]
+fn sum_of_squares(x: &[f32]) -> f32 {
+    sum_lanes(fold_lanes(x, 0.0, |sum, x| x.mul_add(x, sum)))
+}
+
+/// `1 / sqrt(mean_square + ε)`; NaN after an overflow, which would otherwise turn the vector into zeros.
+#[inline(always)]
+fn inverse_root(mean_square: f32, epsilon: f32) -> f32 {
+    if mean_square.is_finite() { 1.0 / (mean_square + epsilon).sqrt() } else { f32::NAN }
+}
+
+/// `gate = silu(gate) ⊙ up`.
+pub(crate) fn gate_linear(isa: Isa, gate: &mut [super::PanelSums], up: &[super::PanelSums]) {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            for (gate, up) in gate.iter_mut().zip(up) {
+                for (gate, up) in gate.0.iter_mut().zip(up.0) {
+                    *gate = silu(*gate) * up;
+                }
+            }
+        },
+    );
+}
+
+vectorized! {
+    /// Normalises each `width` values of `x` to a root mean square of 1 and multiplies by `weight`.
+    pub(crate) fn rms_norm(x: &mut [f32], width: usize, weight: &[f32], epsilon: f32) {
+        for (x, weight) in x.chunks_exact_mut(width).zip(weight.chunks_exact(width)) {
+            let factor = inverse_root(sum_of_squares(x) / width as f32, epsilon);
+            for (x, weight) in x.iter_mut().zip(weight) {
+                *x = *x * factor * weight;
+            }
+        }
+    }
+
+    /// Scales `x` to the given Euclidean length.
+    pub(crate) fn set_length(x: &mut [f32], length: f32, epsilon: f32) {
+        let factor = length * inverse_root(sum_of_squares(x), epsilon);
+        for x in x {
+            *x *= factor;
+        }
+    }
+
+    /// `sum += factor · x`, rounded once.
+    pub(crate) fn add_scaled(sum: &mut [f32], factor: f32, x: &[f32]) {
+        for (sum, x) in sum.iter_mut().zip(x) {
+            *sum = factor.mul_add(*x, *sum);
+        }
+    }
+
+    /// `sum += a ⊙ b`, rounded once.
+    pub(crate) fn add_product(sum: &mut [f32], a: &[f32], b: &[f32]) {
+        for ((sum, a), b) in sum.iter_mut().zip(a).zip(b) {
+            *sum = a.mul_add(*b, *sum);
+        }
+    }
+
+    /// `x = silu(factor · x)`.
+    pub(crate) fn apply_silu(x: &mut [f32], factor: f32) {
+        for x in x {
+            *x = silu(factor * *x);
+        }
+    }
+
+    /// `sum += factor · σ(gate) ⊙ x`.
+    pub(crate) fn add_gated(sum: &mut [f32], factor: f32, gate: &[f32], x: &[f32]) {
+        for ((sum, &gate), x) in sum.iter_mut().zip(gate).zip(x) {
+            *sum = (factor * sigmoid(gate)).mul_add(*x, *sum);
+        }
+    }
+
+    /// `x = softmax(factor · x)`.
+    pub(crate) fn softmax(x: &mut [f32], factor: f32) {
+        let larger = |a: f32, b: f32| if b > a { b } else { a };
+        let largest = fold_lanes(x, f32::MIN, |max, x| larger(max, factor * x)).into_iter().fold(f32::MIN, larger);
+        // Weights below e⁻⁶⁰ count for nothing, and their products would be subnormal, which is slow.
+        for x in x.iter_mut() {
+            let exponent = factor * *x - largest;
+            *x = if exponent < -60.0 { 0.0 } else { exp_poly(exponent) };
+        }
+        let inverse = 1.0 / sum_lanes(fold_lanes(x, 0.0, |sum, x| sum + x));
+        for x in x {
+            *x *= inverse;
+        }
+    }
+}

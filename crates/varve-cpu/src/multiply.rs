@@ -1,0 +1,270 @@
+//! Matrix products spread over the pool.
+//!
+//! A task is a few panels of weights times a batch of activation rows. Each thread quantises the batch that
+//! it works on for itself and keeps it for its next task: that costs less than a pass of its own followed by a
+//! barrier, and leaves the activations in the cache that needs them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use varve_quant::MatrixView;
+
+use crate::disjoint::Disjoint;
+use crate::kernels::activations::{ActivationGroup, Layout, quantize};
+use crate::kernels::float::FloatProduct;
+use crate::kernels::math::gate_linear;
+use crate::kernels::quantized::{PanelProduct, QuantizedKernel};
+use crate::kernels::{PANEL_ROWS, PanelSums};
+use crate::{ExpertUse, Isa, Pool};
+
+/// The most activation rows that share one decoding of the weights; they stay in the second-level cache.
+const BATCH_ROWS: usize = 64;
+
+/// Bytes of weights that make a task worth claiming: about half a microsecond of reading.
+const TASK_BYTES: usize = 8 << 10;
+
+/// Which rows of a buffer a product reads or writes.
+#[derive(Clone, Copy)]
+pub(crate) enum Rows<'a> {
+    /// The first ones.
+    Leading,
+    /// Each use's `row`.
+    Inputs(&'a [ExpertUse]),
+    /// Each use's `out`.
+    Outputs(&'a [ExpertUse]),
+}
+
+impl Rows<'_> {
+    fn get(self, index: usize) -> usize {
+        match self {
+            Rows::Leading => index,
+            Rows::Inputs(uses) => uses[index].row as usize,
+            Rows::Outputs(uses) => uses[index].out as usize,
+        }
+    }
+}
+
+/// `out = weights · x`, or with a gate `silu(gate · x) ⊙ (weights · x)`, for `count` rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<'a> {
+    pub weights: MatrixView<'a>,
+    /// Of the same shape as `weights`.
+    pub gate: Option<MatrixView<'a>>,
+    pub count: usize,
+    pub x: &'a [f32],
+    pub x_rows: Rows<'a>,
+    pub out: Disjoint<'a, f32>,
+    /// Where row 0 starts in `out`.
+    pub out_start: usize,
+    pub out_rows: Rows<'a>,
+}
+
+/// Some of a product's activation rows, and the tasks that they make.
+struct Batch {
+    product: usize,
+    rows: Range<usize>,
+    first_task: usize,
+    /// Weight rows in each of its tasks.
+    task_rows: usize,
+}
+
+/// Runs products on a pool, with buffers that are kept from call to call.
+pub(crate) struct Multiplier {
+    pool: Arc<Pool>,
+    isa: Isa,
+    batches: Vec<Batch>,
+    threads: Vec<Scratch>,
+    /// Counts the calls, since the same address may hold other activations in the next.
+    call: u64,
+}
+
+impl Multiplier {
+    pub fn new(pool: Arc<Pool>, isa: Isa) -> Self {
+        let threads = (0..pool.threads()).map(|_| Scratch::default()).collect();
+        Multiplier { pool, isa, batches: Vec::new(), threads, call: 0 }
+    }
+
+    /// Multiplies all rows of `x` with each matrix, filling the buffer beside it.
+    pub fn project<'a>(
+        &mut self,
+        x: &'a [f32],
+        targets: impl IntoIterator<Item = (MatrixView<'a>, &'a mut [f32])>,
+    ) {
+        let product = |(weights, out): (MatrixView<'a>, &'a mut [f32])| Product {
+            weights,
+            gate: None,
+            count: x.len() / weights.columns,
+            x,
+            x_rows: Rows::Leading,
+            out: Disjoint::new(out),
+            out_start: 0,
+            out_rows: Rows::Leading,
+        };
+        let products: Vec<_> = targets.into_iter().map(product).collect();
+        // SAFETY: each product has a buffer of its own, in which it writes each row once.
+        unsafe { self.run(products.len(), |index| products[index]) }
+    }
+
+    /// Computes products `0..count` in one job.
+    ///
+    /// # Safety
+    /// No two output rows, of one product or of two, may overlap.
+    pub unsafe fn run<'a>(&mut self, count: usize, product: impl Fn(usize) -> Product<'a> + Sync) {
+        let tasks = self.plan(count, &product);
+        self.call += 1;
+        let (isa, call, batches) = (self.isa, self.call, &self.batches);
+        self.pool.run_with(&mut self.threads, tasks, |task, scratch| {
+            let index = batches.partition_point(|batch| batch.first_task <= task) - 1;
+            let batch = &batches[index];
+            let this = product(batch.product);
+            scratch.select(call, index, &this, batch.rows.clone());
+            let first = (task - batch.first_task) * batch.task_rows;
+            for first in (first..this.weights.rows.min(first + batch.task_rows)).step_by(PANEL_ROWS) {
+                let rows = first..this.weights.rows.min(first + PANEL_ROWS);
+                let upcoming = match batches.get(index + 1) {
+                    _ if rows.end < this.weights.rows => this.addresses(rows.end),
+                    Some(next) => product(next.product).addresses(0),
+                    None => this.addresses(first),
+                };
+                for (row, sums) in
+                    batch.rows.clone().zip(scratch.multiply(isa, &this, rows.clone(), upcoming))
+                {
+                    let start = this.out_start + this.out_rows.get(row) * this.weights.rows + first;
+                    // SAFETY: output rows do not overlap, and one task alone has this panel of this row.
+                    let out = unsafe { this.out.part(start, rows.len()) };
+                    match out.as_mut_array() {
+                        Some(whole) => *whole = sums.0,
+                        None => out.copy_from_slice(&sums.0[..rows.len()]),
+                    }
+                }
+            }
+        });
+    }
+
+    /// Cuts the products into batches of about equal size, and returns the number of tasks.
+    fn plan<'a>(&mut self, count: usize, product: impl Fn(usize) -> Product<'a>) -> usize {
+        self.batches.clear();
+        let mut tasks = 0;
+        for index in 0..count {
+            let Product { weights, count, .. } = product(index);
+            let parts = count.div_ceil(BATCH_ROWS);
+            for part in 0..parts {
+                let rows = count * part / parts..count * (part + 1) / parts;
+                let task_rows =
+                    TASK_BYTES.div_ceil(PANEL_ROWS * weights.row_bytes() * rows.len()) * PANEL_ROWS;
+                self.batches.push(Batch { product: index, rows, first_task: tasks, task_rows });
+                tasks += weights.rows.div_ceil(task_rows);
+            }
+        }
+        tasks
+    }
+}
+
+impl Product<'_> {
+    /// Where a row starts in the weights and in the gate.
+    fn addresses(&self, row: usize) -> [*const u8; 2] {
+        [self.weights, self.gate.unwrap_or(self.weights)]
+            .map(|matrix| matrix.bytes.as_ptr().wrapping_add(row * matrix.row_bytes()))
+    }
+}
+
+/// One thread's buffers, alone in their cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+struct Scratch {
+    inputs: Inputs,
+    /// The results for the weights, and for the gate.
+    sums: [Vec<PanelSums>; 2],
+}
+
+/// The batch of activations that a thread works on.
+#[derive(Default)]
+struct Inputs {
+    /// The call and the batch that it last served.
+    batch: (u64, usize),
+    /// The address of the activations' buffer, and the length of a row.
+    source: (usize, usize),
+    rows: Vec<usize>,
+    /// The layouts that have been asked for; `quantized` has the activations in each.
+    layouts: Vec<Layout>,
+    quantized: Vec<Vec<ActivationGroup>>,
+    /// A matrix's last rows, padded to a panel.
+    padded: Vec<u8>,
+}
+
+impl Scratch {
+    /// Turns to a batch, keeping the quantised activations if it has the same ones as the last.
+    fn select(&mut self, call: u64, batch: usize, product: &Product, rows: Range<usize>) {
+        let inputs = &mut self.inputs;
+        if inputs.batch == (call, batch) {
+            return;
+        }
+        let source = (product.x.as_ptr().addr(), product.weights.columns);
+        let rows = rows.map(|index| product.x_rows.get(index));
+        if inputs.batch.0 != call || inputs.source != source || !rows.clone().eq(inputs.rows.iter().copied())
+        {
+            inputs.rows.clear();
+            inputs.rows.extend(rows);
+            inputs.layouts.clear();
+        }
+        (inputs.batch, inputs.source) = ((call, batch), source);
+    }
+
+    /// The results of up to a panel of `rows`, for each row of the batch.
+    fn multiply(
+        &mut self,
+        isa: Isa,
+        product: &Product,
+        rows: Range<usize>,
+        upcoming: [*const u8; 2],
+    ) -> &[PanelSums] {
+        let panel = |matrix| panel_of(matrix, rows.clone());
+        let [sums, gated] = &mut self.sums;
+        self.inputs.multiply(isa, panel(product.weights), upcoming[0], product.x, sums);
+        let Some(gate) = product.gate else { return sums };
+        self.inputs.multiply(isa, panel(gate), upcoming[1], product.x, gated);
+        gate_linear(isa, gated, sums);
+        gated
+    }
+}
+
+fn panel_of(matrix: MatrixView, rows: Range<usize>) -> MatrixView {
+    let row_bytes = matrix.row_bytes();
+    MatrixView {
+        rows: rows.len(),
+        bytes: &matrix.bytes[rows.start * row_bytes..rows.end * row_bytes],
+        ..matrix
+    }
+}
+
+impl Inputs {
+    fn multiply(
+        &mut self,
+        isa: Isa,
+        panel: MatrixView,
+        upcoming: *const u8,
+        x: &[f32],
+        sums: &mut Vec<PanelSums>,
+    ) {
+        sums.clear();
+        sums.resize(self.rows.len(), PanelSums::default());
+        let Some(kernel) = QuantizedKernel::of(panel.format) else {
+            return isa.run(FloatProduct { weights: panel, upcoming, x, rows: &self.rows, sums });
+        };
+        let place = self.layouts.iter().position(|&layout| layout == kernel.layout).unwrap_or_else(|| {
+            let place = self.layouts.len();
+            self.layouts.push(kernel.layout);
+            self.quantized.resize_with(self.quantized.len().max(place + 1), Vec::new);
+            quantize(isa, kernel.layout, x, panel.columns, &self.rows, &mut self.quantized[place]);
+            place
+        });
+        let mut weights = panel.bytes;
+        if panel.rows < PANEL_ROWS {
+            self.padded.clear();
+            self.padded.extend(weights);
+            self.padded.resize(PANEL_ROWS * panel.row_bytes(), 0);
+            weights = &self.padded;
+        }
+        (kernel.multiply)(isa, PanelProduct { weights, upcoming, x: &self.quantized[place], sums });
+    }
+}

@@ -1,0 +1,221 @@
+//! Grouped-query attention over a paged `f16` cache, dense or over the blocks that an indexer chooses.
+
+use std::ops::Range;
+
+use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, StageSpec, Step, Vector};
+
+use super::cache::{Cache, Search};
+use super::indexer::{IndexerState, first_sparse_token};
+use super::{Context, row, row_mut, view};
+use crate::Isa;
+use crate::disjoint::Disjoint;
+use crate::kernels::attention::Blend;
+use crate::kernels::math::{add_gated, rms_norm, softmax};
+
+/// The most queries that share one pass over the keys and values.
+const TASK_QUERIES: usize = 4;
+
+pub(crate) struct AttentionState {
+    keys: Cache,
+    values: Cache,
+    indexer: Option<IndexerState>,
+}
+
+/// A row of the step.
+struct Place<'a> {
+    run: &'a Run,
+    /// Its index in its sequence.
+    token: usize,
+    /// If it is sparse, its number among the rows that are.
+    sparse: Option<usize>,
+}
+
+/// Queries of one KV head that see the same tokens, but for where their pasts end.
+struct Task {
+    kv_head: usize,
+    /// Query `q` is head `q % group` of the KV head's group, in row `q / group`.
+    queries: Range<usize>,
+}
+
+impl AttentionState {
+    pub fn new(op: &Attention, spec: &StageSpec) -> Result<Self, DeviceError> {
+        let cache = || Cache::new(op.kv_heads, op.head_size, spec.pages, PAGE_TOKENS);
+        let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, spec)).transpose()?;
+        Ok(AttentionState { keys: cache()?, values: cache()?, indexer })
+    }
+
+    pub fn run(&mut self, context: &mut Context, op: &Attention, step: &Step, x: &[f32], y: &mut [f32]) {
+        let Context {
+            ref pool,
+            epsilon,
+            ref mut runner,
+            ref mut arena,
+            ref mut angles,
+            ref mut searches,
+            ..
+        } = *context;
+        let (rows, size, width, group) = (step.rows(), op.head_size, self.keys.width, op.heads / op.kv_heads);
+        let (index_width, index_key_width) =
+            op.indexer.as_ref().map_or((0, 0), |op| (op.query.rows, op.key.rows));
+        let widths = [
+            op.query.rows,
+            op.key.rows,
+            op.value.rows,
+            index_width,
+            index_key_width,
+            op.heads * width,
+            op.heads * size,
+        ];
+        let [projected, keys, values, index_queries, index_keys, heads, joined] =
+            arena.take(widths.map(|width| rows * width));
+
+        let indexer = op.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
+        let matrices = [&op.query, &op.key, &op.value].into_iter().chain(indexer).map(view);
+        let targets = [&mut *projected, &mut *keys, &mut *values, &mut *index_queries, &mut *index_keys];
+        runner.multiplier.project(x, matrices.zip(targets));
+
+        angles.prepare(pool, &op.rope, step);
+        let orient = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
+            if let Some(weight) = norm {
+                rms_norm(head, head.len(), weight, epsilon);
+            }
+            angles.turn(&op.rope, index, head);
+        };
+        pool.for_each_chunk(keys, op.key.rows, |index, keys| {
+            keys.chunks_exact_mut(size).for_each(|key| orient(key, op.key_norm.as_ref(), index));
+        });
+        let places = places(op, step);
+        // One thread each, since runs may name the same page.
+        pool.for_each_chunk(&mut [(&mut self.keys, &*keys), (&mut self.values, &*values)], 1, |_, pair| {
+            let (cache, vectors) = &mut pair[0];
+            for (at, vector) in vectors.chunks_exact(size).enumerate() {
+                let place = &places[at / op.kv_heads];
+                cache.store(at % op.kv_heads, &place.run.pages, place.token, vector);
+            }
+        });
+
+        let mut chosen = Vec::new();
+        if let Some((indexer, state)) = op.indexer.as_ref().zip(self.indexer.as_mut()) {
+            state.append(indexer, &op.rope, epsilon, step, index_keys);
+            let sparse: Vec<usize> = (0..rows).filter(|&index| places[index].sparse.is_some()).collect();
+            chosen.resize(sparse.len() * indexer.budget_blocks, 0);
+            let parts = Disjoint::new(&mut chosen);
+            pool.run_with(searches, sparse.len(), |task, search| {
+                let (index, size) = (sparse[task], indexer.head_size);
+                let mut queries = vec![0.0; indexer.heads * state.keys.width];
+                for (head, query) in queries.chunks_exact_mut(state.keys.width).enumerate() {
+                    query[..size].copy_from_slice(row(index_queries, index * indexer.heads + head, size));
+                    orient(&mut query[..size], Some(&indexer.query_norm), index);
+                }
+                // SAFETY: each task takes its own row of choices.
+                let chosen = unsafe { parts.part(task * indexer.budget_blocks, indexer.budget_blocks) };
+                state.choose(indexer, places[index].run, places[index].token, &queries, search, chosen);
+            });
+        }
+
+        // `heads` is `[KV head][row][head of its group][width]`: first the queries, then what they attend to.
+        let (tasks, parts) = (tasks(op, step), Disjoint::new(heads));
+        let projection =
+            |index: usize, head: usize| row(projected, index * op.heads + head, op.query.rows / op.heads);
+        pool.run_with(searches, tasks.len(), |task, search| {
+            let Task { kv_head, queries } = &tasks[task];
+            // SAFETY: no two tasks have the same query of the same KV head.
+            let vectors = unsafe {
+                parts.part((kv_head * rows * group + queries.start) * width, queries.len() * width)
+            };
+            for (query, vector) in queries.clone().zip(vectors.chunks_exact_mut(width)) {
+                let (vector, padding) = vector.split_at_mut(size);
+                vector.copy_from_slice(&projection(query / group, kv_head * group + query % group)[..size]);
+                orient(vector, op.query_norm.as_ref(), query / group);
+                padding.fill(0.0);
+            }
+            self.attend(op, &tasks[task], &places, &chosen, vectors, search);
+        });
+
+        pool.for_each_chunk(joined, op.heads * size, |index, joined| {
+            for (head, out) in joined.chunks_exact_mut(size).enumerate() {
+                let attended =
+                    &row(heads, (head / group * rows + index) * group + head % group, width)[..size];
+                if op.gated {
+                    out.fill(0.0);
+                    add_gated(out, 1.0, &projection(index, head)[size..], attended);
+                } else {
+                    out.copy_from_slice(attended);
+                }
+            }
+        });
+        runner.multiplier.project(joined, [(view(&op.output), y)]);
+    }
+
+    /// Replaces the task's queries in `vectors` by their weighted means of the values.
+    fn attend(
+        &self,
+        op: &Attention,
+        task: &Task,
+        places: &[Place],
+        chosen: &[u32],
+        vectors: &mut [f32],
+        search: &mut Search,
+    ) {
+        let place_of = |query: usize| &places[query / (op.heads / op.kv_heads)];
+        let Place { run, token, sparse } = *place_of(task.queries.end - 1);
+        let mut tail = 0..token + 1;
+        search.cells.clear();
+        if let Some((indexer, sparse)) = op.indexer.as_ref().zip(sparse) {
+            for first in row(chosen, sparse, indexer.budget_blocks)
+                .iter()
+                .map(|&block| block as usize * indexer.block_tokens)
+            {
+                self.keys.locate(&run.pages, first..first + indexer.block_tokens, &mut search.cells);
+            }
+            tail.start = tail.end - tail.end % indexer.block_tokens;
+        }
+        self.keys.locate(&run.pages, tail, &mut search.cells);
+
+        let stride = self.keys.score(task.kv_head, vectors, search);
+        for (number, query) in task.queries.clone().enumerate() {
+            let visible = search.cells.len() - (token - place_of(query).token);
+            let (past, future) = row_mut(&mut search.scores, number, stride).split_at_mut(visible);
+            softmax(past, op.score_scale);
+            future.fill(0.0);
+        }
+        let values = self.values.cells(task.kv_head, &search.cells);
+        Isa::best().run(Blend { values, weights: &search.scores, out: vectors });
+    }
+}
+
+fn dense_tokens(op: &Attention) -> usize {
+    op.indexer.as_ref().map_or(usize::MAX, first_sparse_token)
+}
+
+fn places<'a>(op: &Attention, step: &'a Step) -> Vec<Place<'a>> {
+    let mut sparse_rows = 0..;
+    let tokens =
+        step.runs.iter().flat_map(|run| (run.start..run.start + run.rows).map(move |token| (run, token)));
+    tokens
+        .map(|(run, token)| Place {
+            run,
+            token,
+            sparse: if token < dense_tokens(op) { None } else { sparse_rows.next() },
+        })
+        .collect()
+}
+
+/// A run's dense rows can share tasks; each sparse row has its own.
+fn tasks(op: &Attention, step: &Step) -> Vec<Task> {
+    let group = op.heads / op.kv_heads;
+    let mut tasks = Vec::new();
+    for kv_head in 0..op.kv_heads {
+        for (run, rows) in step.spans() {
+            let dense_end = rows.start + dense_tokens(op).saturating_sub(run.start).min(run.rows);
+            for rows in
+                std::iter::once(rows.start..dense_end).chain((dense_end..rows.end).map(|row| row..row + 1))
+            {
+                let end = rows.end * group;
+                let task = |first: usize| Task { kv_head, queries: first..end.min(first + TASK_QUERIES) };
+                tasks.extend((rows.start * group..end).step_by(TASK_QUERIES).map(task));
+            }
+        }
+    }
+    tasks
+}

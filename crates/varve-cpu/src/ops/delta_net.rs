@@ -1,0 +1,140 @@
+//! Gated DeltaNet: linear attention with a square state for each value head.
+
+use varve_device::{DeltaNet, DeviceError, Gate, StageSpec, Step};
+
+use super::convolution::Convolution;
+use super::{Context, row, view};
+use crate::arena::Lazy;
+use crate::disjoint::Disjoint;
+use crate::kernels::math::{add_gated, rms_norm, set_length, sigmoid, vectorized};
+
+/// Added to the squared length of a query or a key before it is normalised.
+const LENGTH_EPSILON: f32 = 1e-6;
+
+pub(crate) struct DeltaNetState {
+    convolution: Convolution,
+    /// For each slot and value head, the state in strips of value columns, each `[key][column]`.
+    states: Lazy,
+}
+
+/// One token as one value head sees it.
+struct Token<'a> {
+    query: &'a [f32],
+    key: &'a [f32],
+    value: &'a [f32],
+    /// Factor on the state.
+    decay: f32,
+    /// Factor on the update.
+    beta: f32,
+}
+
+impl DeltaNetState {
+    pub fn new(op: &DeltaNet, spec: &StageSpec) -> Result<Self, DeviceError> {
+        let shape = [op.value_heads, op.head_size, op.head_size];
+        Ok(DeltaNetState {
+            convolution: Convolution::new(&op.conv, op.conv_taps, 1, spec)?,
+            states: Lazy::new::<f32>("DeltaNet state", spec.sequences, &shape)?,
+        })
+    }
+
+    pub fn run(&mut self, context: &mut Context, op: &DeltaNet, step: &Step, x: &[f32], y: &mut [f32]) {
+        let Context { ref pool, epsilon, ref mut runner, ref mut arena, .. } = *context;
+        let (heads, size, channels) = (op.value_heads, op.head_size, op.qkv.rows);
+        let widths = [channels, channels, heads * size, heads, heads, heads * size];
+        let [projected, qkv, gates, alphas, betas, outputs] =
+            arena.take(widths.map(|width| step.rows() * width));
+        let targets = [&mut *projected, &mut *gates, &mut *alphas, &mut *betas];
+        runner
+            .multiplier
+            .project(x, [&op.qkv, &op.gate, &op.alpha, &op.beta].map(view).into_iter().zip(targets));
+
+        self.convolution.run(pool, step, projected, qkv);
+        pool.for_each_chunk(qkv, channels, |_, qkv| {
+            for (head, vector) in qkv.chunks_exact_mut(size).take(2 * op.key_heads).enumerate() {
+                set_length(
+                    vector,
+                    if head < op.key_heads { 1.0 / (size as f32).sqrt() } else { 1.0 },
+                    LENGTH_EPSILON,
+                );
+            }
+        });
+
+        let parts = Disjoint::new(outputs);
+        for (run, rows) in step.spans() {
+            pool.for_each_chunk(self.states.part_mut(run.slot), size * size, |head, state| {
+                if run.start == 0 {
+                    state.fill(0.0);
+                }
+                let mut read = vec![0.0; size];
+                for index in rows.clone() {
+                    let (qkv, at) = (row(qkv, index, channels), index * heads + head);
+                    let token = Token {
+                        query: row(qkv, head % op.key_heads, size),
+                        key: row(qkv, op.key_heads + head % op.key_heads, size),
+                        value: row(qkv, 2 * op.key_heads + head, size),
+                        decay: (op.decay[head] * softplus(alphas[at] + op.alpha_bias[head])).exp(),
+                        beta: sigmoid(betas[at]),
+                    };
+                    advance(state, &token, &mut read);
+                    rms_norm(&mut read, size, &op.norm, epsilon);
+                    let gate = row(gates, at, size);
+                    if op.gate_activation == Gate::Silu {
+                        read.iter_mut().zip(gate).for_each(|(read, gate)| *read *= gate);
+                    }
+                    // SAFETY: this task alone has this head, and the runs are handled one after the other.
+                    let out = unsafe { parts.part(at * size, size) };
+                    out.fill(0.0);
+                    add_gated(out, 1.0, gate, &read);
+                }
+            });
+        }
+        runner.multiplier.project(outputs, [(view(&op.output), y)]);
+    }
+}
+
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+vectorized! {
+    /// Updates a head's state with a token, and reads it with the token's query.
+    fn advance(state: &mut [f32], token: &Token, read: &mut [f32]) {
+        let mut column = 0;
+        while column < read.len() {
+            column += match read.len() - column {
+                64.. => advance_strip::<64>(state, token, column, read),
+                8.. => advance_strip::<8>(state, token, column, read),
+                _ => advance_strip::<1>(state, token, column, read),
+            };
+        }
+    }
+}
+
+/// The state's columns do not affect each other, so a strip of them is finished while it is in the cache.
+#[inline(always)]
+fn advance_strip<const WIDTH: usize>(
+    state: &mut [f32],
+    token: &Token,
+    first: usize,
+    read: &mut [f32],
+) -> usize {
+    let strip = state[first * read.len()..][..WIDTH * read.len()].as_chunks_mut::<WIDTH>().0;
+    let mut update = [0.0f32; WIDTH];
+    for (state, key) in strip.iter().zip(token.key) {
+        for (recalled, state) in update.iter_mut().zip(state) {
+            *recalled = key.mul_add(*state, *recalled);
+        }
+    }
+    for (update, value) in update.iter_mut().zip(&token.value[first..first + WIDTH]) {
+        *update = token.beta * (value - token.decay * *update);
+    }
+    let mut sums = [0.0f32; WIDTH];
+    for ((state, key), query) in strip.iter_mut().zip(token.key).zip(token.query) {
+        for ((state, update), sum) in state.iter_mut().zip(&update).zip(&mut sums) {
+            *state = key.mul_add(*update, token.decay * *state);
+            *sum = query.mul_add(*state, *sum);
+        }
+    }
+    read[first..first + WIDTH].copy_from_slice(&sums);
+    WIDTH
+}

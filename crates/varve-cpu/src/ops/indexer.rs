@@ -1,0 +1,83 @@
+//! The indexer of sparse attention: a key for each block of tokens, and each row's choice of blocks.
+
+use varve_device::{DeviceError, Indexer, PAGE_TOKENS, Rope, Run, StageSpec, Step};
+
+use super::cache::{Cache, Search};
+use super::rope::turn_at;
+use super::{choose_best, row};
+use crate::kernels::math::{add_scaled, rms_norm};
+
+pub(super) struct IndexerState {
+    /// One entry for each complete block.
+    pub keys: Cache,
+    /// One for each slot.
+    open_blocks: Vec<OpenBlock>,
+}
+
+/// The tokens after a sequence's last complete block.
+#[derive(Clone)]
+struct OpenBlock {
+    /// Of their raw keys.
+    sum: Vec<f32>,
+    /// Of the first.
+    position: [u32; 3],
+}
+
+impl IndexerState {
+    pub fn new(op: &Indexer, spec: &StageSpec) -> Result<Self, DeviceError> {
+        Ok(IndexerState {
+            keys: Cache::new(1, op.head_size, spec.pages, PAGE_TOKENS / op.block_tokens)?,
+            open_blocks: vec![OpenBlock { sum: vec![0.0; op.head_size], position: [0; 3] }; spec.sequences],
+        })
+    }
+
+    /// Takes in each row's raw key, and stores the key of every block that is completed.
+    pub fn append(&mut self, op: &Indexer, rope: &Rope, epsilon: f32, step: &Step, raw_keys: &[f32]) {
+        for (run, rows) in step.spans() {
+            let OpenBlock { sum, position } = &mut self.open_blocks[run.slot];
+            for (token, index) in (run.start..).zip(rows) {
+                if token % op.block_tokens == 0 {
+                    sum.fill(0.0);
+                    *position = step.positions[index];
+                }
+                add_scaled(sum, 1.0 / op.block_tokens as f32, row(raw_keys, index, op.head_size));
+                if (token + 1) % op.block_tokens == 0 {
+                    rms_norm(sum, op.head_size, &op.key_norm, epsilon);
+                    turn_at(rope, *position, sum);
+                    self.keys.store(0, &run.pages, token / op.block_tokens, sum);
+                }
+            }
+        }
+    }
+
+    /// Fills `chosen` with the best of the blocks that are complete at `token`, in rising order. `queries` are
+    /// the token's, normalised, turned and padded.
+    pub fn choose(
+        &self,
+        op: &Indexer,
+        run: &Run,
+        token: usize,
+        queries: &[f32],
+        search: &mut Search,
+        chosen: &mut [u32],
+    ) {
+        let blocks = (token + 1) / op.block_tokens;
+        search.cells.clear();
+        self.keys.locate(&run.pages, 0..blocks, &mut search.cells);
+        let stride = self.keys.score(0, queries, search);
+
+        let (totals, others) = search.scores.split_at_mut(stride);
+        totals.iter_mut().for_each(|score| *score = score.max(0.0));
+        for scores in others.chunks_exact(stride) {
+            totals.iter_mut().zip(scores).for_each(|(total, score)| *total += score.max(0.0));
+        }
+        choose_best(&totals[..blocks], chosen.len(), &mut search.order);
+        chosen.iter_mut().zip(&search.order).for_each(|(chosen, &block)| *chosen = block as u32);
+        chosen.sort_unstable();
+    }
+}
+
+/// The first token with more complete blocks than it may see; every token before it sees its whole past.
+pub(super) fn first_sparse_token(op: &Indexer) -> usize {
+    op.budget_blocks.saturating_add(1).saturating_mul(op.block_tokens) - 1
+}

@@ -1,0 +1,312 @@
+//! The worker threads.
+//!
+//! A job is a number of tasks. Each thread starts on its own contiguous share, so that it streams through
+//! memory and can prefetch, and then takes what is left of the others' shares. The caller waits only for
+//! threads that have joined the job: one that is asleep or descheduled costs its help and nothing more.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{hint, io};
+
+use crate::disjoint::Disjoint;
+use crate::topology::{Topology, parallelism, pin_to};
+
+/// How long a worker looks for another job before it sleeps, unless the pool is kept hot.
+const LINGER: Duration = Duration::from_micros(200);
+
+/// Polls between two offers of the processor to other threads: some tens of microseconds.
+const POLLS_PER_YIELD: u32 = 1024;
+
+/// Threads that run the tasks of one job at a time. Callers on several threads take turns.
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    turn: Mutex<()>,
+}
+
+/// Keeps a pool's workers from sleeping for as long as it lives.
+#[must_use = "the workers stay awake only while this lives"]
+pub struct HotGuard<'a>(&'a Shared);
+
+struct Job<'a> {
+    tasks: usize,
+    /// Takes the task and the thread's number.
+    work: &'a (dyn Fn(usize, usize) + Sync),
+}
+
+/// Alone in a pair of cache lines, which processors fetch together.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+#[derive(Default)]
+struct Seat {
+    /// Tasks taken from this thread's share.
+    taken: AtomicUsize,
+    /// Set while the thread may touch the job.
+    joined: AtomicBool,
+}
+
+#[derive(Default)]
+struct Board {
+    /// Rises when a job opens and when it closes, so it is odd while one is open.
+    epoch: AtomicU64,
+    /// The open [`Job`], on its caller's stack.
+    job: AtomicPtr<()>,
+    guards: AtomicUsize,
+    sleepers: AtomicUsize,
+    stopping: AtomicBool,
+}
+
+struct Shared {
+    board: Padded<Board>,
+    /// Seat 0 is the caller's.
+    seats: Vec<Padded<Seat>>,
+    polls_per_yield: u32,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Pool {
+    /// A pool of `threads` threads (at least one), counting the caller of a job.
+    ///
+    /// Workers are pinned, physical cores first, unless there are more threads than processors. The first
+    /// core is left to the caller, whose affinity is not touched.
+    pub fn new(threads: usize) -> io::Result<Pool> {
+        let crowded = threads > parallelism();
+        let shared = Arc::new(Shared {
+            board: Padded::default(),
+            seats: (0..threads.max(1)).map(|_| Padded::default()).collect(),
+            polls_per_yield: if crowded { 1 } else { POLLS_PER_YIELD },
+            panic: Mutex::new(None),
+        });
+        let processors = if crowded { Vec::new() } else { Topology::detect().processors };
+        let mut pool = Pool { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        for seat in 1..threads {
+            let (shared, processor) = (pool.shared.clone(), processors.get(seat).copied());
+            pool.workers.push(thread::Builder::new().name(format!("varve-cpu-{seat}")).spawn(move || {
+                if let Some(processor) = processor {
+                    pin_to(processor);
+                }
+                shared.serve(seat);
+            })?);
+        }
+        Ok(pool)
+    }
+
+    /// Threads that work on a job, the caller included.
+    pub fn threads(&self) -> usize {
+        self.shared.seats.len()
+    }
+
+    /// Wakes the workers and keeps them polling, so that a job starts within about a microsecond.
+    pub fn keep_hot(&self) -> HotGuard<'_> {
+        self.shared.board.0.guards.fetch_add(1, SeqCst);
+        self.wake();
+        HotGuard(&self.shared)
+    }
+
+    /// Calls `work` once for each of `0..tasks` and waits for all. A panic in a task resumes here.
+    /// A task must not start another job on this pool.
+    pub fn run(&self, tasks: usize, work: impl Fn(usize) + Sync) {
+        self.dispatch(Job { tasks, work: &|task, _| work(task) });
+    }
+
+    /// Like [`run`](Self::run), lending each thread its own one of `states`, which has one per thread.
+    pub fn run_with<S: Send>(&self, states: &mut [S], tasks: usize, work: impl Fn(usize, &mut S) + Sync) {
+        let states = Disjoint::new(states);
+        // SAFETY: a thread runs one task at a time, and no two threads in a job have the same number.
+        let state = |thread| unsafe { &mut states.part(thread, 1)[0] };
+        self.dispatch(Job { tasks, work: &|task, thread| work(task, state(thread)) });
+    }
+
+    /// Calls `work` with the number and the items of each whole chunk of `size` items.
+    pub fn for_each_chunk<T: Send>(
+        &self,
+        items: &mut [T],
+        size: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        let chunks = items.len().checked_div(size).unwrap_or(0);
+        let items = Disjoint::new(items);
+        // SAFETY: each task runs once and takes only its own chunk.
+        self.run(chunks, |chunk| work(chunk, unsafe { items.part(chunk * size, size) }));
+    }
+
+    fn dispatch(&self, job: Job) {
+        if job.tasks <= 1 || self.workers.is_empty() {
+            return (0..job.tasks).for_each(|task| (job.work)(task, 0));
+        }
+        let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let (shared, board) = (&*self.shared, &self.shared.board.0);
+        for seat in &shared.seats {
+            seat.0.taken.store(0, Relaxed);
+        }
+        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        board.epoch.fetch_add(1, SeqCst);
+        self.wake();
+        shared.work_on(&job, 0);
+        board.epoch.fetch_add(1, SeqCst);
+        for seat in &shared.seats {
+            while !shared.poll(|| !seat.0.joined.load(SeqCst)) {}
+        }
+        let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(turn);
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
+    }
+
+    fn wake(&self) {
+        if self.shared.board.0.sleepers.load(SeqCst) > 0 {
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
+        }
+    }
+}
+
+impl Shared {
+    /// A worker's life.
+    fn serve(&self, seat: usize) {
+        let (board, joined) = (&self.board.0, &self.seats[seat].0.joined);
+        let mut done = 0;
+        while self.wait_for_job(done) {
+            // The caller closes the job and then reads `joined`; this thread does the reverse. In a total
+            // order, either it sees the job closed or the caller sees it joined.
+            joined.store(true, SeqCst);
+            done = board.epoch.load(SeqCst);
+            if done % 2 == 1 {
+                // SAFETY: the job was open after this thread joined, so its caller is still in `dispatch`
+                // and stays there until `joined` is cleared.
+                self.work_on(unsafe { &*board.job.load(Acquire).cast::<Job>() }, seat);
+            }
+            joined.store(false, Release);
+        }
+    }
+
+    /// Waits for an open job other than the one of epoch `done`; false once the pool stops.
+    fn wait_for_job(&self, done: u64) -> bool {
+        let board = &self.board.0;
+        let is_called = || {
+            let epoch = board.epoch.load(SeqCst);
+            epoch % 2 == 1 && epoch != done || board.stopping.load(SeqCst)
+        };
+        let mut idle_since = None;
+        while !self.poll(is_called) {
+            if board.guards.load(Relaxed) > 0 {
+                idle_since = None;
+            } else if idle_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
+                board.sleepers.fetch_add(1, SeqCst);
+                if !is_called() && board.guards.load(SeqCst) == 0 {
+                    thread::park();
+                }
+                board.sleepers.fetch_sub(1, SeqCst);
+                idle_since = None;
+            }
+        }
+        !board.stopping.load(SeqCst)
+    }
+
+    /// Spins for a while until `is_ready`; if that does not happen, lets other threads run and returns false.
+    fn poll(&self, is_ready: impl Fn() -> bool) -> bool {
+        for _ in 0..self.polls_per_yield {
+            if is_ready() {
+                return true;
+            }
+            hint::spin_loop();
+        }
+        thread::yield_now();
+        false
+    }
+
+    /// Takes tasks until none is left, starting with the share of `seat`.
+    fn work_on(&self, job: &Job, seat: usize) {
+        let threads = self.seats.len();
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for owner in (seat..threads).chain(0..seat) {
+                let [first, end] = [owner, owner + 1].map(|border| (job.tasks * border).div_ceil(threads));
+                let taken = &self.seats[owner].0.taken;
+                // Looking first keeps the line of a finished share from bouncing between the threads.
+                while first + taken.load(Relaxed) < end {
+                    let task = first + taken.fetch_add(1, Relaxed);
+                    if task < end {
+                        (job.work)(task, seat);
+                    }
+                }
+            }
+        }));
+        if let Err(panic) = outcome {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.board.0.stopping.store(true, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // Panics in tasks have been caught and passed on, so there is nothing to learn here.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Drop for HotGuard<'_> {
+    fn drop(&mut self) {
+        self.0.board.0.guards.fetch_sub(1, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn each_task_runs_once_with_several_callers_and_more_threads_than_cores() {
+        for threads in [0, 1, 2, 3 * parallelism()] {
+            let pool = Pool::new(threads).unwrap();
+            let call = || {
+                for tasks in 0..200 {
+                    let mut counts = vec![0; tasks];
+                    pool.for_each_chunk(&mut counts, 1, |task, count| count[0] += task + 1);
+                    assert!(counts.into_iter().eq(1..=tasks));
+                }
+            };
+            thread::scope(|scope| {
+                scope.spawn(call);
+                let _hot = pool.keep_hot();
+                call();
+            });
+        }
+    }
+
+    #[test]
+    fn idle_workers_sleep_and_all_wake_for_a_job() {
+        let pool = Pool::new(3).unwrap();
+        drop(pool.keep_hot());
+        while pool.shared.board.0.sleepers.load(SeqCst) < 2 {
+            thread::sleep(LINGER);
+        }
+        let (everyone, mut tasks_run) = (Barrier::new(3), [0; 3]);
+        pool.run_with(&mut tasks_run, 3, |_, count| {
+            everyone.wait();
+            *count += 1;
+        });
+        assert_eq!(tasks_run, [1; 3]);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
+        let pool = Pool::new(2).unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, |task| assert_ne!(task, 6)))).is_err());
+        let sum = AtomicUsize::new(0);
+        pool.run(8, |task| _ = sum.fetch_add(task, Relaxed));
+        assert_eq!(sum.into_inner(), 28);
+    }
+}
