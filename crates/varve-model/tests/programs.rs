@@ -1,0 +1,171 @@
+//! Irregular files give the right program, and impossible ones an error that names the cause.
+
+use varve_device::{Attention, Mix, Op, Program};
+use varve_gguf::Value;
+use varve_model::testing::{Blueprint, ModelFile};
+use varve_quant::Format;
+
+fn altered(change: impl FnOnce(&mut ModelFile)) -> ModelFile {
+    let mut file = Blueprint::qwen4exp().file();
+    change(&mut file);
+    file
+}
+
+fn with_keys(keys: &[(&str, Value)]) -> ModelFile {
+    altered(|file| {
+        keys.iter().for_each(|(key, value)| file.metadata.set(format!("qwen4exp.{key}"), value.clone()))
+    })
+}
+
+fn attention(program: &Program) -> &Attention {
+    program.layers.iter().find_map(|layer| layer.attention()).unwrap()
+}
+
+fn assert_refused(file: &ModelFile, cause: &str) {
+    let message = file.load().map(|_| ()).expect_err(cause).to_string();
+    assert!(message.contains(cause), "expected {cause:?} in: {message}");
+}
+
+#[test]
+fn merged_matrices_are_slices_of_the_file() {
+    let gguf = Blueprint { merged: true, ..Blueprint::qwen4exp() }.file().to_gguf();
+    let (merged, plain) =
+        (varve_model::Model::load(&gguf).unwrap().program, Blueprint::qwen4exp().model().program);
+    let (moe, expected) = (merged.layers[0].moe().unwrap(), plain.layers[0].moe().unwrap());
+    for expert in 0..moe.experts() {
+        assert_eq!(
+            (moe.gate.bytes(expert), moe.up.bytes(expert)),
+            (expected.gate.bytes(expert), expected.up.bytes(expert))
+        );
+    }
+    assert_eq!(*attention(&merged).value.bytes, *attention(&plain).value.bytes);
+    let stored = gguf.tensor("blk.1.attn_qkv.weight").unwrap().data.as_ptr_range();
+    assert_eq!(attention(&merged).value.bytes.as_ptr_range().end, stored.end);
+}
+
+#[test]
+fn granite_takes_its_scales_and_ties_its_head() {
+    let program = Blueprint::granitemoe().model().program;
+    let Op::Mix(mix) = &program.layers[0].ops[0] else { panic!("a layer starts with its norm") };
+    let Mix::Norm { residual_scale, .. } = **mix else { panic!("Granite has one stream") };
+    let scales =
+        [program.embedding.scale, residual_scale, attention(&program).score_scale, program.head.scale];
+    assert_eq!(scales, [3.0, 0.75, 0.125, 2.0]);
+    assert!(attention(&program).rope.adjacent);
+    assert_eq!(program.head.output.bytes.as_ptr(), program.embedding.table.bytes.as_ptr());
+}
+
+#[test]
+fn published_irregularities_are_accepted() {
+    let file = with_keys(&[
+        ("attention.compress_ratios", vec![0_u8; 4].into()),
+        ("full_attention_interval", 3_u64.into()),
+        ("attention.recurrent_layers", vec![true, false, true, false].into()),
+        ("nextn_predict_layers", 1_i16.into()),
+    ]);
+    let program = file.load().unwrap().program;
+    let has_attention: Vec<bool> = program.layers.iter().map(|layer| layer.attention().is_some()).collect();
+    assert_eq!(has_attention, [false, true, false]);
+    assert_eq!(attention(&program).indexer.as_ref().unwrap().block_tokens, 4);
+    assert_eq!(program.ngram_table.as_ref().unwrap().image_token, 256);
+}
+
+#[test]
+fn an_fp8_table_needs_its_scale() {
+    let mut file = Blueprint { table_format: Format::F8E4m3, ..Blueprint::qwen4exp() }.file();
+    assert_eq!(file.load().unwrap().program.ngram_table.as_ref().unwrap().scale, 0.25);
+    file.tensors.retain(|(info, _)| !info.name.ends_with(".scale"));
+    assert_refused(&file, "`per_layer_token_embd.scale` is missing");
+}
+
+#[test]
+fn yarn_slows_the_published_pairs() {
+    let mut file =
+        Blueprint { head_size: 64, indexer_size: 64, rope_dimensions: 64, ..Blueprint::qwen4exp() }.file();
+    file.metadata.set("qwen4exp.rope.freq_base", 1e7_f32);
+    let plain = attention(&file.load().unwrap().program).rope.clone();
+    assert_eq!(plain.parts, (0..32).map(|pair| pair % 3).collect::<Vec<u8>>());
+    file.metadata.set("qwen4exp.rope.scaling.type", "yarn");
+    file.metadata.set("qwen4exp.rope.scaling.factor", 4.0_f32);
+    file.metadata.set("qwen4exp.rope.scaling.original_context_length", 262_144_u32);
+    let program = file.load().unwrap().program;
+    let rope = &attention(&program).rope;
+    for (pair, ratio) in [(14, 1.0), (18, 0.625), (22, 0.25), (31, 0.25)] {
+        assert!((rope.frequencies[pair] / plain.frequencies[pair] - ratio).abs() < 1e-6, "pair {pair}");
+    }
+    assert!((rope.magnitude - 1.138_629_4).abs() < 1e-6);
+    assert_eq!(program.context_length, 1 << 20);
+}
+
+#[test]
+fn sampling_defaults_and_stop_tokens_come_from_the_file() {
+    let file = altered(|file| {
+        file.metadata.set("general.sampling.top_k", 20_i32);
+        file.metadata.set("general.sampling.temp", 1.0_f32);
+    });
+    let model = file.load().unwrap();
+    assert_eq!(
+        (model.sampling.top_k, model.sampling.temperature, model.sampling.top_p),
+        (Some(20), Some(1.0), None)
+    );
+    assert_eq!(model.stop_tokens, [256, 258]);
+}
+
+#[test]
+fn impossible_metadata_names_its_key() {
+    let cases: [(&str, Value); 13] = [
+        ("block_count", "x".into()),
+        ("block_count", 1_000_000_000_u32.into()),
+        ("attention.head_count", 0_u32.into()),
+        ("attention.head_count_kv", 3_u32.into()),
+        ("attention.layer_norm_rms_epsilon", f32::NAN.into()),
+        ("attention.compress_ratios", vec![0, 3, 0, 3].into()),
+        ("attention.indexer.top_k", 3_u32.into()),
+        ("expert_used_count", 9_u32.into()),
+        ("rope.dimension_count", 34_u32.into()),
+        ("rope.scaling.type", "longrope".into()),
+        ("ple.layers", vec![4].into()),
+        ("ple.layer_multipliers", vec![1, 2].into()),
+        ("ple.head_vocab_sizes", vec![101, 103, 105, 108].into()),
+    ];
+    for (key, value) in cases {
+        assert_refused(&with_keys(&[(key, value)]), key);
+    }
+    assert_refused(&altered(|file| file.metadata.set("general.architecture", "zz9")), "zz9");
+    assert_refused(&altered(|file| file.metadata.set("tokenizer.ggml.eos_token_id", 300)), "eos_token_id");
+}
+
+#[test]
+fn a_bad_tensor_is_named() {
+    const NAME: &str = "blk.0.ffn_up_exps.weight";
+    assert_refused(&altered(|file| file.tensors.retain(|(info, _)| info.name != NAME)), NAME);
+    assert_refused(&altered(|file| file.tensor_mut(NAME).0.shape.swap(0, 1)), NAME);
+    assert_refused(&altered(|file| file.tensor_mut(NAME).1[..64].fill(0xff)), "NaN");
+    let mut draft_head = with_keys(&[("nextn_predict_layers", 1.into())]);
+    draft_head.tensors.retain(|(info, _)| info.name.starts_with("blk.3."));
+    assert_refused(&draft_head, "only a draft (MTP) head");
+}
+
+#[test]
+fn no_key_can_be_missing_or_extreme_enough_to_panic() {
+    for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
+        let good = Blueprint { layers: 2, ..blueprint }.file();
+        for (key, _) in good.metadata.iter() {
+            for value in [
+                None,
+                Some(0.into()),
+                Some((1 << 20).into()),
+                Some(u64::MAX.into()),
+                Some(vec![u64::MAX; 4].into()),
+            ] {
+                let mut file = good.clone();
+                file.metadata.remove(key);
+                value.into_iter().for_each(|value: Value| file.metadata.set(key, value));
+                match file.load() {
+                    Ok(model) => assert_eq!(model.program.layers.len(), 2, "{key}"),
+                    Err(error) => assert!(error.to_string().contains('`'), "{key}: {error}"),
+                }
+            }
+        }
+    }
+}
