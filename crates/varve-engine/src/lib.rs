@@ -1,1 +1,47 @@
 //! Stages, scheduler and sampling: the public Rust API.
+//!
+//! An [`Engine`] runs a model on threads of its own. A [`Request`] is tokens in and tokens out; nothing here
+//! knows about text. Requests from any number of threads share the engine's steps.
+//!
+//! ```no_run
+//! use varve_engine::{Engine, Event, Options, Request, Sampling};
+//!
+//! let engine = Engine::open("model.gguf", &Options::default(), &|_| {})?;
+//! let model = engine.model();
+//! let request = Request {
+//!     sampling: Sampling::from(model.sampling),
+//!     stop_tokens: model.stop_tokens.clone(),
+//!     ..Request::new(vec![1, 2, 3], 100)
+//! };
+//! for event in engine.generate(request)? {
+//!     if let Event::Token(token) = event? {
+//!         println!("{token}");
+//!     }
+//! }
+//! # Ok::<(), varve_engine::Error>(())
+//! ```
+
+mod devices;
+mod engine;
+mod error;
+mod inputs;
+mod pages;
+mod pipeline;
+mod request;
+mod response;
+mod sampler;
+mod sampling;
+mod scheduler;
+mod sequence;
+mod slots;
+#[cfg(test)]
+mod tests;
+
+pub use engine::{Engine, Loading};
+pub use error::{Error, Result};
+pub use request::{Feed, LogitsRequest, Request};
+pub use response::{Canceller, Event, Finish, Response, Summary};
+pub use sampling::Sampling;
+pub use varve_device::{KernelTime, Stats};
+pub use varve_model::Model;
+pub use varve_plan::{Gpus, Options, Plan};

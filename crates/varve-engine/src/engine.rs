@@ -1,0 +1,149 @@
+//! The handle on a running model.
+
+use std::path::Path;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use varve_device::{Device, KernelTime, PAGE_TOKENS, StageSpec};
+use varve_gguf::Gguf;
+use varve_model::Model;
+use varve_plan::{Options, Plan};
+
+use crate::pipeline::{self, Pipeline, SharedDevice};
+use crate::request::Limits;
+use crate::scheduler::Scheduler;
+use crate::sequence::Sequence;
+use crate::{Error, LogitsRequest, Request, Response, Result, devices};
+
+/// How far one part of starting up has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loading {
+    /// What is going on, for display.
+    pub task: &'static str,
+    /// Units finished: bytes, or things.
+    pub done: u64,
+    /// Units in the whole task.
+    pub total: u64,
+}
+
+/// A running model. Dropping it ends the requests that are still open and frees its devices.
+pub struct Engine {
+    model: Model,
+    plan: Plan,
+    limits: Limits,
+    // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
+    queue: Sender<Vec<Sequence>>,
+    _scheduler: JoinOnDrop,
+    devices: Vec<SharedDevice>,
+}
+
+impl Engine {
+    /// Starts the model in a GGUF, given any shard or the folder.
+    pub fn open(
+        path: impl AsRef<Path>,
+        options: &Options,
+        progress: &(dyn Fn(Loading) + Sync),
+    ) -> Result<Self> {
+        let gguf = Gguf::open(path).map_err(varve_model::Error::from)?;
+        Self::start(Model::load(&gguf)?, options, progress)
+    }
+
+    /// Places a model on the machine, and returns when it is ready for requests.
+    pub fn start(model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
+        let (plan, devices) = devices::build(&model.program, options, progress)?;
+        plan.notes.iter().for_each(|note| tracing::info!("{note}"));
+        Self::with_devices(model, plan, devices)
+    }
+
+    pub(crate) fn with_devices(model: Model, plan: Plan, devices: Vec<Box<dyn Device>>) -> Result<Self> {
+        let spec = &plan.stages[0].spec;
+        let limits = Limits {
+            vocabulary: model.program.vocabulary(),
+            context: spec.max_context.min(spec.pages * PAGE_TOKENS),
+            window: spec.window,
+        };
+        let devices: Vec<_> = devices.into_iter().map(|device| Arc::new(Mutex::new(device))).collect();
+        let scheduler = Scheduler::new(Arc::clone(&model.program), spec, Pipeline::new(&devices)?);
+        let (queue, arrivals) = mpsc::channel();
+        let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
+        Ok(Engine { model, plan, limits, queue, _scheduler, devices })
+    }
+
+    /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
+    pub fn generate(&self, request: Request) -> Result<Response> {
+        self.submit(Sequence::generating(request, self.limits)?)
+    }
+
+    /// Queues several requests at the same instant, so that they share steps from the first one on.
+    pub fn generate_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Response>> {
+        let pairs = requests.into_iter().map(|request| Sequence::generating(request, self.limits));
+        let (sequences, responses) = pairs.collect::<Result<_>>()?;
+        self.queue.send(sequences).map_err(|_| Error::Stopped)?;
+        Ok(responses)
+    }
+
+    /// Queues a request for the logits after each of some given tokens.
+    pub fn logits(&self, request: LogitsRequest) -> Result<Response> {
+        self.submit(Sequence::scoring(request, self.limits)?)
+    }
+
+    fn submit(&self, (sequence, response): (Sequence, Response)) -> Result<Response> {
+        self.queue.send(vec![sequence]).map_err(|_| Error::Stopped)?;
+        Ok(response)
+    }
+
+    /// The model, with its sampling defaults and stop tokens.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// Where everything lives.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The room that every stage keeps, such as the number of sequences.
+    pub fn spec(&self) -> &StageSpec {
+        &self.plan.stages[0].spec
+    }
+
+    /// The most tokens in one sequence, prompt and answer together.
+    pub fn max_context(&self) -> usize {
+        self.limits.context
+    }
+
+    /// The most VRAM that the process has held, over all its cards.
+    pub fn peak_vram_bytes(&self) -> u64 {
+        devices::peak_vram_bytes(&self.plan)
+    }
+
+    /// Switches the timing of single kernels on or off, which is best done between requests.
+    pub fn set_profiling(&self, enabled: bool) {
+        self.devices.iter().for_each(|device| pipeline::lock(device).set_profiling(enabled));
+    }
+
+    /// Each stage's kernel times since the last call.
+    pub fn take_profile(&self) -> Vec<Vec<KernelTime>> {
+        self.devices.iter().map(|device| pipeline::lock(device).take_profile()).collect()
+    }
+}
+
+/// A thread that is waited for when its owner goes.
+pub(crate) struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl JoinOnDrop {
+    pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+        Ok(Self(Some(thread.map_err(Error::system("start a thread"))?)))
+    }
+}
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        if let Some(thread) = self.0.take() {
+            // A panic there has been printed, and the requests that it ended have seen `Error::Stopped`.
+            let _ = thread.join();
+        }
+    }
+}

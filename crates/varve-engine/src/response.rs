@@ -1,0 +1,146 @@
+//! The stream of events that answers a request.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use varve_device::Stats;
+
+use crate::{Error, Result};
+
+/// One thing that happened to a request.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The request left the queue, or another piece of its prompt has been read.
+    Prompt {
+        /// Tokens read so far, reused ones included.
+        done: usize,
+        /// Tokens in the prompt.
+        total: usize,
+    },
+    /// The next token of the answer.
+    Token(u32),
+    /// The next row of a [`LogitsRequest`](crate::LogitsRequest).
+    Logits(Vec<f32>),
+    /// The last event, unless an error takes its place.
+    Finished(Summary),
+}
+
+/// Why a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// This stop token was sampled.
+    Stop(u32),
+    /// All that was asked for has been sent.
+    Length,
+    /// The sequence fills the context.
+    ContextFull,
+    /// It was cancelled.
+    Cancelled,
+}
+
+/// What a finished request took.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Summary {
+    /// Why it ended.
+    pub finish: Finish,
+    /// Tokens in the prompt.
+    pub prompt_tokens: usize,
+    /// Those whose state an earlier request had left.
+    pub reused_tokens: usize,
+    /// Tokens sampled, a stop token included. The first comes with the prompt.
+    pub generated_tokens: usize,
+    /// Waiting for a slot.
+    pub queue_time: Duration,
+    /// From then until the prompt was read.
+    pub prompt_time: Duration,
+    /// From then until the end.
+    pub decode_time: Duration,
+    /// The counters of its own rows.
+    pub stats: Stats,
+}
+
+/// Cancels a request from any thread.
+#[derive(Clone, Debug, Default)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    /// Ends the request after the steps that are under way, with [`Finish::Cancelled`].
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The events of one request; iterating waits for each. Dropping it cancels the request.
+#[derive(Debug)]
+pub struct Response {
+    /// `None` once the last event has been taken.
+    events: Option<Receiver<Result<Event>>>,
+    canceller: Canceller,
+}
+
+impl Response {
+    /// A way to cancel that still delivers the [`Summary`].
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// Waits for the end, and returns the tokens that have not been taken yet.
+    pub fn wait(self) -> Result<(Vec<u32>, Summary)> {
+        let mut tokens = Vec::new();
+        for event in self {
+            match event? {
+                Event::Token(token) => tokens.push(token),
+                Event::Finished(summary) => return Ok((tokens, summary)),
+                Event::Prompt { .. } | Event::Logits(_) => {}
+            }
+        }
+        Err(Error::Stopped)
+    }
+}
+
+impl Iterator for Response {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Result<Event>> {
+        let event = self.events.as_ref()?.recv().unwrap_or(Err(Error::Stopped));
+        if matches!(event, Ok(Event::Finished(_)) | Err(_)) {
+            self.events = None;
+        }
+        Some(event)
+    }
+}
+
+impl Drop for Response {
+    fn drop(&mut self) {
+        self.canceller.cancel();
+    }
+}
+
+/// The engine's end of a [`Response`].
+pub(crate) struct Client {
+    events: Sender<Result<Event>>,
+    canceller: Canceller,
+}
+
+impl Client {
+    pub fn connect() -> (Client, Response) {
+        let (sender, receiver) = mpsc::channel();
+        let canceller = Canceller::default();
+        (
+            Client { events: sender, canceller: canceller.clone() },
+            Response { events: Some(receiver), canceller },
+        )
+    }
+
+    /// Never blocks, so a slow reader holds up nobody else.
+    pub fn send(&self, event: Result<Event>) {
+        // A response that is gone has cancelled its request.
+        let _ = self.events.send(event);
+    }
+
+    pub fn has_cancelled(&self) -> bool {
+        self.canceller.0.load(Ordering::Relaxed)
+    }
+}

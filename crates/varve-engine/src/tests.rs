@@ -1,0 +1,193 @@
+//! The scheduler's decisions, seen from devices that record their steps.
+
+use std::sync::{Arc, Mutex};
+
+use varve_cpu::{CpuDevice, Pool};
+use varve_device::{Device, DeviceError, KernelTime, PAGE_TOKENS, Role, StageSpec, Step, StepOutput};
+use varve_model::testing::Blueprint;
+use varve_plan::{Hardware, Options, StagePlan};
+
+use crate::{Engine, Error, Event, Finish, Request, Sampling};
+
+/// A step's runs: role, first token, rows.
+type Runs = Vec<(Role, usize, usize)>;
+/// Sees each step of the first stage before it runs.
+type Hook = Box<dyn FnMut(Runs) -> Result<(), DeviceError> + Send>;
+
+struct Watched {
+    device: CpuDevice,
+    hook: Option<Hook>,
+}
+
+impl Device for Watched {
+    fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError> {
+        if let Some(hook) = &mut self.hook {
+            hook(step.runs.iter().map(|run| (run.role, run.start, run.rows)).collect())?;
+        }
+        self.device.run(step)
+    }
+
+    fn set_profiling(&mut self, enabled: bool) {
+        self.device.set_profiling(enabled);
+    }
+
+    fn take_profile(&mut self) -> Vec<KernelTime> {
+        self.device.take_profile()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Setup {
+    stages: usize,
+    sequences: usize,
+    pages: usize,
+    prompt_rows: usize,
+}
+
+const LAYERS: usize = 3;
+const MAX_CONTEXT: usize = 3 * PAGE_TOKENS;
+const ROOMY: Setup = Setup { stages: 1, sequences: 4, pages: 64, prompt_rows: 40 };
+
+impl Setup {
+    fn hooked(self, hook: Hook) -> Engine {
+        let Setup { stages, sequences, pages, prompt_rows } = self;
+        let model = Blueprint { layers: LAYERS, ..Blueprint::qwen4exp() }.model();
+        let hardware = Hardware { cores: 1, cards: Vec::new() };
+        let mut plan = varve_plan::plan(&model.program, &hardware, &Options::default()).unwrap();
+        let stage = |index: usize| {
+            let layers = LAYERS * index / stages..LAYERS * (index + 1) / stages;
+            let spec =
+                StageSpec { layers, sequences, pages, prompt_rows, max_context: MAX_CONTEXT, window: 1 };
+            StagePlan { spec, card: None }
+        };
+        plan.stages = (0..stages).map(stage).collect();
+        let (pool, mut hook) = (Arc::new(Pool::new(1).unwrap()), Some(hook));
+        let device = |stage: &StagePlan| -> Box<dyn Device> {
+            let device = CpuDevice::new(model.program.clone(), stage.spec.clone(), pool.clone()).unwrap();
+            Box::new(Watched { device, hook: hook.take() })
+        };
+        let devices = plan.stages.iter().map(device).collect();
+        Engine::with_devices(model, plan, devices).unwrap()
+    }
+
+    fn recorded(self) -> (Engine, Arc<Mutex<Vec<Runs>>>) {
+        let steps = Arc::new(Mutex::new(Vec::new()));
+        let record = Arc::clone(&steps);
+        let engine = self.hooked(Box::new(move |runs| {
+            record.lock().unwrap().push(runs);
+            Ok(())
+        }));
+        (engine, steps)
+    }
+
+    fn start(self) -> Engine {
+        self.hooked(Box::new(|_| Ok(())))
+    }
+}
+
+/// Prompts of different lengths differ from their first token on.
+fn request(prompt_tokens: u32, max_tokens: usize) -> Request {
+    let prompt = (0..prompt_tokens).map(|index| (prompt_tokens + index * index) % 256).collect();
+    let sampling = Sampling { temperature: 1.0, top_k: 20, seed: Some(3), ..Sampling::GREEDY };
+    Request { sampling, ..Request::new(prompt, max_tokens) }
+}
+
+fn answers(engine: &Engine, requests: &[Request]) -> Vec<Vec<u32>> {
+    let responses = engine.generate_all(requests.to_vec()).unwrap();
+    responses.into_iter().map(|response| response.wait().unwrap().0).collect()
+}
+
+#[test]
+fn prompts_share_equal_chunks_and_ride_beside_generated_rows() {
+    use Role::{Generated, Prompt};
+    let (engine, steps) = ROOMY.recorded();
+    answers(&engine, &[request(10, 3), request(74, 2)]);
+    let expected = [
+        vec![(Prompt, 0, 10), (Prompt, 0, 18)],
+        vec![(Generated, 10, 1), (Prompt, 18, 28)],
+        vec![(Generated, 11, 1), (Prompt, 46, 28)],
+        vec![(Generated, 74, 1)],
+    ];
+    assert_eq!(*steps.lock().unwrap(), expected);
+}
+
+#[test]
+fn stages_slots_and_scarce_pages_change_no_answer() {
+    let requests = [request(70, 9), request(3, 70), request(130, 5), request(1, 1), request(45, 12)];
+    let expected = answers(&Setup { sequences: 1, ..ROOMY }.start(), &requests);
+    let setups = [
+        ROOMY,
+        Setup { stages: 2, ..ROOMY },
+        Setup { stages: 3, pages: 4, ..ROOMY },
+        Setup { pages: 3, ..ROOMY },
+    ];
+    for setup in setups {
+        let engine = setup.start();
+        assert_eq!(answers(&engine, &requests), expected);
+        // Takes every page of the smallest pool, so none may have leaked.
+        let (_, summary) = engine.generate(request(190, 9)).unwrap().wait().unwrap();
+        assert_eq!((summary.finish, summary.generated_tokens), (Finish::ContextFull, 3));
+        assert_eq!(summary.stats.stages.len(), setup.stages);
+    }
+}
+
+#[test]
+fn two_stages_decode_two_groups() {
+    let (engine, steps) = Setup { stages: 2, ..ROOMY }.recorded();
+    answers(&engine, &[request(2, 6), request(3, 6), request(4, 6), request(5, 6)]);
+    let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
+    assert_eq!(sizes[..9], [4, 2, 2, 2, 2, 2, 2, 2, 2]);
+}
+
+#[test]
+fn more_sequences_than_a_step_holds_take_turns() {
+    let (engine, steps) = Setup { sequences: 40, ..ROOMY }.recorded();
+    answers(&engine, &vec![request(1, 9); 40]);
+    let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
+    assert_eq!(sizes[1..], [32; 10]);
+}
+
+#[test]
+fn cancelling_frees_the_slot_and_the_place_in_the_queue() {
+    let (permit, permits) = std::sync::mpsc::channel::<()>();
+    let engine = Setup { sequences: 1, ..ROOMY }.hooked(Box::new(move |_| {
+        permits.recv().ok();
+        Ok(())
+    }));
+    let mut responses =
+        engine.generate_all([request(100, 50), request(5, 50), request(6, 50), request(7, 2)]).unwrap();
+    assert_eq!(responses[0].next().unwrap().unwrap(), Event::Prompt { done: 0, total: 100 });
+    drop(responses.remove(2));
+    responses[..2].iter().for_each(|response| response.canceller().cancel());
+    drop(permit);
+    let summaries: Vec<_> = responses.into_iter().map(|response| response.wait().unwrap().1).collect();
+    let uses_per_row = (LAYERS * Blueprint::qwen4exp().experts_used) as u64;
+    let outcomes: Vec<_> = summaries
+        .iter()
+        .map(|summary| (summary.finish, summary.stats.total.experts.total() / uses_per_row))
+        .collect();
+    assert_eq!(outcomes, [(Finish::Cancelled, 34), (Finish::Cancelled, 0), (Finish::Length, 8)]);
+}
+
+#[test]
+fn a_failed_step_ends_its_requests_and_leaves_no_state() {
+    for stages in [1, 2] {
+        let mut steps = 0;
+        let engine = Setup { stages, ..ROOMY }.hooked(Box::new(move |_| {
+            steps += 1;
+            if steps == 2 { Err(DeviceError::Failed("the card fell out".to_owned())) } else { Ok(()) }
+        }));
+        let error = engine.generate(request(150, 4)).unwrap().wait().unwrap_err();
+        assert_eq!(error.to_string(), "the card fell out");
+        let (tokens, summary) = engine.generate(request(150, 4)).unwrap().wait().unwrap();
+        assert_eq!((vec![tokens], summary.reused_tokens), (answers(&ROOMY.start(), &[request(150, 4)]), 0));
+    }
+}
+
+#[test]
+fn a_panic_in_a_stage_is_an_error_and_not_a_hang() {
+    for stages in [1, 3] {
+        let engine = Setup { stages, ..ROOMY }.hooked(Box::new(|_| panic!("a broken kernel")));
+        assert!(matches!(engine.generate(request(5, 4)).unwrap().wait(), Err(Error::Stopped)));
+    }
+}

@@ -1,0 +1,184 @@
+//! The results of a measurement, as JSON or as text.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use serde::Serialize;
+use varve_engine::{Engine, KernelTime, Stats};
+
+use super::workload::{Measurement, Phase, Setting};
+use crate::console::expert_routes;
+
+const MIB: u64 = 1 << 20;
+
+/// What all measurements of one run have in common.
+#[derive(Serialize)]
+pub struct Machine {
+    model: String,
+    cpu: String,
+    threads: usize,
+    /// One per stage; empty on the CPU.
+    cards: Vec<String>,
+    expert_slots: usize,
+    prefill_chunk: usize,
+    load_s: f64,
+}
+
+impl Machine {
+    pub fn of(engine: &Engine, load_time: Duration) -> Self {
+        let cards = engine.plan().stages.iter().filter_map(|stage| stage.card.as_ref());
+        Machine {
+            model: engine.model().name.clone(),
+            cpu: varve_cpu::cpu_model(),
+            threads: engine.plan().threads,
+            cards: cards.clone().map(|card| card.name.clone()).collect(),
+            expert_slots: cards.map(|card| card.expert_slots).sum(),
+            prefill_chunk: engine.spec().prompt_rows,
+            load_s: load_time.as_secs_f64(),
+        }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "model   {}, loaded in {:.1} s", self.model, self.load_s)?;
+        writeln!(f, "cpu     {}, {} threads", self.cpu, self.threads)?;
+        if self.cards.is_empty() {
+            write!(f, "card    none")
+        } else {
+            write!(f, "card    {}, {} experts cached", self.cards.join(" + "), self.expert_slots)
+        }
+    }
+}
+
+/// One measurement. Speeds are totals over all clients.
+#[derive(Serialize)]
+pub struct Report<'a> {
+    #[serde(flatten)]
+    setting: Setting,
+    prompt_tok_s: Option<f64>,
+    decode_tok_s: Option<f64>,
+    peak_vram_mib: u64,
+    peak_ram_mib: Option<u64>,
+    #[serde(flatten)]
+    machine: &'a Machine,
+    /// The sum of the two below.
+    stats: Stats,
+    prompt_stats: Stats,
+    decode_stats: Stats,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(
+        engine: &Engine,
+        machine: &'a Machine,
+        setting: Setting,
+        Measurement { prompt, decode }: Measurement,
+    ) -> Self {
+        let speed = |tokens: usize, phase: &Phase| {
+            (tokens > 0).then(|| (tokens * setting.clients) as f64 / phase.time.as_secs_f64())
+        };
+        let mut stats = prompt.stats.clone();
+        stats += &decode.stats;
+        Report {
+            setting,
+            prompt_tok_s: speed(setting.prompt, &prompt),
+            decode_tok_s: speed(setting.generate, &decode),
+            peak_vram_mib: engine.peak_vram_bytes().div_ceil(MIB),
+            peak_ram_mib: peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
+            machine,
+            stats,
+            prompt_stats: prompt.stats,
+            decode_stats: decode.stats,
+            profile: None,
+        }
+    }
+}
+
+impl fmt::Display for Report<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Setting { prompt, generate, clients } = self.setting;
+        let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "n/a".to_owned());
+        writeln!(f, "\n{clients} × ({prompt} prompt tokens + {generate} generated)")?;
+        let phases = [
+            ("prompt", self.prompt_tok_s, &self.prompt_stats),
+            ("decode", self.decode_tok_s, &self.decode_stats),
+        ];
+        for (phase, speed, stats) in phases {
+            let speed = or_unknown(speed.map(|speed| format!("{speed:.1}")));
+            writeln!(f, "{phase}  {speed:>9} tok/s   experts: {}", expert_routes(stats))?;
+        }
+        let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
+        write!(f, "peak    {} MiB of VRAM, {ram} MiB of RAM", self.peak_vram_mib)?;
+        if let Some(profile) = &self.profile {
+            write!(f, "\n\nprompt {}\n\ndecode {}", profile.prompt, profile.decode)?;
+        }
+        Ok(())
+    }
+}
+
+/// Kernel times from a pass of their own, since timing them slows the device down.
+#[derive(Serialize)]
+pub struct Profile {
+    prompt: KernelTable,
+    decode: KernelTable,
+}
+
+impl Profile {
+    pub fn new(setting: Setting, Measurement { prompt, decode }: Measurement) -> Self {
+        Profile {
+            prompt: KernelTable::new(prompt, setting.prompt * setting.clients),
+            decode: KernelTable::new(decode, setting.generate * setting.clients),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct KernelTable {
+    tokens: usize,
+    wall_s: f64,
+    /// Summed over the stages, slowest first.
+    kernels: Vec<KernelTime>,
+}
+
+impl KernelTable {
+    fn new(phase: Phase, tokens: usize) -> Self {
+        let mut totals = BTreeMap::<String, (u64, f64)>::new();
+        for KernelTime { name, calls, seconds } in phase.kernels {
+            let total = totals.entry(name).or_default();
+            *total = (total.0 + calls, total.1 + seconds);
+        }
+        let mut kernels: Vec<_> =
+            totals.into_iter().map(|(name, (calls, seconds))| KernelTime { name, calls, seconds }).collect();
+        kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        KernelTable { tokens, wall_s: phase.time.as_secs_f64(), kernels }
+    }
+}
+
+impl fmt::Display for KernelTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let total = self.kernels.iter().fold(0.0, |total, kernel| total + kernel.seconds);
+        writeln!(f, "kernels: {:.1} ms of {:.1} ms", total * 1e3, self.wall_s * 1e3)?;
+        write!(f, "{:>7} {:>10} {:>10} {:>10} {:>9}  kernel", "share", "ms", "µs/token", "µs/call", "calls")?;
+        for KernelTime { name, calls, seconds } in &self.kernels {
+            let (share, micros) = (100.0 * seconds / total, seconds * 1e6);
+            let (per_token, per_call) = (micros / self.tokens as f64, micros / *calls as f64);
+            write!(
+                f,
+                "\n{share:6.1}% {:10.2} {per_token:10.2} {per_call:10.1} {calls:9}  {name}",
+                micros / 1e3
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// The high-water mark of resident memory, mapped model pages included, where the system tells it.
+fn peak_resident_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(kib.parse::<u64>().ok()? * 1024)
+}

@@ -1,0 +1,89 @@
+//! Runs one measurement: all prompts, and then all clients generating together.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use varve_engine::{Engine, KernelTime, Request, Sampling, Stats, Summary};
+
+/// The size of one measurement.
+#[derive(Clone, Copy, Serialize)]
+pub struct Setting {
+    pub prompt: usize,
+    pub generate: usize,
+    pub clients: usize,
+}
+
+/// What reading the prompts, or generating, took.
+#[derive(Default)]
+pub struct Phase {
+    pub time: Duration,
+    pub stats: Stats,
+    /// Of all stages; empty unless the engine is profiling.
+    pub kernels: Vec<KernelTime>,
+}
+
+pub struct Measurement {
+    pub prompt: Phase,
+    pub decode: Phase,
+}
+
+/// A source of requests in which no run of tokens comes twice.
+pub struct Workload<'a> {
+    engine: &'a Engine,
+    random: u64,
+}
+
+impl<'a> Workload<'a> {
+    pub fn new(engine: &'a Engine, seed: u64) -> Self {
+        Workload { engine, random: seed }
+    }
+
+    /// More clients than the engine has slots take their turns in groups.
+    pub fn measure(&mut self, Setting { prompt, generate, clients }: Setting) -> Result<Measurement> {
+        let mut measurement = Measurement { prompt: Phase::default(), decode: Phase::default() };
+        let slots = self.engine.spec().sequences;
+        for first in (0..clients).step_by(slots) {
+            let texts: Vec<_> =
+                (first..clients.min(first + slots)).map(|_| self.tokens(prompt + generate)).collect();
+            self.run(&texts, prompt, 1, &mut measurement.prompt)?;
+            if generate > 0 {
+                // Each answer is taken up after its first token, so every step of this phase is a decode step.
+                let summaries = self.run(&texts, prompt + 1, generate, &mut measurement.decode)?;
+                let resumed = summaries.iter().all(|summary| summary.reused_tokens == prompt);
+                ensure!(resumed, "the KV cache cannot hold {} clients at once", texts.len());
+            }
+        }
+        Ok(measurement)
+    }
+
+    /// Samples `count` tokens after the first `given` of each text, but feeds the text's own tokens back.
+    fn run(&self, texts: &[Vec<u32>], given: usize, count: usize, phase: &mut Phase) -> Result<Vec<Summary>> {
+        let request = |text: &Vec<u32>| Request {
+            sampling: Sampling::from(self.engine.model().sampling),
+            forced: text[given..].to_vec(),
+            ..Request::new(text[..given].to_vec(), count)
+        };
+        let requests: Vec<_> = texts.iter().map(request).collect();
+        let started = Instant::now();
+        let mut summaries = Vec::new();
+        for response in self.engine.generate_all(requests)? {
+            summaries.push(response.wait()?.1);
+        }
+        phase.time += started.elapsed();
+        summaries.iter().for_each(|summary| phase.stats += &summary.stats);
+        phase.kernels.extend(self.engine.take_profile().into_iter().flatten());
+        Ok(summaries)
+    }
+
+    /// Uniform over the vocabulary, from the high bits of a linear congruential generator.
+    fn tokens(&mut self, count: usize) -> Vec<u32> {
+        let vocabulary = self.engine.model().program.vocabulary() as u64;
+        let mut next = || {
+            self.random =
+                self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            (((self.random >> 32) * vocabulary) >> 32) as u32
+        };
+        (0..count).map(|_| next()).collect()
+    }
+}

@@ -1,0 +1,70 @@
+//! What goes to the terminal besides results: the log, progress bars, and numbers for people.
+
+use std::fmt;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+use varve_engine::Stats;
+
+/// Sends notes and warnings to stderr.
+pub fn start_log() {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).event_format(LogLine).init();
+}
+
+struct LogLine;
+
+impl<S, F> FormatEvent<S, F> for LogLine
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    F: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, F>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        match *event.metadata().level() {
+            Level::ERROR => line.write_str("error: ")?,
+            Level::WARN => line.write_str("warning: ")?,
+            _ => {}
+        }
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}
+
+/// A bar on stderr that shows only on a terminal, and goes away when it is dropped.
+pub struct Progress(ProgressBar);
+
+impl Progress {
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("{msg} {bar:30} {percent}%").expect("the template is valid");
+        Progress(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
+    }
+
+    pub fn show(&self, task: &'static str, done: u64, total: u64) {
+        self.0.update(|state| {
+            state.set_len(total);
+            state.set_pos(done);
+        });
+        self.0.set_message(task);
+    }
+}
+
+/// Where the routed experts ran, as shares of all uses.
+pub fn expert_routes(stats: &Stats) -> String {
+    let uses = stats.total.experts;
+    if uses.total() == 0 {
+        return "n/a".to_owned();
+    }
+    let routes = [("vram", uses.vram), ("pcie", uses.pcie), ("cpu", uses.cpu), ("file", uses.file)];
+    let taken = routes.into_iter().filter(|&(_, count)| count > 0);
+    let shares: Vec<_> = taken
+        .map(|(route, count)| format!("{route} {:.1}%", 100.0 * count as f64 / uses.total() as f64))
+        .collect();
+    shares.join(", ")
+}

@@ -1,0 +1,111 @@
+//! The engine's options, which every verb that runs a model takes in the same spelling.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use varve_engine::{Gpus, Options};
+
+use crate::home;
+
+/// The engine's options as the command line gives them.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engine options")]
+pub struct EngineArgs {
+    /// Cards to use: auto, none, all, or numbers such as 0,1 with a stage on each
+    #[arg(long, value_name = "CARDS", default_value = "auto")]
+    gpu: Gpus,
+    /// All that varve may hold on a card: one value, or one per stage
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',')]
+    vram_limit_mib: Vec<u64>,
+    /// VRAM to leave free for other programs
+    #[arg(long, value_name = "N")]
+    vram_reserve_mib: Option<u64>,
+    /// CPU workers
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    threads: Auto<usize>,
+    /// Experts that each stage keeps in VRAM
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    expert_cache: Auto<usize>,
+    /// Share of cache misses that crosses to the card, from 0 to 1; the CPU computes the others
+    #[arg(long, value_name = "auto|F", default_value = "auto", value_parser = auto_or_share)]
+    pcie_frac: Auto<f32>,
+    /// The most tokens in one sequence
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    max_context: Auto<usize>,
+    /// Prompt tokens in one step
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    prefill: Auto<usize>,
+    /// The first layer of each stage after the first
+    #[arg(long, value_name = "auto|K[,K]", default_value = "auto", value_delimiter = ',')]
+    layer_split: Vec<Auto<usize>>,
+    /// Sequences that run at once
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    batch: Auto<usize>,
+    /// Drafted tokens per step
+    #[arg(long, value_name = "0")]
+    spec: Option<usize>,
+    /// Format of the KV cache
+    #[arg(long, value_name = "fp16")]
+    kv: Option<String>,
+}
+
+impl EngineArgs {
+    /// The options for the planner; a verb fills in what its job implies and the user left open.
+    pub fn to_options(&self) -> anyhow::Result<Options> {
+        if let Some(drafts @ 1..) = self.spec {
+            anyhow::bail!("--spec {drafts}: this build has no speculative decoding; use --spec 0");
+        }
+        if let Some(format) = self.kv.as_ref().filter(|format| !matches!(format.as_str(), "fp16" | "f16")) {
+            anyhow::bail!("--kv {format}: this build keeps keys and values only as fp16; use --kv fp16");
+        }
+        let mut options = Options::default();
+        options.gpus = self.gpu.clone();
+        options.vram_limit_mib = self.vram_limit_mib.clone();
+        options.vram_reserve_mib = self.vram_reserve_mib;
+        options.threads = self.threads.0;
+        options.expert_cache = self.expert_cache.0;
+        options.pcie_frac = self.pcie_frac.0;
+        options.max_context = self.max_context.0;
+        options.prefill = self.prefill.0;
+        options.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();
+        options.batch = self.batch.0;
+        options.kernel_cache = home::folder().map(|home| home.join("kernels"));
+        let is_mixed = self.layer_split.len() > options.layer_split.len().max(1);
+        anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");
+        Ok(options)
+    }
+}
+
+/// A value, or `None` for `auto`.
+#[derive(Clone, Copy)]
+struct Auto<T>(Option<T>);
+
+impl<T: FromStr<Err: Display>> FromStr for Auto<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let value = (text != "auto").then(|| text.parse()).transpose();
+        value.map(Auto).map_err(|error| format!("expected auto or a number ({error})"))
+    }
+}
+
+fn auto_or_positive(text: &str) -> Result<Auto<usize>, String> {
+    (text != "auto").then(|| positive(text)).transpose().map(Auto)
+}
+
+fn auto_or_share(text: &str) -> Result<Auto<f32>, String> {
+    match text.parse()? {
+        Auto(Some(share)) if !(0.0..=1.0).contains(&share) => {
+            Err("expected auto or a share from 0 to 1".to_owned())
+        }
+        share => Ok(share),
+    }
+}
+
+/// Parses a count that cannot be 0. It fits 32 bits, so sums of a few cannot overflow.
+pub fn positive(text: &str) -> Result<usize, String> {
+    match text.parse::<u32>() {
+        Ok(count @ 1..) => Ok(count as usize),
+        _ => Err(format!("expected a whole number from 1 to {}", u32::MAX)),
+    }
+}

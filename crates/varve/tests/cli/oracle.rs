@@ -1,0 +1,85 @@
+//! Small models against the logits that transformers gives for exactly their weights.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use crate::harness::{Backend, Logits, read_json};
+
+on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step);
+
+fn as_a_prompt(backend: Backend) {
+    check_cases(backend, &[]);
+}
+
+fn one_row_a_step(backend: Backend) {
+    check_cases(backend, &["--step", "1"]);
+}
+
+fn seven_rows_a_step(backend: Backend) {
+    check_cases(backend, &["--step", "7"]);
+}
+
+/// The committed cases, and those under `VARVE_TEST_DATA`.
+pub fn cases() -> Vec<PathBuf> {
+    let committed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data");
+    let roots = env::var_os("VARVE_TEST_DATA").map(PathBuf::from).into_iter().chain([committed]);
+    let entries =
+        roots.filter_map(|root| fs::read_dir(root.join("oracle/cases")).ok()).flatten().map(Result::unwrap);
+    let by_name: BTreeMap<_, _> =
+        entries.map(|entry| (entry.file_name(), entry.path().canonicalize().unwrap())).collect();
+    assert!(by_name.len() >= 2, "the committed cases are missing");
+    by_name.into_values().collect()
+}
+
+/// Runs every case with further `arguments`.
+pub fn check_cases(backend: Backend, arguments: &[&str]) {
+    for case in cases() {
+        let settings = read_json(&case.join("case.json"));
+        let ids = fs::read_to_string(case.join("tokens.txt")).unwrap();
+        let tokens: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        let (got, _) = backend.logits(&case.join(settings["model"].as_str().unwrap()), &tokens, arguments);
+        let [tolerance, outliers] = ["tolerance", "outliers"].map(|key| settings[key].as_f64().unwrap());
+        let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
+        assert_eq!(verdict, Ok(()), "{} with {arguments:?}", case.display());
+    }
+}
+
+/// A row's error is `|got - expected| / |expected|`. All must be finite, the median at most `tolerance`, and at
+/// most a share `outliers` above three times that: a near-tie in a router may fall the other way.
+fn compare(expected: &Logits, got: &Logits, tolerance: f64, outliers: f64) -> Result<(), String> {
+    let shape = |logits: &Logits| (logits.rows.len(), logits.rows[0].len());
+    if shape(expected) != shape(got) {
+        return Err(format!("the shape is {:?}, not {:?}", shape(got), shape(expected)));
+    }
+    let row_error = |(expected, got): (&Vec<f32>, &Vec<f32>)| {
+        let difference: f64 =
+            expected.iter().zip(got).map(|(&e, &g)| (f64::from(g) - f64::from(e)).powi(2)).sum();
+        (difference / expected.iter().map(|&e| f64::from(e).powi(2)).sum::<f64>()).sqrt()
+    };
+    let mut errors: Vec<f64> = expected.rows.iter().zip(&got.rows).map(row_error).collect();
+    if !errors.iter().all(|error| error.is_finite()) {
+        return Err("a row is not finite".to_owned());
+    }
+    errors.sort_by(f64::total_cmp);
+    let median = errors[(errors.len() - 1) / 2].midpoint(errors[errors.len() / 2]);
+    let share = errors.iter().filter(|&&error| error > 3.0 * tolerance).count() as f64 / errors.len() as f64;
+    if median > tolerance || share > outliers {
+        return Err(format!(
+            "median {median:.2e} (limit {tolerance}), outliers {share:.2} (limit {outliers})"
+        ));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_comparison_can_fail() {
+    let passes = |values: [f32; 4]| {
+        let column = |values: [f32; 4]| Logits { rows: values.map(|value| vec![value]).to_vec() };
+        compare(&column([1.0; 4]), &column(values), 0.1, 0.25).is_ok()
+    };
+    assert!(passes([1.0, 1.05, 0.9, 9.0]));
+    assert!(!passes([1.2; 4]));
+    assert!(!passes([1.0, 1.0, 1.0, f32::NAN]));
+    assert!(!passes([1.0, 1.0, 2.0, 2.0]));
+}

@@ -1,0 +1,90 @@
+//! What `bench`, `inspect` and `logits` print, and the options that they refuse.
+
+use serde_json::Value;
+use tempfile::TempDir;
+use varve_model::testing::Blueprint;
+
+use crate::harness::{Backend, fails, succeeds, varve};
+
+on_every_backend!(
+    bench_measures_each_setting_and_counts_only_its_own_rows,
+    bench_prints_a_profile_for_each_phase
+);
+
+fn bench_measures_each_setting_and_counts_only_its_own_rows(backend: Backend) {
+    let (folder, blueprint) = (TempDir::new().unwrap(), Blueprint::qwen4exp());
+    let mut command = backend.command("bench", &blueprint.file().write(folder.path()));
+    command.args(["--prompt", "9,70", "--clients", "1,3", "--generate", "5", "--batch", "2", "--json"]);
+    let lines = succeeds(command.args(["--spec", "0", "--kv", "fp16"]));
+    let reports: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(reports.len(), 4);
+    for (report, (prompt, clients)) in reports.iter().zip([(9, 1), (9, 3), (70, 1), (70, 3)]) {
+        let rows = |stats: &str| {
+            let uses: u64 = report[stats]["experts"]
+                .as_object()
+                .unwrap()
+                .values()
+                .map(|uses| uses.as_u64().unwrap())
+                .sum();
+            uses as usize / (blueprint.layers * blueprint.experts_used)
+        };
+        assert_eq!(
+            ["prompt_stats", "decode_stats", "stats"].map(rows),
+            [prompt, 5, prompt + 5].map(|rows| rows * clients)
+        );
+        for key in ["prompt_tok_s", "decode_tok_s", "peak_ram_mib"] {
+            assert!(report[key].as_f64().unwrap() > 0.0, "{key}");
+        }
+        assert_eq!(report["peak_vram_mib"] == 0, backend.gpu == "none");
+    }
+}
+
+fn bench_prints_a_profile_for_each_phase(backend: Backend) {
+    let folder = TempDir::new().unwrap();
+    let mut command = backend.command("bench", &Blueprint::granitemoe().file().write(folder.path()));
+    let text = succeeds(command.args(["--prompt", "8", "--generate", "2", "--profile"]));
+    for part in ["1 × (8 prompt tokens + 2 generated)", "tok/s", "prompt kernels:", "decode kernels:"] {
+        assert!(text.contains(part), "expected {part:?} in: {text}");
+    }
+}
+
+#[test]
+fn inspect_describes_the_model() {
+    let folder = TempDir::new().unwrap();
+    Blueprint::qwen4exp().file().write_shards(folder.path(), 2);
+    let text = succeeds(varve("inspect", folder.path()).args(["--metadata", "--tensors"]));
+    let parts = [
+        "qwen4exp.expert_count = 8",
+        "blk.3.ffn_down_exps.weight",
+        "4 (2 DeltaNet, 2 sparse attention)",
+        "3 of 8 experts",
+        "stops at [256, 258]",
+        "(IQ4_NL Q2_0 Q5_1)",
+        "model-00002-of-00002.gguf",
+    ];
+    for part in parts {
+        assert!(text.contains(part), "expected {part:?} in: {text}");
+    }
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_with_the_reason() {
+    let folder = TempDir::new().unwrap();
+    let model = Blueprint::granitemoe().file().write(folder.path());
+    let logits = |tokens: &[u32]| Backend::CPU.logits_command(&model, tokens, &folder);
+    let cases = [
+        (["--spec", "2"], 1, "speculative decoding"),
+        (["--kv", "q4_0"], 1, "only as fp16"),
+        (["--max-context", "2"], 1, "3 tokens > 2 maximum"),
+        (["--layer-split", "1,auto"], 1, "--layer-split"),
+        (["--step", "33"], 1, "32"),
+        (["--threads", "0"], 2, "--threads"),
+        (["--pcie-frac", "1.5"], 2, "from 0 to 1"),
+    ];
+    for (arguments, status, cause) in cases {
+        fails(logits(&[1, 2, 3]).args(arguments), status, cause);
+    }
+    fails(&mut logits(&[]), 1, "no token ids");
+    fails(&mut logits(&[1, 300]), 1, "token 300 is outside the vocabulary");
+    fails(Backend::CPU.command("bench", &model).args(["--max-context", "100"]), 1, "need 640 tokens");
+}
