@@ -130,12 +130,12 @@ impl Words for Avx2 {
         }
 
         fn shuffle(self, order: [u8; 4]) -> Self {
-            Self(_mm256_shuffle_epi8(self.0, cast(shuffle_indices::<32>(order, 0))))
+            Self(_mm256_shuffle_epi8(self.0, shuffle_indices::<Self>(order, 0).0))
         }
 
         fn shuffle_with(self, other: Self, order: [u8; 4]) -> Self {
             // An index with its top bit set gives zero.
-            let first = Self(cast(shuffle_indices::<32>(order, 128)));
+            let first = shuffle_indices::<Self>(order, 128);
             let second = first ^ Self::splat_word(0x8080_8080);
             Self(_mm256_shuffle_epi8(self.0, first.0)) | Self(_mm256_shuffle_epi8(other.0, second.0))
         }

@@ -184,11 +184,11 @@ impl<const GATHERS: bool> Words for Avx512<GATHERS> {
         }
 
         fn shuffle(self, order: [u8; 4]) -> Self {
-            Self(_mm512_shuffle_epi8(self.0, cast(shuffle_indices::<64>(order, 0))))
+            Self(_mm512_shuffle_epi8(self.0, shuffle_indices::<Self>(order, 0).0))
         }
 
         fn shuffle_with(self, other: Self, order: [u8; 4]) -> Self {
-            Self(_mm512_permutex2var_epi8(self.0, cast(shuffle_indices::<64>(order, 64)), other.0))
+            Self(_mm512_permutex2var_epi8(self.0, shuffle_indices::<Self>(order, 64).0, other.0))
         }
 
         fn translate(self, table: &[u8; 16]) -> Self {

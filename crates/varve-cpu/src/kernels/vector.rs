@@ -115,15 +115,23 @@ pub(crate) fn gather_entries<V: Words, const N: usize>(book: &Codebook<N>, low: 
     pairs
 }
 
-/// The indices with which a byte shuffle applies `order` to each word of a vector of `N` bytes. Bytes of the
-/// second source count from `second`.
+/// The indices with which a byte shuffle applies `order` to each word. Bytes of the second source count from
+/// `second`. This has no loop, so that a constant `order` reliably folds to a constant.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(crate) fn shuffle_indices<const N: usize>(order: [u8; 4], second: u8) -> [u8; N] {
-    let mut indices = [0; N];
-    for (at, index) in indices.iter_mut().enumerate() {
-        *index = (at / 4 * 4) as u8 + order[at % 4] % 4 + order[at % 4] / 4 * second;
-    }
-    indices
+pub(crate) fn shuffle_indices<V: Words>(order: [u8; 4], second: u32) -> V {
+    const WORD_STARTS: [[u8; 4]; 16] = {
+        let mut starts = [[0; 4]; 16];
+        let mut word = 0;
+        while word < 16 {
+            starts[word] = [4 * word as u8; 4];
+            word += 1;
+        }
+        starts
+    };
+    let order = u32::from_le_bytes(order);
+    let offsets = (order & (3 * EACH_BYTE)) | ((order >> 2 & EACH_BYTE) * second);
+    V::load_f32(WORD_STARTS.as_flattened()) | V::splat_word(offsets)
 }
 
 /// Work that needs only float vectors.
