@@ -7,10 +7,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use varve_quant::MatrixView;
+use varve_quant::{GROUP_VALUES, MatrixView};
 
 use crate::disjoint::Disjoint;
-use crate::kernels::activations::{ActivationGroup, Layout, quantize};
+use crate::kernels::activations::{ActivationGroup, Layout, Quantization};
 use crate::kernels::float::FloatProduct;
 use crate::kernels::math::gate_linear;
 use crate::kernels::quantized::{PanelProduct, QuantizedKernel};
@@ -255,7 +255,9 @@ impl Inputs {
             let place = self.layouts.len();
             self.layouts.push(kernel.layout);
             self.quantized.resize_with(self.quantized.len().max(place + 1), Vec::new);
-            quantize(isa, kernel.layout, x, panel.columns, &self.rows, &mut self.quantized[place]);
+            let (out, columns) = (&mut self.quantized[place], panel.columns);
+            out.resize(columns / GROUP_VALUES * self.rows.len(), ActivationGroup::default());
+            isa.quantize(Quantization { layout: kernel.layout, x, columns, rows: &self.rows, out });
             place
         });
         let mut weights = panel.bytes;

@@ -1,11 +1,8 @@
 //! Activations in 8 bits, arranged for one format's decoder.
 
-use std::array::from_fn;
-
 use varve_quant::GROUP_VALUES;
-use varve_quant::exact::QuantizedGroup;
 
-use super::Isa;
+use super::vector::{EACH_BYTE, MOST_LANES, Words};
 
 /// How a decoder wants its activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,58 +27,93 @@ pub(crate) struct ActivationGroup {
     pub sums: [i32; 2],
 }
 
-/// The order of a strided layout, which is its own inverse.
+/// Some rows of activations to be quantised as [`varve_quant::exact::QuantizedGroup`] specifies.
+pub(crate) struct Quantization<'a> {
+    pub layout: Layout,
+    pub x: &'a [f32],
+    /// Values in a row of `x`.
+    pub columns: usize,
+    /// The chosen rows.
+    pub rows: &'a [usize],
+    /// `[group][chosen row]`: the order in which a kernel reads them.
+    pub out: &'a mut [ActivationGroup],
+}
+
+/// Each lane takes one group of a row, so that nothing is reduced across lanes.
 #[inline(always)]
-fn arrange(q: [i8; GROUP_VALUES], layout: Layout) -> [i8; GROUP_VALUES] {
-    if layout.strided { from_fn(|i| q[i / 16 * 16 + i % 4 * 4 + i % 16 / 4]) } else { q }
-}
-
-impl ActivationGroup {
-    #[inline(always)]
-    fn new(x: &[f32; GROUP_VALUES], layout: Layout) -> Self {
-        let QuantizedGroup { q, dx } = QuantizedGroup::new(x);
-        let mut sums = [0; 2];
-        for (sum, half) in sums.iter_mut().zip(q.as_chunks::<16>().0) {
-            *sum = half.iter().map(|&q| i32::from(q)).sum();
-        }
-        if !layout.halves {
-            sums = [sums[0] + sums[1], 0];
-        }
-        for sum in &mut sums {
-            *sum = if layout.bias == 0 {
-                (*sum as f32).to_bits() as i32
-            } else {
-                -i32::from(layout.bias) * *sum
-            };
-        }
-        ActivationGroup { words: bytemuck::cast(arrange(q, layout)), dx, sums }
-    }
-
-    /// The group as the specification has it.
-    pub fn plain(&self, layout: Layout) -> QuantizedGroup {
-        QuantizedGroup { q: arrange(bytemuck::cast(self.words), layout), dx: self.dx }
-    }
-}
-
-/// Quantises the chosen `rows` of `x`, which has `columns` values a row, into `out` as `[group][row]`: the
-/// order in which a kernel reads them.
-pub(crate) fn quantize(
-    isa: Isa,
-    layout: Layout,
-    x: &[f32],
-    columns: usize,
-    rows: &[usize],
-    out: &mut Vec<ActivationGroup>,
-) {
-    out.resize(columns / GROUP_VALUES * rows.len(), ActivationGroup::default());
-    isa.vectorize(
-        #[inline(always)]
-        || {
-            for (place, row) in rows.iter().enumerate() {
-                for (group, values) in x[row * columns..][..columns].as_chunks().0.iter().enumerate() {
-                    out[group * rows.len() + place] = ActivationGroup::new(values, layout);
-                }
+pub(super) fn quantize<V: Words>(Quantization { layout, x, columns, rows, out }: Quantization) {
+    let mut padded = [[0.0; GROUP_VALUES]; MOST_LANES];
+    for (place, row) in rows.iter().enumerate() {
+        for (index, mut groups) in x[row * columns..][..columns].as_chunks().0.chunks(V::LANES).enumerate() {
+            let count = groups.len();
+            if count < V::LANES {
+                padded[..count].copy_from_slice(groups);
+                groups = &padded;
             }
-        },
-    );
+            let mut lanes = [[0.0; MOST_LANES]; 11];
+            for (field, lanes) in quantize_lanes::<V>(groups, layout).into_iter().zip(&mut lanes) {
+                field.store(lanes);
+            }
+            for lane in 0..count {
+                let [words @ .., dx, first, second] = lanes.each_ref().map(|field| field[lane].to_bits());
+                let group =
+                    ActivationGroup { words, dx: f32::from_bits(dx), sums: [first as i32, second as i32] };
+                out[(index * V::LANES + lane) * rows.len() + place] = group;
+            }
+        }
+    }
+}
+
+/// The fields of an [`ActivationGroup`], in order, for the first `V::LANES` groups.
+#[inline(always)]
+fn quantize_lanes<V: Words>(groups: &[[f32; GROUP_VALUES]], layout: Layout) -> [V; 11] {
+    let (groups, zero) = (&groups[..V::LANES], V::splat(0.0));
+    let (mut x, mut amax) = ([[zero; 4]; 8], zero);
+    for (k, four) in x.iter_mut().enumerate() {
+        // SAFETY: there is a group for each lane, and these are values `4k .. 4k + 4` of each.
+        *four = unsafe { V::load_rows(groups.as_ptr().cast::<u8>().add(16 * k), 4 * GROUP_VALUES) };
+        for value in four {
+            amax = amax.max(value.bits(0, 31));
+        }
+    }
+    let inverse = V::splat(127.0).div(amax);
+    // All ones where both are finite: adding one to the exponent carries into the sign otherwise.
+    let is_usable =
+        (amax.max(inverse.bits(0, 31)).add(V::splat_word(1 << 23)) >> 31).add(V::splat_word(u32::MAX));
+    // Where floats are 1 apart, the sum is rounded to even and its low byte is the code.
+    for value in x.as_flattened_mut() {
+        *value = value.mul(inverse).mul_add(V::splat(1.0), V::splat((3 << 22) as f32));
+    }
+
+    let mut fields = [zero; 11];
+    for k in 0..8 {
+        let (half, i) = (k / 4 * 4, k % 4);
+        let [a, b, c, d] =
+            if layout.strided { [x[half][i], x[half + 1][i], x[half + 2][i], x[half + 3][i]] } else { x[k] };
+        fields[k] = a.blend(0xFF, b << 8).blend(0xFFFF, c.blend(0xFF, d << 8) << 16) & is_usable;
+    }
+    fields[8] = amax.div(V::splat(127.0));
+    let mut sums = [sum_of_bytes(&fields[..4]), sum_of_bytes(&fields[4..8])];
+    if !layout.halves {
+        sums = [sums[0].add(sums[1]), zero];
+    }
+    for (field, sum) in fields[9..].iter_mut().zip(sums) {
+        *field = match layout.bias {
+            0 => sum.to_float(),
+            bias => sum.to_float().mul(V::splat(-f32::from(bias))).to_integer(),
+        };
+    }
+    fields
+}
+
+/// The sum of 16 signed bytes.
+#[inline(always)]
+fn sum_of_bytes<V: Words>(words: &[V]) -> V {
+    let bias = V::splat_word(128 * EACH_BYTE);
+    V::dot(
+        &[words[0] ^ bias, words[1] ^ bias, words[2] ^ bias, words[3] ^ bias],
+        &[EACH_BYTE; 4],
+        -128 * 16,
+        255,
+    )
 }

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::activations::{self, Quantization};
 use super::quantized::{Decoder, PanelProduct, multiply_panel};
 use super::vector::{FloatKernel, Floats, Words, bit_operators, shuffle_indices, with_intrinsics};
 
@@ -22,6 +23,11 @@ pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn multiply<D: Decoder>(product: PanelProduct) {
     multiply_panel::<Avx2, D>(product);
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(super) fn quantize(quantization: Quantization) {
+    activations::quantize::<Avx2>(quantization);
 }
 
 bit_operators!([] Avx2: _mm256_and_si256, _mm256_or_si256, _mm256_xor_si256, _mm256_sllv_epi32, _mm256_srlv_epi32);
@@ -117,6 +123,14 @@ impl Words for Avx2 {
 
         fn mul(self, other: Self) -> Self {
             Self::from_floats(_mm256_mul_ps(self.floats(), other.floats()))
+        }
+
+        fn div(self, other: Self) -> Self {
+            Self::from_floats(_mm256_div_ps(self.floats(), other.floats()))
+        }
+
+        fn to_integer(self) -> Self {
+            Self(_mm256_cvtps_epi32(self.floats()))
         }
 
         fn to_float(self) -> Self {

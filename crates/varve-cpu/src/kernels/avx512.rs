@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::activations::{self, Quantization};
 use super::codebook_formats::Codebook;
 use super::quantized::{Decoder, PanelProduct, multiply_panel};
 use super::vector::{
@@ -39,6 +40,11 @@ pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi")]
 pub(super) fn multiply<D: Decoder, const GATHERS: bool>(product: PanelProduct) {
     multiply_panel::<Avx512<GATHERS>, D>(product);
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi")]
+pub(super) fn quantize(quantization: Quantization) {
+    activations::quantize::<Avx512<false>>(quantization);
 }
 
 bit_operators!(
@@ -173,6 +179,14 @@ impl<const GATHERS: bool> Words for Avx512<GATHERS> {
 
         fn mul(self, other: Self) -> Self {
             Self::from_floats(_mm512_mul_ps(self.floats(), other.floats()))
+        }
+
+        fn div(self, other: Self) -> Self {
+            Self::from_floats(_mm512_div_ps(self.floats(), other.floats()))
+        }
+
+        fn to_integer(self) -> Self {
+            Self(_mm512_cvtps_epi32(self.floats()))
         }
 
         fn to_float(self) -> Self {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::LazyLock;
 
+use super::activations::Quantization;
 use super::portable;
 use super::quantized::{Decoder, PanelProduct};
 use super::vector::{FloatKernel, Floats};
@@ -58,9 +59,21 @@ impl Isa {
         }
     }
 
+    pub(crate) fn quantize(self, quantization: Quantization) {
+        match self.0 {
+            Level::Portable => portable::quantize(quantization),
+            // SAFETY: an `Isa` is made only for instruction sets that were detected.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => unsafe { avx2::quantize(quantization) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 { .. } => unsafe { avx512::quantize(quantization) },
+        }
+    }
+
     pub(super) fn multiply<D: Decoder>(self, product: PanelProduct) {
         match self.0 {
-            Level::Portable => portable::multiply(D::FORMAT, D::LAYOUT, product),
+            Level::Portable => portable::multiply(D::FORMAT, product),
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { avx2::multiply::<D>(product) },

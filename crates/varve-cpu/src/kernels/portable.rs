@@ -3,10 +3,11 @@
 use std::array::from_fn;
 
 use half::{bf16, f16};
-use varve_quant::{Format, exact, unpack_group};
+use varve_quant::exact::{self, QuantizedGroup};
+use varve_quant::{Format, unpack_group};
 
 use super::PANEL_ROWS;
-use super::activations::Layout;
+use super::activations::{ActivationGroup, Quantization};
 use super::quantized::PanelProduct;
 use super::vector::{FloatKernel, Floats};
 
@@ -17,14 +18,25 @@ pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
     kernel.run::<Portable>()
 }
 
+/// Ignores the layout, which [`multiply`] has no use for.
+pub(super) fn quantize(Quantization { x, columns, rows, out, .. }: Quantization) {
+    for (place, row) in rows.iter().enumerate() {
+        for (index, values) in x[row * columns..][..columns].as_chunks().0.iter().enumerate() {
+            let QuantizedGroup { q, dx } = QuantizedGroup::new(values);
+            out[index * rows.len() + place] = ActivationGroup { words: bytemuck::cast(q), dx, sums: [0; 2] };
+        }
+    }
+}
+
 /// The specification itself, with each group of weights unpacked once for all activations.
-pub(super) fn multiply(format: Format, layout: Layout, product: PanelProduct) {
+pub(super) fn multiply(format: Format, product: PanelProduct) {
     let PanelProduct { weights, x, sums, .. } = product;
     for (row, weights) in weights.chunks_exact(weights.len() / PANEL_ROWS).enumerate() {
         for (index, x) in x.chunks_exact(sums.len()).enumerate() {
             let group = unpack_group(format, weights, index);
             for (x, sums) in x.iter().zip(sums.iter_mut()) {
-                sums.0[row] = exact::accumulate(format, &group, &x.plain(layout), sums.0[row]);
+                let x = QuantizedGroup { q: bytemuck::cast(x.words), dx: x.dx };
+                sums.0[row] = exact::accumulate(format, &group, &x, sums.0[row]);
             }
         }
     }

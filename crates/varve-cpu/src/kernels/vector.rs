@@ -8,6 +8,9 @@ use std::ops::{BitAnd, BitOr, BitXor, Shl, Shr};
 
 use super::codebook_formats::Codebook;
 
+/// Lanes in the longest vector.
+pub(crate) const MOST_LANES: usize = 16;
+
 /// A vector of `f32`.
 pub(crate) trait Floats: Copy {
     /// Values in the vector: 8 or 16.
@@ -56,6 +59,10 @@ pub(crate) trait Words:
     fn max(self, other: Self) -> Self;
     /// Product of floats.
     fn mul(self, other: Self) -> Self;
+    /// Quotient of floats.
+    fn div(self, other: Self) -> Self;
+    /// Floats that are whole numbers, as signed words.
+    fn to_integer(self) -> Self;
     /// Signed words as floats.
     fn to_float(self) -> Self;
     /// The `f16` in the low half of each word, as a float.
