@@ -1,0 +1,57 @@
+//! Why a model could not be fetched or imported.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of fetching or importing.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a model could not be fetched or imported. Each message is complete by itself.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The catalogue has no such name.
+    #[error("the catalogue has no model {name:?}; it has: {known}")]
+    UnknownModel {
+        /// The name asked for.
+        name: String,
+        /// The names that exist.
+        known: String,
+    },
+    /// The system refused a file operation.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    File {
+        /// What was tried.
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The hub cannot be reached, refuses, or sends the wrong bytes.
+    #[error("cannot download {url}: {cause}")]
+    Download {
+        /// What was asked for.
+        url: String,
+        /// What went wrong, and what to do about it.
+        cause: String,
+    },
+    /// A checkpoint is damaged or of a kind that is not supported.
+    #[error("cannot import {}: {cause}", path.display())]
+    Import {
+        /// The file or folder at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+}
+
+impl Error {
+    /// For `map_err`: the system refused `action` on `path`.
+    pub(crate) fn file(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Error {
+        move |cause| Error::File { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn import(path: &Path, cause: impl ToString) -> Error {
+        Error::Import { path: path.to_owned(), cause: cause.to_string() }
+    }
+}

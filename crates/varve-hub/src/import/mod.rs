@@ -1,0 +1,130 @@
+//! Converts a Hugging Face checkpoint to a Q8_0 GGUF in llama.cpp's layout, a few rows at a time.
+
+mod granitemoe;
+mod safetensors;
+mod vocabulary;
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use varve_gguf::{Metadata, TensorInfo, Writer};
+use varve_quant::{Format, GROUP_VALUES, encode_q8_0};
+
+use crate::{Error, Progress, Result};
+use safetensors::{Checkpoint, Source};
+
+const CONFIG: &str = "config.json";
+/// Values converted at a time; whole blocks.
+const BATCH_VALUES: usize = 1 << 18;
+/// `general.file_type` of a file that is mostly Q8_0.
+const FILE_TYPE_Q8_0: u32 = 7;
+
+/// One tensor of the GGUF, and where its rows come from.
+struct Conversion {
+    info: TensorInfo,
+    source: Source,
+    /// Runs of the source's rows, in the order that they are written.
+    rows: Vec<Range<usize>>,
+}
+
+impl Conversion {
+    /// All of `source`, in order. Matrices become Q8_0 if their rows are whole blocks; the rest is F32.
+    fn new(name: String, source: Source) -> Self {
+        let shape: Vec<usize> = source.shape.iter().rev().copied().collect();
+        let is_quantised = shape.len() > 1 && shape[0].is_multiple_of(GROUP_VALUES);
+        let all_rows = 0..shape[1..].iter().product();
+        let format = if is_quantised { Format::Q8_0 } else { Format::F32 };
+        Conversion { info: TensorInfo { name, shape, format }, source, rows: vec![all_rows] }
+    }
+
+    /// The ranges of source values to read, none longer than a batch.
+    fn batches(&self) -> impl Iterator<Item = Range<usize>> {
+        let width = self.info.shape[0];
+        self.rows.iter().flat_map(move |rows| {
+            let end = rows.end * width;
+            (rows.start * width..end)
+                .step_by(BATCH_VALUES)
+                .map(move |start| start..end.min(start + BATCH_VALUES))
+        })
+    }
+
+    fn encode(&self, values: &[f32]) -> Vec<u8> {
+        if self.info.format == Format::F32 {
+            return values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        }
+        let mut blocks = vec![0; Format::Q8_0.row_bytes(values.len()).expect("a batch is whole blocks")];
+        encode_q8_0(values, &mut blocks);
+        blocks
+    }
+}
+
+/// Whether `path` is a folder that holds safetensors and no GGUF.
+pub fn is_checkpoint(path: &Path) -> bool {
+    let files = files(path).unwrap_or_default();
+    let has = |extension| files.iter().any(|file| has_extension(file, extension));
+    has("safetensors") && !has("gguf")
+}
+
+/// Writes the checkpoint in `folder` to the file `out`, under the name `title`.
+pub(crate) fn convert(folder: &Path, title: &str, out: &Path, progress: Progress) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Kind {
+        model_type: String,
+    }
+    let Kind { model_type } = read_json(&folder.join(CONFIG))?;
+    if model_type != granitemoe::ARCHITECTURE {
+        let cause =
+            format!("only granitemoe safetensors are supported, not {model_type}; use a GGUF of this model");
+        return Err(Error::import(folder, cause));
+    }
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", model_type);
+    metadata.set("general.name", title);
+    metadata.set("general.file_type", FILE_TYPE_Q8_0);
+    metadata.set("general.quantization_version", 2u32);
+    let mut checkpoint = Checkpoint::open(folder)?;
+    let config: granitemoe::Config = read_json(&folder.join(CONFIG))?;
+    let conversions =
+        config.plan(&mut checkpoint, &mut metadata).map_err(|cause| Error::import(folder, cause))?;
+    vocabulary::add(folder, config.vocabulary_size(), &mut metadata)?;
+    write(&metadata, &conversions, out, progress)
+}
+
+fn write(metadata: &Metadata, conversions: &[Conversion], out: &Path, progress: Progress) -> Result<()> {
+    let unwritable = Error::file("write", out);
+    let infos: Vec<TensorInfo> = conversions.iter().map(|conversion| conversion.info.clone()).collect();
+    let total = infos.iter().filter_map(TensorInfo::byte_len).sum::<usize>() as u64;
+    let file = File::create(out).map_err(&unwritable)?;
+    let mut writer = Writer::new(BufWriter::new(&file), metadata, &infos).map_err(&unwritable)?;
+    let mut done = 0;
+    for conversion in conversions {
+        for batch in conversion.batches() {
+            let bytes = conversion.encode(&conversion.source.read(batch)?);
+            writer.write(&bytes).map_err(&unwritable)?;
+            done += bytes.len() as u64;
+            progress("importing", done, total);
+        }
+    }
+    writer.finish().and_then(|_| file.sync_all()).map_err(&unwritable)
+}
+
+/// The files in `folder`, sorted.
+pub(crate) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).map_err(Error::file("read", folder))?;
+    let mut paths: Vec<PathBuf> =
+        entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    paths.sort();
+    Ok(paths)
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = fs::read(path).map_err(Error::file("read", path))?;
+    serde_json::from_slice(&bytes).map_err(|cause| Error::import(path, cause))
+}
