@@ -1,0 +1,75 @@
+"""The shapes and stored types of the cases."""
+
+from dataclasses import dataclass
+
+# Pairs of a pattern on a tensor's GGUF name and type names. The first match wins, and its types
+# are used in rotation; one whose block does not divide the row is passed over.
+TypeRules = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One case. Head sizes, the 4 streams and the block size of 4 are those of the real model."""
+
+    types: TypeRules
+    seed: int
+    tokens: int = 100
+    vocab: int = 384
+    hidden: int = 256
+    layers: int = 3
+    interval: int = 3
+    k_heads: int = 2
+    v_heads: int = 6
+    heads: int = 4
+    kv_heads: int = 2
+    index_heads: int = 4
+    budget: int = 16
+    experts: int = 5
+    top_k: int = 3
+    expert_width: int = 256
+    shared_width: int = 256
+    low_rank: int = 64
+    ple_layer: int = 1
+    heads_per_ngram: int = 4
+    ngram_base: int = 150
+    merged: bool = False
+    fuse_gate_up: bool = False
+    margin: float = (
+        0.1  # between chosen and rejected experts or blocks, in standard deviations
+    )
+    tolerance: float = 0.06
+    outliers: float = 0.1
+
+
+PRESETS = {
+    "k-quants": Settings(
+        seed=4,
+        merged=True,
+        fuse_gate_up=True,
+        experts=4,
+        top_k=2,
+        types=(
+            ("gate_inp", "F32"),
+            ("ple_conv1d", "F16"),
+            ("per_layer_token", "Q4_0"),
+            ("^token_embd", "Q4_K"),
+            ("^output.weight", "Q6_K"),
+            ("hc_.*_up", "Q5_0 Q5_1 Q4_1 Q8_0"),
+            ("_exps", "Q6_K Q2_K Q5_K Q3_K Q2_K Q4_K"),
+            (".", "Q3_K Q4_K Q2_K Q5_K Q2_K Q6_K Q3_K"),
+        ),
+    ),
+    "i-quants": Settings(
+        seed=5,
+        types=(
+            ("gate_inp", "F32"),
+            ("ple_conv1d", "F16"),
+            ("per_layer_token|hc_.*_up", "IQ4_NL"),
+            ("inject|ssm_alpha|ssm_beta", "BF16"),
+            ("^token_embd", "IQ3_S"),
+            ("^output.weight", "IQ4_XS"),
+            ("_exps", "IQ1_S IQ1_M IQ4_NL IQ2_XXS IQ2_XS IQ4_XS IQ2_S IQ3_XXS IQ3_S"),
+            (".", "IQ2_XXS IQ3_XXS IQ1_M IQ2_S IQ4_XS IQ2_XS IQ3_S IQ1_S"),
+        ),
+    ),
+}
