@@ -15,8 +15,27 @@ on_every_backend!(
 /// More than two KV pages, and far more than the indexer's budget.
 const TOKENS: usize = 150;
 
-pub fn blueprints() -> [Blueprint; 2] {
-    [Blueprint { table_format: Format::F8E4m3, ..Blueprint::qwen4exp() }, Blueprint::granitemoe()]
+/// Both architectures, and a model whose counts are odd and whose rows are shorter than a block.
+pub fn blueprints() -> [Blueprint; 3] {
+    let awkward = Blueprint {
+        vocabulary: 261,
+        hidden: 96,
+        layers: 3,
+        heads: 3,
+        kv_heads: 1,
+        experts: 7,
+        expert_width: 48,
+        shared_width: 16,
+        low_rank: 16,
+        key_heads: 1,
+        value_heads: 3,
+        indexer_heads: 3,
+        ngram_layer: Some(0),
+        heads_per_ngram: 3,
+        ngram_row: 16,
+        ..Blueprint::qwen4exp()
+    };
+    [Blueprint { table_format: Format::F8E4m3, ..Blueprint::qwen4exp() }, Blueprint::granitemoe(), awkward]
 }
 
 /// Checks that each of the `variants` of `varve logits` gives the bits of `baseline`, and counts every expert use.
