@@ -1,38 +1,51 @@
-//! Vectors of 8 lanes: AVX2 with FMA and F16C.
+//! Vectors of 8 lanes: AVX2 with FMA and F16C, and optionally AVX-VNNI.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 use super::activations::{self, Quantization};
+use super::codebook_formats::Codebook;
 use super::quantized::{Decoder, PanelProduct, multiply_panel};
-use super::vector::{FloatKernel, Floats, Words, bit_operators, shuffle_indices, with_intrinsics};
+use super::vector::{
+    FloatKernel, Floats, Words, bit_operators, gather_entries, index_pairs, shuffle_indices, with_intrinsics,
+};
 
+/// The cores that have `VNNI` but not AVX-512 (Alder Lake and its successors) also gather quickly.
 #[derive(Clone, Copy)]
-struct Avx2(__m256i);
+struct Avx2<const VNNI: bool>(__m256i);
 
 pub(super) fn is_supported() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
 }
 
+pub(super) fn has_vnni() -> bool {
+    is_supported() && is_x86_feature_detected!("avxvnni")
+}
+
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
-    kernel.run::<Avx2>()
+    kernel.run::<Avx2<false>>()
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn multiply<D: Decoder>(product: PanelProduct) {
-    multiply_panel::<Avx2, D>(product);
+    multiply_panel::<Avx2<false>, D>(product);
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn quantize(quantization: Quantization) {
-    activations::quantize::<Avx2>(quantization);
+    activations::quantize::<Avx2<false>>(quantization);
 }
 
-bit_operators!([] Avx2: _mm256_and_si256, _mm256_or_si256, _mm256_xor_si256, _mm256_sllv_epi32, _mm256_srlv_epi32);
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+pub(super) fn multiply_with_vnni<D: Decoder>(product: PanelProduct) {
+    multiply_panel::<Avx2<true>, D>(product);
+}
 
-impl Avx2 {
+bit_operators!([const VNNI: bool] Avx2<VNNI>: _mm256_and_si256, _mm256_or_si256, _mm256_xor_si256, _mm256_sllv_epi32, _mm256_srlv_epi32);
+
+impl<const VNNI: bool> Avx2<VNNI> {
     with_intrinsics! {
         fn from_floats(floats: __m256) -> Self {
             Self(_mm256_castps_si256(floats))
@@ -55,7 +68,7 @@ impl Avx2 {
     }
 }
 
-impl Floats for Avx2 {
+impl<const VNNI: bool> Floats for Avx2<VNNI> {
     const LANES: usize = 8;
 
     with_intrinsics! {
@@ -95,7 +108,7 @@ impl Floats for Avx2 {
     }
 }
 
-impl Words for Avx2 {
+impl<const VNNI: bool> Words for Avx2<VNNI> {
     #[inline(always)]
     unsafe fn load_rows(start: *const u8, stride: usize) -> [Self; 4] {
         let mut rows = [Self::splat_word(0).0; 4];
@@ -106,6 +119,26 @@ impl Words for Avx2 {
             };
         }
         Self::transpose(rows)
+    }
+
+    #[inline(always)]
+    fn look_up<const N: usize>(book: &Codebook<N>, low: Self, high: Self) -> [Self; 2] {
+        if VNNI {
+            return gather_entries(book, low, high);
+        }
+        let mut pairs = index_pairs::<Self, N>(low, high);
+        for pair in &mut pairs {
+            let mut entries: [u16; 16] = cast(pair.0);
+            let indices = entries;
+            for (entry, index) in entries.iter_mut().zip(&indices) {
+                // SAFETY: the index is a live value, and below `N`. Reading it as volatile makes it a load from
+                // the stack, which is cheaper than extracting it from a register.
+                *entry = unsafe { *book.entries.get_unchecked(usize::from(std::ptr::read_volatile(index))) }
+                    as u16;
+            }
+            *pair = Self(cast(entries));
+        }
+        pairs
     }
 
     with_intrinsics! {
@@ -168,6 +201,13 @@ impl Words for Avx2 {
         }
 
         fn dot(codes: &[Self], x: &[u32], start: i32, largest: u8) -> Self {
+            if VNNI {
+                let mut sum = _mm256_set1_epi32(start);
+                for i in 0..4 {
+                    sum = _mm256_dpbusd_avx_epi32(sum, codes[i].0, Self::splat_word(x[i]).0);
+                }
+                return Self(sum);
+            }
             // Products come in pairs, summed with saturation in 16 bits. Codes too large for that lose their
             // bias and pass their signs to the activations; small ones can add several pairs before widening.
             let is_wide = largest > 128;

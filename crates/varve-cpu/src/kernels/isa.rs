@@ -19,6 +19,8 @@ enum Level {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni,
     /// Codebooks are searched with byte permutations; with `gathers`, the large ones are read from memory.
     #[cfg(target_arch = "x86_64")]
     Avx512 {
@@ -36,6 +38,7 @@ impl Isa {
             let wide = [!gathers, gathers].map(|gathers| Level::Avx512 { gathers });
             portable
                 .chain(avx2::is_supported().then_some(Level::Avx2))
+                .chain(avx2::has_vnni().then_some(Level::AvxVnni))
                 .chain(wide.into_iter().filter(|_| avx512::is_supported()))
         };
         portable.map(Isa).collect()
@@ -52,7 +55,7 @@ impl Isa {
             Level::Portable => portable::run(kernel),
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { avx2::run(kernel) },
+            Level::Avx2 | Level::AvxVnni => unsafe { avx2::run(kernel) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 { .. } => unsafe { avx512::run(kernel) },
@@ -64,7 +67,7 @@ impl Isa {
             Level::Portable => portable::quantize(quantization),
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { avx2::quantize(quantization) },
+            Level::Avx2 | Level::AvxVnni => unsafe { avx2::quantize(quantization) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 { .. } => unsafe { avx512::quantize(quantization) },
@@ -77,6 +80,9 @@ impl Isa {
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { avx2::multiply::<D>(product) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::AvxVnni => unsafe { avx2::multiply_with_vnni::<D>(product) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 { gathers } => unsafe {
@@ -110,6 +116,8 @@ impl fmt::Display for Isa {
             Level::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Level::AvxVnni => "AVX-VNNI",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 { gathers: false } => "AVX-512",
             #[cfg(target_arch = "x86_64")]

@@ -85,10 +85,7 @@ pub(crate) trait Words:
 
     /// The 16-bit entries for four indices, two to a word. An index has its low 8 bits in a byte of `low` and
     /// the others in that byte of `high`, whose further bits are ignored.
-    #[inline(always)]
-    fn look_up<const N: usize>(book: &Codebook<N>, low: Self, high: Self) -> [Self; 2] {
-        gather_entries(book, low, high)
-    }
+    fn look_up<const N: usize>(book: &Codebook<N>, low: Self, high: Self) -> [Self; 2];
 
     /// `width` bits of each word, from bit `first` on.
     #[inline(always)]
@@ -112,10 +109,19 @@ pub(crate) trait Words:
 /// Times a byte, a word of four such bytes.
 pub(crate) const EACH_BYTE: u32 = 0x0101_0101;
 
+/// The indices of [`Words::look_up`] in 16 bits each, two to a word.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn index_pairs<V: Words, const N: usize>(low: V, high: V) -> [V; 2] {
+    let mask = V::splat_word((N as u32 - 1) * 0x0001_0001);
+    [low.shuffle_with(high, [0, 4, 1, 5]) & mask, low.shuffle_with(high, [2, 6, 3, 7]) & mask]
+}
+
 /// [`Words::look_up`] by gathering from memory.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub(crate) fn gather_entries<V: Words, const N: usize>(book: &Codebook<N>, low: V, high: V) -> [V; 2] {
-    let mut pairs = [low.shuffle_with(high, [0, 4, 1, 5]), low.shuffle_with(high, [2, 6, 3, 7])];
+    let mut pairs = index_pairs::<V, N>(low, high);
     for pair in &mut pairs {
         *pair = pair.gather(&book.entries) | (*pair >> 16).gather(&book.entries) << 16;
     }
