@@ -1,7 +1,9 @@
-//! What goes to the terminal besides results: the log, progress bars, and numbers for people.
+//! The terminal, apart from results: input text, the log, progress bars, and numbers for people.
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, fs, io};
 
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -9,9 +11,17 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 use varve_engine::Stats;
 
+/// All the text of a file, or of standard input.
+pub fn read_text(file: Option<&Path>) -> Result<String> {
+    match file {
+        Some(path) => fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display())),
+        None => io::read_to_string(io::stdin()).context("cannot read standard input"),
+    }
+}
+
 /// Sends notes and warnings to stderr.
 pub fn start_log() {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).event_format(LogLine).init();
+    tracing_subscriber::fmt().with_writer(io::stderr).event_format(LogLine).init();
 }
 
 struct LogLine;
@@ -42,11 +52,26 @@ pub struct Progress(ProgressBar);
 
 impl Progress {
     pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{msg} {bar:30} {percent}%").expect("the template is valid");
+        Self::styled("{msg} {bar:30} {percent}%")
+    }
+
+    /// For transfers: also shows sizes, speed and time left.
+    pub fn of_bytes() -> Self {
+        Self::styled(
+            "{msg} {bar:25} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left",
+        )
+    }
+
+    fn styled(template: &str) -> Self {
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
         Progress(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
     }
 
     pub fn show(&self, task: &'static str, done: u64, total: u64) {
+        if self.0.length() != Some(total) || self.0.message() != task {
+            self.0.set_position(done);
+            self.0.reset_eta();
+        }
         self.0.update(|state| {
             state.set_len(total);
             state.set_pos(done);

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, inspect, logits};
+use commands::{bench, inspect, logits, pull, run, tokenize};
 
 /// Runs large mixture-of-experts language models on a gaming PC.
 #[derive(Parser)]
@@ -24,21 +24,30 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Answer a message, or chat in the terminal
+    Run(run::Args),
+    /// Download a model, and print its path
+    Pull(pull::Args),
     /// Describe a model file and check it for damage
     Inspect(inspect::Args),
     /// Measure the speed of reading a prompt and of generating
     Bench(bench::Args),
     /// Write the logits after each of some tokens to a NumPy file
     Logits(logits::Args),
+    /// Print the token ids of a text
+    Tokenize(tokenize::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     console::start_log();
     let result = match cli.command {
+        Command::Run(args) => run::run(&args),
+        Command::Pull(args) => pull::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Logits(args) => logits::run(&args),
+        Command::Tokenize(args) => tokenize::run(&args),
     };
     match result {
         Err(error) if !is_closed_pipe(&error) => {

@@ -3,3 +3,6 @@
 pub mod bench;
 pub mod inspect;
 pub mod logits;
+pub mod pull;
+pub mod run;
+pub mod tokenize;

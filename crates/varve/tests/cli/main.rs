@@ -7,4 +7,5 @@ mod damaged;
 mod exactness;
 mod generation;
 mod oracle;
+mod text;
 mod verbs;

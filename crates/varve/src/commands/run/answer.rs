@@ -1,0 +1,82 @@
+//! Prints one answer as it is generated, and then how fast that was.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use varve_engine::{Canceller, Engine, Event, Finish, Request, Summary};
+use varve_text::{TokenKind, Tokenizer, Utf8Stream};
+
+use super::conversation::OPEN_THOUGHT;
+use crate::console::{self, Progress};
+
+pub struct Answerer<'a> {
+    pub engine: Engine,
+    pub tokenizer: &'a Tokenizer,
+    /// Everything but the prompt.
+    pub request: Request,
+}
+
+impl Answerer<'_> {
+    /// Gives the answer's tokens. `started` is handed the means to cut the answer short.
+    pub fn answer(&self, prompt: Vec<u32>, started: impl FnOnce(Canceller)) -> Result<Vec<u32>> {
+        // The tag that the prompt opened is shown, so that the reader knows reasoning from reply.
+        let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(OPEN_THOUGHT.len())..]);
+        let opening = if ending.ends_with(OPEN_THOUGHT) { OPEN_THOUGHT } else { "" };
+        let response = self.engine.generate(Request { prompt, ..self.request.clone() })?;
+        started(response.canceller());
+
+        let (mut tokens, mut text, mut reading) = (Vec::new(), Utf8Stream::default(), Some(Progress::new()));
+        for event in response {
+            match event? {
+                Event::Prompt { done, total } => {
+                    reading.iter().for_each(|bar| bar.show("reading the prompt", done as u64, total as u64));
+                }
+                Event::Token(token) => {
+                    if reading.take().is_some() {
+                        print(opening)?;
+                    }
+                    if self.tokenizer.kind(token) != TokenKind::Control {
+                        print(&text.push(self.tokenizer.bytes(token)))?;
+                    }
+                    tokens.push(token);
+                }
+                Event::Finished(summary) => {
+                    drop(reading);
+                    print(&(text.finish() + "\n"))?;
+                    report(&summary);
+                    return Ok(tokens);
+                }
+                Event::Logits(_) => {}
+            }
+        }
+        bail!(varve_engine::Error::Stopped)
+    }
+}
+
+fn print(text: &str) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.as_bytes())?;
+    out.flush()
+}
+
+fn report(summary: &Summary) {
+    if summary.finish == Finish::ContextFull {
+        tracing::warn!("the answer stops where the context is full; --max-context sets its size");
+    }
+    let rate = |tokens: usize, time: Duration| match tokens as f64 / time.as_secs_f64() {
+        rate if rate.is_normal() => format!("{rate:.1} tok/s"),
+        _ => "n/a".to_owned(),
+    };
+    // A cancelled prompt was not read to its end, and the first token comes with the prompt.
+    let read = if summary.generated_tokens == 0 { 0 } else { summary.prompt_tokens - summary.reused_tokens };
+    tracing::info!(
+        "prompt: {} tokens ({} reused), {} | answer: {} tokens, {} | experts: {}",
+        summary.prompt_tokens,
+        summary.reused_tokens,
+        rate(read, summary.prompt_time),
+        summary.generated_tokens,
+        rate(summary.generated_tokens.saturating_sub(1), summary.decode_time),
+        console::expert_routes(&summary.stats),
+    );
+}

@@ -1,0 +1,72 @@
+//! `varve run`: one answer, or a chat in the terminal.
+
+mod answer;
+mod chat;
+mod conversation;
+mod settings;
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Result, ensure};
+use varve_engine::Model;
+use varve_text::{ChatTemplate, Tokenizer};
+
+use crate::console;
+use crate::loading::{self, ModelArg};
+use crate::options::EngineArgs;
+use answer::Answerer;
+use conversation::Conversation;
+use settings::{ChatArgs, SamplingArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The message to answer. Without it, piped input is the message, and a terminal gets a chat
+    prompt: Option<String>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "no_think", "reasoning_effort"])]
+    raw: bool,
+    #[command(flatten)]
+    chat: ChatArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+/// Everything that can be refused is checked before the weights are loaded, which may take minutes.
+pub fn run(args: &Args) -> Result<()> {
+    let mut options = args.engine.to_options()?;
+    let message = match &args.prompt {
+        None if args.raw || !io::stdin().is_terminal() => Some(console::read_text(None)?),
+        prompt => prompt.clone(),
+    };
+    let is_given = args.prompt.is_some() || message.as_ref().is_none_or(|message| !message.is_empty());
+    ensure!(is_given, "standard input is empty; give a PROMPT, or start a chat from a terminal");
+
+    let gguf = args.model.open()?;
+    let model = Model::load(&gguf)?;
+    let request = args.sampling.request(&model)?;
+    let tokenizer = &Tokenizer::load(gguf.metadata())?;
+    let conversation = || {
+        ChatTemplate::load(gguf.metadata()).map(|template| Conversation::new(template, args.chat.opening()))
+    };
+
+    let Some(message) = message else {
+        let conversation = conversation()?;
+        conversation.prompt("Hello", tokenizer)?;
+        let engine = loading::start_engine(model, &options)?;
+        return chat::run(&Answerer { engine, tokenizer, request }, conversation);
+    };
+    let prompt = if args.raw {
+        tokenizer.encode_prompt(&message)
+    } else {
+        conversation()?.prompt(&message, tokenizer)?.tokens
+    };
+    if let Some(max_tokens) = args.sampling.max_tokens {
+        loading::fit_context(&mut options, &model, prompt.len() + max_tokens);
+    }
+    let answerer = Answerer { engine: loading::start_engine(model, &options)?, tokenizer, request };
+    answerer.answer(prompt, |_| {}).map(drop)
+}

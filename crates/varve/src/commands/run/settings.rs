@@ -1,0 +1,94 @@
+//! The options that shape a conversation and its answers.
+
+use anyhow::Result;
+use varve_engine::{Model, Request, Sampling};
+use varve_text::Chat;
+
+use crate::options::positive;
+
+#[derive(clap::Args)]
+pub struct ChatArgs {
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Ask a reasoning model to answer at once
+    #[arg(long)]
+    no_think: bool,
+    /// How long a reasoning model thinks, in its template's words, such as low or medium
+    #[arg(long, value_name = "LEVEL", conflicts_with = "no_think")]
+    reasoning_effort: Option<String>,
+}
+
+impl ChatArgs {
+    /// The conversation before the user has spoken.
+    pub fn opening(&self) -> Chat {
+        let mut chat = Chat::default();
+        if let Some(system) = &self.system {
+            chat.push("system", system);
+        }
+        if self.no_think {
+            chat.options.insert("enable_thinking".into(), false.into());
+        }
+        if let Some(effort) = &self.reasoning_effort {
+            chat.options.insert("reasoning_effort".into(), effort.as_str().into());
+        }
+        chat
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (the model's file gives the defaults)")]
+pub struct SamplingArgs {
+    /// The most tokens in an answer
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub max_tokens: Option<usize>,
+    /// 0 always takes the best token
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+    /// Choose among the K best tokens; 0 for all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Choose among the best tokens whose probabilities add up to P
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Choose among the tokens that are at least P times as likely as the best
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Divides the logits of recent tokens; 1 for none
+    #[arg(long, value_name = "F")]
+    repeat_penalty: Option<f32>,
+    /// Subtracted from the logit of each token that the answer has
+    #[arg(long, value_name = "F", default_value_t, allow_negative_numbers = true)]
+    presence_penalty: f32,
+    /// Subtracted once for each time that the answer has the token
+    #[arg(long, value_name = "F", default_value_t, allow_negative_numbers = true)]
+    frequency_penalty: f32,
+    /// Makes the answer repeatable
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    /// A request that lacks only its prompt.
+    pub fn request(&self, model: &Model) -> Result<Request> {
+        let defaults = Sampling::from(model.sampling);
+        let sampling = Sampling {
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            seed: self.seed,
+            ..defaults
+        };
+        sampling.check()?;
+        let max_tokens = self.max_tokens.unwrap_or(model.program.context_length);
+        Ok(Request {
+            sampling,
+            stop_tokens: model.stop_tokens.clone(),
+            ..Request::new(Vec::new(), max_tokens)
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! `varve tokenize`: the ids that a text has as a prompt. Only the vocabulary is read.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use varve_gguf::Gguf;
+use varve_text::Tokenizer;
+
+use crate::console;
+use crate::loading::ModelArg;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// UTF-8 text, taken byte for byte [default: standard input]
+    #[arg(long, value_name = "F")]
+    file: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let tokenizer = Tokenizer::load(&Gguf::read_metadata(args.model.path()?)?)?;
+    let text = console::read_text(args.file.as_deref())?;
+    let ids: Vec<String> = tokenizer.encode_prompt(&text).iter().map(u32::to_string).collect();
+    Ok(writeln!(io::stdout(), "{}", ids.join(" "))?)
+}

@@ -1,0 +1,112 @@
+//! `run`, `tokenize` and `pull`: the verbs that take text or a model's name.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use tempfile::TempDir;
+use varve_engine::Request;
+use varve_model::testing::Blueprint;
+use varve_text::Tokenizer;
+
+use crate::harness::{Backend, fails, succeeds, varve};
+
+on_every_backend!(run_prints_what_the_engine_answers_to_the_templates_prompt);
+
+fn run_prints_what_the_engine_answers_to_the_templates_prompt(backend: Backend) {
+    let (folder, file) = (TempDir::new().unwrap(), Blueprint::qwen4exp().file());
+    let (path, tokenizer) = (file.write(folder.path()), Tokenizer::load(&file.metadata).unwrap());
+    let prompt = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nHé<|im_end|>\n<|im_start|>assistant\n";
+    let engine = backend.engine(file.load().unwrap(), |_| {});
+    let request = Request {
+        stop_tokens: engine.model().stop_tokens.clone(),
+        ..Request::new(tokenizer.encode(prompt), 8)
+    };
+    let (tokens, _) = engine.generate(request).unwrap().wait().unwrap();
+    assert_eq!(tokens.len(), 8);
+    let expected = tokenizer.decode(&tokens) + "\n";
+
+    let run = || {
+        let mut command = backend.command("run", &path);
+        command.args(["--temperature", "0", "--max-tokens", "8"]);
+        command
+    };
+    assert_eq!(succeeds(run().args(["--raw", prompt])), expected);
+    fs::write(folder.path().join("message"), "Hé").unwrap();
+    let output = run()
+        .args(["--system", "S"])
+        .stdin(File::open(folder.path().join("message")).unwrap())
+        .output()
+        .unwrap();
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
+    let log = String::from_utf8(output.stderr).unwrap();
+    let rates = log.lines().last().unwrap();
+    assert!(rates.contains("answer: 8 tokens") && rates.contains("tok/s") && rates.ends_with('%'), "{log}");
+}
+
+#[test]
+fn a_seed_repeats_an_answer() {
+    let folder = TempDir::new().unwrap();
+    let path = Blueprint::granitemoe().file().write(folder.path());
+    let answer = |seed| {
+        succeeds(Backend::CPU.command("run", &path).args([
+            "Hi",
+            "--max-tokens",
+            "20",
+            "--temperature",
+            "5",
+            "--seed",
+            seed,
+        ]))
+    };
+    assert_eq!(answer("1"), answer("1"));
+    assert_ne!(answer("1"), answer("2"));
+}
+
+#[test]
+fn run_names_what_it_refuses() {
+    let (folder, mut file) = (TempDir::new().unwrap(), Blueprint::granitemoe().file());
+    let path = file.write(folder.path());
+    let run = || Backend::CPU.command("run", &path);
+    fails(&mut run(), 1, "standard input is empty");
+    fails(run().args(["Hi", "--top-p", "2"]), 1, "top-p is 2");
+    fails(run().args(["Hi", "--max-context", "4"]), 1, "prompt is too long");
+    fails(run().args(["Hi", "--raw", "--no-think"]), 2, "--no-think");
+    file.metadata.set("tokenizer.chat_template", "{{ raise_exception(reasoning_effort ~ enable_thinking) }}");
+    file.write(folder.path());
+    fails(run().args(["Hi", "--reasoning-effort", "low"]), 1, "refuses this conversation: low");
+    fails(run().args(["Hi", "--no-think"]), 1, "refuses this conversation: False");
+    file.metadata.set("tokenizer.chat_template", "{{ m.content");
+    file.write(folder.path());
+    fails(run().arg("Hi"), 1, "chat template");
+    succeeds(run().args(["Hi", "--raw", "--max-tokens", "1"]));
+}
+
+#[test]
+fn tokenize_needs_no_weights() {
+    let folder = TempDir::new().unwrap();
+    let (model, text) = (folder.path().join("cut.gguf"), folder.path().join("text"));
+    let bytes = Blueprint::qwen4exp().file().to_bytes();
+    fs::write(&model, &bytes[..bytes.len() / 2]).unwrap();
+    fs::write(&text, "a<|im_end|>é\n").unwrap();
+    assert_eq!(succeeds(varve("tokenize", &model).arg("--file").arg(&text)), "97 258 195 169 10\n");
+    assert_eq!(succeeds(varve("tokenize", &model).stdin(File::open(&text).unwrap())), "97 258 195 169 10\n");
+    fs::write(&text, b"\xFF").unwrap();
+    fails(varve("tokenize", &model).arg("--file").arg(&text), 1, "UTF-8");
+}
+
+#[test]
+fn a_catalogue_name_stands_for_the_pulled_file() {
+    let home = TempDir::new().unwrap();
+    let command = |verb, name| {
+        let mut command = varve(verb, Path::new(name));
+        command.env("VARVE_HOME", home.path()).env("HF_ENDPOINT", "offline");
+        command
+    };
+    fails(&mut command("pull", "granit"), 1, "it has: granite");
+    fails(&mut command("inspect", "granit"), 1, "it has: granite");
+    fails(&mut command("inspect", "granite"), 1, "HF_ENDPOINT");
+    let path = home.path().join("models/granite/granite-3.1-1b-a400m-instruct-Q8_0.gguf");
+    fs::write(&path, Blueprint::granitemoe().file().to_bytes()).unwrap();
+    assert_eq!(Path::new(succeeds(&mut command("pull", "granite")).trim_end()), path);
+    assert!(succeeds(&mut command("inspect", "granite")).contains("granitemoe"));
+}

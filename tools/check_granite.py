@@ -1,0 +1,95 @@
+#!/usr/bin/env python3
+"""Checks Granite against what transformers recorded for it.
+
+    check_granite.py VARVE RECORD.json [--model MODEL] [ENGINE OPTION]...
+
+Each recorded prompt must tokenize to its recorded ids. The recorded answers are then fed back, once as a
+prompt and once as generated rows, and varve must pick the recorded token in at least 92 of 96 steps. The
+default model, granite, is downloaded if it is absent.
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+REQUIRED_SHARE = (92, 96)
+ROLES = {"prompt": [], "generated": ["--step", "1"]}
+
+
+@dataclass(frozen=True)
+class Record:
+    prompt: str
+    prompt_tokens: list[int]
+    answer_tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Varve:
+    binary: str
+    model: str
+    options: list[str]
+
+    def tokenize(self, text: str) -> list[int]:
+        output = subprocess.check_output([self.binary, "tokenize", self.model], input=text.encode())
+        return [int(word) for word in output.split()]
+
+    def last_logits(self, tokens: list[int], rows: int, role: list[str]) -> NDArray[np.float32]:
+        with tempfile.TemporaryDirectory() as folder:
+            ids, out = Path(folder, "ids.txt"), Path(folder, "logits.npy")
+            ids.write_text(" ".join(map(str, tokens)))
+            files = ["--tokens", str(ids), "--out", str(out), "--last", str(rows)]
+            subprocess.check_call([self.binary, "logits", self.model, *files, *role, *self.options])
+            logits: NDArray[np.float32] = np.load(out)
+            return logits
+
+
+def read_records(path: Path) -> list[Record]:
+    return [
+        Record(p["prompt"], p["prompt_tokens"], p["greedy_tokens"], [step[0][1] for step in p["top5"]])
+        for p in json.loads(path.read_text())["prompts"]
+    ]
+
+
+def check_picks(varve: Varve, records: list[Record], role: str) -> bool:
+    agreed, steps, worst = 0, 0, 0.0
+    for record in records:
+        tokens = record.prompt_tokens + record.answer_tokens[:-1]
+        logits = varve.last_logits(tokens, len(record.answer_tokens), ROLES[role])
+        for row, token, logprob in zip(logits, record.answer_tokens, record.logprobs, strict=True):
+            shifted = row - row.max()
+            agreed += int(row.argmax()) == token
+            steps += 1
+            worst = max(worst, abs(float(shifted[token]) - math.log(np.exp(shifted).sum()) - logprob))
+    print(f"as {role}: {agreed} of {steps} picks agree; logprobs are off by at most {worst:.3f}")
+    required, of = REQUIRED_SHARE
+    return steps > 0 and agreed * of >= required * steps
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("binary", metavar="VARVE")
+    parser.add_argument("record", metavar="RECORD.json", type=Path)
+    parser.add_argument("--model", default="granite")
+    args, options = parser.parse_known_args()
+    varve, records = Varve(args.binary, args.model, options), read_records(args.record)
+    tokenized = sum(varve.tokenize(record.prompt) == record.prompt_tokens for record in records)
+    print(f"{tokenized} of {len(records)} prompts tokenize as recorded")
+    picks = [check_picks(varve, records, role) for role in ROLES]
+    passed = tokenized == len(records) and all(picks)
+    print("PASS" if passed else "FAIL")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
