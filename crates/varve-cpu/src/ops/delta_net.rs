@@ -138,3 +138,30 @@ fn advance_strip<const WIDTH: usize>(
     read[first..first + WIDTH].copy_from_slice(&sums);
     WIDTH
 }
+
+#[cfg(test)]
+mod tests {
+    use varve_quant::random_values;
+
+    use super::*;
+
+    #[test]
+    fn strips_of_every_width_follow_the_recurrence() {
+        const SIZE: usize = 64 + 8 + 3;
+        let (mut state, mut plain) = (vec![0.0; SIZE * SIZE], vec![[0.0f32; SIZE]; SIZE]);
+        for seed in 0..5 {
+            let vectors = random_values(3 * SIZE, seed, 0.1);
+            let [query, key, value] = [0, 1, 2].map(|part| row(&vectors, part, SIZE));
+            let mut read = [0.0; SIZE];
+            advance(&mut state, &Token { query, key, value, decay: 0.9, beta: 0.6 }, &mut read);
+
+            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+            for ((column, value), read) in plain.iter_mut().zip(value).zip(read) {
+                *column = column.map(|state| 0.9 * state);
+                let update = 0.6 * (value - dot(column, key));
+                column.iter_mut().zip(key).for_each(|(state, key)| *state += key * update);
+                assert!((read - dot(column, query)).abs() < 1e-6);
+            }
+        }
+    }
+}
