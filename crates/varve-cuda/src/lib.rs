@@ -1,3 +1,37 @@
 //! The CUDA device: driver, run-time compilation, graphs and kernels.
+//!
+//! A program is *lowered* to kernel calls by a pure function. Run without a card, the same function gives
+//! the stage's [`Footprint`] and the list of kernels to compile; run with one, it fills the graphs that
+//! generated rows replay, and the stream that prompts go through.
 
+mod args;
+mod cache;
+mod candidates;
+mod device;
 pub mod driver;
+mod footprint;
+mod generated;
+mod lower;
+mod memory;
+mod modules;
+mod placement;
+mod prompt;
+mod queue;
+mod rates;
+mod stage;
+mod streamer;
+mod supported;
+
+pub use device::{CardSpec, CudaDevice};
+pub use footprint::Footprint;
+pub use modules::compile_kernels;
+
+use varve_device::DeviceError;
+
+type Result<T> = std::result::Result<T, DeviceError>;
+
+impl From<driver::Error> for DeviceError {
+    fn from(error: driver::Error) -> Self {
+        DeviceError::Failed(error.to_string())
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::Moe;
+use crate::{Experts, Moe};
 
 /// One expert in RAM or in a cache slot: its gate, up and down matrices as stored in the file, in that order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,11 @@ impl ExpertLayout {
         let [gate, up, down] =
             [&moe.gate, &moe.up, &moe.down].map(|part| part.expert_bytes().next_multiple_of(Self::ALIGNMENT));
         ExpertLayout { up: gate, down: gate + up, bytes: gate + up + down }
+    }
+
+    /// Gate, up and down, each with its offset.
+    pub fn parts(self, moe: &Moe) -> [(usize, &Experts); 3] {
+        [(0, &moe.gate), (self.up, &moe.up), (self.down, &moe.down)]
     }
 }
 
@@ -50,7 +55,8 @@ pub trait ExpertHost: Send + Sync {
     /// Fills `out` with consecutive experts from `first` on, each in its [`ExpertLayout`], wherever they live.
     fn read(&self, layer: usize, first: usize, out: &mut [u8]) -> io::Result<()>;
 
-    /// Computes the unweighted outputs on the CPU. Misses of one expert are next to each other.
+    /// Computes the unweighted outputs on the CPU. Misses of one expert are next to each other, and miss `i`
+    /// writes output row `i`.
     fn compute(&self, layer: usize, misses: &[ExpertMiss], inputs: &[f32], outputs: &mut [f32]);
 
     /// Runs `work` with the CPU workers awake, so that a [`compute`](Self::compute) in it starts at once.

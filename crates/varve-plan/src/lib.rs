@@ -3,10 +3,12 @@
 //! [`plan`] is a pure function of the model's header, the hardware and the options. The engine allocates
 //! exactly what the [`Plan`] says, once, at start.
 
+mod card;
 mod hardware;
 mod options;
 mod plan;
 mod planner;
+mod split;
 
 pub use hardware::{Card, Hardware};
 pub use options::{Gpus, Options};

@@ -32,6 +32,8 @@ pub struct CardPlan {
     pub name: String,
     /// Experts that the cache holds.
     pub expert_slots: usize,
+    /// VRAM for the cache, whose end prompts borrow.
+    pub arena_bytes: u64,
     /// All that the stage allocates on the card.
     pub vram_bytes: u64,
     /// Experts held in RAM for this stage.
@@ -54,4 +56,13 @@ pub enum PlanError {
     /// The model does not fit the machine.
     #[error("{0}")]
     DoesNotFit(String),
+    /// The card's kernels cannot run the model.
+    #[error("{0}")]
+    Unsupported(String),
+}
+
+impl PlanError {
+    pub(crate) fn refused(option: &'static str, reason: impl Into<String>) -> Self {
+        PlanError::Refused { option, reason: reason.into() }
+    }
 }

@@ -1,0 +1,28 @@
+//! Compiles a model's kernels with no card and writes the cubins, for `cuobjdump` and `nvdisasm`.
+//!
+//! `cargo run -p varve-cuda --example kernel_images MODEL.gguf 90 FOLDER`
+
+use std::error::Error;
+use std::path::Path;
+use std::{env, fs};
+
+use varve_cuda::driver::{Capability, Compiler, Target};
+use varve_device::StageSpec;
+use varve_gguf::Gguf;
+use varve_model::Model;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let [model, capability, folder] = &arguments[..] else {
+        return Err("expected MODEL CAPABILITY FOLDER".into());
+    };
+    let program = Model::load(&Gguf::open(Path::new(model))?)?.program;
+    let layers = 0..program.layers.len();
+    let spec = StageSpec { layers, sequences: 2, max_context: 8192, pages: 256, prompt_rows: 512, window: 1 };
+    let compiler = Compiler::new(Target::Cubin(Capability(capability.parse()?)), None, None)?;
+    fs::create_dir_all(folder)?;
+    for (index, image) in varve_cuda::compile_kernels(&compiler, &program, &spec)?.iter().enumerate() {
+        fs::write(Path::new(folder).join(format!("{index:02}.cubin")), image)?;
+    }
+    Ok(())
+}

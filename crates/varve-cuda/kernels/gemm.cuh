@@ -1,0 +1,70 @@
+// What the tensor-core products of a prompt share: a block multiplies 128 weight rows by up to 128 tokens.
+#pragma once
+#include "activations.cuh"
+
+constexpr int THREADS = 256, TILE = 128;
+// A step's 128 bytes of each row, padded so that the eight rows of a matrix load fall in different banks.
+constexpr int STEP_BYTES = 128, PITCH = STEP_BYTES + 16;
+// A warp has 32 weight rows and every other 16 tokens, so the warps share a part-filled tile evenly.
+constexpr int ROW_TILES = 2, TOKEN_PAIRS = 4;
+
+struct GemmArgs {
+    u64* stamp;
+    const ExpertJob* jobs;  // null for a dense matrix
+    const u32* inputs;
+    const u8* weights;  // with jobs, an offset into each job's
+    float* out;
+    Activations x;
+    u32 out_stride;
+    u32 rows;
+    u32 columns;
+    u32 tokens;
+};
+
+// Grid: (tiles of weight rows, jobs or tiles of tokens).
+struct GemmBlock {
+    const u8* weights;
+    u32 first_row, first_token, tokens;
+
+    DEVICE GemmBlock(const GemmArgs& args) : first_row(blockIdx.x * TILE) {
+        if (args.jobs) {
+            const ExpertJob job = args.jobs[blockIdx.y];
+            weights = job.weights + u64(args.weights), first_token = job.first, tokens = job.uses;
+        } else {
+            weights = args.weights, first_token = blockIdx.y * TILE,
+            tokens = min(args.tokens - first_token, u32(TILE));
+        }
+    }
+
+    // The activation row of a token; those past the end repeat the last one.
+    DEVICE u32 input(const GemmArgs& args, u32 token) const {
+        const u32 index = first_token + min(token, tokens - 1);
+        return args.inputs ? args.inputs[index] : index;
+    }
+
+    DEVICE static u32 warp_row(int tile) { return warp_id() % 4 * 32 + 16 * tile; }
+    DEVICE static u32 warp_token(int pair) { return (2 * pair + warp_id() / 4) * 16; }
+
+    // The A operand: 32 bytes of 16 rows.
+    DEVICE static void load_rows(u32 (&a)[4], const u8* rows, int tile, int chunk) {
+        load_matrices(a,
+                      rows + (warp_row(tile) + lane_id() % 16) * PITCH + 32 * chunk + 16 * (lane_id() / 16));
+    }
+
+    // Two B operands: 32 bytes of 8 tokens each.
+    DEVICE static void load_tokens(u32 (&b)[4], const u8* tokens, int pair, int chunk) {
+        load_matrices(b, tokens + (warp_token(pair) + lane_id() % 8 + 8 * (lane_id() / 16)) * PITCH +
+                             32 * chunk + 16 * (lane_id() / 8 % 2));
+    }
+
+    DEVICE void store(const GemmArgs& args, const float (&sums)[TOKEN_PAIRS][2][ROW_TILES][4]) const {
+#pragma unroll
+        for (int i = 0; i < TOKEN_PAIRS * 2 * ROW_TILES * 4; ++i) {
+            const int pair = i / 16, half = i / 8 % 2, tile = i / 4 % 2, j = i % 4;
+            const u32 token = warp_token(pair) + 8 * half + 2 * (lane_id() % 4) + j % 2;
+            const u32 row = first_row + warp_row(tile) + lane_id() / 4 + 8 * (j / 2);
+            if (token < tokens && row < args.rows)
+                args.out[u64(first_token + token) * args.out_stride + row] = sums[pair][half][tile][j];
+        }
+    }
+};

@@ -1,0 +1,255 @@
+// Row-wise work on the residual, and the moves at a step's two ends.
+//
+// HIDDEN, STREAMS, EPSILON.
+#include "activations.cuh"
+
+constexpr int THREADS = 256;
+constexpr int WIDTH = STREAMS * HIDDEN;
+constexpr int STEPS = ceil_div(HIDDEN, THREADS);
+
+// One stream of one row, spread over a block.
+struct Stream {
+    float values[STEPS];
+
+    DEVICE static int column(int step) { return step * THREADS + threadIdx.x; }
+    DEVICE static bool has(int step) { return HIDDEN % THREADS == 0 || column(step) < HIDDEN; }
+
+    DEVICE static Stream at(const float* p) {
+        Stream stream;
+#pragma unroll
+        for (int step = 0; step < STEPS; ++step) stream.values[step] = has(step) ? p[column(step)] : 0.0f;
+        return stream;
+    }
+
+    DEVICE float dot(const Stream& other) const {
+        float sum = 0.0f;
+#pragma unroll
+        for (int step = 0; step < STEPS; ++step) sum = fmaf(values[step], other.values[step], sum);
+        return block_sum(sum);
+    }
+
+    DEVICE Stream normed(const float* weight) const {
+        Stream result = at(weight);
+        const float factor = rsqrtf(dot(*this) * (1.0f / HIDDEN) + EPSILON);
+#pragma unroll
+        for (int step = 0; step < STEPS; ++step) result.values[step] *= values[step] * factor;
+        return result;
+    }
+};
+
+struct CopyArgs {
+    u64* stamp;
+    uint4* to;
+    const uint4* from;
+    u32 vectors;
+};
+
+// Small moves to and from mapped memory. Unlike a DMA they do not queue behind streamed experts.
+KERNEL(copy_vectors, THREADS, 1, CopyArgs) {
+    await_predecessor(args.stamp);
+    const u32 at = blockIdx.x * THREADS + threadIdx.x;
+    if (at < args.vectors) args.to[at] = args.from[at];
+}
+
+struct LoadArgs {
+    u64* stamp;
+    const float* input;
+    float* residual;
+    u32 width;  // HIDDEN for embeddings, which start every stream
+};
+
+// Grid: (rows, streams).
+KERNEL(load_residual, THREADS, 1, LoadArgs) {
+    await_predecessor(args.stamp);
+    const float* from = args.input + u64(blockIdx.x) * args.width + blockIdx.y * HIDDEN % args.width;
+    float* to = args.residual + u64(blockIdx.x) * WIDTH + blockIdx.y * HIDDEN;
+    for (int column = threadIdx.x; column < HIDDEN; column += THREADS) to[column] = from[column];
+}
+
+struct ActivateArgs {
+    u64* stamp;
+    const float* input;
+    const float* factors;  // if given, the result is silu(input) * factor
+    Activations x;
+    u32 stride;
+    u32 width;
+};
+
+// Grid: rows.
+KERNEL(activate, THREADS, 1, ActivateArgs) {
+    await_predecessor(args.stamp);
+    for (u32 first = warp_id() * 32; first < args.width; first += THREADS) {
+        const u32 column = first + lane_id();
+        const u64 at = u64(blockIdx.x) * args.stride + column;
+        float value = 0.0f;
+        if (column < args.width)
+            value = args.factors ? silu(args.input[at]) * args.factors[at] : args.input[at];
+        args.x.store(blockIdx.x, column, value);
+    }
+}
+
+struct NormArgs {
+    u64* stamp;
+    float* residual;
+    const float* pending;  // a block's result that is still to be added, or null
+    const float* weight;   // null to add only
+    float* stream_weights;
+    Activations x;
+    float stream_weight;
+};
+
+// Grid: rows * streams.
+KERNEL(norm_streams, THREADS, 1, NormArgs) {
+    await_predecessor(args.stamp);
+    const u32 row = blockIdx.x / STREAMS, first = blockIdx.x % STREAMS * HIDDEN;
+    float* residual = args.residual + u64(blockIdx.x) * HIDDEN;
+    Stream stream = Stream::at(residual);
+    if (args.pending) {
+        const Stream result = Stream::at(args.pending + u64(row) * HIDDEN);
+        const float weight = args.stream_weights[blockIdx.x];
+#pragma unroll
+        for (int step = 0; step < STEPS; ++step) {
+            stream.values[step] = fmaf(weight, result.values[step], stream.values[step]);
+            if (Stream::has(step)) residual[Stream::column(step)] = stream.values[step];
+        }
+    }
+    if (!args.weight) return;
+    const Stream normed = stream.normed(args.weight + first);
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+        if (Stream::has(step)) args.x.store(row, first + Stream::column(step), normed.values[step]);
+    }
+    if (threadIdx.x == 0) args.stream_weights[blockIdx.x] = args.stream_weight;
+}
+
+struct SquashArgs {
+    u64* stamp;
+    const float* products;  // [row][rank + STREAMS]: down, then inject
+    float* stream_weights;
+    Activations low;
+    u32 rank;
+};
+
+// Between the two products of a prompt's hyper-connection. Grid: rows.
+KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
+    await_predecessor(args.stamp);
+    const float* products = args.products + u64(blockIdx.x) * (args.rank + STREAMS);
+    for (u32 first = warp_id() * 32; first < args.rank; first += THREADS) {
+        const u32 column = first + lane_id();
+        const float value = column < args.rank ? products[column] * (1.0f / STREAMS) : 0.0f;
+        args.low.store(blockIdx.x, column, value * sigmoid(value));
+    }
+    if (threadIdx.x < STREAMS) {
+        args.stream_weights[blockIdx.x * STREAMS + threadIdx.x] =
+            2.0f * sigmoid(products[args.rank + threadIdx.x] * (1.0f / STREAMS));
+    }
+}
+
+struct BlendArgs {
+    u64* stamp;
+    const float* gates;
+    Activations normed;
+    Activations x;
+};
+
+// The end of a prompt's hyper-connection. Grid: rows.
+KERNEL(hyper_blend, THREADS, 1, BlendArgs) {
+    await_predecessor(args.stamp);
+    const float* gates = args.gates + u64(blockIdx.x) * WIDTH;
+    const u16* normed = args.normed.halves + u64(blockIdx.x) * args.normed.stride;
+    Stream sums = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+        if (!Stream::has(step)) break;
+#pragma unroll
+        for (int at = Stream::column(step), c = 0; c < STREAMS; ++c, at += HIDDEN) {
+            sums.values[step] = fmaf(sigmoid(gates[at]), half_to_float(normed[at]), sums.values[step]);
+        }
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+        if (Stream::has(step))
+            args.x.store(blockIdx.x, Stream::column(step), sums.values[step] * (1.0f / STREAMS));
+    }
+}
+
+struct NgramGateArgs {
+    u64* stamp;
+    float* residual;
+    float* products;  // [row][WIDTH + HIDDEN]: key, then value. The key becomes the convolution's input.
+    const float* key_norm;
+    const float* query_norm;
+    const float* conv_norm;
+};
+
+// Grid: (rows, streams).
+KERNEL(ngram_gate, THREADS, 1, NgramGateArgs) {
+    await_predecessor(args.stamp);
+    const u32 first = blockIdx.y * HIDDEN;
+    float* residual = args.residual + u64(blockIdx.x) * WIDTH + first;
+    float* products = args.products + u64(blockIdx.x) * (WIDTH + HIDDEN);
+    const Stream before = Stream::at(residual), key = Stream::at(products + first);
+    Stream gated = Stream::at(products + WIDTH);
+    const float score =
+        key.normed(args.key_norm + first).dot(before.normed(args.query_norm + first)) * rsqrtf(float(HIDDEN));
+    const float gate = sigmoid(score == 0.0f ? 0.0f : copysignf(sqrtf(fmaxf(fabsf(score), 1e-6f)), score));
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) gated.values[step] *= gate;
+    const Stream normed = gated.normed(args.conv_norm + first);
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+        if (!Stream::has(step)) break;
+        residual[Stream::column(step)] = before.values[step] + gated.values[step];
+        products[first + Stream::column(step)] = normed.values[step];
+    }
+}
+
+struct NgramConvArgs {
+    u64* stamp;
+    const Row* rows;
+    float* residual;
+    const float* products;
+    const float* conv;
+    History history;
+    u32 taps;
+    u32 dilation;
+    u32 remember;
+};
+
+// Grid: (rows, WIDTH / THREADS).
+KERNEL(ngram_conv, THREADS, 1, NgramConvArgs) {
+    await_predecessor(args.stamp);
+    const u32 column = blockIdx.y * THREADS + threadIdx.x;
+    if (column >= WIDTH) return;
+    const Row row = args.rows[blockIdx.x];
+    const float* current = args.products + u64(blockIdx.x) * (WIDTH + HIDDEN) + column;
+    float sum = 0.0f;
+    for (u32 tap = 0; tap < args.taps; ++tap) {
+        const float value =
+            args.history.earlier(row, current, WIDTH + HIDDEN, column, (args.taps - 1 - tap) * args.dilation);
+        sum = fmaf(args.conv[column * args.taps + tap], value, sum);
+    }
+    args.residual[u64(blockIdx.x) * WIDTH + column] += sum * sigmoid(sum);
+    if (args.remember) args.history.at(row.slot, row.index)[column] = *current;
+}
+
+struct RememberArgs {
+    u64* stamp;
+    const Row* rows;
+    const u32* run_starts;
+    const float* values;
+    History history;
+    u32 stride;
+};
+
+// Writes a prompt's last rows to a history, once nothing reads the older ones. Grid: (runs, rows to keep).
+KERNEL(remember, THREADS, 1, RememberArgs) {
+    await_predecessor(args.stamp);
+    const u32 start = args.run_starts[blockIdx.x], run_rows = args.rows[start].run_rows;
+    if (blockIdx.y >= run_rows) return;
+    const u32 index = start + run_rows - 1 - blockIdx.y;
+    float* to = args.history.at(args.rows[index].slot, args.rows[index].index);
+    for (u32 column = threadIdx.x; column < args.history.width; column += THREADS) {
+        to[column] = args.values[u64(index) * args.stride + column];
+    }
+}

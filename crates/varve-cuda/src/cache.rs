@@ -1,0 +1,309 @@
+//! The host's side of the expert cache: its layout, its first filling, loans to prompts and background copies.
+//!
+//! Slots lie in one arena. They take turns by layer, so a loan of the arena's end costs every layer alike.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use varve_device::{DeviceError, ExpertHost, ExpertLayout, Role};
+
+use crate::Result;
+use crate::args::{Address, CacheTable, PageTable};
+use crate::driver::{Buffer, Context, Event, Registration, Stream};
+use crate::memory::{ALIGNMENT, Bump, Mapped};
+use crate::queue::Queue;
+use crate::stage::Stage;
+
+/// An expert with no slot, or a slot with no expert.
+pub const NOWHERE: u32 = u32::MAX;
+/// Bytes that go through one staging buffer when experts come from the file.
+const STAGING_BYTES: usize = 64 << 20;
+
+/// The twin of `Admission` in `expert_cache.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Admission {
+    pub expert: u32,
+    pub slot: u32,
+}
+
+/// The (layer, expert) that each slot starts with, in the order of the arena.
+pub fn slot_order(stage: &Stage) -> Vec<(usize, usize)> {
+    let most = stage.moes().map(|(_, moe)| moe.experts()).max().unwrap_or(0);
+    let holders = |expert| {
+        stage.moes().filter(move |(_, moe)| expert < moe.experts()).map(move |(layer, _)| (layer, expert))
+    };
+    (0..most).flat_map(holders).collect()
+}
+
+fn lay_out_tables(stage: &Stage, room: &mut Bump) -> (CacheTable, PageTable, Address) {
+    let experts: usize = stage.moes().map(|(_, moe)| moe.experts()).sum();
+    let [slot_of, heat, host_address, owner, slot_address] =
+        [1, 2, 2, 1, 2].map(|words| room.words(words * experts));
+    let stride = stage.sequence_pages();
+    let pages = PageTable { pages: room.words(stage.spec.sequences * stride), stride };
+    (CacheTable { slot_of, heat, host_address, owner, slot_address }, pages, room.words(4))
+}
+
+/// VRAM for the slot table, the page tables and the state of routing.
+pub fn table_bytes(stage: &Stage) -> usize {
+    let mut room = Bump::new(0);
+    lay_out_tables(stage, &mut room);
+    room.peak()
+}
+
+/// One expert of the stage.
+#[derive(Clone, Copy, Debug)]
+pub struct Expert {
+    pub layer: usize,
+    pub index: usize,
+    pub bytes: usize,
+    /// Where the card sees it in RAM; 0 if it cannot.
+    pub host_address: Address,
+}
+
+/// The cache of one stage.
+pub struct ExpertCache {
+    /// By their number in the stage.
+    pub experts: Vec<Expert>,
+    slot_addresses: Vec<Address>,
+    table: CacheTable,
+    /// Picked by the last step, and not yet on their way.
+    admitted: Vec<Admission>,
+    /// Two batches of background copies take turns with these lists.
+    batches: VecDeque<(Mapped, Event)>,
+    background: Stream,
+    arena: Buffer,
+    _tables: Buffer,
+    _registrations: Vec<Registration>,
+    /// Last, so that its memory outlives the registrations.
+    pub host: Arc<dyn ExpertHost>,
+}
+
+impl ExpertCache {
+    /// Allocates `arena_bytes` with `slots` slots in them, and enters the tables in `stage`.
+    pub fn new(
+        stream: &Stream,
+        stage: &mut Stage,
+        host: Arc<dyn ExpertHost>,
+        slots: usize,
+        arena_bytes: usize,
+    ) -> Result<Self> {
+        let context = stream.context();
+        let (arena, tables) = (Buffer::new(context, arena_bytes)?, Buffer::new(context, table_bytes(stage))?);
+        stream.fill(tables.address(), 0, tables.len() / 4)?;
+        (stage.tables.cache, stage.tables.pages, stage.tables.routed) =
+            lay_out_tables(stage, &mut Bump::new(tables.address()));
+        let (registrations, experts) = register(context, stage, &*host);
+
+        let mut pools = vec![[0; 3]; stage.program.layers.len()];
+        for (number, expert) in experts.iter().enumerate().rev() {
+            pools[expert.layer][0] = number;
+        }
+        let mut next = arena.address();
+        let mut placed: Vec<(usize, Address, u32)> = Vec::new();
+        for (layer, index) in slot_order(stage).into_iter().take(slots) {
+            let number = pools[layer][0] + index;
+            placed.push((experts[number].bytes, next, number as u32));
+            next += experts[number].bytes as u64;
+        }
+        // A pool is a range of slots of one size.
+        placed.sort_unstable();
+        for (layer, moe) in stage.moes() {
+            let bytes = ExpertLayout::of(moe).bytes;
+            let first = placed.partition_point(|slot| slot.0 < bytes);
+            pools[layer] = [pools[layer][0], first, placed.partition_point(|slot| slot.0 <= bytes) - first];
+        }
+        stage.tables.pools = pools;
+
+        let list_bytes = size_of::<Admission>() * stage.spec.layers.len();
+        let batches = (0..2)
+            .map(|_| Ok((Mapped::new(context, list_bytes)?, Event::new(context)?)))
+            .collect::<Result<_>>()?;
+        let cache = ExpertCache {
+            experts,
+            host,
+            slot_addresses: placed.iter().map(|slot| slot.1).collect(),
+            table: stage.tables.cache,
+            admitted: Vec::new(),
+            batches,
+            background: Stream::new(context)?,
+            arena,
+            _tables: tables,
+            _registrations: registrations,
+        };
+        let host_addresses: Vec<_> = cache.experts.iter().map(|expert| expert.host_address).collect();
+        stream.upload(cache.table.host_address, cast_slice(&host_addresses))?;
+        stream.upload(cache.table.slot_address, cast_slice(&cache.slot_addresses))?;
+        cache.write_owners(stream, &placed.iter().map(|slot| slot.2).collect::<Vec<_>>())?;
+        Ok(cache)
+    }
+
+    /// Free to use as scratch until the cache is filled.
+    pub fn arena_start(&self) -> Address {
+        self.arena.address()
+    }
+
+    fn write_owners(&self, stream: &Stream, owners: &[u32]) -> Result<()> {
+        let mut slot_of = vec![NOWHERE; self.experts.len()];
+        for (slot, &owner) in (0..).zip(owners).filter(|(_, owner)| **owner != NOWHERE) {
+            slot_of[owner as usize] = slot;
+        }
+        stream.upload(self.table.owner, cast_slice(owners))?;
+        Ok(stream.upload(self.table.slot_of, cast_slice(&slot_of))?)
+    }
+
+    /// Loads the experts that the slots start with. `progress` gets the bytes done and in all.
+    pub fn fill(&mut self, stream: &Stream, progress: &dyn Fn(u64, u64)) -> Result<()> {
+        let addresses = self.lend(stream, 0)?.1;
+        let wanted: Vec<_> =
+            self.experts.iter().zip(addresses).filter(|(_, address)| *address != 0).collect();
+        let total = wanted.iter().map(|(expert, _)| expert.bytes as u64).sum();
+        let room =
+            wanted.iter().map(|(expert, _)| expert.bytes).fold(STAGING_BYTES.min(total as usize), usize::max);
+        let context = stream.context();
+        let mut staging = [
+            (Mapped::new(context, room)?, Event::new(context)?),
+            (Mapped::new(context, room)?, Event::new(context)?),
+        ];
+        let mut done = 0;
+        for layer in wanted.chunk_by(|a, b| a.0.layer == b.0.layer) {
+            for batch in layer.chunks(room / layer[0].0.bytes) {
+                let first = batch[0].0;
+                staging.swap(0, 1);
+                let (buffer, is_free) = &mut staging[0];
+                is_free.synchronize()?;
+                if first.host_address == 0 {
+                    self.host
+                        .read(first.layer, first.index, buffer.slice(0, batch.len() * first.bytes))
+                        .map_err(read_failed)?;
+                }
+                for (at, &(expert, slot)) in batch.iter().enumerate() {
+                    let from = if first.host_address == 0 {
+                        buffer.address(at * expert.bytes)
+                    } else {
+                        expert.host_address
+                    };
+                    stream.copy(slot, from, expert.bytes)?;
+                }
+                stream.record(is_free)?;
+                done += (batch.len() * first.bytes) as u64;
+                progress(done, total);
+            }
+        }
+        Ok(stream.synchronize()?)
+    }
+
+    /// Empties the slots in the arena's last `bytes`. Returns where those start, and each expert's address in
+    /// VRAM, or 0. No background copy may be open.
+    pub fn lend(&mut self, stream: &Stream, bytes: usize) -> Result<(Address, Vec<Address>)> {
+        let kept = self.arena.len().checked_sub(bytes).ok_or_else(|| {
+            DeviceError::Failed(format!(
+                "a prompt needs {bytes} bytes of scratch, but {} were planned",
+                self.arena.len()
+            ))
+        })?;
+        let start = self.arena.address() + (kept / ALIGNMENT * ALIGNMENT) as u64;
+        let mut owners = vec![NOWHERE; self.slot_addresses.len()];
+        stream.download(self.table.owner, cast_slice_mut(&mut owners))?;
+        let mut addresses = vec![0; self.experts.len()];
+        let mut evicted = false;
+        for (owner, &address) in
+            owners.iter_mut().zip(&self.slot_addresses).filter(|(owner, _)| **owner != NOWHERE)
+        {
+            if address + self.experts[*owner as usize].bytes as u64 <= start {
+                addresses[*owner as usize] = address;
+            } else {
+                (*owner, evicted) = (NOWHERE, true);
+            }
+        }
+        if evicted {
+            self.write_owners(stream, &owners)?;
+        }
+        Ok((start, addresses))
+    }
+
+    /// Whether the next step may pick experts for background copies. Only if the link has kept up.
+    pub fn can_admit(&self) -> Result<bool> {
+        Ok(self.batches[usize::from(!self.admitted.is_empty())].1.is_done()?)
+    }
+
+    /// Notes what a step picked.
+    pub fn admit(&mut self, admissions: &[Admission]) {
+        self.admitted.extend(admissions.iter().filter(|admission| admission.expert != NOWHERE));
+    }
+
+    /// Starts the copies that the last step picked.
+    pub fn start_admissions(&mut self, stage: &mut Stage, queue: &Queue) -> Result<()> {
+        if self.admitted.is_empty() {
+            return Ok(());
+        }
+        self.batches.rotate_left(1);
+        let (list, is_done) = &mut self.batches[1];
+        list.write(0, &self.admitted);
+        let lowering = stage.lowering(Role::Generated, 1, Bump::NO_CARD);
+        let publish = lowering.publish_admissions(list.address(0), self.admitted.len());
+        for Admission { expert, slot } in self.admitted.drain(..) {
+            let expert = self.experts[expert as usize];
+            self.background.copy(self.slot_addresses[slot as usize], expert.host_address, expert.bytes)?;
+        }
+        publish.iter().try_for_each(|call| queue.launch_on(&self.background, call, false))?;
+        Ok(self.background.record(is_done)?)
+    }
+
+    /// Completes all background copies.
+    pub fn finish_admissions(&mut self, stage: &mut Stage, queue: &Queue) -> Result<()> {
+        self.start_admissions(stage, queue)?;
+        Ok(self.background.synchronize()?)
+    }
+}
+
+impl Drop for ExpertCache {
+    fn drop(&mut self) {
+        // A failure here was reported by the step that met it.
+        let _ = self.background.synchronize();
+    }
+}
+
+pub fn read_failed(error: std::io::Error) -> DeviceError {
+    DeviceError::Failed(format!("cannot read experts from the model file: {error}"))
+}
+
+/// Pins as much of the host's memory as the system allows, and lists the experts.
+fn register(
+    context: &Arc<Context>,
+    stage: &Stage,
+    host: &dyn ExpertHost,
+) -> (Vec<Registration>, Vec<Expert>) {
+    let mut pinned = Vec::new();
+    for region in host.regions() {
+        // SAFETY: the cache keeps the host, and so its regions, until after the registrations are dropped,
+        // and the card only reads them.
+        match unsafe { Registration::new(context, region.as_ptr().cast_mut(), region.len()) } {
+            Ok(registration) => pinned.push((region.as_ptr_range(), registration)),
+            Err(error) => {
+                tracing::warn!(
+                    "only part of the experts could be pinned, so the CPU computes more misses: {error}"
+                );
+                break;
+            }
+        }
+    }
+    let address_of = |bytes: &[u8]| {
+        let (range, registration) = pinned.iter().find(|(range, _)| range.contains(&bytes.as_ptr()))?;
+        Some(registration.address() + (bytes.as_ptr().addr() - range.start.addr()) as u64)
+    };
+    let mut experts = Vec::new();
+    for (layer, moe) in stage.moes() {
+        let bytes = ExpertLayout::of(moe).bytes;
+        let host_address = |index| host.resident(layer, index).and_then(address_of).unwrap_or(0);
+        experts.extend((0..moe.experts()).map(|index| Expert {
+            layer,
+            index,
+            bytes,
+            host_address: host_address(index),
+        }));
+    }
+    (pinned.into_iter().map(|(_, registration)| registration).collect(), experts)
+}

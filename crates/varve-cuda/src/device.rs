@@ -1,0 +1,251 @@
+//! One stage on one card.
+
+use std::sync::Arc;
+
+use varve_device::mailbox::{Mailbox, MissServer};
+use varve_device::{
+    Device, DeviceError, ExpertHost, KernelTime, PAGE_TOKENS, Readout, Role, Run, Step, StepOutput,
+};
+
+use crate::args::{self, Row, word};
+use crate::cache::ExpertCache;
+use crate::driver::{Buffer, Compiler, Context, Stream};
+use crate::generated::Generated;
+use crate::memory::{Contents, Mapped, Resident};
+use crate::modules::Kernels;
+use crate::placement::Sharing;
+use crate::prompt::Prompts;
+use crate::queue::Queue;
+use crate::rates::Rates;
+use crate::stage::Stage;
+use crate::supported::block_tokens;
+use crate::{Footprint, Result};
+
+/// The planner's choices for a stage's card.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CardSpec {
+    /// Experts that the cache holds.
+    pub expert_slots: usize,
+    /// VRAM for the slots and for what prompts borrow from their end.
+    pub arena_bytes: u64,
+    /// The share of misses that crosses the link; measured if `None`.
+    pub pcie_frac: Option<f32>,
+}
+
+/// What the two roles share.
+pub(crate) struct Card {
+    pub stage: Stage,
+    pub queue: Queue,
+    /// Absent if every expert is always in VRAM.
+    pub server: Option<MissServer>,
+    pub cache: ExpertCache,
+    pub sharing: Sharing,
+    pub mailbox: Mailbox,
+    _mailbox_memory: Mapped,
+    _resident: Buffer,
+}
+
+impl Card {
+    pub fn check_mailbox(&self) -> Result<()> {
+        if self.mailbox.has_expired() {
+            return Err(DeviceError::Failed(
+                "the card waited a minute for the CPU's experts and gave up".into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// The rows of one role in a step.
+pub(crate) struct Part<'a> {
+    pub first_row: usize,
+    pub runs: &'a [Run],
+    pub rows: &'a [Row],
+    pub input: &'a [f32],
+    pub ngram: &'a [f32],
+    pub readouts: &'a [Readout],
+}
+
+/// What the host remembers of a sequence.
+#[derive(Clone)]
+struct Sequence {
+    /// Its page table as the card has it.
+    pages: Vec<u32>,
+    /// The rope positions of its last tokens, by their index.
+    positions: [[u32; 3]; 2 * PAGE_TOKENS],
+}
+
+/// A [`Device`] on a CUDA card.
+pub struct CudaDevice {
+    generated: Generated,
+    prompts: Prompts,
+    card: Card,
+    sequences: Vec<Sequence>,
+    block_tokens: usize,
+}
+
+impl CudaDevice {
+    /// Compiles and loads the stage that `footprint` describes. `progress` gets a task, and its work done and in all.
+    pub fn new(
+        context: &Arc<Context>,
+        compiler: &Compiler,
+        footprint: &Footprint,
+        spec: CardSpec,
+        host: Arc<dyn ExpertHost>,
+        progress: &(dyn Fn(&'static str, u64, u64) + Sync),
+    ) -> Result<Self> {
+        let compiled = |done: usize, total: usize| progress("compiling kernels", done as u64, total as u64);
+        let queue = Queue::new(context, Kernels::load(context, compiler, footprint, &compiled)?)?;
+        let mut stage = footprint.stage.clone();
+        let resident = Buffer::new(context, stage.resident.bytes())?;
+        stage.resident.base = resident.address();
+        upload_weights(&queue.stream, &mut stage.resident, &|done, total| {
+            progress("loading dense weights", done, total)
+        })?;
+
+        let layout = stage.mailbox_layout();
+        let memory = Mapped::new(context, layout.bytes)?;
+        let [header, misses, inputs, outputs] =
+            [0, layout.misses, layout.inputs, layout.outputs].map(|at| memory.address(at));
+        (stage.tables.mailbox, stage.tables.host_outputs) =
+            (args::Mailbox { header, misses, inputs }, outputs);
+        // SAFETY: the buffer is zeroed and page-aligned, and `Card` drops it after the server has stopped.
+        let mailbox = unsafe { Mailbox::new(memory.as_ptr(), layout) };
+
+        let mut cache =
+            ExpertCache::new(&queue.stream, &mut stage, host, spec.expert_slots, spec.arena_bytes as usize)?;
+        let rates = Rates::measure(&queue.stream, &cache, stage.program.hidden, cache.arena_start())?;
+        tracing::debug!(
+            "a missed expert takes {:.0} µs over the link and {:.0} µs on the CPU",
+            rates.link * 1e6,
+            rates.cpu * 1e6
+        );
+        cache.fill(&queue.stream, &|done, total| progress("filling the expert cache", done, total))?;
+        let can_miss = !footprint.holds_all(spec.expert_slots, spec.arena_bytes);
+        let server = can_miss.then(|| MissServer::start(mailbox, Arc::clone(&cache.host))).transpose();
+        let server = server.map_err(|error| {
+            DeviceError::Failed(format!("cannot start the thread for expert misses: {error}"))
+        })?;
+
+        let sequences =
+            vec![Sequence { pages: Vec::new(), positions: [[0; 3]; 2 * PAGE_TOKENS] }; stage.spec.sequences];
+        let (sharing, block_tokens) =
+            (Sharing { rates, fixed: spec.pcie_frac }, block_tokens(&stage.program));
+        let mut card = Card {
+            stage,
+            queue,
+            server,
+            cache,
+            sharing,
+            mailbox,
+            _mailbox_memory: memory,
+            _resident: resident,
+        };
+        let (generated, prompts) =
+            (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
+        Ok(CudaDevice { generated, prompts, card, sequences, block_tokens })
+    }
+
+    /// Brings the page tables up to date, and describes each row to the kernels.
+    fn describe_rows(&mut self, step: &Step) -> Result<Vec<Row>> {
+        let mut rows = Vec::with_capacity(step.rows());
+        for (run, span) in step.spans() {
+            let Sequence { pages, positions } = &mut self.sequences[run.slot];
+            let wanted = &run.pages[..(run.start + run.rows).div_ceil(PAGE_TOKENS)];
+            if !pages.starts_with(wanted) {
+                let same = pages.iter().zip(wanted).take_while(|(old, new)| old == new).count();
+                let table = self.card.stage.tables.pages;
+                let to = word(table.pages, run.slot * table.stride + same);
+                self.card.queue.stream.upload(to, bytemuck::cast_slice(&wanted[same..]))?;
+                *pages = wanted.to_vec();
+            }
+            for (offset, &position) in step.positions[span].iter().enumerate() {
+                let index = run.start + offset;
+                positions[index % positions.len()] = position;
+                let block_position = positions[(index - index % self.block_tokens) % positions.len()];
+                let [slot, index, offset, run_rows] =
+                    [run.slot, index, offset, run.rows].map(|number| number as u32);
+                rows.push(Row { slot, index, offset, run_rows, position, block_position });
+            }
+        }
+        Ok(rows)
+    }
+}
+
+impl Device for CudaDevice {
+    fn run(&mut self, step: &Step) -> Result<StepOutput> {
+        let stage = &self.card.stage;
+        let (input_width, ngram_width) = (stage.input_width(), stage.ngram_width());
+        stage.spec.check(step, input_width, ngram_width)?;
+        let readouts = if stage.has_head() { &step.readouts[..] } else { &[] };
+        let rows = self.describe_rows(step)?;
+
+        let mut output = StepOutput::default();
+        let mut first_row = 0;
+        for runs in step.runs.chunk_by(|a, b| a.role == b.role) {
+            let end = first_row + runs.iter().map(|run| run.rows).sum::<usize>();
+            let [first_readout, end_readout] =
+                [first_row, end].map(|row| readouts.partition_point(|readout| readout.row < row));
+            let part = Part {
+                first_row,
+                runs,
+                rows: &rows[first_row..end],
+                input: &step.input[first_row * input_width..end * input_width],
+                ngram: &step.ngram[first_row * ngram_width..end * ngram_width],
+                readouts: &readouts[first_readout..end_readout],
+            };
+            if runs[0].role == Role::Generated {
+                self.generated.run(&mut self.card, &part, &mut output)?;
+            } else {
+                let residual = self.prompts.run(&mut self.card, &part, &mut output)?;
+                output.readings.extend(self.generated.read_out(
+                    &mut self.card,
+                    residual,
+                    first_row,
+                    part.readouts,
+                )?);
+            }
+            first_row = end;
+        }
+        Ok(output)
+    }
+
+    fn set_profiling(&mut self, enabled: bool) {
+        self.card.queue.profiling = enabled;
+    }
+
+    fn take_profile(&mut self) -> Vec<KernelTime> {
+        self.card.queue.take_profile()
+    }
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        // After a failed step, kernels may still be using what is about to be freed.
+        let _ = self.card.queue.stream.synchronize();
+    }
+}
+
+/// Matrices are read rather than mapped, so that they do not stay in the process's memory.
+fn upload_weights(stream: &Stream, resident: &mut Resident, progress: &dyn Fn(u64, u64)) -> Result<()> {
+    let mut piece = vec![0; 4 << 20];
+    let total = resident.uploads.last().map_or(0, |(offset, _)| *offset);
+    for (offset, contents) in resident.uploads.drain(..) {
+        let address = resident.base + offset;
+        match contents {
+            Contents::Bytes(bytes) => stream.upload(address, &bytes)?,
+            Contents::Matrix(matrix) => {
+                for at in (0..matrix.bytes.len()).step_by(piece.len()) {
+                    let piece = &mut piece[..(matrix.bytes.len() - at).min(4 << 20)];
+                    let failed = |error| {
+                        DeviceError::Failed(format!("cannot read weights from the model file: {error}"))
+                    };
+                    matrix.bytes.read_at(at, piece).map_err(failed)?;
+                    stream.upload(address + at as u64, piece)?;
+                }
+            }
+        }
+        progress(offset, total);
+    }
+    Ok(())
+}

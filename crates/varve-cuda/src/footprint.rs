@@ -1,0 +1,114 @@
+//! A stage's needs in VRAM and kernels, found by lowering it without a card.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use varve_device::{ExpertLayout, Program, Role, StageSpec};
+
+use crate::Result;
+use crate::cache::{slot_order, table_bytes};
+use crate::generated::{HeadPass, StepPass};
+use crate::lower::Call;
+use crate::memory::{ALIGNMENT, Bump, Contents};
+use crate::modules::Variant;
+use crate::prompt::dry_run;
+use crate::queue::Queue;
+use crate::stage::Stage;
+use crate::streamer::Ring;
+use crate::supported::{check_matrix, check_shapes};
+
+/// What a stage needs on a card.
+#[derive(Clone, Debug)]
+pub struct Footprint {
+    pub(crate) stage: Stage,
+    pub(crate) kernels: BTreeMap<Variant, BTreeSet<&'static str>>,
+    pub(crate) generated_work: usize,
+    /// The bytes of the cache's first slots: `slot_ends[n]` for `n` slots.
+    slot_ends: Vec<u64>,
+    prompt_work: usize,
+}
+
+impl Footprint {
+    /// Fails if the kernels cannot run the model.
+    pub fn of(program: &Arc<Program>, spec: &StageSpec) -> Result<Self> {
+        check_shapes(program, spec)?;
+        let mut stage = Stage::new(program, spec);
+        let mut kernels = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut note = |calls: Vec<Call>| {
+            for call in calls {
+                kernels.entry(call.variant).or_default().insert(call.kernel);
+            }
+        };
+        let mut generated_work = 0;
+        for rows in [1, stage.generated_rows()] {
+            let pass = StepPass::lower(&mut stage, rows, Bump::NO_CARD, Bump::NO_CARD);
+            generated_work = generated_work.max(pass.work_bytes);
+            note(pass.calls);
+        }
+        if stage.has_head() {
+            for rows in [1, HeadPass::ROWS] {
+                let pass = HeadPass::lower(&mut stage, rows, Bump::NO_CARD, Bump::NO_CARD);
+                generated_work = generated_work.max(pass.work_bytes);
+                note(pass.calls);
+            }
+        }
+        note(
+            stage.lowering(Role::Generated, 1, Bump::NO_CARD).publish_admissions(0, 0).into_iter().collect(),
+        );
+        let (calls, prompt_work) = dry_run(&mut stage, spec.prompt_rows);
+        note(calls);
+
+        for (_, contents) in &stage.resident.uploads {
+            if let Contents::Matrix(matrix) = contents {
+                check_matrix(matrix)?;
+            }
+        }
+        let mut slot_ends = vec![0];
+        for (layer, _) in slot_order(&stage) {
+            let bytes = stage.program.layers[layer].moe().map_or(0, |moe| ExpertLayout::of(moe).bytes);
+            slot_ends.push(slot_ends[slot_ends.len() - 1] + bytes as u64);
+        }
+        Ok(Footprint { stage, kernels, generated_work, slot_ends, prompt_work })
+    }
+
+    /// Dense weights, recurrent state, KV pages, tables and the scratch of generated rows.
+    pub fn fixed_bytes(&self) -> u64 {
+        (self.stage.resident.bytes() + self.generated_work + table_bytes(&self.stage) + Queue::VRAM_BYTES)
+            as u64
+    }
+
+    /// An allowance for what the driver takes for the stage's code and graphs, and for rounding allocations up.
+    pub fn driver_bytes(&self) -> u64 {
+        (48 << 20) + (self.stage.generated_rows() * self.stage.spec.layers.len()) as u64 * (64 << 10)
+    }
+
+    /// Routed experts in the stage's layers.
+    pub fn experts(&self) -> usize {
+        self.slot_ends.len() - 1
+    }
+
+    /// The bytes of a cache with `slots` slots.
+    pub fn cache_bytes(&self, slots: usize) -> u64 {
+        self.slot_ends[slots.min(self.experts())].next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64
+    }
+
+    /// The most slots that fit in `bytes`.
+    pub fn slots_in(&self, bytes: u64) -> usize {
+        self.slot_ends.partition_point(|&end| end + 2 * ALIGNMENT as u64 <= bytes).saturating_sub(1)
+    }
+
+    /// What the longest prompt chunk borrows from the end of the cache; more if it has to stream experts.
+    pub fn loan_bytes(&self, streams_experts: bool) -> u64 {
+        let ring = if streams_experts {
+            Ring::for_prompt(&self.stage, self.stage.spec.prompt_rows).bytes()
+        } else {
+            0
+        };
+        (self.prompt_work + ring) as u64
+    }
+
+    /// Whether a cache of `slots` slots in an arena of `arena_bytes` holds every expert at all times.
+    pub fn holds_all(&self, slots: usize, arena_bytes: u64) -> bool {
+        slots >= self.experts() && arena_bytes >= self.cache_bytes(slots) + self.loan_bytes(false)
+    }
+}

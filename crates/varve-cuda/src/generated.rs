@@ -1,0 +1,262 @@
+//! Steps of generated rows: one graph for each number of rows, replayed with no host work between layers.
+
+use std::convert::Infallible;
+
+use bytemuck::{Pod, Zeroable};
+use varve_device::{Counters, MAX_GENERATED_ROWS, Reading, Readout, Role, StepOutput};
+
+use crate::Result;
+use crate::args::{Address, Row, word};
+use crate::cache::{Admission, NOWHERE};
+use crate::candidates::{Picked, Picker, Request};
+use crate::device::{Card, Part};
+use crate::driver::{Buffer, Graph};
+use crate::lower::{Call, StepInputs};
+use crate::memory::{ALIGNMENT, Mapped};
+use crate::stage::Stage;
+
+/// Below this share the link would get too few misses to keep the cache current, so it copies in the background.
+const BACKGROUND_BELOW_SHARE: f32 = 0.25;
+
+/// The twin of `Policy` in `route.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct Policy {
+    step: u32,
+    link_share: f32,
+    admit: u32,
+}
+
+/// Offsets in the mapped buffer that describes a step. The graph's first kernel copies all before `picked` to
+/// VRAM; its last one copies all before `policy` back.
+#[derive(Clone, Copy, Debug)]
+struct Letter {
+    admissions: usize,
+    policy: usize,
+    requests: usize,
+    rows: usize,
+    ngram: usize,
+    input: usize,
+    picked: usize,
+    residual: usize,
+    bytes: usize,
+}
+
+impl Letter {
+    /// Where the counts of each row's routes are.
+    const COUNTS: usize = 0;
+
+    fn new(stage: &Stage, rows: usize) -> Self {
+        let mut bytes = Self::COUNTS;
+        let mut take = |length: usize| {
+            bytes += length.next_multiple_of(16);
+            bytes
+        };
+        Letter {
+            admissions: take(rows * size_of::<[u32; 3]>()),
+            policy: take(stage.spec.layers.len() * size_of::<Admission>()),
+            requests: take(size_of::<Policy>()),
+            rows: take(rows * size_of::<Request>()),
+            ngram: take(rows * size_of::<Row>()),
+            input: take(4 * rows * stage.ngram_width()),
+            picked: take(4 * rows * stage.input_width()),
+            residual: take(rows * size_of::<Picked>()),
+            bytes: take(if stage.has_head() { 0 } else { 4 * rows * stage.program.residual_width() }),
+        }
+    }
+}
+
+/// The calls of a whole step.
+pub struct StepPass {
+    pub calls: Vec<Call>,
+    pub work_bytes: usize,
+    picker: Picker,
+}
+
+impl StepPass {
+    pub fn lower(stage: &mut Stage, rows: usize, work: Address, mapped: Address) -> Self {
+        let (letter, has_head, input_width) =
+            (Letter::new(stage, rows), stage.has_head(), stage.input_width());
+        let mut lowering = stage.lowering(Role::Generated, rows, work);
+        let mut picker = Picker::reserve(&mut lowering);
+        let copy = lowering.keep(letter.picked);
+        let at = |offset: usize| copy + offset as u64;
+        lowering.inputs = StepInputs {
+            rows: at(letter.rows),
+            input: at(letter.input),
+            ngram: at(letter.ngram),
+            policy: at(letter.policy),
+            counts: at(Letter::COUNTS),
+            admissions: at(letter.admissions),
+            ..StepInputs::default()
+        };
+        lowering.copy("step in", copy, mapped, letter.picked);
+        lowering.load_residual(input_width);
+        for layer in lowering.spec.layers.clone() {
+            let Ok(()) = lowering.layer::<Infallible>(layer, |_, _| Ok(()));
+        }
+        if has_head {
+            picker.lower(&mut lowering, at(letter.requests), mapped + letter.picked as u64);
+        } else {
+            lowering.copy(
+                "residual out",
+                mapped + letter.residual as u64,
+                lowering.residual,
+                letter.bytes - letter.residual,
+            );
+        }
+        lowering.copy("counts out", mapped, copy, letter.policy);
+        StepPass { work_bytes: lowering.work.peak(), calls: lowering.calls, picker }
+    }
+}
+
+/// The calls of the head alone, for rows of a prompt.
+pub struct HeadPass {
+    pub calls: Vec<Call>,
+    pub work_bytes: usize,
+    residual: Address,
+    picker: Picker,
+}
+
+impl HeadPass {
+    /// The most rows in a pass.
+    pub const ROWS: usize = 8;
+
+    pub fn lower(stage: &mut Stage, rows: usize, work: Address, mapped: Address) -> Self {
+        let letter = Letter::new(stage, rows);
+        let mut lowering = stage.lowering(Role::Generated, rows, work);
+        let mut picker = Picker::reserve(&mut lowering);
+        picker.lower(&mut lowering, mapped + letter.requests as u64, mapped + letter.picked as u64);
+        HeadPass {
+            work_bytes: lowering.work.peak(),
+            residual: lowering.residual,
+            calls: lowering.calls,
+            picker,
+        }
+    }
+}
+
+/// The graphs of a stage, and the memory that they are bound to.
+pub struct Generated {
+    /// For one row, two rows, and so on.
+    graphs: Vec<(Graph, Picker)>,
+    work: Buffer,
+    mapped: Mapped,
+    steps: u32,
+}
+
+impl Generated {
+    pub fn new(card: &mut Card, work_bytes: usize) -> Result<Self> {
+        let context = card.queue.stream.context();
+        let work = Buffer::new(context, work_bytes.max(ALIGNMENT))?;
+        let mapped = Mapped::new(context, Letter::new(&card.stage, MAX_GENERATED_ROWS).bytes)?;
+        let mut generated = Generated { graphs: Vec::new(), work, mapped, steps: 0 };
+        generated.graphs = (1..=card.stage.generated_rows())
+            .map(|rows| generated.capture(card, rows))
+            .collect::<Result<_>>()?;
+        Ok(generated)
+    }
+
+    fn capture(&self, card: &mut Card, rows: usize) -> Result<(Graph, Picker)> {
+        let mut pass = StepPass::lower(&mut card.stage, rows, self.work.address(), self.mapped.address(0));
+        card.queue.stamp(&mut pass.calls);
+        let queue = &card.queue;
+        let graph = queue
+            .stream
+            .capture(|| pass.calls.iter().try_for_each(|call| queue.launch_on(&queue.stream, call, true)))?;
+        Ok((graph, pass.picker))
+    }
+
+    /// Runs the generated rows of a step, and appends their results to `output`.
+    pub fn run(&mut self, card: &mut Card, part: &Part, output: &mut StepOutput) -> Result<()> {
+        let rows = part.rows.len();
+        let (letter, layers) = (Letter::new(&card.stage, rows), card.stage.spec.layers.len());
+        let profiled = if card.queue.profiling { Some(self.capture(card, rows)?) } else { None };
+        let (graph, picker) = profiled.as_ref().unwrap_or(&self.graphs[rows - 1]);
+
+        self.steps = self.steps.wrapping_add(1);
+        let link_share = card.sharing.link_share();
+        let admit = card.server.is_some() && link_share < BACKGROUND_BELOW_SHARE && card.cache.can_admit()?;
+        let mapped = &mut self.mapped;
+        mapped.slice(Letter::COUNTS, 3 * rows).fill(0u32);
+        mapped.slice(letter.admissions, 2 * layers).fill(NOWHERE);
+        mapped.write(letter.policy, &[Policy { step: self.steps, link_share, admit: admit.into() }]);
+        mapped.write(letter.rows, part.rows);
+        mapped.write(letter.ngram, part.ngram);
+        mapped.write(letter.input, part.input);
+        let requests = mapped.slice(letter.requests, rows);
+        requests.fill(Request::default());
+        for readout in part.readouts {
+            let row = readout.row - part.first_row;
+            requests[row] = picker.request(&card.queue.stream, row, &readout.want)?;
+        }
+
+        let Card { server, queue, cache, stage, .. } = card;
+        let mut step = || {
+            graph.launch(&queue.stream)?;
+            let started = cache.start_admissions(stage, queue);
+            queue.finish().and(started)
+        };
+        match server {
+            Some(server) => server.during(step)?,
+            None => step()?,
+        }
+        card.check_mailbox()?;
+
+        card.cache.admit(mapped.slice(letter.admissions, layers));
+        let mut counts = mapped.slice::<[u32; 3]>(Letter::COUNTS, rows).iter();
+        for run in part.runs {
+            let mut counters = Counters::default();
+            for &[vram, pcie, cpu] in counts.by_ref().take(run.rows) {
+                counters.experts.vram += u64::from(vram);
+                counters.experts.pcie += u64::from(pcie);
+                counters.experts.cpu += u64::from(cpu);
+            }
+            output.counters.push(counters);
+        }
+        for readout in part.readouts {
+            let row = readout.row - part.first_row;
+            output.readings.push(picker.read(
+                &card.queue.stream,
+                row,
+                &readout.want,
+                &mapped.slice(letter.picked, rows)[row],
+            )?);
+        }
+        output
+            .residual
+            .extend_from_slice(mapped.slice(letter.residual, (letter.bytes - letter.residual) / 4));
+        Ok(())
+    }
+
+    /// Runs the head on some rows of a prompt, whose row `first_row` is at `residual`.
+    pub fn read_out(
+        &mut self,
+        card: &mut Card,
+        residual: Address,
+        first_row: usize,
+        readouts: &[Readout],
+    ) -> Result<Vec<Reading>> {
+        let width = card.stage.program.residual_width();
+        let mut readings = Vec::new();
+        for readouts in readouts.chunks(HeadPass::ROWS) {
+            let (rows, letter) = (readouts.len(), Letter::new(&card.stage, readouts.len()));
+            let mut pass =
+                HeadPass::lower(&mut card.stage, rows, self.work.address(), self.mapped.address(0));
+            for (row, readout) in readouts.iter().enumerate() {
+                let from = word(residual, (readout.row - first_row) * width);
+                card.queue.stream.copy(word(pass.residual, row * width), from, 4 * width)?;
+                self.mapped.slice(letter.requests, rows)[row] =
+                    pass.picker.request(&card.queue.stream, row, &readout.want)?;
+            }
+            card.queue.submit(&mut pass.calls)?;
+            card.queue.finish()?;
+            for (row, (readout, picked)) in
+                readouts.iter().zip(self.mapped.slice(letter.picked, rows)).enumerate()
+            {
+                readings.push(pass.picker.read(&card.queue.stream, row, &readout.want, picked)?);
+            }
+        }
+        Ok(readings)
+    }
+}

@@ -1,0 +1,257 @@
+//! Lowers a program's ops to kernel calls. Nothing here touches a card.
+//!
+//! Both roles share the row-wise kernels. They differ in the matrix products (bandwidth-bound kernels for
+//! generated rows, tensor cores for prompts) and in how far ops are fused.
+
+mod attention;
+mod deltanet;
+mod dense;
+mod mix;
+mod moe;
+mod ngram;
+
+use std::ops::Range;
+
+use varve_device::{Matrix, Op, Program, Role, StageSpec};
+
+pub use moe::{PromptExperts, TILE_USES};
+
+use crate::args::{Activations, Address, CacheTable, History, Mailbox, Output, PageTable, args, word};
+use crate::memory::{Bump, Resident};
+use crate::modules::{Variant, variant};
+
+/// Threads in a block of the row-wise kernels.
+const ROW_THREADS: usize = 256;
+
+/// One kernel launch.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub variant: Variant,
+    pub kernel: &'static str,
+    /// What it works on, for profiles.
+    pub label: &'static str,
+    pub grid: [usize; 3],
+    pub threads: usize,
+    pub shared_bytes: usize,
+    pub args: Vec<u8>,
+}
+
+impl Call {
+    pub fn new(
+        variant: Variant,
+        kernel: &'static str,
+        grid: [usize; 3],
+        threads: usize,
+        args: Vec<u8>,
+    ) -> Self {
+        Call { variant, kernel, label: "", grid, threads, shared_bytes: 0, args }
+    }
+}
+
+/// The stage's tables and mapped buffers; all null when there is no card.
+#[derive(Clone, Debug, Default)]
+pub struct Tables {
+    pub pages: PageTable,
+    pub cache: CacheTable,
+    /// For each layer of the program: its first expert's number, and its pool's first slot and slot count.
+    pub pools: Vec<[usize; 3]>,
+    pub routed: Address,
+    pub mailbox: Mailbox,
+    pub host_outputs: Address,
+}
+
+/// The step's description in VRAM.
+#[derive(Clone, Debug, Default)]
+pub struct StepInputs {
+    pub rows: Address,
+    pub input: Address,
+    pub ngram: Address,
+    /// Prompts only: each run's first row.
+    pub run_starts: Address,
+    /// Prompts only: each run's rows in the step, and the tokens before it.
+    pub runs: Vec<(Range<usize>, usize)>,
+    /// Generated rows only: the cache's policy, the counts of routes, and an admission per layer of the stage.
+    pub policy: Address,
+    pub counts: Address,
+    pub admissions: Address,
+}
+
+/// The lowering of one step's rows of one role.
+pub struct Lowering<'a> {
+    pub program: &'a Program,
+    pub spec: &'a StageSpec,
+    pub resident: &'a mut Resident,
+    pub tables: &'a Tables,
+    pub inputs: StepInputs,
+    pub role: Role,
+    pub rows: usize,
+    /// Scratch. What an op takes is reused by the next one.
+    pub work: Bump,
+    pub residual: Address,
+    /// The calls so far.
+    pub calls: Vec<Call>,
+    layer: usize,
+    stream_weights: Address,
+    /// A prompt's block leaves its result here, and the next pass over the residual adds it.
+    result: Address,
+    result_is_pending: bool,
+    /// The bytes of `work` that outlive the ops.
+    kept: usize,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(
+        stage: (&'a Program, &'a StageSpec, &'a mut Resident, &'a Tables),
+        role: Role,
+        rows: usize,
+        mut work: Bump,
+    ) -> Self {
+        let (program, spec, resident, tables) = stage;
+        let residual = work.words(rows * program.residual_width());
+        let stream_weights = work.words(rows * program.streams);
+        let result = work.words(rows * program.hidden);
+        let kept = work.used();
+        let (inputs, calls) = (StepInputs::default(), Vec::new());
+        Lowering {
+            program,
+            spec,
+            resident,
+            tables,
+            inputs,
+            role,
+            rows,
+            work,
+            residual,
+            calls,
+            stream_weights,
+            result,
+            kept,
+            layer: spec.layers.start,
+            result_is_pending: false,
+        }
+    }
+
+    /// Scratch that lasts for the whole step. Take it before the first op.
+    pub fn keep(&mut self, bytes: usize) -> Address {
+        let address = self.work.take(bytes);
+        self.kept = self.work.used();
+        address
+    }
+
+    fn is_prompt(&self) -> bool {
+        self.role == Role::Prompt
+    }
+
+    fn row_kernel(&mut self, kernel: &'static str, grid: [usize; 2], args: Vec<u8>) {
+        let Program { hidden, streams, epsilon, .. } = *self.program;
+        let variant = variant!("residual.cu", HIDDEN = hidden, STREAMS = streams, EPSILON = epsilon);
+        self.calls.push(Call::new(variant, kernel, [grid[0], grid[1], 1], ROW_THREADS, args));
+    }
+
+    /// Copies between VRAM and mapped memory, rounding up to 16 bytes.
+    pub fn copy(&mut self, label: &'static str, to: Address, from: Address, bytes: usize) {
+        let vectors = bytes.div_ceil(16);
+        self.row_kernel("copy_vectors", [vectors.div_ceil(ROW_THREADS).max(1), 1], args![to, from, vectors]);
+        self.label(label);
+    }
+
+    fn label(&mut self, label: &'static str) {
+        if let Some(call) = self.calls.last_mut() {
+            call.label = label;
+        }
+    }
+
+    /// Starts the residual from rows of `width` inputs.
+    pub fn load_residual(&mut self, width: usize) {
+        self.row_kernel(
+            "load_residual",
+            [self.rows, self.program.streams],
+            args![self.inputs.input, self.residual, width],
+        );
+    }
+
+    /// Lowers a layer. A prompt's routed experts are placed by the host, so `run_experts` lowers those.
+    pub fn layer<E>(
+        &mut self,
+        layer: usize,
+        mut run_experts: impl FnMut(&mut Self, &PromptExperts) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.layer = layer;
+        let ops = &self.program.layers[layer].ops;
+        let mut x = Activations::default();
+        for (index, op) in ops.iter().enumerate() {
+            match op {
+                Op::Ngram(ngram) => self.ngram(ngram),
+                Op::Mix(mix) => {
+                    self.work.release_to(self.kept);
+                    x = self.input_of(ops.get(index + 1));
+                    self.mix(mix, x);
+                }
+                Op::DeltaNet(net) => self.deltanet(net, x),
+                Op::Attention(attention) => self.attention(attention, x),
+                Op::Moe(moe) if self.is_prompt() => {
+                    let experts = self.route_prompt(moe, x);
+                    run_experts(self, &experts)?;
+                }
+                Op::Moe(moe) => self.generated_moe(moe, x),
+            }
+        }
+        Ok(())
+    }
+
+    /// Room for a block's input, in the forms that it reads.
+    fn input_of(&mut self, block: Option<&Op>) -> Activations {
+        match block {
+            Some(Op::DeltaNet(net)) => self.activations(self.rows, &deltanet::projections(net)),
+            Some(Op::Attention(attention)) => self.activations(self.rows, &attention::projections(attention)),
+            Some(Op::Moe(moe)) => self.moe_input(moe),
+            _ => Activations::default(),
+        }
+    }
+
+    /// Lowers the head, for generated rows, and returns where the logits go.
+    pub fn head(&mut self) -> Address {
+        let head = &self.program.head;
+        self.work.release_to(self.kept);
+        let logits = self.work.words(self.rows * head.output.rows);
+        let x = self.activations(self.rows, &[&head.output]);
+        self.mix(&head.mix, x);
+        let output = Output { scale: head.scale, ..Output::stored(logits, head.output.rows) };
+        self.multiply("head", x, &[(&head.output, output)]);
+        logits
+    }
+
+    /// Where a block's result goes.
+    fn block_output(&mut self) -> Output {
+        if self.is_prompt() {
+            self.result_is_pending = true;
+            return Output::stored(self.result, self.program.hidden);
+        }
+        let (stride, streams) = (self.program.residual_width(), self.program.streams);
+        Output { values: self.residual, stream_weights: self.stream_weights, stride, streams, scale: 1.0 }
+    }
+
+    fn finish_block(&mut self, label: &'static str, matrix: &Matrix, x: Activations) {
+        let output = self.block_output();
+        self.multiply(label, x, &[(matrix, output)]);
+    }
+
+    /// A layer's ring of per-token vectors that ops look up to `reach` tokens back in.
+    fn history(&mut self, name: &'static str, width: usize, reach: usize) -> History {
+        let length = reach + self.spec.window;
+        History {
+            ring: self.resident.state(self.layer, name, 4 * self.spec.sequences * length * width),
+            width,
+            length,
+        }
+    }
+
+    /// Writes the end of each prompt to a history, from `column` on in rows of `stride` values.
+    fn remember(&mut self, history: History, values: Address, column: usize, stride: usize) {
+        let reach = history.length - self.spec.window;
+        if self.is_prompt() && reach > 0 {
+            let args = args![self.inputs.rows, self.inputs.run_starts, word(values, column), history, stride];
+            self.row_kernel("remember", [self.inputs.runs.len(), reach], args);
+        }
+    }
+}

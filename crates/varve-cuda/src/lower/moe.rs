@@ -1,0 +1,302 @@
+//! The mixture of experts.
+
+use std::ops::Range;
+
+use varve_device::{ExpertLayout, Matrix, Moe};
+
+use super::dense::{SHARED_BUDGET, TILE, gemm, stage_bytes};
+use super::{Call, Lowering};
+use crate::args::{Activations, Address, ExpertJob, Output, args, word};
+use crate::modules::{Variant, codebook_bytes, variant};
+
+/// The most uses in one job of a prompt.
+pub const TILE_USES: usize = TILE;
+
+/// Threads in a block of `experts.cu`.
+const THREADS: usize = 256;
+
+/// A layer's buffers, from routing to the sum of the experts.
+#[derive(Clone, Copy, Debug, Default)]
+struct Buffers {
+    x: Activations,
+    /// Per row: the router's logits, then the shared expert's logit, gate and up.
+    projected: Address,
+    stride: usize,
+    weights: Address,
+    /// The three tables that say where each use is computed; see `RouteArgs`.
+    outputs: Address,
+    inputs: Address,
+    jobs: Address,
+    products: Address,
+    expert_outputs: Address,
+    shared_outputs: Address,
+}
+
+/// A prompt's layer once it is routed.
+#[derive(Clone, Copy, Debug)]
+pub struct PromptExperts {
+    /// The layer.
+    pub layer: usize,
+    /// Each row's experts, best first.
+    pub chosen: Address,
+    /// The experts' input as rows of f32.
+    pub x_values: Address,
+    /// Where the host's placement goes: the outputs and the inputs, a word per use each, then the jobs.
+    pub placement: Address,
+    buffers: Buffers,
+    hidden: Activations,
+}
+
+impl PromptExperts {
+    /// Bytes of a placement of `uses` uses of `experts` experts.
+    pub fn placement_bytes(uses: usize, experts: usize) -> usize {
+        8 * uses + size_of::<ExpertJob>() * (experts + uses / TILE_USES)
+    }
+}
+
+/// The fewest lanes per row with which a block's rows fit in shared memory. Fewer pass the sum on less often.
+fn lanes_per_row(matrix: &Matrix) -> usize {
+    let fits = |lanes: usize| {
+        THREADS / lanes * matrix.row_bytes() <= if lanes < 8 { 28 << 10 } else { SHARED_BUDGET }
+    };
+    [2, 4, 8, 16].into_iter().find(|&lanes| !matrix.format.is_float() && fits(lanes)).unwrap_or(32)
+}
+
+/// `Tile::SHARED_BYTES` in the kernel.
+fn tile_bytes(matrix: &Matrix, lanes: usize) -> usize {
+    THREADS / 32 * stage_bytes(matrix, 32 / lanes) + codebook_bytes(matrix.format)
+}
+
+fn dense_matrices(moe: &Moe) -> Vec<&Matrix> {
+    [&moe.router]
+        .into_iter()
+        .chain(moe.shared.iter().flat_map(|shared| [&shared.weight, &shared.gate, &shared.up]))
+        .collect()
+}
+
+impl<'a> Lowering<'a> {
+    pub(super) fn moe_input(&mut self, moe: &Moe) -> Activations {
+        let dense = dense_matrices(moe);
+        let halves = self.is_prompt() && dense.iter().any(|matrix| matrix.format.is_float());
+        self.activations_as(self.rows, self.program.hidden, [true, halves, true])
+    }
+
+    fn route_variant(&self, moe: &Moe) -> Variant {
+        variant!("route.cu", HIDDEN = self.program.hidden, EXPERTS = moe.experts(), USED = moe.experts_used)
+    }
+
+    fn moe_buffers(&mut self, moe: &Moe, x: Activations, (projected, stride): (Address, usize)) -> Buffers {
+        let uses = self.rows * moe.experts_used;
+        let outputs = self.work.take(PromptExperts::placement_bytes(uses, moe.experts()));
+        Buffers {
+            x,
+            projected,
+            stride,
+            weights: self.work.words(uses),
+            outputs,
+            inputs: word(outputs, uses),
+            jobs: word(outputs, 2 * uses),
+            products: self.work.words(uses * 2 * moe.gate.rows),
+            expert_outputs: self.work.words(uses * self.program.hidden),
+            shared_outputs: moe
+                .shared
+                .as_ref()
+                .map_or(0, |_| self.work.words(self.rows * self.program.hidden)),
+        }
+    }
+
+    pub(super) fn generated_moe(&mut self, moe: &Moe, x: Activations) {
+        let projected = self.project("router", x, &dense_matrices(moe));
+        let buffers = self.moe_buffers(moe, x, projected);
+        let Buffers { projected, stride, weights, outputs, inputs, jobs, .. } = buffers;
+        let (tables, step) = (self.tables, &self.inputs);
+        let [first_expert, first_slot, slots] = tables.pools.get(self.layer).copied().unwrap_or_default();
+        let admission = word(step.admissions, 2 * (self.layer - self.spec.layers.start));
+        let arrays = [
+            projected,
+            x.values,
+            step.policy,
+            tables.routed,
+            jobs,
+            inputs,
+            outputs,
+            weights,
+            step.counts,
+            admission,
+        ];
+        let numbers = [first_slot, slots, first_expert, self.layer, stride, x.stride, self.rows];
+        let args = args![arrays, tables.cache, tables.mailbox, numbers];
+        self.calls.push(Call::new(self.route_variant(moe), "route", [1, 1, 1], 512, args));
+        self.experts_on_few_rows(moe, &buffers, 0..(self.rows * moe.experts_used).min(moe.experts()));
+        self.combine(moe, &buffers);
+    }
+
+    /// Ends the background copies of experts into cache slots.
+    pub fn publish_admissions(&self, admissions: Address, count: usize) -> Option<Call> {
+        let moe = self.program.layers[self.spec.layers.clone()].iter().find_map(|layer| layer.moe())?;
+        let args = args![self.tables.cache, admissions, count];
+        Some(Call::new(self.route_variant(moe), "publish_admissions", [1, 1, 1], 64, args))
+    }
+
+    fn experts_on_few_rows(&mut self, moe: &Moe, buffers: &Buffers, jobs: Range<usize>) {
+        let (hidden, layout) = (self.program.hidden, ExpertLayout::of(moe));
+        let (gate, up, down) = (&moe.gate.stack, &moe.up.stack, &moe.down.stack);
+        let shared = moe.shared.as_ref().filter(|_| !self.is_prompt()).map(|shared| &shared.down);
+        let downs = [down, shared.unwrap_or(down)].map(|matrix| (matrix, lanes_per_row(matrix)));
+        let gate_lanes = lanes_per_row(gate).max(lanes_per_row(up));
+        let variant = variant!(
+            "experts.cu",
+            HIDDEN = hidden,
+            WIDTH = down.columns,
+            SHARED_WIDTH = downs[1].0.columns,
+            GATE_FORMAT = gate.format,
+            UP_FORMAT = up.format,
+            DOWN_FORMAT = down.format,
+            SHARED_FORMAT = downs[1].0.format,
+            UP_OFFSET = layout.up,
+            DOWN_OFFSET = layout.down,
+            GATE_LANES = gate_lanes,
+            DOWN_LANES = downs[0].1,
+            SHARED_LANES = downs[1].1,
+        );
+        let arrays = [
+            buffers.jobs + (jobs.start * size_of::<ExpertJob>()) as u64,
+            buffers.inputs,
+            if self.is_prompt() { 0 } else { self.tables.routed },
+            self.tables.mailbox.header,
+            buffers.products,
+            buffers.expert_outputs,
+            shared.map_or(0, |matrix| self.resident.matrix(matrix)),
+            word(buffers.projected, moe.experts() + 1),
+            buffers.shared_outputs,
+        ];
+        let args = args![arrays, buffers.x, buffers.stride, self.rows];
+
+        let grid = [2 * moe.gate.rows.div_ceil(THREADS / gate_lanes), jobs.len(), 1];
+        let shared_bytes = tile_bytes(gate, gate_lanes).max(tile_bytes(up, gate_lanes));
+        self.calls.push(Call {
+            shared_bytes,
+            ..Call::new(variant.clone(), "experts_gate_up", grid, THREADS, args.clone())
+        });
+
+        let grid = [hidden.div_ceil(THREADS / downs[0].1.max(downs[1].1)) + 1, jobs.len() + 1, 1];
+        // The tile, then the hidden values of four uses as floats or as quants with their scales.
+        let [routed_bytes, shared_bytes] = downs.map(|(matrix, lanes)| {
+            tile_bytes(matrix, lanes)
+                + matrix.columns.next_multiple_of(32) * if matrix.format.is_float() { 16 } else { 5 }
+        });
+        let shared_bytes = routed_bytes.max(shared_bytes);
+        self.calls.push(Call { shared_bytes, ..Call::new(variant, "experts_down", grid, THREADS, args) });
+    }
+
+    fn combine(&mut self, moe: &Moe, buffers: &Buffers) {
+        let Buffers { outputs, weights, expert_outputs, shared_outputs, projected, stride, .. } = *buffers;
+        let arrays = [
+            outputs,
+            weights,
+            expert_outputs,
+            self.tables.host_outputs,
+            shared_outputs,
+            word(projected, moe.experts()),
+        ];
+        let args = args![arrays, self.block_output(), stride];
+        let grid = [self.program.hidden.div_ceil(128), self.rows, 1];
+        self.calls.push(Call::new(self.route_variant(moe), "combine", grid, 128, args));
+    }
+
+    pub(super) fn route_prompt(&mut self, moe: &Moe, x: Activations) -> PromptExperts {
+        let stride = dense_matrices(moe).iter().map(|matrix| matrix.rows).sum();
+        let projected = self.work.words(self.rows * stride);
+        let buffers = self.moe_buffers(moe, x, (projected, stride));
+        self.multiply("router", x, &[(&moe.router, Output::stored(projected, stride))]);
+        let uses = self.rows * moe.experts_used;
+        let chosen = self.work.words(uses);
+        let args = args![projected, chosen, buffers.weights, stride, self.rows];
+        self.calls.push(Call::new(self.route_variant(moe), "pick", [self.rows.div_ceil(4), 1, 1], 128, args));
+        let hidden = self.activations_as(uses, moe.gate.rows, [false, false, true]);
+        PromptExperts {
+            layer: self.layer,
+            chosen,
+            x_values: x.values,
+            placement: buffers.outputs,
+            buffers,
+            hidden,
+        }
+    }
+
+    /// The layer that a prompt's experts belong to.
+    pub fn moe_of(&self, experts: &PromptExperts) -> &'a Moe {
+        self.program.layers[experts.layer].moe().expect("a routed layer")
+    }
+
+    /// The shared expert, which keeps the card busy while the host places the routed ones.
+    pub fn shared_expert(&mut self, experts: &PromptExperts) {
+        let moe = self.moe_of(experts);
+        let Some(shared) = &moe.shared else { return };
+        let Buffers { x, projected, stride, shared_outputs, .. } = experts.buffers;
+        let at = |column: usize| Output::stored(word(projected, moe.experts() + column), stride);
+        let width = shared.gate.rows;
+        self.multiply(
+            "shared expert",
+            x,
+            &[(&shared.weight, at(0)), (&shared.gate, at(1)), (&shared.up, at(1 + width))],
+        );
+        let hidden = self.activations(self.rows, &[&shared.down]);
+        self.activate(hidden, self.rows, (at(1).values, stride), width, true);
+        self.multiply(
+            "shared expert",
+            hidden,
+            &[(&shared.down, Output::stored(shared_outputs, self.program.hidden))],
+        );
+    }
+
+    /// Some jobs of the host's placement, which write the output rows `uses`.
+    pub fn prompt_jobs(&mut self, experts: &PromptExperts, jobs: Range<usize>, uses: Range<usize>) {
+        let (moe, buffers) = (self.moe_of(experts), &experts.buffers);
+        let (gate, up, down) = (&moe.gate.stack, &moe.up.stack, &moe.down.stack);
+        if [gate, up, down].iter().any(|matrix| matrix.format.is_float()) {
+            return self.experts_on_few_rows(moe, buffers, jobs);
+        }
+        let (hidden, width, layout) = (self.program.hidden, moe.gate.rows, ExpertLayout::of(moe));
+        let first_job = buffers.jobs + (jobs.start * size_of::<ExpertJob>()) as u64;
+        let gate_or_up = |matrix: &Matrix, offset: usize, column: usize, rows: usize| {
+            let out = word(buffers.products, column);
+            let args = args![
+                first_job,
+                buffers.inputs,
+                offset as u64,
+                out,
+                buffers.x,
+                2 * width,
+                rows,
+                hidden,
+                0usize
+            ];
+            gemm("experts gate and up", matrix.format, true, rows, jobs.len(), args)
+        };
+        if gate.format == up.format && layout.up == moe.gate.expert_bytes() {
+            self.calls.push(gate_or_up(gate, 0, 0, 2 * width));
+        } else {
+            self.calls.extend([gate_or_up(gate, 0, 0, width), gate_or_up(up, layout.up, width, width)]);
+        }
+        let products = (word(buffers.products, uses.start * 2 * width), 2 * width);
+        self.activate(experts.hidden.skip(uses.start), uses.len(), products, width, true);
+        let args = args![
+            first_job,
+            0u64,
+            layout.down as u64,
+            buffers.expert_outputs,
+            experts.hidden,
+            hidden,
+            hidden,
+            width,
+            0usize
+        ];
+        self.calls.push(gemm("experts down", down.format, true, hidden, jobs.len(), args));
+    }
+
+    /// Adds up a prompt's experts.
+    pub fn finish_prompt_moe(&mut self, experts: &PromptExperts) {
+        self.combine(self.moe_of(experts), &experts.buffers);
+    }
+}

@@ -1,0 +1,153 @@
+//! Address arithmetic for a stage's VRAM, and typed access to host memory that the card has mapped.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use varve_device::{Matrix, Vector};
+
+use crate::Result;
+use crate::args::Address;
+use crate::driver::{Context, HostBuffer};
+
+/// Every allocation starts on a multiple of this.
+pub const ALIGNMENT: usize = 256;
+
+/// Hands out consecutive pieces of a range of addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Bump {
+    base: Address,
+    used: usize,
+    peak: usize,
+}
+
+impl Bump {
+    /// A base for finding sizes without a card. It is not 0, which kernels take for null.
+    pub const NO_CARD: Address = ALIGNMENT as Address;
+
+    pub fn new(base: Address) -> Self {
+        Bump { base, used: 0, peak: 0 }
+    }
+
+    /// Unpackers may read a word past their data, so every piece has some slack.
+    pub fn take(&mut self, bytes: usize) -> Address {
+        let address = self.base + self.used as u64;
+        self.used += (bytes + 16).next_multiple_of(ALIGNMENT);
+        self.peak = self.peak.max(self.used);
+        address
+    }
+
+    pub fn words(&mut self, count: usize) -> Address {
+        self.take(4 * count)
+    }
+
+    /// The bytes in use, which [`release_to`](Self::release_to) can go back to.
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    pub fn release_to(&mut self, used: usize) {
+        self.used = used;
+    }
+
+    /// The most bytes that were ever in use.
+    pub fn peak(&self) -> usize {
+        self.peak
+    }
+}
+
+/// What a resident allocation starts with.
+#[derive(Clone, Debug)]
+pub enum Contents {
+    Matrix(Matrix),
+    Bytes(Vec<u8>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Key {
+    /// The address and length of the weights on the host.
+    Weights(usize, usize),
+    State(usize, &'static str),
+}
+
+/// Weights and state, which stay on the card. Each gets its place when lowering first asks for it, so one
+/// lowering without a card lays out all of them.
+#[derive(Clone, Debug)]
+pub struct Resident {
+    /// Where offset 0 lies.
+    pub base: Address,
+    /// The offset and contents of each weight.
+    pub uploads: Vec<(u64, Contents)>,
+    offsets: HashMap<Key, u64>,
+    room: Bump,
+}
+
+impl Resident {
+    pub fn new() -> Self {
+        Resident { base: Bump::NO_CARD, uploads: Vec::new(), offsets: HashMap::new(), room: Bump::new(0) }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.room.peak()
+    }
+
+    fn weights(&mut self, bytes: &[u8], contents: impl FnOnce() -> Contents) -> Address {
+        let key = Key::Weights(bytes.as_ptr() as usize, bytes.len());
+        let offset = self.offsets.entry(key).or_insert_with(|| {
+            let offset = self.room.take(bytes.len());
+            self.uploads.push((offset, contents()));
+            offset
+        });
+        self.base + *offset
+    }
+
+    pub fn matrix(&mut self, matrix: &Matrix) -> Address {
+        self.weights(&matrix.bytes, || Contents::Matrix(matrix.clone()))
+    }
+
+    /// The slice must belong to the program, since its address identifies it.
+    pub fn array<T: Pod>(&mut self, values: &[T]) -> Address {
+        let bytes = bytemuck::cast_slice(values);
+        self.weights(bytes, || Contents::Bytes(bytes.to_vec()))
+    }
+
+    pub fn optional(&mut self, vector: Option<&Vector>) -> Address {
+        vector.map_or(0, |vector| self.array(vector))
+    }
+
+    /// A layer's state of one kind, which starts undefined.
+    pub fn state(&mut self, layer: usize, name: &'static str, bytes: usize) -> Address {
+        self.base + *self.offsets.entry(Key::State(layer, name)).or_insert_with(|| self.room.take(bytes))
+    }
+}
+
+/// Host memory that kernels read and write in place. Use it only while no such kernel is in flight.
+pub struct Mapped(HostBuffer);
+
+impl Mapped {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        Ok(Mapped(HostBuffer::new(context, bytes.next_multiple_of(ALIGNMENT).max(ALIGNMENT))?))
+    }
+
+    /// Where the card sees byte `offset`.
+    pub fn address(&self, offset: usize) -> Address {
+        self.0.address() + offset as u64
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.as_ptr()
+    }
+
+    pub fn slice<T: Pod>(&mut self, offset: usize, count: usize) -> &mut [T] {
+        let bytes = count * size_of::<T>();
+        assert!(offset + bytes <= self.0.len(), "a range inside the mapped buffer");
+        // SAFETY: the range is inside the buffer, which starts zeroed, and `&mut self` excludes other host access.
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.0.as_ptr().add(offset), bytes)
+        })
+    }
+
+    pub fn write<T: Pod>(&mut self, offset: usize, values: &[T]) {
+        self.slice(offset, values.len()).copy_from_slice(values);
+    }
+}

@@ -1,0 +1,185 @@
+//! The kernel sources, and their compilation with a model's shapes and formats as constants.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Write;
+use std::sync::Arc;
+
+use varve_device::{DeviceError, Program, StageSpec};
+use varve_quant::{Format, IQ4_LEVELS, codebooks};
+
+use crate::driver::{self, Compiler, Context, Kernel, Module, Source};
+use crate::{Footprint, Result};
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+const HEADERS: &[(&str, &str)] = &files![
+    "activations.cuh",
+    "attention.cuh",
+    "common.cuh",
+    "expert_cache.cuh",
+    "formats.cuh",
+    "gemm.cuh",
+    "mailbox.cuh",
+    "octets.cuh",
+    "rows.cuh",
+    "select.cuh",
+];
+
+const SOURCES: &[(&str, &str)] = &files![
+    "attention.cu",
+    "candidates.cu",
+    "deltanet.cu",
+    "experts.cu",
+    "gemm_float.cu",
+    "gemm_quantized.cu",
+    "hyper.cu",
+    "indexer.cu",
+    "project.cu",
+    "residual.cu",
+    "route.cu",
+];
+
+/// A source file with the constants that it is compiled for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Variant {
+    pub file: &'static str,
+    pub defines: Vec<(&'static str, String)>,
+}
+
+/// A value of a define.
+pub trait Constant {
+    fn spelling(&self) -> String;
+}
+
+macro_rules! spell {
+    ($($type:ty => |$value:ident| $spelling:expr),* $(,)?) => {$(
+        impl Constant for $type {
+            fn spelling(&self) -> String {
+                let $value = self;
+                $spelling
+            }
+        }
+    )*};
+}
+
+spell! {
+    usize => |value| value.to_string(),
+    bool => |value| value.to_string(),
+    f32 => |value| format!("{value:e}f"),
+    Format => |value| value.name().to_uppercase(),
+    String => |value| value.clone(),
+}
+
+/// `variant!("file.cu", NAME = value, …)`.
+macro_rules! variant {
+    ($file:expr $(, $name:ident = $value:expr)* $(,)?) => {
+        $crate::modules::Variant {
+            file: $file,
+            defines: vec![$((stringify!($name), $crate::modules::Constant::spelling(&$value))),*],
+        }
+    };
+}
+pub(crate) use variant;
+
+/// Bytes of a format's codebook on the card.
+pub fn codebook_bytes(format: Format) -> usize {
+    4 * match format {
+        Format::Iq1S | Format::Iq1M => codebooks::IQ1_GRID.len(),
+        Format::Iq2Xxs => codebooks::IQ2_XXS_GRID.len(),
+        Format::Iq2Xs => codebooks::IQ2_XS_GRID.len(),
+        Format::Iq2S => codebooks::IQ2_S_GRID.len(),
+        Format::Iq3Xxs => codebooks::IQ3_XXS_GRID.len(),
+        Format::Iq3S => codebooks::IQ3_S_GRID.len(),
+        _ => 0,
+    }
+}
+
+/// The codebooks in the form that `formats.cuh` describes.
+fn codebook_header() -> String {
+    let nibbles = |grid: &[u64], levels: [i8; 3]| -> Vec<u32> {
+        let level = |byte: u8| levels.iter().take_while(|&&level| level < byte as i8).count() as u32;
+        grid.iter()
+            .map(|entry| entry.to_be_bytes().into_iter().fold(0, |word, byte| word << 4 | level(byte)))
+            .collect()
+    };
+    let books = [
+        ("IQ1", nibbles(&codebooks::IQ1_GRID, [-1, 0, 1])),
+        ("IQ2_XXS", nibbles(&codebooks::IQ2_XXS_GRID, [8, 25, 43])),
+        ("IQ2_XS", nibbles(&codebooks::IQ2_XS_GRID, [8, 25, 43])),
+        ("IQ2_S", nibbles(&codebooks::IQ2_S_GRID, [8, 25, 43])),
+        ("IQ3_XXS", codebooks::IQ3_XXS_GRID.to_vec()),
+        ("IQ3_S", codebooks::IQ3_S_GRID.to_vec()),
+    ];
+    let list = |words: &[u32]| words.iter().map(|word| format!("{word}u")).collect::<Vec<_>>().join(",");
+    let levels: [u32; 4] = bytemuck::cast(IQ4_LEVELS);
+    let mut header = format!("#pragma once\n#define IQ4_LEVELS make_uint4({})\n", list(&levels));
+    for (name, words) in books {
+        let _ = writeln!(
+            header,
+            "__device__ const __align__(16) unsigned {name}_CODEBOOK[] = {{{}}};",
+            list(&words)
+        );
+    }
+    header
+}
+
+fn compile(
+    compiler: &Compiler,
+    variants: &BTreeSet<Variant>,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> Result<Vec<Vec<u8>>> {
+    let codebooks = codebook_header();
+    let headers = [HEADERS, &[driver::INTRINSICS, ("codebooks.cuh", &codebooks)]].concat();
+    let source = |variant: &Variant| {
+        let (_, text) = SOURCES.iter().find(|(name, _)| *name == variant.file).expect("an embedded source");
+        // As lines of the source, a define may take parameters or contain spaces.
+        let defines: String =
+            variant.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
+        Source {
+            name: variant.file.to_owned(),
+            text: format!("{defines}#line 1\n{text}"),
+            defines: Vec::new(),
+        }
+    };
+    Ok(compiler.compile_all(&variants.iter().map(source).collect::<Vec<_>>(), &headers, progress)?)
+}
+
+/// Compiles every kernel that a stage needs and returns the images. It needs no card.
+pub fn compile_kernels(
+    compiler: &Compiler,
+    program: &Arc<Program>,
+    spec: &StageSpec,
+) -> Result<Vec<Vec<u8>>> {
+    compile(compiler, &Footprint::of(program, spec)?.kernels.into_keys().collect(), &|_, _| ())
+}
+
+/// A stage's kernels, loaded on its card.
+pub struct Kernels(HashMap<Variant, Vec<(&'static str, Kernel)>>);
+
+impl Kernels {
+    pub fn load(
+        context: &Arc<Context>,
+        compiler: &Compiler,
+        footprint: &Footprint,
+        progress: &(dyn Fn(usize, usize) + Sync),
+    ) -> Result<Self> {
+        let images = compile(compiler, &footprint.kernels.keys().cloned().collect(), progress)?;
+        let mut loaded = HashMap::new();
+        for ((variant, names), image) in footprint.kernels.iter().zip(images) {
+            let module = Module::load(context, &image)?;
+            let kernels =
+                names.iter().map(|&name| Ok((name, module.kernel(name)?))).collect::<Result<_>>()?;
+            loaded.insert(variant.clone(), kernels);
+        }
+        Ok(Kernels(loaded))
+    }
+
+    pub fn get(&self, variant: &Variant, name: &str) -> Result<&Kernel> {
+        let found = self.0.get(variant).and_then(|kernels| kernels.iter().find(|(other, _)| *other == name));
+        found
+            .map(|(_, kernel)| kernel)
+            .ok_or_else(|| DeviceError::Failed(format!("kernel {name} was not compiled")))
+    }
+}

@@ -1,0 +1,243 @@
+//! Chunks of prompts. The host reads each layer's routing and groups the rows by expert, while the experts
+//! that the cache lacks stream in behind it.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use varve_device::mailbox::Mailbox;
+use varve_device::{Counters, ExpertUses, Role, StepOutput};
+
+use crate::Result;
+use crate::args::{Address, Row};
+use crate::cache::ExpertCache;
+use crate::device::{Card, Part};
+use crate::driver::Event;
+use crate::lower::{Call, Lowering, PromptExperts, StepInputs};
+use crate::memory::{Bump, Mapped};
+use crate::placement::{Placement, Route, SHORT_PROMPT_ROWS, Sharing};
+use crate::queue::Queue;
+use crate::stage::Stage;
+use crate::streamer::{Ring, Streamer};
+
+/// Starts the lowering of a chunk, with room for its inputs.
+fn begin(stage: &mut Stage, rows: usize, work: Address) -> Lowering<'_> {
+    let (input_width, ngram_width) = (stage.input_width(), stage.ngram_width());
+    let mut lowering = stage.lowering(Role::Prompt, rows, work);
+    lowering.inputs = StepInputs {
+        rows: lowering.keep(rows * size_of::<Row>()),
+        run_starts: lowering.keep(4 * lowering.spec.sequences),
+        ngram: lowering.keep(4 * rows * ngram_width),
+        // The first op may overwrite the input.
+        input: lowering.work.words(rows * input_width),
+        ..StepInputs::default()
+    };
+    lowering.load_residual(input_width);
+    lowering
+}
+
+/// Every call that a chunk of `rows` rows can make, and the most scratch that it can need.
+pub fn dry_run(stage: &mut Stage, rows: usize) -> (Vec<Call>, usize) {
+    let mut lowering = begin(stage, rows, Bump::NO_CARD);
+    let last = rows.min(lowering.spec.max_context);
+    lowering.inputs.runs = vec![(0..last, lowering.spec.max_context - last)];
+    for layer in lowering.spec.layers.clone() {
+        let Ok(()) = lowering.layer::<Infallible>(layer, |lowering, experts| {
+            lowering.shared_expert(experts);
+            lowering.prompt_jobs(experts, 0..1, 0..1);
+            lowering.finish_prompt_moe(experts);
+            Ok(())
+        });
+    }
+    lowering.settle();
+    (lowering.calls, lowering.work.peak())
+}
+
+/// What prompts keep between steps.
+pub struct Prompts {
+    streamer: Streamer,
+    chosen: Mapped,
+    placement: Mapped,
+    routed: Event,
+    /// Scratch by rows, which are rounded up.
+    work_bytes: HashMap<usize, usize>,
+}
+
+impl Prompts {
+    pub fn new(card: &Card) -> Result<Self> {
+        let context = card.queue.stream.context();
+        let uses = card.stage.spec.prompt_rows * card.stage.experts_used();
+        let experts = card.stage.moes().map(|(_, moe)| moe.experts()).max().unwrap_or(0);
+        Ok(Prompts {
+            streamer: Streamer::new(context)?,
+            chosen: Mapped::new(context, 4 * uses)?,
+            placement: Mapped::new(context, PromptExperts::placement_bytes(uses, experts))?,
+            routed: Event::new(context)?,
+            work_bytes: HashMap::new(),
+        })
+    }
+
+    /// Borrows the end of the cache. Returns the scratch, and each expert's address in the cache or 0.
+    fn borrow(&mut self, card: &mut Card, rows: usize) -> Result<(Address, Vec<Address>)> {
+        card.cache.finish_admissions(&mut card.stage, &card.queue)?;
+        let rounded = rows.next_multiple_of(128).min(card.stage.spec.prompt_rows);
+        let work_bytes =
+            *self.work_bytes.entry(rounded).or_insert_with(|| dry_run(&mut card.stage, rounded).1);
+        let ring = Ring::for_prompt(&card.stage, rows);
+        let ring_bytes = if card.server.is_some() { ring.bytes() } else { 0 };
+        let (work, cached) = card.cache.lend(&card.queue.stream, work_bytes + ring_bytes)?;
+        self.streamer.begin(ring, work + work_bytes as u64)?;
+        Ok((work, cached))
+    }
+
+    /// Runs the prompt rows of a step and appends their counters. Returns where their residual is.
+    pub fn run(&mut self, card: &mut Card, part: &Part, output: &mut StepOutput) -> Result<Address> {
+        let rows = part.rows.len();
+        let (work, cached) = self.borrow(card, rows)?;
+        let has_head = card.stage.has_head();
+        let mut lowering = begin(&mut card.stage, rows, work);
+        let mut starts: Vec<u32> = Vec::new();
+        for run in part.runs {
+            let first = lowering.inputs.runs.last().map_or(0, |(rows, _)| rows.end);
+            lowering.inputs.runs.push((first..first + run.rows, run.start));
+            starts.push(first as u32);
+        }
+        let (stream, inputs) = (&card.queue.stream, &lowering.inputs);
+        stream.upload(inputs.rows, cast_slice(part.rows))?;
+        stream.upload(inputs.run_starts, cast_slice(&starts))?;
+        stream.upload(inputs.ngram, cast_slice(part.ngram))?;
+        stream.upload(inputs.input, cast_slice(part.input))?;
+
+        if rows > SHORT_PROMPT_ROWS {
+            let missing: Vec<_> = (0..cached.len()).filter(|&number| cached[number] == 0).collect();
+            for experts in
+                missing.chunk_by(|&a, &b| card.cache.experts[a].layer == card.cache.experts[b].layer)
+            {
+                self.streamer.plan(&card.cache, experts)?;
+            }
+        }
+        let mut chunk = Chunk {
+            prompts: self,
+            queue: &mut card.queue,
+            cache: &card.cache,
+            mailbox: card.mailbox,
+            sharing: card.sharing,
+            cached,
+            counts: vec![ExpertUses::default(); rows],
+        };
+        for layer in lowering.spec.layers.clone() {
+            lowering.layer(layer, |lowering, experts| chunk.run_experts(lowering, experts))?;
+        }
+        lowering.settle();
+        chunk.queue.submit(&mut lowering.calls)?;
+        chunk.queue.finish()?;
+
+        for (rows, _) in &lowering.inputs.runs {
+            let mut counters = Counters::default();
+            chunk.counts[rows.clone()]
+                .iter()
+                .for_each(|&experts| counters += Counters { experts, ..Counters::default() });
+            output.counters.push(counters);
+        }
+        if !has_head {
+            let start = output.residual.len();
+            output.residual.resize(start + rows * lowering.program.residual_width(), 0.0);
+            card.queue.stream.download(lowering.residual, cast_slice_mut(&mut output.residual[start..]))?;
+        }
+        Ok(lowering.residual)
+    }
+}
+
+/// One chunk on its way through the layers.
+struct Chunk<'a> {
+    prompts: &'a mut Prompts,
+    queue: &'a mut Queue,
+    cache: &'a ExpertCache,
+    mailbox: Mailbox,
+    sharing: Sharing,
+    /// Each expert's address in the cache, or 0.
+    cached: Vec<Address>,
+    /// Each row's routes so far.
+    counts: Vec<ExpertUses>,
+}
+
+impl Chunk<'_> {
+    fn run_experts(&mut self, lowering: &mut Lowering, experts: &PromptExperts) -> Result<()> {
+        let Prompts { streamer, chosen, placement: tables, routed, .. } = &mut *self.prompts;
+        let (moe, rows, layer) = (lowering.moe_of(experts), lowering.rows, experts.layer);
+        let (uses, first) = (rows * moe.experts_used, lowering.tables.pools[layer][0]);
+        let cached = &self.cached[first..first + moe.experts()];
+        let waits_for_routing = rows <= SHORT_PROMPT_ROWS && cached.contains(&0);
+
+        lowering.copy("routing out", chosen.address(0), experts.chosen, 4 * uses);
+        if waits_for_routing {
+            lowering.copy(
+                "inputs out",
+                lowering.tables.mailbox.inputs,
+                experts.x_values,
+                4 * rows * lowering.program.hidden,
+            );
+        }
+        self.queue.submit(&mut lowering.calls)?;
+        self.queue.stream.record(routed)?;
+        lowering.shared_expert(experts);
+        self.queue.submit(&mut lowering.calls)?;
+        routed.synchronize()?;
+
+        let chosen = chosen.slice::<u32>(0, uses);
+        let mut placement = Placement::new(chosen, moe.experts());
+        if waits_for_routing {
+            let mut missed: Vec<_> =
+                (0..moe.experts()).filter(|&at| cached[at] == 0 && placement.uses[at] > 0).collect();
+            missed.sort_by_key(|&expert| placement.uses[expert]);
+            let counts: Vec<_> = missed.iter().map(|&expert| placement.uses[expert]).collect();
+            missed
+                .drain(..self.sharing.cpu_experts(rows, &counts))
+                .for_each(|expert| placement.on_cpu(expert));
+            missed.sort_unstable();
+            streamer.plan(self.cache, &missed.iter().map(|expert| first + expert).collect::<Vec<_>>())?;
+        }
+        let hits = placement
+            .on_card(Route::Vram, cached.iter().copied().enumerate().filter(|(_, address)| *address != 0));
+        let mut batches = Vec::new();
+        for batch in streamer.batches(layer) {
+            let addresses = (batch.address..).step_by(self.cache.experts[first].bytes);
+            batches.push(
+                placement
+                    .on_card(Route::Link, batch.experts.iter().map(|number| number - first).zip(addresses)),
+            );
+        }
+        let misses = placement.write(chosen, tables.slice(0, 2 * uses), &mut self.counts);
+        tables.write(8 * uses, &placement.jobs);
+        lowering.copy(
+            "placement in",
+            experts.placement,
+            tables.address(0),
+            8 * uses + size_of_val(&*placement.jobs),
+        );
+
+        if !hits.0.is_empty() {
+            lowering.prompt_jobs(experts, hits.0, hits.1);
+        }
+        for (jobs, outputs) in batches {
+            if self.queue.profiling {
+                lowering.copy("waiting for the link", 0, 0, 0);
+            }
+            self.queue.submit(&mut lowering.calls)?;
+            streamer.acquire(&self.queue.stream)?;
+            if !jobs.is_empty() {
+                lowering.prompt_jobs(experts, jobs, outputs);
+            }
+            self.queue.submit(&mut lowering.calls)?;
+            streamer.release(&self.queue.stream, self.cache)?;
+        }
+        self.queue.submit(&mut lowering.calls)?;
+        if !misses.is_empty() {
+            // SAFETY: the card wrote the inputs and last read the outputs before `routed`, and touches neither
+            // until the calls below; no generated step is running.
+            unsafe { self.mailbox.compute(&*self.cache.host, layer, &misses) };
+        }
+        lowering.finish_prompt_moe(experts);
+        Ok(())
+    }
+}

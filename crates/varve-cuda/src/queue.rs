@@ -1,0 +1,89 @@
+//! Puts calls on a stream, and times them when asked to.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use varve_device::KernelTime;
+
+use crate::Result;
+use crate::driver::{Buffer, Context, Launch, Stream};
+use crate::lower::Call;
+use crate::modules::Kernels;
+
+/// Calls of one step that a profile can hold.
+const MAX_STAMPS: usize = 1 << 15;
+
+/// A stage's main stream with its kernels.
+pub struct Queue {
+    pub stream: Stream,
+    pub profiling: bool,
+    kernels: Kernels,
+    /// When each call of the step began its work, in nanoseconds.
+    stamps: Buffer,
+    stamped: Vec<String>,
+    times: BTreeMap<String, (u64, f64)>,
+}
+
+impl Queue {
+    pub const VRAM_BYTES: usize = 8 * MAX_STAMPS;
+
+    pub fn new(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
+        let (stream, stamps) = (Stream::new(context)?, Buffer::new(context, Self::VRAM_BYTES)?);
+        stream.fill(stamps.address(), u32::MAX, Self::VRAM_BYTES / 4)?;
+        Ok(Queue { stream, profiling: false, kernels, stamps, stamped: Vec::new(), times: BTreeMap::new() })
+    }
+
+    /// With `overlap`, a card that can will start the call before the one before it has ended.
+    pub fn launch_on(&self, stream: &Stream, call: &Call, overlap: bool) -> Result<()> {
+        let launch = Launch {
+            grid: call.grid.map(|size| size as u32),
+            threads: call.threads as u32,
+            shared_bytes: call.shared_bytes as u32,
+            overlap,
+        };
+        Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, &call.args)?)
+    }
+
+    /// Gives each call a place for its time stamp, if a profile is being taken.
+    pub fn stamp(&mut self, calls: &mut [Call]) {
+        for call in calls.iter_mut().take(if self.profiling { MAX_STAMPS - self.stamped.len() } else { 0 }) {
+            let address = self.stamps.address() + 8 * self.stamped.len() as u64;
+            call.args[..8].copy_from_slice(&address.to_ne_bytes());
+            self.stamped.push(if call.label.is_empty() {
+                call.kernel.to_owned()
+            } else {
+                format!("{}: {}", call.kernel, call.label)
+            });
+        }
+    }
+
+    /// Launches the calls one after the other, and empties the list.
+    pub fn submit(&mut self, calls: &mut Vec<Call>) -> Result<()> {
+        self.stamp(calls);
+        calls.drain(..).try_for_each(|call| self.launch_on(&self.stream, &call, false))
+    }
+
+    /// Waits for the stream, and charges each stamped call with the time until the next one began.
+    pub fn finish(&mut self) -> Result<()> {
+        self.stream.synchronize()?;
+        if self.stamped.is_empty() {
+            return Ok(());
+        }
+        let mut stamps = vec![0u64; self.stamped.len()];
+        self.stream.download(self.stamps.address(), bytemuck::cast_slice_mut(&mut stamps))?;
+        self.stream.fill(self.stamps.address(), u32::MAX, 2 * stamps.len())?;
+        let begun: Vec<_> =
+            self.stamped.drain(..).zip(stamps).filter(|(_, stamp)| *stamp != u64::MAX).collect();
+        for pair in begun.windows(2) {
+            let (calls, seconds) = self.times.entry(pair[0].0.clone()).or_default();
+            *calls += 1;
+            *seconds += pair[1].1.saturating_sub(pair[0].1) as f64 * 1e-9;
+        }
+        Ok(())
+    }
+
+    pub fn take_profile(&mut self) -> Vec<KernelTime> {
+        let times = std::mem::take(&mut self.times);
+        times.into_iter().map(|(name, (calls, seconds))| KernelTime { name, calls, seconds }).collect()
+    }
+}

@@ -1,0 +1,88 @@
+//! What a stage is, apart from its card: its program, the layout of its memory, and the sizes that follow.
+
+use std::sync::Arc;
+
+use varve_device::mailbox::MailboxLayout;
+use varve_device::{MAX_GENERATED_ROWS, Moe, PAGE_TOKENS, Program, Role, StageSpec};
+
+use crate::args::Address;
+use crate::lower::{Lowering, Tables};
+use crate::memory::{Bump, Resident};
+use crate::placement::{CPU_USES, SHORT_PROMPT_ROWS};
+
+/// The input of every lowering.
+#[derive(Clone, Debug)]
+pub struct Stage {
+    /// Shared, because resident weights are known by their address in it.
+    pub program: Arc<Program>,
+    pub spec: StageSpec,
+    pub resident: Resident,
+    pub tables: Tables,
+}
+
+impl Stage {
+    pub fn new(program: &Arc<Program>, spec: &StageSpec) -> Self {
+        Stage {
+            program: Arc::clone(program),
+            spec: spec.clone(),
+            resident: Resident::new(),
+            tables: Tables::default(),
+        }
+    }
+
+    /// Starts lowering `rows` rows, with scratch from `work` on.
+    pub fn lowering(&mut self, role: Role, rows: usize, work: Address) -> Lowering<'_> {
+        Lowering::new(
+            (&self.program, &self.spec, &mut self.resident, &self.tables),
+            role,
+            rows,
+            Bump::new(work),
+        )
+    }
+
+    pub fn has_head(&self) -> bool {
+        self.spec.layers.end == self.program.layers.len()
+    }
+
+    pub fn input_width(&self) -> usize {
+        if self.spec.layers.start == 0 { self.program.hidden } else { self.program.residual_width() }
+    }
+
+    /// Values of a row's n-gram input; 0 if none of the stage's layers reads it.
+    pub fn ngram_width(&self) -> usize {
+        let mut ops = self.program.layers[self.spec.layers.clone()].iter().flat_map(|layer| &layer.ops);
+        ops.find_map(
+            |op| if let varve_device::Op::Ngram(ngram) = op { Some(ngram.key.columns) } else { None },
+        )
+        .unwrap_or(0)
+    }
+
+    /// The most generated rows in a step.
+    pub fn generated_rows(&self) -> usize {
+        (self.spec.sequences * self.spec.window).min(MAX_GENERATED_ROWS)
+    }
+
+    /// Entries of one sequence's page table.
+    pub fn sequence_pages(&self) -> usize {
+        self.spec.max_context.div_ceil(PAGE_TOKENS)
+    }
+
+    /// The stage's layers that have experts.
+    pub fn moes(&self) -> impl Iterator<Item = (usize, &Moe)> {
+        self.spec.layers.clone().filter_map(|layer| Some((layer, self.program.layers[layer].moe()?)))
+    }
+
+    /// The most experts that a row uses in one layer.
+    pub fn experts_used(&self) -> usize {
+        self.moes().map(|(_, moe)| moe.experts_used).max().unwrap_or(0)
+    }
+
+    /// The mailbox serves generated rows and short prompts.
+    pub fn mailbox_layout(&self) -> MailboxLayout {
+        let prompt_rows = self.spec.prompt_rows.min(SHORT_PROMPT_ROWS);
+        let misses = (prompt_rows * self.experts_used())
+            .min(CPU_USES)
+            .max(self.generated_rows() * self.experts_used());
+        MailboxLayout::new(self.program.hidden, prompt_rows.max(self.generated_rows()), misses)
+    }
+}

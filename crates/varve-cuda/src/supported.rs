@@ -1,0 +1,71 @@
+//! The shapes and formats that the kernels can run.
+
+use varve_device::{DeviceError, Matrix, Mix, Op, Program, StageSpec};
+use varve_quant::Format;
+
+use crate::Result;
+
+fn require(holds: bool, need: impl FnOnce() -> String) -> Result<()> {
+    if holds {
+        return Ok(());
+    }
+    Err(DeviceError::Unsupported(format!(
+        "the CUDA kernels need {}; --gpu none runs this model on the CPU",
+        need()
+    )))
+}
+
+fn multiple_of(what: &str, value: usize, unit: usize, most: usize) -> Result<()> {
+    require(value.is_multiple_of(unit) && value <= most, || {
+        format!("{what} to be a multiple of {unit} and at most {most}, but it is {value}")
+    })
+}
+
+pub fn check_matrix(matrix: &Matrix) -> Result<()> {
+    require(matrix.format != Format::F8E4m3, || format!("weights in another format than {}", matrix.format))?;
+    multiple_of("a matrix's row length", matrix.columns, 8, 32768)
+}
+
+fn check_mix(mix: &Mix) -> Result<()> {
+    match mix {
+        Mix::Norm { .. } => Ok(()),
+        Mix::Hyper(hyper) => multiple_of("the hyper-connections' rank", hyper.down.rows, 8, 1024),
+    }
+}
+
+/// Dense matrices are checked as they are placed.
+pub fn check_shapes(program: &Program, spec: &StageSpec) -> Result<()> {
+    multiple_of("the hidden size", program.hidden, 32, 16384)?;
+    multiple_of("the number of residual streams", program.streams, 1, 16)?;
+    check_mix(&program.head.mix)?;
+    let layers = &program.layers[spec.layers.clone()];
+    for op in layers.iter().flat_map(|layer| &layer.ops) {
+        match op {
+            Op::Ngram(_) => {}
+            Op::Mix(mix) => check_mix(mix)?,
+            Op::DeltaNet(net) => multiple_of("DeltaNet's head size", net.head_size, 32, 256)?,
+            Op::Attention(attention) => {
+                multiple_of("the attention's head size", attention.head_size, 32, 256)?;
+                if let Some(indexer) = &attention.indexer {
+                    multiple_of("the indexer's head size", indexer.head_size, 32, 256)?;
+                    multiple_of("the indexer's budget of blocks", indexer.budget_blocks, 1, 8192)?;
+                    require(indexer.block_tokens == block_tokens(program), || {
+                        "one size of indexer block".into()
+                    })?;
+                }
+            }
+            Op::Moe(moe) => {
+                multiple_of("the number of experts", moe.experts(), 1, 1024)?;
+                multiple_of("the number of experts in use", moe.experts_used, 1, 64)?;
+                [&moe.gate, &moe.up, &moe.down].into_iter().try_for_each(|part| check_matrix(&part.stack))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Tokens in an indexer block; 1 if the model has no indexer.
+pub fn block_tokens(program: &Program) -> usize {
+    let mut indexers = program.layers.iter().filter_map(|layer| layer.attention()?.indexer.as_ref());
+    indexers.next().map_or(1, |indexer| indexer.block_tokens)
+}
