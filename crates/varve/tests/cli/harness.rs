@@ -17,6 +17,14 @@ macro_rules! on_every_backend {
                 super::$body(crate::harness::Backend::CPU);
             })*
         }
+
+        mod on_card {
+            $(#[test]
+            #[ignore = "needs a card or tools/cuda-sim/run"]
+            fn $body() {
+                super::$body(crate::harness::Backend::CARD);
+            })*
+        }
     };
 }
 
@@ -29,6 +37,7 @@ pub struct Backend {
 
 impl Backend {
     pub const CPU: Backend = Backend { gpu: "none" };
+    pub const CARD: Backend = Backend { gpu: "0" };
 
     /// `varve VERB MODEL` on this back end.
     pub fn command(self, verb: &str, model: &Path) -> Command {

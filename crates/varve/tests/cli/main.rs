@@ -7,5 +7,6 @@ mod damaged;
 mod exactness;
 mod generation;
 mod oracle;
+mod placement;
 mod text;
 mod verbs;
