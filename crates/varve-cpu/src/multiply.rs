@@ -14,7 +14,7 @@ use crate::kernels::activations::{ActivationGroup, Layout, Quantization};
 use crate::kernels::float::FloatProduct;
 use crate::kernels::math::gate_linear;
 use crate::kernels::quantized::{PanelProduct, QuantizedKernel};
-use crate::kernels::{PANEL_ROWS, PanelSums};
+use crate::kernels::{PANEL_ROWS, PanelSums, prefetch};
 use crate::{ExpertUse, Isa, Pool};
 
 /// The most activation rows that share one decoding of the weights; they stay in the second-level cache.
@@ -126,12 +126,16 @@ impl Multiplier {
                     Some(next) => product(next.product).addresses(0),
                     None => this.addresses(first),
                 };
-                for (row, sums) in
-                    batch.rows.clone().zip(scratch.multiply(isa, &this, rows.clone(), upcoming))
-                {
+                let out = |row| {
                     let start = this.out_start + this.out_rows.get(row) * this.weights.rows + first;
                     // SAFETY: output rows do not overlap, and one task alone has this panel of this row.
-                    let out = unsafe { this.out.part(start, rows.len()) };
+                    unsafe { this.out.part(start, rows.len()) }
+                };
+                // The results go to as many cache lines as there are rows, which no hardware prefetcher follows.
+                batch.rows.clone().for_each(|row| prefetch(out(row).as_ptr().cast(), 1));
+                for (out, sums) in
+                    batch.rows.clone().map(out).zip(scratch.multiply(isa, &this, rows.clone(), upcoming))
+                {
                     match out.as_mut_array() {
                         Some(whole) => *whole = sums.0,
                         None => out.copy_from_slice(&sums.0[..rows.len()]),

@@ -17,11 +17,14 @@ pub struct MatrixView<'a> {
 
 impl<'a> MatrixView<'a> {
     /// Bytes from one row to the next.
+    #[inline]
     pub fn row_bytes(&self) -> usize {
-        self.columns / self.format.block_values() * self.format.block_bytes()
+        // Block lengths are powers of two, and kernels ask often enough for a division to show.
+        (self.columns >> self.format.block_values().trailing_zeros()) * self.format.block_bytes()
     }
 
     /// The bytes of one row.
+    #[inline]
     pub fn row(&self, index: usize) -> &'a [u8] {
         &self.bytes[index * self.row_bytes()..][..self.row_bytes()]
     }

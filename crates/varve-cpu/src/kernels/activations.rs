@@ -2,6 +2,7 @@
 
 use varve_quant::GROUP_VALUES;
 
+use super::prefetch;
 use super::vector::{EACH_BYTE, MOST_LANES, Words};
 
 /// How a decoder wants its activations.
@@ -46,6 +47,10 @@ pub(super) fn quantize<V: Words>(Quantization { layout, x, columns, rows, out }:
     for (place, row) in rows.iter().enumerate() {
         for (index, mut groups) in x[row * columns..][..columns].as_chunks().0.chunks(V::LANES).enumerate() {
             let count = groups.len();
+            if let Some(next) = rows.get(place + 1) {
+                let start = next * columns + index * V::LANES * GROUP_VALUES;
+                prefetch(x.as_ptr().wrapping_add(start).cast(), size_of_val(groups));
+            }
             if count < V::LANES {
                 padded[..count].copy_from_slice(groups);
                 groups = &padded;

@@ -2,6 +2,7 @@
 //!
 //! A result depends only on its own query and on the cells, never on the queries computed beside it.
 
+use super::prefetch;
 use super::vector::{FloatKernel, Floats};
 
 /// Heads are padded with zeros to a multiple of this many values, which every vector length divides.
@@ -38,13 +39,9 @@ impl<'a> Cells<'a> {
 
     /// Prefetches `bytes` bytes from `offset` on, of a cell that comes a while after `index`.
     #[inline(always)]
-    fn prefetch<V: Floats>(&self, index: usize, offset: usize, bytes: usize) {
+    fn prefetch(&self, index: usize, offset: usize, bytes: usize) {
         if let Some(&row) = self.rows.get(index + LOOK_AHEAD) {
-            for line in 0..bytes.div_ceil(64) {
-                V::prefetch(
-                    self.cache.as_ptr().wrapping_add(row as usize * 2 * self.width + offset + 64 * line),
-                );
-            }
+            prefetch(self.cache.as_ptr().wrapping_add(row as usize * 2 * self.width + offset), bytes);
         }
     }
 }
@@ -84,7 +81,7 @@ impl Score<'_> {
             let mut keys = [self.keys.cache; CELL_BATCH];
             for (offset, key) in keys.iter_mut().enumerate() {
                 *key = self.keys.get(cell + offset);
-                self.keys.prefetch::<V>(cell + offset, 0, 2 * width);
+                self.keys.prefetch(cell + offset, 0, 2 * width);
             }
             let mut partial = [[V::splat(0.0); CELL_BATCH]; QUERIES];
             for column in (0..width / V::LANES).map(|step| step * V::LANES) {
@@ -156,7 +153,7 @@ impl Blend<'_> {
             std::array::from_fn(|query| &self.weights[(first + query) * stride..][..count]);
         let mut sums = [[V::splat(0.0); VECTORS]; QUERIES];
         for cell in 0..count {
-            self.values.prefetch::<V>(cell, 2 * column, 2 * columns);
+            self.values.prefetch(cell, 2 * column, 2 * columns);
             let stored = &self.values.get(cell)[2 * column..][..2 * columns];
             for vector in 0..VECTORS {
                 let value = V::load_f16(&stored[2 * vector * V::LANES..]);

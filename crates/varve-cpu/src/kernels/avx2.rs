@@ -97,13 +97,11 @@ impl<const VNNI: bool> Floats for Avx2<VNNI> {
         }
 
         fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
-            let pairs = [_mm256_hadd_ps(a.floats(), b.floats()), _mm256_hadd_ps(c.floats(), d.floats())];
-            let halves = _mm256_hadd_ps(pairs[0], pairs[1]);
-            cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
-        }
-
-        fn prefetch(address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast());
+            let (a, b, c, d) = (a.floats(), b.floats(), c.floats(), d.floats());
+            let ac = _mm256_add_ps(_mm256_permute2f128_ps::<0x20>(a, c), _mm256_permute2f128_ps::<0x31>(a, c));
+            let bd = _mm256_add_ps(_mm256_permute2f128_ps::<0x20>(b, d), _mm256_permute2f128_ps::<0x31>(b, d));
+            let twos = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ac, bd), _mm256_shuffle_ps::<0xEE>(ac, bd));
+            cast(_mm_hadd_ps(_mm256_castps256_ps128(twos), _mm256_extractf128_ps::<1>(twos)))
         }
     }
 }

@@ -124,15 +124,12 @@ impl<const GATHERS: bool> Floats for Avx512<GATHERS> {
 
         fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
             let (a, b, c, d) = (a.floats(), b.floats(), c.floats(), d.floats());
-            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            let quarters = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xEE>(ab, cd));
-            let halves = _mm256_add_ps(_mm512_castps512_ps256(quarters), _mm512_extractf32x8_ps::<1>(quarters));
-            cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
-        }
-
-        fn prefetch(address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast());
+            let ab = _mm512_add_ps(_mm512_shuffle_f32x4::<0x44>(a, b), _mm512_shuffle_f32x4::<0xEE>(a, b));
+            let cd = _mm512_add_ps(_mm512_shuffle_f32x4::<0x44>(c, d), _mm512_shuffle_f32x4::<0xEE>(c, d));
+            let fours = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xDD>(ab, cd));
+            let twos = _mm512_add_ps(fours, _mm512_permute_ps::<0x4E>(fours));
+            let ones = _mm512_add_ps(twos, _mm512_permute_ps::<0xB1>(twos));
+            cast(_mm512_castps512_ps128(_mm512_permutexvar_ps(_mm512_set4_epi32(12, 8, 4, 0), ones)))
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Products of float weights and `f32` activations, equal to [`varve_quant::exact::dot_float`].
 
-use varve_quant::exact::{FLOAT_LANES, dot_float, sum_lanes};
-use varve_quant::{Format, MatrixView, decode};
+use varve_quant::exact::{FLOAT_LANES, dot_float};
+use varve_quant::{Format, MatrixView};
 
-use super::PanelSums;
 use super::vector::{FloatKernel, Floats};
+use super::{PanelSums, prefetch};
 
 /// Up to a panel of weights times some rows of activations.
 pub(crate) struct FloatProduct<'a> {
@@ -67,64 +67,93 @@ impl<'a> FloatProduct<'a> {
     ) -> usize {
         let format = const { Format::from_id(FORMAT).unwrap() };
         let (size, steps) = (format.block_bytes(), self.weights.columns / FLOAT_LANES);
+        let (done, row_bytes) = (steps * FLOAT_LANES, self.weights.columns * size);
         let inputs: [_; INPUTS] = std::array::from_fn(|input| self.input(place + input));
         for first in (0..self.weights.rows).step_by(ROWS) {
             // A tile that passes the last row repeats it.
-            let rows: [_; ROWS] = std::array::from_fn(|row| (first + row).min(self.weights.rows - 1));
-            let weights = rows.map(|row| self.weights.row(row));
-            let mut partial = [[[V::splat(0.0); FLOAT_LANES / 8]; INPUTS]; ROWS];
+            let mut weights = [self.weights.bytes; ROWS];
+            for (row, weights) in (first..).zip(&mut weights) {
+                *weights = &self.weights.bytes[row.min(self.weights.rows - 1) * row_bytes..][..row_bytes];
+            }
+            let mut tile = Tile::<V, ROWS, INPUTS>([[[V::splat(0.0); _]; _]; _]);
             for step in 0..steps {
                 if place == 0 {
-                    for line in 0..ROWS * FLOAT_LANES * size / 64 {
-                        V::prefetch(self.upcoming.wrapping_add(64 * line));
-                    }
+                    prefetch(self.upcoming, ROWS * FLOAT_LANES * size);
                     self.upcoming = self.upcoming.wrapping_add(ROWS * FLOAT_LANES * size);
                 }
-                for part in 0..FLOAT_LANES / V::LANES {
-                    let column = step * FLOAT_LANES + part * V::LANES;
-                    for (weights, partial) in weights.iter().zip(&mut partial) {
-                        // SAFETY: every row has `columns` values, and a whole step ends within them.
-                        let stored =
-                            unsafe { weights.get_unchecked(column * size..(column + V::LANES) * size) };
-                        let w = match format {
-                            Format::F16 => V::load_f16(stored),
-                            Format::Bf16 => V::load_bf16(stored),
-                            _ => V::load_f32(stored),
-                        };
-                        for (x, partial) in inputs.iter().zip(partial) {
-                            // SAFETY: as for the weights.
-                            let x = V::load(unsafe { x.get_unchecked(column..column + V::LANES) });
-                            partial[part] = w.mul_add(x, partial[part]);
-                        }
-                    }
-                }
+                // SAFETY: weights and inputs have `columns` values, and a whole step ends within them.
+                unsafe { tile.add(format, weights, inputs, step * FLOAT_LANES) };
             }
-            let mut lanes = [[[0.0; FLOAT_LANES]; INPUTS]; ROWS];
-            for (lanes, partial) in lanes.as_flattened_mut().iter_mut().zip(partial.as_flattened()) {
-                for (lanes, partial) in lanes.chunks_exact_mut(V::LANES).zip(partial) {
-                    partial.store(lanes);
-                }
+            if done < self.weights.columns {
+                // The padding's products are -0, which leaves every sum as it is, even a -0.
+                let weights = weights.map(|row| padded::<u8, { 4 * FLOAT_LANES }>(&row[done * size..], 0));
+                let inputs = inputs.map(|row| padded::<f32, FLOAT_LANES>(&row[done..], -0.0));
+                // SAFETY: the padded rows hold a whole step in any format.
+                unsafe {
+                    tile.add(
+                        format,
+                        weights.each_ref().map(|row| &row[..]),
+                        inputs.each_ref().map(|row| &row[..]),
+                        0,
+                    )
+                };
             }
-            let done = steps * FLOAT_LANES;
-            for ((row, weights), lanes) in rows.into_iter().zip(weights).zip(&mut lanes) {
-                for ((x, lanes), sums) in inputs.iter().zip(lanes).zip(&mut self.sums[place..]) {
-                    if done < x.len() {
-                        add_tail(format, &weights[done * size..], &x[done..], lanes);
-                    }
-                    sums.0[row] = sum_lanes(*lanes);
-                }
+            for (input, sums) in self.sums[place..][..INPUTS].iter_mut().enumerate() {
+                sums.0[first..][..ROWS].copy_from_slice(&tile.sums(input)[..ROWS]);
             }
         }
         INPUTS
     }
 }
 
-/// Adds the last columns of a row, which are fewer than the lanes.
-#[cold]
-fn add_tail(format: Format, stored: &[u8], x: &[f32], lanes: &mut [f32; FLOAT_LANES]) {
-    let mut weights = [0.0; FLOAT_LANES];
-    decode(format, stored, &mut weights[..x.len()]);
-    for ((lane, w), x) in lanes.iter_mut().zip(weights).zip(x) {
-        *lane = w.mul_add(*x, *lane);
+/// The partial sums of up to four rows of weights with some inputs. Each takes `FLOAT_LANES / V::LANES` vectors.
+struct Tile<V, const ROWS: usize, const INPUTS: usize>([[[V; FLOAT_LANES / 8]; INPUTS]; ROWS]);
+
+impl<V: Floats, const ROWS: usize, const INPUTS: usize> Tile<V, ROWS, INPUTS> {
+    /// Adds the products of one step: a column for each lane, from `first` on.
+    ///
+    /// # Safety
+    /// All rows must have those columns.
+    #[inline(always)]
+    unsafe fn add(&mut self, format: Format, weights: [&[u8]; ROWS], inputs: [&[f32]; INPUTS], first: usize) {
+        for part in 0..FLOAT_LANES / V::LANES {
+            let (start, end, size) =
+                (first + part * V::LANES, first + (part + 1) * V::LANES, format.block_bytes());
+            for (weights, partial) in weights.iter().zip(&mut self.0) {
+                // SAFETY: the caller vouches for these columns.
+                let stored = unsafe { weights.get_unchecked(start * size..end * size) };
+                let w = match format {
+                    Format::F16 => V::load_f16(stored),
+                    Format::Bf16 => V::load_bf16(stored),
+                    _ => V::load_f32(stored),
+                };
+                for (x, partial) in inputs.iter().zip(partial) {
+                    // SAFETY: as for the weights.
+                    partial[part] = w.mul_add(V::load(unsafe { x.get_unchecked(start..end) }), partial[part]);
+                }
+            }
+        }
     }
+
+    /// [`varve_quant::exact::sum_lanes`] for each row and one input.
+    #[inline(always)]
+    fn sums(&self, input: usize) -> [f32; 4] {
+        let (mut rows, one) = ([V::splat(0.0); 4], V::splat(1.0));
+        for (row, partial) in rows.iter_mut().zip(&self.0) {
+            let [a, b, c, d] = partial[input];
+            *row = if V::LANES == 16 {
+                a.mul_add(one, b)
+            } else {
+                a.mul_add(one, c).mul_add(one, b.mul_add(one, d))
+            };
+        }
+        V::sums(rows)
+    }
+}
+
+#[cold]
+fn padded<T: Copy, const N: usize>(items: &[T], padding: T) -> [T; N] {
+    let mut array = [padding; N];
+    array[..items.len()].copy_from_slice(items);
+    array
 }

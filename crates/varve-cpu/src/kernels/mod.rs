@@ -26,3 +26,16 @@ pub(crate) const PANEL_ROWS: usize = 16;
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 pub(crate) struct PanelSums(pub [f32; PANEL_ROWS]);
+
+/// Asks for the `bytes` bytes from `address` on, which need not be valid, to be brought near.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..bytes.div_ceil(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 processor has this instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.wrapping_add(64 * line).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (address, bytes);
+}

@@ -70,8 +70,6 @@ impl Floats for Portable {
     }
 
     fn sums(vectors: [Self; 4]) -> [f32; 4] {
-        vectors.map(|vector| vector.0.iter().sum())
+        vectors.map(|Portable([a, b, c, d, e, f, g, h])| ((a + e) + (c + g)) + ((b + f) + (d + h)))
     }
-
-    fn prefetch(_: *const u8) {}
 }

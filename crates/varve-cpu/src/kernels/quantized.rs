@@ -16,7 +16,7 @@ use super::linear_formats::{
     Iq4Nl, Iq4Xs, Mxfp4, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
 };
 use super::vector::Words;
-use super::{Isa, PANEL_ROWS, PanelSums};
+use super::{Isa, PANEL_ROWS, PanelSums, prefetch};
 
 /// One panel of weights times some rows of activations.
 pub(crate) struct PanelProduct<'a> {
@@ -125,9 +125,7 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
     pub fn add(&mut self, group: Group<V>) {
         // Requests are spread evenly over the work: a burst would stall on the few that can be in flight.
         let bytes = (V::LANES * D::FORMAT.block_bytes()).div_ceil(Self::GROUPS);
-        for line in 0..bytes.div_ceil(64) {
-            V::prefetch(self.upcoming.wrapping_add(64 * line));
-        }
+        prefetch(self.upcoming, bytes);
         self.upcoming = self.upcoming.wrapping_add(bytes);
 
         let (x, later) = self.x.split_at(self.sums.len());

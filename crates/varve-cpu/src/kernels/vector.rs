@@ -30,10 +30,8 @@ pub(crate) trait Floats: Copy {
     fn store(self, out: &mut [f32]);
     /// `self · factor + addend`, rounded once.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// The sum of each vector's lanes, in an order that is the same for all four.
+    /// The sum of each vector's lanes, by adding its upper half to its lower half until one lane is left.
     fn sums(vectors: [Self; 4]) -> [f32; 4];
-    /// Asks for the cache line at `address`, which need not be valid.
-    fn prefetch(address: *const u8);
 }
 
 /// A vector of 32-bit words, each from another row of a matrix. A word is also read as four bytes, or as
