@@ -4,6 +4,7 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
@@ -54,8 +55,8 @@ impl Store {
         let mut runner = ExpertRunner::with_isa(pool.clone(), isa);
         let uses: Vec<_> = (0..rows as u32).map(|row| ExpertUse { row, out: row }).collect();
         let (x, mut out) = (random_values(rows * HIDDEN, 2, 1.0), vec![0.0; rows * HIDDEN]);
-        let (_hot, begun, mut times) = (pool.keep_hot(), Instant::now(), Vec::new());
-        while times.len() < 3 || begun.elapsed() < SAMPLE_TIME {
+        let _hot = pool.keep_hot();
+        median_time(|| {
             let mut rest = &self.memory[self.next * self.expert_bytes..];
             self.next = (self.next + 1) % (STORE_BYTES / self.expert_bytes);
             let [gate, up, down] = self.shapes.map(|(format, rows, columns)| {
@@ -63,12 +64,8 @@ impl Store {
                 (bytes, rest) = rest.split_at(rows * columns / format.block_values() * format.block_bytes());
                 MatrixView { format, rows, columns, bytes }
             });
-            let start = Instant::now();
             runner.run(&[ExpertJob { gate, up, down, uses: &uses }], &x, &mut out);
-            times.push(start.elapsed());
-        }
-        times.sort();
-        times[times.len() / 2].as_secs_f64()
+        })
     }
 }
 
@@ -108,7 +105,37 @@ fn print_latencies(store: &mut Store, threads: usize) -> std::io::Result<()> {
         }
         println!();
     }
+    print!("{:16}", "empty job");
+    for &count in &counts {
+        print!("{:8.1}", 1e6 * dispatch_time(&Pool::new(count)?));
+    }
+    println!();
     Ok(())
+}
+
+/// The median time in seconds of a job that does nothing but needs every thread.
+fn dispatch_time(pool: &Pool) -> f64 {
+    let _hot = pool.keep_hot();
+    median_time(|| {
+        let arrived = AtomicUsize::new(0);
+        pool.run(pool.threads(), |_| {
+            arrived.fetch_add(1, Ordering::Relaxed);
+            while arrived.load(Ordering::Relaxed) < pool.threads() {
+                std::hint::spin_loop();
+            }
+        });
+    })
+}
+
+fn median_time(mut work: impl FnMut()) -> f64 {
+    let (begun, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 3 || begun.elapsed() < SAMPLE_TIME {
+        let start = Instant::now();
+        work();
+        times.push(start.elapsed());
+    }
+    times.sort();
+    times[times.len() / 2].as_secs_f64()
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

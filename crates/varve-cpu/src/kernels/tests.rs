@@ -1,5 +1,7 @@
 //! Every instruction set against the specification. A failure lists all cases that differ.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::Arc;
 
 use half::f16;
@@ -8,6 +10,28 @@ use varve_quant::{Format, MatrixView, exact, random_blocks, random_values};
 use super::attention::{Blend, Cells, Score};
 use crate::multiply::Multiplier;
 use crate::{ExpertJob, ExpertRunner, ExpertUse, Isa, Pool};
+
+/// Counts each thread's allocations.
+struct Counting;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every request goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
 
 /// Equal bits, but for the payload of a NaN.
 fn is_same(got: &[f32], expected: &[f32]) -> bool {
@@ -123,6 +147,12 @@ fn experts_of_mixed_formats_equal_the_specification() {
         runner.run(&jobs, &inputs, &mut got);
         if !is_same(&got, &expected) {
             failed.push(format!("{isa} on {threads} threads"));
+        }
+        // With more threads, any of them may yet meet its largest task.
+        if threads == 1 {
+            let before = ALLOCATIONS.get();
+            runner.run(&jobs, &inputs, &mut got);
+            assert_eq!(ALLOCATIONS.get(), before, "a warm runner allocates");
         }
     }
     assert_none(&failed);
