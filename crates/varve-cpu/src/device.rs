@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use varve_device::{
-    Counters, Device, DeviceError, KernelTime, NgramTable, Op, OpenDrafts, Program, StageSpec, Step,
-    StepOutput, Stored,
+    Counters, Device, DeviceError, KernelTime, NgramTable, Op, Program, StageSpec, Step, StepOutput,
 };
 
 use crate::Pool;
@@ -21,7 +20,6 @@ pub struct CpuDevice {
     spec: StageSpec,
     /// One for each of the stage's layers.
     states: Vec<LayerState>,
-    drafts: OpenDrafts,
     context: Context,
     /// The residual, and what passes between a mix and its block.
     rows: Arena,
@@ -97,49 +95,23 @@ impl CpuDevice {
         let states =
             layers.iter().map(|layer| LayerState::new(&layer.ops, &spec)).collect::<Result<_, _>>()?;
         let context = Context::new(&program, pool);
-        let (drafts, rows) = (OpenDrafts::new(spec.sequences), Arena::default());
-        Ok(CpuDevice { program, spec, states, drafts, context, rows, profile: Profile::default() })
-    }
-
-    fn accept_drafts(&mut self, slot: usize, accepted: usize) {
-        let layers = self.program.layers[self.spec.layers.clone()].iter().zip(&mut self.states);
-        for (layer, state) in layers.filter(|_| accepted > 0) {
-            if let Some((op, state)) = layer.delta_net().zip(state.delta_net.as_mut()) {
-                state.accept(&self.context.pool, op, slot, accepted);
-            }
-        }
-    }
-
-    /// The memory that holds `stored`, in the order of its copy.
-    fn parts(&mut self, stored: Stored) -> Vec<&mut [u8]> {
-        let mut parts = Vec::new();
-        for LayerState { ngram, delta_net, attention } in &mut self.states {
-            parts.extend(ngram.iter_mut().flat_map(|state| state.stored(stored)));
-            parts.extend(delta_net.iter_mut().flat_map(|state| state.stored(stored)));
-            parts.extend(attention.iter_mut().flat_map(|state| state.stored(stored)));
-        }
-        parts
+        Ok(CpuDevice { program, spec, states, context, rows: Arena::default(), profile: Profile::default() })
     }
 }
 
 impl Device for CpuDevice {
     fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError> {
-        let CpuDevice { program, spec, states, .. } = self;
-        let (hidden, width) = (program.hidden, program.residual_width());
+        let CpuDevice { program, spec, states, context, rows, profile } = self;
+        let (layers, hidden, width) =
+            (&program.layers[spec.layers.clone()], program.hidden, program.residual_width());
         let input_width = if spec.layers.start == 0 { hidden } else { width };
         let ngram_width = match states.iter().any(|state| state.ngram.is_some()) {
             true => program.ngram_table.as_ref().map_or(0, NgramTable::width),
             false => 0,
         };
         spec.check(step, input_width, ngram_width)?;
-        let pool = self.context.pool.clone();
+        let pool = context.pool.clone();
         let _hot = pool.keep_hot();
-        for run in &step.runs {
-            let accepted = self.drafts.begin(run);
-            self.accept_drafts(run.slot, accepted);
-        }
-        let CpuDevice { program, spec, states, context, rows, profile, .. } = self;
-        let layers = &program.layers[spec.layers.clone()];
         context.begin_step();
 
         let [residual, x, y, weights] =
@@ -184,35 +156,6 @@ impl Device for CpuDevice {
             output.residual = residual.to_vec();
         }
         Ok(output)
-    }
-
-    fn stored_bytes(&mut self, stored: Stored) -> usize {
-        self.parts(stored).iter().map(|part| part.len()).sum()
-    }
-
-    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError> {
-        if let Stored::State { slot, tokens } = stored {
-            let accepted = self.drafts.settle(slot, tokens);
-            self.accept_drafts(slot, accepted);
-        }
-        let mut at = 0;
-        for part in self.parts(stored) {
-            copy[at..][..part.len()].copy_from_slice(part);
-            at += part.len();
-        }
-        Ok(())
-    }
-
-    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError> {
-        if let Stored::State { slot, .. } = stored {
-            self.drafts.settle(slot, 0);
-        }
-        let mut at = 0;
-        for part in self.parts(stored) {
-            part.copy_from_slice(&copy[at..][..part.len()]);
-            at += part.len();
-        }
-        Ok(())
     }
 
     fn set_profiling(&mut self, enabled: bool) {

@@ -5,7 +5,6 @@ mod cache;
 mod convolution;
 mod delta_net;
 mod head;
-mod history;
 mod indexer;
 mod mix;
 mod moe;
