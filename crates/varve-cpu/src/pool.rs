@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use std::{hint, io};
 
 use crate::disjoint::Disjoint;
-use crate::topology::{Topology, parallelism, pin_to};
+use crate::topology::{Topology, move_off, parallelism, pin_to};
 
 /// How long a worker looks for another job before it sleeps, unless the pool is kept hot.
 const LINGER: Duration = Duration::from_micros(200);
@@ -26,6 +26,8 @@ const POLLS_PER_YIELD: u32 = 1024;
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// The processors to which workers are pinned.
+    pinned: Vec<usize>,
     turn: Mutex<()>,
 }
 
@@ -85,9 +87,10 @@ impl Pool {
             panic: Mutex::new(None),
         });
         let processors = if crowded { Vec::new() } else { Topology::detect().processors };
-        let mut pool = Pool { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        let pinned = processors.into_iter().take(threads).skip(1).collect();
+        let mut pool = Pool { shared, workers: Vec::new(), pinned, turn: Mutex::new(()) };
         for seat in 1..threads {
-            let (shared, processor) = (pool.shared.clone(), processors.get(seat).copied());
+            let (shared, processor) = (pool.shared.clone(), pool.pinned.get(seat - 1).copied());
             pool.workers.push(thread::Builder::new().name(format!("varve-cpu-{seat}")).spawn(move || {
                 if let Some(processor) = processor {
                     pin_to(processor);
@@ -105,6 +108,8 @@ impl Pool {
 
     /// Wakes the workers and keeps them polling, so that a job starts within about a microsecond.
     pub fn keep_hot(&self) -> HotGuard<'_> {
+        // A caller that woke on a sleeping worker's processor would share it until the system noticed.
+        move_off(&self.pinned);
         self.shared.board.0.guards.fetch_add(1, SeqCst);
         self.wake();
         HotGuard(&self.shared)

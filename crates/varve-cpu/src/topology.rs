@@ -54,6 +54,25 @@ pub(crate) fn pin_to(processor: usize) {
     let _ = processor;
 }
 
+/// Moves the calling thread if it is on one of `processors`, and leaves its affinity as it was.
+pub(crate) fn move_off(processors: &[usize]) {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+        if processors.contains(&sched_getcpu())
+            && let Ok(allowed) = sched_getaffinity(None)
+        {
+            let mut others = allowed;
+            processors.iter().for_each(|&processor| others.unset(processor));
+            if sched_setaffinity(None, &others).is_ok() {
+                let _ = sched_setaffinity(None, &allowed);
+            }
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = processors;
+}
+
 /// Threads that can run at once, within the affinity mask and any container quota.
 pub(crate) fn parallelism() -> usize {
     available_parallelism().map_or(1, NonZero::get)
@@ -77,6 +96,15 @@ pub fn cpu_model() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn moving_off_processors_leaves_the_affinity_as_it_was() {
+        let allowed = allowed_processors();
+        for spared in 0..=allowed.len().min(1) {
+            move_off(&allowed[spared..]);
+            assert_eq!(allowed_processors(), allowed);
+        }
+    }
 
     #[test]
     fn every_core_comes_before_any_second_thread() {
