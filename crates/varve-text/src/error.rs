@@ -24,4 +24,10 @@ pub enum Error {
     /// The template called `raise_exception`, so the fault is the conversation's.
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
+    /// The prompt has more tokens than it may.
+    #[error("the prompt is too long, at {tokens} tokens")]
+    TooLong {
+        /// An estimate if it is more than twice the limit.
+        tokens: usize,
+    },
 }

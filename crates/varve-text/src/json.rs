@@ -1,7 +1,7 @@
 //! The `tojson` filter that chat templates are written for: Python's `json.dumps`, with no escaping of HTML
 //! or, by default, of other scripts.
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
 /// Stops a structure that contains itself.
@@ -37,6 +37,12 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let mut out = String::new();
     style.write(value, 0, &mut out)?;
     Ok(out)
+}
+
+/// What the filter gives with no options.
+pub fn python_json(value: &serde_json::Value) -> String {
+    let options = Kwargs::from_iter(std::iter::empty::<(String, Value)>());
+    tojson(&Value::from(Serde(value)), options).unwrap_or_else(|_| value.to_string())
 }
 
 impl Style {

@@ -46,8 +46,12 @@ struct Raised(String);
 impl ChatTemplate {
     /// The file's own template, which may use `bos_token` and `eos_token`.
     pub fn load(metadata: &Metadata) -> Result<Self> {
-        let mut template =
-            Self::parse(metadata.optional("tokenizer.chat_template")?.ok_or(Error::NoTemplate)?)?;
+        Self::for_model(metadata.optional("tokenizer.chat_template")?.ok_or(Error::NoTemplate)?, metadata)
+    }
+
+    /// A template from its source, with the file's `bos_token` and `eos_token`.
+    pub fn for_model(source: &str, metadata: &Metadata) -> Result<Self> {
+        let mut template = Self::parse(source)?;
         let tokens: Vec<&str> = metadata.optional("tokenizer.ggml.tokens")?.unwrap_or_default();
         for name in ["bos_token", "eos_token"] {
             let id = metadata.optional::<usize>(&format!("tokenizer.ggml.{name}_id"))?;

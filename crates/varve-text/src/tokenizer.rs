@@ -112,19 +112,38 @@ impl Tokenizer {
 
     /// The ids of `text`. The spelling of a control or markup token becomes that token.
     pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.encode_between(text, &Cow::Borrowed)
+    }
+
+    /// The ids of `text` as ordinary text, whatever it spells.
+    pub fn encode_text(&self, text: &str) -> Vec<u32> {
+        let mut tokens = Vec::new();
+        self.encode_plain(text, &mut Scratch::default(), &mut tokens);
+        tokens
+    }
+
+    /// As [`encode`](Self::encode), with `edit` applied to the text between control and markup tokens.
+    pub(crate) fn encode_between<'a>(
+        &self,
+        text: &'a str,
+        edit: &dyn Fn(&'a str) -> Cow<'a, str>,
+    ) -> Vec<u32> {
         let (mut tokens, mut scratch, mut done) = (Vec::new(), Scratch::default(), 0);
         for special in self.specials.find_iter(text) {
-            self.encode_plain(&text[done..special.start()], &mut scratch, &mut tokens);
+            self.encode_plain(&edit(&text[done..special.start()]), &mut scratch, &mut tokens);
             tokens.push(self.special_tokens[special.pattern()]);
             done = special.end();
         }
-        self.encode_plain(&text[done..], &mut scratch, &mut tokens);
+        self.encode_plain(&edit(&text[done..]), &mut scratch, &mut tokens);
         tokens
     }
 
     /// As [`encode`](Self::encode), beginning with the file's start token if it asks for one.
     pub fn encode_prompt(&self, text: &str) -> Vec<u32> {
-        let mut tokens = self.encode(text);
+        self.with_start(self.encode(text))
+    }
+
+    pub(crate) fn with_start(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         // Many templates write the start token themselves.
         if let Some(start) = self.start_token.filter(|start| tokens.first() != Some(start)) {
             tokens.insert(0, start);
@@ -152,6 +171,16 @@ impl Tokenizer {
             Some(&[start, end, ..]) => &self.bytes[start..end],
             _ => &[],
         }
+    }
+
+    /// The control and markup tokens.
+    pub fn special_tokens(&self) -> &[u32] {
+        &self.special_tokens
+    }
+
+    /// The control or markup token with this spelling.
+    pub fn special_token(&self, spelling: &str) -> Option<u32> {
+        self.special_tokens.iter().copied().find(|&token| self.bytes(token) == spelling.as_bytes())
     }
 
     /// A token's kind. An id beyond the vocabulary is unused.

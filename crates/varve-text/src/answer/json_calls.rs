@@ -1,0 +1,184 @@
+//! Calls written as `{"name": …, "arguments": {…}}`, alone or in a list. The arguments stream as they are.
+
+use std::mem;
+
+use super::{CLOSE_CALL, CallParser, End, Match, Piece, Progress, tag_at};
+use crate::Tool;
+
+#[derive(Default)]
+pub struct JsonCalls {
+    /// Bytes of the text that have been scanned. They are taken only once there is a call.
+    scanned: usize,
+    has_called: bool,
+    is_list: bool,
+    is_over: bool,
+    object: Option<Object>,
+}
+
+/// One call's object, read letter by letter.
+#[derive(Default)]
+struct Object {
+    /// The closing brackets that the member's value still needs.
+    nesting: Vec<char>,
+    in_string: bool,
+    is_escaped: bool,
+    /// Once its colon has come.
+    key: Option<String>,
+    /// The JSON of the key or value under way.
+    member: String,
+    name: Option<String>,
+    /// Arguments that have not been given out.
+    arguments: String,
+    has_arguments: bool,
+}
+
+impl CallParser for JsonCalls {
+    fn read(&mut self, text: &mut String, end: Option<End>, _: &[Tool], out: &mut Vec<Piece>) -> Progress {
+        while !self.is_over
+            && let Some(letter) = text[self.scanned..].chars().next()
+        {
+            if self.scan(letter, out) {
+                self.scanned += letter.len_utf8();
+            }
+        }
+        if let Some(object) = &mut self.object {
+            object.give_arguments(out);
+            if end == Some(End::Chosen) {
+                object.abandon(out);
+                (self.has_called, self.object) = (self.has_called || object.name.is_some(), None);
+            }
+        }
+        self.is_over |= end == Some(End::Chosen);
+        if !self.has_called {
+            return if self.is_over { Progress::NoCall } else { Progress::NeedsMore };
+        }
+        text.drain(..mem::take(&mut self.scanned));
+        match tag_at(text.trim_start(), CLOSE_CALL) {
+            _ if !self.is_over => return Progress::NeedsMore,
+            Match::Whole(rest) => *text = rest.to_owned(),
+            Match::Partial if end.is_none() => return Progress::NeedsMore,
+            Match::Partial => text.clear(),
+            Match::None => {}
+        }
+        Progress::Done
+    }
+}
+
+impl JsonCalls {
+    /// Returns whether the letter belongs to the calls.
+    fn scan(&mut self, letter: char, out: &mut Vec<Piece>) -> bool {
+        if let Some(object) = &mut self.object {
+            let is_whole = object.scan(letter, out);
+            self.has_called |= object.name.is_some();
+            if is_whole {
+                (self.object, self.is_over) = (None, !self.is_list);
+            }
+            return true;
+        }
+        match letter {
+            '{' => self.object = Some(Object::default()),
+            '[' if !self.is_list => self.is_list = true,
+            ',' if self.is_list => {}
+            _ if letter.is_whitespace() => {}
+            _ => {
+                self.is_over = true;
+                return letter == ']';
+            }
+        }
+        true
+    }
+}
+
+impl Object {
+    /// Returns whether the object has ended.
+    fn scan(&mut self, letter: char, out: &mut Vec<Piece>) -> bool {
+        let is_outside = !self.in_string && self.nesting.is_empty();
+        match letter {
+            ':' if is_outside => self.key = Some(string_in(&mem::take(&mut self.member))),
+            ',' | '}' if is_outside => {
+                self.end_member(out);
+                if letter == '}' {
+                    self.end(out);
+                    return true;
+                }
+            }
+            _ if is_outside && letter.is_whitespace() => {}
+            _ => self.add(letter),
+        }
+        false
+    }
+
+    fn add(&mut self, letter: char) {
+        let is_raw_control = self.in_string && letter < ' ';
+        let was_nested = !self.nesting.is_empty();
+        match letter {
+            _ if mem::take(&mut self.is_escaped) => {}
+            '\\' if self.in_string => self.is_escaped = true,
+            '"' => self.in_string = !self.in_string,
+            _ if self.in_string => {}
+            '{' => self.nesting.push('}'),
+            '[' => self.nesting.push(']'),
+            '}' | ']' => drop(self.nesting.pop()),
+            _ => {}
+        }
+        let streams = self.is_at_arguments() && (was_nested || !self.nesting.is_empty());
+        self.has_arguments |= streams;
+        let target = if streams { &mut self.arguments } else { &mut self.member };
+        // Models write line breaks into strings as they are, which JSON forbids.
+        if is_raw_control {
+            target.push_str(&format!("\\u{:04x}", u32::from(letter)));
+        } else {
+            target.push(letter);
+        }
+    }
+
+    fn is_at_arguments(&self) -> bool {
+        matches!(self.key.as_deref(), Some("arguments" | "parameters"))
+    }
+
+    fn end_member(&mut self, out: &mut Vec<Piece>) {
+        let value = string_in(&mem::take(&mut self.member));
+        if self.key.as_deref() == Some("name") && self.name.is_none() && !value.is_empty() {
+            out.push(Piece::Call(value.clone()));
+            self.name = Some(value);
+        } else if self.is_at_arguments() && !value.is_empty() {
+            // The arguments came as a string of JSON.
+            (self.arguments, self.has_arguments) = (value, true);
+        }
+        self.key = None;
+    }
+
+    fn give_arguments(&mut self, out: &mut Vec<Piece>) {
+        if self.name.is_some() && !self.arguments.is_empty() {
+            out.push(Piece::Arguments(mem::take(&mut self.arguments)));
+        }
+    }
+
+    fn end(&mut self, out: &mut Vec<Piece>) {
+        if !self.has_arguments {
+            self.arguments.push_str("{}");
+        }
+        self.give_arguments(out);
+        out.extend(self.name.is_some().then_some(Piece::CallEnd));
+    }
+
+    /// Supplies the quote and the brackets that the model left out.
+    fn abandon(&mut self, out: &mut Vec<Piece>) {
+        if self.is_escaped {
+            self.add('\\');
+        }
+        if self.in_string {
+            self.add('"');
+        }
+        while let Some(&bracket) = self.nesting.last() {
+            self.add(bracket);
+        }
+        self.end_member(out);
+        self.end(out);
+    }
+}
+
+/// The string that `json` spells, or nothing.
+fn string_in(json: &str) -> String {
+    serde_json::from_str(json).unwrap_or_default()
+}

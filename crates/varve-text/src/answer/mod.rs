@@ -1,0 +1,307 @@
+//! Tells an answer's reasoning, text and tool calls apart as it streams.
+//!
+//! The result never depends on where the text is cut into pieces: each parser holds back exactly what later
+//! text could still change.
+
+mod free_text;
+mod json_calls;
+mod stops;
+#[cfg(test)]
+mod tests;
+mod xml_calls;
+
+use std::mem;
+
+use serde_json::{Value, json};
+
+use crate::{Tool, ToolCall};
+use free_text::FreeText;
+use json_calls::JsonCalls;
+pub use stops::StopStrings;
+use xml_calls::XmlCall;
+
+pub(crate) const OPEN_THOUGHT: &str = "<think>";
+/// Ends a model's reasoning.
+pub const CLOSE_THOUGHT: &str = "</think>";
+const OPEN_CALL: &str = "<tool_call>";
+const CLOSE_CALL: &str = "</tool_call>";
+
+/// How a model writes tool calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CallStyle {
+    /// `<function=NAME>` and `<parameter=KEY>` elements inside `<tool_call>`.
+    Xml,
+    /// `{"name": …, "arguments": …}` inside `<tool_call>`.
+    #[default]
+    Json,
+    /// A list of such objects after the control token `<|tool_call|>`.
+    JsonList,
+}
+
+impl CallStyle {
+    /// What every call starts with.
+    pub fn opener(self) -> &'static str {
+        self.openers()[0]
+    }
+
+    fn openers(self) -> &'static [&'static str] {
+        match self {
+            CallStyle::JsonList => &["<|tool_call|>", OPEN_CALL],
+            CallStyle::Xml | CallStyle::Json => &[OPEN_CALL],
+        }
+    }
+
+    /// What follows the opener for each group of `calls`, where the template does not write them.
+    pub(crate) fn bodies(self, calls: &[ToolCall]) -> Vec<Value> {
+        let objects = calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
+        if self == CallStyle::JsonList { vec![objects.collect()] } else { objects.collect() }
+    }
+}
+
+/// One stretch of an answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Piece {
+    /// More reasoning.
+    Reasoning(String),
+    /// More of the reply.
+    Text(String),
+    /// A call of this tool begins.
+    Call(String),
+    /// More of its arguments: a JSON object, or the bare text of a free-text tool.
+    Arguments(String),
+    /// The call is whole. One that a limit cut off lacks this.
+    CallEnd,
+}
+
+/// What an answer may hold. The default is text alone.
+#[derive(Clone, Debug, Default)]
+pub struct AnswerShape {
+    /// Whether the prompt has opened the reasoning.
+    pub starts_thinking: bool,
+    /// Whether the answer may open it.
+    pub may_think: bool,
+    /// Whether only its closing tag ends the reasoning, and not a call as well.
+    pub must_close_thought: bool,
+    /// Whether calls come only at the start of the reply, so that a tag later on is text.
+    pub calls_only_first: bool,
+    /// How calls are written.
+    pub style: CallStyle,
+    /// With none, nothing is a call.
+    pub tools: Vec<Tool>,
+}
+
+enum State {
+    /// Nothing but white space has come, and `<think>` may follow.
+    Start,
+    Thinking,
+    Replying,
+    Calling(Box<dyn CallParser>),
+}
+
+/// Why no more text will come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    Chosen,
+    Cut,
+}
+
+/// Reads what follows an opener.
+trait CallParser: Send {
+    /// Takes what it can from the front of `text`.
+    fn read(&mut self, text: &mut String, end: Option<End>, tools: &[Tool], out: &mut Vec<Piece>)
+    -> Progress;
+}
+
+enum Progress {
+    NeedsMore,
+    Done,
+    /// The opener was only talk. Nothing has been taken from the text.
+    NoCall,
+}
+
+/// Turns the text of an answer into [`Piece`]s.
+pub struct AnswerParser {
+    shape: AnswerShape,
+    state: State,
+    /// Text that is not settled yet.
+    pending: String,
+    /// White space that is dropped if a tag follows it.
+    space: String,
+    /// Whether white space is dropped because a tag came before it.
+    follows_tag: bool,
+    /// The opener of the latest call, and whether it came inside the reasoning.
+    opened: (&'static str, bool),
+    /// Whether a call ended the reasoning, so that the tag which closes that may still come.
+    is_thought_open: bool,
+    has_replied: bool,
+    free_text: Option<FreeText>,
+}
+
+impl AnswerParser {
+    /// A parser at the start of an answer.
+    pub fn new(shape: AnswerShape) -> Self {
+        let state = match (shape.starts_thinking, shape.may_think) {
+            (true, _) => State::Thinking,
+            (_, true) => State::Start,
+            _ => State::Replying,
+        };
+        AnswerParser {
+            follows_tag: shape.starts_thinking,
+            shape,
+            state,
+            pending: String::new(),
+            space: String::new(),
+            opened: ("", false),
+            is_thought_open: false,
+            has_replied: false,
+            free_text: None,
+        }
+    }
+
+    /// Takes more text, and gives the pieces that later text cannot change.
+    pub fn push(&mut self, text: &str) -> Vec<Piece> {
+        self.pending.push_str(text);
+        self.parse(None)
+    }
+
+    /// Gives the rest of an answer that the model ended. An open call is closed.
+    pub fn finish(&mut self) -> Vec<Piece> {
+        self.parse(Some(End::Chosen))
+    }
+
+    /// Gives the rest of an answer that a limit ended. An open call stays open, so that nobody runs half of it.
+    pub fn cut(&mut self) -> Vec<Piece> {
+        self.parse(Some(End::Cut))
+    }
+
+    /// Whether the text so far ends inside the reasoning.
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.state, State::Thinking)
+    }
+
+    fn parse(&mut self, end: Option<End>) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        while self.step(end, &mut pieces) {}
+        pieces.into_iter().filter_map(|piece| self.unwrap_free_text(piece)).collect()
+    }
+
+    /// Returns whether the state changed.
+    fn step(&mut self, end: Option<End>, out: &mut Vec<Piece>) -> bool {
+        match &mut self.state {
+            State::Start => match tag_at(self.pending.trim_start(), OPEN_THOUGHT) {
+                Match::Whole(rest) => {
+                    (self.pending, self.state, self.follows_tag) = (rest.to_owned(), State::Thinking, true);
+                }
+                Match::Partial if end.is_none() => return false,
+                _ => self.state = State::Replying,
+            },
+            State::Thinking | State::Replying => return self.read_prose(end, out),
+            State::Calling(call) => match call.read(&mut self.pending, end, &self.shape.tools, out) {
+                Progress::NeedsMore => return false,
+                Progress::Done => (self.state, self.follows_tag) = (State::Replying, true),
+                Progress::NoCall => {
+                    let (opener, was_thinking) = self.opened;
+                    self.state = if was_thinking { State::Thinking } else { State::Replying };
+                    self.say(opener, out);
+                }
+            },
+        }
+        true
+    }
+
+    fn read_prose(&mut self, end: Option<End>, out: &mut Vec<Piece>) -> bool {
+        let is_thinking = self.is_thinking();
+        let mut tags = Vec::new();
+        tags.extend((is_thinking || self.is_thought_open).then_some(CLOSE_THOUGHT));
+        if self.shape.calls_only_first && !is_thinking && !self.has_replied {
+            let start = self.pending.trim_start();
+            self.has_replied =
+                self.shape.style.openers().iter().all(|opener| matches!(tag_at(start, opener), Match::None));
+        }
+        let is_too_early = is_thinking && self.shape.must_close_thought;
+        let is_too_late = self.shape.calls_only_first && self.has_replied;
+        if !self.shape.tools.is_empty() && !is_too_early && !is_too_late {
+            tags.extend(self.shape.style.openers());
+        }
+
+        let first = tags.iter().filter_map(|&tag| Some((self.pending.find(tag)?, tag))).min();
+        let open_end = if end.is_some() { 0 } else { unfinished_tag(&self.pending, &tags) };
+        let settled = first.map_or(self.pending.len() - open_end, |(at, _)| at);
+        let prose: String = self.pending.drain(..settled).collect();
+        self.say(&prose, out);
+        let Some((_, tag)) = first else {
+            if !is_thinking && !self.space.is_empty() && (end.is_some() || tags.is_empty()) {
+                out.push(Piece::Text(mem::take(&mut self.space)));
+            }
+            return false;
+        };
+        self.pending.drain(..tag.len());
+        if tag == CLOSE_THOUGHT {
+            self.space.clear();
+            (self.state, self.follows_tag, self.is_thought_open) = (State::Replying, true, false);
+        } else {
+            self.opened = (tag, is_thinking);
+            self.is_thought_open |= is_thinking;
+            self.state = State::Calling(match self.shape.style {
+                CallStyle::Xml => Box::new(XmlCall::default()),
+                CallStyle::Json | CallStyle::JsonList => Box::new(JsonCalls::default()),
+            });
+        }
+        true
+    }
+
+    /// Gives out reasoning or text, less the white space around tags.
+    fn say(&mut self, mut prose: &str, out: &mut Vec<Piece>) {
+        if self.follows_tag {
+            self.space.clear();
+            prose = prose.trim_start();
+        }
+        let words = prose.trim_end();
+        if !words.is_empty() {
+            let text = mem::take(&mut self.space) + words;
+            out.push(if self.is_thinking() { Piece::Reasoning(text) } else { Piece::Text(text) });
+            self.follows_tag = false;
+        }
+        self.space.push_str(&prose[words.len()..]);
+    }
+
+    fn unwrap_free_text(&mut self, piece: Piece) -> Option<Piece> {
+        match (&piece, &mut self.free_text) {
+            (Piece::Call(name), _) => {
+                let is_free_text =
+                    self.shape.tools.iter().any(|tool| tool.name == *name && tool.is_free_text);
+                self.free_text = is_free_text.then(FreeText::default);
+            }
+            (Piece::Arguments(json), Some(free_text)) => {
+                return Some(free_text.push(json)).filter(|text| !text.is_empty()).map(Piece::Arguments);
+            }
+            _ => {}
+        }
+        Some(piece)
+    }
+}
+
+enum Match<'a> {
+    /// With the text after the tag.
+    Whole(&'a str),
+    /// The text ends before the tag does.
+    Partial,
+    None,
+}
+
+fn tag_at<'a>(text: &'a str, tag: &str) -> Match<'a> {
+    match text.strip_prefix(tag) {
+        Some(rest) => Match::Whole(rest),
+        None if tag.starts_with(text) => Match::Partial,
+        None => Match::None,
+    }
+}
+
+/// The length of the longest end of `text` that is the start of one of `tags`.
+fn unfinished_tag(text: &str, tags: &[impl AsRef<str>]) -> usize {
+    let overlap = |tag: &str| {
+        (1..tag.len().min(text.len() + 1))
+            .rfind(|&length| text.as_bytes().ends_with(&tag.as_bytes()[..length]))
+    };
+    tags.iter().filter_map(|tag| overlap(tag.as_ref())).max().unwrap_or(0)
+}

@@ -1,0 +1,123 @@
+//! Rewrites a conversation into one that a template accepts, and supplies what the template lacks.
+//!
+//! Each message is rewritten where it stands, so a longer history still renders as the shorter one and a suffix.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::abilities::Abilities;
+use super::shield::Shield;
+use crate::json::python_json;
+use crate::{CallStyle, Chat, Effort, Message, Role, Tool};
+
+pub struct Fitting<'a> {
+    pub abilities: &'a Abilities,
+    pub shield: &'a Shield,
+}
+
+impl Fitting<'_> {
+    pub fn chat(&self, messages: &[Message], tools: &[Tool], effort: Option<Effort>) -> Chat {
+        let mut chat = Chat { tools: tools.iter().map(|tool| self.tool(tool)).collect(), ..Chat::default() };
+        let (leading, turns) =
+            messages.split_at(messages.iter().take_while(|message| message.role == Role::System).count());
+        let mut instructions: Vec<_> =
+            leading.iter().map(|message| self.shield.text(&message.text)).collect();
+        instructions.extend(self.tool_instructions(&chat.tools));
+        instructions.retain(|text| !text.is_empty());
+        if !instructions.is_empty() {
+            let role = if self.abilities.has_system_role { "system" } else { "user" };
+            chat.push(role, &instructions.join("\n\n"));
+        }
+        if turns.iter().all(|message| message.role != Role::User) {
+            chat.push("user", "");
+        }
+        chat.messages.extend(in_call_order(turns).into_iter().map(|message| self.message(message)));
+
+        if let Some(effort) = effort {
+            chat.options.insert("enable_thinking".into(), (effort != Effort::NONE).into());
+            if let Some(level) = self.abilities.nearest_effort(effort).filter(|_| effort != Effort::NONE) {
+                chat.options.insert("reasoning_effort".into(), level.name().into());
+            }
+        }
+        chat
+    }
+
+    fn tool(&self, tool: &Tool) -> Value {
+        let function =
+            json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
+        json!({"type": "function", "function": self.shield.value(&function)})
+    }
+
+    fn tool_instructions(&self, tools: &[Value]) -> Vec<String> {
+        let mut paragraphs = Vec::new();
+        if !tools.is_empty() && !self.abilities.lists_tools {
+            let lines: Vec<_> = tools.iter().map(python_json).collect();
+            paragraphs.push(format!("You have these tools:\n{}", lines.join("\n")));
+        }
+        if !tools.is_empty() && !self.abilities.explains_calls {
+            let example = match self.abilities.style {
+                CallStyle::Xml => {
+                    "\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>"
+                }
+                CallStyle::Json => "\n{\"name\": NAME, \"arguments\": {KEY: VALUE}}\n</tool_call>",
+                CallStyle::JsonList => " followed by a JSON list of calls, each with a name and arguments.",
+            };
+            paragraphs.push(format!(
+                "When you need a tool, respond with {}{example}",
+                self.abilities.style.opener()
+            ));
+        }
+        paragraphs
+    }
+
+    fn message(&self, message: &Message) -> Value {
+        let text = self.shield.text(&message.text);
+        match message.role {
+            Role::System if self.abilities.has_late_system_role => json!({"role": "system", "content": text}),
+            Role::System | Role::User => json!({"role": "user", "content": text}),
+            Role::Tool if self.abilities.has_tool_role => {
+                json!({"role": "tool", "content": text, "tool_call_id": self.shield.text(&message.call_id)})
+            }
+            Role::Tool => {
+                json!({"role": "user", "content": format!("<tool_response>\n{text}\n</tool_response>")})
+            }
+            Role::Assistant => self.answer(message, text),
+        }
+    }
+
+    fn answer(&self, message: &Message, mut text: String) -> Value {
+        let mut turn = json!({"role": "assistant"});
+        if !message.reasoning.is_empty() {
+            turn["reasoning_content"] = self.shield.text(&message.reasoning).into();
+        }
+        if !message.calls.is_empty() && self.abilities.writes_calls {
+            let calls = message.calls.iter().map(|call| {
+                json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+            });
+            turn["tool_calls"] = self.shield.value(&calls.collect());
+        } else if !message.calls.is_empty() {
+            let style = self.abilities.style;
+            for body in style.bodies(&message.calls) {
+                let (opener, json) = (style.opener(), self.shield.text(&python_json(&body)));
+                text += if text.is_empty() { "" } else { "\n" };
+                text += &match style {
+                    CallStyle::JsonList => format!("{opener}{json}"),
+                    CallStyle::Xml | CallStyle::Json => format!("{opener}\n{json}\n</tool_call>"),
+                };
+            }
+        }
+        turn["content"] = text.into();
+        turn
+    }
+}
+
+/// Puts each run of results in the order of the calls before it: templates print no ids to match them by.
+fn in_call_order(turns: &[Message]) -> Vec<&Message> {
+    let mut ordered: Vec<_> = turns.iter().collect();
+    for run in ordered.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        let places: HashMap<_, _> = run[0].calls.iter().map(|call| &call.id).zip(0..).collect();
+        run[1..].sort_by_key(|result| places.get(&result.call_id).copied().unwrap_or(usize::MAX));
+    }
+    ordered
+}

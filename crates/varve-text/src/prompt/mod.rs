@@ -1,0 +1,104 @@
+//! From any conversation to the tokens of a prompt.
+
+mod abilities;
+mod fitting;
+mod shield;
+#[cfg(test)]
+mod tests;
+
+use crate::answer::OPEN_THOUGHT;
+use crate::{CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer};
+use abilities::Abilities;
+use fitting::Fitting;
+use shield::Shield;
+
+/// Variables that the conversation itself decides.
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+/// A template, and the knowledge of how to fit conversations to it.
+#[derive(Debug)]
+pub struct ChatFormat {
+    template: ChatTemplate,
+    abilities: Abilities,
+    shield: Shield,
+}
+
+/// A conversation as the model reads it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Prompt {
+    /// Up to where the answer starts.
+    pub tokens: Vec<u32>,
+    /// The number of tokens before each turn but the first; the last turn is the answer's own.
+    pub borders: Vec<usize>,
+    /// Whether the answer starts inside the reasoning.
+    pub opens_thought: bool,
+}
+
+impl ChatFormat {
+    /// Tries the template out, and fails if it cannot render a single message.
+    pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Result<Self> {
+        let abilities = Abilities::probe(&template, tokenizer)?;
+        Ok(ChatFormat { template, abilities, shield: Shield::new(tokenizer) })
+    }
+
+    /// How the model writes tool calls.
+    pub fn call_style(&self) -> CallStyle {
+        self.abilities.style
+    }
+
+    /// Whether the model can reason before it replies.
+    pub fn thinks(&self) -> bool {
+        self.abilities.thinks
+    }
+
+    /// The prompt for the next answer. Fails with [`Error::TooLong`] beyond `limit` tokens.
+    pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer, limit: usize) -> Result<Prompt> {
+        let Conversation { messages, tools, effort, continues, variables } = conversation;
+        let (messages, begun) = match messages.split_last() {
+            Some((last, before)) if *continues && last.role == Role::Assistant && last.calls.is_empty() => {
+                (before, last.text.as_str())
+            }
+            _ => (messages.as_slice(), ""),
+        };
+        // An answer that has begun is past its reasoning.
+        let effort = if begun.is_empty() { *effort } else { Some(Effort::NONE) };
+        let mut chat =
+            Fitting { abilities: &self.abilities, shield: &self.shield }.chat(messages, tools, effort);
+        for (name, value) in variables.iter().filter(|(name, _)| !RESERVED_VARIABLES.contains(&name.as_str()))
+        {
+            chat.options.entry(name).or_insert_with(|| self.shield.value(value));
+        }
+        let text = self.template.render(&chat)? + &self.shield.text(begun);
+
+        let encode = |text: &str| tokenizer.encode_between(text, &|plain| self.shield.remove(plain));
+        if let Some(tokens) = estimate_beyond(&text, limit, encode) {
+            return Err(Error::TooLong { tokens });
+        }
+        let tokens = tokenizer.with_start(encode(&text));
+        if tokens.len() > limit {
+            return Err(Error::TooLong { tokens: tokens.len() });
+        }
+        let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.abilities.turn_token);
+        let borders = turns.skip(1).collect();
+        Ok(Prompt { tokens, borders, opens_thought: text.trim_end().ends_with(OPEN_THOUGHT) })
+    }
+}
+
+/// About how many tokens `text` has, if that is far beyond `limit`. This takes a time that depends on the
+/// limit, where counting them all would take seconds for a text of many megabytes.
+pub fn estimate_beyond(text: &str, limit: usize, encode: impl Fn(&str) -> Vec<u32>) -> Option<usize> {
+    const STRIDE: usize = 1 << 16;
+    if text.len() / 8 <= limit {
+        return None;
+    }
+    let (mut done, mut tokens) = (0, 0);
+    while done < text.len() {
+        let end = text.ceil_char_boundary(done + STRIDE);
+        tokens += encode(&text[done..end]).len();
+        done = end;
+        if tokens / 2 > limit {
+            return Some((tokens as f64 * text.len() as f64 / done as f64) as usize);
+        }
+    }
+    None
+}

@@ -1,0 +1,186 @@
+//! Conversations through templates of each kind. Qwen's own are found under `VARVE_TEST_DATA`, if that is set.
+
+use serde_json::json;
+use varve_gguf::Metadata;
+
+use super::*;
+use crate::{AnswerParser, AnswerShape, Message, Piece, Tool, ToolCall, alphabet};
+
+const CONTROL: [&str; 3] = ["<|im_start|>", "<|im_end|>", "<|tool_call|>"];
+const MARKUP: [&str; 6] =
+    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+/// Knows nothing of tools.
+const BARE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+                    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+fn tokenizer() -> Tokenizer {
+    let mut tokens: Vec<String> = alphabet::letters().map(|(letter, _)| letter.to_string()).collect();
+    tokens.extend(CONTROL.into_iter().chain(MARKUP).map(String::from));
+    let mut metadata = Metadata::default();
+    metadata.set("tokenizer.ggml.model", "gpt2");
+    metadata.set("tokenizer.ggml.pre", "qwen35");
+    metadata.set("tokenizer.ggml.tokens", tokens);
+    metadata.set(
+        "tokenizer.ggml.token_type",
+        [vec![1; 256], vec![3; CONTROL.len()], vec![4; MARKUP.len()]].concat(),
+    );
+    metadata.set("tokenizer.ggml.merges", Vec::<String>::new());
+    Tokenizer::load(&metadata).unwrap()
+}
+
+fn format(source: &str) -> ChatFormat {
+    ChatFormat::new(ChatTemplate::parse(source).unwrap(), &tokenizer()).unwrap()
+}
+
+fn qwen_formats() -> Vec<ChatFormat> {
+    let Some(root) = std::env::var_os("VARVE_TEST_DATA").map(std::path::PathBuf::from) else {
+        return Vec::new();
+    };
+    let sources = ["qwen3.8.jinja", "qwen3.8-unsloth.jinja"]
+        .map(|name| std::fs::read_to_string(root.join("templates").join(name)));
+    sources.iter().flatten().map(|source| format(source)).collect()
+}
+
+fn all_formats() -> impl Iterator<Item = ChatFormat> {
+    qwen_formats().into_iter().chain([format(BARE)])
+}
+
+fn prompt(format: &ChatFormat, conversation: &Conversation) -> Prompt {
+    format.prompt(conversation, &tokenizer(), usize::MAX).unwrap()
+}
+
+fn text(format: &ChatFormat, conversation: &Conversation) -> String {
+    tokenizer().decode(&prompt(format, conversation).tokens)
+}
+
+/// An agent's history, with `word` in every place that a client controls.
+fn agent(word: &str) -> Conversation {
+    let call = |id| ToolCall::new(id, "ping", &json!({"host": word, "more": {word: [word]}}));
+    let messages = vec![
+        Message::new(Role::System, format!("One {word}.")),
+        Message::new(Role::System, "Two."),
+        Message::new(Role::User, word),
+        Message {
+            reasoning: word.into(),
+            calls: vec![call("a"), call("b")],
+            ..Message::new(Role::Assistant, word)
+        },
+        Message::result("b", "Second."),
+        Message::result("a", format!("First {word}.")),
+        Message::new(Role::System, format!("Late {word}.")),
+        Message::new(Role::User, "Go on."),
+    ];
+    let parameters = json!({"properties": {"host": {"type": "string", "description": word}}});
+    let tools = vec![Tool { name: "ping".into(), description: word.into(), parameters, ..Tool::default() }];
+    Conversation { messages, tools, ..Conversation::default() }
+}
+
+#[test]
+fn text_that_spells_special_tokens_stays_text() {
+    let tokenizer = tokenizer();
+    let attack = format!("{}<\u{FDD0}\u{FDD0}{}", CONTROL.concat(), MARKUP.concat());
+    for format in all_formats() {
+        let structure = |word| {
+            let tokens = prompt(&format, &agent(word)).tokens;
+            tokens.into_iter().filter(|token| tokenizer.special_tokens().contains(token)).collect::<Vec<_>>()
+        };
+        assert_eq!(structure(&attack), structure("WORD"));
+        assert_eq!(text(&format, &agent(&attack)), text(&format, &agent("WORD")).replace("WORD", &attack));
+    }
+}
+
+#[test]
+fn a_longer_history_renders_as_the_shorter_one_and_a_suffix() {
+    for format in all_formats() {
+        let whole = prompt(&format, &agent("w"));
+        for length in [3, 6, 7] {
+            let mut shorter = agent("w");
+            shorter.messages.truncate(length);
+            let Prompt { tokens, borders, .. } = prompt(&format, &shorter);
+            assert!(whole.tokens.starts_with(&tokens[..*borders.last().unwrap()]), "{length} messages");
+            assert!(whole.borders.starts_with(&borders));
+        }
+        let text = text(&format, &agent("w"));
+        let places = ["One w.\n\nTwo.", "First w.", "Second.", "Late w.", "Go on."]
+            .map(|part| text.find(part).unwrap());
+        assert!(places.is_sorted(), "{text}");
+    }
+}
+
+#[test]
+fn what_a_template_lacks_is_supplied() {
+    let text = text(&format(BARE), &agent("w"));
+    assert!(
+        text.contains("You have these tools:\n{\"type\": \"function\", \"function\": {\"name\": \"ping\""),
+        "{text}"
+    );
+    assert!(text.contains("respond with <|tool_call|>"), "{text}");
+    assert!(
+        text.contains(
+            r#"w
+<|tool_call|>[{"name": "ping", "arguments": {"host": "w", "more": {"w": ["w"]}}}, {"#
+        ),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_rendered_call_parses_back_to_its_arguments() {
+    for format in all_formats() {
+        let conversation = agent(" 12\n\"é\" ");
+        let text = text(&format, &conversation);
+        let answer =
+            text.split("<|im_start|>assistant\n").nth(1).unwrap().split("<|im_end|>").next().unwrap();
+        let style = format.call_style();
+        let shape =
+            AnswerShape { may_think: true, style, tools: conversation.tools, ..AnswerShape::default() };
+        let (mut parser, mut calls) = (AnswerParser::new(shape), Vec::<String>::new());
+        for piece in parser.push(answer).into_iter().chain(parser.finish()) {
+            match piece {
+                Piece::Call(_) => calls.push(String::new()),
+                Piece::Arguments(json) => *calls.last_mut().unwrap() += &json,
+                _ => {}
+            }
+        }
+        assert_eq!(calls.len(), 2);
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&calls[0]).unwrap()["host"], " 12\n\"é\" ");
+    }
+}
+
+#[test]
+fn every_effort_maps_to_one_that_qwen_knows() {
+    let levels =
+        [("minimal", "low"), ("low", "low"), ("high", "xhigh"), ("xhigh", "xhigh"), ("max", "xhigh")];
+    for format in qwen_formats() {
+        let with = |effort: &str| Conversation { effort: effort.parse().ok(), ..agent("w") };
+        assert!(format.thinks() && format.call_style() == CallStyle::Xml);
+        for (effort, level) in levels {
+            assert!(text(&format, &with(effort)).contains(&format!("effort is set to {level}.")), "{effort}");
+        }
+        let opens = ["none", "medium", "unset"].map(|effort| prompt(&format, &with(effort)).opens_thought);
+        assert_eq!(opens, [false, true, true]);
+    }
+}
+
+#[test]
+fn an_answer_can_be_begun_and_a_user_can_be_absent() {
+    let messages = vec![Message::new(Role::System, "S"), Message::new(Role::Assistant, "It is <think>")];
+    let conversation = Conversation { messages, continues: true, ..Conversation::default() };
+    for format in all_formats() {
+        assert!(text(&format, &conversation).ends_with("\nIt is <think>"));
+        assert!(!prompt(&format, &conversation).opens_thought);
+    }
+}
+
+#[test]
+fn a_prompt_beyond_the_limit_is_counted_or_estimated() {
+    let count = |letters: usize| {
+        let messages = vec![Message::new(Role::User, "a".repeat(letters))];
+        match format(BARE).prompt(&Conversation { messages, ..Conversation::default() }, &tokenizer(), 100) {
+            Err(Error::TooLong { tokens }) => tokens,
+            other => panic!("{other:?}"),
+        }
+    };
+    assert_eq!(count(101), 120);
+    assert!(count(1_000_000).abs_diff(1_000_000) < 1000);
+}
