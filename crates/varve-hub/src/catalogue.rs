@@ -1,36 +1,58 @@
-//! The models that can be pulled by name. The data is `catalogue.json`.
+//! The models that can be pulled by name. The data is `catalogue.json`, in the order of recommendation.
 
 use std::sync::LazyLock;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
-
-/// One model: a safetensors checkpoint on Hugging Face, pinned to a commit.
-#[derive(Clone, Debug, Deserialize)]
+/// Some files of a repository on Hugging Face: the shards of a GGUF, or a checkpoint of safetensors.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub struct Entry {
     /// What the user types.
     pub name: String,
+    /// A few words for a list.
+    pub summary: String,
     /// `owner/name` on the hub.
     pub repository: String,
     /// The commit.
     pub revision: String,
-    /// All that the import needs.
+    /// What tells it from the repository's other GGUFs.
+    pub quant: Option<String>,
+    /// What it takes to run.
+    pub memory: Option<Memory>,
+    /// Its architecture, if varve cannot run that.
+    pub unsupported: Option<String>,
+    /// The entry that holds its draft head.
+    pub mtp: Option<String>,
+    /// The entry that holds its picture encoder.
+    pub mmproj: Option<String>,
+    /// Whether it is such an addition to a model.
+    pub is_extra: bool,
+    /// The first shard comes first.
     pub files: Vec<RemoteFile>,
 }
 
+/// The weights that a running model holds in memory; an n-gram table stays on disk.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Memory {
+    /// The routed experts.
+    pub experts_gb: f64,
+    /// All other weights.
+    pub dense_gb: f64,
+}
+
 /// A file of a repository, and how to recognise it.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct RemoteFile {
-    /// Its name in the repository.
+    /// Its path in the repository.
     pub name: String,
     /// Its length in bytes.
     pub size: u64,
-    /// Its hash, in lower-case hexadecimal.
-    pub sha256: String,
+    /// Its hash, in lower-case hexadecimal. Without one, the hub is asked for its own.
+    pub sha256: Option<String>,
 }
 
-/// Every model that has a name.
+/// Everything that has a name.
 pub fn catalogue() -> &'static [Entry] {
     static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         serde_json::from_str(include_str!("../catalogue.json")).expect("the catalogue is valid")
@@ -39,19 +61,29 @@ pub fn catalogue() -> &'static [Entry] {
 }
 
 impl Entry {
-    /// The entry with this name or repository, in any letter case.
-    pub fn named(name: &str) -> Result<&'static Entry> {
-        let matches = |entry: &&Entry| {
-            [&entry.name, &entry.repository].iter().any(|known| known.eq_ignore_ascii_case(name))
-        };
-        catalogue().iter().find(matches).ok_or_else(|| {
-            let known: Vec<&str> = catalogue().iter().map(|entry| entry.name.as_str()).collect();
-            Error::UnknownModel { name: name.to_owned(), known: known.join(", ") }
-        })
+    /// The bytes of all its files.
+    pub fn download_bytes(&self) -> u64 {
+        self.files.iter().fold(0, |total, file| file.size.saturating_add(total))
     }
 
     /// The repository's name without its owner.
-    pub fn title(&self) -> &str {
-        self.repository.rsplit('/').next().unwrap_or_default()
+    pub(crate) fn title(&self) -> &str {
+        last_part(&self.repository)
     }
+
+    /// Whether its files have to be converted.
+    pub(crate) fn is_checkpoint(&self) -> bool {
+        !self.files.iter().any(|file| file.name.ends_with(".gguf"))
+    }
+}
+
+impl RemoteFile {
+    /// Its name in a store.
+    pub(crate) fn base_name(&self) -> &str {
+        last_part(&self.name)
+    }
+}
+
+pub(crate) fn last_part(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
 }

@@ -1,221 +1,172 @@
-//! Downloads one file: under a temporary name, resumed by range, and renamed once its hash is right.
+//! Downloads one file: over several connections, under a temporary name, renamed once its hash is right.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
+use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
+use std::{fs, thread};
 
 use reqwest::blocking::{Client, Response};
-use reqwest::{StatusCode, Url, header};
-use sha2::{Digest, Sha256};
+use reqwest::redirect::Policy;
+use reqwest::{StatusCode, header};
 
-use crate::{Entry, Error, Progress, RemoteFile, Result};
+use crate::files::sha256;
+use crate::hub::{Attempt, CHECK_ROUTE, Failure, client, passing, text_of};
+use crate::pieces::{self, Pieces};
+use crate::{Error, Hub, Progress, RemoteFile, Result};
 
-const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// The longest wait for a connection or for more bytes; a download as a whole has no limit.
-const SILENCE: Duration = Duration::from_secs(60);
-/// Attempts in a row that may fail without gaining a byte.
-const ATTEMPTS: u32 = 5;
+const CONNECTIONS: usize = 6;
 const BUFFER_BYTES: usize = 1 << 20;
-
-/// A server that lays out files as Hugging Face does.
-pub struct Hub {
-    endpoint: String,
-    token: Option<String>,
-    /// The wait after the first failure. It doubles with each further one.
-    pub(crate) backoff: Duration,
-}
-
-enum Failure {
-    /// Trying again may help.
-    Passing(String),
-    Lasting(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Failure::Lasting(error)
-    }
-}
+const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 impl Hub {
-    /// The hub at `endpoint`. The token is not passed on when it redirects to another host.
-    pub fn new(endpoint: &str, token: Option<String>) -> Self {
-        Hub {
-            endpoint: endpoint.trim_end_matches('/').to_owned(),
-            token,
-            backoff: Duration::from_millis(500),
-        }
-    }
-
-    /// huggingface.co or `HF_ENDPOINT`, with `HF_TOKEN` if that is set.
-    pub fn from_environment() -> Self {
-        let variable =
-            |name| Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty());
-        Self::new(variable("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT), variable("HF_TOKEN"))
-    }
-
-    /// Makes `folder` hold `file`. The caller keeps other processes out of the folder.
+    /// Makes `target` hold the file at `url`. The caller keeps other processes away from `partial`.
     pub(crate) fn download(
         &self,
-        entry: &Entry,
+        url: &str,
         file: &RemoteFile,
-        folder: &Path,
+        [partial, target]: [&Path; 2],
         progress: Progress,
     ) -> Result<()> {
-        let target = folder.join(&file.name);
-        if target.exists() {
-            return Ok(());
-        }
-        let url = format!("{}/{}/resolve/{}/{}", self.endpoint, entry.repository, entry.revision, file.name);
-        let partial = target.with_added_extension("part");
-        let transfer =
-            Transfer { hub: self, client: client(&url)?, url, size: file.size, partial: &partial, progress };
+        let client = client(url, Policy::default())?;
         loop {
-            let is_resumed = transfer.held() > 0;
-            transfer.complete()?;
-            let hash = sha256(&partial, file.size, progress).map_err(Error::file("read", &partial))?;
-            if hash == file.sha256 {
-                return fs::rename(&partial, &target).map_err(Error::file("create", &target));
+            let pieces =
+                Pieces::open(partial, file.size, self.piece_bytes).map_err(Error::file("write", partial))?;
+            let is_resumed = pieces.held() > 0;
+            let stop = AtomicBool::new(false);
+            Transfer { hub: self, client: &client, url, size: file.size, partial, pieces, stop }
+                .run(progress)?;
+            let Some(expected) = &file.sha256 else { break };
+            let hash = sha256(partial, progress).map_err(Error::file("read", partial))?;
+            if hash == *expected {
+                break;
             }
-            fs::remove_file(&partial).map_err(Error::file("remove", &partial))?;
+            pieces::discard(partial);
             if !is_resumed {
-                return Err(transfer
-                    .error(format!("its SHA-256 is {hash} instead of {}; {CHECK_ROUTE}", file.sha256)));
+                return Err(Error::download(
+                    url,
+                    format!("its SHA-256 is {hash} instead of {expected}; {CHECK_ROUTE}"),
+                ));
             }
             tracing::warn!("the part of {} from an earlier run is damaged; downloading all of it", file.name);
         }
+        fs::rename(partial, target).map_err(Error::file("create", target))?;
+        pieces::discard(partial);
+        Ok(())
     }
-}
-
-const CHECK_ROUTE: &str = "check HF_ENDPOINT and any proxy";
-
-fn client(url: &str) -> Result<Client> {
-    let error = |cause| Error::Download { url: url.to_owned(), cause };
-    let parsed = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let parsed =
-        parsed.ok_or_else(|| error("HF_ENDPOINT must be an http:// or https:// address".to_owned()))?;
-    let mut builder =
-        Client::builder().user_agent(concat!("varve/", env!("CARGO_PKG_VERSION"))).timeout(SILENCE);
-    if matches!(parsed.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-        builder = builder.no_proxy();
-    }
-    builder.build().map_err(|cause| error(root_cause(&cause)))
 }
 
 /// The bytes of one URL on their way into one partial file.
 struct Transfer<'a> {
     hub: &'a Hub,
-    client: Client,
-    url: String,
+    client: &'a Client,
+    url: &'a str,
     size: u64,
     partial: &'a Path,
-    progress: Progress<'a>,
+    pieces: Pieces,
+    /// Set when a connection has failed for good, or has found that the server ignores ranges.
+    stop: AtomicBool,
 }
 
 impl Transfer<'_> {
-    fn held(&self) -> u64 {
-        fs::metadata(self.partial).map_or(0, |file| file.len())
+    fn run(self, progress: Progress) -> Result<()> {
+        let count = self.pieces.count();
+        self.in_parallel(&Vec::from_iter((0..count).map(|piece| piece..piece + 1)), progress)?;
+        if self.stop.swap(false, Ordering::Relaxed) {
+            self.in_parallel(std::slice::from_ref(&(0..count)), progress)?;
+        }
+        self.pieces.sync().map_err(Error::file("write", self.partial))
     }
 
-    fn error(&self, cause: String) -> Error {
-        Error::Download { url: self.url.clone(), cause }
-    }
-
-    fn complete(&self) -> Result<()> {
-        let mut failures = 0;
-        loop {
-            let before = self.held();
-            let cause = match self.append_from(before) {
-                Ok(()) => return Ok(()),
-                Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(cause)) => cause,
-            };
-            failures = if self.held() > before { 1 } else { failures + 1 };
-            if failures == ATTEMPTS {
-                return Err(
-                    self.error(format!("{cause}; check the network, then run the command again to resume"))
-                );
+    /// Fetches each span of pieces with a request of its own. Taking them in order keeps the file's holes small.
+    fn in_parallel(&self, spans: &[Range<usize>], progress: Progress) -> Result<()> {
+        let next = AtomicUsize::new(0);
+        let (errors, first_error) = mpsc::channel();
+        thread::scope(|scope| {
+            for (errors, next) in vec![(errors, &next); CONNECTIONS.min(spans.len())] {
+                scope.spawn(move || {
+                    while let Some(span) = spans.get(next.fetch_add(1, Ordering::Relaxed)) {
+                        if let Err(error) =
+                            self.hub.retry(self.url, || self.pieces.held(), || self.fetch(span))
+                        {
+                            self.stop.store(true, Ordering::Relaxed);
+                            return drop(errors.send(error));
+                        }
+                    }
+                });
             }
-            std::thread::sleep(self.hub.backoff * (1 << (failures - 1)));
-        }
+            loop {
+                progress("downloading", self.pieces.held(), self.size);
+                match first_error.recv_timeout(REPORT_EVERY) {
+                    Ok(error) => return Err(error),
+                    Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                    Err(RecvTimeoutError::Timeout) => {}
+                }
+            }
+        })
     }
 
-    fn append_from(&self, mut held: u64) -> std::result::Result<(), Failure> {
-        if held >= self.size {
-            return Ok(());
+    fn is_stopped(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+
+    fn fetch(&self, span: &Range<usize>) -> Attempt<()> {
+        let wanted: Vec<usize> =
+            span.clone().filter(|&piece| !self.pieces.missing(piece).is_empty()).collect();
+        let (Some(&first), false) = (wanted.first(), self.is_stopped()) else { return Ok(()) };
+        let (mut body, mut at) =
+            self.request(self.pieces.missing(first).start..self.pieces.missing(span.end - 1).end)?;
+        if body.status() == StatusCode::OK && span.len() < self.pieces.count() {
+            self.stop.store(true, Ordering::Relaxed);
         }
-        let mut body = self.request(held)?.take(self.size - held);
-        let unwritable = Error::file("write", self.partial);
-        let mut out = File::options().create(true).append(true).open(self.partial).map_err(&unwritable)?;
         let mut buffer = vec![0; BUFFER_BYTES];
-        while held < self.size {
-            (self.progress)("downloading", held, self.size);
-            let count = body.read(&mut buffer).map_err(passing)?;
-            if count == 0 {
-                return Err(Failure::Passing(format!("it ends after {held} of {} bytes", self.size)));
+        for piece in wanted {
+            let missing = self.pieces.missing(piece);
+            while at < missing.end && !self.is_stopped() {
+                let end = if at < missing.start { missing.start } else { missing.end };
+                let room = (end - at).min(BUFFER_BYTES as u64) as usize;
+                let count = body.read(&mut buffer[..room]).map_err(passing)?;
+                if count == 0 {
+                    return Err(passing(io::Error::other(format!(
+                        "it ends after {at} of {} bytes",
+                        self.size
+                    ))));
+                }
+                if at >= missing.start {
+                    self.pieces
+                        .append(piece, &buffer[..count])
+                        .map_err(Error::file("write", self.partial))?;
+                }
+                at += count as u64;
             }
-            out.write_all(&buffer[..count]).map_err(&unwritable)?;
-            held += count as u64;
         }
-        Ok(out.sync_all().map_err(&unwritable)?)
+        Ok(())
     }
 
-    /// A response whose next byte is the file's byte `start`.
-    fn request(&self, start: u64) -> std::result::Result<Response, Failure> {
-        let mut request = self.client.get(&self.url);
-        if start > 0 {
-            request = request.header(header::RANGE, format!("bytes={start}-"));
-        }
-        if let Some(token) = &self.hub.token {
-            request = request.bearer_auth(token);
-        }
-        let mut response = request.send().map_err(passing)?;
-        let status = response.status();
-        let refusal = |advice: &str| self.error(format!("the server answers {status}; {advice}")).into();
-        let skipped = match status {
-            // A server that ignores the range sends everything again.
-            StatusCode::OK => start,
-            StatusCode::PARTIAL_CONTENT => 0,
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                return Err(refusal("set HF_TOKEN to a token that may read this repository"));
-            }
-            _ if status.is_server_error() || matches!(status.as_u16(), 408 | 429) => {
-                return Err(Failure::Passing(format!("the server answers {status}")));
-            }
-            _ => return Err(refusal(CHECK_ROUTE)),
+    /// A response that covers `bytes`, and where in the file it starts.
+    fn request(&self, bytes: Range<u64>) -> Attempt<(Response, u64)> {
+        let range = format!("{}-{}", bytes.start, bytes.end - 1);
+        let request = self.client.get(self.url).header(header::RANGE, format!("bytes={range}"));
+        let response = self.hub.send(self.url, request)?;
+        let refuse = |offer: String| {
+            Failure::from(Error::download(self.url, format!("the server offers {offer}; {CHECK_ROUTE}")))
         };
-        let expected = skipped + self.size - start;
-        if let Some(offered) = response.content_length().filter(|&offered| offered != expected) {
-            return Err(self
-                .error(format!("the server offers {offered} bytes instead of {expected}; {CHECK_ROUTE}"))
-                .into());
+        if response.status() == StatusCode::PARTIAL_CONTENT {
+            let offered = text_of(&response, "content-range").unwrap_or("an unnamed range");
+            if !offered.starts_with(&format!("bytes {}-", bytes.start))
+                || !offered.ends_with(&format!("/{}", self.size))
+            {
+                return Err(refuse(format!("{offered} instead of bytes {range}/{}", self.size)));
+            }
+            return Ok((response, bytes.start));
         }
-        io::copy(&mut (&mut response).take(skipped), &mut io::sink()).map_err(passing)?;
-        Ok(response)
+        match response.content_length() {
+            Some(offered) if offered != self.size => {
+                Err(refuse(format!("{offered} bytes instead of {}", self.size)))
+            }
+            _ => Ok((response, 0)),
+        }
     }
-}
-
-fn passing(error: impl std::error::Error) -> Failure {
-    Failure::Passing(root_cause(&error))
-}
-
-/// The outer errors of an HTTP client only say that a request failed.
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
-fn sha256(path: &Path, size: u64, progress: Progress) -> io::Result<String> {
-    let (mut file, mut hash, mut buffer, mut done) =
-        (File::open(path)?, Sha256::new(), vec![0; BUFFER_BYTES], 0);
-    while let count @ 1.. = file.read(&mut buffer)? {
-        hash.update(&buffer[..count]);
-        done += count as u64;
-        progress("verifying", done, size);
-    }
-    Ok(hex(&hash.finalize()))
-}
-
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -10,12 +10,38 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The catalogue has no such name.
-    #[error("the catalogue has no model {name:?}; it has: {known}")]
+    #[error(
+        "the catalogue has no model {name:?}; it has {known}, and any owner/repo[:QUANT] on Hugging Face works too"
+    )]
     UnknownModel {
         /// The name asked for.
         name: String,
         /// The names that exist.
         known: String,
+    },
+    /// A repository does not hold the one model that was asked for.
+    #[error("cannot pull {repository}: {cause}")]
+    Repository {
+        /// `owner/name`.
+        repository: String,
+        /// What it holds instead.
+        cause: String,
+    },
+    /// The store has no model of this name.
+    #[error("no model named {0:?} has been pulled; `varve list` shows those that have")]
+    NotHeld(String),
+    /// A download would fill the disk.
+    #[error(
+        "{} needs {:.1} GB more, but its disk has {:.1} GB free; make room, or set VARVE_HOME to a larger disk",
+        folder.display(), *needed as f64 / 1e9, *free as f64 / 1e9
+    )]
+    Space {
+        /// Where the files go.
+        folder: PathBuf,
+        /// Bytes still to be written.
+        needed: u64,
+        /// Bytes that are free.
+        free: u64,
     },
     /// The system refused a file operation.
     #[error("cannot {action} {}: {cause}", path.display())]
@@ -49,6 +75,10 @@ impl Error {
     /// For `map_err`: the system refused `action` on `path`.
     pub(crate) fn file(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Error {
         move |cause| Error::File { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn download(url: &str, cause: String) -> Error {
+        Error::Download { url: url.to_owned(), cause }
     }
 
     pub(crate) fn import(path: &Path, cause: impl ToString) -> Error {

@@ -6,16 +6,24 @@
 mod catalogue;
 mod download;
 mod error;
+mod files;
+mod hub;
 mod import;
+mod nvrtc;
+mod pieces;
+mod repository;
 mod store;
 #[cfg(test)]
 mod tests;
 
-pub use catalogue::{Entry, RemoteFile, catalogue};
-pub use download::Hub;
+pub use catalogue::{Entry, Memory, RemoteFile, catalogue};
 pub use error::{Error, Result};
+pub use files::free_bytes;
+pub use hub::Hub;
 pub use import::is_checkpoint;
-pub use store::Store;
+pub use nvrtc::NvrtcWheel;
+pub use repository::Name;
+pub use store::{Held, Store};
 
 /// Is told a task's name, the bytes done and the bytes in all.
 pub type Progress<'a> = &'a dyn Fn(&'static str, u64, u64);

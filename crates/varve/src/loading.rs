@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use varve_engine::{Engine, Loading, Model, Options};
 use varve_gguf::Gguf;
-use varve_hub::{Entry, Hub, Store};
+use varve_hub::{Entry, Hub, Name, Store};
 
 use crate::console::Progress;
 use crate::home;
@@ -13,24 +13,37 @@ use crate::home;
 /// The model that a verb works on.
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A catalogue name such as granite; a GGUF file, any shard or their folder; or a folder of safetensors
+    /// A catalogue name such as granite; owner/repo[:QUANT]; a GGUF file, any shard or their folder; or a folder of safetensors
     model: PathBuf,
 }
 
 impl ModelArg {
     /// Where the GGUF is, after a download or an import if that is needed.
     pub fn path(&self) -> Result<PathBuf> {
+        let progress = Progress::of_bytes();
+        self.path_with(&|task, done, total| progress.show(task, done, total))
+    }
+
+    /// As [`path`](Self::path), with the progress going to `report`.
+    pub fn path_with(&self, report: varve_hub::Progress) -> Result<PathBuf> {
         let path = &self.model;
-        match Entry::named(&path.to_string_lossy()) {
-            Ok(entry) => pull(entry),
-            Err(_) if varve_hub::is_checkpoint(path) => {
-                let progress = Progress::of_bytes();
-                Ok(store()?.import(path, &|task, done, total| progress.show(task, done, total))?)
+        // A catalogue name means the same everywhere; `owner/repo` only where there is no such path.
+        let may_be_name = !path.exists() && path.extension().is_none_or(|extension| extension != "gguf");
+        match path.to_string_lossy().parse() {
+            Ok(Name::Listed(Entry { name, unsupported: Some(architecture), .. })) => {
+                bail!("{name} has the architecture `{architecture}`, which varve cannot run")
             }
-            Err(unknown) if path.extension().is_none() && !path.is_absolute() && !path.exists() => {
+            Ok(Name::Listed(Entry { name, is_extra: true, summary, .. })) => {
+                bail!("{name} is no model, but {summary}")
+            }
+            Ok(name) if may_be_name || matches!(name, Name::Listed(_)) => {
+                Ok(store()?.pull(&name, &Hub::from_environment(), report)?)
+            }
+            _ if varve_hub::is_checkpoint(path) => Ok(store()?.import(path, report)?),
+            Err(unknown) if may_be_name && !path.is_absolute() => {
                 bail!("there is no such file or folder, and {unknown}")
             }
-            Err(_) => Ok(path.clone()),
+            _ => Ok(path.clone()),
         }
     }
 
@@ -43,15 +56,15 @@ impl ModelArg {
     }
 }
 
-fn store() -> Result<Store> {
+pub fn store() -> Result<Store> {
     Ok(Store::new(home::folder().context("there is no folder for models; set VARVE_HOME")?.join("models")))
 }
 
-/// The GGUF of a catalogue entry, fetched with a progress bar if it is absent.
-pub fn pull(entry: &Entry) -> Result<PathBuf> {
+/// The GGUF of a named model, fetched with a progress bar if it is absent.
+pub fn pull(name: &Name) -> Result<PathBuf> {
     let progress = Progress::of_bytes();
     Ok(store()?
-        .pull(entry, &Hub::from_environment(), &|task, done, total| progress.show(task, done, total))?)
+        .pull(name, &Hub::from_environment(), &|task, done, total| progress.show(task, done, total))?)
 }
 
 /// Starts the engine, with a progress bar.

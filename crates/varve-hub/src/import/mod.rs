@@ -14,6 +14,7 @@ use varve_gguf::{Metadata, TensorInfo, Writer};
 use varve_quant::{Format, GROUP_VALUES, encode_q8_0};
 
 use crate::{Error, Progress, Result};
+pub(crate) use granitemoe::ARCHITECTURE;
 use safetensors::{Checkpoint, Source};
 
 const CONFIG: &str = "config.json";
@@ -75,7 +76,7 @@ pub(crate) fn convert(folder: &Path, title: &str, out: &Path, progress: Progress
         model_type: String,
     }
     let Kind { model_type } = read_json(&folder.join(CONFIG))?;
-    if model_type != granitemoe::ARCHITECTURE {
+    if model_type != ARCHITECTURE {
         let cause =
             format!("only granitemoe safetensors are supported, not {model_type}; use a GGUF of this model");
         return Err(Error::import(folder, cause));

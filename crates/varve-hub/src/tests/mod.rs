@@ -1,8 +1,10 @@
-//! Imports of a tiny checkpoint, and pulls of it from a mock hub.
+//! Imports of a tiny checkpoint, and pulls from a mock hub.
 
 mod checkpoint;
 mod import;
 mod mock_hub;
+mod names;
 mod pull;
+mod store;
 
 fn quiet(_: &'static str, _: u64, _: u64) {}

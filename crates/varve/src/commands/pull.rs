@@ -1,19 +1,42 @@
-//! `varve pull`: fetches a model of the catalogue, and prints where it is.
+//! `varve pull`: fetches a model, and prints where it is.
 
 use std::io::{self, Write};
 
-use anyhow::Result;
-use varve_hub::Entry;
+use anyhow::{Context, Result};
+use varve_hub::{Entry, Name};
 
 use crate::loading;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A name from the catalogue, such as granite. HF_ENDPOINT and HF_TOKEN are honoured
+    /// A name from `varve list`, or owner/repo[:QUANT] on Hugging Face. HF_ENDPOINT and HF_TOKEN are honoured
     model: String,
+    /// Also fetch its draft head, and print that path first
+    #[arg(long)]
+    mtp: bool,
+    /// Also fetch its picture encoder, and print that path first
+    #[arg(long)]
+    mmproj: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let path = loading::pull(Entry::named(&args.model)?)?;
-    Ok(writeln!(io::stdout(), "{}", path.display())?)
+    let name: Name = args.model.parse()?;
+    let entry = if let Name::Listed(entry) = name { entry } else { &Entry::default() };
+    if let Some(architecture) = &entry.unsupported {
+        tracing::warn!("varve cannot run {name}: its architecture is `{architecture}`");
+    }
+    let mut names = Vec::new();
+    for (flag, is_wanted, extra) in
+        [("--mtp", args.mtp, &entry.mtp), ("--mmproj", args.mmproj, &entry.mmproj)]
+    {
+        if is_wanted {
+            let extra =
+                extra.as_ref().with_context(|| format!("{flag}: the catalogue has no such file for {name}"));
+            names.push(extra?.parse()?);
+        }
+    }
+    for name in names.iter().chain([&name]) {
+        writeln!(io::stdout(), "{}", loading::pull(name)?.display())?;
+    }
+    Ok(())
 }

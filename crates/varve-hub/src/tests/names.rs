@@ -1,0 +1,54 @@
+//! From what the user types to files.
+
+use crate::repository::choose_files;
+use crate::{Name, catalogue};
+
+#[test]
+fn the_catalogue_is_pinned_and_found_by_either_name() {
+    let listed = |text: &str| match text.to_uppercase().parse().unwrap() {
+        Name::Listed(entry) => entry,
+        other => panic!("{other} is not in the catalogue"),
+    };
+    for entry in catalogue() {
+        assert_eq!(listed(&entry.name).name, entry.name);
+        assert!(entry.mtp.iter().chain(&entry.mmproj).all(|extra| listed(extra).is_extra));
+        if !entry.is_extra {
+            let quant = entry.quant.as_ref().map_or(String::new(), |quant| format!(":{quant}"));
+            assert_eq!(listed(&format!("{}{quant}", entry.repository)).name, entry.name);
+            assert_eq!(entry.revision.len(), 40);
+            assert!(entry.files.iter().all(|file| file.sha256.as_ref().unwrap().len() == 64));
+            assert_ne!(entry.memory.is_some(), entry.unsupported.is_some());
+        }
+    }
+}
+
+#[test]
+fn a_path_is_no_name() {
+    for text in ["granit", "../model", "./a/b", "/a", "a/b/c", "a/b:", "a b/c", r"C:\models"] {
+        assert!(text.parse::<Name>().unwrap_err().to_string().contains("granite"), "{text}");
+    }
+}
+
+#[test]
+fn a_quant_is_a_whole_word_of_one_files_name() {
+    let shards = ["big/m-UD-Q4_K_XL-00001-of-00002.gguf", "big/m-UD-Q4_K_XL-00002-of-00002.gguf"];
+    let paths = [
+        shards[1],
+        "m.Q4_K_M.gguf",
+        "m-IQ4_K_M.gguf",
+        "mmproj-F16.gguf",
+        "m-F16.gguf",
+        "../m-Q2_K.gguf",
+        shards[0],
+    ];
+    let choose = |quant| choose_files(&paths, quant, None);
+    assert_eq!(choose(Some("q4_k_xl")).unwrap(), shards);
+    assert_eq!(choose(Some("UD-Q4_K_XL")).unwrap(), shards);
+    assert_eq!(choose(Some("F16")).unwrap(), ["m-F16.gguf"]);
+    assert_eq!(choose(None).unwrap(), ["m.Q4_K_M.gguf"]);
+    for quant in ["Q4_K", "Q2_K", "m"] {
+        assert!(choose(Some(quant)).unwrap_err().contains("m-UD-Q4_K_XL, m-F16"), "{quant}");
+    }
+    assert_eq!(choose_files(&paths[3..5], None, None).unwrap(), ["m-F16.gguf"]);
+    assert!(choose_files(&["model.safetensors"], None, Some("llama")).unwrap_err().contains("no GGUF"));
+}

@@ -1,0 +1,103 @@
+//! Several models in one store.
+
+use std::fs;
+use std::path::Path;
+
+use varve_gguf::Gguf;
+
+use super::checkpoint::Checkpoint;
+use super::mock_hub::{Answer, Files, MockHub, describe, entry};
+use super::quiet;
+use crate::{Hub, Store};
+
+const SHARED: &[u8] = b"the table that both sizes have";
+
+/// Two sizes of two shards each.
+fn sizes() -> Files {
+    let shards = |quant: &str| {
+        [(1, quant.as_bytes()), (2, SHARED)]
+            .map(|(shard, bytes)| (format!("{quant}/m-{quant}-0000{shard}-of-00002.gguf"), bytes.to_vec()))
+    };
+    ["Q2_0", "IQ2_XS"].into_iter().flat_map(shards).collect()
+}
+
+fn second_shard(first: &Path) -> Vec<u8> {
+    fs::read(first.to_str().unwrap().replace("00001-of", "00002-of")).unwrap()
+}
+
+fn names(store: &Store) -> Vec<(String, bool)> {
+    store.list().into_iter().map(|held| (held.entry.name, held.path.is_some())).collect()
+}
+
+#[test]
+fn pulls_at_once_download_once_and_leave_only_the_model() {
+    let (home, server) =
+        (tempfile::tempdir().unwrap(), MockHub::start(Checkpoint::new().files(), Vec::new()));
+    let pull = || {
+        Store::new(home.path().into()).pull(&"owner/tiny".parse().unwrap(), &server.client(), &quiet).unwrap()
+    };
+    let models =
+        std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(pull)).map(|thread| thread.join().unwrap()));
+    assert_eq!(models, [(); 3].map(|()| pull()));
+    assert_eq!(server.seen().len(), 1);
+    assert_eq!(Gguf::open(&models[0]).unwrap().metadata().get::<&str>("general.name").unwrap(), "tiny");
+    assert_eq!(fs::read_dir(models[0].parent().unwrap()).unwrap().count(), 2, "the model and its manifest");
+}
+
+#[test]
+fn a_shared_shard_is_fetched_once_and_outlives_either_model() {
+    let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
+    let store = Store::new(home.path().into());
+    let pull = |name: &str, hub: &Hub| store.pull(&name.parse().unwrap(), hub, &quiet).unwrap();
+    let [small, large] = std::thread::scope(|scope| {
+        let threads =
+            ["owner/tiny:q2_0", "owner/tiny:IQ2_XS"].map(|name| scope.spawn(|| pull(name, &server.client())));
+        threads.map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(server.seen().len(), 3);
+    assert_eq!(pull("Owner/Tiny:Q2_0", &Hub::new("no hub is needed", None)), small);
+
+    let own = small.with_file_name("my notes.gguf");
+    fs::write(&own, "mine").unwrap();
+    store.remove("owner/tiny:Q2_0").unwrap();
+    assert_eq!(crate::import::files(own.parent().unwrap()).unwrap(), std::slice::from_ref(&own));
+    assert_eq!(second_shard(&large), SHARED);
+    assert_eq!(names(&store), [("owner/tiny:IQ2_XS".into(), true)]);
+    for name in ["owner/tiny:Q2_0", "granite", own.to_str().unwrap(), ".."] {
+        assert!(store.remove(name).unwrap_err().to_string().contains("has been pulled"));
+    }
+    assert!(own.exists());
+}
+
+#[test]
+fn a_begun_download_is_listed_and_can_be_removed() {
+    let files = Files::from([("m.gguf".into(), SHARED.to_vec())]);
+    let (home, server) = (
+        tempfile::tempdir().unwrap(),
+        MockHub::start(files.clone(), vec![Answer::Cut(7), Answer::Status(404)]),
+    );
+    let store = Store::new(home.path().into());
+    store.pull_entry(&entry("t", &files), &server.client(), &quiet).unwrap_err();
+    assert_eq!((names(&store), store.list()[0].bytes), (vec![("t".into(), false)], 7));
+    store.remove("t").unwrap();
+    assert_eq!(names(&store), []);
+    let left = crate::import::files(&home.path().join(".transfers")).unwrap();
+    assert!(left.iter().all(|path| path.extension().unwrap() == "lock"), "{left:?}");
+}
+
+#[test]
+fn hugging_faces_cache_is_used_where_it_is_intact_and_is_never_changed() {
+    for (cached, requests) in [(SHARED.to_vec(), 1), (SHARED.to_ascii_uppercase(), 2)] {
+        let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
+        let blob =
+            home.path().join("hf/models--some--other/blobs").join(describe("", SHARED).sha256.unwrap());
+        fs::create_dir_all(blob.parent().unwrap()).unwrap();
+        fs::write(&blob, &cached).unwrap();
+        let (store, mut hub) = (Store::new(home.path().join("models")), server.client());
+        hub.cache = Some(home.path().join("hf"));
+        let model = store.pull(&"owner/tiny:Q2_0".parse().unwrap(), &hub, &quiet).unwrap();
+        assert_eq!((second_shard(&model), server.seen().len()), (SHARED.to_vec(), requests));
+        store.remove("owner/tiny:Q2_0").unwrap();
+        assert_eq!(fs::read(blob).unwrap(), cached);
+    }
+}
