@@ -46,6 +46,12 @@ impl Lazy {
         Ok(Lazy { map, part_bytes })
     }
 
+    /// The bytes of one of the `count` equal pieces of each part.
+    pub fn piece_of_each(&mut self, index: usize, count: usize) -> impl Iterator<Item = &mut [u8]> {
+        let bytes = self.part_bytes / count;
+        self.map.chunks_exact_mut(self.part_bytes).map(move |part| &mut part[index * bytes..][..bytes])
+    }
+
     pub fn part<T: Pod>(&self, index: usize) -> &[T] {
         bytemuck::cast_slice(&self.map[index * self.part_bytes..][..self.part_bytes])
     }

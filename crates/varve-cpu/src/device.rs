@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use varve_device::{
-    Counters, Device, DeviceError, KernelTime, NgramTable, Op, Program, StageSpec, Step, StepOutput,
+    Counters, Device, DeviceError, DraftVocabulary, KernelTime, NgramTable, Op, OpenDrafts, Program, Reading,
+    Role, StageSpec, Step, StepOutput, Stored,
 };
 
 use crate::Pool;
 use crate::arena::Arena;
-use crate::ops::{AttentionState, Context, DeltaNetState, NgramState, add_block, head, mix, moe};
+use crate::ops::{
+    AttentionState, Context, DeltaNetState, NgramState, Residuals, add_block, head, merge, mix, moe,
+};
 
 /// Runs a range of a program's layers on a [`Pool`], reading the weights where they lie.
 ///
@@ -18,8 +21,11 @@ use crate::ops::{AttentionState, Context, DeltaNetState, NgramState, add_block, 
 pub struct CpuDevice {
     program: Arc<Program>,
     spec: StageSpec,
-    /// One for each of the stage's layers.
+    /// One for each of the stage's layers, and then for the draft head's.
     states: Vec<LayerState>,
+    drafts: OpenDrafts,
+    /// Present with a draft head.
+    residuals: Option<Residuals>,
     context: Context,
     /// The residual, and what passes between a mix and its block.
     rows: Arena,
@@ -49,6 +55,32 @@ impl LayerState {
             }
         }
         Ok(state)
+    }
+
+    fn run(
+        &mut self,
+        context: &mut Context,
+        profile: &mut Profile,
+        ops: &[Op],
+        step: &Step,
+        rows: [&mut [f32]; 4],
+    ) {
+        let [residual, x, y, weights] = rows;
+        for op in ops {
+            profile.time(name_of(op), || {
+                const BUILT: &str = "an op's state is built with its layer";
+                match op {
+                    Op::Ngram(op) => {
+                        return self.ngram.as_mut().expect(BUILT).run(context, op, step, residual);
+                    }
+                    Op::Mix(op) => return mix(context, op, residual, x, weights),
+                    Op::DeltaNet(op) => self.delta_net.as_mut().expect(BUILT).run(context, op, step, x, y),
+                    Op::Attention(op) => self.attention.as_mut().expect(BUILT).run(context, op, step, x, y),
+                    Op::Moe(op) => moe(context, op, x, y),
+                }
+                add_block(context, residual, weights, y);
+            });
+        }
     }
 }
 
@@ -92,26 +124,62 @@ impl CpuDevice {
                 program.layers.len()
             ))
         })?;
-        let states =
-            layers.iter().map(|layer| LayerState::new(&layer.ops, &spec)).collect::<Result<_, _>>()?;
+        let draft = program.draft_of(&spec.layers);
+        let layers = layers.iter().chain(draft.map(|draft| &draft.layer));
+        let states = layers.map(|layer| LayerState::new(&layer.ops, &spec)).collect::<Result<_, _>>()?;
+        let residuals = draft.map(|_| Residuals::new(&program, &spec)).transpose()?;
         let context = Context::new(&program, pool);
-        Ok(CpuDevice { program, spec, states, context, rows: Arena::default(), profile: Profile::default() })
+        let (drafts, rows) = (OpenDrafts::new(spec.sequences), Arena::default());
+        Ok(CpuDevice { program, spec, states, drafts, residuals, context, rows, profile: Profile::default() })
     }
+
+    fn accept_drafts(&mut self, slot: usize, accepted: usize) {
+        let layers = self.program.layers[self.spec.layers.clone()].iter().zip(&mut self.states);
+        for (layer, state) in layers.filter(|_| accepted > 0) {
+            if let Some((op, state)) = layer.delta_net().zip(state.delta_net.as_mut()) {
+                state.accept(&self.context.pool, op, slot, accepted);
+            }
+        }
+    }
+
+    /// The memory that holds `stored`, in the order of its copy.
+    fn parts(&mut self, stored: Stored) -> Vec<&mut [u8]> {
+        let mut parts = Vec::new();
+        for LayerState { ngram, delta_net, attention } in &mut self.states {
+            parts.extend(ngram.iter_mut().flat_map(|state| state.stored(stored)));
+            parts.extend(delta_net.iter_mut().flat_map(|state| state.stored(stored)));
+            parts.extend(attention.iter_mut().flat_map(|state| state.stored(stored)));
+        }
+        parts
+    }
+}
+
+/// The runs and positions of a step's prompt rows.
+fn prompts_of(step: &Step) -> Step {
+    let runs: Vec<_> = step.runs.iter().filter(|run| run.role == Role::Prompt).cloned().collect();
+    let rows: usize = runs.iter().map(|run| run.rows).sum();
+    Step { runs, positions: step.positions[step.rows() - rows..].to_vec(), ..Step::default() }
 }
 
 impl Device for CpuDevice {
     fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError> {
-        let CpuDevice { program, spec, states, context, rows, profile } = self;
-        let (layers, hidden, width) =
-            (&program.layers[spec.layers.clone()], program.hidden, program.residual_width());
+        let CpuDevice { program, spec, states, .. } = self;
+        let (hidden, width) = (program.hidden, program.residual_width());
         let input_width = if spec.layers.start == 0 { hidden } else { width };
         let ngram_width = match states.iter().any(|state| state.ngram.is_some()) {
             true => program.ngram_table.as_ref().map_or(0, NgramTable::width),
             false => 0,
         };
         spec.check(step, input_width, ngram_width)?;
-        let pool = context.pool.clone();
+        spec.check_next_embeddings(program, step)?;
+        let pool = self.context.pool.clone();
         let _hot = pool.keep_hot();
+        for run in &step.runs {
+            let accepted = self.drafts.begin(run);
+            self.accept_drafts(run.slot, accepted);
+        }
+        let CpuDevice { program, spec, states, residuals, context, rows, profile, .. } = self;
+        let layers = &program.layers[spec.layers.clone()];
         context.begin_step();
 
         let [residual, x, y, weights] =
@@ -121,26 +189,8 @@ impl Device for CpuDevice {
             residual.chunks_exact_mut(input_width).for_each(|stream| stream.copy_from_slice(input));
         });
 
-        for (layer, state) in layers.iter().zip(states) {
-            for op in &layer.ops {
-                profile.time(name_of(op), || {
-                    const BUILT: &str = "an op's state is built with its layer";
-                    match op {
-                        Op::Ngram(op) => {
-                            return state.ngram.as_mut().expect(BUILT).run(context, op, step, residual);
-                        }
-                        Op::Mix(op) => return mix(context, op, residual, x, weights),
-                        Op::DeltaNet(op) => {
-                            state.delta_net.as_mut().expect(BUILT).run(context, op, step, x, y)
-                        }
-                        Op::Attention(op) => {
-                            state.attention.as_mut().expect(BUILT).run(context, op, step, x, y)
-                        }
-                        Op::Moe(op) => moe(context, op, x, y),
-                    }
-                    add_block(context, residual, weights, y);
-                });
-            }
+        for (layer, state) in layers.iter().zip(states.iter_mut()) {
+            state.run(context, profile, &layer.ops, step, [&mut *residual, &mut *x, &mut *y, &mut *weights]);
         }
 
         let uses_per_row: usize =
@@ -155,7 +205,73 @@ impl Device for CpuDevice {
         } else {
             output.residual = residual.to_vec();
         }
+        if let (Some(draft), Some(residuals)) = (&program.draft, residuals) {
+            residuals.keep(step, residual);
+            let prompts = prompts_of(step);
+            if prompts.rows() > 0 {
+                let residual = &mut residual[(step.rows() - prompts.rows()) * width..];
+                context.begin_step();
+                merge(context, draft, &step.next_embeddings, residual);
+                let (values, streams) = (prompts.rows() * hidden, prompts.rows() * program.streams);
+                let rows = [residual, &mut x[..values], &mut y[..values], &mut weights[..streams]];
+                // Only the attention's cache is wanted.
+                let ops = draft.layer.ops.split_inclusive(|op| matches!(op, Op::Attention(_))).next();
+                states[layers.len()].run(context, profile, ops.unwrap_or_default(), &prompts, rows);
+            }
+        }
         Ok(output)
+    }
+
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError> {
+        let CpuDevice { program, spec, states, residuals, context, rows, profile, .. } = self;
+        let draft = spec.check_draft(program, step)?;
+        let residuals = residuals.as_mut().expect("a draft head is built with its residuals");
+        let pool = context.pool.clone();
+        let _hot = pool.keep_hot();
+        context.begin_step();
+        let widths = [program.residual_width(), program.hidden, program.hidden, program.streams];
+        let [residual, x, y, weights] = rows.take(widths.map(|row| step.rows() * row));
+        residuals.load(step, residual);
+        merge(context, draft, &step.input, residual);
+        states[spec.layers.len()].run(
+            context,
+            profile,
+            &draft.layer.ops,
+            step,
+            [&mut *residual, x, y, weights],
+        );
+        residuals.keep_drafted(step, residual);
+        Ok(profile
+            .time("draft head", || head(context, &vocabulary.head(program, draft), &step.readouts, residual)))
+    }
+
+    fn stored_bytes(&mut self, stored: Stored) -> usize {
+        self.parts(stored).iter().map(|part| part.len()).sum()
+    }
+
+    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError> {
+        if let Stored::State { slot, tokens } = stored {
+            let accepted = self.drafts.settle(slot, tokens);
+            self.accept_drafts(slot, accepted);
+        }
+        let mut at = 0;
+        for part in self.parts(stored) {
+            copy[at..][..part.len()].copy_from_slice(part);
+            at += part.len();
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError> {
+        if let Stored::State { slot, .. } = stored {
+            self.drafts.settle(slot, 0);
+        }
+        let mut at = 0;
+        for part in self.parts(stored) {
+            part.copy_from_slice(&copy[at..][..part.len()]);
+            at += part.len();
+        }
+        Ok(())
     }
 
     fn set_profiling(&mut self, enabled: bool) {

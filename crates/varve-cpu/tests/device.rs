@@ -58,7 +58,7 @@ fn through(stages: &mut [CpuDevice], mut step: Step) -> Vec<Reading> {
 }
 
 fn run(slot: usize, role: Role, tokens: Range<usize>, pages: [u32; 3]) -> Run {
-    Run { slot, role, start: tokens.start, rows: tokens.len(), pages: pages.into() }
+    Run { slot, role, start: tokens.start, rows: tokens.len(), drafts: 0, pages: pages.into() }
 }
 
 #[test]

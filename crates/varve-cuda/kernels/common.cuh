@@ -8,6 +8,8 @@ constexpr DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr DEVICE int larger(int a, int b) { return a > b ? a : b; }
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
+// The same from all lanes together. The compiler then knows that a branch on it does not split the warp.
+DEVICE int uniform_warp_id() { return __shfl_sync(FULL_WARP, warp_id(), 0); }
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 
 // Until this call a kernel may overlap its predecessor, so it may only read what is older than that.
@@ -16,7 +18,7 @@ DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 DEVICE void await_predecessor(u64* stamp) {
     wait_for_inputs();
     let_next_kernel_start();
-    if (stamp && threadIdx.x == 0 && blockIdx.x == 0 && blockIdx.y < 2) atomicMin(stamp, clock_ns());
+    if (stamp && threadIdx.x == 0 && blockIdx.y == 0 && (blockIdx.x == 0 || blockIdx.x + 1 == gridDim.x)) atomicMin(stamp, clock_ns());
 }
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
@@ -50,6 +52,22 @@ template <int LANES, int STRIDE = 1> DEVICE float lanes_sum(float value) {
     return value;
 }
 
+// The warp's totals of N values, in far fewer shuffles than N warp sums but with their bits. Total i ends up in
+// the lanes from `i * 32 / N` on.
+template <int N> DEVICE float warp_sums(float (&values)[N]) {
+#pragma unroll
+    for (int half = N / 2; half > 0; half /= 2) {
+        const bool upper = lane_id() & half * 32 / N;
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i) {
+            if (i >= half) break;
+            const float sent = upper ? values[i] : values[i + half], kept = upper ? values[i + half] : values[i];
+            values[i] = kept + __shfl_xor_sync(FULL_WARP, sent, half * 32 / N);
+        }
+    }
+    return lanes_sum<32 / N>(values[0]);
+}
+
 // Every thread of the block calls this and gets the total.
 DEVICE float block_sum(float value) {
     __shared__ float of_warp[32];
@@ -66,6 +84,8 @@ struct Row {
     u32 index;     // tokens before it in the sequence
     u32 offset;    // rows before it in its run
     u32 run_rows;  // rows in its run
+    u32 drafts;    // the last rows of its run, which may be taken back
+    u32 accepted;  // drafts of the sequence's previous run that the DeltaNet state has yet to take in
     u32 position[3];
     u32 block_position[3];  // of the first token of its indexer block
 };

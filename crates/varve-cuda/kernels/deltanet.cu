@@ -1,4 +1,4 @@
-// Gated DeltaNet. A head's state is stored as [value column][key].
+// Gated DeltaNet. A head's state is stored as [key / 4][value column][key % 4].
 //
 // KEY_HEADS, VALUE_HEADS, HEAD, TAPS, EPSILON, SILU_GATE.
 #include "activations.cuh"
@@ -9,6 +9,9 @@ constexpr int GATE = CHANNELS, BETA = GATE + VALUES, ALPHA = BETA + VALUE_HEADS,
               PROJECTED = ALPHA + VALUE_HEADS;
 // A prepared row of a prompt: q, k and v, then (decay, beta, 0, 0) per head.
 constexpr int PREPARED = CHANNELS + 4 * VALUE_HEADS;
+
+// A draft's update of one head: its key, each column's delta, then (decay, 0, 0, 0).
+constexpr int LOGGED = 2 * HEAD + 4;
 
 struct DeltaNetArgs {
     u64* stamp;
@@ -23,6 +26,14 @@ struct DeltaNetArgs {
     float* prepared;
     History history;
     Activations output;
+    float* logs;  // [slot][value head][most_drafts][LOGGED]
+    u32 most_drafts;
+    u32 settled_slot;  // for deltanet_settle
+    u32 accepted;
+
+    DEVICE float* log(u32 slot, u32 head) const {
+        return logs + (u64(slot) * VALUE_HEADS + head) * most_drafts * LOGGED;
+    }
 };
 
 DEVICE float convolve(const DeltaNetArgs& args, const Row& row, const float* projected, u32 channel) {
@@ -36,12 +47,17 @@ DEVICE float convolve(const DeltaNetArgs& args, const Row& row, const float* pro
     return sum * sigmoid(sum);
 }
 
-// The factors of a head's state and of its update.
-DEVICE float2 decay_and_beta(const DeltaNetArgs& args, const float* projected, u32 head) {
-    const float alpha = projected[ALPHA + head] + args.alpha_bias[head];
-    const float softplus = alpha > 20.0f ? alpha : log1pf(expf(alpha));
-    return make_float2(expf(args.decay[head] * softplus), sigmoid(projected[BETA + head]));
-}
+struct HeadConstants {
+    float alpha_bias, decay;
+
+    DEVICE HeadConstants(const DeltaNetArgs& args, u32 head) : alpha_bias(args.alpha_bias[head]), decay(args.decay[head]) {}
+
+    // The factors of the head's state and of its update.
+    DEVICE float2 decay_and_beta(const float* projected, u32 head) const {
+        const float alpha = projected[ALPHA + head] + alpha_bias, beta = projected[BETA + head];
+        return make_float2(expf(decay * (alpha > 20.0f ? alpha : log1pf(expf(alpha)))), sigmoid(beta));
+    }
+};
 
 DEVICE float unit_factor(float squares, bool is_query) {
     return rsqrtf((squares + 1e-6f) * (is_query ? HEAD : 1));
@@ -71,19 +87,17 @@ template <int LANES> struct StateColumn {
     DEVICE static int part() { return lane_id() / WARP_COLUMNS; }
 
     DEVICE static float4* in(const DeltaNetArgs& args, u32 slot, u32 head, u32 column) {
-        return reinterpret_cast<float4*>(args.states +
-                                         ((u64(slot) * VALUE_HEADS + head) * HEAD + column) * HEAD) +
-               part();
+        return reinterpret_cast<float4*>(args.states + (u64(slot) * VALUE_HEADS + head) * HEAD * HEAD) + part() * HEAD + column;
     }
 
     DEVICE void load(const float4* from, bool fresh) {
 #pragma unroll
-        for (int i = 0; i < QUADS; ++i) quads[i] = fresh ? make_float4(0, 0, 0, 0) : from[i * LANES];
+        for (int i = 0; i < QUADS; ++i) quads[i] = fresh ? make_float4(0, 0, 0, 0) : from[i * LANES * HEAD];
     }
 
     DEVICE void store(float4* to) const {
 #pragma unroll
-        for (int i = 0; i < QUADS; ++i) to[i * LANES] = quads[i];
+        for (int i = 0; i < QUADS; ++i) to[i * LANES * HEAD] = quads[i];
     }
 
     DEVICE float dot(const float* vector) const {
@@ -105,53 +119,91 @@ template <int LANES> struct StateColumn {
                                    fmaf(k.z, delta, s.z * decay), fmaf(k.w, delta, s.w * decay));
         }
     }
+
+    // Repeats the updates of the first `accepted` drafts, bit for bit.
+    DEVICE void replay(const float* log, u32 accepted) {
+        for (; accepted > 0; --accepted, log += LOGGED) update(log, log[2 * HEAD], log[HEAD + column()]);
+    }
 };
 
 // Everything between the two projections, for generated rows. Grid: (value heads, rows); a run's first row
-// does the whole run.
-KERNEL(deltanet_step, 4 * HEAD, 1, DeltaNetArgs) {
+// does the whole run. The stored state stops before the run's drafts, whose updates are logged instead.
+KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
     using State = StateColumn<4>;
     __shared__ __align__(16) float qkv[3][HEAD];
     __shared__ float outputs[HEAD];
+    __shared__ float squares[2][HEAD / 32];
     __shared__ float2 factors;
-    const u32 head = blockIdx.x, role = threadIdx.x / HEAD, within = threadIdx.x % HEAD;
+    // A quarter of the threads each makes q, k and v; the last one makes the factors and the output.
+    const u32 head = blockIdx.x, role = uniform_warp_id() / (HEAD / 32), within = threadIdx.x % HEAD;
     const u32 channel = (role < 2 ? role * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + within;
-    Row row = args.rows[blockIdx.y];
+    const Row row = args.rows[blockIdx.y];
     if (row.offset != 0) return;
     float4* stored = State::in(args, row.slot, head, State::column());
     State state;
     state.load(stored, row.index == 0);
-    prefetch_l2(args.conv + channel * TAPS);
+    float taps[TAPS], inputs[TAPS];
 #pragma unroll
-    for (u32 back = 1; back < TAPS; ++back)
-        prefetch_l2(args.history.at(row.slot, row.index - back) + channel);
+    for (u32 tap = 0, back = TAPS - 1; tap < TAPS; ++tap, --back) {
+        taps[tap] = args.conv[channel * TAPS + tap];
+        inputs[tap] = back == 0 || back > row.index ? 0.0f : args.history.at(row.slot, row.index - back)[channel];
+    }
     const float norm = args.norm[within];
+    const HeadConstants constants(args, head);
+    state.replay(args.log(row.slot, head), row.accepted);
+    const u32 certain = row.run_rows - row.drafts;
     await_predecessor(args.stamp);
 
-    for (; row.offset < row.run_rows; ++row.offset, ++row.index) {
-        const float* projected = args.projected + u64(blockIdx.y + row.offset) * PROJECTED;
-        const float gate = projected[GATE + head * HEAD + within];
+#pragma unroll 1
+    for (u32 offset = 0; offset < row.run_rows; ++offset) {
+        const float* projected = args.projected + u64(blockIdx.y + offset) * PROJECTED;
+        const float input = projected[role < 3 ? channel : GATE + head * HEAD + within];
         if (role < 3) {
-            qkv[role][within] = convolve(args, row, projected, channel);
-            if (role == 2 || head < KEY_HEADS)
-                args.history.at(row.slot, row.index)[channel] = projected[channel];
+            float sum = 0.0f;
+            inputs[TAPS - 1] = input;
+#pragma unroll
+            for (int tap = 0; tap < TAPS; ++tap) sum = fmaf(taps[tap], inputs[tap], sum), inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
+            const float value = qkv[role][within] = sum * sigmoid(sum), square = warp_sum(value * value);
+            if (role < 2 && lane_id() == 0) squares[role][within / 32] = square;
+            if (role == 2 || head < KEY_HEADS) args.history.at(row.slot, row.index + offset)[channel] = input;
         } else if (within == 0) {
-            factors = decay_and_beta(args, projected, head);
+            factors = constants.decay_and_beta(projected, head);
         }
         __syncthreads();
-        const float query_factor = unit_factor(head_squares(qkv[0]), true),
-                    key_factor = unit_factor(head_squares(qkv[1]), false);
-        const float delta =
-            factors.y * (qkv[2][State::column()] - state.dot(qkv[1]) * key_factor * factors.x);
+        float query_squares = 0.0f, key_squares = 0.0f;
+#pragma unroll
+        for (int i = 0; i < HEAD / 32; ++i) query_squares += squares[0][i], key_squares += squares[1][i];
+        const float key_factor = unit_factor(key_squares, false);
+        const float delta = factors.y * (qkv[2][State::column()] - state.dot(qkv[1]) * key_factor * factors.x);
+        // The barriers make the compiler read k and q again, rather than hold them and spill the state.
+        __syncwarp();
         state.update(qkv[1], factors.x, delta * key_factor);
-        const float output = state.dot(qkv[0]) * query_factor;
+        __syncwarp();
+        const float output = state.dot(qkv[0]) * unit_factor(query_squares, true);
         if (State::part() == 0) outputs[State::column()] = output;
+        if (offset >= certain) {
+            float* log = args.log(row.slot, head) + (offset - certain) * LOGGED;
+            if (role == 1) log[within] = qkv[1][within];
+            if (State::part() == 0) log[HEAD + State::column()] = delta * key_factor;
+            if (threadIdx.x == 0) log[2 * HEAD] = factors.x;
+        }
         __syncthreads();
         if (role == 3) {
-            const float value = gated_output(outputs[within], head_squares(outputs), norm, gate);
-            args.output.store(blockIdx.y + row.offset, head * HEAD + within, value);
+            const float value = gated_output(outputs[within], head_squares(outputs), norm, input);
+            args.output.store(blockIdx.y + offset, head * HEAD + within, value);
         }
+        if (offset + 1 == certain) state.store(stored);
     }
+}
+
+// Applies a slot's accepted drafts, before a prompt or a copy. Grid: (value heads).
+KERNEL(deltanet_settle, 4 * HEAD, 1, DeltaNetArgs) {
+    await_predecessor(args.stamp);
+    using State = StateColumn<4>;
+    float4* stored = State::in(args, args.settled_slot, blockIdx.x, State::column());
+    State state;
+    state.load(stored, false);
+    state.replay(args.log(args.settled_slot, blockIdx.x), args.accepted);
     state.store(stored);
 }
 
@@ -176,7 +228,7 @@ KERNEL(deltanet_prepare, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     for (int i = 0; i < HEAD / 32; ++i) prepared[unit * HEAD + 32 * i + lane_id()] = values[i] * factor;
     if (unit > 0) return;
     for (u32 head = lane_id(); head < VALUE_HEADS; head += 32) {
-        const float2 factors = decay_and_beta(args, projected, head);
+        const float2 factors = HeadConstants(args, head).decay_and_beta(projected, head);
         reinterpret_cast<float4*>(prepared + CHANNELS)[head] = make_float4(factors.x, factors.y, 0, 0);
     }
 }

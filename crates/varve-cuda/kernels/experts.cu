@@ -1,104 +1,85 @@
 // Experts on a few rows each, in the arithmetic of varve-quant's exact.rs.
 //
-// A job's weights may lie in host memory. The warps then pull them over the link as they would from VRAM, and
+// A job's weights may lie in host memory. The blocks then pull them over the link as they would from VRAM, and
 // write what they staged into the job's cache slot: a miss needs no copy kernel and overlaps the hits.
 //
 // HIDDEN, WIDTH, SHARED_WIDTH; GATE_FORMAT, UP_FORMAT, DOWN_FORMAT, SHARED_FORMAT; UP_OFFSET, DOWN_OFFSET;
-// GATE_LANES, DOWN_LANES, SHARED_LANES: lanes that share a row.
+// GATE_THREADS, DOWN_THREADS; GATE_ROWS, DOWN_ROWS, SHARED_ROWS: rows of a block.
 #include "mailbox.cuh"
-#include "rows.cuh"
+#include "tile.cuh"
 
-constexpr int THREADS = 256, WARPS = THREADS / 32;
-constexpr int BATCH = 4;  // uses that share one unpacking
+// Groups that a thread takes of a row of down, which is short.
+constexpr DEVICE int down_segment(Format f) { return larger(block_values(f) / 32, 4); }
 
 // A block's rows of one matrix.
-template <Format F, int ROWS, int COLUMNS, int LANES> struct Tile {
-    static constexpr u32 ROW_BYTES = row_bytes(F, COLUMNS), WARP_ROWS = 32 / LANES, GROUPS = COLUMNS / 32;
-    static constexpr int STAGE_BYTES = is_float(F) ? 0 : StagedRows::room(WARP_ROWS * ROW_BYTES);
-    static constexpr int SHARED_BYTES = WARPS * STAGE_BYTES + 4 * codebook_words(F);
+template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> struct ExpertRows {
+    using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS>;
     const u8* matrix;
-    u32 first, last;
+    u32 first, rows;
+    Staged tile;
 
-    DEVICE Tile(const u8* matrix, u32 index)
-        : matrix(matrix), first((index * WARPS + warp_id()) * WARP_ROWS) {
-        last = min(first + WARP_ROWS, u32(ROWS));
-        if constexpr (!is_float(F)) start_staging<F>(staged(), stage(), matrix, book());
+    DEVICE ExpertRows(const u8* matrix, u32 index, bool over_link)
+        : matrix(matrix), first(index * ROWS), rows(min(ALL_ROWS - first, u32(ROWS))), tile(first, rows) {
+        if constexpr (!is_float(F)) tile.fetch(matrix, over_link);
     }
 
-    DEVICE StagedRows staged() const { return {first * ROW_BYTES, first < last ? last * ROW_BYTES : 0}; }
-    DEVICE static u8* stage() { return dynamic_shared() + warp_id() * STAGE_BYTES; }
-    DEVICE static u32* book() { return reinterpret_cast<u32*>(dynamic_shared() + WARPS * STAGE_BYTES); }
+    DEVICE static u8* spare_room() { return is_float(F) ? dynamic_shared() : Staged::spare_room(); }
 
-    DEVICE void arrive(u8* fill) const {
+    DEVICE void write_to(u8* fill) const {
         if constexpr (is_float(F)) {
-            for (u32 at = staged().begin / 2 + lane_id(); fill && at < staged().end / 2; at += 32) {
-                reinterpret_cast<u16*>(fill)[at] = reinterpret_cast<const u16*>(matrix)[at];
+            for (u32 at = first * Staged::ROW_BYTES / 16 + threadIdx.x; at < (first + rows) * Staged::ROW_BYTES / 16; at += blockDim.x) {
+                reinterpret_cast<uint4*>(fill)[at] = reinterpret_cast<const uint4*>(matrix)[at];
             }
         } else {
-            finish_staging<F>();
-            if (fill) staged().write_to(fill, stage());
+            tile.write_to(fill);
         }
     }
 
-    // The sum passes from lane to lane, which keeps the order of the specification.
-    template <int USES> DEVICE void multiply_quantized(const Activations& x, const u32 (&inputs)[BATCH],
-                                                       u32 uses, float* out, u32 stride) const {
-        const u32 own = first + lane_id() / LANES, lane = lane_id() % LANES;
-        const u8* row = staged().first_row(stage()) + (min(own, last - 1) - first) * ROW_BYTES;
-        float sums[USES] = {};
-#pragma unroll(USES == 1 ? 5 : 1)
-        for (u32 step = 0; step < ceil_div(GROUPS, LANES); ++step) {
-            const u32 index = min(step * LANES + lane, GROUPS - 1);
-            const Group group = unpack_group<F>(row, index, book());
+    // The segments' integer sums are parallel. Then the float sum passes through them in order.
+    DEVICE void multiply_quantized(const Activations& x, float* out) const {
+        __shared__ float passed[ROWS];
+        GroupProduct products[SEGMENT_GROUPS] = {};
+        tile.for_each_group([&](int i, u32 index, const Group& group) { products[i] = multiply_group<F>(group, x, index); });
+#pragma unroll 1
+        for (u32 turn = 0; turn < Staged::SEGMENTS; ++turn) {
+            if (turn == Staged::segment()) {
+                float sum = turn == 0 ? 0.0f : passed[Staged::row()];
 #pragma unroll
-            for (u32 use = 0; use < USES; ++use) {
-                if (use > 0 && use >= uses) break;
-                const GroupProduct product = multiply_group<F>(group, x, inputs[use], index);
-#pragma unroll
-                for (u32 turn = 0; turn < LANES; ++turn) {
-                    if (GROUPS % LANES != 0 && step * LANES + turn >= GROUPS) break;
-                    const float sum = add_product<F>(product, sums[use]);
-                    sums[use] = LANES == 1 ? sum : __shfl_sync(FULL_WARP, sum, turn, LANES);
+                for (int i = 0; i < SEGMENT_GROUPS; ++i) {
+                    if (Staged::has_group(i)) sum = add_product<F>(products[i], sum);
                 }
+                passed[Staged::row()] = sum;
+                if (turn + 1 == Staged::SEGMENTS && Staged::row() < rows) out[first + Staged::row()] = sum;
             }
-        }
-#pragma unroll
-        for (u32 use = 0; use < USES; ++use) {
-            if (lane == 0 && own < last && use < uses) out[use * stride + own] = sums[use];
+            __syncthreads();
         }
     }
 
     DEVICE void multiply_float(const float* x, float* out) const {
-        for (u32 row = first; row < last; ++row) {
-            const u8* weights = matrix + row * ROW_BYTES;
+        for (u32 row = first + warp_id(); row < first + rows; row += blockDim.x / 32) {
+            const u8* weights = matrix + row * Staged::ROW_BYTES;
             float sum = 0.0f;
 #pragma unroll 8
             for (u32 at = lane_id(); at < COLUMNS; at += 32) {
-                const u32 bits = F == F32 ? reinterpret_cast<const u32*>(weights)[at]
-                                          : reinterpret_cast<const u16*>(weights)[at];
-                sum =
-                    fmaf(F == F16 ? half_to_float(u16(bits)) : __uint_as_float(F == BF16 ? bits << 16 : bits),
-                         x[at], sum);
+                const u32 bits = F == F32 ? reinterpret_cast<const u32*>(weights)[at] : reinterpret_cast<const u16*>(weights)[at];
+                sum = fmaf(F == F16 ? half_to_float(u16(bits)) : __uint_as_float(F == BF16 ? bits << 16 : bits), x[at], sum);
             }
             sum = warp_sum(sum);
             if (lane_id() == 0) out[row] = sum;
         }
+        __syncthreads();
     }
 
-    // Up to BATCH uses: use i reads row `inputs[i]` of x and writes row i of `out`.
-    DEVICE void multiply(const Activations& x, const u32 (&inputs)[BATCH], u32 uses, float* out,
-                         u32 stride) const {
-        if (first >= last) return;
-        if constexpr (is_float(F)) {
-#pragma unroll
-            for (u32 use = 0; use < BATCH; ++use) {
-                if (use < uses) multiply_float(x.values + u64(inputs[use]) * x.stride, out + use * stride);
-            }
-        } else if (uses == 1) {
-            multiply_quantized<1>(x, inputs, uses, out, stride);
-        } else {
-            multiply_quantized<BATCH>(x, inputs, uses, out, stride);
+    // Use i takes the one row of `input(i)` and writes row i of `out`.
+    template <typename Input> DEVICE void multiply(u32 uses, Input input, float* out, u32 stride, u8* fill) const {
+#pragma unroll 1
+        for (u32 use = 0; use < uses; ++use) {
+            const Activations x = input(use);
+            Staged::await_fetch();
+            if constexpr (is_float(F)) multiply_float(x.values, out + use * stride);
+            else multiply_quantized(x, out + use * stride);
         }
+        if (fill) write_to(fill);
     }
 };
 
@@ -118,84 +99,72 @@ struct ExpertArgs {
     u32 rows;
 };
 
-template <Format F>
-DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, u32 offset, u32 column) {
-    const Tile<F, WIDTH, HIDDEN, GATE_LANES> tile(job.weights + offset, blockIdx.x / 2);
-    for (u32 done = 0; done < job.uses; done += BATCH) {
-        u32 inputs[BATCH];
-#pragma unroll
-        for (u32 use = 0; use < BATCH; ++use)
-            inputs[use] = args.inputs[job.first + min(done + use, job.uses - 1)];
-        if (done == 0) tile.arrive(job.fill ? job.fill + offset : nullptr);
-        float* out = args.products + u64(job.first + done) * 2 * WIDTH + column;
-        tile.multiply(args.x, inputs, min(job.uses - done, u32(BATCH)), out, 2 * WIDTH);
-    }
+DEVICE bool is_over_link(const ExpertArgs& args, u32 job) { return args.routed && job < args.routed->link_jobs; }
+
+template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, bool over_link, u32 offset, u32 column) {
+    const ExpertRows<F, WIDTH, HIDDEN, GATE_ROWS, 8> rows(job.weights + offset, blockIdx.x / 2, over_link);
+    const auto input = [&](u32 use) {
+        const u32 row = args.rows == 1 ? 0 : args.inputs[job.first + use];
+        if constexpr (is_float(F)) return Activations{args.x.values + u64(row) * args.x.stride};
+        else return stage_quants<HIDDEN, GATE_THREADS>(rows.spare_room(), args.x, row);
+    };
+    float* out = args.products + u64(job.first) * 2 * WIDTH + column;
+    rows.multiply(job.uses, input, out, 2 * WIDTH, job.fill ? job.fill + offset : nullptr);
 }
+
+// A segment's products wait in registers, twice as many with minima.
+constexpr DEVICE int blocks_per_sm(int threads, Format f) { return (has_minima(f) ? 960 : 1280) / threads; }
 
 // Grid: (2 * tiles, jobs).
-KERNEL(experts_gate_up, THREADS, 4, ExpertArgs) {
+KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), ExpertArgs) {
     await_predecessor(args.stamp);
     const ExpertJob job = args.jobs[blockIdx.y];
+    const bool over_link = is_over_link(args, blockIdx.y), is_up = blockIdx.x % 2;
     if (args.routed && blockIdx.y >= args.routed->jobs) return;
-    if (blockIdx.x % 2 == 0) gate_or_up<GATE_FORMAT>(args, job, 0, 0);
-    else gate_or_up<UP_FORMAT>(args, job, UP_OFFSET, WIDTH);
+    if (GATE_FORMAT != UP_FORMAT && is_up) gate_or_up<UP_FORMAT>(args, job, over_link, UP_OFFSET, WIDTH);
+    else gate_or_up<GATE_FORMAT>(args, job, over_link, is_up * UP_OFFSET, is_up * WIDTH);
 }
 
-// Each block makes the hidden values for itself, which is cheaper than another launch.
-template <Format F, int COLUMNS, int LANES, typename AwaitProducts>
-DEVICE void down(const u8* matrix, u8* fill, const float* products, u32 stride, u32 uses, float* out,
-                 AwaitProducts await_products) {
-    using DownTile = Tile<F, HIDDEN, COLUMNS, LANES>;
-    constexpr u32 GROUPS = ceil_div(COLUMNS, 32), PADDED = 32 * GROUPS;
-    if (blockIdx.x * (THREADS / LANES) >= HIDDEN) return;
-    const DownTile tile(matrix, blockIdx.x);
-    u8* room = dynamic_shared() + DownTile::SHARED_BYTES;
+// Each block makes a use's hidden values for itself, which is cheaper than another launch.
+template <Format F, int COLUMNS> DEVICE Activations hidden_values(u8* room, const float* products) {
+    constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32), STEPS = ceil_div(PADDED, DOWN_THREADS);
     Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
     if (is_float(F)) hidden.values = reinterpret_cast<float*>(room);
-    else
-        hidden.quants = reinterpret_cast<i8*>(room),
-        hidden.scales = reinterpret_cast<GroupScale*>(room + BATCH * PADDED);
-    await_products();
-
-    for (u32 done = 0; done < uses; done += BATCH) {
-        const u32 batch = min(uses - done, u32(BATCH));
-        if (done > 0) __syncthreads();
-        for (u32 use = 0; use < batch; ++use) {
-            constexpr u32 STEPS = ceil_div(PADDED, THREADS);
-            const float* gate = products + u64(done + use) * stride;
-            float values[STEPS];
+    else hidden.quants = reinterpret_cast<i8*>(room), hidden.scales = reinterpret_cast<GroupScale*>(room + PADDED);
+    float gates[STEPS], ups[STEPS];
 #pragma unroll
-            for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += THREADS) {
-                values[step] = at < COLUMNS ? silu(gate[at]) * gate[COLUMNS + at] : 0.0f;
-            }
-#pragma unroll
-            for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += THREADS) {
-                if (at < PADDED) hidden.store(use, at, values[step]);
-            }
-        }
-        __syncthreads();
-        if (done == 0) tile.arrive(fill);
-        tile.multiply(hidden, {0, 1, 2, 3}, batch, out + u64(done) * HIDDEN, HIDDEN);
+    for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
+        gates[step] = at < COLUMNS ? products[at] : 0.0f, ups[step] = at < COLUMNS ? products[COLUMNS + at] : 0.0f;
     }
+#pragma unroll
+    for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
+        if (PADDED % DOWN_THREADS == 0 || at < PADDED) hidden.store(0, at, silu(gates[step]) * ups[step]);
+    }
+    return hidden;
 }
 
-// Grid: (tiles + 1, 1 + jobs). The first row is the shared expert, and its last block waits for the CPU.
-KERNEL(experts_down, THREADS, 4, ExpertArgs) {
-    if (blockIdx.y == 0) {
-        if (blockIdx.x + 1 == gridDim.x) {
-            await_predecessor(args.stamp);
-            if (threadIdx.x == 0 && args.routed) await_response(args.routed, args.mailbox);
-        } else if (args.shared_down) {
-            down<SHARED_FORMAT, SHARED_WIDTH, SHARED_LANES>(args.shared_down, nullptr, args.shared_products,
-                                                            args.shared_stride, args.rows,
-                                                            args.shared_outputs, [] {});
-        }
+// The shared expert's input is older than the predecessor, so it does not wait.
+DEVICE void shared_down(const ExpertArgs& args, u32 row) {
+    if (!args.shared_down || blockIdx.x * SHARED_ROWS >= HIDDEN) return;
+    const ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, down_segment(SHARED_FORMAT)> rows(args.shared_down, blockIdx.x, false);
+    const auto input = [&](u32) { return hidden_values<SHARED_FORMAT, SHARED_WIDTH>(rows.spare_room(), args.shared_products + row * args.shared_stride); };
+    rows.multiply(1, input, args.shared_outputs + row * HIDDEN, 0, nullptr);
+}
+
+// Grid: (tiles + 1, rows + jobs): the shared expert for each generated row, then the jobs. The first row's last
+// block waits for the CPU.
+KERNEL(experts_down, DOWN_THREADS, 1280 / DOWN_THREADS, ExpertArgs) {
+    const u32 shared_jobs = args.routed ? args.rows : 0, index = blockIdx.y - shared_jobs;
+    if (blockIdx.y == 0 && blockIdx.x + 1 == gridDim.x) {
+        await_predecessor(args.stamp);
+        if (threadIdx.x == 0 && args.routed) await_response(args.routed, args.mailbox);
         return;
     }
-    const ExpertJob job = args.jobs[blockIdx.y - 1];
-    if (args.routed && blockIdx.y > args.routed->jobs) return;
-    down<DOWN_FORMAT, WIDTH, DOWN_LANES>(
-        job.weights + DOWN_OFFSET, job.fill ? job.fill + DOWN_OFFSET : nullptr,
-        args.products + u64(job.first) * 2 * WIDTH, 2 * WIDTH, job.uses,
-        args.outputs + u64(job.first) * HIDDEN, [&] { await_predecessor(args.stamp); });
+    if (blockIdx.y < shared_jobs) return shared_down(args, blockIdx.y);
+    const ExpertJob job = args.jobs[index];
+    if ((args.routed && index >= args.routed->jobs) || blockIdx.x * DOWN_ROWS >= HIDDEN) return;
+    const ExpertRows<DOWN_FORMAT, HIDDEN, WIDTH, DOWN_ROWS, down_segment(DOWN_FORMAT)> rows(job.weights + DOWN_OFFSET, blockIdx.x, is_over_link(args, index));
+    await_predecessor(args.stamp);
+    const auto input = [&](u32 use) { return hidden_values<DOWN_FORMAT, WIDTH>(rows.spare_room(), args.products + u64(job.first + use) * 2 * WIDTH); };
+    rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN, job.fill ? job.fill + DOWN_OFFSET : nullptr);
 }

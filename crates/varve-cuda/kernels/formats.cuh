@@ -2,7 +2,7 @@
 // there).
 #pragma once
 #include "codebooks.cuh"
-#include "common.cuh"
+#include "bytes.cuh"
 
 enum Format {
     F32 = 0,
@@ -84,13 +84,15 @@ constexpr DEVICE int row_bytes(Format f, int columns) { return columns / block_v
 constexpr DEVICE int codebook_words(Format f) {
     if (f == IQ1_S || f == IQ1_M) return 2048;
     if (f == IQ2_S) return 1024;
+ if (f == IQ4_NL || f == IQ4_XS) return 4;
     if (f == IQ2_XS || f == IQ3_S) return 512;
     return f == IQ2_XXS || f == IQ3_XXS ? 256 : 0;
 }
 
-// An IQ3 entry is four magnitudes. The others are eight nibbles, each choosing one of three levels.
+// IQ4's is its 16 levels: as constants they would be rebuilt for every use. An IQ3 entry is four magnitudes. The others are eight nibbles, each choosing one of three levels.
 template <Format F> DEVICE const u32* codebook() {
-    if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
+    if (F == IQ4_NL || F == IQ4_XS) return IQ4_CODEBOOK;
+if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
     if (F == IQ2_XS) return IQ2_XS_CODEBOOK;
     if (F == IQ2_S) return IQ2_S_CODEBOOK;
     if (F == IQ3_XXS) return IQ3_XXS_CODEBOOK;
@@ -117,38 +119,7 @@ namespace unpack {
 
 constexpr u32 BYTES = 0x01010101u;
 
-DEVICE u32 u16_at(const u8* p) { return *reinterpret_cast<const u16*>(p); }
-DEVICE float half_at(const u8* p) { return half_to_float(u16(u16_at(p))); }
-
-// N words from an address that is a multiple of ALIGN. Below 4 it reads up to four bytes past them.
-template <int ALIGN, int N> DEVICE void words_at(u32 (&words)[N], const u8* p) {
-    if constexpr (ALIGN >= 16 && N % 4 == 0) {
-#pragma unroll
-        for (int i = 0; i < N; i += 4) {
-            const uint4 four = reinterpret_cast<const uint4*>(p)[i / 4];
-            words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
-        }
-    } else if constexpr (ALIGN >= 8 && N % 2 == 0) {
-#pragma unroll
-        for (int i = 0; i < N; i += 2) {
-            const uint2 two = reinterpret_cast<const uint2*>(p)[i / 2];
-            words[i] = two.x, words[i + 1] = two.y;
-        }
-    } else if constexpr (ALIGN >= 4) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) words[i] = reinterpret_cast<const u32*>(p)[i];
-    } else {
-        const u32 skew = u32(u64(p)) & 3;
-        const u32* aligned = reinterpret_cast<const u32*>(p - skew);
-#pragma unroll
-        for (int i = 0; i < N; ++i) words[i] = __funnelshift_r(aligned[i], aligned[i + 1], skew * 8);
-    }
-}
-
-template <int ALIGN> DEVICE u32 word_at(const u8* p) {
-    if (ALIGN == 2) return u16_at(p) | u16_at(p + 2) << 16;
-    return *reinterpret_cast<const u32*>(p);
-}
+template <typename P> DEVICE float half_at(P p) { return half_to_float(u16(u16_at(p))); }
 
 // Subtracts `bias` from each of four small unsigned bytes.
 DEVICE u32 centre(u32 bytes, u32 bias) { return (bytes + (0x80 - bias) * BYTES) ^ 0x80808080u; }
@@ -157,7 +128,7 @@ DEVICE u32 centre(u32 bytes, u32 bias) { return (bytes + (0x80 - bias) * BYTES) 
 DEVICE u32 spread_to_bytes(u32 bits) { return (bits & 15) * 0x00204081u & BYTES; }
 
 // 16 bytes: the low nibbles are the first half of the group.
-template <int ALIGN> DEVICE void nibbles(Group& group, const u8* p) {
+template <int ALIGN, typename P> DEVICE void nibbles(Group& group, P p) {
     u32 words[4];
     words_at<ALIGN>(words, p);
 #pragma unroll
@@ -166,7 +137,7 @@ template <int ALIGN> DEVICE void nibbles(Group& group, const u8* p) {
 }
 
 // The same, each nibble choosing one of the 16 bytes of `levels`.
-template <int ALIGN> DEVICE void nibble_levels(Group& group, const u8* p, uint4 levels) {
+template <int ALIGN, typename P> DEVICE void nibble_levels(Group& group, P p, uint4 levels) {
     u32 words[4];
     words_at<ALIGN>(words, p);
 #pragma unroll
@@ -180,7 +151,7 @@ template <int ALIGN> DEVICE void nibble_levels(Group& group, const u8* p, uint4 
 }
 
 // ORs a field of each of 32 bytes into the codes, at bit `to`.
-template <int ALIGN> DEVICE void add_field(Group& group, const u8* p, u32 shift, u32 mask, u32 to) {
+template <int ALIGN, typename P> DEVICE void add_field(Group& group, P p, u32 shift, u32 mask, u32 to) {
     u32 words[8];
     words_at<ALIGN>(words, p);
 #pragma unroll
@@ -225,7 +196,7 @@ DEVICE void set_scales(Group& group, i32 first, i32 second) {
     group.scales[0] = first, group.scales[1] = second;
 }
 
-template <Format F> DEVICE void small_block(Group& group, const u8* block, u32 g) {
+template <Format F, typename P> DEVICE void small_block(Group& group, P block, u32 g, const u32* book) {
     if constexpr (F == MXFP4) {
         group.d = __uint_as_float(block[0] < 2 ? 0x00200000u << block[0] : u32(block[0] - 1) << 23);
         nibble_levels<1>(group, block + 1, make_uint4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu));
@@ -241,7 +212,7 @@ template <Format F> DEVICE void small_block(Group& group, const u8* block, u32 g
         nibbles<2>(group, block + 6), add_fifth_bits(group, word_at<2>(block + 2)), centre_codes(group, 16);
     }
     if constexpr (F == Q5_1) nibbles<8>(group, block + 8), add_fifth_bits(group, word_at<4>(block + 4));
-    if constexpr (F == IQ4_NL) nibble_levels<2>(group, block + 2, IQ4_LEVELS);
+    if constexpr (F == IQ4_NL) nibble_levels<2>(group, block + 2, *reinterpret_cast<const uint4*>(book));
     if constexpr (F == Q2_0) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -253,7 +224,7 @@ template <Format F> DEVICE void small_block(Group& group, const u8* block, u32 g
     }
 }
 
-template <Format F> DEVICE void k_block(Group& group, const u8* block, u32 g) {
+template <Format F, typename P> DEVICE void k_block(Group& group, P block, u32 g) {
     if constexpr (F == Q2_K) {
         const u32 pair = u16_at(block + 2 * g);
         group.d = half_at(block + 80), group.dmin = -half_at(block + 82);
@@ -292,7 +263,7 @@ template <Format F> DEVICE void k_block(Group& group, const u8* block, u32 g) {
     }
 }
 
-template <Format F> DEVICE void iq2_block(Group& group, const u8* block, u32 g, const u32* book) {
+template <Format F, typename P> DEVICE void iq2_block(Group& group, P block, u32 g, const u32* book) {
     group.d = half_at(block) * 0.125f;
     if constexpr (F == IQ2_XXS) {
         u32 words[2];
@@ -323,7 +294,7 @@ template <Format F> DEVICE void iq2_block(Group& group, const u8* block, u32 g, 
     }
 }
 
-template <Format F> DEVICE void iq3_block(Group& group, const u8* block, u32 g, const u32* book) {
+template <Format F, typename P> DEVICE void iq3_block(Group& group, P block, u32 g, const u32* book) {
     u32 low[2];
     words_at<2>(low, block + 2 + 8 * g);
     const u32 signs = word_at<2>(block + (F == IQ3_S ? 74 : 66) + 4 * g),
@@ -339,7 +310,7 @@ template <Format F> DEVICE void iq3_block(Group& group, const u8* block, u32 g, 
     }
 }
 
-template <Format F> DEVICE void iq1_block(Group& group, const u8* block, u32 g, const u32* book) {
+template <Format F, typename P> DEVICE void iq1_block(Group& group, P block, u32 g, const u32* book) {
     if constexpr (F == IQ1_S) {
         const u32 low = word_at<2>(block + 2 + 4 * g), high = u16_at(block + 34 + 2 * g);
         group.d = half_at(block) * 0.125f;
@@ -363,28 +334,28 @@ template <Format F> DEVICE void iq1_block(Group& group, const u8* block, u32 g, 
     }
 }
 
-DEVICE void iq4_xs_block(Group& group, const u8* block, u32 g) {
+template <typename P> DEVICE void iq4_xs_block(Group& group, P block, u32 g, const u32* book) {
     u32 head[2];
     words_at<8>(head, block);
     group.d = half_to_float(u16(head[0]));
     group.scales[0] = group.scales[1] =
         i32((head[1] >> 4 * g & 15) | (head[0] >> (16 + 2 * g) & 3) << 4) - 32;
-    nibble_levels<8>(group, block + 8 + 16 * g, IQ4_LEVELS);
+    nibble_levels<8>(group, block + 8 + 16 * g, *reinterpret_cast<const uint4*>(book));
 }
 
 }  // namespace unpack
 
-// Group `index` of a row. Rows keep their alignment in the file's matrix, modulo 16.
-template <Format F> DEVICE Group unpack_group(const u8* row, u32 index, const u32* book) {
+// Group `index` of a row, which is a pointer or a WordCursor. Rows keep their alignment in the file's matrix, modulo 16.
+template <Format F, typename P> DEVICE Group unpack_group(P row, u32 index, const u32* book) {
     constexpr u32 GROUPS = block_values(F) / 32;
-    const u8* block = row + index / GROUPS * block_bytes(F);
+    const P block = row + index / GROUPS * block_bytes(F);
     const u32 g = index % GROUPS;
     Group group = {{}, {1, 1}, {}, 0.0f, 0.0f};
-    if constexpr (GROUPS < 8) unpack::small_block<F>(group, block, g);
+    if constexpr (GROUPS < 8) unpack::small_block<F>(group, block, g, book);
     else if constexpr (F >= Q2_K && F <= Q6_K) unpack::k_block<F>(group, block, g);
     else if constexpr (F == IQ2_XXS || F == IQ2_XS || F == IQ2_S) unpack::iq2_block<F>(group, block, g, book);
     else if constexpr (F == IQ3_XXS || F == IQ3_S) unpack::iq3_block<F>(group, block, g, book);
     else if constexpr (F == IQ1_S || F == IQ1_M) unpack::iq1_block<F>(group, block, g, book);
-    else unpack::iq4_xs_block(group, block, g);
+    else unpack::iq4_xs_block(group, block, g, book);
     return group;
 }

@@ -21,13 +21,14 @@ struct GemmArgs {
     u32 tokens;
 };
 
-// Grid: (tiles of weight rows, jobs or tiles of tokens).
+// Grid: (tiles of weight rows, jobs or tiles of tokens, splits). Each split of the columns has its own output.
 struct GemmBlock {
     const u8* weights;
-    u32 first_row, first_token, tokens;
+    u32 warp, first_row, first_token, tokens, first_column, end_column;
 
-    DEVICE GemmBlock(const GemmArgs& args) : first_row(blockIdx.x * TILE) {
-        if (args.jobs) {
+    DEVICE GemmBlock(const GemmArgs& args) : warp(uniform_warp_id()), first_row(blockIdx.x * TILE) {
+        first_column = args.columns / gridDim.z * blockIdx.z, end_column = first_column + args.columns / gridDim.z;
+if (args.jobs) {
             const ExpertJob job = args.jobs[blockIdx.y];
             weights = job.weights + u64(args.weights), first_token = job.first, tokens = job.uses;
         } else {
@@ -42,29 +43,34 @@ struct GemmBlock {
         return args.inputs ? args.inputs[index] : index;
     }
 
-    DEVICE static u32 warp_row(int tile) { return warp_id() % 4 * 32 + 16 * tile; }
-    DEVICE static u32 warp_token(int pair) { return (2 * pair + warp_id() / 4) * 16; }
+    DEVICE u32 warp_row(int tile) const { return warp % 4 * 32 + 16 * tile; }
+    DEVICE u32 warp_token(int pair) const { return (2 * pair + warp / 4) * 16; }
 
     // The A operand: 32 bytes of 16 rows.
-    DEVICE static void load_rows(u32 (&a)[4], const u8* rows, int tile, int chunk) {
+    DEVICE void load_rows(u32 (&a)[4], const u8* rows, int tile, int chunk) const {
         load_matrices(a,
                       rows + (warp_row(tile) + lane_id() % 16) * PITCH + 32 * chunk + 16 * (lane_id() / 16));
     }
 
     // Two B operands: 32 bytes of 8 tokens each.
-    DEVICE static void load_tokens(u32 (&b)[4], const u8* tokens, int pair, int chunk) {
+    DEVICE void load_tokens(u32 (&b)[4], const u8* tokens, int pair, int chunk) const {
         load_matrices(b, tokens + (warp_token(pair) + lane_id() % 8 + 8 * (lane_id() / 16)) * PITCH +
                              32 * chunk + 16 * (lane_id() / 8 % 2));
     }
 
     DEVICE void store(const GemmArgs& args, const float (&sums)[TOKEN_PAIRS][2][ROW_TILES][4]) const {
+const u32 row = first_row + warp_row(0) + lane_id() / 4, own_token = warp_token(0) + 2 * (lane_id() % 4);
+        float* own = args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
+        const int rows_left = args.rows - row;
 #pragma unroll
-        for (int i = 0; i < TOKEN_PAIRS * 2 * ROW_TILES * 4; ++i) {
-            const int pair = i / 16, half = i / 8 % 2, tile = i / 4 % 2, j = i % 4;
-            const u32 token = warp_token(pair) + 8 * half + 2 * (lane_id() % 4) + j % 2;
-            const u32 row = first_row + warp_row(tile) + lane_id() / 4 + 8 * (j / 2);
-            if (token < tokens && row < args.rows)
-                args.out[u64(first_token + token) * args.out_stride + row] = sums[pair][half][tile][j];
+        for (int i = 0; i < TOKEN_PAIRS * 4; ++i) {
+            const int pair = i / 4, half = i / 2 % 2, token = 32 * pair + 8 * half + i % 2;
+            if (own_token + token >= tokens) return;
+            float* to = own + token * args.out_stride;
+#pragma unroll
+            for (int j = 0; j < 2 * ROW_TILES; ++j) {
+                if (8 * j < rows_left) to[8 * j] = sums[pair][half][j / 2][2 * (j % 2) + i % 2];
+            }
         }
     }
 };

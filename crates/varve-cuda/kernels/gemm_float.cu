@@ -18,7 +18,7 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
     await_predecessor(args.stamp);
     u8* weights = dynamic_shared();
     const GemmBlock block(args);
-    const u32 octets = args.columns / 8, bytes = row_bytes(FORMAT, args.columns);
+    const u32 octets = block.end_column / 8, bytes = row_bytes(FORMAT, args.columns);
     const u32 own_octet = threadIdx.x % STEP_OCTETS, own = threadIdx.x / STEP_OCTETS;
     const auto activations = [&](u32 first) {
         return weights + (1 + first / STEP_OCTETS % 2) * TILE * PITCH;
@@ -34,10 +34,10 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
         }
         copy_async_commit();
     };
-    fetch(0);
+    fetch(block.first_column / 8);
 
     float sums[TOKEN_PAIRS][2][ROW_TILES][4] = {};
-    for (u32 first = 0; first < octets; first += STEP_OCTETS) {
+    for (u32 first = block.first_column / 8; first < octets; first += STEP_OCTETS) {
         __syncthreads();
 #pragma unroll
         for (int i = 0, row = own; i < OWN_ROWS; ++i, row += TILE / OWN_ROWS) {
@@ -47,15 +47,15 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
         copy_async_wait<0>();
         __syncthreads();
         if (first + STEP_OCTETS < octets) fetch(first + STEP_OCTETS);
-        if (block.first_row + GemmBlock::warp_row(0) >= args.rows) continue;
+        if (block.first_row + block.warp_row(0) >= args.rows) continue;
 #pragma unroll
         for (int chunk = 0; chunk < STEP_BYTES / 32; ++chunk) {
             u32 a[ROW_TILES][4], b[4];
 #pragma unroll
-            for (int tile = 0; tile < ROW_TILES; ++tile) GemmBlock::load_rows(a[tile], weights, tile, chunk);
+            for (int tile = 0; tile < ROW_TILES; ++tile) block.load_rows(a[tile], weights, tile, chunk);
 #pragma unroll
             for (int pair = 0; pair < TOKEN_PAIRS; ++pair) {
-                GemmBlock::load_tokens(b, activations(first), pair, chunk);
+                block.load_tokens(b, activations(first), pair, chunk);
 #pragma unroll
                 for (int i = 0; i < 2 * ROW_TILES; ++i)
                     mma_f16(sums[pair][i / 2][i % 2], a[i % 2], {b[i / 2 * 2], b[i / 2 * 2 + 1]});

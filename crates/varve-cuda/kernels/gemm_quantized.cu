@@ -26,26 +26,26 @@ struct Shared {
 
 using Sums = float[TOKEN_PAIRS][2][ROW_TILES][4];
 
-DEVICE void add_group(Sums& sums, const Shared& shared, int group, u32 tokens) {
+// A warp multiplies its first PAIRS pairs of token tiles. With no tests between them, their work interleaves.
+template <int PAIRS> DEVICE void add_group(Sums& sums, const Shared& shared, const GemmBlock& block, int group) {
     u32 a[ROW_TILES][4];
     WeightScale rows[ROW_TILES][2];
     int2 mins[ROW_TILES][2] = {};
 #pragma unroll
     for (int i = 0; i < 2 * ROW_TILES; ++i) {
-        const u32 row = GemmBlock::warp_row(i / 2) + lane_id() / 4 + 8 * (i % 2);
-        if (i % 2 == 0) GemmBlock::load_rows(a[i / 2], shared.codes, i / 2, group);
+        const u32 row = block.warp_row(i / 2) + lane_id() / 4 + 8 * (i % 2);
+        if (i % 2 == 0) block.load_rows(a[i / 2], shared.codes, i / 2, group);
         rows[i / 2][i % 2] = shared.weight_scales[group][row];
         if (MINIMA) mins[i / 2][i % 2] = shared.mins[group][row];
     }
 #pragma unroll
-    for (int pair = 0; pair < TOKEN_PAIRS; ++pair) {
-        if (GemmBlock::warp_token(pair) >= tokens) break;
+    for (int pair = 0; pair < PAIRS; ++pair) {
         u32 b[4];
-        GemmBlock::load_tokens(b, shared.quants, pair, group);
+        block.load_tokens(b, shared.quants, pair, group);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const uint4 scales = *reinterpret_cast<const uint4*>(
-                &shared.token_scales[group][GemmBlock::warp_token(pair) + 8 * half + 2 * (lane_id() % 4)]);
+                &shared.token_scales[group][block.warp_token(pair) + 8 * half + 2 * (lane_id() % 4)]);
 #pragma unroll
             for (int tile = 0; tile < ROW_TILES; ++tile) {
                 i32 low[4], high[4] = {};
@@ -79,7 +79,7 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
     await_predecessor(args.stamp);
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     const GemmBlock block(args);
-    const u32 groups = args.columns / 32, bytes = row_bytes(FORMAT, args.columns);
+    const u32 groups = block.end_column / 32, bytes = row_bytes(FORMAT, args.columns);
     // A thread fetches one group of two rows and of two tokens.
     const u32 own_group = threadIdx.x % STEP_GROUPS, own = threadIdx.x / STEP_GROUPS;
     const u8* rows[2];
@@ -95,7 +95,7 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
     copy_async_wait<0>();
 
     Sums sums = {};
-    for (u32 first = 0; first < groups; first += STEP_GROUPS) {
+    for (u32 first = block.first_column / 32; first < groups; first += STEP_GROUPS) {
         const u32 group = min(first + own_group, groups - 1);
         __syncthreads();
         GroupScale token_scales[2] = {};
@@ -127,8 +127,12 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
         copy_async_wait<0>();
         __syncthreads();
 #pragma unroll 1
-        for (u32 i = 0; i < min(groups - first, u32(STEP_GROUPS)); ++i)
-            add_group(sums, shared, i, block.tokens);
+        for (u32 i = 0; i < min(groups - first, u32(STEP_GROUPS)); ++i) {
+            if (block.tokens > block.warp_token(3)) add_group<4>(sums, shared, block, i);
+            else if (block.tokens > block.warp_token(2)) add_group<3>(sums, shared, block, i);
+            else if (block.tokens > block.warp_token(1)) add_group<2>(sums, shared, block, i);
+            else if (block.tokens > block.warp_token(0)) add_group<1>(sums, shared, block, i);
+        }
     }
     block.store(args, sums);
 }

@@ -1,15 +1,15 @@
 // The hyper-connection mix of generated rows, in two launches.
 //
-// HIDDEN, STREAMS, RANK, EPSILON; DOWN_FORMAT, INJECT_FORMAT, UP_FORMAT; DOWN_THREADS; UP_LANES: lanes per
-// row.
+// HIDDEN, STREAMS, RANK, EPSILON; DOWN_FORMAT, INJECT_FORMAT, UP_FORMAT; DOWN_THREADS; UP_LANES: lanes per row;
+// TOKENS: rows that share an unpacking, which changes no result.
 #include "activations.cuh"
 #include "octets.cuh"
 
-constexpr int MAX_ROWS = 32;
+constexpr int MAX_ROWS = TOKENS < 4 ? TOKENS : 32;
 constexpr int DOWN_ROWS = 8;
 // Per token and stream: the products with down and with inject, then the stream's sum of squares. A stream's
 // norm is a scalar, so the products need not wait for it.
-constexpr int PARTIALS = RANK + STREAMS + 1;
+constexpr int MIXED = (RANK + STREAMS + 3) / 4 * 4, PARTIALS = MIXED + 4;
 
 struct DownArgs {
     u64* stamp;
@@ -20,20 +20,6 @@ struct DownArgs {
     float* partials;
     u32 tokens;
 };
-
-// Leaves the warp's total of `sums[lane / 4]` in each lane.
-DEVICE float sum_each(float (&sums)[DOWN_ROWS]) {
-#pragma unroll
-    for (int half = DOWN_ROWS / 2; half > 0; half /= 2) {
-        const bool upper = lane_id() & half * 4;
-#pragma unroll
-        for (int i = 0; i < half; ++i) {
-            const float sent = upper ? sums[i] : sums[i + half], kept = upper ? sums[i + half] : sums[i];
-            sums[i] = kept + __shfl_xor_sync(FULL_WARP, sent, half * 4);
-        }
-    }
-    return lanes_sum<4>(sums[0]);
-}
 
 using WarpSums = float[MAX_ROWS][DOWN_THREADS / 32][DOWN_ROWS];
 
@@ -55,23 +41,32 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     }
     await_predecessor(args.stamp);
 
-    for (u32 token = 0; token < args.tokens; ++token) {
+    const auto residual = [&](u32 token, int step) {
+        return EightFloats::at(args.residual + (token * STREAMS + stream) * HIDDEN + 8 * min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1));
+    };
+    const u32 tokens = TOKENS == 1 ? 1 : args.tokens;
+    EightFloats next = residual(0, 0);
+#pragma unroll 1
+    for (u32 token = 0; token < tokens; ++token) {
         float sums[DOWN_ROWS] = {};
 #pragma unroll
         for (int step = 0; step < STEPS; ++step) {
-            const int octet = step * DOWN_THREADS + threadIdx.x;
-            if (octet >= OCTETS) break;
-            EightFloats x = EightFloats::at(args.residual + (token * STREAMS + stream) * HIDDEN + 8 * octet);
+            EightFloats x = next;
+            if (step + 1 < STEPS) next = residual(token, step + 1);
+            else if (token + 1 < tokens) next = residual(token + 1, 0);
+            if (OCTETS % DOWN_THREADS != 0 && step * DOWN_THREADS + threadIdx.x >= OCTETS) continue;
             float squares = 0.0f;
 #pragma unroll
             for (int i = 0; i < 8; ++i)
                 squares = fmaf(x.values[i], x.values[i], squares), x.values[i] *= norm[step].values[i];
 #pragma unroll
-            for (int row = 0; row < DOWN_ROWS; ++row)
+            for (int row = 0; row < DOWN_ROWS; ++row) {
+                weights[step][row].keep_packed();
                 sums[row] = add_products(weights[step][row], x, sums[row]);
+            }
             if (rows == 0) sums[0] += squares;
         }
-        const float sum = sum_each(sums);
+        const float sum = warp_sums(sums);
         if (lane_id() % 4 == 0) of_warp[token][warp_id()][lane_id() / 4] = sum;
     }
     __syncthreads();
@@ -86,7 +81,7 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
 }
 
 // Grid: (one for the squares, then eights of down's rows, then eights of inject's if it exists; streams).
-KERNEL(hyper_down, DOWN_THREADS, 2, DownArgs) {
+KERNEL(hyper_down, DOWN_THREADS, (TOKENS == 1 && DOWN_FORMAT != F32 ? 1024 : 768) / DOWN_THREADS, DownArgs) {
     __shared__ WarpSums of_warp;
     const int row = (int(blockIdx.x) - 1) * DOWN_ROWS,
               inject_row = row - ceil_div(RANK, DOWN_ROWS) * DOWN_ROWS;
@@ -97,7 +92,7 @@ KERNEL(hyper_down, DOWN_THREADS, 2, DownArgs) {
     }
     const u8* matrix = args.down + u64(max(row, 0)) * row_bytes(DOWN_FORMAT, STREAMS * HIDDEN);
     multiply_stream<DOWN_FORMAT>(args, matrix, row < 0 ? 0 : min(DOWN_ROWS, RANK - row),
-                                 row < 0 ? PARTIALS - 1 : row, of_warp);
+                                 row < 0 ? MIXED : row, of_warp);
 }
 
 struct UpArgs {
@@ -111,71 +106,87 @@ struct UpArgs {
     u32 tokens;
 };
 
-constexpr int UP_THREADS = 32 * STREAMS * UP_LANES;
-constexpr int UP_TOKENS = 8;
+constexpr int UP_THREADS = 16 * STREAMS * UP_LANES;
 
 DEVICE float inverse_rms(const float* partials) {
-    return rsqrtf(partials[PARTIALS - 1] * (1.0f / HIDDEN) + EPSILON);
+    return rsqrtf(partials[MIXED] * (1.0f / HIDDEN) + EPSILON);
 }
 
-// A block makes 32 columns of x, which is one group of quants.
-KERNEL(hyper_up, UP_THREADS, 1, UpArgs) {
-    constexpr int OCTETS = RANK / 8, STEPS = ceil_div(OCTETS, UP_LANES);
-    __shared__ __align__(16) float low[UP_TOKENS][RANK];
-    __shared__ float gates[UP_TOKENS][STREAMS][32];
-    const int lane = threadIdx.x % UP_LANES, column = threadIdx.x / UP_LANES % 32,
-              stream = threadIdx.x / UP_LANES / 32;
-    const int own = stream * HIDDEN + blockIdx.x * 32 + column;
-    Octet<UP_FORMAT> weights[STEPS];
+// Joins the streams' partial products of some tokens into the low-rank input and the streams' weights.
+DEVICE void squash(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]) {
+#pragma unroll 1
+    for (int item = threadIdx.x; item < tokens * (MIXED / 4); item += UP_THREADS) {
+        const int token = item / (MIXED / 4), first_row = item % (MIXED / 4) * 4;
+        float sums[4] = {};
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-        weights[step].load(args.up + u64(own) * row_bytes(UP_FORMAT, RANK),
-                           min(step * UP_LANES + lane, OCTETS - 1));
+        for (int c = 0; c < STREAMS; ++c) {
+            const float* partials = args.partials + ((first + token) * STREAMS + c) * PARTIALS;
+            const float4 four = *reinterpret_cast<const float4*>(partials + first_row);
+            const float factor = inverse_rms(partials) * (1.0f / STREAMS), values[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) sums[i] = fmaf(values[i], factor, sums[i]);
+        }
+#pragma unroll
+        for (int i = 0, row = first_row; i < 4; ++i, ++row) {
+            if (row < RANK) low[token][row] = sums[i] * sigmoid(sums[i]);
+            else if (blockIdx.x == 0 && row < RANK + STREAMS) args.stream_weights[(first + token) * STREAMS + row - RANK] = 2.0f * sigmoid(sums[i]);
+        }
     }
-    const float norm = args.norm[own];
+}
+
+// A block makes 32 columns of x, which is one group of quants. UP_LANES lanes share two of its rows.
+KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 1 ? 2 : 1, UpArgs) {
+    constexpr int OCTETS = RANK / 8, STEPS = ceil_div(OCTETS, UP_LANES), BATCH = TOKENS < 4 ? TOKENS : 8;
+    __shared__ __align__(16) float low[BATCH][RANK];
+    __shared__ float normed[BATCH][STREAMS][32], products[BATCH][STREAMS][32];
+    const int lane = threadIdx.x % UP_LANES, column = threadIdx.x / UP_LANES % 16 * 2, stream = threadIdx.x / UP_LANES / 16;
+    Octet<UP_FORMAT> weights[STEPS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * STEPS; ++i) {
+        const u8* row = args.up + u64(stream * HIDDEN + blockIdx.x * 32 + column + i % 2) * row_bytes(UP_FORMAT, RANK);
+        weights[i / 2][i % 2].load(row, min(i / 2 * UP_LANES + lane, OCTETS - 1));
+    }
+    // Counted from the last warp, so that the first ones are free to squash.
+    const int finished = UP_THREADS / 32 - 1 - uniform_warp_id(), own = blockIdx.x * 32 + lane_id();
+    if (finished < STREAMS) prefetch_l2(args.norm + finished * HIDDEN + own);
     await_predecessor(args.stamp);
 
-    for (u32 first = 0; first < args.tokens; first += UP_TOKENS) {
-        const int tokens = min(args.tokens - first, u32(UP_TOKENS));
-        const auto normed = [&](int token) {
-            const float* partials = args.partials + ((first + token) * STREAMS + stream) * PARTIALS;
-            return args.residual[(first + token) * STREAMS * HIDDEN + own] * inverse_rms(partials) * norm;
-        };
-        float next_normed = normed(0);
-        for (int item = threadIdx.x; item < tokens * (RANK + STREAMS); item += UP_THREADS) {
-            const int token = item / (RANK + STREAMS), row = item % (RANK + STREAMS);
-            float sum = 0.0f;
+    for (u32 first = 0; first < (TOKENS < 4 ? 1 : args.tokens); first += BATCH) {
+        const int tokens = TOKENS == 1 ? 1 : min(args.tokens - first, u32(BATCH));
+#pragma unroll 1
+        for (int item = finished; item < tokens * STREAMS; item += UP_THREADS / 32) {
+            const int at = first * STREAMS + item;
+            const float factor = inverse_rms(args.partials + at * PARTIALS) * args.norm[item % STREAMS * HIDDEN + own];
+            normed[item / STREAMS][item % STREAMS][lane_id()] = args.residual[at * HIDDEN + own] * factor;
+        }
+        squash(args, first, tokens, low);
+        __syncthreads();
+#pragma unroll 1
+        for (int token = 0; token < tokens; token += TOKENS) {
+            float sums[TOKENS][2] = {};
 #pragma unroll
-            for (int c = 0; c < STREAMS; ++c) {
-                const float* partials = args.partials + ((first + token) * STREAMS + c) * PARTIALS;
-                sum = fmaf(partials[row], inverse_rms(partials), sum);
+            for (int step = 0, octet = lane; step < STEPS; ++step, octet += UP_LANES) {
+                if (OCTETS % UP_LANES != 0 && octet >= OCTETS) break;
+                weights[step][0].keep_packed(), weights[step][1].keep_packed();
+#pragma unroll
+                for (int t = 0; t < TOKENS; ++t) {
+                    const EightFloats x = EightFloats::at(low[token + t] + 8 * octet);
+                    sums[t][0] = add_products(weights[step][0], x, sums[t][0]), sums[t][1] = add_products(weights[step][1], x, sums[t][1]);
+                }
             }
-            sum *= 1.0f / STREAMS;
-            if (row < RANK) low[token][row] = sum * sigmoid(sum);
-            else if (blockIdx.x == 0)
-                args.stream_weights[(first + token) * STREAMS + row - RANK] = 2.0f * sigmoid(sum);
+#pragma unroll
+            for (int t = 0; t < TOKENS; ++t) {
+                const float kept = lane % 2 ? sums[t][1] : sums[t][0], sent = lane % 2 ? sums[t][0] : sums[t][1];
+                const float sum = lanes_sum<UP_LANES / 2, 2>(kept + __shfl_xor_sync(FULL_WARP, sent, 1));
+                if (lane < 2) products[token + t][stream][column + lane] = sigmoid(sum) * normed[token + t][stream][column + lane];
+            }
         }
         __syncthreads();
-        for (int token = 0; token < tokens; ++token) {
-            const float value = next_normed;
-            if (token + 1 < tokens) next_normed = normed(token + 1);
-            float sums[2] = {};
-#pragma unroll
-            for (int step = 0; step < STEPS; ++step) {
-                const int octet = step * UP_LANES + lane;
-                if (octet < OCTETS)
-                    sums[step % 2] =
-                        add_products(weights[step], EightFloats::at(low[token] + 8 * octet), sums[step % 2]);
-            }
-            const float sum = lanes_sum<UP_LANES>(sums[0] + sums[1]);
-            if (lane == 0) gates[token][stream][column] = sigmoid(sum) * value;
-        }
-        __syncthreads();
-        for (int token = warp_id(); token < tokens; token += UP_THREADS / 32) {
+        for (int token = finished; token < tokens; token += UP_THREADS / 32) {
             float sum = 0.0f;
 #pragma unroll
-            for (int c = 0; c < STREAMS; ++c) sum += gates[token][c][lane_id()];
-            args.x.store(first + token, blockIdx.x * 32 + lane_id(), sum * (1.0f / STREAMS));
+            for (int c = 0; c < STREAMS; ++c) sum += products[token][c][lane_id()];
+            args.x.store(first + token, own, sum * (1.0f / STREAMS));
         }
     }
 }

@@ -267,6 +267,16 @@ DEVICE void copy_async16(void* shared, const void* global) {
 }
 
 // Closes the group of copies that this thread has started since the last commit.
+// The same through L1.
+DEVICE void copy_async16_cached(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+                 : "memory");
+#else
+    copy_async16(shared, global);
+#endif
+}
+
 DEVICE void copy_async_commit() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");

@@ -26,6 +26,7 @@ struct Mailbox {
 // What routing leaves in VRAM for the kernels after it.
 struct Routed {
     u32 jobs;
+    u32 link_jobs;  // the first jobs, whose weights are on the host
     u32 posted;   // whether this layer has a request in the mailbox
     u32 ticket;   // the number of the latest request
     u32 expired;  // after one wait has expired, no other one starts

@@ -17,7 +17,7 @@ template <Format F> struct Octet {
         } else if constexpr (F == Q8_0) {
             const u8* block = row + octet / 4 * block_bytes(F);
             u32 codes[2];
-            unpack::words_at<2>(codes, block + 2 + octet % 4 * 8);
+            words_at<2>(codes, block + 2 + octet % 4 * 8);
             words[0] = codes[0], words[1] = codes[1], words[2] = __float_as_uint(unpack::half_at(block)),
             words[3] = 0;
         } else {
@@ -30,6 +30,12 @@ template <Format F> struct Octet {
                 words[3] = __float_as_uint(group.dmin * float(group.mins[i / 2]));
             }
         }
+    }
+
+    // Keeps the compiler from unpacking ahead of a loop, which would double the registers.
+    DEVICE void keep_packed() {
+#pragma unroll
+        for (u32& word : words) asm volatile("" : "+r"(word));
     }
 
     DEVICE float operator[](int i) const {

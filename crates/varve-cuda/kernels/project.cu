@@ -1,9 +1,9 @@
 // Several dense matrices times the same few rows, in one launch.
 //
-// COLUMNS: the input's width. ROW_LANES: lanes that share a quantised row. WARPS: per block.
-// STAGE_BYTES: shared memory per warp. FORMATS: `X(F)` for each format F that occurs.
+// COLUMNS: the input's width. FORMATS: `X(F)` for each format F that occurs. THREADS; QUANTIZED_ROWS, FLOAT_ROWS:
+// rows of a block. TOKENS: activation rows that share an unpacking, which changes no result.
 #include "octets.cuh"
-#include "rows.cuh"
+#include "tile.cuh"
 
 constexpr int MAX_PARTS = 6;
 
@@ -23,104 +23,97 @@ struct ProjectArgs {
     u32 tokens;
 };
 
-template <Format F, int TOKENS>
-DEVICE void project_quantized(const ProjectArgs& args, const Part& part, u32* book) {
-    constexpr u32 ROW_BYTES = row_bytes(F, COLUMNS), GROUPS = COLUMNS / 32, WARP_ROWS = 32 / ROW_LANES;
-    const u32 block_row = (blockIdx.x - part.first_block) * WARPS * WARP_ROWS;
-    const u32 first = warp_id() * WARP_ROWS, last = min(first + WARP_ROWS, part.rows - block_row);
-    // Offsets count from a row whose address is aligned, since a whole matrix may pass 4 GiB.
-    const u32 base_row = block_row / 128 * 128, skipped = block_row - base_row;
-    const StagedRows staged = {(skipped + first) * ROW_BYTES,
-                               first < last ? (skipped + last) * ROW_BYTES : 0};
-    u8* stage = dynamic_shared() + warp_id() * STAGE_BYTES;
-    start_staging<F>(staged, stage, part.weights + u64(base_row) * ROW_BYTES, book);
-    await_predecessor(args.stamp);
-    finish_staging<F>();
-    if (first >= last) return;
+// The block's partial sums, which `finish` adds up.
+constexpr int MOST_PARTIALS = larger(THREADS, THREADS / 32 * FLOAT_ROWS);
+using Partials = float[TOKENS][MOST_PARTIALS];
 
-    const u32 own = first + lane_id() / ROW_LANES, lane = lane_id() % ROW_LANES;
-    const u8* row = staged.first_row(stage) + (min(own, last - 1) - first) * ROW_BYTES;
-    for (u32 token = 0; token < args.tokens; token += TOKENS) {
+template <int ROWS, int TERMS> DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& partials, u32 first_token) {
+    __syncthreads();
+    const u32 first_row = (blockIdx.x - part.first_block) * ROWS;
+    for (u32 item = threadIdx.x; item < TOKENS * ROWS; item += THREADS) {
+        const u32 token = item / ROWS, row = item % ROWS;
+        float sum = 0.0f;
+#pragma unroll
+        for (int term = 0; term < TERMS; ++term) sum += partials[token][term * ROWS + row];
+        if (first_token + token < args.tokens && first_row + row < part.rows) part.output.put(first_token + token, first_row + row, part.rows, sum);
+    }
+    if (first_token + TOKENS < args.tokens) __syncthreads();
+}
+
+// Only the widest variant takes more than one batch of rows.
+DEVICE u32 token_count(const ProjectArgs& args) { return TOKENS < 8 ? TOKENS : args.tokens; }
+
+template <Format F> DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partials& partials) {
+    using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8>;
+    const u32 first_row = (blockIdx.x - part.first_block) * QUANTIZED_ROWS;
+    const Rows tile(first_row, part.rows - first_row);
+    tile.fetch(part.weights, false);
+    await_predecessor(args.stamp);
+    const Activations x = TOKENS == 1 ? stage_quants<COLUMNS, THREADS>(Rows::spare_room(), args.x, 0) : args.x;
+    Rows::await_fetch();
+
+    for (u32 token = 0; token < token_count(args); token += TOKENS) {
         float sums[TOKENS] = {};
-#pragma unroll(TOKENS == 1 ? 6 : 1)
-        for (u32 step = 0; step < ceil_div(GROUPS, ROW_LANES); ++step) {
-            const u32 index = step * ROW_LANES + lane;
-            if (GROUPS % ROW_LANES != 0 && index >= GROUPS) break;
-            const Group group = unpack_group<F>(row, index, book);
+        tile.for_each_group([&](int i, u32, const Group& group) {
 #pragma unroll
             for (int t = 0; t < TOKENS; ++t) {
-                if (t > 0 && token + t >= args.tokens) break;
-                sums[t] = add_product<F>(multiply_group<F>(group, args.x, token + t, index), sums[t]);
+                // Rows past the last one are there, but hold anything.
+                const u64 first = (TOKENS == 1 ? 0 : token * Rows::GROUPS) + 8 * Rows::segment();
+                sums[t] = add_product<F>(multiply_group<F>(group, x, first + (t * Rows::GROUPS + i)), sums[t]);
             }
-        }
-        float kept = 0.0f;
+        });
 #pragma unroll
-        for (int t = 0; t < TOKENS; ++t) {
-            if (t > 0 && token + t >= args.tokens) break;
-            const float sum = lanes_sum<ROW_LANES>(sums[t]);
-            if (lane == u32(t)) kept = sum;
-        }
-        if (lane < TOKENS && token + lane < args.tokens && own < last) {
-            part.output.put(token + lane, block_row + own, part.rows, kept);
-        }
+        for (int t = 0; t < TOKENS; ++t) partials[t][threadIdx.x] = sums[t];
+        finish<QUANTIZED_ROWS, Rows::SEGMENTS>(args, part, partials, token);
     }
 }
 
-template <Format F, int TOKENS> DEVICE void project_float(const ProjectArgs& args, const Part& part) {
-    constexpr u32 ROW_BYTES = row_bytes(F, COLUMNS), OCTETS = COLUMNS / 8;
-    const u32 own = (blockIdx.x - part.first_block) * WARPS + warp_id(), lane = lane_id();
-    const u8* row = part.weights + u64(own) * ROW_BYTES;
-    if (own < part.rows) {
-        for (u32 at = lane * 128; at < ROW_BYTES; at += 32 * 128) prefetch_l2(row + at);
+// The threads share the columns, and hold their weights in registers before the input is ready.
+template <Format F> DEVICE void project_float(const ProjectArgs& args, const Part& part, Partials& partials) {
+    constexpr u32 OCTETS = COLUMNS / 8, STEPS = ceil_div(OCTETS, THREADS), BATCH = TOKENS < 2 ? 1 : 2, SUMS = BATCH * FLOAT_ROWS;
+    const u32 first_row = (blockIdx.x - part.first_block) * FLOAT_ROWS;
+    Octet<F> weights[STEPS][FLOAT_ROWS];
+#pragma unroll
+    for (u32 i = 0; i < STEPS * FLOAT_ROWS; ++i) {
+        const u8* row = part.weights + u64(min(first_row + i % FLOAT_ROWS, part.rows - 1)) * row_bytes(F, COLUMNS);
+        weights[i / FLOAT_ROWS][i % FLOAT_ROWS].load(row, min(i / FLOAT_ROWS * THREADS + threadIdx.x, OCTETS - 1));
     }
     await_predecessor(args.stamp);
-    if (own >= part.rows) return;
 
-    constexpr u32 BATCH = F == F32 ? 3 : 5;  // loads in flight per lane
-    for (u32 token = 0; token < args.tokens; token += TOKENS) {
-        float sums[TOKENS] = {};
-        for (u32 first = lane; first < OCTETS; first += 32 * BATCH) {
-            Octet<F> weights[BATCH];
+    for (u32 token = 0; token < token_count(args); token += TOKENS) {
+        #pragma unroll 1
+for (u32 done = 0; done < TOKENS; done += BATCH) {
+float sums[SUMS] = {};
 #pragma unroll
-            for (u32 i = 0; i < BATCH; ++i) weights[i].load(row, min(first + 32 * i, OCTETS - 1));
+        for (u32 step = 0, octet = threadIdx.x; step < STEPS; ++step, octet += THREADS) {
+            if (OCTETS % THREADS != 0 && octet >= OCTETS) break;
 #pragma unroll
-            for (int t = 0; t < TOKENS; ++t) {
-                if (t > 0 && token + t >= args.tokens) break;
-                const float* x = args.x.values + (token + t) * args.x.stride;
+            for (u32 row = 0; row < FLOAT_ROWS; ++row) weights[step][row].keep_packed();
 #pragma unroll
-                for (u32 i = 0; i < BATCH; ++i) {
-                    if (OCTETS % (32 * BATCH) != 0 && first + 32 * i >= OCTETS) break;
-                    sums[t] = add_products(weights[i], EightFloats::at(x + 8 * (first + 32 * i)), sums[t]);
-                }
+            for (u32 t = 0; t < BATCH; ++t) { const EightFloats x = EightFloats::at(args.x.values + (token + done + t) * args.x.stride + 8 * octet);
+#pragma unroll
+                for (u32 row = 0; row < FLOAT_ROWS; ++row) sums[t * FLOAT_ROWS + row] = add_products(weights[step][row], x, sums[t * FLOAT_ROWS + row]);
             }
         }
-        float kept = 0.0f;
-#pragma unroll
-        for (int t = 0; t < TOKENS; ++t) {
-            if (t > 0 && token + t >= args.tokens) break;
-            const float sum = warp_sum(sums[t]);
-            if (lane == u32(t)) kept = sum;
-        }
-        if (lane < TOKENS && token + lane < args.tokens) part.output.put(token + lane, own, part.rows, kept);
+        const float sum = warp_sums(sums);
+        const u32 own = lane_id() * SUMS / 32;
+        if (lane_id() % (32 / SUMS) == 0) partials[done + own / FLOAT_ROWS][warp_id() * FLOAT_ROWS + own % FLOAT_ROWS] = sum;
+}
+        finish<FLOAT_ROWS, THREADS / 32>(args, part, partials, token);
     }
 }
 
-template <Format F, int TOKENS>
-DEVICE void project_part(const ProjectArgs& args, const Part& part, u32* book) {
-    if constexpr (is_float(F)) project_float<F, TOKENS>(args, part);
-    else project_quantized<F, TOKENS>(args, part, book);
+template <Format F> DEVICE void project_part(const ProjectArgs& args, const Part& part, Partials& partials) {
+    if constexpr (is_float(F)) project_float<F>(args, part, partials);
+    else project_quantized<F>(args, part, partials);
 }
 
-template <int TOKENS> DEVICE void project(const ProjectArgs& args) {
+KERNEL(project, THREADS, (TOKENS == 1 ? 1280 : 800) / THREADS, ProjectArgs) {
+__shared__ Partials partials;
     u32 index = 0;
     while (index + 1 < args.part_count && blockIdx.x >= args.parts[index + 1].first_block) ++index;
     const Part& part = args.parts[index];
-    u32* book = reinterpret_cast<u32*>(dynamic_shared() + WARPS * STAGE_BYTES);
 #define X(F) \
-    if (part.format == F) return project_part<F, TOKENS>(args, part, book);
+    if (part.format == F) return project_part<F>(args, part, partials);
     FORMATS
 }
-
-// The two give equal results; the first needs fewer registers.
-KERNEL(project_one, WARPS * 32, 40 / WARPS, ProjectArgs) { project<1>(args); }
-KERNEL(project_many, WARPS * 32, 32 / WARPS, ProjectArgs) { project<8>(args); }

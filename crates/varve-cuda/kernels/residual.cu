@@ -124,7 +124,7 @@ KERNEL(norm_streams, THREADS, 1, NormArgs) {
 
 struct SquashArgs {
     u64* stamp;
-    const float* products;  // [row][rank + STREAMS]: down, then inject
+    const float* products;  // [stream][row][rank + STREAMS]: each stream's share of down, then of inject
     float* stream_weights;
     Activations low;
     u32 rank;
@@ -133,15 +133,20 @@ struct SquashArgs {
 // Between the two products of a prompt's hyper-connection. Grid: rows.
 KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
     await_predecessor(args.stamp);
-    const float* products = args.products + u64(blockIdx.x) * (args.rank + STREAMS);
+    const auto mean = [&](u32 column) {
+        float sum = 0.0f;
+#pragma unroll
+        for (u32 c = 0; c < STREAMS; ++c) sum += args.products[u64(c * gridDim.x + blockIdx.x) * (args.rank + STREAMS) + column];
+        return sum * (1.0f / STREAMS);
+    };
     for (u32 first = warp_id() * 32; first < args.rank; first += THREADS) {
         const u32 column = first + lane_id();
-        const float value = column < args.rank ? products[column] * (1.0f / STREAMS) : 0.0f;
+        const float value = column < args.rank ? mean(column) : 0.0f;
         args.low.store(blockIdx.x, column, value * sigmoid(value));
     }
     if (threadIdx.x < STREAMS) {
         args.stream_weights[blockIdx.x * STREAMS + threadIdx.x] =
-            2.0f * sigmoid(products[args.rank + threadIdx.x] * (1.0f / STREAMS));
+            2.0f * sigmoid(mean(args.rank + threadIdx.x));
     }
 }
 

@@ -213,7 +213,8 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         args.cache.heat[args.first_expert + expert] = {heat, policy.step};
     }
     if (threadIdx.x == 0) {
-        args.routed->jobs = link_jobs + layer.hit_count, args.routed->posted = layer.cpu_uses > 0;
+        args.routed->link_jobs = link_jobs;
+args.routed->jobs = link_jobs + layer.hit_count, args.routed->posted = layer.cpu_uses > 0;
         if (layer.cpu_uses > 0) args.routed->ticket = ticket;
     }
     if (layer.cpu_uses > 0) post_misses(args, layer, ticket);

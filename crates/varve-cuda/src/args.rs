@@ -119,6 +119,8 @@ pub struct Row {
     pub index: u32,
     pub offset: u32,
     pub run_rows: u32,
+    pub drafts: u32,
+    pub accepted: u32,
     pub position: [u32; 3],
     pub block_position: [u32; 3],
 }

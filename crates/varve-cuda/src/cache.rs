@@ -43,7 +43,7 @@ fn lay_out_tables(stage: &Stage, room: &mut Bump) -> (CacheTable, PageTable, Add
         [1, 2, 2, 1, 2].map(|words| room.words(words * experts));
     let stride = stage.sequence_pages();
     let pages = PageTable { pages: room.words(stage.spec.sequences * stride), stride };
-    (CacheTable { slot_of, heat, host_address, owner, slot_address }, pages, room.words(4))
+    (CacheTable { slot_of, heat, host_address, owner, slot_address }, pages, room.words(5))
 }
 
 /// VRAM for the slot table, the page tables and the state of routing.
@@ -97,7 +97,7 @@ impl ExpertCache {
             lay_out_tables(stage, &mut Bump::new(tables.address()));
         let (registrations, experts) = register(context, stage, &*host);
 
-        let mut pools = vec![[0; 3]; stage.program.layers.len()];
+        let mut pools = vec![[0; 3]; stage.program.layers.len() + 1];
         for (number, expert) in experts.iter().enumerate().rev() {
             pools[expert.layer][0] = number;
         }

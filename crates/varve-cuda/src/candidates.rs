@@ -44,7 +44,7 @@ pub struct Picker {
 impl Picker {
     /// Reserves the buffers that the host fills before a step.
     pub fn reserve(lowering: &mut Lowering) -> Self {
-        let vocabulary = lowering.program.vocabulary();
+        let vocabulary = lowering.output_head.output.rows;
         let adjustments = lowering.keep(12 * lowering.rows * MAX_ADJUSTMENTS);
         let masks = lowering.keep(lowering.rows * vocabulary.next_multiple_of(BLOCK_TOKENS) / 8);
         Picker { logits: 0, adjustments, masks, vocabulary }

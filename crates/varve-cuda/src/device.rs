@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use varve_device::mailbox::{Mailbox, MissServer};
 use varve_device::{
-    Device, DeviceError, ExpertHost, KernelTime, PAGE_TOKENS, Readout, Role, Run, Step, StepOutput,
+    Device, DeviceError, DraftVocabulary, ExpertHost, KernelTime, OpenDrafts, PAGE_TOKENS, Reading, Readout,
+    Role, Run, Step, StepOutput, Stored,
 };
 
 use crate::args::{self, Row, word};
 use crate::cache::ExpertCache;
+use crate::copies::{self, Copier};
 use crate::driver::{Buffer, Compiler, Context, Stream};
-use crate::generated::Generated;
-use crate::memory::{Contents, Mapped, Resident};
+use crate::generated::{Generated, Purpose};
+use crate::memory::{Bump, Contents, Mapped, Resident};
 use crate::modules::Kernels;
 use crate::placement::Sharing;
 use crate::prompt::Prompts;
@@ -63,6 +65,7 @@ pub(crate) struct Part<'a> {
     pub rows: &'a [Row],
     pub input: &'a [f32],
     pub ngram: &'a [f32],
+    pub next_embeddings: &'a [f32],
     pub readouts: &'a [Readout],
 }
 
@@ -81,6 +84,8 @@ pub struct CudaDevice {
     prompts: Prompts,
     card: Card,
     sequences: Vec<Sequence>,
+    drafts: OpenDrafts,
+    copier: Copier,
     block_tokens: usize,
 }
 
@@ -143,13 +148,48 @@ impl CudaDevice {
         };
         let (generated, prompts) =
             (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
-        Ok(CudaDevice { generated, prompts, card, sequences, block_tokens })
+        let (drafts, copier) = (OpenDrafts::new(sequences.len()), Copier::new(context)?);
+        Ok(CudaDevice { generated, prompts, card, sequences, drafts, copier, block_tokens })
+    }
+
+    /// Applies a slot's accepted drafts where no generated row will.
+    fn settle(&mut self, slot: usize, tokens: usize) -> Result<()> {
+        let accepted = self.drafts.settle(slot, tokens);
+        if accepted == 0 {
+            return Ok(());
+        }
+        let mut lowering = self.card.stage.lowering(Role::Generated, 1, Bump::NO_CARD);
+        lowering.settle_drafts(slot, accepted);
+        self.card.queue.submit(&mut lowering.calls)
+    }
+
+    /// The host's part of a copy: the position of the first token of the indexer's open block.
+    fn host_part(&mut self, stored: Stored) -> &mut [u8] {
+        match stored {
+            Stored::State { slot, tokens } if self.block_tokens > 1 => {
+                let positions = &mut self.sequences[slot].positions;
+                bytemuck::bytes_of_mut(
+                    &mut positions[(tokens - tokens % self.block_tokens) % (2 * PAGE_TOKENS)],
+                )
+            }
+            _ => &mut [],
+        }
     }
 
     /// Brings the page tables up to date, and describes each row to the kernels.
-    fn describe_rows(&mut self, step: &Step) -> Result<Vec<Row>> {
+    /// In a pass of the draft head, a run's last row counts as a draft if it is read out.
+    fn describe_rows(&mut self, step: &Step, purpose: Purpose) -> Result<Vec<Row>> {
         let mut rows = Vec::with_capacity(step.rows());
         for (run, span) in step.spans() {
+            if run.role == Role::Prompt {
+                self.settle(run.slot, run.start)?;
+            }
+            let (drafts, accepted) = match purpose {
+                Purpose::Model => (run.drafts as u32, self.drafts.begin(run) as u32),
+                Purpose::Draft(_) => {
+                    (step.readouts.iter().any(|readout| readout.row + 1 == span.end).into(), 0)
+                }
+            };
             let Sequence { pages, positions } = &mut self.sequences[run.slot];
             let wanted = &run.pages[..(run.start + run.rows).div_ceil(PAGE_TOKENS)];
             if !pages.starts_with(wanted) {
@@ -165,7 +205,7 @@ impl CudaDevice {
                 let block_position = positions[(index - index % self.block_tokens) % positions.len()];
                 let [slot, index, offset, run_rows] =
                     [run.slot, index, offset, run.rows].map(|number| number as u32);
-                rows.push(Row { slot, index, offset, run_rows, position, block_position });
+                rows.push(Row { slot, index, offset, run_rows, drafts, accepted, position, block_position });
             }
         }
         Ok(rows)
@@ -178,7 +218,9 @@ impl Device for CudaDevice {
         let (input_width, ngram_width) = (stage.input_width(), stage.ngram_width());
         stage.spec.check(step, input_width, ngram_width)?;
         let readouts = if stage.has_head() { &step.readouts[..] } else { &[] };
-        let rows = self.describe_rows(step)?;
+        stage.spec.check_next_embeddings(&stage.program, step)?;
+        let next_embeddings = if stage.has_head() { &step.next_embeddings[..] } else { &[] };
+        let rows = self.describe_rows(step, Purpose::Model)?;
 
         let mut output = StepOutput::default();
         let mut first_row = 0;
@@ -192,10 +234,11 @@ impl Device for CudaDevice {
                 rows: &rows[first_row..end],
                 input: &step.input[first_row * input_width..end * input_width],
                 ngram: &step.ngram[first_row * ngram_width..end * ngram_width],
+                next_embeddings,
                 readouts: &readouts[first_readout..end_readout],
             };
             if runs[0].role == Role::Generated {
-                self.generated.run(&mut self.card, &part, &mut output)?;
+                self.generated.run(&mut self.card, Purpose::Model, &part, &mut output)?;
             } else {
                 let residual = self.prompts.run(&mut self.card, &part, &mut output)?;
                 output.readings.extend(self.generated.read_out(
@@ -208,6 +251,40 @@ impl Device for CudaDevice {
             first_row = end;
         }
         Ok(output)
+    }
+
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>> {
+        self.card.stage.spec.check_draft(&self.card.stage.program, step)?;
+        let (purpose, mut output) = (Purpose::Draft(vocabulary), StepOutput::default());
+        let Step { runs, input, readouts, .. } = step;
+        let rows = &self.describe_rows(step, purpose)?;
+        let part = Part { first_row: 0, runs, rows, input, ngram: &[], next_embeddings: &[], readouts };
+        self.generated.run(&mut self.card, purpose, &part, &mut output)?;
+        Ok(output.readings)
+    }
+
+    fn stored_bytes(&mut self, stored: Stored) -> usize {
+        self.host_part(stored).len() + copies::stored_bytes(&self.card.stage.resident, stored)
+    }
+
+    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<()> {
+        if let Stored::State { slot, tokens } = stored {
+            self.settle(slot, tokens)?;
+        }
+        let host = self.host_part(stored);
+        let (first, rest) = copy.split_at_mut(host.len());
+        first.copy_from_slice(host);
+        self.copier.save(&self.card.queue.stream, &self.card.stage.resident, stored, rest)
+    }
+
+    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<()> {
+        if let Stored::State { slot, .. } = stored {
+            self.drafts.settle(slot, 0);
+        }
+        let host = self.host_part(stored);
+        let (first, rest) = copy.split_at(host.len());
+        host.copy_from_slice(first);
+        self.copier.restore(&self.card.queue.stream, &self.card.stage.resident, stored, rest)
     }
 
     fn set_profiling(&mut self, enabled: bool) {

@@ -7,7 +7,7 @@ use varve_device::{ExpertLayout, Program, Role, StageSpec};
 
 use crate::Result;
 use crate::cache::{slot_order, table_bytes};
-use crate::generated::{HeadPass, StepPass};
+use crate::generated::{HeadPass, Purpose, StepPass};
 use crate::lower::Call;
 use crate::memory::{ALIGNMENT, Bump, Contents};
 use crate::modules::Variant;
@@ -40,13 +40,15 @@ impl Footprint {
             }
         };
         let mut generated_work = 0;
-        for rows in [1, stage.generated_rows()] {
-            let pass = StepPass::lower(&mut stage, rows, Bump::NO_CARD, Bump::NO_CARD);
+        // Kernels come in variants for up to 1, 2, 4 and more rows.
+        let sizes = [1, 2, 4, usize::MAX].map(|rows| stage.generated_rows().min(rows));
+        for shape in Purpose::all(&stage).into_iter().flat_map(|purpose| sizes.map(|rows| (purpose, rows))) {
+            let pass = StepPass::lower(&mut stage, shape, Bump::NO_CARD, Bump::NO_CARD);
             generated_work = generated_work.max(pass.work_bytes);
             note(pass.calls);
         }
         if stage.has_head() {
-            for rows in [1, HeadPass::ROWS] {
+            for rows in [1, 2, 4, HeadPass::ROWS] {
                 let pass = HeadPass::lower(&mut stage, rows, Bump::NO_CARD, Bump::NO_CARD);
                 generated_work = generated_work.max(pass.work_bytes);
                 note(pass.calls);
@@ -55,6 +57,9 @@ impl Footprint {
         note(
             stage.lowering(Role::Generated, 1, Bump::NO_CARD).publish_admissions(0, 0).into_iter().collect(),
         );
+        let mut settling = stage.lowering(Role::Generated, 1, Bump::NO_CARD);
+        settling.settle_drafts(0, 0);
+        note(settling.calls);
         let (calls, prompt_work) = dry_run(&mut stage, spec.prompt_rows);
         note(calls);
 
@@ -65,7 +70,7 @@ impl Footprint {
         }
         let mut slot_ends = vec![0];
         for (layer, _) in slot_order(&stage) {
-            let bytes = stage.program.layers[layer].moe().map_or(0, |moe| ExpertLayout::of(moe).bytes);
+            let bytes = stage.program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes);
             slot_ends.push(slot_ends[slot_ends.len() - 1] + bytes as u64);
         }
         Ok(Footprint { stage, kernels, generated_work, slot_ends, prompt_work })

@@ -1,9 +1,10 @@
 //! Steps of generated rows: one graph for each number of rows, replayed with no host work between layers.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 
 use bytemuck::{Pod, Zeroable};
-use varve_device::{Counters, MAX_GENERATED_ROWS, Reading, Readout, Role, StepOutput};
+use varve_device::{Counters, DraftVocabulary, MAX_GENERATED_ROWS, Reading, Readout, Role, StepOutput};
 
 use crate::Result;
 use crate::args::{Address, Row, word};
@@ -66,6 +67,21 @@ impl Letter {
     }
 }
 
+/// What generated rows go through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Model,
+    Draft(DraftVocabulary),
+}
+
+impl Purpose {
+    pub fn all(stage: &Stage) -> Vec<Purpose> {
+        let drafts = [DraftVocabulary::Common, DraftVocabulary::Whole].map(Purpose::Draft);
+        let drafts = stage.program.draft_of(&stage.spec.layers).into_iter().flat_map(|_| drafts);
+        [Purpose::Model].into_iter().chain(drafts).collect()
+    }
+}
+
 /// The calls of a whole step.
 pub struct StepPass {
     pub calls: Vec<Call>,
@@ -74,10 +90,19 @@ pub struct StepPass {
 }
 
 impl StepPass {
-    pub fn lower(stage: &mut Stage, rows: usize, work: Address, mapped: Address) -> Self {
+    pub fn lower(
+        stage: &mut Stage,
+        (purpose, rows): (Purpose, usize),
+        work: Address,
+        mapped: Address,
+    ) -> Self {
         let (letter, has_head, input_width) =
             (Letter::new(stage, rows), stage.has_head(), stage.input_width());
         let mut lowering = stage.lowering(Role::Generated, rows, work);
+        let draft = lowering.program.draft.as_ref().filter(|_| purpose != Purpose::Model);
+        if let (Some(draft), Purpose::Draft(vocabulary)) = (draft, purpose) {
+            lowering.use_draft_head(draft, vocabulary);
+        }
         let mut picker = Picker::reserve(&mut lowering);
         let copy = lowering.keep(letter.picked);
         let at = |offset: usize| copy + offset as u64;
@@ -91,9 +116,14 @@ impl StepPass {
             ..StepInputs::default()
         };
         lowering.copy("step in", copy, mapped, letter.picked);
-        lowering.load_residual(input_width);
-        for layer in lowering.spec.layers.clone() {
-            let Ok(()) = lowering.layer::<Infallible>(layer, |_, _| Ok(()));
+        if let Some(draft) = draft {
+            lowering.draft_layer(draft);
+        } else {
+            lowering.load_residual(input_width);
+            for layer in lowering.spec.layers.clone() {
+                let Ok(()) = lowering.layer::<Infallible>(layer, |_, _| Ok(()));
+            }
+            lowering.feed_draft_head();
         }
         if has_head {
             picker.lower(&mut lowering, at(letter.requests), mapped + letter.picked as u64);
@@ -138,8 +168,8 @@ impl HeadPass {
 
 /// The graphs of a stage, and the memory that they are bound to.
 pub struct Generated {
-    /// For one row, two rows, and so on.
-    graphs: Vec<(Graph, Picker)>,
+    /// For each number of rows.
+    graphs: HashMap<(Purpose, usize), (Graph, Picker)>,
     work: Buffer,
     mapped: Mapped,
     steps: u32,
@@ -150,15 +180,17 @@ impl Generated {
         let context = card.queue.stream.context();
         let work = Buffer::new(context, work_bytes.max(ALIGNMENT))?;
         let mapped = Mapped::new(context, Letter::new(&card.stage, MAX_GENERATED_ROWS).bytes)?;
-        let mut generated = Generated { graphs: Vec::new(), work, mapped, steps: 0 };
-        generated.graphs = (1..=card.stage.generated_rows())
-            .map(|rows| generated.capture(card, rows))
-            .collect::<Result<_>>()?;
+        let mut generated = Generated { graphs: HashMap::new(), work, mapped, steps: 0 };
+        for purpose in Purpose::all(&card.stage) {
+            for rows in 1..=card.stage.generated_rows() {
+                generated.graphs.insert((purpose, rows), generated.capture(card, (purpose, rows))?);
+            }
+        }
         Ok(generated)
     }
 
-    fn capture(&self, card: &mut Card, rows: usize) -> Result<(Graph, Picker)> {
-        let mut pass = StepPass::lower(&mut card.stage, rows, self.work.address(), self.mapped.address(0));
+    fn capture(&self, card: &mut Card, shape: (Purpose, usize)) -> Result<(Graph, Picker)> {
+        let mut pass = StepPass::lower(&mut card.stage, shape, self.work.address(), self.mapped.address(0));
         card.queue.stamp(&mut pass.calls);
         let queue = &card.queue;
         let graph = queue
@@ -168,13 +200,19 @@ impl Generated {
     }
 
     /// Runs the generated rows of a step, and appends their results to `output`.
-    pub fn run(&mut self, card: &mut Card, part: &Part, output: &mut StepOutput) -> Result<()> {
+    pub fn run(
+        &mut self,
+        card: &mut Card,
+        purpose: Purpose,
+        part: &Part,
+        output: &mut StepOutput,
+    ) -> Result<()> {
         let rows = part.rows.len();
         let (letter, layers) = (Letter::new(&card.stage, rows), card.stage.spec.layers.len());
-        let profiled = if card.queue.profiling { Some(self.capture(card, rows)?) } else { None };
-        let (graph, picker) = profiled.as_ref().unwrap_or(&self.graphs[rows - 1]);
+        let profiled = if card.queue.profiling { Some(self.capture(card, (purpose, rows))?) } else { None };
+        let (graph, picker) = profiled.as_ref().unwrap_or(&self.graphs[&(purpose, rows)]);
 
-        self.steps = self.steps.wrapping_add(1);
+        self.steps = self.steps.wrapping_add(u32::from(purpose == Purpose::Model));
         let link_share = card.sharing.link_share();
         let admit = card.server.is_some() && link_share < BACKGROUND_BELOW_SHARE && card.cache.can_admit()?;
         let mapped = &mut self.mapped;

@@ -7,6 +7,7 @@
 mod args;
 mod cache;
 mod candidates;
+mod copies;
 mod device;
 pub mod driver;
 mod footprint;

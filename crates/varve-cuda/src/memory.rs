@@ -29,10 +29,9 @@ impl Bump {
         Bump { base, used: 0, peak: 0 }
     }
 
-    /// Unpackers may read a word past their data, so every piece has some slack.
     pub fn take(&mut self, bytes: usize) -> Address {
         let address = self.base + self.used as u64;
-        self.used += (bytes + 16).next_multiple_of(ALIGNMENT);
+        self.used += bytes.next_multiple_of(ALIGNMENT);
         self.peak = self.peak.max(self.used);
         address
     }
@@ -50,9 +49,9 @@ impl Bump {
         self.used = used;
     }
 
-    /// The most bytes that were ever in use.
+    /// The most bytes that were ever in use, and some slack: unpackers may read a word past their data.
     pub fn peak(&self) -> usize {
-        self.peak
+        self.peak + ALIGNMENT
     }
 }
 
@@ -70,6 +69,21 @@ enum Key {
     State(usize, &'static str),
 }
 
+/// What an array of state has for each slot or page, in bytes, and what of that a copy needs.
+#[derive(Clone, Copy, Debug)]
+pub enum Keeping {
+    Pages(usize),
+    Slots(usize),
+    /// A ring for each slot, of which the last `reach` tokens matter.
+    Rings {
+        row_bytes: usize,
+        length: usize,
+        reach: usize,
+    },
+    /// Kept for each slot from one step to the next, but never copied.
+    Passing(usize),
+}
+
 /// Weights and state, which stay on the card. Each gets its place when lowering first asks for it, so one
 /// lowering without a card lays out all of them.
 #[derive(Clone, Debug)]
@@ -78,13 +92,21 @@ pub struct Resident {
     pub base: Address,
     /// The offset and contents of each weight.
     pub uploads: Vec<(u64, Contents)>,
+    /// The offset and layout of each array of state.
+    pub states: Vec<(u64, Keeping)>,
     offsets: HashMap<Key, u64>,
     room: Bump,
 }
 
 impl Resident {
     pub fn new() -> Self {
-        Resident { base: Bump::NO_CARD, uploads: Vec::new(), offsets: HashMap::new(), room: Bump::new(0) }
+        Resident {
+            base: Bump::NO_CARD,
+            uploads: Vec::new(),
+            states: Vec::new(),
+            offsets: HashMap::new(),
+            room: Bump::new(0),
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -105,6 +127,12 @@ impl Resident {
         self.weights(&matrix.bytes, || Contents::Matrix(matrix.clone()))
     }
 
+    /// Lets a matrix that is the first rows of `whole` use its memory.
+    pub fn share_start(&mut self, whole: &Matrix, start: &Matrix) {
+        let offset = self.matrix(whole) - self.base;
+        self.offsets.insert(Key::Weights(start.bytes.as_ptr() as usize, start.bytes.len()), offset);
+    }
+
     /// The slice must belong to the program, since its address identifies it.
     pub fn array<T: Pod>(&mut self, values: &[T]) -> Address {
         let bytes = bytemuck::cast_slice(values);
@@ -115,9 +143,18 @@ impl Resident {
         vector.map_or(0, |vector| self.array(vector))
     }
 
-    /// A layer's state of one kind, which starts undefined.
-    pub fn state(&mut self, layer: usize, name: &'static str, bytes: usize) -> Address {
-        self.base + *self.offsets.entry(Key::State(layer, name)).or_insert_with(|| self.room.take(bytes))
+    /// A layer's state of one kind for `count` slots or pages, which starts undefined.
+    pub fn state(&mut self, layer: usize, name: &'static str, count: usize, keeping: Keeping) -> Address {
+        let offset = self.offsets.entry(Key::State(layer, name)).or_insert_with(|| {
+            let bytes = match keeping {
+                Keeping::Pages(bytes) | Keeping::Slots(bytes) | Keeping::Passing(bytes) => bytes,
+                Keeping::Rings { row_bytes, length, .. } => row_bytes * length,
+            };
+            let offset = self.room.take(count * bytes);
+            self.states.push((offset, keeping));
+            offset
+        });
+        self.base + *offset
     }
 }
 

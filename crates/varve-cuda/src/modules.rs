@@ -17,20 +17,22 @@ macro_rules! files {
 const HEADERS: &[(&str, &str)] = &files![
     "activations.cuh",
     "attention.cuh",
+    "bytes.cuh",
     "common.cuh",
     "expert_cache.cuh",
     "formats.cuh",
     "gemm.cuh",
     "mailbox.cuh",
     "octets.cuh",
-    "rows.cuh",
     "select.cuh",
+    "tile.cuh",
 ];
 
 const SOURCES: &[(&str, &str)] = &files![
     "attention.cu",
     "candidates.cu",
     "deltanet.cu",
+    "draft.cu",
     "experts.cu",
     "gemm_float.cu",
     "gemm_quantized.cu",
@@ -87,6 +89,7 @@ pub(crate) use variant;
 pub fn codebook_bytes(format: Format) -> usize {
     4 * match format {
         Format::Iq1S | Format::Iq1M => codebooks::IQ1_GRID.len(),
+        Format::Iq4Nl | Format::Iq4Xs => IQ4_LEVELS.len() / 4,
         Format::Iq2Xxs => codebooks::IQ2_XXS_GRID.len(),
         Format::Iq2Xs => codebooks::IQ2_XS_GRID.len(),
         Format::Iq2S => codebooks::IQ2_S_GRID.len(),
@@ -110,11 +113,11 @@ fn codebook_header() -> String {
         ("IQ2_XS", nibbles(&codebooks::IQ2_XS_GRID, [8, 25, 43])),
         ("IQ2_S", nibbles(&codebooks::IQ2_S_GRID, [8, 25, 43])),
         ("IQ3_XXS", codebooks::IQ3_XXS_GRID.to_vec()),
+        ("IQ4", bytemuck::pod_collect_to_vec(&IQ4_LEVELS)),
         ("IQ3_S", codebooks::IQ3_S_GRID.to_vec()),
     ];
     let list = |words: &[u32]| words.iter().map(|word| format!("{word}u")).collect::<Vec<_>>().join(",");
-    let levels: [u32; 4] = bytemuck::cast(IQ4_LEVELS);
-    let mut header = format!("#pragma once\n#define IQ4_LEVELS make_uint4({})\n", list(&levels));
+    let mut header = String::from("#pragma once\n");
     for (name, words) in books {
         let _ = writeln!(
             header,

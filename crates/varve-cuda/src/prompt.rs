@@ -23,11 +23,13 @@ use crate::streamer::{Ring, Streamer};
 /// Starts the lowering of a chunk, with room for its inputs.
 fn begin(stage: &mut Stage, rows: usize, work: Address) -> Lowering<'_> {
     let (input_width, ngram_width) = (stage.input_width(), stage.ngram_width());
+    let draft_width = stage.program.draft_of(&stage.spec.layers).map_or(0, |_| stage.program.hidden);
     let mut lowering = stage.lowering(Role::Prompt, rows, work);
     lowering.inputs = StepInputs {
         rows: lowering.keep(rows * size_of::<Row>()),
         run_starts: lowering.keep(4 * lowering.spec.sequences),
         ngram: lowering.keep(4 * rows * ngram_width),
+        next_embeddings: lowering.keep(4 * rows * draft_width),
         // The first op may overwrite the input.
         input: lowering.work.words(rows * input_width),
         ..StepInputs::default()
@@ -50,6 +52,7 @@ pub fn dry_run(stage: &mut Stage, rows: usize) -> (Vec<Call>, usize) {
         });
     }
     lowering.settle();
+    lowering.feed_draft_head();
     (lowering.calls, lowering.work.peak())
 }
 
@@ -106,10 +109,15 @@ impl Prompts {
         stream.upload(inputs.rows, cast_slice(part.rows))?;
         stream.upload(inputs.run_starts, cast_slice(&starts))?;
         stream.upload(inputs.ngram, cast_slice(part.ngram))?;
+        stream.upload(inputs.next_embeddings, cast_slice(part.next_embeddings))?;
         stream.upload(inputs.input, cast_slice(part.input))?;
 
         if rows > SHORT_PROMPT_ROWS {
-            let missing: Vec<_> = (0..cached.len()).filter(|&number| cached[number] == 0).collect();
+            // A prompt does not use the draft head's experts.
+            let is_missing = |&number: &usize| {
+                cached[number] == 0 && card.cache.experts[number].layer < lowering.spec.layers.end
+            };
+            let missing: Vec<_> = (0..cached.len()).filter(is_missing).collect();
             for experts in
                 missing.chunk_by(|&a, &b| card.cache.experts[a].layer == card.cache.experts[b].layer)
             {
@@ -129,6 +137,7 @@ impl Prompts {
             lowering.layer(layer, |lowering, experts| chunk.run_experts(lowering, experts))?;
         }
         lowering.settle();
+        lowering.feed_draft_head();
         chunk.queue.submit(&mut lowering.calls)?;
         chunk.queue.finish()?;
 

@@ -67,9 +67,10 @@ impl Stage {
         self.spec.max_context.div_ceil(PAGE_TOKENS)
     }
 
-    /// The stage's layers that have experts.
+    /// The stage's layers that have experts, the draft head's included.
     pub fn moes(&self) -> impl Iterator<Item = (usize, &Moe)> {
-        self.spec.layers.clone().filter_map(|layer| Some((layer, self.program.layers[layer].moe()?)))
+        let layers = self.program.with_draft_layer(&self.spec.layers);
+        layers.filter_map(|layer| Some((layer, self.program.layer(layer).moe()?)))
     }
 
     /// The most experts that a row uses in one layer.

@@ -38,8 +38,8 @@ pub fn check_shapes(program: &Program, spec: &StageSpec) -> Result<()> {
     multiple_of("the hidden size", program.hidden, 32, 16384)?;
     multiple_of("the number of residual streams", program.streams, 1, 16)?;
     check_mix(&program.head.mix)?;
-    let layers = &program.layers[spec.layers.clone()];
-    for op in layers.iter().flat_map(|layer| &layer.ops) {
+    program.draft_of(&spec.layers).map_or(Ok(()), |draft| check_mix(&draft.mix))?;
+    for op in program.with_draft_layer(&spec.layers).flat_map(|layer| &program.layer(layer).ops) {
         match op {
             Op::Ngram(_) => {}
             Op::Mix(mix) => check_mix(mix)?,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::{Step, StepOutput};
+use crate::{DraftHead, DraftVocabulary, Program, Reading, Step, StepOutput};
 
 /// Tokens in a KV page. A page has the same number in every attention layer of every stage.
 pub const PAGE_TOKENS: usize = 64;
@@ -26,10 +26,38 @@ pub struct StageSpec {
     pub window: usize,
 }
 
+/// Something that a stage keeps between steps, and that can be copied out and in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stored {
+    /// All of a sequence that is not in its pages.
+    State {
+        /// Where it is; a copy can go back into any slot.
+        slot: usize,
+        /// The sequence's length. Drafts beyond it are taken back.
+        tokens: usize,
+    },
+    /// A KV page, over all the stage's layers.
+    Page(u32),
+}
+
 /// A back end running one stage.
 pub trait Device: Send {
     /// Runs the stage's layers on every row of the step, and waits for the result.
     fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError>;
+
+    /// Runs the draft head of the last stage on generated rows. A row's input is the embedding of the token after
+    /// it. Its residual is the one that [`Self::run`] left for its token, within the last two windows, unless a row
+    /// with a readout came just before it here: such a row must end its run, and leaves its own for the next token.
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError>;
+
+    /// The length of a copy, which is the same for all states and for all pages.
+    fn stored_bytes(&mut self, stored: Stored) -> usize;
+
+    /// Fills `copy`, whose layout depends only on the build, the kind of back end and the stage's layers.
+    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError>;
+
+    /// Puts back what [`Self::save`] gave.
+    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError>;
 
     /// Switches the timing of single kernels on or off. It slows the device down.
     fn set_profiling(&mut self, enabled: bool);
@@ -64,6 +92,27 @@ pub enum DeviceError {
 }
 
 impl StageSpec {
+    /// Checks that a step's prompts can fill the cache of the stage's draft head, if it has one.
+    pub fn check_next_embeddings(&self, program: &Program, step: &Step) -> Result<(), DeviceError> {
+        let rows: usize =
+            step.runs.iter().filter(|run| run.role == crate::Role::Prompt).map(|run| run.rows).sum();
+        if program.draft_of(&self.layers).is_some() && step.next_embeddings.len() != rows * program.hidden {
+            return Err(DeviceError::InvalidStep("the draft head's embeddings are missing".to_owned()));
+        }
+        Ok(())
+    }
+
+    /// The stage's draft head, for [`Device::draft`] with `step`.
+    pub fn check_draft<'a>(&self, program: &'a Program, step: &Step) -> Result<&'a DraftHead, DeviceError> {
+        self.check(step, program.hidden, 0)?;
+        let is_generated =
+            !step.runs.is_empty() && step.runs.iter().all(|run| run.role == crate::Role::Generated);
+        let draft = program.draft_of(&self.layers).filter(|_| is_generated);
+        draft.ok_or_else(|| {
+            DeviceError::InvalidStep("drafting needs a draft head and generated rows".to_owned())
+        })
+    }
+
     /// Checks that a step stays inside the stage's buffers, given the widths of its input and n-gram rows.
     pub fn check(&self, step: &Step, input_width: usize, ngram_width: usize) -> Result<(), DeviceError> {
         let require = |holds: bool, what: &str| {
@@ -83,6 +132,8 @@ impl StageSpec {
         for (index, run) in step.runs.iter().enumerate() {
             let end = run.start + run.rows;
             require(run.rows > 0, "a run is empty")?;
+            let most_drafts = if run.role == crate::Role::Prompt { 0 } else { run.rows - 1 };
+            require(run.drafts <= most_drafts, "a run has too many drafts")?;
             require(run.slot < self.sequences, "no such sequence slot")?;
             require(step.runs[..index].iter().all(|other| other.slot != run.slot), "two runs share a slot")?;
             require(

@@ -4,6 +4,7 @@
 //! layers, one [`Step`] at a time. Nothing here knows an architecture or a kind of hardware.
 
 mod device;
+mod drafts;
 mod experts;
 pub mod mailbox;
 mod matrix;
@@ -12,12 +13,13 @@ mod rope;
 mod stats;
 mod step;
 
-pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec};
+pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec, Stored};
+pub use drafts::{DraftVocabulary, OpenDrafts};
 pub use experts::{ExpertHost, ExpertLayout, ExpertMiss};
 pub use matrix::{Experts, Matrix, Vector};
 pub use program::{
-    Attention, DeltaNet, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram, NgramTable,
-    Op, Program, SharedExpert,
+    Attention, DeltaNet, DraftHead, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram,
+    NgramTable, Op, Program, SharedExpert,
 };
 pub use rope::Rope;
 pub use stats::{Counters, DraftCounts, ExpertUses, KvReads, Stats};

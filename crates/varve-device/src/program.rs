@@ -6,6 +6,8 @@
 //! Below, `rms(x, w) = x / sqrt(mean(x²) + ε) ⊙ w`, `rms_streams` does that to each stream with its slice of
 //! the weight, and `σ` is the logistic function. Whoever builds a program has checked that all shapes agree.
 
+use std::ops::Range;
+
 use crate::{Experts, Matrix, Rope, Vector};
 
 /// A whole model.
@@ -27,9 +29,29 @@ pub struct Program {
     pub layers: Vec<Layer>,
     /// Run by the last stage.
     pub head: Head,
+    /// Run by the last stage, to guess tokens.
+    pub draft: Option<DraftHead>,
 }
 
 impl Program {
+    /// One of the layers, or the draft head's, which is numbered after them.
+    pub fn layer(&self, index: usize) -> &Layer {
+        match &self.draft {
+            Some(draft) if index == self.layers.len() => &draft.layer,
+            _ => &self.layers[index],
+        }
+    }
+
+    /// The numbers of a stage's layers, and of the draft head's if the stage has it.
+    pub fn with_draft_layer(&self, layers: &Range<usize>) -> Range<usize> {
+        layers.start..layers.end + usize::from(self.draft_of(layers).is_some())
+    }
+
+    /// The draft head, if the stage with these layers has it.
+    pub fn draft_of(&self, layers: &Range<usize>) -> Option<&DraftHead> {
+        self.draft.as_ref().filter(|_| layers.end == self.layers.len())
+    }
+
     /// Logits in a row.
     pub fn vocabulary(&self) -> usize {
         self.head.output.rows
@@ -89,6 +111,11 @@ impl Layer {
     /// The layer's mixture of experts.
     pub fn moe(&self) -> Option<&Moe> {
         self.ops.iter().find_map(|op| if let Op::Moe(moe) = op { Some(&**moe) } else { None })
+    }
+
+    /// The layer's DeltaNet, whose state cannot be rewound.
+    pub fn delta_net(&self) -> Option<&DeltaNet> {
+        self.ops.iter().find_map(|op| if let Op::DeltaNet(net) = op { Some(&**net) } else { None })
     }
 
     /// The layer's attention, which is what owns KV pages.
@@ -307,4 +334,21 @@ pub struct Head {
     pub output: Matrix,
     /// Factor on the logits.
     pub scale: f32,
+}
+
+/// From the final residual `R` at one token and the embedding `e` of the next, guesses the token after that.
+/// `R'[c] = merge · [rms(e, embedding_norm) | rms_streams(R, residual_norm)[c]]` goes through `layer`, and then
+/// through `mix` and the model's output matrix. A further guess takes that `R'` as its `R`.
+#[derive(Clone, Debug)]
+pub struct DraftHead {
+    /// `[hidden]`.
+    pub embedding_norm: Vector,
+    /// `[streams * hidden]`.
+    pub residual_norm: Vector,
+    /// Twice hidden to hidden.
+    pub merge: Matrix,
+    /// A mix and attention, then a mix and experts.
+    pub layer: Layer,
+    /// Reads the layer's residual.
+    pub mix: Mix,
 }

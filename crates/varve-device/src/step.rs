@@ -32,6 +32,8 @@ pub struct Run {
     pub start: usize,
     /// Rows in the run; at most [`StageSpec::window`](crate::StageSpec::window) if generated.
     pub rows: usize,
+    /// How many of the last rows may be taken back: the slot's next run starts at any of them, or after them.
+    pub drafts: usize,
     /// Token `t` is cell `t % PAGE_TOKENS` of page `pages[t / PAGE_TOKENS]`; covers `start + rows` tokens.
     pub pages: Arc<[u32]>,
 }
@@ -47,6 +49,8 @@ pub struct Step {
     pub input: Vec<f32>,
     /// `[rows][NgramTable::width]`; empty if the model has no table.
     pub ngram: Vec<f32>,
+    /// `[prompt rows][hidden]`: for the draft head, the embedding of the token after each; empty without one.
+    pub next_embeddings: Vec<f32>,
     /// The rows whose logits matter, in rising order. Only the last stage looks at these.
     pub readouts: Vec<Readout>,
 }
@@ -118,6 +122,15 @@ pub struct Candidate {
     pub logit: f32,
 }
 
+impl Candidate {
+    /// Whether neither its logit nor the mask of [`Want::Candidates`] bans it.
+    pub fn is_open(&self, allowed: Option<&[u32]>) -> bool {
+        let has_bit = |word: &u32| word >> (self.token % 32) & 1 == 1;
+        self.logit > f32::NEG_INFINITY
+            && allowed.is_none_or(|words| words.get(self.token as usize / 32).is_some_and(has_bit))
+    }
+}
+
 /// The best tokens of a row.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Candidates {
@@ -142,12 +155,7 @@ impl Candidates {
                 candidate.logit = adjustment.apply(candidate.logit);
             }
         }
-        let is_allowed = |token: u32| {
-            allowed.is_none_or(|words| {
-                words.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
-            })
-        };
-        best.retain(|candidate| candidate.logit > f32::NEG_INFINITY && is_allowed(candidate.token));
+        best.retain(|candidate| candidate.is_open(allowed));
         let order = |a: &Candidate, b: &Candidate| {
             b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal).then(a.token.cmp(&b.token))
         };

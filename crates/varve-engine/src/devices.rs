@@ -68,7 +68,9 @@ fn on_card(
     let compiler = Compiler::new(target, None, options.kernel_cache.as_deref()).map_err(DeviceError::from)?;
     let mut store = ExpertStore::new(Arc::clone(program), Arc::clone(pool));
     if card.ram_bytes > 0 {
-        let loaded = store.load(spec.layers.clone(), &|done, total| report("loading experts", done, total));
+        let loaded = store.load(program.with_draft_layer(&spec.layers), &|done, total| {
+            report("loading experts", done, total)
+        });
         loaded.map_err(Error::system("load the experts into RAM"))?;
     }
     let card_spec = CardSpec {

@@ -10,11 +10,13 @@ use varve_gguf::Gguf;
 use varve_model::Model;
 use varve_plan::{Options, Plan};
 
+use crate::cache::Cache;
+use crate::drafts::{DraftHead, choose_draft_head};
 use crate::pipeline::{self, Pipeline, SharedDevice};
 use crate::request::Limits;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
-use crate::{Error, LogitsRequest, Request, Response, Result, devices};
+use crate::{Error, LogitsRequest, Request, Response, Result, Status, devices};
 
 /// How far one part of starting up has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,11 +29,13 @@ pub struct Loading {
     pub total: u64,
 }
 
-/// A running model. Dropping it ends the requests that are still open and frees its devices.
+/// A running model. Dropping it ends the requests that are still open, saves the conversations if they have
+/// a folder, and frees its devices.
 pub struct Engine {
     model: Model,
     plan: Plan,
     limits: Limits,
+    status: Arc<Mutex<Status>>,
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
     queue: Sender<Vec<Sequence>>,
     _scheduler: JoinOnDrop,
@@ -50,24 +54,40 @@ impl Engine {
     }
 
     /// Places a model on the machine, and returns when it is ready for requests.
-    pub fn start(model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
+    pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
+        choose_draft_head(&mut model, options)?;
         let (plan, devices) = devices::build(&model.program, options, progress)?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-        Self::with_devices(model, plan, devices)
+        Self::with_devices(model, plan, options, devices)
     }
 
-    pub(crate) fn with_devices(model: Model, plan: Plan, devices: Vec<Box<dyn Device>>) -> Result<Self> {
+    pub(crate) fn with_devices(
+        model: Model,
+        plan: Plan,
+        options: &Options,
+        mut devices: Vec<Box<dyn Device>>,
+    ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
         let limits = Limits {
             vocabulary: model.program.vocabulary(),
             context: spec.max_context.min(spec.pages * PAGE_TOKENS),
             window: spec.window,
+            has_draft_head: model.program.draft.is_some(),
         };
+        let cache = Cache::open(&model, &plan, options, &mut devices)?;
         let devices: Vec<_> = devices.into_iter().map(|device| Arc::new(Mutex::new(device))).collect();
-        let scheduler = Scheduler::new(Arc::clone(&model.program), spec, Pipeline::new(&devices)?);
+        let draft_head = devices.last().filter(|_| limits.has_draft_head).map(|device| DraftHead {
+            program: Arc::clone(&model.program),
+            device: Arc::clone(device),
+            window: spec.window,
+            min_probability: options.spec_min_p.unwrap_or(0.0),
+        });
+        let scheduler =
+            Scheduler::new(Arc::clone(&model.program), spec, Pipeline::new(&devices)?, cache, draft_head);
+        let status = Arc::clone(&scheduler.status);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
-        Ok(Engine { model, plan, limits, queue, _scheduler, devices })
+        Ok(Engine { model, plan, limits, status, queue, _scheduler, devices })
     }
 
     /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
@@ -91,6 +111,11 @@ impl Engine {
     fn submit(&self, (sequence, response): (Sequence, Response)) -> Result<Response> {
         self.queue.send(vec![sequence]).map_err(|_| Error::Stopped)?;
         Ok(response)
+    }
+
+    /// What the engine was doing after its last step. It does not wait for the step under way.
+    pub fn status(&self) -> Status {
+        pipeline::lock(&self.status).clone()
     }
 
     /// The model, with its sampling defaults and stop tokens.

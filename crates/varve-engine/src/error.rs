@@ -1,6 +1,7 @@
 //! Why the engine could not start, or a request could not finish.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use varve_device::DeviceError;
@@ -15,6 +16,14 @@ pub enum Error {
     /// The model's files are damaged or not supported.
     #[error("{0}")]
     Model(Arc<varve_model::Error>),
+    /// The file of the draft head is damaged, or does not suit the model.
+    #[error("--mtp {}: {cause}", path.display())]
+    DraftHead {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        cause: Arc<varve_model::Error>,
+    },
     /// The options cannot be honoured on this machine.
     #[error(transparent)]
     Plan(#[from] PlanError),
@@ -29,9 +38,20 @@ pub enum Error {
         /// The system's answer.
         cause: Arc<io::Error>,
     },
+    /// The folder for conversations cannot be used.
+    #[error("--conversation-dir {}: {cause}", path.display())]
+    ConversationFolder {
+        /// The folder.
+        path: PathBuf,
+        /// Why not.
+        cause: Arc<io::Error>,
+    },
     /// The request makes no sense.
     #[error("invalid request: {0}")]
     InvalidRequest(String),
+    /// The request's [`Constraint`](crate::Constraint) failed.
+    #[error("the output constraint failed: {0}")]
+    Constraint(String),
     /// The prompt does not fit the context.
     #[error("prompt is too long: {tokens} tokens > {limit} maximum; shorten it or raise --max-context")]
     PromptTooLong {
@@ -52,6 +72,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the engine or its hardware is lost, so that later requests will fail too.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self, Error::Stopped | Error::Device(DeviceError::Failed(_)))
+    }
+
     /// For `map_err`: the system refused `action`.
     pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Error {
         move |cause| Error::System { action, cause: Arc::new(cause) }

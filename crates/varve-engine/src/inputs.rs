@@ -14,6 +14,8 @@ use crate::{Error, Result};
 pub struct Excerpt {
     tokens: Vec<u32>,
     context: usize,
+    /// The token after them, if the draft head needs each row's next one. It is a stand-in at the prompt's end.
+    next: Option<u32>,
 }
 
 /// Values for some rows of a step.
@@ -21,6 +23,7 @@ pub struct Excerpt {
 pub struct Inputs {
     pub embeddings: Vec<f32>,
     pub ngram: Vec<f32>,
+    pub next_embeddings: Vec<f32>,
 }
 
 /// Looks up a step's rows, and the prompt rows of the step after it while the devices work.
@@ -34,9 +37,10 @@ impl InputReader {
         InputReader { program, ahead: None }
     }
 
-    pub fn excerpt(&self, tokens: &[u32], rows: Range<usize>) -> Excerpt {
+    pub fn excerpt(&self, tokens: &[u32], rows: Range<usize>, drafts: &[u32], feeds_head: bool) -> Excerpt {
         let context = self.program.ngram_table.as_ref().map_or(0, ngram_context).min(rows.start);
-        Excerpt { tokens: tokens[rows.start - context..rows.end].to_vec(), context }
+        let next = feeds_head.then(|| tokens[rows.end.min(tokens.len() - 1)]);
+        Excerpt { tokens: [&tokens[rows.start - context..rows.end], drafts].concat(), context, next }
     }
 
     /// The generated rows followed by the prompt rows.
@@ -69,19 +73,31 @@ impl InputReader {
     }
 }
 
+pub fn embeddings<'a>(program: &Program, tokens: impl Iterator<Item = &'a u32>) -> Result<Vec<f32>> {
+    let tokens: Vec<usize> = tokens.map(|&token| token as usize).collect();
+    let mut values = zeros(tokens.len(), program.hidden);
+    read_rows(&program.embedding.table, program.embedding.scale, &tokens, &mut values)
+        .map_err(Error::system("read token embeddings from the model file"))?;
+    Ok(values)
+}
+
 fn look_up(program: &Program, excerpts: &[Excerpt]) -> Result<Inputs> {
     let own_tokens = excerpts.iter().flat_map(|excerpt| &excerpt.tokens[excerpt.context..]);
-    let tokens: Vec<usize> = own_tokens.map(|&token| token as usize).collect();
-    let mut inputs = Inputs { embeddings: zeros(tokens.len(), program.hidden), ngram: Vec::new() };
-    read_rows(&program.embedding.table, program.embedding.scale, &tokens, &mut inputs.embeddings)
-        .map_err(Error::system("read token embeddings from the model file"))?;
+    let count = own_tokens.clone().count();
+    let mut inputs = Inputs { embeddings: embeddings(program, own_tokens)?, ..Inputs::default() };
+    if excerpts.iter().any(|excerpt| excerpt.next.is_some()) {
+        let following = excerpts
+            .iter()
+            .flat_map(|Excerpt { tokens, context, next }| tokens[context + 1..].iter().chain(next));
+        inputs.next_embeddings = embeddings(program, following)?;
+    }
 
     if let Some(table) = &program.ngram_table {
-        let mut rows = Vec::with_capacity(tokens.len() * table.head_sizes.len());
-        for Excerpt { tokens, context } in excerpts {
+        let mut rows = Vec::with_capacity(count * table.head_sizes.len());
+        for Excerpt { tokens, context, .. } in excerpts {
             (*context..tokens.len()).for_each(|last| push_ngram_rows(table, &tokens[..=last], &mut rows));
         }
-        inputs.ngram = zeros(tokens.len(), table.width());
+        inputs.ngram = zeros(count, table.width());
         read_rows(&table.table, table.scale, &rows, &mut inputs.ngram)
             .map_err(Error::system("read n-gram rows from the model file"))?;
     }

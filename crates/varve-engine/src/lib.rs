@@ -14,34 +14,42 @@
 //!     ..Request::new(vec![1, 2, 3], 100)
 //! };
 //! for event in engine.generate(request)? {
-//!     if let Event::Token(token) = event? {
+//!     if let Event::Token { token, .. } = event? {
 //!         println!("{token}");
 //!     }
 //! }
 //! # Ok::<(), varve_engine::Error>(())
 //! ```
 
+mod answer;
+mod batching;
+mod cache;
+mod constraint;
 mod devices;
+mod drafts;
 mod engine;
 mod error;
 mod inputs;
-mod pages;
 mod pipeline;
 mod request;
 mod response;
 mod sampler;
 mod sampling;
 mod scheduler;
+mod seats;
 mod sequence;
-mod slots;
+mod snapshot;
+mod status;
 #[cfg(test)]
 mod tests;
 
+pub use constraint::Constraint;
 pub use engine::{Engine, Loading};
 pub use error::{Error, Result};
-pub use request::{Feed, LogitsRequest, Request};
-pub use response::{Canceller, Event, Finish, Response, Summary};
+pub use request::{Feed, LogitsRequest, Request, Script};
+pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
 pub use sampling::Sampling;
+pub use status::{CacheStatus, SlotStatus, Status};
 pub use varve_device::{KernelTime, Stats};
 pub use varve_model::Model;
 pub use varve_plan::{Gpus, Options, Plan};

@@ -5,21 +5,24 @@
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use varve_device::{Counters, Device, DeviceError, Reading, Step};
 
 use crate::engine::JoinOnDrop;
+use crate::snapshot::Transfer;
 use crate::{Error, Result};
 
 /// The engine's handle reaches a device too, for profiling.
 pub type SharedDevice = Arc<Mutex<Box<dyn Device>>>;
 
-pub fn lock(device: &SharedDevice) -> MutexGuard<'_, Box<dyn Device>> {
+pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     // A panic in a device ends its stage's thread and with it the engine, so no later step sees the damage.
-    device.lock().unwrap_or_else(PoisonError::into_inner)
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A step with what the stages so far have made of it.
+#[derive(Default)]
 pub struct Pass {
     pub step: Step,
     /// One per readout, once the last stage has run.
@@ -28,21 +31,29 @@ pub struct Pass {
     pub counters: Vec<Vec<Counters>>,
     /// Later stages leave a failed step alone.
     pub failure: Option<DeviceError>,
+    /// The time that the stages have spent on its rows.
+    pub busy: Duration,
+    transfers: Vec<Transfer>,
 }
 
 impl Pass {
-    fn through(mut self, device: &SharedDevice) -> Self {
+    fn through(mut self, stage: usize, device: &SharedDevice) -> Self {
         if self.failure.is_none() {
-            match lock(device).run(&self.step) {
-                Ok(output) => {
-                    self.step.input = output.residual;
-                    self.readings = output.readings;
-                    self.counters.push(output.counters);
-                }
-                Err(failure) => self.failure = Some(failure),
-            }
+            self.failure = self.run(stage, lock(device).as_mut()).err();
         }
         self
+    }
+
+    fn run(&mut self, stage: usize, device: &mut dyn Device) -> std::result::Result<(), DeviceError> {
+        self.transfers.iter().try_for_each(|transfer| transfer.run(stage, device))?;
+        if !self.step.runs.is_empty() {
+            let started = Instant::now();
+            let output = device.run(&self.step)?;
+            self.busy += started.elapsed();
+            (self.step.input, self.readings) = (output.residual, output.readings);
+            self.counters.push(output.counters);
+        }
+        Ok(())
     }
 }
 
@@ -61,13 +72,13 @@ impl Pipeline {
         let (entry, before_last) = mpsc::channel();
         let mut pipeline =
             Pipeline { entry, threads: Vec::new(), before_last, last: Arc::clone(last), in_flight: 0 };
-        for device in earlier {
+        for (stage, device) in earlier.iter().enumerate() {
             let device = Arc::clone(device);
             let (output, next_input) = mpsc::channel();
             let input = std::mem::replace(&mut pipeline.before_last, next_input);
             pipeline.threads.push(JoinOnDrop::spawn("varve-stage", move || {
                 while let Ok(pass) = input.recv()
-                    && output.send(pass.through(&device)).is_ok()
+                    && output.send(pass.through(stage, &device)).is_ok()
                 {}
             })?);
         }
@@ -86,15 +97,16 @@ impl Pipeline {
         self.in_flight < self.stages()
     }
 
-    pub fn push(&mut self, step: Step) -> Result<()> {
+    /// A step with no runs only carries its transfers.
+    pub fn push(&mut self, transfers: Vec<Transfer>, step: Step) -> Result<()> {
         self.in_flight += 1;
-        let pass = Pass { step, readings: Vec::new(), counters: Vec::new(), failure: None };
+        let pass = Pass { step, transfers, ..Pass::default() };
         self.entry.send(pass).map_err(|_| Error::Stopped)
     }
 
     /// Finishes the oldest step in flight.
     pub fn pop(&mut self) -> Result<Pass> {
         self.in_flight -= 1;
-        Ok(self.before_last.recv().map_err(|_| Error::Stopped)?.through(&self.last))
+        Ok(self.before_last.recv().map_err(|_| Error::Stopped)?.through(self.threads.len(), &self.last))
     }
 }

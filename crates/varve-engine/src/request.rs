@@ -1,12 +1,12 @@
 //! What can be asked of the engine.
 
 use crate::error::require;
-use crate::{Error, Result, Sampling};
+use crate::{Constraint, Error, Result, Sampling};
 
 /// A prompt to continue.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Request {
-    /// At least one token. If it extends all that an earlier request read and wrote, only the rest is read.
+    /// At least one token. What the conversation cache holds of its start is not read again.
     pub prompt: Vec<u32>,
     /// How each token is chosen.
     pub sampling: Sampling,
@@ -16,6 +16,25 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// Fed back in place of the first sampled tokens, which are still sampled and sent. For measurements.
     pub forced: Vec<u32>,
+    /// Limits the tokens that may be chosen.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Sends each token's log-probability, and those of this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// Lengths of the prompt at which a later one is likely to depart from it, such as message borders.
+    pub checkpoints: Vec<usize>,
+    /// Whether the conversation cache is used and added to.
+    pub cache: bool,
+    /// Takes the choice of drafts away from the engine. For tests and measurements.
+    pub script: Option<Script>,
+}
+
+/// Drafts that are verified whatever they cost.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Script {
+    /// Rows in each step, the last token included. The draft head makes its passes for them.
+    pub window: usize,
+    /// The drafts for each token of the answer; if empty, those of the draft head.
+    pub answer: Vec<u32>,
 }
 
 impl Request {
@@ -27,6 +46,11 @@ impl Request {
             max_tokens,
             stop_tokens: Vec::new(),
             forced: Vec::new(),
+            constraint: None,
+            logprobs: None,
+            checkpoints: Vec::new(),
+            cache: true,
+            script: None,
         }
     }
 }
@@ -40,6 +64,8 @@ pub struct LogitsRequest {
     pub feed: Feed,
     /// The logits after earlier tokens are not computed.
     pub first_row: usize,
+    /// Also sends the draft head's logits for the same rows but the last, each given the token after it.
+    pub with_drafts: bool,
 }
 
 /// The role in which known tokens go through the model.
@@ -57,9 +83,23 @@ pub(crate) struct Limits {
     pub vocabulary: usize,
     pub context: usize,
     pub window: usize,
+    pub has_draft_head: bool,
 }
 
 impl Limits {
+    pub fn check_request(&self, request: &Request) -> Result<()> {
+        self.check_prompt(&request.prompt)?;
+        let biased = request.sampling.logit_bias.iter().map(|&(token, _)| token);
+        self.check_tokens(biased.chain(request.forced.iter().copied()))?;
+        if let Some(Script { window, answer }) = &request.script {
+            self.check_tokens(answer.iter().copied())?;
+            require((1..=self.window).contains(window), || {
+                format!("a window has 1 to {} rows, not {window}; --spec sets the most", self.window)
+            })?;
+        }
+        request.sampling.check()
+    }
+
     pub fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
         require(!tokens.is_empty(), || "the prompt has no tokens".to_owned())?;
         if tokens.len() > self.context {
@@ -68,7 +108,7 @@ impl Limits {
         self.check_tokens(tokens.iter().copied())
     }
 
-    pub fn check_tokens(&self, tokens: impl IntoIterator<Item = u32>) -> Result<()> {
+    fn check_tokens(&self, tokens: impl IntoIterator<Item = u32>) -> Result<()> {
         tokens.into_iter().try_for_each(|token| {
             require((token as usize) < self.vocabulary, || {
                 format!("token {token} is outside the vocabulary of {}", self.vocabulary)

@@ -1,12 +1,14 @@
 //! The stream of events that answers a request.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use varve_device::Stats;
 
+use crate::pipeline::lock;
 use crate::{Error, Result};
 
 /// One thing that happened to a request.
@@ -20,11 +22,27 @@ pub enum Event {
         total: usize,
     },
     /// The next token of the answer.
-    Token(u32),
+    Token {
+        /// Its id.
+        token: u32,
+        /// Present if the request asked for them.
+        logprobs: Option<Logprobs>,
+    },
     /// The next row of a [`LogitsRequest`](crate::LogitsRequest).
     Logits(Vec<f32>),
+    /// The draft head's next row, if that request asks for them.
+    DraftLogits(Vec<f32>),
     /// The last event, unless an error takes its place.
     Finished(Summary),
+}
+
+/// The model's own log-probabilities at one position, before penalties, temperature and constraints.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    /// Of the token that was chosen.
+    pub chosen: f32,
+    /// The likeliest tokens, best first.
+    pub best: Vec<(u32, f32)>,
 }
 
 /// Why a request ended.
@@ -78,9 +96,28 @@ pub struct Response {
     /// `None` once the last event has been taken.
     events: Option<Receiver<Result<Event>>>,
     canceller: Canceller,
+    waker: Arc<Mutex<Option<Waker>>>,
 }
 
 impl Response {
+    /// The next event without waiting, for asynchronous callers.
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+        let Some(events) = &self.events else { return Poll::Ready(None) };
+        *lock(&self.waker) = Some(context.waker().clone());
+        match events.try_recv() {
+            Err(TryRecvError::Empty) => Poll::Pending,
+            received => Poll::Ready(Some(self.deliver(received.ok()))),
+        }
+    }
+
+    fn deliver(&mut self, received: Option<Result<Event>>) -> Result<Event> {
+        let event = received.unwrap_or(Err(Error::Stopped));
+        if matches!(event, Ok(Event::Finished(_)) | Err(_)) {
+            self.events = None;
+        }
+        event
+    }
+
     /// A way to cancel that still delivers the [`Summary`].
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
@@ -91,9 +128,9 @@ impl Response {
         let mut tokens = Vec::new();
         for event in self {
             match event? {
-                Event::Token(token) => tokens.push(token),
+                Event::Token { token, .. } => tokens.push(token),
                 Event::Finished(summary) => return Ok((tokens, summary)),
-                Event::Prompt { .. } | Event::Logits(_) => {}
+                Event::Prompt { .. } | Event::Logits(_) | Event::DraftLogits(_) => {}
             }
         }
         Err(Error::Stopped)
@@ -104,11 +141,8 @@ impl Iterator for Response {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Result<Event>> {
-        let event = self.events.as_ref()?.recv().unwrap_or(Err(Error::Stopped));
-        if matches!(event, Ok(Event::Finished(_)) | Err(_)) {
-            self.events = None;
-        }
-        Some(event)
+        let received = self.events.as_ref()?.recv().ok();
+        Some(self.deliver(received))
     }
 }
 
@@ -122,15 +156,23 @@ impl Drop for Response {
 pub(crate) struct Client {
     events: Sender<Result<Event>>,
     canceller: Canceller,
+    waker: Arc<Mutex<Option<Waker>>>,
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // Wakes a response that never got its last event; any other has stopped listening.
+        self.send(Err(Error::Stopped));
+    }
 }
 
 impl Client {
     pub fn connect() -> (Client, Response) {
         let (sender, receiver) = mpsc::channel();
-        let canceller = Canceller::default();
+        let (canceller, waker) = (Canceller::default(), Arc::default());
         (
-            Client { events: sender, canceller: canceller.clone() },
-            Response { events: Some(receiver), canceller },
+            Client { events: sender, canceller: canceller.clone(), waker: Arc::clone(&waker) },
+            Response { events: Some(receiver), canceller, waker },
         )
     }
 
@@ -138,6 +180,8 @@ impl Client {
     pub fn send(&self, event: Result<Event>) {
         // A response that is gone has cancelled its request.
         let _ = self.events.send(event);
+        let waker = lock(&self.waker).take();
+        waker.into_iter().for_each(Waker::wake);
     }
 
     pub fn has_cancelled(&self) -> bool {

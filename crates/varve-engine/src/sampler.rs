@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
-use varve_device::{Adjustment, Candidate, MAX_CANDIDATES, Reading, Want};
+use varve_device::{Adjustment, Candidate, Candidates, MAX_CANDIDATES, Reading, Want};
 
 use crate::{Error, Result, Sampling};
 
@@ -15,6 +16,7 @@ struct Tally {
     bias: f32,
 }
 
+#[derive(Clone)]
 pub struct Sampler {
     settings: Sampling,
     seed: u64,
@@ -38,44 +40,62 @@ impl Sampler {
         Sampler { settings, seed, tallies }
     }
 
-    /// Takes note that the sequence has grown by the last of `tokens`.
-    pub fn observe(&mut self, tokens: &[u32]) {
+    /// Takes note that the sequence has grown by the last of `tokens` and `drafts` together.
+    pub fn observe(&mut self, tokens: &[u32], drafts: &[u32]) {
         let Sampling { repeat_window, presence_penalty, frequency_penalty, .. } = self.settings;
-        let Some((&token, earlier)) = tokens.split_last() else { return };
+        let back = |distance: usize| tokens.iter().chain(drafts).nth_back(distance).copied();
+        let Some(token) = back(0) else { return };
         if presence_penalty != 0.0 || frequency_penalty != 0.0 {
             self.tallies.entry(token).or_default().in_answer += 1;
         }
         if repeat_window > 0 {
             self.tallies.entry(token).or_default().in_window += 1;
-            if let Some(at) = earlier.len().checked_sub(repeat_window) {
-                let tally = self.tallies.entry(earlier[at]).or_default();
+            if let Some(leaving) = back(repeat_window) {
+                let tally = self.tallies.entry(leaving).or_default();
                 tally.in_window -= 1;
                 if *tally == Tally::default() {
-                    self.tallies.remove(&earlier[at]);
+                    self.tallies.remove(&leaving);
                 }
             }
         }
     }
 
     /// The least that the device has to return.
-    pub fn want(&self) -> Want {
+    pub fn want(&self, allowed: Option<Arc<[u32]>>) -> Want {
         let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
         match count {
             1..=MAX_CANDIDATES => {
-                Want::Candidates { count, adjustments: self.adjustments().collect(), allowed: None }
+                Want::Candidates { count, adjustments: self.adjustments().collect(), allowed }
             }
             _ => Want::Logits,
         }
     }
 
-    /// The token that follows the one at `position`, from finite logits in the form of [`Self::want`].
-    pub fn sample(&self, reading: Reading, position: usize) -> Result<u32> {
-        let candidates = match reading {
-            Reading::Candidates(candidates) => candidates.best,
-            Reading::Logits(logits) => self.top_k(logits),
+    /// What it will want after each of the `drafts`, should they follow `tokens`.
+    pub fn wants_after(&self, tokens: &[u32], drafts: &[u32]) -> impl Iterator<Item = Want> {
+        let mut future = None;
+        (1..=drafts.len()).map(move |count| {
+            let future = future.get_or_insert_with(|| self.clone());
+            future.observe(tokens, &drafts[..count]);
+            future.want(None)
+        })
+    }
+
+    /// The token that follows the one at `position`, from finite logits: whole, or in the form of [`Self::want`].
+    pub fn sample(&self, reading: &Reading, allowed: Option<Arc<[u32]>>, position: usize) -> Result<u32> {
+        let noise = noise(self.seed, position);
+        let token = match reading {
+            Reading::Candidates(candidates) => self.draw(&candidates.best, noise),
+            Reading::Logits(logits) => match self.want(None) {
+                Want::Logits => self.draw(&self.top_k(logits.clone(), allowed.as_deref()), noise),
+                Want::Candidates { count, adjustments, .. } => {
+                    self.draw(&Candidates::pick(logits, count, &adjustments, allowed.as_deref()).best, noise)
+                }
+            },
         };
-        self.draw(&candidates, noise(self.seed, position))
-            .ok_or_else(|| Error::InvalidRequest("the logit bias leaves no token to choose".to_owned()))
+        let cause =
+            if allowed.is_some() { "the output constraint, with the logit bias," } else { "the logit bias" };
+        token.ok_or_else(|| Error::InvalidRequest(format!("{cause} leaves no token to choose")))
     }
 
     fn adjustments(&self) -> impl Iterator<Item = Adjustment> {
@@ -91,13 +111,13 @@ impl Sampler {
     }
 
     /// The device's part, for more candidates than it picks. They are left unsorted, which is the costly part.
-    fn top_k(&self, mut logits: Vec<f32>) -> Vec<Candidate> {
+    fn top_k(&self, mut logits: Vec<f32>, allowed: Option<&[u32]>) -> Vec<Candidate> {
         for adjustment in self.adjustments() {
             let logit = &mut logits[adjustment.token as usize];
             *logit = adjustment.apply(*logit);
         }
         let all = (0..).zip(logits).map(|(token, logit)| Candidate { token, logit });
-        let mut candidates: Vec<_> = all.filter(|candidate| candidate.logit > f32::NEG_INFINITY).collect();
+        let mut candidates: Vec<_> = all.filter(|candidate| candidate.is_open(allowed)).collect();
         if (1..candidates.len()).contains(&self.settings.top_k) {
             let order =
                 |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
@@ -157,21 +177,19 @@ fn noise(seed: u64, position: usize) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use varve_device::Candidates;
-
     use super::*;
 
     const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
     const DRAWS: usize = 20_000;
 
     fn sample(sampler: &Sampler, logits: &[f32], position: usize) -> Result<u32> {
-        let reading = match sampler.want() {
+        let reading = match sampler.want(None) {
             Want::Logits => Reading::Logits(logits.to_vec()),
             Want::Candidates { count, adjustments, .. } => {
                 Reading::Candidates(Candidates::pick(logits, count, &adjustments, None))
             }
         };
-        sampler.sample(reading, position)
+        sampler.sample(&reading, None, position)
     }
 
     fn plain() -> Sampling {
@@ -230,7 +248,7 @@ mod tests {
         let mut adjusted_after = |answer: &[u32]| {
             for &token in answer {
                 tokens.push(token);
-                sampler.observe(&tokens);
+                sampler.observe(&tokens, &[]);
             }
             sampler
                 .adjustments()

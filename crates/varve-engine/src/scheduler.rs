@@ -1,47 +1,48 @@
-//! Decides what each step holds: continuous batching, with prompt pieces riding beside generated rows.
+//! The engine's thread: takes in requests, keeps the stages fed, and hands out what they return.
 
-use std::collections::VecDeque;
-use std::ops::Range;
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use varve_device::{MAX_GENERATED_ROWS, Program, Readout, Role, Run, StageSpec, Step};
+use varve_device::{Program, Readout, Role, Run, StageSpec, Step};
 
+use crate::batching::{Batcher, Piece};
+use crate::cache::Cache;
+use crate::drafts::{Controller, DraftHead};
 use crate::inputs::{Excerpt, InputReader};
-use crate::pipeline::{Pass, Pipeline};
+use crate::pipeline::{Pass, Pipeline, lock};
+use crate::seats::{Seat, Seats};
 use crate::sequence::Sequence;
-use crate::slots::{Seat, Slots};
-use crate::{Error, Result};
+use crate::{Error, Result, Status};
 
-/// Rows that one of the running sequences brings to a step.
-struct Piece {
-    /// Index into [`Scheduler::running`].
-    seat: usize,
-    role: Role,
-    rows: Range<usize>,
-}
+/// How long the engine must have had no request before the cache's background work starts.
+const QUIET: Duration = Duration::from_millis(50);
 
 pub struct Scheduler {
-    /// First come, first served.
-    waiting: VecDeque<Sequence>,
-    /// In the order of admission.
-    running: Vec<Seat>,
-    /// The seat at which the search for generated rows starts, so that all get their turn.
-    next_turn: usize,
-    prompt_rows: usize,
-    slots: Slots,
+    seats: Seats,
+    batcher: Batcher,
+    controller: Controller,
+    draft_head: Option<DraftHead>,
     inputs: InputReader,
     pipeline: Pipeline,
+    pub status: Arc<Mutex<Status>>,
 }
 
 impl Scheduler {
-    pub fn new(program: Arc<Program>, spec: &StageSpec, pipeline: Pipeline) -> Self {
+    pub fn new(
+        program: Arc<Program>,
+        spec: &StageSpec,
+        pipeline: Pipeline,
+        cache: Cache,
+        draft_head: Option<DraftHead>,
+    ) -> Self {
+        let seats = Seats::new(spec, cache);
         Scheduler {
-            waiting: VecDeque::new(),
-            running: Vec::new(),
-            next_turn: 0,
-            prompt_rows: spec.prompt_rows,
-            slots: Slots::new(spec.sequences, spec.pages),
+            status: Arc::new(Mutex::new(seats.status())),
+            seats,
+            batcher: Batcher::new(pipeline.stages(), spec.prompt_rows),
+            controller: Controller::new(),
+            draft_head,
             inputs: InputReader::new(program),
             pipeline,
         }
@@ -49,59 +50,106 @@ impl Scheduler {
 
     /// Serves requests until the engine is dropped or a stage dies. Open responses then see [`Error::Stopped`].
     pub fn run(mut self, arrivals: &Receiver<Vec<Sequence>>) {
-        while self.turn(arrivals).is_ok() {}
+        while self.receive(arrivals).is_ok() {
+            if self.turn().is_err() {
+                return;
+            }
+        }
+        if self.seats.cache.has_folder() && self.drain().is_ok() {
+            self.seats.started().for_each(|sequence| sequence.fail(Error::Stopped));
+            self.retire();
+            while self.secure_next() {}
+        }
     }
 
-    fn turn(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<()> {
-        self.receive(arrivals)?;
-        self.admit();
+    fn turn(&mut self) -> Result<()> {
+        self.retire();
+        while !self.seats.grow() {
+            if self.pipeline.is_empty() {
+                self.catch_up(self.seats.running.len() - 1);
+                self.seats.pause_youngest();
+            }
+            self.drain()?;
+        }
+        self.seats.admit();
         while self.pipeline.has_room()
             && let Some(step) = self.next_step()
         {
-            self.pipeline.push(step)?;
+            self.pipeline.push(self.seats.cache.take_transfers(), step)?;
         }
+        self.publish();
         if !self.pipeline.is_empty() {
-            let pass = self.pipeline.pop()?;
-            self.complete(pass);
+            self.finish_oldest()?;
         }
-        self.retire();
         Ok(())
     }
 
-    /// Takes in new requests, and sleeps until there is one if there is nothing else to do.
+    fn drain(&mut self) -> Result<()> {
+        while !self.pipeline.is_empty() {
+            self.finish_oldest()?;
+        }
+        Ok(())
+    }
+
+    /// Takes in new requests. With nothing else to do it secures the cache, and then sleeps.
     fn receive(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<()> {
-        if self.running.is_empty() && self.waiting.is_empty() {
-            self.waiting.extend(arrivals.recv().map_err(|_| Error::Stopped)?);
+        let mut patience = QUIET;
+        while self.seats.is_empty() {
+            match arrivals.recv_timeout(std::mem::take(&mut patience)) {
+                Ok(sequences) => self.seats.enqueue(sequences),
+                Err(RecvTimeoutError::Timeout) if self.secure_next() => {}
+                Err(_) => self.seats.enqueue(arrivals.recv().map_err(|_| Error::Stopped)?),
+            }
         }
         loop {
             match arrivals.try_recv() {
-                Ok(sequences) => self.waiting.extend(sequences),
+                Ok(sequences) => self.seats.enqueue(sequences),
                 Err(TryRecvError::Empty) => return Ok(()),
                 Err(TryRecvError::Disconnected) => return Err(Error::Stopped),
             }
         }
     }
 
-    fn admit(&mut self) {
-        for _ in 0..self.waiting.len() {
-            match self.waiting.pop_front_if(Sequence::poll_over) {
-                Some(cancelled) => drop(cancelled.close()),
-                None => self.waiting.rotate_left(1),
-            }
+    fn secure_next(&mut self) -> bool {
+        let secured = self.seats.cache.secure_next(|transfers| {
+            self.pipeline.push(transfers, Step::default())?;
+            self.pipeline.pop()?.failure.map_or(Ok(()), |failure| Err(failure.into()))
+        });
+        if let Err(error) = &secured {
+            tracing::warn!("cannot copy a conversation: {error}");
+            self.seats.cache.forget_unfiled();
         }
-        while let Some(sequence) = self.waiting.pop_front_if(|sequence| self.slots.has_room_for(sequence)) {
-            self.running.push(self.slots.admit(sequence));
-        }
+        self.publish();
+        secured.unwrap_or(false)
+    }
+
+    fn publish(&self) {
+        *lock(&self.status) = self.seats.status();
     }
 
     fn retire(&mut self) {
-        for seat in self.running.extract_if(.., |seat| seat.sequence.poll_over()) {
-            self.slots.vacate(seat);
+        for seat in 0..self.seats.running.len() {
+            if self.seats.running[seat].sequence.poll_over() {
+                self.catch_up(seat);
+            }
+        }
+        let over = self.seats.retire();
+        if !over.is_empty() {
+            // Whoever sees a request end also sees that in the status.
+            self.publish();
+            over.into_iter().for_each(Sequence::close);
+        }
+    }
+
+    /// Leaves no gap in the draft head's cache of a sequence that stops.
+    fn catch_up(&mut self, seat: usize) {
+        if let Some(head) = &self.draft_head {
+            head.catch_up(&mut self.seats.running[seat]);
         }
     }
 
     fn next_step(&mut self) -> Option<Step> {
-        let (generated, prompt) = (self.generated_pieces(), self.prompt_pieces());
+        let (generated, prompt) = self.batcher.next(&mut self.seats.running, &self.controller);
         if generated.is_empty() && prompt.is_empty() {
             return None;
         }
@@ -109,89 +157,73 @@ impl Scheduler {
         let inputs = match self.inputs.read(&self.excerpts(&generated), &self.excerpts(&prompt)) {
             Ok(inputs) => inputs,
             Err(error) => {
-                pieces.for_each(|piece| self.running[piece.seat].sequence.fail(error.clone()));
+                pieces.for_each(|piece| self.seats.running[piece.seat].sequence.fail(error.clone()));
                 return None;
             }
         };
-        let mut step = Step { input: inputs.embeddings, ngram: inputs.ngram, ..Step::default() };
-        for &Piece { seat, role, ref rows } in pieces {
-            let Seat { slot, pages, sequence } = &mut self.running[seat];
-            step.runs.push(Run {
-                slot: *slot,
-                role,
-                start: rows.start,
-                rows: rows.len(),
-                pages: Arc::clone(pages),
-            });
-            for position in rows.clone() {
-                let row = step.rows();
-                step.readouts.extend(sequence.want(position).map(|want| Readout { row, want }));
-                step.positions.push([position as u32; 3]);
-            }
-            sequence.issued = rows.end;
-        }
-        self.inputs.read_ahead(self.excerpts(&self.prompt_pieces()));
-        Some(step)
-    }
-
-    fn ready(&self, seat: usize, wanted: Role) -> Option<Piece> {
-        let (role, rows) = self.running[seat].sequence.ready_rows()?;
-        (role == wanted).then_some(Piece { seat, role, rows })
-    }
-
-    /// With several stages the sequences form as many groups, which keep all the stages busy.
-    fn generated_pieces(&mut self) -> Vec<Piece> {
-        let generating = self.running.iter().filter(|seat| seat.sequence.is_past_prompt()).count();
-        let seats = (0..self.running.len()).map(|offset| (self.next_turn + offset) % self.running.len());
-        let mut rows = 0;
-        let fits = |piece: &Piece| {
-            rows += piece.rows.len();
-            rows <= MAX_GENERATED_ROWS
+        let mut step = Step {
+            input: inputs.embeddings,
+            ngram: inputs.ngram,
+            next_embeddings: inputs.next_embeddings,
+            ..Step::default()
         };
-        let ready = seats.filter_map(|seat| self.ready(seat, Role::Generated));
-        let pieces: Vec<_> =
-            ready.take(generating.div_ceil(self.pipeline.stages())).take_while(fits).collect();
-        self.next_turn = pieces.last().map_or(self.next_turn, |last| last.seat + 1);
-        pieces
-    }
-
-    /// Cuts all waiting prompt rows into equal chunks: a short last one would cost almost as much as a full one.
-    fn prompt_pieces(&self) -> Vec<Piece> {
-        let mut pieces: Vec<_> =
-            (0..self.running.len()).filter_map(|seat| self.ready(seat, Role::Prompt)).collect();
-        let total: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
-        let mut room = total.div_ceil(total.div_ceil(self.prompt_rows).max(1));
-        pieces.retain_mut(|Piece { rows, .. }| {
-            rows.end = rows.end.min(rows.start + room);
-            room -= rows.len();
-            rows.start < rows.end
-        });
-        pieces
+        for &Piece { seat, role, ref rows } in pieces {
+            let Seat { tenancy, marks, sequence } = &mut self.seats.running[seat];
+            if marks.take(rows.start) {
+                self.seats.cache.checkpoint(tenancy, &sequence.tokens[..rows.start]);
+            }
+            let (start, drafts) = (rows.start, sequence.drafts.len());
+            let pages = Arc::clone(&tenancy.table);
+            step.runs.push(Run { slot: tenancy.slot, role, start, rows: rows.len() + drafts, drafts, pages });
+            sequence.issued = rows.end + drafts;
+            step.positions.extend((start..sequence.issued).map(|position| [position as u32; 3]));
+            let wants = sequence.wants(rows);
+            step.readouts
+                .extend((step.rows() - wants.len()..).zip(wants).map(|(row, want)| Readout { row, want }));
+        }
+        if !prompt.is_empty() {
+            self.inputs.read_ahead(self.excerpts(&self.batcher.later_prompts(&self.seats.running)));
+        }
+        Some(step)
     }
 
     fn excerpts(&self, pieces: &[Piece]) -> Vec<Excerpt> {
         let excerpt = |piece: &Piece| {
-            self.inputs.excerpt(&self.running[piece.seat].sequence.tokens, piece.rows.clone())
+            let Sequence { tokens, drafts, .. } = &self.seats.running[piece.seat].sequence;
+            let feeds_head = self.draft_head.is_some() && piece.role == Role::Prompt;
+            self.inputs.excerpt(tokens, piece.rows.clone(), drafts, feeds_head)
         };
         pieces.iter().map(excerpt).collect()
     }
 
-    /// Hands each sequence its part of a finished step.
-    fn complete(&mut self, Pass { step, readings, counters, failure }: Pass) {
+    /// Hands each sequence its part of the oldest step in flight.
+    fn finish_oldest(&mut self) -> Result<()> {
+        let Pass { step, readings, counters, failure, busy, .. } = self.pipeline.pop()?;
+        if let Some(failure) = failure {
+            // Its transfers, on which any sequence or checkpoint may rest, are in doubt too.
+            self.seats.started().for_each(|sequence| sequence.fail(failure.clone().into()));
+            self.seats.cache.forget_unfiled();
+        } else if step.runs.iter().all(|run| run.role == Role::Generated) {
+            self.controller.observe_step(step.rows(), busy);
+        }
         let mut readings = step.readouts.iter().map(|readout| readout.row).zip(readings).peekable();
+        let mut stepped = Vec::new();
         for (index, (run, rows)) in step.spans().enumerate() {
-            let seat = self.running.iter_mut().find(|seat| seat.slot == run.slot);
-            let sequence = &mut seat.expect("a sequence keeps its seat while it has rows in flight").sequence;
-            if let Some(failure) = &failure {
-                sequence.fail(failure.clone().into());
-            }
+            let seat = self.seats.running.iter().position(|seat| seat.tenancy.slot == run.slot);
+            let seat = seat.expect("a sequence keeps its seat while it has rows in flight");
+            let sequence = &mut self.seats.running[seat].sequence;
             for (stage, counters) in counters.iter().enumerate() {
                 sequence.stats.add(stage, counters[index]);
             }
-            sequence.advance(run.rows);
-            while let Some((row, reading)) = readings.next_if(|&(row, _)| row < rows.end) {
-                sequence.accept(run.start + row - rows.start, reading);
-            }
+            let own = std::iter::from_fn(|| readings.next_if(|&(row, _)| row < rows.end));
+            let drafts = sequence.complete(run, own.map(|(_, reading)| reading).collect());
+            sequence.stats.add(self.pipeline.stages() - 1, drafts);
+            stepped.push((seat, run));
         }
+        if let Some(head) = &self.draft_head {
+            head.after_step(&mut self.seats.running, &stepped, &mut self.controller);
+        }
+        self.retire();
+        Ok(())
     }
 }

@@ -3,34 +3,43 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use varve_device::{MAX_GENERATED_ROWS, Reading, Role, Stats, Want};
+use varve_device::{Counters, DraftCounts, MAX_GENERATED_ROWS, Reading, Role, Run, Stats, Want};
 
+use crate::answer::Answer;
+use crate::cache::Origin;
+use crate::drafts::Guesser;
 use crate::error::require;
 use crate::request::Limits;
 use crate::response::Client;
-use crate::sampler::Sampler;
-use crate::{Error, Event, Feed, Finish, LogitsRequest, Request, Response, Result, Summary};
+use crate::{Error, Event, Feed, Finish, LogitsRequest, Request, Response, Result, SlotStatus, Summary};
 
 enum Task {
-    Generate { sampler: Box<Sampler>, max_tokens: usize, stop_tokens: Vec<u32>, forced: Vec<u32> },
-    Score { first_row: usize },
+    Generate(Box<Answer>),
+    Score { first_row: usize, with_drafts: bool },
 }
 
 pub struct Sequence {
     /// The given tokens, then the generated ones.
     pub tokens: Vec<u32>,
-    /// Tokens that have been handed to the stages.
+    /// Guesses at the tokens after those, while a step checks them.
+    pub drafts: Vec<u32>,
+    /// Rows that have been handed to the stages.
     pub issued: usize,
-    /// The most tokens that will ever be.
-    pub capacity: usize,
-    pub stats: Stats,
     /// Tokens that have left the last stage.
-    completed: usize,
+    pub completed: usize,
+    /// Tokens whose residual the draft head has taken in.
+    pub drafted: usize,
+    /// Tokens before this go as prompt rows, the others as generated rows.
+    pub prompt_end: usize,
+    /// Where a later prompt may depart from this one; `None` if the conversation cache is not used.
+    pub hints: Option<Vec<usize>>,
+    pub stats: Stats,
+    /// The most tokens that will ever be read.
+    capacity: usize,
     given: usize,
     reused: usize,
-    sampled: usize,
-    /// Tokens before this go as prompt rows, the others as generated rows.
-    prompt_end: usize,
+    /// The most known tokens in a run of generated rows.
+    step: usize,
     window: usize,
     task: Task,
     /// Once set, no more rows are issued.
@@ -42,49 +51,50 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn generating(request: Request, limits: Limits) -> Result<(Self, Response)> {
-        let Request { prompt, sampling, max_tokens, stop_tokens, forced } = request;
-        limits.check_prompt(&prompt)?;
-        limits.check_tokens(
-            sampling.logit_bias.iter().map(|&(token, _)| token).chain(forced.iter().copied()),
-        )?;
-        sampling.check()?;
+    pub fn generating(mut request: Request, limits: Limits) -> Result<(Self, Response)> {
+        limits.check_request(&request)?;
+        let hints = request.cache.then_some(std::mem::take(&mut request.checkpoints));
+        let (answer, prompt) = Answer::new(request, limits);
         // The last token is sampled but never fed.
-        let capacity = prompt.len().saturating_add(max_tokens.saturating_sub(1)).min(limits.context);
-        let sampler = Box::new(Sampler::new(sampling, &prompt));
-        let (sequence, response) =
-            Self::new(prompt, Task::Generate { sampler, max_tokens, stop_tokens, forced });
-        Ok((Sequence { capacity, ..sequence }, response))
+        let capacity = prompt.len().saturating_add(answer.max_tokens.saturating_sub(1)).min(limits.context);
+        let (sequence, response) = Self::new(prompt, Task::Generate(Box::new(answer)), limits);
+        Ok((Sequence { capacity, hints, ..sequence }, response))
     }
 
     pub fn scoring(request: LogitsRequest, limits: Limits) -> Result<(Self, Response)> {
-        limits.check_prompt(&request.tokens)?;
-        let (mut sequence, response) =
-            Self::new(request.tokens, Task::Score { first_row: request.first_row });
-        if let Feed::Generated(rows) = request.feed {
+        let LogitsRequest { tokens, feed, first_row, with_drafts } = request;
+        limits.check_prompt(&tokens)?;
+        require(limits.has_draft_head || !with_drafts, || {
+            "the model has no draft head; --mtp gives it one".to_owned()
+        })?;
+        let (mut sequence, response) = Self::new(tokens, Task::Score { first_row, with_drafts }, limits);
+        if let Feed::Generated(rows) = feed {
             let most = limits.window.min(MAX_GENERATED_ROWS);
             require((1..=most).contains(&rows), || {
                 format!("a step holds 1 to {most} generated rows, not {rows}")
             })?;
-            (sequence.prompt_end, sequence.window) = (0, rows);
+            (sequence.prompt_end, sequence.step) = (0, rows);
         }
         Ok((sequence, response))
     }
 
-    fn new(tokens: Vec<u32>, task: Task) -> (Self, Response) {
+    fn new(tokens: Vec<u32>, task: Task, limits: Limits) -> (Self, Response) {
         let (client, response) = Client::connect();
         let given = tokens.len();
         let sequence = Sequence {
             tokens,
+            drafts: Vec::new(),
             issued: 0,
-            capacity: given,
-            stats: Stats::default(),
             completed: 0,
+            drafted: 0,
+            prompt_end: given,
+            hints: None,
+            stats: Stats::default(),
+            capacity: given,
             given,
             reused: 0,
-            sampled: 0,
-            prompt_end: given,
-            window: 1,
+            step: 1,
+            window: limits.window,
             task,
             outcome: None,
             client,
@@ -95,66 +105,106 @@ impl Sequence {
         (sequence, response)
     }
 
-    /// Whether this can go on from the state that `earlier` left. It needs one token more than that has read,
-    /// for the logits; a request for logits needs every row.
-    pub fn can_continue(&self, earlier: &History) -> bool {
-        let extends = self.given > earlier.read && self.tokens.starts_with(&earlier.tokens[..earlier.read]);
-        extends && matches!(self.task, Task::Generate { .. })
-    }
-
-    pub fn start(&mut self, earlier: Option<&History>) {
-        if let Some(earlier) = earlier {
-            (self.issued, self.completed, self.reused) = (earlier.read, earlier.read, earlier.read);
-            // Taking up an answer where it was cut gives the same tokens as if it had not been.
-            if earlier.ends_with_answer && self.tokens == earlier.tokens {
-                self.prompt_end = earlier.read;
-            }
+    pub fn start(&mut self, Origin { reused, resumes_answer }: Origin) {
+        (self.issued, self.completed, self.drafted, self.reused) = (reused, reused, reused, reused);
+        // Taking up an answer where it was cut gives the same tokens as if it had not been.
+        if resumes_answer {
+            self.prompt_end = reused;
         }
         self.started_at = Some(Instant::now());
         self.report_progress();
+        if let Task::Generate(answer) = &mut self.task {
+            self.outcome = answer.constrain(None).err().map(Err);
+        }
     }
 
-    /// The rows that can be issued now: the rest of the prompt, or one window of generated rows.
+    /// The tokens that need pages: those of the next step, and of the draft head's passes after it.
+    pub fn reach(&self) -> usize {
+        (self.tokens.len() + 2 * (self.window - 1)).min(self.capacity)
+    }
+
+    /// The known rows that can be issued now: the rest of the prompt, or one run of generated rows.
     pub fn ready_rows(&self) -> Option<(Role, Range<usize>)> {
-        if self.outcome.is_some() || self.issued == self.tokens.len() {
-            None
-        } else if self.issued < self.prompt_end {
-            Some((Role::Prompt, self.issued..self.prompt_end))
-        } else {
-            Some((Role::Generated, self.issued..self.tokens.len().min(self.issued + self.window)))
+        if self.outcome.is_some() || self.issued >= self.tokens.len() {
+            return None;
         }
+        let is_prompt = self.issued < self.prompt_end;
+        let mut end =
+            if is_prompt { self.prompt_end } else { self.tokens.len().min(self.issued + self.step) };
+        if let Some(first_row) = self.first_draft_row() {
+            // The last stage keeps only a window of residuals for the draft head.
+            if self.issued > self.completed {
+                return None;
+            }
+            end = end.min(if self.issued < first_row { first_row } else { self.issued + self.window });
+        }
+        Some((if is_prompt { Role::Prompt } else { Role::Generated }, self.issued..end))
+    }
+
+    /// From where on the request wants the draft head's logits.
+    pub fn first_draft_row(&self) -> Option<usize> {
+        if let Task::Score { first_row, with_drafts: true } = self.task { Some(first_row) } else { None }
     }
 
     pub fn is_past_prompt(&self) -> bool {
         self.completed >= self.prompt_end
     }
 
-    /// What the last stage should return for the token at `position`, if anything.
-    pub fn want(&self, position: usize) -> Option<Want> {
-        match &self.task {
-            Task::Generate { sampler, max_tokens, .. } => {
-                (position + 1 == self.tokens.len() && *max_tokens > 0).then(|| sampler.want())
-            }
-            Task::Score { first_row } => (position >= *first_row).then_some(Want::Logits),
+    /// The sources of drafts and the most drafts in the next step, if that step is one of a running answer.
+    pub fn guesser(&self) -> Option<(&Guesser, usize)> {
+        let Task::Generate(answer) = &self.task else { return None };
+        let room = (self.window - 1).min(self.capacity.saturating_sub(self.tokens.len()));
+        answer.guesser.as_ref().filter(|_| self.outcome.is_none() && self.is_past_prompt()).zip(Some(room))
+    }
+
+    /// Gives the draft head's guesses at the next tokens.
+    pub fn set_chain(&mut self, chain: Vec<u32>) {
+        if let Task::Generate(answer) = &mut self.task
+            && let Some(guesser) = &mut answer.guesser
+        {
+            guesser.chain = chain;
         }
     }
 
-    /// Takes note that `rows` more tokens have left the last stage; their readings follow.
-    pub fn advance(&mut self, rows: usize) {
-        self.completed += rows;
+    /// What the last stage should return for the last of `rows` and the drafts after them, in order.
+    pub fn wants(&self, rows: &Range<usize>) -> Vec<Want> {
+        match &self.task {
+            Task::Generate(answer) if rows.end == self.tokens.len() && answer.max_tokens > 0 => {
+                answer.wants(&self.tokens, &self.drafts)
+            }
+            Task::Generate(_) => Vec::new(),
+            Task::Score { first_row, .. } => vec![Want::Logits; (rows.start.max(*first_row)..rows.end).len()],
+        }
+    }
+
+    /// Acts on a run that has left the last stage, with the answers to [`Self::wants`]. A draft stays if it is
+    /// the token that was sampled before it. Returns the counts of the drafts.
+    pub fn complete(&mut self, run: &Run, readings: Vec<Reading>) -> Counters {
+        self.completed += run.rows - run.drafts;
         if self.completed <= self.given && self.outcome.is_none() {
             self.report_progress();
         }
         if self.completed == self.given {
             self.prompt_read_at = Some(Instant::now());
         }
-    }
-
-    /// Acts on the answer to [`Self::want`].
-    pub fn accept(&mut self, position: usize, reading: Reading) {
-        if self.outcome.is_none() {
+        let certain = self.completed;
+        for (position, reading) in (run.start + run.rows - readings.len()..).zip(readings) {
+            if self.outcome.is_some() {
+                break;
+            }
+            if position >= certain {
+                let can_use = matches!(&self.task, Task::Generate(answer) if answer.can_use(&reading));
+                if !can_use || self.tokens[position] != self.drafts[position - certain] {
+                    break;
+                }
+                self.completed += 1;
+            }
             self.outcome = self.emit(position, reading).transpose();
         }
+        let drafts = DraftCounts { proposed: run.drafts as u64, accepted: (self.completed - certain) as u64 };
+        self.issued -= (drafts.proposed - drafts.accepted) as usize;
+        self.drafts.clear();
+        Counters { drafts, ..Counters::default() }
     }
 
     fn emit(&mut self, position: usize, reading: Reading) -> Result<Option<Finish>> {
@@ -165,31 +215,39 @@ impl Sequence {
         if !is_finite {
             return Err(Error::NonFiniteLogits { position });
         }
-        let Task::Generate { sampler, max_tokens, stop_tokens, forced } = &mut self.task else {
+        let Task::Generate(answer) = &mut self.task else {
             if let Reading::Logits(logits) = reading {
-                self.client.send(Ok(Event::Logits(logits)));
+                self.send(Event::Logits(logits));
             }
             return Ok(None);
         };
-        let token = sampler.sample(reading, position)?;
-        self.tokens.push(forced.get(self.sampled).copied().unwrap_or(token));
-        sampler.observe(&self.tokens);
-        self.sampled += 1;
-        if stop_tokens.contains(&token) {
+        let (token, logprobs) = answer.extend(&mut self.tokens, reading)?;
+        if answer.stop_tokens.contains(&token) {
             return Ok(Some(Finish::Stop(token)));
         }
-        self.client.send(Ok(Event::Token(token)));
-        if self.sampled == *max_tokens {
+        self.client.send(Ok(Event::Token { token, logprobs }));
+        if answer.sampled == answer.max_tokens {
             return Ok(Some(Finish::Length));
         }
-        Ok((self.tokens.len() > self.capacity).then_some(Finish::ContextFull))
+        if self.tokens.len() > self.capacity {
+            return Ok(Some(Finish::ContextFull));
+        }
+        answer.constrain(Some(token)).map(|()| None)
+    }
+
+    pub fn send(&self, event: Event) {
+        self.client.send(Ok(event));
     }
 
     /// Gives up. A failed step leaves the state unusable, so this overrides any other outcome.
     pub fn fail(&mut self, error: Error) {
-        if !matches!(self.outcome, Some(Err(_))) {
+        if !self.has_failed() {
             self.outcome = Some(Err(error));
         }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.outcome, Some(Err(_)))
     }
 
     /// Notices a cancellation or the end of the work, and says whether the sequence can be [closed](Self::close).
@@ -202,41 +260,45 @@ impl Sequence {
         self.outcome.is_some() && self.completed == self.issued
     }
 
-    /// Sends the last event. Returns what its slot's state holds, if a later request may build on that.
-    pub fn close(self) -> Option<History> {
+    /// Whether a later request may build on what has been read.
+    pub fn is_reusable(&self) -> bool {
+        self.hints.is_some() && self.completed > 0 && !self.has_failed()
+    }
+
+    /// The last token of the answer, which was sampled but not read.
+    pub fn unread(&self) -> Option<u32> {
+        self.tokens.get(self.completed).copied().filter(|_| self.completed >= self.given)
+    }
+
+    pub fn status(&self) -> SlotStatus {
+        SlotStatus {
+            prompt_tokens: self.given,
+            read_tokens: self.completed.min(self.given),
+            reused_tokens: self.reused,
+            generated_tokens: self.tokens.len() - self.given,
+        }
+    }
+
+    /// Sends the last event.
+    pub fn close(self) {
         let end = Instant::now();
         let (started_at, prompt_read_at) =
             (self.started_at.unwrap_or(end), self.prompt_read_at.unwrap_or(end));
-        let outcome = self.outcome.unwrap_or(Err(Error::Stopped));
-        let is_reusable = outcome.is_ok() && self.completed > 0 && matches!(self.task, Task::Generate { .. });
-        self.client.send(outcome.map(|finish| {
+        self.client.send(self.outcome.unwrap_or(Err(Error::Stopped)).map(|finish| {
             Event::Finished(Summary {
                 finish,
                 prompt_tokens: self.given,
                 reused_tokens: self.reused,
-                generated_tokens: self.sampled,
+                generated_tokens: self.tokens.len() - self.given,
                 queue_time: started_at - self.queued_at,
                 prompt_time: prompt_read_at - started_at,
                 decode_time: end - prompt_read_at,
                 stats: self.stats,
             })
         }));
-        is_reusable.then_some(History {
-            tokens: self.tokens,
-            read: self.completed,
-            ends_with_answer: self.sampled > 0,
-        })
     }
 
     fn report_progress(&self) {
-        self.client.send(Ok(Event::Prompt { done: self.completed, total: self.given }));
+        self.send(Event::Prompt { done: self.completed, total: self.given });
     }
-}
-
-/// The tokens of a finished sequence.
-pub struct History {
-    tokens: Vec<u32>,
-    /// How many of them the state has seen.
-    pub read: usize,
-    ends_with_answer: bool,
 }

@@ -3,7 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_device::{Device, DeviceError, KernelTime, PAGE_TOKENS, Role, StageSpec, Step, StepOutput};
+use varve_device::{
+    Device, DeviceError, DraftVocabulary, KernelTime, PAGE_TOKENS, Reading, Role, StageSpec, Step,
+    StepOutput, Stored,
+};
 use varve_model::testing::Blueprint;
 use varve_plan::{Hardware, Options, StagePlan};
 
@@ -25,6 +28,22 @@ impl Device for Watched {
             hook(step.runs.iter().map(|run| (run.role, run.start, run.rows)).collect())?;
         }
         self.device.run(step)
+    }
+
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError> {
+        self.device.draft(step, vocabulary)
+    }
+
+    fn stored_bytes(&mut self, stored: Stored) -> usize {
+        self.device.stored_bytes(stored)
+    }
+
+    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError> {
+        self.device.save(stored, copy)
+    }
+
+    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError> {
+        self.device.restore(stored, copy)
     }
 
     fn set_profiling(&mut self, enabled: bool) {
@@ -67,7 +86,7 @@ impl Setup {
             Box::new(Watched { device, hook: hook.take() })
         };
         let devices = plan.stages.iter().map(device).collect();
-        Engine::with_devices(model, plan, devices).unwrap()
+        Engine::with_devices(model, plan, &Options::default(), devices).unwrap()
     }
 
     fn recorded(self) -> (Engine, Arc<Mutex<Vec<Runs>>>) {
@@ -92,8 +111,8 @@ fn request(prompt_tokens: u32, max_tokens: usize) -> Request {
     Request { sampling, ..Request::new(prompt, max_tokens) }
 }
 
-fn answers(engine: &Engine, requests: &[Request]) -> Vec<Vec<u32>> {
-    let responses = engine.generate_all(requests.to_vec()).unwrap();
+fn answers(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Vec<u32>> {
+    let responses = engine.generate_all(requests).unwrap();
     responses.into_iter().map(|response| response.wait().unwrap().0).collect()
 }
 
@@ -101,7 +120,7 @@ fn answers(engine: &Engine, requests: &[Request]) -> Vec<Vec<u32>> {
 fn prompts_share_equal_chunks_and_ride_beside_generated_rows() {
     use Role::{Generated, Prompt};
     let (engine, steps) = ROOMY.recorded();
-    answers(&engine, &[request(10, 3), request(74, 2)]);
+    answers(&engine, [request(10, 3), request(74, 2)]);
     let expected = [
         vec![(Prompt, 0, 10), (Prompt, 0, 18)],
         vec![(Generated, 10, 1), (Prompt, 18, 28)],
@@ -113,8 +132,8 @@ fn prompts_share_equal_chunks_and_ride_beside_generated_rows() {
 
 #[test]
 fn stages_slots_and_scarce_pages_change_no_answer() {
-    let requests = [request(70, 9), request(3, 70), request(130, 5), request(1, 1), request(45, 12)];
-    let expected = answers(&Setup { sequences: 1, ..ROOMY }.start(), &requests);
+    let requests = || [request(70, 9), request(3, 70), request(130, 5), request(1, 1), request(45, 12)];
+    let expected = answers(&Setup { sequences: 1, ..ROOMY }.start(), requests());
     let setups = [
         ROOMY,
         Setup { stages: 2, ..ROOMY },
@@ -123,7 +142,7 @@ fn stages_slots_and_scarce_pages_change_no_answer() {
     ];
     for setup in setups {
         let engine = setup.start();
-        assert_eq!(answers(&engine, &requests), expected);
+        assert_eq!(answers(&engine, requests()), expected);
         // Takes every page of the smallest pool, so none may have leaked.
         let (_, summary) = engine.generate(request(190, 9)).unwrap().wait().unwrap();
         assert_eq!((summary.finish, summary.generated_tokens), (Finish::ContextFull, 3));
@@ -132,9 +151,44 @@ fn stages_slots_and_scarce_pages_change_no_answer() {
 }
 
 #[test]
+fn a_short_prompt_overtakes_a_long_one_and_answers_get_steps_of_their_own() {
+    use Role::{Generated, Prompt};
+    let (engine, steps) = Setup { prompt_rows: 64, ..ROOMY }.recorded();
+    answers(&engine, [request(128, 1), request(5, 6)]);
+    let expected = [
+        vec![(Prompt, 0, 5)],
+        vec![(Generated, 5, 1), (Prompt, 0, 64)],
+        vec![(Generated, 6, 1)],
+        vec![(Generated, 7, 1)],
+        vec![(Generated, 8, 1), (Prompt, 64, 64)],
+        vec![(Generated, 9, 1)],
+    ];
+    assert_eq!(*steps.lock().unwrap(), expected);
+}
+
+#[test]
+fn answers_that_outgrow_the_pool_make_way_for_older_ones() {
+    let requests = || [request(10, 130), request(20, 130), request(30, 130)];
+    let expected = answers(&ROOMY.start(), requests());
+    for stages in [1, 2] {
+        let (engine, steps) = Setup { stages, pages: 4, ..ROOMY }.recorded();
+        assert_eq!(answers(&engine, requests()), expected);
+        let steps = steps.lock().unwrap();
+        let rows: usize = steps.iter().flatten().map(|&(.., rows)| rows).sum();
+        assert_eq!(rows, 60 + 3 * 129, "nothing is read twice");
+        assert!(
+            steps.iter().flatten().take(9).any(|&run| run == (Role::Generated, 30, 1)),
+            "all start at once"
+        );
+        let status = engine.status();
+        assert_eq!((status.pages_in_use, status.queued, status.slots), (0, 0, vec![None; 4]));
+    }
+}
+
+#[test]
 fn two_stages_decode_two_groups() {
     let (engine, steps) = Setup { stages: 2, ..ROOMY }.recorded();
-    answers(&engine, &[request(2, 6), request(3, 6), request(4, 6), request(5, 6)]);
+    answers(&engine, [request(2, 6), request(3, 6), request(4, 6), request(5, 6)]);
     let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
     assert_eq!(sizes[..9], [4, 2, 2, 2, 2, 2, 2, 2, 2]);
 }
@@ -142,7 +196,7 @@ fn two_stages_decode_two_groups() {
 #[test]
 fn more_sequences_than_a_step_holds_take_turns() {
     let (engine, steps) = Setup { sequences: 40, ..ROOMY }.recorded();
-    answers(&engine, &vec![request(1, 9); 40]);
+    answers(&engine, (0..40).map(|_| request(1, 9)));
     let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
     assert_eq!(sizes[1..], [32; 10]);
 }
@@ -180,7 +234,7 @@ fn a_failed_step_ends_its_requests_and_leaves_no_state() {
         let error = engine.generate(request(150, 4)).unwrap().wait().unwrap_err();
         assert_eq!(error.to_string(), "the card fell out");
         let (tokens, summary) = engine.generate(request(150, 4)).unwrap().wait().unwrap();
-        assert_eq!((vec![tokens], summary.reused_tokens), (answers(&ROOMY.start(), &[request(150, 4)]), 0));
+        assert_eq!((vec![tokens], summary.reused_tokens), (answers(&ROOMY.start(), [request(150, 4)]), 0));
     }
 }
 

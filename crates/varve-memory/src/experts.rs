@@ -25,7 +25,7 @@ pub struct ExpertStore {
 impl ExpertStore {
     /// A store that keeps nothing in RAM.
     pub fn new(program: Arc<Program>, pool: Arc<Pool>) -> Self {
-        let layers = program.layers.iter().map(|_| None).collect();
+        let layers = program.with_draft_layer(&(0..program.layers.len())).map(|_| None).collect();
         ExpertStore { program, layers, runner: Mutex::new(ExpertRunner::new(Arc::clone(&pool))), pool }
     }
 
@@ -33,7 +33,7 @@ impl ExpertStore {
     pub fn load(&mut self, layers: Range<usize>, progress: &dyn Fn(u64, u64)) -> io::Result<()> {
         let bytes_of = |moe: &Moe| moe.experts() * ExpertLayout::of(moe).bytes;
         let moes: Vec<_> =
-            layers.filter_map(|layer| Some((layer, self.program.layers[layer].moe()?))).collect();
+            layers.filter_map(|layer| Some((layer, self.program.layer(layer).moe()?))).collect();
         let (mut done, total) = (0, moes.iter().map(|(_, moe)| bytes_of(moe) as u64).sum());
         for (layer, moe) in moes {
             let mut pages = HugePages::new(bytes_of(moe))?;
@@ -46,7 +46,7 @@ impl ExpertStore {
     }
 
     fn moe(&self, layer: usize) -> &Moe {
-        self.program.layers[layer].moe().expect("a layer with experts")
+        self.program.layer(layer).moe().expect("a layer with experts")
     }
 
     fn job<'a>(&'a self, layer: usize, expert: usize, uses: &'a [ExpertUse]) -> ExpertJob<'a> {

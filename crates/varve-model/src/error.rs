@@ -25,6 +25,14 @@ pub enum Error {
     /// A tensor that the metadata calls for is in no shard.
     #[error("tensor `{0}` is missing from the model")]
     MissingTensor(String),
+    /// A tensor is there neither by itself nor merged with others.
+    #[error("tensor `{part}` is missing from the model, and so is its merged form `{merged}`")]
+    MissingMerged {
+        /// Its own name.
+        part: String,
+        /// The name of the tensor that would contain it.
+        merged: String,
+    },
     /// A tensor's shape contradicts the metadata.
     #[error("tensor `{tensor}` has the shape {found:?}, but the metadata calls for {expected:?}")]
     Shape {

@@ -44,6 +44,7 @@ pub fn program(source: &Source) -> Result<Program> {
         embedding: shape.embedding(&top, source.factor_or("embedding_scale", 1.0)?)?,
         ngram_table: None,
         layers: (0..layer_count).map(layer).collect::<Result<_>>()?,
+        draft: None,
         head: shape.head(&top, norm(&top, "output_norm")?, 1.0 / source.factor_or("logit_scale", 1.0)?)?,
     })
 }

@@ -103,7 +103,9 @@ impl Shape {
             let half = |stack: Matrix| Experts { stack, rows: width, stride_rows: 2 * width };
             (half(both.slice_rows(0..both.rows - width)), half(both.slice_rows(width..both.rows)))
         } else {
-            (whole("ffn_gate_exps", hidden, width)?, whole("ffn_up_exps", hidden, width)?)
+            let half =
+                |name| whole(name, hidden, width).map_err(|error| block.or_merged(error, "ffn_gate_up_exps"));
+            (half("ffn_gate_exps")?, half("ffn_up_exps")?)
         };
         Ok(Moe {
             router: block.matrix("ffn_gate_inp", [hidden, count])?,

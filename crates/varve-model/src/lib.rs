@@ -29,6 +29,8 @@ pub struct Model {
     pub architecture: String,
     /// `general.name`, or the architecture if the file has none.
     pub name: String,
+    /// Tells this model from others, within one build.
+    pub fingerprint: u64,
     /// What to compute.
     pub program: Arc<Program>,
     /// The sampling settings that the file recommends.
@@ -53,9 +55,34 @@ impl Model {
         Ok(Model {
             architecture: architecture.to_owned(),
             name: metadata.optional("general.name")?.unwrap_or(architecture).to_owned(),
+            fingerprint: source.fingerprint(),
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
             program: Arc::new(program),
         })
+    }
+
+    /// Takes the draft head from another file, in place of the model's own.
+    pub fn load_draft_head(&mut self, gguf: &Gguf) -> Result<()> {
+        let architecture: &str = gguf.metadata().get("general.architecture")?;
+        if architecture != "qwen4exp" || self.architecture != architecture {
+            let own = &self.architecture;
+            return Err(Error::Unsupported(format!(
+                "a `{architecture}` file has no draft head for a `{own}` model"
+            )));
+        }
+        let source = Source::new(gguf, architecture);
+        let draft = qwen4exp::draft_head(&source, &self.program)?;
+        gguf.check_weights()?;
+        self.fingerprint ^= source.fingerprint().rotate_left(1);
+        Arc::make_mut(&mut self.program).draft = Some(draft);
+        Ok(())
+    }
+
+    /// Leaves the draft head out, so that it takes no memory.
+    pub fn remove_draft_head(&mut self) {
+        if self.program.draft.is_some() {
+            Arc::make_mut(&mut self.program).draft = None;
+        }
     }
 }

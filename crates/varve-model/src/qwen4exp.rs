@@ -1,8 +1,8 @@
 //! Qwen3.8-Flash-Next: DeltaNet and sparse attention on hyper-connections, with an n-gram table.
 
 use varve_device::{
-    Attention, DeltaNet, Gate, HyperConnection, Indexer, Layer, Mix, Moe, Ngram, NgramTable, Op, PAGE_TOKENS,
-    Program, SharedExpert,
+    Attention, DeltaNet, DraftHead, Gate, HyperConnection, Indexer, Layer, Mix, Moe, Ngram, NgramTable, Op,
+    PAGE_TOKENS, Program, SharedExpert,
 };
 use varve_quant::Format;
 
@@ -21,12 +21,7 @@ const TABLE_SCALE: &str = "per_layer_token_embd.scale";
 
 pub fn program(source: &Source) -> Result<Program> {
     let layer_count = trunk_layers(source)?;
-    let builder = Builder {
-        source,
-        shape: Shape::read(source, "expert_feed_forward_length", Pairing::Halves)?,
-        streams: source.size("hyper_connection.count")?,
-        low_rank: source.size("hyper_connection.low_rank")?,
-    };
+    let builder = Builder::new(source)?;
     let ngram_layers: Vec<usize> = source.optional("ple.layers")?.unwrap_or_default();
     let in_range = ngram_layers.iter().all(|&layer| layer < layer_count);
     source.require(in_range, "ple.layers", format!("layers below {layer_count}"))?;
@@ -45,8 +40,33 @@ pub fn program(source: &Source) -> Result<Program> {
         embedding: shape.embedding(&top, 1.0)?,
         ngram_table,
         layers,
-        head: shape.head(&top, builder.head_mix(&top)?, 1.0)?,
+        head: shape.head(&top, builder.head_mix(&top, "output_hc")?, 1.0)?,
+        // Some converters count the block and leave its tensors out.
+        draft: (source.weights(format!("blk.{layer_count}.")).has("nextn.eh_proj"))
+            .then(|| builder.draft_head(layer_count))
+            .transpose()?,
     })
+}
+
+/// The draft head of a file that is not the model's own. It takes the embedding and the output of `trunk`.
+pub fn draft_head(source: &Source, trunk: &Program) -> Result<DraftHead> {
+    let blocks = source.size("block_count")?;
+    let block = blocks - source.within("nextn_predict_layers", 1..=blocks)?;
+    let mut builder = Builder::new(source)?;
+    let as_the_model = |value| format!("{value}, as in the model");
+    source.require(builder.shape.hidden == trunk.hidden, "embedding_length", as_the_model(trunk.hidden))?;
+    source.require(
+        builder.streams == trunk.streams,
+        "hyper_connection.count",
+        as_the_model(trunk.streams),
+    )?;
+    if let Some(attention) = trunk.layers.iter().find_map(Layer::attention) {
+        let size = attention.head_size;
+        source.require(builder.shape.head_size == size, "attention.key_length", as_the_model(size))?;
+        // Only the model's file knows how its context was scaled.
+        builder.shape.rope = attention.rope.clone();
+    }
+    builder.draft_head(block)
 }
 
 /// The number of blocks before those of the draft head.
@@ -54,7 +74,8 @@ fn trunk_layers(source: &Source) -> Result<usize> {
     let drafts: usize = source.optional("nextn_predict_layers")?.unwrap_or(0);
     if drafts > 0 && !source.weights("blk.0.").has("ffn_gate_inp") {
         return Err(Error::Unsupported(
-            "this file holds only a draft (MTP) head; give the main model".to_owned(),
+            "this file holds only a draft (MTP) head; give the main model, and this file with --mtp"
+                .to_owned(),
         ));
     }
     let blocks = source.block_count()?;
@@ -145,7 +166,31 @@ struct Builder<'s, 'a> {
     low_rank: usize,
 }
 
-impl Builder<'_, '_> {
+impl<'s, 'a> Builder<'s, 'a> {
+    fn new(source: &'s Source<'a>) -> Result<Self> {
+        Ok(Builder {
+            source,
+            shape: Shape::read(source, "expert_feed_forward_length", Pairing::Halves)?,
+            streams: source.size("hyper_connection.count")?,
+            low_rank: source.size("hyper_connection.low_rank")?,
+        })
+    }
+
+    fn draft_head(&self, index: usize) -> Result<DraftHead> {
+        let (block, hidden) = (self.source.weights(format!("blk.{index}.")), self.shape.hidden);
+        let ratios: Vec<usize> = self.source.optional("attention.compress_ratios")?.unwrap_or_default();
+        // Some files give 0 for this block.
+        let stated = ratios.into_iter().rfind(|&ratio| PAGE_TOKENS.is_multiple_of(ratio));
+        let kind = LayerKind::Attention { block_tokens: stated.unwrap_or(DEFAULT_BLOCK_TOKENS) };
+        Ok(DraftHead {
+            embedding_norm: block.vector("nextn.enorm", [hidden])?,
+            residual_norm: block.vector("nextn.hnorm", [self.residual_width()])?,
+            merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
+            layer: self.layer(&block, kind, None)?,
+            mix: self.head_mix(&block, "nextn.hc_head")?,
+        })
+    }
+
     fn residual_width(&self) -> usize {
         self.streams * self.shape.hidden
     }
@@ -179,12 +224,12 @@ impl Builder<'_, '_> {
         }))
     }
 
-    fn head_mix(&self, top: &Weights) -> Result<Mix> {
+    fn head_mix(&self, weights: &Weights, name: &str) -> Result<Mix> {
         let width = self.residual_width();
         Ok(Mix::Hyper(HyperConnection {
-            norm: top.vector("output_hc_norm", [width])?,
-            down: top.matrix("output_hc_down", [width, self.low_rank])?,
-            up: top.matrix("output_hc_up", [self.low_rank, width])?,
+            norm: weights.vector(&format!("{name}_norm"), [width])?,
+            down: weights.matrix(&format!("{name}_down"), [width, self.low_rank])?,
+            up: weights.matrix(&format!("{name}_up"), [self.low_rank, width])?,
             inject: None,
         }))
     }

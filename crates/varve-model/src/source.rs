@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 
 use varve_device::{Matrix, Vector};
@@ -100,6 +101,17 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// A hash of the metadata and of each tensor's description and first bytes.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.metadata().iter().for_each(|entry| format!("{entry:?}").hash(&mut hasher));
+        for Tensor { info, data } in self.gguf.tensors() {
+            let mut start = vec![0; data.len().min(SAMPLED_VALUES)];
+            (format!("{info:?}"), data.read_at(0, &mut start).is_ok(), start).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
     fn names(&self) -> impl Iterator<Item = &'a str> {
         self.gguf.tensors().iter().map(|tensor| tensor.info.name.as_str())
     }
@@ -159,17 +171,29 @@ impl<'a> Weights<'_, 'a> {
         for (name, rows) in parts {
             matrices.push(match &stack {
                 Some(stack) => stack.slice_rows(start..start + rows),
-                None => self.matrix(name, [columns, rows])?,
+                None => self.matrix(name, [columns, rows]).map_err(|error| self.or_merged(error, merged))?,
             });
             start += rows;
         }
         Ok(std::array::from_fn(|part| matrices[part].clone()))
     }
 
+    /// Adds to the error for a missing tensor that it could also have been a part of `merged`.
+    pub fn or_merged(&self, error: Error, merged: &str) -> Error {
+        match error {
+            Error::MissingTensor(part) => Error::MissingMerged { part, merged: self.full_name(merged) },
+            other => other,
+        }
+    }
+
     /// `name` leaves out the ending `.weight`, which nearly all tensors have.
-    fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+    fn full_name(&self, name: &str) -> String {
         let is_whole = name == "ssm_a" || name.ends_with(".bias") || name.ends_with(".scale");
-        let full = format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" });
+        format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" })
+    }
+
+    fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+        let full = self.full_name(name);
         self.source.gguf.tensor(&full).ok_or(Error::MissingTensor(full))
     }
 

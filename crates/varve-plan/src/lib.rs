@@ -8,6 +8,7 @@ mod hardware;
 mod options;
 mod plan;
 mod planner;
+mod sequences;
 mod split;
 
 pub use hardware::{Card, Hardware};

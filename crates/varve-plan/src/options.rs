@@ -57,10 +57,24 @@ pub struct Options {
     pub prefill: Option<usize>,
     /// The first layer of each stage after the first; empty for an automatic split.
     pub layer_split: Vec<usize>,
-    /// Sequences that run at once; 1 by default.
+    /// Sequences that run at once; 1 by default, or the planner's choice if `concurrent`.
     pub batch: Option<usize>,
-    /// Generated rows that one sequence may bring to a step; 1 by default.
+    /// Whether requests are expected to overlap, as in a server.
+    pub concurrent: bool,
+    /// Tokens in the pool of KV pages that all sequences share.
+    pub kv_tokens: Option<usize>,
+    /// Generated rows that one sequence may bring to a step: its last token and its drafts.
     pub window: Option<usize>,
+    /// The draft head stops before a draft that it finds less likely than this.
+    pub spec_min_p: Option<f32>,
+    /// A GGUF with a draft head, in place of the model's own.
+    pub mtp: Option<PathBuf>,
+    /// RAM for the states and pages of earlier requests, in MiB.
+    pub conversation_cache_mib: Option<u64>,
+    /// Where those are kept between runs.
+    pub conversation_dir: Option<PathBuf>,
+    /// The most that this folder holds, in MiB.
+    pub conversation_dir_mib: Option<u64>,
     /// Where compiled kernels are kept between runs.
     pub kernel_cache: Option<PathBuf>,
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use varve_device::{MAX_GENERATED_ROWS, PAGE_TOKENS, Program, StageSpec};
+use varve_device::{MAX_GENERATED_ROWS, Program, StageSpec};
 
 use crate::card::{Fit, fit};
+use crate::sequences::{Room, room};
 use crate::split::{Seat, layer_ranges, seats};
 use crate::{Gpus, Hardware, Options, Plan, PlanError, StagePlan};
 
@@ -12,6 +13,8 @@ const DEFAULT_CONTEXT: usize = 32768;
 const MOST_PROMPT_ROWS: usize = 32768;
 const MOST_THREADS: usize = 1024;
 const CPU_PROMPT_ROWS: usize = 512;
+/// Other clients wait for a whole step.
+const SHARED_CPU_PROMPT_ROWS: usize = 192;
 /// Chunks to try on a card, best first. Streaming the experts costs a chunk the same whatever its size.
 const CARD_PROMPT_ROWS: [usize; 7] = [8192, 4096, 2048, 1024, 512, 128, 32];
 
@@ -20,8 +23,8 @@ pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> R
     check(program, options)?;
     let mut notes = Vec::new();
     let seats = seats(hardware, options, &mut notes)?;
-    let sequences = options.batch.unwrap_or(1);
     let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
+    let Room { sequences, pages, window } = room(program, &seats, options, max_context)?;
     let weights: Vec<_> = if seats.is_empty() {
         vec![1; options.layer_split.len() + 1]
     } else {
@@ -29,7 +32,6 @@ pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> R
     };
     let ranges = layer_ranges(program.layers.len(), &weights, &options.layer_split)?;
     let specs = |prompt_rows: usize| -> Vec<_> {
-        let (pages, window) = (sequences * max_context.div_ceil(PAGE_TOKENS), options.window.unwrap_or(1));
         let prompt_rows = prompt_rows.min(sequences * max_context);
         ranges
             .iter()
@@ -52,7 +54,11 @@ pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> R
         {
             notes.push("options for VRAM and the expert cache have no effect on the CPU".into());
         }
-        let specs = specs(options.prefill.unwrap_or(CPU_PROMPT_ROWS));
+        let specs = specs(options.prefill.unwrap_or(if options.concurrent {
+            SHARED_CPU_PROMPT_ROWS
+        } else {
+            CPU_PROMPT_ROWS
+        }));
         specs.into_iter().map(|spec| StagePlan { spec, card: None }).collect()
     } else {
         on_cards(program, &seats, options, specs)?
@@ -93,7 +99,7 @@ fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
         ("--threads", options.threads, MOST_THREADS),
         ("--prefill", options.prefill, MOST_PROMPT_ROWS),
         ("--batch", options.batch, MAX_GENERATED_ROWS),
-        ("--step", options.window, MAX_GENERATED_ROWS),
+        ("--spec or --step", options.window, MAX_GENERATED_ROWS),
         ("--max-context", options.max_context, program.context_length),
     ];
     for (option, value, most) in counts {

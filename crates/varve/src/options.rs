@@ -1,6 +1,7 @@
 //! The engine's options, which every verb that runs a model takes in the same spelling.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use varve_engine::{Gpus, Options};
@@ -41,9 +42,27 @@ pub struct EngineArgs {
     /// Sequences that run at once
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
     batch: Auto<usize>,
-    /// Drafted tokens per step
-    #[arg(long, value_name = "0")]
-    spec: Option<usize>,
+    /// Tokens in the pool of KV pages that all sequences share
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    kv_tokens: Auto<usize>,
+    /// The most rows in a step of one sequence: its last token and its drafts; 0 turns drafts off
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    spec: Auto<usize>,
+    /// The draft head stops before a draft that it finds less likely than P
+    #[arg(long, value_name = "auto|P", default_value = "auto", value_parser = auto_or_share)]
+    spec_min_p: Auto<f32>,
+    /// A GGUF with the model's draft (MTP) head, if the model's own file has none
+    #[arg(long, value_name = "FILE")]
+    mtp: Option<PathBuf>,
+    /// RAM for the states and KV pages of earlier requests
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    conversation_cache_mib: Auto<u64>,
+    /// Keep conversations in this folder, so that they survive a restart
+    #[arg(long, value_name = "FOLDER")]
+    conversation_dir: Option<PathBuf>,
+    /// The most that this folder holds [default: 32768]
+    #[arg(long, value_name = "N", requires = "conversation_dir")]
+    conversation_dir_mib: Option<u64>,
     /// Format of the KV cache
     #[arg(long, value_name = "fp16")]
     kv: Option<String>,
@@ -52,9 +71,6 @@ pub struct EngineArgs {
 impl EngineArgs {
     /// The options for the planner; a verb fills in what its job implies and the user left open.
     pub fn to_options(&self) -> anyhow::Result<Options> {
-        if let Some(drafts @ 1..) = self.spec {
-            anyhow::bail!("--spec {drafts}: this build has no speculative decoding; use --spec 0");
-        }
         if let Some(format) = self.kv.as_ref().filter(|format| !matches!(format.as_str(), "fp16" | "f16")) {
             anyhow::bail!("--kv {format}: this build keeps keys and values only as fp16; use --kv fp16");
         }
@@ -69,6 +85,13 @@ impl EngineArgs {
         options.prefill = self.prefill.0;
         options.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();
         options.batch = self.batch.0;
+        options.kv_tokens = self.kv_tokens.0;
+        options.window = self.spec.0.map(|rows| rows.max(1));
+        options.spec_min_p = self.spec_min_p.0;
+        options.mtp = self.mtp.clone();
+        options.conversation_cache_mib = self.conversation_cache_mib.0;
+        options.conversation_dir = self.conversation_dir.clone();
+        options.conversation_dir_mib = self.conversation_dir_mib;
         options.kernel_cache = home::folder().map(|home| home.join("kernels"));
         let is_mixed = self.layer_split.len() > options.layer_split.len().max(1);
         anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");

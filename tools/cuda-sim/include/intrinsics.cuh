@@ -59,6 +59,7 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* shared_row) {
 }
 
 using sim::copy_async16;
+DEVICE void copy_async16_cached(void* shared, const void* global) { copy_async16(shared, global); }
 using sim::copy_async_commit;
 template <int PENDING> DEVICE void copy_async_wait() { sim::copy_async_wait(PENDING); }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, StageSpec, Step, Vector};
+use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, StageSpec, Step, Stored, Vector};
 
 use super::cache::{Cache, Search};
 use super::indexer::{IndexerState, first_sparse_token};
@@ -42,6 +42,21 @@ impl AttentionState {
         let cache = || Cache::new(op.kv_heads, op.head_size, spec.pages, PAGE_TOKENS);
         let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, spec)).transpose()?;
         Ok(AttentionState { keys: cache()?, values: cache()?, indexer })
+    }
+
+    pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
+        let indexer = self.indexer.iter_mut();
+        match stored {
+            Stored::State { slot, tokens } => {
+                indexer.flat_map(|state| state.raw_keys.stored(slot, tokens)).collect()
+            }
+            Stored::Page(page) => {
+                let caches = [&mut self.keys, &mut self.values]
+                    .into_iter()
+                    .chain(indexer.map(|state| &mut state.keys));
+                caches.flat_map(|cache| cache.page(page)).collect()
+            }
+        }
     }
 
     pub fn run(&mut self, context: &mut Context, op: &Attention, step: &Step, x: &[f32], y: &mut [f32]) {

@@ -14,6 +14,7 @@ use crate::kernels::attention::{Cells, HEAD_ALIGNMENT, Score};
 /// For each head, pages of `page_entries` vectors. An entry is a token or a block of a sequence.
 pub(super) struct Cache {
     heads: Lazy,
+    pages: usize,
     page_entries: usize,
     /// The head size with its padding, which stays zero.
     pub width: usize,
@@ -42,7 +43,12 @@ impl Cache {
         }
         let width = head_size.next_multiple_of(HEAD_ALIGNMENT);
         let heads = Lazy::new::<f16>("the KV cache", heads, &[pages, page_entries, width])?;
-        Ok(Cache { heads, page_entries, width })
+        Ok(Cache { heads, pages, page_entries, width })
+    }
+
+    /// Each head's part of a page.
+    pub fn page(&mut self, page: u32) -> impl Iterator<Item = &mut [u8]> {
+        self.heads.piece_of_each(page as usize, self.pages)
     }
 
     fn cell(&self, pages: &[u32], entry: usize) -> usize {

@@ -2,9 +2,9 @@
 
 use varve_device::{DeviceError, StageSpec, Step};
 
-use super::{row, row_mut};
+use super::history::History;
+use super::row;
 use crate::Pool;
-use crate::arena::Lazy;
 use crate::kernels::math::{add_product, apply_silu};
 
 /// One filter for each channel, and each sequence's last inputs.
@@ -13,46 +13,41 @@ pub(super) struct Convolution {
     weights: Vec<f32>,
     channels: usize,
     dilation: usize,
-    /// Inputs that a slot keeps.
-    depth: usize,
-    /// For each slot, the input of token `t` in row `t % depth`. Only rows that the sequence wrote are read.
-    history: Lazy,
+    pub history: History,
 }
 
 impl Convolution {
     /// `weights` is `[channel][tap]`, oldest tap first.
     pub fn new(weights: &[f32], taps: usize, dilation: usize, spec: &StageSpec) -> Result<Self, DeviceError> {
-        let (channels, depth) = (weights.len() / taps, (taps - 1) * dilation);
+        let channels = weights.len() / taps;
         Ok(Convolution {
             weights: (0..taps).rev().flat_map(|tap| weights[tap..].iter().step_by(taps).copied()).collect(),
             channels,
             dilation,
-            depth,
-            history: Lazy::new::<f32>("convolution state", spec.sequences, &[depth, channels])?,
+            history: History::new(channels, (taps - 1) * dilation, spec)?,
         })
     }
 
     /// `out = silu(convolution(input))`.
     pub fn run(&mut self, pool: &Pool, step: &Step, input: &[f32], out: &mut [f32]) {
-        let (channels, depth) = (self.channels, self.depth);
+        let channels = self.channels;
         for (run, rows) in step.spans() {
             let values = rows.start * channels..rows.end * channels;
-            let (input, history) = (&input[values.clone()], self.history.part_mut::<f32>(run.slot));
+            let (input, history) = (&input[values.clone()], &mut self.history);
             pool.for_each_chunk(&mut out[values], channels, |index, out| {
                 out.fill(0.0);
                 for (tap, weights) in self.weights.chunks_exact(channels).enumerate() {
                     let Some(token) = (run.start + index).checked_sub(tap * self.dilation) else { break };
                     let past = match token.checked_sub(run.start) {
                         Some(index) => row(input, index, channels),
-                        None => row(history, token % depth, channels),
+                        None => history.at(run.slot, token),
                     };
                     add_product(out, weights, past);
                 }
                 apply_silu(out, 1.0);
             });
-            for index in run.rows.saturating_sub(depth)..run.rows {
-                row_mut(history, (run.start + index) % depth, channels)
-                    .copy_from_slice(row(input, index, channels));
+            for index in run.rows.saturating_sub(history.length)..run.rows {
+                history.at_mut(run.slot, run.start + index).copy_from_slice(row(input, index, channels));
             }
         }
     }

@@ -1,9 +1,10 @@
 //! Gated DeltaNet: linear attention with a square state for each value head.
 
-use varve_device::{DeltaNet, DeviceError, Gate, StageSpec, Step};
+use varve_device::{DeltaNet, DeviceError, Gate, StageSpec, Step, Stored};
 
 use super::convolution::Convolution;
-use super::{Context, row, view};
+use super::{Context, row, row_mut, view};
+use crate::Pool;
 use crate::arena::Lazy;
 use crate::disjoint::Disjoint;
 use crate::kernels::math::{add_gated, rms_norm, set_length, sigmoid, vectorized};
@@ -15,6 +16,9 @@ pub(crate) struct DeltaNetState {
     convolution: Convolution,
     /// For each slot and value head, the state in strips of value columns, each `[key][column]`.
     states: Lazy,
+    /// For each slot, value head and draft of the last run: key, value, decay and beta.
+    logs: Lazy,
+    most_drafts: usize,
 }
 
 /// One token as one value head sees it.
@@ -34,7 +38,35 @@ impl DeltaNetState {
         Ok(DeltaNetState {
             convolution: Convolution::new(&op.conv, op.conv_taps, 1, spec)?,
             states: Lazy::new::<f32>("DeltaNet state", spec.sequences, &shape)?,
+            logs: Lazy::new::<f32>(
+                "drafts",
+                spec.sequences,
+                &[op.value_heads, spec.window - 1, 2 * op.head_size + 2],
+            )?,
+            most_drafts: spec.window - 1,
         })
+    }
+
+    pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
+        let Stored::State { slot, tokens } = stored else { return Vec::new() };
+        self.convolution.history.stored(slot, tokens).chain([self.states.part_mut(slot)]).collect()
+    }
+
+    /// Applies the first `accepted` drafts of a slot's last run.
+    pub fn accept(&mut self, pool: &Pool, op: &DeltaNet, slot: usize, accepted: usize) {
+        let (size, logs) = (op.head_size, self.logs.part::<f32>(slot));
+        pool.for_each_chunk(self.states.part_mut(slot), size * size, |head, state| {
+            let mut unused = vec![0.0; size];
+            for draft in 0..accepted {
+                let logged = row(logs, head * self.most_drafts + draft, 2 * size + 2);
+                let (key, value, factors) = (row(logged, 0, size), row(logged, 1, size), &logged[2 * size..]);
+                advance(
+                    state,
+                    &Token { query: key, key, value, decay: factors[0], beta: factors[1] },
+                    &mut unused,
+                );
+            }
+        });
     }
 
     pub fn run(&mut self, context: &mut Context, op: &DeltaNet, step: &Step, x: &[f32], y: &mut [f32]) {
@@ -61,11 +93,15 @@ impl DeltaNetState {
 
         let parts = Disjoint::new(outputs);
         for (run, rows) in step.spans() {
+            let (logs, log_width) =
+                (Disjoint::new(self.logs.part_mut::<f32>(run.slot)), self.most_drafts * (2 * size + 2));
             pool.for_each_chunk(self.states.part_mut(run.slot), size * size, |head, state| {
                 if run.start == 0 {
                     state.fill(0.0);
                 }
-                let mut read = vec![0.0; size];
+                // SAFETY: this task alone has this head.
+                let log = unsafe { logs.part(head * log_width, log_width) };
+                let (mut read, mut drafted_state) = (vec![0.0; size], None);
                 for index in rows.clone() {
                     let (qkv, at) = (row(qkv, index, channels), index * heads + head);
                     let token = Token {
@@ -75,7 +111,13 @@ impl DeltaNetState {
                         decay: (op.decay[head] * softplus(alphas[at] + op.alpha_bias[head])).exp(),
                         beta: sigmoid(betas[at]),
                     };
-                    advance(state, &token, &mut read);
+                    if let Some(draft) = index.checked_sub(rows.end - run.drafts) {
+                        let logged = [token.key, token.value, &[token.decay, token.beta]].concat();
+                        row_mut(log, draft, logged.len()).copy_from_slice(&logged);
+                        advance(drafted_state.get_or_insert_with(|| state.to_vec()), &token, &mut read);
+                    } else {
+                        advance(state, &token, &mut read);
+                    }
                     rms_norm(&mut read, size, &op.norm, epsilon);
                     let gate = row(gates, at, size);
                     if op.gate_activation == Gate::Silu {

@@ -3,6 +3,7 @@
 use varve_device::{DeviceError, Indexer, PAGE_TOKENS, Rope, Run, StageSpec, Step};
 
 use super::cache::{Cache, Search};
+use super::history::History;
 use super::rope::turn_at;
 use super::{choose_best, row};
 use crate::kernels::math::{add_scaled, rms_norm};
@@ -10,42 +11,41 @@ use crate::kernels::math::{add_scaled, rms_norm};
 pub(super) struct IndexerState {
     /// One entry for each complete block.
     pub keys: Cache,
-    /// One for each slot.
-    open_blocks: Vec<OpenBlock>,
-}
-
-/// The tokens after a sequence's last complete block.
-#[derive(Clone)]
-struct OpenBlock {
-    /// Of their raw keys.
-    sum: Vec<f32>,
-    /// Of the first.
-    position: [u32; 3],
+    /// Each token's raw key, then the bits of its position.
+    pub raw_keys: History,
 }
 
 impl IndexerState {
     pub fn new(op: &Indexer, spec: &StageSpec) -> Result<Self, DeviceError> {
         Ok(IndexerState {
             keys: Cache::new(1, op.head_size, spec.pages, PAGE_TOKENS / op.block_tokens)?,
-            open_blocks: vec![OpenBlock { sum: vec![0.0; op.head_size], position: [0; 3] }; spec.sequences],
+            raw_keys: History::new(op.head_size + 3, op.block_tokens, spec)?,
         })
     }
 
     /// Takes in each row's raw key, and stores the key of every block that is completed.
     pub fn append(&mut self, op: &Indexer, rope: &Rope, epsilon: f32, step: &Step, raw_keys: &[f32]) {
+        let size = op.head_size;
         for (run, rows) in step.spans() {
-            let OpenBlock { sum, position } = &mut self.open_blocks[run.slot];
             for (token, index) in (run.start..).zip(rows) {
-                if token % op.block_tokens == 0 {
-                    sum.fill(0.0);
-                    *position = step.positions[index];
+                let (key, position) = self.raw_keys.at_mut(run.slot, token).split_at_mut(size);
+                key.copy_from_slice(row(raw_keys, index, size));
+                position.copy_from_slice(&step.positions[index].map(f32::from_bits));
+                if (token + 1) % op.block_tokens != 0 {
+                    continue;
                 }
-                add_scaled(sum, 1.0 / op.block_tokens as f32, row(raw_keys, index, op.head_size));
-                if (token + 1) % op.block_tokens == 0 {
-                    rms_norm(sum, op.head_size, &op.key_norm, epsilon);
-                    turn_at(rope, *position, sum);
-                    self.keys.store(0, &run.pages, token / op.block_tokens, sum);
+                let (first, mut mean) = (token + 1 - op.block_tokens, vec![0.0; size]);
+                for earlier in first..=token {
+                    add_scaled(
+                        &mut mean,
+                        1.0 / op.block_tokens as f32,
+                        &self.raw_keys.at(run.slot, earlier)[..size],
+                    );
                 }
+                rms_norm(&mut mean, size, &op.key_norm, epsilon);
+                let position = &self.raw_keys.at(run.slot, first)[size..];
+                turn_at(rope, std::array::from_fn(|part| position[part].to_bits()), &mut mean);
+                self.keys.store(0, &run.pages, token / op.block_tokens, &mean);
             }
         }
     }

@@ -4,7 +4,9 @@ mod attention;
 mod cache;
 mod convolution;
 mod delta_net;
+mod draft;
 mod head;
+mod history;
 mod indexer;
 mod mix;
 mod moe;
@@ -18,6 +20,7 @@ use varve_quant::MatrixView;
 
 pub(crate) use self::attention::AttentionState;
 pub(crate) use self::delta_net::DeltaNetState;
+pub(crate) use self::draft::{Residuals, merge};
 pub(crate) use self::head::head;
 pub(crate) use self::mix::{add_block, mix};
 pub(crate) use self::moe::moe;

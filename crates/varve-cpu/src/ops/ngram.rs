@@ -1,6 +1,6 @@
 //! Adding a token's n-gram value to the residual.
 
-use varve_device::{DeviceError, Ngram, StageSpec, Step};
+use varve_device::{DeviceError, Ngram, StageSpec, Step, Stored};
 
 use super::convolution::Convolution;
 use super::{Context, row, view};
@@ -16,6 +16,13 @@ pub(crate) struct NgramState {
 impl NgramState {
     pub fn new(op: &Ngram, spec: &StageSpec) -> Result<Self, DeviceError> {
         Ok(NgramState { convolution: Convolution::new(&op.conv, op.conv_taps, op.conv_dilation, spec)? })
+    }
+
+    pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
+        match stored {
+            Stored::State { slot, tokens } => self.convolution.history.stored(slot, tokens).collect(),
+            Stored::Page(_) => Vec::new(),
+        }
     }
 
     pub fn run(&mut self, context: &mut Context, op: &Ngram, step: &Step, residual: &mut [f32]) {

@@ -79,22 +79,19 @@ impl Lowering<'_> {
         let (rows, generated, indexer) = (self.rows, !self.is_prompt(), attention.indexer.as_ref());
         let (index_heads, index_head) = indexer.map_or((0, 0), |indexer| (indexer.heads, indexer.head_size));
         let splits = if generated { GENERATED_SPLITS } else { 1 };
-        let cell_count = self.spec.pages * PAGE_TOKENS;
 
         let (projected, stride) = self.project("attention in", x, &projections(attention));
         let output = self.activations(rows, &[&attention.output]);
         let queries = self.work.take(2 * rows * (heads * head_size + index_heads * index_head));
         let partials = self.work.words(rows * heads * splits * (head_size + 4));
-        let cells = self.resident.state(self.layer, "cells", 2 * cell_count * kv_heads * 2 * head_size);
+        let cells = self.paged("cells", 2 * PAGE_TOKENS * kv_heads * 2 * head_size);
         let (mut block_keys, mut scores, mut selected) = (0, 0, 0);
         let (mut raw_keys, mut batches) = (History::default(), Vec::new());
         if let Some(indexer) = indexer {
-            block_keys = self.resident.state(
-                self.layer,
-                "block keys",
-                2 * cell_count / indexer.block_tokens * index_head,
-            );
-            raw_keys = self.history("raw keys", index_head, indexer.block_tokens - 1);
+            block_keys = self.paged("block keys", 2 * PAGE_TOKENS / indexer.block_tokens * index_head);
+            // The draft head goes over a prompt's last row again.
+            let reach = indexer.block_tokens - usize::from(!self.is_in_draft_head());
+            raw_keys = self.history("raw keys", index_head, reach);
             let room;
             (batches, room) = self.score_batches(indexer);
             scores = self.work.words(room);
@@ -127,6 +124,9 @@ impl Lowering<'_> {
         self.calls.push(all_rows("prepare_attention", [units.div_ceil(4), rows, 1], 128));
         if indexer.is_some() {
             self.remember(raw_keys, projected, stride - index_head, stride);
+        }
+        if !generated && self.is_in_draft_head() {
+            return;
         }
         for batch in batches {
             let tiles = batch.rows.div_ceil(if generated { 1 } else { SCORE_ROWS });

@@ -3,8 +3,9 @@
 use varve_device::{DeltaNet, Gate, Matrix};
 
 use super::{Call, Lowering};
-use crate::args::{Activations, args};
-use crate::modules::variant;
+use crate::args::{Activations, Address, History, args};
+use crate::memory::Keeping;
+use crate::modules::{Variant, variant};
 
 /// In the order in which the kernels expect their products.
 pub fn projections(net: &DeltaNet) -> [&Matrix; 4] {
@@ -12,25 +13,53 @@ pub fn projections(net: &DeltaNet) -> [&Matrix; 4] {
 }
 
 impl Lowering<'_> {
+    fn deltanet_variant(&self, net: &DeltaNet) -> Variant {
+        variant!(
+            "deltanet.cu",
+            KEY_HEADS = net.key_heads,
+            VALUE_HEADS = net.value_heads,
+            HEAD = net.head_size,
+            TAPS = net.conv_taps,
+            EPSILON = self.program.epsilon,
+            SILU_GATE = net.gate_activation == Gate::Silu,
+        )
+    }
+
+    /// Each slot's state, and the logged updates of its drafts.
+    fn deltanet_state(&mut self, net: &DeltaNet) -> (Address, Address) {
+        let (slots, heads, head) = (self.spec.sequences, net.value_heads, net.head_size);
+        let log = 4 * heads * (self.spec.window - 1) * (2 * head + 4);
+        (
+            self.resident.state(self.layer, "states", slots, Keeping::Slots(4 * heads * head * head)),
+            self.resident.state(self.layer, "draft logs", slots, Keeping::Passing(log)),
+        )
+    }
+
+    /// Brings every DeltaNet state of a slot up to date with the first `accepted` drafts of its last run.
+    pub fn settle_drafts(&mut self, slot: usize, accepted: usize) {
+        for layer in self.spec.layers.clone() {
+            let Some(net) = self.program.layers[layer].delta_net() else { continue };
+            self.layer = layer;
+            let (states, logs) = self.deltanet_state(net);
+            let numbers = [self.spec.window - 1, slot, accepted];
+            let args =
+                args![[0u64; 7], states, 0u64, History::default(), Activations::default(), logs, numbers];
+            let (variant, grid) = (self.deltanet_variant(net), [net.value_heads, 1, 1]);
+            self.calls.push(Call::new(variant, "deltanet_settle", grid, 4 * net.head_size, args));
+        }
+    }
+
     pub(super) fn deltanet(&mut self, net: &DeltaNet, x: Activations) {
         let (rows, head, heads, channels) = (self.rows, net.head_size, net.value_heads, net.qkv.rows);
         let (projected, stride) = self.project("DeltaNet in", x, &projections(net));
         let output = self.activations(rows, &[&net.output]);
         let history = self.history("convolution inputs", channels, net.conv_taps - 1);
-        let states = self.resident.state(self.layer, "states", 4 * self.spec.sequences * heads * head * head);
+        let (states, logs) = self.deltanet_state(net);
         let prepared = if self.is_prompt() { self.work.words(rows * (channels + 4 * heads)) } else { 0 };
         let vectors =
             [&net.conv, &net.alpha_bias, &net.decay, &net.norm].map(|vector| self.resident.array(vector));
 
-        let variant = variant!(
-            "deltanet.cu",
-            KEY_HEADS = net.key_heads,
-            VALUE_HEADS = heads,
-            HEAD = head,
-            TAPS = net.conv_taps,
-            EPSILON = self.program.epsilon,
-            SILU_GATE = net.gate_activation == Gate::Silu,
-        );
+        let variant = self.deltanet_variant(net);
         let args = args![
             self.inputs.rows,
             self.inputs.run_starts,
@@ -39,7 +68,9 @@ impl Lowering<'_> {
             states,
             prepared,
             history,
-            output
+            output,
+            logs,
+            [self.spec.window - 1, 0, 0]
         ];
         let call = |kernel, grid, threads| Call::new(variant.clone(), kernel, grid, threads, args.clone());
         if self.is_prompt() {

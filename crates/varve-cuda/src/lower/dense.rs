@@ -15,12 +15,43 @@ pub const TILE: usize = 128;
 const OPERAND_BYTES: usize = TILE * 144;
 /// Matrices in one launch of `project.cu`.
 const MAX_PARTS: usize = 6;
-/// Shared memory that a block may take and still leave room for others on every card.
-pub const SHARED_BUDGET: usize = 47 << 10;
+/// The most activation rows that share an unpacking in `project.cu`.
+const MOST_TOKENS: usize = 8;
 
-/// Shared memory for a warp's copy of some rows: `StagedRows::room` in `rows.cuh`.
-pub fn stage_bytes(matrix: &Matrix, rows: usize) -> usize {
-    if matrix.format.is_float() { 0 } else { (rows * matrix.row_bytes() + 144).next_multiple_of(16) }
+/// How the blocks of `tile.cuh` cut some matrices with rows of one length.
+#[derive(Clone, Copy, Debug)]
+pub struct TileShape {
+    pub rows: usize,
+    pub threads: usize,
+}
+
+impl TileShape {
+    /// The most rows, with a thread for each `segment_groups` groups of each, that stay within both limits.
+    pub fn fitting(
+        matrices: &[&Matrix],
+        segment_groups: usize,
+        most_threads: usize,
+        most_bytes: usize,
+    ) -> Self {
+        let quantized = matrices.iter().filter(|matrix| !matrix.format.is_float());
+        let Some(widest) = quantized.max_by_key(|matrix| matrix.row_bytes()) else {
+            return TileShape { rows: 8, threads: 256 };
+        };
+        let segments = widest.columns.div_ceil(32 * segment_groups);
+        let fits = |rows: &usize| rows * segments <= most_threads && rows * widest.row_bytes() <= most_bytes;
+        let rows = [64, 32, 16, 8, 4, 2].into_iter().find(fits).unwrap_or(1);
+        TileShape { rows, threads: (rows * segments).next_multiple_of(32).max(96) }
+    }
+
+    /// `Tile::SHARED_BYTES`, and room for one row of quants.
+    pub fn shared_bytes(self, matrix: &Matrix) -> usize {
+        if matrix.format.is_float() {
+            return 0;
+        }
+        (self.rows * matrix.row_bytes() + 160).next_multiple_of(16)
+            + codebook_bytes(matrix.format)
+            + matrix.columns * 5 / 4
+    }
 }
 
 /// A tensor-core product over `blocks` tiles of tokens. An `exact` one rounds as an expert must.
@@ -58,7 +89,8 @@ impl Lowering<'_> {
         columns: usize,
         [values, halves, quants]: [bool; 3],
     ) -> Activations {
-        let stride = columns.next_multiple_of(32);
+        // `project.cu` reads whole batches of rows.
+        let (rows, stride) = (rows.next_multiple_of(MOST_TOKENS), columns.next_multiple_of(32));
         let mut take = |wanted: bool, bytes: usize| if wanted { self.work.take(rows * bytes) } else { 0 };
         Activations {
             values: take(values, 4 * stride),
@@ -89,33 +121,43 @@ impl Lowering<'_> {
     }
 
     pub(super) fn multiply(&mut self, label: &'static str, x: Activations, parts: &[(&Matrix, Output)]) {
-        if !self.is_prompt() {
-            return parts.chunks(MAX_PARTS).for_each(|parts| self.multiply_few_rows(label, x, parts));
+        if self.is_prompt() {
+            return self.multiply_prompt(label, x, parts, 1);
         }
-        for (matrix, output) in parts {
-            let weights = self.resident.matrix(matrix);
-            let args = args![
-                0u64,
-                0u64,
-                weights,
-                output.values,
-                x,
-                output.stride,
-                matrix.rows,
-                matrix.columns,
-                self.rows
-            ];
-            self.calls.push(gemm(label, matrix.format, false, matrix.rows, self.rows.div_ceil(TILE), args));
+        parts.chunks(MAX_PARTS).for_each(|parts| self.multiply_few_rows(label, x, parts));
+    }
+
+    /// With several `splits` of the columns, each one's products follow those of the one before.
+    pub(super) fn multiply_prompt(
+        &mut self,
+        label: &'static str,
+        x: Activations,
+        parts: &[(&Matrix, Output)],
+        splits: usize,
+    ) {
+        // Matrices that follow each other in memory and in the output are multiplied as one.
+        let placed: Vec<_> =
+            parts.iter().map(|&(matrix, output)| (self.resident.matrix(matrix), matrix, output)).collect();
+        let joined = placed.chunk_by(|(at, a, a_out), (next, b, b_out)| {
+            a.format == b.format
+                && at + a.bytes.len() as u64 == *next
+                && word(a_out.values, a.rows) == b_out.values
+        });
+        for parts in joined {
+            let ((weights, matrix, output), rows) = (parts[0], parts.iter().map(|part| part.1.rows).sum());
+            let args =
+                args![0u64, 0u64, weights, output.values, x, output.stride, rows, matrix.columns, self.rows];
+            let call = gemm(label, matrix.format, false, rows, self.rows.div_ceil(TILE), args);
+            self.calls.push(Call { grid: [call.grid[0], call.grid[1], splits], ..call });
         }
     }
 
     fn multiply_few_rows(&mut self, label: &'static str, x: Activations, parts: &[(&Matrix, Output)]) {
-        let columns = parts[0].0.columns;
-        // About five groups of 32 weights for each lane.
-        let lanes = (columns / 192).next_power_of_two().clamp(8, 32);
-        let formats: BTreeSet<_> = parts.iter().map(|(matrix, _)| matrix.format).collect();
-        let stage = parts.iter().map(|(matrix, _)| stage_bytes(matrix, 32 / lanes)).max().unwrap_or(0);
-        let warps = [8, 4, 2].into_iter().find(|warps| warps * stage <= SHARED_BUDGET).unwrap_or(1);
+        let matrices: Vec<_> = parts.iter().map(|part| part.0).collect();
+        let formats: BTreeSet<_> = matrices.iter().map(|matrix| matrix.format).collect();
+        let shape = TileShape::fitting(&matrices, 8, 256, 44 << 10);
+        let tokens = self.rows.next_power_of_two().min(MOST_TOKENS);
+        let float_rows: usize = if tokens == 1 { 2 } else { 4 };
 
         // Float rows have the longest latency, so their blocks go first.
         let mut ordered = parts.to_vec();
@@ -125,24 +167,24 @@ impl Lowering<'_> {
         for (part, (matrix, output)) in table.iter_mut().zip(ordered) {
             let (weights, format) = (self.resident.matrix(matrix), matrix.format.id() as usize);
             *part = Part { weights, output, format, rows: matrix.rows, first_block: blocks };
-            blocks += matrix.rows.div_ceil(if matrix.format.is_float() { warps } else { warps * 32 / lanes });
+            blocks += matrix.rows.div_ceil(if matrix.format.is_float() { float_rows } else { shape.rows });
         }
         let listed: String = formats.iter().map(|format| format!("X({}) ", format.spelling())).collect();
         let variant = variant!(
             "project.cu",
-            COLUMNS = columns,
-            ROW_LANES = lanes,
-            WARPS = warps,
-            STAGE_BYTES = stage,
-            FORMATS = listed
+            COLUMNS = matrices[0].columns,
+            FORMATS = listed,
+            THREADS = shape.threads,
+            QUANTIZED_ROWS = shape.rows,
+            FLOAT_ROWS = float_rows,
+            TOKENS = tokens
         );
-        let kernel = if self.rows == 1 { "project_one" } else { "project_many" };
-        let shared_bytes = warps * stage + formats.into_iter().map(codebook_bytes).max().unwrap_or(0);
+        let shared_bytes = matrices.iter().map(|matrix| shape.shared_bytes(matrix)).max().unwrap_or(0);
         let args = args![table, x, parts.len(), self.rows];
         self.calls.push(Call {
             label,
             shared_bytes,
-            ..Call::new(variant, kernel, [blocks, 1, 1], 32 * warps, args)
+            ..Call::new(variant, "project", [blocks, 1, 1], shape.threads, args)
         });
     }
 

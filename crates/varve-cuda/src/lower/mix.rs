@@ -42,11 +42,13 @@ impl Lowering<'_> {
         self.norm_streams(norm, normed, 0.0);
 
         let stride = rank + self.program.streams;
-        let products = self.work.words(self.rows * stride);
+        // The product is so narrow that only a split by stream gives the card enough blocks.
+        let streams = self.program.streams;
+        let products = self.work.words(streams * self.rows * stride);
         let mut parts = vec![(&hyper.down, Output::stored(products, stride))];
         parts
             .extend(hyper.inject.iter().map(|inject| (inject, Output::stored(word(products, rank), stride))));
-        self.multiply("hyper down", normed, &parts);
+        self.multiply_prompt("hyper down", normed, &parts, streams);
 
         let low = self.activations(self.rows, &[&hyper.up]);
         self.row_kernel("hyper_squash", [self.rows, 1], args![products, self.stream_weights, low, rank]);
@@ -58,7 +60,7 @@ impl Lowering<'_> {
         let Program { hidden, streams, epsilon, .. } = *self.program;
         let rank = hyper.down.rows;
         let down_threads = (hidden / 8).next_multiple_of(32).min(384);
-        let up_lanes: usize = if streams <= 4 { 4 } else { 2 };
+        let up_lanes: usize = if streams <= 4 { 8 } else { 4 };
         let variant = variant!(
             "hyper.cu",
             HIDDEN = hidden,
@@ -70,8 +72,9 @@ impl Lowering<'_> {
             UP_FORMAT = hyper.up.format,
             DOWN_THREADS = down_threads,
             UP_LANES = up_lanes,
+            TOKENS = self.rows.next_power_of_two().min(4),
         );
-        let partials = self.work.words(self.rows * streams * (rank + streams + 1));
+        let partials = self.work.words(self.rows * streams * ((rank + streams).next_multiple_of(4) + 4));
         let norm = self.resident.array(&hyper.norm);
         let (down, up) = (self.resident.matrix(&hyper.down), self.resident.matrix(&hyper.up));
         let inject = hyper.inject.as_ref().map_or(0, |inject| self.resident.matrix(inject));
@@ -80,6 +83,6 @@ impl Lowering<'_> {
         let args = args![self.residual, norm, down, inject, partials, self.rows];
         self.calls.push(Call::new(variant.clone(), "hyper_down", grid, down_threads, args));
         let args = args![self.residual, norm, up, partials, self.stream_weights, x, self.rows];
-        self.calls.push(Call::new(variant, "hyper_up", [hidden / 32, 1, 1], 32 * streams * up_lanes, args));
+        self.calls.push(Call::new(variant, "hyper_up", [hidden / 32, 1, 1], 16 * streams * up_lanes, args));
     }
 }

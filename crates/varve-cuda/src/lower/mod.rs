@@ -6,18 +6,19 @@
 mod attention;
 mod deltanet;
 mod dense;
+mod draft;
 mod mix;
 mod moe;
 mod ngram;
 
 use std::ops::Range;
 
-use varve_device::{Matrix, Op, Program, Role, StageSpec};
+use varve_device::{Head, Matrix, Op, Program, Role, StageSpec};
 
 pub use moe::{PromptExperts, TILE_USES};
 
 use crate::args::{Activations, Address, CacheTable, History, Mailbox, Output, PageTable, args, word};
-use crate::memory::{Bump, Resident};
+use crate::memory::{Bump, Keeping, Resident};
 use crate::modules::{Variant, variant};
 
 /// Threads in a block of the row-wise kernels.
@@ -66,6 +67,8 @@ pub struct StepInputs {
     pub rows: Address,
     pub input: Address,
     pub ngram: Address,
+    /// Prompts only: the embedding of each row's next token, for the draft head.
+    pub next_embeddings: Address,
     /// Prompts only: each run's first row.
     pub run_starts: Address,
     /// Prompts only: each run's rows in the step, and the tokens before it.
@@ -88,6 +91,8 @@ pub struct Lowering<'a> {
     /// Scratch. What an op takes is reused by the next one.
     pub work: Bump,
     pub residual: Address,
+    /// What turns the residual into logits.
+    pub output_head: Head,
     /// The calls so far.
     pub calls: Vec<Call>,
     layer: usize,
@@ -122,6 +127,7 @@ impl<'a> Lowering<'a> {
             rows,
             work,
             residual,
+            output_head: program.head.clone(),
             calls,
             stream_weights,
             result,
@@ -177,7 +183,7 @@ impl<'a> Lowering<'a> {
         mut run_experts: impl FnMut(&mut Self, &PromptExperts) -> Result<(), E>,
     ) -> Result<(), E> {
         self.layer = layer;
-        let ops = &self.program.layers[layer].ops;
+        let ops = &self.program.layer(layer).ops;
         let mut x = Activations::default();
         for (index, op) in ops.iter().enumerate() {
             match op {
@@ -211,7 +217,7 @@ impl<'a> Lowering<'a> {
 
     /// Lowers the head, for generated rows, and returns where the logits go.
     pub fn head(&mut self) -> Address {
-        let head = &self.program.head;
+        let head = self.output_head.clone();
         self.work.release_to(self.kept);
         let logits = self.work.words(self.rows * head.output.rows);
         let x = self.activations(self.rows, &[&head.output]);
@@ -239,11 +245,13 @@ impl<'a> Lowering<'a> {
     /// A layer's ring of per-token vectors that ops look up to `reach` tokens back in.
     fn history(&mut self, name: &'static str, width: usize, reach: usize) -> History {
         let length = reach + self.spec.window;
-        History {
-            ring: self.resident.state(self.layer, name, 4 * self.spec.sequences * length * width),
-            width,
-            length,
-        }
+        let keeping = Keeping::Rings { row_bytes: 4 * width, length, reach };
+        History { ring: self.resident.state(self.layer, name, self.spec.sequences, keeping), width, length }
+    }
+
+    /// A layer's array with `bytes` for each KV page.
+    fn paged(&mut self, name: &'static str, bytes: usize) -> Address {
+        self.resident.state(self.layer, name, self.spec.pages, Keeping::Pages(bytes))
     }
 
     /// Writes the end of each prompt to a history, from `column` on in rows of `stride` values.

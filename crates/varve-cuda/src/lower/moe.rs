@@ -4,16 +4,13 @@ use std::ops::Range;
 
 use varve_device::{ExpertLayout, Matrix, Moe};
 
-use super::dense::{SHARED_BUDGET, TILE, gemm, stage_bytes};
+use super::dense::{TILE, TileShape, gemm};
 use super::{Call, Lowering};
 use crate::args::{Activations, Address, ExpertJob, Output, args, word};
-use crate::modules::{Variant, codebook_bytes, variant};
+use crate::modules::{Variant, variant};
 
 /// The most uses in one job of a prompt.
 pub const TILE_USES: usize = TILE;
-
-/// Threads in a block of `experts.cu`.
-const THREADS: usize = 256;
 
 /// A layer's buffers, from routing to the sum of the experts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,17 +51,9 @@ impl PromptExperts {
     }
 }
 
-/// The fewest lanes per row with which a block's rows fit in shared memory. Fewer pass the sum on less often.
-fn lanes_per_row(matrix: &Matrix) -> usize {
-    let fits = |lanes: usize| {
-        THREADS / lanes * matrix.row_bytes() <= if lanes < 8 { 28 << 10 } else { SHARED_BUDGET }
-    };
-    [2, 4, 8, 16].into_iter().find(|&lanes| !matrix.format.is_float() && fits(lanes)).unwrap_or(32)
-}
-
-/// `Tile::SHARED_BYTES` in the kernel.
-fn tile_bytes(matrix: &Matrix, lanes: usize) -> usize {
-    THREADS / 32 * stage_bytes(matrix, 32 / lanes) + codebook_bytes(matrix.format)
+/// Small enough that a token's experts are all on the card at once, and spread evenly over it.
+fn expert_tile(matrices: &[&Matrix], segment_groups: usize) -> TileShape {
+    TileShape::fitting(matrices, segment_groups, 320, 28 << 10)
 }
 
 fn dense_matrices(moe: &Moe) -> Vec<&Matrix> {
@@ -142,8 +131,11 @@ impl<'a> Lowering<'a> {
         let (hidden, layout) = (self.program.hidden, ExpertLayout::of(moe));
         let (gate, up, down) = (&moe.gate.stack, &moe.up.stack, &moe.down.stack);
         let shared = moe.shared.as_ref().filter(|_| !self.is_prompt()).map(|shared| &shared.down);
-        let downs = [down, shared.unwrap_or(down)].map(|matrix| (matrix, lanes_per_row(matrix)));
-        let gate_lanes = lanes_per_row(gate).max(lanes_per_row(up));
+        // The segments are those of `down_segment` in the kernel.
+        let downs = [down, shared.unwrap_or(down)]
+            .map(|matrix| (matrix, expert_tile(&[matrix], (matrix.format.block_values() / 32).max(4))));
+        let (gate_tile, down_threads) =
+            (expert_tile(&[gate, up], 8), downs[0].1.threads.max(downs[1].1.threads));
         let variant = variant!(
             "experts.cu",
             HIDDEN = hidden,
@@ -155,9 +147,11 @@ impl<'a> Lowering<'a> {
             SHARED_FORMAT = downs[1].0.format,
             UP_OFFSET = layout.up,
             DOWN_OFFSET = layout.down,
-            GATE_LANES = gate_lanes,
-            DOWN_LANES = downs[0].1,
-            SHARED_LANES = downs[1].1,
+            GATE_THREADS = gate_tile.threads,
+            DOWN_THREADS = down_threads,
+            GATE_ROWS = gate_tile.rows,
+            DOWN_ROWS = downs[0].1.rows,
+            SHARED_ROWS = downs[1].1.rows,
         );
         let arrays = [
             buffers.jobs + (jobs.start * size_of::<ExpertJob>()) as u64,
@@ -172,21 +166,22 @@ impl<'a> Lowering<'a> {
         ];
         let args = args![arrays, buffers.x, buffers.stride, self.rows];
 
-        let grid = [2 * moe.gate.rows.div_ceil(THREADS / gate_lanes), jobs.len(), 1];
-        let shared_bytes = tile_bytes(gate, gate_lanes).max(tile_bytes(up, gate_lanes));
+        let grid = [2 * moe.gate.rows.div_ceil(gate_tile.rows), jobs.len(), 1];
+        let shared_bytes = gate_tile.shared_bytes(gate).max(gate_tile.shared_bytes(up));
         self.calls.push(Call {
             shared_bytes,
-            ..Call::new(variant.clone(), "experts_gate_up", grid, THREADS, args.clone())
+            ..Call::new(variant.clone(), "experts_gate_up", grid, gate_tile.threads, args.clone())
         });
 
-        let grid = [hidden.div_ceil(THREADS / downs[0].1.max(downs[1].1)) + 1, jobs.len() + 1, 1];
-        // The tile, then the hidden values of four uses as floats or as quants with their scales.
-        let [routed_bytes, shared_bytes] = downs.map(|(matrix, lanes)| {
-            tile_bytes(matrix, lanes)
-                + matrix.columns.next_multiple_of(32) * if matrix.format.is_float() { 16 } else { 5 }
+        let shared_jobs = if self.is_prompt() { 0 } else { self.rows };
+        let grid = [hidden.div_ceil(downs[0].1.rows.min(downs[1].1.rows)) + 1, shared_jobs + jobs.len(), 1];
+        // Float weights are not staged, but their hidden values are.
+        let [routed, shared] = downs
+            .map(|(matrix, tile)| tile.shared_bytes(matrix).max(4 * matrix.columns.next_multiple_of(32)));
+        self.calls.push(Call {
+            shared_bytes: routed.max(shared),
+            ..Call::new(variant, "experts_down", grid, down_threads, args)
         });
-        let shared_bytes = routed_bytes.max(shared_bytes);
-        self.calls.push(Call { shared_bytes, ..Call::new(variant, "experts_down", grid, THREADS, args) });
     }
 
     fn combine(&mut self, moe: &Moe, buffers: &Buffers) {

@@ -35,6 +35,8 @@ pub struct Blueprint {
     pub seed: u64,
     /// Whether matrices with one input share a tensor. The weights are the same either way.
     pub merged: bool,
+    /// Whether it has a draft head. The last token then decides so much that the head is often right.
+    pub draft_head: bool,
     /// Tokens, at least 259: one per byte, three for ChatML, then fillers.
     pub vocabulary: usize,
     /// Positions.
@@ -102,6 +104,7 @@ impl Blueprint {
             architecture: Architecture::Qwen4Exp,
             seed: 1,
             merged: false,
+            draft_head: false,
             vocabulary: 300,
             context_length: 1024,
             hidden: 128,

@@ -7,6 +7,8 @@ use super::vocabulary::END_OF_TEXT;
 use super::{Architecture, Blueprint, ModelFile};
 
 const CONV_TAPS: usize = 4;
+/// A size of embedding beside which the layers add little.
+const DOMINANT_EMBEDDING: f32 = 6.0;
 const NGRAM_MULTIPLIERS: [u64; 3] = [23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071];
 
 pub fn build(blueprint: &Blueprint) -> ModelFile {
@@ -89,7 +91,12 @@ impl Layout<'_> {
         let ratios: Vec<i32> =
             (0..blueprint.layers).map(|layer| 4 * i32::from(has_attention(layer))).collect();
         self.set("attention.compress_ratios", ratios);
-        self.random("token_embd.weight", dense_format, &[hidden, vocabulary], 1.0);
+        self.random(
+            "token_embd.weight",
+            dense_format,
+            &[hidden, vocabulary],
+            if blueprint.draft_head { DOMINANT_EMBEDDING } else { 1.0 },
+        );
         self.matrix("output", dense_format, &[hidden, vocabulary]);
         self.norm("output_hc_norm", streams * hidden);
         self.matrix("output_hc_down", mixing_format, &[streams * hidden, low_rank]);
@@ -97,10 +104,10 @@ impl Layout<'_> {
         if let Some(layer) = blueprint.ngram_layer {
             self.ngram(layer);
         }
-        for layer in 0..blueprint.layers {
+        for layer in 0..blueprint.layers + usize::from(blueprint.draft_head) {
             self.prefix = format!("blk.{layer}.");
             self.hyper_connection("hc_attn");
-            if has_attention(layer) {
+            if has_attention(layer) || layer == blueprint.layers {
                 self.sparse_attention();
             } else {
                 self.delta_net();
@@ -111,6 +118,25 @@ impl Layout<'_> {
             self.matrix("ffn_gate_shexp", dense_format, &[hidden, shared_width]);
             self.matrix("ffn_up_shexp", dense_format, &[hidden, shared_width]);
             self.matrix("ffn_down_shexp", dense_format, &[shared_width, hidden]);
+        }
+        if blueprint.draft_head {
+            self.draft_head();
+        }
+    }
+
+    /// Completes the last block as a draft head that passes the embedding on to a copy of the model's own mix.
+    fn draft_head(&mut self) {
+        let &Blueprint { hidden, streams, layers, .. } = self.blueprint;
+        self.sizes(&[("block_count", layers + 1), ("nextn_predict_layers", 1)]);
+        self.norm("nextn.enorm", hidden);
+        self.norm("nextn.hnorm", streams * hidden);
+        let mut merge = random_values(2 * hidden * hidden, self.seed("merge"), 0.5 / (hidden as f32).sqrt());
+        merge.iter_mut().step_by(2 * hidden + 1).for_each(|diagonal| *diagonal += DOMINANT_EMBEDDING);
+        let bytes = merge.into_iter().flat_map(f32::to_le_bytes).collect();
+        self.push("nextn.eh_proj.weight", Format::F32, &[2 * hidden, hidden], bytes);
+        for part in ["norm", "down", "up"] {
+            let (info, data) = self.file.tensor_mut(&format!("output_hc_{part}.weight")).clone();
+            self.push(&format!("nextn.hc_head_{part}.weight"), info.format, &info.shape, data);
         }
     }
 

@@ -28,6 +28,9 @@ pub struct Args {
     /// Keep only the last N rows
     #[arg(long, value_name = "N", value_parser = positive)]
     last: Option<usize>,
+    /// Where to write the draft head's logits: a row for each token but the last, given the token after it
+    #[arg(long, value_name = "OUT.npy")]
+    draft_out: Option<PathBuf>,
     /// Where to write the run's counters
     #[arg(long, value_name = "OUT.json")]
     stats: Option<PathBuf>,
@@ -38,16 +41,24 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
     let tokens = read_tokens(&args.tokens)?;
-    let model = args.model.load()?;
+    let mut model = args.model.load()?;
+    let with_drafts = args.draft_out.is_some();
+    if !with_drafts {
+        options.mtp = None;
+        model.remove_draft_head();
+    }
     let rows = args.last.map_or(tokens.len(), |last| last.min(tokens.len()));
     let columns = model.program.vocabulary();
-    options.window = args.step;
+    // A window of one row would leave the draft head out.
+    options.window = Some(args.step.unwrap_or(1).max(if with_drafts { 4 } else { 1 }));
     loading::fit_context(&mut options, &model, tokens.len());
     let engine = loading::start_engine(model, &options)?;
 
     let feed = args.step.map_or(Feed::Prompt, Feed::Generated);
-    let response = engine.logits(LogitsRequest { first_row: tokens.len() - rows, tokens, feed })?;
-    let stats = save(response, &args.out, rows, columns)?;
+    let response =
+        engine.logits(LogitsRequest { first_row: tokens.len() - rows, tokens, feed, with_drafts })?;
+    let drafts = args.draft_out.as_deref().map(|path| Array::create(path, rows - 1, columns)).transpose()?;
+    let stats = save(response, Array::create(&args.out, rows, columns)?, drafts)?;
     if let Some(path) = &args.stats {
         fs::write(path, serde_json::to_string_pretty(&stats)? + "\n").with_context(|| cannot_write(path))?;
     }
@@ -65,18 +76,37 @@ fn read_tokens(path: &Path) -> Result<Vec<u32>> {
     Ok(tokens)
 }
 
-/// Writes each row as it arrives: all of them together can take gigabytes.
-fn save(response: Response, path: &Path, rows: usize, columns: usize) -> Result<Stats> {
-    let failed = || cannot_write(path);
-    let mut out = BufWriter::new(File::create(path).with_context(failed)?);
-    npy::write_header(&mut out, rows, columns).with_context(failed)?;
+/// A file that takes each row as it arrives: all of them together can take gigabytes.
+struct Array<'a> {
+    path: &'a Path,
+    out: BufWriter<File>,
+}
+
+impl<'a> Array<'a> {
+    fn create(path: &'a Path, rows: usize, columns: usize) -> Result<Self> {
+        let mut out = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
+        npy::write_header(&mut out, rows, columns)
+            .and_then(|()| out.flush())
+            .with_context(|| cannot_write(path))?;
+        Ok(Array { path, out })
+    }
+
+    fn push(&mut self, row: &[f32]) -> Result<()> {
+        npy::write_row(&mut self.out, row)
+            .and_then(|()| self.out.flush())
+            .with_context(|| cannot_write(self.path))
+    }
+}
+
+fn save(response: Response, mut logits: Array, mut drafts: Option<Array>) -> Result<Stats> {
     let progress = Progress::new();
     for event in response {
         match event? {
             Event::Prompt { done, total } => progress.show("reading tokens", done as u64, total as u64),
-            Event::Logits(row) => npy::write_row(&mut out, &row).with_context(failed)?,
-            Event::Finished(summary) => return out.flush().with_context(failed).map(|()| summary.stats),
-            Event::Token(_) => {}
+            Event::Logits(row) => logits.push(&row)?,
+            Event::DraftLogits(row) => drafts.iter_mut().try_for_each(|drafts| drafts.push(&row))?,
+            Event::Finished(summary) => return Ok(summary.stats),
+            Event::Token { .. } => {}
         }
     }
     bail!(varve_engine::Error::Stopped)

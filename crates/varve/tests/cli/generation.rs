@@ -1,6 +1,8 @@
 //! Generating through the engine's API.
 
-use varve_engine::{Engine, Error, Event, Feed, Finish, LogitsRequest, Request, Sampling, Summary};
+use varve_engine::{
+    Constraint, Engine, Error, Event, Feed, Finish, LogitsRequest, Request, Sampling, Summary,
+};
 use varve_model::testing::Blueprint;
 
 use crate::harness::{Backend, some_tokens};
@@ -10,6 +12,7 @@ on_every_backend!(
     the_device_picks_the_best_adjusted_logit,
     an_answer_ends_for_the_stated_reason,
     a_later_request_continues_from_the_kept_state,
+    a_constraint_limits_the_picks_and_fails_only_its_request,
     bad_requests_are_refused_before_they_are_queued,
 );
 
@@ -18,18 +21,43 @@ const CONTEXT: usize = 200;
 fn start(backend: Backend, blueprint: &Blueprint, batch: usize) -> Engine {
     backend.engine(blueprint.model(), |options| {
         options.batch = Some(batch);
+        options.window = Some(1);
         options.prefill = Some(32);
         options.max_context = Some(CONTEXT);
     })
 }
 
-fn sampled(prompt: Vec<u32>, max_tokens: usize, seed: u64) -> Request {
+pub fn sampled(prompt: Vec<u32>, max_tokens: usize, seed: u64) -> Request {
     let sampling = Sampling { temperature: 0.9, top_k: 20, top_p: 0.9, seed: Some(seed), ..Sampling::GREEDY };
     Request { sampling, ..Request::new(prompt, max_tokens) }
 }
 
+/// A request with the same prompt, sampling and ends.
+fn again(request: &Request) -> Request {
+    let (sampling, stop_tokens) = (request.sampling.clone(), request.stop_tokens.clone());
+    Request { sampling, stop_tokens, ..Request::new(request.prompt.clone(), request.max_tokens) }
+}
+
+/// Allows anything for a few tokens, then only multiples of three for as many, and so on.
+pub struct Alternating {
+    pub accepted: usize,
+    pub panics_at: usize,
+}
+
+impl Constraint for Alternating {
+    fn mask(&mut self) -> Result<Option<&[u32]>, String> {
+        assert_ne!(self.accepted, self.panics_at, "a broken grammar");
+        Ok((self.accepted / 5 % 2 == 1).then_some(&[0x4924_9249, 0x9249_2492, 0x2492_4924]))
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        self.accepted += 1;
+        Ok(())
+    }
+}
+
 fn answer(engine: &Engine, request: &Request) -> (Vec<u32>, Summary) {
-    engine.generate(request.clone()).unwrap().wait().unwrap()
+    engine.generate(again(request)).unwrap().wait().unwrap()
 }
 
 fn a_batch_gives_the_tokens_of_each_request_alone(backend: Backend) {
@@ -42,7 +70,9 @@ fn a_batch_gives_the_tokens_of_each_request_alone(backend: Backend) {
     (requests[3].sampling.repeat_penalty, requests[3].sampling.presence_penalty) = (1.3, 1.5);
     for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
         let (alone, together) = (start(backend, &blueprint, 1), start(backend, &blueprint, 4));
-        for (request, response) in requests.iter().zip(together.generate_all(requests.clone()).unwrap()) {
+        for (request, response) in
+            requests.iter().zip(together.generate_all(requests.iter().map(again)).unwrap())
+        {
             let ((tokens, summary), (expected, _)) = (response.wait().unwrap(), answer(&alone, request));
             assert_eq!(tokens, expected);
             let rows = request.prompt.len() + request.max_tokens - 1;
@@ -59,8 +89,14 @@ fn a_batch_gives_the_tokens_of_each_request_alone(backend: Backend) {
 fn the_device_picks_the_best_adjusted_logit(backend: Backend) {
     let engine = start(backend, &Blueprint::qwen4exp(), 1);
     let prompt = some_tokens(20, 0);
-    let events =
-        engine.logits(LogitsRequest { tokens: prompt.clone(), feed: Feed::Prompt, first_row: 19 }).unwrap();
+    let events = engine
+        .logits(LogitsRequest {
+            tokens: prompt.clone(),
+            feed: Feed::Prompt,
+            first_row: 19,
+            with_drafts: false,
+        })
+        .unwrap();
     let rows: Vec<_> = events
         .filter_map(|event| if let Event::Logits(row) = event.unwrap() { Some(row) } else { None })
         .collect();
@@ -75,18 +111,51 @@ fn the_device_picks_the_best_adjusted_logit(backend: Backend) {
     assert_eq!(pick(vec![]), ranking[0]);
     assert_eq!(pick(vec![(ranking[0], f32::NEG_INFINITY)]), ranking[1]);
     assert_eq!(pick(vec![(ranking[200], 100.0)]), ranking[200]);
+
+    let sampling = Sampling { logit_bias: vec![(ranking[200], 100.0)], ..Sampling::GREEDY };
+    let mut events =
+        engine.generate(Request { sampling, logprobs: Some(2), ..Request::new(prompt, 1) }).unwrap();
+    let scored = |event: Result<_, _>| {
+        if let Event::Token { logprobs, .. } = event.unwrap() { logprobs } else { None }
+    };
+    let logprobs = events.find_map(scored).unwrap();
+    let total: f32 = logits.iter().map(|logit| logit.exp()).sum();
+    for (rank, (token, logprob)) in
+        [0, 1, 200].into_iter().zip(logprobs.best.into_iter().chain([(ranking[200], logprobs.chosen)]))
+    {
+        assert_eq!(token, ranking[rank]);
+        assert!((logprob - (logits[token as usize] - total.ln())).abs() < 1e-4);
+    }
+}
+
+fn a_constraint_limits_the_picks_and_fails_only_its_request(backend: Backend) {
+    let engine = start(backend, &Blueprint::granitemoe(), 3);
+    let constrained = |top_k, panics_at| {
+        let mut request = sampled(some_tokens(9, 0), 20, 1);
+        request.sampling.top_k = top_k;
+        request.constraint = Some(Box::new(Alternating { accepted: 0, panics_at }));
+        request
+    };
+    let mut responses =
+        engine.generate_all([constrained(20, 99), constrained(0, 99), constrained(20, 7)]).unwrap();
+    assert!(matches!(responses.pop().unwrap().wait(), Err(Error::Constraint(_))));
+    for response in responses {
+        let (tokens, _) = response.wait().unwrap();
+        let obeys = tokens.chunks(5).map(|tokens| tokens.iter().all(|token| token % 3 == 0 && *token < 96));
+        assert_eq!(obeys.collect::<Vec<_>>(), [false, true, false, true]);
+    }
 }
 
 fn an_answer_ends_for_the_stated_reason(backend: Backend) {
     let engine = start(backend, &Blueprint::qwen4exp(), 1);
     let request = sampled(some_tokens(50, 0), 10, 1);
-    let events: Vec<_> = engine.generate(request.clone()).unwrap().map(Result::unwrap).collect();
+    let events: Vec<_> = engine.generate(again(&request)).unwrap().map(Result::unwrap).collect();
     assert_eq!(events[..3], [0, 25, 50].map(|done| Event::Prompt { done, total: 50 }));
     let (tokens, summary) = answer(&engine, &request);
     assert_eq!((tokens.len(), summary.finish), (10, Finish::Length));
 
     let stop = tokens[6];
-    let (stopped, summary) = answer(&engine, &Request { stop_tokens: vec![stop], ..request.clone() });
+    let (stopped, summary) = answer(&engine, &Request { stop_tokens: vec![stop], ..again(&request) });
     assert_eq!(stopped, tokens.iter().copied().take_while(|&token| token != stop).collect::<Vec<_>>());
     assert_eq!((summary.generated_tokens, summary.finish), (stopped.len() + 1, Finish::Stop(stop)));
 
@@ -110,8 +179,7 @@ fn a_later_request_continues_from_the_kept_state(backend: Backend) {
     assert_eq!((&second[..], summary.reused_tokens), (&expected[5..], 94));
 
     let next_turn = [&text[..], &expected, &[1, 2, 3]].concat();
-    assert_eq!(answer(&warm, &sampled(next_turn.clone(), 2, 1)).1.reused_tokens, 101);
-    assert_eq!(answer(&warm, &sampled(next_turn, 2, 1)).1.reused_tokens, 0, "state cannot be rewound");
+    assert_eq!(answer(&warm, &sampled(next_turn, 2, 1)).1.reused_tokens, 101);
 }
 
 fn bad_requests_are_refused_before_they_are_queued(backend: Backend) {

@@ -39,6 +39,11 @@ impl Backend {
     pub const CPU: Backend = Backend { gpu: "none" };
     pub const CARD: Backend = Backend { gpu: "0" };
 
+    /// The same with two stages, for use with a layer split.
+    pub fn split(self) -> Backend {
+        if self.gpu == "0" { Backend { gpu: "0,0" } } else { self }
+    }
+
     /// `varve VERB MODEL` on this back end.
     pub fn command(self, verb: &str, model: &Path) -> Command {
         let mut command = varve(verb, model);
@@ -71,6 +76,15 @@ impl Backend {
             "stats.json",
         ]);
         command
+    }
+
+    /// The draft head's logits from `varve logits` with further `arguments`.
+    pub fn draft_logits(self, model: &Path, tokens: &[u32], arguments: &[&str]) -> Logits {
+        let folder = TempDir::new().unwrap();
+        succeeds(
+            self.logits_command(model, tokens, &folder).args(["--draft-out", "drafts.npy"]).args(arguments),
+        );
+        Logits::read(&folder.path().join("drafts.npy"))
     }
 
     /// The logits and the stats from `varve logits` with further `arguments`.

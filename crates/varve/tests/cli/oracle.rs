@@ -38,16 +38,25 @@ pub fn check_cases(backend: Backend, arguments: &[&str]) {
         let settings = read_json(&case.join("case.json"));
         let ids = fs::read_to_string(case.join("tokens.txt")).unwrap();
         let tokens: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        let (got, _) = backend.logits(&case.join(settings["model"].as_str().unwrap()), &tokens, arguments);
+        let model = case.join(settings["model"].as_str().unwrap());
+        let (got, _) = backend.logits(&model, &tokens, arguments);
         let [tolerance, outliers] = ["tolerance", "outliers"].map(|key| settings[key].as_f64().unwrap());
         let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
         assert_eq!(verdict, Ok(()), "{} with {arguments:?}", case.display());
+
+        if case.join("mtp_logits.npy").exists() {
+            let head = case.join("mtp.gguf");
+            let separate = if head.exists() { vec!["--mtp", head.to_str().unwrap()] } else { Vec::new() };
+            let got = backend.draft_logits(&model, &tokens, &[arguments, &separate].concat());
+            let verdict = compare(&Logits::read(&case.join("mtp_logits.npy")), &got, tolerance, outliers);
+            assert_eq!(verdict, Ok(()), "the draft head of {} with {arguments:?}", case.display());
+        }
     }
 }
 
 /// A row's error is `|got - expected| / |expected|`. All must be finite, the median at most `tolerance`, and at
 /// most a share `outliers` above three times that: a near-tie in a router may fall the other way.
-fn compare(expected: &Logits, got: &Logits, tolerance: f64, outliers: f64) -> Result<(), String> {
+pub fn compare(expected: &Logits, got: &Logits, tolerance: f64, outliers: f64) -> Result<(), String> {
     let shape = |logits: &Logits| (logits.rows.len(), logits.rows[0].len());
     if shape(expected) != shape(got) {
         return Err(format!("the shape is {:?}, not {:?}", shape(got), shape(expected)));

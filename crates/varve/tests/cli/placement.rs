@@ -21,7 +21,8 @@ fn check_routes(blueprint: &Blueprint, tokens: usize, role: &[&str], variants: &
     assert_eq!(routes(&stats), [true, false, false]);
     for (variant, expected_routes) in variants {
         let what = format!("{:?} with {role:?} {variant:?}", blueprint.gate_up_formats);
-        let (got, stats) = Backend::CARD.logits(&model, &tokens, &[role, variant, &["--threads", "2"]].concat());
+        let (got, stats) =
+            Backend::CARD.logits(&model, &tokens, &[role, variant, &["--threads", "2"]].concat());
         got.assert_equal(&expected, &what);
         assert_eq!(routes(&stats), *expected_routes, "{what}");
     }
@@ -62,7 +63,12 @@ mod on_card {
             ..Blueprint::granitemoe()
         };
         for role in [&[][..], &["--step", "3"]] {
-            check_routes(&blueprint, 4, role, &[(&["--expert-cache", "0", "--pcie-frac", "0"], [false, false, true])]);
+            check_routes(
+                &blueprint,
+                4,
+                role,
+                &[(&["--expert-cache", "0", "--pcie-frac", "0"], [false, false, true])],
+            );
         }
     }
 

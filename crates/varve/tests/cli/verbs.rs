@@ -73,7 +73,7 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
     let model = Blueprint::granitemoe().file().write(folder.path());
     let logits = |tokens: &[u32]| Backend::CPU.logits_command(&model, tokens, &folder);
     let cases = [
-        (["--spec", "2"], 1, "speculative decoding"),
+        (["--conversation-dir-mib", "2"], 2, "--conversation-dir"),
         (["--kv", "q4_0"], 1, "only as fp16"),
         (["--max-context", "2"], 1, "3 tokens > 2 maximum"),
         (["--layer-split", "1,auto"], 1, "--layer-split"),

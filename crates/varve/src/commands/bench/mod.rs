@@ -27,6 +27,9 @@ pub struct Args {
     /// Clients at once; a list measures each
     #[arg(long, value_name = "N[,N]", default_value = "1", value_delimiter = ',', value_parser = positive)]
     clients: Vec<usize>,
+    /// Give every step N rows per client, with drafts that are made and then rejected; a list measures each
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
+    window: Vec<usize>,
     /// Tokens generated before the first measurement, after one prompt chunk [default: as --generate]
     #[arg(long, value_name = "N")]
     warmup: Option<u32>,
@@ -53,6 +56,9 @@ pub fn run(args: &Args) -> Result<()> {
     let needed = largest(&args.prompt) + generate;
     loading::fit_context(&mut options, &model, needed.max(1 + warmup));
     options.batch.get_or_insert(largest(&args.clients).min(MAX_GENERATED_ROWS));
+    options.window = options.window.or(args.window.iter().copied().max());
+    // No text comes twice, so parking one would only take time from the next.
+    options.conversation_cache_mib.get_or_insert(0);
     let engine = loading::start_engine(model, &options)?;
     let machine = Machine::of(&engine, started.elapsed());
     let context = engine.max_context();
@@ -68,10 +74,14 @@ pub fn run(args: &Args) -> Result<()> {
     let mut workload = Workload::new(&engine, args.seed);
     let warmup = warmup.min(context - 1);
     let prompt = largest(&args.prompt).min(engine.spec().prompt_rows).min(context - warmup);
-    workload.measure(Setting { prompt, generate: warmup, clients: 1 })?;
+    workload.measure(Setting { prompt, generate: warmup, clients: 1, window: None })?;
+    let windows =
+        if args.window.is_empty() { vec![None] } else { args.window.iter().copied().map(Some).collect() };
     for &prompt in &args.prompt {
-        for &clients in &args.clients {
-            let setting = Setting { prompt, generate, clients };
+        for (clients, window) in
+            args.clients.iter().flat_map(|&clients| windows.iter().map(move |&window| (clients, window)))
+        {
+            let setting = Setting { prompt, generate, clients, window };
             let mut report = Report::new(&engine, &machine, setting, workload.measure(setting)?);
             if args.profile {
                 engine.set_profiling(true);

@@ -59,6 +59,9 @@ pub struct Report<'a> {
     setting: Setting,
     prompt_tok_s: Option<f64>,
     decode_tok_s: Option<f64>,
+    /// The time of a step with its draft passes, if the window is fixed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    window_ms: Option<f64>,
     peak_vram_mib: u64,
     peak_ram_mib: Option<u64>,
     #[serde(flatten)]
@@ -87,6 +90,8 @@ impl<'a> Report<'a> {
             setting,
             prompt_tok_s: speed(setting.prompt, &prompt),
             decode_tok_s: speed(setting.generate, &decode),
+            window_ms: (setting.window.filter(|_| setting.generate > 0))
+                .map(|_| 1e3 * decode.time.as_secs_f64() / setting.generate as f64),
             peak_vram_mib: engine.peak_vram_bytes().div_ceil(MIB),
             peak_ram_mib: peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
             machine,
@@ -100,7 +105,7 @@ impl<'a> Report<'a> {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Setting { prompt, generate, clients } = self.setting;
+        let Setting { prompt, generate, clients, window } = self.setting;
         let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "n/a".to_owned());
         writeln!(f, "\n{clients} × ({prompt} prompt tokens + {generate} generated)")?;
         let phases = [
@@ -110,6 +115,9 @@ impl fmt::Display for Report<'_> {
         for (phase, speed, stats) in phases {
             let speed = or_unknown(speed.map(|speed| format!("{speed:.1}")));
             writeln!(f, "{phase}  {speed:>9} tok/s   experts: {}", expert_routes(stats))?;
+        }
+        if let Some((rows, ms)) = window.zip(self.window_ms) {
+            writeln!(f, "window  {ms:>9.2} ms      {rows} rows, every draft rejected")?;
         }
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
         write!(f, "peak    {} MiB of VRAM, {ram} MiB of RAM", self.peak_vram_mib)?;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use varve_engine::{Engine, KernelTime, Request, Sampling, Stats, Summary};
+use varve_engine::{Engine, KernelTime, Request, Sampling, Script, Stats, Summary};
 
 /// The size of one measurement.
 #[derive(Clone, Copy, Serialize)]
@@ -12,6 +12,9 @@ pub struct Setting {
     pub prompt: usize,
     pub generate: usize,
     pub clients: usize,
+    /// Rows that each client brings to every step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<usize>,
 }
 
 /// What reading the prompts, or generating, took.
@@ -40,16 +43,16 @@ impl<'a> Workload<'a> {
     }
 
     /// More clients than the engine has slots take their turns in groups.
-    pub fn measure(&mut self, Setting { prompt, generate, clients }: Setting) -> Result<Measurement> {
+    pub fn measure(&mut self, Setting { prompt, generate, clients, window }: Setting) -> Result<Measurement> {
         let mut measurement = Measurement { prompt: Phase::default(), decode: Phase::default() };
         let slots = self.engine.spec().sequences;
         for first in (0..clients).step_by(slots) {
             let texts: Vec<_> =
                 (first..clients.min(first + slots)).map(|_| self.tokens(prompt + generate)).collect();
-            self.run(&texts, prompt, 1, &mut measurement.prompt)?;
+            self.run(&texts, prompt, 1, None, &mut measurement.prompt)?;
             if generate > 0 {
                 // Each answer is taken up after its first token, so every step of this phase is a decode step.
-                let summaries = self.run(&texts, prompt + 1, generate, &mut measurement.decode)?;
+                let summaries = self.run(&texts, prompt + 1, generate, window, &mut measurement.decode)?;
                 let resumed = summaries.iter().all(|summary| summary.reused_tokens == prompt);
                 ensure!(resumed, "the KV cache cannot hold {} clients at once", texts.len());
             }
@@ -58,10 +61,24 @@ impl<'a> Workload<'a> {
     }
 
     /// Samples `count` tokens after the first `given` of each text, but feeds the text's own tokens back.
-    fn run(&self, texts: &[Vec<u32>], given: usize, count: usize, phase: &mut Phase) -> Result<Vec<Summary>> {
+    fn run(
+        &self,
+        texts: &[Vec<u32>],
+        given: usize,
+        count: usize,
+        window: Option<usize>,
+        phase: &mut Phase,
+    ) -> Result<Vec<Summary>> {
+        let vocabulary = self.engine.model().program.vocabulary() as u32;
+        // Every draft differs from the token that is fed, and no step sees the drafts of the one before.
+        let script = |text: &[u32], window: usize| Script {
+            window,
+            answer: text.iter().map(|token| (token + 1) % vocabulary).collect(),
+        };
         let request = |text: &Vec<u32>| Request {
             sampling: Sampling::from(self.engine.model().sampling),
             forced: text[given..].to_vec(),
+            script: window.map(|window| script(&text[given..], window)),
             ..Request::new(text[..given].to_vec(), count)
         };
         let requests: Vec<_> = texts.iter().map(request).collect();

@@ -23,7 +23,10 @@ impl Answerer<'_> {
         // The tag that the prompt opened is shown, so that the reader knows reasoning from reply.
         let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(OPEN_THOUGHT.len())..]);
         let opening = if ending.ends_with(OPEN_THOUGHT) { OPEN_THOUGHT } else { "" };
-        let response = self.engine.generate(Request { prompt, ..self.request.clone() })?;
+        let Request { sampling, max_tokens, stop_tokens, .. } = &self.request;
+        let (sampling, stop_tokens) = (sampling.clone(), stop_tokens.clone());
+        let response =
+            self.engine.generate(Request { sampling, stop_tokens, ..Request::new(prompt, *max_tokens) })?;
         started(response.canceller());
 
         let (mut tokens, mut text, mut reading) = (Vec::new(), Utf8Stream::default(), Some(Progress::new()));
@@ -32,7 +35,7 @@ impl Answerer<'_> {
                 Event::Prompt { done, total } => {
                     reading.iter().for_each(|bar| bar.show("reading the prompt", done as u64, total as u64));
                 }
-                Event::Token(token) => {
+                Event::Token { token, .. } => {
                     if reading.take().is_some() {
                         print(opening)?;
                     }
@@ -47,7 +50,7 @@ impl Answerer<'_> {
                     report(&summary);
                     return Ok(tokens);
                 }
-                Event::Logits(_) => {}
+                Event::Logits(_) | Event::DraftLogits(_) => {}
             }
         }
         bail!(varve_engine::Error::Stopped)
@@ -70,8 +73,12 @@ fn report(summary: &Summary) {
     };
     // A cancelled prompt was not read to its end, and the first token comes with the prompt.
     let read = if summary.generated_tokens == 0 { 0 } else { summary.prompt_tokens - summary.reused_tokens };
+    let drafts = match summary.stats.total.drafts {
+        counts if counts.proposed == 0 => String::new(),
+        counts => format!(" | drafts: {} of {} accepted", counts.accepted, counts.proposed),
+    };
     tracing::info!(
-        "prompt: {} tokens ({} reused), {} | answer: {} tokens, {} | experts: {}",
+        "prompt: {} tokens ({} reused), {} | answer: {} tokens, {} | experts: {}{drafts}",
         summary.prompt_tokens,
         summary.reused_tokens,
         rate(read, summary.prompt_time),

@@ -1,0 +1,39 @@
+//! The last few values of a vector that every token has.
+
+use varve_device::{DeviceError, StageSpec};
+
+use super::{row, row_mut};
+use crate::arena::Lazy;
+
+/// A ring for each slot, indexed by the token. It is longer than its reach by a window, so that drafts which
+/// are taken back overwrite nothing that is still needed. Only rows that the sequence wrote may be read.
+pub(super) struct History {
+    rings: Lazy,
+    width: usize,
+    /// How many tokens back it is read.
+    reach: usize,
+    pub length: usize,
+}
+
+impl History {
+    pub fn new(width: usize, reach: usize, spec: &StageSpec) -> Result<Self, DeviceError> {
+        let length = reach + spec.window;
+        let rings = Lazy::new::<f32>("recurrent state", spec.sequences, &[length, width])?;
+        Ok(History { rings, width, reach, length })
+    }
+
+    pub fn at(&self, slot: usize, token: usize) -> &[f32] {
+        row(self.rings.part(slot), token % self.length, self.width)
+    }
+
+    pub fn at_mut(&mut self, slot: usize, token: usize) -> &mut [f32] {
+        row_mut(self.rings.part_mut(slot), token % self.length, self.width)
+    }
+
+    /// The rows within reach of a sequence of `tokens` tokens, newest first.
+    pub fn stored(&mut self, slot: usize, tokens: usize) -> impl Iterator<Item = &mut [u8]> {
+        let ring = self.rings.part_mut::<u8>(slot);
+        let (newer, older) = ring.split_at_mut(tokens % self.length * 4 * self.width);
+        newer.rchunks_mut(4 * self.width).chain(older.rchunks_mut(4 * self.width)).take(self.reach)
+    }
+}

@@ -1,0 +1,56 @@
+// Two ways to read a block's fields, whose addresses are often not aligned. ALIGN is what a field's address is
+// known to be a multiple of. Reads may go up to 16 bytes past a field.
+#pragma once
+#include "common.cuh"
+
+// Through a pointer, each field is loaded as it is needed.
+DEVICE u32 u16_at(const u8* p) { return *reinterpret_cast<const u16*>(p); }
+
+template <int ALIGN> DEVICE u32 word_at(const u8* p) {
+    return ALIGN == 2 ? u16_at(p) | u16_at(p + 2) << 16 : *reinterpret_cast<const u32*>(p);
+}
+
+// Through a cursor, all reads are of whole aligned words. In unrolled code the offsets are constants, so the
+// compiler loads each word of a block once, whichever groups need it.
+template <int ALIGN> struct WordCursor {
+    const u8* base;
+    u32 skew_bits;
+    u32 offset;
+
+    DEVICE static WordCursor at(const u8* p) {
+        const u32 skew = ALIGN < 4 ? u32(u64(p)) & 3 : 0;
+        return {p - skew, 8 * skew, 0};
+    }
+
+    DEVICE u32 word(u32 index) const {
+        if constexpr (ALIGN >= 16) {
+            const uint4 four = reinterpret_cast<const uint4*>(base)[index / 4];
+            return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
+        } else if constexpr (ALIGN == 8) {
+            const uint2 two = reinterpret_cast<const uint2*>(base)[index / 2];
+            return index % 2 ? two.y : two.x;
+        } else {
+            const u32* words = reinterpret_cast<const u32*>(base) + index;
+            return ALIGN == 4 ? words[0] : __funnelshift_r(words[0], words[1], skew_bits);
+        }
+    }
+
+    DEVICE WordCursor operator+(u32 bytes) const { return {base, skew_bits, offset + bytes}; }
+    DEVICE u32 operator[](u32 at) const { return prmt(word((offset + at) / 4), 0, 0x4440 + (offset + at) % 4); }
+};
+
+template <int BASE> DEVICE u32 u16_at(WordCursor<BASE> p) { return p.word(p.offset / 4) >> 8 * (p.offset % 4) & 0xFFFF; }
+
+template <int ALIGN, int BASE> DEVICE u32 word_at(WordCursor<BASE> p) {
+    const u32 low = p.word(p.offset / 4);
+    return p.offset % 4 == 0 ? low : __funnelshift_r(low, p.word(p.offset / 4 + 1), 8 * (p.offset % 4));
+}
+
+template <int ALIGN, int N, int BASE> DEVICE void words_at(u32 (&words)[N], WordCursor<BASE> p) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) words[i] = word_at<ALIGN>(p + 4 * i);
+}
+
+template <int ALIGN, int N> DEVICE void words_at(u32 (&words)[N], const u8* p) {
+    words_at<ALIGN>(words, WordCursor<(ALIGN < 4 * N ? ALIGN : 4 * N)>::at(p));
+}

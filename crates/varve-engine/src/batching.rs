@@ -1,0 +1,135 @@
+//! Decides what each step holds: continuous batching, with prompt pieces riding beside generated rows.
+
+use std::ops::Range;
+
+use varve_device::{MAX_GENERATED_ROWS, Role};
+
+use crate::drafts::Controller;
+use crate::seats::Seat;
+
+/// A prompt is short if this many of it fit a chunk.
+const SHORT_PROMPTS_IN_CHUNK: usize = 8;
+/// Answers get a step to themselves for so many rows of long prompts, which is about a third of the time.
+const PROMPT_ROWS_PER_STEP: usize = 32;
+
+/// Known rows that one of the running sequences brings to a step.
+pub struct Piece {
+    /// Index into the running sequences.
+    pub seat: usize,
+    pub role: Role,
+    pub rows: Range<usize>,
+}
+
+pub struct Batcher {
+    stages: usize,
+    prompt_rows: usize,
+    /// The seat at which the search for generated rows starts, so that all get their turn.
+    next_turn: usize,
+    /// Steps that answers may still take before long prompts go on.
+    owed_steps: usize,
+    /// Whether short prompts have just gone ahead of long ones, which they may not do twice in a row.
+    has_overtaken: bool,
+}
+
+fn ready(seats: &[Seat], seat: usize, wanted: Role) -> Option<Piece> {
+    let (role, rows) = seats[seat].sequence.ready_rows()?;
+    (role == wanted).then(|| Piece { seat, role, rows: seats[seat].marks.clip(rows) })
+}
+
+fn unread_prompt(seats: &[Seat], piece: &Piece) -> usize {
+    seats[piece.seat].sequence.prompt_end - piece.rows.start
+}
+
+impl Batcher {
+    pub fn new(stages: usize, prompt_rows: usize) -> Self {
+        Batcher { stages, prompt_rows, next_turn: 0, owed_steps: 0, has_overtaken: false }
+    }
+
+    /// The generated pieces of the next step, whose drafts are put in their sequences, and its prompt pieces.
+    pub fn next(&mut self, seats: &mut [Seat], controller: &Controller) -> (Vec<Piece>, Vec<Piece>) {
+        let generating = seats.iter().filter(|seat| seat.sequence.is_past_prompt()).count();
+        let generated = self.generated_pieces(seats, generating);
+        add_drafts(seats, &generated, controller);
+
+        let (short, long) = self.waiting_prompts(seats);
+        if generating == 0 {
+            self.owed_steps = 0;
+        }
+        let overtakes = !short.is_empty() && !long.is_empty() && !self.has_overtaken;
+        if overtakes || self.owed_steps > 0 || long.is_empty() {
+            self.has_overtaken |= overtakes;
+            self.owed_steps = self.owed_steps.saturating_sub(usize::from(!generated.is_empty()));
+            return (generated, self.chunk(seats, short));
+        }
+        let prompts = self.chunk(seats, short.into_iter().chain(long).collect());
+        let rows: usize = prompts.iter().map(|piece| piece.rows.len()).sum();
+        (self.has_overtaken, self.owed_steps) = (false, rows / PROMPT_ROWS_PER_STEP);
+        (generated, prompts)
+    }
+
+    /// The prompt pieces that a later step will probably hold.
+    pub fn later_prompts(&self, seats: &[Seat]) -> Vec<Piece> {
+        let (short, long) = self.waiting_prompts(seats);
+        self.chunk(seats, short.into_iter().chain(long).collect())
+    }
+
+    /// With several stages the sequences form as many groups, which keep all the stages busy.
+    fn generated_pieces(&mut self, seats: &[Seat], generating: usize) -> Vec<Piece> {
+        let order = (0..seats.len()).map(|offset| (self.next_turn + offset) % seats.len());
+        let mut rows = 0;
+        let fits = |piece: &Piece| {
+            rows += piece.rows.len();
+            rows <= MAX_GENERATED_ROWS
+        };
+        let ready = order.filter_map(|seat| ready(seats, seat, Role::Generated));
+        let pieces: Vec<_> = ready.take(generating.div_ceil(self.stages)).take_while(fits).collect();
+        self.next_turn = pieces.last().map_or(self.next_turn, |last| last.seat + 1);
+        pieces
+    }
+
+    /// The short ones and the long ones, each with the least left to read first.
+    fn waiting_prompts(&self, seats: &[Seat]) -> (Vec<Piece>, Vec<Piece>) {
+        let mut pieces: Vec<_> =
+            (0..seats.len()).filter_map(|seat| ready(seats, seat, Role::Prompt)).collect();
+        pieces.sort_by_key(|piece| unread_prompt(seats, piece));
+        pieces
+            .into_iter()
+            .partition(|piece| unread_prompt(seats, piece) <= self.prompt_rows / SHORT_PROMPTS_IN_CHUNK)
+    }
+
+    /// The first of the equal chunks that hold all `pieces`: a short last one would cost almost as much as a full one.
+    fn chunk(&self, seats: &[Seat], mut pieces: Vec<Piece>) -> Vec<Piece> {
+        let total: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
+        let mut room = total.div_ceil(total.div_ceil(self.prompt_rows).max(1));
+        pieces.retain_mut(|Piece { seat, rows, .. }| {
+            let taken = rows.len().min(room);
+            room -= taken;
+            if taken < rows.len() {
+                rows.end = seats[*seat].marks.snap(&(rows.start..rows.start + taken));
+            }
+            taken > 0
+        });
+        pieces
+    }
+}
+
+fn add_drafts(seats: &mut [Seat], pieces: &[Piece], controller: &Controller) {
+    let mut room = MAX_GENERATED_ROWS - pieces.iter().map(|piece| piece.rows.len()).sum::<usize>();
+    let mut offers = Vec::new();
+    for piece in pieces {
+        let sequence = &mut seats[piece.seat].sequence;
+        let (mut guesses, is_fixed) = sequence.guesser().map_or((Vec::new(), false), |(guesser, most)| {
+            (guesser.guesses(&sequence.tokens, most), guesser.fixed_width().is_some())
+        });
+        if is_fixed {
+            sequence.drafts = guesses.drain(..).take(room).map(|(token, _)| token).collect();
+            room -= sequence.drafts.len();
+        }
+        offers.push(guesses);
+    }
+    let chances: Vec<Vec<f32>> =
+        offers.iter().map(|guesses| guesses.iter().map(|guess| guess.1).collect()).collect();
+    for ((piece, guesses), width) in pieces.iter().zip(offers).zip(controller.widths(&chances, room)) {
+        seats[piece.seat].sequence.drafts.extend(guesses[..width].iter().map(|guess| guess.0));
+    }
+}

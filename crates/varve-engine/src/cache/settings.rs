@@ -1,0 +1,57 @@
+//! Sizes the cache, and ties its folder to what the stages compute.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::{env, fs};
+
+use varve_device::{Device, Stored};
+use varve_model::Model;
+use varve_plan::{Options, Plan};
+
+use super::{Cache, Folder};
+use crate::{Error, Result};
+
+const MOST_AUTOMATIC_RAM: u64 = 8 << 30;
+const DEFAULT_DISK_MIB: u64 = 32 << 10;
+
+impl Cache {
+    pub fn open(
+        model: &Model,
+        plan: &Plan,
+        options: &Options,
+        devices: &mut [Box<dyn Device>],
+    ) -> Result<Self> {
+        let sizes = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)]
+            .map(|stored| devices.iter_mut().map(|device| device.stored_bytes(stored)).collect::<Vec<_>>());
+        let bytes = |mib: u64| mib.saturating_mul(1 << 20);
+        let ram_budget = options.conversation_cache_mib.map_or_else(automatic_ram, bytes);
+        let disk_budget = bytes(options.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
+        let folder = options.conversation_dir.as_ref().map(|path| {
+            Folder::open(path, key(model, plan, &sizes), disk_budget)
+                .map_err(|cause| Error::ConversationFolder { path: path.clone(), cause: Arc::new(cause) })
+        });
+        Ok(Cache::new(&plan.stages[0].spec, sizes, ram_budget, folder.transpose()?))
+    }
+}
+
+/// A quarter of what is available with the model loaded.
+fn automatic_ram() -> u64 {
+    let report = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    kib.map_or(1 << 30, |kib| (kib << 10) / 4).min(MOST_AUTOMATIC_RAM)
+}
+
+/// Logits are exact for one model, build and kind of card, and a piece has a part for each stage.
+fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let build = env::current_exe().and_then(fs::metadata).ok().map(|file| (file.len(), file.modified().ok()));
+    (env!("CARGO_PKG_VERSION"), build, model.fingerprint, sizes).hash(&mut hasher);
+    for stage in &plan.stages {
+        (&stage.spec.layers, stage.card.as_ref().map(|card| &card.name)).hash(&mut hasher);
+    }
+    for attention in model.program.layers.iter().filter_map(|layer| layer.attention()) {
+        format!("{:?}", attention.rope).hash(&mut hasher);
+    }
+    hasher.finish()
+}

@@ -1,0 +1,40 @@
+//! A caller's say in which tokens may be chosen.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+/// Limits an answer to a grammar. The calls alternate on the engine's thread, starting with [`Self::mask`], and
+/// never concern a token that is taken back. An error or a panic fails only this request.
+pub trait Constraint: Send {
+    /// Bit `t % 32` of word `t / 32` is set if token `t` may come next; `None` allows any.
+    fn mask(&mut self) -> std::result::Result<Option<&[u32]>, String>;
+
+    /// Takes note of the chosen token, unless it is a stop token.
+    fn accept(&mut self, token: u32) -> std::result::Result<(), String>;
+}
+
+impl fmt::Debug for dyn Constraint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Constraint")
+    }
+}
+
+/// Tells the constraint of the last token, if any, and returns the next mask with a bit for the whole vocabulary.
+pub(crate) fn next_mask(
+    constraint: &mut dyn Constraint,
+    last: Option<u32>,
+    vocabulary: usize,
+) -> Result<Option<Arc<[u32]>>> {
+    let advance = || {
+        last.map_or(Ok(()), |token| constraint.accept(token))?;
+        let padded = |words: &[u32]| {
+            words.iter().copied().chain(std::iter::repeat(0)).take(vocabulary.div_ceil(32)).collect()
+        };
+        Ok(constraint.mask()?.map(padded))
+    };
+    let outcome = catch_unwind(AssertUnwindSafe(advance));
+    outcome.unwrap_or_else(|_| Err("it panicked".to_owned())).map_err(Error::Constraint)
+}

@@ -1,0 +1,137 @@
+//! Which sequences run: admission, growth, and making way when the KV pages run out.
+
+use std::collections::VecDeque;
+
+use varve_device::StageSpec;
+
+use crate::Status;
+use crate::cache::{Cache, Holding, Marks, Tenancy};
+use crate::sequence::Sequence;
+
+/// A sequence that is running.
+pub struct Seat {
+    pub tenancy: Tenancy,
+    pub marks: Marks,
+    pub sequence: Sequence,
+}
+
+struct Waiting {
+    sequence: Sequence,
+    /// What it had when it made way for older ones.
+    paused: Option<(Holding, Marks)>,
+}
+
+pub struct Seats {
+    /// In the order of arrival.
+    pub running: Vec<Seat>,
+    pub cache: Cache,
+    /// First come, first served.
+    waiting: VecDeque<Waiting>,
+    slots: usize,
+    pages: usize,
+}
+
+impl Seats {
+    pub fn new(spec: &StageSpec, cache: Cache) -> Self {
+        Seats {
+            running: Vec::new(),
+            cache,
+            waiting: VecDeque::new(),
+            slots: spec.sequences,
+            pages: spec.pages,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn enqueue(&mut self, sequences: Vec<Sequence>) {
+        self.waiting.extend(sequences.into_iter().map(|sequence| Waiting { sequence, paused: None }));
+    }
+
+    /// Gives every running sequence the pages for its next step. False if there are too few.
+    pub fn grow(&mut self) -> bool {
+        self.running.iter_mut().all(|seat| self.cache.grow(&mut seat.tenancy, seat.sequence.reach()))
+    }
+
+    /// Sends the youngest sequence back to the head of the queue, with its state. It may have no rows in flight.
+    pub fn pause_youngest(&mut self) {
+        if let Some(Seat { tenancy, marks, sequence }) = self.running.pop() {
+            let holding = self.cache.vacate(tenancy, sequence.completed);
+            self.waiting.push_front(Waiting { sequence, paused: Some((holding, marks)) });
+        }
+    }
+
+    /// Starts as many waiting sequences as have a slot and pages for their prompt.
+    pub fn admit(&mut self) {
+        while self.running.len() < self.slots
+            && let Some(Waiting { sequence, paused }) = self.waiting.front_mut()
+        {
+            let admitted = match paused {
+                Some((holding, marks)) => {
+                    self.cache.readmit(holding, sequence.completed, sequence.reach()).zip(Some(marks.clone()))
+                }
+                None => Self::start(&mut self.cache, sequence),
+            };
+            let Some((tenancy, marks)) = admitted else { return };
+            let sequence = self.waiting.pop_front().map(|waiting| waiting.sequence);
+            self.running.extend(sequence.map(|sequence| Seat { tenancy, marks, sequence }));
+        }
+    }
+
+    fn start(cache: &mut Cache, sequence: &mut Sequence) -> Option<(Tenancy, Marks)> {
+        let reusable = if sequence.hints.is_some() { &sequence.tokens[..] } else { &[] };
+        let (tenancy, origin) = cache.admit(reusable, sequence.reach())?;
+        sequence.start(origin);
+        let marks =
+            sequence.hints.as_ref().map(|hints| cache.marks(hints, origin.reused, sequence.prompt_end));
+        Some((tenancy, marks.unwrap_or_default()))
+    }
+
+    /// Takes out the sequences that are over, and leaves their checkpoints. The caller closes them.
+    pub fn retire(&mut self) -> Vec<Sequence> {
+        let mut over = Vec::new();
+        for Seat { tenancy, sequence, .. } in self.running.extract_if(.., |seat| seat.sequence.poll_over()) {
+            over.push((Some(self.cache.vacate(tenancy, sequence.completed)), sequence));
+        }
+        for _ in 0..self.waiting.len() {
+            match self.waiting.pop_front_if(|waiting| waiting.sequence.poll_over()) {
+                Some(Waiting { sequence, paused }) => {
+                    over.push((paused.map(|(holding, _)| holding), sequence))
+                }
+                None => self.waiting.rotate_left(1),
+            }
+        }
+        let settle = |(holding, sequence): (Option<Holding>, Sequence)| {
+            match holding {
+                Some(holding) if sequence.is_reusable() => {
+                    self.cache.keep(
+                        holding,
+                        sequence.tokens[..sequence.completed].to_vec(),
+                        sequence.unread(),
+                    );
+                }
+                holding => self.cache.release(holding.unwrap_or_default()),
+            }
+            sequence
+        };
+        over.into_iter().map(settle).collect()
+    }
+
+    /// Every sequence that has something on the devices or in transit.
+    pub fn started(&mut self) -> impl Iterator<Item = &mut Sequence> {
+        let paused = self.waiting.iter_mut().filter(|waiting| waiting.paused.is_some());
+        self.running
+            .iter_mut()
+            .map(|seat| &mut seat.sequence)
+            .chain(paused.map(|waiting| &mut waiting.sequence))
+    }
+
+    pub fn status(&self) -> Status {
+        let mut slots = vec![None; self.slots];
+        self.running.iter().for_each(|seat| slots[seat.tenancy.slot] = Some(seat.sequence.status()));
+        let (pages, pages_in_use) = (self.pages, self.cache.pages_in_use());
+        Status { slots, queued: self.waiting.len(), pages_in_use, pages, cache: self.cache.status() }
+    }
+}

@@ -1,0 +1,53 @@
+//! How many sequences run at once, and the room that they get.
+
+use varve_device::{PAGE_TOKENS, Program};
+
+use crate::split::Seat;
+use crate::{Options, PlanError};
+
+const MOST_AUTOMATIC_SLOTS: usize = 8;
+/// Slots after the first take at most one part in so many of the VRAM, which the expert cache loses.
+const SLOTS_SHARE_OF_VRAM: u64 = 32;
+/// A shared pool has at least this many tokens, so that short contexts do not make clients wait.
+const LEAST_SHARED_TOKENS: usize = 32768;
+const CPU_WINDOW: usize = 16;
+/// Each further row of a window takes 4 MiB of VRAM in every slot of Qwen3.8-Flash-Next.
+const CARD_WINDOW: usize = 8;
+
+pub struct Room {
+    pub sequences: usize,
+    pub pages: usize,
+    pub window: usize,
+}
+
+pub fn room(
+    program: &Program,
+    seats: &[Seat],
+    options: &Options,
+    max_context: usize,
+) -> Result<Room, PlanError> {
+    let sequences =
+        options.batch.unwrap_or(if options.concurrent { automatic_slots(program, seats) } else { 1 });
+    let (one, all) = (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
+    let pages = match options.kv_tokens {
+        Some(tokens) if !(max_context..=u32::MAX as usize).contains(&tokens) => {
+            let reason = format!("expected at least the context of {max_context} tokens, got {tokens}");
+            return Err(PlanError::refused("--kv-tokens", reason));
+        }
+        Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
+        None if options.concurrent => all.min(one.max(LEAST_SHARED_TOKENS / PAGE_TOKENS)),
+        None => all,
+    };
+    let window = options.window.unwrap_or(if seats.is_empty() { CPU_WINDOW } else { CARD_WINDOW });
+    Ok(Room { sequences, pages, window })
+}
+
+fn automatic_slots(program: &Program, seats: &[Seat]) -> usize {
+    let nets = program.layers.iter().filter_map(|layer| layer.delta_net());
+    let state_bytes: usize = nets.map(|net| 4 * net.value_heads * net.head_size * net.head_size).sum();
+    let spare = seats.iter().map(|seat| seat.bytes).sum::<u64>() / SLOTS_SHARE_OF_VRAM;
+    match spare.checked_div(state_bytes as u64) {
+        Some(further) if !seats.is_empty() => (1 + further as usize).clamp(2, MOST_AUTOMATIC_SLOTS),
+        _ => MOST_AUTOMATIC_SLOTS,
+    }
+}

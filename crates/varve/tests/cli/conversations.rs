@@ -1,0 +1,156 @@
+//! The conversation cache: a warm request reads only what is new, and gives the bits of a cold one.
+
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+use varve_engine::{Engine, Event, Logprobs, Options, Request};
+use varve_model::testing::Blueprint;
+
+use crate::generation::sampled;
+use crate::harness::{Backend, some_tokens};
+
+on_every_backend!(
+    interleaved_and_edited_conversations_equal_cold_runs,
+    the_cache_stays_within_its_ram,
+    conversations_survive_a_restart_unless_their_files_are_damaged,
+    the_folder_stays_within_its_size_and_serves_one_model,
+);
+
+/// The tokens of a message; the last two open the next one.
+const MESSAGE: usize = 23;
+
+fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Options)) -> Engine {
+    backend.engine(blueprint.model(), |options| {
+        (options.prefill, options.max_context, options.window) = (Some(32), Some(128), Some(2));
+        choose(options);
+    })
+}
+
+/// What follows the messages with these seeds, with its log-probabilities, and how many tokens were reused.
+fn turn(engine: &Engine, messages: &[u32], cache: bool) -> (Vec<Option<Logprobs>>, usize) {
+    let prompt: Vec<u32> = messages.iter().flat_map(|&seed| some_tokens(MESSAGE, seed)).collect();
+    let checkpoints = (1..=messages.len()).map(|count| count * MESSAGE - 2).collect();
+    let request = Request { checkpoints, cache, logprobs: Some(3), ..sampled(prompt, 3, 1) };
+    let mut answer = Vec::new();
+    for event in engine.generate(request).unwrap() {
+        match event.unwrap() {
+            Event::Token { logprobs, .. } => answer.push(logprobs),
+            Event::Finished(summary) => return (answer, summary.reused_tokens),
+            _ => {}
+        }
+    }
+    panic!("the answer has no end")
+}
+
+/// Checks each turn against a cold run, and returns how many whole messages it did not read again.
+fn check_turns(warm: &Engine, cold: &Engine, turns: &[&[u32]]) -> Vec<usize> {
+    let check = |messages: &&[u32]| {
+        let (answer, reused) = turn(warm, messages, true);
+        assert_eq!((answer, 0), turn(cold, messages, false), "{messages:?}");
+        (reused + 2) / MESSAGE
+    };
+    turns.iter().map(check).collect()
+}
+
+fn interleaved_and_edited_conversations_equal_cold_runs(backend: Backend) {
+    let turns: [&[u32]; 8] = [
+        &[1, 2],
+        &[1, 2, 3],
+        &[7, 8, 9, 10],
+        &[1, 2, 3, 4, 5],
+        &[1, 6],
+        &[1, 2, 3, 11, 5],
+        &[7, 8, 9, 10],
+        &[1, 2, 3, 4, 5],
+    ];
+    for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
+        let cold = start(backend, &blueprint, |_| {});
+        // One slot and two pages, so that every turn parks another conversation; then room for all on two stages.
+        let tight = start(backend, &blueprint, |_| {});
+        let split = start(backend.split(), &blueprint, |options| {
+            (options.layer_split, options.batch) = (vec![1], Some(6))
+        });
+        for warm in [tight, split] {
+            assert_eq!(check_turns(&warm, &cold, &turns), [0, 2, 0, 3, 1, 3, 4, 5]);
+            assert_eq!(warm.status().pages_in_use, 0);
+        }
+        assert_eq!(cold.status().cache.checkpoints, 0);
+    }
+}
+
+fn the_cache_stays_within_its_ram(backend: Backend) {
+    let blueprint = Blueprint { state_size: 64, ..Blueprint::qwen4exp() };
+    let cold = start(backend, &blueprint, |_| {});
+    for mib in [0, 1] {
+        let warm = start(backend, &blueprint, |options| options.conversation_cache_mib = Some(mib));
+        let long = [1, 2, 3, 4, 5];
+        check_turns(&warm, &cold, &[&long]);
+        for seed in 10..15 {
+            turn(&warm, &[seed], true);
+            assert!(warm.status().cache.ram_bytes <= mib << 20);
+        }
+        let reused = check_turns(&warm, &cold, &[&long])[0];
+        assert_eq!(reused >= 3, mib > 0, "short requests leave the long conversation alone");
+    }
+}
+
+/// The length of each of the cache's files, by its path.
+fn files(folder: &Path) -> Vec<(std::path::PathBuf, u64)> {
+    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    entries
+        .map(|entry| (entry.path(), entry.metadata().unwrap().len()))
+        .filter(|(_, bytes)| *bytes > 0)
+        .collect()
+}
+
+fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backend) {
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(&str, Damage); 4] = [
+        ("piece", |bytes| *bytes.last_mut().unwrap() ^= 1),
+        ("piece", |bytes| bytes.truncate(100)),
+        ("index", |bytes| bytes[8] += 1),
+        ("index", |bytes| bytes.truncate(3)),
+    ];
+    for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
+        let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
+        let restart =
+            || start(backend, &blueprint, |options| options.conversation_dir = Some(folder.path().into()));
+        assert_eq!(check_turns(&restart(), &cold, &[&[1, 2], &[1, 2, 3], &[7]]), [0, 2, 0]);
+        assert_eq!(check_turns(&restart(), &cold, &[&[1, 2, 3, 4], &[1, 2, 9], &[7, 8]]), [3, 2, 1]);
+        for (extension, damage) in damages {
+            for (path, _) in
+                files(folder.path()).iter().filter(|(path, _)| path.extension().unwrap() == extension)
+            {
+                let mut bytes = fs::read(path).unwrap();
+                damage(&mut bytes);
+                fs::write(path, bytes).unwrap();
+            }
+            assert_eq!(check_turns(&restart(), &cold, &[&[1, 2]]), [0]);
+        }
+    }
+}
+
+fn the_folder_stays_within_its_size_and_serves_one_model(backend: Backend) {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("notes.piece"), "").unwrap();
+    let in_folder = |options: &mut Options| {
+        (options.conversation_dir, options.conversation_dir_mib) = (Some(folder.path().into()), Some(1));
+    };
+    for seed in [1, 2] {
+        let blueprint = Blueprint { seed, state_size: 64, ..Blueprint::qwen4exp() };
+        let engine = start(backend, &blueprint, in_folder);
+        let reused: Vec<_> = (1..6).map(|first| turn(&engine, &[first, 9], true).1).collect();
+        assert_eq!(reused, [0; 5], "another model's conversations are not used");
+
+        let mut options = Options::default();
+        options.gpus = "none".parse().unwrap();
+        in_folder(&mut options);
+        let refusal = Engine::start(blueprint.model(), &options, &|_| {}).err().unwrap();
+        assert!(refusal.to_string().contains("another process is using it"));
+        drop(engine);
+        let bytes: u64 = files(folder.path()).iter().map(|(_, bytes)| bytes).sum();
+        assert!((1 << 19..=1 << 20).contains(&bytes), "{bytes} bytes");
+    }
+    assert!(folder.path().join("notes.piece").exists());
+}
