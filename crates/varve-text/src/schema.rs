@@ -1,16 +1,21 @@
 //! What a JSON schema says about the types of a tool's arguments.
 
+use std::collections::HashSet;
+use std::ptr;
+
 use serde_json::Value;
 
-/// The most schemas looked at for one question, which ends cycles of references.
+/// The most schemas looked at for one question.
 const MOST_VISITS: usize = 256;
 const ALL_TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 
 /// The plain schemas that `schema` stands for, with unions spread out and references into `root` followed.
 pub fn branches<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
-    let (mut found, mut open) = (Vec::new(), vec![schema]);
-    for _ in 0..MOST_VISITS {
-        let Some(schema) = open.pop() else { break };
+    let (mut found, mut open, mut seen) = (Vec::new(), vec![schema], HashSet::new());
+    while let Some(schema) = open.pop().filter(|_| seen.len() < MOST_VISITS) {
+        if !seen.insert(ptr::from_ref(schema)) {
+            continue;
+        }
         let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
         let members = ["anyOf", "oneOf", "allOf"].iter().find_map(|key| schema[key].as_array());
         let speaks_for_itself = ["properties", "enum", "const"].iter().any(|key| schema.get(key).is_some());

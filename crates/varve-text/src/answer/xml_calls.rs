@@ -12,7 +12,7 @@ const OPEN_FUNCTION: &str = "<function=";
 const CLOSE_FUNCTION: &str = "</function>";
 const OPEN_PARAMETER: &str = "<parameter=";
 const CLOSE_PARAMETER: &str = "</parameter>";
-const LONGEST_NAME: usize = 256;
+const LONGEST_NAME: usize = 1024;
 
 #[derive(Default)]
 pub struct XmlCall {
