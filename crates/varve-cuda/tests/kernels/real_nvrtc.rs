@@ -1,0 +1,105 @@
+//! Every kernel compiles for every generation of cards. The simulator's compiler cannot show that.
+
+use varve_cuda::driver::{Capability, Compiler, Target};
+use varve_device::StageSpec;
+use varve_model::testing::Blueprint;
+use varve_quant::Format;
+
+use crate::rig::{experts_in, weight_formats};
+
+/// A cubin is an ELF file with this machine number at offset 18.
+const EM_CUDA: [u8; 2] = 190u16.to_le_bytes();
+
+/// Flash-Next's shapes, but two layers, narrow experts and a small vocabulary.
+fn flash_next() -> Blueprint {
+    Blueprint {
+        hidden: 2560,
+        layers: 2,
+        heads: 24,
+        kv_heads: 2,
+        head_size: 256,
+        rope_dimensions: 64,
+        experts: 512,
+        experts_used: 10,
+        expert_width: 64,
+        shared_width: 640,
+        low_rank: 320,
+        key_heads: 16,
+        value_heads: 48,
+        state_size: 128,
+        indexer_heads: 4,
+        indexer_size: 128,
+        indexer_budget: 2048,
+        heads_per_ngram: 8,
+        ngram_row: 160,
+        gate_up_formats: vec![Format::Iq2S],
+        ..Blueprint::qwen4exp()
+    }
+}
+
+/// Granite's shapes, with one layer.
+fn granite() -> Blueprint {
+    Blueprint {
+        hidden: 1024,
+        layers: 1,
+        heads: 16,
+        kv_heads: 8,
+        head_size: 64,
+        rope_dimensions: 64,
+        experts: 32,
+        experts_used: 8,
+        expert_width: 512,
+        mixing_format: Format::F32,
+        gate_up_formats: vec![Format::Q8_0],
+        down_formats: vec![Format::Q8_0],
+        ..Blueprint::granitemoe()
+    }
+}
+
+/// Returns the major version of the NVRTC that compiled for the last of `capabilities`.
+fn compile(blueprints: &[Blueprint], capabilities: &[u32]) -> u32 {
+    let programs: Vec<_> = blueprints.iter().map(|blueprint| blueprint.model().program).collect();
+    // Models share most of their kernels.
+    let cache = tempfile::tempdir().unwrap();
+    let mut major = 0;
+    for &capability in capabilities {
+        let compiler = Compiler::new(Target::Cubin(Capability(capability)), None, Some(cache.path()));
+        let compiler = compiler.unwrap_or_else(|error| panic!("{error}"));
+        for program in &programs {
+            let layers = 0..program.layers.len();
+            let spec = StageSpec {
+                layers,
+                sequences: 2,
+                max_context: 8192,
+                pages: 256,
+                prompt_rows: 512,
+                window: 4,
+            };
+            let images = varve_cuda::compile_kernels(&compiler, program, &spec);
+            let images = images.unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
+            let are_cubins = !images.is_empty() && images.iter().all(|image| image[18..20] == EM_CUDA);
+            assert!(are_cubins, "these are no cubins: run this test outside the simulator");
+        }
+        major = compiler.version().0;
+    }
+    major
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn both_architectures_compile_from_turing_to_blackwell() {
+    compile(&[flash_next(), granite()], &[75, 86, 89, 90, 120]);
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn both_architectures_compile_for_volta() {
+    assert_eq!(compile(&[flash_next(), granite()], &[70]), 12);
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn every_format_compiles() {
+    let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
+    compile(&weight_formats().map(with_dense).collect::<Vec<_>>(), &[86]);
+}
