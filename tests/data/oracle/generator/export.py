@@ -26,9 +26,7 @@ BLOCK_TYPES = (
     "F16 BF16 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS "
     "IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
 )
-FIRST_SERIAL = (
-    0x30000000  # the bits of an ordinary float, as are the serial numbers after it
-)
+FIRST_SERIAL = 0x30000000  # the bits of an ordinary float, as are the serial numbers after it
 
 
 class Ggml:
@@ -55,15 +53,11 @@ class Ggml:
         block, size = GGML_QUANT_SIZES[kind]
         columns = values.shape[-1]
         raw = np.zeros((*values.shape[:-1], columns // block * size), np.uint8)
-        if (
-            kind.name == "Q2_0"
-        ):  # ggml's encoder never emits code 3 and zeroes most weights
+        if kind.name == "Q2_0":  # ggml's encoder never emits code 3 and zeroes most weights
             blocks = values.reshape(-1, block)
             scales = blocks.std(1, keepdims=True).astype(np.float16)
             codes = (np.rint(blocks / scales).clip(-1, 2) + 1).astype(np.uint8)
-            shifted = codes.reshape(len(scales), -1, 4) << np.arange(
-                0, 8, 2, dtype=np.uint8
-            )
+            shifted = codes.reshape(len(scales), -1, 4) << np.arange(0, 8, 2, dtype=np.uint8)
             parts = [scales.view(np.uint8), shifted.sum(-1, dtype=np.uint8)]
             return np.concatenate(parts, 1).reshape(raw.shape)
         importance = np.ones(columns, np.float32)
@@ -83,26 +77,20 @@ class Ggml:
     def decode(self, raw: Raw, kind: Kind, shape: tuple[int, ...]) -> Floats:
         """The values that blocks of `kind` stand for."""
         floats = {"F16": "ggml_fp16_to_fp32_row", "BF16": "ggml_bf16_to_fp32_row"}
-        name = floats.get(
-            kind.name, "dequantize_row_" + kind.name.lower().replace("_k", "_K")
-        )
+        name = floats.get(kind.name, "dequantize_row_" + kind.name.lower().replace("_k", "_K"))
         values = np.empty(shape, np.float32)
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in (raw, values)]
         getattr(self.library, name)(*pointers, ctypes.c_int64(values.size))
         return values
 
 
-def convert(
-    folder: Path, weights: dict[str, torch.Tensor], s: Settings, name: str
-) -> GGUFReader:
+def convert(folder: Path, weights: dict[str, torch.Tensor], s: Settings, name: str) -> GGUFReader:
     """Runs llama.cpp's converter on `weights` and the other checkpoint files in `folder`."""
     checkpoint = {}
     for key, weight in weights.items():
         if key.endswith("ngram_embedding.weight"):
             for index, shard in enumerate(weight.chunk(2)):
-                checkpoint[key.replace(".weight", f".shard_{index}.weight")] = (
-                    shard.clone()
-                )
+                checkpoint[key.replace(".weight", f".shard_{index}.weight")] = shard.clone()
         else:
             checkpoint[key] = weight.contiguous()
     save_file(checkpoint, folder / "model.safetensors")
@@ -110,12 +98,8 @@ def convert(
     members = {
         "model_arch": Qwen4ExpTextModel.model_arch,
         "no_mtp": True,
-        "_SHARED_INPUT_MERGES": Qwen4ExpTextModel._SHARED_INPUT_MERGES
-        if s.merged
-        else (),
-        "get_vocab_base_pre": lambda *_: (
-            "qwen35"
-        ),  # it recognises only published vocabularies
+        "_SHARED_INPUT_MERGES": Qwen4ExpTextModel._SHARED_INPUT_MERGES if s.merged else (),
+        "get_vocab_base_pre": lambda *_: "qwen35",  # it recognises only published vocabularies
     }
     converter = type("Converter", (Qwen4ExpTextModel,), members)
     # Read through transformers, the config has "full_attention" renamed, and the converter then
@@ -132,9 +116,7 @@ def convert(
     return GGUFReader(folder / name)
 
 
-def write_gguf(
-    path: Path, fields: Fields, tensors: dict[str, tuple[Raw, Kind]]
-) -> None:
+def write_gguf(path: Path, fields: Fields, tensors: dict[str, tuple[Raw, Kind]]) -> None:
     """Writes exactly these keys and tensors."""
     writer = GGUFWriter(path, "")
     writer.kv_data[0].clear()
@@ -148,9 +130,7 @@ def write_gguf(
     writer.close()
 
 
-def choose_type(
-    name: str, values: Floats, rules: TypeRules, turns: Counter[str]
-) -> Kind:
+def choose_type(name: str, values: Floats, rules: TypeRules, turns: Counter[str]) -> Kind:
     """The next fitting type of the tensor's rule; `turns` counts how far each rule has rotated."""
     if values.ndim == 1 or "ssm_conv1d" in name:
         return Kind.F32
@@ -164,9 +144,7 @@ def choose_type(
     return Kind.F16
 
 
-def export(
-    weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Ggml, out: Path
-) -> list[str]:
+def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Ggml, out: Path) -> list[str]:
     """Writes the model to `out`, rounds `weights` to what it stores, and returns the types used."""
     matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
     flat = torch.cat([weight.flatten() for weight in matrices.values()])
@@ -174,14 +152,10 @@ def export(
     # A second conversion, of weights whose bits are their serial numbers, shows where each went.
     serials = torch.arange(FIRST_SERIAL, FIRST_SERIAL + len(flat), dtype=torch.int32)
     numbered = dict(weights)
-    for name, chunk in zip(
-        matrices, serials.view(torch.float32).split(sizes), strict=True
-    ):
+    for name, chunk in zip(matrices, serials.view(torch.float32).split(sizes), strict=True):
         numbered[name] = chunk.view(weights[name].shape).clone()
     converted = convert(folder, weights, s, "values.gguf")
-    places = {
-        t.name: t.data for t in convert(folder, numbered, s, "places.gguf").tensors
-    }
+    places = {t.name: t.data for t in convert(folder, numbered, s, "places.gguf").tensors}
 
     turns: Counter[str] = Counter()
     tensors = {}
@@ -191,9 +165,7 @@ def export(
         raw = ggml.encode(values, kind)
         tensors[tensor.name] = raw, kind
         if kind != Kind.F32:
-            where = torch.from_numpy(
-                places[tensor.name].view(np.int32).ravel() - FIRST_SERIAL
-            ).long()
+            where = torch.from_numpy(places[tensor.name].view(np.int32).ravel() - FIRST_SERIAL).long()
             assert np.array_equal(flat[where].numpy(), values.ravel()), tensor.name
             flat[where] = torch.from_numpy(ggml.decode(raw, kind, values.shape).ravel())
     for weight, chunk in zip(matrices.values(), flat.split(sizes), strict=True):

@@ -37,16 +37,12 @@ def make_case(settings: Settings, ggml: Ggml, out: Path) -> None:
         checkpoint = Path(name)
         tokenizer.save_pretrained(checkpoint)
         (checkpoint / "config.json").write_text(json.dumps(config))
-        stored_types = export(
-            reference.weights, settings, checkpoint, ggml, out / "model.gguf"
-        )
+        stored_types = export(reference.weights, settings, checkpoint, ggml, out / "model.gguf")
 
     tokens = make_tokens(reference, settings, ids)
     (out / "tokens.txt").write_text(" ".join(map(str, tokens)) + "\n")
     np.save(out / "logits.npy", reference.logits(tokens))
-    prompt = tokenizer.apply_chat_template(
-        MESSAGES, tokenize=False, add_generation_prompt=True
-    )
+    prompt = tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
     shapes = dataclasses.asdict(settings)
     del shapes["types"]
     case = {
@@ -62,32 +58,19 @@ def make_case(settings: Settings, ggml: Ggml, out: Path) -> None:
         },
         "transformers": transformers.__version__,
     }
-    lines = (
-        f' "{key}": {json.dumps(value, ensure_ascii=False)}'
-        for key, value in case.items()
-    )
-    (out / "case.json").write_text(
-        "{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8"
-    )
+    lines = (f' "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in case.items())
+    (out / "case.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def main() -> None:
     """Runs the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=[*PRESETS, "quant-blocks"])
-    parser.add_argument(
-        "out", type=Path, help="a folder for a case, a file for quant-blocks"
-    )
-    parser.add_argument(
-        "--ggml", type=Path, required=True, help="libggml-base shared library"
-    )
-    parser.add_argument(
-        "--set", type=json.loads, default={}, help="JSON object of other settings"
-    )
+    parser.add_argument("out", type=Path, help="a folder for a case, a file for quant-blocks")
+    parser.add_argument("--ggml", type=Path, required=True, help="libggml-base shared library")
+    parser.add_argument("--set", type=json.loads, default={}, help="JSON object of other settings")
     args = parser.parse_args()
-    if unknown := set(args.set) - {
-        field.name for field in dataclasses.fields(Settings)
-    }:
+    if unknown := set(args.set) - {field.name for field in dataclasses.fields(Settings)}:
         parser.error(f"unknown settings: {sorted(unknown)}")
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)

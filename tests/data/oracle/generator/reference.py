@@ -53,10 +53,7 @@ def make_config(s: Settings, ids: dict[str, int]) -> dict[str, Any]:
             "mrope_interleaved": True,
         },
         "hidden_act": "silu",
-        "layer_types": [
-            "linear_attention" if (i + 1) % s.interval else "full_attention"
-            for i in range(s.layers)
-        ],
+        "layer_types": ["linear_attention" if (i + 1) % s.interval else "full_attention" for i in range(s.layers)],
         "max_position_embeddings": 262144,
         "num_attention_heads": s.heads,
         "num_key_value_heads": s.kv_heads,
@@ -122,9 +119,7 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
         return values * (0.5 if "dt_bias" in name else 0.2)
     if len(shape) == 1:
         values *= 0.25
-        if re.search(
-            r"[qk]_(layer)?norm", name
-        ):  # the rotated dimensions carry much of each score
+        if re.search(r"[qk]_(layer)?norm", name):  # the rotated dimensions carry much of each score
             values[:64] += 0.7
         return values + 1 if "linear_attn.norm" in name else values
     if re.search("embed_tokens|ngram_embedding", name):
@@ -147,11 +142,7 @@ class Reference:
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         """The logits after every token."""
-        return np.asarray(
-            self.model(input_ids=torch.tensor([tokens]), use_cache=False)
-            .logits[0]
-            .numpy()
-        )
+        return np.asarray(self.model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy())
 
     def margins(self, tokens: list[int]) -> NDArray[np.float32]:
         """Per position, the narrowest gap between the last expert or block chosen and the next."""
@@ -169,15 +160,11 @@ class Reference:
             note(scores[0], budget, scores[scores.isfinite()].std())
             return original_select(scores, budget)
 
-        def after_router(
-            router: Any, _: object, output: tuple[torch.Tensor, ...]
-        ) -> None:
+        def after_router(router: Any, _: object, output: tuple[torch.Tensor, ...]) -> None:
             note(output[0], router.top_k, output[0].std())
 
         with ExitStack() as stack:
-            stack.enter_context(
-                mock.patch.object(modeling, "select_topk_indices", select)
-            )
+            stack.enter_context(mock.patch.object(modeling, "select_topk_indices", select))
             for module in self.model.modules():
                 if isinstance(module, modeling.Qwen4ExpTextTopKRouter):
                     stack.enter_context(module.register_forward_hook(after_router))
@@ -202,16 +189,12 @@ def make_tokens(reference: Reference, s: Settings, ids: dict[str, int]) -> list[
     tokens = [fixed.get(position, token) for position, token in enumerate(tokens)]
 
     redraws: Counter[int] = Counter()
-    for end in range(
-        SETTLED_AT_A_TIME, s.tokens + SETTLED_AT_A_TIME, SETTLED_AT_A_TIME
-    ):
+    for end in range(SETTLED_AT_A_TIME, s.tokens + SETTLED_AT_A_TIME, SETTLED_AT_A_TIME):
         while len(close := np.flatnonzero(reference.margins(tokens[:end]) < s.margin)):
             row = int(close[0])
             redraws[row] += 1
             if redraws[row] > MAX_REDRAWS:
-                raise SystemExit(
-                    f"position {row} stays a near-tie: try another seed or a smaller margin"
-                )
+                raise SystemExit(f"position {row} stays a near-tie: try another seed or a smaller margin")
             free = [position for position in range(row + 1) if position not in fixed]
             goes_back = redraws[row] % 40 == 0 and len(free) > 1
             tokens[free[-2 if goes_back else -1]] = int(rng.integers(boundary))

@@ -34,9 +34,7 @@ class Settings:
     ngram_base: int = 150
     merged: bool = False
     fuse_gate_up: bool = False
-    margin: float = (
-        0.1  # between chosen and rejected experts or blocks, in standard deviations
-    )
+    margin: float = 0.1  # between chosen and rejected experts or blocks, in standard deviations
     tolerance: float = 0.06
     outliers: float = 0.1
 
