@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, inspect, logits, pull, run, tokenize};
+use commands::{bench, inspect, logits, pull, run, serve, tokenize};
 
 /// Runs large mixture-of-experts language models on a gaming PC.
 #[derive(Parser)]
@@ -26,6 +26,8 @@ struct Cli {
 enum Command {
     /// Answer a message, or chat in the terminal
     Run(run::Args),
+    /// Serve the OpenAI and Anthropic APIs
+    Serve(serve::Args),
     /// Download a model, and print its path
     Pull(pull::Args),
     /// Describe a model file and check it for damage
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
     console::start_log();
     let result = match cli.command {
         Command::Run(args) => run::run(&args),
+        Command::Serve(args) => serve::run(args),
         Command::Pull(args) => pull::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Bench(args) => bench::run(&args),

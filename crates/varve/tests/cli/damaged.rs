@@ -59,7 +59,7 @@ fn shards_that_do_not_make_a_model_are_named() {
 }
 
 /// Spoils the end of a tensor, where opening a model does not look.
-fn spoiled(blueprint: &Blueprint, tensor: &str) -> ModelFile {
+pub fn spoiled(blueprint: &Blueprint, tensor: &str) -> ModelFile {
     let mut file = blueprint.file();
     let data = &mut file.tensor_mut(tensor).1;
     let start = data.len() - 256;

@@ -3,10 +3,14 @@
 #[macro_use]
 mod harness;
 
+mod conversations;
 mod damaged;
+mod drafts;
 mod exactness;
 mod generation;
 mod oracle;
 mod placement;
+#[cfg(unix)]
+mod serve;
 mod text;
 mod verbs;

@@ -1,0 +1,53 @@
+//! What the operator may set.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use varve_engine::Options;
+use varve_text::Effort;
+
+use crate::Error;
+
+/// The server's settings. It has no `Debug`, so that its keys cannot reach a log.
+#[derive(Clone)]
+pub struct Config {
+    /// Where to listen; port 0 takes a free one.
+    pub address: SocketAddr,
+    /// A client must give one of these, if there are any.
+    pub api_keys: Vec<String>,
+    /// Allows an address beyond loopback without a key.
+    pub is_open: bool,
+    /// Names accepted in the `Host` header besides `localhost` and addresses; `*` for any.
+    pub allowed_hosts: Vec<String>,
+    /// Web origins that may call the API besides the server's own; `*` for any.
+    pub allowed_origins: Vec<String>,
+    /// Requests that may wait for a slot.
+    pub queue: usize,
+    /// The engine is stopped after this long without a request.
+    pub idle_unload: Option<Duration>,
+    /// How long open requests may go on after a signal.
+    pub drain: Duration,
+    /// The name in `/v1/models`, in place of the file's.
+    pub model_name: Option<String>,
+    /// The source of a template, in place of the file's.
+    pub chat_template: Option<String>,
+    /// For requests that state none.
+    pub effort: Option<Effort>,
+    /// The most tokens of reasoning, for requests that state none.
+    pub reasoning_budget: Option<usize>,
+    /// For the engine.
+    pub engine: Options,
+}
+
+impl Config {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.api_keys.iter().any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()))
+        {
+            return Err(Error::BadKey);
+        }
+        if !self.address.ip().is_loopback() && self.api_keys.is_empty() && !self.is_open {
+            return Err(Error::Unprotected(self.address.ip()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! Runs one prepared request on the engine, whatever its client does.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::select;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use varve_engine::Event as Step;
+
+use crate::error::{ApiError, ApiResult};
+use crate::prepare::Prepared;
+use crate::reply::{Event, Outcome, Progress};
+use crate::service::Service;
+
+/// Ends with [`Event::Finished`] or an error. Dropping it cancels the request.
+///
+/// It has no bound, so that a slow reader never holds a slot; the context limits what can pile up.
+pub type Events = UnboundedReceiver<ApiResult<Event>>;
+
+/// `route` names the request in the log.
+pub fn start(
+    service: Arc<Service>,
+    prepared: Prepared,
+    place: OwnedSemaphorePermit,
+    route: &'static str,
+) -> Events {
+    let (sender, events) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let client = Client(sender);
+        client.send([Event::Queued]);
+        let outcome = select! {
+            outcome = run(&service, prepared, &client) => outcome,
+            cause = service.host.ended() => Err(ApiError::unavailable(cause)),
+        };
+        drop(place);
+        match outcome {
+            Ok(Some(outcome)) => {
+                service.metrics.finished(route, &outcome);
+                client.send([Event::Finished(outcome)]);
+            }
+            Ok(None) => tracing::info!("{route}: abandoned while the model was loading"),
+            Err(error) => {
+                service.metrics.failed(route, &error);
+                drop(client.0.send(Err(error)));
+            }
+        }
+    });
+    events
+}
+
+struct Client(UnboundedSender<ApiResult<Event>>);
+
+impl Client {
+    fn send(&self, events: impl IntoIterator<Item = Event>) {
+        // That the client has left is noticed in `run`.
+        events.into_iter().for_each(|event| drop(self.0.send(Ok(event))));
+    }
+}
+
+/// Gives `None` if the client left before there was an engine.
+async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResult<Option<Outcome>> {
+    let Prepared { request, mut transcript } = prepared;
+    let failure = |error: varve_engine::Error| {
+        if error.is_fatal() {
+            service.host.end(error.to_string());
+        }
+        ApiError::from(error)
+    };
+    let lease = service.host.lease();
+    let mut response = select! {
+        engine = lease.engine() => engine?.generate(request).map_err(failure)?,
+        () = client.0.closed() => return Ok(None),
+    };
+    let (canceller, mut has_left, mut admission) = (response.canceller(), false, None);
+    loop {
+        let step = select! {
+            step = poll_fn(|context| response.poll_next(context)) => step,
+            () = client.0.closed(), if !has_left => {
+                has_left = true;
+                canceller.cancel();
+                continue;
+            }
+        };
+        match step.unwrap_or(Err(varve_engine::Error::Stopped)).map_err(failure)? {
+            Step::Prompt { done, .. } => {
+                let &mut (cached, since) = admission.get_or_insert((done, Instant::now()));
+                client.send([Event::Progress(Progress { cached, done, elapsed: since.elapsed() })]);
+            }
+            Step::Token { token, logprobs } => {
+                client.send(transcript.push(token, logprobs));
+                if transcript.is_over() {
+                    canceller.cancel();
+                }
+            }
+            Step::Finished(summary) => {
+                let (events, outcome) = transcript.finish(summary);
+                client.send(events);
+                return Ok(Some(outcome));
+            }
+            Step::Logits(_) | Step::DraftLogits(_) => {}
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Holds the engine, which comes and goes, for the requests that use it.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time;
+use varve_engine::{Engine, Loading, Status};
+
+use crate::error::{ApiError, ApiResult};
+
+#[derive(Clone)]
+pub enum Phase {
+    Loading(Loading),
+    Ready(Arc<Engine>),
+    /// The next request loads it again.
+    Unloaded,
+    /// It could not be loaded again, for this reason.
+    Refused(String),
+}
+
+impl Phase {
+    pub const STARTING: Phase = Phase::Loading(Loading { task: "starting", done: 0, total: 0 });
+}
+
+struct State {
+    phase: Phase,
+    /// Requests that hold a [`Lease`].
+    users: usize,
+    /// Why nothing more is served.
+    end: Option<String>,
+}
+
+/// One lock guards the engine and its users together, so that it is never unloaded under a request.
+#[derive(Clone)]
+pub struct Host(watch::Sender<State>);
+
+impl Host {
+    pub fn new() -> Self {
+        Host(watch::Sender::new(State { phase: Phase::STARTING, users: 0, end: None }))
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.0.send_modify(|state| state.phase = phase);
+    }
+
+    /// How far loading has come, while it goes on.
+    pub fn loading(&self) -> Option<Loading> {
+        if let Phase::Loading(loading) = self.0.borrow().phase { Some(loading) } else { None }
+    }
+
+    /// What the engine is doing, if it is loaded.
+    pub fn status(&self) -> Option<Status> {
+        if let Phase::Ready(engine) = &self.0.borrow().phase { Some(engine.status()) } else { None }
+    }
+
+    pub fn lease(&self) -> Lease {
+        self.0.send_modify(|state| state.users += 1);
+        Lease(self.clone())
+    }
+
+    /// Fails every request from here on. The first cause stands.
+    pub fn end(&self, cause: String) {
+        self.0.send_modify(|state| state.end = state.end.take().or(Some(cause)));
+    }
+
+    pub async fn ended(&self) -> String {
+        self.wait(|state| state.end.clone()).await
+    }
+
+    pub async fn wanted(&self) {
+        self.wait(|state| (state.users > 0).then_some(())).await;
+    }
+
+    pub async fn unwanted(&self) {
+        self.wait(|state| (state.users == 0).then_some(())).await;
+    }
+
+    /// Takes the engine out once nobody has used it for `patience`.
+    pub async fn take_when_idle(&self, patience: Duration) -> Phase {
+        let mut changes = self.0.subscribe();
+        loop {
+            self.unwanted().await;
+            changes.mark_unchanged();
+            let mut taken = None;
+            if time::timeout(patience, changes.changed()).await.is_err() {
+                self.0.send_modify(|state| {
+                    taken = (state.users == 0).then(|| mem::replace(&mut state.phase, Phase::Unloaded));
+                });
+            }
+            if let Some(phase) = taken {
+                return phase;
+            }
+        }
+    }
+
+    /// Stops the engine, and waits until it has saved its conversations.
+    pub fn unload(&self) {
+        let mut phase = Phase::Unloaded;
+        self.0.send_modify(|state| mem::swap(&mut state.phase, &mut phase));
+    }
+
+    async fn wait<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
+        let mut changes = self.0.subscribe();
+        loop {
+            if let Some(found) = look(&changes.borrow_and_update()) {
+                return found;
+            }
+            // This cannot fail, as the sender is `self`.
+            drop(changes.changed().await);
+        }
+    }
+}
+
+/// Keeps the engine loaded, or has it loaded.
+pub struct Lease(Host);
+
+impl Lease {
+    pub async fn engine(&self) -> ApiResult<Arc<Engine>> {
+        let look = |state: &State| match &state.phase {
+            Phase::Ready(engine) => Some(Ok(Arc::clone(engine))),
+            Phase::Refused(cause) => {
+                Some(Err(ApiError::unavailable(format!("cannot load the model again: {cause}"))))
+            }
+            Phase::Loading(_) | Phase::Unloaded => None,
+        };
+        self.0.wait(look).await
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|state| state.users -= 1);
+    }
+}

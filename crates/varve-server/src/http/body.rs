@@ -1,0 +1,105 @@
+//! Reads a request's JSON within limits of size, time and shape.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde_json::Value;
+use tokio::time;
+
+use crate::error::{ApiError, ApiResult};
+
+const MOST_BYTES: usize = 32 << 20;
+const MOST_DEPTH: usize = 100;
+/// A parsed value takes many times the bytes of the shortest spelling.
+const MOST_VALUES: usize = 1 << 20;
+const MOST_TIME: Duration = Duration::from_secs(120);
+
+pub async fn read(body: Body) -> ApiResult<Vec<u8>> {
+    let too_large =
+        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body exceeds {} MiB", MOST_BYTES >> 20));
+    if body.size_hint().lower() > MOST_BYTES as u64 {
+        return Err(too_large());
+    }
+    let gather = async {
+        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        while let Some(chunk) = chunks.next().await {
+            let chunk =
+                chunk.map_err(|cause| ApiError::bad_request(format!("cannot read the body: {cause}")))?;
+            if bytes.len() + chunk.len() > MOST_BYTES {
+                return Err(too_large());
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes)
+    };
+    let late = |_| {
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {} s", MOST_TIME.as_secs()))
+    };
+    time::timeout(MOST_TIME, gather).await.map_err(late)?
+}
+
+/// Broken characters become U+FFFD. Clients make them by cutting a tool's output short, and then send them with
+/// every later turn.
+pub fn parse(bytes: &[u8]) -> ApiResult<Value> {
+    let mut text = String::from_utf8_lossy(bytes);
+    for at in survey(&text)? {
+        Cow::to_mut(&mut text).replace_range(at..at + 6, "\\ufffd");
+    }
+    match serde_json::from_str(&text) {
+        Ok(body @ Value::Object(_)) => Ok(body),
+        Ok(_) => Err(ApiError::bad_request("the body must be a JSON object")),
+        Err(cause) => Err(ApiError::bad_request(format!("the body is not valid JSON: {cause}"))),
+    }
+}
+
+/// Checks the depth and the number of values, and finds the escapes that are half of a surrogate pair.
+fn survey(text: &str) -> ApiResult<Vec<usize>> {
+    let unit = |at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let (mut at, mut depth, mut values, mut in_string, mut halves) = (0, 0usize, 0, false, Vec::new());
+    while let Some(&byte) = text.as_bytes().get(at) {
+        match (in_string, byte) {
+            (_, b'"') => in_string = !in_string,
+            (true, b'\\') => {
+                match unit(at) {
+                    Some(0xD800..0xDC00) if matches!(unit(at + 6), Some(0xDC00..0xE000)) => at += 6,
+                    Some(0xD800..0xE000) => halves.push(at),
+                    _ => {}
+                }
+                at += 1;
+            }
+            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            (false, b',') => values += 1,
+            _ => {}
+        }
+        if depth > MOST_DEPTH || values > MOST_VALUES {
+            let limits =
+                format!("the body may nest {MOST_DEPTH} levels deep and hold {MOST_VALUES} values at most");
+            return Err(ApiError::bad_request(limits));
+        }
+        at += 1;
+    }
+    Ok(halves)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn broken_characters_are_replaced_and_whole_ones_kept() {
+        let body = parse(b"{\"a\": \"\\ud800 \\ud83c\\udf0a \\\\ud800 \\udc00 \xff\"}").unwrap();
+        assert_eq!(body["a"], "\u{FFFD} 🌊 \\ud800 \u{FFFD} \u{FFFD}");
+    }
+
+    #[test]
+    fn only_brackets_outside_strings_count_as_depth() {
+        let nested = |depth: usize| format!("{{\"a\":{}{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1));
+        assert!(parse(nested(MOST_DEPTH).as_bytes()).is_ok());
+        assert!(parse(nested(MOST_DEPTH + 1).as_bytes()).unwrap_err().message.contains("100 levels"));
+        assert!(parse(format!("{{\"a\":\"\\\"{}\"}}", "[".repeat(500)).as_bytes()).is_ok());
+    }
+}

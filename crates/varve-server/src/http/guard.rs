@@ -1,0 +1,106 @@
+//! Stands before every route: checks the host, the origin and the key, and gives errors their API's shape.
+
+use std::hint::black_box;
+use std::net::IpAddr;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use sha2::{Digest, Sha256};
+
+use super::Shared;
+use crate::Config;
+use crate::error::{ApiError, ApiResult, Dialect};
+
+pub const KEYLESS_ROUTES: [&str; 2] = ["/health", "/v1/health"];
+
+pub async fn guard(State(service): Shared, request: Request, next: Next) -> Response {
+    // The query is left out, as some clients put their key there.
+    let path: String = request.uri().path().chars().take(100).collect();
+    let (config, headers) = (&service.config, request.headers());
+    let origin = check_host(headers, config).and_then(|()| check_origin(headers, config));
+    let mut response = match &origin {
+        Err(error) => error.clone().into_response(),
+        Ok(Some(_)) if request.method() == Method::OPTIONS => preflight(headers),
+        Ok(_) if KEYLESS_ROUTES.contains(&path.as_str()) || has_key(headers, config) => {
+            next.run(request).await
+        }
+        Ok(_) => {
+            let error = ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong");
+            error.with_code("invalid_api_key").into_response()
+        }
+    };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        service.metrics.refused(&path, &error);
+        response = error.response(Dialect::of_path(&path));
+    }
+    if let Ok(Some(origin)) = origin {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
+    }
+    response
+}
+
+fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+fn is_listed(list: &[String], name: &str) -> bool {
+    list.iter().any(|entry| entry == "*" || entry.trim_end_matches('/').eq_ignore_ascii_case(name))
+}
+
+/// A web page can point its own domain at this machine, and would then count as the server's own origin.
+/// An address or `localhost` cannot be somebody else's.
+fn check_host(headers: &HeaderMap, config: &Config) -> ApiResult<()> {
+    let Some(host) = text(headers, header::HOST) else { return Ok(()) };
+    let authority = host.parse::<Authority>().ok().filter(|_| !host.contains('@'));
+    let name = authority.as_ref().map_or("", Authority::host);
+    let is_address = name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    if is_address || name.eq_ignore_ascii_case("localhost") || is_listed(&config.allowed_hosts, name) {
+        return Ok(());
+    }
+    Err(ApiError::new(StatusCode::FORBIDDEN, format!("the host {name:?} is not allowed; see --allow-host")))
+}
+
+/// Gives the origin if it is a foreign one that is allowed.
+fn check_origin(headers: &HeaderMap, config: &Config) -> ApiResult<Option<HeaderValue>> {
+    let Some(origin) = text(headers, header::ORIGIN) else { return Ok(None) };
+    let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
+    if authority.is_some() && authority == text(headers, header::HOST) {
+        return Ok(None);
+    }
+    if is_listed(&config.allowed_origins, origin) {
+        return Ok(headers.get(header::ORIGIN).cloned());
+    }
+    Err(ApiError::new(
+        StatusCode::FORBIDDEN,
+        format!("the origin {origin:?} is not allowed; see --allow-origin"),
+    ))
+}
+
+fn preflight(request: &HeaderMap) -> Response {
+    let mut headers = HeaderMap::new();
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
+    if let Some(asked) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
+    }
+    (StatusCode::NO_CONTENT, headers).into_response()
+}
+
+fn has_key(headers: &HeaderMap, config: &Config) -> bool {
+    let scheme_and_token = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+    let bearer =
+        scheme_and_token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
+    let offers = bearer.into_iter().chain(text(headers, HeaderName::from_static("x-api-key")));
+    let pairs = offers.flat_map(|offer| config.api_keys.iter().map(move |key| is_same(offer.trim(), key)));
+    pairs.fold(config.api_keys.is_empty(), |found, is_match| found | is_match)
+}
+
+/// Compares digests to their end, so the time says nothing of how near an offer is.
+fn is_same(offer: &str, key: &str) -> bool {
+    let pairs = Sha256::digest(offer).into_iter().zip(Sha256::digest(key));
+    pairs.fold(0, |difference, (offered, wanted)| black_box(difference | (offered ^ wanted))) == 0
+}

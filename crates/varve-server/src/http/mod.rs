@@ -1,0 +1,93 @@
+//! The routes.
+
+mod body;
+mod guard;
+mod info;
+mod respond;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{Method, StatusCode};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router, middleware};
+use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::error::{ApiError, ApiResult};
+use crate::prepare::{count_tokens, prepare};
+use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
+use crate::reply::Reply;
+use crate::served::Served;
+use crate::service::Service;
+use crate::{Config, generation};
+
+type Shared = State<Arc<Service>>;
+
+pub fn router(service: &Arc<Service>) -> Router {
+    let routes = Router::new()
+        .route(ChatCompletions::ROUTE, post(generate::<ChatCompletions>))
+        .route("/chat/completions", post(generate::<ChatCompletions>))
+        .route(Completions::ROUTE, post(generate::<Completions>))
+        .route(Responses::ROUTE, post(generate::<Responses>))
+        .route("/v1/responses/input_tokens", post(count::<Responses>))
+        .route(Messages::ROUTE, post(generate::<Messages>))
+        .route("/v1/messages/count_tokens", post(count::<Messages>))
+        .route("/v1/models", get(info::models))
+        .route("/models", get(info::models))
+        .route("/v1/models/{*name}", get(info::model))
+        .route("/props", get(info::props))
+        .route("/slots", get(info::slots))
+        .route("/metrics", get(info::metrics))
+        .route("/metrics/prometheus", get(info::metrics))
+        .route("/tokenize", post(info::tokenize))
+        .route("/detokenize", post(info::detokenize));
+    guard::KEYLESS_ROUTES
+        .iter()
+        .fold(routes, |routes, path| routes.route(path, get(info::health)))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .method_not_allowed_fallback(async |method: Method| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
+        })
+        .layer(middleware::from_fn_with_state(Arc::clone(service), guard::guard))
+        .with_state(Arc::clone(service))
+}
+
+/// Admits a request and does `work` on its body. The place comes first, so that the queue bounds the bodies in
+/// memory, and it goes with the work, which a hang-up does not stop.
+async fn admitted<T: Send + 'static>(
+    service: &Arc<Service>,
+    body: Body,
+    work: impl FnOnce(&Field, &Served, &Config) -> ApiResult<T> + Send + 'static,
+) -> ApiResult<(T, OwnedSemaphorePermit)> {
+    let place = service.admit()?;
+    let bytes = body::read(body).await?;
+    service
+        .compute(move |served, config| {
+            Ok((work(&Field::root(&body::parse(&bytes)?), served, config)?, place))
+        })
+        .await
+}
+
+async fn generate<P: Protocol>(State(service): Shared, body: Body) -> ApiResult<Response> {
+    let work = |body: &Field, served: &Served, config: &Config| {
+        let (job, protocol) = P::read(body)?;
+        let (model, is_streamed) =
+            (job.model.clone().unwrap_or_else(|| served.name.clone()), job.is_streamed);
+        let prepared = prepare(job, served, config)?;
+        Ok((Reply::new(model, prepared.request.prompt.len()), protocol, is_streamed, prepared))
+    };
+    let ((reply, protocol, is_streamed, prepared), place) = admitted(&service, body, work).await?;
+    let events = generation::start(service, prepared, place, P::ROUTE);
+    let answer = respond::Answer { protocol, reply, events };
+    Ok(if is_streamed { answer.stream() } else { answer.whole().await })
+}
+
+async fn count<P: Protocol>(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
+    let work =
+        |body: &Field, served: &Served, config: &Config| count_tokens(P::read(body)?.0, served, config);
+    let (tokens, _) = admitted(&service, body, work).await?;
+    Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
+}

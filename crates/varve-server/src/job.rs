@@ -1,0 +1,85 @@
+//! The one request type that every protocol is read into.
+
+use serde_json::Value;
+use varve_text::Conversation;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Job {
+    pub input: Input,
+    pub settings: Settings,
+    /// `None` for as many as the context holds.
+    pub max_tokens: Option<usize>,
+    pub stops: Vec<String>,
+    pub tool_choice: ToolChoice,
+    pub is_single_call: bool,
+    /// The JSON schema that the reply must fit.
+    pub schema: Option<Schema>,
+    pub reasoning_budget: Option<usize>,
+    /// Asks for each token's log-probability, with this many alternatives.
+    pub logprobs: Option<usize>,
+    /// The name to answer under; any will do.
+    pub model: Option<String>,
+    pub is_streamed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    Chat(Conversation),
+    /// A prompt as it is: what spells a control token is one.
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+impl Default for Input {
+    fn default() -> Self {
+        Input::Chat(Conversation::default())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schema {
+    pub value: Value,
+    /// Where in the request it stood.
+    pub param: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    /// A call of any tool.
+    Required,
+    /// Only these tools, and perhaps at least one call.
+    Among {
+        names: Vec<String>,
+        is_required: bool,
+    },
+}
+
+impl ToolChoice {
+    pub fn named(name: String) -> Self {
+        ToolChoice::Among { names: vec![name], is_required: true }
+    }
+
+    pub fn is_required(&self) -> bool {
+        matches!(self, ToolChoice::Required | ToolChoice::Among { is_required: true, .. })
+    }
+}
+
+/// How tokens are chosen. `None` takes the model's default.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+    pub repeat_window: Option<usize>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub seed: Option<u64>,
+    pub ignores_stop_tokens: bool,
+    pub skips_cache: bool,
+}

@@ -1,0 +1,122 @@
+//! The OpenAI, Anthropic and llama.cpp HTTP APIs over the engine.
+//!
+//! A request flows one way. A module under `protocols` reads it into a `Job`; `prepare` turns that into
+//! tokens and a constraint; `generation` runs it on the engine; `transcript` turns the tokens into events; and
+//! the same protocol writes those out. A plain reply is the sum of the events that a stream would have sent.
+
+mod config;
+mod error;
+mod generation;
+mod host;
+mod http;
+mod job;
+mod metrics;
+mod prepare;
+mod protocols;
+mod reply;
+mod served;
+mod service;
+mod steering;
+#[cfg(test)]
+mod tests;
+mod transcript;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::{runtime, select, time};
+use varve_engine::Loading;
+use varve_gguf::Gguf;
+
+pub use config::Config;
+pub use error::Error;
+use service::Service;
+
+/// Finds and opens the model's file, reporting how far a download has come.
+pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<Gguf, String> + Send>;
+
+/// For the last words of requests that are ended by force to reach their clients.
+const FAREWELL: Duration = Duration::from_secs(1);
+const BACKLOG: u32 = 1024;
+
+/// Opens the port at once, loads the model, and serves until a signal comes or the engine is lost.
+pub fn serve(config: Config, open: Opener) -> Result<(), Error> {
+    config.check()?;
+    // Requests are prepared on blocking threads, so two are enough to move bytes.
+    let mut builder = runtime::Builder::new_multi_thread();
+    let runtime =
+        builder.worker_threads(2).max_blocking_threads(8).enable_all().build().map_err(Error::System)?;
+    let service = Arc::new(Service::new(config));
+    let outcome = runtime.block_on(run(&service, open));
+    service.host.unload();
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
+    let address = service.config.address;
+    let mut signals = Signals::new().map_err(Error::System)?;
+    let listener = listen(&service.config).map_err(|cause| Error::Listen { address, cause })?;
+    tracing::info!("listening on http://{}", listener.local_addr().map_err(Error::System)?);
+    // A token should leave at once; a socket that refuses is only slower.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let (close, closed) = tokio::sync::oneshot::channel::<()>();
+    let server =
+        axum::serve(listener, http::router(service)).with_graceful_shutdown(async { drop(closed.await) });
+    let mut server = tokio::spawn(server.into_future());
+
+    let outcome = select! {
+        error = service.keep_model(open) => Err(error),
+        cause = service.host.ended() => Err(Error::Engine(cause)),
+        () = signals.next() => Ok(()),
+    };
+    drop(close);
+    if outcome.is_ok() {
+        tracing::info!("stopping: open requests have {} s to finish", service.config.drain.as_secs());
+        select! {
+            _ = &mut server => return Ok(()),
+            () = time::sleep(service.config.drain) => {}
+            () = signals.next() => {}
+        }
+    }
+    service.host.end("the server is shutting down".to_owned());
+    drop(time::timeout(FAREWELL, server).await);
+    outcome
+}
+
+fn listen(config: &Config) -> io::Result<TcpListener> {
+    let socket = if config.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On Windows this option would let two servers share the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(config.address)?;
+    socket.listen(BACKLOG)
+}
+
+/// SIGTERM and Ctrl-C.
+struct Signals {
+    #[cfg(unix)]
+    terminate: tokio::signal::unix::Signal,
+}
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Signals {
+            #[cfg(unix)]
+            terminate: tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        #[cfg(unix)]
+        let terminate = self.terminate.recv();
+        #[cfg(not(unix))]
+        let terminate = std::future::pending::<()>();
+        select! {
+            _ = terminate => {}
+            Ok(()) = tokio::signal::ctrl_c() => {}
+        }
+    }
+}

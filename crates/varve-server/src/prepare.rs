@@ -1,0 +1,162 @@
+//! From a job to a request for the engine. All that can be wrong with a job shows here, before a stream starts.
+
+use std::sync::Arc;
+
+use varve_engine::{Request, Sampling};
+use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyond};
+
+use crate::Config;
+use crate::error::{ApiError, ApiResult};
+use crate::job::{Input, Job, Settings, ToolChoice};
+use crate::served::Served;
+use crate::steering::{Demand, Steering};
+use crate::transcript::Transcript;
+
+/// Counts are exact up to twice this many tokens.
+const MOST_COUNTED: usize = 1 << 20;
+
+pub struct Prepared {
+    pub request: Request,
+    pub transcript: Transcript,
+}
+
+pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prepared> {
+    apply_defaults(&mut job, config);
+    let tools = callable_tools(&job)?;
+    let prompt = prompt(&job.input, served, served.context)?;
+    let format = served.chat.as_ref().map(|chat| &chat.1).filter(|_| matches!(job.input, Input::Chat(_)));
+    let style = format.map(|format| format.call_style()).unwrap_or_default();
+
+    let demand = Demand::of(&job, &tools, style, prompt.opens_thought);
+    let is_forced = demand.as_ref().is_some_and(|demand| demand.is_forced);
+    let mut sampling = sampling(&job.settings, served.sampling(format.is_some() && !prompt.opens_thought));
+    check_tokens("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), served)?;
+    sampling.check()?;
+    let mut banned = Vec::new();
+    if job.settings.ignores_stop_tokens && demand.is_none() {
+        banned.extend(&served.model.stop_tokens);
+    }
+    if job.tool_choice == ToolChoice::None {
+        banned.extend(served.tokenizer.special_token(style.opener()));
+    }
+    sampling.logit_bias.extend(banned.into_iter().map(|token| (token, f32::NEG_INFINITY)));
+
+    let opener = Some(style.opener()).filter(|_| !tools.is_empty());
+    let steering =
+        Steering::new(&served.grammars, demand, prompt.opens_thought, job.reasoning_budget, opener)?;
+    let shape = AnswerShape {
+        starts_thinking: prompt.opens_thought,
+        may_think: !is_forced && format.is_some_and(|format| format.thinks()),
+        must_close_thought: is_forced,
+        calls_only_first: job.schema.is_some(),
+        style,
+        tools,
+    };
+    let request = Request {
+        sampling,
+        stop_tokens: served.model.stop_tokens.clone(),
+        constraint: steering.map(|steering| Box::new(steering) as _),
+        logprobs: job.logprobs,
+        checkpoints: prompt.borders,
+        cache: !job.settings.skips_cache,
+        ..Request::new(prompt.tokens, job.max_tokens.unwrap_or(usize::MAX))
+    };
+    let transcript = Transcript::new(Arc::clone(&served.tokenizer), shape, job.stops, job.is_single_call);
+    Ok(Prepared { request, transcript })
+}
+
+/// The tokens in the job's prompt, be it too long or not.
+pub fn count_tokens(mut job: Job, served: &Served, config: &Config) -> ApiResult<usize> {
+    apply_defaults(&mut job, config);
+    Ok(prompt(&job.input, served, MOST_COUNTED.max(served.context))?.tokens.len())
+}
+
+fn apply_defaults(job: &mut Job, config: &Config) {
+    job.reasoning_budget = job.reasoning_budget.or(config.reasoning_budget);
+    let is_forced = job.schema.is_some() || job.tool_choice.is_required();
+    if let Input::Chat(Conversation { effort, continues, variables, .. }) = &mut job.input {
+        let is_off =
+            job.reasoning_budget == Some(0) || variables.get("enable_thinking") == Some(&false.into());
+        let is_on = variables.get("enable_thinking") == Some(&true.into());
+        let default = config.effort.filter(|&effort| !(is_on && effort == Effort::NONE));
+        *effort = if is_off { Some(Effort::NONE) } else { effort.or(default) };
+        // A grammar holds for a whole answer, so it cannot take up half of one.
+        *continues &= !is_forced;
+    }
+}
+
+fn prompt(input: &Input, served: &Served, limit: usize) -> ApiResult<Prompt> {
+    let tokens = match input {
+        Input::Chat(conversation) => {
+            let no_template = "the model has no chat template; start the server with --chat-template FILE";
+            let (_, format) = served.chat.as_ref().ok_or_else(|| ApiError::bad_request(no_template))?;
+            return format.prompt(conversation, &served.tokenizer, limit).map_err(|error| match error {
+                varve_text::Error::TooLong { tokens } => ApiError::too_long(tokens, limit),
+                error => ApiError::bad_request(error.to_string()),
+            });
+        }
+        Input::Text(text) => encode_within(text, limit, |text| served.tokenizer.encode_prompt(text))?,
+        Input::Tokens(tokens) => tokens.clone(),
+    };
+    check_tokens("prompt", tokens.iter().copied(), served)?;
+    match tokens.len() {
+        0 => Err(ApiError::invalid("prompt", "it has no tokens")),
+        length if length > limit => Err(ApiError::too_long(length, limit)),
+        _ => Ok(Prompt { tokens, ..Prompt::default() }),
+    }
+}
+
+/// Refuses a text of far more than `limit` tokens without encoding it all.
+pub fn encode_within(text: &str, limit: usize, encode: impl Fn(&str) -> Vec<u32>) -> ApiResult<Vec<u32>> {
+    match estimate_beyond(text, limit, &encode) {
+        Some(tokens) => Err(ApiError::too_long(tokens, limit)),
+        None => Ok(encode(text)),
+    }
+}
+
+pub fn check_tokens(param: &str, mut tokens: impl Iterator<Item = u32>, served: &Served) -> ApiResult<()> {
+    let size = served.model.program.vocabulary();
+    match tokens.find(|&token| token as usize >= size) {
+        Some(token) => {
+            Err(ApiError::invalid(param, format!("token {token} is outside the vocabulary of {size}")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// The prompt lists every tool whatever the choice, so that a change of choice keeps the cached prefix.
+fn callable_tools(job: &Job) -> ApiResult<Vec<Tool>> {
+    let Input::Chat(Conversation { tools, .. }) = &job.input else { return Ok(Vec::new()) };
+    let callable = match &job.tool_choice {
+        ToolChoice::None => Vec::new(),
+        ToolChoice::Auto | ToolChoice::Required => tools.clone(),
+        ToolChoice::Among { names, .. } => {
+            if let Some(name) = names.iter().find(|&name| tools.iter().all(|tool| tool.name != *name)) {
+                return Err(ApiError::invalid("tool_choice", format!("there is no tool named {name:?}")));
+            }
+            tools.iter().filter(|tool| names.contains(&tool.name)).cloned().collect()
+        }
+    };
+    if callable.is_empty() && job.tool_choice.is_required() {
+        return Err(ApiError::invalid(
+            "tool_choice",
+            "a call is required, but there is no tool that the model can call",
+        ));
+    }
+    Ok(callable)
+}
+
+fn sampling(settings: &Settings, defaults: Sampling) -> Sampling {
+    Sampling {
+        temperature: settings.temperature.unwrap_or(defaults.temperature),
+        top_k: settings.top_k.unwrap_or(defaults.top_k),
+        top_p: settings.top_p.unwrap_or(defaults.top_p),
+        min_p: settings.min_p.unwrap_or(defaults.min_p),
+        repeat_penalty: settings.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+        repeat_window: settings.repeat_window.unwrap_or(defaults.repeat_window),
+        presence_penalty: settings.presence_penalty.unwrap_or(defaults.presence_penalty),
+        frequency_penalty: settings.frequency_penalty.unwrap_or(defaults.frequency_penalty),
+        logit_bias: settings.logit_bias.clone(),
+        seed: settings.seed,
+    }
+}

@@ -1,0 +1,104 @@
+//! OpenAI's Completions: a prompt as it is, with no template.
+
+use std::mem;
+
+use serde_json::{Map, Value, json};
+
+use super::writing::Envelope;
+use super::{Field, Protocol, reading};
+use crate::error::{ApiError, ApiResult};
+use crate::job::{Input, Job};
+use crate::reply::{Candidate, Event, Kind, Pick, Reply};
+
+pub struct Completions {
+    envelope: Envelope,
+    reports_logprobs: bool,
+    /// The prompt, if the answer repeats it.
+    echo: String,
+    /// Characters in the tokens that have been streamed.
+    offset: usize,
+}
+
+impl Protocol for Completions {
+    const ROUTE: &'static str = "/v1/completions";
+
+    fn read(body: &Field) -> ApiResult<(Job, Self)> {
+        if !body.get("suffix").text_or_empty()?.is_empty() {
+            return Err(body
+                .get("suffix")
+                .error("filling in is not supported; write the model's markers in the prompt"));
+        }
+        let (input, logprobs) = (prompt(&body.get("prompt"))?, body.get("logprobs"));
+        let logprobs = if logprobs.value.is_boolean() {
+            logprobs.is_set()?.then_some(0)
+        } else {
+            reading::alternatives(&logprobs)?
+        };
+        let echo = match (body.get("echo").is_set()?, &input) {
+            (false, _) => String::new(),
+            (true, Input::Text(text)) if logprobs.is_none() => text.clone(),
+            _ => return Err(body.get("echo").error("it needs a prompt of text, and no logprobs")),
+        };
+        let envelope = Envelope::read(body, ["cmpl", "text_completion", "text_completion"])?;
+        let job = Job { input, logprobs, schema: Envelope::schema(body)?, ..reading::job(body)? };
+        Ok((job, Completions { envelope, reports_logprobs: logprobs.is_some(), echo, offset: 0 }))
+    }
+
+    fn body(&self, reply: &Reply) -> Value {
+        let text = self.echo.clone() + &reply.text(&Kind::Text);
+        let logprobs = self.reports_logprobs.then(|| logprobs(&reply.picks(), &mut 0));
+        self.envelope.whole(reply, json!({"text": text, "logprobs": logprobs}))
+    }
+
+    fn frames(&mut self, reply: &Reply, event: &Event) -> String {
+        match event {
+            Event::Queued if !self.echo.is_empty() => {
+                self.envelope.chunk(reply, json!({"text": mem::take(&mut self.echo)}))
+            }
+            Event::Delta(text, picks) => {
+                let logprobs = self.reports_logprobs.then(|| logprobs(picks, &mut self.offset));
+                self.envelope.chunk(reply, json!({"text": text, "logprobs": logprobs}))
+            }
+            _ => self.envelope.frames(reply, event, json!({"text": ""})),
+        }
+    }
+
+    fn failure(&mut self, _: &Reply, error: &ApiError) -> String {
+        Envelope::failure(error)
+    }
+}
+
+fn prompt(field: &Field) -> ApiResult<Input> {
+    let field = match field.needed()?.value.as_array().map(Vec::as_slice) {
+        Some([Value::String(_) | Value::Array(_)]) => &field.items()?[0],
+        Some([Value::String(_) | Value::Array(_), ..]) => {
+            return Err(field.error("send a request for each prompt"));
+        }
+        _ => field,
+    };
+    match field.value {
+        Value::Array(_) => Ok(Input::Tokens(field.tokens()?)),
+        _ => Ok(Input::Text(field.needed_text()?.to_owned())),
+    }
+}
+
+fn logprobs(picks: &[Pick], offset: &mut usize) -> Value {
+    let text = |candidate: &Candidate| String::from_utf8_lossy(&candidate.bytes).into_owned();
+    let tokens: Vec<_> = picks.iter().map(|pick| text(&pick.chosen)).collect();
+    let offsets: Vec<_> =
+        tokens.iter().map(|token| mem::replace(offset, *offset + token.chars().count())).collect();
+    let best = |pick: &Pick| {
+        let mut best = Map::new();
+        // Parts of different characters all print as U+FFFD; the likeliest stands for them.
+        for candidate in &pick.best {
+            best.entry(text(candidate)).or_insert(candidate.logprob.into());
+        }
+        best
+    };
+    json!({
+        "tokens": tokens,
+        "token_logprobs": picks.iter().map(|pick| pick.chosen.logprob).collect::<Value>(),
+        "top_logprobs": picks.iter().map(best).collect::<Value>(),
+        "text_offset": offsets,
+    })
+}

@@ -1,0 +1,262 @@
+//! The parts of a request that the protocols have in common.
+
+use serde_json::{Value, json};
+use varve_text::{Conversation, Effort, Role, Tool};
+
+use super::Field;
+use crate::error::ApiResult;
+use crate::job::{Job, Schema, Settings, ToolChoice};
+
+const MOST_STOPS: usize = 64;
+const MOST_STOP_BYTES: usize = 1024;
+const MOST_ALTERNATIVES: usize = 20;
+const MOST_TOOLS: usize = 1024;
+const MOST_SCHEMA_BYTES: usize = 256 << 10;
+const MOST_SCHEMA_OBJECTS: usize = 5000;
+const MOST_NAME_BYTES: usize = 256;
+/// Claude Code starts its system text with a line that changes with every request, and so would spoil the cache.
+const STAMP: &str = "x-anthropic-billing-header:";
+
+/// A job with all that is spelled alike everywhere. Each API also takes the others' sampling fields.
+pub fn job(body: &Field) -> ApiResult<Job> {
+    if body.get("n").integer(1)?.is_some_and(|choices| choices > 1) {
+        return Err(body.get("n").error("only one choice is generated; send a request for each"));
+    }
+    if body.get("grammar").text()?.is_some_and(|grammar| !grammar.is_empty()) {
+        return Err(body.get("grammar").error("GBNF grammars are not supported; give a JSON schema"));
+    }
+    let limit = body.first(&["max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"]);
+    let budget = body.first(&["reasoning_budget_tokens", "thinking_budget_tokens"]);
+    Ok(Job {
+        settings: settings(body)?,
+        max_tokens: limit.count_or(0)?.filter(|&tokens| tokens > 0),
+        stops: stops(&body.first(&["stop", "stop_sequences"]))?,
+        is_single_call: body.get("parallel_tool_calls").flag()? == Some(false),
+        reasoning_budget: budget.count_or(usize::MAX)?,
+        model: Some(body.get("model").text_or_empty()?)
+            .filter(|name| (1..=MOST_NAME_BYTES).contains(&name.len()))
+            .map(str::to_owned),
+        is_streamed: body.get("stream").is_set()?,
+        ..Job::default()
+    })
+}
+
+fn settings(body: &Field) -> ApiResult<Settings> {
+    let seed = body.get("seed");
+    Ok(Settings {
+        temperature: body.get("temperature").number(0.0..=100.0)?,
+        top_k: body.get("top_k").count_or(0)?,
+        top_p: body.get("top_p").number(0.0..=1.0)?,
+        min_p: body.get("min_p").number(0.0..=1.0)?,
+        repeat_penalty: body.first(&["repetition_penalty", "repeat_penalty"]).number(0.01..=100.0)?,
+        repeat_window: body.first(&["penalty_last_n", "repeat_last_n"]).count_or(usize::MAX)?,
+        presence_penalty: body.get("presence_penalty").number(-100.0..=100.0)?,
+        frequency_penalty: body.get("frequency_penalty").number(-100.0..=100.0)?,
+        logit_bias: logit_bias(&body.get("logit_bias"))?,
+        // As in llama.cpp, -1 asks for a fresh seed.
+        seed: seed
+            .value
+            .as_u64()
+            .or(seed.integer(i64::MIN)?.filter(|&seed| seed != -1).map(i64::cast_unsigned)),
+        ignores_stop_tokens: body.get("ignore_eos").is_set()?,
+        skips_cache: body.get("cache_prompt").flag()? == Some(false),
+    })
+}
+
+/// OpenAI's object by token id, or llama.cpp's pairs, where `false` bans a token.
+fn logit_bias(field: &Field) -> ApiResult<Vec<(u32, f32)>> {
+    let entry = |token: Option<u32>, bias: &Value| {
+        let number = bias.as_f64().map(|bias| bias as f32).filter(|bias| bias.abs() <= 1e6);
+        let pair = token.zip(number.or((*bias == false).then_some(f32::NEG_INFINITY)));
+        pair.ok_or_else(|| field.error("expected token ids, each with a number within a million of 0"))
+    };
+    match field.value {
+        Value::Array(pairs) => pairs
+            .iter()
+            .map(|pair| entry(pair[0].as_u64().and_then(|id| id.try_into().ok()), &pair[1]))
+            .collect(),
+        _ => field.object()?.into_iter().flatten().map(|(id, bias)| entry(id.parse().ok(), bias)).collect(),
+    }
+}
+
+fn stops(field: &Field) -> ApiResult<Vec<String>> {
+    let items = if field.value.is_string() { vec![field.clone()] } else { field.items()? };
+    let stops = items.iter().map(|item| Ok(item.needed_text()?.to_owned())).collect::<ApiResult<Vec<_>>>()?;
+    if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
+        return Err(field.error(format!("expected {MOST_STOPS} strings of {MOST_STOP_BYTES} bytes at most")));
+    }
+    Ok(stops)
+}
+
+/// How many alternatives each token's log-probability comes with.
+pub fn alternatives(field: &Field) -> ApiResult<Option<usize>> {
+    match field.integer(0)?.map(|count| count as usize) {
+        Some(count) if count > MOST_ALTERNATIVES => {
+            Err(field.error(format!("expected {MOST_ALTERNATIVES} at most")))
+        }
+        count => Ok(count),
+    }
+}
+
+/// A conversation with no messages yet. `effort` is where the protocol states it.
+pub fn conversation(body: &Field, effort: &Field, tools: Vec<Tool>) -> ApiResult<Conversation> {
+    if tools.len() > MOST_TOOLS {
+        return Err(body.get("tools").error(format!("expected {MOST_TOOLS} at most")));
+    }
+    let arguments = body.get("chat_template_kwargs");
+    let mut variables = arguments.object()?.cloned().unwrap_or_default();
+    if let Some(is_on) = body.get("enable_thinking").flag()? {
+        variables.insert("enable_thinking".to_owned(), is_on.into());
+    }
+    // The template may know other words for it, so it never goes there as it came.
+    variables.shift_remove("reasoning_effort");
+    let places = [effort.clone(), body.get("reasoning_effort"), arguments.get("reasoning_effort")];
+    let effort = places.iter().find(|place| !place.is_absent());
+    let effort =
+        effort.map(|place| place.needed_text()?.parse::<Effort>().map_err(|cause| place.error(cause)));
+    Ok(Conversation { tools, effort: effort.transpose()?, variables, ..Conversation::default() })
+}
+
+pub fn role(message: &Field) -> ApiResult<Role> {
+    let field = message.get("role");
+    match field.needed_text()? {
+        "system" | "developer" => Ok(Role::System),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        "tool" | "function" => Ok(Role::Tool),
+        _ => Err(field.error("expected system, developer, user, assistant or tool")),
+    }
+}
+
+/// The text of a string, or of an array of parts.
+pub fn content(field: &Field, role: Role) -> ApiResult<String> {
+    let parts = if field.value.is_string() { vec![field.clone()] } else { field.items()? };
+    let texts = parts.iter().map(|part| part_text(part, role)).collect::<ApiResult<Vec<_>>>()?;
+    Ok(join(texts))
+}
+
+pub fn join(mut texts: Vec<String>) -> String {
+    texts.retain(|text| !text.is_empty());
+    texts.join("\n")
+}
+
+/// A user who sends an image should hear that it cannot be seen. An agent cannot take a tool's result back, so
+/// there the model hears it instead.
+pub fn part_text(part: &Field, role: Role) -> ApiResult<String> {
+    let kind = part.value["type"].as_str().unwrap_or("text");
+    let text = match kind {
+        _ if part.value.is_string() => part.needed_text()?,
+        "text" | "input_text" | "output_text" => part.get("text").needed_text()?,
+        "refusal" => part.get("refusal").text_or_empty()?,
+        "tool_reference" => part.get("tool_name").text_or_empty()?,
+        "document" if part.value["source"]["type"] == "text" => {
+            part.get("source").get("data").needed_text()?
+        }
+        "search_result" => return content(&part.get("content"), role),
+        _ if part.value["text"].is_string() => part.get("text").needed_text()?,
+        _ if role == Role::Assistant => "",
+        _ if role == Role::Tool => return Ok(format!("[{kind} left out: this model reads only text]")),
+        _ => {
+            return Err(
+                part.error(format!("content of type {kind:?} is not supported; this server reads only text"))
+            );
+        }
+    };
+    let is_stamped = role == Role::System && text.starts_with(STAMP);
+    Ok(if is_stamped { text.split_once('\n').map_or("", |(_, rest)| rest) } else { text }.to_owned())
+}
+
+pub fn tool_name(definition: &Field) -> ApiResult<String> {
+    let field = definition.get("name");
+    let name = field.needed_text()?;
+    let breaks_tags = |letter: char| letter.is_control() || letter == '<' || letter == '>';
+    if !(1..=MOST_NAME_BYTES).contains(&name.len()) || name.contains(breaks_tags) || name.trim() != name {
+        return Err(field.error(format!("expected 1 to {MOST_NAME_BYTES} bytes on one line, without < or >")));
+    }
+    Ok(name.to_owned())
+}
+
+/// `schema_key` is the protocol's word for the schema of the arguments.
+pub fn function_tool(definition: &Field, schema_key: &str) -> ApiResult<Tool> {
+    let parameters = schema(&definition.get(schema_key))?.map(|schema| schema.value);
+    Ok(Tool {
+        name: tool_name(definition)?,
+        description: definition.get("description").text_or_empty()?.to_owned(),
+        parameters: parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}})),
+        is_strict: definition.get("strict").is_set()?,
+        is_free_text: false,
+    })
+}
+
+/// OpenAI's `custom` tool. The model is shown its grammar, if it has one.
+pub fn custom_tool(definition: &Field) -> ApiResult<Tool> {
+    let mut description = definition.get("description").text_or_empty()?.to_owned();
+    let format = &definition.value["format"];
+    if let Some(grammar) = format["definition"].as_str().or(format["grammar"]["definition"].as_str()) {
+        description += &format!("\n\nThe input follows this grammar:\n{grammar}");
+    }
+    Ok(Tool::free_text(tool_name(definition)?, description))
+}
+
+/// Chat Completions nests a typed object's fields under the type's name, and Responses does not.
+pub fn typed<'a>(field: &Field<'a>) -> ApiResult<(&'a str, Field<'a>)> {
+    field.needed()?.object()?;
+    let kind = field.get("type").text()?.unwrap_or("function");
+    Ok((kind, if field.value[kind].is_object() { field.get(kind) } else { field.clone() }))
+}
+
+/// OpenAI's `tool_choice`. `name_of` gives the model's name for a tool that it mentions.
+pub fn tool_choice(field: &Field, name_of: impl Fn(&Field) -> ApiResult<String>) -> ApiResult<ToolChoice> {
+    match field.value.as_str() {
+        None if field.is_absent() => Ok(ToolChoice::Auto),
+        Some("auto") => Ok(ToolChoice::Auto),
+        Some("none") => Ok(ToolChoice::None),
+        Some("required" | "any") => Ok(ToolChoice::Required),
+        Some(_) => Err(field.error("expected auto, none, required or an object")),
+        None => match typed(field)? {
+            ("function" | "custom", tool) => Ok(ToolChoice::named(name_of(&tool)?)),
+            ("allowed_tools", allowed) => {
+                let mut names = Vec::new();
+                for tool in allowed.get("tools").items()? {
+                    if let ("function" | "custom", tool) = typed(&tool)? {
+                        names.push(name_of(&tool)?);
+                    }
+                }
+                Ok(ToolChoice::Among { names, is_required: allowed.value["mode"] == "required" })
+            }
+            (kind, _) => Err(field.error(format!("a tool of type {kind:?} cannot be called here"))),
+        },
+    }
+}
+
+/// The schema that an output format demands, if any.
+pub fn output_schema(format: &Field) -> ApiResult<Option<Schema>> {
+    if format.object()?.is_none() {
+        return Ok(None);
+    }
+    let field = match typed(format)? {
+        ("text", _) => return Ok(None),
+        ("json_object", format) => format.get("schema"),
+        ("json_schema", format) => format.get("schema").needed()?.clone(),
+        _ => return Err(format.get("type").error("expected text, json_object or json_schema")),
+    };
+    Ok(Some(schema(&field)?.unwrap_or(Schema { value: json!({"type": "object"}), param: field.path })))
+}
+
+pub fn schema(field: &Field) -> ApiResult<Option<Schema>> {
+    if count_objects(field.value) > MOST_SCHEMA_OBJECTS || field.value.to_string().len() > MOST_SCHEMA_BYTES {
+        let kib = MOST_SCHEMA_BYTES >> 10;
+        return Err(
+            field.error(format!("a schema may have {MOST_SCHEMA_OBJECTS} objects and {kib} KiB at most"))
+        );
+    }
+    Ok(field.object()?.map(|_| Schema { value: field.value.clone(), param: field.path.clone() }))
+}
+
+fn count_objects(value: &Value) -> usize {
+    match value {
+        Value::Object(members) => 1 + members.values().map(count_objects).sum::<usize>(),
+        Value::Array(items) => items.iter().map(count_objects).sum(),
+        _ => 0,
+    }
+}

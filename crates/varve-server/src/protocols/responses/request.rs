@@ -1,0 +1,168 @@
+//! Reads a Responses request.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use varve_text::{Conversation, Message, Role, Tool, ToolCall};
+
+use super::{REASONING_PREFIX, Responses, Target};
+use crate::error::ApiResult;
+use crate::job::{Input, Job};
+use crate::protocols::{Field, reading};
+
+const STATELESS: &str = "this server stores no responses; send the whole history as input";
+
+pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
+    let stored = body.first(&["previous_response_id", "conversation"]);
+    if !stored.is_absent() {
+        return Err(stored.error(STATELESS));
+    }
+    if body.get("background").is_set()? {
+        return Err(body.get("background").error(STATELESS));
+    }
+    let (mut tools, mut targets) = (Vec::new(), HashMap::new());
+    read_tools(&body.get("tools"), None, &mut tools, &mut targets)?;
+    let mut messages =
+        vec![Message::new(Role::System, reading::content(&body.get("instructions"), Role::System)?)];
+    match body.get("input").value {
+        Value::String(text) => messages.push(Message::new(Role::User, text)),
+        _ => body.get("input").needed_items()?.iter().try_for_each(|item| read_item(item, &mut messages))?,
+    }
+
+    let includes =
+        |what: &str| body.value["include"].as_array().is_some_and(|list| list.contains(&what.into()));
+    let alternatives = reading::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
+    let reasoning = body.get("reasoning");
+    let job = Job {
+        input: Input::Chat(Conversation {
+            messages,
+            ..reading::conversation(body, &reasoning.get("effort"), tools)?
+        }),
+        tool_choice: reading::tool_choice(&body.get("tool_choice"), mentioned_name)?,
+        schema: reading::output_schema(&body.get("text").get("format"))?,
+        logprobs: (alternatives > 0 || includes("message.output_text.logprobs")).then_some(alternatives),
+        ..reading::job(body)?
+    };
+    let protocol = Responses {
+        echo: echo(body.value),
+        targets,
+        summarises: !reasoning.get("summary").is_absent(),
+        carries_reasoning: includes("reasoning.encrypted_content"),
+        sequence_number: 0,
+    };
+    Ok((job, protocol))
+}
+
+/// The request's settings, which a response repeats.
+fn echo(body: &Value) -> Value {
+    let mut echo = json!({
+        "instructions": null,
+        "max_output_tokens": null,
+        "metadata": {},
+        "parallel_tool_calls": true,
+        "reasoning": null,
+        "temperature": null,
+        "text": {"format": {"type": "text"}},
+        "tool_choice": "auto",
+        "tools": [],
+        "top_p": null,
+    });
+    for (name, value) in echo.as_object_mut().into_iter().flatten().filter(|(name, _)| !body[name].is_null())
+    {
+        *value = body[name].clone();
+    }
+    echo
+}
+
+/// The model sees one flat list of tools.
+fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace {
+        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
+        None => name.to_owned(),
+    }
+}
+
+fn mentioned_name(mention: &Field) -> ApiResult<String> {
+    Ok(flat_name(mention.get("namespace").text()?, mention.get("name").needed_text()?))
+}
+
+/// Hosted tools are passed over.
+fn read_tools(
+    list: &Field,
+    namespace: Option<&str>,
+    tools: &mut Vec<Tool>,
+    targets: &mut HashMap<String, Target>,
+) -> ApiResult<()> {
+    for entry in list.items()? {
+        let tool = match reading::typed(&entry)? {
+            ("function", definition) => reading::function_tool(&definition, "parameters")?,
+            ("custom", definition) => reading::custom_tool(&definition)?,
+            ("namespace", group) => {
+                read_tools(&group.get("tools"), Some(&reading::tool_name(&group)?), tools, targets)?;
+                continue;
+            }
+            _ => continue,
+        };
+        let name = flat_name(namespace, &tool.name);
+        let target = Target {
+            name: tool.name.clone(),
+            namespace: namespace.map(str::to_owned),
+            is_custom: tool.is_free_text,
+        };
+        targets.insert(name.clone(), target);
+        tools.push(Tool { name, ..tool });
+    }
+    Ok(())
+}
+
+/// Items of hosted tools are passed over.
+fn read_item(item: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
+    let call_id = item.get("call_id").text_or_empty()?;
+    match item.get("type").text()?.unwrap_or("message") {
+        "message" => {
+            let role = reading::role(item)?;
+            let text = reading::content(item.get("content").needed()?, role)?;
+            if role == Role::Assistant {
+                answer(messages, |last| last.text.is_empty()).text = text;
+            } else {
+                messages.push(Message::new(role, text));
+            }
+        }
+        "reasoning" => {
+            let text = reasoning(item)?;
+            if !text.is_empty() {
+                answer(messages, |_| false).reasoning = text;
+            }
+        }
+        "function_call" => {
+            let call = ToolCall::new(call_id, &mentioned_name(item)?, item.get("arguments").value);
+            answer(messages, |_| true).calls.push(call);
+        }
+        "custom_tool_call" => {
+            let call =
+                ToolCall::free_text(call_id, &mentioned_name(item)?, item.get("input").text_or_empty()?);
+            answer(messages, |_| true).calls.push(call);
+        }
+        "function_call_output" | "custom_tool_call_output" => {
+            messages.push(Message::result(call_id, reading::content(&item.get("output"), Role::Tool)?));
+        }
+        "item_reference" => return Err(item.error(STATELESS)),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// One answer is spread over several items. Gives the last message if it is an answer that `has_room`, or a new one.
+fn answer(messages: &mut Vec<Message>, has_room: impl Fn(&Message) -> bool) -> &mut Message {
+    let open = messages.pop_if(|last| last.role == Role::Assistant && has_room(last));
+    messages.push_mut(open.unwrap_or_else(|| Message::new(Role::Assistant, "")))
+}
+
+/// What another server encrypted cannot be read, which leaves its summary if it has one.
+fn reasoning(item: &Field) -> ApiResult<String> {
+    if let Some(text) = item.get("encrypted_content").text_or_empty()?.strip_prefix(REASONING_PREFIX) {
+        return Ok(text.to_owned());
+    }
+    let text = reading::content(&item.get("content"), Role::Assistant)?;
+    if text.is_empty() { reading::content(&item.get("summary"), Role::Assistant) } else { Ok(text) }
+}

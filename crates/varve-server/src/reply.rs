@@ -1,0 +1,179 @@
+//! The one event stream that every protocol writes out, and the reply that it adds up to.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, SystemTime};
+
+use varve_engine::Summary;
+
+/// A reply is a row of blocks, of which only the last can be open.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The request is valid and waits for a slot.
+    Queued,
+    /// It has left the queue, or more of its prompt has been read.
+    Progress(Progress),
+    Open(Kind),
+    /// More of the open block. Only text has log-probabilities.
+    Delta(String, Vec<Pick>),
+    /// Whether the block is whole, and not cut off by a limit.
+    Close(bool),
+    Finished(Outcome),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub cached: usize,
+    /// Cached tokens included.
+    pub done: usize,
+    pub elapsed: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Reasoning,
+    Text,
+    /// A call of this tool; the block's text is its arguments.
+    Call(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+/// A token that was chosen, and the likeliest ones at its place.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    pub chosen: Candidate,
+    pub best: Vec<Candidate>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The model ended its turn.
+    Natural,
+    /// It did so after calling tools.
+    Calls,
+    StopString(String),
+    TokenLimit,
+    ContextFull,
+    /// The client left.
+    Abandoned,
+}
+
+impl Ending {
+    pub fn is_cut(&self) -> bool {
+        matches!(self, Ending::TokenLimit | Ending::ContextFull | Ending::Abandoned)
+    }
+
+    pub fn label(&self) -> &'static str {
+        match self {
+            Ending::Natural | Ending::StopString(_) => "stop",
+            Ending::Calls => "tool_calls",
+            Ending::TokenLimit | Ending::ContextFull => "length",
+            Ending::Abandoned => "abandoned",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outcome {
+    pub ending: Ending,
+    /// Up to the ending: the engine may have gone a little past a stop string.
+    pub output_tokens: usize,
+    pub reasoning_tokens: usize,
+    pub summary: Summary,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    pub id: String,
+    pub kind: Kind,
+    pub text: String,
+    pub picks: Vec<Pick>,
+    /// `None` while it is open.
+    pub is_whole: Option<bool>,
+}
+
+/// What the events so far add up to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    pub id: String,
+    /// Seconds since 1970.
+    pub created: u64,
+    pub model: String,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub blocks: Vec<Block>,
+    pub outcome: Option<Outcome>,
+}
+
+impl Reply {
+    pub fn new(model: String, prompt_tokens: usize) -> Self {
+        let (id, created) = (fresh_id(), unix_time());
+        Reply { id, created, model, prompt_tokens, cached_tokens: 0, blocks: Vec::new(), outcome: None }
+    }
+
+    pub fn apply(&mut self, event: &Event) {
+        match (event, self.blocks.last_mut()) {
+            (Event::Progress(progress), _) => self.cached_tokens = progress.cached,
+            (Event::Open(kind), _) => self.blocks.push(Block {
+                id: fresh_id(),
+                kind: kind.clone(),
+                text: String::new(),
+                picks: Vec::new(),
+                is_whole: None,
+            }),
+            (Event::Delta(text, picks), Some(block)) => {
+                block.text.push_str(text);
+                block.picks.extend_from_slice(picks);
+            }
+            (Event::Close(is_whole), Some(block)) => block.is_whole = Some(*is_whole),
+            (Event::Finished(outcome), _) => {
+                self.cached_tokens = outcome.summary.reused_tokens;
+                self.outcome = Some(outcome.clone());
+            }
+            _ => {}
+        }
+    }
+
+    /// The text of all blocks of one kind.
+    pub fn text(&self, kind: &Kind) -> String {
+        self.blocks.iter().filter(|block| block.kind == *kind).map(|block| block.text.as_str()).collect()
+    }
+
+    pub fn picks(&self) -> Vec<Pick> {
+        self.blocks.iter().flat_map(|block| block.picks.iter().cloned()).collect()
+    }
+
+    /// Each call with its tool's name.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &Block)> {
+        self.blocks.iter().filter_map(|block| match &block.kind {
+            Kind::Call(name) => Some((name.as_str(), block)),
+            _ => None,
+        })
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        self.outcome.as_ref().map(|outcome| &outcome.ending)
+    }
+
+    pub fn output_tokens(&self) -> usize {
+        self.outcome.as_ref().map_or(0, |outcome| outcome.output_tokens)
+    }
+
+    pub fn reasoning_tokens(&self) -> usize {
+        self.outcome.as_ref().map_or(0, |outcome| outcome.reasoning_tokens)
+    }
+}
+
+/// 96 bits that do not repeat, also across restarts.
+fn fresh_id() -> String {
+    let state = RandomState::new();
+    format!("{:016x}{:08x}", state.hash_one(0), state.hash_one(1) as u32)
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}

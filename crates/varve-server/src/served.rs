@@ -1,0 +1,58 @@
+//! What the server knows of its model, with or without a running engine.
+
+use std::sync::Arc;
+
+use varve_engine::{Model, Sampling};
+use varve_gguf::Metadata;
+use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
+
+use crate::Config;
+use crate::reply::unix_time;
+use crate::steering::Grammars;
+
+pub struct Served {
+    pub model: Model,
+    pub name: String,
+    pub tokenizer: Arc<Tokenizer>,
+    /// The source of the template and what came of it. Without one, only plain completions are served.
+    pub chat: Option<(String, ChatFormat)>,
+    pub grammars: Grammars,
+    /// The most tokens in one sequence.
+    pub context: usize,
+    pub slots: usize,
+    /// Seconds since 1970.
+    pub created: u64,
+}
+
+impl Served {
+    /// With the room that the model itself has; the engine's plan decides on less.
+    pub fn new(model: Model, metadata: &Metadata, config: &Config) -> varve_text::Result<Self> {
+        let tokenizer = Arc::new(Tokenizer::load(metadata)?);
+        let chat = match config.chat_template.as_deref().or(metadata.optional("tokenizer.chat_template")?) {
+            Some(source) => {
+                let format = ChatFormat::new(ChatTemplate::for_model(source, metadata)?, &tokenizer)?;
+                Some((source.to_owned(), format))
+            }
+            None => None,
+        };
+        Ok(Served {
+            name: config.model_name.clone().unwrap_or_else(|| model.name.clone()),
+            grammars: Grammars::new(Arc::clone(&tokenizer), &model),
+            context: model.program.context_length,
+            slots: 1,
+            created: unix_time(),
+            model,
+            tokenizer,
+            chat,
+        })
+    }
+
+    /// A file can state one set of defaults, and Qwen's are for thinking. Its makers give these for the other mode.
+    pub fn sampling(&self, is_plain_chat: bool) -> Sampling {
+        let file = Sampling::from(self.model.sampling);
+        if is_plain_chat && self.model.architecture == "qwen4exp" {
+            return Sampling { temperature: 0.7, top_p: 0.8, top_k: 20, presence_penalty: 1.5, ..file };
+        }
+        file
+    }
+}

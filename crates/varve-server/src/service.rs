@@ -1,0 +1,122 @@
+//! The state that all routes share, and the life of the model: loading, idling and loading again.
+
+use std::future;
+use std::sync::{Arc, OnceLock};
+
+use axum::http::StatusCode;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task;
+use varve_engine::{Engine, Loading, Model};
+
+use crate::error::{ApiError, ApiResult};
+use crate::host::{Host, Phase};
+use crate::metrics::Metrics;
+use crate::served::Served;
+use crate::{Config, Error, Opener};
+
+pub struct Service {
+    pub config: Config,
+    pub host: Host,
+    pub metrics: Metrics,
+    /// Set when the first load is over.
+    served: OnceLock<Arc<Served>>,
+    /// One for each request that may run or wait.
+    places: Arc<Semaphore>,
+}
+
+impl Service {
+    pub fn new(config: Config) -> Self {
+        let places = Arc::new(Semaphore::new(0));
+        Service { config, host: Host::new(), metrics: Metrics::default(), served: OnceLock::new(), places }
+    }
+
+    pub fn served(&self) -> ApiResult<Arc<Served>> {
+        self.served
+            .get()
+            .cloned()
+            .ok_or_else(|| ApiError::unavailable("the model is loading").with_code("loading"))
+    }
+
+    /// A place in the queue, held until the request's work is over.
+    pub fn admit(&self) -> ApiResult<OwnedSemaphorePermit> {
+        self.served()?;
+        let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
+        Arc::clone(&self.places).try_acquire_owned().map_err(full)
+    }
+
+    /// Runs heavy work off the threads that serve connections. A panic there costs one request.
+    pub async fn compute<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Served, &Config) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let (service, served) = (Arc::clone(self), self.served()?);
+        let outcome = task::spawn_blocking(move || work(&served, &service.config)).await;
+        outcome
+            .unwrap_or_else(|panic| Err(ApiError::internal(format!("cannot prepare the request: {panic}"))))
+    }
+
+    /// Loads the model, then unloads and loads it as requests go and come. Returns only if the first load fails.
+    pub async fn keep_model(self: &Arc<Self>, open: Opener) -> Error {
+        let model = match self.in_background(move |service| service.load(open)).await {
+            Ok(model) => model,
+            Err(cause) => return Error::Load(cause),
+        };
+        let Some(patience) = self.config.idle_unload else { return future::pending().await };
+        loop {
+            let engine = self.host.take_when_idle(patience).await;
+            drop(task::spawn_blocking(|| drop(engine)).await);
+            tracing::info!("unloaded the model, which was idle");
+            self.reload(&model).await;
+        }
+    }
+
+    /// Another program may have taken the card, so a failure costs only the requests that were waiting.
+    async fn reload(self: &Arc<Self>, model: &Model) {
+        loop {
+            self.host.wanted().await;
+            self.host.enter(Phase::STARTING);
+            let model = model.clone();
+            match self.in_background(move |service| service.start(model)).await {
+                Ok(engine) => return self.host.enter(Phase::Ready(Arc::new(engine))),
+                Err(cause) => self.host.enter(Phase::Refused(cause)),
+            }
+            self.host.unwanted().await;
+            self.host.enter(Phase::Unloaded);
+        }
+    }
+
+    async fn in_background<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Service) -> Result<T, String> + Send + 'static,
+    ) -> Result<T, String> {
+        let service = Arc::clone(self);
+        task::spawn_blocking(move || work(&service)).await.unwrap_or_else(|panic| Err(panic.to_string()))
+    }
+
+    fn load(&self, open: Opener) -> Result<Model, String> {
+        let gguf = open(&|loading| self.report(loading))?;
+        let model = Model::load(&gguf).map_err(|error| error.to_string())?;
+        // First, so that a faulty template shows before minutes of loading.
+        let served =
+            Served::new(model.clone(), gguf.metadata(), &self.config).map_err(|error| error.to_string())?;
+        let engine = self.start(model.clone())?;
+        let (context, slots) = (engine.max_context(), engine.spec().sequences);
+        self.places.add_permits(slots + self.config.queue);
+        self.host.enter(Phase::Ready(Arc::new(engine)));
+        let served = self.served.get_or_init(|| Arc::new(Served { context, slots, ..served }));
+        tracing::info!("ready: {}, {context} tokens of context, {slots} at a time", served.name);
+        Ok(model)
+    }
+
+    fn start(&self, model: Model) -> Result<Engine, String> {
+        Engine::start(model, &self.config.engine, &|loading| self.report(loading))
+            .map_err(|error| error.to_string())
+    }
+
+    fn report(&self, loading: Loading) {
+        if self.host.loading().is_none_or(|before| before.task != loading.task) {
+            tracing::info!("{}", loading.task);
+        }
+        self.host.enter(Phase::Loading(loading));
+    }
+}

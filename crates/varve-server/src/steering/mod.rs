@@ -1,0 +1,197 @@
+//! Decides which tokens the model may choose: ends its reasoning at the budget, and holds it to a grammar after.
+
+mod grammars;
+mod lark;
+mod schemas;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use llguidance::Matcher;
+use varve_engine::Constraint;
+use varve_text::{CLOSE_THOUGHT, CallStyle, Tokenizer, Tool};
+
+use crate::error::ApiResult;
+use crate::job::{Job, Schema, ToolChoice};
+pub use grammars::Grammars;
+
+/// Bytes kept to find a tag that spans tokens; more than any tag has.
+const RECENT_BYTES: usize = 16;
+
+/// What a grammar must guarantee.
+pub struct Demand<'a> {
+    /// Whether it holds for the whole reply, and not only from where the model begins a call.
+    pub is_forced: bool,
+    /// A reply may be JSON that fits this,
+    schema: Option<&'a Schema>,
+    /// or calls of these.
+    tools: &'a [Tool],
+    needs_call: bool,
+    style: CallStyle,
+    is_single_call: bool,
+    follows_thought: bool,
+}
+
+impl<'a> Demand<'a> {
+    /// `tools` are those that the job's choice allows.
+    pub fn of(job: &'a Job, tools: &'a [Tool], style: CallStyle, follows_thought: bool) -> Option<Self> {
+        let needs_call = job.tool_choice.is_required();
+        let is_forced = needs_call || job.schema.is_some();
+        let is_narrowed = matches!(job.tool_choice, ToolChoice::Among { .. }) && !tools.is_empty();
+        let schema = job.schema.as_ref().filter(|_| !needs_call);
+        let demand = Demand {
+            is_forced,
+            schema,
+            tools,
+            needs_call,
+            style,
+            is_single_call: job.is_single_call,
+            follows_thought,
+        };
+        (is_forced || is_narrowed || tools.iter().any(|tool| tool.is_strict)).then_some(demand)
+    }
+}
+
+enum Phase {
+    /// With the tokens that it may still take.
+    Thinking(usize),
+    /// These tokens are forced, to end the reasoning.
+    Closing(VecDeque<u32>),
+    Free,
+    Matching,
+}
+
+pub struct Steering {
+    tokenizer: Arc<Tokenizer>,
+    stop_tokens: Vec<u32>,
+    /// What starts a call, if there are tools.
+    opener: Option<&'static str>,
+    matcher: Option<Matcher>,
+    is_forced: bool,
+    phase: Phase,
+    recent: Vec<u8>,
+    mask: Vec<u32>,
+}
+
+impl Steering {
+    /// `None` if there is nothing to enforce.
+    pub fn new(
+        grammars: &Grammars,
+        demand: Option<Demand>,
+        is_thinking: bool,
+        budget: Option<usize>,
+        opener: Option<&'static str>,
+    ) -> ApiResult<Option<Self>> {
+        if demand.is_none() && !(is_thinking && budget.is_some()) {
+            return Ok(None);
+        }
+        let mut steering = Steering {
+            tokenizer: Arc::clone(&grammars.tokenizer),
+            stop_tokens: grammars.stop_tokens.clone(),
+            opener,
+            is_forced: demand.as_ref().is_some_and(|demand| demand.is_forced),
+            matcher: demand.map(|demand| grammars.compile(&demand)).transpose()?,
+            phase: Phase::Free,
+            recent: Vec::new(),
+            mask: vec![0; grammars.vocabulary.div_ceil(32)],
+        };
+        steering.phase =
+            if is_thinking { steering.thinking(budget.unwrap_or(usize::MAX)) } else { steering.replying() };
+        Ok(Some(steering))
+    }
+
+    fn thinking(&self, tokens_left: usize) -> Phase {
+        match tokens_left {
+            0 => Phase::Closing(self.tokenizer.encode(&format!("\n{CLOSE_THOUGHT}")).into()),
+            _ => Phase::Thinking(tokens_left),
+        }
+    }
+
+    fn replying(&self) -> Phase {
+        if self.is_forced { Phase::Matching } else { Phase::Free }
+    }
+
+    /// What followed `tag` in the latest token, if that completed it.
+    fn take_after(&mut self, tag: &str) -> Option<String> {
+        let at = self.recent.windows(tag.len()).position(|window| window == tag.as_bytes())?;
+        let rest = String::from_utf8_lossy(&self.recent[at + tag.len()..]).into_owned();
+        self.recent.clear();
+        Some(rest)
+    }
+
+    /// Follows text that no grammar holds, for the tags that change the phase.
+    fn watch(&mut self, token: u32) -> Result<(), String> {
+        self.recent.drain(..self.recent.len().saturating_sub(RECENT_BYTES));
+        self.recent.extend(self.tokenizer.bytes(token));
+        if let Phase::Thinking(tokens_left) = self.phase {
+            self.phase = self.thinking(tokens_left - 1);
+            if let Some(rest) = self.take_after(CLOSE_THOUGHT) {
+                self.phase = self.replying();
+                return if self.is_forced {
+                    self.feed(&self.tokenizer.encode(rest.trim_start()))
+                } else {
+                    Ok(())
+                };
+            }
+        }
+        // A call ends the reasoning too, so the budget never cuts into one.
+        if let Some(opener) = self.opener.filter(|_| !self.is_forced)
+            && let Some(rest) = self.take_after(opener)
+        {
+            self.phase = if self.matcher.is_some() { Phase::Matching } else { Phase::Free };
+            self.feed(&self.tokenizer.encode(&format!("{opener}{rest}")))?;
+        }
+        Ok(())
+    }
+
+    fn feed(&mut self, tokens: &[u32]) -> Result<(), String> {
+        self.matcher
+            .as_mut()
+            .map_or(Ok(()), |matcher| matcher.consume_tokens(tokens).map_err(grammars::first_line))
+    }
+
+    fn set(mask: &mut [u32], token: u32, is_allowed: bool) {
+        if let Some(word) = mask.get_mut(token as usize / 32) {
+            *word = *word & !(1 << (token % 32)) | u32::from(is_allowed) << (token % 32);
+        }
+    }
+}
+
+impl Constraint for Steering {
+    fn mask(&mut self) -> Result<Option<&[u32]>, String> {
+        match (&self.phase, &mut self.matcher) {
+            (Phase::Closing(tokens), _) => {
+                self.mask.fill(0);
+                tokens.iter().take(1).for_each(|&token| Self::set(&mut self.mask, token, true));
+            }
+            // The model may not leave, or call from inside its reasoning, without the reply that it owes.
+            (Phase::Thinking(_), _) if self.is_forced => {
+                self.mask.fill(u32::MAX);
+                let opener = self.opener.and_then(|opener| self.tokenizer.special_token(opener));
+                self.stop_tokens
+                    .iter()
+                    .chain(&opener)
+                    .for_each(|&token| Self::set(&mut self.mask, token, false));
+            }
+            (Phase::Matching, Some(matcher)) => {
+                let allowed = matcher.compute_mask_or_eos().map_err(grammars::first_line)?;
+                self.mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
+                let may_stop = self.stop_tokens.first().is_some_and(|&token| allowed.is_allowed(token));
+                self.stop_tokens.iter().for_each(|&token| Self::set(&mut self.mask, token, may_stop));
+            }
+            _ => return Ok(None),
+        }
+        Ok(Some(&self.mask))
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        match &mut self.phase {
+            _ if self.stop_tokens.contains(&token) => {}
+            Phase::Closing(tokens) if tokens.len() > 1 => drop(tokens.pop_front()),
+            Phase::Closing(_) => self.phase = self.replying(),
+            Phase::Matching => self.feed(&[token])?,
+            Phase::Thinking(_) | Phase::Free => self.watch(token)?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! What the constraint allows.
+
+use varve_engine::Constraint;
+
+use super::*;
+use crate::protocols::ChatCompletions;
+
+impl Bench {
+    fn constraint(&self, request: &Value) -> Box<dyn Constraint> {
+        self.prepare::<ChatCompletions>(request).unwrap().0.request.constraint.unwrap()
+    }
+
+    fn allowed(&self, constraint: &mut dyn Constraint) -> Vec<u32> {
+        let mask = constraint.mask().unwrap();
+        let is_allowed =
+            |&token: &u32| mask.is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1);
+        (0..self.served.model.program.vocabulary() as u32).filter(is_allowed).collect()
+    }
+
+    /// Whether the model may write `script` and stop.
+    fn permits(&self, request: &Value, script: &str) -> bool {
+        let mut constraint = self.constraint(request);
+        let mut tokens = self.served.tokenizer.encode(script).into_iter().chain([STOP]);
+        tokens
+            .all(|token| self.allowed(&mut *constraint).contains(&token) && constraint.accept(token).is_ok())
+    }
+
+    /// The tokens of a model that stops as soon as it may, and else takes any allowed token.
+    fn babble(&self, request: &Value, seed: u64) -> Vec<u32> {
+        let (mut constraint, mut tokens, mut state) = (self.constraint(request), Vec::new(), seed);
+        loop {
+            let allowed = self.allowed(&mut *constraint);
+            if allowed.contains(&STOP) {
+                return tokens;
+            }
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            tokens.push(allowed[(state >> 33) as usize % allowed.len()]);
+            constraint.accept(tokens[tokens.len() - 1]).unwrap();
+        }
+    }
+}
+
+fn with_tool(function: Value, more: Value) -> Value {
+    merged(hello(json!({"tools": [{"type": "function", "function": function}]})), more)
+}
+
+#[test]
+fn any_path_through_a_forced_call_gives_arguments_that_fit() {
+    let parameters = json!({
+        "properties": {
+            "mode": {"anyOf": [{"enum": ["1", "up"]}, {"type": "null"}]},
+            "id": {"type": "string", "pattern": "^\\d{2}$"},
+            "word": {"type": "string", "minLength": 1, "maxLength": 3},
+            "at": {"$ref": "#/$defs/at"},
+            "extra": {"type": "boolean"},
+        },
+        "required": ["mode", "id", "word", "at"],
+        "additionalProperties": false,
+        "$defs": {"at": {"type": "array", "items": {"$ref": "#/properties/extra"}, "minItems": 1, "maxItems": 2}},
+    });
+    let more = json!({"tool_choice": "required", "reasoning_budget_tokens": 3});
+    let request = with_tool(json!({"name": "f", "parameters": parameters}), more);
+    for bench in [Bench::thinker(), Bench::new(BARE, "<|pad|>"), Bench::new(BARE, "<|tool_call|>")] {
+        for seed in 0..8 {
+            let tokens = bench.babble(&request, seed);
+            let choice =
+                bench.answer_tokens::<ChatCompletions>(&request, &tokens, Finish::Stop(STOP)).body["choices"]
+                    [0]
+                .take();
+            assert_eq!(choice["finish_reason"], "tool_calls", "{}", bench.served.tokenizer.decode(&tokens));
+            let call = &choice["message"]["tool_calls"][0]["function"];
+            let arguments: Value = serde_json::from_str(call["arguments"].as_str().unwrap()).unwrap();
+            assert!([json!("1"), json!("up"), json!(null)].contains(&arguments["mode"]), "{arguments}");
+            assert!(arguments["id"].as_str().unwrap().parse::<u8>().is_ok(), "{arguments}");
+            assert!((1..=3).contains(&arguments["word"].as_str().unwrap().chars().count()), "{arguments}");
+            assert!(arguments["at"][0].is_boolean(), "{arguments}");
+        }
+    }
+}
+
+#[test]
+fn a_schema_starts_after_the_thinking_and_cannot_be_left_out() {
+    let bench = Bench::thinker();
+    let request =
+        hello(json!({"response_format": {"type": "json_schema", "json_schema": {"schema": count_schema()}}}));
+    let scripts =
+        ["Any {\n</think>\n\n{\"n\": 1}", "</think>{\"n\":1}", "Hm.", "</think>", "</think>{\"n\": \"1\"}"];
+    assert_eq!(scripts.map(|script| bench.permits(&request, script)), [true, true, false, false, false]);
+    let json_mode = hello(json!({"response_format": {"type": "json_object"}, "reasoning_effort": "none"}));
+    assert_eq!(["{\"a\": [1]}", "[1]"].map(|script| bench.permits(&json_mode, script)), [true, false]);
+}
+
+#[test]
+fn keywords_that_rule_nothing_out_are_passed_over() {
+    let values = json!({"anyOf": [{"type": "string", "format": "path"}, {"const": {"format": "own"}}]});
+    let schema =
+        json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": values});
+    let (bench, request) =
+        (Bench::thinker(), hello(json!({"json_schema": schema, "reasoning_effort": "none"})));
+    let scripts = [r#"{"a": "b", "c": {"format":"own"}}"#, r#"{"a": {}}"#];
+    assert_eq!(scripts.map(|script| bench.permits(&request, script)), [true, false]);
+}
+
+#[test]
+fn a_budget_closes_the_reasoning_but_never_cuts_into_a_call() {
+    let bench = Bench::thinker();
+    let request = with_tool(json!({"name": "count"}), json!({"reasoning_budget_tokens": 3}));
+    let in_thought = format!("a{}", xml_call("count", "1"));
+    let scripts = ["abc\n</think>Long answer.", "a</think>Long answer.", &in_thought, "abcd</think>"];
+    assert_eq!(scripts.map(|script| bench.permits(&request, script)), [true, true, true, false]);
+}
+
+#[test]
+fn a_strict_tool_is_held_to_its_schema_once_the_model_calls_it() {
+    let bench = Bench::thinker();
+    let request =
+        with_tool(json!({"name": "count", "parameters": count_schema(), "strict": true}), json!({}));
+    let scripts =
+        ["No call.".to_owned(), xml_call("count", "1"), xml_call("count", "x"), xml_call("other", "1")];
+    assert_eq!(
+        scripts.map(|script| bench.permits(&request, &format!("</think>So.{script}"))),
+        [true, true, false, false]
+    );
+}
+
+#[test]
+fn a_schema_that_cannot_be_compiled_loosens_a_plain_tool_and_refuses_a_strict_one() {
+    let bench = Bench::thinker();
+    let parameters = json!({"properties": {"n": {"type": "string", "pattern": "^(?!a)"}}, "required": ["n"]});
+    let request = |is_strict: bool| {
+        let more = json!({"tool_choice": "required", "reasoning_effort": "none"});
+        with_tool(json!({"name": "f", "parameters": parameters, "strict": is_strict}), more)
+    };
+    let scripts = [xml_call("f", "b\n<c>"), xml_call("f", "b").replace("=n>", "=m>"), "Text.".to_owned()];
+    assert_eq!(scripts.map(|script| bench.permits(&request(false), &script)), [true, false, false]);
+    assert_eq!(bench.prepare::<ChatCompletions>(&request(true)).err().unwrap().param.unwrap(), "tools");
+}
+
+#[test]
+fn the_longest_chain_of_references_does_not_overflow_the_stack() {
+    let link =
+        |index: usize| (index.to_string(), json!({"$ref": format!("#/$defs/{}", index + 1), "minimum": 0}));
+    let mut definitions: serde_json::Map<_, _> = (0..4990).map(link).collect();
+    definitions.insert("4990".to_owned(), json!({"type": "integer"}));
+    let request = hello(json!({"json_schema": {"$ref": "#/$defs/0", "$defs": definitions}}));
+    assert!(
+        Bench::thinker().prepare::<ChatCompletions>(&request).err().is_none_or(|error| error.status == 400)
+    );
+}

@@ -1,0 +1,94 @@
+//! `varve serve`: the HTTP APIs.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use varve_engine::Loading;
+use varve_gguf::Gguf;
+use varve_server::Config;
+use varve_text::Effort;
+
+use crate::console;
+use crate::loading::ModelArg;
+use crate::options::{EngineArgs, positive};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The address to listen on; any but loopback needs --api-key or --no-api-key
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
+    host: IpAddr,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// Keys of which a client must give one
+    #[arg(long, value_name = "K[,K]", value_delimiter = ',', env = "VARVE_API_KEY", hide_env_values = true)]
+    api_key: Vec<String>,
+    /// Let anybody who reaches the port use the server
+    #[arg(long, conflicts_with = "api_key")]
+    no_api_key: bool,
+    /// Names by which clients reach the server, besides localhost and addresses; * for any
+    #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',')]
+    allow_host: Vec<String>,
+    /// Web origins that may call the API, such as https://chat.example.org; * for any
+    #[arg(long, value_name = "URL[,URL]", value_delimiter = ',')]
+    allow_origin: Vec<String>,
+    /// Requests that may wait for a slot; further ones get status 429
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    queue: u16,
+    /// Free the card and the RAM after this long without a request; the next one loads the model again
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    idle_unload: Option<usize>,
+    /// How long open requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    drain: u32,
+    /// The model's name in /v1/models
+    #[arg(long, value_name = "NAME", alias = "alias")]
+    model_name: Option<String>,
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// For requests that state none: none, minimal, low, medium, high, xhigh or max
+    #[arg(long, value_name = "LEVEL")]
+    reasoning_effort: Option<Effort>,
+    /// The most tokens of reasoning, for requests that state none
+    #[arg(long, value_name = "N")]
+    reasoning_budget: Option<usize>,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut engine = args.engine.to_options()?;
+    engine.concurrent = true;
+    let config = Config {
+        address: SocketAddr::new(args.host, args.port),
+        api_keys: args.api_key,
+        is_open: args.no_api_key,
+        allowed_hosts: args.allow_host,
+        allowed_origins: args.allow_origin,
+        queue: args.queue.into(),
+        idle_unload: args.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
+        drain: Duration::from_secs(args.drain.into()),
+        model_name: args.model_name,
+        chat_template: args.chat_template.map(|path| console::read_text(Some(&path))).transpose()?,
+        effort: args.reasoning_effort,
+        reasoning_budget: args.reasoning_budget,
+        engine,
+    };
+    let open = move |report: &(dyn Fn(Loading) + Sync)| {
+        let path = args.model.path_with(&|task, done, total| report(Loading { task, done, total }));
+        path.and_then(|path| Ok(Gguf::open(path)?)).map_err(|error| format!("{error:#}"))
+    };
+    Ok(varve_server::serve(config, Box::new(open))?)
+}
+
+fn address(text: &str) -> Result<IpAddr, String> {
+    if text == "localhost" {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
+    text.parse().map_err(|_| "expected an address such as 127.0.0.1, 0.0.0.0 or ::".to_owned())
+}

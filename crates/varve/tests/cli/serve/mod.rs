@@ -1,0 +1,226 @@
+//! `varve serve` as a process: its guards, its queue, its cache and its life.
+
+mod client;
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use varve_model::testing::Blueprint;
+
+use crate::damaged::spoiled;
+use crate::harness::{Backend, fails};
+use client::Server;
+
+const CHAT: &str = "/v1/chat/completions";
+const TEXT: &str = "/v1/completions";
+
+on_every_backend!(
+    a_warm_follow_up_equals_a_cold_one_also_after_a_restart,
+    an_idle_model_is_unloaded_and_comes_back
+);
+
+fn model() -> (TempDir, PathBuf) {
+    let folder = TempDir::new().unwrap();
+    let path = Blueprint { context_length: 1 << 16, ..Blueprint::qwen4exp() }.file().write(folder.path());
+    (folder, path)
+}
+
+/// Turns of the user and the assistant.
+fn chat(turns: &[&str]) -> Value {
+    let message = |(role, text)| json!({"role": role, "content": text});
+    let messages: Value = ["user", "assistant"].into_iter().cycle().zip(turns).map(message).collect();
+    json!({"messages": messages, "temperature": 0, "max_tokens": 6, "ignore_eos": true, "logprobs": true, "top_logprobs": 5})
+}
+
+/// Goes on for far longer than any test.
+fn endless(is_streamed: bool) -> Value {
+    json!({"prompt": "a", "ignore_eos": true, "stream": is_streamed})
+}
+
+fn a_warm_follow_up_equals_a_cold_one_also_after_a_restart(backend: Backend) {
+    let (folder, model) = model();
+    let conversations = folder.path().join("conversations");
+    let arguments = ["--conversation-dir", conversations.to_str().unwrap(), "--batch", "1"];
+    let (long, other) = ("Layers of silt. ".repeat(40), "Rings of wood. ".repeat(40));
+    let ask = |server: &Server, request: &Value| {
+        let mut reply = server.post(CHAT, request).json();
+        (
+            reply["choices"][0]["logprobs"].take(),
+            reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap(),
+        )
+    };
+    let check = |server: &Server, turns: &[&str], least_cached: usize| {
+        let mut request = chat(turns);
+        let (warm, cached) = ask(server, &request);
+        assert!(cached >= least_cached as u64, "{cached} tokens were cached");
+        assert!(warm["content"][0]["logprob"].is_number(), "{warm}");
+        request["cache_prompt"] = false.into();
+        assert_eq!(ask(server, &request), (warm, 0));
+    };
+
+    let server = Server::start(backend, &model, &arguments);
+    check(&server, &[&long], 0);
+    check(&server, &[&other], 0);
+    check(&server, &[&long, "Yes.", &other, "No.", "Why?"], long.len());
+    check(&server, &[&long, "Yes.", "Edited.", "No.", "Why?"], long.len());
+    server.terminate();
+    assert_eq!(server.finish().0, Some(0));
+    check(&Server::start(backend, &model, &arguments), &[&other, "Yes.", "And?"], other.len());
+}
+
+fn an_idle_model_is_unloaded_and_comes_back(backend: Backend) {
+    let (_folder, model) = model();
+    let server = Server::start(backend, &model, &["--idle-unload", "1"]);
+    let answer = || server.post(CHAT, &chat(&["Hi"])).json()["choices"].take();
+    let before = answer();
+    server.await_state("/health", |health| health["status"] == "ok" && health["loaded"] == false);
+    assert!(before.is_array() && answer() == before);
+}
+
+#[test]
+fn the_port_is_open_while_the_model_loads() {
+    // A download from a port that accepts and never answers keeps it loading.
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let home = TempDir::new().unwrap();
+    let mut command = Backend::CPU.command("serve", "granite".as_ref());
+    command
+        .env("VARVE_HOME", home.path())
+        .env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+    command.env("NO_PROXY", "*").env_remove("HF_TOKEN");
+    let server = Server::spawn(command);
+    let (health, refusal) = (server.get("/health"), server.post("/v1/messages", &chat(&["Hi"])));
+    assert_eq!([health.status, refusal.status], [503, 503]);
+    assert!(refusal.head.contains("retry-after"));
+    assert!(health.json()["progress"]["task"].is_string());
+    assert_eq!(refusal.json()["error"]["type"], "overloaded_error");
+    server.terminate();
+    assert_eq!(server.finish().0, Some(0));
+}
+
+#[test]
+fn what_cannot_be_served_exits_with_its_cause() {
+    let (folder, model) = model();
+    let template = folder.path().join("broken.jinja");
+    fs::write(&template, "{% for").unwrap();
+    let serve = |model: &Path, arguments: &[&str], cause| {
+        let mut command = Backend::CPU.command("serve", model);
+        fails(command.env_remove("VARVE_API_KEY").args(["--port", "0"]).args(arguments), 1, cause);
+    };
+    serve(&model, &["--host", "0.0.0.0"], "--no-api-key");
+    serve(&model, &["--api-key", ""], "an API key must");
+    serve(&model, &["--chat-template", template.to_str().unwrap()], "chat template failed");
+    serve(&folder.path().join("absent.gguf"), &[], "absent.gguf");
+}
+
+#[test]
+fn keys_hosts_and_origins_are_checked() {
+    let (_folder, model) = model();
+    let arguments =
+        ["--api-key", "secret-1,secret-2", "--allow-host", "box.test", "--allow-origin", "https://app.test"];
+    let server = Server::start(Backend::CPU, &model, &arguments);
+    let key = "Authorization: Bearer secret-2";
+    let cases: [(&[&str], u16); 10] = [
+        (&[], 401),
+        (&["Authorization: Bearer secret-"], 401),
+        (&[key], 200),
+        (&["Authorization: Bearer other", "X-Api-Key: secret-1"], 200),
+        (&[key, "Host: box.test:80"], 200),
+        (&[key, "Host: [::1]:80", "Origin: http://[::1]:80"], 200),
+        (&[key, "Host: evil.test", "Origin: http://evil.test"], 403),
+        (&[key, "Host: localhost", "Origin: http://localhost:3000"], 403),
+        (&[key, "Origin: null"], 403),
+        (&[key, "Origin: https://app.test"], 200),
+    ];
+    for (headers, status) in cases {
+        assert_eq!(server.request("GET /v1/models?key=secret-1", headers, "").status, status, "{headers:?}");
+    }
+    assert_eq!([server.get("/health").status, server.get("/metrics").status], [200, 401]);
+    let preflight = server.request("OPTIONS /v1/messages", &["Origin: https://app.test"], "");
+    assert!(preflight.status == 204 && preflight.head.contains("allow-origin: https://app.test"));
+    let huge = server.request("POST /v1/messages", &[key, "Content-Length: 40000000"], "");
+    assert_eq!((huge.status, huge.json()["error"]["type"].take()), (413, "request_too_large".into()));
+    server.terminate();
+    assert!(!server.finish().1.contains("secret"));
+}
+
+#[test]
+fn the_queue_is_bounded_and_a_hang_up_frees_its_place() {
+    let (_folder, model) = model();
+    let mut server = Server::start(Backend::CPU, &model, &["--batch", "1", "--queue", "1"]);
+    let running = server.send(&format!("POST {TEXT}"), &[], &endless(false).to_string());
+    server.await_state("/slots", |slots| slots[0]["is_processing"] == true);
+    let queued = server.post(TEXT, &endless(true));
+    let refused = server.post(TEXT, &endless(true));
+    assert_eq!([queued.status, refused.status], [200, 429]);
+    assert!(refused.head.contains("retry-after"));
+    drop(queued);
+    assert!(server.await_log("finish=abandoned").contains("generated=0"));
+    drop(running);
+    server.await_log("finish=abandoned");
+    assert_eq!(server.post(CHAT, &chat(&["Hi"])).status, 200);
+    let metrics = server.get("/metrics").text();
+    for sample in [
+        "requests_total{finish=\"abandoned\"} 2",
+        "refusals_total{status=\"429\"} 1",
+        "request_seconds_count 3",
+    ] {
+        assert!(metrics.contains(&format!("\nvarve_{sample}\n")), "{sample}: {metrics}");
+    }
+}
+
+#[test]
+fn a_signal_lets_requests_finish_and_a_second_ends_them() {
+    let (_folder, model) = model();
+    let mut server = Server::start(Backend::CPU, &model, &["--batch", "2", "--drain", "600"]);
+    let mut short = endless(true);
+    short["max_tokens"] = 100.into();
+    let (long, short) = (server.post(TEXT, &endless(true)), server.post(TEXT, &short));
+    server.terminate();
+    server.await_log("stopping");
+    assert!(short.text().ends_with("data: [DONE]\n\n"));
+    server.terminate();
+    assert!(long.text().trim_end().lines().last().unwrap().contains("shutting down"));
+    assert_eq!(server.finish().0, Some(0));
+}
+
+#[test]
+fn a_non_finite_result_costs_one_request() {
+    let folder = TempDir::new().unwrap();
+    let blueprint = Blueprint::qwen4exp();
+    let server =
+        Server::start(Backend::CPU, &spoiled(&blueprint, "token_embd.weight").write(folder.path()), &[]);
+    let ask = |token: usize| server.post(TEXT, &json!({"prompt": [token], "max_tokens": 1}));
+    let failed = ask(blueprint.vocabulary - 1);
+    assert_eq!([failed.status, ask(1).status], [500, 200]);
+    assert!(failed.text().contains("NaN or infinite"));
+}
+
+#[test]
+fn llama_cpp_routes_describe_the_model_and_its_tokens() {
+    let (_folder, model) = model();
+    let server = Server::start(
+        Backend::CPU,
+        &model,
+        &["--max-context", "512", "--batch", "2", "--model-name", "silt"],
+    );
+    let (listed, props) = (server.get("/v1/models").json()["data"][0].take(), server.get("/props").json());
+    assert_eq!(listed["id"], "silt");
+    assert_eq!(
+        [&listed["context_length"], &props["default_generation_settings"]["n_ctx"], &props["total_slots"]],
+        [512, 512, 2]
+    );
+    let tokens = server.post("/tokenize", &json!({"content": "é<|im_end|>"})).json();
+    assert_eq!(tokens["tokens"], json!([0xC3, 0xA9, 258]));
+    assert_eq!(server.post("/detokenize", &tokens).json()["content"], "é<|im_end|>");
+    let request = json!({"prompt": "abc", "max_tokens": 1, "stream": true, "return_progress": true});
+    assert!(
+        server
+            .post(TEXT, &request)
+            .text()
+            .contains(r#""prompt_progress":{"total":3,"cache":0,"processed":3,"#)
+    );
+    assert_eq!([server.get("/absent").status, server.get(CHAT).status], [404, 405]);
+}
