@@ -214,9 +214,7 @@ impl Device for CpuDevice {
                 merge(context, draft, &step.next_embeddings, residual);
                 let (values, streams) = (prompts.rows() * hidden, prompts.rows() * program.streams);
                 let rows = [residual, &mut x[..values], &mut y[..values], &mut weights[..streams]];
-                // Only the attention's cache is wanted.
-                let ops = draft.layer.ops.split_inclusive(|op| matches!(op, Op::Attention(_))).next();
-                states[layers.len()].run(context, profile, ops.unwrap_or_default(), &prompts, rows);
+                states[layers.len()].run(context, profile, draft.caching_ops(), &prompts, rows);
             }
         }
         Ok(output)
@@ -233,13 +231,8 @@ impl Device for CpuDevice {
         let [residual, x, y, weights] = rows.take(widths.map(|row| step.rows() * row));
         residuals.load(step, residual);
         merge(context, draft, &step.input, residual);
-        states[spec.layers.len()].run(
-            context,
-            profile,
-            &draft.layer.ops,
-            step,
-            [&mut *residual, x, y, weights],
-        );
+        let ops = if step.readouts.is_empty() { draft.caching_ops() } else { &draft.layer.ops };
+        states[spec.layers.len()].run(context, profile, ops, step, [&mut *residual, x, y, weights]);
         residuals.keep_drafted(step, residual);
         Ok(profile
             .time("draft head", || head(context, &vocabulary.head(program, draft), &step.readouts, residual)))

@@ -52,7 +52,9 @@ impl Copier {
     ) -> Result<()> {
         let parts = parts(resident, stored);
         for (index, piece) in copy.chunks_mut(BOUNCE_BYTES).enumerate() {
-            self.each_overlap(&parts, index, |card, bounce, bytes| Ok(stream.copy(bounce, card, bytes)?))?;
+            for (card, at, bytes) in overlaps(&parts, index) {
+                stream.copy(self.0.address(at), card, bytes)?;
+            }
             stream.synchronize()?;
             piece.copy_from_slice(self.0.slice(0, piece.len()));
         }
@@ -69,27 +71,37 @@ impl Copier {
         let parts = parts(resident, stored);
         for (index, piece) in copy.chunks(BOUNCE_BYTES).enumerate() {
             self.0.write(0, piece);
-            self.each_overlap(&parts, index, |card, bounce, bytes| Ok(stream.copy(card, bounce, bytes)?))?;
+            for (card, at, bytes) in overlaps(&parts, index) {
+                stream.copy(card, self.0.address(at), bytes)?;
+            }
             stream.synchronize()?;
         }
         Ok(())
     }
+}
 
-    /// Gives the two addresses and the length of what each part has in piece `index` of the copy.
-    fn each_overlap(
-        &self,
-        parts: &[(Address, usize)],
-        index: usize,
-        mut transfer: impl FnMut(Address, Address, usize) -> Result<()>,
-    ) -> Result<()> {
-        let (first, mut at) = (index * BOUNCE_BYTES, 0);
-        for &(address, bytes) in parts {
-            let (start, end) = (at.max(first), (at + bytes).min(first + BOUNCE_BYTES));
-            if start < end {
-                transfer(address + (start - at) as u64, self.0.address(start - first), end - start)?;
-            }
-            at += bytes;
-        }
-        Ok(())
+/// What the parts have in piece `index` of the copy: the address, the offset in the piece, and the length.
+fn overlaps(parts: &[(Address, usize)], index: usize) -> impl Iterator<Item = (Address, usize, usize)> {
+    let (first, mut next) = (index * BOUNCE_BYTES, 0);
+    parts.iter().filter_map(move |&(address, bytes)| {
+        let at = next;
+        next += bytes;
+        let (start, end) = (at.max(first), next.min(first + BOUNCE_BYTES));
+        (start < end).then(|| (address + (start - at) as u64, start - first, end - start))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_may_span_several_pieces() {
+        let parts = [(100, 8), (1 << 30, 2 * BOUNCE_BYTES), (500, 4)];
+        let piece = |index| overlaps(&parts, index).collect::<Vec<_>>();
+        let within = |offset: usize| (1 << 30) + offset as Address;
+        assert_eq!(piece(0), [(100, 0, 8), (within(0), 8, BOUNCE_BYTES - 8)]);
+        assert_eq!(piece(1), [(within(BOUNCE_BYTES - 8), 0, BOUNCE_BYTES)]);
+        assert_eq!(piece(2), [(within(2 * BOUNCE_BYTES - 8), 0, 8), (500, 8, 4)]);
     }
 }

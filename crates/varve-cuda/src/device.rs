@@ -255,7 +255,8 @@ impl Device for CudaDevice {
 
     fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>> {
         self.card.stage.spec.check_draft(&self.card.stage.program, step)?;
-        let (purpose, mut output) = (Purpose::Draft(vocabulary), StepOutput::default());
+        let purpose = Purpose::Draft((!step.readouts.is_empty()).then_some(vocabulary));
+        let mut output = StepOutput::default();
         let Step { runs, input, readouts, .. } = step;
         let rows = &self.describe_rows(step, purpose)?;
         let part = Part { first_row: 0, runs, rows, input, ngram: &[], next_embeddings: &[], readouts };

@@ -71,12 +71,13 @@ impl Letter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Model,
-    Draft(DraftVocabulary),
+    /// With no vocabulary, only as far as the head's KV cache.
+    Draft(Option<DraftVocabulary>),
 }
 
 impl Purpose {
     pub fn all(stage: &Stage) -> Vec<Purpose> {
-        let drafts = [DraftVocabulary::Common, DraftVocabulary::Whole].map(Purpose::Draft);
+        let drafts = [None, Some(DraftVocabulary::Common), Some(DraftVocabulary::Whole)].map(Purpose::Draft);
         let drafts = stage.program.draft_of(&stage.spec.layers).into_iter().flat_map(|_| drafts);
         [Purpose::Model].into_iter().chain(drafts).collect()
     }
@@ -100,7 +101,7 @@ impl StepPass {
             (Letter::new(stage, rows), stage.has_head(), stage.input_width());
         let mut lowering = stage.lowering(Role::Generated, rows, work);
         let draft = lowering.program.draft.as_ref().filter(|_| purpose != Purpose::Model);
-        if let (Some(draft), Purpose::Draft(vocabulary)) = (draft, purpose) {
+        if let (Some(draft), Purpose::Draft(Some(vocabulary))) = (draft, purpose) {
             lowering.use_draft_head(draft, vocabulary);
         }
         let mut picker = Picker::reserve(&mut lowering);
@@ -116,6 +117,10 @@ impl StepPass {
             ..StepInputs::default()
         };
         lowering.copy("step in", copy, mapped, letter.picked);
+        if let (Some(draft), Purpose::Draft(None)) = (draft, purpose) {
+            lowering.fill_draft_cache(draft, lowering.inputs.input, 0);
+            return StepPass { work_bytes: lowering.work.peak(), calls: lowering.calls, picker };
+        }
         if let Some(draft) = draft {
             lowering.draft_layer(draft);
         } else {

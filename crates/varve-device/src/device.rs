@@ -48,6 +48,7 @@ pub trait Device: Send {
     /// Runs the draft head of the last stage on generated rows. A row's input is the embedding of the token after
     /// it. Its residual is the one that [`Self::run`] left for its token, within the last two windows, unless a row
     /// with a readout came just before it here: such a row must end its run, and leaves its own for the next token.
+    /// A step with no readouts only fills the head's KV cache.
     fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError>;
 
     /// The length of a copy, which is the same for all states and for all pages.

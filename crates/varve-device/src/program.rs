@@ -352,3 +352,10 @@ pub struct DraftHead {
     /// Reads the layer's residual.
     pub mix: Mix,
 }
+
+impl DraftHead {
+    /// The ops that filling its KV cache takes: up to the attention.
+    pub fn caching_ops(&self) -> &[Op] {
+        self.layer.ops.split_inclusive(|op| matches!(op, Op::Attention(_))).next().unwrap_or_default()
+    }
+}

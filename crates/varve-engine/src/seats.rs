@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use varve_device::StageSpec;
 
-use crate::Status;
 use crate::cache::{Cache, Holding, Marks, Tenancy};
 use crate::sequence::Sequence;
+use crate::{Error, Status};
 
 /// A sequence that is running.
 pub struct Seat {
@@ -70,7 +70,8 @@ impl Seats {
         {
             let admitted = match paused {
                 Some((holding, marks)) => {
-                    self.cache.readmit(holding, sequence.completed, sequence.reach()).zip(Some(marks.clone()))
+                    let resumed = self.cache.resume(holding, sequence.completed, sequence.reach());
+                    resumed.map_err(|error| sequence.fail(error)).ok().flatten().zip(Some(marks.clone()))
                 }
                 None => Self::start(&mut self.cache, sequence),
             };
@@ -116,7 +117,11 @@ impl Seats {
             }
             sequence
         };
-        over.into_iter().map(settle).collect()
+        let over: Vec<_> = over.into_iter().map(settle).collect();
+        if over.iter().any(|sequence| matches!(sequence.error(), Some(Error::Device(_)))) {
+            self.cache.forget_unfiled();
+        }
+        over
     }
 
     /// Every sequence that has something on the devices or in transit.

@@ -162,7 +162,7 @@ impl Sequence {
         if let Task::Generate(answer) = &mut self.task
             && let Some(guesser) = &mut answer.guesser
         {
-            guesser.chain = chain;
+            (guesser.chain, guesser.unasked) = (chain, 0);
         }
     }
 
@@ -246,8 +246,12 @@ impl Sequence {
         }
     }
 
+    pub fn error(&self) -> Option<&Error> {
+        self.outcome.as_ref()?.as_ref().err()
+    }
+
     pub fn has_failed(&self) -> bool {
-        matches!(self.outcome, Some(Err(_)))
+        self.error().is_some()
     }
 
     /// Notices a cancellation or the end of the work, and says whether the sequence can be [closed](Self::close).

@@ -125,7 +125,7 @@ impl Lowering<'_> {
         if indexer.is_some() {
             self.remember(raw_keys, projected, stride - index_head, stride);
         }
-        if !generated && self.is_in_draft_head() {
+        if self.only_caches {
             return;
         }
         for batch in batches {

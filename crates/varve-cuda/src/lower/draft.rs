@@ -55,20 +55,25 @@ impl Lowering<'_> {
     pub fn feed_draft_head(&mut self) {
         let Some(draft) = self.program.draft_of(&self.spec.layers) else { return };
         self.keep_residuals(self.spec.window);
-        if let (true, [Op::Mix(mix), block @ Op::Attention(attention), ..]) =
-            (self.is_prompt(), &draft.layer.ops[..])
-        {
+        if self.is_prompt() {
             self.work.release_to(self.kept);
-            self.layer = self.program.layers.len();
             let own = self.work.words(self.rows * self.program.residual_width());
-            let (source, used) = (std::mem::replace(&mut self.residual, own), self.work.used());
-            self.merge(draft, self.inputs.next_embeddings, source);
-            self.work.release_to(used);
-            let x = self.input_of(Some(block));
-            self.mix(mix, x);
-            self.attention(attention, x);
+            let source = std::mem::replace(&mut self.residual, own);
+            self.fill_draft_cache(draft, self.inputs.next_embeddings, source);
             self.residual = source;
         }
+    }
+
+    /// The draft head as far as its keys and values.
+    pub fn fill_draft_cache(&mut self, draft: &DraftHead, embeddings: Address, source: Address) {
+        let [Op::Mix(mix), block @ Op::Attention(attention)] = draft.caching_ops() else { return };
+        (self.layer, self.only_caches) = (self.program.layers.len(), true);
+        let used = self.work.used();
+        self.merge(draft, embeddings, source);
+        self.work.release_to(used);
+        let x = self.input_of(Some(block));
+        self.mix(mix, x);
+        self.attention(attention, x);
     }
 
     /// Makes the draft head's mix and `vocabulary` those that [`Self::head`] lowers.

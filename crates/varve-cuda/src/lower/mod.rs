@@ -100,6 +100,8 @@ pub struct Lowering<'a> {
     /// A prompt's block leaves its result here, and the next pass over the residual adds it.
     result: Address,
     result_is_pending: bool,
+    /// Whether attention stops once it has stored its keys and values.
+    only_caches: bool,
     /// The bytes of `work` that outlive the ops.
     kept: usize,
 }
@@ -134,6 +136,7 @@ impl<'a> Lowering<'a> {
             kept,
             layer: spec.layers.start,
             result_is_pending: false,
+            only_caches: false,
         }
     }
 

@@ -1,11 +1,13 @@
 //! A running sequence's slot and pages, from the checkpoint that it starts on to the one that it leaves.
 
+use std::io;
 use std::sync::Arc;
 
 use varve_device::{PAGE_TOKENS, Stored};
 
 use super::pieces::{Id, Kind};
 use super::{Cache, Checkpoint, Holding};
+use crate::{Error, Result};
 
 /// What a running sequence has on the devices.
 pub struct Tenancy {
@@ -40,7 +42,7 @@ impl Cache {
         let Some((reused, checkpoint)) =
             usable.max_by_key(|&(reused, _)| reused).filter(|&(reused, _)| reused > 0)
         else {
-            let tenancy = self.readmit(&mut Holding::default(), 0, reach)?;
+            let tenancy = self.occupy(&mut Holding::default(), 0, reach)?;
             self.clock += 1;
             return Some((tenancy, Origin::default()));
         };
@@ -65,11 +67,20 @@ impl Cache {
         if is_spent {
             self.remove(id);
         }
-        Some((self.readmit(&mut holding, reused, reach)?, Origin { reused, resumes_answer }))
+        Some((self.occupy(&mut holding, reused, reach)?, Origin { reused, resumes_answer }))
     }
 
-    /// Starts a sequence on the `tokens` tokens of `holding`, which is used up unless there is no room.
-    pub fn readmit(&mut self, holding: &mut Holding, tokens: usize, reach: usize) -> Option<Tenancy> {
+    /// Goes on with a sequence that was [vacated](Self::vacate) at `tokens` tokens. `None` if there is no room yet.
+    pub fn resume(&mut self, holding: &mut Holding, tokens: usize, reach: usize) -> Result<Option<Tenancy>> {
+        if self.has_room(holding, tokens, reach) && !holding.ids().all(|id| self.pieces.fetch(id)) {
+            let cause = io::Error::other("one of its files in the conversation folder is damaged");
+            return Err(Error::system("resume a request that had to wait")(cause));
+        }
+        Ok(self.occupy(holding, tokens, reach))
+    }
+
+    /// Starts a sequence on the `tokens` tokens of a fetched `holding`, which is used up unless there is no room.
+    fn occupy(&mut self, holding: &mut Holding, tokens: usize, reach: usize) -> Option<Tenancy> {
         if !self.has_room(holding, tokens, reach) {
             return None;
         }

@@ -8,6 +8,8 @@ const PRIOR_ROW_SHARE: f32 = 0.3;
 const LEARNING_RATE: f32 = 0.1;
 /// How fast the estimate of a row returns to the prior while no step tests it, so that a bad moment is forgotten.
 const FORGETTING_RATE: f32 = 0.004;
+/// The share of the time that goes to finding out whether an idle draft head has become useful.
+const PROBE_SHARE: f32 = 0.005;
 /// A draft must promise this much more than the step's other rows give.
 const MARGIN: f32 = 1.05;
 
@@ -54,6 +56,11 @@ impl Controller {
         } else {
             self.pass + LEARNING_RATE * (seconds.min(2.0 * self.pass) - self.pass)
         };
+    }
+
+    /// Tokens between two passes that only measure the draft head.
+    pub fn probe_interval(&self) -> usize {
+        self.base.map_or(0, |base| (self.pass / base / PROBE_SHARE) as usize)
     }
 
     /// How many of its drafts each sequence of a step brings, at most `room` in all. `chances` has for each draft

@@ -2,8 +2,8 @@
 //!
 //! The head's entry for token `p` comes from the residual at `p` and the embedding of token `p + 1`, and guesses
 //! token `p + 2`. A prompt's step makes its entries itself. Those of generated tokens are made here once the
-//! tokens are certain, in the pass that also makes the first draft. While drafts do not pay, that happens only
-//! once in a window of tokens, which also keeps measuring how often the head is right.
+//! tokens are certain, in the pass that also makes the first draft. While drafts do not pay, they are made once in
+//! a window of tokens, without the head's experts, and a rare pass keeps measuring how often the head is right.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -124,17 +124,19 @@ impl DraftHead {
         let share = (MAX_GENERATED_ROWS / answering.len().max(1)).clamp(1, self.window);
         let mut chains = Vec::new();
         for ((&seat, depth), fixed) in answering.iter().zip(depths).zip(fixed) {
-            let (depth, backlog) = (fixed.unwrap_or(depth), backlog(&seats[seat].sequence));
-            // The last stage keeps two windows of residuals, and the next step may bring one.
-            if backlog > 0 && depth > 0 || backlog >= self.window {
-                self.pass_backlog(seats, seat, share, None);
-                if !seats[seat].sequence.has_failed() {
-                    chains.push(Chain {
-                        depth,
-                        is_fixed: fixed.is_some(),
-                        ..Chain::behind(seats, seat, share)
-                    });
+            let (depth, sequence) = (fixed.unwrap_or(depth), &seats[seat].sequence);
+            let interval = controller.probe_interval().max(self.window);
+            let is_probed = sequence.guesser().is_some_and(|(guesser, _)| guesser.unasked >= interval);
+            if depth == 0 && !is_probed {
+                // The last stage keeps two windows of residuals, and the next step may bring one.
+                if backlog(sequence) >= self.window {
+                    self.pass_backlog(seats, seat, 0, None);
                 }
+                continue;
+            }
+            self.pass_backlog(seats, seat, if depth == 0 { 1 } else { share }, None);
+            if backlog(&seats[seat].sequence) > 0 {
+                chains.push(Chain { depth, is_fixed: fixed.is_some(), ..Chain::behind(seats, seat, share) });
             }
         }
         chains

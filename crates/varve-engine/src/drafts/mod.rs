@@ -26,16 +26,25 @@ pub struct Guesser {
     head_rate: f32,
     /// Tokens of the answer so far.
     sampled: usize,
+    /// Tokens since the draft head was last asked.
+    pub unasked: usize,
 }
 
 impl Guesser {
     pub fn new(script: Option<Script>) -> Self {
-        Guesser { lookup: Lookup::new(), script, chain: Vec::new(), head_rate: PRIOR_HEAD_RATE, sampled: 0 }
+        Guesser {
+            lookup: Lookup::new(),
+            script,
+            chain: Vec::new(),
+            head_rate: PRIOR_HEAD_RATE,
+            sampled: 0,
+            unasked: 0,
+        }
     }
 
     /// Takes note that the sequence has grown by the last of `tokens`.
     pub fn observe(&mut self, tokens: &[u32]) {
-        self.sampled += 1;
+        (self.sampled, self.unasked) = (self.sampled + 1, self.unasked + 1);
         self.lookup.observe(tokens);
         if !self.chain.is_empty() {
             let is_right = tokens.last() == Some(&self.chain.remove(0));

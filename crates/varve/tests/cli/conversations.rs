@@ -15,6 +15,7 @@ on_every_backend!(
     the_cache_stays_within_its_ram,
     conversations_survive_a_restart_unless_their_files_are_damaged,
     the_folder_stays_within_its_size_and_serves_one_model,
+    a_request_that_made_way_gets_its_pages_back_from_the_folder,
 );
 
 /// The tokens of a message; the last two open the next one.
@@ -153,4 +154,22 @@ fn the_folder_stays_within_its_size_and_serves_one_model(backend: Backend) {
         assert!((1 << 19..=1 << 20).contains(&bytes), "{bytes} bytes");
     }
     assert!(folder.path().join("notes.piece").exists());
+}
+
+fn a_request_that_made_way_gets_its_pages_back_from_the_folder(backend: Backend) {
+    let (blueprint, folder) = (Blueprint::granitemoe(), TempDir::new().unwrap());
+    let restart = || {
+        start(backend, &blueprint, |options| {
+            (options.batch, options.kv_tokens, options.max_context) = (Some(2), Some(192), Some(192));
+            (options.conversation_dir, options.conversation_cache_mib) =
+                (Some(folder.path().into()), Some(0));
+        })
+    };
+    let younger = || sampled(some_tokens(70, 1), 12, 1);
+    let (expected, _) = restart().generate(younger()).unwrap().wait().unwrap();
+    // The older one soon needs a second page, and later the third, in which the younger one's first lies.
+    let engine = restart();
+    let mut responses = engine.generate_all([sampled(some_tokens(58, 2), 75, 1), younger()]).unwrap();
+    let (tokens, summary) = responses.remove(1).wait().unwrap();
+    assert_eq!((tokens, summary.reused_tokens), (expected, 69));
 }

@@ -14,7 +14,9 @@ on_every_backend!(
     state_after_rejected_drafts_can_be_parked_and_continued,
     lookup_drafts_a_text_that_repeats,
     the_draft_head_is_accepted_and_changes_no_token,
+    a_head_that_was_idle_drafts_as_if_it_had_not_been,
     a_prompt_fills_the_draft_head_s_cache_as_its_own_passes_do,
+    bench_reports_the_time_of_a_window,
     a_separate_file_gives_the_same_draft_head,
 );
 
@@ -162,7 +164,8 @@ fn the_draft_head_is_accepted_and_changes_no_token(backend: Backend) {
         (options.expert_cache, options.pcie_frac) = (Some(5), Some(0.5));
     });
     let greedy_counts = |engine: &Engine| {
-        let (fixed, automatic) = (run(engine, (0..8).map(fixed)), run(engine, (0..8).map(varied)));
+        // The controller drafts until it has timed a step, so the automatic ones go first.
+        let (automatic, fixed) = (run(engine, (0..8).map(varied)), run(engine, (0..8).map(fixed)));
         for got in [&fixed, &automatic] {
             assert!(got.iter().zip(&expected).all(|(got, expected)| got.0 == expected.0));
         }
@@ -175,6 +178,33 @@ fn the_draft_head_is_accepted_and_changes_no_token(backend: Backend) {
 
     let wary = start(backend, &with_head(), WINDOW, |options| options.spec_min_p = Some(1.0));
     assert_eq!(run(&wary, [sampled(some_tokens(3, 0), 12, 1)])[0].1.stats.total.drafts.proposed, 0);
+}
+
+fn a_head_that_was_idle_drafts_as_if_it_had_not_been(backend: Backend) {
+    let prompt = some_tokens(10, 0);
+    let fixed = |window, prompt, max_tokens| Request {
+        script: Some(Script { window, answer: Vec::new() }),
+        ..Request::new(prompt, max_tokens)
+    };
+    let [after_idling, after_drafting] = [1, WINDOW].map(|window| {
+        let engine = start(backend, &with_head(), WINDOW, |_| {});
+        let first = tokens(&run(&engine, [fixed(window, prompt.clone(), 23)])[0].0);
+        run(&engine, [fixed(WINDOW, [&prompt[..], &first].concat(), 30)])[0].1.stats.total.drafts
+    });
+    assert_eq!(after_idling, after_drafting);
+    assert!(after_idling.accepted > 0);
+}
+
+fn bench_reports_the_time_of_a_window(backend: Backend) {
+    let folder = TempDir::new().unwrap();
+    let mut command = backend.command("bench", &with_head().file().write(folder.path()));
+    let lines = succeeds(command.args(["--prompt", "9", "--generate", "6", "--window", "1,3", "--json"]));
+    let drafts = lines.lines().map(|line| {
+        let report: serde_json::Value = serde_json::from_str(line).unwrap();
+        assert!(report["window_ms"].as_f64().unwrap() > 0.0);
+        ["proposed", "accepted"].map(|count| report["stats"]["drafts"][count].as_u64().unwrap())
+    });
+    assert_eq!(drafts.collect::<Vec<_>>(), [[0, 0], [9, 0]]);
 }
 
 fn draft_logits(backend: Backend, model: &std::path::Path, arguments: &[&str]) -> Logits {
