@@ -7,7 +7,12 @@ use std::path::PathBuf;
 pub fn folder() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     variable("VARVE_HOME").or_else(|| {
-        let data = variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+        let (name, usual) = if cfg!(windows) {
+            ("LOCALAPPDATA", r"AppData\Local")
+        } else {
+            ("XDG_DATA_HOME", ".local/share")
+        };
+        let data = variable(name).or_else(|| Some(env::home_dir()?.join(usual)));
         Some(data?.join("varve"))
     })
 }

@@ -1,22 +1,33 @@
 //! The command line: one file per verb under `commands`.
 
+mod arguments;
 mod commands;
 mod console;
+mod guide;
 mod home;
 mod loading;
+mod machine;
 mod npy;
+mod nvrtc;
 mod options;
+mod saved_text;
+mod settings;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
 
-use commands::{bench, inspect, logits, pull, run, serve, tokenize};
+use commands::{bench, connect, doctor, inspect, list, logits, pull, remove, run, serve, tokenize};
+
+const WITHOUT_VERB: &str = "With no command, varve looks at the PC, asks a few questions, downloads a model and serves \
+    it; later starts reuse the answers. --yes takes the recommendations, and the flags of `varve serve` override them. \
+    Strata's engine command line (varve --serve --native FILE ...) works too.";
 
 /// Runs large mixture-of-experts language models on a gaming PC.
 #[derive(Parser)]
-#[command(name = "varve", version)]
+#[command(name = "varve", version, after_help = WITHOUT_VERB, override_usage = "varve [--yes]\n       varve <COMMAND>")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -30,6 +41,14 @@ enum Command {
     Serve(serve::Args),
     /// Download a model, and print its path
     Pull(pull::Args),
+    /// Show the models that can be pulled, which fit this PC, and which are here
+    List,
+    /// Remove pulled models
+    Rm(remove::Args),
+    /// Print a client's settings for the running server
+    Connect(connect::Args),
+    /// Check the driver, cards, CPU, RAM, disk and models
+    Doctor(doctor::Args),
     /// Describe a model file and check it for damage
     Inspect(inspect::Args),
     /// Measure the speed of reading a prompt and of generating
@@ -38,12 +57,24 @@ enum Command {
     Logits(logits::Args),
     /// Print the token ids of a text
     Tokenize(tokenize::Args),
+    /// Print a shell's completion script
+    Completions {
+        /// Which shell
+        shell: Shell,
+    },
 }
 
-fn main() -> ExitCode {
-    let cli = Cli::parse();
-    console::start_log();
-    let result = match cli.command {
+fn command() -> clap::Command {
+    arguments::with_config(Cli::command())
+}
+
+fn run_verb() -> anyhow::Result<()> {
+    let invocation = arguments::parse(&command(), std::env::args_os().collect())?;
+    match Cli::from_arg_matches(&invocation.matches)?.command {
+        Command::List => list::run(),
+        Command::Rm(args) => remove::run(&args),
+        Command::Connect(args) => connect::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Serve(args) => serve::run(args),
         Command::Pull(args) => pull::run(&args),
@@ -51,8 +82,18 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Logits(args) => logits::run(&args),
         Command::Tokenize(args) => tokenize::run(&args),
-    };
-    match result {
+        Command::Completions { shell } => {
+            // The generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command(), "varve", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    console::start_log();
+    match run_verb() {
         Err(error) if !is_closed_pipe(&error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

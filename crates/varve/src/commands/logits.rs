@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use varve_engine::{Event, Feed, LogitsRequest, Response, Stats};
 
-use crate::console::{self, Progress};
+use crate::console::Progress;
 use crate::loading::{self, ModelArg};
 use crate::npy;
 use crate::options::{EngineArgs, positive};
+use crate::saved_text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn read_tokens(path: &Path) -> Result<Vec<u32>> {
-    let text = console::read_text(Some(path))?;
+    let text = saved_text::read(Some(path))?;
     let words = text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty());
     let parse = |word: &str| {
         word.parse().ok().with_context(|| format!("{}: {word:?} is not a token id", path.display()))

@@ -1,9 +1,13 @@
 //! The verbs. Each has its `Args` and a `run`.
 
 pub mod bench;
+pub mod connect;
+pub mod doctor;
 pub mod inspect;
+pub mod list;
 pub mod logits;
 pub mod pull;
+pub mod remove;
 pub mod run;
 pub mod serve;
 pub mod tokenize;

@@ -10,9 +10,9 @@ use varve_gguf::Gguf;
 use varve_server::Config;
 use varve_text::Effort;
 
-use crate::console;
 use crate::loading::ModelArg;
 use crate::options::{EngineArgs, positive};
+use crate::saved_text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
         idle_unload: args.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
         drain: Duration::from_secs(args.drain.into()),
         model_name: args.model_name,
-        chat_template: args.chat_template.map(|path| console::read_text(Some(&path))).transpose()?,
+        chat_template: args.chat_template.map(|path| saved_text::read(Some(&path))).transpose()?,
         effort: args.reasoning_effort,
         reasoning_budget: args.reasoning_budget,
         engine,

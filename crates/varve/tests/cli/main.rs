@@ -12,5 +12,7 @@ mod oracle;
 mod placement;
 #[cfg(unix)]
 mod serve;
+#[cfg(target_os = "linux")]
+mod setup;
 mod text;
 mod verbs;

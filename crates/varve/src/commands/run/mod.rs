@@ -11,9 +11,9 @@ use anyhow::{Result, ensure};
 use varve_engine::Model;
 use varve_text::{ChatTemplate, Tokenizer};
 
-use crate::console;
 use crate::loading::{self, ModelArg};
 use crate::options::EngineArgs;
+use crate::saved_text;
 use answer::Answerer;
 use conversation::Conversation;
 use settings::{ChatArgs, SamplingArgs};
@@ -39,7 +39,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
     let message = match &args.prompt {
-        None if args.raw || !io::stdin().is_terminal() => Some(console::read_text(None)?),
+        None if args.raw || !io::stdin().is_terminal() => Some(saved_text::read(None)?),
         prompt => prompt.clone(),
     };
     let is_given = args.prompt.is_some() || message.as_ref().is_none_or(|message| !message.is_empty());

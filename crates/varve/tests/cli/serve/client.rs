@@ -15,7 +15,7 @@ use crate::harness::Backend;
 pub struct Server {
     process: Child,
     log: Lines<BufReader<ChildStderr>>,
-    address: String,
+    pub address: String,
 }
 
 pub struct Response {

@@ -1,6 +1,6 @@
 //! `varve serve` as a process: its guards, its queue, its cache and its life.
 
-mod client;
+pub mod client;
 
 use std::fs;
 use std::net::TcpListener;

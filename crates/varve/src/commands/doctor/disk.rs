@@ -1,0 +1,96 @@
+//! The room and the speed of the disk that holds the models.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use super::{Report, Verdict, advise_if};
+use crate::home;
+
+const PAGE_BYTES: usize = 4096;
+const PROBE_BYTES: usize = 64 << 20;
+const SCATTERED_READS: usize = 100;
+/// A token reads 16 scattered rows of the n-gram table; above this many ms for each, that shows.
+const SLOW_READ_MS: f64 = 1.0;
+const LARGE_MODEL_GB: f64 = 75.0;
+
+pub fn check(report: &mut Report) -> Result<()> {
+    let folder = home::folder().context("there is no folder for models; set VARVE_HOME")?;
+    let free = varve_hub::free_bytes(&folder).unwrap_or(0) as f64 / 1e9;
+    let small = "Flash-Next takes 58 to 111 GB: make room, or set VARVE_HOME to a larger disk";
+    report.add(
+        "disk",
+        format!("{free:.0} GB free for {}", folder.display()),
+        advise_if(free < LARGE_MODEL_GB, small),
+    )?;
+
+    let probe = folder.join(format!("disk-probe-{}", std::process::id()));
+    let outcome = fs::create_dir_all(&folder).and_then(|()| write_probe(&probe)).map(|()| time_reads(&probe));
+    let _ = fs::remove_file(&probe);
+    match outcome {
+        Err(error) => report.add(
+            "  writing",
+            error,
+            Verdict::Fault("set VARVE_HOME to a folder that you may write to".into()),
+        ),
+        Ok(Err(error)) => report.add(
+            "  speed",
+            error,
+            Verdict::Advice("this file system cannot be timed; a local SSD is best"),
+        ),
+        Ok(Ok((rate, wait))) => {
+            let slow = "every token reads Flash-Next's n-gram table: set VARVE_HOME to an SSD";
+            report.add(
+                "  speed",
+                format!("{rate:.2} GB/s, {wait:.2} ms for a scattered read"),
+                advise_if(wait > SLOW_READ_MS, slow),
+            )
+        }
+    }
+}
+
+fn write_probe(path: &Path) -> io::Result<()> {
+    // A file system that compresses would not store a pattern.
+    let mut noise = vec![0; PROBE_BYTES];
+    getrandom::fill(&mut noise).map_err(|error| io::Error::other(error.to_string()))?;
+    let mut file = File::create(path)?;
+    file.write_all(&noise)?;
+    file.sync_all()
+}
+
+/// GB/s for the whole file, and ms for one page.
+fn time_reads(path: &Path) -> io::Result<(f64, f64)> {
+    let (mut file, mut memory) = (open_uncached(path)?, vec![1u8; PROBE_BYTES + PAGE_BYTES]);
+    let aligned = memory.as_ptr().align_offset(PAGE_BYTES);
+    let buffer = &mut memory[aligned..][..PROBE_BYTES];
+    let start = Instant::now();
+    for read in 0..SCATTERED_READS {
+        file.seek(SeekFrom::Start((read * 7919 * PAGE_BYTES % PROBE_BYTES) as u64))?;
+        file.read_exact(&mut buffer[..PAGE_BYTES])?;
+    }
+    let (wait, start) = (1e3 * start.elapsed().as_secs_f64() / SCATTERED_READS as f64, Instant::now());
+    file.rewind()?;
+    file.read_exact(buffer)?;
+    Ok((PROBE_BYTES as f64 / 1e9 / start.elapsed().as_secs_f64(), wait))
+}
+
+#[cfg(target_os = "linux")]
+fn open_uncached(path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    File::options().read(true).custom_flags(rustix::fs::OFlags::DIRECT.bits() as i32).open(path)
+}
+
+#[cfg(windows)]
+fn open_uncached(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+    const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
+    File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
+fn open_uncached(_: &Path) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}

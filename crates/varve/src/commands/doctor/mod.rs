@@ -1,0 +1,118 @@
+//! `varve doctor`: checks the PC, and says what to do about each finding.
+
+mod cards;
+mod disk;
+mod self_test;
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use varve_cpu::Isa;
+use varve_engine::{Gpus, Model};
+use varve_gguf::Gguf;
+
+use crate::machine::{GIB, Machine};
+use crate::{loading, nvrtc};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also run the kernels on each card, and compare with the CPU
+    #[arg(long)]
+    self_test: bool,
+    /// First fetch NVIDIA's compiler NVRTC from PyPI, for each card that lacks it
+    #[arg(long)]
+    fetch_nvrtc: bool,
+}
+
+enum Verdict {
+    Fine,
+    /// varve runs, but could run better.
+    Advice(&'static str),
+    /// Something cannot run.
+    Fault(String),
+}
+
+/// Prints findings as they come, since some take a while.
+#[derive(Default)]
+struct Report {
+    faults: usize,
+}
+
+impl Report {
+    fn add(&mut self, topic: &str, fact: impl std::fmt::Display, verdict: Verdict) -> Result<()> {
+        let (mark, remedy) = match &verdict {
+            Verdict::Fine => ("ok", None),
+            Verdict::Advice(advice) => ("note", Some(*advice)),
+            Verdict::Fault(remedy) => ("FAULT", Some(remedy.as_str())),
+        };
+        self.faults += usize::from(matches!(verdict, Verdict::Fault(_)));
+        let remedy = remedy.map_or(String::new(), |remedy| format!("\n{:18}-> {remedy}", ""));
+        Ok(writeln!(io::stdout(), "{mark:6}{topic:12}{fact:#}{remedy}")?)
+    }
+}
+
+fn advise_if(applies: bool, advice: &'static str) -> Verdict {
+    if applies { Verdict::Advice(advice) } else { Verdict::Fine }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let _compilers = if args.fetch_nvrtc { nvrtc::provide(&Gpus::Auto, true)? } else { Vec::new() };
+    let (machine, mut report) = (Machine::survey()?, Report::default());
+    check_host(&machine, &mut report)?;
+    cards::check(&machine, args.self_test, &mut report)?;
+    disk::check(&mut report)?;
+    check_models(&mut report)?;
+    ensure!(report.faults == 0, "faults found: {}", report.faults);
+    Ok(())
+}
+
+fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
+    let cpu = format!("{}, {} cores, {}", varve_cpu::cpu_model(), varve_cpu::physical_cores(), Isa::best());
+    let slow = "without AVX2 the CPU's experts are slow: use --pcie-frac 1, and in a virtual machine pass the host's CPU through";
+    report.add("cpu", cpu, advise_if(Isa::supported().len() == 1, slow))?;
+    let [total, available] = [machine.ram_bytes, machine.available_ram_bytes].map(|bytes| bytes as f64 / GIB);
+    let crowded = "other programs hold over half of it: close them before a large model starts";
+    report.add(
+        "ram",
+        format!("{total:.0} GiB, {available:.0} available"),
+        advise_if(available < total / 2.0, crowded),
+    )
+}
+
+fn check_models(report: &mut Report) -> Result<()> {
+    let models = loading::store()?.list();
+    if models.is_empty() {
+        report.add(
+            "models",
+            "none has been pulled",
+            Verdict::Advice("`varve list` shows which fit this PC"),
+        )?;
+    }
+    for held in models {
+        let name = &held.entry.name;
+        let Some(path) = &held.path else {
+            report.add(
+                "model",
+                format!("{name} is incomplete"),
+                Verdict::Advice("`varve pull` resumes it, `varve rm` removes it"),
+            )?;
+            continue;
+        };
+        let open = || -> Result<()> {
+            let gguf = Gguf::open(path)?;
+            if !held.entry.is_extra && held.entry.unsupported.is_none() {
+                Model::load(&gguf)?;
+            }
+            Ok(())
+        };
+        match open() {
+            Ok(()) => report.add("model", format!("{name} opens"), Verdict::Fine)?,
+            Err(error) => report.add(
+                "model",
+                format!("{name}: {error}"),
+                Verdict::Fault(format!("`varve rm {name}`, then pull it again")),
+            )?,
+        }
+    }
+    Ok(())
+}

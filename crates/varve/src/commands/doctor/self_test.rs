@@ -1,0 +1,70 @@
+//! Runs small random models on a card and on the CPU.
+
+use anyhow::{Result, ensure};
+use varve_engine::{Engine, Event, Feed, Gpus, LogitsRequest, Options};
+use varve_model::testing::Blueprint;
+use varve_quant::Format;
+
+use crate::home;
+
+const TOKENS: u32 = 40;
+/// Dense layers round differently on the two. A wrong kernel is off by about 1.
+const TOLERANCE: f32 = 0.05;
+
+type Logits = Vec<Vec<f32>>;
+
+/// Describes the agreement, or fails with the first disagreement.
+pub fn run(card: usize) -> Result<String> {
+    let gate_up_formats = vec![Format::Iq2S, Format::Q4K];
+    let flash_next = Blueprint { hidden: 256, layers: 2, gate_up_formats, ..Blueprint::qwen4exp() };
+    let mut worst = 0.0f32;
+    for blueprint in [flash_next, Blueprint { layers: 2, ..Blueprint::granitemoe() }] {
+        let (name, on_card) = (blueprint.architecture, || Gpus::List(vec![card]));
+        let all_cached = logits(&blueprint, on_card(), None)?;
+        ensure!(
+            logits(&blueprint, on_card(), Some(3))? == all_cached,
+            "{name:?}: the card and the CPU compute experts differently"
+        );
+        for (got, expected) in all_cached.iter().zip(&logits(&blueprint, Gpus::None, None)?) {
+            let error = median_error(got, expected);
+            ensure!(
+                error <= TOLERANCE,
+                "{name:?}: the card's logits are {:.1}% off the CPU's",
+                100.0 * error
+            );
+            worst = worst.max(error);
+        }
+    }
+    Ok(format!("experts equal the CPU's bit for bit, and logits are within {:.1}%", 100.0 * worst))
+}
+
+/// Of a prompt, and of generated rows.
+fn logits(blueprint: &Blueprint, gpus: Gpus, expert_cache: Option<usize>) -> Result<[Logits; 2]> {
+    let mut options = Options::default();
+    (options.gpus, options.expert_cache, options.pcie_frac) = (gpus, expert_cache, expert_cache.map(|_| 0.5));
+    (options.max_context, options.window) = (Some(TOKENS as usize), Some(1));
+    options.kernel_cache = home::folder().map(|home| home.join("kernels"));
+    let engine = Engine::start(blueprint.model(), &options, &|_| {})?;
+    let run = |feed| -> Result<Logits> {
+        let tokens = (0..TOKENS).map(|index| index * index % 251).collect();
+        let mut rows = Vec::new();
+        for event in engine.logits(LogitsRequest { tokens, feed, first_row: 0, with_drafts: false })? {
+            if let Event::Logits(row) = event? {
+                rows.push(row);
+            }
+        }
+        Ok(rows)
+    };
+    Ok([run(Feed::Prompt)?, run(Feed::Generated(1))?])
+}
+
+/// The median over the rows, because a rounding now and then changes a row's choice of experts.
+fn median_error(got: &Logits, expected: &Logits) -> f32 {
+    let error = |(got, expected): (&Vec<f32>, &Vec<f32>)| {
+        let difference: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+        (difference / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt()
+    };
+    let mut errors: Vec<f32> = got.iter().zip(expected).map(error).collect();
+    errors.sort_by(f32::total_cmp);
+    errors.get(errors.len() / 2).copied().unwrap_or(f32::NAN)
+}

@@ -1,0 +1,166 @@
+//! The guided start: looks at the PC, asks a few questions, and writes the answers down once.
+
+mod questions;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use varve_engine::Gpus;
+use varve_hub::{Entry, Name, catalogue};
+
+use crate::commands::list;
+use crate::home;
+use crate::machine::{Fit, Machine};
+use crate::settings::token_count;
+use questions::yes_or_no;
+pub use questions::{can_ask, confirm};
+
+/// The file that a bare `varve` reads.
+pub fn saved_file() -> Result<PathBuf> {
+    Ok(home::folder().context("there is no folder for settings; set VARVE_HOME")?.join("config.toml"))
+}
+
+/// The saved settings, after the questions if there are none. `model` answers the first question.
+pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
+    let file = saved_file()?;
+    if file.exists() {
+        tracing::info!("settings from {}; delete it to be asked again", file.display());
+        return Ok(file);
+    }
+    let machine = Machine::survey()?;
+    let recommended = recommend(&machine);
+    eprintln!("{}\nRecommended: {}", list::table(&machine)?, recommended.name);
+    if !says_yes && !can_ask() {
+        bail!(
+            "there is no terminal to ask on; `varve --yes` takes the recommendations, `varve --yes MODEL` another model"
+        );
+    }
+    let text = Interview { machine, says_yes }.run(model, recommended)?;
+    write_new(&file, &text).with_context(|| format!("cannot write {}", file.display()))?;
+    eprintln!("The settings are in {}.\n`varve connect` prints those for a client.", file.display());
+    Ok(file)
+}
+
+/// The catalogue's first model that the card can help with, or else its smallest.
+fn recommend(machine: &Machine) -> &'static Entry {
+    let runnable = catalogue().iter().filter(|entry| entry.memory.is_some());
+    let on_card =
+        runnable.clone().find(|entry| matches!(machine.fit(entry), Some(Fit::Card | Fit::CardAndRam)));
+    on_card.or(runnable.min_by_key(|entry| entry.download_bytes())).expect("the catalogue has models")
+}
+
+struct Interview {
+    machine: Machine,
+    says_yes: bool,
+}
+
+impl Interview {
+    fn ask<T>(
+        &self,
+        question: &str,
+        default: &str,
+        understand: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<T> {
+        if !self.says_yes {
+            return questions::ask(question, default, understand);
+        }
+        eprintln!("{question} [{default}]");
+        understand(default).map_err(|complaint| anyhow!(complaint))
+    }
+
+    /// The text of the settings file.
+    fn run(&self, model: Option<&Path>, recommended: &Entry) -> Result<String> {
+        let model = match model {
+            Some(model) => {
+                understand_model(&model.to_string_lossy()).map_err(|complaint| anyhow!(complaint))?
+            }
+            None => {
+                self.ask("Model: a name, owner/repo[:QUANT] or a file", &recommended.name, understand_model)?
+            }
+        };
+        let entry = if let Ok(Name::Listed(entry)) = model.parse() { entry } else { &Entry::default() };
+        let mut settings = vec![("A name from `varve list`, owner/repo[:QUANT], or a path.", "model", model)];
+
+        if let Some(head) = &entry.mtp
+            && self.ask("Fetch its draft head too, which speeds up answers?", "yes", yes_or_no)?
+        {
+            settings.push(("The draft head: a name from `varve list`, or a GGUF.", "mtp", head.clone()));
+        }
+        let context =
+            self.ask("Context in tokens, such as 128K; auto is up to 32K", "auto", understand_context)?;
+        settings.push((
+            "The most tokens in one conversation: auto, or a number such as 128K.",
+            "max-context",
+            context,
+        ));
+
+        let is_too_small = !self.machine.cards().is_empty() && self.machine.fit(entry) == Some(Fit::Cpu);
+        let mut cards = if is_too_small { "none" } else { "auto" }.to_owned();
+        if self.machine.cards().len() > 1 || is_too_small {
+            let understand = |answer: &str| answer.parse::<Gpus>().map(|_| answer.to_owned());
+            cards = self.ask(
+                "Cards: auto for the one with most room, all, none, or numbers such as 0,1",
+                &cards,
+                understand,
+            )?;
+        }
+        settings.push(("auto, none, all, or card numbers such as 0,1.", "gpu", cards));
+
+        let is_shared = self.ask("May other computers on the network connect?", "no", yes_or_no)?;
+        let host = if is_shared { "0.0.0.0" } else { "127.0.0.1" };
+        settings.push((
+            "127.0.0.1 for this PC alone; 0.0.0.0 for the network, which needs api-key.",
+            "host",
+            host.into(),
+        ));
+        settings.push(("Where the server listens.", "port", "8080".into()));
+        if is_shared {
+            let random = || getrandom::u64().map_err(|error| anyhow!("cannot make a key: {error}"));
+            settings.push((
+                "Clients must give this key.",
+                "api-key",
+                format!("{:016x}{:016x}", random()?, random()?),
+            ));
+        }
+        let line = |(comment, key, value): (&str, &str, String)| {
+            format!("\n# {comment}\n{key} = {}\n", serde_json::Value::from(value))
+        };
+        let head = "# What `varve` starts with. Any flag of `varve serve --help` can be a key here, and a flag overrides\n\
+                    # its key. varve never changes this file.\n";
+        Ok(head.to_owned() + &settings.into_iter().map(line).collect::<String>())
+    }
+}
+
+fn understand_model(answer: &str) -> Result<String, String> {
+    // A terminal quotes a file that is dropped on it.
+    let answer = answer.trim_matches(['"', '\'']);
+    match (answer.parse(), std::path::absolute(answer)) {
+        (Ok(Name::Listed(entry)), _) if entry.memory.is_some() => Ok(entry.name.clone()),
+        (Ok(Name::Listed(_)), _) => Err(format!("varve cannot run {answer}")),
+        (_, Ok(path)) if path.exists() => Ok(path.to_string_lossy().into_owned()),
+        (Ok(_), _) if answer.ends_with(".gguf") => Err("there is no such file".into()),
+        (Ok(_), _) => Ok(answer.to_owned()),
+        (Err(unknown), _) => Err(format!("there is no such file or folder, and {unknown}")),
+    }
+}
+
+fn understand_context(answer: &str) -> Result<String, String> {
+    let is_valid =
+        answer.eq_ignore_ascii_case("auto") || token_count(answer).is_some_and(|tokens| tokens > 0);
+    if is_valid {
+        Ok(answer.to_owned())
+    } else {
+        Err("Answer auto, or a number such as 32768 or 32K.".into())
+    }
+}
+
+/// Only its owner may read the file, since it may hold a key.
+fn write_new(file: &Path, text: &str) -> std::io::Result<()> {
+    fs::create_dir_all(file.parent().unwrap_or(file))?;
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(file)?.write_all(text.as_bytes())
+}

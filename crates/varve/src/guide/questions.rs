@@ -1,0 +1,35 @@
+//! Questions on the terminal.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Result, ensure};
+
+/// Whether somebody is there to see a question and to answer it.
+pub fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// Asks until `understand` takes the answer. An empty answer is `default`.
+pub fn ask<T>(question: &str, default: &str, understand: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+    loop {
+        eprint!("{question} [{default}] ");
+        let mut line = String::new();
+        ensure!(io::stdin().read_line(&mut line)? > 0, "the input ended before the question was answered");
+        match understand(if line.trim().is_empty() { default } else { line.trim() }) {
+            Ok(answer) => return Ok(answer),
+            Err(complaint) => eprintln!("{complaint}"),
+        }
+    }
+}
+
+pub fn yes_or_no(answer: &str) -> Result<bool, String> {
+    match answer.to_lowercase().as_str() {
+        "y" | "yes" => Ok(true),
+        "n" | "no" => Ok(false),
+        _ => Err("Answer yes or no.".into()),
+    }
+}
+
+pub fn confirm(question: &str) -> Result<bool> {
+    ask(question, "yes", yes_or_no)
+}

@@ -1,0 +1,53 @@
+//! Makes a driver enough: fetches NVIDIA's run-time compiler where a card has none.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use varve_cuda::driver::{self, CardInfo, Compiler, Target};
+use varve_engine::Gpus;
+use varve_hub::NvrtcWheel;
+
+use crate::console::Progress;
+use crate::{guide, home};
+
+/// While a library stays loaded, the engine finds it by its bare name, wherever it came from.
+pub type Loaded = Vec<Compiler>;
+
+fn folder() -> Option<PathBuf> {
+    Some(home::folder()?.join("nvrtc"))
+}
+
+/// The NVRTC for a card: the system's, or one that was fetched.
+pub fn find(card: &CardInfo) -> driver::Result<Compiler> {
+    Compiler::new(Target::Cubin(card.capability), folder().as_deref(), None)
+}
+
+/// Loads an NVRTC for each card that `gpus` may use, fetching it if the user agrees.
+pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<Loaded> {
+    let is_used = |card: &&CardInfo| !matches!(gpus, Gpus::List(indices) if !indices.contains(&card.index));
+    // A driver that fails is the engine's to report.
+    let cards = if *gpus == Gpus::None { Vec::new() } else { driver::cards().unwrap_or_default() };
+    cards
+        .iter()
+        .filter(is_used)
+        .map(|card| find(card).or_else(|missing| fetch(card, says_yes, missing)))
+        .collect()
+}
+
+fn fetch(card: &CardInfo, says_yes: bool, missing: driver::Error) -> Result<Compiler> {
+    let wheel = driver::driver_version().and_then(|(major, _)| NvrtcWheel::suiting(major, card.capability.0));
+    let wheel = wheel.ok_or(missing)?;
+    let (name, megabytes) = (&card.name, wheel.file.size / 1_000_000);
+    let need =
+        format!("{name} needs NVIDIA's compiler NVRTC {}, which does not come with the driver", wheel.major);
+    let question = format!("{need}.\nFetch it from PyPI ({megabytes} MB, under NVIDIA's licence)?");
+    ensure!(
+        says_yes || guide::can_ask() && guide::confirm(&question)?,
+        "{need}: `varve doctor --fetch-nvrtc` fetches it ({megabytes} MB), and --gpu none runs on the CPU"
+    );
+    let (folder, progress) =
+        (folder().context("there is no folder for NVRTC; set VARVE_HOME")?, Progress::of_bytes());
+    tracing::info!("fetching NVRTC {} into {}", wheel.major, folder.display());
+    wheel.install(&folder, &|task, done, total| progress.show(task, done, total))?;
+    Ok(find(card)?)
+}

@@ -1,0 +1,153 @@
+//! Settings files. A key of varve's TOML is a flag of `varve serve`, so the two cannot drift apart.
+
+mod document;
+pub mod strata;
+#[cfg(test)]
+mod tests;
+
+use std::any::TypeId;
+use std::error::Error;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{Arg, Command};
+use varve_hub::Name;
+
+use crate::{loading, saved_text};
+use document::Key;
+
+/// The positional argument, which a file sets like a flag.
+pub const MODEL: &str = "model";
+/// Their values count tokens, so `128K` means 131072.
+const TOKEN_COUNTS: [&str; 5] = ["max-context", "kv-tokens", "kv-resident", "prefill", "reasoning-budget"];
+/// Letter case matters in their values.
+const VERBATIM: [&str; 2] = ["api-key", "model-name"];
+
+/// One flag's value as somebody wrote it.
+#[derive(Clone)]
+pub struct Setting {
+    /// Without the dashes.
+    pub flag: String,
+    /// A list is joined by commas; a switch is `true` or `false`.
+    pub value: String,
+    /// Where it was written, for messages.
+    origin: String,
+    /// What a relative path starts from.
+    folder: PathBuf,
+}
+
+/// Reads varve's TOML, or Strata's JSON, and never writes to it.
+pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
+    let path = &expand_home(&path.to_string_lossy());
+    let text = saved_text::read(Some(path))?;
+    let (keys, folder) = (document::keys(path, &text)?, path.parent().unwrap_or(path));
+    if document::is_json(&text) {
+        return strata::from_file(&keys, folder, serve);
+    }
+    let setting = |key: &Key| match find_arg(serve, &key.name) {
+        Some(_) if key.name != "config" => key.to_setting(&key.name, folder),
+        _ => bail!("{}: there is no such setting{}", key.origin, suggestion(&key.name, flags_of(serve))),
+    };
+    keys.iter().map(setting).collect()
+}
+
+pub fn find_arg<'a>(verb: &'a Command, flag: &str) -> Option<&'a Arg> {
+    verb.get_arguments().find(|arg| arg.get_long().unwrap_or(arg.get_id().as_str()) == flag)
+}
+
+fn flags_of(verb: &Command) -> impl Iterator<Item = &str> {
+    verb.get_arguments().filter_map(Arg::get_long).chain([MODEL])
+}
+
+/// The end of a sentence about `unknown`; empty if nothing is like it.
+fn suggestion<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let scored = known.map(|name| (strsim::jaro(unknown, name), name));
+    let best = scored.filter(|&(score, _)| score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
+    best.map_or(String::new(), |(_, name)| format!("; did you mean {name}?"))
+}
+
+fn expand_home(path: &str) -> PathBuf {
+    let rest = path.strip_prefix("~/").or(path.strip_prefix("~\\")).or((path == "~").then_some(""));
+    rest.zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
+}
+
+impl Setting {
+    /// The word that sets `arg` on a command line; none for a switch that is off or for an empty value.
+    pub fn to_word(&self, arg: &Arg) -> Result<Option<OsString>> {
+        self.spell(arg).with_context(|| self.origin.clone())
+    }
+
+    fn spell(&self, arg: &Arg) -> Result<Option<OsString>> {
+        let (flag, value) = (self.flag.as_str(), self.value.trim());
+        // "C:\new" is valid TOML and JSON, with a line break in it.
+        ensure!(
+            !self.value.contains(char::is_control),
+            "the value holds a control character; write a path's \\ as / or \\\\"
+        );
+        if !arg.get_action().takes_values() {
+            let is_on = switch(value).with_context(|| format!("expected true or false, got {value:?}"))?;
+            return Ok(is_on.then(|| format!("--{flag}").into()));
+        }
+        ensure!(!value.is_empty() || flag != MODEL, "the value is empty");
+        if value.is_empty() {
+            return Ok(None);
+        }
+        let mut word = OsString::from(if flag == MODEL { String::new() } else { format!("--{flag}=") });
+        if arg.get_value_parser().type_id() == TypeId::of::<PathBuf>() {
+            word.push(self.to_path()?);
+            return Ok(Some(word));
+        }
+        let is_list = arg.get_value_delimiter().is_some() || flag == "gpu";
+        let mut clean = if is_list {
+            value.split(',').map(str::trim).collect::<Vec<_>>().join(",")
+        } else {
+            value.into()
+        };
+        if !VERBATIM.contains(&flag) {
+            clean = clean.to_lowercase();
+        }
+        if let Some(tokens) = token_count(&clean).filter(|_| TOKEN_COUNTS.contains(&flag)) {
+            clean = tokens.to_string();
+        }
+        check(arg, &clean).with_context(|| format!("{value:?} is no valid value"))?;
+        word.push(clean);
+        Ok(Some(word))
+    }
+
+    fn to_path(&self) -> Result<PathBuf> {
+        let value = self.value.trim();
+        let path = self.folder.join(expand_home(value));
+        Ok(match (self.flag.as_str(), value.parse()) {
+            (MODEL, Ok(Name::Listed(_))) => value.into(),
+            (MODEL, Ok(_)) if !path.exists() && !value.ends_with(".gguf") => value.into(),
+            ("mtp" | "mmproj", Ok(name @ Name::Listed(entry))) if entry.is_extra => loading::pull(&name)?,
+            _ => std::path::absolute(path)?,
+        })
+    }
+}
+
+fn switch(value: &str) -> Option<bool> {
+    match value.to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Some(true),
+        "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+/// A whole number, of which `k` is 1024 and `m` is 1024².
+pub fn token_count(text: &str) -> Option<u64> {
+    let text = text.to_lowercase();
+    let scaled =
+        |(suffix, factor)| text.strip_suffix(suffix)?.trim().parse::<u64>().ok()?.checked_mul(factor);
+    [("", 1), ("k", 1 << 10), ("m", 1 << 20)].into_iter().find_map(scaled)
+}
+
+/// Runs `arg`'s own parser alone, so that its complaint can be given with the line.
+fn check(arg: &Arg, value: &str) -> Result<()> {
+    let alone = Arg::new("value").value_parser(arg.get_value_parser().clone()).allow_hyphen_values(true);
+    let command =
+        Command::new("").disable_help_flag(true).arg(alone.value_delimiter(arg.get_value_delimiter()));
+    let complaint = |error: clap::Error| error.source().map_or(error.kind().to_string(), ToString::to_string);
+    command.try_get_matches_from(["", value]).map(drop).map_err(|error| anyhow!(complaint(error)))
+}

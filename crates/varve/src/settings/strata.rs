@@ -1,0 +1,252 @@
+//! Strata's JSON file and engine command line, as varve's settings. What is left out is named once.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Command, FromArgMatches};
+use varve_hub::Name;
+
+use super::document::Key;
+use super::{MODEL, Setting, expand_home, find_arg, flags_of, suggestion, token_count};
+use crate::options::EngineArgs;
+
+/// Strata's flags and varve's, where they differ.
+const RENAMED_FLAGS: [(&str, &str); 3] = [("native", MODEL), ("pool-workers", "threads"), ("slots", "batch")];
+
+/// Flags for what varve does by itself.
+const NEEDLESS_FLAGS: &str = "pack ple-gguf ple-io no-prefill-borrow trim-stage-weights batch-mtp batch-groups \
+    mtp-window suffix-draft lookup-max-t adapt-every adapt-swaps adapt-decay adapt-min-gain adapt-async prompt-cache \
+    conversation-cache-slots";
+
+/// Flags that are honoured if `varve serve` has one of the same name.
+const FEATURE_FLAGS: &str = "expert-profile kv-resident vision mmap-experts resident-experts resident-budget-gib \
+    rope-scaling rope-scale yarn-orig-ctx yarn-ext-factor yarn-attn-factor yarn-beta-fast yarn-beta-slow";
+
+/// The file's keys, and the flags that they set.
+const KEYS: [(&str, &str); 13] = [
+    ("port", "port"),
+    ("host", "host"),
+    ("api_key", "api-key"),
+    ("model_name", "model-name"),
+    ("gpu", "gpu"),
+    ("layer_split", "layer-split"),
+    ("parallel", "batch"),
+    ("reasoning_effort", "reasoning-effort"),
+    ("reasoning_budget_tokens", "reasoning-budget"),
+    ("cors_origins", "allow-origin"),
+    ("allowed_hosts", "allow-host"),
+    ("idle_unload_s", "idle-unload"),
+    ("slot_save_path", "conversation-dir"),
+];
+
+const NEEDLESS_KEYS: &str = "exe log tokenizer env lib_dirs aliases gpu_order fit_max_tokens";
+
+/// Keys for what varve cannot do.
+const LACKING_KEYS: &str = "vision sampling lazy_load expert_profile_save mcp_servers";
+
+struct Translation<'a> {
+    serve: &'a Command,
+    folder: PathBuf,
+    settings: Vec<Setting>,
+    needless: Vec<String>,
+    lacking: Vec<String>,
+}
+
+/// `words` are the flags after the program's name. varve's own may be among them.
+pub fn from_command_line(words: &[String], serve: &Command) -> Result<Vec<Setting>> {
+    let mut translation = Translation::new(serve, PathBuf::new());
+    translation.flags(words, "")?;
+    translation.finish()
+}
+
+pub(super) fn from_file(keys: &[Key], folder: &Path, serve: &Command) -> Result<Vec<Setting>> {
+    let keys = keys.iter().filter(|key| !key.value.is_null());
+    let mut translation = Translation::new(serve, folder.into());
+    if let Some(cwd) = keys.clone().find(|key| key.name == "cwd") {
+        translation.folder = folder.join(expand_home(&cwd.words()?.concat()));
+    }
+    if let Some(args) = keys.clone().find(|key| key.name == "args") {
+        translation.flags(&args.words()?, &format!("{}: ", args.origin))?;
+    }
+    keys.filter(|key| key.name != "cwd" && key.name != "args").try_for_each(|key| translation.key(key))?;
+    translation.finish()
+}
+
+fn has(list: &str, name: &str) -> bool {
+    list.split_whitespace().any(|listed| listed == name)
+}
+
+/// Whether the engine takes this format of KV cache.
+fn is_kv_format(format: &str) -> bool {
+    let matches =
+        EngineArgs::augment_args(Command::new("")).try_get_matches_from(["", "--kv", &format.to_lowercase()]);
+    matches
+        .and_then(|matches| EngineArgs::from_arg_matches(&matches))
+        .is_ok_and(|args| args.to_options().is_ok())
+}
+
+impl<'a> Translation<'a> {
+    fn new(serve: &'a Command, folder: PathBuf) -> Self {
+        Translation { serve, folder, settings: Vec::new(), needless: Vec::new(), lacking: Vec::new() }
+    }
+
+    fn get(&self, flag: &str) -> Option<&Setting> {
+        self.settings.iter().find(|setting| setting.flag == flag)
+    }
+
+    /// The last of two settings holds.
+    fn set(&mut self, setting: Setting) {
+        self.settings.retain(|earlier| earlier.flag != setting.flag);
+        self.settings.push(setting);
+    }
+
+    fn flags(&mut self, words: &[String], place: &str) -> Result<()> {
+        let mut words = words.iter().filter(|word| *word != "--serve").peekable();
+        while let Some(word) = words.next() {
+            let name = word
+                .strip_prefix("--")
+                .with_context(|| format!("{place}{word:?} follows no flag that takes a value"))?;
+            let (name, joined) =
+                name.split_once('=').map_or((name, None), |(name, value)| (name, Some(value)));
+            let value = joined.or_else(|| words.next_if(|next| !next.starts_with("--")).map(String::as_str));
+            self.flag(&name.to_lowercase(), value, format!("{place}--{name}"))?;
+        }
+        Ok(())
+    }
+
+    fn flag(&mut self, name: &str, value: Option<&str>, origin: String) -> Result<()> {
+        let flag = RENAMED_FLAGS.iter().find(|renamed| renamed.0 == name).map_or(name, |renamed| renamed.1);
+        let takes_value = match find_arg(self.serve, flag) {
+            Some(arg) => arg.get_action().takes_values(),
+            None if name == "split-device" => true,
+            None => {
+                let list = match name {
+                    _ if has(NEEDLESS_FLAGS, name) => &mut self.needless,
+                    _ if has(FEATURE_FLAGS, name) => &mut self.lacking,
+                    _ => {
+                        let strata = [NEEDLESS_FLAGS, FEATURE_FLAGS, "split-device"]
+                            .into_iter()
+                            .flat_map(str::split_whitespace);
+                        let known =
+                            strata.chain(RENAMED_FLAGS.map(|renamed| renamed.0)).chain(flags_of(self.serve));
+                        bail!("{origin} is no flag of Strata or of varve{}", suggestion(name, known));
+                    }
+                };
+                list.push(format!("--{name}"));
+                return Ok(());
+            }
+        };
+        ensure!(value.is_some() || !takes_value, "{origin} needs a value");
+        let value = value.unwrap_or("true").trim();
+        let lower = value.to_lowercase();
+        let value = match (flag, lower.strip_prefix("auto:").and_then(token_count)) {
+            // A cap above the chunk that varve would choose does not bind.
+            ("prefill", Some(cap)) => {
+                if cap < 8192 {
+                    cap.to_string()
+                } else {
+                    "auto".into()
+                }
+            }
+            ("prefill" | "batch", _) if value == "0" => "1".into(),
+            ("kv", _) if has("int8 k8v4 q4_0", &lower) && !is_kv_format(value) => {
+                self.lacking.push(format!("--kv {value} (fp16 is used)"));
+                return Ok(());
+            }
+            ("mtp", _) if !lower.ends_with(".gguf") && !matches!(value.parse(), Ok(Name::Listed(_))) => {
+                self.lacking.push("--mtp FOLDER (give it the GGUF from `varve pull flash-next-mtp`)".into());
+                return Ok(());
+            }
+            _ => value.to_owned(),
+        };
+        self.set(Setting { flag: flag.into(), value, origin, folder: self.folder.clone() });
+        Ok(())
+    }
+
+    fn key(&mut self, key: &Key) -> Result<()> {
+        let name = key.name.replace('-', "_");
+        match KEYS.iter().find(|known| known.0 == name) {
+            Some((_, flag)) => {
+                let mut setting = key.to_setting(flag, &self.folder)?;
+                match (*flag, setting.value.trim()) {
+                    ("idle-unload", "0") => return Ok(()),
+                    ("batch", "0") => setting.value = "1".into(),
+                    _ => {}
+                }
+                self.set(setting);
+            }
+            None if has(NEEDLESS_KEYS, &name) => self.needless.push(key.spelling.clone()),
+            None if has(LACKING_KEYS, &name) => self.lacking.push(key.spelling.clone()),
+            // Strata keeps the keys of other tools in its file, so this is no error.
+            None => {
+                let known = KEYS.iter().map(|known| known.0).chain(
+                    [NEEDLESS_KEYS, LACKING_KEYS, "args cwd"].into_iter().flat_map(str::split_whitespace),
+                );
+                tracing::warn!(
+                    "{} is no key of Strata, and is left out{}",
+                    key.origin,
+                    suggestion(&name, known)
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Strata's first stage is on the first visible card, and later ones on the next or on `--split-device`.
+    fn choose_cards(&mut self) -> Result<()> {
+        let items = |setting: &Setting| {
+            setting.value.split(',').map(|item| item.trim().to_owned()).collect::<Vec<_>>()
+        };
+        let visible = self.get("gpu").map(items);
+        let (source, devices) = match (self.get("split-device"), self.get("layer-split")) {
+            (Some(devices), _) => (devices, items(devices)),
+            (None, Some(split)) if visible.is_none() && !split.value.eq_ignore_ascii_case("auto") => {
+                (split, (1..=items(split).len()).map(|device| device.to_string()).collect())
+            }
+            (None, Some(split)) if visible.is_none() => {
+                let cards = varve_cuda::driver::cards().map_or(0, |cards| cards.len());
+                (split, (1..cards).map(|device| device.to_string()).collect())
+            }
+            _ => return Ok(()),
+        };
+        let card = |device: &String| match &visible {
+            Some(visible) => device.parse().ok().and_then(|at: usize| visible.get(at).cloned()),
+            None => Some(device.clone()),
+        };
+        let cards: Option<Vec<_>> = ["0".to_owned()].iter().chain(&devices).map(card).collect();
+        let cards = cards.with_context(|| format!("{}: `gpu` has no such card", source.origin))?;
+        if cards.len() > 1 {
+            self.set(Setting { flag: "gpu".into(), value: cards.join(","), ..source.clone() });
+        }
+        self.settings.retain(|setting| setting.flag != "split-device");
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Vec<Setting>> {
+        ensure!(
+            self.get(MODEL).is_some(),
+            "Strata's settings have no --native: varve reads that GGUF, not the pack"
+        );
+        self.choose_cards()?;
+        if let Ok(value) = std::env::var("STRATA_API_KEY")
+            && self.get("api-key").is_none()
+        {
+            self.set(Setting {
+                flag: "api-key".into(),
+                value,
+                origin: "STRATA_API_KEY".into(),
+                folder: PathBuf::new(),
+            });
+        }
+        if !self.needless.is_empty() {
+            tracing::info!("of Strata's settings, these are not needed: {}", self.needless.join(", "));
+        }
+        if !self.lacking.is_empty() {
+            tracing::warn!(
+                "varve has nothing like these settings of Strata, and runs without: {}",
+                self.lacking.join(", ")
+            );
+        }
+        Ok(self.settings)
+    }
+}

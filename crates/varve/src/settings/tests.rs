@@ -1,0 +1,104 @@
+use std::fs;
+
+use anyhow::Result;
+
+use super::{find_arg, read};
+
+/// The flags that a file stands for, with `@` for its folder.
+fn flags(saved: impl AsRef<[u8]>) -> Result<String> {
+    let (folder, command) = (tempfile::tempdir()?, crate::command());
+    let (path, serve) = (folder.path().join("settings"), command.find_subcommand("serve").unwrap());
+    fs::write(&path, saved)?;
+    let mut words = Vec::new();
+    for setting in read(&path, serve)? {
+        let word = setting.to_word(find_arg(serve, &setting.flag).unwrap())?;
+        words.extend(word.map(|word| word.to_str().unwrap().replace(folder.path().to_str().unwrap(), "@")));
+    }
+    words.sort();
+    Ok(words.join(" ").replace('\\', "/"))
+}
+
+#[test]
+fn a_file_as_people_save_it_equals_a_clean_one() {
+    let clean =
+        "model = 'my models/m.gguf'\nmax-context = 131072\ngpu = [0, 1]\nport = 81\napi-key = ['Aa', 'b']\n";
+    let expected = "--api-key=Aa,b --gpu=0,1 --max-context=131072 --port=81 @/my models/m.gguf";
+    assert_eq!(flags(clean).unwrap(), expected);
+    let untidy = "\u{feff}Model = \"./my models/m.gguf\"\r\nMAX_CONTEXT = \"128K\"\r\nGpu = \"0, 1\"\r\nport = \" 81\"\r\n\
+                  api_key = 'Aa, b'\r\nno_api_key = 'No'\r\n";
+    assert_eq!(flags(untidy).unwrap(), expected);
+    assert_eq!(
+        flags(untidy.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap(),
+        expected
+    );
+}
+
+#[test]
+fn a_model_is_a_name_or_a_path() {
+    let home = std::env::home_dir().unwrap().join("m.gguf").to_str().unwrap().replace('\\', "/");
+    for (value, expected) in
+        [("granite", "granite"), ("a/b:Q8_0", "a/b:Q8_0"), ("a/b.gguf", "@/a/b.gguf"), ("~/m.gguf", &home)]
+    {
+        assert_eq!(flags(format!("model = '{value}'")).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    let cases = [
+        ("max-contxt = 1", "line 2: max-contxt: there is no such setting; did you mean max-context?"),
+        ("threads = 'many'", "line 2: threads: \"many\" is no valid value: expected a whole number"),
+        ("vram-limit-mib = '12K'", "line 2: vram-limit-mib"),
+        ("max-context = '32,768'", "line 2: max-context"),
+        ("pcie-frac = '0,5'", "line 2: pcie-frac"),
+        ("no-api-key = 'perhaps'", "expected true or false"),
+        ("PORT = 2", "is set twice"),
+        (r#"model = "C:\temp\new.gguf""#, "line 2: model: the value holds a control character"),
+        ("gpu = 0, 1", "line 2: "),
+        ("[gpu]\nfirst = 1", "line 2: gpu: expected text"),
+    ];
+    for (line, cause) in cases {
+        let error = format!("{:#}", flags(format!("port = 1\n{line}\n")).unwrap_err());
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn stratas_keys_and_flags_become_varves() {
+    let file = r#"{"exe": "engine/strata", "cwd": "work", "port": "8081", "parallel": 2, "api_key": ["k1", "K2"],
+        "gpu": "2, 3", "layer_split": [24], "idle_unload_s": 0, "host": null, "other_tool": {},
+        "args": ["--pack", "p", "--native", "m.gguf", "--prefill", "auto:32768", "--pool-workers", 6, "--batch", "4",
+                 "--no-prefill-borrow", "--mtp-window", "-1", "--mtp", "mtp/rt", "--max-context=64k"]}"#;
+    let expected = "--api-key=k1,K2 --batch=2 --gpu=2,3 --layer-split=24 --max-context=65536 --port=8081 --prefill=auto \
+                    --threads=6 @/work/m.gguf";
+    assert_eq!(flags(file).unwrap(), expected);
+}
+
+#[test]
+fn stratas_split_chooses_the_cards() {
+    let cases = [
+        ("", r#""--layer-split", "24,36""#, "--gpu=0,1,2 "),
+        ("", r#""--layer-split", "24", "--split-device", "0""#, "--gpu=0,0 "),
+        (r#""gpu": [4, 5, 6],"#, r#""--layer-split", "auto", "--split-device", "2""#, "--gpu=4,6 "),
+    ];
+    for (keys, split, cards) in cases {
+        let flags = flags(format!(r#"{{{keys} "args": ["--native", "m", {split}]}}"#)).unwrap();
+        assert!(flags.starts_with(cards), "{flags}");
+    }
+}
+
+#[test]
+fn a_mistake_in_stratas_file_is_named() {
+    let cases = [
+        (r#""args": ["--native", "m", "--expert-cach", "9"]"#, "did you mean expert-cache?"),
+        (r#""args": ["--native", "m", "--spec"]"#, "line 2: args: --spec needs a value"),
+        (r#""args": ["--native", "my", "model"]"#, "\"model\" follows no flag"),
+        (r#""args": ["--pack", "p"]"#, "no --native"),
+        (r#""port": 1, "port": 2"#, "set twice"),
+        (r#""port": 1,"#, "line 2"),
+    ];
+    for (keys, cause) in cases {
+        let error = format!("{:#}", flags(format!("{{\n{keys}}}")).unwrap_err());
+        assert!(error.contains(cause), "{error}");
+    }
+}
