@@ -32,6 +32,7 @@ fn flash_next() -> Blueprint {
         indexer_budget: 2048,
         heads_per_ngram: 8,
         ngram_row: 160,
+        draft_head: true,
         gate_up_formats: vec![Format::Iq2S],
         ..Blueprint::qwen4exp()
     }

@@ -173,3 +173,60 @@ fn a_request_that_made_way_gets_its_pages_back_from_the_folder(backend: Backend)
     let (tokens, summary) = responses.remove(1).wait().unwrap();
     assert_eq!((tokens, summary.reused_tokens), (expected, 69));
 }
+
+/// On the CPU, where the roles of rows round alike, nothing that the cache does may show.
+#[test]
+fn random_crowds_in_little_room_equal_cold_runs() {
+    let mut state = 1_u64;
+    let mut below = |limit: usize| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 33) as usize % limit
+    };
+    for round in 0..4 {
+        let blueprint = match round % 2 {
+            0 => Blueprint { draft_head: true, layers: 2, ..Blueprint::qwen4exp() },
+            _ => Blueprint { layers: 2, ..Blueprint::granitemoe() },
+        };
+        let folder = TempDir::new().unwrap();
+        let cold = start(Backend::CPU, &blueprint, |options| {
+            (options.max_context, options.window) = (Some(256), Some(1))
+        });
+        let mut texts = vec![some_tokens(70, 0)];
+        for _restart in 0..2 {
+            let warm = start(Backend::CPU, &blueprint, |options| {
+                (options.max_context, options.kv_tokens, options.batch) = (Some(256), Some(320), Some(3));
+                (options.window, options.layer_split) = (Some(4), vec![1; round / 2]);
+                (options.conversation_cache_mib, options.conversation_dir_mib) = (Some(1), Some(2));
+                options.conversation_dir = Some(folder.path().into());
+            });
+            for _ in 0..4 {
+                let mut branch = || {
+                    let text = &texts[below(texts.len())];
+                    let kept = if below(2) == 0 { text.len() } else { below(text.len()) }.min(170);
+                    (
+                        [&text[..kept], &some_tokens(1 + below(40), below(200) as u32)].concat(),
+                        below(40),
+                        below(8) == 0,
+                    )
+                };
+                let crowd = [(); 5].map(|()| branch());
+                let request = |(prompt, max_tokens, _): &(Vec<u32>, usize, bool)| Request {
+                    checkpoints: vec![prompt.len() / 2, prompt.len() - 1],
+                    ..sampled(prompt.clone(), *max_tokens, 1)
+                };
+                for (asked, mut response) in
+                    crowd.iter().zip(warm.generate_all(crowd.iter().map(request)).unwrap())
+                {
+                    if asked.2 {
+                        response.next();
+                        continue;
+                    }
+                    let (tokens, _) = response.wait().unwrap();
+                    let expected = cold.generate(Request { cache: false, ..request(asked) }).unwrap();
+                    assert_eq!(tokens, expected.wait().unwrap().0);
+                    texts.push([&asked.0[..], &tokens].concat());
+                }
+            }
+        }
+    }
+}

@@ -16,6 +16,7 @@ on_every_backend!(
     the_draft_head_is_accepted_and_changes_no_token,
     a_head_that_was_idle_drafts_as_if_it_had_not_been,
     a_prompt_fills_the_draft_head_s_cache_as_its_own_passes_do,
+    only_common_tokens_are_drafted_while_the_text_keeps_to_them,
     bench_reports_the_time_of_a_window,
     a_separate_file_gives_the_same_draft_head,
 );
@@ -193,6 +194,28 @@ fn a_head_that_was_idle_drafts_as_if_it_had_not_been(backend: Backend) {
     });
     assert_eq!(after_idling, after_drafting);
     assert!(after_idling.accepted > 0);
+}
+
+fn only_common_tokens_are_drafted_while_the_text_keeps_to_them(backend: Backend) {
+    const COMMON: u32 = varve_device::DraftVocabulary::COMMON_TOKENS as u32;
+    let blueprint = Blueprint {
+        vocabulary: COMMON as usize * 3 / 2,
+        attention_interval: 1,
+        hidden: 32,
+        layers: 1,
+        ngram_layer: None,
+        ..with_head()
+    };
+    let engine = start(backend, &blueprint, 2, |_| {});
+    let mut kinds = [0; 2];
+    for first in 0..12 {
+        let script = Some(Script { window: 2, answer: Vec::new() });
+        let (events, summary) = run(&engine, [Request { script, ..Request::new(vec![first], 3) }]).remove(0);
+        let is_common = tokens(&events)[1] < COMMON;
+        assert!(is_common || summary.stats.total.drafts.accepted == 0);
+        kinds[usize::from(is_common)] += if is_common { summary.stats.total.drafts.accepted } else { 1 };
+    }
+    assert!(kinds.iter().all(|&count| count > 0), "{kinds:?}");
 }
 
 fn bench_reports_the_time_of_a_window(backend: Backend) {
