@@ -189,14 +189,20 @@ impl Device for CpuDevice {
             residual.chunks_exact_mut(input_width).for_each(|stream| stream.copy_from_slice(input));
         });
 
+        let mut routing = Vec::new();
         for (layer, state) in layers.iter().zip(states.iter_mut()) {
+            context.routing.clear();
             state.run(context, profile, &layer.ops, step, [&mut *residual, &mut *x, &mut *y, &mut *weights]);
+            routing.push(std::mem::take(&mut context.routing));
         }
 
         let uses_per_row: usize =
             layers.iter().filter_map(|layer| layer.moe()).map(|moe| moe.experts_used).sum();
-        let mut output =
-            StepOutput { counters: vec![Counters::default(); step.runs.len()], ..StepOutput::default() };
+        let mut output = StepOutput {
+            counters: vec![Counters::default(); step.runs.len()],
+            routing,
+            ..StepOutput::default()
+        };
         for (counters, run) in output.counters.iter_mut().zip(&step.runs) {
             counters.experts.cpu = (run.rows * uses_per_row) as u64;
         }

@@ -8,10 +8,10 @@ constexpr int PREPARE_WARPS = 4;
 constexpr int GROUP = HEADS / KV_HEADS, HEAD_TILES = ceil_div(GROUP, 16);
 constexpr int PARTIAL = HEAD + 4;
 
-// A warp norms and turns one head, and stores it as halves.
+// A warp norms and turns one head, into `head`.
 template <int SIZE, typename ValueAt> DEVICE void prepare_head(const AttentionArgs& args, ValueAt value_at,
                                                                const float* norm, const u32* position,
-                                                               float* head, u16* to) {
+                                                               float* head) {
     float values[SIZE / 32], squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < SIZE / 32; ++i)
@@ -21,7 +21,7 @@ template <int SIZE, typename ValueAt> DEVICE void prepare_head(const AttentionAr
     for (int i = 0, at = lane_id(); i < SIZE / 32; ++i, at += 32)
         head[at] = norm ? values[i] * factor * norm[at] : values[i];
     __syncwarp();
-    for (int pair = lane_id(); position && pair < ROPE_PAIRS; pair += 32) {
+    for (int pair = lane_id(); pair < ROPE_PAIRS; pair += 32) {
         float sine, cosine;
         sincosf(float(position[args.rope_parts[pair]]) * args.frequencies[pair], &sine, &cosine);
         float &a = head[ROPE_ADJACENT ? 2 * pair : pair],
@@ -30,8 +30,23 @@ template <int SIZE, typename ValueAt> DEVICE void prepare_head(const AttentionAr
         b = (b * cosine + a * sine) * ROPE_MAGNITUDE, a = turned;
     }
     __syncwarp();
+}
+
+template <int SIZE> DEVICE void store_halves(u16* to, const float* head) {
     for (int at = lane_id(); at < SIZE / 2; at += 32)
         reinterpret_cast<u32*>(to)[at] = pack_halves(head[2 * at], head[2 * at + 1]);
+}
+
+// A streamed cell is written to the host, and to its block's slot if it has one.
+template <typename Part>
+DEVICE void store_entry(const AttentionArgs& args, u32 cell, u32 kv_head, const float* head) {
+    if (STREAMED) {
+        Part::store(args.streaming.on_host(cell) + kv_head * ENTRY_BYTES, head);
+        const u32 slot = args.streaming.slot_of[cell / BLOCK_TOKENS];
+        if (slot == 0) return;
+        cell = (slot - 1) * BLOCK_TOKENS + cell % BLOCK_TOKENS;
+    }
+    Part::store(args.cells + u64(cell) * CELL_BYTES + kv_head * ENTRY_BYTES, head);
 }
 
 // A warp per head of the projection. Grid: (heads / PREPARE_WARPS, rows).
@@ -46,23 +61,25 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
     float* head = heads[warp_id()];
 
     int unit = blockIdx.x * PREPARE_WARPS + warp_id();
-    if (unit < HEADS)
-        return prepare_head<HEAD>(args, from(unit * QUERY_STRIDE), args.query_norm, row.position, head,
-                                  queries + unit * HEAD);
+    if (unit < HEADS) {
+        prepare_head<HEAD>(args, from(unit * QUERY_STRIDE), args.query_norm, row.position, head);
+        for (int at = lane_id(); at < HEAD; at += 32)
+            queries[unit * HEAD + at] = u16(pack_halves(Key::rotate(head[at]), 0.0f));
+        return;
+    }
     unit -= HEADS;
-    if (unit < KV_HEADS)
-        return prepare_head<HEAD>(args, from(KEYS + unit * HEAD), args.key_norm, row.position, head,
-                                  key_of(args, cell, unit));
+    if (unit < KV_HEADS) {
+        prepare_head<HEAD>(args, from(KEYS + unit * HEAD), args.key_norm, row.position, head);
+        return store_entry<Key>(args, cell, unit, head);
+    }
     unit -= KV_HEADS;
-    if (unit < KV_HEADS)
-        return prepare_head<HEAD>(args, from(VALUES + unit * HEAD), nullptr, nullptr, head,
-                                  key_of(args, cell, unit) + HEAD);
+    if (unit < KV_HEADS) return store_entry<Value>(args, cell, unit, projected + VALUES + unit * HEAD);
     unit -= KV_HEADS;
     if (INDEX_HEADS == 0 || unit > INDEX_HEADS) return;
     if (unit < INDEX_HEADS) {
-        u16* to = queries + HEADS * HEAD + unit * INDEX_HEAD;
-        return prepare_head<INDEX_HEAD>(args, from(INDEX_QUERIES + unit * INDEX_HEAD), args.index_query_norm,
-                                        row.position, head, to);
+        prepare_head<INDEX_HEAD>(args, from(INDEX_QUERIES + unit * INDEX_HEAD), args.index_query_norm,
+                                 row.position, head);
+        return store_halves<INDEX_HEAD>(queries + HEADS * HEAD + unit * INDEX_HEAD, head);
     }
     const float* raw = projected + INDEX_KEY;
     for (int at = lane_id(); args.generated && at < INDEX_HEAD; at += 32)
@@ -74,8 +91,8 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
             sum += args.raw_keys.earlier(row, raw + at, PROJECTED, at, back);
         return sum * (1.0f / BLOCK_TOKENS);
     };
-    prepare_head<INDEX_HEAD>(args, mean, args.index_key_norm, row.block_position, head,
-                             args.block_keys + u64(cell / BLOCK_TOKENS) * INDEX_HEAD);
+    prepare_head<INDEX_HEAD>(args, mean, args.index_key_norm, row.block_position, head);
+    store_halves<INDEX_HEAD>(args.block_keys + u64(cell / BLOCK_TOKENS) * INDEX_HEAD, head);
 }
 
 // The tokens that a row sees, and how they are shared among warps. Both follow from its index and role alone.
@@ -84,17 +101,19 @@ struct Visible {
     u32 per_split;
 
     DEVICE Visible(const Row& row, u32 splits) {
-        tokens =
-            is_sparse(row) ? BUDGET_BLOCKS * BLOCK_TOKENS + (row.index + 1) % BLOCK_TOKENS : row.index + 1;
+        tokens = visible_tokens(row);
         per_split = (tokens + 16 * splits - 1) / (16 * splits) * 16;
     }
-
-    DEVICE u32 cell(const AttentionArgs& args, const Row& row, const u32* selected, u32 token) const {
-        if (is_sparse(row) && token < BUDGET_BLOCKS * BLOCK_TOKENS)
-            return selected[token / BLOCK_TOKENS] + token % BLOCK_TOKENS;
-        return args.pages.cell(row.slot, row.index + 1 - tokens + token);
-    }
 };
+
+DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 index, u32 token, u32 kv_head) {
+    if (!STREAMED || !args.generated)
+        return args.cells + u64(visible_cell(args, row, index, token)) * CELL_BYTES + kv_head * ENTRY_BYTES;
+    const u32 cell =
+        args.streaming.placed[index * (BUDGET_BLOCKS + 1) + token / BLOCK_TOKENS] + token % BLOCK_TOKENS;
+    return (cell & ON_HOST ? args.streaming.on_host(cell - ON_HOST) : args.cells + u64(cell) * CELL_BYTES) +
+           kv_head * ENTRY_BYTES;
+}
 
 // The running softmax of the two heads that a lane has a part of.
 struct Softmax {
@@ -126,41 +145,41 @@ KERNEL(attend, 32, 8, AttentionArgs) {
     __shared__ uint4 queries[KEY_CHUNKS][2][32];
     const u32 lane = lane_id(), quad = lane / 4, within = lane % 4;
     const u32 kv_head = blockIdx.y / HEAD_TILES, first_head = blockIdx.y % HEAD_TILES * 16 + quad;
-    const Row row = args.rows[blockIdx.z];
+    const u32 index = args.first_row + blockIdx.z;
+    const Row row = args.rows[index];
     const Visible visible(row, gridDim.x);
     const u32 begin = blockIdx.x * visible.per_split, end = min(begin + visible.per_split, visible.tokens);
     await_predecessor(args.stamp);
     if (begin >= end) return;
-    const u32* selected = args.selected + u64(blockIdx.z) * BUDGET_BLOCKS;
-    const auto cell_of = [&](u32 token) { return visible.cell(args, row, selected, min(token, end - 1)); };
-    u32 next_cell = cell_of(begin + lane);
+    const auto entry_of = [&](u32 token) {
+        return visible_entry(args, row, index, min(token, end - 1), kv_head);
+    };
+    const u8* next_entry = entry_of(begin + lane);
 #pragma unroll
     for (int i = 0; i < 2 * KEY_CHUNKS; ++i) {
         const u32 head = kv_head * GROUP + min(first_head + 8 * (i % 2), u32(GROUP - 1));
         queries[i / 2][i % 2][lane] =
-            eight_halves(args.queries + u64(blockIdx.z) * QUERIES + head * HEAD + 32 * (i / 2) + 8 * within);
+            eight_halves(args.queries + u64(index) * QUERIES + head * HEAD + 32 * (i / 2) + 8 * within);
     }
     if (args.generated) {
-        for (int at = 0; at < 2 * HEAD; at += 64) prefetch_l2(key_of(args, next_cell, kv_head) + at);
+        for (int at = 0; at < ENTRY_BYTES; at += 128) prefetch_l2(next_entry + at);
     }
 
     Softmax softmax;
     float sums[VALUE_CHUNKS][8][4] = {};
     for (u32 first = begin; first < end; first += 16) {
-        const u32 cell = next_cell;
-        next_cell = cell_of(first + 16 + lane);
-        const auto key_at = [&](u32 token) {
-            return key_of(args, __shfl_sync(FULL_WARP, cell, token), kv_head);
-        };
-        const u16* keys[2] = {key_at(quad) + 8 * within, key_at(quad + 8) + 8 * within};
-        const u16* values[4] = {key_at(2 * within), key_at(2 * within + 1), key_at(2 * within + 8),
-                                key_at(2 * within + 9)};
+        const i64 entry = next_entry - args.cells;
+        next_entry = entry_of(first + 16 + lane);
+        const auto entry_at = [&](u32 token) { return args.cells + __shfl_sync(FULL_WARP, entry, token); };
+        const u8* keys[2] = {entry_at(quad), entry_at(quad + 8)};
+        const u8* values[4] = {entry_at(2 * within), entry_at(2 * within + 1), entry_at(2 * within + 8),
+                               entry_at(2 * within + 9)};
 
         float scores[2][4] = {}, rescale[2];
 #pragma unroll
         for (int i = 0; i < 2 * KEY_CHUNKS; ++i) {
             add_dot32(scores[i % 2], queries[i / 2][0][lane], queries[i / 2][1][lane],
-                      eight_halves(keys[i % 2] + 32 * (i / 2)));
+                      Key::load(keys[i % 2], 32 * (i / 2) + 8 * within));
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -179,8 +198,7 @@ KERNEL(attend, 32, 8, AttentionArgs) {
             u32 words[4][4];
 #pragma unroll
             for (int token = 0; token < 4; ++token) {
-                const uint4 eight =
-                    eight_halves(values[token] + HEAD + min(64 * chunk + 8 * quad, u32(HEAD - 8)));
+                const uint4 eight = Value::load(values[token], min(64 * chunk + 8 * quad, u32(HEAD - 8)));
                 words[token][0] = eight.x, words[token][1] = eight.y, words[token][2] = eight.z,
                 words[token][3] = eight.w;
             }
@@ -201,8 +219,7 @@ KERNEL(attend, 32, 8, AttentionArgs) {
         const float total = lanes_sum<4>(softmax.total[h]);
         if (first_head + 8 * h >= GROUP) continue;
         const u32 head = kv_head * GROUP + first_head + 8 * h;
-        float* partial =
-            args.partials + ((u64(blockIdx.z) * HEADS + head) * gridDim.x + blockIdx.x) * PARTIAL;
+        float* partial = args.partials + ((u64(index) * HEADS + head) * gridDim.x + blockIdx.x) * PARTIAL;
         if (within == 0) partial[HEAD] = softmax.largest[h], partial[HEAD + 1] = total;
 #pragma unroll
         for (int i = 0; i < 4 * VALUE_CHUNKS; ++i) {
@@ -245,7 +262,7 @@ template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split)
         sum = fmaf(__shfl_sync(FULL_WARP, weights[split / 32], split % 32), values[split], sum);
-    args.output.store(blockIdx.y, column, __fdividef(sum, warp_sum(total)) * gate);
+    args.output.store(blockIdx.y, column, Value::rotate(__fdividef(sum, warp_sum(total))) * gate);
 }
 
 KERNEL(merge_generated, 64, 1, AttentionArgs) { merge_splits<GENERATED_SPLITS>(args); }

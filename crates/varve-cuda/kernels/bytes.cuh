@@ -1,5 +1,5 @@
-// Two ways to read a block's fields, whose addresses are often not aligned. ALIGN is what a field's address is
-// known to be a multiple of. Reads may go up to 16 bytes past a field.
+// Two ways to read a block's fields, whose addresses are often not aligned. ALIGN is what a field's address
+// is known to be a multiple of. Reads may go up to 16 bytes past a field.
 #pragma once
 #include "common.cuh"
 
@@ -36,10 +36,14 @@ template <int ALIGN> struct WordCursor {
     }
 
     DEVICE WordCursor operator+(u32 bytes) const { return {base, skew_bits, offset + bytes}; }
-    DEVICE u32 operator[](u32 at) const { return prmt(word((offset + at) / 4), 0, 0x4440 + (offset + at) % 4); }
+    DEVICE u32 operator[](u32 at) const {
+        return prmt(word((offset + at) / 4), 0, 0x4440 + (offset + at) % 4);
+    }
 };
 
-template <int BASE> DEVICE u32 u16_at(WordCursor<BASE> p) { return p.word(p.offset / 4) >> 8 * (p.offset % 4) & 0xFFFF; }
+template <int BASE> DEVICE u32 u16_at(WordCursor<BASE> p) {
+    return p.word(p.offset / 4) >> 8 * (p.offset % 4) & 0xFFFF;
+}
 
 template <int ALIGN, int BASE> DEVICE u32 word_at(WordCursor<BASE> p) {
     const u32 low = p.word(p.offset / 4);

@@ -3,6 +3,8 @@
 #include "intrinsics.cuh"
 
 constexpr u32 PAGE_TOKENS = 64;
+// Marks an index into host memory, among those into VRAM.
+constexpr u32 ON_HOST = 0x80000000u;
 
 constexpr DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr DEVICE int larger(int a, int b) { return a > b ? a : b; }
@@ -18,7 +20,8 @@ DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 DEVICE void await_predecessor(u64* stamp) {
     wait_for_inputs();
     let_next_kernel_start();
-    if (stamp && threadIdx.x == 0 && blockIdx.y == 0 && (blockIdx.x == 0 || blockIdx.x + 1 == gridDim.x)) atomicMin(stamp, clock_ns());
+    if (stamp && threadIdx.x == 0 && blockIdx.y == 0 && (blockIdx.x == 0 || blockIdx.x + 1 == gridDim.x))
+        atomicMin(stamp, clock_ns());
 }
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
@@ -52,8 +55,8 @@ template <int LANES, int STRIDE = 1> DEVICE float lanes_sum(float value) {
     return value;
 }
 
-// The warp's totals of N values, in far fewer shuffles than N warp sums but with their bits. Total i ends up in
-// the lanes from `i * 32 / N` on.
+// The warp's totals of N values, in far fewer shuffles than N warp sums but with their bits. Total i ends up
+// in the lanes from `i * 32 / N` on.
 template <int N> DEVICE float warp_sums(float (&values)[N]) {
 #pragma unroll
     for (int half = N / 2; half > 0; half /= 2) {
@@ -61,7 +64,8 @@ template <int N> DEVICE float warp_sums(float (&values)[N]) {
 #pragma unroll
         for (int i = 0; i < N / 2; ++i) {
             if (i >= half) break;
-            const float sent = upper ? values[i] : values[i + half], kept = upper ? values[i + half] : values[i];
+            const float sent = upper ? values[i] : values[i + half],
+                        kept = upper ? values[i + half] : values[i];
             values[i] = kept + __shfl_xor_sync(FULL_WARP, sent, half * 32 / N);
         }
     }
@@ -108,12 +112,12 @@ struct History {
     }
 };
 
-// Each sequence's pages.
+// Each sequence's pages; null where one sequence's cells lie in order.
 struct PageTable {
     const u32* pages;
     u32 stride;
 
     DEVICE u32 cell(u32 slot, u32 index) const {
-        return pages[slot * stride + index / PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS;
+        return pages ? pages[slot * stride + index / PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS : index;
     }
 };

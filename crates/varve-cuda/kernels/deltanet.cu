@@ -50,7 +50,8 @@ DEVICE float convolve(const DeltaNetArgs& args, const Row& row, const float* pro
 struct HeadConstants {
     float alpha_bias, decay;
 
-    DEVICE HeadConstants(const DeltaNetArgs& args, u32 head) : alpha_bias(args.alpha_bias[head]), decay(args.decay[head]) {}
+    DEVICE HeadConstants(const DeltaNetArgs& args, u32 head)
+        : alpha_bias(args.alpha_bias[head]), decay(args.decay[head]) {}
 
     // The factors of the head's state and of its update.
     DEVICE float2 decay_and_beta(const float* projected, u32 head) const {
@@ -87,7 +88,8 @@ template <int LANES> struct StateColumn {
     DEVICE static int part() { return lane_id() / WARP_COLUMNS; }
 
     DEVICE static float4* in(const DeltaNetArgs& args, u32 slot, u32 head, u32 column) {
-        return reinterpret_cast<float4*>(args.states + (u64(slot) * VALUE_HEADS + head) * HEAD * HEAD) + part() * HEAD + column;
+        return reinterpret_cast<float4*>(args.states + (u64(slot) * VALUE_HEADS + head) * HEAD * HEAD) +
+               part() * HEAD + column;
     }
 
     DEVICE void load(const float4* from, bool fresh) {
@@ -146,7 +148,8 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
 #pragma unroll
     for (u32 tap = 0, back = TAPS - 1; tap < TAPS; ++tap, --back) {
         taps[tap] = args.conv[channel * TAPS + tap];
-        inputs[tap] = back == 0 || back > row.index ? 0.0f : args.history.at(row.slot, row.index - back)[channel];
+        inputs[tap] =
+            back == 0 || back > row.index ? 0.0f : args.history.at(row.slot, row.index - back)[channel];
     }
     const float norm = args.norm[within];
     const HeadConstants constants(args, head);
@@ -162,7 +165,8 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
             float sum = 0.0f;
             inputs[TAPS - 1] = input;
 #pragma unroll
-            for (int tap = 0; tap < TAPS; ++tap) sum = fmaf(taps[tap], inputs[tap], sum), inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
+            for (int tap = 0; tap < TAPS; ++tap)
+                sum = fmaf(taps[tap], inputs[tap], sum), inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
             const float value = qkv[role][within] = sum * sigmoid(sum), square = warp_sum(value * value);
             if (role < 2 && lane_id() == 0) squares[role][within / 32] = square;
             if (role == 2 || head < KEY_HEADS) args.history.at(row.slot, row.index + offset)[channel] = input;
@@ -174,7 +178,8 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
 #pragma unroll
         for (int i = 0; i < HEAD / 32; ++i) query_squares += squares[0][i], key_squares += squares[1][i];
         const float key_factor = unit_factor(key_squares, false);
-        const float delta = factors.y * (qkv[2][State::column()] - state.dot(qkv[1]) * key_factor * factors.x);
+        const float delta =
+            factors.y * (qkv[2][State::column()] - state.dot(qkv[1]) * key_factor * factors.x);
         // The barriers make the compiler read k and q again, rather than hold them and spill the state.
         __syncwarp();
         state.update(qkv[1], factors.x, delta * key_factor);

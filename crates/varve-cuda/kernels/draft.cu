@@ -13,8 +13,8 @@ struct KeepArgs {
     u32 window;  // 0 in a pass of the draft head
 };
 
-// The model keeps the last window of each run. The draft head keeps the rows marked as drafts, each for the token
-// after it. Grid: (rows, streams).
+// The model keeps the last window of each run. The draft head keeps the rows marked as drafts, each for the
+// token after it. Grid: (rows, streams).
 KERNEL(keep_residuals, THREADS, 1, KeepArgs) {
     await_predecessor(args.stamp);
     const Row& row = args.rows[blockIdx.x];
@@ -39,9 +39,10 @@ struct JoinArgs {
 KERNEL(join_draft_inputs, THREADS, 1, JoinArgs) {
     await_predecessor(args.stamp);
     const Row& row = args.rows[blockIdx.x];
-    const float* residual =
-        args.residual ? args.residual + u64(blockIdx.x) * STREAMS * HIDDEN : args.kept.at(row.slot, row.index);
-    const float* from = blockIdx.z ? residual + blockIdx.y * HIDDEN : args.embeddings + u64(blockIdx.x) * HIDDEN;
+    const float* residual = args.residual ? args.residual + u64(blockIdx.x) * STREAMS * HIDDEN
+                                          : args.kept.at(row.slot, row.index);
+    const float* from =
+        blockIdx.z ? residual + blockIdx.y * HIDDEN : args.embeddings + u64(blockIdx.x) * HIDDEN;
     const float* norm = blockIdx.z ? args.residual_norm + blockIdx.y * HIDDEN : args.embedding_norm;
     float squares = 0.0f;
     for (int column = threadIdx.x; column < HIDDEN; column += THREADS)

@@ -1,7 +1,7 @@
 // Experts on a few rows each, in the arithmetic of varve-quant's exact.rs.
 //
-// A job's weights may lie in host memory. The blocks then pull them over the link as they would from VRAM, and
-// write what they staged into the job's cache slot: a miss needs no copy kernel and overlaps the hits.
+// A job's weights may lie in host memory. The blocks then pull them over the link as they would from VRAM,
+// and write what they staged into the job's cache slot: a miss needs no copy kernel and overlaps the hits.
 //
 // HIDDEN, WIDTH, SHARED_WIDTH; GATE_FORMAT, UP_FORMAT, DOWN_FORMAT, SHARED_FORMAT; UP_OFFSET, DOWN_OFFSET;
 // GATE_THREADS, DOWN_THREADS; GATE_ROWS, DOWN_ROWS, SHARED_ROWS: rows of a block.
@@ -27,7 +27,8 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> str
 
     DEVICE void write_to(u8* fill) const {
         if constexpr (is_float(F)) {
-            for (u32 at = first * Staged::ROW_BYTES / 16 + threadIdx.x; at < (first + rows) * Staged::ROW_BYTES / 16; at += blockDim.x) {
+            for (u32 at = first * Staged::ROW_BYTES / 16 + threadIdx.x;
+                 at < (first + rows) * Staged::ROW_BYTES / 16; at += blockDim.x) {
                 reinterpret_cast<uint4*>(fill)[at] = reinterpret_cast<const uint4*>(matrix)[at];
             }
         } else {
@@ -39,7 +40,8 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> str
     DEVICE void multiply_quantized(const Activations& x, float* out) const {
         __shared__ float passed[ROWS];
         GroupProduct products[SEGMENT_GROUPS] = {};
-        tile.for_each_group([&](int i, u32 index, const Group& group) { products[i] = multiply_group<F>(group, x, index); });
+        tile.for_each_group(
+            [&](int i, u32 index, const Group& group) { products[i] = multiply_group<F>(group, x, index); });
 #pragma unroll 1
         for (u32 turn = 0; turn < Staged::SEGMENTS; ++turn) {
             if (turn == Staged::segment()) {
@@ -61,8 +63,11 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> str
             float sum = 0.0f;
 #pragma unroll 8
             for (u32 at = lane_id(); at < COLUMNS; at += 32) {
-                const u32 bits = F == F32 ? reinterpret_cast<const u32*>(weights)[at] : reinterpret_cast<const u16*>(weights)[at];
-                sum = fmaf(F == F16 ? half_to_float(u16(bits)) : __uint_as_float(F == BF16 ? bits << 16 : bits), x[at], sum);
+                const u32 bits = F == F32 ? reinterpret_cast<const u32*>(weights)[at]
+                                          : reinterpret_cast<const u16*>(weights)[at];
+                sum =
+                    fmaf(F == F16 ? half_to_float(u16(bits)) : __uint_as_float(F == BF16 ? bits << 16 : bits),
+                         x[at], sum);
             }
             sum = warp_sum(sum);
             if (lane_id() == 0) out[row] = sum;
@@ -71,7 +76,8 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> str
     }
 
     // Use i takes the one row of `input(i)` and writes row i of `out`.
-    template <typename Input> DEVICE void multiply(u32 uses, Input input, float* out, u32 stride, u8* fill) const {
+    template <typename Input>
+    DEVICE void multiply(u32 uses, Input input, float* out, u32 stride, u8* fill) const {
 #pragma unroll 1
         for (u32 use = 0; use < uses; ++use) {
             const Activations x = input(use);
@@ -99,9 +105,12 @@ struct ExpertArgs {
     u32 rows;
 };
 
-DEVICE bool is_over_link(const ExpertArgs& args, u32 job) { return args.routed && job < args.routed->link_jobs; }
+DEVICE bool is_over_link(const ExpertArgs& args, u32 job) {
+    return args.routed && job < args.routed->link_jobs;
+}
 
-template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, bool over_link, u32 offset, u32 column) {
+template <Format F>
+DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, bool over_link, u32 offset, u32 column) {
     const ExpertRows<F, WIDTH, HIDDEN, GATE_ROWS, 8> rows(job.weights + offset, blockIdx.x / 2, over_link);
     const auto input = [&](u32 use) {
         const u32 row = args.rows == 1 ? 0 : args.inputs[job.first + use];
@@ -130,11 +139,14 @@ template <Format F, int COLUMNS> DEVICE Activations hidden_values(u8* room, cons
     constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32), STEPS = ceil_div(PADDED, DOWN_THREADS);
     Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
     if (is_float(F)) hidden.values = reinterpret_cast<float*>(room);
-    else hidden.quants = reinterpret_cast<i8*>(room), hidden.scales = reinterpret_cast<GroupScale*>(room + PADDED);
+    else
+        hidden.quants = reinterpret_cast<i8*>(room),
+        hidden.scales = reinterpret_cast<GroupScale*>(room + PADDED);
     float gates[STEPS], ups[STEPS];
 #pragma unroll
     for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
-        gates[step] = at < COLUMNS ? products[at] : 0.0f, ups[step] = at < COLUMNS ? products[COLUMNS + at] : 0.0f;
+        gates[step] = at < COLUMNS ? products[at] : 0.0f,
+        ups[step] = at < COLUMNS ? products[COLUMNS + at] : 0.0f;
     }
 #pragma unroll
     for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
@@ -146,13 +158,17 @@ template <Format F, int COLUMNS> DEVICE Activations hidden_values(u8* room, cons
 // The shared expert's input is older than the predecessor, so it does not wait.
 DEVICE void shared_down(const ExpertArgs& args, u32 row) {
     if (!args.shared_down || blockIdx.x * SHARED_ROWS >= HIDDEN) return;
-    const ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, down_segment(SHARED_FORMAT)> rows(args.shared_down, blockIdx.x, false);
-    const auto input = [&](u32) { return hidden_values<SHARED_FORMAT, SHARED_WIDTH>(rows.spare_room(), args.shared_products + row * args.shared_stride); };
+    const ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, down_segment(SHARED_FORMAT)> rows(
+        args.shared_down, blockIdx.x, false);
+    const auto input = [&](u32) {
+        return hidden_values<SHARED_FORMAT, SHARED_WIDTH>(rows.spare_room(),
+                                                          args.shared_products + row * args.shared_stride);
+    };
     rows.multiply(1, input, args.shared_outputs + row * HIDDEN, 0, nullptr);
 }
 
-// Grid: (tiles + 1, rows + jobs): the shared expert for each generated row, then the jobs. The first row's last
-// block waits for the CPU.
+// Grid: (tiles + 1, rows + jobs): the shared expert for each generated row, then the jobs. The first row's
+// last block waits for the CPU.
 KERNEL(experts_down, DOWN_THREADS, 1280 / DOWN_THREADS, ExpertArgs) {
     const u32 shared_jobs = args.routed ? args.rows : 0, index = blockIdx.y - shared_jobs;
     if (blockIdx.y == 0 && blockIdx.x + 1 == gridDim.x) {
@@ -163,8 +179,13 @@ KERNEL(experts_down, DOWN_THREADS, 1280 / DOWN_THREADS, ExpertArgs) {
     if (blockIdx.y < shared_jobs) return shared_down(args, blockIdx.y);
     const ExpertJob job = args.jobs[index];
     if ((args.routed && index >= args.routed->jobs) || blockIdx.x * DOWN_ROWS >= HIDDEN) return;
-    const ExpertRows<DOWN_FORMAT, HIDDEN, WIDTH, DOWN_ROWS, down_segment(DOWN_FORMAT)> rows(job.weights + DOWN_OFFSET, blockIdx.x, is_over_link(args, index));
+    const ExpertRows<DOWN_FORMAT, HIDDEN, WIDTH, DOWN_ROWS, down_segment(DOWN_FORMAT)> rows(
+        job.weights + DOWN_OFFSET, blockIdx.x, is_over_link(args, index));
     await_predecessor(args.stamp);
-    const auto input = [&](u32 use) { return hidden_values<DOWN_FORMAT, WIDTH>(rows.spare_room(), args.products + u64(job.first + use) * 2 * WIDTH); };
-    rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN, job.fill ? job.fill + DOWN_OFFSET : nullptr);
+    const auto input = [&](u32 use) {
+        return hidden_values<DOWN_FORMAT, WIDTH>(rows.spare_room(),
+                                                 args.products + u64(job.first + use) * 2 * WIDTH);
+    };
+    rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN,
+                  job.fill ? job.fill + DOWN_OFFSET : nullptr);
 }

@@ -1,8 +1,8 @@
 // Unpacks GGUF blocks in groups of 32 weights, exactly as varve-quant's group.rs does (the layouts are
 // there).
 #pragma once
-#include "codebooks.cuh"
 #include "bytes.cuh"
+#include "codebooks.cuh"
 
 enum Format {
     F32 = 0,
@@ -84,15 +84,16 @@ constexpr DEVICE int row_bytes(Format f, int columns) { return columns / block_v
 constexpr DEVICE int codebook_words(Format f) {
     if (f == IQ1_S || f == IQ1_M) return 2048;
     if (f == IQ2_S) return 1024;
- if (f == IQ4_NL || f == IQ4_XS) return 4;
+    if (f == IQ4_NL || f == IQ4_XS) return 4;
     if (f == IQ2_XS || f == IQ3_S) return 512;
     return f == IQ2_XXS || f == IQ3_XXS ? 256 : 0;
 }
 
-// IQ4's is its 16 levels: as constants they would be rebuilt for every use. An IQ3 entry is four magnitudes. The others are eight nibbles, each choosing one of three levels.
+// IQ4's is its 16 levels: as constants they would be rebuilt for every use. An IQ3 entry is four magnitudes.
+// The others are eight nibbles, each choosing one of three levels.
 template <Format F> DEVICE const u32* codebook() {
     if (F == IQ4_NL || F == IQ4_XS) return IQ4_CODEBOOK;
-if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
+    if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
     if (F == IQ2_XS) return IQ2_XS_CODEBOOK;
     if (F == IQ2_S) return IQ2_S_CODEBOOK;
     if (F == IQ3_XXS) return IQ3_XXS_CODEBOOK;
@@ -345,7 +346,8 @@ template <typename P> DEVICE void iq4_xs_block(Group& group, P block, u32 g, con
 
 }  // namespace unpack
 
-// Group `index` of a row, which is a pointer or a WordCursor. Rows keep their alignment in the file's matrix, modulo 16.
+// Group `index` of a row, which is a pointer or a WordCursor. Rows keep their alignment in the file's matrix,
+// modulo 16.
 template <Format F, typename P> DEVICE Group unpack_group(P row, u32 index, const u32* book) {
     constexpr u32 GROUPS = block_values(F) / 32;
     const P block = row + index / GROUPS * block_bytes(F);

@@ -21,14 +21,16 @@ struct GemmArgs {
     u32 tokens;
 };
 
-// Grid: (tiles of weight rows, jobs or tiles of tokens, splits). Each split of the columns has its own output.
+// Grid: (tiles of weight rows, jobs or tiles of tokens, splits). Each split of the columns has its own
+// output.
 struct GemmBlock {
     const u8* weights;
     u32 warp, first_row, first_token, tokens, first_column, end_column;
 
     DEVICE GemmBlock(const GemmArgs& args) : warp(uniform_warp_id()), first_row(blockIdx.x * TILE) {
-        first_column = args.columns / gridDim.z * blockIdx.z, end_column = first_column + args.columns / gridDim.z;
-if (args.jobs) {
+        first_column = args.columns / gridDim.z * blockIdx.z,
+        end_column = first_column + args.columns / gridDim.z;
+        if (args.jobs) {
             const ExpertJob job = args.jobs[blockIdx.y];
             weights = job.weights + u64(args.weights), first_token = job.first, tokens = job.uses;
         } else {
@@ -59,8 +61,10 @@ if (args.jobs) {
     }
 
     DEVICE void store(const GemmArgs& args, const float (&sums)[TOKEN_PAIRS][2][ROW_TILES][4]) const {
-const u32 row = first_row + warp_row(0) + lane_id() / 4, own_token = warp_token(0) + 2 * (lane_id() % 4);
-        float* own = args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
+        const u32 row = first_row + warp_row(0) + lane_id() / 4,
+                  own_token = warp_token(0) + 2 * (lane_id() % 4);
+        float* own =
+            args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
         const int rows_left = args.rows - row;
 #pragma unroll
         for (int i = 0; i < TOKEN_PAIRS * 4; ++i) {

@@ -27,7 +27,8 @@ struct Shared {
 using Sums = float[TOKEN_PAIRS][2][ROW_TILES][4];
 
 // A warp multiplies its first PAIRS pairs of token tiles. With no tests between them, their work interleaves.
-template <int PAIRS> DEVICE void add_group(Sums& sums, const Shared& shared, const GemmBlock& block, int group) {
+template <int PAIRS>
+DEVICE void add_group(Sums& sums, const Shared& shared, const GemmBlock& block, int group) {
     u32 a[ROW_TILES][4];
     WeightScale rows[ROW_TILES][2];
     int2 mins[ROW_TILES][2] = {};

@@ -1,7 +1,7 @@
 // The hyper-connection mix of generated rows, in two launches.
 //
-// HIDDEN, STREAMS, RANK, EPSILON; DOWN_FORMAT, INJECT_FORMAT, UP_FORMAT; DOWN_THREADS; UP_LANES: lanes per row;
-// TOKENS: rows that share an unpacking, which changes no result.
+// HIDDEN, STREAMS, RANK, EPSILON; DOWN_FORMAT, INJECT_FORMAT, UP_FORMAT; DOWN_THREADS; UP_LANES: lanes per
+// row; TOKENS: rows that share an unpacking, which changes no result.
 #include "activations.cuh"
 #include "octets.cuh"
 
@@ -42,7 +42,8 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     await_predecessor(args.stamp);
 
     const auto residual = [&](u32 token, int step) {
-        return EightFloats::at(args.residual + (token * STREAMS + stream) * HIDDEN + 8 * min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1));
+        return EightFloats::at(args.residual + (token * STREAMS + stream) * HIDDEN +
+                               8 * min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1));
     };
     const u32 tokens = TOKENS == 1 ? 1 : args.tokens;
     EightFloats next = residual(0, 0);
@@ -122,14 +123,16 @@ DEVICE void squash(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]
         for (int c = 0; c < STREAMS; ++c) {
             const float* partials = args.partials + ((first + token) * STREAMS + c) * PARTIALS;
             const float4 four = *reinterpret_cast<const float4*>(partials + first_row);
-            const float factor = inverse_rms(partials) * (1.0f / STREAMS), values[4] = {four.x, four.y, four.z, four.w};
+            const float factor = inverse_rms(partials) * (1.0f / STREAMS),
+                        values[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
             for (int i = 0; i < 4; ++i) sums[i] = fmaf(values[i], factor, sums[i]);
         }
 #pragma unroll
         for (int i = 0, row = first_row; i < 4; ++i, ++row) {
             if (row < RANK) low[token][row] = sums[i] * sigmoid(sums[i]);
-            else if (blockIdx.x == 0 && row < RANK + STREAMS) args.stream_weights[(first + token) * STREAMS + row - RANK] = 2.0f * sigmoid(sums[i]);
+            else if (blockIdx.x == 0 && row < RANK + STREAMS)
+                args.stream_weights[(first + token) * STREAMS + row - RANK] = 2.0f * sigmoid(sums[i]);
         }
     }
 }
@@ -139,11 +142,13 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
     constexpr int OCTETS = RANK / 8, STEPS = ceil_div(OCTETS, UP_LANES), BATCH = TOKENS < 4 ? TOKENS : 8;
     __shared__ __align__(16) float low[BATCH][RANK];
     __shared__ float normed[BATCH][STREAMS][32], products[BATCH][STREAMS][32];
-    const int lane = threadIdx.x % UP_LANES, column = threadIdx.x / UP_LANES % 16 * 2, stream = threadIdx.x / UP_LANES / 16;
+    const int lane = threadIdx.x % UP_LANES, column = threadIdx.x / UP_LANES % 16 * 2,
+              stream = threadIdx.x / UP_LANES / 16;
     Octet<UP_FORMAT> weights[STEPS][2];
 #pragma unroll
     for (int i = 0; i < 2 * STEPS; ++i) {
-        const u8* row = args.up + u64(stream * HIDDEN + blockIdx.x * 32 + column + i % 2) * row_bytes(UP_FORMAT, RANK);
+        const u8* row =
+            args.up + u64(stream * HIDDEN + blockIdx.x * 32 + column + i % 2) * row_bytes(UP_FORMAT, RANK);
         weights[i / 2][i % 2].load(row, min(i / 2 * UP_LANES + lane, OCTETS - 1));
     }
     // Counted from the last warp, so that the first ones are free to squash.
@@ -156,7 +161,8 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
 #pragma unroll 1
         for (int item = finished; item < tokens * STREAMS; item += UP_THREADS / 32) {
             const int at = first * STREAMS + item;
-            const float factor = inverse_rms(args.partials + at * PARTIALS) * args.norm[item % STREAMS * HIDDEN + own];
+            const float factor =
+                inverse_rms(args.partials + at * PARTIALS) * args.norm[item % STREAMS * HIDDEN + own];
             normed[item / STREAMS][item % STREAMS][lane_id()] = args.residual[at * HIDDEN + own] * factor;
         }
         squash(args, first, tokens, low);
@@ -171,14 +177,18 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
 #pragma unroll
                 for (int t = 0; t < TOKENS; ++t) {
                     const EightFloats x = EightFloats::at(low[token + t] + 8 * octet);
-                    sums[t][0] = add_products(weights[step][0], x, sums[t][0]), sums[t][1] = add_products(weights[step][1], x, sums[t][1]);
+                    sums[t][0] = add_products(weights[step][0], x, sums[t][0]),
+                    sums[t][1] = add_products(weights[step][1], x, sums[t][1]);
                 }
             }
 #pragma unroll
             for (int t = 0; t < TOKENS; ++t) {
-                const float kept = lane % 2 ? sums[t][1] : sums[t][0], sent = lane % 2 ? sums[t][0] : sums[t][1];
+                const float kept = lane % 2 ? sums[t][1] : sums[t][0],
+                            sent = lane % 2 ? sums[t][0] : sums[t][1];
                 const float sum = lanes_sum<UP_LANES / 2, 2>(kept + __shfl_xor_sync(FULL_WARP, sent, 1));
-                if (lane < 2) products[token + t][stream][column + lane] = sigmoid(sum) * normed[token + t][stream][column + lane];
+                if (lane < 2)
+                    products[token + t][stream][column + lane] =
+                        sigmoid(sum) * normed[token + t][stream][column + lane];
             }
         }
         __syncthreads();

@@ -59,6 +59,15 @@ DEVICE u32 pack_halves(float low, float high) {
 #endif
 }
 
+// (pair - offset) * scale, on both halves.
+DEVICE u32 scale_halves(u32 pair, u32 offset, u32 scale) {
+    u32 result;
+    asm("{ .reg .b32 t; sub.rn.f16x2 t, %1, %2; mul.rn.f16x2 %0, t, %3; }"
+        : "=r"(result)
+        : "r"(pair), "r"(offset), "r"(scale));
+    return result;
+}
+
 DEVICE float2 unpack_halves(u32 pair) {
     float2 values;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"

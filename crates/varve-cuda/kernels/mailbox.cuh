@@ -27,13 +27,10 @@ struct Mailbox {
 struct Routed {
     u32 jobs;
     u32 link_jobs;  // the first jobs, whose weights are on the host
-    u32 posted;   // whether this layer has a request in the mailbox
-    u32 ticket;   // the number of the latest request
-    u32 expired;  // after one wait has expired, no other one starts
+    u32 posted;     // whether this layer has a request in the mailbox
+    u32 ticket;     // the number of the latest request
+    u32 expired;    // after one wait has expired, no other one starts
 };
-
-// Marks a row of the CPU's outputs, among those of the card.
-constexpr u32 ON_HOST = 0x80000000u;
 
 // One thread waits for the CPU's answer, but never for ever.
 DEVICE void await_response(Routed* routed, MailboxHeader* header) {

@@ -1,7 +1,7 @@
 // Several dense matrices times the same few rows, in one launch.
 //
-// COLUMNS: the input's width. FORMATS: `X(F)` for each format F that occurs. THREADS; QUANTIZED_ROWS, FLOAT_ROWS:
-// rows of a block. TOKENS: activation rows that share an unpacking, which changes no result.
+// COLUMNS: the input's width. FORMATS: `X(F)` for each format F that occurs. THREADS; QUANTIZED_ROWS,
+// FLOAT_ROWS: rows of a block. TOKENS: activation rows that share an unpacking, which changes no result.
 #include "octets.cuh"
 #include "tile.cuh"
 
@@ -27,7 +27,8 @@ struct ProjectArgs {
 constexpr int MOST_PARTIALS = larger(THREADS, THREADS / 32 * FLOAT_ROWS);
 using Partials = float[TOKENS][MOST_PARTIALS];
 
-template <int ROWS, int TERMS> DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& partials, u32 first_token) {
+template <int ROWS, int TERMS>
+DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& partials, u32 first_token) {
     __syncthreads();
     const u32 first_row = (blockIdx.x - part.first_block) * ROWS;
     for (u32 item = threadIdx.x; item < TOKENS * ROWS; item += THREADS) {
@@ -35,7 +36,8 @@ template <int ROWS, int TERMS> DEVICE void finish(const ProjectArgs& args, const
         float sum = 0.0f;
 #pragma unroll
         for (int term = 0; term < TERMS; ++term) sum += partials[token][term * ROWS + row];
-        if (first_token + token < args.tokens && first_row + row < part.rows) part.output.put(first_token + token, first_row + row, part.rows, sum);
+        if (first_token + token < args.tokens && first_row + row < part.rows)
+            part.output.put(first_token + token, first_row + row, part.rows, sum);
     }
     if (first_token + TOKENS < args.tokens) __syncthreads();
 }
@@ -43,13 +45,15 @@ template <int ROWS, int TERMS> DEVICE void finish(const ProjectArgs& args, const
 // Only the widest variant takes more than one batch of rows.
 DEVICE u32 token_count(const ProjectArgs& args) { return TOKENS < 8 ? TOKENS : args.tokens; }
 
-template <Format F> DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partials& partials) {
+template <Format F>
+DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partials& partials) {
     using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8>;
     const u32 first_row = (blockIdx.x - part.first_block) * QUANTIZED_ROWS;
     const Rows tile(first_row, part.rows - first_row);
     tile.fetch(part.weights, false);
     await_predecessor(args.stamp);
-    const Activations x = TOKENS == 1 ? stage_quants<COLUMNS, THREADS>(Rows::spare_room(), args.x, 0) : args.x;
+    const Activations x =
+        TOKENS == 1 ? stage_quants<COLUMNS, THREADS>(Rows::spare_room(), args.x, 0) : args.x;
     Rows::await_fetch();
 
     for (u32 token = 0; token < token_count(args); token += TOKENS) {
@@ -59,7 +63,8 @@ template <Format F> DEVICE void project_quantized(const ProjectArgs& args, const
             for (int t = 0; t < TOKENS; ++t) {
                 // Rows past the last one are there, but hold anything.
                 const u64 first = (TOKENS == 1 ? 0 : token * Rows::GROUPS) + 8 * Rows::segment();
-                sums[t] = add_product<F>(multiply_group<F>(group, x, first + (t * Rows::GROUPS + i)), sums[t]);
+                sums[t] =
+                    add_product<F>(multiply_group<F>(group, x, first + (t * Rows::GROUPS + i)), sums[t]);
             }
         });
 #pragma unroll
@@ -70,35 +75,43 @@ template <Format F> DEVICE void project_quantized(const ProjectArgs& args, const
 
 // The threads share the columns, and hold their weights in registers before the input is ready.
 template <Format F> DEVICE void project_float(const ProjectArgs& args, const Part& part, Partials& partials) {
-    constexpr u32 OCTETS = COLUMNS / 8, STEPS = ceil_div(OCTETS, THREADS), BATCH = TOKENS < 2 ? 1 : 2, SUMS = BATCH * FLOAT_ROWS;
+    constexpr u32 OCTETS = COLUMNS / 8, STEPS = ceil_div(OCTETS, THREADS), BATCH = TOKENS < 2 ? 1 : 2,
+                  SUMS = BATCH * FLOAT_ROWS;
     const u32 first_row = (blockIdx.x - part.first_block) * FLOAT_ROWS;
     Octet<F> weights[STEPS][FLOAT_ROWS];
 #pragma unroll
     for (u32 i = 0; i < STEPS * FLOAT_ROWS; ++i) {
-        const u8* row = part.weights + u64(min(first_row + i % FLOAT_ROWS, part.rows - 1)) * row_bytes(F, COLUMNS);
-        weights[i / FLOAT_ROWS][i % FLOAT_ROWS].load(row, min(i / FLOAT_ROWS * THREADS + threadIdx.x, OCTETS - 1));
+        const u8* row =
+            part.weights + u64(min(first_row + i % FLOAT_ROWS, part.rows - 1)) * row_bytes(F, COLUMNS);
+        weights[i / FLOAT_ROWS][i % FLOAT_ROWS].load(row,
+                                                     min(i / FLOAT_ROWS * THREADS + threadIdx.x, OCTETS - 1));
     }
     await_predecessor(args.stamp);
 
     for (u32 token = 0; token < token_count(args); token += TOKENS) {
-        #pragma unroll 1
-for (u32 done = 0; done < TOKENS; done += BATCH) {
-float sums[SUMS] = {};
+#pragma unroll 1
+        for (u32 done = 0; done < TOKENS; done += BATCH) {
+            float sums[SUMS] = {};
 #pragma unroll
-        for (u32 step = 0, octet = threadIdx.x; step < STEPS; ++step, octet += THREADS) {
-            if (OCTETS % THREADS != 0 && octet >= OCTETS) break;
+            for (u32 step = 0, octet = threadIdx.x; step < STEPS; ++step, octet += THREADS) {
+                if (OCTETS % THREADS != 0 && octet >= OCTETS) break;
 #pragma unroll
-            for (u32 row = 0; row < FLOAT_ROWS; ++row) weights[step][row].keep_packed();
+                for (u32 row = 0; row < FLOAT_ROWS; ++row) weights[step][row].keep_packed();
 #pragma unroll
-            for (u32 t = 0; t < BATCH; ++t) { const EightFloats x = EightFloats::at(args.x.values + (token + done + t) * args.x.stride + 8 * octet);
+                for (u32 t = 0; t < BATCH; ++t) {
+                    const EightFloats x =
+                        EightFloats::at(args.x.values + (token + done + t) * args.x.stride + 8 * octet);
 #pragma unroll
-                for (u32 row = 0; row < FLOAT_ROWS; ++row) sums[t * FLOAT_ROWS + row] = add_products(weights[step][row], x, sums[t * FLOAT_ROWS + row]);
+                    for (u32 row = 0; row < FLOAT_ROWS; ++row)
+                        sums[t * FLOAT_ROWS + row] =
+                            add_products(weights[step][row], x, sums[t * FLOAT_ROWS + row]);
+                }
             }
+            const float sum = warp_sums(sums);
+            const u32 own = lane_id() * SUMS / 32;
+            if (lane_id() % (32 / SUMS) == 0)
+                partials[done + own / FLOAT_ROWS][warp_id() * FLOAT_ROWS + own % FLOAT_ROWS] = sum;
         }
-        const float sum = warp_sums(sums);
-        const u32 own = lane_id() * SUMS / 32;
-        if (lane_id() % (32 / SUMS) == 0) partials[done + own / FLOAT_ROWS][warp_id() * FLOAT_ROWS + own % FLOAT_ROWS] = sum;
-}
         finish<FLOAT_ROWS, THREADS / 32>(args, part, partials, token);
     }
 }
@@ -109,7 +122,7 @@ template <Format F> DEVICE void project_part(const ProjectArgs& args, const Part
 }
 
 KERNEL(project, THREADS, (TOKENS == 1 ? 1280 : 800) / THREADS, ProjectArgs) {
-__shared__ Partials partials;
+    __shared__ Partials partials;
     u32 index = 0;
     while (index + 1 < args.part_count && blockIdx.x >= args.parts[index + 1].first_block) ++index;
     const Part& part = args.parts[index];

@@ -136,7 +136,8 @@ KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
     const auto mean = [&](u32 column) {
         float sum = 0.0f;
 #pragma unroll
-        for (u32 c = 0; c < STREAMS; ++c) sum += args.products[u64(c * gridDim.x + blockIdx.x) * (args.rank + STREAMS) + column];
+        for (u32 c = 0; c < STREAMS; ++c)
+            sum += args.products[u64(c * gridDim.x + blockIdx.x) * (args.rank + STREAMS) + column];
         return sum * (1.0f / STREAMS);
     };
     for (u32 first = warp_id() * 32; first < args.rank; first += THREADS) {

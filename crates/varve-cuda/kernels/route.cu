@@ -63,10 +63,13 @@ KERNEL(pick, 128, 1, PickArgs) {
 struct Policy {
     u32 step;
     float link_share;  // of the misses
-    u32 admit;         // whether each layer may name an expert for a background copy
+    // Whether each layer may name an expert for a background copy: one that the link reaches, or one that it
+    // does not.
+    u32 admit_reachable;
+    u32 admit_unreachable;
 };
 
-enum Place { IN_VRAM, OVER_LINK, ON_CPU, PLACES };
+enum Place { IN_VRAM, OVER_LINK, ON_CPU };
 
 struct RouteArgs {
     u64* stamp;
@@ -78,7 +81,7 @@ struct RouteArgs {
     u32* inputs;   // per output row of the card: the row that it is for
     u32* outputs;  // per use: its output row
     float* weights;
-    u32* counts;  // [row][Place]
+    u16* routing;  // per use, for the host: its expert, and its Place from bit 14 on
     Admission* admission;
     CacheTable cache;
     Mailbox mailbox;
@@ -102,6 +105,7 @@ struct Layer {
     u16 misses[MAX_USES];
     u16 ranked_misses[MAX_USES];
     u32 hit_count, reachable, card_uses, cpu_uses, cpu_rows;
+    u32 hottest_unreachable;  // its heat, with the expert in the low ten bits
 };
 
 // The hottest misses cross the link. They get the first jobs, so that the link starts at once.
@@ -120,6 +124,7 @@ DEVICE void place_expert(const RouteArgs& args, Layer& layer, u32 expert, u32 li
         place = job < link_jobs ? OVER_LINK : ON_CPU;
     } else {
         place = ON_CPU;
+        atomicMax(&layer.hottest_unreachable, (order_key(layer.heat[expert]) & ~1023u) | expert);
     }
     const u32 uses = __popc(layer.rows[expert]),
               first = atomicAdd(place == ON_CPU ? &layer.cpu_uses : &layer.card_uses, uses);
@@ -144,12 +149,16 @@ DEVICE void post_misses(const RouteArgs& args, const Layer& layer, u32 ticket) {
 
 // Gives slots to the experts that cross the link, and to the hottest one that does not.
 DEVICE void assign_slots(const RouteArgs& args, const Layer& layer, const Policy& policy, u32 link_jobs) {
-    const u32 wanted = min(link_jobs + policy.admit, layer.reachable);
+    const bool admits_unreachable = policy.admit_unreachable && layer.hottest_unreachable != 0;
+    const u32 wanted =
+        admits_unreachable ? link_jobs + 1 : min(link_jobs + policy.admit_reachable, layer.reachable);
     const auto in_use = [&](u32 owner) {
         return owner - args.first_expert < EXPERTS && layer.rows[owner - args.first_expert] != 0;
     };
     for (u32 job = warp_id(); job < wanted; job += ROUTE_THREADS / 32) {
-        const u32 expert = layer.ranked_misses[job], numbered = args.first_expert + expert;
+        const u32 expert = job == link_jobs && admits_unreachable ? layer.hottest_unreachable % 1024
+                                                                  : layer.ranked_misses[job];
+        const u32 numbered = args.first_expert + expert;
         if (layer.slot[expert] == FILLING) continue;
         const Victim victim = find_victim(args.cache, args.pool, policy.step, policy.step * 251 + args.layer,
                                           job, wanted, in_use);
@@ -179,7 +188,8 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         layer.slot[expert] = slot, layer.rows[expert] = 0;
     }
     if (threadIdx.x == 0)
-        layer.hit_count = layer.reachable = layer.card_uses = layer.cpu_uses = layer.cpu_rows = 0;
+        layer.hit_count = layer.reachable = layer.card_uses = layer.cpu_uses = layer.cpu_rows =
+            layer.hottest_unreachable = 0;
     __syncthreads();
     await_predecessor(args.stamp);
 
@@ -207,14 +217,14 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         if (place == ON_CPU) args.mailbox.misses[output] = {expert, row, output};
         else args.inputs[output] = row;
         args.outputs[use] = place == ON_CPU ? output | ON_HOST : output;
-        atomicAdd(&args.counts[row * PLACES + place], 1u);
+        args.routing[use] = u16(expert | place << 14);
         if (earlier > 0) continue;
         const float heat = layer.heat[expert] += float(__popc(layer.rows[expert]));
         args.cache.heat[args.first_expert + expert] = {heat, policy.step};
     }
     if (threadIdx.x == 0) {
         args.routed->link_jobs = link_jobs;
-args.routed->jobs = link_jobs + layer.hit_count, args.routed->posted = layer.cpu_uses > 0;
+        args.routed->jobs = link_jobs + layer.hit_count, args.routed->posted = layer.cpu_uses > 0;
         if (layer.cpu_uses > 0) args.routed->ticket = ticket;
     }
     if (layer.cpu_uses > 0) post_misses(args, layer, ticket);

@@ -11,11 +11,12 @@ constexpr DEVICE int alignment_of(int bytes) { return bytes % 16 == 0 ? 16 : byt
 
 template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
     static constexpr int GROUPS = ROW_VALUES / 32, SEGMENTS = ceil_div(GROUPS, SEGMENT_GROUPS);
-    static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES), SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
+    static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES),
+                         SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
     // The rows are widened to whole lines at the front, and have slack for reads past their end.
     static constexpr int STAGE_BYTES = (ROWS * ROW_BYTES + 128 + 32 + 15) / 16 * 16;
     static constexpr int SHARED_BYTES = STAGE_BYTES + 4 * codebook_words(F);
-    u64 start;  // of the staged bytes in the matrix
+    u64 start;           // of the staged bytes in the matrix
     u32 first_row, end;  // in the stage
 
     DEVICE static u32 row() { return threadIdx.x % ROWS; }
@@ -32,10 +33,12 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
         stage_codebook<F>(book());
         const u8* from = matrix + start;
         if (over_link) {
-            for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16) copy_async16_cached(dynamic_shared() + at, from + at);
+            for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16)
+                copy_async16_cached(dynamic_shared() + at, from + at);
         } else {
 #pragma unroll 2
-            for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16) copy_async16(dynamic_shared() + at, from + at);
+            for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16)
+                copy_async16(dynamic_shared() + at, from + at);
         }
         copy_async_commit();
     }
@@ -48,7 +51,8 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
     DEVICE void write_to(u8* matrix) const {
 #pragma unroll 2
         for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16) {
-            *reinterpret_cast<uint4*>(matrix + start + at) = *reinterpret_cast<const uint4*>(dynamic_shared() + at);
+            *reinterpret_cast<uint4*>(matrix + start + at) =
+                *reinterpret_cast<const uint4*>(dynamic_shared() + at);
         }
     }
 
@@ -56,19 +60,24 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
     template <typename Use> DEVICE void for_each_group(Use use) const {
         if (segment() >= SEGMENTS) return;
         using Cursor = WordCursor<alignment_of(ROW_BYTES | SEGMENT_BYTES)>;
-        const Cursor bytes = Cursor::at(dynamic_shared() + first_row + row() * ROW_BYTES + segment() * SEGMENT_BYTES);
+        const Cursor bytes =
+            Cursor::at(dynamic_shared() + first_row + row() * ROW_BYTES + segment() * SEGMENT_BYTES);
 #pragma unroll
         for (int i = 0; i < SEGMENT_GROUPS; ++i) {
             if (has_group(i)) use(i, segment() * SEGMENT_GROUPS + i, unpack_group<F>(bytes, i, book()));
         }
     }
 
-    DEVICE static bool has_group(int i) { return i <= (GROUPS - 1) % SEGMENT_GROUPS || segment() + 1 < SEGMENTS; }
+    DEVICE static bool has_group(int i) {
+        return i <= (GROUPS - 1) % SEGMENT_GROUPS || segment() + 1 < SEGMENTS;
+    }
 };
 
 // A block's copy of one row of quants: one trip to L2, where each group of a product would make its own.
-template <int VALUES, int BLOCK_THREADS> DEVICE Activations stage_quants(u8* room, const Activations& x, u32 row) {
-    constexpr int WORDS = VALUES / 8, ALL_WORDS = WORDS + VALUES / 32, STEPS = ceil_div(ALL_WORDS, BLOCK_THREADS);
+template <int VALUES, int BLOCK_THREADS>
+DEVICE Activations stage_quants(u8* room, const Activations& x, u32 row) {
+    constexpr int WORDS = VALUES / 8, ALL_WORDS = WORDS + VALUES / 32,
+                  STEPS = ceil_div(ALL_WORDS, BLOCK_THREADS);
     const uint2* quants = reinterpret_cast<const uint2*>(x.quants + row * x.stride);
     const uint2* scales = reinterpret_cast<const uint2*>(x.scales + row * (x.stride / 32));
     uint2 words[STEPS];
@@ -80,7 +89,8 @@ template <int VALUES, int BLOCK_THREADS> DEVICE Activations stage_quants(u8* roo
     for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
         if (at < ALL_WORDS) reinterpret_cast<uint2*>(room)[at] = words[step];
     }
-    return {nullptr, nullptr, reinterpret_cast<i8*>(room), reinterpret_cast<GroupScale*>(room + VALUES), VALUES};
+    return {nullptr, nullptr, reinterpret_cast<i8*>(room), reinterpret_cast<GroupScale*>(room + VALUES),
+            VALUES};
 }
 
 // A group's share of a dot product: `codes * code_factor + minima * minima_factor`.
@@ -98,8 +108,9 @@ template <Format F> DEVICE GroupProduct multiply_group(const Group& group, const
         return __dp4a(i32(codes[3]), i32(quants.w), __dp4a(i32(codes[2]), i32(quants.z), sum));
     };
     const i32 low = dot(group.codes, first, 0);
-    const i32 codes = has_split_scales(F) ? low * group.scales[0] + dot(group.codes + 4, second, 0) * group.scales[1]
-                                          : dot(group.codes + 4, second, low) * group.scales[0];
+    const i32 codes = has_split_scales(F)
+                          ? low * group.scales[0] + dot(group.codes + 4, second, 0) * group.scales[1]
+                          : dot(group.codes + 4, second, low) * group.scales[0];
     const i32 minima = group.mins[0] * scale.sums[0] + group.mins[1] * scale.sums[1];
     return {float(codes), group.d * scale.dx, float(minima), group.dmin * scale.dx};
 }

@@ -81,6 +81,7 @@ mirror! {
     struct History { ring: Address, width: usize, length: usize }
     struct PageTable { pages: Address, stride: usize }
     struct CacheTable { slot_of: Address, heat: Address, host_address: Address, owner: Address, slot_address: Address }
+    struct Streaming { host_pages: Address, slot_of: Address, clock: Address, placed: Address, fetches: Address, counts: Address, host_offset: usize, slots: usize }
     struct Mailbox { header: Address, misses: Address, inputs: Address }
 }
 

@@ -2,14 +2,15 @@
 //!
 //! Slots lie in one arena. They take turns by layer, so a loan of the arena's end costs every layer alike.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use varve_device::{DeviceError, ExpertHost, ExpertLayout, Role};
+use varve_device::{DeviceError, ExpertHost, ExpertLayout, Role, slot_order};
 
 use crate::Result;
 use crate::args::{Address, CacheTable, PageTable};
+use crate::bounce::Bounce;
 use crate::driver::{Buffer, Context, Event, Registration, Stream};
 use crate::memory::{ALIGNMENT, Bump, Mapped};
 use crate::queue::Queue;
@@ -17,9 +18,6 @@ use crate::stage::Stage;
 
 /// An expert with no slot, or a slot with no expert.
 pub const NOWHERE: u32 = u32::MAX;
-/// Bytes that go through one staging buffer when experts come from the file.
-const STAGING_BYTES: usize = 64 << 20;
-
 /// The twin of `Admission` in `expert_cache.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -28,22 +26,18 @@ pub struct Admission {
     pub slot: u32,
 }
 
-/// The (layer, expert) that each slot starts with, in the order of the arena.
-pub fn slot_order(stage: &Stage) -> Vec<(usize, usize)> {
-    let most = stage.moes().map(|(_, moe)| moe.experts()).max().unwrap_or(0);
-    let holders = |expert| {
-        stage.moes().filter(move |(_, moe)| expert < moe.experts()).map(move |(layer, _)| (layer, expert))
-    };
-    (0..most).flat_map(holders).collect()
-}
-
-fn lay_out_tables(stage: &Stage, room: &mut Bump) -> (CacheTable, PageTable, Address) {
+fn lay_out_tables(stage: &Stage, room: &mut Bump) -> (CacheTable, PageTable, Address, Address) {
     let experts: usize = stage.moes().map(|(_, moe)| moe.experts()).sum();
     let [slot_of, heat, host_address, owner, slot_address] =
         [1, 2, 2, 1, 2].map(|words| room.words(words * experts));
     let stride = stage.sequence_pages();
     let pages = PageTable { pages: room.words(stage.spec.sequences * stride), stride };
-    (CacheTable { slot_of, heat, host_address, owner, slot_address }, pages, room.words(5))
+    (
+        CacheTable { slot_of, heat, host_address, owner, slot_address },
+        pages,
+        room.words(5),
+        room.words(2 * stage.spec.pages),
+    )
 }
 
 /// VRAM for the slot table, the page tables and the state of routing.
@@ -61,6 +55,7 @@ pub struct Expert {
     pub bytes: usize,
     /// Where the card sees it in RAM; 0 if it cannot.
     pub host_address: Address,
+    pub is_in_ram: bool,
 }
 
 /// The cache of one stage.
@@ -74,6 +69,7 @@ pub struct ExpertCache {
     /// Two batches of background copies take turns with these lists.
     batches: VecDeque<(Mapped, Event)>,
     background: Stream,
+    bounce: Bounce,
     arena: Buffer,
     _tables: Buffer,
     _registrations: Vec<Registration>,
@@ -93,7 +89,7 @@ impl ExpertCache {
         let context = stream.context();
         let (arena, tables) = (Buffer::new(context, arena_bytes)?, Buffer::new(context, table_bytes(stage))?);
         stream.fill(tables.address(), 0, tables.len() / 4)?;
-        (stage.tables.cache, stage.tables.pages, stage.tables.routed) =
+        (stage.tables.cache, stage.tables.pages, stage.tables.routed, stage.tables.host_pages) =
             lay_out_tables(stage, &mut Bump::new(tables.address()));
         let (registrations, experts) = register(context, stage, &*host);
 
@@ -101,27 +97,37 @@ impl ExpertCache {
         for (number, expert) in experts.iter().enumerate().rev() {
             pools[expert.layer][0] = number;
         }
+        let ranked: HashMap<_, _> =
+            stage.moes().map(|(layer, _)| (layer, host.hottest_first(layer))).collect();
+        let order = slot_order(&stage.program, &stage.spec.layers);
+        let order: Vec<_> =
+            order.into_iter().map(|(layer, rank)| pools[layer][0] + ranked[&layer][rank]).collect();
+        // If RAM lacks only experts that start in VRAM, those stay there, and the file is never needed again.
+        let card_only =
+            order.iter().rposition(|&number| !experts[number].is_in_ram).map_or(0, |last| last + 1);
+        let fixed = if card_only <= slots { card_only } else { 0 };
+
         let mut next = arena.address();
+        // A pool is a range of slots of one size. Fixed slots count as size 0, so they are in none.
         let mut placed: Vec<(usize, Address, u32)> = Vec::new();
-        for (layer, index) in slot_order(stage).into_iter().take(slots) {
-            let number = pools[layer][0] + index;
-            placed.push((experts[number].bytes, next, number as u32));
+        for (at, &number) in order.iter().take(slots).enumerate() {
+            placed.push((if at < fixed { 0 } else { experts[number].bytes }, next, number as u32));
             next += experts[number].bytes as u64;
         }
-        // A pool is a range of slots of one size.
         placed.sort_unstable();
         for (layer, moe) in stage.moes() {
             let bytes = ExpertLayout::of(moe).bytes;
             let first = placed.partition_point(|slot| slot.0 < bytes);
             pools[layer] = [pools[layer][0], first, placed.partition_point(|slot| slot.0 <= bytes) - first];
         }
-        stage.tables.pools = pools;
+        (stage.tables.pools, stage.tables.most_used) = (pools, stage.experts_used());
 
-        let list_bytes = size_of::<Admission>() * stage.spec.layers.len();
+        let list_bytes = size_of::<Admission>() * (stage.spec.layers.len() + 1);
         let batches = (0..2)
             .map(|_| Ok((Mapped::new(context, list_bytes)?, Event::new(context)?)))
             .collect::<Result<_>>()?;
         let cache = ExpertCache {
+            bounce: Bounce::new(context, &experts, 0)?,
             experts,
             host,
             slot_addresses: placed.iter().map(|slot| slot.1).collect(),
@@ -158,39 +164,14 @@ impl ExpertCache {
     pub fn fill(&mut self, stream: &Stream, progress: &dyn Fn(u64, u64)) -> Result<()> {
         let addresses = self.lend(stream, 0)?.1;
         let wanted: Vec<_> =
-            self.experts.iter().zip(addresses).filter(|(_, address)| *address != 0).collect();
+            self.experts.iter().copied().zip(addresses).filter(|(_, address)| *address != 0).collect();
         let total = wanted.iter().map(|(expert, _)| expert.bytes as u64).sum();
-        let room =
-            wanted.iter().map(|(expert, _)| expert.bytes).fold(STAGING_BYTES.min(total as usize), usize::max);
-        let context = stream.context();
-        let mut staging = [
-            (Mapped::new(context, room)?, Event::new(context)?),
-            (Mapped::new(context, room)?, Event::new(context)?),
-        ];
+        let mut bounce = Bounce::new(stream.context(), wanted.iter().map(|(expert, _)| expert), 64 << 20)?;
         let mut done = 0;
         for layer in wanted.chunk_by(|a, b| a.0.layer == b.0.layer) {
-            for batch in layer.chunks(room / layer[0].0.bytes) {
-                let first = batch[0].0;
-                staging.swap(0, 1);
-                let (buffer, is_free) = &mut staging[0];
-                is_free.synchronize()?;
-                if first.host_address == 0 {
-                    self.host
-                        .read(first.layer, first.index, buffer.slice(0, batch.len() * first.bytes))
-                        .map_err(read_failed)?;
-                }
-                for (at, &(expert, slot)) in batch.iter().enumerate() {
-                    let from = if first.host_address == 0 {
-                        buffer.address(at * expert.bytes)
-                    } else {
-                        expert.host_address
-                    };
-                    stream.copy(slot, from, expert.bytes)?;
-                }
-                stream.record(is_free)?;
-                done += (batch.len() * first.bytes) as u64;
-                progress(done, total);
-            }
+            bounce.copy(stream, &*self.host, layer)?;
+            done += (layer.len() * layer[0].0.bytes) as u64;
+            progress(done, total);
         }
         Ok(stream.synchronize()?)
     }
@@ -245,8 +226,8 @@ impl ExpertCache {
         let lowering = stage.lowering(Role::Generated, 1, Bump::NO_CARD);
         let publish = lowering.publish_admissions(list.address(0), self.admitted.len());
         for Admission { expert, slot } in self.admitted.drain(..) {
-            let expert = self.experts[expert as usize];
-            self.background.copy(self.slot_addresses[slot as usize], expert.host_address, expert.bytes)?;
+            let wanted = (self.experts[expert as usize], self.slot_addresses[slot as usize]);
+            self.bounce.copy(&self.background, &*self.host, &[wanted])?;
         }
         publish.iter().try_for_each(|call| queue.launch_on(&self.background, call, false))?;
         Ok(self.background.record(is_done)?)
@@ -264,10 +245,6 @@ impl Drop for ExpertCache {
         // A failure here was reported by the step that met it.
         let _ = self.background.synchronize();
     }
-}
-
-pub fn read_failed(error: std::io::Error) -> DeviceError {
-    DeviceError::Failed(format!("cannot read experts from the model file: {error}"))
 }
 
 /// Pins as much of the host's memory as the system allows, and lists the experts.
@@ -302,6 +279,7 @@ fn register(
             layer,
             index,
             bytes,
+            is_in_ram: host.resident(layer, index).is_some(),
             host_address: host_address(index),
         }));
     }

@@ -9,10 +9,12 @@ use varve_device::{
 };
 
 use crate::args::{self, Row, word};
+use crate::bounce::read_failed;
 use crate::cache::ExpertCache;
 use crate::copies::{self, Copier};
 use crate::driver::{Buffer, Compiler, Context, Stream};
 use crate::generated::{Generated, Purpose};
+use crate::host_pages::{HostPages, forget_slots};
 use crate::memory::{Bump, Contents, Mapped, Resident};
 use crate::modules::Kernels;
 use crate::placement::Sharing;
@@ -49,6 +51,9 @@ pub(crate) struct Card {
 
 impl Card {
     pub fn check_mailbox(&self) -> Result<()> {
+        if let Some(error) = self.server.as_ref().and_then(MissServer::take_failure) {
+            return Err(read_failed(error));
+        }
         if self.mailbox.has_expired() {
             return Err(DeviceError::Failed(
                 "the card waited a minute for the CPU's experts and gave up".into(),
@@ -86,6 +91,7 @@ pub struct CudaDevice {
     sequences: Vec<Sequence>,
     drafts: OpenDrafts,
     copier: Copier,
+    host_pages: HostPages,
     block_tokens: usize,
 }
 
@@ -149,7 +155,8 @@ impl CudaDevice {
         let (generated, prompts) =
             (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
         let (drafts, copier) = (OpenDrafts::new(sequences.len()), Copier::new(context)?);
-        Ok(CudaDevice { generated, prompts, card, sequences, drafts, copier, block_tokens })
+        let host_pages = HostPages::new(&card.queue.stream, &card.stage)?;
+        Ok(CudaDevice { host_pages, generated, prompts, card, sequences, drafts, copier, block_tokens })
     }
 
     /// Applies a slot's accepted drafts where no generated row will.
@@ -161,6 +168,16 @@ impl CudaDevice {
         let mut lowering = self.card.stage.lowering(Role::Generated, 1, Bump::NO_CARD);
         lowering.settle_drafts(slot, accepted);
         self.card.queue.submit(&mut lowering.calls)
+    }
+
+    /// The card's parts of a copy.
+    fn card_parts(&mut self, stored: Stored) -> Result<Vec<(args::Address, usize)>> {
+        let Card { queue, stage, .. } = &self.card;
+        let on_host = match stored {
+            Stored::Page(page) => self.host_pages.commit(&queue.stream, stage, page)?,
+            Stored::State { .. } => 0,
+        };
+        Ok(copies::parts(&stage.resident, stored, on_host))
     }
 
     /// The host's part of a copy: the position of the first token of the indexer's open block.
@@ -194,6 +211,9 @@ impl CudaDevice {
             let wanted = &run.pages[..(run.start + run.rows).div_ceil(PAGE_TOKENS)];
             if !pages.starts_with(wanted) {
                 let same = pages.iter().zip(wanted).take_while(|(old, new)| old == new).count();
+                for &page in &wanted[same..] {
+                    self.host_pages.commit(&self.card.queue.stream, &self.card.stage, page)?;
+                }
                 let table = self.card.stage.tables.pages;
                 let to = word(table.pages, run.slot * table.stride + same);
                 self.card.queue.stream.upload(to, bytemuck::cast_slice(&wanted[same..]))?;
@@ -222,7 +242,10 @@ impl Device for CudaDevice {
         let next_embeddings = if stage.has_head() { &step.next_embeddings[..] } else { &[] };
         let rows = self.describe_rows(step, Purpose::Model)?;
 
-        let mut output = StepOutput::default();
+        let mut output = StepOutput {
+            routing: vec![Vec::new(); self.card.stage.spec.layers.len()],
+            ..StepOutput::default()
+        };
         let mut first_row = 0;
         for runs in step.runs.chunk_by(|a, b| a.role == b.role) {
             let end = first_row + runs.iter().map(|run| run.rows).sum::<usize>();
@@ -275,17 +298,22 @@ impl Device for CudaDevice {
         let host = self.host_part(stored);
         let (first, rest) = copy.split_at_mut(host.len());
         first.copy_from_slice(host);
-        self.copier.save(&self.card.queue.stream, &self.card.stage.resident, stored, rest)
+        let parts = self.card_parts(stored)?;
+        self.copier.save(&self.card.queue.stream, &parts, rest)
     }
 
     fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<()> {
-        if let Stored::State { slot, .. } = stored {
-            self.drafts.settle(slot, 0);
+        match stored {
+            Stored::State { slot, .. } => _ = self.drafts.settle(slot, 0),
+            Stored::Page(page) => {
+                forget_slots(&self.card.queue.stream, &self.card.stage, page as usize..page as usize + 1)?
+            }
         }
         let host = self.host_part(stored);
         let (first, rest) = copy.split_at(host.len());
         host.copy_from_slice(first);
-        self.copier.restore(&self.card.queue.stream, &self.card.stage.resident, stored, rest)
+        let parts = self.card_parts(stored)?;
+        self.copier.restore(&self.card.queue.stream, &parts, rest)
     }
 
     fn set_profiling(&mut self, enabled: bool) {

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use varve_device::{ExpertLayout, Program, Role, StageSpec};
+use varve_device::{ExpertLayout, Program, Role, StageSpec, slot_order};
 
 use crate::Result;
-use crate::cache::{slot_order, table_bytes};
+use crate::cache::table_bytes;
 use crate::generated::{HeadPass, Purpose, StepPass};
 use crate::lower::Call;
 use crate::memory::{ALIGNMENT, Bump, Contents};
@@ -31,8 +31,18 @@ pub struct Footprint {
 impl Footprint {
     /// Fails if the kernels cannot run the model.
     pub fn of(program: &Arc<Program>, spec: &StageSpec) -> Result<Self> {
+        Self::streaming(program, spec, None)
+    }
+
+    /// With only `resident_cells` cells of each sparse-attention layer in VRAM, and all of them in RAM.
+    pub fn streaming(
+        program: &Arc<Program>,
+        spec: &StageSpec,
+        resident_cells: Option<usize>,
+    ) -> Result<Self> {
         check_shapes(program, spec)?;
         let mut stage = Stage::new(program, spec);
+        stage.tables.resident_cells = resident_cells;
         let mut kernels = BTreeMap::<_, BTreeSet<_>>::new();
         let mut note = |calls: Vec<Call>| {
             for call in calls {
@@ -60,7 +70,7 @@ impl Footprint {
         let mut settling = stage.lowering(Role::Generated, 1, Bump::NO_CARD);
         settling.settle_drafts(0, 0);
         note(settling.calls);
-        let (calls, prompt_work) = dry_run(&mut stage, spec.prompt_rows);
+        let (calls, prompt_work) = dry_run(&mut stage, (spec.prompt_rows, spec.max_context));
         note(calls);
 
         for (_, contents) in &stage.resident.uploads {
@@ -69,7 +79,7 @@ impl Footprint {
             }
         }
         let mut slot_ends = vec![0];
-        for (layer, _) in slot_order(&stage) {
+        for (layer, _) in slot_order(program, &spec.layers) {
             let bytes = stage.program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes);
             slot_ends.push(slot_ends[slot_ends.len() - 1] + bytes as u64);
         }
@@ -87,19 +97,31 @@ impl Footprint {
         (48 << 20) + (self.stage.generated_rows() * self.stage.spec.layers.len()) as u64 * (64 << 10)
     }
 
+    /// The pinned RAM of streamed KV, once every page is in use.
+    pub fn host_kv_bytes(&self) -> u64 {
+        (self.stage.spec.pages * self.stage.resident.host_page_bytes(u64::MAX)) as u64
+    }
+
     /// Routed experts in the stage's layers.
     pub fn experts(&self) -> usize {
         self.slot_ends.len() - 1
     }
 
+    /// The bytes of the first `count` experts in [`slot_order`].
+    pub fn expert_bytes(&self, count: usize) -> u64 {
+        self.slot_ends[count.min(self.experts())]
+    }
+
     /// The bytes of a cache with `slots` slots.
     pub fn cache_bytes(&self, slots: usize) -> u64 {
-        self.slot_ends[slots.min(self.experts())].next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64
+        self.expert_bytes(slots).next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64
     }
 
     /// The most slots that fit in `bytes`.
     pub fn slots_in(&self, bytes: u64) -> usize {
-        self.slot_ends.partition_point(|&end| end + 2 * ALIGNMENT as u64 <= bytes).saturating_sub(1)
+        self.slot_ends
+            .partition_point(|&end| end.next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64 <= bytes)
+            .saturating_sub(1)
     }
 
     /// What the longest prompt chunk borrows from the end of the cache; more if it has to stream experts.

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 
 use bytemuck::{Pod, Zeroable};
-use varve_device::{Counters, DraftVocabulary, MAX_GENERATED_ROWS, Reading, Readout, Role, StepOutput};
+use varve_device::{
+    Counters, DraftVocabulary, KvReads, MAX_GENERATED_ROWS, Reading, Readout, Role, StepOutput,
+};
 
 use crate::Result;
 use crate::args::{Address, Row, word};
@@ -14,6 +16,7 @@ use crate::device::{Card, Part};
 use crate::driver::{Buffer, Graph};
 use crate::lower::{Call, StepInputs};
 use crate::memory::{ALIGNMENT, Mapped};
+use crate::placement::Route;
 use crate::stage::Stage;
 
 /// Below this share the link would get too few misses to keep the cache current, so it copies in the background.
@@ -25,13 +28,15 @@ const BACKGROUND_BELOW_SHARE: f32 = 0.25;
 struct Policy {
     step: u32,
     link_share: f32,
-    admit: u32,
+    admit_reachable: u32,
+    admit_unreachable: u32,
 }
 
 /// Offsets in the mapped buffer that describes a step. The graph's first kernel copies all before `picked` to
 /// VRAM; its last one copies all before `policy` back.
 #[derive(Clone, Copy, Debug)]
 struct Letter {
+    routing: usize,
     admissions: usize,
     policy: usize,
     requests: usize,
@@ -44,18 +49,21 @@ struct Letter {
 }
 
 impl Letter {
-    /// Where the counts of each row's routes are.
+    /// Where each row's KV reads are counted.
     const COUNTS: usize = 0;
 
     fn new(stage: &Stage, rows: usize) -> Self {
+        // One more for the draft head.
+        let layers = stage.spec.layers.len() + 1;
         let mut bytes = Self::COUNTS;
         let mut take = |length: usize| {
             bytes += length.next_multiple_of(16);
             bytes
         };
         Letter {
-            admissions: take(rows * size_of::<[u32; 3]>()),
-            policy: take(stage.spec.layers.len() * size_of::<Admission>()),
+            routing: take(rows * size_of::<[u32; 3]>()),
+            admissions: take(2 * layers * rows * stage.experts_used()),
+            policy: take(layers * size_of::<Admission>()),
             requests: take(size_of::<Policy>()),
             rows: take(rows * size_of::<Request>()),
             ngram: take(rows * size_of::<Row>()),
@@ -63,6 +71,37 @@ impl Letter {
             picked: take(4 * rows * stage.input_width()),
             residual: take(rows * size_of::<Picked>()),
             bytes: take(if stage.has_head() { 0 } else { 4 * rows * stage.program.residual_width() }),
+        }
+    }
+}
+
+impl Letter {
+    /// Reads a finished step's routing and counters.
+    fn count(&self, card: &Card, mapped: &mut Mapped, part: &Part, output: &mut StepOutput) {
+        let (stage, rows) = (&card.stage, part.rows.len());
+        let of_row = |&[block_reads, vram_hits, ram_bytes]: &[u32; 3]| {
+            let [block_reads, vram_hits, ram_bytes] = [block_reads, vram_hits, ram_bytes].map(u64::from);
+            Counters { kv: KvReads { block_reads, vram_hits, ram_bytes }, ..Counters::default() }
+        };
+        let mut counters: Vec<_> = mapped.slice(Self::COUNTS, rows).iter().map(of_row).collect();
+        for (layer, moe) in stage.moes().filter(|(layer, _)| stage.spec.layers.contains(layer)) {
+            let (index, experts) =
+                (layer - stage.spec.layers.start, &card.cache.experts[stage.tables.pools[layer][0]..]);
+            let uses = mapped.slice::<u16>(
+                self.routing + 2 * index * rows * stage.tables.most_used,
+                rows * moe.experts_used,
+            );
+            for (at, &record) in uses.iter().enumerate() {
+                let (route, expert) = (Route::ALL[usize::from(record >> 14)], record & 0x3fff);
+                route.count(&experts[usize::from(expert)], &mut counters[at / moe.experts_used].experts);
+                output.routing[index].push(expert);
+            }
+        }
+        let mut counters = counters.into_iter();
+        for run in part.runs {
+            let mut sum = Counters::default();
+            counters.by_ref().take(run.rows).for_each(|row| sum += row);
+            output.counters.push(sum);
         }
     }
 }
@@ -112,7 +151,8 @@ impl StepPass {
             input: at(letter.input),
             ngram: at(letter.ngram),
             policy: at(letter.policy),
-            counts: at(Letter::COUNTS),
+            kv_counts: at(Letter::COUNTS),
+            routing: at(letter.routing),
             admissions: at(letter.admissions),
             ..StepInputs::default()
         };
@@ -213,17 +253,23 @@ impl Generated {
         output: &mut StepOutput,
     ) -> Result<()> {
         let rows = part.rows.len();
-        let (letter, layers) = (Letter::new(&card.stage, rows), card.stage.spec.layers.len());
+        let (letter, layers) = (Letter::new(&card.stage, rows), card.stage.spec.layers.len() + 1);
         let profiled = if card.queue.profiling { Some(self.capture(card, (purpose, rows))?) } else { None };
         let (graph, picker) = profiled.as_ref().unwrap_or(&self.graphs[&(purpose, rows)]);
 
         self.steps = self.steps.wrapping_add(u32::from(purpose == Purpose::Model));
         let link_share = card.sharing.link_share();
-        let admit = card.server.is_some() && link_share < BACKGROUND_BELOW_SHARE && card.cache.can_admit()?;
+        let can_admit = card.server.is_some() && card.cache.can_admit()?;
+        let policy = Policy {
+            step: self.steps,
+            link_share,
+            admit_reachable: (can_admit && link_share < BACKGROUND_BELOW_SHARE).into(),
+            admit_unreachable: can_admit.into(),
+        };
         let mapped = &mut self.mapped;
         mapped.slice(Letter::COUNTS, 3 * rows).fill(0u32);
         mapped.slice(letter.admissions, 2 * layers).fill(NOWHERE);
-        mapped.write(letter.policy, &[Policy { step: self.steps, link_share, admit: admit.into() }]);
+        mapped.write(letter.policy, &[policy]);
         mapped.write(letter.rows, part.rows);
         mapped.write(letter.ngram, part.ngram);
         mapped.write(letter.input, part.input);
@@ -247,15 +293,8 @@ impl Generated {
         card.check_mailbox()?;
 
         card.cache.admit(mapped.slice(letter.admissions, layers));
-        let mut counts = mapped.slice::<[u32; 3]>(Letter::COUNTS, rows).iter();
-        for run in part.runs {
-            let mut counters = Counters::default();
-            for &[vram, pcie, cpu] in counts.by_ref().take(run.rows) {
-                counters.experts.vram += u64::from(vram);
-                counters.experts.pcie += u64::from(pcie);
-                counters.experts.cpu += u64::from(cpu);
-            }
-            output.counters.push(counters);
+        if purpose == Purpose::Model {
+            letter.count(card, mapped, part, output);
         }
         for readout in part.readouts {
             let row = readout.row - part.first_row;

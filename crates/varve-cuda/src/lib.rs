@@ -5,6 +5,7 @@
 //! generated rows replay, and the stream that prompts go through.
 
 mod args;
+mod bounce;
 mod cache;
 mod candidates;
 mod copies;
@@ -12,6 +13,7 @@ mod device;
 pub mod driver;
 mod footprint;
 mod generated;
+mod host_pages;
 mod lower;
 mod memory;
 mod modules;

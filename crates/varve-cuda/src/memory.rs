@@ -82,6 +82,11 @@ pub enum Keeping {
     },
     /// Kept for each slot from one step to the next, but never copied.
     Passing(usize),
+    /// For each page, `bytes` in host memory, and in VRAM a word for each of its `blocks` that names a slot.
+    Streamed {
+        bytes: usize,
+        blocks: usize,
+    },
 }
 
 /// Weights and state, which stay on the card. Each gets its place when lowering first asks for it, so one
@@ -143,12 +148,31 @@ impl Resident {
         vector.map_or(0, |vector| self.array(vector))
     }
 
+    /// A layer's bookkeeping, which starts as zeros.
+    pub fn zeroed(&mut self, layer: usize, name: &'static str, bytes: usize) -> Address {
+        let offset = self.offsets.entry(Key::State(layer, name)).or_insert_with(|| {
+            let offset = self.room.take(bytes);
+            self.uploads.push((offset, Contents::Bytes(vec![0; bytes])));
+            offset
+        });
+        self.base + *offset
+    }
+
+    /// The bytes of a page in host memory, over the streamed layers whose state lies before `end`.
+    pub fn host_page_bytes(&self, end: Address) -> usize {
+        let before = self.states.iter().filter(|(offset, _)| self.base + offset < end);
+        before
+            .map(|(_, keeping)| if let Keeping::Streamed { bytes, .. } = keeping { *bytes } else { 0 })
+            .sum()
+    }
+
     /// A layer's state of one kind for `count` slots or pages, which starts undefined.
     pub fn state(&mut self, layer: usize, name: &'static str, count: usize, keeping: Keeping) -> Address {
         let offset = self.offsets.entry(Key::State(layer, name)).or_insert_with(|| {
             let bytes = match keeping {
                 Keeping::Pages(bytes) | Keeping::Slots(bytes) | Keeping::Passing(bytes) => bytes,
                 Keeping::Rings { row_bytes, length, .. } => row_bytes * length,
+                Keeping::Streamed { blocks, .. } => 4 * blocks,
             };
             let offset = self.room.take(count * bytes);
             self.states.push((offset, keeping));

@@ -5,6 +5,7 @@ use std::ops::Range;
 use varve_device::{ExpertMiss, ExpertUses};
 
 use crate::args::{Address, ExpertJob};
+use crate::cache::Expert;
 use crate::lower::TILE_USES;
 use crate::rates::Rates;
 
@@ -48,12 +49,25 @@ impl Sharing {
     }
 }
 
-/// Where an expert is computed.
+/// Where an expert is computed: `Place` in `route.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     Vram,
     Link,
     Cpu,
+}
+
+impl Route {
+    pub const ALL: [Route; 3] = [Route::Vram, Route::Link, Route::Cpu];
+
+    pub fn count(self, expert: &Expert, uses: &mut ExpertUses) {
+        *match self {
+            Route::Vram => &mut uses.vram,
+            _ if !expert.is_in_ram => &mut uses.file,
+            Route::Link => &mut uses.pcie,
+            Route::Cpu => &mut uses.cpu,
+        } += 1;
+    }
 }
 
 /// The tables of one layer; see `RouteArgs` in `route.cu`.
@@ -112,6 +126,7 @@ impl Placement {
     pub fn write(
         &mut self,
         chosen: &[u32],
+        all: &[Expert],
         tables: &mut [u32],
         counts: &mut [ExpertUses],
     ) -> Vec<ExpertMiss> {
@@ -128,11 +143,7 @@ impl Placement {
                 } else {
                     (inputs[output as usize], *place) = (row as u32, output);
                 }
-                match route {
-                    Route::Vram => counts[row].vram += 1,
-                    Route::Link => counts[row].pcie += 1,
-                    Route::Cpu => counts[row].cpu += 1,
-                }
+                route.count(&all[expert as usize], &mut counts[row]);
             }
         }
         misses

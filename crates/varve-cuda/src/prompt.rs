@@ -10,6 +10,7 @@ use varve_device::{Counters, ExpertUses, Role, StepOutput};
 
 use crate::Result;
 use crate::args::{Address, Row};
+use crate::bounce::read_failed;
 use crate::cache::ExpertCache;
 use crate::device::{Card, Part};
 use crate::driver::Event;
@@ -21,7 +22,7 @@ use crate::stage::Stage;
 use crate::streamer::{Ring, Streamer};
 
 /// Starts the lowering of a chunk, with room for its inputs.
-fn begin(stage: &mut Stage, rows: usize, work: Address) -> Lowering<'_> {
+fn begin(stage: &mut Stage, (rows, context): (usize, usize), work: Address) -> Lowering<'_> {
     let (input_width, ngram_width) = (stage.input_width(), stage.ngram_width());
     let draft_width = stage.program.draft_of(&stage.spec.layers).map_or(0, |_| stage.program.hidden);
     let mut lowering = stage.lowering(Role::Prompt, rows, work);
@@ -32,17 +33,18 @@ fn begin(stage: &mut Stage, rows: usize, work: Address) -> Lowering<'_> {
         next_embeddings: lowering.keep(4 * rows * draft_width),
         // The first op may overwrite the input.
         input: lowering.work.words(rows * input_width),
+        context,
         ..StepInputs::default()
     };
     lowering.load_residual(input_width);
     lowering
 }
 
-/// Every call that a chunk of `rows` rows can make, and the most scratch that it can need.
-pub fn dry_run(stage: &mut Stage, rows: usize) -> (Vec<Call>, usize) {
-    let mut lowering = begin(stage, rows, Bump::NO_CARD);
-    let last = rows.min(lowering.spec.max_context);
-    lowering.inputs.runs = vec![(0..last, lowering.spec.max_context - last)];
+/// Every call that a chunk of `rows` rows within `context` tokens can make, and the most scratch that it can need.
+pub fn dry_run(stage: &mut Stage, (rows, context): (usize, usize)) -> (Vec<Call>, usize) {
+    let mut lowering = begin(stage, (rows, context), Bump::NO_CARD);
+    let last = rows.min(context);
+    lowering.inputs.runs = vec![(0..last, context - last)];
     for layer in lowering.spec.layers.clone() {
         let Ok(()) = lowering.layer::<Infallible>(layer, |lowering, experts| {
             lowering.shared_expert(experts);
@@ -62,8 +64,8 @@ pub struct Prompts {
     chosen: Mapped,
     placement: Mapped,
     routed: Event,
-    /// Scratch by rows, which are rounded up.
-    work_bytes: HashMap<usize, usize>,
+    /// Scratch by rows and context, which are rounded up.
+    work_bytes: HashMap<(usize, usize), usize>,
 }
 
 impl Prompts {
@@ -72,7 +74,7 @@ impl Prompts {
         let uses = card.stage.spec.prompt_rows * card.stage.experts_used();
         let experts = card.stage.moes().map(|(_, moe)| moe.experts()).max().unwrap_or(0);
         Ok(Prompts {
-            streamer: Streamer::new(context)?,
+            streamer: Streamer::new(context, &card.cache, card.server.is_some())?,
             chosen: Mapped::new(context, 4 * uses)?,
             placement: Mapped::new(context, PromptExperts::placement_bytes(uses, experts))?,
             routed: Event::new(context)?,
@@ -81,9 +83,9 @@ impl Prompts {
     }
 
     /// Borrows the end of the cache. Returns the scratch, and each expert's address in the cache or 0.
-    fn borrow(&mut self, card: &mut Card, rows: usize) -> Result<(Address, Vec<Address>)> {
+    fn borrow(&mut self, card: &mut Card, rows: usize, context: usize) -> Result<(Address, Vec<Address>)> {
         card.cache.finish_admissions(&mut card.stage, &card.queue)?;
-        let rounded = rows.next_multiple_of(128).min(card.stage.spec.prompt_rows);
+        let rounded = (rows.next_multiple_of(128).min(card.stage.spec.prompt_rows), context);
         let work_bytes =
             *self.work_bytes.entry(rounded).or_insert_with(|| dry_run(&mut card.stage, rounded).1);
         let ring = Ring::for_prompt(&card.stage, rows);
@@ -96,9 +98,13 @@ impl Prompts {
     /// Runs the prompt rows of a step and appends their counters. Returns where their residual is.
     pub fn run(&mut self, card: &mut Card, part: &Part, output: &mut StepOutput) -> Result<Address> {
         let rows = part.rows.len();
-        let (work, cached) = self.borrow(card, rows)?;
+        let longest = part.runs.iter().map(|run| run.start + run.rows).max().unwrap_or(0);
+        let context = longest.next_power_of_two().min(card.stage.spec.max_context);
+        let (work, cached) = self.borrow(card, rows, context)?;
+        let gathered: Vec<_> =
+            part.runs.iter().map(|run| card.stage.gathered(run.start + run.rows)).collect();
         let has_head = card.stage.has_head();
-        let mut lowering = begin(&mut card.stage, rows, work);
+        let mut lowering = begin(&mut card.stage, (rows, context), work);
         let mut starts: Vec<u32> = Vec::new();
         for run in part.runs {
             let first = lowering.inputs.runs.last().map_or(0, |(rows, _)| rows.end);
@@ -132,6 +138,7 @@ impl Prompts {
             sharing: card.sharing,
             cached,
             counts: vec![ExpertUses::default(); rows],
+            routing: &mut output.routing,
         };
         for layer in lowering.spec.layers.clone() {
             lowering.layer(layer, |lowering, experts| chunk.run_experts(lowering, experts))?;
@@ -141,8 +148,8 @@ impl Prompts {
         chunk.queue.submit(&mut lowering.calls)?;
         chunk.queue.finish()?;
 
-        for (rows, _) in &lowering.inputs.runs {
-            let mut counters = Counters::default();
+        for ((rows, _), kv) in lowering.inputs.runs.iter().zip(gathered) {
+            let mut counters = Counters { kv, ..Counters::default() };
             chunk.counts[rows.clone()]
                 .iter()
                 .for_each(|&experts| counters += Counters { experts, ..Counters::default() });
@@ -168,6 +175,7 @@ struct Chunk<'a> {
     cached: Vec<Address>,
     /// Each row's routes so far.
     counts: Vec<ExpertUses>,
+    routing: &'a mut [Vec<u16>],
 }
 
 impl Chunk<'_> {
@@ -194,6 +202,7 @@ impl Chunk<'_> {
         routed.synchronize()?;
 
         let chosen = chosen.slice::<u32>(0, uses);
+        self.routing[layer - lowering.spec.layers.start].extend(chosen.iter().map(|&expert| expert as u16));
         let mut placement = Placement::new(chosen, moe.experts());
         if waits_for_routing {
             let mut missed: Vec<_> =
@@ -216,7 +225,12 @@ impl Chunk<'_> {
                     .on_card(Route::Link, batch.experts.iter().map(|number| number - first).zip(addresses)),
             );
         }
-        let misses = placement.write(chosen, tables.slice(0, 2 * uses), &mut self.counts);
+        let misses = placement.write(
+            chosen,
+            &self.cache.experts[first..],
+            tables.slice(0, 2 * uses),
+            &mut self.counts,
+        );
         tables.write(8 * uses, &placement.jobs);
         lowering.copy(
             "placement in",
@@ -244,7 +258,7 @@ impl Chunk<'_> {
         if !misses.is_empty() {
             // SAFETY: the card wrote the inputs and last read the outputs before `routed`, and touches neither
             // until the calls below; no generated step is running.
-            unsafe { self.mailbox.compute(&*self.cache.host, layer, &misses) };
+            unsafe { self.mailbox.compute(&*self.cache.host, layer, &misses) }.map_err(read_failed)?;
         }
         lowering.finish_prompt_moe(experts);
         Ok(())

@@ -60,7 +60,8 @@ impl Rates {
                         .map(|row| ExpertMiss { expert: expert.index as u32, input: row, output: row })
                         .collect();
                     let start = Instant::now();
-                    cache.host.compute(expert.layer, &misses, &inputs, &mut outputs);
+                    // Only a read of the file can fail, and these experts are in RAM.
+                    let _ = cache.host.compute(expert.layer, &misses, &inputs, &mut outputs);
                     start.elapsed().as_secs_f64()
                 });
                 times.sort_by(f64::total_cmp);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use varve_device::mailbox::MailboxLayout;
-use varve_device::{MAX_GENERATED_ROWS, Moe, PAGE_TOKENS, Program, Role, StageSpec};
+use varve_device::{KvReads, MAX_GENERATED_ROWS, Moe, PAGE_TOKENS, Program, Role, StageSpec};
 
 use crate::args::Address;
-use crate::lower::{Lowering, Tables};
+use crate::lower::{Lowering, Tables, cell_bytes};
 use crate::memory::{Bump, Resident};
 use crate::placement::{CPU_USES, SHORT_PROMPT_ROWS};
 
@@ -65,6 +65,22 @@ impl Stage {
     /// Entries of one sequence's page table.
     pub fn sequence_pages(&self) -> usize {
         self.spec.max_context.div_ceil(PAGE_TOKENS)
+    }
+
+    /// What a prompt's chunk reads of a sequence of `tokens` tokens in the streamed layers: all of it, from RAM.
+    pub fn gathered(&self, tokens: usize) -> KvReads {
+        let mut reads = KvReads::default();
+        let cells =
+            if self.tables.resident_cells.is_some() { tokens.next_multiple_of(PAGE_TOKENS) } else { 0 };
+        for attention in
+            self.program.layers[self.spec.layers.clone()].iter().filter_map(|layer| layer.attention())
+        {
+            if let Some(indexer) = &attention.indexer {
+                reads.block_reads += (cells / indexer.block_tokens) as u64;
+                reads.ram_bytes += (cells * cell_bytes(attention)) as u64;
+            }
+        }
+        reads
     }
 
     /// The stage's layers that have experts, the draft head's included.

@@ -7,7 +7,8 @@ use varve_device::ExpertLayout;
 
 use crate::Result;
 use crate::args::Address;
-use crate::cache::{ExpertCache, read_failed};
+use crate::bounce::Bounce;
+use crate::cache::ExpertCache;
 use crate::driver::{Context, Event, Stream};
 use crate::memory::ALIGNMENT;
 use crate::placement::SHORT_PROMPT_ROWS;
@@ -52,6 +53,7 @@ pub struct Batch {
 /// The copy stream, and the batches that are planned but not yet multiplied.
 pub struct Streamer {
     stream: Stream,
+    bounce: Bounce,
     /// For each place in the ring: its batch has arrived, and its batch has been multiplied.
     events: Vec<(Event, Event)>,
     ring: Ring,
@@ -63,13 +65,16 @@ pub struct Streamer {
 }
 
 impl Streamer {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    /// `can_miss` is false if the cache always holds every expert.
+    pub fn new(context: &Arc<Context>, cache: &ExpertCache, can_miss: bool) -> Result<Self> {
         let events = (0..MOST_BATCHES)
             .map(|_| Ok((Event::new(context)?, Event::new(context)?)))
             .collect::<Result<_>>()?;
         let stream = Stream::new(context)?;
+        let bounce = Bounce::new(context, cache.experts.iter().filter(|_| can_miss), 32 << 20)?;
         Ok(Streamer {
             stream,
+            bounce,
             events,
             ring: Ring::default(),
             base: 0,
@@ -122,31 +127,12 @@ impl Streamer {
             if self.copied >= self.ring.batches {
                 self.stream.wait(multiplied)?;
             }
-            self.copy(cache, &self.open[self.copied - self.released])?;
+            let batch = &self.open[self.copied - self.released];
+            let experts = batch.experts.iter().map(|&number| cache.experts[number]);
+            let addresses = (batch.address..).step_by(cache.experts[batch.experts[0]].bytes);
+            self.bounce.copy(&self.stream, &*cache.host, &experts.zip(addresses).collect::<Vec<_>>())?;
             self.stream.record(arrived)?;
             self.copied += 1;
-        }
-        Ok(())
-    }
-
-    fn copy(&self, cache: &ExpertCache, batch: &Batch) -> Result<()> {
-        let follows = |&a: &usize, &b: &usize| {
-            let (a, b) = (cache.experts[a], cache.experts[b]);
-            a.index + 1 == b.index
-                && b.host_address == if a.host_address == 0 { 0 } else { a.host_address + a.bytes as u64 }
-        };
-        let mut to = batch.address;
-        for run in batch.experts.chunk_by(follows) {
-            let first = cache.experts[run[0]];
-            let bytes = run.len() * first.bytes;
-            if first.host_address != 0 {
-                self.stream.copy(to, first.host_address, bytes)?;
-            } else {
-                let mut bounce = vec![0; bytes];
-                cache.host.read(first.layer, first.index, &mut bounce).map_err(read_failed)?;
-                self.stream.upload(to, &bounce)?;
-            }
-            to += bytes as u64;
         }
         Ok(())
     }

@@ -1,8 +1,9 @@
 //! What a card needs from the host's side of the expert hierarchy.
 
 use std::io;
+use std::ops::Range;
 
-use crate::{Experts, Moe};
+use crate::{Experts, Moe, Program};
 
 /// One expert in RAM or in a cache slot: its gate, up and down matrices as stored in the file, in that order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,16 @@ impl ExpertLayout {
     }
 }
 
+/// The order in which a stage's cache takes experts: each layer's hottest, then each layer's second, and so on,
+/// as (layer, rank in the layer).
+pub fn slot_order(program: &Program, layers: &Range<usize>) -> Vec<(usize, usize)> {
+    let count = |layer: usize| program.layer(layer).moe().map_or(0, Moe::experts);
+    let layers = program.with_draft_layer(layers);
+    let holders =
+        |rank| layers.clone().filter(move |&layer| rank < count(layer)).map(move |layer| (layer, rank));
+    (0..layers.clone().map(count).max().unwrap_or(0)).flat_map(holders).collect()
+}
+
 /// One use of an expert that the card leaves to the CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,12 +63,21 @@ pub trait ExpertHost: Send + Sync {
     /// An expert in its [`ExpertLayout`], if it is in RAM.
     fn resident(&self, layer: usize, expert: usize) -> Option<&[u8]>;
 
-    /// Fills `out` with consecutive experts from `first` on, each in its [`ExpertLayout`], wherever they live.
-    fn read(&self, layer: usize, first: usize, out: &mut [u8]) -> io::Result<()>;
+    /// A layer's experts from the most used to the least. The cache starts with the first ones.
+    fn hottest_first(&self, layer: usize) -> Vec<usize>;
+
+    /// Fills `out` with some experts, each in its [`ExpertLayout`], wherever they live.
+    fn read(&self, layer: usize, experts: &[usize], out: &mut [u8]) -> io::Result<()>;
 
     /// Computes the unweighted outputs on the CPU. Misses of one expert are next to each other, and miss `i`
-    /// writes output row `i`.
-    fn compute(&self, layer: usize, misses: &[ExpertMiss], inputs: &[f32], outputs: &mut [f32]);
+    /// writes output row `i`. Experts that are not in RAM are read from the file.
+    fn compute(
+        &self,
+        layer: usize,
+        misses: &[ExpertMiss],
+        inputs: &[f32],
+        outputs: &mut [f32],
+    ) -> io::Result<()>;
 
     /// Runs `work` with the CPU workers awake, so that a [`compute`](Self::compute) in it starts at once.
     fn while_awake(&self, work: &mut dyn FnMut());

@@ -6,6 +6,7 @@
 mod device;
 mod drafts;
 mod experts;
+mod kv;
 pub mod mailbox;
 mod matrix;
 mod program;
@@ -15,7 +16,8 @@ mod step;
 
 pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec, Stored};
 pub use drafts::{DraftVocabulary, OpenDrafts};
-pub use experts::{ExpertHost, ExpertLayout, ExpertMiss};
+pub use experts::{ExpertHost, ExpertLayout, ExpertMiss, slot_order};
+pub use kv::{KV_GROUP, KvFormat, hadamard};
 pub use matrix::{Experts, Matrix, Vector};
 pub use program::{
     Attention, DeltaNet, DraftHead, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram,

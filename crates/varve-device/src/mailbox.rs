@@ -4,8 +4,8 @@
 //! a new number to `request`. The CPU writes the outputs, then the same number to `response`. So each side
 //! touches the buffers only in its turn. The card's half is varve-cuda's `mailbox.cuh`.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, slice};
@@ -88,7 +88,12 @@ impl Mailbox {
     ///
     /// # Safety
     /// Nobody else may use the inputs or the outputs meanwhile.
-    pub unsafe fn compute(&self, host: &dyn ExpertHost, layer: usize, misses: &[ExpertMiss]) {
+    pub unsafe fn compute(
+        &self,
+        host: &dyn ExpertHost,
+        layer: usize,
+        misses: &[ExpertMiss],
+    ) -> io::Result<()> {
         let MailboxLayout { inputs, outputs, bytes, .. } = self.layout;
         // SAFETY: the two parts are disjoint, aligned and inside the mailbox, and the caller has them to itself.
         let (inputs, outputs) = unsafe {
@@ -100,11 +105,11 @@ impl Mailbox {
                 ),
             )
         };
-        host.compute(layer, misses, inputs, outputs);
+        host.compute(layer, misses, inputs, outputs)
     }
 
-    /// Answers the open request, if there is one.
-    fn answer(&self, host: &dyn ExpertHost) -> bool {
+    /// Answers the open request, if there is one. It does so even after a failure, so that the card can drain.
+    fn answer(&self, host: &dyn ExpertHost, shared: &Shared) -> bool {
         let header = self.header();
         let request = header.request.load(Ordering::Acquire);
         if request == header.response.load(Ordering::Relaxed) {
@@ -114,7 +119,9 @@ impl Mailbox {
         // SAFETY: an open request makes it the CPU's turn, and the list has room for `capacity` misses.
         unsafe {
             let misses = slice::from_raw_parts(self.start.add(self.layout.misses).cast(), count);
-            self.compute(host, header.layer.load(Ordering::Relaxed) as usize, misses);
+            if let Err(error) = self.compute(host, header.layer.load(Ordering::Relaxed) as usize, misses) {
+                *shared.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+            }
         }
         header.response.store(request, Ordering::Release);
         true
@@ -128,40 +135,51 @@ const STOPPING: u8 = 2;
 /// How long the server stays awake after a step, since the next one usually follows at once.
 const LINGER: Duration = Duration::from_millis(2);
 
+#[derive(Debug)]
+struct Shared {
+    state: AtomicU8,
+    failure: Mutex<Option<io::Error>>,
+}
+
 /// The thread that answers a mailbox. It never calls the driver, so a card that waits for it cannot deadlock.
 #[derive(Debug)]
 pub struct MissServer {
-    state: Arc<AtomicU8>,
+    shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl MissServer {
     /// Starts the thread, asleep.
     pub fn start(mailbox: Mailbox, host: Arc<dyn ExpertHost>) -> io::Result<Self> {
-        let state = Arc::new(AtomicU8::new(IDLE));
-        let shared = Arc::clone(&state);
+        let shared = Arc::new(Shared { state: AtomicU8::new(IDLE), failure: Mutex::new(None) });
+        let own = Arc::clone(&shared);
         let thread = thread::Builder::new().name("varve-misses".into()).spawn(move || {
             loop {
-                match shared.load(Ordering::Acquire) {
+                match own.state.load(Ordering::Acquire) {
                     IDLE => thread::park(),
-                    STEP_RUNNING => host.while_awake(&mut || serve(&mailbox, &*host, &shared)),
+                    STEP_RUNNING => host.while_awake(&mut || serve(&mailbox, &*host, &own)),
                     _ => return,
                 }
             }
         })?;
-        Ok(MissServer { state, thread: Some(thread) })
+        Ok(MissServer { shared, thread: Some(thread) })
     }
 
     /// Has the mailbox watched while `step` runs.
     pub fn during<T>(&self, step: impl FnOnce() -> T) -> T {
         self.signal(STEP_RUNNING);
         let result = step();
-        self.state.store(IDLE, Ordering::Release);
+        self.shared.state.store(IDLE, Ordering::Release);
         result
     }
 
+    /// Why some answer since the last call was wrong, if one was.
+    pub fn take_failure(&self) -> Option<io::Error> {
+        self.shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
     fn signal(&self, state: u8) {
-        self.state.store(state, Ordering::Release);
+        self.shared.state.store(state, Ordering::Release);
         if let Some(thread) = &self.thread {
             thread.thread().unpark();
         }
@@ -178,17 +196,17 @@ impl Drop for MissServer {
     }
 }
 
-fn serve(mailbox: &Mailbox, host: &dyn ExpertHost, state: &AtomicU8) {
+fn serve(mailbox: &Mailbox, host: &dyn ExpertHost, shared: &Shared) {
     let mut last_running = Instant::now();
     while last_running.elapsed() < LINGER {
         for _ in 0..512 {
-            if !mailbox.answer(host) {
+            if !mailbox.answer(host, shared) {
                 std::hint::spin_loop();
             }
         }
         // Gives way where there are fewer cores than busy threads.
         thread::yield_now();
-        match state.load(Ordering::Acquire) {
+        match shared.state.load(Ordering::Acquire) {
             STEP_RUNNING => last_running = Instant::now(),
             STOPPING => return,
             _ => {}

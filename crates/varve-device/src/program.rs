@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use crate::{Experts, Matrix, Rope, Vector};
+use crate::{Experts, KvFormat, Matrix, Rope, Vector};
 
 /// A whole model.
 #[derive(Clone, Debug)]
@@ -259,6 +259,8 @@ pub struct Attention {
     pub rope: Rope,
     /// Factor on `q · k`.
     pub score_scale: f32,
+    /// How keys and values are stored. Unless as halves, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
+    pub kv_format: KvFormat,
     /// Chooses the visible blocks.
     pub indexer: Option<Indexer>,
     /// Heads to hidden.

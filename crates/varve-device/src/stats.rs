@@ -1,5 +1,6 @@
 //! The one record of counters behind the log, `--stats` and the API.
 
+use std::fmt;
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,19 @@ pub struct KvReads {
     pub vram_hits: u64,
     /// Bytes fetched from RAM for the others.
     pub ram_bytes: u64,
+}
+
+impl fmt::Display for KvReads {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if self.block_reads == 0 {
+            return out.write_str("n/a");
+        }
+        let (share, mib) = (
+            100.0 * self.vram_hits as f64 / self.block_reads as f64,
+            self.ram_bytes as f64 / f64::from(1 << 20),
+        );
+        write!(out, "{} block reads, {share:.1}% in VRAM, {mib:.1} MiB from RAM", self.block_reads)
+    }
 }
 
 /// Drafted tokens.
@@ -95,5 +109,17 @@ impl AddAssign<&Stats> for Stats {
         for (stage, &counters) in other.stages.iter().enumerate() {
             self.add(stage, counters);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_over_no_reads_is_not_a_hundred_percent() {
+        assert_eq!(KvReads::default().to_string(), "n/a");
+        let reads = KvReads { block_reads: 8, vram_hits: 6, ram_bytes: 3 << 19 };
+        assert_eq!(reads.to_string(), "8 block reads, 75.0% in VRAM, 1.5 MiB from RAM");
     }
 }

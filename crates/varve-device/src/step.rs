@@ -186,6 +186,8 @@ pub struct StepOutput {
     pub readings: Vec<Reading>,
     /// One per run.
     pub counters: Vec<Counters>,
+    /// For each of the stage's layers, the experts that each row used, best first.
+    pub routing: Vec<Vec<u16>>,
 }
 
 #[cfg(test)]

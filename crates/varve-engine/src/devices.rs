@@ -6,7 +6,7 @@ use varve_cpu::{CpuDevice, Pool};
 use varve_cuda::driver::{self, Compiler, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, DeviceError, Program, StageSpec};
-use varve_memory::ExpertStore;
+use varve_memory::{ExpertStore, Holding, Ranking};
 use varve_plan::{Card, CardPlan, Gpus, Hardware, Options, Plan};
 
 use crate::{Error, Loading, Result};
@@ -15,10 +15,15 @@ use crate::{Error, Loading, Result};
 pub fn build(
     program: &Arc<Program>,
     options: &Options,
+    ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<(Plan, Vec<Box<dyn Device>>)> {
     let (cards, mut contexts) = open_cards(&options.gpus).map_err(DeviceError::from)?;
-    let hardware = Hardware { cores: varve_cpu::physical_cores(), cards };
+    let hardware = Hardware {
+        cores: varve_cpu::physical_cores(),
+        ram_bytes: crate::ram::available_bytes().unwrap_or(u64::MAX),
+        cards,
+    };
     let plan = varve_plan::plan(program, &hardware, options)?;
     let is_used = |index| plan.stages.iter().flat_map(|stage| &stage.card).any(|card| card.index == index);
     contexts.retain(|context| is_used(context.info().index));
@@ -30,7 +35,14 @@ pub fn build(
             Some((card, contexts.iter().find(|context| context.info().index == card.index)?))
         });
         devices.push(match seat {
-            Some(seat) => Box::new(on_card(program, &stage.spec, seat, options, &pool, progress)?),
+            Some(seat) => Box::new(on_card(
+                program,
+                &stage.spec,
+                seat,
+                options,
+                ExpertStore::new(Arc::clone(program), Arc::clone(&pool), ranking.clone()),
+                progress,
+            )?),
             None => Box::new(CpuDevice::new(Arc::clone(program), stage.spec.clone(), Arc::clone(&pool))?),
         });
     }
@@ -60,19 +72,15 @@ fn on_card(
     spec: &StageSpec,
     (card, context): (&CardPlan, &Arc<Context>),
     options: &Options,
-    pool: &Arc<Pool>,
+    mut store: ExpertStore,
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<CudaDevice> {
     let report = |task, done, total| progress(Loading { task, done, total });
     let target = Target::Cubin(context.info().capability);
     let compiler = Compiler::new(target, None, options.kernel_cache.as_deref()).map_err(DeviceError::from)?;
-    let mut store = ExpertStore::new(Arc::clone(program), Arc::clone(pool));
-    if card.ram_bytes > 0 {
-        let loaded = store.load(program.with_draft_layer(&spec.layers), &|done, total| {
-            report("loading experts", done, total)
-        });
-        loaded.map_err(Error::system("load the experts into RAM"))?;
-    }
+    let holding = Holding { card_only: card.card_only_experts, bytes: card.ram_bytes };
+    let loaded = store.load(&spec.layers, holding, &|done, total| report("loading experts", done, total));
+    loaded.map_err(Error::system("load the experts into RAM"))?;
     let card_spec = CardSpec {
         expert_slots: card.expert_slots,
         arena_bytes: card.arena_bytes,
@@ -81,7 +89,7 @@ fn on_card(
     Ok(CudaDevice::new(
         context,
         &compiler,
-        &Footprint::of(program, spec)?,
+        &Footprint::streaming(program, spec, card.resident_cells)?,
         card_spec,
         Arc::new(store),
         &report,

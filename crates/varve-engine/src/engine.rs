@@ -10,10 +10,12 @@ use varve_gguf::Gguf;
 use varve_model::Model;
 use varve_plan::{Options, Plan};
 
+use crate::adapt::adapt;
 use crate::cache::Cache;
 use crate::drafts::{DraftHead, choose_draft_head};
 use crate::pipeline::{self, Pipeline, SharedDevice};
 use crate::request::Limits;
+use crate::routing::RoutingLog;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::{Error, LogitsRequest, Request, Response, Result, Status, devices};
@@ -40,6 +42,7 @@ pub struct Engine {
     queue: Sender<Vec<Sequence>>,
     _scheduler: JoinOnDrop,
     devices: Vec<SharedDevice>,
+    log: Arc<Mutex<RoutingLog>>,
 }
 
 impl Engine {
@@ -56,15 +59,18 @@ impl Engine {
     /// Places a model on the machine, and returns when it is ready for requests.
     pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
         choose_draft_head(&mut model, options)?;
-        let (plan, devices) = devices::build(&model.program, options, progress)?;
+        adapt(&mut model, options)?;
+        let log = RoutingLog::open(&model, options)?;
+        let (plan, devices) = devices::build(&model.program, options, &log.ranking, progress)?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-        Self::with_devices(model, plan, options, devices)
+        Self::with_devices(model, plan, options, log, devices)
     }
 
     pub(crate) fn with_devices(
         model: Model,
         plan: Plan,
         options: &Options,
+        log: RoutingLog,
         mut devices: Vec<Box<dyn Device>>,
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
@@ -82,12 +88,18 @@ impl Engine {
             window: spec.window,
             min_probability: options.spec_min_p.unwrap_or(0.0),
         });
-        let scheduler =
-            Scheduler::new(Arc::clone(&model.program), spec, Pipeline::new(&devices)?, cache, draft_head);
+        let log = Arc::new(Mutex::new(log));
+        let scheduler = Scheduler::new(
+            Arc::clone(&model.program),
+            spec,
+            Pipeline::new(&devices, Arc::clone(&log))?,
+            cache,
+            draft_head,
+        );
         let status = Arc::clone(&scheduler.status);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
-        Ok(Engine { model, plan, limits, status, queue, _scheduler, devices })
+        Ok(Engine { model, plan, limits, status, queue, _scheduler, devices, log })
     }
 
     /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
@@ -116,6 +128,11 @@ impl Engine {
     /// What the engine was doing after its last step. It does not wait for the step under way.
     pub fn status(&self) -> Status {
         pipeline::lock(&self.status).clone()
+    }
+
+    /// How much each expert has been used, in this run and in those that it started from.
+    pub fn ranking(&self) -> crate::Ranking {
+        pipeline::lock(&self.log).ranking.clone()
     }
 
     /// The model, with its sampling defaults and stop tokens.

@@ -21,6 +21,7 @@
 //! # Ok::<(), varve_engine::Error>(())
 //! ```
 
+mod adapt;
 mod answer;
 mod batching;
 mod cache;
@@ -31,8 +32,10 @@ mod engine;
 mod error;
 mod inputs;
 mod pipeline;
+mod ram;
 mod request;
 mod response;
+mod routing;
 mod sampler;
 mod sampling;
 mod scheduler;
@@ -50,6 +53,8 @@ pub use request::{Feed, LogitsRequest, Request, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
 pub use sampling::Sampling;
 pub use status::{CacheStatus, SlotStatus, Status};
+pub use varve_device::KvFormat;
 pub use varve_device::{KernelTime, Stats};
+pub use varve_memory::Ranking;
 pub use varve_model::Model;
-pub use varve_plan::{Gpus, Options, Plan};
+pub use varve_plan::{Gpus, Options, Plan, RamBudget};

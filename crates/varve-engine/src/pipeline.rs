@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use varve_device::{Counters, Device, DeviceError, Reading, Step};
 
 use crate::engine::JoinOnDrop;
+use crate::routing::RoutingLog;
 use crate::snapshot::Transfer;
 use crate::{Error, Result};
 
@@ -34,6 +35,8 @@ pub struct Pass {
     /// The time that the stages have spent on its rows.
     pub busy: Duration,
     transfers: Vec<Transfer>,
+    /// For each layer so far.
+    routing: Vec<Vec<u16>>,
 }
 
 impl Pass {
@@ -52,6 +55,7 @@ impl Pass {
             self.busy += started.elapsed();
             (self.step.input, self.readings) = (output.residual, output.readings);
             self.counters.push(output.counters);
+            self.routing.extend(output.routing);
         }
         Ok(())
     }
@@ -64,14 +68,15 @@ pub struct Pipeline {
     before_last: Receiver<Pass>,
     last: SharedDevice,
     in_flight: usize,
+    log: Arc<Mutex<RoutingLog>>,
 }
 
 impl Pipeline {
-    pub fn new(devices: &[SharedDevice]) -> Result<Self> {
+    pub fn new(devices: &[SharedDevice], log: Arc<Mutex<RoutingLog>>) -> Result<Self> {
         let (last, earlier) = devices.split_last().ok_or(Error::Stopped)?;
         let (entry, before_last) = mpsc::channel();
         let mut pipeline =
-            Pipeline { entry, threads: Vec::new(), before_last, last: Arc::clone(last), in_flight: 0 };
+            Pipeline { entry, threads: Vec::new(), before_last, last: Arc::clone(last), in_flight: 0, log };
         for (stage, device) in earlier.iter().enumerate() {
             let device = Arc::clone(device);
             let (output, next_input) = mpsc::channel();
@@ -107,6 +112,9 @@ impl Pipeline {
     /// Finishes the oldest step in flight.
     pub fn pop(&mut self) -> Result<Pass> {
         self.in_flight -= 1;
-        Ok(self.before_last.recv().map_err(|_| Error::Stopped)?.through(self.threads.len(), &self.last))
+        let pass =
+            self.before_last.recv().map_err(|_| Error::Stopped)?.through(self.threads.len(), &self.last);
+        lock(&self.log).record(&pass.step, &pass.routing);
+        Ok(pass)
     }
 }

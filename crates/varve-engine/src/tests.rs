@@ -71,7 +71,7 @@ impl Setup {
     fn hooked(self, hook: Hook) -> Engine {
         let Setup { stages, sequences, pages, prompt_rows } = self;
         let model = Blueprint { layers: LAYERS, ..Blueprint::qwen4exp() }.model();
-        let hardware = Hardware { cores: 1, cards: Vec::new() };
+        let hardware = Hardware { cores: 1, ram_bytes: u64::MAX, cards: Vec::new() };
         let mut plan = varve_plan::plan(&model.program, &hardware, &Options::default()).unwrap();
         let stage = |index: usize| {
             let layers = LAYERS * index / stages..LAYERS * (index + 1) / stages;
@@ -86,7 +86,8 @@ impl Setup {
             Box::new(Watched { device, hook: hook.take() })
         };
         let devices = plan.stages.iter().map(device).collect();
-        Engine::with_devices(model, plan, &Options::default(), devices).unwrap()
+        let log = crate::routing::RoutingLog::open(&model, &Options::default()).unwrap();
+        Engine::with_devices(model, plan, &Options::default(), log, devices).unwrap()
     }
 
     fn recorded(self) -> (Engine, Arc<Mutex<Vec<Runs>>>) {

@@ -1,4 +1,7 @@
-//! A stage's experts on the host: in RAM for the link and the CPU, or only in the file if a card holds them all.
+//! A stage's experts on the host: the hottest in RAM for the link and the CPU, the others in the file.
+//!
+//! The file is only ever read at positions, never through its mapping. So none of it counts as the process's
+//! memory, and a file that shrinks gives an error rather than a signal.
 
 use std::io;
 use std::ops::Range;
@@ -6,40 +9,85 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, MatrixView, Pool};
-use varve_device::{ExpertHost, ExpertLayout, ExpertMiss, Moe, Program};
+use varve_device::{ExpertHost, ExpertLayout, ExpertMiss, Moe, Program, slot_order};
 
+use crate::Ranking;
 use crate::pages::HugePages;
 
-/// Threads that read the file at once. They mostly wait, for a disk or for fresh pages, so they are not workers.
+/// Threads that load experts at once. They mostly wait, for a disk or for fresh pages, so they are not workers.
 const READERS: usize = 16;
+/// Experts from the file that the CPU computes at a time.
+const FILE_BATCH: usize = 32;
+/// What a worker reads of the file at a time: little enough for all of them to share one expert.
+const PIECE_BYTES: usize = 256 << 10;
+
+/// What RAM holds of a stage's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The first experts in [`slot_order`], which are left to the card.
+    pub card_only: usize,
+    /// The most bytes of the others, hottest first.
+    pub bytes: u64,
+}
+
+/// One layer's experts in RAM, in rising order.
+struct Held {
+    pages: HugePages,
+    places: Vec<Option<usize>>,
+}
+
+/// What computing needs to itself.
+struct Worker {
+    runner: ExpertRunner,
+    from_file: Vec<u8>,
+}
 
 /// The host's experts for one stage.
 pub struct ExpertStore {
     program: Arc<Program>,
-    /// For each layer of the program, its experts one after the other.
-    layers: Vec<Option<HugePages>>,
+    ranking: Ranking,
+    /// For each layer of the program.
+    layers: Vec<Option<Held>>,
     pool: Arc<Pool>,
-    runner: Mutex<ExpertRunner>,
+    worker: Mutex<Worker>,
 }
 
 impl ExpertStore {
     /// A store that keeps nothing in RAM.
-    pub fn new(program: Arc<Program>, pool: Arc<Pool>) -> Self {
+    pub fn new(program: Arc<Program>, pool: Arc<Pool>, ranking: Ranking) -> Self {
         let layers = program.with_draft_layer(&(0..program.layers.len())).map(|_| None).collect();
-        ExpertStore { program, layers, runner: Mutex::new(ExpertRunner::new(Arc::clone(&pool))), pool }
+        let worker =
+            Mutex::new(Worker { runner: ExpertRunner::new(Arc::clone(&pool)), from_file: Vec::new() });
+        ExpertStore { program, ranking, layers, worker, pool }
     }
 
-    /// Reads the experts of some layers into RAM. `progress` gets the bytes done and in all.
-    pub fn load(&mut self, layers: Range<usize>, progress: &dyn Fn(u64, u64)) -> io::Result<()> {
-        let bytes_of = |moe: &Moe| moe.experts() * ExpertLayout::of(moe).bytes;
-        let moes: Vec<_> =
-            layers.filter_map(|layer| Some((layer, self.program.layer(layer).moe()?))).collect();
-        let (mut done, total) = (0, moes.iter().map(|(_, moe)| bytes_of(moe) as u64).sum());
-        for (layer, moe) in moes {
-            let mut pages = HugePages::new(bytes_of(moe))?;
-            read_experts(moe, 0, &mut pages[..bytes_of(moe)])?;
-            self.layers[layer] = Some(pages);
-            done += bytes_of(moe) as u64;
+    /// Reads experts of a stage's layers into RAM. `progress` gets the bytes done and in all.
+    pub fn load(
+        &mut self,
+        layers: &Range<usize>,
+        holding: Holding,
+        progress: &dyn Fn(u64, u64),
+    ) -> io::Result<()> {
+        let ranked: Vec<_> = (0..self.layers.len()).map(|layer| self.hottest_first(layer)).collect();
+        let others = slot_order(&self.program, layers).into_iter().skip(holding.card_only);
+        let mut wanted: Vec<_> = others.map(|(layer, rank)| (layer, ranked[layer][rank])).collect();
+        wanted.sort_by(|a, b| self.ranking.uses(b.0, b.1).total_cmp(&self.ranking.uses(a.0, a.1)));
+        let (mut done, mut total) = (0, 0);
+        wanted.retain(|&(layer, _)| {
+            let more = total + ExpertLayout::of(self.moe(layer)).bytes as u64;
+            (more <= holding.bytes).then(|| total = more).is_some()
+        });
+        wanted.sort_unstable();
+        for wanted in wanted.chunk_by(|a, b| a.0 == b.0) {
+            let (layer, experts) =
+                (wanted[0].0, wanted.iter().map(|&(_, expert)| expert).collect::<Vec<_>>());
+            let bytes = experts.len() * ExpertLayout::of(self.moe(layer)).bytes;
+            let mut held =
+                Held { pages: HugePages::new(bytes)?, places: vec![None; self.moe(layer).experts()] };
+            self.read(layer, &experts, &mut held.pages[..bytes])?;
+            experts.iter().enumerate().for_each(|(place, &expert)| held.places[expert] = Some(place));
+            self.layers[layer] = Some(held);
+            done += bytes as u64;
             progress(done, total);
         }
         Ok(())
@@ -49,72 +97,117 @@ impl ExpertStore {
         self.program.layer(layer).moe().expect("a layer with experts")
     }
 
-    fn job<'a>(&'a self, layer: usize, expert: usize, uses: &'a [ExpertUse]) -> ExpertJob<'a> {
-        let (moe, resident) = (self.moe(layer), self.resident(layer, expert));
-        let [gate, up, down] = ExpertLayout::of(moe).parts(moe).map(|(offset, part)| MatrixView {
-            format: part.stack.format,
-            rows: part.rows,
-            columns: part.stack.columns,
-            bytes: resident
-                .map_or_else(|| part.bytes(expert), |bytes| &bytes[offset..][..part.expert_bytes()]),
+    /// The workers read experts from the file, since they would only be waiting for them.
+    fn read_on_pool(&self, moe: &Moe, experts: &[usize], out: &mut [u8]) -> io::Result<()> {
+        let layout = ExpertLayout::of(moe);
+        let mut pieces = Vec::new();
+        for (&expert, out) in experts.iter().zip(out.chunks_mut(layout.bytes)) {
+            let (gate, rest) = out.split_at_mut(layout.up);
+            let (up, down) = rest.split_at_mut(layout.down - layout.up);
+            for (out, (_, part)) in [gate, up, down].into_iter().zip(layout.parts(moe)) {
+                let offsets = (part.offset(expert)..).step_by(PIECE_BYTES);
+                let outs = out[..part.expert_bytes()].chunks_mut(PIECE_BYTES);
+                pieces.extend(offsets.zip(outs).map(|(offset, out)| (part, offset, out, Ok(()))));
+            }
+        }
+        self.pool.for_each_chunk(&mut pieces, 1, |_, piece| {
+            let (part, offset, out, result) = &mut piece[0];
+            *result = part.stack.bytes.read_at(*offset, out);
         });
-        ExpertJob { gate, up, down, uses }
+        pieces.into_iter().try_for_each(|(.., result)| result)
     }
 }
 
-/// Positioned reads leave nothing of the file in the process's memory.
-fn read_experts(moe: &Moe, first: usize, out: &mut [u8]) -> io::Result<()> {
-    let layout = ExpertLayout::of(moe);
-    let read = |first: usize, out: &mut [u8]| {
-        for (expert, out) in (first..).zip(out.chunks_mut(layout.bytes)) {
-            for (offset, part) in layout.parts(moe) {
-                part.stack.bytes.read_at(part.offset(expert), &mut out[offset..][..part.expert_bytes()])?;
-            }
-        }
-        Ok(())
-    };
-    let share = (out.len() / layout.bytes).div_ceil(READERS).max((2 << 20) / layout.bytes).max(1);
-    thread::scope(|scope| {
-        let pieces = (first..).step_by(share).zip(out.chunks_mut(share * layout.bytes));
-        let readers =
-            pieces.map(|(first, out)| thread::Builder::new().spawn_scoped(scope, move || read(first, out)));
-        let readers: Vec<_> = readers.collect::<io::Result<_>>()?;
-        readers
-            .into_iter()
-            .try_for_each(|reader| reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
+fn job<'a>(moe: &Moe, bytes: &'a [u8], uses: &'a [ExpertUse]) -> ExpertJob<'a> {
+    let [gate, up, down] = ExpertLayout::of(moe).parts(moe).map(|(offset, part)| MatrixView {
+        format: part.stack.format,
+        rows: part.rows,
+        columns: part.stack.columns,
+        bytes: &bytes[offset..][..part.expert_bytes()],
+    });
+    ExpertJob { gate, up, down, uses }
 }
 
 impl ExpertHost for ExpertStore {
     fn regions(&self) -> Vec<&[u8]> {
-        self.layers.iter().flatten().map(|pages| &**pages).collect()
+        self.layers.iter().flatten().map(|held| &*held.pages).collect()
     }
 
     fn resident(&self, layer: usize, expert: usize) -> Option<&[u8]> {
-        let bytes = ExpertLayout::of(self.moe(layer)).bytes;
-        self.layers[layer].as_ref()?.get(expert * bytes..(expert + 1) * bytes)
+        let (held, bytes) = (self.layers[layer].as_ref()?, ExpertLayout::of(self.moe(layer)).bytes);
+        Some(&held.pages[held.places[expert]? * bytes..][..bytes])
     }
 
-    fn read(&self, layer: usize, first: usize, out: &mut [u8]) -> io::Result<()> {
-        let Some(pages) = &self.layers[layer] else { return read_experts(self.moe(layer), first, out) };
-        out.copy_from_slice(&pages[first * ExpertLayout::of(self.moe(layer)).bytes..][..out.len()]);
-        Ok(())
+    fn hottest_first(&self, layer: usize) -> Vec<usize> {
+        let mut experts: Vec<_> = (0..self.program.layer(layer).moe().map_or(0, Moe::experts)).collect();
+        experts.sort_by(|&a, &b| self.ranking.uses(layer, b).total_cmp(&self.ranking.uses(layer, a)));
+        experts
     }
 
-    fn compute(&self, layer: usize, misses: &[ExpertMiss], inputs: &[f32], outputs: &mut [f32]) {
+    fn read(&self, layer: usize, experts: &[usize], out: &mut [u8]) -> io::Result<()> {
+        let (moe, layout) = (self.moe(layer), ExpertLayout::of(self.moe(layer)));
+        let read = move |experts: &[usize], out: &mut [u8]| {
+            for (&expert, out) in experts.iter().zip(out.chunks_mut(layout.bytes)) {
+                if let Some(bytes) = self.resident(layer, expert) {
+                    out.copy_from_slice(bytes);
+                    continue;
+                }
+                for (offset, part) in layout.parts(moe) {
+                    part.stack
+                        .bytes
+                        .read_at(part.offset(expert), &mut out[offset..][..part.expert_bytes()])?;
+                }
+            }
+            Ok(())
+        };
+        let share = experts.len().div_ceil(READERS).max((2 << 20) / layout.bytes).max(1);
+        thread::scope(|scope| {
+            let mut shares = experts.chunks(share).zip(out.chunks_mut(share * layout.bytes));
+            let own = shares.next();
+            let readers = shares
+                .map(|(experts, out)| thread::Builder::new().spawn_scoped(scope, move || read(experts, out)));
+            let readers: Vec<_> = readers.collect::<io::Result<_>>()?;
+            own.map_or(Ok(()), |(experts, out)| read(experts, out))?;
+            readers
+                .into_iter()
+                .try_for_each(|reader| reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    }
+
+    fn compute(
+        &self,
+        layer: usize,
+        misses: &[ExpertMiss],
+        inputs: &[f32],
+        outputs: &mut [f32],
+    ) -> io::Result<()> {
+        let (moe, hidden) = (self.moe(layer), self.program.hidden);
         let uses: Vec<_> =
             misses.iter().map(|miss| ExpertUse { row: miss.input, out: miss.output }).collect();
-        let mut rest = &uses[..];
-        let mut jobs = Vec::new();
+        let (mut rest, mut jobs, mut filed) = (&uses[..], Vec::new(), Vec::new());
         for misses in misses.chunk_by(|a, b| a.expert == b.expert) {
-            let (own, others) = rest.split_at(misses.len());
-            jobs.push(self.job(layer, misses[0].expert as usize, own));
+            let (expert, (own, others)) = (misses[0].expert as usize, rest.split_at(misses.len()));
+            match self.resident(layer, expert) {
+                Some(bytes) => jobs.push(job(moe, bytes, own)),
+                None => filed.push((expert, own)),
+            }
             rest = others;
         }
-        let hidden = self.program.hidden;
         let input_rows = misses.iter().map(|miss| miss.input as usize + 1).max().unwrap_or(0);
-        let mut runner = self.runner.lock().unwrap_or_else(PoisonError::into_inner);
-        runner.run(&jobs, &inputs[..input_rows * hidden], &mut outputs[..misses.len() * hidden]);
+        let (inputs, outputs) = (&inputs[..input_rows * hidden], &mut outputs[..misses.len() * hidden]);
+        let Worker { runner, from_file } = &mut *self.worker.lock().unwrap_or_else(PoisonError::into_inner);
+        if !jobs.is_empty() {
+            runner.run(&jobs, inputs, outputs);
+        }
+        for batch in filed.chunks(FILE_BATCH) {
+            let (bytes, experts) =
+                (ExpertLayout::of(moe).bytes, batch.iter().map(|&(expert, _)| expert).collect::<Vec<_>>());
+            from_file.resize(from_file.len().max(batch.len() * bytes), 0);
+            self.read_on_pool(moe, &experts, from_file)?;
+            let jobs = from_file.chunks(bytes).zip(batch).map(|(bytes, (_, uses))| job(moe, bytes, uses));
+            runner.run(&jobs.collect::<Vec<_>>(), inputs, outputs);
+        }
+        Ok(())
     }
 
     fn while_awake(&self, work: &mut dyn FnMut()) {

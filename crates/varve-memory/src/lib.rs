@@ -3,8 +3,10 @@
 mod experts;
 mod ngram;
 mod pages;
+mod ranking;
 mod rows;
 
-pub use experts::ExpertStore;
+pub use experts::{ExpertStore, Holding};
 pub use ngram::{ngram_context, push_ngram_rows};
+pub use ranking::Ranking;
 pub use rows::read_rows;

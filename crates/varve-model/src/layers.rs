@@ -76,6 +76,7 @@ impl Shape {
             [("attn_q", if gated { 2 * width } else { width }), ("attn_k", kv_width), ("attn_v", kv_width)];
         let [query, key, value] = block.stacked("attn_qkv", self.hidden, parts)?;
         Ok(Attention {
+            kv_format: varve_device::KvFormat::default(),
             heads: self.heads,
             kv_heads: self.kv_heads,
             head_size: self.head_size,

@@ -3,6 +3,7 @@
 //! Every metadata value and tensor shape is checked here, so a back end can trust a program. Matrices
 //! stay where they are in the file. Nothing here knows a back end or a memory tier.
 
+mod adapt;
 mod defaults;
 mod error;
 mod granitemoe;
@@ -37,6 +38,7 @@ pub struct Model {
     pub sampling: SamplingDefaults,
     /// Tokens that end an answer, in rising order.
     pub stop_tokens: Vec<u32>,
+    unscaled_rope: rope::Unscaled,
 }
 
 impl Model {
@@ -59,6 +61,7 @@ impl Model {
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
             program: Arc::new(program),
+            unscaled_rope: rope::Unscaled::read(&source)?,
         })
     }
 

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::source::Source;
 
 /// Positions are 32-bit on every device.
-const MAX_CONTEXT: usize = 1 << 30;
+pub const MAX_CONTEXT: usize = 1 << 30;
 /// YaRN leaves pairs alone that turn more often than this over the original context.
 const YARN_FAST_TURNS: f64 = 32.0;
 /// YaRN slows pairs down in full that turn less often than this.
@@ -21,17 +21,47 @@ pub enum Pairing {
     Halves,
 }
 
+/// A rope as it was trained.
+#[derive(Clone, Copy, Debug)]
+pub struct Unscaled {
+    base: f64,
+    pub context: usize,
+}
+
+impl Unscaled {
+    pub fn read(source: &Source) -> Result<Self> {
+        let base = f64::from(source.factor_or("rope.freq_base", 10_000.0)?);
+        source.require(base > 1.0, "rope.freq_base", "above 1")?;
+        let context = source.within("context_length", 1..=MAX_CONTEXT)?;
+        Ok(Unscaled { base, context: source.size_or("rope.scaling.original_context_length", context)? })
+    }
+
+    fn frequencies(self, pairs: usize) -> impl Iterator<Item = f64> {
+        (0..pairs).map(move |pair| self.base.powf(-(pair as f64) / pairs as f64))
+    }
+}
+
+/// The same pairs, stretched by `factor`.
+pub fn with_yarn(rope: &Rope, unscaled: Unscaled, factor: f64) -> Rope {
+    let mut frequencies: Vec<_> = unscaled.frequencies(rope.frequencies.len()).collect();
+    apply_yarn(&mut frequencies, unscaled.base, factor, unscaled.context as f64);
+    let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
+    Rope { frequencies, magnitude: (1.0 + 0.1 * factor.ln()) as f32, ..rope.clone() }
+}
+
 /// The rope for heads of `head_size`, and the number of positions that it is good for.
 pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope, usize)> {
     let dimensions = source.size_or("rope.dimension_count", head_size)?;
     let fits = dimensions.is_multiple_of(2) && dimensions <= head_size;
     source.require(fits, "rope.dimension_count", format!("even and at most the head size, {head_size}"))?;
-    let base = f64::from(source.factor_or("rope.freq_base", 10_000.0)?);
-    source.require(base > 1.0, "rope.freq_base", "above 1")?;
-    let pairs = dimensions / 2;
-    let mut frequencies: Vec<f64> = (0..pairs).map(|pair| base.powf(-(pair as f64) / pairs as f64)).collect();
+    let (unscaled, pairs) = (Unscaled::read(source)?, dimensions / 2);
+    let mut rope = Rope {
+        frequencies: unscaled.frequencies(pairs).map(|frequency| frequency as f32).collect(),
+        parts: parts(source, pairs)?,
+        magnitude: 1.0,
+        adjacent: pairing == Pairing::Adjacent,
+    };
     let mut context = source.within("context_length", 1..=MAX_CONTEXT)?;
-    let mut magnitude = 1.0;
 
     let scaling = source.optional("rope.scaling.type")?.unwrap_or("none");
     source.require(
@@ -43,20 +73,13 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
         let factor = f64::from(source.factor_or("rope.scaling.factor", 1.0)?);
         source.require(factor >= 1.0, "rope.scaling.factor", "at least 1")?;
         if scaling == "yarn" {
-            let original = source.size_or("rope.scaling.original_context_length", context)? as f64;
-            apply_yarn(&mut frequencies, base, factor, original);
-            magnitude += 0.1 * factor.ln();
-            context = context.max((original * factor) as usize).min(MAX_CONTEXT);
+            rope = with_yarn(&rope, unscaled, factor);
+            context = context.max((unscaled.context as f64 * factor) as usize).min(MAX_CONTEXT);
         } else {
-            frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+            rope.frequencies =
+                unscaled.frequencies(pairs).map(|frequency| (frequency / factor) as f32).collect();
         }
     }
-    let rope = Rope {
-        frequencies: frequencies.iter().map(|&frequency| frequency as f32).collect(),
-        parts: parts(source, pairs)?,
-        magnitude: magnitude as f32,
-        adjacent: pairing == Pairing::Adjacent,
-    };
     Ok((rope, context))
 }
 

@@ -13,6 +13,15 @@ pub struct Fit {
     pub plan: CardPlan,
     /// Whether a whole chunk leaves a good part of the cache alone.
     pub is_roomy: bool,
+    pub footprint: Footprint,
+    /// The cache's first slots, which no prompt borrows.
+    pub permanent_slots: usize,
+}
+
+impl Fit {
+    pub fn holds_all(&self) -> bool {
+        self.permanent_slots == self.footprint.experts()
+    }
 }
 
 fn mib(bytes: u64) -> u64 {
@@ -24,9 +33,10 @@ pub fn fit(
     spec: &StageSpec,
     seat: Seat,
     options: &Options,
+    resident_cells: Option<usize>,
 ) -> Result<Fit, PlanError> {
-    let footprint =
-        Footprint::of(program, spec).map_err(|error| PlanError::Unsupported(error.to_string()))?;
+    let footprint = Footprint::streaming(program, spec, resident_cells)
+        .map_err(|error| PlanError::Unsupported(error.to_string()))?;
     let (experts, fixed) = (footprint.experts(), footprint.fixed_bytes() + footprint.driver_bytes());
     let room = seat.bytes.saturating_sub(fixed);
     let wanted = options.expert_cache.unwrap_or(experts).min(experts);
@@ -60,8 +70,14 @@ pub fn fit(
         expert_slots,
         arena_bytes,
         vram_bytes: fixed + arena_bytes,
-        ram_bytes: if holds_all { 0 } else { footprint.cache_bytes(experts) },
+        ram_bytes: 0,
+        card_only_experts: 0,
+        file_bytes: 0,
+        resident_cells,
+        host_kv_bytes: footprint.host_kv_bytes(),
         pcie_frac: options.pcie_frac,
     };
-    Ok(Fit { plan, is_roomy: holds_all || 2 * loan <= room })
+    let permanent_slots =
+        if holds_all { experts } else { expert_slots.min(footprint.slots_in(arena_bytes - loan)) };
+    Ok(Fit { plan, footprint, permanent_slots, is_roomy: holds_all || 2 * loan <= room })
 }

@@ -7,6 +7,8 @@ use serde::Serialize;
 pub struct Hardware {
     /// Physical cores that the process may use.
     pub cores: usize,
+    /// RAM that the process can take without swapping.
+    pub ram_bytes: u64,
     /// The cards that the options may use.
     pub cards: Vec<Card>,
 }

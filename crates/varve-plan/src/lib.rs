@@ -3,6 +3,7 @@
 //! [`plan`] is a pure function of the model's header, the hardware and the options. The engine allocates
 //! exactly what the [`Plan`] says, once, at start.
 
+mod budget;
 mod card;
 mod hardware;
 mod options;
@@ -12,6 +13,6 @@ mod sequences;
 mod split;
 
 pub use hardware::{Card, Hardware};
-pub use options::{Gpus, Options};
+pub use options::{Gpus, Options, RamBudget};
 pub use plan::{CardPlan, Plan, PlanError, StagePlan};
 pub use planner::plan;

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use varve_device::KvFormat;
+
 /// Which cards to use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Gpus {
@@ -35,6 +37,18 @@ impl FromStr for Gpus {
     }
 }
 
+/// How much RAM the experts of stages on cards may take; the others are read from the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum RamBudget {
+    /// As much as the machine has to spare.
+    #[default]
+    Auto,
+    /// Just enough for those that no card holds.
+    Uncached,
+    /// At most this many GiB.
+    Gib(f64),
+}
+
 /// Engine options. One that is set is honoured, or refused with the reason.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -51,6 +65,20 @@ pub struct Options {
     pub expert_cache: Option<usize>,
     /// The share of cache misses that crosses the link, from 0 to 1; the CPU computes the others.
     pub pcie_frac: Option<f32>,
+    /// RAM for experts.
+    pub ram_budget: RamBudget,
+    /// A ranking of the experts to start from, which is only read.
+    pub expert_profile: Option<PathBuf>,
+    /// Where the ranking that the engine learns is kept between runs.
+    pub ranking_folder: Option<PathBuf>,
+    /// A file that records every row's experts.
+    pub dump_routing: Option<PathBuf>,
+    /// How keys and values are stored.
+    pub kv: KvFormat,
+    /// Cells that each sparse-attention layer keeps in VRAM, the others being streamed from RAM; 0 keeps all.
+    pub kv_resident: Option<usize>,
+    /// The factor of YaRN; 1 turns off the file's scaling. Chosen from `max_context` if `None`.
+    pub rope_scale: Option<f64>,
     /// The most tokens in one sequence.
     pub max_context: Option<usize>,
     /// Prompt rows in one step.

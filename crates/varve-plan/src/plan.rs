@@ -38,6 +38,14 @@ pub struct CardPlan {
     pub vram_bytes: u64,
     /// Experts held in RAM for this stage.
     pub ram_bytes: u64,
+    /// The first experts in the cache, of which RAM has no copy.
+    pub card_only_experts: usize,
+    /// Experts that are read from the file when they are needed.
+    pub file_bytes: u64,
+    /// Cells that each sparse-attention layer keeps in VRAM, if KV is streamed.
+    pub resident_cells: Option<usize>,
+    /// Pinned RAM for streamed KV, once every page is in use.
+    pub host_kv_bytes: u64,
     /// The share of misses that crosses the link; measured at start if `None`.
     pub pcie_frac: Option<f32>,
 }

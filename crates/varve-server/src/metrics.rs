@@ -80,7 +80,7 @@ impl Metrics {
         let counters = summary.stats.total;
         tracing::info!(
             "{route}: finish={} queued_ms={} prompt={} cached={} prompt_tok_s={} generated={} decode_tok_s={} \
-             experts_vram/pcie/cpu/file={}/{}/{}/{} kv_hits={}/{} drafts={}/{}",
+             experts_vram/pcie/cpu/file={}/{}/{}/{} kv=[{}] drafts={}/{}",
             ending.label(),
             summary.queue_time.as_millis(),
             summary.prompt_tokens,
@@ -92,8 +92,7 @@ impl Metrics {
             counters.experts.pcie,
             counters.experts.cpu,
             counters.experts.file,
-            counters.kv.vram_hits,
-            counters.kv.block_reads,
+            counters.kv,
             counters.drafts.accepted,
             counters.drafts.proposed,
         );

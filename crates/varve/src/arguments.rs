@@ -19,7 +19,7 @@ const SERVE: &str = "serve";
 /// The verbs that take `--config`.
 const CONFIGURABLE: [&str; 3] = [SERVE, "bench", "plan"];
 /// The verbs that run kernels.
-const COMPILING: [&str; 4] = [SERVE, "bench", "run", "logits"];
+const COMPILING: [&str; 5] = [SERVE, "bench", "run", "logits", "perplexity"];
 
 /// A parsed command line.
 pub struct Invocation {

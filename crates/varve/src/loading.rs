@@ -73,8 +73,10 @@ pub fn start_engine(model: Model, options: &Options) -> Result<Engine> {
     Ok(Engine::start(model, options, &|Loading { task, done, total }| progress.show(task, done, total))?)
 }
 
-/// Makes the context just hold a job of `tokens`, unless the user chose one. A job beyond the model's own
-/// context is then refused as too long.
+/// Makes the context just hold a job of `tokens`, unless the user chose one. A job beyond what the rope reaches
+/// is then refused as too long.
 pub fn fit_context(options: &mut Options, model: &Model, tokens: usize) {
-    options.max_context.get_or_insert(tokens.clamp(1, model.program.context_length));
+    let stretched = |factor| (model.trained_context() as f64 * factor) as usize;
+    let reach = options.rope_scale.map_or(model.program.context_length, stretched);
+    options.max_context.get_or_insert(tokens.min(reach).max(1));
 }

@@ -19,7 +19,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
-use commands::{bench, connect, doctor, inspect, list, logits, pull, remove, run, serve, tokenize};
+use commands::{
+    bench, connect, doctor, inspect, list, logits, perplexity, pull, remove, run, serve, tokenize,
+};
 
 const WITHOUT_VERB: &str = "With no command, varve looks at the PC, asks a few questions, downloads a model and serves \
     it; later starts reuse the answers. --yes takes the recommendations, and the flags of `varve serve` override them. \
@@ -55,6 +57,8 @@ enum Command {
     Bench(bench::Args),
     /// Write the logits after each of some tokens to a NumPy file
     Logits(logits::Args),
+    /// Measure how well a model predicts a text, and what a smaller KV format costs
+    Perplexity(perplexity::Args),
     /// Print the token ids of a text
     Tokenize(tokenize::Args),
     /// Print a shell's completion script
@@ -81,6 +85,7 @@ fn run_verb() -> anyhow::Result<()> {
         Command::Inspect(args) => inspect::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Logits(args) => logits::run(&args),
+        Command::Perplexity(args) => perplexity::run(&args),
         Command::Tokenize(args) => tokenize::run(&args),
         Command::Completions { shell } => {
             // The generator panics on a closed pipe.

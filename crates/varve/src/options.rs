@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use varve_engine::{Gpus, Options};
+use varve_engine::{Gpus, KvFormat, Options, RamBudget};
 
 use crate::home;
 
@@ -63,21 +63,66 @@ pub struct EngineArgs {
     /// The most that this folder holds [default: 32768]
     #[arg(long, value_name = "N", requires = "conversation_dir")]
     conversation_dir_mib: Option<u64>,
-    /// Format of the KV cache
-    #[arg(long, value_name = "fp16")]
-    kv: Option<String>,
+    /// Format of keys and values: fp16, int8, k8v4 or q4_0
+    #[arg(long, value_name = "FORMAT", default_value = "fp16")]
+    kv: KvFormat,
+    /// Cells that each sparse-attention layer keeps in VRAM, the rest being streamed from RAM; 0 keeps all
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    kv_resident: Auto<usize>,
+    /// Stretch the rope for a longer context, or turn off the file's scaling [default: as the context needs]
+    #[arg(long, value_name = "yarn|none", value_parser = ["yarn", "none"], hide_possible_values = true)]
+    rope_scaling: Option<String>,
+    /// The factor of YaRN
+    #[arg(long, value_name = "F", required_if_eq("rope_scaling", "yarn"))]
+    rope_scale: Option<f64>,
+    /// RAM for experts; the others are read from the file
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    resident_budget_gib: Auto<f64>,
+    /// Keep just the experts that no card holds in RAM
+    #[arg(long)]
+    resident_experts: bool,
+    /// Keep no experts in RAM unless one of the two options above asks for it, and rely on the page cache
+    #[arg(long)]
+    mmap_experts: bool,
+    /// Start from this ranking of the experts, varve's or Strata's
+    #[arg(long, value_name = "FILE")]
+    expert_profile: Option<PathBuf>,
+    /// Record every row's experts
+    #[arg(long, value_name = "FILE")]
+    dump_routing: Option<PathBuf>,
 }
 
 impl EngineArgs {
+    /// The options of a verb that serves real text, and so learns a ranking of the experts for the next start.
+    pub fn to_learning_options(&self) -> anyhow::Result<Options> {
+        let mut options = self.to_options()?;
+        options.ranking_folder = home::folder().map(|home| home.join("rankings"));
+        Ok(options)
+    }
     /// The options for the planner; a verb fills in what its job implies and the user left open.
     pub fn to_options(&self) -> anyhow::Result<Options> {
-        if let Some(format) = self.kv.as_ref().filter(|format| !matches!(format.as_str(), "fp16" | "f16")) {
-            anyhow::bail!("--kv {format}: this build keeps keys and values only as fp16; use --kv fp16");
-        }
         let mut options = Options::default();
         options.gpus = self.gpu.clone();
         options.vram_limit_mib = self.vram_limit_mib.clone();
         options.vram_reserve_mib = self.vram_reserve_mib;
+        options.kv = self.kv;
+        options.kv_resident = self.kv_resident.0;
+        options.rope_scale = match (self.rope_scaling.as_deref(), self.rope_scale) {
+            (Some("none"), Some(factor)) if factor != 1.0 => {
+                anyhow::bail!("--rope-scale {factor} contradicts --rope-scaling none")
+            }
+            (Some("none"), _) => Some(1.0),
+            (_, factor) => factor,
+        };
+        options.ram_budget = match self.resident_budget_gib.0 {
+            Some(gib) if gib >= 0.0 => RamBudget::Gib(gib),
+            Some(gib) => anyhow::bail!("--resident-budget-gib: expected 0 or more, got {gib}"),
+            None if self.resident_experts => RamBudget::Uncached,
+            None if self.mmap_experts => RamBudget::Gib(0.0),
+            None => RamBudget::Auto,
+        };
+        options.expert_profile = self.expert_profile.clone();
+        options.dump_routing = self.dump_routing.clone();
         options.threads = self.threads.0;
         options.expert_cache = self.expert_cache.0;
         options.pcie_frac = self.pcie_frac.0;

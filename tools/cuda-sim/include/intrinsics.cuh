@@ -63,6 +63,11 @@ DEVICE void copy_async16_cached(void* shared, const void* global) { copy_async16
 using sim::copy_async_commit;
 template <int PENDING> DEVICE void copy_async_wait() { sim::copy_async_wait(PENDING); }
 
+DEVICE u32 scale_halves(u32 pair, u32 offset, u32 scale) {
+    const float2 a = unpack_halves(pair), b = unpack_halves(offset), c = unpack_halves(scale);
+    return pack_halves((a.x - b.x) * c.x, (a.y - b.y) * c.y);
+}
+
 DEVICE void prefetch_l2(const void*) {}
 DEVICE uint4 load_streaming16(const void* global) { return *static_cast<const uint4*>(global); }
 

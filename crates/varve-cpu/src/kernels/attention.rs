@@ -1,6 +1,8 @@
-//! The two products of attention, over chosen rows of an `f16` cache.
+//! The two products of attention, over chosen rows of a cache.
 //!
 //! A result depends only on its own query and on the cells, never on the queries computed beside it.
+
+use varve_device::KV_GROUP;
 
 use super::prefetch;
 use super::vector::{FloatKernel, Floats};
@@ -14,11 +16,39 @@ pub(crate) const CELL_BATCH: usize = 4;
 /// How many cells ahead the cache is prefetched.
 const LOOK_AHEAD: usize = 16;
 
+/// Bytes of a row of `width` values. With 16 bits they are little-endian `f16`. With fewer, the codes come first
+/// and then an `f32` scale per group; a byte of 4-bit codes holds value `i` of its group and, above it, value `i + 16`.
+pub(crate) const fn row_bytes(width: usize, bits: usize) -> usize {
+    width * bits / 8 + if bits == 16 { 0 } else { width / KV_GROUP * 4 }
+}
+
+/// The vector of a row that starts at `column`.
+#[inline(always)]
+fn load<V: Floats, const BITS: usize>(row: &[u8], width: usize, column: usize) -> V {
+    if BITS == 16 {
+        return V::load_f16(&row[2 * column..2 * (column + V::LANES)]);
+    }
+    let group = column / KV_GROUP;
+    let scale: f32 = bytemuck::pod_read_unaligned(&row[width * BITS / 8 + 4 * group..][..4]);
+    let codes = &row[if BITS == 8 { column } else { 16 * group + column % 16 }..][..V::LANES];
+    let mut values = [0.0; HEAD_ALIGNMENT];
+    for (value, &code) in values.iter_mut().zip(codes) {
+        let code = if BITS == 8 {
+            i32::from(code as i8)
+        } else {
+            ((i32::from(code) >> ((column & 16) / 4)) & 15) - 8
+        };
+        *value = code as f32 * scale;
+    }
+    V::load(&values[..V::LANES])
+}
+
 /// Some rows of a cache.
 #[derive(Clone, Copy)]
 pub(crate) struct Cells<'a> {
-    /// Rows of `width` little-endian `f16`.
+    /// Rows of [`row_bytes`].
     pub cache: &'a [u8],
+    pub bits: usize,
     /// A multiple of [`HEAD_ALIGNMENT`].
     pub width: usize,
     /// The chosen rows.
@@ -33,15 +63,17 @@ impl<'a> Cells<'a> {
 
     /// A cell's bytes. Past the end, the last cell's.
     #[inline(always)]
-    fn get(&self, index: usize) -> &'a [u8] {
-        &self.cache[self.rows[index.min(self.rows.len() - 1)] as usize * 2 * self.width..][..2 * self.width]
+    fn get<const BITS: usize>(&self, index: usize) -> &'a [u8] {
+        let bytes = row_bytes(self.width, BITS);
+        &self.cache[self.rows[index.min(self.rows.len() - 1)] as usize * bytes..][..bytes]
     }
 
-    /// Prefetches `bytes` bytes from `offset` on, of a cell that comes a while after `index`.
+    /// Prefetches `columns` values from `column` on, of a cell that comes a while after `index`.
     #[inline(always)]
-    fn prefetch(&self, index: usize, offset: usize, bytes: usize) {
+    fn prefetch<const BITS: usize>(&self, index: usize, column: usize, columns: usize) {
         if let Some(&row) = self.rows.get(index + LOOK_AHEAD) {
-            prefetch(self.cache.as_ptr().wrapping_add(row as usize * 2 * self.width + offset), bytes);
+            let at = row as usize * row_bytes(self.width, BITS) + column * BITS / 8;
+            prefetch(self.cache.as_ptr().wrapping_add(at), row_bytes(columns, BITS));
         }
     }
 }
@@ -60,36 +92,44 @@ impl FloatKernel for Score<'_> {
 
     #[inline(always)]
     fn run<V: Floats>(mut self) {
-        let (mut done, count) = (0, self.queries.len() / self.keys.width);
-        while done < count {
-            done += match (V::LANES, count - done) {
-                (16, 4..) => self.score::<V, 4>(done),
-                (_, 2..) => self.score::<V, 2>(done),
-                _ => self.score::<V, 1>(done),
-            };
+        match self.keys.bits {
+            16 => self.all_queries::<V, 16>(),
+            8 => self.all_queries::<V, 8>(),
+            _ => self.all_queries::<V, 4>(),
         }
     }
 }
 
 impl Score<'_> {
     #[inline(always)]
-    fn score<V: Floats, const QUERIES: usize>(&mut self, first: usize) -> usize {
+    fn all_queries<V: Floats, const BITS: usize>(&mut self) {
+        let (mut done, count) = (0, self.queries.len() / self.keys.width);
+        while done < count {
+            done += match (V::LANES, count - done) {
+                (16, 4..) => self.score::<V, BITS, 4>(done),
+                (_, 2..) => self.score::<V, BITS, 2>(done),
+                _ => self.score::<V, BITS, 1>(done),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn score<V: Floats, const BITS: usize, const QUERIES: usize>(&mut self, first: usize) -> usize {
         let (width, stride) = (self.keys.width, self.keys.padded_count());
         let queries: [_; QUERIES] =
             std::array::from_fn(|query| &self.queries[(first + query) * width..][..width]);
         for cell in (0..stride).step_by(CELL_BATCH) {
             let mut keys = [self.keys.cache; CELL_BATCH];
             for (offset, key) in keys.iter_mut().enumerate() {
-                *key = self.keys.get(cell + offset);
-                self.keys.prefetch(cell + offset, 0, 2 * width);
+                *key = self.keys.get::<BITS>(cell + offset);
+                self.keys.prefetch::<BITS>(cell + offset, 0, width);
             }
             let mut partial = [[V::splat(0.0); CELL_BATCH]; QUERIES];
             for column in (0..width / V::LANES).map(|step| step * V::LANES) {
                 for (offset, key) in keys.iter().enumerate() {
-                    // SAFETY: keys and queries have `width` values, and this vector ends within them.
-                    let key = V::load_f16(unsafe { key.get_unchecked(2 * column..2 * (column + V::LANES)) });
+                    let key = load::<V, BITS>(key, width, column);
                     for (query, partial) in queries.iter().zip(&mut partial) {
-                        // SAFETY: as for the key.
+                        // SAFETY: a query has `width` values, and this vector ends within them.
                         let query = V::load(unsafe { query.get_unchecked(column..column + V::LANES) });
                         partial[offset] = key.mul_add(query, partial[offset]);
                     }
@@ -117,32 +157,41 @@ impl FloatKernel for Blend<'_> {
 
     #[inline(always)]
     fn run<V: Floats>(mut self) {
-        let (mut done, count) = (0, self.out.len() / self.values.width);
-        while done < count {
-            done += match (V::LANES, count - done) {
-                (16, 4..) => self.blend::<V, 4>(done),
-                (_, 2..) => self.blend::<V, 2>(done),
-                _ => self.blend::<V, 1>(done),
-            };
+        match self.values.bits {
+            16 => self.all_queries::<V, 16>(),
+            8 => self.all_queries::<V, 8>(),
+            _ => self.all_queries::<V, 4>(),
         }
     }
 }
 
 impl Blend<'_> {
     #[inline(always)]
-    fn blend<V: Floats, const QUERIES: usize>(&mut self, first: usize) -> usize {
+    fn all_queries<V: Floats, const BITS: usize>(&mut self) {
+        let (mut done, count) = (0, self.out.len() / self.values.width);
+        while done < count {
+            done += match (V::LANES, count - done) {
+                (16, 4..) => self.blend::<V, BITS, 4>(done),
+                (_, 2..) => self.blend::<V, BITS, 2>(done),
+                _ => self.blend::<V, BITS, 1>(done),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn blend<V: Floats, const BITS: usize, const QUERIES: usize>(&mut self, first: usize) -> usize {
         let mut column = 0;
         while column < self.values.width {
             column += match (self.values.width - column) / V::LANES {
-                4.. => self.blend_columns::<V, QUERIES, 4>(first, column),
-                _ => self.blend_columns::<V, QUERIES, 1>(first, column),
+                4.. => self.blend_columns::<V, BITS, QUERIES, 4>(first, column),
+                _ => self.blend_columns::<V, BITS, QUERIES, 1>(first, column),
             };
         }
         QUERIES
     }
 
     #[inline(always)]
-    fn blend_columns<V: Floats, const QUERIES: usize, const VECTORS: usize>(
+    fn blend_columns<V: Floats, const BITS: usize, const QUERIES: usize, const VECTORS: usize>(
         &mut self,
         first: usize,
         column: usize,
@@ -153,10 +202,10 @@ impl Blend<'_> {
             std::array::from_fn(|query| &self.weights[(first + query) * stride..][..count]);
         let mut sums = [[V::splat(0.0); VECTORS]; QUERIES];
         for cell in 0..count {
-            self.values.prefetch(cell, 2 * column, 2 * columns);
-            let stored = &self.values.get(cell)[2 * column..][..2 * columns];
+            self.values.prefetch::<BITS>(cell, column, columns);
+            let stored = self.values.get::<BITS>(cell);
             for vector in 0..VECTORS {
-                let value = V::load_f16(&stored[2 * vector * V::LANES..]);
+                let value = load::<V, BITS>(stored, self.values.width, column + vector * V::LANES);
                 for (weights, sums) in weights.iter().zip(&mut sums) {
                     sums[vector] = value.mul_add(V::splat(weights[cell]), sums[vector]);
                 }

@@ -1,4 +1,4 @@
-//! Grouped-query attention over a paged `f16` cache, dense or over the blocks that an indexer chooses.
+//! Grouped-query attention over a paged cache, dense or over the blocks that an indexer chooses.
 
 use std::ops::Range;
 
@@ -39,9 +39,12 @@ struct Task {
 
 impl AttentionState {
     pub fn new(op: &Attention, spec: &StageSpec) -> Result<Self, DeviceError> {
-        let cache = || Cache::new(op.kv_heads, op.head_size, spec.pages, PAGE_TOKENS);
+        let [keys, values] = op
+            .kv_format
+            .bits()
+            .map(|bits| Cache::new(op.kv_heads, op.head_size, bits, spec.pages, PAGE_TOKENS));
         let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, spec)).transpose()?;
-        Ok(AttentionState { keys: cache()?, values: cache()?, indexer })
+        Ok(AttentionState { keys: keys?, values: values?, indexer })
     }
 
     pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
@@ -187,6 +190,7 @@ impl AttentionState {
         }
         self.keys.locate(&run.pages, tail, &mut search.cells);
 
+        self.keys.rotate(vectors);
         let stride = self.keys.score(task.kv_head, vectors, search);
         for (number, query) in task.queries.clone().enumerate() {
             let visible = search.cells.len() - (token - place_of(query).token);
@@ -196,6 +200,7 @@ impl AttentionState {
         }
         let values = self.values.cells(task.kv_head, &search.cells);
         Isa::best().run(Blend { values, weights: &search.scores, out: vectors });
+        self.values.rotate(vectors);
     }
 }
 

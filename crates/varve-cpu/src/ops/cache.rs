@@ -1,15 +1,15 @@
-//! Paged caches of `f16` vectors: keys, values and the indexer's block keys.
+//! Paged caches of vectors: keys, values and the indexer's block keys.
 
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use varve_device::DeviceError;
+use varve_device::{DeviceError, KV_GROUP, hadamard};
 
 use super::row_mut;
 use crate::Isa;
 use crate::arena::Lazy;
-use crate::kernels::attention::{Cells, HEAD_ALIGNMENT, Score};
+use crate::kernels::attention::{Cells, HEAD_ALIGNMENT, Score, row_bytes};
 
 /// For each head, pages of `page_entries` vectors. An entry is a token or a block of a sequence.
 pub(super) struct Cache {
@@ -18,6 +18,7 @@ pub(super) struct Cache {
     page_entries: usize,
     /// The head size with its padding, which stays zero.
     pub width: usize,
+    bits: usize,
 }
 
 /// One thread's buffers for scoring a cache.
@@ -35,6 +36,7 @@ impl Cache {
     pub fn new(
         heads: usize,
         head_size: usize,
+        bits: usize,
         pages: usize,
         page_entries: usize,
     ) -> Result<Self, DeviceError> {
@@ -42,8 +44,8 @@ impl Cache {
             return Err(DeviceError::Unsupported(format!("{pages} KV pages are more than can be numbered")));
         }
         let width = head_size.next_multiple_of(HEAD_ALIGNMENT);
-        let heads = Lazy::new::<f16>("the KV cache", heads, &[pages, page_entries, width])?;
-        Ok(Cache { heads, pages, page_entries, width })
+        let heads = Lazy::new::<u8>("the KV cache", heads, &[pages, page_entries, row_bytes(width, bits)])?;
+        Ok(Cache { heads, pages, page_entries, width, bits })
     }
 
     /// Each head's part of a page.
@@ -58,8 +60,22 @@ impl Cache {
     /// Writes an entry of the sequence that has `pages`.
     pub fn store(&mut self, head: usize, pages: &[u32], entry: usize, vector: &[f32]) {
         let cell = self.cell(pages, entry);
-        row_mut(self.heads.part_mut::<f16>(head), cell, self.width)[..vector.len()]
-            .convert_from_f32_slice(vector);
+        let row = row_mut(self.heads.part_mut::<u8>(head), cell, row_bytes(self.width, self.bits));
+        if self.bits == 16 {
+            return bytemuck::cast_slice_mut::<_, f16>(row)[..vector.len()].convert_from_f32_slice(vector);
+        }
+        let (codes, scales) = row.split_at_mut(self.width * self.bits / 8);
+        let groups = codes.chunks_exact_mut(KV_GROUP * self.bits / 8).zip(scales.as_chunks_mut().0);
+        for (&group, (codes, scale)) in vector.as_chunks().0.iter().zip(groups) {
+            *scale = encode(group, codes).to_ne_bytes();
+        }
+    }
+
+    /// Turns a query as the stored keys are turned, or turns a mean of stored values back.
+    pub fn rotate(&self, vectors: &mut [f32]) {
+        if self.bits == 4 {
+            hadamard(vectors);
+        }
     }
 
     /// Appends the rows that hold `entries` of the sequence that has `pages`.
@@ -73,7 +89,7 @@ impl Cache {
     }
 
     pub fn cells<'a>(&'a self, head: usize, rows: &'a [u32]) -> Cells<'a> {
-        Cells { cache: self.heads.part(head), width: self.width, rows }
+        Cells { cache: self.heads.part(head), bits: self.bits, width: self.width, rows }
     }
 
     /// Scores the search's cells for each of the padded `queries`, and returns the length of a row of scores.
@@ -83,4 +99,21 @@ impl Cache {
         Isa::best().run(Score { keys, queries, scores: &mut search.scores });
         keys.padded_count()
     }
+}
+
+/// Fills a group's 32 or 16 bytes of codes as [`KvFormat`](varve_device::KvFormat) says, and returns its scale.
+fn encode(mut group: [f32; KV_GROUP], codes: &mut [u8]) -> f32 {
+    let is_narrow = codes.len() < KV_GROUP;
+    if is_narrow {
+        hadamard(&mut group);
+    }
+    // In this order a NaN is the largest, so that it reaches the scale.
+    let extreme = group.into_iter().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0.0);
+    let scale = f16::from_f32(if is_narrow { extreme / -8.0 } else { extreme.abs() / 127.0 }).to_f32();
+    let code = |at: usize| if scale == 0.0 { 0 } else { (group[at] / scale).round_ties_even() as i8 };
+    let nibble = |at: usize| (code(at).clamp(-8, 7) + 8) as u8;
+    for (at, byte) in codes.iter_mut().enumerate() {
+        *byte = if is_narrow { nibble(at) | nibble(at + 16) << 4 } else { code(at) as u8 };
+    }
+    scale
 }

@@ -18,7 +18,7 @@ pub(super) struct IndexerState {
 impl IndexerState {
     pub fn new(op: &Indexer, spec: &StageSpec) -> Result<Self, DeviceError> {
         Ok(IndexerState {
-            keys: Cache::new(1, op.head_size, spec.pages, PAGE_TOKENS / op.block_tokens)?,
+            keys: Cache::new(1, op.head_size, 16, spec.pages, PAGE_TOKENS / op.block_tokens)?,
             raw_keys: History::new(op.head_size + 3, op.block_tokens, spec)?,
         })
     }

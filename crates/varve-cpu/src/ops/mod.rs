@@ -30,6 +30,8 @@ use crate::{ExpertRunner, Pool};
 
 /// What all ops share: the threads, the model's sizes and temporary memory.
 pub(crate) struct Context {
+    /// The experts that the rows have used since this was last emptied.
+    pub routing: Vec<u16>,
     pub pool: Arc<Pool>,
     hidden: usize,
     streams: usize,
@@ -44,6 +46,7 @@ pub(crate) struct Context {
 impl Context {
     pub fn new(program: &Program, pool: Arc<Pool>) -> Self {
         Context {
+            routing: Vec::new(),
             hidden: program.hidden,
             streams: program.streams,
             epsilon: program.epsilon,

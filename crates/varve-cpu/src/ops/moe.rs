@@ -17,7 +17,7 @@ struct Route {
 }
 
 pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
-    let Context { ref pool, hidden, ref mut runner, ref mut arena, .. } = *context;
+    let Context { ref pool, hidden, ref mut runner, ref mut arena, ref mut routing, .. } = *context;
     let (rows, experts) = (x.len() / hidden, op.experts());
     // The shared expert is treated as one more, to which every row is routed last.
     let per_row = op.experts_used + usize::from(op.shared.is_some());
@@ -34,6 +34,7 @@ pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
         }
     });
 
+    routing.extend(routes.iter().filter(|route| route.expert < experts).map(|route| route.expert as u16));
     let (uses, starts) = group_by_expert(&mut routes, per_row, experts + 1);
     let job = |expert: usize| {
         let [gate, up, down] = match &op.shared {

@@ -2,8 +2,8 @@
 
 use varve_device::{Attention, Indexer, Matrix, PAGE_TOKENS};
 
-use super::{Call, Lowering};
-use crate::args::{Activations, History, args};
+use super::{Call, Lowering, cell_bytes};
+use crate::args::{Activations, History, PageTable, args};
 use crate::modules::{Variant, variant};
 
 /// Warps that share a generated row's tokens: 32 tokens each at the usual budget of 2,048.
@@ -19,7 +19,15 @@ pub fn projections(attention: &Attention) -> Vec<&Matrix> {
     [&attention.query, &attention.key, &attention.value].into_iter().chain(indexer).collect()
 }
 
-/// Rows whose blocks are scored together.
+/// A thread for each block that a row sees.
+fn place_threads(attention: &Attention) -> usize {
+    attention
+        .indexer
+        .as_ref()
+        .map_or(32, |indexer| (indexer.budget_blocks + 1).next_multiple_of(32).min(1024))
+}
+
+/// Some of the rows, and the most blocks that one of them scores.
 #[derive(Clone, Copy, Default)]
 struct ScoreBatch {
     first_row: usize,
@@ -45,12 +53,17 @@ impl Lowering<'_> {
             BLOCK_TOKENS = indexer.map_or(1, |indexer| indexer.block_tokens),
             BUDGET_BLOCKS = indexer.map_or(1, |indexer| indexer.budget_blocks),
             GENERATED_SPLITS = GENERATED_SPLITS,
+            KEY_BITS = attention.kv_format.bits()[0],
+            VALUE_BITS = attention.kv_format.bits()[1],
+            STREAMED = indexer.is_some() && self.tables.resident_cells.is_some(),
+            PLACE_THREADS = place_threads(attention),
         )
     }
 
     /// The batches to score, and the most scores that one of them can have in any step of this size.
     fn score_batches(&self, indexer: &Indexer) -> (Vec<ScoreBatch>, usize) {
-        let most_blocks = self.spec.max_context / indexer.block_tokens;
+        let most_blocks =
+            if self.is_prompt() { self.inputs.context } else { self.spec.max_context } / indexer.block_tokens;
         if most_blocks <= indexer.budget_blocks {
             return (Vec::new(), 0);
         }
@@ -84,7 +97,7 @@ impl Lowering<'_> {
         let output = self.activations(rows, &[&attention.output]);
         let queries = self.work.take(2 * rows * (heads * head_size + index_heads * index_head));
         let partials = self.work.words(rows * heads * splits * (head_size + 4));
-        let cells = self.paged("cells", 2 * PAGE_TOKENS * kv_heads * 2 * head_size);
+        let (cells, streaming) = self.cells(attention);
         let (mut block_keys, mut scores, mut selected) = (0, 0, 0);
         let (mut raw_keys, mut batches) = (History::default(), Vec::new());
         if let Some(indexer) = indexer {
@@ -107,36 +120,64 @@ impl Lowering<'_> {
         let rope =
             [self.resident.array(&attention.rope.frequencies), self.resident.array(&attention.rope.parts)];
 
-        let buffers = [self.inputs.rows, projected, queries, cells, block_keys, scores, selected, partials];
-        let (pages, scale) = (self.tables.pages, attention.score_scale);
-        let variants = ["attention.cu", "indexer.cu"].map(|file| self.attention_variant(file, attention));
-        let call = |variant: &Variant, kernel, grid, threads, batch: ScoreBatch| {
-            let ScoreBatch { first_row, rows, blocks } = batch;
-            let args = args![
-                buffers, norms, rope, pages, raw_keys, output, scale, blocks, first_row, rows, generated
-            ];
+        let (step_rows, pages, scale) = (self.inputs.rows, self.tables.pages, attention.score_scale);
+        let [attend, index, stream] = ["attention.cu", "indexer.cu", "kv_stream.cu"]
+            .map(|file| self.attention_variant(file, attention));
+        let call = |variant: &Variant,
+                    kernel,
+                    grid,
+                    threads,
+                    batch: ScoreBatch,
+                    (cells, pages): (u64, PageTable)| {
+            let buffers = [step_rows, projected, queries, cells, block_keys, scores, selected, partials];
+            let (streaming, numbers) =
+                (streaming.unwrap_or_default(), [batch.blocks, batch.first_row, batch.rows]);
+            let args =
+                args![buffers, norms, rope, pages, streaming, raw_keys, output, scale, numbers, generated];
             Call::new(variant.clone(), kernel, grid, threads, args)
         };
-        let all_rows =
-            |kernel, grid, threads| call(&variants[0], kernel, grid, threads, ScoreBatch::default());
+        let (all, paged) = (ScoreBatch { first_row: 0, rows, blocks: 0 }, (cells, pages));
 
         let units = heads + 2 * kv_heads + index_heads + 1;
-        self.calls.push(all_rows("prepare_attention", [units.div_ceil(4), rows, 1], 128));
+        self.calls.push(call(&attend, "prepare_attention", [units.div_ceil(4), rows, 1], 128, all, paged));
         if indexer.is_some() {
             self.remember(raw_keys, projected, stride - index_head, stride);
         }
         if self.only_caches {
             return;
         }
+        // The prompts of a streamed layer take turns with one copy of a sequence, whose cells are in order.
+        let gathers = streaming.is_some() && !generated;
+        let copy_bytes = self.inputs.context.next_multiple_of(PAGE_TOKENS) * cell_bytes(attention);
+        let seen = if gathers { (self.work.take(copy_bytes), PageTable::default()) } else { paged };
         for batch in batches {
             let tiles = batch.rows.div_ceil(if generated { 1 } else { SCORE_ROWS });
             let grid = [batch.blocks.div_ceil(128).min(512), tiles, 1];
-            self.calls.push(call(&variants[1], "score_blocks", grid, 128, batch));
-            self.calls.push(call(&variants[1], "select_blocks", [batch.rows, 1, 1], 512, batch));
+            self.calls.push(call(&index, "score_blocks", grid, 128, batch, paged));
+            self.calls.push(call(&index, "select_blocks", [batch.rows, 1, 1], 512, batch, seen));
         }
-        self.calls.push(all_rows("attend", [splits, kv_heads * (heads / kv_heads).div_ceil(16), rows], 32));
+        if streaming.is_some() && generated {
+            self.calls.push(call(&stream, "place_blocks", [1, 1, 1], place_threads(attention), all, paged));
+            self.calls.push(call(&stream, "fetch_blocks", [512, 1, 1], 128, all, paged));
+        }
+        for (rows, start) in if gathers { self.inputs.runs.clone() } else { vec![(0..rows, 0)] } {
+            let batch = ScoreBatch { first_row: rows.start, rows: rows.len(), blocks: 0 };
+            if gathers {
+                let grid = [(start + rows.len()).div_ceil(PAGE_TOKENS), 1, 1];
+                self.calls.push(call(&stream, "gather_pages", grid, 128, batch, (seen.0, pages)));
+            }
+            let grid = [splits, kv_heads * (heads / kv_heads).div_ceil(16), rows.len()];
+            self.calls.push(call(&attend, "attend", grid, 32, batch, seen));
+        }
         let (merge, threads) = if generated { ("merge_generated", 64) } else { ("merge_prompt", 256) };
-        self.calls.push(all_rows(merge, [(heads * head_size).div_ceil(threads), rows, 1], threads));
+        self.calls.push(call(
+            &attend,
+            merge,
+            [(heads * head_size).div_ceil(threads), rows, 1],
+            threads,
+            all,
+            paged,
+        ));
         self.finish_block("attention out", &attention.output, output);
     }
 }

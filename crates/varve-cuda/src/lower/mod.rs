@@ -7,6 +7,7 @@ mod attention;
 mod deltanet;
 mod dense;
 mod draft;
+mod kv;
 mod mix;
 mod moe;
 mod ngram;
@@ -15,6 +16,7 @@ use std::ops::Range;
 
 use varve_device::{Head, Matrix, Op, Program, Role, StageSpec};
 
+pub use kv::cell_bytes;
 pub use moe::{PromptExperts, TILE_USES};
 
 use crate::args::{Activations, Address, CacheTable, History, Mailbox, Output, PageTable, args, word};
@@ -49,14 +51,20 @@ impl Call {
     }
 }
 
-/// The stage's tables and mapped buffers; all null when there is no card.
+/// The stage's tables and mapped buffers; their addresses are null when there is no card.
 #[derive(Clone, Debug, Default)]
 pub struct Tables {
     pub pages: PageTable,
+    /// Cells that each sparse layer keeps in VRAM, if KV is streamed.
+    pub resident_cells: Option<usize>,
+    /// Each page's address in host memory.
+    pub host_pages: Address,
     pub cache: CacheTable,
     /// For each layer of the program: its first expert's number, and its pool's first slot and slot count.
     pub pools: Vec<[usize; 3]>,
     pub routed: Address,
+    /// The most experts that a row uses in one layer.
+    pub most_used: usize,
     pub mailbox: Mailbox,
     pub host_outputs: Address,
 }
@@ -69,13 +77,16 @@ pub struct StepInputs {
     pub ngram: Address,
     /// Prompts only: the embedding of each row's next token, for the draft head.
     pub next_embeddings: Address,
+    /// Prompts only: no sequence is longer than this after the step.
+    pub context: usize,
     /// Prompts only: each run's first row.
     pub run_starts: Address,
     /// Prompts only: each run's rows in the step, and the tokens before it.
     pub runs: Vec<(Range<usize>, usize)>,
-    /// Generated rows only: the cache's policy, the counts of routes, and an admission per layer of the stage.
+    /// Generated rows only: the cache's policy, each layer's routing, each row's KV reads, and an admission per layer.
     pub policy: Address,
-    pub counts: Address,
+    pub routing: Address,
+    pub kv_counts: Address,
     pub admissions: Address,
 }
 

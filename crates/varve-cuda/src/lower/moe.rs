@@ -110,7 +110,8 @@ impl<'a> Lowering<'a> {
             inputs,
             outputs,
             weights,
-            step.counts,
+            step.routing
+                + (2 * (self.layer - self.spec.layers.start) * self.rows * self.tables.most_used) as u64,
             admission,
         ];
         let numbers = [first_slot, slots, first_expert, self.layer, stride, x.stride, self.rows];

@@ -8,7 +8,7 @@ use varve_cpu::{CpuDevice, Pool};
 use varve_cuda::driver::{Compiler, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, Layer, NgramTable, Op, Program, Readout, Role, Run, StageSpec, Step};
-use varve_memory::ExpertStore;
+use varve_memory::{ExpertStore, Holding, Ranking};
 use varve_model::testing::Blueprint;
 use varve_quant::{Format, random_values};
 
@@ -111,8 +111,8 @@ impl Rig {
         let kernels = Path::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels"));
         let compiler = Compiler::new(Target::Cubin(context.info().capability), None, Some(kernels)).unwrap();
         let footprint = Footprint::of(&program, &spec).unwrap();
-        let mut store = ExpertStore::new(program, pool);
-        store.load(spec.layers, &|_, _| ()).unwrap();
+        let mut store = ExpertStore::new(program.clone(), pool, Ranking::new(&program));
+        store.load(&(spec.layers), Holding { card_only: 0, bytes: u64::MAX }, &|_, _| ()).unwrap();
         let expert_slots = footprint.experts().div_ceil(2);
         let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan_bytes(true);
         let card = CardSpec { expert_slots, arena_bytes, pcie_frac: Some(0.5) };

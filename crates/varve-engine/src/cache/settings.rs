@@ -36,10 +36,7 @@ impl Cache {
 
 /// A quarter of what is available with the model loaded.
 fn automatic_ram() -> u64 {
-    let report = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-    kib.map_or(1 << 30, |kib| (kib << 10) / 4).min(MOST_AUTOMATIC_RAM)
+    crate::ram::available_bytes().map_or(1 << 30, |bytes| bytes / 4).min(MOST_AUTOMATIC_RAM)
 }
 
 /// Logits are exact for one model, build and kind of card, and a piece has a part for each stage.
@@ -51,7 +48,7 @@ fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
         (&stage.spec.layers, stage.card.as_ref().map(|card| &card.name)).hash(&mut hasher);
     }
     for attention in model.program.layers.iter().filter_map(|layer| layer.attention()) {
-        format!("{:?}", attention.rope).hash(&mut hasher);
+        (format!("{:?}", attention.rope), attention.kv_format).hash(&mut hasher);
     }
     hasher.finish()
 }

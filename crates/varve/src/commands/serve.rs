@@ -62,7 +62,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut engine = args.engine.to_options()?;
+    let mut engine = args.engine.to_learning_options()?;
     engine.concurrent = true;
     let config = Config {
         address: SocketAddr::new(args.host, args.port),

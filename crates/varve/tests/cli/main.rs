@@ -15,4 +15,5 @@ mod serve;
 #[cfg(target_os = "linux")]
 mod setup;
 mod text;
+mod tiers;
 mod verbs;

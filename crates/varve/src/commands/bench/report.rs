@@ -115,6 +115,9 @@ impl fmt::Display for Report<'_> {
         for (phase, speed, stats) in phases {
             let speed = or_unknown(speed.map(|speed| format!("{speed:.1}")));
             writeln!(f, "{phase}  {speed:>9} tok/s   experts: {}", expert_routes(stats))?;
+            if stats.total.kv.block_reads > 0 {
+                writeln!(f, "{phase} KV: {}", stats.total.kv)?;
+            }
         }
         if let Some((rows, ms)) = window.zip(self.window_ms) {
             writeln!(f, "window  {ms:>9.2} ms      {rows} rows, every draft rejected")?;

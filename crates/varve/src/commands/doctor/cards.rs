@@ -24,7 +24,11 @@ pub fn check(machine: &Machine, with_self_test: bool, report: &mut Report) -> Re
     };
     match (driver::driver_version(), &machine.cards) {
         (_, Err(error)) => {
-            return report.add("driver", error, Verdict::Fault("update the driver and restart the PC".into()));
+            return report.add(
+                "driver",
+                error,
+                Verdict::Fault("update the driver and restart the PC".into()),
+            );
         }
         (None, _) => return report.add("driver", driver::Error::NoDriver, no_card()),
         (_, Ok(cards)) if cards.is_empty() => return report.add("driver", "it finds no card", no_card()),

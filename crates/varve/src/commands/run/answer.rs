@@ -78,12 +78,13 @@ fn report(summary: &Summary) {
         counts => format!(" | drafts: {} of {} accepted", counts.accepted, counts.proposed),
     };
     tracing::info!(
-        "prompt: {} tokens ({} reused), {} | answer: {} tokens, {} | experts: {}{drafts}",
+        "prompt: {} tokens ({} reused), {} | answer: {} tokens, {} | experts: {} | streamed KV: {}{drafts}",
         summary.prompt_tokens,
         summary.reused_tokens,
         rate(read, summary.prompt_time),
         summary.generated_tokens,
         rate(summary.generated_tokens.saturating_sub(1), summary.decode_time),
         console::expert_routes(&summary.stats),
+        summary.stats.total.kv,
     );
 }

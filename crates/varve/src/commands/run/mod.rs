@@ -37,7 +37,7 @@ pub struct Args {
 
 /// Everything that can be refused is checked before the weights are loaded, which may take minutes.
 pub fn run(args: &Args) -> Result<()> {
-    let mut options = args.engine.to_options()?;
+    let mut options = args.engine.to_learning_options()?;
     let message = match &args.prompt {
         None if args.raw || !io::stdin().is_terminal() => Some(saved_text::read(None)?),
         prompt => prompt.clone(),

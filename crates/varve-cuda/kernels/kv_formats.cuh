@@ -1,0 +1,80 @@
+// Keys and values in the formats of varve-device's `KvFormat`.
+//
+// HEAD, KEY_BITS, VALUE_BITS.
+#pragma once
+#include "common.cuh"
+
+// One KV head of one token: the key's codes, the value's codes, then their f16 scales. Codes are unsigned,
+// and the eight nibbles of a word are in the order 0 2 4 6 1 3 5 7, so that one mask takes out a pair of
+// halves.
+constexpr DEVICE int scale_bytes(int bits) { return bits == 16 ? 0 : HEAD / 16; }
+constexpr int CODE_BYTES = HEAD * (KEY_BITS + VALUE_BITS) / 8;
+constexpr int ENTRY_BYTES = ceil_div(CODE_BYTES + scale_bytes(KEY_BITS) + scale_bytes(VALUE_BITS), 16) * 16;
+
+DEVICE uint4 eight_halves(const u16* p) { return *reinterpret_cast<const uint4*>(p); }
+
+// Across the lanes of a warp.
+DEVICE float hadamard(float value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const float other = __shfl_xor_sync(FULL_WARP, value, distance);
+        value = lane_id() & distance ? other - value : value + other;
+    }
+    return value * 0.17677669529663687f;
+}
+
+// The key or the value of an entry.
+template <int BITS, int CODES, int SCALES> struct Stored {
+    // Turns a query as the stored keys are turned, or turns a mean of stored values back.
+    DEVICE static float rotate(float value) { return BITS == 4 ? hadamard(value) : value; }
+
+    // Values `first..first + 8` as halves.
+    DEVICE static uint4 load(const u8* entry, u32 first) {
+        if constexpr (BITS == 16) return eight_halves(reinterpret_cast<const u16*>(entry + CODES) + first);
+        const u32 scale = reinterpret_cast<const u16*>(entry + SCALES)[first / 32] * 0x10001u;
+        // A code in the low bits of the half 1024 adds to it.
+        const auto scaled = [&](u32 pair) {
+            return scale_halves(pair, 0x64006400u + (0x10001u << (BITS - 1) % 8), scale);
+        };
+        if constexpr (BITS == 8) {
+            const uint2 codes = *reinterpret_cast<const uint2*>(entry + CODES + first);
+            return make_uint4(scaled(prmt(codes.x, 0x64, 0x4140)), scaled(prmt(codes.x, 0x64, 0x4342)),
+                              scaled(prmt(codes.y, 0x64, 0x4140)), scaled(prmt(codes.y, 0x64, 0x4342)));
+        } else {
+            const u32 codes = *reinterpret_cast<const u32*>(entry + CODES + first / 2);
+            const auto pair = [&](int i) { return scaled((codes >> 4 * i & 0x000F000Fu) | 0x64006400u); };
+            return make_uint4(pair(0), pair(1), pair(2), pair(3));
+        }
+    }
+
+    // A warp stores a head.
+    DEVICE static void store(u8* entry, const float* head) {
+#pragma unroll
+        for (int at = lane_id(); at < HEAD; at += 32) {
+            const float value = rotate(head[at]);
+            if constexpr (BITS == 16) {
+                reinterpret_cast<u16*>(entry + CODES)[at] = u16(pack_halves(value, 0.0f));
+            } else {
+                // With the sign as its lowest bit, the largest magnitude is the largest integer.
+                const u32 bits = __float_as_uint(value), top = warp_max(bits << 1 | bits >> 31);
+                const float largest = __uint_as_float(top >> 1);
+                const u16 stored = float_to_half(BITS == 8 ? __fdiv_rn(largest, 127.0f)
+                                                           : largest * (top & 1 ? 0.125f : -0.125f));
+                const float scale = half_to_float(stored);
+                const i32 half_range = 1 << (BITS - 1),
+                          rounded = scale == 0.0f ? 0 : __float2int_rn(__fdiv_rn(value, scale));
+                u32 code = max(min(rounded, half_range - 1), -half_range) + half_range;
+                if (lane_id() == 0) reinterpret_cast<u16*>(entry + SCALES)[at / 32] = stored;
+                if (BITS == 8) {
+                    entry[CODES + at] = u8(code);
+                } else {
+                    code |= __shfl_down_sync(FULL_WARP, code, 2) << 4;
+                    if (at % 4 < 2) entry[CODES + at / 8 * 4 + at % 2 * 2 + at / 4 % 2] = u8(code);
+                }
+            }
+        }
+    }
+};
+
+using Key = Stored<KEY_BITS, 0, CODE_BYTES>;
+using Value = Stored<VALUE_BITS, HEAD * KEY_BITS / 8, CODE_BYTES + scale_bytes(KEY_BITS)>;

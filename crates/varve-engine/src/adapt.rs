@@ -1,0 +1,26 @@
+//! Applies the options that change the model itself.
+
+use varve_model::Model;
+use varve_plan::Options;
+
+use crate::Result;
+
+/// The longest context that Qwen3.8-Flash-Next's makers vouch for; YaRN is not chosen for more.
+const MOST_AUTOMATIC_CONTEXT: usize = 1 << 20;
+
+/// Sets the KV format, and YaRN if the options ask for it or for a context that needs it.
+pub fn adapt(model: &mut Model, options: &Options) -> Result<()> {
+    model.set_kv_format(options.kv)?;
+    let beyond = model.program.context_length + 1..=MOST_AUTOMATIC_CONTEXT;
+    if let Some(factor) = options.rope_scale {
+        model.set_yarn(factor)?;
+    } else if let Some(context) = options.max_context.filter(|context| beyond.contains(context)) {
+        let trained = model.trained_context();
+        let factor = context.div_ceil(trained);
+        model.set_yarn(factor as f64)?;
+        tracing::info!(
+            "{context} tokens pass the trained context of {trained}, so the rope is stretched by YaRN with a factor of {factor}"
+        );
+    }
+    Ok(())
+}

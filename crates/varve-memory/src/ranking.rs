@@ -1,0 +1,112 @@
+//! How much each expert is used, kept between runs so that the next one starts with the right ones at hand.
+//!
+//! The file is little-endian: `VRNK`, then the version, the layers and the experts per layer as u32, an f32 for each
+//! expert layer by layer, and the 64-bit FNV-1a hash of all that. Strata's `expert-profile.bin` is read too.
+
+use std::path::Path;
+use std::{fs, io};
+
+use varve_device::{Moe, Program};
+
+const MAGIC: [u8; 4] = *b"VRNK";
+const STRATA_MAGIC: [u8; 4] = *b"STRP";
+const VERSION: u32 = 1;
+
+/// A weight for each expert of a model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ranking {
+    experts: usize,
+    /// `[layer][expert]`.
+    uses: Vec<f32>,
+}
+
+fn hash(bytes: &[u8]) -> u64 {
+    bytes
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+impl Ranking {
+    /// No expert has been used.
+    pub fn new(program: &Program) -> Self {
+        let experts =
+            program.layers.iter().filter_map(|layer| layer.moe()).map(Moe::experts).max().unwrap_or(0);
+        Ranking { experts, uses: vec![0.0; program.layers.len() * experts] }
+    }
+
+    /// Each layer's uses of each expert.
+    pub fn layers(&self) -> impl Iterator<Item = &[f32]> {
+        self.uses.chunks(self.experts.max(1))
+    }
+
+    /// 0 for an expert that the ranking does not cover, such as a draft head's.
+    pub fn uses(&self, layer: usize, expert: usize) -> f32 {
+        self.uses.get(layer * self.experts + expert).copied().filter(|_| expert < self.experts).unwrap_or(0.0)
+    }
+
+    /// Counts some uses of a layer's experts.
+    pub fn count(&mut self, layer: usize, experts: &[u16]) {
+        let uses = &mut self.uses[layer * self.experts..][..self.experts];
+        experts.iter().for_each(|&expert| uses[usize::from(expert)] += 1.0);
+        // Halving keeps the sums where an f32 can still count, and lets old habits fade.
+        if experts.first().is_some_and(|&expert| uses[usize::from(expert)] > 1e6) {
+            self.uses.iter_mut().for_each(|uses| *uses /= 2.0);
+        }
+    }
+
+    /// Reads a file for `program`. One that is damaged or of another model is an error of kind `InvalidData`.
+    pub fn read(path: &Path, program: &Program) -> io::Result<Self> {
+        let invalid = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
+        let mut ranking = Ranking::new(program);
+        if fs::metadata(path)?.len() > 64 + 8 * ranking.uses.len() as u64 {
+            return Err(invalid("it is too large to be a ranking of this model's experts"));
+        }
+        let bytes = fs::read(path)?;
+        let (words, _) = bytes.as_chunks::<4>();
+        let [magic, version, layers, experts, body @ ..] = words else {
+            return Err(invalid("it is truncated"));
+        };
+        if ![MAGIC, STRATA_MAGIC].contains(magic) || u32::from_le_bytes(*version) != VERSION {
+            return Err(invalid("it is not an expert ranking of a version that this build reads"));
+        }
+        if [layers, experts].map(|word| u32::from_le_bytes(*word) as usize)
+            != [program.layers.len(), ranking.experts]
+        {
+            return Err(invalid("it ranks the experts of another model"));
+        }
+        if *magic == STRATA_MAGIC {
+            let [_, count, pairs @ ..] = body else { return Err(invalid("it is truncated")) };
+            let pairs =
+                pairs.get(..u32::from_le_bytes(*count) as usize).ok_or_else(|| invalid("it is truncated"))?;
+            for (rank, &[a, b, c, d]) in pairs.iter().enumerate() {
+                let [layer, expert] = [[a, b], [c, d]].map(|half| usize::from(u16::from_le_bytes(half)));
+                let uses = ranking
+                    .uses
+                    .get_mut(layer * ranking.experts + expert)
+                    .filter(|_| expert < ranking.experts);
+                *uses.ok_or_else(|| invalid("it names an expert that does not exist"))? =
+                    100.0 * (1.0 - rank as f32 / pairs.len() as f32);
+            }
+            return Ok(ranking);
+        }
+        let end = 16 + 4 * ranking.uses.len();
+        if bytes.len() != end + 8 || bytes[end..] != hash(&bytes[..end]).to_le_bytes() {
+            return Err(invalid("it is damaged"));
+        }
+        ranking.uses.iter_mut().zip(body).for_each(|(uses, word)| *uses = f32::from_le_bytes(*word));
+        Ok(ranking)
+    }
+
+    /// Replaces the file in one step, so that a reader never sees half of it.
+    pub fn write(&self, path: &Path) -> io::Result<()> {
+        let mut bytes = MAGIC.to_vec();
+        bytes.extend(
+            [VERSION, self.layers().count() as u32, self.experts as u32].map(u32::to_le_bytes).as_flattened(),
+        );
+        bytes.extend(self.uses.iter().flat_map(|uses| uses.to_le_bytes()));
+        bytes.extend(hash(&bytes).to_le_bytes());
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let unfinished = path.with_extension(format!("{}.part", std::process::id()));
+        fs::write(&unfinished, bytes).and_then(|()| fs::rename(&unfinished, path))
+    }
+}

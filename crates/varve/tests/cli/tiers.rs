@@ -1,0 +1,283 @@
+//! KV formats and streaming, long contexts, the RAM budget and the learned ranking.
+
+use std::fs;
+
+use serde_json::Value;
+use tempfile::TempDir;
+use varve_engine::{KvFormat, RamBudget, Ranking, Request};
+use varve_model::testing::Blueprint;
+
+use crate::harness::{Backend, Logits, fails, some_tokens, succeeds};
+
+on_every_backend!(
+    smaller_kv_formats_stay_close_in_their_order,
+    a_trace_has_every_use_and_the_ranking_counts_them
+);
+
+/// The median over the rows of the distance between two runs, relative to the first one's length.
+fn distance(expected: &Logits, got: &Logits) -> f32 {
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
+    let of_row = |(a, b): (&Vec<f32>, &Vec<f32>)| {
+        norm(&mut a.iter().zip(b).map(|(a, b)| a - b)) / norm(&mut a.iter().copied())
+    };
+    let mut distances: Vec<_> = expected.rows.iter().zip(&got.rows).map(of_row).collect();
+    distances.sort_by(f32::total_cmp);
+    distances[distances.len() / 2]
+}
+
+fn smaller_kv_formats_stay_close_in_their_order(backend: Backend) {
+    // With float weights, nothing but the cache is quantised.
+    let half = varve_quant::Format::F16;
+    let blueprint = Blueprint {
+        head_size: 64,
+        layers: 2,
+        dense_format: half,
+        gate_up_formats: vec![half],
+        down_formats: vec![half],
+        ..Blueprint::qwen4exp()
+    };
+    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
+    let model = blueprint.file().write(folder.path());
+    for role in [&[][..], &["--step", "4"]] {
+        let [exact, others @ ..] = KvFormat::ALL.map(|format| {
+            backend.logits(&model, &tokens, &[role, &["--kv", &format.to_string()]].concat()).0
+        });
+        let [int8, k8v4, q4_0] = others.map(|logits| distance(&exact, &logits));
+        // A value's relative error is about 0.5% with 8 bits and 9% with 4.
+        assert!(
+            0.0 < int8 && int8 < 0.005 && 4.0 * int8 < k8v4 && k8v4 < q4_0 && q4_0 < 0.09,
+            "{int8} {k8v4} {q4_0}"
+        );
+    }
+}
+
+fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
+    let (folder, blueprint) = (TempDir::new().unwrap(), Blueprint::qwen4exp());
+    let (trace, rankings) = (folder.path().join("trace"), folder.path().join("rankings"));
+    let start = || {
+        backend.engine(blueprint.model(), |options| {
+            (options.dump_routing, options.ranking_folder, options.window) =
+                (Some(trace.clone()), Some(rankings.clone()), Some(1));
+        })
+    };
+    let engine = start();
+    engine.generate(Request::new(some_tokens(20, 0), 6)).unwrap().for_each(|event| drop(event.unwrap()));
+    let learned = engine.ranking();
+    drop(engine);
+
+    let bytes = fs::read(&trace).unwrap();
+    let (mut rest, mut counted, mut rows_by_role) =
+        (bytes.strip_prefix(b"VRTR\x01\0\0\0").unwrap(), Ranking::new(&blueprint.model().program), [0; 2]);
+    while let Some((header, after)) = rest.split_first_chunk::<24>() {
+        let [layer, _, role, _, rows, used] =
+            std::array::from_fn(|at| u32::from_le_bytes(header.as_chunks().0[at]) as usize);
+        let experts;
+        (experts, rest) = after.split_at(2 * rows * used);
+        counted.count(
+            layer,
+            &experts.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)).collect::<Vec<_>>(),
+        );
+        rows_by_role[role] += rows;
+    }
+    assert_eq!(rows_by_role, [20 * blueprint.layers, 5 * blueprint.layers]);
+    assert_eq!(counted, learned);
+    assert_eq!(start().ranking(), learned, "the next start has the ranking");
+
+    let file = fs::read_dir(&rankings).unwrap().next().unwrap().unwrap().path();
+    let mut damaged = fs::read(&file).unwrap();
+    damaged[20] ^= 1;
+    fs::write(&file, damaged).unwrap();
+    assert_eq!(start().ranking(), Ranking::new(&blueprint.model().program), "a damaged ranking is ignored");
+}
+
+#[test]
+fn stratas_profile_is_read_as_a_ranking() {
+    let (folder, program) = (TempDir::new().unwrap(), Blueprint::qwen4exp().model().program);
+    let header = [1u32, 4, 8, 2, 2].map(u32::to_le_bytes);
+    let read = |pairs: [u16; 4]| {
+        fs::write(
+            folder.path().join("p"),
+            [b"STRP", header.as_flattened(), pairs.map(u16::to_le_bytes).as_flattened()].concat(),
+        )
+        .unwrap();
+        Ranking::read(&folder.path().join("p"), &program)
+    };
+    let ranking = read([3, 7, 0, 2]).unwrap();
+    assert!(ranking.uses(3, 7) > ranking.uses(0, 2) && ranking.uses(0, 2) > ranking.uses(0, 0));
+    assert!(read([3, 8, 0, 2]).unwrap_err().to_string().contains("does not exist"));
+}
+
+#[test]
+fn a_context_beyond_the_trained_one_turns_yarn_on() {
+    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(30, 0));
+    let model = Blueprint::qwen4exp().file().write(folder.path());
+    let logits = |arguments: &[&str]| Backend::CPU.logits(&model, &tokens, arguments).0;
+    let (plain, stretched) = (logits(&[]), logits(&["--rope-scaling", "yarn", "--rope-scale", "4"]));
+    assert!(distance(&plain, &stretched) > 1e-3);
+    logits(&["--max-context", "4000"]).assert_equal(&stretched, "automatic YaRN");
+    logits(&["--rope-scaling", "none"]).assert_equal(&plain, "no scaling");
+    let mut too_long = Backend::CPU.logits_command(&model, &tokens, &folder);
+    fails(too_long.args(["--max-context", "4000", "--rope-scale", "2"]), 1, "expected 1 to 2048");
+}
+
+#[test]
+fn perplexity_is_that_of_the_logits_and_a_format_does_not_diverge_from_itself() {
+    let (folder, text) = (TempDir::new().unwrap(), "thequickbrownfox");
+    let model = Blueprint::granitemoe().file().write(folder.path());
+    let file = folder.path().join("text");
+    fs::write(&file, text).unwrap();
+    let ids = succeeds(crate::harness::varve("tokenize", &model).arg("--file").arg(&file));
+    let tokens: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
+    let (logits, half) = (Backend::CPU.logits(&model, &tokens, &[]).0, tokens.len() / 2);
+    let surprise = |at: usize| {
+        logits.rows[at - 1].iter().map(|logit| logit.exp()).sum::<f32>().ln()
+            - logits.rows[at - 1][tokens[at] as usize]
+    };
+    let expected = ((half..tokens.len()).map(surprise).sum::<f32>() / (tokens.len() - half) as f32).exp();
+
+    let table = succeeds(
+        Backend::CPU.command("perplexity", &model).arg("--file").arg(&file).args(["--against", "fp16"]),
+    );
+    let last: Vec<_> = table.lines().last().unwrap().split_whitespace().collect();
+    assert!((last[1].parse::<f32>().unwrap() / expected - 1.0).abs() < 1e-4, "{table} against {expected}");
+    assert_eq!(last[2..], ["+0.00%", "0.00000", "100.0%"]);
+}
+
+mod streaming_on_card {
+    use super::*;
+
+    /// Twice the indexer's budget, which is the least, and far fewer than the tokens.
+    const RESIDENT: [&str; 2] = ["--kv-resident", "32"];
+
+    fn count(stats: &Value, group: &str, name: &str) -> u64 {
+        stats[group][name].as_u64().unwrap()
+    }
+
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn streaming_kv_changes_no_bit_in_any_format() {
+        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(90, 0));
+        let model = Blueprint { layers: 2, ..Blueprint::qwen4exp() }.file().write(folder.path());
+        for format in KvFormat::ALL.map(|format| format.to_string()) {
+            for role in [["--prefill", "25"], ["--step", "1"], ["--step", "16"]] {
+                let options = [&role[..], &["--kv", &format]].concat();
+                let (expected, whole) = Backend::CARD.logits(&model, &tokens, &options);
+                let (got, stats) = Backend::CARD.logits(&model, &tokens, &[&options[..], &RESIDENT].concat());
+                got.assert_equal(&expected, &format!("{options:?}"));
+                assert_eq!(count(&whole, "kv", "block_reads"), 0);
+                let (reads, hits) = (count(&stats, "kv", "block_reads"), count(&stats, "kv", "vram_hits"));
+                assert!(
+                    hits < reads
+                        && (hits > 0 || role[0] == "--prefill")
+                        && count(&stats, "kv", "ram_bytes") > 0,
+                    "{stats}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn a_first_stage_without_attention_leaves_the_kv_counters_alone() {
+        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(90, 0));
+        let model = Blueprint::qwen4exp().file().write(folder.path());
+        let options = [&RESIDENT[..], &["--step", "3"]].concat();
+        let (expected, one) = Backend::CARD.logits(&model, &tokens, &options);
+        let (got, two) =
+            Backend { gpu: "0,0" }.logits(&model, &tokens, &[&options[..], &["--layer-split", "1"]].concat());
+        got.assert_equal(&expected, "a split");
+        assert_eq!((count(&two["stages"][0], "kv", "block_reads"), &two["kv"]), (0, &one["kv"]));
+        assert!(count(&two, "kv", "block_reads") > 0);
+
+        let pinned = |gpu, split: &[usize]| {
+            let engine = Backend { gpu }.engine(Blueprint::qwen4exp().model(), |options| {
+                (options.kv_resident, options.layer_split) = (Some(32), split.to_vec())
+            });
+            engine
+                .plan()
+                .stages
+                .iter()
+                .map(|stage| stage.card.as_ref().unwrap().host_kv_bytes)
+                .collect::<Vec<_>>()
+        };
+        // Two layers of 1,024 tokens with two KV heads of 32 halves each for key and value.
+        assert_eq!((pinned("0", &[]), pinned("0,0", &[1])), (vec![1 << 19], vec![0, 1 << 19]));
+    }
+
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn clients_drafts_and_reused_pages_share_the_few_resident_cells() {
+        let answers = |resident| {
+            let engine =
+                Backend::CARD.engine(Blueprint { layers: 2, ..Blueprint::qwen4exp() }.model(), |options| {
+                    (options.kv_resident, options.batch, options.max_context, options.window) =
+                        (Some(resident), Some(2), Some(128), Some(4));
+                });
+            let rounds = [[1, 2], [3, 4], [1, 3]].map(|seeds| {
+                let requests = seeds.map(|seed| {
+                    let mut request = Request::new(some_tokens(35, seed).repeat(2), 12);
+                    (request.sampling.temperature, request.checkpoints) = (0.0, vec![66]);
+                    request
+                });
+                let tokens = |response: varve_engine::Response| -> Vec<_> {
+                    response
+                        .filter_map(|event| {
+                            if let varve_engine::Event::Token { token, .. } = event.unwrap() {
+                                Some(token)
+                            } else {
+                                None
+                            }
+                        })
+                        .collect()
+                };
+                engine.generate_all(requests).unwrap().into_iter().map(tokens).collect::<Vec<_>>()
+            });
+            rounds.concat()
+        };
+        assert_eq!(answers(32), answers(0));
+    }
+
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn any_ram_budget_gives_the_same_bits_and_the_file_serves_only_what_nothing_holds() {
+        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
+        let model = Blueprint::qwen4exp().file().write(folder.path());
+        // An expert takes about 13 KB, and there are 32.
+        let budgets: [(&[&str], bool); 4] = [
+            (&["--resident-budget-gib", "0"], true),
+            (&["--resident-budget-gib", "0.0001"], true),
+            (&["--resident-experts"], false),
+            (&["--resident-budget-gib", "0.00033"], false),
+        ];
+        for role in [&[][..], &["--step", "2"]] {
+            let (expected, _) = Backend::CARD.logits(&model, &tokens, role);
+            for (budget, needs_file) in budgets {
+                let (got, stats) = Backend::CARD.logits(
+                    &model,
+                    &tokens,
+                    &[role, budget, &["--expert-cache", "12", "--pcie-frac", "0.5"]].concat(),
+                );
+                got.assert_equal(&expected, &format!("{budget:?}"));
+                assert_eq!(count(&stats, "experts", "file") > 0, needs_file, "{budget:?}: {stats}");
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn a_file_that_shrinks_is_an_error() {
+        let folder = TempDir::new().unwrap();
+        let path = Blueprint::granitemoe().file().write(folder.path());
+        let model = varve_engine::Model::load(&varve_gguf::Gguf::open(&path).unwrap()).unwrap();
+        let engine = Backend::CARD.engine(model, |options| {
+            (options.expert_cache, options.ram_budget) = (Some(0), RamBudget::Gib(0.0))
+        });
+        let file = fs::OpenOptions::new().write(true).open(&path).unwrap();
+        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
+        let feed = varve_engine::Feed::Generated(1);
+        let request =
+            varve_engine::LogitsRequest { tokens: vec![1, 2], feed, first_row: 0, with_drafts: false };
+        let error = engine.logits(request).unwrap().find_map(Result::err).unwrap();
+        assert!(error.to_string().contains("cannot read experts from the model file"), "{error}");
+    }
+}
