@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn a_part_may_span_several_pieces() {
         let parts = [(100, 8), (1 << 30, 2 * BOUNCE_BYTES), (500, 4)];
-        let piece = |index| overlaps(parts, index).collect::<Vec<_>>();
+        let piece = |index| overlaps(&parts, index).collect::<Vec<_>>();
         let within = |offset: usize| (1 << 30) + offset as Address;
         assert_eq!(piece(0), [(100, 0, 8), (within(0), 8, BOUNCE_BYTES - 8)]);
         assert_eq!(piece(1), [(within(BOUNCE_BYTES - 8), 0, BOUNCE_BYTES)]);
