@@ -4,11 +4,12 @@ use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::{Deref, Range};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Advice, Mmap};
+use memmap2::Mmap;
+
+use crate::system;
 
 enum Storage {
     Mapped { file: File, map: Mmap },
@@ -47,8 +48,7 @@ impl Bytes {
         if let Storage::Mapped { map, .. } = &*self.storage
             && offset < self.len
         {
-            // Only a hint: the read that follows reports any real failure.
-            let _ = map.advise_range(Advice::WillNeed, self.start + offset, len.min(self.len - offset));
+            system::prefetch(map, self.start + offset, len.min(self.len - offset));
         }
     }
 
@@ -58,7 +58,7 @@ impl Bytes {
         let end = offset.checked_add(buffer.len()).filter(|&end| end <= self.len);
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
         match &*self.storage {
-            Storage::Mapped { file, .. } => file.read_exact_at(buffer, (self.start + offset) as u64),
+            Storage::Mapped { file, .. } => system::read_exact_at(file, buffer, (self.start + offset) as u64),
             Storage::Owned(_) => {
                 buffer.copy_from_slice(&self[offset..end]);
                 Ok(())

@@ -9,6 +9,7 @@ mod header;
 mod integrity;
 mod metadata;
 mod shards;
+mod system;
 mod tensor;
 mod value;
 mod writer;
