@@ -176,7 +176,7 @@ fn attention_products_equal_plain_sums() {
     for (isa, width) in Isa::supported().into_iter().flat_map(|isa| [16, 80, 256].map(|width| (isa, width))) {
         let (stored, queries, count) = (integers(10 * width, 4), integers(7 * width, 5), 7);
         let cache: Vec<u8> = stored.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect();
-        let cells = Cells { cache: &cache, width, rows: &rows };
+        let cells = Cells { cache: &cache, bits: 16, width, rows: &rows };
         let (stride, cell) =
             (cells.padded_count(), |index: usize| &stored[rows[index] as usize * width..][..width]);
         let (mut scores, mut out) = (vec![0.0; count * stride], vec![0.0; count * width]);
