@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use varve_device::{
-    Counters, Device, DeviceError, DraftVocabulary, KernelTime, NgramTable, Op, OpenDrafts, Program, Reading,
-    Role, StageSpec, Step, StepOutput, Stored,
+    Counters, Device, DeviceError, DraftVocabulary, KernelTime, NgramTable, Op, OpenDrafts, Picture, Program,
+    Reading, Role, StageSpec, Step, StepOutput, Stored,
 };
 
 use crate::Pool;
@@ -14,6 +14,7 @@ use crate::arena::Arena;
 use crate::ops::{
     AttentionState, Context, DeltaNetState, NgramState, Residuals, add_block, head, merge, mix, moe,
 };
+use crate::tower::Encoding;
 
 /// Runs a range of a program's layers on a [`Pool`], reading the weights where they lie.
 ///
@@ -242,6 +243,14 @@ impl Device for CpuDevice {
         residuals.keep_drafted(step, residual);
         Ok(profile
             .time("draft head", || head(context, &vocabulary.head(program, draft), &step.readouts, residual)))
+    }
+
+    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError> {
+        let tower = self.program.check_picture(&self.spec.layers, picture)?;
+        let Context { pool, runner, .. } = &mut self.context;
+        let _hot = pool.keep_hot();
+        let encoding = Encoding { pool, multiplier: &mut runner.multiplier, tower, picture };
+        Ok(self.profile.time("vision tower", || encoding.run()))
     }
 
     fn stored_bytes(&mut self, stored: Stored) -> usize {

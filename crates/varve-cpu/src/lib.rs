@@ -13,6 +13,7 @@ mod multiply;
 mod ops;
 mod pool;
 mod topology;
+mod tower;
 
 pub use device::CpuDevice;
 pub use experts::{ExpertJob, ExpertRunner, ExpertUse};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use varve_device::mailbox::{Mailbox, MissServer};
 use varve_device::{
-    Device, DeviceError, DraftVocabulary, ExpertHost, KernelTime, OpenDrafts, PAGE_TOKENS, Reading, Readout,
-    Role, Run, Step, StepOutput, Stored,
+    Device, DeviceError, DraftVocabulary, ExpertHost, KernelTime, OpenDrafts, PAGE_TOKENS, Picture, Reading,
+    Readout, Role, Run, Step, StepOutput, Stored,
 };
 
 use crate::args::{self, Row, word};
@@ -17,6 +17,7 @@ use crate::generated::{Generated, Purpose};
 use crate::host_pages::{HostPages, forget_slots};
 use crate::memory::{Bump, Contents, Mapped, Resident};
 use crate::modules::Kernels;
+use crate::pictures::Pictures;
 use crate::placement::Sharing;
 use crate::prompt::Prompts;
 use crate::queue::Queue;
@@ -87,6 +88,8 @@ struct Sequence {
 pub struct CudaDevice {
     generated: Generated,
     prompts: Prompts,
+    /// Present with a vision tower.
+    pictures: Option<Pictures>,
     card: Card,
     sequences: Vec<Sequence>,
     drafts: OpenDrafts,
@@ -156,7 +159,21 @@ impl CudaDevice {
             (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
         let (drafts, copier) = (OpenDrafts::new(sequences.len()), Copier::new(context)?);
         let host_pages = HostPages::new(&card.queue.stream, &card.stage)?;
-        Ok(CudaDevice { host_pages, generated, prompts, card, sequences, drafts, copier, block_tokens })
+        // After the experts, which have the better use for what the system lets a process pin.
+        let loaded = |done, total| progress("loading the vision tower", done, total);
+        let tower = card.stage.program.tower_of(&card.stage.spec.layers);
+        let pictures = tower.map(|tower| Pictures::new(context, tower, &loaded)).transpose()?;
+        Ok(CudaDevice {
+            host_pages,
+            generated,
+            prompts,
+            pictures,
+            card,
+            sequences,
+            drafts,
+            copier,
+            block_tokens,
+        })
     }
 
     /// Applies a slot's accepted drafts where no generated row will.
@@ -285,6 +302,13 @@ impl Device for CudaDevice {
         let part = Part { first_row: 0, runs, rows, input, ngram: &[], next_embeddings: &[], readouts };
         self.generated.run(&mut self.card, purpose, &part, &mut output)?;
         Ok(output.readings)
+    }
+
+    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>> {
+        let program = Arc::clone(&self.card.stage.program);
+        let tower = program.check_picture(&self.card.stage.spec.layers, picture)?;
+        let pictures = self.pictures.as_ref().expect("a stage with a tower has loaded it");
+        pictures.encode(&mut self.card, tower, picture)
     }
 
     fn stored_bytes(&mut self, stored: Stored) -> usize {

@@ -8,7 +8,7 @@ use varve_device::{ExpertLayout, Program, Role, StageSpec, slot_order};
 use crate::Result;
 use crate::cache::table_bytes;
 use crate::generated::{HeadPass, Purpose, StepPass};
-use crate::lower::Call;
+use crate::lower::{Call, TowerPass};
 use crate::memory::{ALIGNMENT, Bump, Contents};
 use crate::modules::Variant;
 use crate::prompt::dry_run;
@@ -26,6 +26,9 @@ pub struct Footprint {
     /// The bytes of the cache's first slots: `slot_ends[n]` for `n` slots.
     slot_ends: Vec<u64>,
     prompt_work: usize,
+    /// What the largest picture borrows, and the tower's weights in RAM.
+    tower_work: usize,
+    tower_weights: usize,
 }
 
 impl Footprint {
@@ -72,6 +75,11 @@ impl Footprint {
         note(settling.calls);
         let (calls, prompt_work) = dry_run(&mut stage, (spec.prompt_rows, spec.max_context));
         note(calls);
+        let (mut tower_work, mut tower_weights) = (0, 0);
+        if let Some(pass) = program.tower_of(&spec.layers).map(TowerPass::largest) {
+            (tower_work, tower_weights) = (pass.work_bytes, pass.weight_bytes());
+            pass.parcels.into_iter().for_each(|parcel| note(parcel.calls));
+        }
 
         for (_, contents) in &stage.resident.uploads {
             if let Contents::Matrix(matrix) = contents {
@@ -83,7 +91,7 @@ impl Footprint {
             let bytes = stage.program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes);
             slot_ends.push(slot_ends[slot_ends.len() - 1] + bytes as u64);
         }
-        Ok(Footprint { stage, kernels, generated_work, slot_ends, prompt_work })
+        Ok(Footprint { stage, kernels, generated_work, slot_ends, prompt_work, tower_work, tower_weights })
     }
 
     /// Dense weights, recurrent state, KV pages, tables and the scratch of generated rows.
@@ -100,6 +108,11 @@ impl Footprint {
     /// The pinned RAM of streamed KV, once every page is in use.
     pub fn host_kv_bytes(&self) -> u64 {
         (self.stage.spec.pages * self.stage.resident.host_page_bytes(u64::MAX)) as u64
+    }
+
+    /// The RAM that holds the vision tower's weights.
+    pub fn host_tower_bytes(&self) -> u64 {
+        self.tower_weights as u64
     }
 
     /// Routed experts in the stage's layers.
@@ -124,14 +137,15 @@ impl Footprint {
             .saturating_sub(1)
     }
 
-    /// What the longest prompt chunk borrows from the end of the cache; more if it has to stream experts.
+    /// What the longest prompt chunk or the largest picture borrows from the end of the cache. A chunk borrows more
+    /// if it has to stream experts.
     pub fn loan_bytes(&self, streams_experts: bool) -> u64 {
         let ring = if streams_experts {
             Ring::for_prompt(&self.stage, self.stage.spec.prompt_rows).bytes()
         } else {
             0
         };
-        (self.prompt_work + ring) as u64
+        (self.prompt_work + ring).max(self.tower_work) as u64
     }
 
     /// Whether a cache of `slots` slots in an arena of `arena_bytes` holds every expert at all times.

@@ -17,6 +17,7 @@ mod host_pages;
 mod lower;
 mod memory;
 mod modules;
+mod pictures;
 mod placement;
 mod prompt;
 mod queue;

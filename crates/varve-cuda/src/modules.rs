@@ -43,6 +43,7 @@ const SOURCES: &[(&str, &str)] = &files![
     "project.cu",
     "residual.cu",
     "route.cu",
+    "tower.cu",
 ];
 
 /// A source file with the constants that it is compiled for.

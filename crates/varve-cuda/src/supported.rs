@@ -1,6 +1,6 @@
 //! The shapes and formats that the kernels can run.
 
-use varve_device::{DeviceError, Matrix, Mix, Op, Program, StageSpec};
+use varve_device::{DeviceError, Matrix, Mix, Op, Program, StageSpec, Tower};
 use varve_quant::Format;
 
 use crate::Result;
@@ -33,11 +33,20 @@ fn check_mix(mix: &Mix) -> Result<()> {
     }
 }
 
+fn check_tower(tower: &Tower) -> Result<()> {
+    multiple_of("the vision tower's width", tower.width, 8, 8192)?;
+    multiple_of("the vision tower's head size", tower.head_size(), 4, 96)?;
+    multiple_of("the side of a patch", tower.patch_side, 4, 64)?;
+    let mut widths = tower.blocks.iter().map(|block| block.up.weights.rows);
+    widths.try_for_each(|width| multiple_of("the width of the vision tower's MLP", width, 8, 32768))
+}
+
 /// Dense matrices are checked as they are placed.
 pub fn check_shapes(program: &Program, spec: &StageSpec) -> Result<()> {
     multiple_of("the hidden size", program.hidden, 32, 16384)?;
     multiple_of("the number of residual streams", program.streams, 1, 16)?;
     check_mix(&program.head.mix)?;
+    program.tower_of(&spec.layers).map_or(Ok(()), check_tower)?;
     program.draft_of(&spec.layers).map_or(Ok(()), |draft| check_mix(&draft.mix))?;
     for op in program.with_draft_layer(&spec.layers).flat_map(|layer| &program.layer(layer).ops) {
         match op {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::{DraftHead, DraftVocabulary, Program, Reading, Step, StepOutput};
+use crate::{DraftHead, DraftVocabulary, Picture, Program, Reading, Step, StepOutput};
 
 /// Tokens in a KV page. A page has the same number in every attention layer of every stage.
 pub const PAGE_TOKENS: usize = 64;
@@ -50,6 +50,9 @@ pub trait Device: Send {
     /// with a readout came just before it here: such a row must end its run, and leaves its own for the next token.
     /// A step with no readouts only fills the head's KV cache.
     fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError>;
+
+    /// Runs the vision tower of the first stage, and gives an embedding for each cell of the picture.
+    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError>;
 
     /// The length of a copy, which is the same for all states and for all pages.
     fn stored_bytes(&mut self, stored: Stored) -> usize;

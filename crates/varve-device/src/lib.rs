@@ -9,16 +9,19 @@ mod experts;
 mod kv;
 pub mod mailbox;
 mod matrix;
+mod picture;
 mod program;
 mod rope;
 mod stats;
 mod step;
+mod tower;
 
 pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec, Stored};
 pub use drafts::{DraftVocabulary, OpenDrafts};
 pub use experts::{ExpertHost, ExpertLayout, ExpertMiss, slot_order};
 pub use kv::{KV_GROUP, KvFormat, hadamard};
 pub use matrix::{Experts, Matrix, Vector};
+pub use picture::{Grid, Picture};
 pub use program::{
     Attention, DeltaNet, DraftHead, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram,
     NgramTable, Op, Program, SharedExpert,
@@ -29,3 +32,4 @@ pub use step::{
     Adjustment, Candidate, Candidates, MAX_CANDIDATES, MAX_GENERATED_ROWS, Reading, Readout, Role, Run, Step,
     StepOutput, Want,
 };
+pub use tower::{LayerNorm, Linear, Tower, TowerBlock};

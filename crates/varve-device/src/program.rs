@@ -7,8 +7,9 @@
 //! the weight, and `σ` is the logistic function. Whoever builds a program has checked that all shapes agree.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{Experts, KvFormat, Matrix, Rope, Vector};
+use crate::{Experts, KvFormat, Matrix, Rope, Tower, Vector};
 
 /// A whole model.
 #[derive(Clone, Debug)]
@@ -31,6 +32,8 @@ pub struct Program {
     pub head: Head,
     /// Run by the last stage, to guess tokens.
     pub draft: Option<DraftHead>,
+    /// Run by the first stage, to turn pictures into embeddings.
+    pub tower: Option<Arc<Tower>>,
 }
 
 impl Program {
@@ -89,8 +92,6 @@ pub struct NgramTable {
     pub head_sizes: Vec<u64>,
     /// Stands before the start, and hides the tokens before it.
     pub boundary_token: u32,
-    /// What an image position hashes as.
-    pub image_token: u32,
 }
 
 impl NgramTable {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use varve_device::{Device, KernelTime, PAGE_TOKENS, StageSpec};
+use varve_device::{Device, KernelTime, PAGE_TOKENS, Picture, StageSpec};
 use varve_gguf::Gguf;
 use varve_model::Model;
 use varve_plan::{Options, Plan};
@@ -13,6 +13,7 @@ use varve_plan::{Options, Plan};
 use crate::adapt::adapt;
 use crate::cache::Cache;
 use crate::drafts::{DraftHead, choose_draft_head};
+use crate::pictures::{Encoder, choose_tower};
 use crate::pipeline::{self, Pipeline, SharedDevice};
 use crate::request::Limits;
 use crate::routing::RoutingLog;
@@ -36,7 +37,6 @@ pub struct Loading {
 pub struct Engine {
     model: Model,
     plan: Plan,
-    limits: Limits,
     status: Arc<Mutex<Status>>,
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
     queue: Sender<Vec<Sequence>>,
@@ -59,6 +59,7 @@ impl Engine {
     /// Places a model on the machine, and returns when it is ready for requests.
     pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
         choose_draft_head(&mut model, options)?;
+        choose_tower(&mut model, options)?;
         adapt(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
         let (plan, devices) = devices::build(&model.program, options, &log.ranking, progress)?;
@@ -74,15 +75,9 @@ impl Engine {
         mut devices: Vec<Box<dyn Device>>,
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
-        let limits = Limits {
-            vocabulary: model.program.vocabulary(),
-            context: spec.max_context.min(spec.pages * PAGE_TOKENS),
-            window: spec.window,
-            has_draft_head: model.program.draft.is_some(),
-        };
         let cache = Cache::open(&model, &plan, options, &mut devices)?;
         let devices: Vec<_> = devices.into_iter().map(|device| Arc::new(Mutex::new(device))).collect();
-        let draft_head = devices.last().filter(|_| limits.has_draft_head).map(|device| DraftHead {
+        let draft_head = devices.last().filter(|_| model.program.draft.is_some()).map(|device| DraftHead {
             program: Arc::clone(&model.program),
             device: Arc::clone(device),
             window: spec.window,
@@ -95,21 +90,22 @@ impl Engine {
             Pipeline::new(&devices, Arc::clone(&log))?,
             cache,
             draft_head,
+            Encoder::new(Arc::clone(&devices[0]), model.program.hidden),
         );
         let status = Arc::clone(&scheduler.status);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
-        Ok(Engine { model, plan, limits, status, queue, _scheduler, devices, log })
+        Ok(Engine { model, plan, status, queue, _scheduler, devices, log })
     }
 
     /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
     pub fn generate(&self, request: Request) -> Result<Response> {
-        self.submit(Sequence::generating(request, self.limits)?)
+        self.submit(Sequence::generating(request, self.limits())?)
     }
 
     /// Queues several requests at the same instant, so that they share steps from the first one on.
     pub fn generate_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Response>> {
-        let pairs = requests.into_iter().map(|request| Sequence::generating(request, self.limits));
+        let pairs = requests.into_iter().map(|request| Sequence::generating(request, self.limits()));
         let (sequences, responses) = pairs.collect::<Result<_>>()?;
         self.queue.send(sequences).map_err(|_| Error::Stopped)?;
         Ok(responses)
@@ -117,7 +113,23 @@ impl Engine {
 
     /// Queues a request for the logits after each of some given tokens.
     pub fn logits(&self, request: LogitsRequest) -> Result<Response> {
-        self.submit(Sequence::scoring(request, self.limits)?)
+        self.submit(Sequence::scoring(request, self.limits())?)
+    }
+
+    /// Runs the vision tower by itself, between steps, and gives an embedding for each cell of the picture.
+    pub fn encode(&self, picture: &Picture) -> Result<Vec<f32>> {
+        Ok(pipeline::lock(&self.devices[0]).encode(picture)?)
+    }
+
+    fn limits(&self) -> Limits<'_> {
+        let program = &self.model.program;
+        Limits {
+            vocabulary: program.vocabulary(),
+            context: self.max_context(),
+            window: self.spec().window,
+            has_draft_head: program.draft.is_some(),
+            tower: program.tower.as_deref(),
+        }
     }
 
     fn submit(&self, (sequence, response): (Sequence, Response)) -> Result<Response> {
@@ -152,7 +164,7 @@ impl Engine {
 
     /// The most tokens in one sequence, prompt and answer together.
     pub fn max_context(&self) -> usize {
-        self.limits.context
+        self.spec().max_context.min(self.spec().pages * PAGE_TOKENS)
     }
 
     /// The most VRAM that the process has held, over all its cards.

@@ -24,6 +24,14 @@ pub enum Error {
         /// What is wrong.
         cause: Arc<varve_model::Error>,
     },
+    /// The file of the vision tower is damaged, or does not suit the model.
+    #[error("--mmproj {}: {cause}", path.display())]
+    Tower {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        cause: Arc<varve_model::Error>,
+    },
     /// The options cannot be honoured on this machine.
     #[error(transparent)]
     Plan(#[from] PlanError),

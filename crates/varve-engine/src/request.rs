@@ -1,13 +1,17 @@
 //! What can be asked of the engine.
 
+use varve_device::Tower;
+
 use crate::error::require;
-use crate::{Constraint, Error, Result, Sampling};
+use crate::{Constraint, Error, PlacedPicture, Result, Sampling};
 
 /// A prompt to continue.
 #[derive(Debug)]
 pub struct Request {
     /// At least one token. What the conversation cache holds of its start is not read again.
     pub prompt: Vec<u32>,
+    /// The pictures in the prompt, in order; [`place_pictures`](crate::place_pictures) makes room for them.
+    pub pictures: Vec<PlacedPicture>,
     /// How each token is chosen.
     pub sampling: Sampling,
     /// The most tokens to generate; the end of the context is a limit too.
@@ -42,6 +46,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         Request {
             prompt,
+            pictures: Vec::new(),
             sampling: Sampling::GREEDY,
             max_tokens,
             stop_tokens: Vec::new(),
@@ -60,12 +65,21 @@ impl Request {
 pub struct LogitsRequest {
     /// At least one token.
     pub tokens: Vec<u32>,
+    /// The pictures among them, in order.
+    pub pictures: Vec<PlacedPicture>,
     /// How they are fed.
     pub feed: Feed,
     /// The logits after earlier tokens are not computed.
     pub first_row: usize,
     /// Also sends the draft head's logits for the same rows but the last, each given the token after it.
     pub with_drafts: bool,
+}
+
+impl LogitsRequest {
+    /// A request for every row of a plain text.
+    pub fn new(tokens: Vec<u32>, feed: Feed) -> Self {
+        LogitsRequest { tokens, pictures: Vec::new(), feed, first_row: 0, with_drafts: false }
+    }
 }
 
 /// The role in which known tokens go through the model.
@@ -79,14 +93,15 @@ pub enum Feed {
 
 /// What a request must stay within.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub(crate) struct Limits<'a> {
     pub vocabulary: usize,
     pub context: usize,
     pub window: usize,
     pub has_draft_head: bool,
+    pub tower: Option<&'a Tower>,
 }
 
-impl Limits {
+impl Limits<'_> {
     pub fn check_request(&self, request: &Request) -> Result<()> {
         self.check_prompt(&request.prompt)?;
         let biased = request.sampling.logit_bias.iter().map(|&(token, _)| token);

@@ -67,6 +67,8 @@ pub struct Summary {
     pub prompt_tokens: usize,
     /// Those whose state an earlier request had left.
     pub reused_tokens: usize,
+    /// Pictures that went through the vision tower, because no earlier request had left their result.
+    pub encoded_pictures: usize,
     /// Tokens sampled, a stop token included. The first comes with the prompt.
     pub generated_tokens: usize,
     /// Waiting for a slot.

@@ -9,7 +9,8 @@ use varve_device::{Program, Readout, Role, Run, StageSpec, Step};
 use crate::batching::{Batcher, Piece};
 use crate::cache::Cache;
 use crate::drafts::{Controller, DraftHead};
-use crate::inputs::{Excerpt, InputReader};
+use crate::inputs::{Excerpt, InputReader, Inputs};
+use crate::pictures::Encoder;
 use crate::pipeline::{Pass, Pipeline, lock};
 use crate::seats::{Seat, Seats};
 use crate::sequence::Sequence;
@@ -24,6 +25,7 @@ pub struct Scheduler {
     controller: Controller,
     draft_head: Option<DraftHead>,
     inputs: InputReader,
+    encoder: Encoder,
     pipeline: Pipeline,
     pub status: Arc<Mutex<Status>>,
 }
@@ -35,6 +37,7 @@ impl Scheduler {
         pipeline: Pipeline,
         cache: Cache,
         draft_head: Option<DraftHead>,
+        encoder: Encoder,
     ) -> Self {
         let seats = Seats::new(spec, cache);
         Scheduler {
@@ -44,6 +47,7 @@ impl Scheduler {
             controller: Controller::new(),
             draft_head,
             inputs: InputReader::new(program),
+            encoder,
             pipeline,
         }
     }
@@ -154,7 +158,7 @@ impl Scheduler {
             return None;
         }
         let pieces = generated.iter().chain(&prompt);
-        let inputs = match self.inputs.read(&self.excerpts(&generated), &self.excerpts(&prompt)) {
+        let inputs = match self.read_inputs(&generated, &prompt) {
             Ok(inputs) => inputs,
             Err(error) => {
                 pieces.for_each(|piece| self.seats.running[piece.seat].sequence.fail(error.clone()));
@@ -170,13 +174,13 @@ impl Scheduler {
         for &Piece { seat, role, ref rows } in pieces {
             let Seat { tenancy, marks, sequence } = &mut self.seats.running[seat];
             if marks.take(rows.start) {
-                self.seats.cache.checkpoint(tenancy, &sequence.tokens[..rows.start]);
+                self.seats.cache.checkpoint(tenancy, &sequence.identity(rows.start));
             }
             let (start, drafts) = (rows.start, sequence.drafts.len());
             let pages = Arc::clone(&tenancy.table);
             step.runs.push(Run { slot: tenancy.slot, role, start, rows: rows.len() + drafts, drafts, pages });
             sequence.issued = rows.end + drafts;
-            step.positions.extend((start..sequence.issued).map(|position| [position as u32; 3]));
+            step.positions.extend((start..sequence.issued).map(|index| sequence.pictures.position(index)));
             let wants = sequence.wants(rows);
             step.readouts
                 .extend((step.rows() - wants.len()..).zip(wants).map(|(row, want)| Readout { row, want }));
@@ -185,6 +189,20 @@ impl Scheduler {
             self.inputs.read_ahead(self.excerpts(&self.batcher.later_prompts(&self.seats.running)));
         }
         Some(step)
+    }
+
+    /// The rows' embeddings, with those of pictures in place of their placeholders'.
+    fn read_inputs(&mut self, generated: &[Piece], prompt: &[Piece]) -> Result<Inputs> {
+        let mut inputs = self.inputs.read(&self.excerpts(generated), &self.excerpts(prompt))?;
+        let (mut own, mut next) = (&mut inputs.embeddings[..], &mut inputs.next_embeddings[..]);
+        for Piece { seat, role, rows } in generated.iter().chain(prompt) {
+            let Sequence { pictures, drafts, .. } = &mut self.seats.running[*seat].sequence;
+            self.encoder.overlay(pictures, rows.start, rows.len() + drafts.len(), &mut own)?;
+            if *role == Role::Prompt && self.draft_head.is_some() {
+                self.encoder.overlay(pictures, rows.start + 1, rows.len(), &mut next)?;
+            }
+        }
+        Ok(inputs)
     }
 
     fn excerpts(&self, pieces: &[Piece]) -> Vec<Excerpt> {

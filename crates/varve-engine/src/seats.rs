@@ -82,8 +82,8 @@ impl Seats {
     }
 
     fn start(cache: &mut Cache, sequence: &mut Sequence) -> Option<(Tenancy, Marks)> {
-        let reusable = if sequence.hints.is_some() { &sequence.tokens[..] } else { &[] };
-        let (tenancy, origin) = cache.admit(reusable, sequence.reach())?;
+        let reusable = sequence.identity(if sequence.hints.is_some() { sequence.tokens.len() } else { 0 });
+        let (tenancy, origin) = cache.admit(&reusable, sequence.reach())?;
         sequence.start(origin);
         let marks =
             sequence.hints.as_ref().map(|hints| cache.marks(hints, origin.reused, sequence.prompt_end));
@@ -109,7 +109,7 @@ impl Seats {
                 Some(holding) if sequence.is_reusable() => {
                     self.cache.keep(
                         holding,
-                        sequence.tokens[..sequence.completed].to_vec(),
+                        sequence.identity(sequence.completed).into_owned(),
                         sequence.unread(),
                     );
                 }

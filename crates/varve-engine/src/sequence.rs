@@ -1,5 +1,6 @@
 //! One request on its way through the engine.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -9,6 +10,7 @@ use crate::answer::Answer;
 use crate::cache::Origin;
 use crate::drafts::Guesser;
 use crate::error::require;
+use crate::pictures::Pictures;
 use crate::request::Limits;
 use crate::response::Client;
 use crate::{Error, Event, Feed, Finish, LogitsRequest, Request, Response, Result, SlotStatus, Summary};
@@ -21,6 +23,7 @@ enum Task {
 pub struct Sequence {
     /// The given tokens, then the generated ones.
     pub tokens: Vec<u32>,
+    pub pictures: Pictures,
     /// Guesses at the tokens after those, while a step checks them.
     pub drafts: Vec<u32>,
     /// Rows that have been handed to the stages.
@@ -54,20 +57,26 @@ impl Sequence {
     pub fn generating(mut request: Request, limits: Limits) -> Result<(Self, Response)> {
         limits.check_request(&request)?;
         let hints = request.cache.then_some(std::mem::take(&mut request.checkpoints));
+        let pictures = Pictures::new(std::mem::take(&mut request.pictures), &request.prompt, limits.tower)?;
         let (answer, prompt) = Answer::new(request, limits);
         // The last token is sampled but never fed.
         let capacity = prompt.len().saturating_add(answer.max_tokens.saturating_sub(1)).min(limits.context);
         let (sequence, response) = Self::new(prompt, Task::Generate(Box::new(answer)), limits);
-        Ok((Sequence { capacity, hints, ..sequence }, response))
+        Ok((Sequence { capacity, hints, pictures, ..sequence }, response))
     }
 
     pub fn scoring(request: LogitsRequest, limits: Limits) -> Result<(Self, Response)> {
-        let LogitsRequest { tokens, feed, first_row, with_drafts } = request;
+        let LogitsRequest { tokens, pictures, feed, first_row, with_drafts } = request;
         limits.check_prompt(&tokens)?;
         require(limits.has_draft_head || !with_drafts, || {
             "the model has no draft head; --mtp gives it one".to_owned()
         })?;
+        require(pictures.is_empty() || !with_drafts, || {
+            "the draft head's logits are given for text only".to_owned()
+        })?;
+        let pictures = Pictures::new(pictures, &tokens, limits.tower)?;
         let (mut sequence, response) = Self::new(tokens, Task::Score { first_row, with_drafts }, limits);
+        sequence.pictures = pictures;
         if let Feed::Generated(rows) = feed {
             let most = limits.window.min(MAX_GENERATED_ROWS);
             require((1..=most).contains(&rows), || {
@@ -83,6 +92,7 @@ impl Sequence {
         let given = tokens.len();
         let sequence = Sequence {
             tokens,
+            pictures: Pictures::default(),
             drafts: Vec::new(),
             issued: 0,
             completed: 0,
@@ -269,6 +279,11 @@ impl Sequence {
         self.hints.is_some() && self.completed > 0 && !self.has_failed()
     }
 
+    /// What the conversation cache knows its first `length` tokens by.
+    pub fn identity(&self, length: usize) -> Cow<'_, [u32]> {
+        self.pictures.identity(&self.tokens[..length])
+    }
+
     /// The last token of the answer, which was sampled but not read.
     pub fn unread(&self) -> Option<u32> {
         self.tokens.get(self.completed).copied().filter(|_| self.completed >= self.given)
@@ -293,6 +308,7 @@ impl Sequence {
                 finish,
                 prompt_tokens: self.given,
                 reused_tokens: self.reused,
+                encoded_pictures: self.pictures.encoded,
                 generated_tokens: self.tokens.len() - self.given,
                 queue_time: started_at - self.queued_at,
                 prompt_time: prompt_read_at - started_at,

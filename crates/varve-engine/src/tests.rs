@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use varve_cpu::{CpuDevice, Pool};
 use varve_device::{
-    Device, DeviceError, DraftVocabulary, KernelTime, PAGE_TOKENS, Reading, Role, StageSpec, Step,
+    Device, DeviceError, DraftVocabulary, KernelTime, PAGE_TOKENS, Picture, Reading, Role, StageSpec, Step,
     StepOutput, Stored,
 };
 use varve_model::testing::Blueprint;
@@ -32,6 +32,10 @@ impl Device for Watched {
 
     fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError> {
         self.device.draft(step, vocabulary)
+    }
+
+    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError> {
+        self.device.encode(picture)
     }
 
     fn stored_bytes(&mut self, stored: Stored) -> usize {

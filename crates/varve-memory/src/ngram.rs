@@ -43,7 +43,6 @@ mod tests {
             head_offsets: vec![0, 100, 200, 300],
             head_sizes: vec![7, 11, 13, 17],
             boundary_token: BOUNDARY,
-            image_token: BOUNDARY,
         };
         let mut rows = Vec::new();
         push_ngram_rows(&table, tokens, &mut rows);

@@ -13,7 +13,9 @@ mod rope;
 mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod tower;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use varve_device::Program;
@@ -38,6 +40,10 @@ pub struct Model {
     pub sampling: SamplingDefaults,
     /// Tokens that end an answer, in rising order.
     pub stop_tokens: Vec<u32>,
+    /// The folder of its file.
+    pub folder: Option<PathBuf>,
+    /// The token that stands for a cell of a picture.
+    placeholder: Option<u32>,
     unscaled_rope: rope::Unscaled,
 }
 
@@ -60,6 +66,8 @@ impl Model {
             fingerprint: source.fingerprint(),
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
+            folder: gguf.paths().first().and_then(|path| path.parent()).map(Path::to_owned),
+            placeholder: defaults::token_named(metadata, tower::PLACEHOLDER)?,
             program: Arc::new(program),
             unscaled_rope: rope::Unscaled::read(&source)?,
         })

@@ -6,7 +6,6 @@ use varve_device::{
 };
 use varve_quant::Format;
 
-use crate::defaults::token_named;
 use crate::layers::{Query, Shape};
 use crate::rope::Pairing;
 use crate::source::{Source, Weights};
@@ -45,6 +44,7 @@ pub fn program(source: &Source) -> Result<Program> {
         draft: (source.weights(format!("blk.{layer_count}.")).has("nextn.eh_proj"))
             .then(|| builder.draft_head(layer_count))
             .transpose()?,
+        tower: None,
     })
 }
 
@@ -142,21 +142,8 @@ fn ngram_table(source: &Source) -> Result<NgramTable> {
     source.require(fit, "ple.head_vocab_sizes", rule)?;
 
     let boundary_token = source.get("ple.eos_token_id")?;
-    let image_token = match source.optional("ple.image_token_id")? {
-        Some(token) => token,
-        None => token_named(source.metadata(), "<|image_pad|>")?.unwrap_or(boundary_token),
-    };
     let multipliers = list("ple.layer_multipliers", ngram_size)?;
-    Ok(NgramTable {
-        table,
-        scale,
-        multipliers,
-        heads_per_ngram,
-        head_offsets,
-        head_sizes,
-        boundary_token,
-        image_token,
-    })
+    Ok(NgramTable { table, scale, multipliers, heads_per_ngram, head_offsets, head_sizes, boundary_token })
 }
 
 struct Builder<'s, 'a> {

@@ -188,7 +188,8 @@ impl<'a> Weights<'_, 'a> {
 
     /// `name` leaves out the ending `.weight`, which nearly all tensors have.
     fn full_name(&self, name: &str) -> String {
-        let is_whole = name == "ssm_a" || name.ends_with(".bias") || name.ends_with(".scale");
+        let is_whole =
+            name == "ssm_a" || [".bias", ".scale", ".weight.1"].iter().any(|end| name.ends_with(end));
         format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" })
     }
 

@@ -67,7 +67,6 @@ fn published_irregularities_are_accepted() {
     let has_attention: Vec<bool> = program.layers.iter().map(|layer| layer.attention().is_some()).collect();
     assert_eq!(has_attention, [false, true, false]);
     assert_eq!(attention(&program).indexer.as_ref().unwrap().block_tokens, 4);
-    assert_eq!(program.ngram_table.as_ref().unwrap().image_token, 256);
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub fn share_ram(fits: &mut [Fit], hardware: &Hardware, budget: RamBudget) -> Re
             kv as f64 / GIB, hardware.ram_bytes as f64 / GIB,
         ))
     })?;
+    let free = free.saturating_sub(fits.iter().map(|fit| fit.footprint.host_tower_bytes()).sum());
     let (option, bytes) = match budget {
         RamBudget::Auto => ("", free - HEADROOM_BYTES.min(free / 2)),
         RamBudget::Uncached => ("--resident-experts", least),

@@ -97,6 +97,14 @@ pub struct Options {
     pub spec_min_p: Option<f32>,
     /// A GGUF with a draft head, in place of the model's own.
     pub mtp: Option<PathBuf>,
+    /// Whether the model reads pictures, with the vision tower that lies beside its file.
+    pub vision: bool,
+    /// A GGUF with the vision tower, in place of that one. It implies `vision`.
+    pub mmproj: Option<PathBuf>,
+    /// Smaller pictures are enlarged to this many tokens.
+    pub image_min_tokens: Option<usize>,
+    /// Larger pictures are shrunk to this many tokens.
+    pub image_max_tokens: Option<usize>,
     /// RAM for the states and pages of earlier requests, in MiB.
     pub conversation_cache_mib: Option<u64>,
     /// Where those are kept between runs.

@@ -21,6 +21,8 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     /// Web origins that may call the API besides the server's own; `*` for any.
     pub allowed_origins: Vec<String>,
+    /// Hosts that pictures may be downloaded from; `*` for any.
+    pub picture_hosts: Vec<String>,
     /// Requests that may wait for a slot.
     pub queue: usize,
     /// The engine is stopped after this long without a request.

@@ -11,6 +11,7 @@ mod host;
 mod http;
 mod job;
 mod metrics;
+mod pictures;
 mod prepare;
 mod protocols;
 mod reply;
@@ -28,15 +29,15 @@ use std::time::Duration;
 use axum::serve::ListenerExt;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::{runtime, select, time};
-use varve_engine::Loading;
+use varve_engine::{Loading, Model};
 use varve_gguf::Gguf;
 
 pub use config::Config;
 pub use error::Error;
 use service::Service;
 
-/// Finds and opens the model's file, reporting how far a download has come.
-pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<Gguf, String> + Send>;
+/// Opens the model's file and loads the model with its vision tower, reporting how far a download has come.
+pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
 
 /// For the last words of requests that are ended by force to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(1);

@@ -8,6 +8,7 @@ use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyon
 use crate::Config;
 use crate::error::{ApiError, ApiResult};
 use crate::job::{Input, Job, Settings, ToolChoice};
+use crate::pictures::{self, Files};
 use crate::served::Served;
 use crate::steering::{Demand, Steering};
 use crate::transcript::Transcript;
@@ -23,7 +24,12 @@ pub struct Prepared {
 pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prepared> {
     apply_defaults(&mut job, config);
     let tools = callable_tools(&job)?;
-    let prompt = prompt(&job.input, served, served.context)?;
+    let mut prompt = prompt(&mut job.input, served, served.context)?;
+    let files = Files::fetch(&prompt, served, config)?;
+    if prompt.tokens.len() + files.further_tokens > served.context {
+        return Err(ApiError::too_long(prompt.tokens.len() + files.further_tokens, served.context));
+    }
+    let pictures = files.place(&mut prompt, served)?;
     let format = served.chat.as_ref().map(|chat| &chat.1).filter(|_| matches!(job.input, Input::Chat(_)));
     let style = format.map(|format| format.call_style()).unwrap_or_default();
 
@@ -53,6 +59,7 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
         tools,
     };
     let request = Request {
+        pictures,
         sampling,
         stop_tokens: served.model.stop_tokens.clone(),
         constraint: steering.map(|steering| Box::new(steering) as _),
@@ -68,7 +75,8 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
 /// The tokens in the job's prompt, be it too long or not.
 pub fn count_tokens(mut job: Job, served: &Served, config: &Config) -> ApiResult<usize> {
     apply_defaults(&mut job, config);
-    Ok(prompt(&job.input, served, MOST_COUNTED.max(served.context))?.tokens.len())
+    let prompt = prompt(&mut job.input, served, MOST_COUNTED.max(served.context))?;
+    Ok(prompt.tokens.len() + Files::fetch(&prompt, served, config)?.further_tokens)
 }
 
 fn apply_defaults(job: &mut Job, config: &Config) {
@@ -85,11 +93,14 @@ fn apply_defaults(job: &mut Job, config: &Config) {
     }
 }
 
-fn prompt(input: &Input, served: &Served, limit: usize) -> ApiResult<Prompt> {
+fn prompt(input: &mut Input, served: &Served, limit: usize) -> ApiResult<Prompt> {
     let tokens = match input {
         Input::Chat(conversation) => {
             let no_template = "the model has no chat template; start the server with --chat-template FILE";
             let (_, format) = served.chat.as_ref().ok_or_else(|| ApiError::bad_request(no_template))?;
+            if served.sight.is_none() {
+                pictures::leave_out(conversation)?;
+            }
             return format.prompt(conversation, &served.tokenizer, limit).map_err(|error| match error {
                 varve_text::Error::TooLong { tokens } => ApiError::too_long(tokens, limit),
                 error => ApiError::bad_request(error.to_string()),

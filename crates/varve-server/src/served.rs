@@ -7,6 +7,7 @@ use varve_gguf::Metadata;
 use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::Config;
+use crate::pictures::Sight;
 use crate::reply::unix_time;
 use crate::steering::Grammars;
 
@@ -17,6 +18,8 @@ pub struct Served {
     /// The source of the template and what came of it. Without one, only plain completions are served.
     pub chat: Option<(String, ChatFormat)>,
     pub grammars: Grammars,
+    /// Present with a vision tower.
+    pub sight: Option<Sight>,
     /// The most tokens in one sequence.
     pub context: usize,
     pub slots: usize,
@@ -39,6 +42,7 @@ impl Served {
             name: config.model_name.clone().unwrap_or_else(|| model.name.clone()),
             grammars: Grammars::new(Arc::clone(&tokenizer), &model),
             context: model.program.context_length,
+            sight: Sight::of(&model),
             slots: 1,
             created: unix_time(),
             model,
@@ -50,7 +54,7 @@ impl Served {
     /// A file can state one set of defaults, and Qwen's are for thinking. Its makers give these for the other mode.
     pub fn sampling(&self, is_plain_chat: bool) -> Sampling {
         let file = Sampling::from(self.model.sampling);
-        if is_plain_chat && self.model.architecture == "qwen4exp" {
+        if is_plain_chat && self.model.architecture.starts_with("qwen") {
             return Sampling { temperature: 0.7, top_p: 0.8, top_k: 20, presence_penalty: 1.5, ..file };
         }
         file

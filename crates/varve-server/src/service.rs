@@ -94,8 +94,7 @@ impl Service {
     }
 
     fn load(&self, open: Opener) -> Result<Model, String> {
-        let gguf = open(&|loading| self.report(loading))?;
-        let model = Model::load(&gguf).map_err(|error| error.to_string())?;
+        let (gguf, model) = open(&|loading| self.report(loading))?;
         // First, so that a faulty template shows before minutes of loading.
         let served =
             Served::new(model.clone(), gguf.metadata(), &self.config).map_err(|error| error.to_string())?;

@@ -1,6 +1,7 @@
 //! A conversation as clients send it, before it is fitted to a template.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
@@ -43,6 +44,8 @@ pub struct Message {
     pub role: Role,
     /// What is said.
     pub text: String,
+    /// The pictures within the text, in order. Only a user's message or a result shows any.
+    pub pictures: Vec<Attachment>,
     /// What the assistant thought first.
     pub reasoning: String,
     /// What the assistant called afterwards.
@@ -61,6 +64,17 @@ impl Message {
     pub fn result(call_id: &str, text: impl Into<String>) -> Self {
         Message { call_id: call_id.to_owned(), ..Message::new(Role::Tool, text) }
     }
+}
+
+/// A picture in a message, as the client named it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attachment {
+    /// The bytes of the message's text before it.
+    pub at: usize,
+    /// Where its bytes are, which is usually in the URL itself.
+    pub url: Arc<str>,
+    /// Where it stood in the request, for errors.
+    pub origin: String,
 }
 
 /// A call in the history.

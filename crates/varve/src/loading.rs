@@ -47,6 +47,29 @@ impl ModelArg {
         }
     }
 
+    /// Gives the model the vision tower that the options ask for, after a download if that is needed.
+    pub fn load_tower(&self, model: &mut Model, options: &Options) -> Result<()> {
+        let progress = Progress::of_bytes();
+        self.load_tower_with(model, options, &|task, done, total| progress.show(task, done, total))
+    }
+
+    /// As [`load_tower`](Self::load_tower), with the progress going to `report`.
+    pub fn load_tower_with(
+        &self,
+        model: &mut Model,
+        options: &Options,
+        report: varve_hub::Progress,
+    ) -> Result<()> {
+        let mut options = options.clone();
+        if let Ok(Name::Listed(Entry { mmproj: Some(tower), .. })) = self.model.to_string_lossy().parse()
+            && options.vision
+            && options.mmproj.is_none()
+        {
+            options.mmproj = Some(store()?.pull(&tower.parse()?, &Hub::from_environment(), report)?);
+        }
+        Ok(varve_engine::choose_tower(model, &options)?)
+    }
+
     pub fn open(&self) -> Result<Gguf> {
         Ok(Gguf::open(self.path()?)?)
     }

@@ -10,6 +10,7 @@ mod machine;
 mod npy;
 mod nvrtc;
 mod options;
+mod pictures;
 mod saved_text;
 mod settings;
 

@@ -54,6 +54,18 @@ pub struct EngineArgs {
     /// A GGUF with the model's draft (MTP) head, if the model's own file has none
     #[arg(long, value_name = "FILE")]
     mtp: Option<PathBuf>,
+    /// Read pictures, with the vision tower that lies beside the model or that the catalogue names
+    #[arg(long)]
+    vision: bool,
+    /// A GGUF with the model's vision tower; implies --vision
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// Enlarge smaller pictures to N tokens of 32 × 32 pixels [default: 64]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    image_min_tokens: Option<usize>,
+    /// Shrink larger pictures to N tokens [default: 1024]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    image_max_tokens: Option<usize>,
     /// RAM for the states and KV pages of earlier requests
     #[arg(long, value_name = "auto|N", default_value = "auto")]
     conversation_cache_mib: Auto<u64>,
@@ -134,6 +146,10 @@ impl EngineArgs {
         options.window = self.spec.0.map(|rows| rows.max(1));
         options.spec_min_p = self.spec_min_p.0;
         options.mtp = self.mtp.clone();
+        options.vision = self.vision;
+        options.mmproj = self.mmproj.clone();
+        options.image_min_tokens = self.image_min_tokens;
+        options.image_max_tokens = self.image_max_tokens;
         options.conversation_cache_mib = self.conversation_cache_mib.0;
         options.conversation_dir = self.conversation_dir.clone();
         options.conversation_dir_mib = self.conversation_dir_mib;

@@ -73,6 +73,34 @@ vectorized! {
         }
     }
 
+    /// `out = (x − mean(x)) / sqrt(variance(x) + ε) ⊙ weight + bias`.
+    pub(crate) fn layer_norm(out: &mut [f32], x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32) {
+        let mean = sum_lanes(fold_lanes(x, 0.0, |sum, x| sum + x)) / x.len() as f32;
+        let squares = sum_lanes(fold_lanes(x, 0.0, |sum, x| (x - mean).mul_add(x - mean, sum)));
+        let factor = inverse_root(squares / x.len() as f32, epsilon);
+        for (((out, x), weight), bias) in out.iter_mut().zip(x).zip(weight).zip(bias) {
+            *out = ((x - mean) * factor).mul_add(*weight, *bias);
+        }
+    }
+
+    /// `x = x Φ(x)`. The tail of Φ is formula 26.2.17 of Abramowitz and Stegun, which is good to 1e-7.
+    pub(crate) fn gelu(x: &mut [f32]) {
+        const SERIES: [f32; 5] = [1.330_274_4, -1.821_256, 1.781_477_9, -0.356_563_78, 0.319_381_54];
+        for x in x {
+            let t = 1.0 / x.abs().mul_add(0.231_641_9, 1.0);
+            let series = SERIES.iter().fold(0.0, |sum, term| (sum + term) * t);
+            let tail = 0.398_942_3 * exp_poly(-0.5 * *x * *x) * series;
+            *x *= if *x < 0.0 { tail } else { 1.0 - tail };
+        }
+    }
+
+    /// `x = x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`, which is a logistic function of twice that argument.
+    pub(crate) fn gelu_tanh(x: &mut [f32]) {
+        for x in x {
+            *x *= sigmoid(*x * (0.071_354_82 * *x).mul_add(*x, 1.595_769_1));
+        }
+    }
+
     /// Scales `x` to the given Euclidean length.
     pub(crate) fn set_length(x: &mut [f32], length: f32, epsilon: f32) {
         let factor = length * inverse_root(sum_of_squares(x), epsilon);

@@ -36,7 +36,7 @@ pub(crate) struct Context {
     hidden: usize,
     streams: usize,
     epsilon: f32,
-    runner: ExpertRunner,
+    pub runner: ExpertRunner,
     arena: Arena,
     angles: rope::Angles,
     /// One for each thread.
@@ -64,12 +64,12 @@ impl Context {
     }
 }
 
-fn view(matrix: &Matrix) -> MatrixView<'_> {
+pub(crate) fn view(matrix: &Matrix) -> MatrixView<'_> {
     MatrixView { format: matrix.format, rows: matrix.rows, columns: matrix.columns, bytes: &matrix.bytes }
 }
 
 /// Row `index` of a buffer whose rows have `width` items.
-fn row<T>(buffer: &[T], index: usize, width: usize) -> &[T] {
+pub(crate) fn row<T>(buffer: &[T], index: usize, width: usize) -> &[T] {
     &buffer[index * width..][..width]
 }
 

@@ -11,6 +11,7 @@ mod kv;
 mod mix;
 mod moe;
 mod ngram;
+mod tower;
 
 use std::ops::Range;
 
@@ -18,6 +19,7 @@ use varve_device::{Head, Matrix, Op, Program, Role, StageSpec};
 
 pub use kv::cell_bytes;
 pub use moe::{PromptExperts, TILE_USES};
+pub use tower::{TowerPass, Weight};
 
 use crate::args::{Activations, Address, CacheTable, History, Mailbox, Output, PageTable, args, word};
 use crate::memory::{Bump, Keeping, Resident};

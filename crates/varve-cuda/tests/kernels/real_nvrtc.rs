@@ -33,6 +33,7 @@ fn flash_next() -> Blueprint {
         heads_per_ngram: 8,
         ngram_row: 160,
         draft_head: true,
+        pictures: true,
         gate_up_formats: vec![Format::Iq2S],
         ..Blueprint::qwen4exp()
     }

@@ -198,7 +198,8 @@ impl DraftHead {
             let (tenancy, rows) = (&seats[seat].tenancy, following.len());
             let pages = Arc::clone(&tenancy.table);
             step.runs.push(Run { slot: tenancy.slot, role: Role::Generated, start, rows, drafts: 0, pages });
-            step.positions.extend((start..start + rows).map(|position| [position as u32; 3]));
+            step.positions
+                .extend((start..start + rows).map(|index| seats[seat].sequence.pictures.position(index)));
         }
         Ok(lock(&self.device).draft(&step, vocabulary)?)
     }

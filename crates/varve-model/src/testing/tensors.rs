@@ -16,8 +16,7 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Qwen4Exp => "qwen4exp",
         Architecture::GraniteMoe => "granitemoe",
     };
-    let mut layout = Layout { blueprint, architecture, prefix: String::new(), file: ModelFile::default() };
-    layout.file.metadata.set("general.architecture", architecture);
+    let mut layout = Layout::new(blueprint, architecture);
     layout.sizes(&[
         ("block_count", blueprint.layers),
         ("context_length", blueprint.context_length),
@@ -39,15 +38,21 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
     layout.file
 }
 
-struct Layout<'a> {
-    blueprint: &'a Blueprint,
+pub struct Layout<'a> {
+    pub blueprint: &'a Blueprint,
     architecture: &'static str,
     /// Put before the name of each tensor that is added.
-    prefix: String,
-    file: ModelFile,
+    pub prefix: String,
+    pub file: ModelFile,
 }
 
-impl Layout<'_> {
+impl<'a> Layout<'a> {
+    pub fn new(blueprint: &'a Blueprint, architecture: &'static str) -> Self {
+        let mut file = ModelFile::default();
+        file.metadata.set("general.architecture", architecture);
+        Layout { blueprint, architecture, prefix: String::new(), file }
+    }
+
     fn granitemoe(&mut self) {
         let &Blueprint { hidden, vocabulary, layers, expert_width, dense_format, .. } = self.blueprint;
         self.sizes(&[("feed_forward_length", expert_width)]);
@@ -269,15 +274,15 @@ impl Layout<'_> {
         }
     }
 
-    fn matrix(&mut self, name: &str, format: Format, shape: &[usize]) {
+    pub fn matrix(&mut self, name: &str, format: Format, shape: &[usize]) {
         self.random(&format!("{name}.weight"), format, shape, 1.0 / (shape[0] as f32).sqrt());
     }
 
-    fn norm(&mut self, name: &str, len: usize) {
+    pub fn norm(&mut self, name: &str, len: usize) {
         self.floats(&format!("{name}.weight"), len, |noise| 1.0 + 0.1 * noise);
     }
 
-    fn random(&mut self, name: &str, format: Format, shape: &[usize], deviation: f32) {
+    pub fn random(&mut self, name: &str, format: Format, shape: &[usize], deviation: f32) {
         let fitting = [format, Format::Q8_0].into_iter().find(|format| format.row_bytes(shape[0]).is_some());
         let format = fitting.unwrap_or(Format::F16);
         self.push(
@@ -288,7 +293,7 @@ impl Layout<'_> {
         );
     }
 
-    fn floats(&mut self, name: &str, len: usize, from_noise: impl Fn(f32) -> f32) {
+    pub fn floats(&mut self, name: &str, len: usize, from_noise: impl Fn(f32) -> f32) {
         let values = random_values(len, self.seed(name), 1.0).into_iter().map(from_noise);
         self.push(name, Format::F32, &[len], values.flat_map(f32::to_le_bytes).collect());
     }
@@ -303,11 +308,11 @@ impl Layout<'_> {
         self.file.tensors.push((info, data));
     }
 
-    fn set(&mut self, key: &str, value: impl Into<Value>) {
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.file.metadata.set(format!("{}.{key}", self.architecture), value);
     }
 
-    fn sizes(&mut self, sizes: &[(&str, usize)]) {
+    pub fn sizes(&mut self, sizes: &[(&str, usize)]) {
         sizes.iter().for_each(|&(key, size)| self.set(key, size as u32));
     }
 }

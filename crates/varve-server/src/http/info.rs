@@ -28,7 +28,7 @@ pub async fn health(State(service): Shared) -> Response {
             "status": "ok",
             "model": served.name,
             "max_context": served.context,
-            "images": false,
+            "images": served.sight.is_some(),
             "loaded": service.host.status().is_some(),
             "progress": progress,
         }))
@@ -93,7 +93,7 @@ pub async fn props(State(service): Shared) -> ApiResult<Json<Value>> {
         "model_alias": served.name,
         "model_path": served.name,
         "chat_template": served.chat.as_ref().map_or("", |(source, _)| source),
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": served.sight.is_some(), "audio": false},
         "is_sleeping": service.host.status().is_none(),
         "build_info": concat!("varve ", env!("CARGO_PKG_VERSION")),
     })))

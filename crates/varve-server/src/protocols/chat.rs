@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use varve_text::{Conversation, Message, Role, ToolCall};
 
 use super::writing::{self, Envelope};
-use super::{Field, Protocol, reading};
+use super::{Content, Field, Protocol, reading};
 use crate::error::{ApiError, ApiResult};
 use crate::job::{Input, Job};
 use crate::reply::{Block, Event, Kind, Pick, Reply};
@@ -123,11 +123,10 @@ fn message(field: &Field) -> ApiResult<Message> {
     }
     let reasoning = field.first(&["reasoning_content", "reasoning"]).value.as_str().unwrap_or_default();
     Ok(Message {
-        role,
-        text: reading::content(&content, role)?,
         reasoning: reasoning.to_owned(),
         calls: field.get("tool_calls").items()?.iter().map(past_call).collect::<ApiResult<_>>()?,
         call_id: field.get("tool_call_id").text_or_empty()?.to_owned(),
+        ..Content::read(&content, role)?.into_message(role)
     })
 }
 

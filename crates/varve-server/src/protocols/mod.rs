@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod content;
 mod field;
 mod messages;
 mod reading;
@@ -15,6 +16,7 @@ use crate::job::Job;
 use crate::reply::{Event, Reply};
 pub use chat::ChatCompletions;
 pub use completions::Completions;
+use content::Content;
 pub use field::Field;
 pub use messages::Messages;
 pub use responses::Responses;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use varve_text::{Conversation, Effort, Role, Tool};
 
-use super::Field;
+use super::{Content, Field};
 use crate::error::ApiResult;
 use crate::job::{Job, Schema, Settings, ToolChoice};
 
@@ -14,8 +14,6 @@ const MOST_TOOLS: usize = 1024;
 const MOST_SCHEMA_BYTES: usize = 256 << 10;
 const MOST_SCHEMA_OBJECTS: usize = 5000;
 const MOST_NAME_BYTES: usize = 256;
-/// Claude Code starts its system text with a line that changes with every request, and so would spoil the cache.
-const STAMP: &str = "x-anthropic-billing-header:";
 
 /// A job with all that is spelled alike everywhere. Each API also takes the others' sampling fields.
 pub fn job(body: &Field) -> ApiResult<Job> {
@@ -128,42 +126,9 @@ pub fn role(message: &Field) -> ApiResult<Role> {
     }
 }
 
-/// The text of a string, or of an array of parts.
-pub fn content(field: &Field, role: Role) -> ApiResult<String> {
-    let parts = if field.value.is_string() { vec![field.clone()] } else { field.items()? };
-    let texts = parts.iter().map(|part| part_text(part, role)).collect::<ApiResult<Vec<_>>>()?;
-    Ok(join(texts))
-}
-
-pub fn join(mut texts: Vec<String>) -> String {
-    texts.retain(|text| !text.is_empty());
-    texts.join("\n")
-}
-
-/// A user who sends an image should hear that it cannot be seen. An agent cannot take a tool's result back, so
-/// there the model hears it instead.
-pub fn part_text(part: &Field, role: Role) -> ApiResult<String> {
-    let kind = part.value["type"].as_str().unwrap_or("text");
-    let text = match kind {
-        _ if part.value.is_string() => part.needed_text()?,
-        "text" | "input_text" | "output_text" => part.get("text").needed_text()?,
-        "refusal" => part.get("refusal").text_or_empty()?,
-        "tool_reference" => part.get("tool_name").text_or_empty()?,
-        "document" if part.value["source"]["type"] == "text" => {
-            part.get("source").get("data").needed_text()?
-        }
-        "search_result" => return content(&part.get("content"), role),
-        _ if part.value["text"].is_string() => part.get("text").needed_text()?,
-        _ if role == Role::Assistant => "",
-        _ if role == Role::Tool => return Ok(format!("[{kind} left out: this model reads only text]")),
-        _ => {
-            return Err(
-                part.error(format!("content of type {kind:?} is not supported; this server reads only text"))
-            );
-        }
-    };
-    let is_stamped = role == Role::System && text.starts_with(STAMP);
-    Ok(if is_stamped { text.split_once('\n').map_or("", |(_, rest)| rest) } else { text }.to_owned())
+/// The text of what cannot hold pictures: instructions, or the assistant's words.
+pub fn text(field: &Field, role: Role) -> ApiResult<String> {
+    Ok(Content::read(field, role)?.text)
 }
 
 pub fn tool_name(definition: &Field) -> ApiResult<String> {

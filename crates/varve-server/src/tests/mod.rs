@@ -1,5 +1,6 @@
 //! Requests and scripted answers go through every layer but the engine and the socket.
 
+mod pictures;
 mod requests;
 mod steering;
 mod streams;
@@ -59,6 +60,7 @@ impl Bench {
             is_open: false,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
+            picture_hosts: Vec::new(),
             queue: 0,
             idle_unload: None,
             drain: Duration::ZERO,
@@ -99,6 +101,7 @@ impl Bench {
             events.extend(transcript.push(token, logprobs));
         }
         let (last, outcome) = transcript.finish(Summary {
+            encoded_pictures: 0,
             finish,
             prompt_tokens: request.prompt.len(),
             reused_tokens: CACHED,

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::abilities::Abilities;
 use super::shield::Shield;
 use crate::json::python_json;
-use crate::{CallStyle, Chat, Effort, Message, Role, Tool};
+use crate::{Attachment, CallStyle, Chat, Effort, Message, Role, Tool};
 
 pub struct Fitting<'a> {
     pub abilities: &'a Abilities,
@@ -72,18 +72,41 @@ impl Fitting<'_> {
     }
 
     fn message(&self, message: &Message) -> Value {
-        let text = self.shield.text(&message.text);
+        let text = || self.shield.text(&message.text);
         match message.role {
-            Role::System if self.abilities.has_late_system_role => json!({"role": "system", "content": text}),
-            Role::System | Role::User => json!({"role": "user", "content": text}),
+            Role::System if self.abilities.has_late_system_role => {
+                json!({"role": "system", "content": text()})
+            }
+            Role::System => json!({"role": "user", "content": text()}),
+            Role::User => json!({"role": "user", "content": self.content(message, ["", ""])}),
             Role::Tool if self.abilities.has_tool_role => {
-                json!({"role": "tool", "content": text, "tool_call_id": self.shield.text(&message.call_id)})
+                let content = self.content(message, ["", ""]);
+                json!({"role": "tool", "content": content, "tool_call_id": self.shield.text(&message.call_id)})
             }
             Role::Tool => {
-                json!({"role": "user", "content": format!("<tool_response>\n{text}\n</tool_response>")})
+                json!({"role": "user", "content": self.content(message, ["<tool_response>\n", "\n</tool_response>"])})
             }
-            Role::Assistant => self.answer(message, text),
+            Role::Assistant => self.answer(message, text()),
         }
+    }
+
+    /// The message between two tags: a string, or a list of parts if it has pictures.
+    fn content(&self, message: &Message, [open, close]: [&str; 2]) -> Value {
+        let (mut parts, mut text, mut done) = (Vec::new(), open.to_owned(), 0);
+        for picture in &message.pictures {
+            text += &self.shield.text(&message.text[done..picture.at]);
+            parts.extend([
+                json!({"type": "text", "text": std::mem::take(&mut text)}),
+                json!({"type": "image"}),
+            ]);
+            done = picture.at;
+        }
+        text = text + &self.shield.text(&message.text[done..]) + close;
+        if parts.is_empty() {
+            return text.into();
+        }
+        parts.push(json!({"type": "text", "text": text}));
+        parts.into()
     }
 
     fn answer(&self, message: &Message, mut text: String) -> Value {
@@ -110,6 +133,13 @@ impl Fitting<'_> {
         turn["content"] = text.into();
         turn
     }
+}
+
+/// The pictures in the order in which [`Fitting::chat`] shows them.
+pub fn pictures(messages: &[Message]) -> Vec<Attachment> {
+    let showing =
+        in_call_order(messages).into_iter().filter(|message| matches!(message.role, Role::User | Role::Tool));
+    showing.flat_map(|message| message.pictures.iter().cloned()).collect()
 }
 
 /// Puts each run of results in the order of the calls before it: templates print no ids to match them by.

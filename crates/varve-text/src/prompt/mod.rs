@@ -7,7 +7,7 @@ mod shield;
 mod tests;
 
 use crate::answer::OPEN_THOUGHT;
-use crate::{CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer};
+use crate::{Attachment, CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer};
 use abilities::Abilities;
 use fitting::Fitting;
 use shield::Shield;
@@ -30,6 +30,8 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// The number of tokens before each turn but the first; the last turn is the answer's own.
     pub borders: Vec<usize>,
+    /// The pictures in the order in which the template has seen them. It writes one placeholder for each.
+    pub pictures: Vec<Attachment>,
     /// Whether the answer starts inside the reasoning.
     pub opens_thought: bool,
 }
@@ -80,7 +82,8 @@ impl ChatFormat {
         }
         let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.abilities.turn_token);
         let borders = turns.skip(1).collect();
-        Ok(Prompt { tokens, borders, opens_thought: text.trim_end().ends_with(OPEN_THOUGHT) })
+        let pictures = fitting::pictures(messages);
+        Ok(Prompt { tokens, borders, pictures, opens_thought: text.trim_end().ends_with(OPEN_THOUGHT) })
     }
 }
 

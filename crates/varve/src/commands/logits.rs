@@ -11,6 +11,7 @@ use crate::console::Progress;
 use crate::loading::{self, ModelArg};
 use crate::npy;
 use crate::options::{EngineArgs, positive};
+use crate::pictures::PictureArgs;
 use crate::saved_text;
 
 #[derive(clap::Args)]
@@ -36,13 +37,18 @@ pub struct Args {
     #[arg(long, value_name = "OUT.json")]
     stats: Option<PathBuf>,
     #[command(flatten)]
+    pictures: PictureArgs,
+    #[command(flatten)]
     engine: EngineArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
-    let tokens = read_tokens(&args.tokens)?;
+    let mut tokens = read_tokens(&args.tokens)?;
     let mut model = args.model.load()?;
+    // The token list may have been made for a picture of any size.
+    options.image_min_tokens.get_or_insert(1);
+    let pictures = args.pictures.read(&args.model, &mut model, &mut options)?.place(&mut tokens)?;
     let with_drafts = args.draft_out.is_some();
     if !with_drafts {
         options.mtp = None;
@@ -56,8 +62,13 @@ pub fn run(args: &Args) -> Result<()> {
     let engine = loading::start_engine(model, &options)?;
 
     let feed = args.step.map_or(Feed::Prompt, Feed::Generated);
-    let response =
-        engine.logits(LogitsRequest { first_row: tokens.len() - rows, tokens, feed, with_drafts })?;
+    let response = engine.logits(LogitsRequest {
+        first_row: tokens.len() - rows,
+        tokens,
+        pictures,
+        feed,
+        with_drafts,
+    })?;
     let drafts = args.draft_out.as_deref().map(|path| Array::create(path, rows - 1, columns)).transpose()?;
     let stats = save(response, Array::create(&args.out, rows, columns)?, drafts)?;
     if let Some(path) = &args.stats {

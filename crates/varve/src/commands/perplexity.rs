@@ -78,6 +78,7 @@ fn perplexity(
         let read = tokens_of_window[..window - 1].to_vec();
         let mut next_tokens = tokens_of_window[first_row + 1..].iter();
         for event in engine.logits(LogitsRequest {
+            pictures: Vec::new(),
             tokens: read,
             feed: Feed::Prompt,
             first_row,

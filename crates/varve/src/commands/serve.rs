@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use varve_engine::Loading;
+use varve_engine::{Loading, Model};
 use varve_gguf::Gguf;
 use varve_server::Config;
 use varve_text::Effort;
@@ -36,6 +36,9 @@ pub struct Args {
     /// Web origins that may call the API, such as https://chat.example.org; * for any
     #[arg(long, value_name = "URL[,URL]", value_delimiter = ',')]
     allow_origin: Vec<String>,
+    /// Hosts from which a request may have pictures downloaded; * for any, those of your own network included
+    #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',')]
+    allow_image_host: Vec<String>,
     /// Requests that may wait for a slot; further ones get status 429
     #[arg(long, value_name = "N", default_value_t = 64)]
     queue: u16,
@@ -70,6 +73,7 @@ pub fn run(args: Args) -> Result<()> {
         is_open: args.no_api_key,
         allowed_hosts: args.allow_host,
         allowed_origins: args.allow_origin,
+        picture_hosts: args.allow_image_host,
         queue: args.queue.into(),
         idle_unload: args.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
         drain: Duration::from_secs(args.drain.into()),
@@ -77,11 +81,17 @@ pub fn run(args: Args) -> Result<()> {
         chat_template: args.chat_template.map(|path| saved_text::read(Some(&path))).transpose()?,
         effort: args.reasoning_effort,
         reasoning_budget: args.reasoning_budget,
-        engine,
+        engine: engine.clone(),
     };
     let open = move |report: &(dyn Fn(Loading) + Sync)| {
-        let path = args.model.path_with(&|task, done, total| report(Loading { task, done, total }));
-        path.and_then(|path| Ok(Gguf::open(path)?)).map_err(|error| format!("{error:#}"))
+        let report = |task, done, total| report(Loading { task, done, total });
+        let opened = args.model.path_with(&report).and_then(|path| {
+            let gguf = Gguf::open(path)?;
+            let mut model = Model::load(&gguf)?;
+            args.model.load_tower_with(&mut model, &engine, &report)?;
+            Ok((gguf, model))
+        });
+        opened.map_err(|error| format!("{error:#}"))
     };
     Ok(varve_server::serve(config, Box::new(open))?)
 }

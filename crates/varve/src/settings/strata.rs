@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Command, FromArgMatches};
+use serde_json::Value;
 use varve_hub::Name;
 
 use super::document::Key;
@@ -19,7 +20,7 @@ const NEEDLESS_FLAGS: &str = "pack ple-gguf ple-io no-prefill-borrow trim-stage-
     conversation-cache-slots";
 
 /// Flags that are honoured if `varve serve` has one of the same name.
-const FEATURE_FLAGS: &str = "expert-profile kv-resident vision mmap-experts resident-experts resident-budget-gib \
+const FEATURE_FLAGS: &str = "expert-profile kv-resident mmap-experts resident-experts resident-budget-gib \
     rope-scaling rope-scale yarn-orig-ctx yarn-ext-factor yarn-attn-factor yarn-beta-fast yarn-beta-slow";
 
 /// The file's keys, and the flags that they set.
@@ -42,7 +43,7 @@ const KEYS: [(&str, &str); 13] = [
 const NEEDLESS_KEYS: &str = "exe log tokenizer env lib_dirs aliases gpu_order fit_max_tokens";
 
 /// Keys for what varve cannot do.
-const LACKING_KEYS: &str = "vision sampling lazy_load expert_profile_save mcp_servers";
+const LACKING_KEYS: &str = "sampling lazy_load expert_profile_save mcp_servers";
 
 struct Translation<'a> {
     serve: &'a Command,
@@ -175,12 +176,15 @@ impl<'a> Translation<'a> {
                 }
                 self.set(setting);
             }
+            None if name == "vision" => self.vision(key)?,
             None if has(NEEDLESS_KEYS, &name) => self.needless.push(key.spelling.clone()),
             None if has(LACKING_KEYS, &name) => self.lacking.push(key.spelling.clone()),
             // Strata keeps the keys of other tools in its file, so this is no error.
             None => {
                 let known = KEYS.iter().map(|known| known.0).chain(
-                    [NEEDLESS_KEYS, LACKING_KEYS, "args cwd"].into_iter().flat_map(str::split_whitespace),
+                    [NEEDLESS_KEYS, LACKING_KEYS, "args cwd vision"]
+                        .into_iter()
+                        .flat_map(str::split_whitespace),
                 );
                 tracing::warn!(
                     "{} is no key of Strata, and is left out{}",
@@ -188,6 +192,21 @@ impl<'a> Translation<'a> {
                     suggestion(&name, known)
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// The tower always runs where the first layers do, so its `gpu` is not needed.
+    fn vision(&mut self, key: &Key) -> Result<()> {
+        ensure!(key.value.is_object(), "{}: expected an object with `mmproj`", key.origin);
+        for (member, flag) in [("mmproj", "mmproj"), ("max_tokens", "image-max-tokens")] {
+            let value = match &key.value[member] {
+                Value::Null => continue,
+                Value::String(text) => text.clone(),
+                other => other.to_string(),
+            };
+            let origin = format!("{}.{member}", key.origin);
+            self.set(Setting { flag: flag.into(), value, origin, folder: self.folder.clone() });
         }
         Ok(())
     }

@@ -91,6 +91,7 @@ fn the_device_picks_the_best_adjusted_logit(backend: Backend) {
     let prompt = some_tokens(20, 0);
     let events = engine
         .logits(LogitsRequest {
+            pictures: Vec::new(),
             tokens: prompt.clone(),
             feed: Feed::Prompt,
             first_row: 19,

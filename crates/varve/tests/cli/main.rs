@@ -9,6 +9,7 @@ mod drafts;
 mod exactness;
 mod generation;
 mod oracle;
+mod pictures;
 mod placement;
 #[cfg(unix)]
 mod serve;

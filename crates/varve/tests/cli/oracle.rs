@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use varve_engine::{Model, picture_reader};
+use varve_gguf::Gguf;
+
 use crate::harness::{Backend, Logits, read_json};
 
-on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step);
+on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_a_picture);
 
 fn as_a_prompt(backend: Backend) {
     check_cases(backend, &[]);
@@ -18,6 +21,53 @@ fn one_row_a_step(backend: Backend) {
 
 fn seven_rows_a_step(backend: Backend) {
     check_cases(backend, &["--step", "7"]);
+}
+
+fn with_a_picture(backend: Backend) {
+    for case in cases().into_iter().filter(|case| case.join("image.png").exists()) {
+        let (Case { model, tolerance, outliers }, image) = (Case::read(&case), case.join("image.png"));
+        let tokens = read_tokens(&case.join("vision_tokens.txt"));
+        for feed in [["--prefill", "13"], ["--step", "7"]] {
+            let (got, _) =
+                backend.logits(&model, &tokens, &[&feed[..], &["--image", image.to_str().unwrap()]].concat());
+            let verdict = compare(&Logits::read(&case.join("vision_logits.npy")), &got, tolerance, outliers);
+            assert_eq!(verdict, Ok(()), "{} with {feed:?}", case.display());
+        }
+
+        let loaded = Model::load(&Gguf::open(model).unwrap()).unwrap();
+        let engine = backend.engine(loaded, |options| {
+            (options.vision, options.image_min_tokens, options.window) = (true, Some(1), Some(1));
+        });
+        let (program, file) = (&engine.model().program, fs::read(image).unwrap());
+        let picture = picture_reader(program.tower.as_ref().unwrap()).read(&file).unwrap();
+        let rows = engine.encode(&picture).unwrap().chunks(program.hidden).map(<[f32]>::to_vec).collect();
+        let expected = Logits::read(&case.join("vision_embeddings.npy"));
+        // A few products in halves, and no choice that could fall the other way.
+        assert_eq!(
+            compare(&expected, &Logits { rows }, 2e-3, 0.0),
+            Ok(()),
+            "the tower of {}",
+            case.display()
+        );
+    }
+}
+
+struct Case {
+    model: PathBuf,
+    tolerance: f64,
+    outliers: f64,
+}
+
+impl Case {
+    fn read(folder: &Path) -> Self {
+        let settings = read_json(&folder.join("case.json"));
+        let [tolerance, outliers] = ["tolerance", "outliers"].map(|key| settings[key].as_f64().unwrap());
+        Case { model: folder.join(settings["model"].as_str().unwrap()), tolerance, outliers }
+    }
+}
+
+fn read_tokens(path: &Path) -> Vec<u32> {
+    fs::read_to_string(path).unwrap().split_whitespace().map(|id| id.parse().unwrap()).collect()
 }
 
 /// The committed cases, and those under `VARVE_TEST_DATA`.
@@ -35,12 +85,9 @@ pub fn cases() -> Vec<PathBuf> {
 /// Runs every case with further `arguments`.
 pub fn check_cases(backend: Backend, arguments: &[&str]) {
     for case in cases() {
-        let settings = read_json(&case.join("case.json"));
-        let ids = fs::read_to_string(case.join("tokens.txt")).unwrap();
-        let tokens: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        let model = case.join(settings["model"].as_str().unwrap());
+        let (Case { model, tolerance, outliers }, tokens) =
+            (Case::read(&case), read_tokens(&case.join("tokens.txt")));
         let (got, _) = backend.logits(&model, &tokens, arguments);
-        let [tolerance, outliers] = ["tolerance", "outliers"].map(|key| settings[key].as_f64().unwrap());
         let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
         assert_eq!(verdict, Ok(()), "{} with {arguments:?}", case.display());
 

@@ -11,9 +11,9 @@ use std::process::{Child, Command, Stdio};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use varve_model::testing::Blueprint;
 
 use crate::harness::{fails, succeeds};
+use crate::pictures::seeing;
 use crate::serve::client::Server;
 
 /// An empty `VARVE_HOME`, with a small model beside it.
@@ -25,7 +25,7 @@ struct Pc {
 impl Pc {
     fn new() -> Self {
         let folder = TempDir::with_prefix("my pc").unwrap();
-        Pc { model: Blueprint::qwen4exp().file().write(folder.path()), folder }
+        Pc { model: seeing().file().write(folder.path()), folder }
     }
 
     fn settings(&self) -> PathBuf {
@@ -151,12 +151,14 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
     let (path, text) = (pc.folder.path().join("configs/strata.json"), format!("{file:#}"));
     fs::create_dir(path.parent().unwrap()).unwrap();
     fs::write(&path, &text).unwrap();
+    fs::write(pc.folder.path().join("mmproj.gguf"), seeing().tower_file().to_bytes()).unwrap();
     let config = ["--config", "configs/strata.json"];
 
     let mut server = pc.serve(&[&["serve"], &config[..]].concat());
     server.await_log("ready");
     let models = server.request("GET /v1/models", &["Authorization: Bearer k2"], "").json();
     assert_eq!((&models["data"][0]["id"], server.get("/v1/models").status), (&json!("Mine"), 401));
+    assert_eq!(server.get("/health").json()["images"], true);
     let opencode =
         succeeds(&mut pc.varve(&["connect", "opencode", "--url", &format!("http://{}", server.address)]));
     let opencode: Value = serde_json::from_str(opencode.split_once('\n').unwrap().1).unwrap();

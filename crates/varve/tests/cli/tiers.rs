@@ -275,8 +275,7 @@ mod streaming_on_card {
         let file = fs::OpenOptions::new().write(true).open(&path).unwrap();
         file.set_len(file.metadata().unwrap().len() / 2).unwrap();
         let feed = varve_engine::Feed::Generated(1);
-        let request =
-            varve_engine::LogitsRequest { tokens: vec![1, 2], feed, first_row: 0, with_drafts: false };
+        let request = varve_engine::LogitsRequest::new(vec![1, 2], feed);
         let error = engine.logits(request).unwrap().find_map(Result::err).unwrap();
         assert!(error.to_string().contains("cannot read experts from the model file"), "{error}");
     }

@@ -4,7 +4,7 @@ use varve_text::{Conversation, Effort, Message, Role, ToolCall};
 
 use crate::error::ApiResult;
 use crate::job::{Input, Job, ToolChoice};
-use crate::protocols::{Field, reading};
+use crate::protocols::{Content, Field, reading};
 
 pub fn read(body: &Field) -> ApiResult<Job> {
     let mut tools = Vec::new();
@@ -14,7 +14,7 @@ pub fn read(body: &Field) -> ApiResult<Job> {
             tools.push(reading::function_tool(&tool, "input_schema")?);
         }
     }
-    let mut messages = vec![Message::new(Role::System, reading::content(&body.get("system"), Role::System)?)];
+    let mut messages = vec![Message::new(Role::System, reading::text(&body.get("system"), Role::System)?)];
     for message in body.get("messages").needed_items()? {
         read_message(&message, &mut messages)?;
     }
@@ -61,7 +61,7 @@ fn tool_choice(field: &Field) -> ApiResult<ToolChoice> {
 fn read_message(field: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
     let (role, content) = (reading::role(field)?, field.get("content"));
     let blocks = if content.needed()?.value.is_string() { vec![content] } else { content.items()? };
-    let (mut texts, mut thoughts, mut calls, mut results) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut own, mut thoughts, mut calls, mut results) = (None, Vec::new(), Vec::new(), Vec::new());
     for block in blocks {
         match block.value["type"].as_str() {
             Some("thinking") => thoughts.push(block.get("thinking").text_or_empty()?.to_owned()),
@@ -71,15 +71,16 @@ fn read_message(field: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
             }
             Some("tool_result") => {
                 let lead = if block.get("is_error").is_set()? { "Error: " } else { "" };
-                let text = lead.to_owned() + &reading::content(&block.get("content"), Role::Tool)?;
-                results.push(Message::result(block.get("tool_use_id").text_or_empty()?, text));
+                let content = Content::read(&block.get("content"), Role::Tool)?;
+                results.push(content.into_result(block.get("tool_use_id").text_or_empty()?, lead));
             }
-            _ => texts.push(reading::part_text(&block, role)?),
+            _ => own.get_or_insert_with(Content::default).add(&block, role)?,
         }
     }
-    let has_more = results.is_empty() || !texts.is_empty() || !calls.is_empty();
+    let has_more = results.is_empty() || own.is_some() || !calls.is_empty();
+    thoughts.retain(|thought| !thought.is_empty());
     let message =
-        Message { calls, reasoning: reading::join(thoughts), ..Message::new(role, reading::join(texts)) };
+        Message { calls, reasoning: thoughts.join("\n"), ..own.unwrap_or_default().into_message(role) };
     messages.extend(results.into_iter().chain(has_more.then_some(message)));
     Ok(())
 }

@@ -8,7 +8,7 @@ use varve_text::{Conversation, Message, Role, Tool, ToolCall};
 use super::{REASONING_PREFIX, Responses, Target};
 use crate::error::ApiResult;
 use crate::job::{Input, Job};
-use crate::protocols::{Field, reading};
+use crate::protocols::{Content, Field, reading};
 
 const STATELESS: &str = "this server stores no responses; send the whole history as input";
 
@@ -23,7 +23,7 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
     let (mut tools, mut targets) = (Vec::new(), HashMap::new());
     read_tools(&body.get("tools"), None, &mut tools, &mut targets)?;
     let mut messages =
-        vec![Message::new(Role::System, reading::content(&body.get("instructions"), Role::System)?)];
+        vec![Message::new(Role::System, reading::text(&body.get("instructions"), Role::System)?)];
     match body.get("input").value {
         Value::String(text) => messages.push(Message::new(Role::User, text)),
         _ => body.get("input").needed_items()?.iter().try_for_each(|item| read_item(item, &mut messages))?,
@@ -121,11 +121,11 @@ fn read_item(item: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
     match item.get("type").text()?.unwrap_or("message") {
         "message" => {
             let role = reading::role(item)?;
-            let text = reading::content(item.get("content").needed()?, role)?;
+            let content = Content::read(item.get("content").needed()?, role)?;
             if role == Role::Assistant {
-                answer(messages, |last| last.text.is_empty()).text = text;
+                answer(messages, |last| last.text.is_empty()).text = content.text;
             } else {
-                messages.push(Message::new(role, text));
+                messages.push(content.into_message(role));
             }
         }
         "reasoning" => {
@@ -144,7 +144,7 @@ fn read_item(item: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
             answer(messages, |_| true).calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            messages.push(Message::result(call_id, reading::content(&item.get("output"), Role::Tool)?));
+            messages.push(Content::read(&item.get("output"), Role::Tool)?.into_result(call_id, ""));
         }
         "item_reference" => return Err(item.error(STATELESS)),
         _ => {}
@@ -163,6 +163,6 @@ fn reasoning(item: &Field) -> ApiResult<String> {
     if let Some(text) = item.get("encrypted_content").text_or_empty()?.strip_prefix(REASONING_PREFIX) {
         return Ok(text.to_owned());
     }
-    let text = reading::content(&item.get("content"), Role::Assistant)?;
-    if text.is_empty() { reading::content(&item.get("summary"), Role::Assistant) } else { Ok(text) }
+    let text = reading::text(&item.get("content"), Role::Assistant)?;
+    if text.is_empty() { reading::text(&item.get("summary"), Role::Assistant) } else { Ok(text) }
 }

@@ -1,5 +1,6 @@
 //! `varve bench`: speed on random tokens, so that no cache is flattered by a repeat.
 
+mod picture;
 mod report;
 mod workload;
 
@@ -30,6 +31,9 @@ pub struct Args {
     /// Give every step N rows per client, with drafts that are made and then rejected; a list measures each
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
     window: Vec<usize>,
+    /// Time the vision tower on a random picture of N tokens, in place of text; implies --vision
+    #[arg(long, value_name = "N", value_parser = positive)]
+    picture_tokens: Option<usize>,
     /// Tokens generated before the first measurement, after one prompt chunk [default: as --generate]
     #[arg(long, value_name = "N")]
     warmup: Option<u32>,
@@ -49,7 +53,10 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
     let started = Instant::now();
-    let model = args.model.load()?;
+    let mut model = args.model.load()?;
+    options.vision |= args.picture_tokens.is_some();
+    options.image_max_tokens = options.image_max_tokens.or(args.picture_tokens);
+    args.model.load_tower(&mut model, &options)?;
     let largest = |counts: &[usize]| counts.iter().copied().max().unwrap_or(1);
     let generate = args.generate as usize;
     let warmup = args.warmup.map_or(generate, |tokens| tokens as usize);
@@ -70,6 +77,9 @@ pub fn run(args: &Args) -> Result<()> {
     let out = &mut io::stdout().lock();
     if !args.json {
         writeln!(out, "{machine}")?;
+    }
+    if let Some(tokens) = args.picture_tokens {
+        return picture::measure(&engine, tokens, args.profile)?.write(out, args.json);
     }
     let mut workload = Workload::new(&engine, args.seed);
     let warmup = warmup.min(context - 1);

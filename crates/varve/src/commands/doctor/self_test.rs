@@ -48,7 +48,7 @@ fn logits(blueprint: &Blueprint, gpus: Gpus, expert_cache: Option<usize>) -> Res
     let run = |feed| -> Result<Logits> {
         let tokens = (0..TOKENS).map(|index| index * index % 251).collect();
         let mut rows = Vec::new();
-        for event in engine.logits(LogitsRequest { tokens, feed, first_row: 0, with_drafts: false })? {
+        for event in engine.logits(LogitsRequest::new(tokens, feed))? {
             if let Event::Logits(row) = event? {
                 rows.push(row);
             }

@@ -9,24 +9,32 @@ use varve_text::{TokenKind, Tokenizer, Utf8Stream};
 
 use super::conversation::OPEN_THOUGHT;
 use crate::console::{self, Progress};
+use crate::pictures::Pictures;
 
 pub struct Answerer<'a> {
     pub engine: Engine,
     pub tokenizer: &'a Tokenizer,
+    /// Those of the first message.
+    pub pictures: Pictures,
     /// Everything but the prompt.
     pub request: Request,
 }
 
 impl Answerer<'_> {
     /// Gives the answer's tokens. `started` is handed the means to cut the answer short.
-    pub fn answer(&self, prompt: Vec<u32>, started: impl FnOnce(Canceller)) -> Result<Vec<u32>> {
+    pub fn answer(&self, mut prompt: Vec<u32>, started: impl FnOnce(Canceller)) -> Result<Vec<u32>> {
         // The tag that the prompt opened is shown, so that the reader knows reasoning from reply.
         let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(OPEN_THOUGHT.len())..]);
         let opening = if ending.ends_with(OPEN_THOUGHT) { OPEN_THOUGHT } else { "" };
         let Request { sampling, max_tokens, stop_tokens, .. } = &self.request;
         let (sampling, stop_tokens) = (sampling.clone(), stop_tokens.clone());
-        let response =
-            self.engine.generate(Request { sampling, stop_tokens, ..Request::new(prompt, *max_tokens) })?;
+        let pictures = self.pictures.place(&mut prompt)?;
+        let response = self.engine.generate(Request {
+            pictures,
+            sampling,
+            stop_tokens,
+            ..Request::new(prompt, *max_tokens)
+        })?;
         started(response.canceller());
 
         let (mut tokens, mut text, mut reading) = (Vec::new(), Utf8Stream::default(), Some(Progress::new()));

@@ -1,6 +1,6 @@
 //! The turns so far, and the prompt for the next one.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use varve_text::{Chat, ChatTemplate, Result, Tokenizer};
 
 /// How a prompt ends when the answer starts inside the model's reasoning.
@@ -19,16 +19,19 @@ pub struct Conversation {
     chat: Chat,
     /// The messages that were there before the first turn.
     opening_messages: usize,
+    /// The pictures that go before the text of the first turn.
+    pictures: usize,
     /// The last prompt and its answer, as the engine saw them.
     seen: Transcript,
 }
 
 impl Conversation {
-    pub fn new(template: ChatTemplate, opening: Chat) -> Self {
+    pub fn new(template: ChatTemplate, opening: Chat, pictures: usize) -> Self {
         Conversation {
             template,
             opening_messages: opening.messages.len(),
             chat: opening,
+            pictures,
             seen: Transcript::default(),
         }
     }
@@ -36,7 +39,7 @@ impl Conversation {
     /// The prompt for the user's next message, which is not recorded yet.
     pub fn prompt(&self, message: &str, tokenizer: &Tokenizer) -> Result<Transcript> {
         let mut chat = self.chat.clone();
-        chat.push("user", message);
+        chat.messages.push(self.question(message));
         let text = self.template.render(&chat)?;
         // A model may spell its answer in other tokens than the tokenizer would. Keeping its own lets the
         // engine go on from its state instead of reading the whole conversation again.
@@ -60,9 +63,18 @@ impl Conversation {
             }
             None => json!({"role": "assistant", "content": text}),
         };
-        self.chat.push("user", message);
+        self.chat.messages.push(self.question(message));
         self.chat.messages.push(reply);
         self.seen = Transcript { text: prompt.text + &text, tokens: [&prompt.tokens, answer].concat() };
+    }
+
+    fn question(&self, text: &str) -> Value {
+        if self.pictures == 0 || self.chat.messages.len() > self.opening_messages {
+            return json!({"role": "user", "content": text});
+        }
+        let mut parts = vec![json!({"type": "image"}); self.pictures];
+        parts.push(json!({"type": "text", "text": text}));
+        json!({"role": "user", "content": parts})
     }
 
     /// Forgets every turn.
@@ -84,7 +96,7 @@ mod tests {
         let mut opening = Chat::default();
         opening.push("system", "S");
         let tokenizer = Tokenizer::load(&Blueprint::granitemoe().file().metadata).unwrap();
-        (Conversation::new(ChatTemplate::parse(template).unwrap(), opening), tokenizer)
+        (Conversation::new(ChatTemplate::parse(template).unwrap(), opening, 0), tokenizer)
     }
 
     #[test]

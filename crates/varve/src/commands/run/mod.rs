@@ -13,6 +13,7 @@ use varve_text::{ChatTemplate, Tokenizer};
 
 use crate::loading::{self, ModelArg};
 use crate::options::EngineArgs;
+use crate::pictures::PictureArgs;
 use crate::saved_text;
 use answer::Answerer;
 use conversation::Conversation;
@@ -27,6 +28,8 @@ pub struct Args {
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "no_think", "reasoning_effort"])]
     raw: bool,
+    #[command(flatten)]
+    pictures: PictureArgs,
     #[command(flatten)]
     chat: ChatArgs,
     #[command(flatten)]
@@ -46,27 +49,32 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(is_given, "standard input is empty; give a PROMPT, or start a chat from a terminal");
 
     let gguf = args.model.open()?;
-    let model = Model::load(&gguf)?;
+    let mut model = Model::load(&gguf)?;
+    let pictures = args.pictures.read(&args.model, &mut model, &mut options)?;
     let request = args.sampling.request(&model)?;
     let tokenizer = &Tokenizer::load(gguf.metadata())?;
+    let shown = pictures.count();
     let conversation = || {
-        ChatTemplate::load(gguf.metadata()).map(|template| Conversation::new(template, args.chat.opening()))
+        ChatTemplate::load(gguf.metadata())
+            .map(|template| Conversation::new(template, args.chat.opening(), shown))
     };
 
     let Some(message) = message else {
         let conversation = conversation()?;
-        conversation.prompt("Hello", tokenizer)?;
+        pictures.place(&mut conversation.prompt("Hello", tokenizer)?.tokens)?;
         let engine = loading::start_engine(model, &options)?;
-        return chat::run(&Answerer { engine, tokenizer, request }, conversation);
+        return chat::run(&Answerer { engine, tokenizer, pictures, request }, conversation);
     };
     let prompt = if args.raw {
         tokenizer.encode_prompt(&message)
     } else {
         conversation()?.prompt(&message, tokenizer)?.tokens
     };
+    let mut grown = prompt.clone();
+    pictures.place(&mut grown)?;
     if let Some(max_tokens) = args.sampling.max_tokens {
-        loading::fit_context(&mut options, &model, prompt.len() + max_tokens);
+        loading::fit_context(&mut options, &model, grown.len() + max_tokens);
     }
-    let answerer = Answerer { engine: loading::start_engine(model, &options)?, tokenizer, request };
+    let answerer = Answerer { engine: loading::start_engine(model, &options)?, tokenizer, pictures, request };
     answerer.answer(prompt, |_| {}).map(drop)
 }

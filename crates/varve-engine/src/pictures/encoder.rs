@@ -1,0 +1,52 @@
+//! Runs the tower when a step reaches a picture, and keeps the results for later steps and requests.
+
+use varve_picture::Recent;
+
+use super::Pictures;
+use crate::Result;
+use crate::pipeline::{SharedDevice, lock};
+
+const RECENT_BYTES: usize = 256 << 20;
+
+pub struct Encoder {
+    /// The first stage.
+    device: SharedDevice,
+    hidden: usize,
+    recent: Recent<Vec<f32>>,
+}
+
+impl Encoder {
+    pub fn new(device: SharedDevice, hidden: usize) -> Self {
+        Encoder { device, hidden, recent: Recent::new(RECENT_BYTES) }
+    }
+
+    /// Takes the embeddings of `count` tokens from `first` on off the front of `rows`, and replaces those that
+    /// belong to pictures.
+    pub fn overlay(
+        &mut self,
+        pictures: &mut Pictures,
+        first: usize,
+        count: usize,
+        rows: &mut &mut [f32],
+    ) -> Result<()> {
+        let (hidden, last) = (self.hidden, first + count);
+        let embeddings = rows.split_off_mut(..count * hidden).expect("every token has an embedding");
+        for (one, _) in &pictures.placed {
+            let shared = one.start.max(first)..one.span().end.min(last);
+            if shared.is_empty() {
+                continue;
+            }
+            let cells = match self.recent.get(one.picture.id()) {
+                Some(cells) => cells,
+                None => {
+                    let cells = lock(&self.device).encode(&one.picture)?;
+                    pictures.encoded += 1;
+                    self.recent.insert(one.picture.id(), size_of_val(&*cells), cells)
+                }
+            };
+            let cells = &cells[(shared.start - one.start) * hidden..][..shared.len() * hidden];
+            embeddings[(shared.start - first) * hidden..][..cells.len()].copy_from_slice(cells);
+        }
+        Ok(())
+    }
+}

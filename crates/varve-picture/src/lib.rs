@@ -1,0 +1,81 @@
+//! Decodes picture files and resizes them for a vision tower, as transformers' processor does.
+
+mod decode;
+mod recent;
+mod resize;
+mod sizing;
+#[cfg(test)]
+mod tests;
+
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use sha2::{Digest, Sha256};
+use varve_device::{Grid, Picture};
+
+use decode::Opened;
+pub use recent::Recent;
+
+/// The most pixels in a file. Cameras in phones give up to 50 million by default.
+const MOST_PIXELS: u64 = 64 << 20;
+/// The most that one side may be of the other, as in transformers.
+const MOST_ASPECT: u32 = 200;
+const RECENT_BYTES: usize = 128 << 20;
+
+/// The result of reading a picture.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a file is no picture that can be read. Each message is complete by itself.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// It does not start like any format that is known.
+    #[error("this is no PNG, JPEG, WebP or GIF picture")]
+    Format,
+    /// The decoder gave up.
+    #[error("the picture is damaged: {0}")]
+    Damaged(String),
+    /// Its width and height, of which the product is too large.
+    #[error("the picture has {0} × {1} pixels, but at most {MOST_PIXELS} are read; make it smaller")]
+    TooLarge(u32, u32),
+    /// Its width and height, which differ too much.
+    #[error("the picture has {0} × {1} pixels, but a side may be {MOST_ASPECT} times the other at most")]
+    TooNarrow(u32, u32),
+}
+
+/// Turns files into pictures for one tower.
+pub struct Reader {
+    cell_side: usize,
+    tokens: RangeInclusive<usize>,
+    /// By their files' hashes: a client sends all its pictures again with every turn.
+    recent: Mutex<Recent<Picture>>,
+}
+
+impl Reader {
+    /// For cells of `cell_side` pixels square, and pictures of so many `tokens`, which start at 1 or more.
+    pub fn new(cell_side: usize, tokens: RangeInclusive<usize>) -> Self {
+        Reader { cell_side, tokens, recent: Mutex::new(Recent::new(RECENT_BYTES)) }
+    }
+
+    /// The size that [`Self::read`] would give, from the file's header alone.
+    pub fn measure(&self, file: &[u8]) -> Result<Grid> {
+        Ok(self.grid_for(&Opened::new(file)?))
+    }
+
+    /// The picture in a file, or the first frame of an animation. Threads take turns, which bounds their memory.
+    pub fn read(&self, file: &[u8]) -> Result<Arc<Picture>> {
+        let key = Sha256::digest(file).into();
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(picture) = recent.get(key) {
+            return Ok(picture);
+        }
+        let opened = Opened::new(file)?;
+        let (grid, size) = (self.grid_for(&opened), opened.size());
+        let wanted = [grid.columns, grid.rows].map(|cells| cells * self.cell_side);
+        let picture = Picture::new(grid, resize::bicubic(opened.into_rgb()?, size, wanted));
+        Ok(recent.insert(key, picture.rgb().len(), picture))
+    }
+
+    fn grid_for(&self, opened: &Opened) -> Grid {
+        sizing::grid_for(opened.size(), self.cell_side, &self.tokens)
+    }
+}

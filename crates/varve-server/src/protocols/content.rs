@@ -1,0 +1,85 @@
+//! The content of a message: text, and pictures within it.
+
+use varve_text::{Attachment, Message, Role};
+
+use super::Field;
+use crate::error::ApiResult;
+
+/// Claude Code starts its system text with a line that changes with every request, and so would spoil the cache.
+const STAMP: &str = "x-anthropic-billing-header:";
+
+#[derive(Default)]
+pub struct Content {
+    pub text: String,
+    pictures: Vec<Attachment>,
+}
+
+impl Content {
+    /// A string, or an array of parts.
+    pub fn read(field: &Field, role: Role) -> ApiResult<Self> {
+        let mut content = Content::default();
+        content.add_all(field, role)?;
+        Ok(content)
+    }
+
+    pub fn into_message(self, role: Role) -> Message {
+        Message { pictures: self.pictures, ..Message::new(role, self.text) }
+    }
+
+    /// As the result of a call, with `lead` before it.
+    pub fn into_result(mut self, call_id: &str, lead: &str) -> Message {
+        self.pictures.iter_mut().for_each(|picture| picture.at += lead.len());
+        Message { pictures: self.pictures, ..Message::result(call_id, lead.to_owned() + &self.text) }
+    }
+
+    fn add_all(&mut self, field: &Field, role: Role) -> ApiResult<()> {
+        let parts = if field.value.is_string() { vec![field.clone()] } else { field.items()? };
+        parts.iter().try_for_each(|part| self.add(part, role))
+    }
+
+    /// A user who sends what the model cannot read should hear of it. An agent cannot take a tool's result back, so
+    /// there the model hears it instead.
+    pub fn add(&mut self, part: &Field, role: Role) -> ApiResult<()> {
+        let kind = part.value["type"].as_str().unwrap_or("text");
+        let text = match kind {
+            _ if part.value.is_string() => part.needed_text()?,
+            "text" | "input_text" | "output_text" => part.get("text").needed_text()?,
+            "refusal" => part.get("refusal").text_or_empty()?,
+            "tool_reference" => part.get("tool_name").text_or_empty()?,
+            "document" if part.value["source"]["type"] == "text" => {
+                part.get("source").get("data").needed_text()?
+            }
+            "search_result" => return self.add_all(&part.get("content"), role),
+            "image" | "image_url" | "input_image" if role != Role::Assistant => {
+                return self.add_picture(part, role);
+            }
+            _ if part.value["text"].is_string() => part.get("text").needed_text()?,
+            _ if role == Role::Assistant => "",
+            _ if role == Role::Tool => &format!("[{kind} left out: this model cannot read it]"),
+            _ => {
+                let problem = format!("content of type {kind:?} is not supported; send text or pictures");
+                return Err(part.error(problem));
+            }
+        };
+        let is_stamped = role == Role::System && text.starts_with(STAMP);
+        let text = if is_stamped { text.split_once('\n').map_or("", |(_, rest)| rest) } else { text };
+        let follows_text = self.text.len() > self.pictures.last().map_or(0, |picture| picture.at);
+        self.text += if follows_text && !text.is_empty() { "\n" } else { "" };
+        self.text += text;
+        Ok(())
+    }
+
+    /// Each API's form is taken in all of them. Whether the URL is any good shows when it is needed.
+    fn add_picture(&mut self, part: &Field, role: Role) -> ApiResult<()> {
+        if role == Role::System {
+            return Err(part.error("instructions cannot hold a picture; put it in a user's message"));
+        }
+        let source = part.first(&["image_url", "source"]).value;
+        let url = match source["data"].as_str() {
+            Some(data) => format!("data:;base64,{data}"),
+            None => source.as_str().or(source["url"].as_str()).unwrap_or_default().to_owned(),
+        };
+        self.pictures.push(Attachment { at: self.text.len(), url: url.into(), origin: part.path.clone() });
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! Pictures through the server's socket.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::thread;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::CHAT;
+use super::client::Server;
+use crate::harness::Backend;
+use crate::pictures::{file, write_model};
+
+const VISION: [&str; 3] = ["--vision", "--image-min-tokens", "6"];
+
+fn data_url(name: &str) -> String {
+    format!("data:image/png;base64,{}", BASE64_STANDARD.encode(fs::read(file(name)).unwrap()))
+}
+
+/// The log-probabilities of the answer to a picture and how many tokens were reused, or the message of a 400.
+fn ask(server: &Server, url: &str) -> Result<(Value, u64), String> {
+    let content =
+        json!([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is it?"}]);
+    let request = json!({"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 2, "logprobs": true});
+    let response = server.post(CHAT, &request);
+    match (response.status, response.json()) {
+        (400, reply) => Err(reply["error"]["message"].as_str().unwrap().to_owned()),
+        (_, reply) => {
+            let cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+            Ok((reply["choices"][0]["logprobs"].clone(), cached))
+        }
+    }
+}
+
+#[test]
+fn a_picture_decides_the_answer_and_is_cached_by_its_content() {
+    let (_folder, model) = write_model();
+    let server = Server::start(Backend::CPU, &model, &VISION);
+    assert_eq!(server.get("/props").json()["modalities"]["vision"], true);
+    // Both have six tokens.
+    let [first, other, again] =
+        ["deep.png", "palette.png", "deep.png"].map(|name| ask(&server, &data_url(name)).unwrap());
+    assert!(first.0 != other.0 && other.1 == 0, "{other:?}");
+    assert!(first.0 == again.0 && again.1 > 12, "{again:?}");
+
+    let blind = Server::start(Backend::CPU, &model, &[]);
+    assert_eq!(blind.get("/props").json()["modalities"]["vision"], false);
+    assert!(ask(&blind, &data_url("deep.png")).unwrap_err().contains("--vision"));
+}
+
+#[test]
+fn a_url_is_fetched_only_from_an_allowed_host() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    // It serves the picture, sends a client to itself under another name, and then has nothing.
+    let host = thread::spawn(move || {
+        let heads = [
+            "200 OK".to_owned(),
+            format!("302 Found\r\nLocation: http://localhost:{port}/moved"),
+            "404 Not Found".to_owned(),
+        ];
+        heads.map(|head| {
+            let mut stream = listener.accept().unwrap().0;
+            let lines: Vec<_> = BufReader::new(&stream)
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let body = fs::read(file("deep.png")).unwrap();
+            stream.write_all(&[format!("HTTP/1.0 {head}\r\n\r\n").as_bytes(), &body].concat()).unwrap();
+            lines[0].split(' ').nth(1).unwrap().to_owned()
+        })
+    });
+    let (_folder, model) = write_model();
+    let closed = Server::start(Backend::CPU, &model, &VISION);
+    let mut command = Backend::CPU.command("serve", &model);
+    command.env("NO_PROXY", "*").args(VISION).args(["--allow-image-host", "127.0.0.1"]);
+    let mut open = Server::spawn(command);
+    open.await_log("ready");
+
+    let url = |path: &str| format!("http://127.0.0.1:{port}/{path}");
+    assert!(ask(&closed, &url("refused")).unwrap_err().contains("--allow-image-host"));
+    assert_eq!(ask(&open, &url("a")), ask(&closed, &data_url("deep.png")));
+    assert!(ask(&open, &url("b")).unwrap_err().contains("does not fetch pictures from localhost"));
+    assert!(ask(&open, &url("c")).unwrap_err().contains("404"));
+    assert!(
+        ask(&open, &format!("file://{}", file("deep.png").display())).unwrap_err().contains("never read")
+    );
+    assert_eq!(host.join().unwrap(), ["/a", "/b", "/c"]);
+}
