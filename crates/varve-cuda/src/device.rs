@@ -340,6 +340,11 @@ impl Device for CudaDevice {
         self.copier.restore(&self.card.queue.stream, &parts, rest)
     }
 
+    fn residency(&mut self) -> Option<varve_device::Residency> {
+        // A card that is lost fails its next step, which reports it.
+        self.card.residency().ok()
+    }
+
     fn set_profiling(&mut self, enabled: bool) {
         self.card.queue.profiling = enabled;
     }

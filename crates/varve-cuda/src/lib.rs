@@ -17,11 +17,13 @@ mod host_pages;
 mod lower;
 mod memory;
 mod modules;
+mod nvml;
 mod pictures;
 mod placement;
 mod prompt;
 mod queue;
 mod rates;
+mod residency;
 mod stage;
 mod streamer;
 mod supported;
@@ -29,6 +31,7 @@ mod supported;
 pub use device::{CardSpec, CudaDevice};
 pub use footprint::Footprint;
 pub use modules::compile_kernels;
+pub use nvml::{Nvml, Sensors};
 
 use varve_device::DeviceError;
 

@@ -63,6 +63,11 @@ pub trait Device: Send {
     /// Puts back what [`Self::save`] gave.
     fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError>;
 
+    /// Where its experts lie now. `None` if it keeps no cache of them, or cannot read its table.
+    fn residency(&mut self) -> Option<crate::Residency> {
+        None
+    }
+
     /// Switches the timing of single kernels on or off. It slows the device down.
     fn set_profiling(&mut self, enabled: bool);
 

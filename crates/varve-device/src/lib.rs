@@ -11,6 +11,7 @@ pub mod mailbox;
 mod matrix;
 mod picture;
 mod program;
+mod residency;
 mod rope;
 mod stats;
 mod step;
@@ -26,6 +27,7 @@ pub use program::{
     Attention, DeltaNet, DraftHead, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram,
     NgramTable, Op, Program, SharedExpert,
 };
+pub use residency::{MissCosts, Residency, Tier};
 pub use rope::Rope;
 pub use stats::{Counters, DraftCounts, ExpertUses, KvReads, Stats};
 pub use step::{

@@ -13,6 +13,7 @@ use varve_plan::{Options, Plan};
 use crate::adapt::adapt;
 use crate::cache::Cache;
 use crate::drafts::{DraftHead, choose_draft_head};
+use crate::monitor::{Monitor, Observation};
 use crate::pictures::{Encoder, choose_tower};
 use crate::pipeline::{self, Pipeline, SharedDevice};
 use crate::request::Limits;
@@ -38,6 +39,7 @@ pub struct Engine {
     model: Model,
     plan: Plan,
     status: Arc<Mutex<Status>>,
+    monitor: Monitor,
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
     queue: Sender<Vec<Sequence>>,
     _scheduler: JoinOnDrop,
@@ -76,6 +78,7 @@ impl Engine {
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
         let cache = Cache::open(&model, &plan, options, &mut devices)?;
+        let (monitor, devices) = Monitor::attach(&model.program, &plan, devices);
         let devices: Vec<_> = devices.into_iter().map(|device| Arc::new(Mutex::new(device))).collect();
         let draft_head = devices.last().filter(|_| model.program.draft.is_some()).map(|device| DraftHead {
             program: Arc::clone(&model.program),
@@ -95,7 +98,7 @@ impl Engine {
         let status = Arc::clone(&scheduler.status);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
-        Ok(Engine { model, plan, status, queue, _scheduler, devices, log })
+        Ok(Engine { model, plan, status, monitor, queue, _scheduler, devices, log })
     }
 
     /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
@@ -140,6 +143,11 @@ impl Engine {
     /// What the engine was doing after its last step. It does not wait for the step under way.
     pub fn status(&self) -> Status {
         pipeline::lock(&self.status).clone()
+    }
+
+    /// Its recent work, where its experts lie, and its cards' sensors. It does not wait for the step under way.
+    pub fn observe(&self) -> Observation {
+        self.monitor.observe(&self.devices)
     }
 
     /// How much each expert has been used, in this run and in those that it started from.

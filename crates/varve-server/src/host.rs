@@ -55,6 +55,11 @@ impl Host {
         if let Phase::Ready(engine) = &self.0.borrow().phase { Some(engine.status()) } else { None }
     }
 
+    /// A brief look at the engine, if it is loaded. Unloading waits for it, but it does not count as a use.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> Option<T> {
+        if let Phase::Ready(engine) = &self.0.borrow().phase { Some(look(engine)) } else { None }
+    }
+
     pub fn lease(&self) -> Lease {
         self.0.send_modify(|state| state.users += 1);
         Lease(self.clone())

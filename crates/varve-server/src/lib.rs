@@ -5,12 +5,14 @@
 //! the same protocol writes those out. A plain reply is the sum of the events that a stream would have sent.
 
 mod config;
+pub mod connect;
 mod error;
 mod generation;
 mod host;
 mod http;
 mod job;
 mod metrics;
+pub mod monitor;
 mod pictures;
 mod prepare;
 mod protocols;
@@ -21,6 +23,7 @@ mod steering;
 #[cfg(test)]
 mod tests;
 mod transcript;
+mod web;
 
 use std::io;
 use std::sync::Arc;

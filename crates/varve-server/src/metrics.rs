@@ -8,6 +8,8 @@ use std::time::Duration;
 use varve_engine::{Stats, Status, Summary};
 
 use crate::error::ApiError;
+use crate::monitor::Finished;
+use crate::monitor::recent::Recent;
 use crate::reply::Outcome;
 
 /// Upper bounds of the histograms' buckets, in seconds.
@@ -30,6 +32,7 @@ struct Totals {
     first_token: Histogram,
     duration: Histogram,
     stats: Stats,
+    recent: Recent,
 }
 
 #[derive(Default)]
@@ -74,7 +77,7 @@ impl Work {
 }
 
 impl Metrics {
-    pub fn finished(&self, route: &str, Outcome { ending, summary, .. }: &Outcome) {
+    pub fn finished(&self, route: &str, outcome @ Outcome { ending, summary, .. }: &Outcome) {
         let work = Work::of(summary);
         let shown = |rate: Option<f64>| rate.map_or("n/a".to_owned(), |rate| format!("{rate:.1}"));
         let counters = summary.stats.total;
@@ -99,6 +102,7 @@ impl Metrics {
         let mut totals = self.totals();
         *totals.requests.entry(ending.label()).or_default() += 1;
         totals.stats += &summary.stats;
+        totals.recent.finished(route, outcome);
         if summary.generated_tokens > 0 {
             totals.read_tokens += work.read;
             totals.cached_tokens += summary.reused_tokens;
@@ -113,7 +117,9 @@ impl Metrics {
     /// For a request that was accepted and then failed.
     pub fn failed(&self, route: &str, error: &ApiError) {
         tracing::error!("{route}: {}", error.message);
-        *self.totals().requests.entry("error").or_default() += 1;
+        let mut totals = self.totals();
+        *totals.requests.entry("error").or_default() += 1;
+        totals.recent.failed(route);
     }
 
     pub fn refused(&self, route: &str, error: &ApiError) {
@@ -121,6 +127,12 @@ impl Metrics {
         let message: String = error.message.chars().take(300).flat_map(char::escape_debug).collect();
         tracing::warn!("{route}: {} {message}", error.status.as_u16());
         *self.totals().refusals.entry(error.status.as_u16()).or_default() += 1;
+    }
+
+    /// The sum of their counters, and the last few.
+    pub fn finished_requests(&self) -> (Stats, Vec<Finished>) {
+        let totals = self.totals();
+        (totals.stats.clone(), totals.recent.list())
     }
 
     fn totals(&self) -> MutexGuard<'_, Totals> {

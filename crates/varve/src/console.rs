@@ -11,6 +11,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 use varve_engine::Stats;
 
+use crate::printable::printable;
+
 /// All the text of a file, or of standard input.
 pub fn read_text(file: Option<&Path>) -> Result<String> {
     match file {
@@ -42,8 +44,10 @@ where
             Level::WARN => line.write_str("warning: ")?,
             _ => {}
         }
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+        // A line may quote a model's file.
+        let mut text = String::new();
+        context.format_fields(Writer::new(&mut text), event)?;
+        writeln!(line, "{}", printable(&text))
     }
 }
 

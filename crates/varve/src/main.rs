@@ -11,6 +11,8 @@ mod npy;
 mod nvrtc;
 mod options;
 mod pictures;
+mod printable;
+mod remote;
 mod saved_text;
 mod settings;
 
@@ -21,7 +23,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 use commands::{
-    bench, connect, doctor, inspect, list, logits, perplexity, pull, remove, run, serve, tokenize,
+    bench, connect, doctor, inspect, list, logits, monitor, perplexity, pull, remove, run, serve, tokenize,
 };
 
 const WITHOUT_VERB: &str = "With no command, varve looks at the PC, asks a few questions, downloads a model and serves \
@@ -50,6 +52,8 @@ enum Command {
     Rm(remove::Args),
     /// Print a client's settings for the running server
     Connect(connect::Args),
+    /// Watch the running server: its speed, where its experts lie, and what limits it
+    Monitor(monitor::Args),
     /// Check the driver, cards, CPU, RAM, disk and models
     Doctor(doctor::Args),
     /// Describe a model file and check it for damage
@@ -79,6 +83,7 @@ fn run_verb() -> anyhow::Result<()> {
         Command::List => list::run(),
         Command::Rm(args) => remove::run(&args),
         Command::Connect(args) => connect::run(&args),
+        Command::Monitor(args) => monitor::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Serve(args) => serve::run(args),
@@ -101,7 +106,7 @@ fn main() -> ExitCode {
     console::start_log();
     match run_verb() {
         Err(error) if !is_closed_pipe(&error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", printable::printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

@@ -11,8 +11,8 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 
 use super::Shared;
-use crate::Config;
 use crate::error::{ApiError, ApiResult, Dialect};
+use crate::{Config, web};
 
 pub const KEYLESS_ROUTES: [&str; 2] = ["/health", "/v1/health"];
 
@@ -24,7 +24,11 @@ pub async fn guard(State(service): Shared, request: Request, next: Next) -> Resp
     let mut response = match &origin {
         Err(error) => error.clone().into_response(),
         Ok(Some(_)) if request.method() == Method::OPTIONS => preflight(headers),
-        Ok(_) if KEYLESS_ROUTES.contains(&path.as_str()) || has_key(headers, config) => {
+        Ok(_)
+            if KEYLESS_ROUTES.contains(&path.as_str())
+                || web::is_public(&path)
+                || has_key(headers, config) =>
+        {
             next.run(request).await
         }
         Ok(_) => {

@@ -43,7 +43,8 @@ pub fn router(service: &Arc<Service>) -> Router {
         .route("/metrics", get(info::metrics))
         .route("/metrics/prometheus", get(info::metrics))
         .route("/tokenize", post(info::tokenize))
-        .route("/detokenize", post(info::detokenize));
+        .route("/detokenize", post(info::detokenize))
+        .merge(crate::web::routes());
     guard::KEYLESS_ROUTES
         .iter()
         .fold(routes, |routes, path| routes.route(path, get(info::health)))

@@ -1,7 +1,7 @@
 //! `varve inspect`: what a model file holds, without running it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Write};
+use std::io::Write;
 
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
@@ -9,6 +9,7 @@ use varve_engine::{Model, Sampling};
 use varve_gguf::{Gguf, Tensor, TensorInfo};
 
 use crate::loading::ModelArg;
+use crate::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +26,7 @@ pub struct Args {
 /// The lists come first, so that they show even for a file that cannot run.
 pub fn run(args: &Args) -> Result<()> {
     let gguf = args.model.open()?;
-    let out = &mut io::stdout().lock();
+    let out = &mut printable::stdout();
     if args.metadata {
         gguf.metadata().iter().try_for_each(|(key, value)| writeln!(out, "{key} = {value}"))?;
         writeln!(out)?;

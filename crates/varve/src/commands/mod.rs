@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod inspect;
 pub mod list;
 pub mod logits;
+pub mod monitor;
 pub mod perplexity;
 pub mod pull;
 pub mod remove;

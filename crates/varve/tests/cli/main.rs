@@ -8,6 +8,7 @@ mod damaged;
 mod drafts;
 mod exactness;
 mod generation;
+mod monitor;
 mod oracle;
 mod pictures;
 mod placement;

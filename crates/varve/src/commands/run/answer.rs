@@ -1,6 +1,6 @@
 //! Prints one answer as it is generated, and then how fast that was.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -10,6 +10,7 @@ use varve_text::{TokenKind, Tokenizer, Utf8Stream};
 use super::conversation::OPEN_THOUGHT;
 use crate::console::{self, Progress};
 use crate::pictures::Pictures;
+use crate::printable;
 
 pub struct Answerer<'a> {
     pub engine: Engine,
@@ -38,6 +39,8 @@ impl Answerer<'_> {
         started(response.canceller());
 
         let (mut tokens, mut text, mut reading) = (Vec::new(), Utf8Stream::default(), Some(Progress::new()));
+        let mut out = printable::stdout();
+        let mut print = |text: &str| out.write_all(text.as_bytes()).and_then(|()| out.flush());
         for event in response {
             match event? {
                 Event::Prompt { done, total } => {
@@ -63,12 +66,6 @@ impl Answerer<'_> {
         }
         bail!(varve_engine::Error::Stopped)
     }
-}
-
-fn print(text: &str) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes())?;
-    out.flush()
 }
 
 fn report(summary: &Summary) {

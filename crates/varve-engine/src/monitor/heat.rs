@@ -1,0 +1,41 @@
+//! Which experts generated rows have used lately. Prompts use nearly all, and the cache does not follow them.
+
+use varve_device::{Layer, Moe, Role, Step};
+
+/// Generated rows after which a use counts half.
+const HALF_LIFE: usize = 256;
+
+pub struct Heat {
+    /// `[layer][expert]`.
+    pub layers: Vec<Vec<f32>>,
+    rows_since_halving: usize,
+}
+
+impl Heat {
+    pub fn new(layers: &[Layer]) -> Self {
+        let layers = layers.iter().map(|layer| vec![0.0; layer.moe().map_or(0, Moe::experts)]).collect();
+        Heat { layers, rows_since_halving: 0 }
+    }
+
+    /// `routing` holds each layer's experts row by row, and generated rows come first.
+    pub fn record(&mut self, step: &Step, routing: &[Vec<u16>]) {
+        let rows: usize =
+            step.runs.iter().filter(|run| run.role == Role::Generated).map(|run| run.rows).sum();
+        if rows == 0 {
+            return;
+        }
+        for (heat, experts) in self.layers.iter_mut().zip(routing) {
+            let generated = &experts[..experts.len() / step.rows() * rows];
+            generated.iter().for_each(|&expert| heat[usize::from(expert)] += 1.0);
+        }
+        self.rows_since_halving += rows;
+        if self.rows_since_halving >= HALF_LIFE {
+            self.rows_since_halving -= HALF_LIFE;
+            // What has faded is dropped before it becomes a slow subnormal.
+            self.layers
+                .iter_mut()
+                .flatten()
+                .for_each(|heat| *heat = if *heat < 0.1 { 0.0 } else { *heat / 2.0 });
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What a monitor can see of a running engine.
+//!
+//! Each device is wrapped in a meter, which books its steps as they end. So the recent past is there when somebody
+//! starts to look, and an idle engine does nothing. Nobody who looks ever waits for a step.
+
+mod cards;
+mod heat;
+mod history;
+mod meter;
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use varve_device::{Device, Program, Residency};
+use varve_plan::Plan;
+
+use crate::pipeline::{SharedDevice, lock};
+pub use cards::CardReading;
+use cards::Cards;
+use history::History;
+pub use history::{Interval, Work};
+use meter::{Gauges, Meter};
+
+/// The engine's recent past and the present state of its memory.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Observation {
+    /// The second that is running, counted from the engine's start.
+    pub second: u64,
+    /// The last seconds in which a step ended, oldest first.
+    pub intervals: Vec<Interval>,
+    /// One per stage.
+    pub stages: Vec<StageReading>,
+    /// The cards in use, each once.
+    pub cards: Vec<CardReading>,
+}
+
+/// The experts of one stage.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StageReading {
+    /// `None` on the CPU, which reads the mapped file. While steps run, it is as of just after the last observation.
+    pub residency: Option<Residency>,
+    /// `[layer of the stage][expert]`: uses by generated rows, of which older ones count less.
+    pub heat: Vec<Vec<f32>>,
+}
+
+pub(crate) struct Monitor {
+    history: Arc<Mutex<History>>,
+    stages: Vec<Arc<Mutex<Gauges>>>,
+    cards: Mutex<Cards>,
+}
+
+impl Monitor {
+    /// Gives the devices back in their meters.
+    pub fn attach(
+        program: &Program,
+        plan: &Plan,
+        devices: Vec<Box<dyn Device>>,
+    ) -> (Self, Vec<Box<dyn Device>>) {
+        let history = Arc::new(Mutex::new(History::new(Instant::now(), plan.stages.len())));
+        let meter = |(stage, device)| Meter::new(device, program, plan, stage, Arc::clone(&history));
+        let meters: Vec<_> = devices.into_iter().enumerate().map(meter).collect();
+        let stages = meters.iter().map(|meter| Arc::clone(&meter.gauges)).collect();
+        let devices = meters.into_iter().map(|meter| Box::new(meter) as _).collect();
+        (Monitor { history, stages, cards: Mutex::new(Cards::new(plan)) }, devices)
+    }
+
+    pub fn observe(&self, devices: &[SharedDevice]) -> Observation {
+        let read = |(gauges, device): (&Arc<Mutex<Gauges>>, &SharedDevice)| {
+            // A busy device leaves its residency in the gauges once its step is over.
+            lock(gauges).is_wanted = true;
+            if let Ok(mut device) = device.try_lock() {
+                device.residency();
+            }
+            let gauges = lock(gauges);
+            StageReading { residency: gauges.residency.clone(), heat: gauges.heat.layers.clone() }
+        };
+        let stages = self.stages.iter().zip(devices).map(read).collect();
+        let cards = lock(&self.cards).read();
+        let history = lock(&self.history);
+        let intervals = history.intervals.iter().cloned().collect();
+        Observation { second: history.second_of(Instant::now()), intervals, stages, cards }
+    }
+}

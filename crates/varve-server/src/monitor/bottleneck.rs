@@ -1,0 +1,311 @@
+//! Names what limits the speed, and the option that would help, in one sentence.
+//!
+//! A card does not time its waits. So the time lost to misses is estimated from their counts and from the costs
+//! that were measured at start, and the sentence says "about".
+
+use varve_engine::{Gpus, MissCosts, Options, RamBudget, Work};
+
+use super::report::{Bottleneck, Limit, Queue};
+
+/// From this share of the time, prompts matter more than answers.
+const PROMPT_SHARE: f64 = 0.6;
+/// A read from the file takes tens of times as long as any other miss, so this share of uses is too many.
+const FILE_SHARE: f64 = 0.01;
+/// The least share of the time for which something other than the card's own work is named.
+const NOTABLE_SHARE: f64 = 0.25;
+/// Below this share, drafts cost about as much as they save.
+const POOR_ACCEPTANCE: f64 = 0.3;
+
+pub struct Evidence<'a> {
+    pub options: &'a Options,
+    pub queue: &'a Queue,
+    /// The last busy seconds of each role.
+    pub decode: &'a Work,
+    pub prompt: &'a Work,
+    /// Of the last busy seconds of either.
+    pub prompt_share: f64,
+    /// Empty on the CPU.
+    pub stages: Vec<StageEvidence>,
+    pub hot_card: Option<usize>,
+    pub threads: usize,
+    pub prompt_rows: usize,
+    pub has_draft_head: bool,
+}
+
+#[derive(Clone)]
+pub struct StageEvidence {
+    pub card: usize,
+    pub costs: Option<MissCosts>,
+    pub expert_bytes: usize,
+}
+
+/// A cause, and what to do about it.
+type Finding = (Limit, String, String);
+
+pub fn find(evidence: &Evidence) -> Bottleneck {
+    let rules = [waiting, idle, heat, no_card, file, prompts, unmeasured_misses, costliest_wait];
+    let (kind, cause, remedy) =
+        rules.iter().find_map(|rule| rule(evidence)).unwrap_or_else(|| cards(evidence));
+    Bottleneck { kind, sentence: format!("{cause}; {remedy}.") }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share.min(1.0))
+}
+
+/// 0 of nothing is 0.
+fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
+impl Evidence<'_> {
+    fn is_mostly_reading(&self) -> bool {
+        self.prompt_share >= PROMPT_SHARE || self.decode.tokens == 0
+    }
+
+    /// The way to a larger expert cache, beginning with the limits that the user set.
+    fn larger_cache(&self) -> String {
+        let options = self.options;
+        let way = if options.expert_cache.is_some() {
+            "a higher --expert-cache"
+        } else if !options.vram_limit_mib.is_empty() {
+            "a higher --vram-limit-mib"
+        } else if options.vram_reserve_mib.is_some_and(|mib| mib > 0) {
+            "a lower --vram-reserve-mib"
+        } else {
+            "a lower --max-context or --batch"
+        };
+        format!("{way} would keep more experts in VRAM")
+    }
+}
+
+fn waiting(&Evidence { queue, .. }: &Evidence) -> Option<Finding> {
+    let who = match queue.waiting {
+        0 => return None,
+        1 => "1 request waits".to_owned(),
+        count => format!("{count} requests wait"),
+    };
+    let (what, option) = if queue.running.len() < queue.slots {
+        ("KV pages", "--kv-tokens")
+    } else {
+        ("a free slot", "--batch")
+    };
+    Some((Limit::Queue, format!("{who} for {what}"), format!("a higher {option} would run more at once")))
+}
+
+fn idle(evidence: &Evidence) -> Option<Finding> {
+    (evidence.decode.tokens + evidence.prompt.tokens == 0).then(|| {
+        (Limit::Idle, "No step has finished yet".into(), "a request will show what limits the speed".into())
+    })
+}
+
+fn heat(evidence: &Evidence) -> Option<Finding> {
+    let cause = format!("Card {} is so hot that it has lowered its clocks", evidence.hot_card?);
+    Some((Limit::Heat, cause, "it needs better cooling".into()))
+}
+
+fn no_card(evidence: &Evidence) -> Option<Finding> {
+    let threads =
+        if evidence.threads == 1 { "1 thread".into() } else { format!("{} threads", evidence.threads) };
+    let remedy = match evidence.options.gpus {
+        Gpus::None => "--gpu auto would use an NVIDIA card, if there is one",
+        _ => "no card is in use, and varve doctor says why",
+    };
+    evidence
+        .stages
+        .is_empty()
+        .then(|| (Limit::Cpu, format!("The CPU does all the work, on {threads}"), remedy.into()))
+}
+
+fn file(evidence: &Evidence) -> Option<Finding> {
+    let uses =
+        if evidence.is_mostly_reading() { evidence.prompt } else { evidence.decode }.stats.total.experts;
+    let from_file = Some(share(uses.file, uses.total())).filter(|&share| share >= FILE_SHARE)?;
+    let remedy = match evidence.options.ram_budget {
+        RamBudget::Auto => "more free RAM, or a smaller size of the model, would keep them in memory",
+        _ => "a higher --resident-budget-gib would keep them in RAM",
+    };
+    Some((Limit::File, format!("{} of expert uses wait for the SSD", percent(from_file)), remedy.into()))
+}
+
+fn prompts(evidence: &Evidence) -> Option<Finding> {
+    let remedy = if evidence.prompt.stats.total.experts.pcie > 0
+        && evidence.prompt.tokens > evidence.prompt_rows as u64
+    {
+        format!("a --prefill above {} would send the experts over the link less often", evidence.prompt_rows)
+    } else {
+        "prompts that start like earlier ones are read only once, within --conversation-cache-mib".into()
+    };
+    let cause = format!("Reading prompts takes {} of the time", percent(evidence.prompt_share));
+    evidence.is_mostly_reading().then_some((Limit::Prompt, cause, remedy))
+}
+
+/// Where no RAM could be pinned, the CPU takes every miss and its cost is unknown.
+fn unmeasured_misses(evidence: &Evidence) -> Option<Finding> {
+    let stats = &evidence.decode.stats;
+    let unmeasured = evidence.stages.iter().zip(&stats.stages).filter(|(stage, _)| stage.costs.is_none());
+    let on_cpu =
+        share(unmeasured.map(|(_, counters)| counters.experts.cpu).sum(), stats.total.experts.total());
+    let cause = format!("The CPU computes {} of expert uses", percent(on_cpu));
+    (on_cpu >= NOTABLE_SHARE).then(|| (Limit::Cpu, cause, evidence.larger_cache()))
+}
+
+fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
+    let Evidence { decode, options, .. } = evidence;
+    let (mut link, mut cpu, mut kv) = (0.0, 0.0, 0.0);
+    for (stage, counters) in evidence.stages.iter().zip(&decode.stats.stages) {
+        let costs = stage.costs.unwrap_or_default();
+        link += counters.experts.pcie as f64 * costs.link;
+        cpu += counters.experts.cpu as f64 * costs.cpu;
+        kv += share(counters.kv.ram_bytes, stage.expert_bytes as u64) * costs.link;
+    }
+    let host = decode.time.saturating_sub(decode.busy.iter().sum()).as_secs_f64();
+    let waits = [(Limit::Link, link), (Limit::Cpu, cpu), (Limit::Kv, kv), (Limit::Host, host)];
+    let (kind, seconds) = waits.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let time = percent(Some(seconds / decode.time.as_secs_f64()).filter(|&share| share >= NOTABLE_SHARE)?);
+
+    let uses = decode.stats.total.experts;
+    let misses = percent(share(uses.pcie + uses.cpu, uses.total()));
+    let missed = |work: &str| {
+        let is_lopsided = options.pcie_frac.is_some() && link.max(cpu) > 2.0 * link.min(cpu);
+        let remedy = match is_lopsided {
+            true => "--pcie-frac auto would share them between link and CPU".into(),
+            false => evidence.larger_cache(),
+        };
+        (
+            format!(
+                "{misses} of expert uses miss the card's cache, and {work} takes about {time} of the time"
+            ),
+            remedy,
+        )
+    };
+    let (cause, remedy) = match kind {
+        Limit::Link => missed("copying them over the link"),
+        Limit::Cpu => missed("computing them on the CPU"),
+        Limit::Kv => (
+            format!("Fetching KV blocks from RAM takes about {time} of the time"),
+            "a higher --kv-resident or a smaller --kv format would fetch less".into(),
+        ),
+        _ => (
+            format!("The host's work between steps takes {time} of the time"),
+            "look for a busy CPU, a slow disk under the model, or a complex output schema".into(),
+        ),
+    };
+    Some((kind, cause, remedy))
+}
+
+fn cards(evidence: &Evidence) -> Finding {
+    let total = evidence.decode.stats.total;
+    let slowest = evidence.stages.iter().zip(&evidence.decode.busy).max_by_key(|(_, busy)| **busy);
+    let card = slowest.map_or(0, |(stage, _)| stage.card);
+    let hits = percent(share(total.experts.vram, total.experts.total()));
+    let acceptance = share(total.drafts.accepted, total.drafts.proposed);
+    let remedy = if evidence.options.window == Some(1) {
+        "--spec auto would get several tokens from a step".into()
+    } else if !evidence.has_draft_head {
+        "a draft head (--mtp), if the model has one, would get several tokens from a step".into()
+    } else if total.drafts.proposed > 0 && acceptance < POOR_ACCEPTANCE {
+        format!(
+            "only {} of drafts are accepted, so a higher --spec-min-p would save work",
+            percent(acceptance)
+        )
+    } else {
+        "only a faster card or a smaller size of the model would help much".into()
+    };
+    (Limit::Card, format!("Card {card}'s own speed is the limit, with {hits} of expert uses in VRAM"), remedy)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use varve_engine::Counters;
+
+    use super::*;
+    use crate::monitor::Running;
+
+    /// A second of generating on two cards, where a miss takes a millisecond either way.
+    #[derive(Default)]
+    struct Case {
+        options: Options,
+        queue: Queue,
+        counters: Counters,
+        busy_ms: [u64; 2],
+        prompt_share: f64,
+        hot_card: Option<usize>,
+        stages: Vec<StageEvidence>,
+    }
+
+    fn check(change: impl FnOnce(&mut Case), kind: Limit, words: [&str; 2]) {
+        let costs = Some(MissCosts { link: 1e-3, cpu: 1e-3 });
+        let stages = [0, 3].map(|card| StageEvidence { card, costs, expert_bytes: 1000 }).into();
+        let mut case = Case { busy_ms: [400, 550], stages, ..Case::default() };
+        case.counters.experts.vram = 600;
+        change(&mut case);
+        let busy = case.busy_ms.map(Duration::from_millis).into();
+        let tokens = case.counters.experts.total();
+        let mut work = Work { tokens, time: Duration::from_secs(1), busy, ..Work::default() };
+        work.stats.add(1, case.counters);
+        let found = find(&Evidence {
+            options: &case.options,
+            queue: &case.queue,
+            decode: &work,
+            prompt: &work,
+            prompt_share: case.prompt_share,
+            stages: case.stages,
+            hot_card: case.hot_card,
+            threads: 6,
+            prompt_rows: 512,
+            has_draft_head: true,
+        });
+        assert!(found.kind == kind && words.iter().all(|words| found.sentence.contains(words)), "{found:?}");
+    }
+
+    #[test]
+    fn what_stands_before_the_work_comes_first() {
+        check(|case| case.counters = Counters::default(), Limit::Idle, ["No step", "a request"]);
+        check(|case| case.stages.clear(), Limit::Cpu, ["6 threads", "varve doctor"]);
+        check(|case| case.hot_card = Some(3), Limit::Heat, ["Card 3", "cooling"]);
+        let queue =
+            |slots| Queue { slots, running: vec![Running::default()], waiting: 2, ..Queue::default() };
+        check(|case| case.queue = queue(1), Limit::Queue, ["2 requests wait", "--batch"]);
+        check(|case| case.queue = queue(4), Limit::Queue, ["KV pages", "--kv-tokens"]);
+        check(
+            |case| (case.prompt_share, case.counters.experts.pcie) = (0.9, 9),
+            Limit::Prompt,
+            ["90%", "above 512"],
+        );
+    }
+
+    #[test]
+    fn the_costliest_miss_is_named_with_the_option_that_binds() {
+        check(|case| case.counters.experts.pcie = 400, Limit::Link, ["40% of expert uses", "--max-context"]);
+        let limited =
+            |case: &mut Case| (case.counters.experts.cpu, case.options.vram_limit_mib) = (300, vec![9]);
+        check(limited, Limit::Cpu, ["about 30% of the time", "--vram-limit-mib"]);
+        let lopsided =
+            |case: &mut Case| (case.counters.experts.cpu, case.options.pcie_frac) = (300, Some(0.0));
+        check(lopsided, Limit::Cpu, ["on the CPU", "--pcie-frac auto"]);
+        let unpinned = |case: &mut Case| (case.counters.experts.cpu, case.stages[1].costs) = (600, None);
+        check(unpinned, Limit::Cpu, ["computes 50%", "--max-context"]);
+        let budget = |case: &mut Case| {
+            (case.counters.experts.file, case.options.ram_budget) = (12, RamBudget::Gib(1.0))
+        };
+        check(budget, Limit::File, ["2% of expert uses", "--resident-budget-gib"]);
+        check(|case| case.counters.kv.ram_bytes = 500_000, Limit::Kv, ["about 50%", "--kv-resident"]);
+        check(|case| case.busy_ms = [300, 300], Limit::Host, ["40% of the time", "slow disk"]);
+    }
+
+    #[test]
+    fn with_few_misses_the_slowest_card_is_the_limit() {
+        check(
+            |case| case.counters.experts.pcie = 150,
+            Limit::Card,
+            ["Card 3's", "80% of expert uses in VRAM"],
+        );
+        check(|case| case.options.window = Some(1), Limit::Card, ["100%", "--spec auto"]);
+        let rejected =
+            |case: &mut Case| (case.counters.drafts.accepted, case.counters.drafts.proposed) = (1, 10);
+        check(rejected, Limit::Card, ["10% of drafts", "--spec-min-p"]);
+    }
+}

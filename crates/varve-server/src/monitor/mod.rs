@@ -1,0 +1,184 @@
+//! Turns what the engine has observed into the report that both monitors draw.
+
+mod bottleneck;
+mod memory;
+pub(crate) mod recent;
+mod report;
+
+use std::time::Duration;
+
+use varve_engine::{
+    CardReading, Engine, ExpertLayout, Interval, Loading, Observation, Sensors, StageReading, Status, Tier,
+    Work,
+};
+
+use crate::service::Service;
+use bottleneck::{Evidence, StageEvidence};
+pub use report::*;
+
+/// The busy seconds that count as the present. They stay while the engine is idle, for one who looks afterwards.
+const WINDOW: usize = 5;
+
+type Role = fn(&Interval) -> &Work;
+
+impl Report {
+    pub(crate) fn of(service: &Service) -> Self {
+        let (stats, recent) = service.metrics.finished_requests();
+        let model = service.served().ok().map(|served| served.name.clone());
+        let mut report = Report { model, stats, recent, ..Report::default() };
+        if service.host.inspect(|engine| report.observe(engine, service)).is_none() {
+            report.bottleneck.sentence = absence(service.host.loading());
+        }
+        report
+    }
+
+    fn observe(&mut self, engine: &Engine, service: &Service) {
+        let (observation, status, plan) = (engine.observe(), engine.status(), engine.plan());
+        let Observation { intervals, stages, cards, .. } = &observation;
+        let (decode, prompt): (Role, Role) = (|interval| &interval.decode, |interval| &interval.prompt);
+        let [decoded, read] = [decode, prompt].map(|role| latest_work(intervals, role));
+        for (index, (stage, reading)) in plan.stages.iter().zip(stages).enumerate() {
+            self.stages.push(Stage {
+                device: stage.card.as_ref().map_or("CPU".to_owned(), |card| format!("Card {}", card.index)),
+                first_layer: stage.spec.layers.start,
+                busy: decoded.busy.get(index).map(|busy| busy.div_duration_f64(decoded.time).min(1.0)),
+                layers: heat_map(reading),
+            });
+        }
+        self.memory = memory::map(engine, cards, &status.cache);
+        self.cards = cards.iter().map(card).collect();
+        self.queue = queue(&status);
+
+        let present = &intervals[intervals.len().saturating_sub(WINDOW)..];
+        let seconds = |time: fn(&Interval) -> Duration| present.iter().map(time).sum::<Duration>();
+        let stage_evidence = |(index, reading): (usize, &StageReading)| {
+            let stage = &plan.stages[index];
+            stage.card.as_ref().map(|card| StageEvidence {
+                card: card.index,
+                costs: reading.residency.as_ref().and_then(|residency| residency.costs),
+                expert_bytes: engine.model().program.layers[stage.spec.layers.clone()]
+                    .iter()
+                    .find_map(|layer| layer.moe())
+                    .map_or(0, |moe| ExpertLayout::of(moe).bytes),
+            })
+        };
+        self.bottleneck = bottleneck::find(&Evidence {
+            options: &service.config.engine,
+            queue: &self.queue,
+            decode: &decoded,
+            prompt: &read,
+            prompt_share: seconds(|interval| interval.prompt.time)
+                .div_duration_f64(seconds(|interval| interval.time)),
+            stages: stages.iter().enumerate().filter_map(stage_evidence).collect(),
+            hot_card: cards.iter().find(|card| card.sensors.is_too_hot).map(|card| card.index),
+            threads: plan.threads,
+            prompt_rows: engine.spec().prompt_rows,
+            has_draft_head: engine.model().program.draft.is_some(),
+        });
+        self.decode = throughput(decoded, &observation, decode);
+        self.prompt = throughput(read, &observation, prompt);
+    }
+}
+
+fn absence(loading: Option<Loading>) -> String {
+    match loading {
+        Some(Loading { task, total: 0, .. }) => format!("The model is loading: {task}."),
+        Some(Loading { task, done, total }) => {
+            format!("The model is loading: {task}, {:.0}%.", 100.0 * done as f64 / total as f64)
+        }
+        None => {
+            "The model is unloaded, so the next request waits for it; --idle-unload sets when that happens."
+                .into()
+        }
+    }
+}
+
+fn latest_work(intervals: &[Interval], role: Role) -> Work {
+    let mut sum = Work::default();
+    intervals
+        .iter()
+        .rev()
+        .map(role)
+        .filter(|work| !work.time.is_zero())
+        .take(WINDOW)
+        .for_each(|work| sum += work);
+    sum
+}
+
+fn throughput(latest: Work, observation: &Observation, role: Role) -> Throughput {
+    let (mut history, mut pending) = (vec![None; HISTORY_SECONDS], Work::default());
+    for interval in &observation.intervals {
+        // In a split, a step's tokens may leave the last stage seconds after the first one ran.
+        pending += role(interval);
+        let Some(rate) = pending.rate() else { continue };
+        // A long step fills the seconds that it took.
+        let (age, seconds) =
+            (observation.second - interval.second, pending.time.as_secs_f64().round().max(1.0));
+        for point in history.iter_mut().rev().skip(age as usize).take(seconds as usize) {
+            *point = Some(rate);
+        }
+        pending = Work::default();
+    }
+    Throughput { tok_s: latest.rate(), stats: latest.stats, history }
+}
+
+fn heat_map(StageReading { residency, heat }: &StageReading) -> Vec<Layer> {
+    let letter = |tier: &Tier| match tier {
+        Tier::Vram => 'v',
+        Tier::Ram => 'r',
+        Tier::File => 'f',
+    };
+    let row = |(layer, heat): (usize, &Vec<f32>)| {
+        let tiers = residency.as_ref().map(|residency| residency.tiers[layer].iter().map(letter).collect());
+        Layer { tiers: tiers.unwrap_or_else(|| "r".repeat(heat.len())), heat: heat_levels(heat) }
+    };
+    heat.iter().enumerate().map(row).collect()
+}
+
+fn heat_levels(heat: &[f32]) -> String {
+    let mean = heat.iter().sum::<f32>() / heat.len() as f32;
+    let level = |&uses: &f32| if uses > 0.0 { (5.5 + (uses / mean).log2()).clamp(1.0, 9.0) as u8 } else { 0 };
+    heat.iter().map(|uses| char::from(b'0' + level(uses))).collect()
+}
+
+fn card(CardReading { index, name, sensors, .. }: &CardReading) -> Card {
+    let Sensors { load, watts, watts_limit, celsius, .. } = *sensors;
+    Card { index: *index, name: name.clone(), load, watts, watts_limit, celsius }
+}
+
+fn queue(status: &Status) -> Queue {
+    let running = status.slots.iter().flatten().map(|slot| Running {
+        prompt_tokens: slot.prompt_tokens,
+        read_tokens: slot.read_tokens,
+        generated_tokens: slot.generated_tokens,
+    });
+    let Status { queued: waiting, pages_in_use, pages, .. } = *status;
+    Queue { slots: status.slots.len(), running: running.collect(), waiting, pages_in_use, pages }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heat_is_relative_to_the_layers_mean() {
+        assert_eq!(heat_levels(&[0.0, 0.0]), "00");
+        assert_eq!(heat_levels(&[0.0, 0.01, 2.0, 4.0, 16.0, 1.99]), "014574");
+        assert!(heat_levels(&[[500.0].as_slice(), &[0.0; 511]].concat()).starts_with("90"));
+    }
+
+    #[test]
+    fn a_chart_has_gaps_where_nothing_ran_and_spreads_long_steps() {
+        let interval = |second, tokens, seconds| {
+            let prompt = Work { tokens, time: Duration::from_secs(seconds), ..Work::default() };
+            Interval { second, prompt, ..Interval::default() }
+        };
+        let intervals =
+            vec![interval(3, 9, 1), interval(497, 0, 2), interval(498, 30, 1), interval(500, 7, 1)];
+        let observation = Observation { second: 501, intervals, ..Observation::default() };
+        let history = throughput(Work::default(), &observation, |interval| &interval.prompt).history;
+        let (earlier, last) = history.split_at(HISTORY_SECONDS - 6);
+        assert_eq!(last, [Some(10.0), Some(10.0), Some(10.0), None, Some(7.0), None]);
+        assert!(earlier.iter().all(Option::is_none));
+    }
+}

@@ -1,0 +1,187 @@
+//! The body of `/monitor`. The web page and `varve monitor` only draw it.
+
+use serde::{Deserialize, Serialize};
+use varve_engine::Stats;
+
+/// Seconds in a chart.
+pub const HISTORY_SECONDS: usize = 120;
+
+/// Everything that a monitor shows. A share is from 0 to 1, and a rate over nothing is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// Absent until the first load is over.
+    pub model: Option<String>,
+    /// What limits the speed.
+    pub bottleneck: Bottleneck,
+    /// Generated rows.
+    pub decode: Throughput,
+    /// Prompt rows.
+    pub prompt: Throughput,
+    /// The sum over all finished requests, as in the log and `/metrics`.
+    pub stats: Stats,
+    /// Empty while the model is not loaded.
+    pub stages: Vec<Stage>,
+    /// Each card, then RAM and the disk.
+    pub memory: Vec<Store>,
+    /// The cards in use.
+    pub cards: Vec<Card>,
+    /// Requests that run or wait.
+    pub queue: Queue,
+    /// The last finished requests, newest first.
+    pub recent: Vec<Finished>,
+}
+
+/// Why it is not faster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bottleneck {
+    /// For programs.
+    pub kind: Limit,
+    /// For people: the cause, and the option that would help.
+    pub sentence: String,
+}
+
+/// The kinds of [`Bottleneck`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    /// Nothing has run, or the model is not loaded.
+    #[default]
+    Idle,
+    /// Requests wait.
+    Queue,
+    /// A card is too hot.
+    Heat,
+    /// Reading prompts.
+    Prompt,
+    /// Experts are read from the file.
+    File,
+    /// Experts are computed by the CPU.
+    Cpu,
+    /// Experts cross the link.
+    Link,
+    /// KV blocks cross the link.
+    Kv,
+    /// The work between steps.
+    Host,
+    /// The cards' own speed.
+    Card,
+}
+
+/// The speed of one role.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Throughput {
+    /// Over its last busy seconds, and all clients together.
+    pub tok_s: Option<f64>,
+    /// The counters of those seconds.
+    pub stats: Stats,
+    /// The rate in each of the last [`HISTORY_SECONDS`], oldest first.
+    pub history: Vec<Option<f64>>,
+}
+
+/// A range of layers on one device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    /// `Card 0` or `CPU`.
+    pub device: String,
+    /// The number of `layers[0]` in the model.
+    pub first_layer: usize,
+    /// The share of the last seconds of generating in which it ran.
+    pub busy: Option<f64>,
+    /// Its rows of the heat map.
+    pub layers: Vec<Layer>,
+}
+
+/// A layer's experts, with one character for each.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    /// `v` for VRAM, `r` for RAM and `f` for the file.
+    pub tiers: String,
+    /// `0` for no recent use, `5` for the layer's mean, and one more or less for each factor of two, up to `9`.
+    pub heat: String,
+}
+
+/// A kind of memory, and what the plan keeps there.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Store {
+    /// `Card 0`, `RAM` or `SSD`.
+    pub name: String,
+    /// All of it, where that is known.
+    pub capacity_bytes: Option<u64>,
+    /// None is empty.
+    pub parts: Vec<Part>,
+}
+
+/// One use of a [`Store`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    /// For display.
+    pub name: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// A card's sensors. Without NVML they are all `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    /// Its number in `--gpu`.
+    pub index: usize,
+    /// Its product name.
+    pub name: String,
+    /// The share of time in which a kernel ran.
+    pub load: Option<f64>,
+    /// The power that it draws.
+    pub watts: Option<f64>,
+    /// The most that it may draw.
+    pub watts_limit: Option<f64>,
+    /// The core's temperature.
+    pub celsius: Option<u32>,
+}
+
+/// The requests that are open.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Queue {
+    /// The most that can run.
+    pub slots: usize,
+    /// Those in a slot.
+    pub running: Vec<Running>,
+    /// Those that wait for a slot or for KV pages.
+    pub waiting: usize,
+    /// KV pages that running requests use.
+    pub pages_in_use: usize,
+    /// All KV pages.
+    pub pages: usize,
+}
+
+/// A request in a slot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Running {
+    /// Tokens in its prompt.
+    pub prompt_tokens: usize,
+    /// Those that have been read or came from the cache.
+    pub read_tokens: usize,
+    /// Tokens sampled.
+    pub generated_tokens: usize,
+}
+
+/// The figures of a request's log line. Nothing of its text is kept.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Finished {
+    /// Seconds since it ended.
+    pub age_s: u64,
+    /// The API that it used.
+    pub route: String,
+    /// How it ended. For `error` the figures are all zero or `None`.
+    pub finish: String,
+    /// Its wait for a slot.
+    pub queued_ms: u64,
+    /// Tokens in its prompt.
+    pub prompt_tokens: usize,
+    /// Those that came from the cache.
+    pub cached_tokens: usize,
+    /// Tokens sampled.
+    pub generated_tokens: usize,
+    /// The rate of reading.
+    pub prompt_tok_s: Option<f64>,
+    /// The rate of generating.
+    pub decode_tok_s: Option<f64>,
+}

@@ -1,0 +1,169 @@
+//! Parses a model's Markdown into a tree from which the page builds its elements.
+//!
+//! A node is a string, or `[tag, attributes, ...children]`. No markup leaves here and the page parses none, so there
+//! is nothing to sanitise: HTML in the source is text, and a picture is a link, which fetches nothing.
+
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, Options, Parser, Tag};
+use serde_json::{Value, json};
+
+/// Deeper elements are left out, and their text is kept.
+const MOST_DEPTH: usize = 32;
+const SAFE_SCHEMES: [&str; 3] = ["http://", "https://", "mailto:"];
+
+/// The blocks of `text`.
+pub fn parse(text: &str) -> Vec<Value> {
+    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
+    let mut tree = Tree::default();
+    for event in Parser::new_ext(text, options) {
+        match event {
+            Event::Start(tag) => tree.open(tag),
+            Event::End(_) => tree.close(),
+            Event::Text(text)
+            | Event::Html(text)
+            | Event::InlineHtml(text)
+            | Event::InlineMath(text)
+            | Event::DisplayMath(text)
+            | Event::FootnoteReference(text) => tree.add_text(&text),
+            Event::Code(code) => tree.children().push(json!(["code", {}, &*code])),
+            // Chat models mean their line breaks.
+            Event::SoftBreak | Event::HardBreak => tree.children().push(json!(["br", {}])),
+            Event::Rule => tree.children().push(json!(["hr", {}])),
+            Event::TaskListMarker(is_done) => tree.add_text(if is_done { "☑ " } else { "☐ " }),
+        }
+    }
+    tree.blocks
+}
+
+#[derive(Default)]
+struct Tree {
+    blocks: Vec<Value>,
+    /// The elements that have begun, outermost first.
+    open: Vec<Vec<Value>>,
+    /// Those beyond the greatest depth.
+    skipped: usize,
+    /// Of the table that is being read.
+    columns: Vec<Alignment>,
+}
+
+impl Tree {
+    fn children(&mut self) -> &mut Vec<Value> {
+        self.open.last_mut().unwrap_or(&mut self.blocks)
+    }
+
+    fn add_text(&mut self, text: &str) {
+        // An element's tag is never last, because its attributes follow.
+        match self.children().last_mut() {
+            Some(Value::String(before)) => before.push_str(text),
+            _ => self.children().push(text.into()),
+        }
+    }
+
+    fn open(&mut self, tag: Tag) {
+        if self.open.len() == MOST_DEPTH {
+            self.skipped += 1;
+            return;
+        }
+        let plain = |name: &str| (name.to_owned(), json!({}));
+        let (name, attributes) = match tag {
+            Tag::Paragraph => plain("p"),
+            Tag::Heading { level, .. } => plain(&level.to_string()),
+            Tag::BlockQuote(_) => plain("blockquote"),
+            Tag::CodeBlock(CodeBlockKind::Fenced(info)) => {
+                ("pre".into(), json!({"language": info.split([' ', ',']).next()}))
+            }
+            Tag::CodeBlock(CodeBlockKind::Indented) => plain("pre"),
+            Tag::HtmlBlock => ("pre".into(), json!({"language": "html"})),
+            Tag::List(Some(start)) => ("ol".into(), json!({"start": start})),
+            Tag::List(None) => plain("ul"),
+            Tag::Item => plain("li"),
+            Tag::Table(columns) => {
+                self.columns = columns;
+                plain("table")
+            }
+            Tag::TableHead => ("tr".into(), json!({"is_head": true})),
+            Tag::TableRow => plain("tr"),
+            Tag::TableCell => self.cell(),
+            Tag::Emphasis => plain("em"),
+            Tag::Strong => plain("strong"),
+            Tag::Strikethrough => plain("del"),
+            Tag::Link { dest_url, .. } if is_safe(&dest_url) => ("a".into(), json!({"href": &*dest_url})),
+            Tag::Image { dest_url, .. } if is_safe(&dest_url) => {
+                ("a".into(), json!({"href": &*dest_url, "is_picture": true}))
+            }
+            _ => plain("span"),
+        };
+        self.open.push(vec![name.into(), attributes]);
+    }
+
+    fn cell(&mut self) -> (String, Value) {
+        let row = self.children();
+        let (name, column) = (if row[1]["is_head"] == true { "th" } else { "td" }, row.len() - 2);
+        let attributes = match self.columns.get(column) {
+            Some(Alignment::Center) => json!({"align": "center"}),
+            Some(Alignment::Right) => json!({"align": "right"}),
+            _ => json!({}),
+        };
+        (name.into(), attributes)
+    }
+
+    fn close(&mut self) {
+        if self.skipped > 0 {
+            self.skipped -= 1;
+        } else if let Some(element) = self.open.pop() {
+            self.children().push(element.into());
+        }
+    }
+}
+
+fn is_safe(url: &str) -> bool {
+    SAFE_SCHEMES
+        .iter()
+        .any(|scheme| url.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(text: &str, blocks: Value) {
+        assert_eq!(Value::from(parse(text)), blocks, "{text}");
+    }
+
+    #[test]
+    fn blocks_become_elements() {
+        check("## A *b* `c`", json!([["h2", {}, "A ", ["em", {}, "b"], " ", ["code", {}, "c"]]]));
+        check("3. [x] a", json!([["ol", {"start": 3}, ["li", {}, "☑ a"]]]));
+        check(
+            "```rust,ignore\nlet a;\nstill open",
+            json!([["pre", {"language": "rust"}, "let a;\nstill open"]]),
+        );
+        let head = json!(["tr", {"is_head": true}, ["th", {}, "a"], ["th", {"align": "right"}, "b"]]);
+        let row = json!(["tr", {}, ["td", {}, "1"], ["td", {"align": "right"}, "2"]]);
+        check("a|b\n-|-:\n1|2", json!([["table", {}, head, row]]));
+    }
+
+    #[test]
+    fn markup_stays_text_and_only_plain_addresses_are_linked() {
+        check("<script>a()</script>", json!([["pre", {"language": "html"}, "<script>a()</script>"]]));
+        check("a <img onerror=b()>", json!([["p", {}, "a <img onerror=b()>"]]));
+        for url in
+            ["javascript:a()", "JaVa&#115;cript:a()", "data:text/html,a", "//host", "/monitor", "é€€€€"]
+        {
+            check(
+                &format!("[a]({url})![b]({url})"),
+                json!([["p", {}, ["span", {}, "a"], ["span", {}, "b"]]]),
+            );
+        }
+        let picture = json!(["a", {"href": "HTTPS://example.org/a.png", "is_picture": true}, "a"]);
+        check("![a](HTTPS://example.org/a.png)", json!([["p", {}, picture]]));
+    }
+
+    #[test]
+    fn endless_nesting_is_cut_and_keeps_its_text() {
+        for depth in (MOST_DEPTH - 4..MOST_DEPTH + 2).chain([20_000]) {
+            let text = ["word", "-", "cell"].map(|line| format!("{} |{line}|\n", ">".repeat(depth))).concat();
+            let tree = Value::from(parse(&text)).to_string();
+            assert!(tree.matches("blockquote").count() <= MOST_DEPTH && tree.contains("cell"), "{tree}");
+        }
+    }
+}

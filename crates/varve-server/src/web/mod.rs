@@ -1,0 +1,88 @@
+//! The web page, and the routes that it needs beyond the APIs. Its source is in `web/page`.
+
+mod assets;
+mod markdown;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::task;
+
+use crate::connect::{Client, Endpoint, Shell};
+use crate::error::{ApiError, ApiResult};
+use crate::monitor::Report;
+use crate::protocols::Field;
+use crate::service::Service;
+pub use assets::is_public;
+
+/// These routes take no place in the queue, so their bodies are kept small.
+const MOST_BYTES: usize = 1 << 20;
+
+type Shared = State<Arc<Service>>;
+
+pub fn routes() -> Router<Arc<Service>> {
+    let routes = Router::new()
+        .route("/monitor", get(monitor))
+        .route("/web/abilities", get(abilities))
+        .route("/web/connect", post(connect))
+        .route("/web/markdown", post(markdown));
+    assets::FILES.iter().fold(routes, |routes, &(path, text)| {
+        routes.route(path, get(async move || assets::response(path, text)))
+    })
+}
+
+/// Works and serialises off the threads that serve connections, whether or not the model is loaded.
+async fn in_background<T: serde::Serialize>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> ApiResult<Response> {
+    let response =
+        task::spawn_blocking(|| ([(header::CACHE_CONTROL, "no-store")], Json(work())).into_response());
+    response.await.map_err(|panic| ApiError::internal(panic.to_string()))
+}
+
+async fn text_of(body: Body) -> ApiResult<String> {
+    let too_large = |_| {
+        let message = format!("the body is broken or exceeds {} MiB", MOST_BYTES >> 20);
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    };
+    Ok(String::from_utf8_lossy(&axum::body::to_bytes(body, MOST_BYTES).await.map_err(too_large)?)
+        .into_owned())
+}
+
+/// Takes no lease: watching must not keep an idle model loaded.
+async fn monitor(State(service): Shared) -> ApiResult<Response> {
+    in_background(move || Report::of(&service)).await
+}
+
+async fn markdown(body: Body) -> ApiResult<Response> {
+    let text = text_of(body).await?;
+    in_background(move || markdown::parse(&text)).await
+}
+
+async fn abilities(State(service): Shared) -> ApiResult<Json<Value>> {
+    let thinks = service.served()?.chat.as_ref().is_some_and(|(_, format)| format.thinks());
+    Ok(Json(json!({"thinks": thinks})))
+}
+
+/// The page states the address and the key, as only it knows how the server is reached.
+async fn connect(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
+    let (served, text) = (service.served()?, text_of(body).await?);
+    let body: Value = serde_json::from_str(&text)
+        .map_err(|cause| ApiError::bad_request(format!("the body is not valid JSON: {cause}")))?;
+    let body = Field::root(&body);
+    let endpoint = Endpoint {
+        url: body.get("url").needed_text()?.trim_end_matches('/').to_owned(),
+        key: body.get("key").text()?.filter(|key| !key.is_empty()).map(str::to_owned),
+        model: served.name.clone(),
+        context: served.context as u64,
+    };
+    let shell = if body.get("powershell").is_set()? { Shell::PowerShell } else { Shell::Posix };
+    let snippet = |client: Client| json!({"title": client.title(), "text": endpoint.settings(client, shell)});
+    Ok(Json(Client::ALL.map(snippet).into_iter().collect()))
+}

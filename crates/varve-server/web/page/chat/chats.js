@@ -1,0 +1,176 @@
+// A chat as it is stored and exported.
+//
+// Its messages form a tree, so that editing and regenerating lose nothing: each names its parent by index, and the
+// conversation is the path from the root to `leaf`.
+
+/**
+ * @typedef {object} Attachment
+ * @property {"picture" | "text"} kind
+ * @property {string} name
+ * @property {string} data A picture's data URL, or the text.
+ *
+ * @typedef {{tokens: number, rate: number | null, used: number, context: number}} Figures
+ *
+ * @typedef {object} Message
+ * @property {number} parent `ROOT`, or the index of an earlier message.
+ * @property {"user" | "assistant"} role
+ * @property {string} text
+ * @property {string} reasoning
+ * @property {Attachment[]} attachments
+ * @property {string} note Why an answer is not whole.
+ * @property {boolean} hasFailed
+ * @property {Figures | null} figures
+ *
+ * @typedef {object} Chat
+ * @property {number} version
+ * @property {string} id
+ * @property {string} title
+ * @property {number} updated Milliseconds since 1970.
+ * @property {Message[]} messages
+ * @property {number} leaf
+ */
+
+export const ROOT = -1;
+const VERSION = 1;
+const FORMAT = "varve-chats";
+const PICTURE = /^data:image\/(png|jpeg|webp|gif);base64,/;
+
+export function newId() {
+  return crypto.getRandomValues(new BigUint64Array(1)).join("");
+}
+
+/** @returns {Chat} */
+export function newChat() {
+  return { version: VERSION, id: newId(), title: "", updated: Date.now(), messages: [], leaf: ROOT };
+}
+
+/**
+ * Makes the new message the chat's leaf.
+ * @param {Chat} chat
+ * @param {Pick<Message, "parent" | "role"> & Partial<Message>} fields
+ */
+export function addMessage(chat, fields) {
+  /** @type {Message} */
+  const message = { text: "", reasoning: "", attachments: [], note: "", hasFailed: false, figures: null, ...fields };
+  chat.leaf = chat.messages.push(message) - 1;
+  chat.title ||= [...(message.text.trim() || message.attachments[0]?.name || "").slice(0, 200)].slice(0, 80).join("");
+  chat.updated = Date.now();
+  return message;
+}
+
+/** @param {Chat} chat */
+export function conversation({ messages, leaf }) {
+  const path = [];
+  for (let message = messages[leaf]; message; message = messages[message.parent]) path.unshift(message);
+  return path;
+}
+
+/**
+ * A message and those that were written in its place.
+ * @param {Chat} chat
+ * @param {Message} message
+ */
+export function versionsOf(chat, message) {
+  return chat.messages.filter((other) => other.parent === message.parent);
+}
+
+/**
+ * Turns to the latest conversation that goes through a message.
+ * @param {Chat} chat
+ * @param {Message} message
+ */
+export function turnTo(chat, message) {
+  for (let next = chat.messages.indexOf(message); next >= 0; ) {
+    chat.leaf = next;
+    next = chat.messages.findLastIndex((other) => other.parent === chat.leaf);
+  }
+}
+
+/**
+ * @param {Chat} chat
+ * @param {string} query
+ */
+export function matches(chat, query) {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  const has = (/** @type {string} */ word) =>
+    chat.title.toLowerCase().includes(word) || chat.messages.some(({ text }) => text.toLowerCase().includes(word));
+  return words.every(has);
+}
+
+/**
+ * @param {any} value
+ * @param {Record<string, string>} types
+ */
+function hasFields(value, types) {
+  return Object.entries(types).every(([name, type]) => typeof value?.[name] === type);
+}
+
+/** @param {any} file */
+function isAttachment(file) {
+  if (!hasFields(file, { name: "string", data: "string" })) return false;
+  return file.kind === "text" || (file.kind === "picture" && PICTURE.test(file.data));
+}
+
+/**
+ * @param {any} message
+ * @param {number} index
+ */
+function isMessage(message, index) {
+  if (!hasFields(message, { text: "string", reasoning: "string", note: "string", hasFailed: "boolean" })) return false;
+  const { parent, role, attachments, figures } = message;
+  const hasRate = figures?.rate === null || typeof figures?.rate === "number";
+  return (
+    isIndexBefore(parent, index) &&
+    ["user", "assistant"].includes(role) &&
+    Array.isArray(attachments) &&
+    attachments.every(isAttachment) &&
+    (figures === null || (hasRate && hasFields(figures, { tokens: "number", used: "number", context: "number" })))
+  );
+}
+
+/**
+ * @param {any} value
+ * @param {number} end
+ */
+function isIndexBefore(value, end) {
+  return Number.isInteger(value) && value >= ROOT && value < end;
+}
+
+/**
+ * @param {any} chat
+ * @returns {chat is Chat}
+ */
+export function isChat(chat) {
+  return (
+    hasFields(chat, { id: "string", title: "string", updated: "number" }) &&
+    chat.version === VERSION &&
+    Array.isArray(chat.messages) &&
+    chat.messages.every(isMessage) &&
+    isIndexBefore(chat.leaf, chat.messages.length)
+  );
+}
+
+/** @param {Chat[]} chats */
+export function exportText(chats) {
+  return JSON.stringify({ format: FORMAT, version: VERSION, chats }, null, 1);
+}
+
+/**
+ * Gives all of a file's chats, or throws the reason.
+ * @param {string} text
+ * @returns {Chat[]}
+ */
+export function readExport(text) {
+  let file;
+  try {
+    file = JSON.parse(text);
+  } catch {
+    throw new Error("it is not JSON, or it is cut short");
+  }
+  if (file?.format !== FORMAT || !Array.isArray(file.chats)) throw new Error("it is not an export of varve's chats");
+  if (file.version !== VERSION)
+    throw new Error(`it has version ${file.version}, and this varve reads version ${VERSION}`);
+  const damaged = file.chats.findIndex((/** @type {unknown} */ chat) => !isChat(chat));
+  if (damaged >= 0) throw new Error(`its chat number ${damaged + 1} is damaged`);
+  return file.chats;
+}

@@ -1,0 +1,91 @@
+// Where a message is written, and its files are gathered.
+
+import { fill, find, iconButton, messageOf, notify } from "../dom.js";
+import { prefer, preferences } from "../preferences.js";
+import { session } from "../session.js";
+import { attachmentChip, readAttachment } from "./attachments.js";
+import { submitOnEnter } from "./message.js";
+
+/** @typedef {import("./chats.js").Attachment} Attachment */
+
+const form = find("composer", HTMLFormElement);
+const draft = find("draft", HTMLTextAreaElement);
+const effort = find("effort", HTMLSelectElement);
+const send = find("send", HTMLButtonElement);
+/** @type {Attachment[]} */
+let attachments = [];
+
+/** @param {Attachment[]} list */
+function setAttachments(list) {
+  attachments = list;
+  const chip = (/** @type {Attachment} */ file) => {
+    const remove = () => setAttachments(attachments.filter((other) => other !== file));
+    return attachmentChip(file, iconButton("close", `Remove ${file.name}`, remove));
+  };
+  fill(find("attachments"), ...list.map(chip));
+}
+
+/** @param {FileList | null | undefined} files */
+async function attach(files) {
+  for (const file of [...(files ?? [])]) {
+    await readAttachment(file).then(
+      (attachment) => setAttachments([...attachments, attachment]),
+      (error) => notify(`${file.name} cannot be attached: ${messageOf(error)}.`, "error"),
+    );
+  }
+}
+
+/** For browsers without `field-sizing`, too. */
+function fitDraft() {
+  draft.style.height = "auto";
+  draft.style.height = `${draft.scrollHeight}px`;
+}
+
+/** @param {boolean} isAnswering */
+export function showComposer(isAnswering) {
+  const hadFocus = [send, find("stop")].some((button) => button === document.activeElement);
+  Object.assign(send, { hidden: isAnswering, disabled: isAnswering || session.phase !== "ready" });
+  find("stop").hidden = !isAnswering;
+  effort.hidden = !session.thinks;
+  if (hadFocus) draft.focus();
+}
+
+/** @param {(text: string, attachments: Attachment[]) => void} onSend */
+export function startComposer(onSend) {
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    if (send.disabled || (!draft.value.trim() && attachments.length === 0)) return;
+    onSend(draft.value, attachments);
+    draft.value = "";
+    setAttachments([]);
+    fitDraft();
+  };
+  draft.oninput = fitDraft;
+  draft.onkeydown = (event) => submitOnEnter(event, form);
+  draft.onpaste = (event) => {
+    // Office programs put a picture of the text beside the text.
+    if (!event.clipboardData?.files.length || event.clipboardData.getData("text/plain")) return;
+    event.preventDefault();
+    attach(event.clipboardData.files);
+  };
+
+  const picker = find("attach-file", HTMLInputElement);
+  find("attach").onclick = () => picker.click();
+  picker.onchange = () => {
+    attach(picker.files);
+    picker.value = "";
+  };
+  const view = find("view-chat");
+  view.ondragover =
+    view.ondragleave =
+    view.ondrop =
+      (event) => {
+        if (!event.dataTransfer?.types.includes("Files")) return;
+        event.preventDefault();
+        form.classList.toggle("awaits-drop", event.type === "dragover");
+        if (event.type === "drop") attach(event.dataTransfer.files);
+      };
+
+  effort.value = preferences.effort;
+  effort.onchange = () => prefer({ effort: effort.value });
+}

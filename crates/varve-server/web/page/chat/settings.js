@@ -1,0 +1,42 @@
+// The dialog for the system prompt and for sampling.
+
+import { element, fill, find } from "../dom.js";
+import { prefer, preferences } from "../preferences.js";
+import { session } from "../session.js";
+
+const FIELDS = [
+  { name: "temperature", label: "Temperature", min: "0", max: "5", step: "any" },
+  { name: "top_p", label: "Top p", min: "0", max: "1", step: "any" },
+  { name: "top_k", label: "Top k", min: "0", step: "1" },
+  { name: "min_p", label: "Min p", min: "0", max: "1", step: "any" },
+  { name: "presence_penalty", label: "Presence penalty", min: "-2", max: "2", step: "any" },
+  { name: "repeat_penalty", label: "Repeat penalty", min: "0.01", max: "5", step: "any" },
+  { name: "max_tokens", label: "Most tokens", min: "1", step: "1" },
+  { name: "seed", label: "Seed", min: "0", step: "1" },
+];
+
+export function startSettings() {
+  const [dialog, system] = [find("settings-dialog", HTMLDialogElement), find("system", HTMLTextAreaElement)];
+  const fields = FIELDS.map(({ label, ...rules }) => ({
+    label,
+    input: element("input", { type: "number", ...rules }),
+  }));
+  fill(find("sampling"), ...fields.map(({ label, input }) => element("label", "field", label, input)));
+
+  find("open-settings").onclick = () => {
+    system.value = preferences.system;
+    for (const { input } of fields) {
+      input.value = String(preferences.sampling[input.name] ?? "");
+      // The defaults are single-precision numbers.
+      input.placeholder = session.defaults[input.name]?.toFixed(3).replace(/\.?0+$/, "") ?? "";
+    }
+    dialog.showModal();
+  };
+  find("close-settings").onclick = () => dialog.close();
+  find("settings-form").onsubmit = (event) => {
+    event.preventDefault();
+    dialog.close();
+    const chosen = fields.filter(({ input }) => input.value).map(({ input }) => [input.name, input.valueAsNumber]);
+    prefer({ system: system.value.trim(), sampling: Object.fromEntries(chosen) });
+  };
+}

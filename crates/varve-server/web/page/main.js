@@ -1,0 +1,45 @@
+// Starts the page, and switches between its views and themes.
+
+import { startChat } from "./chat/view.js";
+import { showSnippets, startConnect } from "./connect.js";
+import { find, icon, messageOf, notify } from "./dom.js";
+import { showMonitor, startMonitor } from "./monitor/view.js";
+import { prefer, preferences } from "./preferences.js";
+import { startSession } from "./session.js";
+
+/** @type {Record<string, () => unknown>} What each view does when it comes into sight. */
+const VIEWS = { chat: () => find("draft").focus(), monitor: showMonitor, connect: showSnippets };
+
+function showView() {
+  const current = Object.keys(VIEWS).find((name) => location.hash === `#${name}`) ?? "chat";
+  for (const name of Object.keys(VIEWS)) {
+    find(`view-${name}`).hidden = name !== current;
+    const link = document.querySelector(`nav a[href="#${name}"]`);
+    if (link) link.ariaCurrent = name === current ? "page" : null;
+  }
+  VIEWS[current]?.();
+}
+
+function switchTheme() {
+  const isDark = preferences.theme ? preferences.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const theme = isDark ? "light" : "dark";
+  document.documentElement.dataset.theme = theme;
+  prefer({ theme });
+}
+
+// Whatever fails without a place of its own to say so, such as full storage, says so here.
+addEventListener("unhandledrejection", (event) => notify(messageOf(event.reason), "error"));
+addEventListener("error", (event) => notify(event.message, "error"));
+
+for (const button of document.querySelectorAll("button")) {
+  if (button.dataset.icon) button.prepend(icon(/** @type {import("./dom.js").Icon} */ (button.dataset.icon)));
+  if (button.ariaLabel) button.title = button.ariaLabel;
+}
+document.documentElement.dataset.theme = preferences.theme;
+find("theme").onclick = switchTheme;
+addEventListener("hashchange", showView);
+startMonitor();
+startConnect();
+startChat();
+startSession();
+showView();

@@ -1,0 +1,91 @@
+// Layers by experts: the colour is where an expert lies, and its strength how much it was used lately.
+
+import { element, fill, find } from "../dom.js";
+import { count } from "../format.js";
+import { key } from "./charts.js";
+
+/** @typedef {import("./report.js").Stage} Stage */
+
+const TIERS = [
+  { letter: "v", tone: "vram", name: "VRAM" },
+  { letter: "r", tone: "ram", name: "RAM" },
+  { letter: "f", tone: "file", name: "the file" },
+];
+/** By level of heat. */
+const OPACITY = [0.16, 0.22, 0.28, 0.36, 0.47, 0.62, 0.8, 0.93, 1, 1];
+/** For all layers together, unless that makes a row too thick or too thin. */
+const HEIGHT_PIXELS = 216;
+
+/**
+ * A layer's experts from left to right.
+ * @param {import("./report.js").Layer} layer
+ */
+function cells({ tiers, heat }) {
+  const tierOf = (/** @type {string} */ letter) => TIERS.findIndex((tier) => tier.letter === letter);
+  const row = [...tiers].map((letter, expert) => ({ expert, tier: tierOf(letter), heat: Number(heat[expert]) }));
+  return find("sorted", HTMLInputElement).checked ? row.sort((a, b) => a.tier - b.tier || b.heat - a.heat) : row;
+}
+
+/** @param {number} heat */
+function usage(heat) {
+  if (heat === 0) return "not used lately";
+  if (heat === 5) return "used as often as the layer's mean";
+  return `used about ${heat > 5 ? `${2 ** (heat - 5)} times` : `1/${2 ** (5 - heat)}`} as often as the layer's mean`;
+}
+
+/**
+ * @param {HTMLCanvasElement} canvas
+ * @param {Stage} stage
+ */
+function paint(canvas, stage) {
+  const rows = stage.layers.map(cells);
+  const [width, height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+  const context = Object.assign(canvas, { width, height }).getContext("2d");
+  if (!context) return;
+  const colours = TIERS.map(({ tone }) => getComputedStyle(canvas).getPropertyValue(`--${tone}`));
+  /** The start and length of one of `parts` cells in whole pixels, less a gap where there is room. */
+  const span = (/** @type {number} */ index, /** @type {number} */ parts, /** @type {number} */ length) => {
+    const [start, end] = [Math.round((index * length) / parts), Math.round(((index + 1) * length) / parts)];
+    return { start, size: end - start - (length / parts >= 6 ? 1 : 0) };
+  };
+  rows.forEach((row, layer) => {
+    const y = span(layer, rows.length, height);
+    row.forEach(({ tier, heat }, place) => {
+      const x = span(place, row.length, width);
+      Object.assign(context, { fillStyle: colours[tier], globalAlpha: OPACITY[heat] });
+      context.fillRect(x.start, y.start, x.size, y.size);
+    });
+  });
+  canvas.onpointermove = ({ offsetX, offsetY }) => {
+    const layer = Math.floor((offsetY / canvas.clientHeight) * rows.length);
+    const cell = rows[layer]?.[Math.floor((offsetX / canvas.clientWidth) * (rows[layer]?.length ?? 0))];
+    if (!cell) return;
+    const place = `Layer ${stage.first_layer + layer}, expert ${cell.expert}`;
+    canvas.title = `${place}: in ${TIERS[cell.tier]?.name}, ${usage(cell.heat)}`;
+  };
+}
+
+/** @param {Stage[]} stages */
+export function showHeatMap(stages) {
+  const map = find("heat-map");
+  const layers = stages.flatMap((stage) => stage.layers);
+  const rowPixels = Math.max(3, Math.min(14, Math.round(HEIGHT_PIXELS / layers.length)));
+  // The canvases stay, so that a tooltip survives the next report.
+  if (map.children.length !== stages.length) {
+    fill(
+      map,
+      ...stages.map(() => element("figure", {}, element("figcaption", "quiet"), element("canvas", { role: "img" }))),
+    );
+  }
+  stages.forEach((stage, index) => {
+    const [caption, canvas] = map.children[index]?.children ?? [];
+    if (!caption || !(canvas instanceof HTMLCanvasElement)) return;
+    const last = stage.first_layer + stage.layers.length - 1;
+    caption.textContent = canvas.ariaLabel = `${stage.device}, layers ${stage.first_layer} to ${last}`;
+    canvas.style.height = `${rowPixels * stage.layers.length}px`;
+    paint(canvas, stage);
+  });
+  const all = layers.map(({ tiers }) => tiers).join("");
+  const keys = TIERS.map(({ letter, tone, name }) => key(tone, `${count(all.split(letter).length - 1)} in ${name}`));
+  fill(find("heat-legend"), ...keys, element("span", "end", "The stronger the colour, the more it was used lately"));
+}

@@ -1,0 +1,41 @@
+// The body of `/monitor`; `monitor/report.rs` in the server says what each field means.
+
+/**
+ * @typedef {object} Counters
+ * @property {{vram: number, pcie: number, cpu: number, file: number}} experts
+ * @property {{block_reads: number, vram_hits: number, ram_bytes: number}} kv
+ * @property {{proposed: number, accepted: number}} drafts
+ *
+ * @typedef {Counters & {stages: Counters[]}} Stats
+ * @typedef {{tok_s: number | null, stats: Stats, history: (number | null)[]}} Throughput
+ * @typedef {{tiers: string, heat: string}} Layer
+ * @typedef {{device: string, first_layer: number, busy: number | null, layers: Layer[]}} Stage
+ * @typedef {{name: string, capacity_bytes: number | null, parts: {name: string, bytes: number}[]}} Store
+ * @typedef {Record<"load" | "watts" | "watts_limit" | "celsius", number | null> & {index: number, name: string}} Card
+ * @typedef {{prompt_tokens: number, read_tokens: number, generated_tokens: number}} Running
+ * @typedef {{slots: number, running: Running[], waiting: number, pages_in_use: number, pages: number}} Queue
+ *
+ * @typedef {object} Finished
+ * @property {number} age_s
+ * @property {string} route
+ * @property {string} finish
+ * @property {number} queued_ms
+ * @property {number} prompt_tokens
+ * @property {number} cached_tokens
+ * @property {number} generated_tokens
+ * @property {number | null} prompt_tok_s
+ * @property {number | null} decode_tok_s
+ *
+ * @typedef {object} Report
+ * @property {{kind: string, sentence: string}} bottleneck
+ * @property {Throughput} decode
+ * @property {Throughput} prompt
+ * @property {Stats} stats
+ * @property {Stage[]} stages
+ * @property {Store[]} memory
+ * @property {Card[]} cards
+ * @property {Queue} queue
+ * @property {Finished[]} recent
+ */
+
+export {};

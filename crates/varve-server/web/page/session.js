@@ -1,0 +1,131 @@
+// Follows the server: whether it is there, has its model and takes the key, and what the model can do.
+
+import { ApiError, currentKey, json, keepKey, request, troubles } from "./api.js";
+import { element, fill, find, messageOf, progressBar } from "./dom.js";
+import { percent } from "./format.js";
+
+/** @typedef {"connecting" | "away" | "loading" | "locked" | "refused" | "ready"} Phase */
+
+export const session = {
+  /** @type {Phase} */
+  phase: "connecting",
+  model: "",
+  context: 0,
+  sees: false,
+  thinks: false,
+  /** @type {Record<string, number>} The model's sampling settings. */
+  defaults: {},
+};
+
+/** @type {(() => unknown)[]} */
+const listeners = [];
+const dialog = find("key-dialog", HTMLDialogElement);
+const keyField = find("key", HTMLInputElement);
+const keyError = find("key-error");
+let timer = 0;
+
+/**
+ * Calls back whenever the phase or the model changes.
+ * @param {() => unknown} listener
+ */
+export function onSession(listener) {
+  listeners.push(listener);
+}
+
+/**
+ * @param {Phase} phase
+ * @param {import("./dom.js").Child[]} banner
+ */
+function enter(phase, ...banner) {
+  const hasChanged = phase !== session.phase;
+  session.phase = phase;
+  fill(find("banner"), ...banner);
+  Object.assign(find("banner"), { hidden: !banner.some(Boolean), className: phase });
+  Object.assign(find("phase"), { className: `dot ${phase}`, ariaLabel: phase, title: phase });
+  find("model").textContent = session.model || "varve";
+  find("open-key").hidden = phase !== "locked" && !currentKey();
+  document.title = session.model ? `${session.model} · varve` : "varve";
+  if (hasChanged) for (const listener of listeners) listener();
+}
+
+function enterAway() {
+  enter("away", "The server cannot be reached. Trying again…");
+}
+
+async function check() {
+  const response = await fetch("health", { signal: AbortSignal.timeout(10_000) }).catch(() => null);
+  const health = await response?.json().catch(() => null);
+  const { task, done, total } = health?.progress ?? {};
+  const bar = task && progressBar(`Loading the model: ${task}${total ? `, ${percent(done, total)}` : ""}`, done, total);
+  if (health?.status === "loading") return enter("loading", bar);
+  if (health?.status !== "ok") return health?.error ? enter("refused", health.error.message) : enterAway();
+  // A refused key is not tried again and again, as each try writes a line to the server's log.
+  if (session.phase === "locked") return;
+  if (session.phase !== "ready" || session.model !== health.model || session.context !== health.max_context) {
+    const [props, { thinks }] = [await json("props"), await json("web/abilities")];
+    const [sees, defaults] = [props.modalities.vision, props.default_generation_settings.params];
+    const { model, max_context: context } = health;
+    Object.assign(session, { phase: "connecting", model, context, sees, thinks, defaults });
+  }
+  enter("ready", bar);
+}
+
+async function poll() {
+  // The listeners in `startSession` show what went wrong.
+  await check().catch((error) => {
+    if (!(error instanceof ApiError)) enter("refused", messageOf(error));
+  });
+  clearTimeout(timer);
+  timer = setTimeout(poll, session.phase === "ready" && find("banner").hidden ? 3000 : 700);
+}
+
+/** @param {string} complaint */
+function askForKey(complaint) {
+  Object.assign(keyError, { textContent: complaint, hidden: !complaint });
+  find("forget-key").hidden = !currentKey();
+  if (!dialog.open) dialog.showModal();
+  keyField.select();
+}
+
+async function tryKey() {
+  const offer = keyField.value.trim();
+  if (!/^[!-~]+$/.test(offer)) return askForKey("A key has only ASCII letters, digits and signs, and no spaces.");
+  try {
+    await request("monitor", { offer });
+  } catch (error) {
+    const isWrong = error instanceof ApiError && error.status === 401;
+    return askForKey(isWrong ? "The server does not know this key." : messageOf(error));
+  }
+  dialog.close();
+  keyField.value = "";
+  session.phase = "connecting";
+  try {
+    keepKey(offer, find("remember-key", HTMLInputElement).checked);
+  } finally {
+    await poll();
+  }
+}
+
+export function startSession() {
+  troubles.addEventListener("unreachable", enterAway);
+  troubles.addEventListener("unauthorized", () => {
+    if (session.phase === "locked") return;
+    const ask = () => askForKey(currentKey() ? "The server does not know the saved key." : "");
+    enter(
+      "locked",
+      "The server needs its API key.",
+      element("button", { className: "outlined", onclick: ask }, "Enter it"),
+    );
+    ask();
+  });
+  find("open-key").onclick = () => askForKey("");
+  find("forget-key").onclick = () => {
+    keepKey("", false);
+    location.reload();
+  };
+  find("key-form").onsubmit = (event) => {
+    event.preventDefault();
+    tryKey();
+  };
+  poll();
+}

@@ -1,0 +1,40 @@
+//! Layers by experts, two pixels to a character: the hue is where an expert lies, the brightness how hot it is.
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::Color;
+use varve_server::monitor::{Layer, Stage};
+
+/// The red, green and blue of each tier in the 256-colour cube, at full brightness.
+const HUES: [(u8, [f64; 3]); 3] = [(b'v', [0.0, 5.0, 3.0]), (b'r', [5.0, 3.0, 0.0]), (b'f', [5.0, 1.0, 1.0])];
+
+pub fn draw(stages: &[Stage], area: Rect, buffer: &mut Buffer) {
+    let rows: Vec<_> =
+        stages.iter().flat_map(|stage| &stage.layers).map(sorted).filter(|row| !row.is_empty()).collect();
+    if rows.is_empty() {
+        return;
+    }
+    for position in area.positions() {
+        let (x, y) = (usize::from(position.x - area.x), usize::from(position.y - area.y));
+        let pixel = |y: usize| {
+            let row = &rows[y * rows.len() / (2 * usize::from(area.height))];
+            row[x * row.len() / usize::from(area.width)]
+        };
+        buffer[position].set_char('▀').set_fg(colour(pixel(2 * y))).set_bg(colour(pixel(2 * y + 1)));
+    }
+}
+
+/// A layer's (tier, heat) pairs by tier and then hottest first, so that a sample of them keeps the proportions.
+fn sorted(layer: &Layer) -> Vec<(usize, u8)> {
+    let tier = |letter| HUES.iter().position(|hue| hue.0 == letter).unwrap_or(HUES.len() - 1);
+    let heat = layer.heat.bytes().map(|digit| digit.saturating_sub(b'0').min(9));
+    let mut experts: Vec<_> = layer.tiers.bytes().map(tier).zip(heat).collect();
+    experts.sort_by_key(|&(tier, heat)| (tier, 9 - heat));
+    experts
+}
+
+fn colour((tier, heat): (usize, u8)) -> Color {
+    let brightness = 0.2 + 0.8 * (f64::from(heat) / 7.0).min(1.0).powi(2);
+    let [red, green, blue] = HUES[tier].1.map(|channel| (channel * brightness).round() as u8);
+    Color::Indexed(16 + 36 * red + 6 * green + blue)
+}

@@ -1,0 +1,141 @@
+//! `varve monitor`: the server's monitor in the terminal.
+
+mod heat_map;
+mod panels;
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use ratatui::DefaultTerminal;
+use ratatui::buffer::Buffer;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::layout::Rect;
+use reqwest::StatusCode;
+use serde_json::Value;
+use varve_server::monitor::Report;
+
+use crate::printable::printable;
+use crate::remote::{Remote, ServerArgs};
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// How long a new report may wait for the keyboard's turn to end.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// Of the one frame that a pipe gets.
+const PRINTED_AREA: Rect = Rect::new(0, 0, 110, 44);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let remote = args.server.remote()?;
+    let report = fetch(&remote)?;
+    if !io::stdout().is_terminal() {
+        return Ok(io::stdout().write_all(as_text(&report, PRINTED_AREA).as_bytes())?);
+    }
+    // On a thread, so that the keys work while a server is slow to answer.
+    let (sender, reports) = mpsc::channel();
+    thread::spawn(move || {
+        while sender.send(fetch(&remote)).is_ok() {
+            thread::sleep(PERIOD);
+        }
+    });
+    let outcome = ratatui::try_init().and_then(|mut terminal| watch(&mut terminal, report, &reports));
+    ratatui::restore();
+    outcome.context("cannot use the terminal")
+}
+
+fn fetch(remote: &Remote) -> Result<Report> {
+    let (url, (status, body)) = (&remote.url, remote.get("/monitor")?);
+    if status == StatusCode::UNAUTHORIZED {
+        bail!("the server at {url} wants its key; give --api-key or set VARVE_API_KEY");
+    }
+    let mut body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    disarm(&mut body);
+    if let Some(message) = body["error"]["message"].as_str() {
+        bail!("the server at {url} refuses /monitor: {message}");
+    }
+    serde_json::from_value(body)
+        .with_context(|| format!("what answers at {url} is no varve server of this version"))
+}
+
+/// Names come from a model's file, by way of a server.
+fn disarm(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = printable(text).replace(['\n', '\t'], " "),
+        Value::Array(items) => items.iter_mut().for_each(disarm),
+        Value::Object(fields) => fields.values_mut().for_each(disarm),
+        _ => {}
+    }
+}
+
+fn watch(
+    terminal: &mut DefaultTerminal,
+    mut report: Report,
+    reports: &Receiver<Result<Report>>,
+) -> io::Result<()> {
+    let (mut trouble, mut is_stale) = (None, true);
+    loop {
+        for outcome in reports.try_iter() {
+            trouble = outcome.map(|fresh| report = fresh).err().map(|error| format!("Trying again: {error}"));
+            is_stale = true;
+        }
+        if std::mem::take(&mut is_stale) {
+            terminal
+                .draw(|frame| panels::draw(&report, trouble.as_deref(), frame.area(), frame.buffer_mut()))?;
+        }
+        if event::poll(PATIENCE)? {
+            match event::read()? {
+                Event::Key(key) if matches!(key.code, KeyCode::Char('q') | KeyCode::Esc) => return Ok(()),
+                Event::Key(key)
+                    if (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL) =>
+                {
+                    return Ok(());
+                }
+                _ => is_stale = true,
+            }
+        }
+    }
+}
+
+fn as_text(report: &Report, area: Rect) -> String {
+    let mut buffer = Buffer::empty(area);
+    panels::draw(report, None, area, &mut buffer);
+    let line =
+        |y| (0..area.width).map(|x| buffer[(x, y)].symbol()).collect::<String>().trim_end().to_owned() + "\n";
+    (0..area.height).map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_server::monitor::{Card, Finished, Layer, Part, Stage, Store};
+
+    use super::*;
+
+    #[test]
+    fn any_report_is_drawn_on_any_screen() {
+        let layer = |tiers: &str, heat: &str| Layer { tiers: tiers.into(), heat: heat.into() };
+        let layers = vec![layer(&"vrf".repeat(170), &"09".repeat(256)), layer("", ""), layer("é?", "x")];
+        let parts = vec![Part { name: "Experts".into(), bytes: u64::MAX }; 2];
+        let mut report = Report {
+            stages: vec![Stage { layers, first_layer: usize::MAX, ..Stage::default() }; 3],
+            memory: vec![Store { capacity_bytes: Some(0), parts, ..Store::default() }],
+            cards: vec![Card { celsius: Some(61), ..Card::default() }],
+            recent: vec![Finished::default(); 20],
+            ..Report::default()
+        };
+        report.decode.history = vec![Some(f64::MAX), None, Some(-1.0)];
+        for (width, height) in [(0, 0), (1, 1), (7, 60), (200, 3), (80, 24)] {
+            for report in [&report, &Report::default()] {
+                assert_eq!(as_text(report, Rect::new(0, 0, width, height)).lines().count(), height as usize);
+            }
+        }
+        let text = as_text(&report, PRINTED_AREA);
+        assert!(text.contains("61 °C") && text.contains("n/a") && !text.contains("100%"), "{text}");
+    }
+}
