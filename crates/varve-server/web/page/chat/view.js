@@ -1,6 +1,6 @@
 // The Chat view: which chat is open, and the answers that are being written.
 
-import { find, notify } from "../dom.js";
+import { fill, find, notify } from "../dom.js";
 import { onSession } from "../session.js";
 import { Answer } from "./answer.js";
 import { addMessage, conversation, newChat, turnTo, versionsOf } from "./chats.js";
@@ -79,6 +79,8 @@ async function remove(doomed) {
  */
 function ask(parent, text, attachments) {
   if (answers.has(chat.id)) return notify("Stop the answer first, or let it finish.", "info");
+  // They are about what came before, and would cover the conversation.
+  fill(find("notices"));
   addMessage(chat, { parent, role: "user", text, attachments });
   answer(chat.leaf);
 }
