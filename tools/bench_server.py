@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """Measures what the server adds to the engine, and prints it as JSON.
 
-    bench_server.py VARVE MODEL [--history N] [--generate N] [--requests N] [ENGINE OPTION]...
+    bench_server.py VARVE MODEL [OPTION]... [ENGINE OPTION]...
 
 The figures: seconds to the first token of a 200-token follow-up to a long conversation, directly and after
 another conversation; the decode rate that a streaming client sees, beside the engine's own for the same
-request; and resident memory (Linux) over many small requests.
+request; what a monitor costs that rate; and resident memory (Linux) over many small requests.
 """
 
 import argparse
@@ -13,8 +13,10 @@ import contextlib
 import http.client
 import json
 import random
+import statistics
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +33,10 @@ class Client:
     port: int
 
     @contextlib.contextmanager
-    def post(self, path: str, body: Json) -> Iterator[http.client.HTTPResponse]:
+    def send(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {KEY}"})
+            method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, text, {"Authorization": f"Bearer {KEY}"})
             response = connection.getresponse()
             if response.status != 200:
                 raise SystemExit(f"{path}: status {response.status}: {response.read().decode()}")
@@ -41,9 +44,9 @@ class Client:
 
     def text(self, tokens: int) -> str:
         """Random words that come to this many tokens."""
-        with self.post("/tokenize", {"content": " ".join(random.choices(WORDS, k=tokens))}) as response:
+        with self.send("/tokenize", {"content": " ".join(random.choices(WORDS, k=tokens))}) as response:
             ids = json.load(response)["tokens"][:tokens]
-        with self.post("/detokenize", {"tokens": ids}) as response:
+        with self.send("/detokenize", {"tokens": ids}) as response:
             return str(json.load(response)["content"])
 
     def chat(self, turns: list[str], tokens: int) -> Json:
@@ -51,7 +54,7 @@ class Client:
         messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
         body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
         started, first, text = time.perf_counter(), None, ""
-        with self.post("/v1/chat/completions", body | {"stream": True, "reasoning_effort": "none"}) as response:
+        with self.send("/v1/chat/completions", body | {"stream": True, "reasoning_effort": "none"}) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     chunk = json.loads(line[6:])
@@ -78,6 +81,51 @@ def decode_rates(client: Client, tokens: int) -> Json:
     return {"client_tok_s": seen, "engine_tok_s": reply["predicted_per_second"]}
 
 
+@contextlib.contextmanager
+def watching(client: Client) -> Iterator[None]:
+    """Asks for a report once a second, as both monitors do."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while True:
+            with client.send("/monitor") as response:
+                response.read()
+            if is_over.wait(1):
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            yield
+        finally:
+            is_over.set()
+        watcher.result()
+
+
+def cost_of_watching(client: Client, tokens: int, pairs: int) -> Json:
+    """The same answer with and without a monitor, in alternating order so that a drift cancels."""
+    prompt = client.text(512)
+
+    def rate(is_watched: bool) -> float:
+        with watching(client) if is_watched else contextlib.nullcontext():
+            return float(client.chat([prompt], tokens)["predicted_per_second"])
+
+    # This warms the expert cache, and has the server load NVML.
+    rate(True)
+    runs = [{is_watched: rate(is_watched) for is_watched in (pair % 2 == 0, pair % 2 == 1)} for pair in range(pairs)]
+    costs = [100 * (1 - run[True] / run[False]) for run in runs]
+    with client.send("/monitor") as response:
+        report = json.load(response)
+    return {
+        "alone_tok_s": statistics.mean(run[False] for run in runs),
+        "watched_tok_s": statistics.mean(run[True] for run in runs),
+        "cost_percent": statistics.mean(costs),
+        "standard_error_percent": statistics.stdev(costs) / pairs**0.5 if pairs > 1 else None,
+        "bottleneck": report["bottleneck"]["sentence"],
+        "cards": report["cards"],
+    }
+
+
 def resident_mib(client: Client, pid: int, requests: int) -> list[int]:
     """After each tenth of the requests. Mapped files are left out."""
     sizes = []
@@ -97,15 +145,19 @@ def main() -> None:
     parser.add_argument("--history", type=int, default=32768, metavar="N", help="tokens in the conversation")
     parser.add_argument("--generate", type=int, default=256, metavar="N", help="tokens for the decode rate")
     parser.add_argument("--requests", type=int, default=2000, metavar="N", help="requests for the memory")
+    parser.add_argument("--pairs", type=int, default=6, metavar="N", help="answers with and without a monitor")
+    parser.add_argument("--only", choices=["first_token", "decode", "watching", "resident_mib"], help="one figure")
     args, options = parser.parse_known_args()
     random.seed(1)
     with serve(args.varve, args.model, ["--max-context", str(args.history + 2048), *options]) as server:
         client = Client(server.port)
-        figures = {
-            "first_token": follow_ups(client, args.history),
-            "decode": decode_rates(client, args.generate),
-            "resident_mib": resident_mib(client, server.process.pid, args.requests),
+        measures: dict[str, Callable[[], object]] = {
+            "first_token": lambda: follow_ups(client, args.history),
+            "decode": lambda: decode_rates(client, args.generate),
+            "watching": lambda: cost_of_watching(client, args.generate, args.pairs),
+            "resident_mib": lambda: resident_mib(client, server.process.pid, args.requests),
         }
+        figures = {name: measure() for name, measure in measures.items() if args.only in (None, name)}
     print(json.dumps(figures, indent=2))
 
 
