@@ -40,7 +40,10 @@ fn run_prints_what_the_engine_answers_to_the_templates_prompt(backend: Backend) 
     assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
     let log = String::from_utf8(output.stderr).unwrap();
     let rates = log.lines().last().unwrap();
-    assert!(rates.contains("answer: 8 tokens") && rates.contains("tok/s") && rates.ends_with('%'), "{log}");
+    assert!(
+        ["answer: 8 tokens", "tok/s", "% | streamed KV: n/a"].iter().all(|part| rates.contains(part)),
+        "{log}"
+    );
 }
 
 #[test]
@@ -102,8 +105,8 @@ fn a_catalogue_name_stands_for_the_pulled_file() {
         command.env("VARVE_HOME", home.path()).env("HF_ENDPOINT", "offline");
         command
     };
-    fails(&mut command("pull", "granit"), 1, "it has: granite");
-    fails(&mut command("inspect", "granit"), 1, "it has: granite");
+    fails(&mut command("pull", "granit"), 1, "coder, granite");
+    fails(&mut command("inspect", "granit"), 1, "coder, granite");
     fails(&mut command("inspect", "granite"), 1, "HF_ENDPOINT");
     let path = home.path().join("models/granite/granite-3.1-1b-a400m-instruct-Q8_0.gguf");
     fs::write(&path, Blueprint::granitemoe().file().to_bytes()).unwrap();
