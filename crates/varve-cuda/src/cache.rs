@@ -146,6 +146,10 @@ impl ExpertCache {
         Ok(cache)
     }
 
+    pub fn slots(&self) -> usize {
+        self.slot_addresses.len()
+    }
+
     /// Free to use as scratch until the cache is filled.
     pub fn arena_start(&self) -> Address {
         self.arena.address()

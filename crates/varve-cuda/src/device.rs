@@ -9,6 +9,7 @@ use varve_device::{
 };
 
 use crate::args::{self, Row, word};
+use crate::audit::{Occupancy, audit};
 use crate::bounce::read_failed;
 use crate::cache::ExpertCache;
 use crate::copies::{self, Copier};
@@ -174,6 +175,11 @@ impl CudaDevice {
             copier,
             block_tokens,
         })
+    }
+
+    /// Reads the card's slot tables back, and fails if a slot is owned twice or by nothing that knows of it.
+    pub fn audit(&mut self) -> Result<Occupancy> {
+        audit(&mut self.card)
     }
 
     /// Applies a slot's accepted drafts where no generated row will.

@@ -5,6 +5,7 @@
 //! generated rows replay, and the stream that prompts go through.
 
 mod args;
+mod audit;
 mod bounce;
 mod cache;
 mod candidates;
@@ -28,6 +29,7 @@ mod stage;
 mod streamer;
 mod supported;
 
+pub use audit::Occupancy;
 pub use device::{CardSpec, CudaDevice};
 pub use footprint::Footprint;
 pub use modules::compile_kernels;

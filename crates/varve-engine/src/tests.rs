@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
 use varve_cpu::{CpuDevice, Pool};
 use varve_device::{
     Device, DeviceError, DraftVocabulary, KernelTime, PAGE_TOKENS, Picture, Reading, Role, StageSpec, Step,
@@ -24,6 +26,12 @@ struct Watched {
 
 impl Device for Watched {
     fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError> {
+        for run in &step.runs {
+            for page in &run.pages[run.start / PAGE_TOKENS..] {
+                let owners = step.runs.iter().flat_map(|run| run.pages.iter()).filter(|other| *other == page);
+                assert_eq!(owners.count(), 1, "page {page} is to be written, and has another owner");
+            }
+        }
         if let Some(hook) = &mut self.hook {
             hook(step.runs.iter().map(|run| (run.role, run.start, run.rows)).collect())?;
         }
@@ -152,6 +160,32 @@ fn stages_slots_and_scarce_pages_change_no_answer() {
         let (_, summary) = engine.generate(request(190, 9)).unwrap().wait().unwrap();
         assert_eq!((summary.finish, summary.generated_tokens), (Finish::ContextFull, 3));
         assert_eq!(summary.stats.stages.len(), setup.stages);
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    /// `Watched` checks the owners in every step.
+    #[test]
+    fn no_page_is_lost_or_owned_twice(
+        (stages, pages) in (1..3usize, 3..8usize),
+        crowd in prop::collection::vec((1..140u32, 1..40usize, prop::bool::weighted(0.2)), 6),
+    ) {
+        let engine = Setup { stages, pages, ..ROOMY }.start();
+        // The prompts share their start, and so their pages.
+        let asked = |&(prompt, tokens, _): &(u32, usize, bool)| Request {
+            checkpoints: vec![prompt as usize / 2],
+            ..Request::new((0..prompt).collect(), tokens)
+        };
+        for (&(.., hangs_up), response) in crowd.iter().zip(engine.generate_all(crowd.iter().map(asked))?) {
+            if hangs_up {
+                response.canceller().cancel();
+            }
+            response.wait()?;
+        }
+        let (_, summary) = engine.generate(request(190, 9))?.wait()?;
+        prop_assert_eq!((summary.finish, engine.status().pages_in_use), (Finish::ContextFull, 0));
     }
 }
 

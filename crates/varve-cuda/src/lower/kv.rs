@@ -15,6 +15,12 @@ pub fn cell_bytes(attention: &Attention) -> usize {
 }
 
 impl Lowering<'_> {
+    /// The tables of a layer, if its KV is streamed.
+    pub fn streaming_of(&mut self, layer: usize, attention: &Attention) -> Option<Streaming> {
+        self.layer = layer;
+        self.cells(attention).1
+    }
+
     /// The layer's cells in VRAM: all of them, or the slots of a streamed layer.
     pub(super) fn cells(&mut self, attention: &Attention) -> (Address, Option<Streaming>) {
         let bytes = PAGE_TOKENS * cell_bytes(attention);

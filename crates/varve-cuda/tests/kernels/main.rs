@@ -4,3 +4,4 @@ mod ops;
 mod real_nvrtc;
 mod reference;
 mod rig;
+mod slots;

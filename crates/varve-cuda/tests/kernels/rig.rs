@@ -47,6 +47,23 @@ pub fn experts_in(format: Format) -> Blueprint {
     }
 }
 
+/// A stage on the first card, with up to `ram_bytes` of its experts in RAM.
+pub fn card(
+    program: &Arc<Program>,
+    spec: &StageSpec,
+    footprint: &Footprint,
+    choices: CardSpec,
+    ram_bytes: u64,
+) -> CudaDevice {
+    let context = Context::open(0).unwrap();
+    let kernels = Path::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels"));
+    let compiler = Compiler::new(Target::Cubin(context.info().capability), None, Some(kernels)).unwrap();
+    let mut store = ExpertStore::new(program.clone(), Arc::new(Pool::new(1).unwrap()), Ranking::new(program));
+    store.load(&spec.layers, Holding { card_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
+    let device = CudaDevice::new(&context, &compiler, footprint, choices, Arc::new(store), &|_, _, _| ());
+    device.unwrap_or_else(|error| panic!("{error}"))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Backend {
     Cpu,
@@ -103,21 +120,15 @@ impl Rig {
     pub fn device(&self, backend: Backend, layers: Range<usize>) -> Box<dyn Device> {
         let spec =
             StageSpec { layers, sequences: 2, max_context: 256, pages: 5, prompt_rows: 160, window: 7 };
-        let (program, pool) = (Arc::clone(&self.program), Arc::new(Pool::new(1).unwrap()));
         if let Backend::Cpu = backend {
-            return Box::new(CpuDevice::new(program, spec, pool).unwrap());
+            let pool = Arc::new(Pool::new(1).unwrap());
+            return Box::new(CpuDevice::new(Arc::clone(&self.program), spec, pool).unwrap());
         }
-        let context = Context::open(0).unwrap();
-        let kernels = Path::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels"));
-        let compiler = Compiler::new(Target::Cubin(context.info().capability), None, Some(kernels)).unwrap();
-        let footprint = Footprint::of(&program, &spec).unwrap();
-        let mut store = ExpertStore::new(program.clone(), pool, Ranking::new(&program));
-        store.load(&(spec.layers), Holding { card_only: 0, bytes: u64::MAX }, &|_, _| ()).unwrap();
+        let footprint = Footprint::of(&self.program, &spec).unwrap();
         let expert_slots = footprint.experts().div_ceil(2);
         let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan_bytes(true);
-        let card = CardSpec { expert_slots, arena_bytes, pcie_frac: Some(0.5) };
-        let device = CudaDevice::new(&context, &compiler, &footprint, card, Arc::new(store), &|_, _, _| ());
-        Box::new(device.unwrap_or_else(|error| panic!("{error}")))
+        let choices = CardSpec { expert_slots, arena_bytes, pcie_frac: Some(0.5) };
+        Box::new(card(&self.program, &spec, &footprint, choices, u64::MAX))
     }
 
     /// The sequence in steps of uneven sizes, on scattered pages, with a readout per row if `readout` gives one.
