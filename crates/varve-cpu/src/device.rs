@@ -288,6 +288,13 @@ impl Device for CpuDevice {
 
     fn take_profile(&mut self) -> Vec<KernelTime> {
         let totals = std::mem::take(&mut self.profile.totals).into_iter();
-        totals.map(|(name, (calls, seconds))| KernelTime { name: name.to_owned(), calls, seconds }).collect()
+        totals
+            .map(|(name, (calls, seconds))| KernelTime {
+                name: name.to_owned(),
+                calls,
+                seconds,
+                weight_bytes: 0,
+            })
+            .collect()
     }
 }

@@ -1,6 +1,5 @@
 //! Puts calls on a stream, and times them when asked to.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use varve_device::KernelTime;
@@ -20,8 +19,8 @@ pub struct Queue {
     kernels: Kernels,
     /// When each call of the step began its work, in nanoseconds.
     stamps: Buffer,
-    stamped: Vec<String>,
-    times: BTreeMap<String, (u64, f64)>,
+    stamped: Vec<KernelTime>,
+    times: Vec<KernelTime>,
 }
 
 impl Queue {
@@ -30,7 +29,7 @@ impl Queue {
     pub fn new(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
         let (stream, stamps) = (Stream::new(context)?, Buffer::new(context, Self::VRAM_BYTES)?);
         stream.fill(stamps.address(), u32::MAX, Self::VRAM_BYTES / 4)?;
-        Ok(Queue { stream, profiling: false, kernels, stamps, stamped: Vec::new(), times: BTreeMap::new() })
+        Ok(Queue { stream, profiling: false, kernels, stamps, stamped: Vec::new(), times: Vec::new() })
     }
 
     /// With `overlap`, a card that can will start the call before the one before it has ended.
@@ -49,10 +48,16 @@ impl Queue {
         for call in calls.iter_mut().take(if self.profiling { MAX_STAMPS - self.stamped.len() } else { 0 }) {
             let address = self.stamps.address() + 8 * self.stamped.len() as u64;
             call.args[..8].copy_from_slice(&address.to_ne_bytes());
-            self.stamped.push(if call.label.is_empty() {
+            let name = if call.label.is_empty() {
                 call.kernel.to_owned()
             } else {
                 format!("{}: {}", call.kernel, call.label)
+            };
+            self.stamped.push(KernelTime {
+                name,
+                calls: 1,
+                seconds: 0.0,
+                weight_bytes: call.weight_bytes as u64,
             });
         }
     }
@@ -75,15 +80,13 @@ impl Queue {
         let begun: Vec<_> =
             self.stamped.drain(..).zip(stamps).filter(|(_, stamp)| *stamp != u64::MAX).collect();
         for pair in begun.windows(2) {
-            let (calls, seconds) = self.times.entry(pair[0].0.clone()).or_default();
-            *calls += 1;
-            *seconds += pair[1].1.saturating_sub(pair[0].1) as f64 * 1e-9;
+            let seconds = pair[1].1.saturating_sub(pair[0].1) as f64 * 1e-9;
+            KernelTime { seconds, ..pair[0].0.clone() }.add_to(&mut self.times);
         }
         Ok(())
     }
 
     pub fn take_profile(&mut self) -> Vec<KernelTime> {
-        let times = std::mem::take(&mut self.times);
-        times.into_iter().map(|(name, (calls, seconds))| KernelTime { name, calls, seconds }).collect()
+        std::mem::take(&mut self.times)
     }
 }

@@ -148,7 +148,8 @@ impl Lowering<'_> {
             let args =
                 args![0u64, 0u64, weights, output.values, x, output.stride, rows, matrix.columns, self.rows];
             let call = gemm(label, matrix.format, false, rows, self.rows.div_ceil(TILE), args);
-            self.calls.push(Call { grid: [call.grid[0], call.grid[1], splits], ..call });
+            let weight_bytes = rows * matrix.row_bytes();
+            self.calls.push(Call { grid: [call.grid[0], call.grid[1], splits], weight_bytes, ..call });
         }
     }
 
@@ -183,6 +184,7 @@ impl Lowering<'_> {
         let args = args![table, x, parts.len(), self.rows];
         self.calls.push(Call {
             label,
+            weight_bytes: matrices.iter().map(|matrix| matrix.bytes.len()).sum(),
             shared_bytes,
             ..Call::new(variant, "project", [blocks, 1, 1], shape.threads, args)
         });

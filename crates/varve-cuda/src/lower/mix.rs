@@ -81,8 +81,10 @@ impl Lowering<'_> {
 
         let grid = [1 + rank.div_ceil(8) + if inject == 0 { 0 } else { streams.div_ceil(8) }, streams, 1];
         let args = args![self.residual, norm, down, inject, partials, self.rows];
-        self.calls.push(Call::new(variant.clone(), "hyper_down", grid, down_threads, args));
+        let call = Call::new(variant.clone(), "hyper_down", grid, down_threads, args);
+        self.calls.push(Call { weight_bytes: hyper.down.bytes.len(), ..call });
         let args = args![self.residual, norm, up, partials, self.stream_weights, x, self.rows];
-        self.calls.push(Call::new(variant, "hyper_up", [hidden / 32, 1, 1], 16 * streams * up_lanes, args));
+        let call = Call::new(variant, "hyper_up", [hidden / 32, 1, 1], 16 * streams * up_lanes, args);
+        self.calls.push(Call { weight_bytes: hyper.up.bytes.len(), ..call });
     }
 }

@@ -35,6 +35,8 @@ pub struct Call {
     pub kernel: &'static str,
     /// What it works on, for profiles.
     pub label: &'static str,
+    /// The dense weights that it reads, for profiles.
+    pub weight_bytes: usize,
     pub grid: [usize; 3],
     pub threads: usize,
     pub shared_bytes: usize,
@@ -49,7 +51,7 @@ impl Call {
         threads: usize,
         args: Vec<u8>,
     ) -> Self {
-        Call { variant, kernel, label: "", grid, threads, shared_bytes: 0, args }
+        Call { variant, kernel, label: "", weight_bytes: 0, grid, threads, shared_bytes: 0, args }
     }
 }
 

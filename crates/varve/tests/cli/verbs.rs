@@ -1,5 +1,7 @@
 //! What `bench`, `inspect` and `logits` print, and the options that they refuse.
 
+use std::fs;
+
 use serde_json::Value;
 use tempfile::TempDir;
 use varve_model::testing::Blueprint;
@@ -46,6 +48,31 @@ fn bench_prints_a_profile_for_each_phase(backend: Backend) {
     for part in ["1 × (8 prompt tokens + 2 generated)", "tok/s", "prompt kernels:", "decode kernels:"] {
         assert!(text.contains(part), "expected {part:?} in: {text}");
     }
+    let projection = text.lines().rfind(|line| line.ends_with("project: attention in"));
+    assert_eq!(
+        projection.map(|line| line.split_whitespace().count()),
+        (backend.gpu != "none").then_some(10),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_report_holds_the_ladder_that_fits_the_context_and_no_path() {
+    let folder = TempDir::new().unwrap();
+    let mut command = Backend::CPU.command("bench", &Blueprint::granitemoe().file().write(folder.path()));
+    succeeds(command.current_dir(&folder).args(["--generate", "2", "--max-context", "40", "--report"]));
+    let [markdown, json, svg] = ["md", "json", "svg"]
+        .map(|kind| fs::read_to_string(folder.path().join(format!("varve-report/report.{kind}"))).unwrap());
+    let measurements = serde_json::from_str::<Value>(&json).unwrap()["measurements"].take();
+    for (at, clients) in [1, 2, 4, 8].into_iter().enumerate() {
+        let speed = format!("{:.1}", measurements[at]["decode_tok_s"].as_f64().unwrap());
+        let label = format!("{clients} × 38 tokens");
+        assert!(markdown.lines().any(|row| row.contains(&label) && row.contains(&speed)), "{markdown}");
+        assert!(svg.lines().any(|bar| bar.contains(&label) && bar.contains(&speed)), "{svg}");
+    }
+    assert!(markdown.contains(&varve_cpu::cpu_model()));
+    let private = folder.path().file_name().unwrap().to_str().unwrap();
+    assert!([markdown, json, svg].iter().all(|text| !text.contains(private)));
 }
 
 #[test]
@@ -74,7 +101,7 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
     let logits = |tokens: &[u32]| Backend::CPU.logits_command(&model, tokens, &folder);
     let cases = [
         (["--conversation-dir-mib", "2"], 2, "--conversation-dir"),
-        (["--kv", "q4_0"], 1, "only as fp16"),
+        (["--kv", "q3"], 2, "expected fp16, int8, k8v4 or q4_0"),
         (["--max-context", "2"], 1, "3 tokens > 2 maximum"),
         (["--layer-split", "1,auto"], 1, "--layer-split"),
         (["--step", "33"], 1, "32"),

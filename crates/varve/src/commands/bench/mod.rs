@@ -1,32 +1,42 @@
 //! `varve bench`: speed on random tokens, so that no cache is flattered by a repeat.
 
+mod chart;
 mod picture;
+mod posting;
+mod profile;
 mod report;
 mod workload;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use varve_device::MAX_GENERATED_ROWS;
+use varve_device::{MAX_GENERATED_ROWS, PAGE_TOKENS};
 
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive};
-use report::{Machine, Profile, Report};
+use profile::Profile;
+use report::{Machine, Report};
 use workload::{Setting, Workload};
+
+const DEFAULT_PROMPT: usize = 512;
+/// What `--report` measures besides one client with the default prompt.
+const LADDER_PROMPTS: [usize; 3] = [4096, 16384, 32768];
+const LADDER_CLIENTS: [usize; 3] = [2, 4, 8];
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Prompt tokens per client; a list measures each
-    #[arg(long, value_name = "N[,N]", default_value = "512", value_delimiter = ',', value_parser = positive)]
+    /// Prompt tokens per client; a list measures each [default: 512]
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
     prompt: Vec<usize>,
     /// Tokens that each client generates after its prompt
     #[arg(long, value_name = "N", default_value_t = 128)]
     generate: u32,
-    /// Clients at once; a list measures each
-    #[arg(long, value_name = "N[,N]", default_value = "1", value_delimiter = ',', value_parser = positive)]
+    /// Clients at once; a list measures each [default: 1]
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
     clients: Vec<usize>,
     /// Give every step N rows per client, with drafts that are made and then rejected; a list measures each
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
@@ -46,28 +56,63 @@ pub struct Args {
     /// Print one JSON object per measurement, each on one line
     #[arg(long)]
     json: bool,
+    /// Write Markdown, JSON and a chart to this folder; without --prompt and --clients, of a ladder of both
+    #[arg(long, value_name = "FOLDER", num_args = 0..=1, default_missing_value = "varve-report")]
+    report: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
+impl Args {
+    /// What to measure. A ladder keeps to the prompts that `context` holds.
+    fn settings(&self, context: usize) -> Vec<Setting> {
+        let generate = self.generate as usize;
+        let or = |given: &[usize], default| if given.is_empty() { vec![default] } else { given.to_vec() };
+        let sizes: Vec<_> = if self.report.is_some() && self.prompt.is_empty() && self.clients.is_empty() {
+            let shortest = DEFAULT_PROMPT.min(context.saturating_sub(generate)).max(1);
+            let longer = LADDER_PROMPTS.into_iter().filter(|prompt| prompt + generate <= context);
+            let alone = [shortest].into_iter().chain(longer).map(|prompt| (prompt, 1));
+            alone.chain(LADDER_CLIENTS.map(|clients| (shortest, clients))).collect()
+        } else {
+            let clients = or(&self.clients, 1);
+            let with_clients = |prompt| clients.iter().map(move |&clients| (prompt, clients));
+            or(&self.prompt, DEFAULT_PROMPT).into_iter().flat_map(with_clients).collect()
+        };
+        let windows: Vec<_> =
+            if self.window.is_empty() { vec![None] } else { self.window.iter().copied().map(Some).collect() };
+        let with_windows = |(prompt, clients)| {
+            windows.iter().map(move |&window| Setting { prompt, generate, clients, window })
+        };
+        sizes.into_iter().flat_map(with_windows).collect()
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
+    args.report.as_deref().map(posting::create_folder).transpose()?;
     let started = Instant::now();
     let mut model = args.model.load()?;
     options.vision |= args.picture_tokens.is_some();
     options.image_max_tokens = options.image_max_tokens.or(args.picture_tokens);
     args.model.load_tower(&mut model, &options)?;
-    let largest = |counts: &[usize]| counts.iter().copied().max().unwrap_or(1);
-    let generate = args.generate as usize;
-    let warmup = args.warmup.map_or(generate, |tokens| tokens as usize);
-    let needed = largest(&args.prompt) + generate;
+    let settings = args.settings(options.max_context.unwrap_or(model.program.context_length));
+    let largest = |size: &dyn Fn(&Setting) -> usize| settings.iter().map(size).max().unwrap_or(1);
+    let warmup = args.warmup.unwrap_or(args.generate) as usize;
+    let needed = largest(&|setting| setting.prompt + setting.generate);
     loading::fit_context(&mut options, &model, needed.max(1 + warmup));
-    options.batch.get_or_insert(largest(&args.clients).min(MAX_GENERATED_ROWS));
+    let batch = *options.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_GENERATED_ROWS));
+    // Long prompts and many clients may come in different settings, which can then share one pool.
+    let pool = largest(&|setting| {
+        setting.clients.min(batch) * (setting.prompt + setting.generate).next_multiple_of(PAGE_TOKENS)
+    });
+    if options.max_context.is_some_and(|context| pool < batch * context) {
+        options.kv_tokens = options.kv_tokens.or(options.max_context.max(Some(pool)));
+    }
     options.window = options.window.or(args.window.iter().copied().max());
     // No text comes twice, so parking one would only take time from the next.
     options.conversation_cache_mib.get_or_insert(0);
     let engine = loading::start_engine(model, &options)?;
-    let machine = Machine::of(&engine, started.elapsed());
+    let machine = Machine::of(&engine, &options, started.elapsed());
     let context = engine.max_context();
     ensure!(
         needed <= context,
@@ -83,27 +128,26 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let mut workload = Workload::new(&engine, args.seed);
     let warmup = warmup.min(context - 1);
-    let prompt = largest(&args.prompt).min(engine.spec().prompt_rows).min(context - warmup);
+    let prompt = largest(&|setting| setting.prompt).min(engine.spec().prompt_rows).min(context - warmup);
     workload.measure(Setting { prompt, generate: warmup, clients: 1, window: None })?;
-    let windows =
-        if args.window.is_empty() { vec![None] } else { args.window.iter().copied().map(Some).collect() };
-    for &prompt in &args.prompt {
-        for (clients, window) in
-            args.clients.iter().flat_map(|&clients| windows.iter().map(move |&window| (clients, window)))
-        {
-            let setting = Setting { prompt, generate, clients, window };
-            let mut report = Report::new(&engine, &machine, setting, workload.measure(setting)?);
-            if args.profile {
-                engine.set_profiling(true);
-                report.profile = Some(Profile::new(setting, workload.measure(setting)?));
-                engine.set_profiling(false);
-            }
-            if args.json {
-                writeln!(out, "{}", serde_json::to_string(&report)?)?;
-            } else {
-                writeln!(out, "{report}")?;
-            }
+    let mut reports = Vec::new();
+    for &setting in &settings {
+        let mut report = Report::new(&engine, &machine, setting, workload.measure(setting)?);
+        if args.profile {
+            engine.set_profiling(true);
+            report.profile = Some(Profile::new(setting, workload.measure(setting)?));
+            engine.set_profiling(false);
         }
+        if args.json {
+            writeln!(out, "{}", serde_json::to_string(&report)?)?;
+        } else {
+            writeln!(out, "{report}")?;
+        }
+        reports.push(report);
+    }
+    if let Some(folder) = &args.report {
+        posting::write(folder, &machine, &reports)?;
+        tracing::info!("the report is in {}", folder.display());
     }
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! The results of a measurement, as JSON or as text.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 use std::{fmt, fs};
 
 use serde::Serialize;
-use varve_engine::{Engine, KernelTime, Stats};
+use varve_engine::{Engine, Options, Stats};
 
+use super::profile::Profile;
 use super::workload::{Measurement, Phase, Setting};
 use crate::console::expert_routes;
 
@@ -15,24 +15,35 @@ const MIB: u64 = 1 << 20;
 /// What all measurements of one run have in common.
 #[derive(Serialize)]
 pub struct Machine {
-    model: String,
+    version: &'static str,
+    system: &'static str,
+    /// The name in the file's metadata, never its path.
+    pub model: String,
     cpu: String,
     threads: usize,
     /// One per stage; empty on the CPU.
     cards: Vec<String>,
+    vram_limit_mib: Vec<u64>,
     expert_slots: usize,
+    pcie_frac: Option<f32>,
     prefill_chunk: usize,
+    kv: String,
     load_s: f64,
 }
 
 impl Machine {
-    pub fn of(engine: &Engine, load_time: Duration) -> Self {
+    pub fn of(engine: &Engine, options: &Options, load_time: Duration) -> Self {
         let cards = engine.plan().stages.iter().filter_map(|stage| stage.card.as_ref());
         Machine {
+            version: env!("CARGO_PKG_VERSION"),
+            system: std::env::consts::OS,
             model: engine.model().name.clone(),
             cpu: varve_cpu::cpu_model(),
             threads: engine.plan().threads,
             cards: cards.clone().map(|card| card.name.clone()).collect(),
+            vram_limit_mib: options.vram_limit_mib.clone(),
+            pcie_frac: options.pcie_frac,
+            kv: options.kv.to_string(),
             expert_slots: cards.map(|card| card.expert_slots).sum(),
             prefill_chunk: engine.spec().prompt_rows,
             load_s: load_time.as_secs_f64(),
@@ -42,13 +53,20 @@ impl Machine {
 
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "varve   {} on {}", self.version, self.system)?;
         writeln!(f, "model   {}, loaded in {:.1} s", self.model, self.load_s)?;
         writeln!(f, "cpu     {}, {} threads", self.cpu, self.threads)?;
         if self.cards.is_empty() {
-            write!(f, "card    none")
+            writeln!(f, "card    none")?;
         } else {
-            write!(f, "card    {}, {} experts cached", self.cards.join(" + "), self.expert_slots)
+            writeln!(f, "card    {}, {} experts cached", self.cards.join(" + "), self.expert_slots)?;
         }
+        write!(f, "options --kv {} --prefill {}", self.kv, self.prefill_chunk)?;
+        if !self.vram_limit_mib.is_empty() {
+            let limits: Vec<_> = self.vram_limit_mib.iter().map(u64::to_string).collect();
+            write!(f, " --vram-limit-mib {}", limits.join(","))?;
+        }
+        self.pcie_frac.map_or(Ok(()), |share| write!(f, " --pcie-frac {share}"))
     }
 }
 
@@ -56,20 +74,20 @@ impl fmt::Display for Machine {
 #[derive(Serialize)]
 pub struct Report<'a> {
     #[serde(flatten)]
-    setting: Setting,
-    prompt_tok_s: Option<f64>,
-    decode_tok_s: Option<f64>,
+    pub setting: Setting,
+    pub prompt_tok_s: Option<f64>,
+    pub decode_tok_s: Option<f64>,
     /// The time of a step with its draft passes, if the window is fixed.
     #[serde(skip_serializing_if = "Option::is_none")]
     window_ms: Option<f64>,
-    peak_vram_mib: u64,
-    peak_ram_mib: Option<u64>,
+    pub peak_vram_mib: u64,
+    pub peak_ram_mib: Option<u64>,
     #[serde(flatten)]
     machine: &'a Machine,
     /// The sum of the two below.
     stats: Stats,
     prompt_stats: Stats,
-    decode_stats: Stats,
+    pub decode_stats: Stats,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<Profile>,
 }
@@ -125,63 +143,7 @@ impl fmt::Display for Report<'_> {
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
         write!(f, "peak    {} MiB of VRAM, {ram} MiB of RAM", self.peak_vram_mib)?;
         if let Some(profile) = &self.profile {
-            write!(f, "\n\nprompt {}\n\ndecode {}", profile.prompt, profile.decode)?;
-        }
-        Ok(())
-    }
-}
-
-/// Kernel times from a pass of their own, since timing them slows the device down.
-#[derive(Serialize)]
-pub struct Profile {
-    prompt: KernelTable,
-    decode: KernelTable,
-}
-
-impl Profile {
-    pub fn new(setting: Setting, Measurement { prompt, decode }: Measurement) -> Self {
-        Profile {
-            prompt: KernelTable::new(prompt, setting.prompt * setting.clients),
-            decode: KernelTable::new(decode, setting.generate * setting.clients),
-        }
-    }
-}
-
-#[derive(Serialize)]
-struct KernelTable {
-    tokens: usize,
-    wall_s: f64,
-    /// Summed over the stages, slowest first.
-    kernels: Vec<KernelTime>,
-}
-
-impl KernelTable {
-    fn new(phase: Phase, tokens: usize) -> Self {
-        let mut totals = BTreeMap::<String, (u64, f64)>::new();
-        for KernelTime { name, calls, seconds } in phase.kernels {
-            let total = totals.entry(name).or_default();
-            *total = (total.0 + calls, total.1 + seconds);
-        }
-        let mut kernels: Vec<_> =
-            totals.into_iter().map(|(name, (calls, seconds))| KernelTime { name, calls, seconds }).collect();
-        kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        KernelTable { tokens, wall_s: phase.time.as_secs_f64(), kernels }
-    }
-}
-
-impl fmt::Display for KernelTable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total = self.kernels.iter().fold(0.0, |total, kernel| total + kernel.seconds);
-        writeln!(f, "kernels: {:.1} ms of {:.1} ms", total * 1e3, self.wall_s * 1e3)?;
-        write!(f, "{:>7} {:>10} {:>10} {:>10} {:>9}  kernel", "share", "ms", "µs/token", "µs/call", "calls")?;
-        for KernelTime { name, calls, seconds } in &self.kernels {
-            let (share, micros) = (100.0 * seconds / total, seconds * 1e6);
-            let (per_token, per_call) = (micros / self.tokens as f64, micros / *calls as f64);
-            write!(
-                f,
-                "\n{share:6.1}% {:10.2} {per_token:10.2} {per_call:10.1} {calls:9}  {name}",
-                micros / 1e3
-            )?;
+            write!(f, "\n\n{profile}")?;
         }
         Ok(())
     }

@@ -1,0 +1,67 @@
+//! `--report`: a run as Markdown, JSON and a chart, ready to post. Nothing in them names a path or a user.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::chart::{Panel, chart};
+use super::report::{Machine, Report};
+use super::workload::Setting;
+use crate::console::expert_routes;
+
+const FORMAT_VERSION: u32 = 1;
+
+pub fn create_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {}", folder.display()))
+}
+
+pub fn write(folder: &Path, machine: &Machine, reports: &[Report]) -> Result<()> {
+    let panel = |title, speed: fn(&Report) -> Option<f64>| Panel {
+        title,
+        bars: reports.iter().filter_map(|report| Some((label(report.setting), speed(report)?))).collect(),
+    };
+    let panels = [
+        panel("Prompt, tok/s", |report| report.prompt_tok_s),
+        panel("Decode, tok/s over all clients", |report| report.decode_tok_s),
+    ];
+    let json = serde_json::json!({ "format_version": FORMAT_VERSION, "measurements": reports });
+    let files = [
+        ("report.md", markdown(machine, reports)),
+        ("report.json", format!("{json:#}\n")),
+        ("report.svg", chart(&format!("varve: {}", machine.model), &panels)),
+    ];
+    files.into_iter().try_for_each(|(name, text)| {
+        let path = folder.join(name);
+        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+    })
+}
+
+fn label(Setting { prompt, clients, window, .. }: Setting) -> String {
+    let window = window.map(|rows| format!(", {rows} rows")).unwrap_or_default();
+    format!("{clients} × {prompt} tokens{window}")
+}
+
+fn markdown(machine: &Machine, reports: &[Report]) -> String {
+    let speed = |speed: Option<f64>| speed.map_or("n/a".to_owned(), |speed| format!("{speed:.1}"));
+    let row = |report: &Report| {
+        format!(
+            "| {} | {} | {} | {} | {} | {} | {} |\n",
+            label(report.setting),
+            report.setting.generate,
+            speed(report.prompt_tok_s),
+            speed(report.decode_tok_s),
+            expert_routes(&report.decode_stats),
+            report.peak_vram_mib,
+            report.peak_ram_mib.map_or("n/a".to_owned(), |mib| mib.to_string()),
+        )
+    };
+    format!(
+        "# varve benchmark\n\n```text\n{machine}\n```\n\n\
+         | Clients × prompt | Generated | Prompt tok/s | Decode tok/s | Experts in decode | VRAM MiB | RAM MiB |\n\
+         |---|--:|--:|--:|---|--:|--:|\n{}\n\
+         The tokens are random, so no draft is accepted. Speeds are totals over the clients.\n\n\
+         ![The speeds as bars](report.svg)\n",
+        reports.iter().map(row).collect::<String>()
+    )
+}
