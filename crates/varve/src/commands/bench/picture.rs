@@ -56,7 +56,7 @@ impl PictureReport {
             out,
             "a picture of {tokens} tokens: {median:.3} s (median of {RUNS}; the first took {first:.3} s)"
         )?;
-        for KernelTime { name, calls, seconds } in &self.profile {
+        for KernelTime { name, calls, seconds, .. } in &self.profile {
             writeln!(out, "{:9.2} ms {calls:5} × {name}", 1e3 * seconds)?;
         }
         Ok(())
