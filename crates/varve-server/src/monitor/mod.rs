@@ -112,10 +112,9 @@ fn throughput(latest: Work, observation: &Observation, role: Role) -> Throughput
         pending += role(interval);
         let Some(rate) = pending.rate() else { continue };
         // A long step fills the seconds that it took.
-        let (age, seconds) =
-            (observation.second - interval.second, pending.time.as_secs_f64().round().max(1.0));
+        let (age, seconds) = (observation.second - interval.second, pending.time.as_secs_f64().ceil());
         for point in history.iter_mut().rev().skip(age as usize).take(seconds as usize) {
-            *point = Some(rate);
+            point.get_or_insert(rate);
         }
         pending = Work::default();
     }

@@ -161,3 +161,18 @@ export function progressBar(label, done, total) {
   const bar = element("progress", total > 0 ? { max: total, value: done } : {});
   return element("label", "progress", element("span", {}, label), bar);
 }
+
+export function hasTouchKeyboard() {
+  return matchMedia("(pointer: coarse)").matches;
+}
+
+/**
+ * Shift, a touch keyboard and an input method all keep Enter for themselves.
+ * @param {KeyboardEvent} event
+ * @param {HTMLFormElement} form
+ */
+export function submitOnEnter(event, form) {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || hasTouchKeyboard()) return;
+  event.preventDefault();
+  form.requestSubmit();
+}

@@ -1,5 +1,6 @@
 // Starts the page, and switches between its views and themes.
 
+import { focusDraft } from "./chat/composer.js";
 import { startChat } from "./chat/view.js";
 import { showSnippets, startConnect } from "./connect.js";
 import { find, icon, messageOf, notify } from "./dom.js";
@@ -8,7 +9,7 @@ import { prefer, preferences } from "./preferences.js";
 import { startSession } from "./session.js";
 
 /** @type {Record<string, () => unknown>} What each view does when it comes into sight. */
-const VIEWS = { chat: () => find("draft").focus(), monitor: showMonitor, connect: showSnippets };
+const VIEWS = { chat: focusDraft, monitor: showMonitor, connect: showSnippets };
 
 function showView() {
   const current = Object.keys(VIEWS).find((name) => location.hash === `#${name}`) ?? "chat";

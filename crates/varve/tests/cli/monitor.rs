@@ -9,7 +9,7 @@ use std::process::{Child, Command};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use varve_engine::{Event, Request, Tier, Work};
+use varve_engine::{Event, Request, Script, Tier, Work};
 use varve_model::testing::Blueprint;
 
 use crate::harness::{Backend, fails, succeeds, varve};
@@ -53,6 +53,24 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
     }
     assert_eq!((observation.stages.len(), observation.cards.len()), (2, usize::from(is_card)));
     assert_eq!(answer(&|| ()).0, watched);
+}
+
+#[test]
+fn drafts_are_booked_once_their_sequence_goes_on() {
+    let engine = Backend::CPU.engine(Blueprint::granitemoe().model(), |options| options.window = Some(4));
+    // The first step's last draft is wrong, and the second step ends the answer.
+    let (forced, script) =
+        ((1..=8).collect(), Some(Script { window: 4, answer: vec![1, 2, 3, 0, 5, 6, 7, 8] }));
+    assert!(
+        engine
+            .generate(Request { forced, script, ..Request::new(vec![9], 8) })
+            .unwrap()
+            .all(|event| event.is_ok())
+    );
+    let mut decode = Work::default();
+    engine.observe().intervals.iter().for_each(|interval| decode += &interval.decode);
+    let drafts = decode.stats.total.drafts;
+    assert_eq!((drafts.proposed, drafts.accepted, decode.tokens), (3, 2, 4));
 }
 
 /// Starts a command on a pseudo-terminal, and gives the other end.

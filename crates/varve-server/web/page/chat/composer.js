@@ -1,10 +1,9 @@
 // Where a message is written, and its files are gathered.
 
-import { fill, find, iconButton, messageOf, notify } from "../dom.js";
+import { fill, find, hasTouchKeyboard, iconButton, messageOf, notify, submitOnEnter } from "../dom.js";
 import { prefer, preferences } from "../preferences.js";
 import { session } from "../session.js";
 import { attachmentChip, readAttachment } from "./attachments.js";
-import { submitOnEnter } from "./message.js";
 
 /** @typedef {import("./chats.js").Attachment} Attachment */
 
@@ -35,7 +34,11 @@ async function attach(files) {
   }
 }
 
-/** For browsers without `field-sizing`, too. */
+/** Not on a touch screen, where its keyboard would cover half of the conversation. */
+export function focusDraft() {
+  if (!hasTouchKeyboard()) draft.focus();
+}
+
 function fitDraft() {
   draft.style.height = "auto";
   draft.style.height = `${draft.scrollHeight}px`;
@@ -47,7 +50,7 @@ export function showComposer(isAnswering) {
   Object.assign(send, { hidden: isAnswering, disabled: isAnswering || session.phase !== "ready" });
   find("stop").hidden = !isAnswering;
   effort.hidden = !session.thinks;
-  if (hadFocus) draft.focus();
+  if (hadFocus) focusDraft();
 }
 
 /** @param {(text: string, attachments: Attachment[]) => void} onSend */

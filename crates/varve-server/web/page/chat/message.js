@@ -1,6 +1,6 @@
 // One message on the screen.
 
-import { copyButton, element, fill, iconButton, progressBar } from "../dom.js";
+import { copyButton, element, fill, iconButton, progressBar, submitOnEnter } from "../dom.js";
 import { count, percent, rate } from "../format.js";
 import { attachmentChip } from "./attachments.js";
 import { Markdown } from "./markdown.js";
@@ -123,15 +123,4 @@ export class MessageView {
     fill(this.#body, form);
     field.focus();
   }
-}
-
-/**
- * Shift, a touch keyboard and an input method all keep Enter for themselves.
- * @param {KeyboardEvent} event
- * @param {HTMLFormElement} form
- */
-export function submitOnEnter(event, form) {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  form.requestSubmit();
 }

@@ -4,7 +4,7 @@ import { fill, find, notify } from "../dom.js";
 import { onSession } from "../session.js";
 import { Answer } from "./answer.js";
 import { addMessage, conversation, newChat, turnTo, versionsOf } from "./chats.js";
-import { showComposer, startComposer } from "./composer.js";
+import { focusDraft, showComposer, startComposer } from "./composer.js";
 import { MessageView } from "./message.js";
 import { startSettings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
@@ -58,7 +58,7 @@ function show() {
 function open(id = "") {
   [chat, followsEnd] = [answers.get(id)?.chat ?? chats.get(id) ?? newChat(), true];
   show();
-  find("draft").focus();
+  focusDraft();
   sessionStorage.setItem("varve.chat.1", chat.id);
 }
 
@@ -93,7 +93,7 @@ async function answer(parent) {
   saveChat(own);
   followsEnd = true;
   show();
-  find("draft").focus();
+  focusDraft();
   await running.run(() => views.get(message)?.showText(running));
   // It is gone from there if its chat was deleted meanwhile.
   if (answers.get(own.id) !== running) return;

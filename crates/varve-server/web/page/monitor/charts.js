@@ -52,7 +52,7 @@ function ceiling(value) {
  * @param {import("./report.js").Throughput} throughput
  */
 export function rateChart(title, tone, { tok_s: latest, history }) {
-  const top = ceiling(Math.max(1, ...history.map((value) => value ?? 0)));
+  const top = ceiling(Math.max(0, ...history.map((value) => value ?? 0)) || 10);
   const column = (/** @type {number | null} */ value, /** @type {number} */ second) =>
     value === null ? "" : `M${second} 100v${(-100 * value) / top}h0.8V100z`;
   const box = { viewBox: `0 0 ${history.length || 1} 100`, preserveAspectRatio: "none", "aria-hidden": "true" };

@@ -34,6 +34,18 @@ function usage(heat) {
 }
 
 /**
+ * Divides a length into cells of whole pixels, with a gap between them where there is room.
+ * @param {number} parts
+ * @param {number} pixels
+ */
+function grid(parts, pixels) {
+  return {
+    gap: pixels / parts >= 6 ? 1 : 0,
+    edge: (/** @type {number} */ index) => Math.round((index * pixels) / parts),
+  };
+}
+
+/**
  * @param {HTMLCanvasElement} canvas
  * @param {Stage} stage
  */
@@ -43,17 +55,18 @@ function paint(canvas, stage) {
   const context = Object.assign(canvas, { width, height }).getContext("2d");
   if (!context) return;
   const colours = TIERS.map(({ tone }) => getComputedStyle(canvas).getPropertyValue(`--${tone}`));
-  /** The start and length of one of `parts` cells in whole pixels, less a gap where there is room. */
-  const span = (/** @type {number} */ index, /** @type {number} */ parts, /** @type {number} */ length) => {
-    const [start, end] = [Math.round((index * length) / parts), Math.round(((index + 1) * length) / parts)];
-    return { start, size: end - start - (length / parts >= 6 ? 1 : 0) };
-  };
   rows.forEach((row, layer) => {
-    const y = span(layer, rows.length, height);
+    const [across, down] = [grid(row.length, width), grid(rows.length, height)];
+    const top = down.edge(layer);
+    let first = 0;
     row.forEach(({ tier, heat }, place) => {
-      const x = span(place, row.length, width);
+      // Like cells that touch are painted at once, as a large model has tens of thousands.
+      const next = row[place + 1];
+      if (!across.gap && next?.tier === tier && next.heat === heat) return;
+      const left = across.edge(first);
+      first = place + 1;
       Object.assign(context, { fillStyle: colours[tier], globalAlpha: OPACITY[heat] });
-      context.fillRect(x.start, y.start, x.size, y.size);
+      context.fillRect(left, top, across.edge(first) - left - across.gap, down.edge(layer + 1) - top - down.gap);
     });
   });
   canvas.onpointermove = ({ offsetX, offsetY }) => {

@@ -44,8 +44,11 @@ function routes({ decode, prompt, stats, stages }) {
   ];
 }
 
-/** @param {import("./report.js").Store} store */
-function memory({ name, capacity_bytes: capacity, parts }) {
+/**
+ * @param {import("./report.js").Store} store
+ * @param {number} scale The width of the bar, in bytes, for a store of unknown size.
+ */
+function memory({ name, capacity_bytes: capacity, parts }, scale) {
   const used = parts.reduce((sum, part) => sum + part.bytes, 0);
   // Experts have their tier's colour here too.
   const tier = { RAM: "ram", SSD: "file" }[name] ?? "vram";
@@ -56,7 +59,7 @@ function memory({ name, capacity_bytes: capacity, parts }) {
     amount: part.bytes,
   }));
   const note = used === 0 ? "nothing" : bytes(used) + (capacity ? ` of ${bytes(capacity)}` : "");
-  return stack(name, note, toned, Math.max(used, capacity ?? 0));
+  return stack(name, note, toned, Math.max(used, capacity ?? scale));
 }
 
 /**
@@ -96,7 +99,7 @@ function tiles({ decode, stats, queue, cards }) {
 /** @param {import("./report.js").Running} request */
 function running({ prompt_tokens: prompt, read_tokens: read, generated_tokens: generated }) {
   if (read < prompt) return progressBar(`Reading ${count(read)} of ${count(prompt)} tokens`, read, prompt);
-  return progressBar(`Generating: ${count(generated)} tokens after a prompt of ${count(prompt)}`, 0, 0);
+  return element("p", "progress", `Generating: ${count(generated)} tokens after a prompt of ${count(prompt)}`);
 }
 
 /** @param {Report["recent"]} requests */
@@ -145,7 +148,8 @@ function draw(report) {
   fill(find("decode"), ...rateChart("Generating", "vram", report.decode));
   fill(find("prompt"), ...rateChart("Reading prompts", "link", report.prompt));
   fill(find("routes"), ...routes(report));
-  fill(find("memory"), ...report.memory.map(memory));
+  const largest = Math.max(...report.memory.map((store) => store.capacity_bytes ?? 0));
+  fill(find("memory"), ...report.memory.map((store) => memory(store, largest)));
   fill(find("tiles"), ...tiles(report));
   fill(find("running"), ...report.queue.running.map(running));
   fill(find("recent"), recent(report.recent));

@@ -16,6 +16,7 @@ const VRAM: Color = Color::Indexed(43);
 const LINK: Color = Color::Indexed(69);
 const RAM: Color = Color::Indexed(214);
 const FILE: Color = Color::Indexed(203);
+const OTHERS: [Color; 3] = [LINK, Color::Indexed(103), Color::Indexed(182)];
 const BAR_WIDTH: usize = 24;
 
 pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buffer) {
@@ -137,10 +138,21 @@ fn routes(report: &Report) -> Vec<Line<'static>> {
 }
 
 fn hardware(report: &Report) -> Vec<Line<'static>> {
+    // The scale for a store of unknown size.
+    let largest = report.memory.iter().filter_map(|store| store.capacity_bytes).max().unwrap_or(0);
     let store = |Store { name, capacity_bytes, parts }: &Store| {
-        let coloured = || parts.iter().zip([VRAM, LINK, RAM, FILE].into_iter().cycle());
+        // Experts have their tier's colour here too.
+        let tier = match name.as_str() {
+            "RAM" => RAM,
+            "SSD" => FILE,
+            _ => VRAM,
+        };
+        let coloured = || {
+            let pairs = parts.iter().zip(OTHERS.into_iter().cycle());
+            pairs.map(|(part, other)| (part, if part.name.starts_with("Expert") { tier } else { other }))
+        };
         let used: f64 = parts.iter().map(|part| part.bytes as f64).sum();
-        let whole = capacity_bytes.map_or(used, |bytes| used.max(bytes as f64));
+        let whole = used.max(capacity_bytes.unwrap_or(largest) as f64);
         let legend =
             coloured().map(|(part, colour)| format!(" {} {} ", part.name, HumanBytes(part.bytes)).fg(colour));
         let label = capacity_bytes.map_or(name.clone(), |bytes| format!("{name}, {}", HumanBytes(bytes)));
