@@ -12,7 +12,7 @@ pub fn map(engine: &Engine, cards: &[CardReading], cache: &CacheStatus) -> Vec<S
         let own = || seats().filter(|seat| seat.index == card.index);
         let parts = [
             ("Expert cache", own().map(|seat| seat.arena_bytes).sum()),
-            ("Dense weights, KV and buffers", own().map(|seat| seat.vram_bytes - seat.arena_bytes).sum()),
+            ("Dense weights, KV, buffers", own().map(|seat| seat.vram_bytes - seat.arena_bytes).sum()),
         ];
         store(format!("Card {}", card.index), Some(card.total_bytes), parts)
     };

@@ -120,7 +120,9 @@ function followEnd() {
     },
     true,
   );
-  new ResizeObserver(() => followsEnd && scroller.scrollTo(0, scroller.scrollHeight)).observe(find("messages"));
+  const observer = new ResizeObserver(() => followsEnd && scroller.scrollTo(0, scroller.scrollHeight));
+  // The room shrinks too, as when a phone's keyboard comes up.
+  for (const node of [find("messages"), scroller]) observer.observe(node);
 }
 
 export async function startChat() {

@@ -87,7 +87,7 @@ function tiles({ decode, stats, queue, cards }) {
   const { accepted, proposed } = stats.drafts;
   const overall =
     proposed > 0 ? `${count(accepted)} of ${count(proposed)} in finished requests` : "None in finished requests";
-  const pages = `KV pages ${percent(queue.pages_in_use, queue.pages)} full`;
+  const pages = `KV ${percent(queue.pages_in_use, queue.pages)} full`;
   return [
     tile("Queue", `${queue.running.length} of ${queue.slots}`, "running", `${queue.waiting} waiting · ${pages}`),
     tile("Drafts", percent(drafts.accepted, drafts.proposed), "accepted", overall),

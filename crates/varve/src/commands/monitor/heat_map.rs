@@ -5,8 +5,9 @@ use ratatui::layout::Rect;
 use ratatui::style::Color;
 use varve_server::monitor::{Layer, Stage};
 
-/// The red, green and blue of each tier in the 256-colour cube, at full brightness.
-const HUES: [(u8, [f64; 3]); 3] = [(b'v', [0.0, 5.0, 3.0]), (b'r', [5.0, 3.0, 0.0]), (b'f', [5.0, 1.0, 1.0])];
+/// Each tier's letter, and its shades of the terminal's 256 colours from cold to hot.
+const HUES: [(u8, [u8; 5]); 3] =
+    [(b'v', [23, 30, 36, 43, 86]), (b'r', [94, 130, 172, 214, 221]), (b'f', [52, 88, 124, 167, 203])];
 
 pub fn draw(stages: &[Stage], area: Rect, buffer: &mut Buffer) {
     let rows: Vec<_> =
@@ -34,7 +35,5 @@ fn sorted(layer: &Layer) -> Vec<(usize, u8)> {
 }
 
 fn colour((tier, heat): (usize, u8)) -> Color {
-    let brightness = 0.2 + 0.8 * (f64::from(heat) / 7.0).min(1.0).powi(2);
-    let [red, green, blue] = HUES[tier].1.map(|channel| (channel * brightness).round() as u8);
-    Color::Indexed(16 + 36 * red + 6 * green + blue)
+    Color::Indexed(HUES[tier].1[usize::from(heat / 2)])
 }

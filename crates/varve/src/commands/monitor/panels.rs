@@ -1,6 +1,5 @@
 //! Draws a report.
 
-use indicatif::HumanBytes;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -17,14 +16,16 @@ const LINK: Color = Color::Indexed(69);
 const RAM: Color = Color::Indexed(214);
 const FILE: Color = Color::Indexed(203);
 const OTHERS: [Color; 3] = [LINK, Color::Indexed(103), Color::Indexed(182)];
-const BAR_WIDTH: usize = 24;
 
 pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buffer) {
-    let (routes, hardware) = (routes(report), hardware(report));
+    // On a narrow screen the bars make way for the figures.
+    let [use_cells, memory_cells] = if area.width < 104 { [11, 0] } else { [24, 24] };
+    let (routes, hardware) = (routes(report, use_cells), hardware(report, memory_cells));
     let [routes_height, hardware_height] =
         [&routes, &hardware].map(|lines| Length(lines.len().min(20) as u16 + 2));
     // A short screen gives up its charts first, and then the heat map.
-    let (charts_height, map_weight) = (if area.height < 34 { 2 } else { 6 }, u16::from(area.height >= 30));
+    let (charts_height, map_weight) =
+        (if area.height < 34 { 2 } else { 6 }, if area.height < 30 { 0 } else { 2 });
     let heights =
         [Length(3), Length(charts_height), routes_height, hardware_height, Fill(map_weight), Fill(1)];
     let [head, charts, routes_area, hardware_area, map, requests] = Layout::vertical(heights).areas(area);
@@ -50,7 +51,7 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
         " ■ file".fg(FILE),
         ", brighter is hotter ".into(),
     ]);
-    let frame = panel("Experts, a row per layer").title(legend.right_aligned());
+    let frame = panel("Experts by layer").title(legend.right_aligned());
     heat_map::draw(&report.stages, frame.inner(map), buffer);
     frame.render(map, buffer);
     recent(&report.recent).block(panel(&queue(&report.queue))).render(requests, buffer);
@@ -73,6 +74,11 @@ fn percent(share: Option<f64>) -> String {
     shown(share.filter(|share| share.is_finite()), |share| format!("{:.0}%", 100.0 * share))
 }
 
+fn size(bytes: u64) -> String {
+    let mib = bytes as f64 / f64::from(1 << 20);
+    if mib < 1024.0 { format!("{:.0} MiB", mib.ceil()) } else { format!("{:.1} GiB", mib / 1024.0) }
+}
+
 fn share(part: u64, whole: u64) -> String {
     percent(Some(part as f64 / whole as f64))
 }
@@ -88,15 +94,15 @@ fn chart(title: &str, throughput: &Throughput, colour: Color, area: Rect, buffer
 }
 
 /// Each part's cells are cut from the running sum, so that the bar has its width whatever the rounding.
-fn bar(parts: impl IntoIterator<Item = (u64, Color)>, whole: f64) -> Vec<Span<'static>> {
+fn bar(parts: impl IntoIterator<Item = (u64, Color)>, whole: f64, cells: usize) -> Vec<Span<'static>> {
     let (mut sum, mut drawn, mut spans) = (0.0, 0, Vec::new());
     for (amount, colour) in parts {
         sum += amount as f64;
-        let end = ((sum / whole * BAR_WIDTH as f64).round() as usize).clamp(drawn, BAR_WIDTH);
-        spans.push("█".repeat(end - drawn).fg(colour));
+        let end = ((sum / whole * cells as f64).round() as usize).clamp(drawn, cells);
+        spans.push("■".repeat(end - drawn).fg(colour));
         drawn = end;
     }
-    spans.push("░".repeat(BAR_WIDTH - drawn).dim());
+    spans.push("·".repeat(cells - drawn).dim());
     spans
 }
 
@@ -104,7 +110,7 @@ fn labelled(label: &str, spans: impl IntoIterator<Item = Span<'static>>) -> Line
     std::iter::once(format!("{label:18}").into()).chain(spans).collect()
 }
 
-fn uses(label: &str, counters: &Counters, note: String) -> Line<'static> {
+fn uses(label: &str, counters: &Counters, note: String, cells: usize) -> Line<'static> {
     let uses = counters.experts;
     let routes = [
         ("VRAM", uses.vram, VRAM),
@@ -115,20 +121,20 @@ fn uses(label: &str, counters: &Counters, note: String) -> Line<'static> {
     let total: f64 = routes.iter().map(|route| route.1 as f64).sum();
     let shares = routes
         .map(|(name, count, colour)| format!(" {name} {:4}", percent(Some(count as f64 / total))).fg(colour));
-    let bar = bar(routes.map(|(_, count, colour)| (count, colour)), total);
+    let bar = bar(routes.map(|(_, count, colour)| (count, colour)), total, cells);
     labelled(label, bar.into_iter().chain(shares).chain([note.dim()]))
 }
 
-fn routes(report: &Report) -> Vec<Line<'static>> {
-    let mut lines = vec![uses("Generating", &report.decode.stats.total, String::new())];
+fn routes(report: &Report, cells: usize) -> Vec<Line<'static>> {
+    let mut lines = vec![uses("Generating", &report.decode.stats.total, String::new(), cells)];
     for (index, stage) in report.stages.iter().enumerate().filter(|_| report.stages.len() > 1) {
         let counters = report.decode.stats.stages.get(index).copied().unwrap_or_default();
         let kv_hits = share(counters.kv.vram_hits, counters.kv.block_reads);
         let note = format!(" busy {}, KV hits {kv_hits}", percent(stage.busy));
-        lines.push(uses(&format!("  Stage {index}, {}", stage.device), &counters, note));
+        lines.push(uses(&format!("  Stage {index}, {}", stage.device), &counters, note, cells));
     }
-    lines.push(uses("Reading prompts", &report.prompt.stats.total, String::new()));
-    lines.push(uses("Finished requests", &report.stats.total, String::new()));
+    lines.push(uses("Reading prompts", &report.prompt.stats.total, String::new(), cells));
+    lines.push(uses("Finished requests", &report.stats.total, String::new(), cells));
     let drafts = |stats: &Stats| share(stats.total.drafts.accepted, stats.total.drafts.proposed);
     let accepted =
         format!("{} now, {} in finished requests", drafts(&report.decode.stats), drafts(&report.stats));
@@ -137,7 +143,7 @@ fn routes(report: &Report) -> Vec<Line<'static>> {
     lines
 }
 
-fn hardware(report: &Report) -> Vec<Line<'static>> {
+fn hardware(report: &Report, cells: usize) -> Vec<Line<'static>> {
     // The scale for a store of unknown size.
     let largest = report.memory.iter().filter_map(|store| store.capacity_bytes).max().unwrap_or(0);
     let store = |Store { name, capacity_bytes, parts }: &Store| {
@@ -154,11 +160,13 @@ fn hardware(report: &Report) -> Vec<Line<'static>> {
         let used: f64 = parts.iter().map(|part| part.bytes as f64).sum();
         let whole = used.max(capacity_bytes.unwrap_or(largest) as f64);
         let legend =
-            coloured().map(|(part, colour)| format!(" {} {} ", part.name, HumanBytes(part.bytes)).fg(colour));
-        let label = capacity_bytes.map_or(name.clone(), |bytes| format!("{name}, {}", HumanBytes(bytes)));
+            coloured().map(|(part, colour)| format!(" {} {} ", part.name, size(part.bytes)).fg(colour));
+        let label = capacity_bytes.map_or(name.clone(), |bytes| format!("{name}, {}", size(bytes)));
         labelled(
             &label,
-            bar(coloured().map(|(part, colour)| (part.bytes, colour)), whole).into_iter().chain(legend),
+            bar(coloured().map(|(part, colour)| (part.bytes, colour)), whole, cells)
+                .into_iter()
+                .chain(legend),
         )
     };
     let card = |card: &Card| {
