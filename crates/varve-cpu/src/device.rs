@@ -12,7 +12,8 @@ use varve_device::{
 use crate::Pool;
 use crate::arena::Arena;
 use crate::ops::{
-    AttentionState, Context, DeltaNetState, NgramState, Residuals, add_block, head, merge, mix, moe,
+    AttentionState, Context, DeltaNetState, NgramState, Residuals, add_block, feed_forward, hand_over, head,
+    merge, mix, moe,
 };
 use crate::tower::Encoding;
 
@@ -49,7 +50,7 @@ impl LayerState {
                 Op::Ngram(op) => state.ngram.replace(NgramState::new(op, spec)?).is_some(),
                 Op::DeltaNet(op) => state.delta_net.replace(DeltaNetState::new(op, spec)?).is_some(),
                 Op::Attention(op) => state.attention.replace(AttentionState::new(op, spec)?).is_some(),
-                Op::Mix(_) | Op::Moe(_) => false,
+                Op::Mix(_) | Op::Moe(_) | Op::FeedForward(_) => false,
             };
             if is_repeated {
                 return Err(DeviceError::Unsupported(format!("a layer has two {} ops", name_of(op))));
@@ -78,6 +79,7 @@ impl LayerState {
                     Op::DeltaNet(op) => self.delta_net.as_mut().expect(BUILT).run(context, op, step, x, y),
                     Op::Attention(op) => self.attention.as_mut().expect(BUILT).run(context, op, step, x, y),
                     Op::Moe(op) => moe(context, op, x, y),
+                    Op::FeedForward(op) => feed_forward(context, op, x, y),
                 }
                 add_block(context, residual, weights, y);
             });
@@ -92,6 +94,7 @@ fn name_of(op: &Op) -> &'static str {
         Op::DeltaNet(_) => "DeltaNet",
         Op::Attention(_) => "attention",
         Op::Moe(_) => "MoE",
+        Op::FeedForward(_) => "feed-forward",
     }
 }
 
@@ -213,6 +216,7 @@ impl Device for CpuDevice {
             output.residual = residual.to_vec();
         }
         if let (Some(draft), Some(residuals)) = (&program.draft, residuals) {
+            hand_over(context, draft, &program.head.mix, residual);
             residuals.keep(step, residual);
             let prompts = prompts_of(step);
             if prompts.rows() > 0 {
@@ -240,9 +244,11 @@ impl Device for CpuDevice {
         merge(context, draft, &step.input, residual);
         let ops = if step.readouts.is_empty() { draft.caching_ops() } else { &draft.layer.ops };
         states[spec.layers.len()].run(context, profile, ops, step, [&mut *residual, x, y, weights]);
+        let own_head = vocabulary.head(program, draft);
+        let readings = profile.time("draft head", || head(context, &own_head, &step.readouts, residual));
+        hand_over(context, draft, &draft.mix, residual);
         residuals.keep_drafted(step, residual);
-        Ok(profile
-            .time("draft head", || head(context, &vocabulary.head(program, draft), &step.readouts, residual)))
+        Ok(readings)
     }
 
     fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError> {

@@ -50,7 +50,7 @@ pub fn check_shapes(program: &Program, spec: &StageSpec) -> Result<()> {
     program.draft_of(&spec.layers).map_or(Ok(()), |draft| check_mix(&draft.mix))?;
     for op in program.with_draft_layer(&spec.layers).flat_map(|layer| &program.layer(layer).ops) {
         match op {
-            Op::Ngram(_) => {}
+            Op::Ngram(_) | Op::FeedForward(_) => {}
             Op::Mix(mix) => check_mix(mix)?,
             Op::DeltaNet(net) => multiple_of("DeltaNet's head size", net.head_size, 32, 256)?,
             Op::Attention(attention) => {

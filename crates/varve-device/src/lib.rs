@@ -24,8 +24,8 @@ pub use kv::{KV_GROUP, KvFormat, hadamard};
 pub use matrix::{Experts, Matrix, Vector};
 pub use picture::{Grid, Picture};
 pub use program::{
-    Attention, DeltaNet, DraftHead, Embedding, Gate, Head, HyperConnection, Indexer, Layer, Mix, Moe, Ngram,
-    NgramTable, Op, Program, SharedExpert,
+    Attention, DeltaNet, DraftHead, Embedding, FeedForward, Gate, Head, HyperConnection, Indexer, Layer, Mix,
+    Moe, Ngram, NgramTable, Op, Program, SharedExpert,
 };
 pub use residency::{MissCosts, Residency, Tier};
 pub use rope::Rope;

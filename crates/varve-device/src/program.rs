@@ -140,6 +140,8 @@ pub enum Op {
     Attention(Box<Attention>),
     /// A block.
     Moe(Box<Moe>),
+    /// A block.
+    FeedForward(Box<FeedForward>),
 }
 
 /// How a block reads the residual, and how strongly its result is added back.
@@ -328,6 +330,17 @@ pub struct SharedExpert {
     pub down: Matrix,
 }
 
+/// `down · (silu(gate · x) ⊙ up · x)`. Unlike experts, its weights always lie where the layer runs.
+#[derive(Clone, Debug)]
+pub struct FeedForward {
+    /// Hidden to its width.
+    pub gate: Matrix,
+    /// Hidden to its width.
+    pub up: Matrix,
+    /// Its width to hidden.
+    pub down: Matrix,
+}
+
 /// `logits = scale · output · x`, with `x` from `mix`.
 #[derive(Clone, Debug)]
 pub struct Head {
@@ -350,10 +363,12 @@ pub struct DraftHead {
     pub residual_norm: Vector,
     /// Twice hidden to hidden.
     pub merge: Matrix,
-    /// A mix and attention, then a mix and experts.
+    /// A mix and attention, then a mix and experts or a feed-forward block.
     pub layer: Layer,
     /// Reads the layer's residual.
     pub mix: Mix,
+    /// Whether each `R` is taken after the mix of the head that reads it, the model's or this one. Needs one stream.
+    pub starts_mixed: bool,
 }
 
 impl DraftHead {

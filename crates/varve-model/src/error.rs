@@ -10,7 +10,9 @@ pub enum Error {
     #[error(transparent)]
     Gguf(#[from] varve_gguf::Error),
     /// The architecture is not one of ours.
-    #[error("the architecture `{0}` is not supported; varve runs `qwen4exp` and `granitemoe`")]
+    #[error(
+        "the architecture `{0}` is not supported; varve runs `qwen4exp`, `qwen35moe`, `qwen35` and `granitemoe`"
+    )]
     Architecture(String),
     /// A metadata value is impossible, or contradicts another.
     #[error("metadata key `{key}` is {found}, but must be {rule}")]

@@ -13,7 +13,7 @@ const UNSUPPORTED_TENSORS: [&str; 3] = ["ffn_down_shexp", "attn_q.bias", "attn_o
 pub fn program(source: &Source) -> Result<Program> {
     let layer_count = source.block_count()?;
     // The converter permutes the rows of q and k, which makes rope pairs neighbours.
-    let shape = Shape::read(source, "feed_forward_length", Pairing::Adjacent)?;
+    let shape = Shape::read(source, Pairing::Adjacent)?;
     let residual_scale = source.factor_or("residual_scale", 1.0)?;
     let norm = |weights: &Weights, name| -> Result<Mix> {
         Ok(Mix::Norm { weight: weights.vector(name, [shape.hidden])?, residual_scale })
@@ -31,7 +31,7 @@ pub fn program(source: &Source) -> Result<Program> {
             Op::Mix(norm(&block, "attn_norm")?.into()),
             Op::Attention(Attention { score_scale, ..attention }.into()),
             Op::Mix(norm(&block, "ffn_norm")?.into()),
-            Op::Moe(shape.moe(&block)?.into()),
+            Op::Moe(shape.moe(source, &block, "feed_forward_length")?.into()),
         ];
         Ok(Layer { ops })
     };

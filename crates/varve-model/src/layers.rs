@@ -15,9 +15,6 @@ pub struct Shape {
     pub rope: Rope,
     heads: usize,
     kv_heads: usize,
-    experts: usize,
-    experts_used: usize,
-    expert_width: usize,
 }
 
 /// Whether the query projection also gives a gate for each head's output.
@@ -28,7 +25,7 @@ pub enum Query {
 }
 
 impl Shape {
-    pub fn read(source: &Source, expert_width_key: &str, pairing: Pairing) -> Result<Self> {
+    pub fn read(source: &Source, pairing: Pairing) -> Result<Self> {
         let hidden = source.size("embedding_length")?;
         let heads = source.size("attention.head_count")?;
         let kv_heads = source.size_or("attention.head_count_kv", heads)?;
@@ -41,7 +38,6 @@ impl Shape {
             "attention.value_length",
             format!("the key length, {head_size}"),
         )?;
-        let experts = source.size("expert_count")?;
         let (rope, context_length) = rope::read(source, head_size, pairing)?;
         Ok(Shape {
             hidden,
@@ -51,9 +47,6 @@ impl Shape {
             rope,
             heads,
             kv_heads,
-            experts,
-            experts_used: source.within("expert_used_count", 1..=experts)?,
-            expert_width: source.size(expert_width_key)?,
         })
     }
 
@@ -94,8 +87,9 @@ impl Shape {
     }
 
     /// The router and the routed experts.
-    pub fn moe(&self, block: &Weights) -> Result<Moe> {
-        let (hidden, width, count) = (self.hidden, self.expert_width, self.experts);
+    pub fn moe(&self, source: &Source, block: &Weights, width_key: &str) -> Result<Moe> {
+        let (hidden, width, count) = (self.hidden, source.size(width_key)?, source.size("expert_count")?);
+        let experts_used = source.within("expert_used_count", 1..=count)?;
         let whole = |name, columns, rows| -> Result<Experts> {
             Ok(Experts { stack: block.matrix(name, [columns, rows, count])?, rows, stride_rows: rows })
         };
@@ -110,7 +104,7 @@ impl Shape {
         };
         Ok(Moe {
             router: block.matrix("ffn_gate_inp", [hidden, count])?,
-            experts_used: self.experts_used,
+            experts_used,
             gate,
             up,
             down: whole("ffn_down_exps", width, hidden)?,

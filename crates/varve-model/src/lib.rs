@@ -8,6 +8,8 @@ mod defaults;
 mod error;
 mod granitemoe;
 mod layers;
+mod qwen;
+mod qwen35;
 mod qwen4exp;
 mod rope;
 mod source;
@@ -55,6 +57,7 @@ impl Model {
         let source = Source::new(gguf, architecture);
         let program = match architecture {
             "qwen4exp" => qwen4exp::program(&source)?,
+            "qwen35moe" | "qwen35" => qwen35::program(&source)?,
             "granitemoe" => granitemoe::program(&source)?,
             other => return Err(Error::Architecture(other.to_owned())),
         };
@@ -76,14 +79,15 @@ impl Model {
     /// Takes the draft head from another file, in place of the model's own.
     pub fn load_draft_head(&mut self, gguf: &Gguf) -> Result<()> {
         let architecture: &str = gguf.metadata().get("general.architecture")?;
-        if architecture != "qwen4exp" || self.architecture != architecture {
-            let own = &self.architecture;
-            return Err(Error::Unsupported(format!(
-                "a `{architecture}` file has no draft head for a `{own}` model"
-            )));
-        }
-        let source = Source::new(gguf, architecture);
-        let draft = qwen4exp::draft_head(&source, &self.program)?;
+        let (source, own) = (Source::new(gguf, architecture), &self.architecture);
+        let draft = match architecture {
+            "qwen4exp" if own == architecture => qwen4exp::draft_head(&source, &self.program)?,
+            "qwen35moe" | "qwen35" if own == architecture => qwen35::draft_head(&source, &self.program)?,
+            _ => {
+                let problem = format!("a `{architecture}` file has no draft head for a `{own}` model");
+                return Err(Error::Unsupported(problem));
+            }
+        };
         gguf.check_weights()?;
         self.fingerprint ^= source.fingerprint().rotate_left(1);
         Arc::make_mut(&mut self.program).draft = Some(draft);

@@ -1,26 +1,26 @@
 //! Qwen3.8-Flash-Next: DeltaNet and sparse attention on hyper-connections, with an n-gram table.
 
 use varve_device::{
-    Attention, DeltaNet, DraftHead, Gate, HyperConnection, Indexer, Layer, Mix, Moe, Ngram, NgramTable, Op,
-    PAGE_TOKENS, Program, SharedExpert,
+    Attention, DraftHead, Gate, HyperConnection, Indexer, Layer, Mix, Ngram, NgramTable, Op, PAGE_TOKENS,
+    Program,
 };
 use varve_quant::Format;
 
-use crate::layers::{Query, Shape};
+use crate::Result;
+use crate::layers::Shape;
+use crate::qwen::{self, MAX_CONV_TAPS};
 use crate::rope::Pairing;
 use crate::source::{Source, Weights};
-use crate::{Error, Result};
 
 /// The indexer's block in every published model.
 const DEFAULT_BLOCK_TOKENS: usize = 4;
 const MAX_NGRAM: usize = 16;
-const MAX_CONV_TAPS: usize = 64;
 const TABLE: &str = "per_layer_token_embd";
 const TABLE_SCALE: &str = "per_layer_token_embd.scale";
 
 pub fn program(source: &Source) -> Result<Program> {
-    let layer_count = trunk_layers(source)?;
-    let builder = Builder::new(source)?;
+    let layer_count = qwen::trunk_layers(source)?;
+    let builder = Builder::new(source, Shape::read(source, Pairing::Halves)?)?;
     let ngram_layers: Vec<usize> = source.optional("ple.layers")?.unwrap_or_default();
     let in_range = ngram_layers.iter().all(|&layer| layer < layer_count);
     source.require(in_range, "ple.layers", format!("layers below {layer_count}"))?;
@@ -40,9 +40,8 @@ pub fn program(source: &Source) -> Result<Program> {
         ngram_table,
         layers,
         head: shape.head(&top, builder.head_mix(&top, "output_hc")?, 1.0)?,
-        // Some converters count the block and leave its tensors out.
-        draft: (source.weights(format!("blk.{layer_count}.")).has("nextn.eh_proj"))
-            .then(|| builder.draft_head(layer_count))
+        draft: qwen::own_draft_block(source, layer_count)
+            .map(|block| builder.draft_head(&block))
             .transpose()?,
         tower: None,
     })
@@ -50,38 +49,11 @@ pub fn program(source: &Source) -> Result<Program> {
 
 /// The draft head of a file that is not the model's own. It takes the embedding and the output of `trunk`.
 pub fn draft_head(source: &Source, trunk: &Program) -> Result<DraftHead> {
-    let blocks = source.size("block_count")?;
-    let block = blocks - source.within("nextn_predict_layers", 1..=blocks)?;
-    let mut builder = Builder::new(source)?;
-    let as_the_model = |value| format!("{value}, as in the model");
-    source.require(builder.shape.hidden == trunk.hidden, "embedding_length", as_the_model(trunk.hidden))?;
-    source.require(
-        builder.streams == trunk.streams,
-        "hyper_connection.count",
-        as_the_model(trunk.streams),
-    )?;
-    if let Some(attention) = trunk.layers.iter().find_map(Layer::attention) {
-        let size = attention.head_size;
-        source.require(builder.shape.head_size == size, "attention.key_length", as_the_model(size))?;
-        // Only the model's file knows how its context was scaled.
-        builder.shape.rope = attention.rope.clone();
-    }
-    builder.draft_head(block)
-}
-
-/// The number of blocks before those of the draft head.
-fn trunk_layers(source: &Source) -> Result<usize> {
-    let drafts: usize = source.optional("nextn_predict_layers")?.unwrap_or(0);
-    if drafts > 0 && !source.weights("blk.0.").has("ffn_gate_inp") {
-        return Err(Error::Unsupported(
-            "this file holds only a draft (MTP) head; give the main model, and this file with --mtp"
-                .to_owned(),
-        ));
-    }
-    let blocks = source.block_count()?;
-    source.require(drafts < blocks, "nextn_predict_layers", format!("below the block count, {blocks}"))?;
-    (blocks - drafts..blocks).for_each(|block| source.skip(&format!("blk.{block}.")));
-    Ok(blocks - drafts)
+    let (block, shape) = qwen::separate_draft_block(source, trunk)?;
+    let builder = Builder::new(source, shape)?;
+    let rule = format!("{}, as in the model", trunk.streams);
+    source.require(builder.streams == trunk.streams, "hyper_connection.count", rule)?;
+    builder.draft_head(&block)
 }
 
 #[derive(Clone, Copy)]
@@ -92,14 +64,7 @@ enum LayerKind {
 
 fn layer_kinds(source: &Source, layers: usize) -> Result<Vec<LayerKind>> {
     let per_layer = format!("an array with a value for each of the {layers} layers");
-    let recurrent: Vec<bool> = match source.optional("attention.recurrent_layers")? {
-        Some(flags) => flags,
-        None => {
-            let interval = source.size("full_attention_interval")?;
-            (1..=layers).map(|number| !number.is_multiple_of(interval)).collect()
-        }
-    };
-    source.require(recurrent.len() >= layers, "attention.recurrent_layers", &per_layer)?;
+    let recurrent = qwen::recurrent_layers(source, layers)?;
     let key = "attention.compress_ratios";
     let ratios: Vec<usize> = source.optional(key)?.unwrap_or_else(|| vec![0; layers]);
     source.require(ratios.len() >= layers, key, per_layer)?;
@@ -154,17 +119,17 @@ struct Builder<'s, 'a> {
 }
 
 impl<'s, 'a> Builder<'s, 'a> {
-    fn new(source: &'s Source<'a>) -> Result<Self> {
+    fn new(source: &'s Source<'a>, shape: Shape) -> Result<Self> {
         Ok(Builder {
             source,
-            shape: Shape::read(source, "expert_feed_forward_length", Pairing::Halves)?,
+            shape,
             streams: source.size("hyper_connection.count")?,
             low_rank: source.size("hyper_connection.low_rank")?,
         })
     }
 
-    fn draft_head(&self, index: usize) -> Result<DraftHead> {
-        let (block, hidden) = (self.source.weights(format!("blk.{index}.")), self.shape.hidden);
+    fn draft_head(&self, block: &Weights) -> Result<DraftHead> {
+        let hidden = self.shape.hidden;
         let ratios: Vec<usize> = self.source.optional("attention.compress_ratios")?.unwrap_or_default();
         // Some files give 0 for this block.
         let stated = ratios.into_iter().rfind(|&ratio| PAGE_TOKENS.is_multiple_of(ratio));
@@ -173,8 +138,9 @@ impl<'s, 'a> Builder<'s, 'a> {
             embedding_norm: block.vector("nextn.enorm", [hidden])?,
             residual_norm: block.vector("nextn.hnorm", [self.residual_width()])?,
             merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
-            layer: self.layer(&block, kind, None)?,
-            mix: self.head_mix(&block, "nextn.hc_head")?,
+            layer: self.layer(block, kind, None)?,
+            mix: self.head_mix(block, "nextn.hc_head")?,
+            starts_mixed: false,
         })
     }
 
@@ -189,13 +155,16 @@ impl<'s, 'a> Builder<'s, 'a> {
         }
         ops.push(Op::Mix(self.block_mix(block, "hc_attn")?.into()));
         ops.push(match kind {
-            LayerKind::DeltaNet => Op::DeltaNet(self.delta_net(block)?.into()),
+            LayerKind::DeltaNet => {
+                Op::DeltaNet(qwen::delta_net(self.source, self.shape.hidden, block, Gate::Sigmoid)?.into())
+            }
             LayerKind::Attention { block_tokens } => {
-                Op::Attention(self.attention(block, block_tokens)?.into())
+                let dense = qwen::attention(&self.shape, block)?;
+                Op::Attention(Attention { indexer: Some(self.indexer(block, block_tokens)?), ..dense }.into())
             }
         });
         ops.push(Op::Mix(self.block_mix(block, "hc_ffn")?.into()));
-        ops.push(Op::Moe(self.moe(block)?.into()));
+        ops.push(Op::Moe(qwen::moe(self.source, &self.shape, block)?.into()));
         Ok(Layer { ops })
     }
 
@@ -236,56 +205,6 @@ impl<'s, 'a> Builder<'s, 'a> {
         })
     }
 
-    fn delta_net(&self, block: &Weights) -> Result<DeltaNet> {
-        let (source, hidden) = (self.source, self.shape.hidden);
-        let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
-        let rule = format!("a divisor of the {value_heads} value heads");
-        source.require(value_heads.is_multiple_of(key_heads), "ssm.group_count", rule)?;
-        let head_size = source.size("ssm.state_size")?;
-        let value_width = value_heads * head_size;
-        let is_square = source.size_or("ssm.inner_size", value_width)? == value_width;
-        source.require(
-            is_square,
-            "ssm.inner_size",
-            format!("value heads times state size, {value_width}"),
-        )?;
-        let qkv_width = 2 * key_heads * head_size + value_width;
-        let conv_taps = source.within("ssm.conv_kernel", 1..=MAX_CONV_TAPS)?;
-        let [qkv, gate] =
-            block.stacked("attn_qkv_gate", hidden, [("attn_qkv", qkv_width), ("attn_gate", value_width)])?;
-        let [beta, alpha] = block.stacked(
-            "ssm_beta_alpha",
-            hidden,
-            [("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
-        )?;
-        Ok(DeltaNet {
-            key_heads,
-            value_heads,
-            head_size,
-            qkv,
-            gate,
-            gate_activation: Gate::Sigmoid,
-            alpha,
-            alpha_bias: block.vector("ssm_dt.bias", [value_heads])?,
-            decay: block.vector("ssm_a", [value_heads])?,
-            beta,
-            conv: block.vector("ssm_conv1d", [conv_taps, qkv_width])?,
-            conv_taps,
-            norm: block.vector("ssm_norm", [head_size])?,
-            output: block.matrix("ssm_out", [value_width, hidden])?,
-        })
-    }
-
-    fn attention(&self, block: &Weights, block_tokens: usize) -> Result<Attention> {
-        let dense = self.shape.attention(block, Query::Gated)?;
-        Ok(Attention {
-            query_norm: Some(block.vector("attn_q_norm", [self.shape.head_size])?),
-            key_norm: Some(block.vector("attn_k_norm", [self.shape.head_size])?),
-            indexer: Some(self.indexer(block, block_tokens)?),
-            ..dense
-        })
-    }
-
     fn indexer(&self, block: &Weights, block_tokens: usize) -> Result<Indexer> {
         let (source, hidden) = (self.source, self.shape.hidden);
         let heads = source.size("attention.indexer.head_count")?;
@@ -305,16 +224,5 @@ impl<'s, 'a> Builder<'s, 'a> {
             query_norm: block.vector("indexer.q_norm", [head_size])?,
             key_norm: block.vector("indexer.k_norm", [head_size])?,
         })
-    }
-
-    fn moe(&self, block: &Weights) -> Result<Moe> {
-        let (hidden, width) = (self.shape.hidden, self.source.size("expert_shared_feed_forward_length")?);
-        let shared = SharedExpert {
-            weight: block.matrix("ffn_gate_inp_shexp", [hidden, 1])?,
-            gate: block.matrix("ffn_gate_shexp", [hidden, width])?,
-            up: block.matrix("ffn_up_shexp", [hidden, width])?,
-            down: block.matrix("ffn_down_shexp", [width, hidden])?,
-        };
-        Ok(Moe { shared: Some(shared), ..self.shape.moe(block)? })
     }
 }

@@ -31,6 +31,10 @@ impl<'a> Source<'a> {
         self.gguf.metadata()
     }
 
+    pub fn architecture(&self) -> &'a str {
+        self.architecture
+    }
+
     fn full_key(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
@@ -86,6 +90,10 @@ impl<'a> Source<'a> {
     /// The tensors whose names start with `prefix`.
     pub fn weights(&self, prefix: impl Into<String>) -> Weights<'_, 'a> {
         Weights { source: self, prefix: prefix.into() }
+    }
+
+    pub fn has_any(&self, prefix: &str) -> bool {
+        self.names().any(|name| name.starts_with(prefix))
     }
 
     /// Marks the tensors whose names start with `prefix` as left out on purpose.

@@ -147,7 +147,9 @@ fn a_bad_tensor_is_named() {
 
 #[test]
 fn no_key_can_be_missing_or_extreme_enough_to_panic() {
-    for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
+    for blueprint in
+        [Blueprint::qwen4exp(), Blueprint::qwen35moe(), Blueprint::qwen35(), Blueprint::granitemoe()]
+    {
         let good = Blueprint { layers: 2, ..blueprint }.file();
         for (key, _) in good.metadata.iter() {
             for value in [

@@ -1,9 +1,9 @@
 //! The input of the draft head.
 
-use varve_device::{DeviceError, DraftHead, Program, StageSpec, Step};
+use varve_device::{DeviceError, DraftHead, Mix, Program, StageSpec, Step};
 
 use super::history::History;
-use super::{Context, row, row_mut, view};
+use super::{Context, mix, row, row_mut, view};
 use crate::kernels::math::rms_norm;
 
 /// The final residuals of each sequence's last two windows of tokens.
@@ -44,6 +44,14 @@ impl Residuals {
                 row_mut(residual, index, self.width).copy_from_slice(self.history.at(run.slot, token));
             }
         }
+    }
+}
+
+/// Turns a residual that `head_mix` has read into what the draft head starts from.
+pub(crate) fn hand_over(context: &mut Context, op: &DraftHead, head_mix: &Mix, residual: &mut [f32]) {
+    if op.starts_mixed {
+        let (unmixed, mut weights) = (residual.to_vec(), vec![0.0; residual.len() / context.hidden]);
+        mix(context, head_mix, &unmixed, residual, &mut weights);
     }
 }
 

@@ -5,6 +5,7 @@ mod cache;
 mod convolution;
 mod delta_net;
 mod draft;
+mod feed_forward;
 mod head;
 mod history;
 mod indexer;
@@ -20,7 +21,8 @@ use varve_quant::MatrixView;
 
 pub(crate) use self::attention::AttentionState;
 pub(crate) use self::delta_net::DeltaNetState;
-pub(crate) use self::draft::{Residuals, merge};
+pub(crate) use self::draft::{Residuals, hand_over, merge};
+pub(crate) use self::feed_forward::feed_forward;
 pub(crate) use self::head::head;
 pub(crate) use self::mix::{add_block, mix};
 pub(crate) use self::moe::moe;

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use varve_device::{DraftHead, DraftVocabulary, Op, Program};
+use varve_device::{DraftHead, DraftVocabulary, Mix, Op, Program};
 
 use super::{Call, Lowering, ROW_THREADS};
 use crate::args::{Address, History, Output, args, word};
@@ -27,10 +27,18 @@ impl Lowering<'_> {
         History { ring: self.resident.state(layer, "residuals", self.spec.sequences, keeping), width, length }
     }
 
-    fn keep_residuals(&mut self, window: usize) {
+    /// Keeps what the draft head starts from, given the mix of the head that reads the residual. Returns where that is.
+    fn keep_residuals(&mut self, draft: &DraftHead, head_mix: &Mix, window: usize) -> Address {
+        self.work.release_to(self.kept);
+        let mut source = self.residual;
+        if draft.starts_mixed {
+            let mixed = self.activations_as(self.rows, self.program.hidden, [true, false, false]);
+            self.mix(head_mix, mixed);
+            source = mixed.values;
+        }
         let kept = self.kept_residuals();
-        let args = args![self.inputs.rows, self.residual, kept, window];
-        self.draft_kernel("keep_residuals", 1, args);
+        self.draft_kernel("keep_residuals", 1, args![self.inputs.rows, source, kept, window]);
+        source
     }
 
     /// Starts the head's residual from the model's at `source`, or from the kept ones if that is null.
@@ -54,13 +62,12 @@ impl Lowering<'_> {
     /// head's KV cache at once. The residual stays as it is, and must be settled.
     pub fn feed_draft_head(&mut self) {
         let Some(draft) = self.program.draft_of(&self.spec.layers) else { return };
-        self.keep_residuals(self.spec.window);
+        let source = self.keep_residuals(draft, &self.program.head.mix, self.spec.window);
         if self.is_prompt() {
-            self.work.release_to(self.kept);
             let own = self.work.words(self.rows * self.program.residual_width());
-            let source = std::mem::replace(&mut self.residual, own);
+            let residual = std::mem::replace(&mut self.residual, own);
             self.fill_draft_cache(draft, self.inputs.next_embeddings, source);
-            self.residual = source;
+            self.residual = residual;
         }
     }
 
@@ -88,6 +95,6 @@ impl Lowering<'_> {
         // Its admission takes the place of the stage's first layer's.
         self.inputs.admissions -= word(0, 2 * self.spec.layers.len());
         let Ok(()) = self.layer::<Infallible>(self.program.layers.len(), |_, _| Ok(()));
-        self.keep_residuals(0);
+        self.keep_residuals(draft, &draft.mix, 0);
     }
 }

@@ -7,6 +7,7 @@ mod attention;
 mod deltanet;
 mod dense;
 mod draft;
+mod feed_forward;
 mod kv;
 mod mix;
 mod moe;
@@ -218,6 +219,7 @@ impl<'a> Lowering<'a> {
                     run_experts(self, &experts)?;
                 }
                 Op::Moe(moe) => self.generated_moe(moe, x),
+                Op::FeedForward(block) => self.feed_forward(block, x),
             }
         }
         Ok(())
@@ -229,6 +231,7 @@ impl<'a> Lowering<'a> {
             Some(Op::DeltaNet(net)) => self.activations(self.rows, &deltanet::projections(net)),
             Some(Op::Attention(attention)) => self.activations(self.rows, &attention::projections(attention)),
             Some(Op::Moe(moe)) => self.moe_input(moe),
+            Some(Op::FeedForward(block)) => self.activations(self.rows, &[&block.gate, &block.up]),
             _ => Activations::default(),
         }
     }

@@ -42,6 +42,7 @@ macro_rules! on_every_backend {
 on_every_backend!(
     norm_mix_and_routed_experts,
     hyper_mix_and_shared_expert,
+    feed_forward,
     ngram,
     delta_net,
     dense_attention,
@@ -95,6 +96,11 @@ fn hyper_mix_and_shared_expert(backend: Backend) {
         let rig = rig(&Blueprint { streams, merged, ..qwen4exp() }, is_moe, LONG);
         rig.check(backend, &format!("{streams} streams"), HYPER + 3.0 * PRODUCT);
     }
+}
+
+fn feed_forward(backend: Backend) {
+    let dense = Blueprint { layers: 1, ..in_floats(Blueprint::qwen35()) };
+    rig(&dense, |op| matches!(op, Op::FeedForward(_)), LONG).check(backend, "feed-forward", 2.0 * PRODUCT);
 }
 
 fn ngram(backend: Backend) {

@@ -112,6 +112,7 @@ impl Reference<'_> {
                 Op::DeltaNet(net) => self.delta_net(net, &x),
                 Op::Attention(attention) => self.attention(attention, &x),
                 Op::Moe(moe) => self.moe(moe, &x),
+                Op::FeedForward(block) => feed_forward([&block.gate, &block.up, &block.down], &x),
             };
             for ((residual, weights), y) in self.residual.iter_mut().zip(&weights).zip(y) {
                 let streams = residual.chunks_mut(y.len()).zip(weights);

@@ -22,7 +22,11 @@ pub use file::ModelFile;
 pub enum Architecture {
     /// Qwen3.8-Flash-Next.
     Qwen4Exp,
-    /// Granite MoE, which ignores the fields for what it does not have.
+    /// Qwen3.5 or 3.6 with experts. It and those below ignore the fields for what they do not have.
+    Qwen35Moe,
+    /// Qwen3.5 or 3.6 with a dense block, as wide as the shared expert.
+    Qwen35,
+    /// Granite MoE.
     GraniteMoe,
 }
 
@@ -139,6 +143,16 @@ impl Blueprint {
             down_formats: vec![Format::Q2_0],
             table_format: Format::Iq4Nl,
         }
+    }
+
+    /// A `qwen35moe` of the same sizes.
+    pub fn qwen35moe() -> Self {
+        Blueprint { architecture: Architecture::Qwen35Moe, streams: 1, ..Self::qwen4exp() }
+    }
+
+    /// A `qwen35` of the same sizes.
+    pub fn qwen35() -> Self {
+        Blueprint { architecture: Architecture::Qwen35, ..Self::qwen35moe() }
     }
 
     /// A `granitemoe` of the same sizes.

@@ -14,6 +14,8 @@ const NGRAM_MULTIPLIERS: [u64; 3] = [23_703_573_157_769, 20_109_073_645_365, 8_0
 pub fn build(blueprint: &Blueprint) -> ModelFile {
     let architecture = match blueprint.architecture {
         Architecture::Qwen4Exp => "qwen4exp",
+        Architecture::Qwen35Moe => "qwen35moe",
+        Architecture::Qwen35 => "qwen35",
         Architecture::GraniteMoe => "granitemoe",
     };
     let mut layout = Layout::new(blueprint, architecture);
@@ -26,13 +28,12 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         ("attention.key_length", blueprint.head_size),
         ("attention.value_length", blueprint.head_size),
         ("rope.dimension_count", blueprint.rope_dimensions),
-        ("expert_count", blueprint.experts),
-        ("expert_used_count", blueprint.experts_used),
     ]);
     layout.set("attention.layer_norm_rms_epsilon", 1e-6_f32);
     layout.set("rope.freq_base", 1e4_f32);
     match blueprint.architecture {
         Architecture::Qwen4Exp => layout.qwen4exp(),
+        Architecture::Qwen35Moe | Architecture::Qwen35 => layout.qwen35(),
         Architecture::GraniteMoe => layout.granitemoe(),
     }
     layout.file
@@ -72,65 +73,97 @@ impl<'a> Layout<'a> {
     }
 
     fn qwen4exp(&mut self) {
-        let blueprint = self.blueprint;
-        let &Blueprint {
-            hidden,
-            vocabulary,
-            streams,
-            low_rank,
-            shared_width,
-            dense_format,
-            mixing_format,
-            ..
-        } = blueprint;
-        self.sizes(&[
-            ("expert_feed_forward_length", blueprint.expert_width),
-            ("expert_shared_feed_forward_length", shared_width),
-            ("full_attention_interval", blueprint.attention_interval),
-            ("hyper_connection.count", streams),
-            ("hyper_connection.low_rank", low_rank),
-        ]);
-        let pairs = blueprint.rope_dimensions as i32 / 2;
-        self.set("rope.dimension_sections", vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]);
-        let has_attention = |layer: usize| (layer + 1).is_multiple_of(blueprint.attention_interval);
-        let ratios: Vec<i32> =
-            (0..blueprint.layers).map(|layer| 4 * i32::from(has_attention(layer))).collect();
-        self.set("attention.compress_ratios", ratios);
-        self.random(
-            "token_embd.weight",
-            dense_format,
-            &[hidden, vocabulary],
-            if blueprint.draft_head { DOMINANT_EMBEDDING } else { 1.0 },
-        );
-        self.matrix("output", dense_format, &[hidden, vocabulary]);
+        let &Blueprint { hidden, streams, low_rank, mixing_format, .. } = self.blueprint;
+        let has_attention = self.hybrid();
+        self.sizes(&[("hyper_connection.count", streams), ("hyper_connection.low_rank", low_rank)]);
+        let ratios = has_attention[..self.blueprint.layers].iter().map(|&has| 4 * i32::from(has));
+        self.set("attention.compress_ratios", ratios.collect::<Vec<_>>());
         self.norm("output_hc_norm", streams * hidden);
         self.matrix("output_hc_down", mixing_format, &[streams * hidden, low_rank]);
         self.matrix("output_hc_up", mixing_format, &[low_rank, streams * hidden]);
-        if let Some(layer) = blueprint.ngram_layer {
+        if let Some(layer) = self.blueprint.ngram_layer {
             self.ngram(layer);
         }
-        for layer in 0..blueprint.layers + usize::from(blueprint.draft_head) {
+        for (layer, has_attention) in has_attention.into_iter().enumerate() {
             self.prefix = format!("blk.{layer}.");
             self.hyper_connection("hc_attn");
-            if has_attention(layer) || layer == blueprint.layers {
-                self.sparse_attention();
+            if has_attention {
+                self.sparse_attention()
             } else {
-                self.delta_net();
+                self.delta_net()
             }
             self.hyper_connection("hc_ffn");
-            self.experts(layer);
-            self.matrix("ffn_gate_inp_shexp", mixing_format, &[hidden]);
-            self.matrix("ffn_gate_shexp", dense_format, &[hidden, shared_width]);
-            self.matrix("ffn_up_shexp", dense_format, &[hidden, shared_width]);
-            self.matrix("ffn_down_shexp", dense_format, &[shared_width, hidden]);
+            self.routed_and_shared_experts(layer);
         }
-        if blueprint.draft_head {
-            self.draft_head();
+        if self.blueprint.draft_head {
+            self.draft_head(
+                ["norm", "down", "up"]
+                    .map(|part| [format!("output_hc_{part}"), format!("nextn.hc_head_{part}")]),
+            );
         }
     }
 
-    /// Completes the last block as a draft head that passes the embedding on to a copy of the model's own mix.
-    fn draft_head(&mut self) {
+    fn qwen35(&mut self) {
+        let &Blueprint { architecture, hidden, shared_width, .. } = self.blueprint;
+        self.norm("output_norm", hidden);
+        for (layer, has_attention) in self.hybrid().into_iter().enumerate() {
+            self.prefix = format!("blk.{layer}.");
+            self.norm("attn_norm", hidden);
+            if has_attention {
+                self.gated_attention()
+            } else {
+                self.delta_net()
+            }
+            self.norm("post_attention_norm", hidden);
+            if architecture == Architecture::Qwen35Moe {
+                self.routed_and_shared_experts(layer);
+            } else {
+                self.sizes(&[("feed_forward_length", shared_width)]);
+                self.feed_forward("");
+            }
+        }
+        if self.blueprint.draft_head {
+            self.draft_head([["output_norm", "nextn.shared_head_norm"].map(String::from)]);
+        }
+    }
+
+    /// What Qwen's models share outside their blocks. Tells which blocks have attention, a draft head's included.
+    fn hybrid(&mut self) -> Vec<bool> {
+        let &Blueprint { hidden, vocabulary, layers, attention_interval, draft_head, dense_format, .. } =
+            self.blueprint;
+        self.sizes(&[("full_attention_interval", attention_interval)]);
+        let pairs = self.blueprint.rope_dimensions as i32 / 2;
+        self.set("rope.dimension_sections", vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]);
+        let deviation = if draft_head { DOMINANT_EMBEDDING } else { 1.0 };
+        self.random("token_embd.weight", dense_format, &[hidden, vocabulary], deviation);
+        self.matrix("output", dense_format, &[hidden, vocabulary]);
+        (1..=layers)
+            .map(|number| number.is_multiple_of(attention_interval))
+            .chain(draft_head.then_some(true))
+            .collect()
+    }
+
+    fn routed_and_shared_experts(&mut self, layer: usize) {
+        let &Blueprint { hidden, expert_width, shared_width, mixing_format, .. } = self.blueprint;
+        self.sizes(&[
+            ("expert_feed_forward_length", expert_width),
+            ("expert_shared_feed_forward_length", shared_width),
+        ]);
+        self.experts(layer);
+        self.matrix("ffn_gate_inp_shexp", mixing_format, &[hidden]);
+        self.feed_forward("_shexp");
+    }
+
+    fn feed_forward(&mut self, suffix: &str) {
+        let &Blueprint { hidden, shared_width, dense_format, .. } = self.blueprint;
+        self.matrix(&format!("ffn_gate{suffix}"), dense_format, &[hidden, shared_width]);
+        self.matrix(&format!("ffn_up{suffix}"), dense_format, &[hidden, shared_width]);
+        self.matrix(&format!("ffn_down{suffix}"), dense_format, &[shared_width, hidden]);
+    }
+
+    /// Completes the last block as a draft head that passes the embedding on to a copy of the model's own mix,
+    /// whose tensors are given with their new names.
+    fn draft_head<const N: usize>(&mut self, mix: [[String; 2]; N]) {
         let &Blueprint { hidden, streams, layers, .. } = self.blueprint;
         self.sizes(&[("block_count", layers + 1), ("nextn_predict_layers", 1)]);
         self.norm("nextn.enorm", hidden);
@@ -139,9 +172,9 @@ impl<'a> Layout<'a> {
         merge.iter_mut().step_by(2 * hidden + 1).for_each(|diagonal| *diagonal += DOMINANT_EMBEDDING);
         let bytes = merge.into_iter().flat_map(f32::to_le_bytes).collect();
         self.push("nextn.eh_proj.weight", Format::F32, &[2 * hidden, hidden], bytes);
-        for part in ["norm", "down", "up"] {
-            let (info, data) = self.file.tensor_mut(&format!("output_hc_{part}.weight")).clone();
-            self.push(&format!("nextn.hc_head_{part}.weight"), info.format, &info.shape, data);
+        for [original, copy] in mix {
+            let (info, data) = self.file.tensor_mut(&format!("{original}.weight")).clone();
+            self.push(&format!("{copy}.weight"), info.format, &info.shape, data);
         }
     }
 
@@ -222,18 +255,21 @@ impl<'a> Layout<'a> {
         self.matrix("attn_output", dense_format, &[heads * head_size, hidden]);
     }
 
+    fn gated_attention(&mut self) {
+        self.attention(2);
+        self.norm("attn_q_norm", self.blueprint.head_size);
+        self.norm("attn_k_norm", self.blueprint.head_size);
+    }
+
     fn sparse_attention(&mut self) {
-        let &Blueprint {
-            hidden, head_size, indexer_heads, indexer_size, indexer_budget, mixing_format, ..
-        } = self.blueprint;
+        let &Blueprint { hidden, indexer_heads, indexer_size, indexer_budget, mixing_format, .. } =
+            self.blueprint;
         self.sizes(&[
             ("attention.indexer.head_count", indexer_heads),
             ("attention.indexer.key_length", indexer_size),
             ("attention.indexer.top_k", indexer_budget),
         ]);
-        self.attention(2);
-        self.norm("attn_q_norm", head_size);
-        self.norm("attn_k_norm", head_size);
+        self.gated_attention();
         self.matrix("indexer.q_proj", mixing_format, &[hidden, indexer_heads * indexer_size]);
         self.matrix("indexer.k_proj", mixing_format, &[hidden, indexer_size]);
         self.norm("indexer.q_norm", indexer_size);
@@ -244,6 +280,7 @@ impl<'a> Layout<'a> {
         let &Blueprint { hidden, experts, expert_width, mixing_format, .. } = self.blueprint;
         let [gate_up, down] = [&self.blueprint.gate_up_formats, &self.blueprint.down_formats]
             .map(|formats| formats[layer % formats.len()]);
+        self.sizes(&[("expert_count", experts), ("expert_used_count", self.blueprint.experts_used)]);
         self.matrix("ffn_gate_inp", mixing_format, &[hidden, experts]);
         let parts = [("ffn_gate_exps", expert_width), ("ffn_up_exps", expert_width)];
         self.stacked("ffn_gate_up_exps", gate_up, hidden, &parts, experts);

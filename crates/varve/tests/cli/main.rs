@@ -12,6 +12,7 @@ mod monitor;
 mod oracle;
 mod pictures;
 mod placement;
+mod qwen35;
 #[cfg(unix)]
 mod serve;
 #[cfg(target_os = "linux")]

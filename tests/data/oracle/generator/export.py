@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from conversion.qwen import Qwen3_5MoeTextModel, Qwen3_5TextModel
+from conversion.qwen3vl import Qwen3VLVisionModel
 from conversion.qwen4exp import Qwen4ExpTextModel
 from gguf.constants import GGML_QUANT_SIZES, GGUFValueType, LlamaFileType
 from gguf.constants import GGMLQuantizationType as Kind
@@ -26,6 +28,7 @@ BLOCK_TYPES = (
     "F16 BF16 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS "
     "IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
 )
+CONVERTERS = {"qwen4exp": Qwen4ExpTextModel, "qwen35moe": Qwen3_5MoeTextModel, "qwen35": Qwen3_5TextModel}
 FIRST_SERIAL = 0x30000000  # the bits of an ordinary float, as are the serial numbers after it
 
 
@@ -85,7 +88,10 @@ class Ggml:
 
 
 def convert(folder: Path, weights: dict[str, torch.Tensor], s: Settings, name: str) -> GGUFReader:
-    """Runs llama.cpp's converter on `weights` and the other checkpoint files in `folder`."""
+    """Runs llama.cpp's converter on `weights` and the other checkpoint files in `folder`.
+
+    A `name` that starts with mmproj gets the vision tower, and any other the language model.
+    """
     checkpoint = {}
     for key, weight in weights.items():
         if key.endswith("ngram_embedding.weight"):
@@ -95,13 +101,14 @@ def convert(folder: Path, weights: dict[str, torch.Tensor], s: Settings, name: s
             checkpoint[key] = weight.contiguous()
     save_file(checkpoint, folder / "model.safetensors")
 
+    base = CONVERTERS[s.architecture]
     members = {
-        "model_arch": Qwen4ExpTextModel.model_arch,
-        "no_mtp": True,
-        "_SHARED_INPUT_MERGES": Qwen4ExpTextModel._SHARED_INPUT_MERGES if s.merged else (),
+        "model_arch": base.model_arch,
+        "no_mtp": not s.mtp,
+        "_SHARED_INPUT_MERGES": base._SHARED_INPUT_MERGES if s.merged else (),
         "get_vocab_base_pre": lambda *_: "qwen35",  # it recognises only published vocabularies
     }
-    converter = type("Converter", (Qwen4ExpTextModel,), members)
+    converter = Qwen3VLVisionModel if name.startswith("mmproj") else type("Converter", (base,), members)
     # Read through transformers, the config has "full_attention" renamed, and the converter then
     # writes compress ratios of 0. So it is given the plain JSON.
     converter(
@@ -132,8 +139,10 @@ def write_gguf(path: Path, fields: Fields, tensors: dict[str, tuple[Raw, Kind]])
 
 def choose_type(name: str, values: Floats, rules: TypeRules, turns: Counter[str]) -> Kind:
     """The next fitting type of the tensor's rule; `turns` counts how far each rule has rotated."""
-    if values.ndim == 1 or "ssm_conv1d" in name:
+    if values.ndim == 1 or re.search("ssm_conv1d|position_embd", name):
         return Kind.F32
+    if re.match(r"v\.|mm\.", name):
+        return Kind.F16
     pattern, names = next(rule for rule in rules if re.search(rule[0], name))
     kinds = [Kind[kind] for kind in names.split()]
     for _ in kinds:
@@ -145,7 +154,7 @@ def choose_type(name: str, values: Floats, rules: TypeRules, turns: Counter[str]
 
 
 def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Ggml, out: Path) -> list[str]:
-    """Writes the model to `out`, rounds `weights` to what it stores, and returns the types used."""
+    """Writes the model or its tower to `out`, rounds `weights` to what it stores, and returns the types used."""
     matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
     flat = torch.cat([weight.flatten() for weight in matrices.values()])
     sizes = [weight.numel() for weight in matrices.values()]
@@ -154,8 +163,8 @@ def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Gg
     numbered = dict(weights)
     for name, chunk in zip(matrices, serials.view(torch.float32).split(sizes), strict=True):
         numbered[name] = chunk.view(weights[name].shape).clone()
-    converted = convert(folder, weights, s, "values.gguf")
-    places = {t.name: t.data for t in convert(folder, numbered, s, "places.gguf").tensors}
+    converted = convert(folder, weights, s, f"{out.stem}-values.gguf")
+    places = {t.name: t.data for t in convert(folder, numbered, s, f"{out.stem}-places.gguf").tensors}
 
     turns: Counter[str] = Counter()
     tensors = {}
@@ -176,9 +185,10 @@ def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Gg
         for key, field in converted.fields.items()
         if not re.match(r"GGUF\.|general\.file_type", key)
     }
-    assert fields["qwen4exp.attention.compress_ratios"][0][s.interval - 1] == 4
+    if ratios := fields.get("qwen4exp.attention.compress_ratios"):
+        assert ratios[0][s.interval - 1] == 4
     if not s.merged:  # published files give the layer pattern only as an interval
-        fields.pop("qwen4exp.attention.recurrent_layers", None)
+        fields.pop(f"{s.architecture}.attention.recurrent_layers", None)
     write_gguf(out, fields, tensors)
     return ["F32", *sorted({kind.name for _, kind in tensors.values()} - {"F32"})]
 

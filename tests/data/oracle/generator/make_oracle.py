@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes a small random qwen4exp model as GGUF, with the logits that transformers gives it.
+"""Makes a small random Qwen model as GGUF, with the logits that transformers gives it.
 
 llama.cpp's converter lays the weights out and ggml rounds them to their stored types. The rounded
 values are put back into the transformers model before it runs, so both hold the same weights.
@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from config import make_config
 from export import Ggml, export, quant_blocks
-from reference import Reference, make_config, make_tokens
+from picture import NORMALISATION, write_picture
+from reference import Reference, make_tokens
 from settings import PRESETS, Settings
 from vocabulary import CONTROL, make_tokenizer
 
@@ -27,21 +29,27 @@ MESSAGES = [
 
 
 def make_case(settings: Settings, ggml: Ggml, out: Path) -> None:
-    """Writes model.gguf, tokens.txt, logits.npy and case.json into `out`."""
+    """Writes a case's files into `out`."""
     out.mkdir(parents=True, exist_ok=True)
     tokenizer = make_tokenizer(settings.vocab)
     ids = {token: tokenizer.convert_tokens_to_ids(token) for token in CONTROL}
     config = make_config(settings, ids)
-    reference = Reference(config, settings.seed)
+    reference = Reference(config, settings)
     with tempfile.TemporaryDirectory() as name:
         checkpoint = Path(name)
         tokenizer.save_pretrained(checkpoint)
         (checkpoint / "config.json").write_text(json.dumps(config))
         stored_types = export(reference.weights, settings, checkpoint, ggml, out / "model.gguf")
+        if settings.vision:
+            (checkpoint / "preprocessor_config.json").write_text(json.dumps(NORMALISATION))
+            export(reference.weights, settings, checkpoint, ggml, out / "mmproj.gguf")
+            write_picture(reference, settings, ids, out)
 
     tokens = make_tokens(reference, settings, ids)
     (out / "tokens.txt").write_text(" ".join(map(str, tokens)) + "\n")
     np.save(out / "logits.npy", reference.logits(tokens))
+    if settings.mtp:
+        np.save(out / "mtp_logits.npy", reference.draft_logits(tokens))
     prompt = tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
     shapes = dataclasses.asdict(settings)
     del shapes["types"]

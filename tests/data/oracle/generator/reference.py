@@ -13,12 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from settings import Settings
-from transformers import Qwen4ExpConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.modeling_layers import MtpLayer
 from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
+
+Picture = dict[str, torch.Tensor]  # the model's arguments for one
 
 # Matrices are N(0, gain^2 / fan_in). The gains keep every gate away from both saturation and its
 # midpoint, and make each branch add about as much to the residual as is already there.
 GAINS = [
+    (r"visual|mtp\.fc", 1.0),
     ("mix_weight_down", 6.0),
     ("mix_weight_up", 1.5),
     ("block_inject", 4.0),
@@ -32,81 +36,15 @@ GAINS = [
     (r"conv1d|ple\.", 1.0),
     (".", 2.0),
 ]
+MTP_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "mtp_block": "layers.0",
+    "post_norm": "norm",
+}
 SETTLED_AT_A_TIME = 8
 MAX_REDRAWS = 2000
-
-
-def make_config(s: Settings, ids: dict[str, int]) -> dict[str, Any]:
-    """The checkpoint's config.json, given the ids of the control tokens."""
-    text = {
-        "model_type": "qwen4_exp_text",
-        "vocab_size": s.vocab,
-        "hidden_size": s.hidden,
-        "num_hidden_layers": s.layers,
-        "full_attention_interval": s.interval,
-        "rms_norm_eps": 1e-6,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 0.25,
-            "mrope_section": [11, 11, 10],
-            "mrope_interleaved": True,
-        },
-        "hidden_act": "silu",
-        "layer_types": ["linear_attention" if (i + 1) % s.interval else "full_attention" for i in range(s.layers)],
-        "max_position_embeddings": 262144,
-        "num_attention_heads": s.heads,
-        "num_key_value_heads": s.kv_heads,
-        "head_dim": 256,
-        "linear_num_key_heads": s.k_heads,
-        "linear_num_value_heads": s.v_heads,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
-        "output_gate_type": "sigmoid",
-        "num_experts": s.experts,
-        "num_experts_per_tok": s.top_k,
-        "moe_intermediate_size": s.expert_width,
-        "shared_expert_intermediate_size": s.shared_width,
-        "hc_count": 4,
-        "hc_lowrank": s.low_rank,
-        "indexer_n_heads": s.index_heads,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 128,
-        "indexer_budget": s.budget,
-        "indexer_compress_ratio": 4,
-        "ple_layer_ids": [s.ple_layer + 1],
-        "ple_embed_dim": s.hidden,
-        "ple_conv_kernel_size": 4,
-        "ngram_size": 3,
-        "heads_per_ngram": s.heads_per_ngram,
-        "ngram_vocab_size_base": s.ngram_base,
-        "split_ngram_parts": 2,
-        "seed": s.seed,
-        "bos_token_id": ids["<|endoftext|>"],
-        "eos_token_id": ids["<|endoftext|>"],
-        "tie_word_embeddings": False,
-        "mtp_num_hidden_layers": 1,
-    }
-    return {
-        "architectures": ["Qwen4ExpForConditionalGeneration"],
-        "model_type": "qwen4_exp",
-        "text_config": text,
-        # The model class needs a vision tower. It is never run, so it is kept small.
-        "vision_config": {
-            "depth": 2,
-            "hidden_size": 144,
-            "num_heads": 2,
-            "intermediate_size": 208,
-            "out_hidden_size": s.hidden,
-            "num_position_embeddings": 49,
-        },
-        "image_token_id": ids["<|image_pad|>"],
-        "video_token_id": ids["<|video_pad|>"],
-        "vision_start_token_id": ids["<|vision_start|>"],
-        "vision_end_token_id": ids["<|vision_end|>"],
-        "tie_word_embeddings": False,
-    }
 
 
 def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
@@ -121,30 +59,49 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
         values *= 0.25
         if re.search(r"[qk]_(layer)?norm", name):  # the rotated dimensions carry much of each score
             values[:64] += 0.7
-        return values + 1 if "linear_attn.norm" in name else values
-    if re.search("embed_tokens|ngram_embedding", name):
+        return values + 1 if re.search("visual|linear_attn.norm", name) else values
+    if re.search("embed_tokens|ngram_embedding|pos_embed", name):
         return values
     gain = next(gain for pattern, gain in GAINS if re.search(pattern, name))
-    return values * gain / math.sqrt(shape[-1])
+    return values * gain / math.sqrt(math.prod(shape[1:]) if "patch_embed" in name else shape[-1])
 
 
 class Reference:
-    """The transformers model, and its weights under the names of the published checkpoint."""
+    """The transformers model, its draft head, and their weights under the names of the published checkpoint."""
 
-    def __init__(self, config: dict[str, Any], seed: int) -> None:
-        parsed = Qwen4ExpConfig(**copy.deepcopy(config))
+    def __init__(self, config: dict[str, Any], s: Settings) -> None:
+        parsed = AutoConfig.for_model(**copy.deepcopy(config))
         parsed._attn_implementation = parsed._experts_implementation = "eager"
-        self.model = modeling.Qwen4ExpForConditionalGeneration(parsed).float().eval()
+        self.model = AutoModelForImageTextToText.from_config(parsed).float().eval()
+        self.text = self.model.model.language_model
         self.weights: dict[str, torch.Tensor] = dict(self.model.state_dict())
+        if s.tied:
+            del self.weights["lm_head.weight"]
+        self.head: Any = None
+        if s.mtp:
+            self.head = MtpLayer(self.text.config, type(self.text.layers[0]), type(self.text.norm), s.interval - 1)
+            for name, weight in self.head.eval().state_dict().items():
+                part, rest = name.split(".", 1)
+                self.weights[f"mtp.{MTP_NAMES[part]}.{rest}"] = weight
         for name, weight in self.weights.items():
             if weight.is_floating_point():
-                weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), seed)))
+                weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), s.seed)))
 
-    def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+    def logits(self, tokens: list[int], picture: Picture | None = None) -> NDArray[np.float32]:
         """The logits after every token."""
-        return np.asarray(self.model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy())
+        output = self.model(input_ids=torch.tensor([tokens]), use_cache=False, **picture or {})
+        return np.asarray(output.logits[0].numpy())
 
-    def margins(self, tokens: list[int]) -> NDArray[np.float32]:
+    def draft_logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        """The draft head's logits from each token but the last, given the one after it."""
+        ids, count = torch.tensor([tokens]), len(tokens) - 1
+        hidden = self.text(input_ids=ids, use_cache=False).last_hidden_state[:, :-1]
+        following = self.text.embed_tokens(ids[:, 1:])
+        rope = self.text.rotary_emb(following, torch.arange(1, count + 1).expand(3, 1, -1))
+        mask = torch.full((1, 1, count, count), -math.inf).triu(1)
+        return np.asarray(self.model.lm_head(self.head(following, hidden, rope, mask, None, None))[0].numpy())
+
+    def margins(self, tokens: list[int], picture: Picture | None = None) -> NDArray[np.float32]:
         """Per position, the narrowest gap between the last expert or block chosen and the next."""
         gaps = torch.full((len(tokens),), math.inf)
         original_select = modeling.select_topk_indices
@@ -165,10 +122,12 @@ class Reference:
 
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(modeling, "select_topk_indices", select))
-            for module in self.model.modules():
-                if isinstance(module, modeling.Qwen4ExpTextTopKRouter):
+            for module in [*self.model.modules(), *(self.head.modules() if self.head else [])]:
+                if type(module).__name__.endswith("TopKRouter"):
                     stack.enter_context(module.register_forward_hook(after_router))
-            self.logits(tokens)
+            self.logits(tokens, picture)
+            if self.head and not picture:
+                self.draft_logits(tokens)
         return np.asarray(gaps.numpy())
 
 

@@ -1,6 +1,6 @@
 """The shapes and stored types of the cases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Pairs of a pattern on a tensor's GGUF name and type names. The first match wins, and its types
 # are used in rotation; one whose block does not divide the row is passed over.
@@ -9,10 +9,11 @@ TypeRules = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class Settings:
-    """One case. Head sizes, the 4 streams and the block size of 4 are those of the real model."""
+    """One case. The default head sizes, the 4 streams and the block size of 4 are those of the real model."""
 
     types: TypeRules
     seed: int
+    architecture: str = "qwen4exp"
     tokens: int = 100
     vocab: int = 384
     hidden: int = 256
@@ -22,24 +23,54 @@ class Settings:
     v_heads: int = 6
     heads: int = 4
     kv_heads: int = 2
+    head_size: int = 256
+    state_size: int = 128
     index_heads: int = 4
     budget: int = 16
     experts: int = 5
     top_k: int = 3
     expert_width: int = 256
-    shared_width: int = 256
+    shared_width: int = 256  # also of a dense feed-forward block
     low_rank: int = 64
     ple_layer: int = 1
     heads_per_ngram: int = 4
     ngram_base: int = 150
     merged: bool = False
     fuse_gate_up: bool = False
+    tied: bool = False  # whether the output matrix is the embedding
+    mtp: bool = False  # a draft head, for qwen35moe and qwen35
+    vision: bool = False
+    tower_width: int = 144
     margin: float = 0.1  # between chosen and rejected experts or blocks, in standard deviations
     tolerance: float = 0.06
     outliers: float = 0.1
 
 
+# In halves, so that the tolerance is tight, and narrow, so that the files are small.
+QWEN35 = Settings(
+    seed=9,
+    architecture="qwen35",
+    tokens=70,
+    vocab=288,
+    hidden=64,
+    layers=2,
+    interval=2,
+    v_heads=4,
+    heads=2,
+    kv_heads=1,
+    head_size=96,
+    state_size=32,
+    shared_width=96,
+    mtp=True,
+    margin=0.02,
+    tolerance=0.01,
+    outliers=0.02,
+    types=(("gate_inp", "F32"), (".", "F16")),
+)
+
 PRESETS = {
+    "qwen35": replace(QWEN35, tied=True, merged=True),
+    "qwen35moe": replace(QWEN35, seed=8, architecture="qwen35moe", expert_width=32, vision=True, tower_width=48),
     "k-quants": Settings(
         seed=4,
         merged=True,

@@ -1,0 +1,119 @@
+//! What Qwen's hybrid models share: DeltaNet and gated attention in turn, a shared expert, and a draft block after
+//! the last layer.
+
+use varve_device::{Attention, DeltaNet, Gate, Layer, Moe, Program, SharedExpert};
+
+use crate::layers::{Query, Shape};
+use crate::rope::Pairing;
+use crate::source::{Source, Weights};
+use crate::{Error, Result};
+
+pub const MAX_CONV_TAPS: usize = 64;
+
+/// The number of blocks before those of the draft head.
+pub fn trunk_layers(source: &Source) -> Result<usize> {
+    let drafts: usize = source.optional("nextn_predict_layers")?.unwrap_or(0);
+    if drafts > 0 && !source.has_any("blk.0.") {
+        return Err(Error::Unsupported(
+            "this file holds only a draft (MTP) head; give the main model, and this file with --mtp"
+                .to_owned(),
+        ));
+    }
+    let blocks = source.block_count()?;
+    source.require(drafts < blocks, "nextn_predict_layers", format!("below the block count, {blocks}"))?;
+    (blocks - drafts..blocks).for_each(|block| source.skip(&format!("blk.{block}.")));
+    Ok(blocks - drafts)
+}
+
+/// The draft head's tensors in a model's own file. Some converters count the block and leave them out.
+pub fn own_draft_block<'s, 'a>(source: &'s Source<'a>, trunk_layers: usize) -> Option<Weights<'s, 'a>> {
+    Some(source.weights(format!("blk.{trunk_layers}."))).filter(|block| block.has("nextn.eh_proj"))
+}
+
+/// The draft head's tensors in another file than that of `trunk`, and its sizes.
+pub fn separate_draft_block<'s, 'a>(
+    source: &'s Source<'a>,
+    trunk: &Program,
+) -> Result<(Weights<'s, 'a>, Shape)> {
+    let blocks = source.size("block_count")?;
+    let block = blocks - source.within("nextn_predict_layers", 1..=blocks)?;
+    let mut shape = Shape::read(source, Pairing::Halves)?;
+    let as_the_model = |value| format!("{value}, as in the model");
+    source.require(shape.hidden == trunk.hidden, "embedding_length", as_the_model(trunk.hidden))?;
+    if let Some(attention) = trunk.layers.iter().find_map(Layer::attention) {
+        let size = attention.head_size;
+        source.require(shape.head_size == size, "attention.key_length", as_the_model(size))?;
+        // Only the model's file knows how its context was scaled.
+        shape.rope = attention.rope.clone();
+    }
+    Ok((source.weights(format!("blk.{block}.")), shape))
+}
+
+/// For each layer, whether it has DeltaNet rather than attention.
+pub fn recurrent_layers(source: &Source, layers: usize) -> Result<Vec<bool>> {
+    let key = "attention.recurrent_layers";
+    let Some(flags) = source.optional::<Vec<bool>>(key)? else {
+        let interval = source.size("full_attention_interval")?;
+        return Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect());
+    };
+    source.require(
+        flags.len() >= layers,
+        key,
+        format!("an array with a value for each of the {layers} layers"),
+    )?;
+    Ok(flags[..layers].to_vec())
+}
+
+pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activation: Gate) -> Result<DeltaNet> {
+    let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
+    let rule = format!("a divisor of the {value_heads} value heads");
+    source.require(value_heads.is_multiple_of(key_heads), "ssm.group_count", rule)?;
+    let head_size = source.size("ssm.state_size")?;
+    let value_width = value_heads * head_size;
+    let is_square = source.size_or("ssm.inner_size", value_width)? == value_width;
+    source.require(is_square, "ssm.inner_size", format!("value heads times state size, {value_width}"))?;
+    let qkv_width = 2 * key_heads * head_size + value_width;
+    let conv_taps = source.within("ssm.conv_kernel", 1..=MAX_CONV_TAPS)?;
+    let [qkv, gate] =
+        block.stacked("attn_qkv_gate", hidden, [("attn_qkv", qkv_width), ("attn_gate", value_width)])?;
+    let [beta, alpha] =
+        block.stacked("ssm_beta_alpha", hidden, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?;
+    Ok(DeltaNet {
+        key_heads,
+        value_heads,
+        head_size,
+        qkv,
+        gate,
+        gate_activation,
+        alpha,
+        alpha_bias: block.vector("ssm_dt.bias", [value_heads])?,
+        decay: block.vector("ssm_a", [value_heads])?,
+        beta,
+        conv: block.vector("ssm_conv1d", [conv_taps, qkv_width])?,
+        conv_taps,
+        norm: block.vector("ssm_norm", [head_size])?,
+        output: block.matrix("ssm_out", [value_width, hidden])?,
+    })
+}
+
+/// Dense attention with an output gate, and with norms on queries and keys.
+pub fn attention(shape: &Shape, block: &Weights) -> Result<Attention> {
+    let gated = shape.attention(block, Query::Gated)?;
+    Ok(Attention {
+        query_norm: Some(block.vector("attn_q_norm", [shape.head_size])?),
+        key_norm: Some(block.vector("attn_k_norm", [shape.head_size])?),
+        ..gated
+    })
+}
+
+/// Routed experts and a shared one.
+pub fn moe(source: &Source, shape: &Shape, block: &Weights) -> Result<Moe> {
+    let (hidden, width) = (shape.hidden, source.size("expert_shared_feed_forward_length")?);
+    let shared = SharedExpert {
+        weight: block.matrix("ffn_gate_inp_shexp", [hidden, 1])?,
+        gate: block.matrix("ffn_gate_shexp", [hidden, width])?,
+        up: block.matrix("ffn_up_shexp", [hidden, width])?,
+        down: block.matrix("ffn_down_shexp", [width, hidden])?,
+    };
+    Ok(Moe { shared: Some(shared), ..shape.moe(source, block, "expert_feed_forward_length")? })
+}

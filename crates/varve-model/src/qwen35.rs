@@ -1,0 +1,72 @@
+//! Qwen3.5 and Qwen3.6: DeltaNet and gated attention on one pre-norm stream. `qwen35moe` has experts where `qwen35`
+//! has a dense feed-forward block.
+
+use varve_device::{DraftHead, FeedForward, Gate, Layer, Mix, Op, Program};
+
+use crate::layers::Shape;
+use crate::rope::Pairing;
+use crate::source::{Source, Weights};
+use crate::{Result, qwen};
+
+pub fn program(source: &Source) -> Result<Program> {
+    let (count, shape) = (qwen::trunk_layers(source)?, &Shape::read(source, Pairing::Halves)?);
+    let top = source.weights("");
+    let layers =
+        qwen::recurrent_layers(source, count)?.into_iter().enumerate().map(|(index, is_recurrent)| {
+            let block = &source.weights(format!("blk.{index}."));
+            let mixer = match is_recurrent {
+                true => Op::DeltaNet(qwen::delta_net(source, shape.hidden, block, Gate::Silu)?.into()),
+                false => Op::Attention(qwen::attention(shape, block)?.into()),
+            };
+            layer(source, shape, block, mixer)
+        });
+    let head = shape.head(&top, norm(shape, &top, "output_norm")?, 1.0)?;
+    let draft = qwen::own_draft_block(source, count).map(|block| draft_in(source, shape, &block, &head.mix));
+    Ok(Program {
+        hidden: shape.hidden,
+        streams: 1,
+        epsilon: shape.epsilon,
+        context_length: shape.context_length,
+        embedding: shape.embedding(&top, 1.0)?,
+        ngram_table: None,
+        layers: layers.collect::<Result<_>>()?,
+        draft: draft.transpose()?,
+        head,
+        tower: None,
+    })
+}
+
+/// The draft head of a file that is not the model's own. It takes the embedding and the output of `trunk`.
+pub fn draft_head(source: &Source, trunk: &Program) -> Result<DraftHead> {
+    let (block, shape) = qwen::separate_draft_block(source, trunk)?;
+    draft_in(source, &shape, &block, &trunk.head.mix)
+}
+
+fn draft_in(source: &Source, shape: &Shape, block: &Weights, model_mix: &Mix) -> Result<DraftHead> {
+    let (hidden, own_norm) = (shape.hidden, "nextn.shared_head_norm");
+    Ok(DraftHead {
+        embedding_norm: block.vector("nextn.enorm", [hidden])?,
+        residual_norm: block.vector("nextn.hnorm", [hidden])?,
+        merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
+        layer: layer(source, shape, block, Op::Attention(qwen::attention(shape, block)?.into()))?,
+        mix: if block.has(own_norm) { norm(shape, block, own_norm)? } else { model_mix.clone() },
+        starts_mixed: true,
+    })
+}
+
+fn layer(source: &Source, shape: &Shape, block: &Weights, mixer: Op) -> Result<Layer> {
+    let feed_forward = if source.architecture() == "qwen35moe" {
+        Op::Moe(qwen::moe(source, shape, block)?.into())
+    } else {
+        let (hidden, width) = (shape.hidden, source.size("feed_forward_length")?);
+        let (gate, up) =
+            (block.matrix("ffn_gate", [hidden, width])?, block.matrix("ffn_up", [hidden, width])?);
+        Op::FeedForward(FeedForward { gate, up, down: block.matrix("ffn_down", [width, hidden])? }.into())
+    };
+    let mix = |name| norm(shape, block, name).map(|mix| Op::Mix(mix.into()));
+    Ok(Layer { ops: vec![mix("attn_norm")?, mixer, mix("post_attention_norm")?, feed_forward] })
+}
+
+fn norm(shape: &Shape, weights: &Weights, name: &str) -> Result<Mix> {
+    Ok(Mix::Norm { weight: weights.vector(name, [shape.hidden])?, residual_scale: 1.0 })
+}

@@ -1,0 +1,73 @@
+//! Exactness of Qwen3.5 and 3.6, on their oracle models.
+
+use std::fs;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+use varve_engine::{Event, Model, Request, Script};
+use varve_gguf::Gguf;
+use varve_model::testing::Blueprint;
+
+use crate::generation::sampled;
+use crate::harness::{Backend, some_tokens};
+use crate::oracle::cases;
+
+on_every_backend!(placement_and_step_sizes_change_no_bit, drafts_and_other_clients_change_no_bit);
+
+fn models() -> Vec<PathBuf> {
+    let own = cases().into_iter().filter(|case| case.ends_with("qwen35") || case.ends_with("qwen35moe"));
+    let models: Vec<_> = own.map(|case| case.join("model.gguf")).collect();
+    assert_eq!(models.len(), 2);
+    models
+}
+
+fn placement_and_step_sizes_change_no_bit(backend: Backend) {
+    let tokens = some_tokens(70, 0);
+    let moved = ["--layer-split", "1", "--threads", "2", "--expert-cache", "2", "--pcie-frac", "0.5"];
+    for model in models() {
+        for (whole, pieces) in [(["--prefill", "70"], ["--prefill", "9"]), (["--step", "1"], ["--step", "7"])]
+        {
+            let (expected, _) = backend.logits(&model, &tokens, &whole);
+            let (got, _) = backend.split().logits(&model, &tokens, &[&pieces[..], &moved].concat());
+            got.assert_equal(&expected, &format!("{} with {pieces:?}", model.display()));
+        }
+    }
+}
+
+fn drafts_and_other_clients_change_no_bit(backend: Backend) {
+    for model in models() {
+        let [plain, drafting] = [(1, 1), (3, 2)].map(|(window, batch)| {
+            let engine = backend.engine(Model::load(&Gguf::open(&model).unwrap()).unwrap(), |options| {
+                (options.window, options.batch, options.max_context) = (Some(window), Some(batch), Some(64));
+            });
+            let request = |seed: u32| Request {
+                script: Some(Script { window, answer: Vec::new() }),
+                logprobs: Some(2),
+                ..sampled(some_tokens(9, seed), 8, 1)
+            };
+            let mut events: Vec<_> =
+                engine.generate_all([0, 1].map(request)).unwrap().into_iter().flatten().collect();
+            let Some(Ok(Event::Finished(summary))) = events.pop() else { panic!("the answer has no end") };
+            assert_eq!(summary.stats.total.drafts.proposed > 0, window > 1);
+            events
+                .into_iter()
+                .map(Result::unwrap)
+                .filter(|event| matches!(event, Event::Token { .. }))
+                .collect::<Vec<_>>()
+        });
+        assert_eq!((plain.len(), &plain), (16, &drafting), "{}", model.display());
+    }
+}
+
+#[test]
+fn a_separate_file_gives_the_same_draft_head() {
+    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(9, 0));
+    let mut trunk = Blueprint { draft_head: true, ..Blueprint::qwen35moe() }.file();
+    let expected = Backend::CPU.draft_logits(&trunk.write(folder.path()), &tokens, &[]);
+    let (mut head, path) = (trunk.clone(), folder.path().join("mtp.gguf"));
+    head.tensors = trunk.tensors.extract_if(.., |(info, _)| info.name.starts_with("blk.4.")).collect();
+    fs::write(&path, head.to_bytes()).unwrap();
+    let got =
+        Backend::CPU.draft_logits(&trunk.write(folder.path()), &tokens, &["--mtp", path.to_str().unwrap()]);
+    got.assert_equal(&expected, "a separate file");
+}
