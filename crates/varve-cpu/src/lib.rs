@@ -12,6 +12,7 @@ mod kernels;
 mod multiply;
 mod ops;
 mod pool;
+mod probe;
 mod topology;
 mod tower;
 
@@ -19,5 +20,6 @@ pub use device::CpuDevice;
 pub use experts::{ExpertJob, ExpertRunner, ExpertUse};
 pub use kernels::Isa;
 pub use pool::{HotGuard, Pool};
-pub use topology::{cpu_model, physical_cores};
+pub use probe::Probe;
+pub use topology::{cpu_model, numa_nodes, physical_cores, spread_over_nodes};
 pub use varve_quant::MatrixView;

@@ -1,33 +1,82 @@
-//! Which processors this process may use, and how they share cores.
+//! Which processors this process may use, and how they share cores and NUMA nodes.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::num::NonZero;
+use std::path::Path;
+use std::sync::LazyLock;
 use std::thread::available_parallelism;
 
 /// The processors in the affinity mask.
 pub(crate) struct Topology {
-    /// One processor of each physical core, then the cores' other threads. Empty where that is unknown.
+    /// One processor of each physical core, then the cores' other threads. The nodes take turns, so that any number
+    /// of workers is spread evenly. Empty where that is unknown.
     pub processors: Vec<usize>,
     /// Physical cores among them.
     cores: usize,
+    /// Their NUMA nodes, rising.
+    nodes: Vec<usize>,
 }
 
 impl Topology {
     pub fn detect() -> Topology {
-        Topology::order(&allowed_processors(), |processor| {
-            let path = format!("/sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list");
-            fs::read_to_string(path).unwrap_or_else(|_| processor.to_string())
-        })
+        Topology::read(Path::new("/sys/devices/system/cpu"), &allowed_processors())
     }
 
-    /// `core_of` gives the same name to processors that share a core.
-    fn order(allowed: &[usize], core_of: impl Fn(usize) -> String) -> Topology {
-        let mut seen = std::collections::HashSet::new();
-        let (mut processors, siblings): (Vec<usize>, Vec<usize>) =
-            allowed.iter().partition(|&&processor| seen.insert(core_of(processor)));
-        processors.extend(siblings);
-        Topology { processors, cores: seen.len() }
+    /// From a folder laid out as Linux describes its processors.
+    fn read(root: &Path, allowed: &[usize]) -> Topology {
+        let (mut cores, mut turns, mut order) = (HashSet::new(), BTreeMap::<_, usize>::new(), Vec::new());
+        for &processor in allowed {
+            let folder = root.join(format!("cpu{processor}"));
+            let siblings = fs::read_to_string(folder.join("topology/thread_siblings_list"));
+            let is_second = !cores.insert(siblings.unwrap_or_else(|_| processor.to_string()));
+            let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            let node =
+                entries.find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok());
+            let turn = turns.entry((is_second, node.unwrap_or(0))).or_default();
+            order.push((is_second, *turn, processor));
+            *turn += 1;
+        }
+        order.sort_unstable();
+        Topology {
+            processors: order.into_iter().map(|(.., processor)| processor).collect(),
+            cores: cores.len(),
+            nodes: turns.into_keys().filter(|(is_second, _)| !is_second).map(|(_, node)| node).collect(),
+        }
     }
+
+    /// A bit for each node.
+    #[cfg(any(target_os = "linux", test))]
+    fn node_mask(&self) -> Vec<u64> {
+        let mut mask = vec![0; self.nodes.last().map_or(0, |last| last / 64 + 1)];
+        self.nodes.iter().for_each(|node| mask[node / 64] |= 1 << (node % 64));
+        mask
+    }
+}
+
+/// As it was on first use, whichever thread asks later.
+static TOPOLOGY: LazyLock<Topology> = LazyLock::new(Topology::detect);
+
+/// The NUMA nodes whose processors this process may use.
+pub fn numa_nodes() -> usize {
+    TOPOLOGY.nodes.len().max(1)
+}
+
+/// Deals the pages of fresh, page-aligned memory to the NUMA nodes in turn, so that reading it uses every socket's
+/// channels. A refusal costs only speed, so it is not reported.
+pub fn spread_over_nodes(memory: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    if numa_nodes() > 1 {
+        let mask = TOPOLOGY.node_mask();
+        // The call wants one more than the mask's bits.
+        let (start, bits) = (memory.as_mut_ptr(), 64 * mask.len() + 1);
+        // SAFETY: both ranges are live, and a policy changes no byte of the memory.
+        unsafe {
+            libc::syscall(libc::SYS_mbind, start, memory.len(), libc::MPOL_INTERLEAVE, mask.as_ptr(), bits, 0)
+        };
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = memory;
 }
 
 #[cfg(target_os = "linux")]
@@ -106,9 +155,30 @@ mod tests {
         }
     }
 
+    /// Two threads on each core, and four cores on each of the nodes 0 and 65.
+    fn two_sockets(allowed: &[usize]) -> Topology {
+        let root = tempfile::tempdir().unwrap();
+        for processor in 0..16 {
+            let folder = root.path().join(format!("cpu{processor}"));
+            fs::create_dir_all(folder.join(format!("node{}", processor / 8 * 65))).unwrap();
+            fs::create_dir(folder.join("topology")).unwrap();
+            let siblings = format!("{}-{}\n", processor & !1, processor | 1);
+            fs::write(folder.join("topology/thread_siblings_list"), siblings).unwrap();
+        }
+        Topology::read(root.path(), allowed)
+    }
+
     #[test]
     fn every_core_comes_before_any_second_thread() {
-        let topology = Topology::order(&[0, 1, 3, 4, 5], |processor| (processor / 2).to_string());
-        assert_eq!((topology.processors, topology.cores), (vec![0, 3, 4, 1, 5], 3));
+        let topology = two_sockets(&[0, 1, 3, 4, 5]);
+        assert_eq!((topology.processors, topology.cores, topology.nodes), (vec![0, 3, 4, 1, 5], 3, vec![0]));
+    }
+
+    #[test]
+    fn workers_and_memory_are_spread_over_the_nodes() {
+        let topology = two_sockets(&Vec::from_iter(0..16));
+        assert_eq!(topology.processors[..10], [0, 8, 2, 10, 4, 12, 6, 14, 1, 9]);
+        assert_eq!((topology.cores, topology.node_mask()), (8, vec![1, 2]));
+        assert_eq!(two_sockets(&[8, 9, 10]).node_mask(), [0, 2]);
     }
 }

@@ -17,6 +17,24 @@ use crate::stage::Stage;
 use crate::streamer::Ring;
 use crate::supported::{check_matrix, check_shapes};
 
+/// What a prompt's chunk borrows from the end of the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loan {
+    /// For its rows.
+    pub scratch: u64,
+    /// For streaming experts, unless the cache holds them all.
+    pub ring: u64,
+    /// What the largest picture takes, in place of both.
+    pub picture: u64,
+}
+
+impl Loan {
+    /// The whole, for a stage that streams experts or for one that does not.
+    pub fn bytes(self, streams_experts: bool) -> u64 {
+        self.picture.max(self.scratch + if streams_experts { self.ring } else { 0 })
+    }
+}
+
 /// What a stage needs on a card.
 #[derive(Clone, Debug)]
 pub struct Footprint {
@@ -29,9 +47,13 @@ pub struct Footprint {
     /// What the largest picture borrows, and the tower's weights in RAM.
     tower_work: usize,
     tower_weights: usize,
+    launches: usize,
 }
 
 impl Footprint {
+    /// The part of [`Self::driver_bytes`] that does not grow with the layers.
+    pub const DRIVER_BASE_BYTES: u64 = 48 << 20;
+
     /// Fails if the kernels cannot run the model.
     pub fn of(program: &Arc<Program>, spec: &StageSpec) -> Result<Self> {
         Self::streaming(program, spec, None)
@@ -52,12 +74,15 @@ impl Footprint {
                 kernels.entry(call.variant).or_default().insert(call.kernel);
             }
         };
-        let mut generated_work = 0;
+        let (mut generated_work, mut launches) = (0, 0);
         // Kernels come in variants for up to 1, 2, 4 and more rows.
         let sizes = [1, 2, 4, usize::MAX].map(|rows| stage.generated_rows().min(rows));
         for shape in Purpose::all(&stage).into_iter().flat_map(|purpose| sizes.map(|rows| (purpose, rows))) {
             let pass = StepPass::lower(&mut stage, shape, Bump::NO_CARD, Bump::NO_CARD);
             generated_work = generated_work.max(pass.work_bytes);
+            if shape == (Purpose::Model, 1) {
+                launches = pass.calls.len();
+            }
             note(pass.calls);
         }
         if stage.has_head() {
@@ -91,7 +116,16 @@ impl Footprint {
             let bytes = stage.program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes);
             slot_ends.push(slot_ends[slot_ends.len() - 1] + bytes as u64);
         }
-        Ok(Footprint { stage, kernels, generated_work, slot_ends, prompt_work, tower_work, tower_weights })
+        Ok(Footprint {
+            stage,
+            kernels,
+            generated_work,
+            slot_ends,
+            prompt_work,
+            tower_work,
+            tower_weights,
+            launches,
+        })
     }
 
     /// Dense weights, recurrent state, KV pages, tables and the scratch of generated rows.
@@ -100,9 +134,25 @@ impl Footprint {
             as u64
     }
 
+    /// Dense weights, recurrent state and KV pages.
+    pub fn resident_bytes(&self) -> u64 {
+        self.stage.resident.bytes() as u64
+    }
+
+    /// Dense weights.
+    pub fn weight_bytes(&self) -> u64 {
+        self.stage.resident.weight_bytes() as u64
+    }
+
+    /// Kernels in the step of one generated row.
+    pub fn launches(&self) -> usize {
+        self.launches
+    }
+
     /// An allowance for what the driver takes for the stage's code and graphs, and for rounding allocations up.
     pub fn driver_bytes(&self) -> u64 {
-        (48 << 20) + (self.stage.generated_rows() * self.stage.spec.layers.len()) as u64 * (64 << 10)
+        Self::DRIVER_BASE_BYTES
+            + (self.stage.generated_rows() * self.stage.spec.layers.len()) as u64 * (64 << 10)
     }
 
     /// The pinned RAM of streamed KV, once every page is in use.
@@ -125,31 +175,35 @@ impl Footprint {
         self.slot_ends[count.min(self.experts())]
     }
 
+    /// The room that slots of `expert_bytes` take in the arena.
+    pub fn arena_bytes(expert_bytes: u64) -> u64 {
+        expert_bytes.next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64
+    }
+
     /// The bytes of a cache with `slots` slots.
     pub fn cache_bytes(&self, slots: usize) -> u64 {
-        self.expert_bytes(slots).next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64
+        Self::arena_bytes(self.expert_bytes(slots))
     }
 
-    /// The most slots that fit in `bytes`.
-    pub fn slots_in(&self, bytes: u64) -> usize {
-        self.slot_ends
-            .partition_point(|&end| end.next_multiple_of(ALIGNMENT as u64) + ALIGNMENT as u64 <= bytes)
-            .saturating_sub(1)
+    /// What the longest prompt chunk borrows.
+    pub fn loan(&self) -> Loan {
+        self.loan_with(self.prompt_work, self.stage.spec.prompt_rows)
     }
 
-    /// What the longest prompt chunk or the largest picture borrows from the end of the cache. A chunk borrows more
-    /// if it has to stream experts.
-    pub fn loan_bytes(&self, streams_experts: bool) -> u64 {
-        let ring = if streams_experts {
-            Ring::for_prompt(&self.stage, self.stage.spec.prompt_rows).bytes()
-        } else {
-            0
-        };
-        (self.prompt_work + ring).max(self.tower_work) as u64
+    /// What it would borrow if it had `rows` rows.
+    pub fn loan_for(&self, rows: usize) -> Loan {
+        let mut stage = self.stage.clone();
+        stage.spec.prompt_rows = rows;
+        self.loan_with(dry_run(&mut stage, (rows, self.stage.spec.max_context)).1, rows)
+    }
+
+    fn loan_with(&self, scratch: usize, rows: usize) -> Loan {
+        let ring = Ring::for_prompt(&self.stage, rows).bytes();
+        Loan { scratch: scratch as u64, ring: ring as u64, picture: self.tower_work as u64 }
     }
 
     /// Whether a cache of `slots` slots in an arena of `arena_bytes` holds every expert at all times.
     pub fn holds_all(&self, slots: usize, arena_bytes: u64) -> bool {
-        slots >= self.experts() && arena_bytes >= self.cache_bytes(slots) + self.loan_bytes(false)
+        slots >= self.experts() && arena_bytes >= self.cache_bytes(slots) + self.loan().bytes(false)
     }
 }

@@ -21,6 +21,7 @@ mod modules;
 mod nvml;
 mod pictures;
 mod placement;
+mod probe;
 mod prompt;
 mod queue;
 mod rates;
@@ -31,9 +32,12 @@ mod supported;
 
 pub use audit::Occupancy;
 pub use device::{CardSpec, CudaDevice};
-pub use footprint::Footprint;
+pub use footprint::{Footprint, Loan};
+pub use lower::cell_bytes;
 pub use modules::compile_kernels;
 pub use nvml::{Nvml, Sensors};
+pub use placement::SHORT_PROMPT_ROWS;
+pub use probe::{link_rate, vram_rate};
 
 use varve_device::DeviceError;
 

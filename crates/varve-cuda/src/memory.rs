@@ -64,8 +64,9 @@ pub enum Contents {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Key {
-    /// The address and length of the weights on the host.
-    Weights(usize, usize),
+    /// The address and length of a small weight on the host.
+    Array(usize, usize),
+    Matrix([usize; 3]),
     State(usize, &'static str),
 }
 
@@ -118,10 +119,20 @@ impl Resident {
         self.room.peak()
     }
 
-    fn weights(&mut self, bytes: &[u8], contents: impl FnOnce() -> Contents) -> Address {
-        let key = Key::Weights(bytes.as_ptr() as usize, bytes.len());
+    pub fn weight_bytes(&self) -> usize {
+        let of_key = |key: &Key| match *key {
+            Key::Array(_, bytes) | Key::Matrix([.., bytes]) => bytes,
+            Key::State(..) => 0,
+        };
+        // A matrix that shares another's start has no memory of its own.
+        let mut sizes: Vec<_> = self.offsets.iter().map(|(key, &offset)| (offset, of_key(key))).collect();
+        sizes.sort_unstable();
+        sizes.chunk_by(|a, b| a.0 == b.0).map(|sharers| sharers[sharers.len() - 1].1).sum()
+    }
+
+    fn weights(&mut self, key: Key, bytes: usize, contents: impl FnOnce() -> Contents) -> Address {
         let offset = self.offsets.entry(key).or_insert_with(|| {
-            let offset = self.room.take(bytes.len());
+            let offset = self.room.take(bytes);
             self.uploads.push((offset, contents()));
             offset
         });
@@ -129,19 +140,23 @@ impl Resident {
     }
 
     pub fn matrix(&mut self, matrix: &Matrix) -> Address {
-        self.weights(&matrix.bytes, || Contents::Matrix(matrix.clone()))
+        self.weights(Key::Matrix(matrix.bytes.identity()), matrix.bytes.len(), || {
+            Contents::Matrix(matrix.clone())
+        })
     }
 
     /// Lets a matrix that is the first rows of `whole` use its memory.
     pub fn share_start(&mut self, whole: &Matrix, start: &Matrix) {
         let offset = self.matrix(whole) - self.base;
-        self.offsets.insert(Key::Weights(start.bytes.as_ptr() as usize, start.bytes.len()), offset);
+        self.offsets.insert(Key::Matrix(start.bytes.identity()), offset);
     }
 
     /// The slice must belong to the program, since its address identifies it.
     pub fn array<T: Pod>(&mut self, values: &[T]) -> Address {
-        let bytes = bytemuck::cast_slice(values);
-        self.weights(bytes, || Contents::Bytes(bytes.to_vec()))
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        self.weights(Key::Array(bytes.as_ptr().addr(), bytes.len()), bytes.len(), || {
+            Contents::Bytes(bytes.to_vec())
+        })
     }
 
     pub fn optional(&mut self, vector: Option<&Vector>) -> Address {

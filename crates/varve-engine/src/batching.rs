@@ -21,7 +21,8 @@ pub struct Piece {
 }
 
 pub struct Batcher {
-    stages: usize,
+    /// The most steps with generated rows in flight.
+    groups: usize,
     prompt_rows: usize,
     /// The seat at which the search for generated rows starts, so that all get their turn.
     next_turn: usize,
@@ -41,14 +42,20 @@ fn unread_prompt(seats: &[Seat], piece: &Piece) -> usize {
 }
 
 impl Batcher {
-    pub fn new(stages: usize, prompt_rows: usize) -> Self {
-        Batcher { stages, prompt_rows, next_turn: 0, owed_steps: 0, has_overtaken: false }
+    pub fn new(groups: usize, prompt_rows: usize) -> Self {
+        Batcher { groups, prompt_rows, next_turn: 0, owed_steps: 0, has_overtaken: false }
     }
 
     /// The generated pieces of the next step, whose drafts are put in their sequences, and its prompt pieces.
-    pub fn next(&mut self, seats: &mut [Seat], controller: &Controller) -> (Vec<Piece>, Vec<Piece>) {
+    pub fn next(
+        &mut self,
+        seats: &mut [Seat],
+        controller: &Controller,
+        groups_in_flight: usize,
+    ) -> (Vec<Piece>, Vec<Piece>) {
         let generating = seats.iter().filter(|seat| seat.sequence.is_past_prompt()).count();
-        let generated = self.generated_pieces(seats, generating);
+        let group_size = if groups_in_flight < self.groups { generating.div_ceil(self.groups) } else { 0 };
+        let generated = self.generated_pieces(seats, group_size);
         add_drafts(seats, &generated, controller);
 
         let (short, long) = self.waiting_prompts(seats);
@@ -73,8 +80,8 @@ impl Batcher {
         self.chunk(seats, short.into_iter().chain(long).collect())
     }
 
-    /// With several stages the sequences form as many groups, which keep all the stages busy.
-    fn generated_pieces(&mut self, seats: &[Seat], generating: usize) -> Vec<Piece> {
+    /// The next group of sequences. Several groups keep several stages busy at once.
+    fn generated_pieces(&mut self, seats: &[Seat], group_size: usize) -> Vec<Piece> {
         let order = (0..seats.len()).map(|offset| (self.next_turn + offset) % seats.len());
         let mut rows = 0;
         let fits = |piece: &Piece| {
@@ -82,7 +89,7 @@ impl Batcher {
             rows <= MAX_GENERATED_ROWS
         };
         let ready = order.filter_map(|seat| ready(seats, seat, Role::Generated));
-        let pieces: Vec<_> = ready.take(generating.div_ceil(self.stages)).take_while(fits).collect();
+        let pieces: Vec<_> = ready.take(group_size).take_while(fits).collect();
         self.next_turn = pieces.last().map_or(self.next_turn, |last| last.seat + 1);
         pieces
     }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_cuda::driver::{self, Compiler, Context, Target};
+use varve_cuda::driver::{Compiler, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, DeviceError, Program, StageSpec};
 use varve_memory::{ExpertStore, Holding, Ranking};
-use varve_plan::{Card, CardPlan, Gpus, Hardware, Options, Plan};
+use varve_plan::{CardPlan, Options, Plan};
 
-use crate::{Error, Loading, Result};
+use crate::{Error, Loading, Result, survey};
 
 /// The plan, and a device for each of its stages.
 pub fn build(
@@ -18,14 +18,11 @@ pub fn build(
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<(Plan, Vec<Box<dyn Device>>)> {
-    let (cards, mut contexts) = open_cards(&options.gpus).map_err(DeviceError::from)?;
-    let hardware = Hardware {
-        cores: varve_cpu::physical_cores(),
-        ram_bytes: crate::ram::available_bytes().unwrap_or(u64::MAX),
-        cards,
-    };
+    let mut contexts = survey::open_cards(&options.gpus)?;
+    // Without a card no choice depends on the CPU's rates.
+    let hardware = survey::describe(&contexts, options, !contexts.is_empty())?;
     let plan = varve_plan::plan(program, &hardware, options)?;
-    let is_used = |index| plan.stages.iter().flat_map(|stage| &stage.card).any(|card| card.index == index);
+    let is_used = |index| plan.cards().any(|card| card.index == index);
     contexts.retain(|context| is_used(context.info().index));
 
     let pool = Arc::new(Pool::new(plan.threads).map_err(Error::system("start the CPU workers"))?);
@@ -47,24 +44,6 @@ pub fn build(
         });
     }
     Ok((plan, devices))
-}
-
-/// Opens the cards that the options may use: only a context shows how much of a card is left beside it.
-fn open_cards(gpus: &Gpus) -> driver::Result<(Vec<Card>, Vec<Arc<Context>>)> {
-    let (mut cards, mut contexts) = (Vec::new(), Vec::new());
-    for info in if *gpus == Gpus::None { Vec::new() } else { driver::cards()? } {
-        if matches!(gpus, Gpus::List(indices) if !indices.contains(&info.index)) {
-            continue;
-        }
-        let context = Context::open(info.index)?;
-        let (free_bytes, total_bytes) = context.memory()?;
-        // What other programs hold cannot be told from the context, which takes up to about 5 MiB per SM.
-        let context_bytes =
-            (total_bytes - free_bytes).min((192 << 20) + u64::from(info.sm_count) * (3 << 20));
-        cards.push(Card { index: info.index, name: info.name, free_bytes, context_bytes });
-        contexts.push(context);
-    }
-    Ok((cards, contexts))
 }
 
 fn on_card(
@@ -96,7 +75,7 @@ fn on_card(
     )?)
 }
 
-/// What the plan allocates in VRAM, over all its cards.
+/// What the plan takes of VRAM over all its cards, their contexts included.
 pub fn peak_vram_bytes(plan: &Plan) -> u64 {
-    plan.stages.iter().filter_map(|stage| stage.card.as_ref()).map(|card| card.vram_bytes).sum()
+    plan.cards().map(|card| card.vram_bytes + card.context_bytes).sum()
 }

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use varve_device::{Device, KernelTime, PAGE_TOKENS, Picture, StageSpec};
 use varve_gguf::Gguf;
 use varve_model::Model;
-use varve_plan::{Options, Plan};
+use varve_plan::{Hardware, Options, Plan};
 
 use crate::adapt::adapt;
 use crate::cache::Cache;
@@ -60,9 +60,7 @@ impl Engine {
 
     /// Places a model on the machine, and returns when it is ready for requests.
     pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
-        choose_draft_head(&mut model, options)?;
-        choose_tower(&mut model, options)?;
-        adapt(&mut model, options)?;
+        prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
         let (plan, devices) = devices::build(&model.program, options, &log.ranking, progress)?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
@@ -90,6 +88,7 @@ impl Engine {
         let scheduler = Scheduler::new(
             Arc::clone(&model.program),
             spec,
+            plan.batch_groups,
             Pipeline::new(&devices, Arc::clone(&log))?,
             cache,
             draft_head,
@@ -189,6 +188,18 @@ impl Engine {
     pub fn take_profile(&self) -> Vec<Vec<KernelTime>> {
         self.devices.iter().map(|device| pipeline::lock(device).take_profile()).collect()
     }
+}
+
+/// The plan that [`Engine::start`] would make on some hardware. It reads no weights, so an outline will do.
+pub fn plan(mut model: Model, hardware: &Hardware, options: &Options) -> Result<Plan> {
+    prepare(&mut model, options)?;
+    Ok(varve_plan::plan(&model.program, hardware, options)?)
+}
+
+fn prepare(model: &mut Model, options: &Options) -> Result<()> {
+    choose_draft_head(model, options)?;
+    choose_tower(model, options)?;
+    adapt(model, options)
 }
 
 /// A thread that is waited for when its owner goes.

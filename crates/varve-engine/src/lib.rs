@@ -45,18 +45,20 @@ mod seats;
 mod sequence;
 mod snapshot;
 mod status;
+mod survey;
 #[cfg(test)]
 mod tests;
 
 pub use constraint::Constraint;
-pub use engine::{Engine, Loading};
+pub use engine::{Engine, Loading, plan};
 pub use error::{Error, Result};
 pub use monitor::{CardReading, Interval, Observation, StageReading, Work};
-pub use pictures::{PlacedPicture, choose_tower, picture_reader, place_pictures};
+pub use pictures::{PlacedPicture, choose_tower, picture_reader, picture_tokens, place_pictures};
 pub use request::{Feed, LogitsRequest, Request, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
 pub use sampling::Sampling;
 pub use status::{CacheStatus, SlotStatus, Status};
+pub use survey::survey;
 pub use varve_cuda::Sensors;
 pub use varve_device::KvFormat;
 pub use varve_device::{Counters, ExpertLayout, MissCosts, Residency, Tier};
@@ -64,4 +66,4 @@ pub use varve_device::{Grid, KernelTime, Picture, Stats};
 pub use varve_memory::Ranking;
 pub use varve_model::Model;
 pub use varve_picture::Reader as PictureReader;
-pub use varve_plan::{Gpus, Options, Plan, RamBudget};
+pub use varve_plan::{Card, CardPlan, CpuRates, Gpus, Hardware, Options, Plan, Predicted, RamBudget};

@@ -3,11 +3,12 @@
 //! Every stage but the last has a thread. The last runs on the scheduler's own, when it asks for the next
 //! result, so a single stage costs no hand-over between threads.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use varve_device::{Counters, Device, DeviceError, Reading, Step};
+use varve_device::{Counters, Device, DeviceError, Reading, Role, Step};
 
 use crate::engine::JoinOnDrop;
 use crate::routing::RoutingLog;
@@ -67,7 +68,8 @@ pub struct Pipeline {
     threads: Vec<JoinOnDrop>,
     before_last: Receiver<Pass>,
     last: SharedDevice,
-    in_flight: usize,
+    /// For each step in flight, oldest first, whether it has generated rows.
+    in_flight: VecDeque<bool>,
     log: Arc<Mutex<RoutingLog>>,
 }
 
@@ -75,8 +77,14 @@ impl Pipeline {
     pub fn new(devices: &[SharedDevice], log: Arc<Mutex<RoutingLog>>) -> Result<Self> {
         let (last, earlier) = devices.split_last().ok_or(Error::Stopped)?;
         let (entry, before_last) = mpsc::channel();
-        let mut pipeline =
-            Pipeline { entry, threads: Vec::new(), before_last, last: Arc::clone(last), in_flight: 0, log };
+        let mut pipeline = Pipeline {
+            entry,
+            threads: Vec::new(),
+            before_last,
+            last: Arc::clone(last),
+            in_flight: VecDeque::new(),
+            log,
+        };
         for (stage, device) in earlier.iter().enumerate() {
             let device = Arc::clone(device);
             let (output, next_input) = mpsc::channel();
@@ -95,23 +103,27 @@ impl Pipeline {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.in_flight == 0
+        self.in_flight.is_empty()
     }
 
     pub fn has_room(&self) -> bool {
-        self.in_flight < self.stages()
+        self.in_flight.len() < self.stages()
+    }
+
+    pub fn groups_in_flight(&self) -> usize {
+        self.in_flight.iter().filter(|&&is_generating| is_generating).count()
     }
 
     /// A step with no runs only carries its transfers.
     pub fn push(&mut self, transfers: Vec<Transfer>, step: Step) -> Result<()> {
-        self.in_flight += 1;
+        self.in_flight.push_back(step.runs.iter().any(|run| run.role == Role::Generated));
         let pass = Pass { step, transfers, ..Pass::default() };
         self.entry.send(pass).map_err(|_| Error::Stopped)
     }
 
     /// Finishes the oldest step in flight.
     pub fn pop(&mut self) -> Result<Pass> {
-        self.in_flight -= 1;
+        self.in_flight.pop_front();
         let pass =
             self.before_last.recv().map_err(|_| Error::Stopped)?.through(self.threads.len(), &self.last);
         lock(&self.log).record(&pass.step, &pass.routing);

@@ -34,6 +34,7 @@ impl Scheduler {
     pub fn new(
         program: Arc<Program>,
         spec: &StageSpec,
+        groups: usize,
         pipeline: Pipeline,
         cache: Cache,
         draft_head: Option<DraftHead>,
@@ -43,7 +44,7 @@ impl Scheduler {
         Scheduler {
             status: Arc::new(Mutex::new(seats.status())),
             seats,
-            batcher: Batcher::new(pipeline.stages(), spec.prompt_rows),
+            batcher: Batcher::new(groups, spec.prompt_rows),
             controller: Controller::new(),
             draft_head,
             inputs: InputReader::new(program),
@@ -153,7 +154,8 @@ impl Scheduler {
     }
 
     fn next_step(&mut self) -> Option<Step> {
-        let (generated, prompt) = self.batcher.next(&mut self.seats.running, &self.controller);
+        let (generated, prompt) =
+            self.batcher.next(&mut self.seats.running, &self.controller, self.pipeline.groups_in_flight());
         if generated.is_empty() && prompt.is_empty() {
             return None;
         }

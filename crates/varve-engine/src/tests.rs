@@ -1,6 +1,7 @@
 //! The scheduler's decisions, seen from devices that record their steps.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -16,7 +17,7 @@ use crate::{Engine, Error, Event, Finish, Request, Sampling};
 
 /// A step's runs: role, first token, rows.
 type Runs = Vec<(Role, usize, usize)>;
-/// Sees each step of the first stage before it runs.
+/// Sees each step of a stage before it runs.
 type Hook = Box<dyn FnMut(Runs) -> Result<(), DeviceError> + Send>;
 
 struct Watched {
@@ -70,6 +71,8 @@ impl Device for Watched {
 #[derive(Clone, Copy)]
 struct Setup {
     stages: usize,
+    /// One for each stage if `None`.
+    groups: Option<usize>,
     sequences: usize,
     pages: usize,
     prompt_rows: usize,
@@ -77,13 +80,18 @@ struct Setup {
 
 const LAYERS: usize = 3;
 const MAX_CONTEXT: usize = 3 * PAGE_TOKENS;
-const ROOMY: Setup = Setup { stages: 1, sequences: 4, pages: 64, prompt_rows: 40 };
+const ROOMY: Setup = Setup { stages: 1, groups: None, sequences: 4, pages: 64, prompt_rows: 40 };
 
 impl Setup {
     fn hooked(self, hook: Hook) -> Engine {
-        let Setup { stages, sequences, pages, prompt_rows } = self;
+        self.with_hooks(vec![hook])
+    }
+
+    /// With a hook for each of the first stages.
+    fn with_hooks(self, hooks: Vec<Hook>) -> Engine {
+        let Setup { stages, groups, sequences, pages, prompt_rows } = self;
         let model = Blueprint { layers: LAYERS, ..Blueprint::qwen4exp() }.model();
-        let hardware = Hardware { cores: 1, ram_bytes: u64::MAX, cards: Vec::new() };
+        let hardware = Hardware::typical(1, u64::MAX);
         let mut plan = varve_plan::plan(&model.program, &hardware, &Options::default()).unwrap();
         let stage = |index: usize| {
             let layers = LAYERS * index / stages..LAYERS * (index + 1) / stages;
@@ -92,10 +100,11 @@ impl Setup {
             StagePlan { spec, card: None }
         };
         plan.stages = (0..stages).map(stage).collect();
-        let (pool, mut hook) = (Arc::new(Pool::new(1).unwrap()), Some(hook));
+        plan.batch_groups = groups.unwrap_or(stages);
+        let (pool, mut hooks) = (Arc::new(Pool::new(1).unwrap()), hooks.into_iter());
         let device = |stage: &StagePlan| -> Box<dyn Device> {
             let device = CpuDevice::new(model.program.clone(), stage.spec.clone(), pool.clone()).unwrap();
-            Box::new(Watched { device, hook: hook.take() })
+            Box::new(Watched { device, hook: hooks.next() })
         };
         let devices = plan.stages.iter().map(device).collect();
         let log = crate::routing::RoutingLog::open(&model, &Options::default()).unwrap();
@@ -230,6 +239,58 @@ fn two_stages_decode_two_groups() {
     answers(&engine, [request(2, 6), request(3, 6), request(4, 6), request(5, 6)]);
     let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
     assert_eq!(sizes[..9], [4, 2, 2, 2, 2, 2, 2, 2, 2]);
+}
+
+#[test]
+fn the_number_of_groups_is_honoured_whatever_the_stages() {
+    for (stages, groups, size) in [(3, 1, 6), (3, 2, 3), (1, 3, 2)] {
+        let (engine, steps) =
+            Setup { stages, groups: Some(groups), sequences: 6, prompt_rows: 64, ..ROOMY }.recorded();
+        answers(&engine, (2..8).map(|tokens| request(tokens, 4)));
+        let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
+        assert_eq!(sizes[1..=2 * groups], vec![size; 2 * groups]);
+    }
+}
+
+/// Holds each stage inside a step until all stages are inside one, and returns those steps. Stages that took turns
+/// would never get there; the time-out only keeps that from hanging the test.
+fn steps_that_meet(setup: Setup, skipped: usize, requests: Vec<Request>) -> Vec<Runs> {
+    let meeting = Arc::new((Mutex::new(vec![Runs::new(); setup.stages]), Condvar::new()));
+    let hook = |stage: usize| -> Hook {
+        // In a full pipeline each stage is one step ahead of the next.
+        let (meeting, mut countdown) = (Arc::clone(&meeting), (0..skipped + setup.stages - stage).rev());
+        Box::new(move |runs| {
+            if countdown.next() != Some(0) {
+                return Ok(());
+            }
+            let mut inside = meeting.0.lock().unwrap();
+            inside[stage] = runs;
+            meeting.1.notify_all();
+            let is_incomplete = |inside: &mut Vec<Runs>| inside.iter().any(Vec::is_empty);
+            let (_inside, wait) =
+                meeting.1.wait_timeout_while(inside, Duration::from_secs(60), is_incomplete).unwrap();
+            if wait.timed_out() {
+                Err(DeviceError::Failed("the stages do not overlap".to_owned()))
+            } else {
+                Ok(())
+            }
+        })
+    };
+    answers(&setup.with_hooks((0..setup.stages).map(hook).collect()), requests);
+    meeting.0.lock().unwrap().clone()
+}
+
+#[test]
+fn three_stages_work_on_three_chunks_of_a_prompt_at_once() {
+    let met = steps_that_meet(Setup { stages: 3, ..ROOMY }, 1, vec![request(160, 1)]);
+    assert_eq!(met, [120, 80, 40].map(|start| vec![(Role::Prompt, start, 40)]));
+}
+
+#[test]
+fn three_stages_work_on_three_groups_of_clients_at_once() {
+    let met =
+        steps_that_meet(Setup { stages: 3, ..ROOMY }, 1, vec![request(2, 4), request(3, 4), request(4, 4)]);
+    assert_eq!(met, [4, 3, 2].map(|start| vec![(Role::Generated, start, 1)]));
 }
 
 #[test]

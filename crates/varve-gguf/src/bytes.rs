@@ -12,8 +12,13 @@ use memmap2::Mmap;
 use crate::system;
 
 enum Storage {
-    Mapped { file: File, map: Mmap },
+    Mapped {
+        file: File,
+        map: Mmap,
+    },
     Owned(Vec<u8>),
+    /// The start of a file whose rest is not here.
+    Outline(Vec<u8>),
 }
 
 /// A byte range of a memory-mapped file or of an owned buffer. Cloning and slicing copy nothing.
@@ -31,6 +36,32 @@ impl Bytes {
         // SAFETY: the mapping is read-only, and a model file must not change while it is in use.
         let map = unsafe { Mmap::map(&file)? };
         Ok(Self { start: 0, len: map.len(), storage: Arc::new(Storage::Mapped { file, map }) })
+    }
+
+    /// Stands for a file of `len` bytes of which only the `start` is known, which is enough to plan with.
+    /// [`Self::read_at`] gives zeros for the rest, and the dereferenced slice leaves it out.
+    pub fn outline(start: Vec<u8>, len: usize) -> Self {
+        Self { start: 0, len, storage: Arc::new(Storage::Outline(start)) }
+    }
+
+    /// Whether this is part of an [outline](Self::outline).
+    pub fn is_outline(&self) -> bool {
+        matches!(*self.storage, Storage::Outline(_))
+    }
+
+    /// The length of the range.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Equal for two living handles only if they have the same range of the same storage.
+    pub fn identity(&self) -> [usize; 3] {
+        [Arc::as_ptr(&self.storage).addr(), self.start, self.len]
     }
 
     /// A handle on part of this range.
@@ -59,8 +90,10 @@ impl Bytes {
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
         match &*self.storage {
             Storage::Mapped { file, .. } => system::read_exact_at(file, buffer, (self.start + offset) as u64),
-            Storage::Owned(_) => {
-                buffer.copy_from_slice(&self[offset..end]);
+            Storage::Owned(_) | Storage::Outline(_) => {
+                let known = &self.slice(offset..end)[..];
+                buffer[..known.len()].copy_from_slice(known);
+                buffer[known.len()..].fill(0);
                 Ok(())
             }
         }
@@ -73,9 +106,9 @@ impl Deref for Bytes {
     fn deref(&self) -> &[u8] {
         let all: &[u8] = match &*self.storage {
             Storage::Mapped { map, .. } => map,
-            Storage::Owned(buffer) => buffer,
+            Storage::Owned(buffer) | Storage::Outline(buffer) => buffer,
         };
-        &all[self.start..self.start + self.len]
+        &all[self.start.min(all.len())..(self.start + self.len).min(all.len())]
     }
 }
 

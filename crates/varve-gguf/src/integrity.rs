@@ -19,7 +19,7 @@ impl Gguf {
     pub fn check_weights(&self) -> Result<()> {
         let total: usize = self.tensors().iter().map(|tensor| tensor.data.len()).sum();
         let stride = DAMAGING_RUN.max(total / PROBES);
-        for tensor in self.tensors() {
+        for tensor in self.tensors().iter().filter(|tensor| !tensor.data.is_outline()) {
             let found =
                 find_damage(tensor, stride).unwrap_or_else(|error| Some(format!("cannot be read ({error})")));
             if let Some(problem) = found {

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::header::Header;
-use crate::{Bytes, Fault, Metadata, Result, Tensor};
+use crate::{Bytes, Fault, Metadata, Result, Tensor, TensorInfo};
 
 /// An open model: the metadata of its first shard and the tensors of all, mapped in place.
 #[derive(Debug)]
@@ -31,6 +31,34 @@ impl Gguf {
     /// Reads a single-file model from memory.
     pub fn from_bytes(file: impl Into<Bytes>) -> Result<Self> {
         Self::join(vec![Shard::parse(Path::new("(memory)"), file.into())?])
+    }
+
+    /// Joins shards that are given in order, with their names. They may be [outlines](Bytes::outline).
+    pub fn from_shards(files: Vec<(PathBuf, Bytes)>) -> Result<Self> {
+        let shards =
+            files.into_iter().map(|(path, file)| Shard::parse(&path, file)).collect::<Result<Vec<_>>>()?;
+        if shards.is_empty() {
+            return Err(Fault::Shards("there is no shard".to_owned()).at(Path::new("(memory)")));
+        }
+        Self::join(shards)
+    }
+
+    /// Whether more of a file's start might complete its header.
+    pub fn is_cut_short(outline: &Bytes) -> bool {
+        matches!(Header::parse(outline.clone()).and_then(|header| header.tensors()), Err(Fault::Truncated(_)))
+    }
+
+    /// A model with no files, whose tensors are [outlines](Bytes::outline). `None` if one has no valid size.
+    pub fn outline(metadata: Metadata, infos: Vec<TensorInfo>) -> Option<Self> {
+        let by_name = infos.iter().enumerate().map(|(at, info)| (info.name.clone(), at)).collect();
+        let tensor =
+            |info: TensorInfo| Some(Tensor { data: Bytes::outline(Vec::new(), info.byte_len()?), info });
+        Some(Self {
+            metadata,
+            tensors: infos.into_iter().map(tensor).collect::<Option<_>>()?,
+            by_name,
+            paths: Vec::new(),
+        })
     }
 
     /// Reads only the metadata of the model at `path`, which works without its weights.

@@ -27,6 +27,14 @@ pub enum Error {
         /// What it holds instead.
         cause: String,
     },
+    /// A model's header cannot be read from the hub.
+    #[error("cannot read the header of {model}: {cause}")]
+    Header {
+        /// Its name.
+        model: String,
+        /// Why not.
+        cause: String,
+    },
     /// The store has no model of this name.
     #[error("no model named {0:?} has been pulled; `varve list` shows those that have")]
     NotHeld(String),

@@ -47,6 +47,11 @@ impl Store {
         self.pull_entry(&entry, hub, progress)
     }
 
+    /// The GGUF of a named model, if the store has all of it.
+    pub fn held(&self, name: &Name) -> Option<PathBuf> {
+        self.complete(&self.find(&name.to_string())?)
+    }
+
     pub(crate) fn pull_entry(&self, entry: &Entry, hub: &Hub, progress: Progress) -> Result<PathBuf> {
         self.provide(entry, |model| {
             let absent = entry.files.iter().filter(|file| !self.target(entry, file).exists());

@@ -17,7 +17,8 @@ pub struct HugePages {
 impl HugePages {
     pub fn new(bytes: usize) -> io::Result<Self> {
         let length = bytes.next_multiple_of(if bytes < 8 * HUGE_PAGE { PAGE } else { HUGE_PAGE });
-        let map = MmapMut::map_anon(length + HUGE_PAGE)?;
+        let mut map = MmapMut::map_anon(length + HUGE_PAGE)?;
+        varve_cpu::spread_over_nodes(&mut map);
         // Only a hint: small pages work too.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);

@@ -1,83 +1,89 @@
 //! Shares a card's memory between a stage's fixed needs, its expert cache and its prompts.
 
-use std::sync::Arc;
-
-use varve_cuda::Footprint;
-use varve_device::{Program, StageSpec};
-
+use crate::Options;
+use crate::budget::{RamUse, share_ram};
+use crate::needs::Needs;
 use crate::split::Seat;
-use crate::{CardPlan, Options, PlanError};
 
-/// A stage's card plan, with how well it suits the prompt chunk that it was made for.
-pub struct Fit {
-    pub plan: CardPlan,
-    /// Whether a whole chunk leaves a good part of the cache alone.
-    pub is_roomy: bool,
-    pub footprint: Footprint,
+/// Every card maps all pinned RAM, with page tables in its own memory: 2.3 MiB for a GiB on an H100.
+const PINNED_PER_TABLE_BYTE: u64 = 400;
+
+/// Where a stage's experts lie.
+pub struct Fit<N> {
+    pub needs: N,
+    pub page_table_bytes: u64,
+    pub slots: usize,
     /// The cache's first slots, which no prompt borrows.
     pub permanent_slots: usize,
+    pub arena_bytes: u64,
+    /// VRAM that is missing for a prompt, plus that which is missing for the slots that were asked for.
+    pub short_bytes: u64,
+    /// The rest is [`share_ram`]'s to fill in.
+    pub ram_bytes: u64,
+    pub card_only: usize,
+    pub file_bytes: u64,
 }
 
-impl Fit {
-    pub fn holds_all(&self) -> bool {
-        self.permanent_slots == self.footprint.experts()
+/// Fills the stages' seats, and then the RAM.
+pub fn fill<N: Needs>(
+    mut needs: Vec<N>,
+    seats: &[Seat],
+    ram_bytes: u64,
+    options: &Options,
+) -> (Vec<Fit<N>>, RamUse) {
+    let mut tables = 0;
+    // What is pinned takes VRAM, and less VRAM may pin more. This settles in a round or two.
+    loop {
+        let fit = |(needs, seat): (N, &Seat)| {
+            Fit::new(needs, seat.bytes, tables / seat.sharers, options.expert_cache)
+        };
+        let mut fits: Vec<_> = needs.into_iter().zip(seats).map(fit).collect();
+        let ram = share_ram(&mut fits, ram_bytes, options.ram_budget);
+        if ram.bytes() / PINNED_PER_TABLE_BYTE <= tables {
+            return (fits, ram);
+        }
+        tables = (ram.bytes() / PINNED_PER_TABLE_BYTE).next_multiple_of(1 << 20);
+        needs = fits.into_iter().map(|fit| fit.needs).collect();
     }
 }
 
-fn mib(bytes: u64) -> u64 {
-    bytes.div_ceil(1 << 20)
-}
+impl<N: Needs> Fit<N> {
+    /// Fills `vram_bytes` with as many slots as fit, or with the `wanted` number.
+    fn new(needs: N, vram_bytes: u64, page_table_bytes: u64, wanted: Option<usize>) -> Self {
+        let (experts, loan, fixed) =
+            (needs.experts(), needs.loan().bytes(true), needs.fixed() + page_table_bytes);
+        let (room, most) = (vram_bytes.saturating_sub(fixed), wanted.unwrap_or(experts).min(experts));
+        let all_resident = needs.cache_bytes(experts) + needs.loan().bytes(false);
 
-pub fn fit(
-    program: &Arc<Program>,
-    spec: &StageSpec,
-    seat: Seat,
-    options: &Options,
-    resident_cells: Option<usize>,
-) -> Result<Fit, PlanError> {
-    let footprint = Footprint::streaming(program, spec, resident_cells)
-        .map_err(|error| PlanError::Unsupported(error.to_string()))?;
-    let (experts, fixed) = (footprint.experts(), footprint.fixed_bytes() + footprint.driver_bytes());
-    let room = seat.bytes.saturating_sub(fixed);
-    let wanted = options.expert_cache.unwrap_or(experts).min(experts);
-    let all_resident = footprint.cache_bytes(experts) + footprint.loan_bytes(false);
-    let loan = footprint.loan_bytes(true);
-
-    let (expert_slots, arena_bytes) = if wanted == experts && all_resident <= room {
-        (experts, all_resident)
-    } else if loan > room {
-        return Err(PlanError::DoesNotFit(format!(
-            "layers {} to {} need {} MiB on card {} before any expert is cached, but {} MiB are available; lower \
-             --max-context, --batch or --prefill, or allow more VRAM",
-            spec.layers.start,
-            spec.layers.end - 1,
-            mib(fixed + loan),
-            seat.card.index,
-            seat.bytes >> 20,
-        )));
-    } else {
-        let slots = wanted.min(footprint.slots_in(room));
-        if slots < wanted && options.expert_cache.is_some() {
-            let reason = format!("card {} has room for {slots} experts, not {wanted}", seat.card.index);
-            return Err(PlanError::refused("--expert-cache", reason));
+        let (slots, permanent_slots, arena_bytes, short_bytes) = if most == experts && all_resident <= room {
+            (experts, experts, all_resident, 0)
+        } else {
+            let slots = if wanted.is_some() { most } else { needs.slots_in(room) };
+            let cache = needs.cache_bytes(slots);
+            let arena_bytes = room.clamp(loan.max(cache), cache + loan);
+            let short_bytes = (fixed + loan).saturating_sub(vram_bytes) + cache.saturating_sub(room);
+            (slots, slots.min(needs.slots_in(arena_bytes - loan)), arena_bytes, short_bytes)
+        };
+        let (ram_bytes, card_only, file_bytes) = (0, 0, 0);
+        Fit {
+            needs,
+            page_table_bytes,
+            slots,
+            permanent_slots,
+            arena_bytes,
+            short_bytes,
+            ram_bytes,
+            card_only,
+            file_bytes,
         }
-        (slots, room.min(footprint.cache_bytes(slots) + loan))
-    };
-    let holds_all = footprint.holds_all(expert_slots, arena_bytes);
-    let plan = CardPlan {
-        index: seat.card.index,
-        name: seat.card.name.clone(),
-        expert_slots,
-        arena_bytes,
-        vram_bytes: fixed + arena_bytes,
-        ram_bytes: 0,
-        card_only_experts: 0,
-        file_bytes: 0,
-        resident_cells,
-        host_kv_bytes: footprint.host_kv_bytes(),
-        pcie_frac: options.pcie_frac,
-    };
-    let permanent_slots =
-        if holds_all { experts } else { expert_slots.min(footprint.slots_in(arena_bytes - loan)) };
-    Ok(Fit { plan, footprint, permanent_slots, is_roomy: holds_all || 2 * loan <= room })
+    }
+
+    /// All VRAM besides the arena.
+    pub fn fixed_bytes(&self) -> u64 {
+        self.needs.fixed() + self.page_table_bytes
+    }
+
+    pub fn holds_all(&self) -> bool {
+        self.permanent_slots == self.needs.experts()
+    }
 }

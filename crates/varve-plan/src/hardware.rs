@@ -1,16 +1,55 @@
 //! The machine, as far as the planner cares.
 
-use serde::Serialize;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use varve_quant::Format;
 
 /// A PC.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Hardware {
     /// Physical cores that the process may use.
     pub cores: usize,
+    /// NUMA nodes among them.
+    pub numa_nodes: usize,
     /// RAM that the process can take without swapping.
     pub ram_bytes: u64,
+    /// How fast the cores and the RAM are.
+    pub cpu: CpuRates,
     /// The cards that the options may use.
     pub cards: Vec<Card>,
+}
+
+impl Hardware {
+    /// A PC with no card, one socket and typical cores.
+    pub fn typical(cores: usize, ram_bytes: u64) -> Self {
+        Hardware { cores, numa_nodes: 1, ram_bytes, cpu: CpuRates::typical(), cards: Vec::new() }
+    }
+}
+
+/// How fast a CPU computes experts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CpuRates {
+    /// What all cores together read from RAM.
+    pub ram_bytes_per_s: f64,
+    /// Weights that one core multiplies with one row, by the name of their format.
+    pub core_weights_per_s: BTreeMap<String, f64>,
+    /// One core's multiply-adds when many rows share the weights.
+    pub core_macs_per_s: f64,
+}
+
+impl CpuRates {
+    /// A core of about 2023 with two channels of DDR5, for a PC that has not been measured.
+    pub fn typical() -> Self {
+        CpuRates { ram_bytes_per_s: 52e9, core_weights_per_s: BTreeMap::new(), core_macs_per_s: 60e9 }
+    }
+
+    /// What one core takes for `weights` weights and one row.
+    pub(crate) fn core_seconds(&self, format: Format, weights: f64) -> f64 {
+        // Narrow formats are bound by unpacking, and wide ones by what one core can read.
+        let typical = || 11e9_f64.min(10e9 * format.block_values() as f64 / format.block_bytes() as f64);
+        weights / self.core_weights_per_s.get(format.name()).copied().unwrap_or_else(typical)
+    }
 }
 
 /// A graphics card.
@@ -24,4 +63,34 @@ pub struct Card {
     pub free_bytes: u64,
     /// VRAM that this process's context takes.
     pub context_bytes: u64,
+    /// How fast it is.
+    pub rates: CardRates,
+}
+
+impl Card {
+    /// About what a context takes on a card with so many SMs, most of which is room for their threads' stacks.
+    pub fn usual_context_bytes(sm_count: u32) -> u64 {
+        (192 << 20) + u64::from(sm_count) * (3 << 20)
+    }
+}
+
+impl std::fmt::Display for Card {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "card {} ({})", self.index, self.name)
+    }
+}
+
+/// How fast a card and its link are.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CardRates {
+    /// Read and written in a copy within VRAM.
+    pub vram_bytes_per_s: f64,
+    /// From pinned RAM.
+    pub link_bytes_per_s: f64,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// Their clock.
+    pub clock_hz: f64,
+    /// The compute capability, as in `sm_86`.
+    pub capability: u32,
 }

@@ -1,18 +1,32 @@
 //! The hardware description and the planner that places every byte.
 //!
-//! [`plan`] is a pure function of the model's header, the hardware and the options. The engine allocates
-//! exactly what the [`Plan`] says, once, at start.
+//! [`plan`] is a pure function of the model's header, the hardware and the options. It searches the ways to lay the
+//! model over the cards for the one that its cost model finds fastest. The engine allocates exactly what the [`Plan`]
+//! says, once, at start.
 
 mod budget;
 mod card;
+mod cost;
 mod hardware;
+mod known_cards;
+mod needs;
 mod options;
 mod plan;
 mod planner;
+mod reasons;
+mod search;
 mod sequences;
+mod shortage;
 mod split;
 
-pub use hardware::{Card, Hardware};
+pub use cost::Predicted;
+pub use hardware::{Card, CardRates, CpuRates, Hardware};
 pub use options::{Gpus, Options, RamBudget};
 pub use plan::{CardPlan, Plan, PlanError, StagePlan};
 pub use planner::plan;
+
+const GIB: f64 = (1u64 << 30) as f64;
+
+fn gib(bytes: u64) -> f64 {
+    bytes as f64 / GIB
+}

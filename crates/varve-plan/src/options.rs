@@ -5,10 +5,10 @@ use std::str::FromStr;
 
 use varve_device::KvFormat;
 
-/// Which cards to use.
+/// Which cards to use. The planner orders them, unless cuts or limits are given for each stage.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Gpus {
-    /// The card with the most free memory, or the CPU if there is none.
+    /// The cards that are predicted to be fastest, or the CPU if there is none.
     #[default]
     Auto,
     /// The CPU alone.
@@ -87,6 +87,8 @@ pub struct Options {
     pub layer_split: Vec<usize>,
     /// Sequences that run at once; 1 by default, or the planner's choice if `concurrent`.
     pub batch: Option<usize>,
+    /// Groups of sequences that generate in different steps, and so on different cards at once.
+    pub batch_groups: Option<usize>,
     /// Whether requests are expected to overlap, as in a server.
     pub concurrent: bool,
     /// Tokens in the pool of KV pages that all sequences share.
@@ -113,4 +115,6 @@ pub struct Options {
     pub conversation_dir_mib: Option<u64>,
     /// Where compiled kernels are kept between runs.
     pub kernel_cache: Option<PathBuf>,
+    /// Where the measured rates of the CPU and the cards are kept between runs.
+    pub rates_file: Option<PathBuf>,
 }

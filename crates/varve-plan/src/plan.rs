@@ -1,7 +1,9 @@
 //! The planner's answer.
 
 use serde::Serialize;
-use varve_device::StageSpec;
+use varve_device::{DeviceError, StageSpec};
+
+use crate::Predicted;
 
 /// Where everything lives.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -12,6 +14,23 @@ pub struct Plan {
     pub threads: usize,
     /// What the user should know, such as a limit that does not bind.
     pub notes: Vec<String>,
+    /// The most steps with generated rows that are in the stages at once.
+    pub batch_groups: usize,
+    /// Weights that stages on the CPU read through the page cache.
+    pub cpu_weight_bytes: u64,
+    /// The embeddings and the n-gram table, which stay in the file.
+    pub table_bytes: u64,
+    /// What the cost model expects.
+    pub predicted: Predicted,
+    /// A sentence on each choice.
+    pub reasons: Vec<String>,
+}
+
+impl Plan {
+    /// The stages that are on cards.
+    pub fn cards(&self) -> impl Iterator<Item = &CardPlan> {
+        self.stages.iter().filter_map(|stage| stage.card.as_ref())
+    }
 }
 
 /// One stage.
@@ -32,10 +51,22 @@ pub struct CardPlan {
     pub name: String,
     /// Experts that the cache holds.
     pub expert_slots: usize,
+    /// Experts in the stage's layers.
+    pub experts: usize,
+    /// The predicted share of one client's uses that the cache serves.
+    pub hit_rate: f64,
     /// VRAM for the cache, whose end prompts borrow.
     pub arena_bytes: u64,
-    /// All that the stage allocates on the card.
+    /// All that the stage takes on the card, with what the driver needs for its code and for pinned RAM.
     pub vram_bytes: u64,
+    /// The process's context, which comes on top. It counts for the first stage on a card.
+    pub context_bytes: u64,
+    /// The part of `vram_bytes` for dense weights.
+    pub dense_bytes: u64,
+    /// The part for KV and recurrent state.
+    pub state_bytes: u64,
+    /// The part for the cache's slots.
+    pub slot_bytes: u64,
     /// Experts held in RAM for this stage.
     pub ram_bytes: u64,
     /// The first experts in the cache, of which RAM has no copy.
@@ -46,6 +77,8 @@ pub struct CardPlan {
     pub resident_cells: Option<usize>,
     /// Pinned RAM for streamed KV, once every page is in use.
     pub host_kv_bytes: u64,
+    /// RAM for the vision tower's weights.
+    pub host_tower_bytes: u64,
     /// The share of misses that crosses the link; measured at start if `None`.
     pub pcie_frac: Option<f32>,
 }
@@ -72,5 +105,11 @@ pub enum PlanError {
 impl PlanError {
     pub(crate) fn refused(option: &'static str, reason: impl Into<String>) -> Self {
         PlanError::Refused { option, reason: reason.into() }
+    }
+}
+
+impl From<DeviceError> for PlanError {
+    fn from(error: DeviceError) -> Self {
+        PlanError::Unsupported(error.to_string())
     }
 }

@@ -2,145 +2,131 @@
 
 use std::sync::Arc;
 
-use varve_device::{MAX_GENERATED_ROWS, PAGE_TOKENS, Program, StageSpec};
+use varve_cuda::Footprint;
+use varve_device::{MAX_GENERATED_ROWS, Program};
 
-use crate::budget::{share_ram, tier_notes};
-use crate::card::{Fit, fit};
-use crate::sequences::{Room, room};
-use crate::split::{Seat, layer_ranges, seats};
-use crate::{Gpus, Hardware, Options, Plan, PlanError, RamBudget, StagePlan};
+use crate::budget::spare;
+use crate::card::{Fit, fill};
+use crate::cost::{Cpu, OnCpu, Pipeline, Workload};
+use crate::needs::Needs;
+use crate::search::{Layout, Search, choose};
+use crate::sequences::room;
+use crate::split::{borders, card_sets, offered};
+use crate::{Card, CardPlan, Hardware, Options, Plan, PlanError, StagePlan, reasons, shortage};
 
-const DEFAULT_CONTEXT: usize = 32768;
-/// Of streamed KV, per layer: 16 times what a token attends to.
-const RESIDENT_CELLS: usize = 32768;
 const MOST_PROMPT_ROWS: usize = 32768;
 const MOST_THREADS: usize = 1024;
 const CPU_PROMPT_ROWS: usize = 512;
 /// Other clients wait for a whole step.
 const SHARED_CPU_PROMPT_ROWS: usize = 192;
-/// Chunks to try on a card, best first. Streaming the experts costs a chunk the same whatever its size.
-const CARD_PROMPT_ROWS: [usize; 7] = [8192, 4096, 2048, 1024, 512, 128, 32];
 
 /// Decides where every byte of the model lives.
 pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
+    attempt(program, hardware, options).map_err(|error| {
+        shortage::with_remedies(error, options, |changed| attempt(program, hardware, changed).is_ok())
+    })
+}
+
+fn attempt(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
     check(program, options)?;
-    let mut notes = Vec::new();
-    let seats = seats(hardware, options, &mut notes)?;
-    let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
-    let Room { sequences, pages, window } = room(program, &seats, options, max_context)?;
-    let weights: Vec<_> = if seats.is_empty() {
-        vec![1; options.layer_split.len() + 1]
-    } else {
-        seats.iter().map(|seat| seat.bytes).collect()
-    };
-    let ranges = layer_ranges(program.layers.len(), &weights, &options.layer_split)?;
-    let specs = |prompt_rows: usize| -> Vec<_> {
-        let prompt_rows = prompt_rows.min(sequences * max_context);
-        ranges
-            .iter()
-            .map(|layers| StageSpec {
-                layers: layers.clone(),
-                sequences,
-                max_context,
-                pages,
-                prompt_rows,
-                window,
-            })
-            .collect()
-    };
-
-    let stages: Vec<_> = if seats.is_empty() {
-        if options.gpus == Gpus::Auto {
-            notes.push("no NVIDIA card was found, so the model runs on the CPU".into());
-        }
-        if !options.vram_limit_mib.is_empty()
-            || options.expert_cache.is_some()
-            || options.pcie_frac.is_some()
-            || options.kv_resident.is_some()
-            || options.ram_budget != RamBudget::Auto
-        {
-            notes.push(
-                "options for VRAM, the expert cache and the RAM budget have no effect on the CPU".into(),
-            );
-        }
-        let specs = specs(options.prefill.unwrap_or(if options.concurrent {
-            SHARED_CPU_PROMPT_ROWS
-        } else {
-            CPU_PROMPT_ROWS
-        }));
-        specs.into_iter().map(|spec| StagePlan { spec, card: None }).collect()
-    } else {
-        on_cards(program, hardware, &seats, options, specs)?
-    };
-    notes.extend(tier_notes(&stages));
-    Ok(Plan { stages, threads: options.threads.unwrap_or(hardware.cores), notes })
+    match &offered(hardware, options)?[..] {
+        [] => on_cpu(program, hardware, options),
+        cards => on_cards(&Search::new(program, hardware, options), cards),
+    }
 }
 
-/// Streams KV if the user says so, or if a long context would otherwise push experts out of VRAM.
-fn on_cards(
-    program: &Arc<Program>,
-    hardware: &Hardware,
-    seats: &[Seat],
-    options: &Options,
-    specs: impl Fn(usize) -> Vec<StageSpec>,
-) -> Result<Vec<StagePlan>, PlanError> {
-    let attempt = |rows: usize, resident_cells: Option<usize>| {
-        let fits = specs(rows)
-            .into_iter()
-            .zip(seats)
-            .map(|(spec, &seat)| fit(program, &spec, seat, options, resident_cells));
-        let mut fits = fits.collect::<Result<Vec<_>, _>>()?;
-        share_ram(&mut fits, hardware, options.ram_budget)?;
-        Ok((rows, fits))
+fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanError> {
+    let Search { program, hardware, options, .. } = *search;
+    let sets = card_sets(cards, options, program.layers.len());
+    let candidates = sets.iter().map(|set| search.on(set)).collect::<Result<Vec<_>, _>>()?;
+    let chosen = choose(&candidates).expect("a card alone is never ruled out");
+    let (predicted, batch_groups, hit_rates) = search.forecast(&chosen.layout)?;
+    let mut plan = Plan {
+        stages: place(search, &chosen.layout, &hit_rates)?,
+        threads: options.threads.unwrap_or(hardware.cores),
+        batch_groups,
+        cpu_weight_bytes: 0,
+        table_bytes: table_bytes(program),
+        predicted,
+        notes: Vec::new(),
+        reasons: Vec::new(),
     };
-    let cells = specs(1)[0].pages * PAGE_TOKENS;
-    let mut indexers = program.layers.iter().filter_map(|layer| layer.attention()?.indexer.as_ref());
-    let least =
-        indexers.next().map_or(usize::MAX, |indexer| 2 * indexer.budget_blocks * indexer.block_tokens);
-    let with = |resident_cells| best_chunk(options, |rows| attempt(rows, resident_cells));
-    let (rows, fits) = match options.kv_resident {
-        _ if cells <= least => with(None),
-        Some(resident) if resident == 0 || resident >= cells => with(None),
-        Some(resident) if resident < least => Err(PlanError::refused(
-            "--kv-resident",
-            format!("expected at least {least} cells, twice what a token attends to"),
-        )),
-        Some(resident) => with(Some(resident)),
-        None => match with(None) {
-            Ok(whole) if whole.1.iter().all(Fit::holds_all) => Ok(whole),
-            whole if cells < 2 * RESIDENT_CELLS.max(least) => whole,
-            whole => with(Some(RESIDENT_CELLS.max(least))).or_else(|error| whole.map_err(|_| error)),
-        },
-    }?;
-    Ok(specs(rows)
-        .into_iter()
-        .zip(fits)
-        .map(|(spec, fit)| StagePlan { spec, card: Some(fit.plan) })
-        .collect())
+    reasons::on_cards(&mut plan, search, &chosen, &candidates);
+    Ok(plan)
 }
 
-type Attempt = Result<(usize, Vec<Fit>), PlanError>;
+/// Replaces the search's estimates by each stage's exact needs.
+fn place(search: &Search, layout: &Layout, hit_rates: &[f64]) -> Result<Vec<StagePlan>, PlanError> {
+    let Search { program, hardware, options, .. } = *search;
+    let lower = |stage| Footprint::streaming(program, &layout.spec(stage), layout.resident_cells);
+    let footprints = (0..layout.seats.len()).map(lower).collect::<Result<_, _>>()?;
+    let (fits, ram) = fill(footprints, &layout.seats, hardware.ram_bytes, options);
+    for (stage, fit) in fits.iter().enumerate() {
+        shortage::check_vram(fit, &layout.seats[stage], &layout.layers(stage))?;
+    }
+    shortage::check_ram(ram, hardware.ram_bytes, options.ram_budget)?;
 
-/// The largest prompt chunk that leaves every cache room, or else the largest that fits at all. A chunk whose loan
-/// alone sends experts to the file is too large.
-fn best_chunk(options: &Options, attempt: impl Fn(usize) -> Attempt) -> Attempt {
-    let sizes = options.prefill.as_ref().map_or(&CARD_PROMPT_ROWS[..], std::slice::from_ref);
-    let needs_file = |fits: &[Fit]| fits.iter().any(|fit| fit.plan.file_bytes > 0);
-    let mut best = attempt(sizes[0]);
-    for &rows in &sizes[1..] {
-        // Below 2,048 rows a prompt loses more than the cache gains.
-        if best.as_ref().is_ok_and(|(_, fits)| rows < 2048 || fits.iter().all(|fit| fit.is_roomy)) {
-            break;
-        }
-        best = attempt(rows);
-    }
-    if best.as_ref().is_ok_and(|(_, fits)| needs_file(fits)) {
-        let mut smaller = sizes[1..].iter().filter(|&&rows| rows >= 512).map(|&rows| attempt(rows));
-        return smaller
-            .find(|attempt| attempt.as_ref().is_ok_and(|(_, fits)| !needs_file(fits)))
-            .unwrap_or(best);
-    }
-    best
+    let stage_plan = |(stage, fit): (usize, &Fit<Footprint>)| {
+        let (card, needs) = (layout.seats[stage].card, &fit.needs);
+        let is_first_on_card = layout.seats[..stage].iter().all(|seat| seat.card.index != card.index);
+        let card = CardPlan {
+            index: card.index,
+            name: card.name.clone(),
+            experts: needs.experts(),
+            expert_slots: fit.slots,
+            hit_rate: hit_rates[stage],
+            arena_bytes: fit.arena_bytes,
+            vram_bytes: fit.fixed_bytes() + fit.arena_bytes,
+            context_bytes: if is_first_on_card { card.context_bytes } else { 0 },
+            dense_bytes: needs.weight_bytes(),
+            state_bytes: needs.resident_bytes() - needs.weight_bytes(),
+            slot_bytes: needs.bytes_of(fit.slots),
+            ram_bytes: fit.ram_bytes,
+            card_only_experts: fit.card_only,
+            file_bytes: fit.file_bytes,
+            resident_cells: layout.resident_cells,
+            host_kv_bytes: needs.host_kv_bytes(),
+            host_tower_bytes: needs.host_tower_bytes(),
+            pcie_frac: options.pcie_frac,
+        };
+        StagePlan { spec: layout.spec(stage), card: Some(card) }
+    };
+    Ok(fits.iter().enumerate().map(stage_plan).collect())
+}
+
+fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
+    let (room, layers) = (room(program, &[], options)?, program.layers.len());
+    let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
+    let usual_rows = if options.concurrent { SHARED_CPU_PROMPT_ROWS } else { CPU_PROMPT_ROWS };
+    let prompt_rows = options.prefill.unwrap_or(usual_rows).min(room.most_prompt_rows());
+    let stage = |pair: &[usize]| StagePlan { spec: room.spec(pair[0]..pair[1], prompt_rows), card: None };
+
+    let (threads, workload) =
+        (options.threads.unwrap_or(hardware.cores), Workload::new(program, &hardware.cpu));
+    let work = workload.of(&(0..layers));
+    let weight_bytes = work.dense.bytes + work.head.bytes + work.routed.bytes;
+    let absent =
+        ((weight_bytes - spare(hardware.ram_bytes) as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
+    let stages = [OnCpu { cpu: Cpu::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
+    let (predicted, batch_groups) = Pipeline { stages: &stages, prompt_rows, max_context: room.max_context }
+        .predict_all(room.sequences, options.batch_groups);
+    let mut plan = Plan {
+        stages: borders.windows(2).map(stage).collect(),
+        threads,
+        batch_groups,
+        cpu_weight_bytes: weight_bytes as u64,
+        table_bytes: table_bytes(program),
+        predicted,
+        notes: Vec::new(),
+        reasons: Vec::new(),
+    };
+    reasons::on_cpu(&mut plan, hardware, options);
+    Ok(plan)
+}
+
+fn table_bytes(program: &Program) -> u64 {
+    let tables = program.ngram_table.iter().map(|ngrams| &ngrams.table).chain([&program.embedding.table]);
+    tables.map(|table| table.bytes.len() as u64).sum()
 }
 
 fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
@@ -148,6 +134,7 @@ fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
         ("--threads", options.threads, MOST_THREADS),
         ("--prefill", options.prefill, MOST_PROMPT_ROWS),
         ("--batch", options.batch, MAX_GENERATED_ROWS),
+        ("--batch-groups", options.batch_groups, MAX_GENERATED_ROWS),
         ("--spec or --step", options.window, MAX_GENERATED_ROWS),
         ("--max-context", options.max_context, program.context_length),
     ];

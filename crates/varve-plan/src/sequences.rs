@@ -1,10 +1,13 @@
 //! How many sequences run at once, and the room that they get.
 
-use varve_device::{PAGE_TOKENS, Program};
+use std::ops::Range;
+
+use varve_device::{PAGE_TOKENS, Program, StageSpec};
 
 use crate::split::Seat;
 use crate::{Options, PlanError};
 
+const DEFAULT_CONTEXT: usize = 32768;
 const MOST_AUTOMATIC_SLOTS: usize = 8;
 /// Slots after the first take at most one part in so many of the VRAM, which the expert cache loses.
 const SLOTS_SHARE_OF_VRAM: u64 = 32;
@@ -14,18 +17,29 @@ const CPU_WINDOW: usize = 16;
 /// Each further row of a window takes 4 MiB of VRAM in every slot of Qwen3.8-Flash-Next.
 const CARD_WINDOW: usize = 8;
 
+/// What is the same in every stage.
+#[derive(Clone, Copy)]
 pub struct Room {
     pub sequences: usize,
+    pub max_context: usize,
     pub pages: usize,
     pub window: usize,
 }
 
-pub fn room(
-    program: &Program,
-    seats: &[Seat],
-    options: &Options,
-    max_context: usize,
-) -> Result<Room, PlanError> {
+impl Room {
+    pub fn spec(self, layers: Range<usize>, prompt_rows: usize) -> StageSpec {
+        let Room { sequences, max_context, pages, window } = self;
+        StageSpec { layers, sequences, max_context, pages, prompt_rows, window }
+    }
+
+    /// No chunk can have more.
+    pub fn most_prompt_rows(self) -> usize {
+        self.sequences * self.max_context
+    }
+}
+
+pub fn room(program: &Program, seats: &[Seat], options: &Options) -> Result<Room, PlanError> {
+    let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
     let sequences =
         options.batch.unwrap_or(if options.concurrent { automatic_slots(program, seats) } else { 1 });
     let (one, all) = (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
@@ -39,7 +53,7 @@ pub fn room(
         None => all,
     };
     let window = options.window.unwrap_or(if seats.is_empty() { CPU_WINDOW } else { CARD_WINDOW });
-    Ok(Room { sequences, pages, window })
+    Ok(Room { sequences, max_context, pages, window })
 }
 
 fn automatic_slots(program: &Program, seats: &[Seat]) -> usize {

@@ -16,3 +16,8 @@ pub fn folder() -> Option<PathBuf> {
         Some(data?.join("varve"))
     })
 }
+
+/// Where the rates of this PC's CPU and cards are kept.
+pub fn rates_file() -> Option<PathBuf> {
+    Some(folder()?.join("rates.json"))
+}

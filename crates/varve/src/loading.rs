@@ -1,6 +1,6 @@
 //! From the `MODEL` argument to a running engine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use varve_engine::{Engine, Loading, Model, Options};
@@ -26,24 +26,23 @@ impl ModelArg {
 
     /// As [`path`](Self::path), with the progress going to `report`.
     pub fn path_with(&self, report: varve_hub::Progress) -> Result<PathBuf> {
-        let path = &self.model;
-        // A catalogue name means the same everywhere; `owner/repo` only where there is no such path.
-        let may_be_name = !path.exists() && path.extension().is_none_or(|extension| extension != "gguf");
-        match path.to_string_lossy().parse() {
-            Ok(Name::Listed(Entry { name, unsupported: Some(architecture), .. })) => {
+        match self.name()? {
+            Some(name) => Ok(store()?.pull(&name, &Hub::from_environment(), report)?),
+            None if varve_hub::is_checkpoint(&self.model) => Ok(store()?.import(&self.model, report)?),
+            None => Ok(self.model.clone()),
+        }
+    }
+
+    /// `None` for a path.
+    fn name(&self) -> Result<Option<Name>> {
+        match name_of(&self.model)? {
+            Some(Name::Listed(Entry { name, unsupported: Some(architecture), .. })) => {
                 bail!("{name} has the architecture `{architecture}`, which varve cannot run")
             }
-            Ok(Name::Listed(Entry { name, is_extra: true, summary, .. })) => {
+            Some(Name::Listed(Entry { name, is_extra: true, summary, .. })) => {
                 bail!("{name} is no model, but {summary}")
             }
-            Ok(name) if may_be_name || matches!(name, Name::Listed(_)) => {
-                Ok(store()?.pull(&name, &Hub::from_environment(), report)?)
-            }
-            _ if varve_hub::is_checkpoint(path) => Ok(store()?.import(path, report)?),
-            Err(unknown) if may_be_name && !path.is_absolute() => {
-                bail!("there is no such file or folder, and {unknown}")
-            }
-            _ => Ok(path.clone()),
+            name => Ok(name),
         }
     }
 
@@ -61,13 +60,21 @@ impl ModelArg {
         report: varve_hub::Progress,
     ) -> Result<()> {
         let mut options = options.clone();
-        if let Ok(Name::Listed(Entry { mmproj: Some(tower), .. })) = self.model.to_string_lossy().parse()
-            && options.vision
-            && options.mmproj.is_none()
-        {
+        if let Some(tower) = self.listed_tower(&options) {
             options.mmproj = Some(store()?.pull(&tower.parse()?, &Hub::from_environment(), report)?);
         }
         Ok(varve_engine::choose_tower(model, &options)?)
+    }
+
+    /// The catalogue's name of the model's tower, if the options ask for one and name none.
+    pub fn listed_tower(&self, options: &Options) -> Option<&'static str> {
+        let Ok(Name::Listed(entry)) = self.model.to_string_lossy().parse() else { return None };
+        entry.mmproj.as_deref().filter(|_| options.vision && options.mmproj.is_none())
+    }
+
+    /// The model if it is here, or else its outline. Nothing is downloaded.
+    pub fn header(&self) -> Result<Gguf> {
+        if self.name()?.is_some() { header(&self.model) } else { self.open() }
     }
 
     pub fn open(&self) -> Result<Gguf> {
@@ -77,6 +84,30 @@ impl ModelArg {
     pub fn load(&self) -> Result<Model> {
         Ok(Model::load(&self.open()?)?)
     }
+}
+
+/// What the user typed, if it names something on the hub.
+fn name_of(path: &Path) -> Result<Option<Name>> {
+    // A catalogue name means the same everywhere; `owner/repo` only where there is no such path.
+    let may_be_name = !path.exists() && path.extension().is_none_or(|extension| extension != "gguf");
+    match path.to_string_lossy().parse() {
+        Ok(name) if may_be_name || matches!(name, Name::Listed(_)) => Ok(Some(name)),
+        Err(unknown) if may_be_name && !path.is_absolute() => {
+            bail!("there is no such file or folder, and {unknown}")
+        }
+        _ => Ok(None),
+    }
+}
+
+/// A GGUF by its path or name: the file if it is here, the catalogue's outline, or the header from the hub.
+pub fn header(path: &Path) -> Result<Gguf> {
+    let Some(name) = name_of(path)? else { return Ok(Gguf::open(path)?) };
+    let listed = if let Name::Listed(entry) = name { entry.outline() } else { None };
+    Ok(match (store()?.held(&name), listed) {
+        (Some(path), _) => Gguf::open(path)?,
+        (None, Some(outline)) => outline,
+        (None, None) => Hub::from_environment().outline(&name)?,
+    })
 }
 
 pub fn store() -> Result<Store> {

@@ -10,6 +10,7 @@ mod machine;
 mod npy;
 mod nvrtc;
 mod options;
+mod outlook;
 mod pictures;
 mod printable;
 mod remote;
@@ -23,7 +24,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 use commands::{
-    bench, connect, doctor, inspect, list, logits, monitor, perplexity, pull, remove, run, serve, tokenize,
+    bench, connect, doctor, inspect, list, logits, monitor, perplexity, plan, pull, remove, run, serve,
+    tokenize,
 };
 
 const WITHOUT_VERB: &str = "With no command, varve looks at the PC, asks a few questions, downloads a model and serves \
@@ -44,6 +46,8 @@ enum Command {
     Run(run::Args),
     /// Serve the OpenAI and Anthropic APIs
     Serve(serve::Args),
+    /// Show where a model would lie and how fast it would run, without downloading it
+    Plan(plan::Args),
     /// Download a model, and print its path
     Pull(pull::Args),
     /// Show the models that can be pulled, which fit this PC, and which are here
@@ -87,6 +91,7 @@ fn run_verb() -> anyhow::Result<()> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Serve(args) => serve::run(args),
+        Command::Plan(args) => plan::run(&args),
         Command::Pull(args) => pull::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Bench(args) => bench::run(&args),

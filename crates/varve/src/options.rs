@@ -13,7 +13,7 @@ use crate::home;
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
     /// Cards to use: auto, none, all, or numbers such as 0,1 with a stage on each
-    #[arg(long, value_name = "CARDS", default_value = "auto")]
+    #[arg(long, visible_alias = "gpus", value_name = "CARDS", default_value = "auto")]
     gpu: Gpus,
     /// All that varve may hold on a card: one value, or one per stage
     #[arg(long, value_name = "N[,N]", value_delimiter = ',')]
@@ -42,6 +42,9 @@ pub struct EngineArgs {
     /// Sequences that run at once
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
     batch: Auto<usize>,
+    /// Groups of sequences that generate on different cards at once
+    #[arg(long, value_name = "auto|G", default_value = "auto", value_parser = auto_or_positive)]
+    batch_groups: Auto<usize>,
     /// Tokens in the pool of KV pages that all sequences share
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
     kv_tokens: Auto<usize>,
@@ -142,6 +145,7 @@ impl EngineArgs {
         options.prefill = self.prefill.0;
         options.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();
         options.batch = self.batch.0;
+        options.batch_groups = self.batch_groups.0;
         options.kv_tokens = self.kv_tokens.0;
         options.window = self.spec.0.map(|rows| rows.max(1));
         options.spec_min_p = self.spec_min_p.0;
@@ -154,6 +158,7 @@ impl EngineArgs {
         options.conversation_dir = self.conversation_dir.clone();
         options.conversation_dir_mib = self.conversation_dir_mib;
         options.kernel_cache = home::folder().map(|home| home.join("kernels"));
+        options.rates_file = home::rates_file();
         let is_mixed = self.layer_split.len() > options.layer_split.len().max(1);
         anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");
         Ok(options)

@@ -12,15 +12,23 @@ thread_local Card* sim::current_card = nullptr;
 
 namespace {
 
-size_t setting(const char* name) {
-    const char* text = getenv(name);
-    return text ? strtoull(text, nullptr, 10) : 0;
+// The last size in the list serves for any further cards.
+std::vector<Card> described_cards() {
+    const char* count = getenv("CUDA_SIM_CARDS");
+    char* sizes = getenv("CUDA_SIM_VRAM_MIB");
+    std::vector<Card> all(count && sizes ? strtoull(count, nullptr, 10) : 0);
+    size_t mib = 0;
+    // In the order of the bus, which is the reverse of the driver's.
+    for (auto card = all.rbegin(); card != all.rend(); ++card) {
+        if (*sizes) mib = strtoull(sizes + (*sizes == ','), &sizes, 10);
+        *card = {mib << 20, 0};
+    }
+    return all;
 }
 
 // Never destroyed, as streams may outlive `main`.
 std::vector<Card>& cards() {
-    static auto& all =
-        *new std::vector<Card>(setting("CUDA_SIM_CARDS"), {setting("CUDA_SIM_VRAM_MIB") << 20, 0});
+    static auto& all = *new std::vector<Card>(described_cards());
     return all;
 }
 
@@ -51,6 +59,7 @@ API cuDeviceTotalMem_v2(size_t* bytes, int device) {
 
 API cuDeviceGetAttribute(int* value, int attribute, int device) {
     enum {
+        CLOCK_KHZ = 13,
         SM_COUNT = 16,
         PCI_BUS = 33,
         PCI_DEVICE = 34,
@@ -61,6 +70,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
     };
     if (!exists(device)) return INVALID_DEVICE;
     switch (attribute) {
+    case CLOCK_KHZ: return answer(value, 1000000);
     case SM_COUNT: return answer(value, 2);
     // A real driver lists the fastest card first, so its order need not be the bus's either.
     case PCI_BUS: return answer(value, int(cards().size()) - device);

@@ -32,6 +32,8 @@ pub struct CardInfo {
     pub capability: Capability,
     /// Streaming multiprocessors.
     pub sm_count: u32,
+    /// Their highest clock.
+    pub clock_khz: u32,
     /// VRAM, used or not.
     pub total_bytes: u64,
     /// The most shared memory that one block can opt in to, static and dynamic together.
@@ -97,6 +99,7 @@ fn describe(ordinal: i32) -> Result<CardInfo> {
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         ),
         sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        clock_khz: attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
         total_bytes: total_bytes as u64,
         max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         pci_address: [

@@ -30,7 +30,7 @@ proptest! {
         let max_context = 2 * PAGE_TOKENS;
         let spec = StageSpec { layers: 0..2, sequences: 2, max_context, pages: 4, prompt_rows: 40, window: 7 };
         let footprint = Footprint::streaming(&program, &spec, Some(RESIDENT_CELLS)).unwrap();
-        let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan_bytes(true);
+        let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan().bytes(true);
         let choices = CardSpec { expert_slots, arena_bytes, pcie_frac: Some(pcie_frac) };
         let mut device = card(&program, &spec, &footprint, choices, ram_bytes);
 

@@ -90,7 +90,7 @@ mod tests {
     fn the_longest_match_is_continued() {
         assert_eq!(guessed(&[1, 2, 3, 4, 5, 6, 7, 0, 2, 3, 4, 8, 9, 1, 2, 3, 4]), [5, 6, 7]);
         assert_eq!(guessed(&[1, 2, 1, 2, 1]), [2, 1, 2]);
-        assert_eq!(guessed(&[1, 2, 3, 4, 2, 3]), []);
+        assert!(guessed(&[1, 2, 3, 4, 2, 3]).is_empty());
     }
 
     #[test]

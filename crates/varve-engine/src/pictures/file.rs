@@ -45,7 +45,8 @@ pub fn picture_reader(tower: &Tower) -> Reader {
     Reader::new(tower.cell_side(), tower.tokens.clone())
 }
 
-fn picture_tokens(options: &Options) -> Result<RangeInclusive<usize>> {
+/// The tokens that a picture is resized to have.
+pub fn picture_tokens(options: &Options) -> Result<RangeInclusive<usize>> {
     let (least, most) = (options.image_min_tokens, options.image_max_tokens);
     let most = most.unwrap_or(least.unwrap_or(0).clamp(*DEFAULT_TOKENS.end(), MOST_TOKENS));
     let least = least.unwrap_or(most.min(*DEFAULT_TOKENS.start()));

@@ -12,7 +12,7 @@ use varve_device::{Picture, Tower};
 use crate::Result;
 use crate::error::require;
 pub use encoder::Encoder;
-pub use file::{choose_tower, picture_reader};
+pub use file::{choose_tower, picture_reader, picture_tokens};
 
 /// Sets the words that stand for a picture apart from all tokens.
 const PICTURE_BIT: u32 = 1 << 31;

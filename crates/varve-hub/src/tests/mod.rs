@@ -1,6 +1,7 @@
 //! Imports of a tiny checkpoint, and pulls from a mock hub.
 
 mod checkpoint;
+mod headers;
 mod import;
 mod mock_hub;
 mod names;

@@ -3,16 +3,19 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use varve_engine::Options;
 use varve_hub::{Entry, Held, catalogue};
 
 use crate::loading;
 use crate::machine::Machine;
+use crate::outlook::Outlook;
 
 pub fn run() -> Result<()> {
-    Ok(write!(io::stdout(), "{}", table(&Machine::survey()?)?)?)
+    let machine = Machine::survey()?;
+    Ok(write!(io::stdout(), "{}", table(&machine, &Outlook::of(&machine)?)?)?)
 }
 
-pub fn table(machine: &Machine) -> Result<String> {
+pub fn table(machine: &Machine, outlook: &Outlook) -> Result<String> {
     let held = loading::store()?.list();
     let is_unlisted = |entry: &&Entry| catalogue().iter().all(|listed| listed.name != entry.name);
     let entries = catalogue().iter().chain(held.iter().map(|held| &held.entry).filter(is_unlisted));
@@ -25,19 +28,29 @@ pub fn table(machine: &Machine) -> Result<String> {
             ),
             None => (String::new(), entry.download_bytes()),
         };
+        let (verdict, [generating, reading]) = match outlook.prospect(entry, &Options::default()) {
+            Some(prospect) => (prospect.verdict(), prospect.speeds()),
+            None => (entry.unsupported.as_ref().map_or("", |_| "not supported").into(), Default::default()),
+        };
         [
             entry.name.clone(),
             format!("{:.1} GB", bytes as f64 / 1e9),
             state,
-            machine.verdict(entry),
+            verdict,
+            generating,
+            reading,
             entry.summary.clone(),
         ]
     };
-    let heading = ["NAME", "SIZE", "STATE", "ON THIS PC", "WHAT"].map(String::from);
+    let heading = ["NAME", "SIZE", "STATE", "ON THIS PC", "WRITES", "READS", "WHAT"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(entries.map(row)).collect();
     let width = rows.iter().map(|row| row[0].len()).max().unwrap_or(0);
-    let line = |[name, size, state, verdict, summary]: &[String; 5]| {
-        format!("{name:width$}  {size:>8}  {state:6}  {verdict:19}  {summary}").trim_end().to_owned() + "\n"
+    let line = |[name, size, state, verdict, generating, reading, summary]: &[String; 7]| {
+        format!("{name:width$}  {size:>8}  {state:6}  {verdict:19}  {generating:>6}  {reading:>6}  {summary}")
+            .trim_end()
+            .to_owned()
+            + "\n"
     };
-    Ok(format!("This PC: {machine}\n\n{}", rows.iter().map(line).collect::<String>()))
+    let legend = "WRITES and READS are estimates in tok/s, without drafts; `varve plan NAME` explains them.";
+    Ok(format!("This PC: {machine}\n\n{}\n{legend}\n", rows.iter().map(line).collect::<String>()))
 }

@@ -8,6 +8,7 @@ pub mod list;
 pub mod logits;
 pub mod monitor;
 pub mod perplexity;
+pub mod plan;
 pub mod pull;
 pub mod remove;
 pub mod run;

@@ -7,12 +7,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use varve_engine::Gpus;
+use varve_engine::{Gpus, Options};
 use varve_hub::{Entry, Name, catalogue};
 
 use crate::commands::list;
 use crate::home;
-use crate::machine::{Fit, Machine};
+use crate::machine::Machine;
+use crate::outlook::{Fit, Outlook};
 use crate::settings::token_count;
 use questions::yes_or_no;
 pub use questions::{can_ask, confirm};
@@ -30,29 +31,31 @@ pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
         return Ok(file);
     }
     let machine = Machine::survey()?;
-    let recommended = recommend(&machine);
-    eprintln!("{}\nRecommended: {}", list::table(&machine)?, recommended.name);
+    let outlook = Outlook::of(&machine)?;
+    let recommended = recommend(&outlook);
+    eprintln!("{}\nRecommended: {}", list::table(&machine, &outlook)?, recommended.name);
     if !says_yes && !can_ask() {
         bail!(
             "there is no terminal to ask on; `varve --yes` takes the recommendations, `varve --yes MODEL` another model"
         );
     }
-    let text = Interview { machine, says_yes }.run(model, recommended)?;
+    let text = Interview { machine, outlook, says_yes }.run(model, recommended)?;
     write_new(&file, &text).with_context(|| format!("cannot write {}", file.display()))?;
     eprintln!("The settings are in {}.\n`varve connect` prints those for a client.", file.display());
     Ok(file)
 }
 
-/// The catalogue's first model that the card can help with, or else its smallest.
-fn recommend(machine: &Machine) -> &'static Entry {
+/// The catalogue's first model that fits the cards and RAM, or else its smallest.
+fn recommend(outlook: &Outlook) -> &'static Entry {
     let runnable = catalogue().iter().filter(|entry| entry.memory.is_some());
-    let on_card =
-        runnable.clone().find(|entry| matches!(machine.fit(entry), Some(Fit::Card | Fit::CardAndRam)));
+    let fit = |entry| outlook.prospect(entry, &Options::default()).map(|prospect| prospect.fit);
+    let on_card = runnable.clone().find(|entry| matches!(fit(entry), Some(Fit::Card | Fit::CardAndRam)));
     on_card.or(runnable.min_by_key(|entry| entry.download_bytes())).expect("the catalogue has models")
 }
 
 struct Interview {
     machine: Machine,
+    outlook: Outlook,
     says_yes: bool,
 }
 
@@ -90,21 +93,29 @@ impl Interview {
         }
         let context =
             self.ask("Context in tokens, such as 128K; auto is up to 32K", "auto", understand_context)?;
+        let mut options = Options::default();
+        options.max_context = token_count(&context).map(|tokens| tokens as usize);
         settings.push((
             "The most tokens in one conversation: auto, or a number such as 128K.",
             "max-context",
             context,
         ));
 
-        let is_too_small = !self.machine.cards().is_empty() && self.machine.fit(entry) == Some(Fit::Cpu);
+        let is_too_small = !self.machine.cards().is_empty()
+            && self.outlook.prospect(entry, &options).is_some_and(|prospect| prospect.is_on_cpu());
         let mut cards = if is_too_small { "none" } else { "auto" }.to_owned();
         if self.machine.cards().len() > 1 || is_too_small {
             let understand = |answer: &str| answer.parse::<Gpus>().map(|_| answer.to_owned());
             cards = self.ask(
-                "Cards: auto for the one with most room, all, none, or numbers such as 0,1",
+                "Cards: auto for the fastest choice, all, none, or numbers such as 0,1",
                 &cards,
                 understand,
             )?;
+        }
+        options.gpus = cards.parse().map_err(|complaint: String| anyhow!(complaint))?;
+        if let Some(prospect) = self.outlook.prospect(entry, &options) {
+            let ([writes, reads], verdict) = (prospect.speeds(), prospect.verdict());
+            eprintln!("Estimate: {verdict}; writes {writes} tok/s without drafts, and reads {reads}.");
         }
         settings.push(("auto, none, all, or card numbers such as 0,1.", "gpu", cards));
 

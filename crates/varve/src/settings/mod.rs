@@ -78,6 +78,12 @@ impl Setting {
         self.spell(arg).with_context(|| self.origin.clone())
     }
 
+    /// Whether it names a draft head or a picture encoder of the catalogue.
+    pub fn names_extra(&self) -> bool {
+        ["mtp", "mmproj"].contains(&self.flag.as_str())
+            && matches!(self.value.trim().parse(), Ok(Name::Listed(entry)) if entry.is_extra)
+    }
+
     fn spell(&self, arg: &Arg) -> Result<Option<OsString>> {
         let (flag, value) = (self.flag.as_str(), self.value.trim());
         // "C:\new" is valid TOML and JSON, with a line break in it.
@@ -121,7 +127,7 @@ impl Setting {
         Ok(match (self.flag.as_str(), value.parse()) {
             (MODEL, Ok(Name::Listed(_))) => value.into(),
             (MODEL, Ok(_)) if !path.exists() && !value.ends_with(".gguf") => value.into(),
-            ("mtp" | "mmproj", Ok(name @ Name::Listed(entry))) if entry.is_extra => loading::pull(&name)?,
+            (_, Ok(name)) if self.names_extra() => loading::pull(&name)?,
             _ => std::path::absolute(path)?,
         })
     }

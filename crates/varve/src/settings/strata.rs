@@ -15,7 +15,7 @@ use crate::options::EngineArgs;
 const RENAMED_FLAGS: [(&str, &str); 3] = [("native", MODEL), ("pool-workers", "threads"), ("slots", "batch")];
 
 /// Flags for what varve does by itself.
-const NEEDLESS_FLAGS: &str = "pack ple-gguf ple-io no-prefill-borrow trim-stage-weights batch-mtp batch-groups \
+const NEEDLESS_FLAGS: &str = "pack ple-gguf ple-io no-prefill-borrow trim-stage-weights batch-mtp \
     mtp-window suffix-draft lookup-max-t adapt-every adapt-swaps adapt-decay adapt-min-gain adapt-async prompt-cache \
     conversation-cache-slots";
 
@@ -40,10 +40,10 @@ const KEYS: [(&str, &str); 13] = [
     ("slot_save_path", "conversation-dir"),
 ];
 
-const NEEDLESS_KEYS: &str = "exe log tokenizer env lib_dirs aliases gpu_order fit_max_tokens";
+const NEEDLESS_KEYS: &str = "exe log tokenizer env lib_dirs aliases fit_max_tokens";
 
 /// Keys for what varve cannot do.
-const LACKING_KEYS: &str = "sampling lazy_load expert_profile_save mcp_servers";
+const LACKING_KEYS: &str = "gpu_order sampling lazy_load expert_profile_save mcp_servers";
 
 struct Translation<'a> {
     serve: &'a Command,
@@ -143,7 +143,7 @@ impl<'a> Translation<'a> {
         let value = match (flag, lower.strip_prefix("auto:").and_then(token_count)) {
             // A cap above the chunk that varve would choose does not bind.
             ("prefill", Some(cap)) => {
-                if cap < 8192 {
+                if cap < 16384 {
                     cap.to_string()
                 } else {
                     "auto".into()

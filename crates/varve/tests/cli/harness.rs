@@ -56,6 +56,7 @@ impl Backend {
         let mut options = Options::default();
         options.gpus = self.gpu.parse().unwrap();
         options.kernel_cache = Some(Path::new(HOME).join("kernels"));
+        options.rates_file = Some(Path::new(HOME).join("rates.json"));
         // Tests run side by side.
         options.threads = Some(1);
         choose(&mut options);

@@ -12,11 +12,13 @@ mod monitor;
 mod oracle;
 mod pictures;
 mod placement;
+mod planning;
 mod qwen35;
 #[cfg(unix)]
 mod serve;
 #[cfg(target_os = "linux")]
 mod setup;
+mod splits;
 mod text;
 mod tiers;
 mod verbs;

@@ -76,7 +76,12 @@ mod on_card {
     #[ignore = "needs a card or tools/cuda-sim/run"]
     fn a_long_chunk_streams_experts_ahead_of_its_layers() {
         let blueprint = Blueprint { context_length: 2048, layers: 2, ..Blueprint::qwen4exp() };
-        check_routes(&blueprint, 1100, &["--last", "4"], &[(&["--expert-cache", "3"], [true, true, false])]);
+        check_routes(
+            &blueprint,
+            1100,
+            &["--last", "4", "--prefill", "1100"],
+            &[(&["--expert-cache", "3"], [true, true, false])],
+        );
     }
 
     #[test]

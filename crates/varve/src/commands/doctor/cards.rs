@@ -1,10 +1,7 @@
 //! The driver, and each card with its compiler and its link.
 
-use std::sync::Arc;
-use std::time::Instant;
-
 use anyhow::Result;
-use varve_cuda::driver::{self, Buffer, Capability, CardInfo, Context, HostBuffer, Stream};
+use varve_cuda::driver::{self, Capability, CardInfo, Context, HostBuffer};
 
 use super::{Report, Verdict, advise_if, self_test};
 use crate::machine::{GIB, Machine};
@@ -70,7 +67,7 @@ fn check_card(
         advise_if(total - free > 2.0, "what other programs hold is lost to the expert cache: close them"),
     )?;
 
-    let rate = link_rate(&context)?;
+    let rate = varve_cuda::link_rate(&context)? / 1e9;
     let slow = "a narrow link slows long prompts: put the card in the x16 slot next to the CPU";
     report.add("  link", format!("{rate:.1} GB/s from RAM"), advise_if(rate < SLOW_LINK, slow))?;
 
@@ -106,16 +103,4 @@ fn check_card(
             Verdict::Fault("undo any overclocking; if it stays, report it with this output".into()),
         ),
     }
-}
-
-/// In GB/s. The best of several copies, because an idle link runs at a lower rate.
-fn link_rate(context: &Arc<Context>) -> driver::Result<f64> {
-    let (from, to) = (HostBuffer::new(context, CHUNK_BYTES)?, Buffer::new(context, CHUNK_BYTES)?);
-    let stream = Stream::new(context)?;
-    (0..16).try_fold(0.0, |best: f64, _| {
-        let start = Instant::now();
-        stream.copy(to.address(), from.address(), CHUNK_BYTES)?;
-        stream.synchronize()?;
-        Ok(best.max(CHUNK_BYTES as f64 / 1e9 / start.elapsed().as_secs_f64()))
-    })
 }

@@ -1,0 +1,79 @@
+//! Measures how fast the cores read RAM and compute experts.
+
+use std::hint::black_box;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use memmap2::MmapMut;
+use varve_quant::{Format, MatrixView};
+
+use crate::{ExpertJob, ExpertRunner, ExpertUse, Pool};
+
+/// Above the last-level cache of a desktop, so that everything is read from RAM.
+const MEMORY_BYTES: usize = 256 << 20;
+const TASK_BYTES: usize = 1 << 20;
+/// The expert that is timed.
+const HIDDEN: usize = 2048;
+const WIDTH: usize = 512;
+/// The best of so many times counts, since other programs only ever add to one.
+const TRIES: usize = 3;
+
+/// Memory whose bytes are harmless weights in every format.
+pub struct Probe {
+    memory: MmapMut,
+    next: usize,
+    everyone: Pool,
+    one_core: ExpertRunner,
+}
+
+impl Probe {
+    /// For a pool of `threads` threads.
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let (mut memory, everyone) = (MmapMut::map_anon(MEMORY_BYTES)?, Pool::new(threads)?);
+        #[cfg(target_os = "linux")]
+        let _ = memory.advise(memmap2::Advice::HugePage);
+        crate::spread_over_nodes(&mut memory);
+        // As the upper byte of any float, these give neither a subnormal nor an infinity.
+        let pattern: Vec<u8> = (0..TASK_BYTES).map(|at| 0x38 + (at * 37 % 251 % 8) as u8).collect();
+        everyone.for_each_chunk(&mut memory, TASK_BYTES, |_, chunk| chunk.copy_from_slice(&pattern));
+        Ok(Probe { memory, next: 0, everyone, one_core: ExpertRunner::new(Arc::new(Pool::new(1)?)) })
+    }
+
+    /// Bytes a second that all threads together read.
+    pub fn ram_rate(&self) -> f64 {
+        let words: &[u64] = bytemuck::cast_slice(&self.memory);
+        let read = |task: usize| {
+            black_box(
+                words[task * TASK_BYTES / 8..][..TASK_BYTES / 8].iter().fold(0, |all, word| all ^ word),
+            );
+        };
+        let _awake = self.everyone.keep_hot();
+        MEMORY_BYTES as f64 / least_seconds(|| self.everyone.run(MEMORY_BYTES / TASK_BYTES, read))
+    }
+
+    /// Multiply-adds a second of one core, for an expert in `format` with `rows` rows.
+    pub fn core_rate(&mut self, format: Format, rows: usize) -> f64 {
+        let bytes = HIDDEN * WIDTH / format.block_values() * format.block_bytes();
+        let uses: Vec<_> = (0..rows as u32).map(|row| ExpertUse { row, out: row }).collect();
+        let (x, mut out) = (vec![0.01; rows * HIDDEN], vec![0.0; rows * HIDDEN]);
+        let seconds = least_seconds(|| {
+            let [gate, up, down] =
+                [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)].map(|(rows, columns)| {
+                    self.next = bytes + if self.next + bytes > MEMORY_BYTES { 0 } else { self.next };
+                    MatrixView { format, rows, columns, bytes: &self.memory[self.next - bytes..self.next] }
+                });
+            self.one_core.run(&[ExpertJob { gate, up, down, uses: &uses }], &x, &mut out);
+        });
+        (3 * HIDDEN * WIDTH * rows) as f64 / seconds
+    }
+}
+
+fn least_seconds(mut work: impl FnMut()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_secs_f64()
+    };
+    (0..TRIES).map(time).fold(f64::INFINITY, f64::min)
+}

@@ -1,0 +1,196 @@
+//! The cost model: from the time of a step on each stage to the speeds that a user sees. See `docs/planning.md`.
+
+mod on_card;
+mod on_cpu;
+mod routing;
+mod work;
+
+use serde::Serialize;
+
+pub use on_card::OnCard;
+pub use on_cpu::Cpu;
+pub use work::{Work, Workload, attended_cells};
+
+use crate::needs::Needs;
+
+/// The turn that plans are compared by: a prompt, an answer, and now and then a long prompt.
+const PROMPT_TOKENS: usize = 4096;
+const ANSWER_TOKENS: f64 = 512.0;
+const LONG_PROMPT_TOKENS: usize = 32768;
+const LONG_PROMPTS_PER_TURN: f64 = 1.0 / 8.0;
+const SHORT_PROMPT_TOKENS: usize = 512;
+/// Looking up a row's embedding and n-grams. Only a prompt's first chunk waits for that.
+const INPUT_SECONDS: f64 = 8e-6;
+
+/// Estimated speeds, without drafts. Lengths are cut to the context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Predicted {
+    /// One client's generated tokens, after a prompt of `prompt_tokens`.
+    pub decode_tok_s: f64,
+    /// Reading a prompt of `prompt_tokens`.
+    pub prompt_tok_s: f64,
+    /// 4,096.
+    pub prompt_tokens: usize,
+    /// Reading a prompt of `short_prompt_tokens`.
+    pub short_prompt_tok_s: f64,
+    /// 512.
+    pub short_prompt_tokens: usize,
+    /// Reading a prompt of `long_prompt_tokens`.
+    pub long_prompt_tok_s: f64,
+    /// 32,768.
+    pub long_prompt_tokens: usize,
+    /// The generated tokens of `clients` clients together.
+    pub clients_tok_s: f64,
+    /// As many as run at once.
+    pub clients: usize,
+    /// What the planner minimises: a prompt, an answer of 512 tokens, and an eighth of a long prompt.
+    pub turn_seconds: f64,
+}
+
+/// Rows of a prompt, and the tokens that they see in the mean.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    rows: f64,
+    context: f64,
+}
+
+/// A stage's time for one step.
+#[derive(Clone, Copy, Default)]
+pub struct StepTime {
+    seconds: f64,
+    /// The part that keeps the workers busy, whom all stages share.
+    cpu_seconds: f64,
+}
+
+/// A stage, as far as its speed goes.
+pub trait Timed {
+    /// Stages with the same card, or with none, cannot overlap.
+    fn card(&self) -> Option<usize>;
+    fn decode(&self, clients: f64, context: f64) -> StepTime;
+    fn prompt(&self, chunk: Chunk) -> f64;
+    /// What the answer loses to a prompt's chunks of `rows` rows.
+    fn refill(&self, rows: f64) -> f64;
+}
+
+impl<N: Needs> Timed for OnCard<'_, N> {
+    fn card(&self) -> Option<usize> {
+        Some(self.card.index)
+    }
+
+    fn decode(&self, clients: f64, context: f64) -> StepTime {
+        OnCard::decode(self, clients, context)
+    }
+
+    fn prompt(&self, chunk: Chunk) -> f64 {
+        OnCard::prompt(self, chunk)
+    }
+
+    fn refill(&self, rows: f64) -> f64 {
+        OnCard::refill(self, rows)
+    }
+}
+
+/// All layers on the CPU.
+pub struct OnCpu<'a> {
+    pub cpu: Cpu<'a>,
+    pub workload: &'a Workload,
+    pub work: Work,
+    /// The share of the experts that RAM has no room for.
+    pub absent: f64,
+}
+
+impl Timed for OnCpu<'_> {
+    fn card(&self) -> Option<usize> {
+        None
+    }
+
+    fn decode(&self, clients: f64, context: f64) -> StepTime {
+        self.cpu.layers(self.workload, &self.work, self.absent, Chunk { rows: clients, context }, clients)
+    }
+
+    fn prompt(&self, chunk: Chunk) -> f64 {
+        self.cpu.layers(self.workload, &self.work, self.absent, chunk, 1.0).seconds
+    }
+
+    fn refill(&self, _: f64) -> f64 {
+        0.0
+    }
+}
+
+/// Stages that steps pass through in order.
+pub struct Pipeline<'a, S> {
+    pub stages: &'a [S],
+    pub prompt_rows: usize,
+    pub max_context: usize,
+}
+
+impl<S: Timed> Pipeline<'_, S> {
+    /// The time of the busiest card, given each stage's.
+    fn bottleneck(&self, seconds: &[f64]) -> f64 {
+        let of_card = |stage: &S| -> f64 {
+            let sharers = self.stages.iter().zip(seconds).filter(|(other, _)| other.card() == stage.card());
+            sharers.map(|(_, seconds)| seconds).sum()
+        };
+        self.stages.iter().map(of_card).fold(0.0, f64::max)
+    }
+
+    /// The rows of each of a prompt's equal chunks.
+    fn chunk_rows(&self, tokens: usize) -> f64 {
+        tokens as f64 / tokens.div_ceil(self.prompt_rows) as f64
+    }
+
+    /// The first chunk passes every stage, and each further one follows at the pace of the busiest card.
+    fn prompt_seconds(&self, tokens: usize) -> f64 {
+        let (rows, tokens) = (self.chunk_rows(tokens), tokens as f64);
+        let chunk = Chunk { rows, context: tokens / 2.0 };
+        let seconds: Vec<_> = self.stages.iter().map(|stage| stage.prompt(chunk)).collect();
+        rows * INPUT_SECONDS + seconds.iter().sum::<f64>() + (tokens / rows - 1.0) * self.bottleneck(&seconds)
+    }
+
+    /// The time in which each of `clients` gets a token. Groups overlap, as far as the cards and the workers allow.
+    fn round_seconds(&self, clients: usize, groups: usize) -> f64 {
+        let (size, context) = (clients.div_ceil(groups), self.max_context.min(PROMPT_TOKENS));
+        let times: Vec<_> =
+            self.stages.iter().map(|stage| stage.decode(size as f64, context as f64)).collect();
+        let seconds: Vec<_> = times.iter().map(|time| time.seconds).collect();
+        let busiest = self.bottleneck(&seconds).max(times.iter().map(|time| time.cpu_seconds).sum());
+        seconds.iter().sum::<f64>().max(clients as f64 / size as f64 * busiest)
+    }
+
+    /// The speeds of one client.
+    pub fn predict(&self) -> Predicted {
+        let [prompt_tokens, long_prompt_tokens] =
+            [PROMPT_TOKENS, LONG_PROMPT_TOKENS].map(|tokens| tokens.min(self.max_context));
+        let [prompt, long] = [prompt_tokens, long_prompt_tokens].map(|tokens| self.prompt_seconds(tokens));
+        let refill =
+            |tokens| self.stages.iter().map(|stage| stage.refill(self.chunk_rows(tokens))).sum::<f64>();
+        let decode = self.round_seconds(1, 1);
+        Predicted {
+            decode_tok_s: 1.0 / decode,
+            prompt_tok_s: prompt_tokens as f64 / prompt,
+            prompt_tokens,
+            long_prompt_tok_s: long_prompt_tokens as f64 / long,
+            long_prompt_tokens,
+            turn_seconds: prompt
+                + refill(prompt_tokens)
+                + ANSWER_TOKENS * decode
+                + LONG_PROMPTS_PER_TURN * (long + refill(long_prompt_tokens)),
+            ..Predicted::default()
+        }
+    }
+
+    /// All speeds, and the groups that the clients form: the `given` number, or else the best.
+    pub fn predict_all(&self, clients: usize, given: Option<usize>) -> (Predicted, usize) {
+        let seconds = |groups: &usize| self.round_seconds(clients, *groups);
+        let best = || (1..=self.stages.len().min(clients)).min_by(|a, b| seconds(a).total_cmp(&seconds(b)));
+        let (groups, short) = (given.or_else(best).unwrap_or(1), self.max_context.min(SHORT_PROMPT_TOKENS));
+        let predicted = Predicted {
+            short_prompt_tok_s: short as f64 / self.prompt_seconds(short),
+            short_prompt_tokens: short,
+            clients_tok_s: clients as f64 / seconds(&groups),
+            clients,
+            ..self.predict()
+        };
+        (predicted, groups)
+    }
+}

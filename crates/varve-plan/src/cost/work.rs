@@ -1,0 +1,171 @@
+//! What a row costs in some layers, in bytes and operations, whatever runs it.
+
+use std::ops::Range;
+
+use varve_cuda::cell_bytes;
+use varve_device::{ExpertLayout, Matrix, Mix, Op, Program};
+
+use crate::CpuRates;
+
+/// Passes of a prompt's row over its residual, and over the outputs of its experts, in one layer.
+const RESIDUAL_PASSES: f64 = 10.0;
+const EXPERT_OUTPUT_PASSES: f64 = 2.0;
+
+/// The size of some matrices.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weights {
+    pub bytes: f64,
+    pub count: f64,
+    /// What one core takes to multiply them with one row.
+    pub core_seconds: f64,
+}
+
+impl Weights {
+    fn of(matrix: &Matrix, rows: usize, cpu: &CpuRates) -> Self {
+        let count = (rows * matrix.columns) as f64;
+        let bytes = (rows * matrix.row_bytes()) as f64;
+        Weights { bytes, count, core_seconds: cpu.core_seconds(matrix.format, count) }
+    }
+
+    fn add(&mut self, other: Weights, times: f64) {
+        self.bytes += times * other.bytes;
+        self.count += times * other.count;
+        self.core_seconds += times * other.core_seconds;
+    }
+}
+
+/// Sums over some layers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    pub layers: f64,
+    /// Read by every row.
+    pub dense: Weights,
+    /// Read only by rows that are sampled from.
+    pub head: Weights,
+    /// Written and read in VRAM between the kernels of a prompt.
+    pub activation_bytes: f64,
+    /// Recurrent state of one sequence.
+    pub state_values: f64,
+    /// For each cell that a row attends to.
+    pub cell_bytes: f64,
+    pub cell_macs: f64,
+    pub expert_layers: f64,
+    pub experts: f64,
+    /// Experts that a row uses.
+    pub uses: f64,
+    /// Of all experts together.
+    pub routed: Weights,
+}
+
+impl Work {
+    fn add(&mut self, other: &Work, times: f64) {
+        self.dense.add(other.dense, times);
+        self.head.add(other.head, times);
+        self.routed.add(other.routed, times);
+        self.layers += times * other.layers;
+        self.activation_bytes += times * other.activation_bytes;
+        self.state_values += times * other.state_values;
+        self.cell_bytes += times * other.cell_bytes;
+        self.cell_macs += times * other.cell_macs;
+        self.expert_layers += times * other.expert_layers;
+        self.experts += times * other.experts;
+        self.uses += times * other.uses;
+    }
+
+    /// The mean expert.
+    pub fn expert(&self) -> Weights {
+        let mut mean = Weights::default();
+        mean.add(self.routed, 1.0 / self.experts.max(1.0));
+        mean
+    }
+
+    /// Counts one op, and returns its dense matrices.
+    fn count<'a>(&mut self, op: &'a Op, hidden: usize, cpu: &CpuRates) -> Vec<&'a Matrix> {
+        match op {
+            Op::Ngram(ngram) => vec![&ngram.key, &ngram.value],
+            Op::Mix(mix) => matrices_of(mix),
+            Op::DeltaNet(net) => {
+                self.state_values += (net.value_heads * net.head_size * net.head_size) as f64;
+                vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output]
+            }
+            Op::Attention(attention) => {
+                self.cell_bytes += cell_bytes(attention) as f64;
+                self.cell_macs += (2 * attention.heads * attention.head_size) as f64;
+                let indexer = attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
+                let own = [&attention.query, &attention.key, &attention.value, &attention.output];
+                own.into_iter().chain(indexer).collect()
+            }
+            Op::FeedForward(block) => vec![&block.gate, &block.up, &block.down],
+            Op::Moe(moe) => {
+                let (experts, uses) = (moe.experts() as f64, moe.experts_used as f64);
+                let mut expert = Weights::default();
+                for part in [&moe.gate, &moe.up, &moe.down] {
+                    expert.add(Weights::of(&part.stack, part.rows, cpu), 1.0);
+                }
+                self.routed.add(Weights { bytes: ExpertLayout::of(moe).bytes as f64, ..expert }, experts);
+                (self.expert_layers, self.experts, self.uses) = (1.0, experts, uses);
+                self.activation_bytes += EXPERT_OUTPUT_PASSES * uses * 4.0 * hidden as f64;
+                let shared = moe.shared.iter().flat_map(|shared| [&shared.gate, &shared.up, &shared.down]);
+                shared.chain([&moe.router]).collect()
+            }
+        }
+    }
+}
+
+fn matrices_of(mix: &Mix) -> Vec<&Matrix> {
+    match mix {
+        Mix::Norm { .. } => Vec::new(),
+        Mix::Hyper(hyper) => [&hyper.down, &hyper.up].into_iter().chain(&hyper.inject).collect(),
+    }
+}
+
+/// The work of any range of a model's layers. A draft head is left out, since predictions assume no drafts.
+pub struct Workload {
+    /// Of all layers before each one, and then of all.
+    before: Vec<Work>,
+    /// The most cells that a row attends to.
+    pub most_cells: f64,
+    pub residual_bytes: f64,
+}
+
+impl Workload {
+    pub fn new(program: &Program, cpu: &CpuRates) -> Self {
+        let residual_bytes = 4.0 * program.residual_width() as f64;
+        let mut before = vec![Work::default()];
+        for (index, layer) in program.layers.iter().enumerate() {
+            let mut work =
+                Work { layers: 1.0, activation_bytes: RESIDUAL_PASSES * residual_bytes, ..Work::default() };
+            for op in &layer.ops {
+                for matrix in work.count(op, program.hidden, cpu) {
+                    work.dense.add(Weights::of(matrix, matrix.rows, cpu), 1.0);
+                    // Its output is written and then read.
+                    work.activation_bytes += 2.0 * 4.0 * matrix.rows as f64;
+                }
+            }
+            if index + 1 == program.layers.len() {
+                for matrix in matrices_of(&program.head.mix).into_iter().chain([&program.head.output]) {
+                    work.head.add(Weights::of(matrix, matrix.rows, cpu), 1.0);
+                }
+            }
+            work.add(&before[index], 1.0);
+            before.push(work);
+        }
+        Workload {
+            before,
+            most_cells: attended_cells(program).map_or(f64::INFINITY, |cells| cells as f64),
+            residual_bytes,
+        }
+    }
+
+    pub fn of(&self, layers: &Range<usize>) -> Work {
+        let mut work = self.before[layers.end];
+        work.add(&self.before[layers.start], -1.0);
+        work
+    }
+}
+
+/// The cells that a row attends to, if attention is sparse.
+pub fn attended_cells(program: &Program) -> Option<usize> {
+    let mut indexers = program.layers.iter().filter_map(|layer| layer.attention()?.indexer.as_ref());
+    indexers.next().map(|indexer| indexer.budget_blocks * indexer.block_tokens)
+}

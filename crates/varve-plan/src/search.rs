@@ -1,0 +1,263 @@
+//! Looks for the fastest way to lay the model over some cards.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use varve_device::{PAGE_TOKENS, Program, StageSpec};
+
+use crate::budget::spare;
+use crate::card::fill;
+use crate::cost::{Cpu, OnCard, Pipeline, Predicted, Workload, attended_cells};
+use crate::needs::{Estimate, Ledger};
+use crate::sequences::{Room, room};
+use crate::split::{Seat, borders, is_free_to_choose, orders, seats};
+use crate::{Card, Hardware, Options, PlanError};
+
+/// Of streamed KV, per layer: 16 times what a token attends to.
+const RESIDENT_CELLS: usize = 32768;
+/// Prompt chunks to try, the usual one first, and those that are a last resort.
+const CHUNKS: [usize; 6] = [8192, 16384, 4096, 2048, 1024, 512];
+const TINY_CHUNKS: [usize; 2] = [128, 32];
+/// Layers that one move of a cut may pass.
+const MOVES: [isize; 6] = [-4, 4, -2, 2, -1, 1];
+/// Another chunk than the usual one, or streamed KV, has to gain this much of a turn.
+const LEAST_GAIN: f64 = 0.01;
+/// The cost model cannot tell turns apart that differ by less.
+const NOISE: f64 = 0.05;
+
+/// Everything that the search chooses.
+#[derive(Clone)]
+pub struct Layout<'a> {
+    pub seats: Vec<Seat<'a>>,
+    pub room: Room,
+    /// Each stage's first layer, and then the end.
+    pub borders: Vec<usize>,
+    pub prompt_rows: usize,
+    pub resident_cells: Option<usize>,
+}
+
+impl Layout<'_> {
+    pub fn layers(&self, stage: usize) -> Range<usize> {
+        self.borders[stage]..self.borders[stage + 1]
+    }
+
+    pub fn spec(&self, stage: usize) -> StageSpec {
+        self.room.spec(self.layers(stage), self.prompt_rows)
+    }
+
+    pub fn uses(&self, card: &Card) -> bool {
+        self.seats.iter().any(|seat| seat.card.index == card.index)
+    }
+}
+
+/// A layout with the estimates for it.
+#[derive(Clone)]
+pub struct Rated<'a> {
+    pub layout: Layout<'a>,
+    /// VRAM and RAM that are missing.
+    pub short_bytes: u64,
+    slots: usize,
+    pub predicted: Predicted,
+}
+
+impl Rated<'_> {
+    /// Whether it comes closer to fitting, or fits as well and is faster by more than `gain`.
+    fn beats(&self, other: &Rated, gain: f64) -> bool {
+        (self.short_bytes, self.predicted.turn_seconds * (1.0 + gain))
+            < (other.short_bytes, other.predicted.turn_seconds)
+    }
+}
+
+fn best<'a>(candidates: impl IntoIterator<Item = Rated<'a>>, gain: f64) -> Option<Rated<'a>> {
+    candidates.into_iter().reduce(|best, next| if next.beats(&best, gain) { next } else { best })
+}
+
+/// The fastest, the first on a tie. A split is out if it generates more slowly than one of its cards alone.
+pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
+    let slows_a_card = |split: &Rated| {
+        let mut alone =
+            candidates.iter().filter(|other| other.layout.seats.len() == 1 && other.short_bytes == 0);
+        alone.any(|alone| {
+            split.layout.uses(alone.layout.seats[0].card)
+                && alone.predicted.decode_tok_s > split.predicted.decode_tok_s
+        })
+    };
+    best(candidates.iter().filter(|candidate| !slows_a_card(candidate)).cloned(), 0.0)
+}
+
+/// A model on a machine, with some options.
+pub struct Search<'a> {
+    pub program: &'a Arc<Program>,
+    pub hardware: &'a Hardware,
+    pub options: &'a Options,
+    workload: Workload,
+    /// By sequences and resident cells.
+    ledgers: RefCell<HashMap<(usize, Option<usize>), Rc<Ledger>>>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(program: &'a Arc<Program>, hardware: &'a Hardware, options: &'a Options) -> Self {
+        Search {
+            program,
+            hardware,
+            options,
+            workload: Workload::new(program, &hardware.cpu),
+            ledgers: RefCell::default(),
+        }
+    }
+
+    /// The best layout on exactly these cards. It may not fit.
+    pub fn on(&self, cards: &[&'a Card]) -> Result<Rated<'a>, PlanError> {
+        let mut found = Vec::new();
+        for order in orders(cards, self.options) {
+            let seats = seats(&order, self.options);
+            let weights: Vec<_> = seats.iter().map(|seat| seat.bytes).collect();
+            let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
+            let room = room(self.program, &seats, self.options)?;
+            let start = Layout { seats, room, borders, prompt_rows: 0, resident_cells: None };
+            let with = |resident_cells| {
+                self.best_chunk(Layout { resident_cells, ..start.clone() }, self.options.prefill)
+            };
+            let residencies = self.residencies(room)?.into_iter().map(with).collect::<Result<Vec<_>, _>>()?;
+            found.extend(best(residencies, LEAST_GAIN));
+        }
+        let fastest = best(found, 0.0).expect("a set of cards has an order");
+        if is_free_to_choose(self.options) {
+            return Ok(fastest);
+        }
+        // Cards that were named are put to use: more slots also guard against flatter routing than is assumed.
+        let (ledger, slowest) =
+            (self.ledger(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
+        Ok(self.move_cuts(&ledger, fastest.layout, |new, old| {
+            new.short_bytes == 0 && new.slots > old.slots && new.predicted.turn_seconds <= slowest
+        }))
+    }
+
+    /// The numbers of resident cells to try; `None` keeps all KV in VRAM.
+    fn residencies(&self, room: Room) -> Result<Vec<Option<usize>>, PlanError> {
+        let (cells, least) =
+            (room.pages * PAGE_TOKENS, attended_cells(self.program).map_or(usize::MAX, |cells| 2 * cells));
+        Ok(match self.options.kv_resident {
+            _ if cells <= least => vec![None],
+            Some(resident) if resident == 0 || resident >= cells => vec![None],
+            Some(resident) if resident < least => {
+                let reason = format!("expected at least {least} cells, twice what a token attends to");
+                return Err(PlanError::refused("--kv-resident", reason));
+            }
+            Some(resident) => vec![Some(resident)],
+            None if cells < 2 * RESIDENT_CELLS.max(least) => vec![None],
+            None => vec![None, Some(RESIDENT_CELLS.max(least))],
+        })
+    }
+
+    /// Tries the `given` chunk or else all, each with its best cuts.
+    pub fn best_chunk(&self, mut layout: Layout<'a>, given: Option<usize>) -> Result<Rated<'a>, PlanError> {
+        let ledger = self.ledger(&layout)?;
+        let mut sizes: Vec<_> = given.map_or([&CHUNKS[..], &TINY_CHUNKS].concat(), |rows| vec![rows]);
+        sizes.iter_mut().for_each(|rows| *rows = layout.room.most_prompt_rows().min(*rows));
+        sizes.dedup();
+        let mut found: Option<Rated> = None;
+        for rows in sizes {
+            if TINY_CHUNKS.contains(&rows) && found.as_ref().is_some_and(|found| found.short_bytes == 0) {
+                break;
+            }
+            let rated = self
+                .move_cuts(&ledger, Layout { prompt_rows: rows, ..layout }, |new, old| new.beats(old, 0.0));
+            layout = rated.layout.clone();
+            found = best(found.into_iter().chain([rated]), LEAST_GAIN);
+        }
+        Ok(found.expect("there is a chunk to try"))
+    }
+
+    /// Moves layers from one stage to another for as long as the new layout `is_better` than the old.
+    fn move_cuts(
+        &self,
+        ledger: &Ledger,
+        layout: Layout<'a>,
+        is_better: impl Fn(&Rated, &Rated) -> bool,
+    ) -> Rated<'a> {
+        let stages = if self.options.layer_split.is_empty() { layout.seats.len() } else { 1 };
+        let (mut found, mut has_moved) = (self.rate(ledger, layout), true);
+        while std::mem::take(&mut has_moved) {
+            for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
+                for layers in MOVES {
+                    let mut moved = found.layout.clone();
+                    moved.borders[cuts.clone()]
+                        .iter_mut()
+                        .for_each(|cut| *cut = cut.saturating_add_signed(layers));
+                    if !moved.borders.is_sorted_by(|a, b| a < b) {
+                        continue;
+                    }
+                    let rated = self.rate(ledger, moved);
+                    if is_better(&rated, &found) {
+                        (found, has_moved) = (rated, true);
+                    }
+                }
+            }
+        }
+        found
+    }
+
+    fn ledger(&self, layout: &Layout) -> Result<Rc<Ledger>, PlanError> {
+        let (mut ledgers, key) = (self.ledgers.borrow_mut(), (layout.room.sequences, layout.resident_cells));
+        if let Some(ledger) = ledgers.get(&key) {
+            return Ok(Rc::clone(ledger));
+        }
+        let ledger = Ledger::new(self.program, &layout.spec(0), layout.resident_cells)?;
+        Ok(Rc::clone(ledgers.entry(key).or_insert(Rc::new(ledger))))
+    }
+
+    fn rate(&self, ledger: &Ledger, layout: Layout<'a>) -> Rated<'a> {
+        let (short_bytes, (slots, predicted)) = self.model(ledger, &layout, |pipeline| {
+            (pipeline.stages.iter().map(|stage| stage.fit.slots).sum(), pipeline.predict())
+        });
+        Rated { layout, short_bytes, slots, predicted }
+    }
+
+    /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's hit rate.
+    pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<f64>), PlanError> {
+        let (_, forecast) = self.model(&*self.ledger(layout)?, layout, |pipeline| {
+            let (predicted, groups) = pipeline.predict_all(layout.room.sequences, self.options.batch_groups);
+            (predicted, groups, pipeline.stages.iter().map(OnCard::hit_rate).collect())
+        });
+        Ok(forecast)
+    }
+
+    /// The bytes that a layout is short of, and what `ask` learns from its pipeline.
+    fn model<T>(
+        &self,
+        ledger: &Ledger,
+        layout: &Layout,
+        ask: impl FnOnce(Pipeline<OnCard<Estimate>>) -> T,
+    ) -> (u64, T) {
+        let Search { hardware, options, workload, .. } = self;
+        let estimate = |stage| ledger.estimate(&layout.layers(stage), layout.prompt_rows);
+        let (fits, ram) =
+            fill((0..layout.seats.len()).map(estimate).collect(), &layout.seats, hardware.ram_bytes, options);
+        let ram = ram.bytes();
+        let short_bytes =
+            fits.iter().map(|fit| fit.short_bytes).sum::<u64>() + ram.saturating_sub(hardware.ram_bytes);
+
+        let file_bytes = fits.iter().map(|fit| fit.file_bytes).sum();
+        let page_cache = spare(hardware.ram_bytes).saturating_sub(ram);
+        let cpu = Cpu::new(hardware, options.threads.unwrap_or(hardware.cores), file_bytes, page_cache);
+        let stage = |stage: usize| OnCard {
+            card: layout.seats[stage].card,
+            fit: &fits[stage],
+            cpu,
+            workload,
+            work: workload.of(&layout.layers(stage)),
+            launches: ledger.launches_per_layer() * layout.layers(stage).len() as f64,
+            neighbours: f64::from(u8::from(stage > 0) + u8::from(stage + 1 < fits.len())),
+            prompt_rows: layout.prompt_rows as f64,
+            resident_cells: layout.resident_cells,
+            pcie_frac: options.pcie_frac,
+        };
+        let stages: Vec<_> = (0..fits.len()).map(stage).collect();
+        let (prompt_rows, max_context) = (layout.prompt_rows, layout.room.max_context);
+        (short_bytes, ask(Pipeline { stages: &stages, prompt_rows, max_context }))
+    }
+}

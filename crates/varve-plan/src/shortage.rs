@@ -1,0 +1,87 @@
+//! Says what a plan is short of, by how much, and which option helps.
+
+use std::ops::Range;
+
+use crate::budget::RamUse;
+use crate::card::Fit;
+use crate::needs::Needs;
+use crate::split::Seat;
+use crate::{Gpus, Options, PlanError, RamBudget, gib};
+
+/// The contexts that are suggested, in this order.
+const SHORTER_CONTEXTS: [usize; 4] = [131072, 32768, 8192, 2048];
+
+pub fn check_vram(fit: &Fit<impl Needs>, seat: &Seat, layers: &Range<usize>) -> Result<(), PlanError> {
+    if fit.short_bytes == 0 {
+        return Ok(());
+    }
+    let (needs, card, available) = (&fit.needs, seat.card, seat.bytes >> 20);
+    let least = fit.fixed_bytes() + needs.loan().bytes(true);
+    if least <= seat.bytes {
+        let slots = needs.slots_in(seat.bytes - fit.fixed_bytes());
+        let reason = format!("card {} has room for {slots} experts, not {}", card.index, fit.slots);
+        return Err(PlanError::refused("--expert-cache", reason));
+    }
+    let needed = least.div_ceil(1 << 20);
+    Err(PlanError::DoesNotFit(format!(
+        "VRAM is {} MiB short: layers {} to {} need {needed} MiB on {card} before any expert is cached, but \
+         {available} MiB are available",
+        needed - available,
+        layers.start,
+        layers.end - 1,
+    )))
+}
+
+pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), PlanError> {
+    if wanted.bytes() <= free {
+        return Ok(());
+    }
+    let (short, fixed) = (gib(wanted.bytes() - free), gib(wanted.fixed_bytes));
+    if wanted.fixed_bytes > free {
+        let (short, free) = (gib(wanted.fixed_bytes - free), gib(free));
+        return Err(PlanError::DoesNotFit(format!(
+            "RAM is {short:.1} GiB short: streamed KV and any vision tower need {fixed:.1} GiB, but {free:.1} GiB are free"
+        )));
+    }
+    let option = if budget == RamBudget::Uncached { "--resident-experts" } else { "--resident-budget-gib" };
+    let (experts, left) = (gib(wanted.expert_bytes), gib(free - wanted.fixed_bytes));
+    let reason = format!(
+        "RAM is {short:.1} GiB short: the experts would take {experts:.1} GiB, but {left:.1} GiB are free; \
+         --resident-budget-gib {} fits",
+        left.floor()
+    );
+    Err(PlanError::refused(option, reason))
+}
+
+/// Adds to a shortage each change of one option with which the model `fits`.
+pub fn with_remedies(error: PlanError, options: &Options, fits: impl Fn(&Options) -> bool) -> PlanError {
+    let PlanError::DoesNotFit(shortage) = error else { return error };
+    let helps = |change: &dyn Fn(&mut Options)| {
+        let mut changed = options.clone();
+        change(&mut changed);
+        changed != *options && fits(&changed)
+    };
+    type Change = fn(&mut Options);
+    let changes: [(&str, Change); 10] = [
+        ("a higher --vram-limit-mib", |options| options.vram_limit_mib.clear()),
+        ("--vram-reserve-mib 0", |options| options.vram_reserve_mib = Some(0)),
+        ("--gpu auto", |options| options.gpus = Gpus::Auto),
+        ("--layer-split auto", |options| options.layer_split.clear()),
+        ("--prefill auto", |options| options.prefill = None),
+        ("--kv-resident auto", |options| options.kv_resident = None),
+        ("--kv-resident 0", |options| options.kv_resident = Some(0)),
+        ("--kv-tokens auto", |options| options.kv_tokens = None),
+        ("--batch 1", |options| options.batch = Some(1)),
+        ("--spec 2", |options| options.window = Some(2)),
+    ];
+    let mut remedies: Vec<_> =
+        changes.iter().filter(|(_, change)| helps(change)).map(|&(name, _)| name.to_owned()).collect();
+    let context =
+        SHORTER_CONTEXTS.into_iter().find(|&tokens| helps(&|options| options.max_context = Some(tokens)));
+    remedies.extend(context.map(|tokens| format!("--max-context {tokens}")));
+    PlanError::DoesNotFit(if remedies.is_empty() {
+        format!("{shortage}; no single option makes it fit, but --gpu none runs on the CPU")
+    } else {
+        format!("{shortage}; it fits with {}", remedies.join(", or with "))
+    })
+}

@@ -1,0 +1,141 @@
+//! A plan for people: what lies where, how fast it is expected to run, and why.
+
+use std::fmt::{Display, Formatter, Result};
+
+use indicatif::HumanCount;
+use varve_engine::{CardPlan, Hardware, Plan};
+
+use crate::machine::GIB;
+
+/// Characters of a bar for all of a place.
+const BAR_WIDTH: usize = 20;
+const LEAST_SHOWN_BYTES: u64 = 50 << 20;
+
+pub struct Map<'a> {
+    pub name: &'a str,
+    /// Whether the tensors are the catalogue's guess.
+    pub is_estimate: bool,
+    pub hardware: &'a Hardware,
+    pub plan: &'a Plan,
+}
+
+/// Something in a place: its name, its bytes and a remark.
+type Part = (&'static str, u64, String);
+
+fn count(number: usize) -> HumanCount {
+    HumanCount(number as u64)
+}
+
+/// Tiny parts are left out.
+fn place(out: &mut Formatter, title: &str, parts: &[Part]) -> Result {
+    let total: u64 = parts.iter().map(|part| part.1).sum();
+    if total > 0 {
+        writeln!(out, "\n{title}: {:.1} GiB", total as f64 / GIB)?;
+    }
+    for (name, bytes, remark) in parts.iter().filter(|part| part.1 > LEAST_SHOWN_BYTES.min(total / 100)) {
+        let bar = "█".repeat(((*bytes as f64 / total as f64 * BAR_WIDTH as f64).round() as usize).max(1));
+        let line = format!("  {name:20}{:6.1}  {bar:BAR_WIDTH$}  {remark}", *bytes as f64 / GIB);
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+impl Map<'_> {
+    fn cards(&self, out: &mut Formatter) -> Result {
+        for (layers, card) in
+            self.plan.stages.iter().filter_map(|stage| Some((&stage.spec.layers, stage.card.as_ref()?)))
+        {
+            let offered = self.hardware.cards.iter().find(|offered| offered.index == card.index);
+            let link = offered.map_or(0.0, |card| card.rates.link_bytes_per_s / 1e9);
+            let CardPlan { index, name, dense_bytes, state_bytes, slot_bytes, .. } = card;
+            let (slots, experts, percent) =
+                (count(card.expert_slots), count(card.experts), 100.0 * card.hit_rate);
+            let rest = card.vram_bytes + card.context_bytes - dense_bytes - state_bytes - card.arena_bytes;
+            let parts = [
+                (
+                    "expert cache",
+                    *slot_bytes,
+                    format!("{slots} of {experts} experts, about {percent:.0}% of their uses"),
+                ),
+                ("dense weights", *dense_bytes, String::new()),
+                ("KV and state", *state_bytes, String::new()),
+                ("prompt scratch", card.arena_bytes - slot_bytes, String::new()),
+                ("driver and tables", rest, String::new()),
+            ];
+            let (first, last) = (layers.start, layers.end - 1);
+            place(
+                out,
+                &format!("Card {index}, {name}, {link:.1} GB/s link, layers {first} to {last}"),
+                &parts,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn host(&self, out: &mut Formatter) -> Result {
+        let sum = |bytes: fn(&CardPlan) -> u64| self.plan.cards().map(bytes).sum();
+        let in_ram = [
+            ("weights", self.plan.cpu_weight_bytes, "in the page cache, for the CPU".to_owned()),
+            ("experts", sum(|card| card.ram_bytes), String::new()),
+            ("vision tower", sum(|card| card.host_tower_bytes), String::new()),
+            ("streamed KV", sum(|card| card.host_kv_bytes), "once every page is in use".to_owned()),
+        ];
+        place(out, "RAM", &in_ram)?;
+        let on_disk = [
+            ("experts", sum(|card| card.file_bytes), "the coldest, read when they are used".to_owned()),
+            ("lookup tables", self.plan.table_bytes, "a token reads a few rows".to_owned()),
+        ];
+        place(out, "SSD", &on_disk)
+    }
+
+    fn speeds(&self, out: &mut Formatter) -> Result {
+        let predicted = &self.plan.predicted;
+        let mut rows = vec![("generating".to_owned(), predicted.decode_tok_s)];
+        if predicted.clients > 1 {
+            rows.push((format!("{} clients, in total", predicted.clients), predicted.clients_tok_s));
+        }
+        let prompts = [
+            (predicted.short_prompt_tokens, predicted.short_prompt_tok_s),
+            (predicted.prompt_tokens, predicted.prompt_tok_s),
+            (predicted.long_prompt_tokens, predicted.long_prompt_tok_s),
+        ];
+        rows.extend(prompts.map(|(tokens, rate)| (format!("a prompt of {}", count(tokens)), rate)));
+        rows.dedup();
+        writeln!(out, "\nEstimated speed, without drafts")?;
+        rows.iter().try_for_each(|(what, rate)| writeln!(out, "  {what:20}{:>6}  tok/s", roughly(*rate)))
+    }
+}
+
+/// To two digits, which is more than an estimate deserves.
+pub fn roughly(rate: f64) -> String {
+    if rate < 9.95 {
+        return format!("{rate:.1}");
+    }
+    let unit = 10f64.powf((rate.log10().floor() - 1.0).max(0.0));
+    count(((rate / unit).round() * unit) as usize).to_string()
+}
+
+impl Display for Map<'_> {
+    fn fmt(&self, out: &mut Formatter) -> Result {
+        let spec = &self.plan.stages[0].spec;
+        writeln!(
+            out,
+            "{}: a context of {} tokens, {} at once",
+            self.name,
+            count(spec.max_context),
+            spec.sequences
+        )?;
+        if self.is_estimate {
+            writeln!(out, "It is not downloaded, so its sizes are estimates.")?;
+        }
+        self.cards(out)?;
+        self.host(out)?;
+        self.speeds(out)?;
+        for (title, lines) in [("Why", &self.plan.reasons), ("Notes", &self.plan.notes)] {
+            if !lines.is_empty() {
+                writeln!(out, "\n{title}\n  {}", lines.join("\n  "))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! `varve plan`: where a model would lie on this PC or on another, and how fast it would run.
+
+mod map;
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use varve_engine::{Card, CpuRates, Gpus, Hardware, Model, Options, Plan};
+
+use crate::loading::{self, ModelArg};
+use crate::machine::GIB;
+use crate::options::{EngineArgs, positive};
+pub use map::roughly;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Plan for these cards in place of this PC's, such as rtx3090,rtx3060@x4
+    #[arg(long, value_name = "CARD[@LINK][,..]", value_delimiter = ',')]
+    assume_gpu: Vec<Card>,
+    /// Plan for this much free RAM
+    #[arg(long, value_name = "N", value_parser = gibibytes)]
+    assume_ram_gib: Option<f64>,
+    /// Plan for this many typical cores
+    #[arg(long, value_name = "N", value_parser = positive)]
+    assume_cores: Option<usize>,
+    /// Forget the rates that were measured on this PC, and measure them again
+    #[arg(long)]
+    measure: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+/// The plan is the one that `varve serve` would make.
+pub fn run(args: &Args) -> Result<()> {
+    let mut options = args.engine.to_options()?;
+    options.concurrent = true;
+    let gguf = args.model.header()?;
+    let mut model = Model::load(&gguf)?;
+    if let Some(head) = options.mtp.take_if(|head| !head.exists()) {
+        let loaded = loading::header(&head).and_then(|gguf| Ok(model.load_draft_head(&gguf)?));
+        loaded.with_context(|| format!("--mtp {}", head.display()))?;
+    }
+    let listed_tower = args.model.listed_tower(&options).map(PathBuf::from);
+    if let Some(tower) = options.mmproj.clone().or(listed_tower) {
+        let tokens = varve_engine::picture_tokens(&options)?;
+        let loaded = loading::header(&tower).and_then(|gguf| Ok(model.load_tower(&gguf, tokens)?));
+        loaded.with_context(|| format!("--mmproj {}", tower.display()))?;
+    }
+    let (name, is_estimate) = (model.name.clone(), gguf.paths().is_empty());
+    let hardware = hardware(args, &options)?;
+    let plan = varve_engine::plan(model, &hardware, &options)?;
+    let text = match args.json {
+        true => format!("{:#}\n", to_json(&name, is_estimate, &hardware, &plan)),
+        false => map::Map { name: &name, is_estimate, hardware: &hardware, plan: &plan }.to_string(),
+    };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+/// This PC, with what is assumed in place of its own parts.
+fn hardware(args: &Args, options: &Options) -> Result<Hardware> {
+    if let Some(file) = options.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
+        fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
+    }
+    let mut own = options.clone();
+    if !args.assume_gpu.is_empty() {
+        own.gpus = Gpus::None;
+    }
+    let mut hardware = varve_engine::survey(&own)?;
+    hardware
+        .cards
+        .extend(args.assume_gpu.iter().enumerate().map(|(index, card)| Card { index, ..card.clone() }));
+    if let Some(gib) = args.assume_ram_gib {
+        hardware.ram_bytes = (gib * GIB) as u64;
+    }
+    if let Some(cores) = args.assume_cores {
+        (hardware.cores, hardware.numa_nodes, hardware.cpu) = (cores, 1, CpuRates::typical());
+    }
+    Ok(hardware)
+}
+
+fn gibibytes(text: &str) -> Result<f64, String> {
+    let gib = text.parse().ok().filter(|gib| (0.0..=1e6).contains(gib));
+    gib.ok_or_else(|| "expected a number of GiB from 0 to 1000000".to_owned())
+}
+
+fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> Value {
+    let (mib, gib) =
+        (|bytes: u64| bytes.div_ceil(1 << 20), |bytes: u64| (100.0 * bytes as f64 / GIB).round() / 100.0);
+    let stages = plan.stages.iter().map(|stage| {
+        let card = stage.card.as_ref();
+        json!({
+            "device": card.map_or("CPU", |card| &card.name),
+            "gpu": card.map(|card| card.index),
+            "first_layer": stage.spec.layers.start,
+            "last_layer": stage.spec.layers.end - 1,
+            "expert_slots": card.map_or(0, |card| card.expert_slots),
+            "vram_mib": card.map_or(0, |card| mib(card.vram_bytes + card.context_bytes)),
+            "context_mib": card.map_or(0, |card| mib(card.context_bytes)),
+            "hit_rate": card.map(|card| card.hit_rate),
+        })
+    });
+    let spec = &plan.stages[0].spec;
+    json!({
+        "model": name,
+        "sizes_are_estimates": is_estimate,
+        "stages": stages.collect::<Vec<_>>(),
+        "resident_gib": gib(plan.cpu_weight_bytes + plan.cards().map(|card| card.ram_bytes).sum::<u64>()),
+        "file_gib": gib(plan.cards().map(|card| card.file_bytes).sum()),
+        "kv_ram_gib": gib(plan.cards().map(|card| card.host_kv_bytes).sum()),
+        "kv_resident": plan.cards().find_map(|card| card.resident_cells),
+        "max_context": spec.max_context,
+        "prefill_chunk": spec.prompt_rows,
+        "batch": spec.sequences,
+        "batch_groups": plan.batch_groups,
+        "threads": plan.threads,
+        "predicted": plan.predicted,
+        "reasons": plan.reasons,
+        "notes": plan.notes,
+        "hardware": hardware,
+    })
+}

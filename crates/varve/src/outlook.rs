@@ -1,0 +1,124 @@
+//! What the catalogue's models would do on this PC, by the planner's estimate.
+
+use anyhow::Result;
+use varve_engine::{Gpus, Hardware, Model, Options, Plan};
+use varve_hub::Entry;
+
+use crate::commands::plan::roughly;
+use crate::home;
+use crate::machine::{GIB, Machine};
+
+/// RAM for the system and for varve's own buffers, beside a model on the CPU.
+const SPARE_RAM_BYTES: u64 = 4 << 30;
+
+/// The PC with nothing else running, so that an open browser or a running server changes no verdict.
+pub struct Outlook(Hardware);
+
+/// Where a model would run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fit {
+    Card,
+    CardAndRam,
+    /// So many GiB of experts are left to the file.
+    CardAndDisk(f64),
+    Cpu,
+    /// On the CPU it needs this many GiB of RAM.
+    ShortOfRam(f64),
+}
+
+/// What is expected of one model.
+pub struct Prospect {
+    pub fit: Fit,
+    plan: Plan,
+}
+
+impl Outlook {
+    pub fn of(machine: &Machine) -> Result<Self> {
+        let mut options = Options::default();
+        options.rates_file = home::rates_file();
+        let mut hardware = varve_engine::survey(&options).or_else(|error| {
+            tracing::warn!("the estimates leave the cards out: {error}");
+            options.gpus = Gpus::None;
+            varve_engine::survey(&options)
+        })?;
+        hardware.ram_bytes = machine.ram_bytes;
+        for card in &mut hardware.cards {
+            let total =
+                machine.cards().iter().find(|info| info.index == card.index).map(|info| info.total_bytes);
+            card.free_bytes = total.map_or(card.free_bytes, |total| total - card.context_bytes);
+        }
+        Ok(Outlook(hardware))
+    }
+
+    /// As a server with `options`, or on the CPU if the cards are too small. `None` for a model of unknown shape.
+    pub fn prospect(&self, entry: &Entry, options: &Options) -> Option<Prospect> {
+        let model = Model::load(&entry.outline().filter(|_| !entry.is_extra)?).ok()?;
+        let mut options = options.clone();
+        options.concurrent = true;
+        let plan = varve_engine::plan(model.clone(), &self.0, &options).or_else(|_| {
+            options.gpus = Gpus::None;
+            varve_engine::plan(model, &self.0, &options)
+        });
+        plan.ok().map(|plan| Prospect { fit: self.fit(&plan), plan })
+    }
+
+    fn fit(&self, plan: &Plan) -> Fit {
+        let (on_file, needed) =
+            (plan.cards().map(|card| card.file_bytes).sum::<u64>(), plan.cpu_weight_bytes + SPARE_RAM_BYTES);
+        match plan.cards().count() {
+            0 if needed.min(2 * plan.cpu_weight_bytes) > self.0.ram_bytes => {
+                Fit::ShortOfRam(needed as f64 / GIB)
+            }
+            0 => Fit::Cpu,
+            _ if on_file > 0 => Fit::CardAndDisk(on_file as f64 / GIB),
+            _ if plan.cards().any(|card| card.ram_bytes > 0) => Fit::CardAndRam,
+            _ => Fit::Card,
+        }
+    }
+}
+
+impl Prospect {
+    pub fn is_on_cpu(&self) -> bool {
+        self.plan.cards().count() == 0
+    }
+
+    pub fn verdict(&self) -> String {
+        match self.fit {
+            Fit::Card => "fits in VRAM".into(),
+            Fit::CardAndRam => "fits VRAM and RAM".into(),
+            Fit::CardAndDisk(gib) => format!("{:.0} GiB from the SSD", gib.ceil()),
+            Fit::Cpu => "runs on the CPU".into(),
+            Fit::ShortOfRam(gib) => format!("needs {:.0} GiB of RAM", gib.ceil()),
+        }
+    }
+
+    /// Generating and reading, in tok/s.
+    pub fn speeds(&self) -> [String; 2] {
+        [self.plan.predicted.decode_tok_s, self.plan.predicted.prompt_tok_s].map(roughly)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_moves_from_vram_to_ram_to_the_disk_as_the_pc_shrinks() {
+        let entry = varve_hub::catalogue().iter().find(|entry| entry.name == "iq2_xs").unwrap();
+        let verdict = |(card, vram_gib, ram_gib): (&str, u64, u64)| {
+            let mut hardware = Hardware::typical(6, ram_gib << 30);
+            hardware.cards.push(varve_engine::Card { free_bytes: vram_gib << 30, ..card.parse().unwrap() });
+            Outlook(hardware).prospect(entry, &Options::default()).unwrap().verdict()
+        };
+        let pcs = [
+            ("h100", 79, 16),
+            ("rtx3060", 11, 64),
+            ("rtx3060", 11, 16),
+            ("rtx2060", 3, 64),
+            ("rtx2060", 3, 16),
+        ];
+        let [vram, ram, disk, cpu, short] = pcs.map(verdict);
+        assert_eq!([vram, ram, cpu], ["fits in VRAM", "fits VRAM and RAM", "runs on the CPU"]);
+        assert!(disk.ends_with("from the SSD") && short.starts_with("needs 4"), "{disk}; {short}");
+    }
+}

@@ -1,0 +1,160 @@
+//! `varve plan` on three PCs that people own. `UPDATE_SNAPSHOTS=1` rewrites the expected maps.
+
+mod properties;
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use varve_engine::Model;
+use varve_hub::catalogue;
+use varve_model::testing::Blueprint;
+
+use crate::harness::{fails, succeeds, varve};
+
+const RIG_A: &str = "iq2_xs --assume-gpu rtx3090,rtx3060@x4 --assume-ram-gib 122 --assume-cores 8 \
+                     --max-context 131072 --kv int8 --kv-resident 32768";
+const RIG_B: &str = "ud-q4_k_xl --assume-gpu rtx3090,rtx3080ti@x4 --assume-cores 8 --max-context 262144 \
+                     --resident-budget-gib 64";
+const RIG_C: &str = "ud-iq4_xs --assume-gpu v100-32gb,v100-32gb --assume-ram-gib 125 --assume-cores 16";
+
+/// `varve plan`, with no hub to reach.
+fn command(rig: &str, more: &str) -> Command {
+    let mut words = rig.split_whitespace().chain(more.split_whitespace());
+    let mut command = varve("plan", Path::new(words.next().unwrap()));
+    command.env("HF_ENDPOINT", "no hub").args(words);
+    command
+}
+
+fn planned(rig: &str, more: &str) -> Value {
+    serde_json::from_str(&succeeds(command(rig, more).arg("--json"))).unwrap()
+}
+
+fn slots(plan: &Value) -> u64 {
+    plan["stages"].as_array().unwrap().iter().map(|stage| stage["expert_slots"].as_u64().unwrap()).sum()
+}
+
+fn predicted(plan: &Value, what: &str) -> f64 {
+    plan["predicted"][what].as_f64().unwrap()
+}
+
+fn has_note(plan: &Value, words: &str) -> bool {
+    plan["notes"].to_string().contains(words)
+}
+
+fn check_snapshot(name: &str, rig: &str, more: &str) {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/planning/{name}.txt"));
+    let map = succeeds(&mut command(rig, more));
+    if env::var_os("UPDATE_SNAPSHOTS").is_some() {
+        fs::write(&file, &map).unwrap();
+    }
+    let expected = fs::read_to_string(&file).unwrap().replace('\r', "");
+    assert!(map == expected, "{} differs; if this is right, set UPDATE_SNAPSHOTS=1:\n{map}", file.display());
+}
+
+#[test]
+fn rig_a_fills_its_slow_card_if_it_is_named_and_is_never_slower_for_having_it() {
+    check_snapshot("rig-a", RIG_A, "--gpu 0,1");
+    let [named, offered, alone] = ["--gpus 0,1", "", "--gpu 0"].map(|cards| planned(RIG_A, cards));
+    assert!(slots(&named) >= 14_463, "{named}");
+    assert!(predicted(&offered, "decode_tok_s") >= predicted(&alone, "decode_tok_s"));
+    assert_eq!(
+        offered["stages"].as_array().unwrap().len() == 1,
+        has_note(&offered, "card 1 (RTX 3060) is left out")
+    );
+}
+
+#[test]
+fn rig_b_keeps_its_budget_and_gains_from_the_split() {
+    check_snapshot("rig-b", RIG_B, "--assume-ram-gib 84.7");
+    let alone = planned(RIG_B, "--assume-ram-gib 84.7 --gpu 0");
+    for ram in ["64.5", "70", "84.7", "256"] {
+        let plan = planned(RIG_B, &format!("--assume-ram-gib {ram} --gpu 0,1"));
+        assert!(plan["resident_gib"].as_f64().unwrap() <= 64.0 && plan["file_gib"] == 0.0, "{plan}");
+        if ram == "84.7" {
+            assert!(predicted(&plan, "decode_tok_s") > predicted(&alone, "decode_tok_s"));
+            assert!(predicted(&plan, "turn_seconds") < predicted(&alone, "turn_seconds"));
+        }
+    }
+    fails(&mut command(RIG_B, "--assume-ram-gib 48"), 1, "--resident-budget-gib 48 fits");
+}
+
+#[test]
+fn rig_c_overlaps_small_chunks_and_keeps_its_slots_with_a_million_tokens() {
+    check_snapshot("rig-c", RIG_C, "--max-context 131072");
+    let options = ["--max-context 131072", "--max-context 131072 --prefill 32768", "--max-context 1048576"];
+    let [own, one_chunk, million] = options.map(|more| planned(RIG_C, more));
+    assert!(
+        slots(&own) >= 21_000 && own["prefill_chunk"].as_u64().unwrap() <= 16_384 && own["batch_groups"] == 2
+    );
+    assert!(predicted(&own, "long_prompt_tok_s") > 1.2 * predicted(&one_chunk, "long_prompt_tok_s"));
+    assert!(one_chunk["prefill_chunk"] == 32_768 && has_note(&one_chunk, "slower than chunks of"));
+    assert!(10 * slots(&million) > 9 * slots(&own), "{million}");
+}
+
+#[test]
+fn a_card_that_only_slows_the_other_is_left_out_with_the_reason() {
+    let rig = "iq2_xs --assume-gpu rtx2060@x1,rtxpro6000 --assume-ram-gib 64 --assume-cores 8";
+    let (offered, named) = (planned(rig, ""), planned(rig, "--gpu all"));
+    assert!(offered["stages"][0]["gpu"] == 1 && offered["stages"][0]["last_layer"] == 47);
+    assert!(has_note(&offered, "card 0 (RTX 2060) is left out: with it the estimate is"));
+    assert!(named["stages"][1].is_object() && has_note(&named, "card 1 (RTX PRO 6000) alone"));
+}
+
+#[test]
+fn a_shortage_is_named_with_the_options_that_help() {
+    let rig = "iq2_xs --assume-gpu rtx2070 --assume-ram-gib 64";
+    let mut too_long = command(rig, "--max-context 262144 --kv-resident 0");
+    fails(&mut too_long, 1, "MiB short: layers 0 to 47 need");
+    fails(&mut too_long, 1, "it fits with --kv-resident auto, or with --max-context 131072");
+    fails(
+        &mut command("iq2_xs --assume-gpu rtx2070", "--vram-reserve-mib 5000"),
+        1,
+        "fits with --vram-reserve-mib 0",
+    );
+    fails(&mut command(rig, "--expert-cache 9000"), 1, "experts, not 9000");
+    fails(&mut command("iq2_xs", "--assume-gpu rtx9090"), 2, "rtx5070");
+}
+
+#[test]
+fn a_settings_file_is_planned_with_its_draft_head_and_tower_and_nothing_is_downloaded() {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("config.toml");
+    fs::write(
+        &file,
+        "model = 'iq2_xs'\nmtp = 'flash-next-mtp'\nmax-context = '64K'\nvision = true\nbatch-groups = 3",
+    )
+    .unwrap();
+    let plan = planned("--config", &format!("{} --assume-gpu h100", file.display()));
+    assert_eq!([slots(&plan), plan["max_context"].as_u64().unwrap()], [49 * 512, 65_536]);
+    let map = succeeds(&mut command("--config", &format!("{} --assume-gpu rtx3060", file.display())));
+    assert!(map.contains("vision tower           0.8"), "{map}");
+    assert!(plan["batch_groups"] == 3 && plan["sizes_are_estimates"] == true);
+}
+
+#[test]
+fn a_file_is_planned_for_the_cpu() {
+    let folder = TempDir::new().unwrap();
+    let model = Blueprint::qwen4exp().file().write(folder.path());
+    let plan = planned(model.to_str().unwrap(), "--gpu none");
+    assert!(plan["stages"][0]["device"] == "CPU" && plan["sizes_are_estimates"] == false);
+    assert!(predicted(&plan, "prompt_tok_s") > predicted(&plan, "decode_tok_s"));
+}
+
+#[test]
+fn the_catalogues_outlines_are_models_of_the_published_sizes() {
+    for (entry, memory) in catalogue().iter().filter_map(|entry| Some((entry, entry.memory?))) {
+        let gguf = entry.outline().expect("a model that can run has an outline");
+        Model::load(&gguf).expect(&entry.name);
+        let bytes = |part: &str| -> f64 {
+            let tensors = gguf.tensors().iter().filter(|tensor| tensor.info.name.contains(part));
+            tensors.map(|tensor| tensor.data.len() as f64).sum()
+        };
+        let (experts, all) = (bytes("_exps.") / 1e9, bytes("") / entry.download_bytes() as f64);
+        let is_converted = entry.quant.is_none();
+        assert!((experts - memory.experts_gb).abs() < 0.1, "{}: {experts}", entry.name);
+        assert!(is_converted || (all - 1.0).abs() < 0.005, "{}: {all}", entry.name);
+    }
+}

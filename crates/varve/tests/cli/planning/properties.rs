@@ -1,0 +1,167 @@
+//! What holds for the plan of any PC with any options.
+
+use std::sync::{Arc, LazyLock};
+
+use proptest::option::weighted;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use varve_engine::{Card, CardPlan, Error, Gpus, Hardware, KvFormat, Model, Options, Plan, RamBudget};
+
+const LAYERS: usize = 6;
+const MIB: u64 = 1 << 20;
+
+/// The first layers of Flash-Next: 0.8 GB of dense weights and 4.4 GB of experts.
+static MODEL: LazyLock<Model> = LazyLock::new(|| {
+    let mut model = Model::load(&varve_hub::catalogue()[0].outline().unwrap()).unwrap();
+    Arc::make_mut(&mut model.program).layers.truncate(LAYERS);
+    model
+});
+
+/// `None` if the planner refuses.
+fn plan(hardware: &Hardware, options: &Options) -> Option<Plan> {
+    match varve_engine::plan(MODEL.clone(), hardware, options) {
+        Err(Error::Plan(_)) => None,
+        outcome => Some(outcome.unwrap()),
+    }
+}
+
+prop_compose! {
+    fn a_card()(
+        name in select(&["v100-32gb", "rtx2080ti", "rtx3060", "rtx3090", "rtx5090"][..]),
+        link in select(&["x1", "x4", "x16"][..]),
+        free_mib in 1000..5000u64,
+    ) -> Card {
+        Card { free_bytes: free_mib * MIB, ..format!("{name}@{link}").parse().unwrap() }
+    }
+}
+
+prop_compose! {
+    fn a_pc(least_cards: usize)(
+        cards in prop::collection::vec(a_card(), least_cards..=4),
+        cores in 1..24usize,
+        ram_mib in 100..12_000u64,
+    ) -> Hardware {
+        let cards = cards.into_iter().enumerate().map(|(index, card)| Card { index, ..card }).collect();
+        Hardware { cards, ..Hardware::typical(cores, ram_mib * MIB) }
+    }
+}
+
+prop_compose! {
+    /// They leave the cards to the planner.
+    fn some_options()(
+        limit in weighted(0.2, 2000..5000u64),
+        reserve in weighted(0.5, 0..300u64),
+        expert_cache in weighted(0.2, 0..700usize),
+        pcie_frac in weighted(0.2, 0.0..=1.0f32),
+        ram_budget in prop_oneof![3 => Just(RamBudget::Auto), 1 => Just(RamBudget::Uncached), 2 => (0.0..4.0).prop_map(RamBudget::Gib)],
+        (kv, kv_resident) in (select(&KvFormat::ALL[..]), weighted(0.3, select(&[0, 4096, 20_000][..]))),
+        max_context in weighted(0.7, select(&[1000, 8192, 100_000, 262_144][..])),
+        prefill in weighted(0.3, 1..3000usize),
+        (batch, batch_groups) in (weighted(0.5, 1..9usize), weighted(0.3, 1..5usize)),
+        (threads, window, concurrent) in (weighted(0.3, 1..32usize), weighted(0.3, 1..9usize), any::<bool>()),
+    ) -> Options {
+        let mut options = Options::default();
+        (options.vram_limit_mib, options.vram_reserve_mib) = (Vec::from_iter(limit), reserve);
+        (options.expert_cache, options.pcie_frac, options.ram_budget) = (expert_cache, pcie_frac, ram_budget);
+        (options.kv, options.kv_resident, options.max_context, options.prefill) = (kv, kv_resident, max_context, prefill);
+        (options.batch, options.batch_groups, options.threads) = (batch, batch_groups, threads);
+        (options.window, options.concurrent) = (window, concurrent);
+        options
+    }
+}
+
+fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
+    let sum = |bytes: &dyn Fn(&CardPlan) -> u64| plan.cards().map(bytes).sum::<u64>();
+    for card in &hardware.cards {
+        let held = sum(&|stage| if stage.index == card.index { stage.vram_bytes } else { 0 });
+        assert!(held == 0 || held + options.vram_reserve_mib.unwrap_or(512) * MIB <= card.free_bytes);
+        assert!(
+            held == 0 || options.vram_limit_mib.iter().all(|limit| held + card.context_bytes <= limit * MIB)
+        );
+    }
+    assert!(sum(&|stage| stage.ram_bytes + stage.host_kv_bytes) <= hardware.ram_bytes);
+    match options.ram_budget {
+        RamBudget::Gib(gib) => assert!(sum(&|stage| stage.ram_bytes) as f64 <= gib * (1024 * MIB) as f64),
+        RamBudget::Uncached => assert_eq!(sum(&|stage| stage.file_bytes), 0),
+        RamBudget::Auto => {}
+    }
+    assert!(plan.cards().all(|stage| stage.slot_bytes < stage.arena_bytes));
+    // The driver's page tables for pinned RAM have room too.
+    let beside_buffers =
+        sum(&|stage| stage.vram_bytes - stage.arena_bytes - stage.dense_bytes - stage.state_bytes);
+    assert!(beside_buffers > sum(&|stage| stage.ram_bytes + stage.host_kv_bytes) / 400 + 48 * MIB);
+}
+
+fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
+    let keeps = |given: Option<usize>, planned: usize| given.is_none_or(|given| given == planned);
+    assert!(keeps(options.threads, plan.threads) && keeps(options.batch_groups, plan.batch_groups));
+    for (spec, card) in plan.stages.iter().map(|stage| &stage.spec).zip(plan.cards()) {
+        assert!(keeps(options.max_context, spec.max_context) && keeps(options.batch, spec.sequences));
+        assert!(keeps(options.window, spec.window) && options.pcie_frac == card.pcie_frac);
+        // A number above what there is means all of it.
+        assert!(keeps(
+            options.prefill.map(|rows| rows.min(spec.sequences * spec.max_context)),
+            spec.prompt_rows
+        ));
+        assert!(keeps(options.expert_cache.map(|slots| slots.min(card.experts)), card.expert_slots));
+        let streamed = |cells: usize| if cells < 64 * spec.pages { cells } else { 0 };
+        assert!(keeps(options.kv_resident.map(streamed), card.resident_cells.unwrap_or(0)));
+    }
+    let mut borders = vec![0];
+    for stage in &plan.stages {
+        assert!(borders.ends_with(&[stage.spec.layers.start]) && !stage.spec.layers.is_empty());
+        borders.push(stage.spec.layers.end);
+    }
+    assert_eq!(borders.pop(), Some(LAYERS));
+    assert!(options.layer_split.is_empty() || options.layer_split == borders[1..]);
+
+    let mut used: Vec<_> = plan.cards().map(|card| card.index).collect();
+    let mut named = match &options.gpus {
+        Gpus::List(named) => named.clone(),
+        Gpus::All => Vec::from_iter(0..hardware.cards.len()),
+        _ => return,
+    };
+    // Without cuts to go by, the order is the planner's.
+    if options.layer_split.is_empty() {
+        [&mut used, &mut named].into_iter().for_each(|cards| cards.sort_unstable());
+    }
+    assert_eq!(used, named);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(6), failure_persistence: None, max_shrink_iters: 50, ..Default::default() })]
+
+    #[test]
+    fn a_plan_stays_within_every_memory_and_keeps_every_option(
+        hardware in a_pc(1),
+        mut options in some_options(),
+        (choice, named, cuts) in (0..4, prop::collection::vec(0..4usize, 1..=3), Just(Vec::from_iter(1..LAYERS)).prop_shuffle()),
+    ) {
+        let named: Vec<_> = named.iter().map(|index| index % hardware.cards.len()).collect();
+        if choice == 3 {
+            options.layer_split = cuts[..named.len() - 1].to_vec();
+            options.layer_split.sort_unstable();
+        }
+        options.gpus = [Gpus::Auto, Gpus::All].get(choice as usize).cloned().unwrap_or(Gpus::List(named));
+        let plan = plan(&hardware, &options);
+        prop_assume!(plan.is_some());
+        let plan = plan.unwrap();
+        check_memory(&plan, &hardware, &options);
+        check_options(&plan, &hardware, &options);
+        prop_assert!(plan.predicted.turn_seconds.is_normal() && plan.predicted.clients_tok_s.is_normal());
+    }
+
+    #[test]
+    fn one_more_card_is_never_predicted_slower(hardware in a_pc(2), options in some_options(), dropped in 0..4usize) {
+        let mut fewer = hardware.clone();
+        fewer.cards.remove(dropped % hardware.cards.len());
+        let before = plan(&fewer, &options);
+        prop_assume!(before.is_some());
+        let (before, after) = (before.unwrap(), plan(&hardware, &options).expect("a plan with more cards"));
+        prop_assert!(after.predicted.turn_seconds <= before.predicted.turn_seconds);
+        if before.stages.len() == 1 && after.cards().any(|card| before.cards().all(|old| old.index == card.index)) {
+            prop_assert!(after.predicted.decode_tok_s >= before.predicted.decode_tok_s);
+        }
+    }
+}
