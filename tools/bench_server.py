@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from serving import KEY, serve
+from serving import KEY, resident_mib, serve
 
 Json = dict[str, Any]
 WORDS = ["time", "year", "way", "day", "man", "thing", "life", "world", "hand", "part", "place", "water"]
@@ -126,15 +126,13 @@ def cost_of_watching(client: Client, tokens: int, pairs: int) -> Json:
     }
 
 
-def resident_mib(client: Client, pid: int, requests: int) -> list[int]:
-    """After each tenth of the requests. Mapped files are left out."""
+def memory_over_requests(client: Client, pid: int, requests: int) -> list[int]:
+    """After each tenth of the requests."""
     sizes = []
     with ThreadPoolExecutor(4) as pool:
         for _ in range(10):
             list(pool.map(lambda index: client.chat([f"Count from {index % 10}"], 2), range(requests // 10)))
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-            kib = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:")))
-            sizes.append(kib // 1024)
+            sizes.append(resident_mib(pid))
     return sizes
 
 
@@ -155,7 +153,7 @@ def main() -> None:
             "first_token": lambda: follow_ups(client, args.history),
             "decode": lambda: decode_rates(client, args.generate),
             "watching": lambda: cost_of_watching(client, args.generate, args.pairs),
-            "resident_mib": lambda: resident_mib(client, server.process.pid, args.requests),
+            "resident_mib": lambda: memory_over_requests(client, server.process.pid, args.requests),
         }
         figures = {name: measure() for name, measure in measures.items() if args.only in (None, name)}
     print(json.dumps(figures, indent=2))

@@ -59,6 +59,12 @@ def serve_test_model(binary: str) -> contextlib.AbstractContextManager[Listener]
     return serve(binary, TEST_MODEL, ["--gpu", "none", "--threads", "1", "--max-context", "4096"])
 
 
+def resident_mib(pid: int) -> int:
+    """A process's RAM, without mapped files."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:"))) // 1024
+
+
 def expect(what: str, got: object, wanted: object) -> None:
     if got != wanted:
         raise SystemExit(f"FAIL {what}: got {got!r}, wanted {wanted!r}")

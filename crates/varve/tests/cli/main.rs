@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 
+mod combinations;
 mod conversations;
 mod damaged;
 mod drafts;

@@ -39,13 +39,13 @@ pub fn write_model() -> (TempDir, PathBuf) {
 }
 
 /// Pictures of one size differ only in their last byte.
-fn picture(rows: usize, columns: usize, last: u8) -> Arc<Picture> {
+pub fn picture(rows: usize, columns: usize, last: u8) -> Arc<Picture> {
     let rgb = (1..3 * 64 * rows * columns).map(|at| (at * at % 251) as u8).chain([last]);
     Arc::new(Picture::new(Grid { rows, columns }, rgb.collect()))
 }
 
 /// Ten tokens of text before, between and after the pictures, with a checkpoint before the last two of each ten.
-fn showing(pictures: &[&Arc<Picture>]) -> Request {
+pub fn showing(pictures: &[&Arc<Picture>]) -> Request {
     let texts: Vec<_> = (0..=pictures.len() as u32).map(|seed| some_tokens(10, seed)).collect();
     let mut prompt = texts.join(&PLACEHOLDER);
     let pictures: Vec<_> = pictures.iter().copied().cloned().collect();
@@ -55,7 +55,7 @@ fn showing(pictures: &[&Arc<Picture>]) -> Request {
     Request { pictures, checkpoints, logprobs: Some(3), ..sampled(prompt, 5, 1) }
 }
 
-fn answers(
+pub fn answers(
     engine: &Engine,
     requests: impl IntoIterator<Item = Request>,
 ) -> Vec<(Vec<Option<Logprobs>>, Summary)> {
