@@ -1,8 +1,6 @@
 //! Watches the routing: it learns which experts are hot, and writes a trace if asked to.
 //!
-//! A trace is little-endian: `VRTR` and the version as a u32, then a record for each layer of each run. A record is
-//! six u32 (layer, sequence slot, 1 for generated rows or 0 for a prompt's, the first row's index in its sequence,
-//! rows, experts per row) and each row's experts as u16, best first.
+//! docs/memory.md has the layout of a trace.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};

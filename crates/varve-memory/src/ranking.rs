@@ -1,7 +1,6 @@
 //! How much each expert is used, kept between runs so that the next one starts with the right ones at hand.
 //!
-//! The file is little-endian: `VRNK`, then the version, the layers and the experts per layer as u32, an f32 for each
-//! expert layer by layer, and the 64-bit FNV-1a hash of all that. Strata's `expert-profile.bin` is read too.
+//! docs/memory.md has the file's layout. Strata's `expert-profile.bin` is read too.
 
 use std::path::Path;
 use std::{fs, io};
