@@ -16,7 +16,6 @@ use crate::{Error, Result};
 
 /// Rises when the file's layout or the way of measuring changes.
 const RATES_VERSION: u32 = 1;
-const OLDEST_CARD: Capability = Capability(70);
 /// Rows in the measurement of a core with many.
 const MANY_ROWS: usize = 32;
 
@@ -64,10 +63,10 @@ pub(crate) fn open_cards(gpus: &Gpus) -> Result<Vec<Arc<Context>>> {
     let mut cards =
         if *gpus == Gpus::None { Vec::new() } else { driver::cards().map_err(DeviceError::from)? };
     cards.retain(|card| !matches!(gpus, Gpus::List(indices) if !indices.contains(&card.index)));
-    let is_choosing = *gpus == Gpus::Auto && cards.iter().any(|card| card.capability >= OLDEST_CARD);
+    let is_choosing = *gpus == Gpus::Auto && cards.iter().any(|card| card.capability >= Capability::OLDEST);
     let (mut contexts, mut failure) = (Vec::new(), None);
     for CardInfo { index, name, capability, .. } in cards {
-        if is_choosing && capability < OLDEST_CARD {
+        if is_choosing && capability < Capability::OLDEST {
             tracing::info!(
                 "card {index} ({name}) is left out: the kernels need a V100 or an RTX 20 at least"
             );

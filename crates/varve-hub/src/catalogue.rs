@@ -18,10 +18,6 @@ pub struct Entry {
     pub revision: String,
     /// What tells it from the repository's other GGUFs.
     pub quant: Option<String>,
-    /// What it takes to run.
-    pub memory: Option<Memory>,
-    /// Its architecture, if varve cannot run that.
-    pub unsupported: Option<String>,
     /// The entry that holds its draft head.
     pub mtp: Option<String>,
     /// The entry that holds its picture encoder.
@@ -30,15 +26,6 @@ pub struct Entry {
     pub is_extra: bool,
     /// The first shard comes first.
     pub files: Vec<RemoteFile>,
-}
-
-/// The weights that a running model holds in memory; an n-gram table stays on disk.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Memory {
-    /// The routed experts.
-    pub experts_gb: f64,
-    /// All other weights.
-    pub dense_gb: f64,
 }
 
 /// A file of a repository, and how to recognise it.

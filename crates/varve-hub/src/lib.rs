@@ -18,7 +18,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub use catalogue::{Entry, Memory, RemoteFile, catalogue};
+pub use catalogue::{Entry, RemoteFile, catalogue};
 pub use error::{Error, Result};
 pub use files::free_bytes;
 pub use hub::Hub;

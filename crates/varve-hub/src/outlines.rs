@@ -1,7 +1,7 @@
 //! The catalogue's tensor tables, for planning before any download. The data is `outlines.json`.
 //!
-//! The experts' formats are the published ones. Where a file picks formats tensor by tensor, one that gives about its
-//! size stands for them all, and which layer has which is partly a guess.
+//! The formats of Flash-Next's experts are the published ones, though not which layer has which. All other formats
+//! are chosen to give the file's size.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

@@ -36,9 +36,6 @@ impl ModelArg {
     /// `None` for a path.
     fn name(&self) -> Result<Option<Name>> {
         match name_of(&self.model)? {
-            Some(Name::Listed(Entry { name, unsupported: Some(architecture), .. })) => {
-                bail!("{name} has the architecture `{architecture}`, which varve cannot run")
-            }
             Some(Name::Listed(Entry { name, is_extra: true, summary, .. })) => {
                 bail!("{name} is no model, but {summary}")
             }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use varve_cuda::driver::{self, CardInfo, Compiler, Target};
+use varve_cuda::driver::{self, Capability, CardInfo, Compiler, Target};
 use varve_engine::Gpus;
 use varve_hub::NvrtcWheel;
 
@@ -24,7 +24,11 @@ pub fn find(card: &CardInfo) -> driver::Result<Compiler> {
 
 /// Loads an NVRTC for each card that `gpus` may use, fetching it if the user agrees.
 pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<Loaded> {
-    let is_used = |card: &&CardInfo| !matches!(gpus, Gpus::List(indices) if !indices.contains(&card.index));
+    let is_used = |card: &&CardInfo| match gpus {
+        Gpus::List(indices) => indices.contains(&card.index),
+        Gpus::Auto => card.capability >= Capability::OLDEST,
+        _ => true,
+    };
     // A driver that fails is the engine's to report.
     let cards = if *gpus == Gpus::None { Vec::new() } else { driver::cards().unwrap_or_default() };
     cards

@@ -15,6 +15,11 @@ pub struct Capability(
     pub u32,
 );
 
+impl Capability {
+    /// The V100's, which is the least that the kernels run on.
+    pub const OLDEST: Capability = Capability(70);
+}
+
 impl fmt::Display for Capability {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.0 / 10, self.0 % 10)

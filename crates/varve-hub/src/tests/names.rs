@@ -17,7 +17,6 @@ fn the_catalogue_is_pinned_and_found_by_either_name() {
             assert_eq!(listed(&format!("{}{quant}", entry.repository)).name, entry.name);
             assert_eq!(entry.revision.len(), 40);
             assert!(entry.files.iter().all(|file| file.sha256.as_ref().unwrap().len() == 64));
-            assert_ne!(entry.memory.is_some(), entry.unsupported.is_some());
         }
     }
 }

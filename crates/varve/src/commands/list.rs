@@ -28,10 +28,9 @@ pub fn table(machine: &Machine, outlook: &Outlook) -> Result<String> {
             ),
             None => (String::new(), entry.download_bytes()),
         };
-        let (verdict, [generating, reading]) = match outlook.prospect(entry, &Options::default()) {
-            Some(prospect) => (prospect.verdict(), prospect.speeds()),
-            None => (entry.unsupported.as_ref().map_or("", |_| "not supported").into(), Default::default()),
-        };
+        let prospect = outlook.prospect(entry, &Options::default());
+        let (verdict, [generating, reading]) =
+            prospect.map(|prospect| (prospect.verdict(), prospect.speeds())).unwrap_or_default();
         [
             entry.name.clone(),
             format!("{:.1} GB", bytes as f64 / 1e9),

@@ -22,9 +22,6 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let name: Name = args.model.parse()?;
     let entry = if let Name::Listed(entry) = name { entry } else { &Entry::default() };
-    if let Some(architecture) = &entry.unsupported {
-        tracing::warn!("varve cannot run {name}: its architecture is `{architecture}`");
-    }
     let mut names = Vec::new();
     for (flag, is_wanted, extra) in
         [("--mtp", args.mtp, &entry.mtp), ("--mmproj", args.mmproj, &entry.mmproj)]

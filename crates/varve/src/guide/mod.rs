@@ -47,7 +47,7 @@ pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
 
 /// The catalogue's first model that fits the cards and RAM, or else its smallest.
 fn recommend(outlook: &Outlook) -> &'static Entry {
-    let runnable = catalogue().iter().filter(|entry| entry.memory.is_some());
+    let runnable = catalogue().iter().filter(|entry| !entry.is_extra);
     let fit = |entry| outlook.prospect(entry, &Options::default()).map(|prospect| prospect.fit);
     let on_card = runnable.clone().find(|entry| matches!(fit(entry), Some(Fit::Card | Fit::CardAndRam)));
     on_card.or(runnable.min_by_key(|entry| entry.download_bytes())).expect("the catalogue has models")
@@ -90,6 +90,15 @@ impl Interview {
             && self.ask("Fetch its draft head too, which speeds up answers?", "yes", yes_or_no)?
         {
             settings.push(("The draft head: a name from `varve list`, or a GGUF.", "mtp", head.clone()));
+        }
+        if let Some(tower) = &entry.mmproj
+            && self.ask("Should it read pictures? That takes another 0.9 GB.", "no", yes_or_no)?
+        {
+            settings.push((
+                "The vision tower: a name from `varve list`, or a GGUF.",
+                "mmproj",
+                tower.clone(),
+            ));
         }
         let context =
             self.ask("Context in tokens, such as 128K; auto is up to 32K", "auto", understand_context)?;
@@ -148,7 +157,7 @@ fn understand_model(answer: &str) -> Result<String, String> {
     // A terminal quotes a file that is dropped on it.
     let answer = answer.trim_matches(['"', '\'']);
     match (answer.parse(), std::path::absolute(answer)) {
-        (Ok(Name::Listed(entry)), _) if entry.memory.is_some() => Ok(entry.name.clone()),
+        (Ok(Name::Listed(entry)), _) if !entry.is_extra => Ok(entry.name.clone()),
         (Ok(Name::Listed(_)), _) => Err(format!("varve cannot run {answer}")),
         (_, Ok(path)) if path.exists() => Ok(path.to_string_lossy().into_owned()),
         (Ok(_), _) if answer.ends_with(".gguf") => Err("there is no such file".into()),

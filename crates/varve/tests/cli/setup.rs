@@ -127,6 +127,21 @@ fn the_guided_start_asks_once_and_serves() {
 }
 
 #[test]
+fn the_guided_start_estimates_a_catalogue_model_and_asks_about_pictures() {
+    let pc = Pc::new();
+    let mut command = pc.varve(&[]);
+    command.env("CUDA_VISIBLE_DEVICES", "");
+    let mut terminal = Terminal::start(command);
+    for (question, answer) in [("Model", "qwen3.6"), ("read pictures", "yes"), ("Context", "64k")] {
+        terminal.answer(question, answer);
+    }
+    assert!(terminal.await_text("tok/s without drafts").contains("Estimate: "));
+    terminal.answer("other computers", "");
+    terminal.await_text("HF_ENDPOINT must be");
+    assert!(fs::read_to_string(pc.settings()).unwrap().contains("mmproj = \"qwen3.6-mmproj\""));
+}
+
+#[test]
 fn without_a_terminal_nothing_waits_and_only_yes_starts() {
     let pc = Pc::new();
     fails(pc.varve(&[]).stdin(Stdio::piped()), 1, "varve --yes");
@@ -200,7 +215,7 @@ fn the_store_is_listed_and_a_users_file_is_never_removed() {
     succeeds(&mut pc.varve(&["rm", "Granite"]));
     assert!(!is_pulled() && !granite.exists() && pc.model.exists());
     assert!(succeeds(pc.varve(&["doctor"]).env("CUDA_VISIBLE_DEVICES", "")).contains("GB free"));
-    fails(&mut pc.varve(&["run", "qwen3.6", "Hi"]), 1, "qwen35moe");
+    fails(&mut pc.varve(&["run", "flash-next-mtp", "Hi"]), 1, "is no model");
 }
 
 #[test]

@@ -7,7 +7,6 @@ use super::{Report, Verdict, advise_if, self_test};
 use crate::machine::{GIB, Machine};
 use crate::nvrtc;
 
-const VOLTA: Capability = Capability(70);
 const CHUNK_BYTES: usize = 64 << 20;
 /// Pinning stops here: past WSL's limit of 1 GiB, and short of troubling the system.
 const PROBED_BYTES: u64 = 2 << 30;
@@ -33,7 +32,7 @@ pub fn check(machine: &Machine, with_self_test: bool, report: &mut Report) -> Re
     }
     for card in machine.cards() {
         let topic = format!("card {}", card.index);
-        if card.capability < VOLTA {
+        if card.capability < Capability::OLDEST {
             let remedy = "the kernels need a V100 or an RTX 20 at least: use --gpu none";
             report.add(
                 &topic,

@@ -100,7 +100,7 @@ fn check_models(report: &mut Report) -> Result<()> {
         };
         let open = || -> Result<()> {
             let gguf = Gguf::open(path)?;
-            if !held.entry.is_extra && held.entry.unsupported.is_none() {
+            if !held.entry.is_extra {
                 Model::load(&gguf)?;
             }
             Ok(())

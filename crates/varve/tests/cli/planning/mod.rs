@@ -145,16 +145,30 @@ fn a_file_is_planned_for_the_cpu() {
 
 #[test]
 fn the_catalogues_outlines_are_models_of_the_published_sizes() {
-    for (entry, memory) in catalogue().iter().filter_map(|entry| Some((entry, entry.memory?))) {
-        let gguf = entry.outline().expect("a model that can run has an outline");
-        Model::load(&gguf).expect(&entry.name);
+    let experts_gb = [
+        ("q2_0", 34.0),
+        ("iq2_xs", 35.5),
+        ("iq3_xxs", 42.9),
+        ("iq3_s", 50.3),
+        ("ud-iq4_xs", 59.5),
+        ("ud-q4_k_xl", 77.0),
+    ];
+    for entry in catalogue().iter().filter(|entry| !entry.is_extra) {
+        let gguf = entry.outline().expect(&entry.name);
+        let mut model = Model::load(&gguf).expect(&entry.name);
+        if let Some(tower) = catalogue().iter().find(|tower| entry.mmproj.as_ref() == Some(&tower.name)) {
+            model.load_tower(&tower.outline().unwrap(), 1..=1).expect(&tower.name);
+        }
         let bytes = |part: &str| -> f64 {
             let tensors = gguf.tensors().iter().filter(|tensor| tensor.info.name.contains(part));
             tensors.map(|tensor| tensor.data.len() as f64).sum()
         };
         let (experts, all) = (bytes("_exps.") / 1e9, bytes("") / entry.download_bytes() as f64);
         let is_converted = entry.quant.is_none();
-        assert!((experts - memory.experts_gb).abs() < 0.1, "{}: {experts}", entry.name);
+        assert!(
+            experts_gb.iter().all(|(name, gb)| *name != entry.name || (experts - gb).abs() < 0.1),
+            "{experts}"
+        );
         assert!(is_converted || (all - 1.0).abs() < 0.005, "{}: {all}", entry.name);
     }
 }
