@@ -198,7 +198,11 @@ fn cards(evidence: &Evidence) -> Finding {
     let total = evidence.decode.stats.total;
     let slowest = evidence.stages.iter().zip(&evidence.decode.busy).max_by_key(|(_, busy)| **busy);
     let card = slowest.map_or(0, |(stage, _)| stage.card);
-    let hits = percent(share(total.experts.vram, total.experts.total()));
+    let hits = match total.experts.total() {
+        // A dense model.
+        0 => String::new(),
+        uses => format!(", with {} of expert uses in VRAM", percent(share(total.experts.vram, uses))),
+    };
     let acceptance = share(total.drafts.accepted, total.drafts.proposed);
     let remedy = if evidence.options.window == Some(1) {
         "--spec auto would get several tokens from a step".into()
@@ -212,7 +216,7 @@ fn cards(evidence: &Evidence) -> Finding {
     } else {
         "only a faster card or a smaller size of the model would help much".into()
     };
-    (Limit::Card, format!("Card {card}'s own speed is the limit, with {hits} of expert uses in VRAM"), remedy)
+    (Limit::Card, format!("Card {card}'s own speed is the limit{hits}"), remedy)
 }
 
 #[cfg(test)]
@@ -230,6 +234,7 @@ mod tests {
         options: Options,
         queue: Queue,
         counters: Counters,
+        tokens: u64,
         busy_ms: [u64; 2],
         prompt_share: f64,
         hot_card: Option<usize>,
@@ -239,11 +244,11 @@ mod tests {
     fn check(change: impl FnOnce(&mut Case), kind: Limit, words: [&str; 2]) {
         let costs = Some(MissCosts { link: 1e-3, cpu: 1e-3 });
         let stages = [0, 3].map(|card| StageEvidence { card, costs, expert_bytes: 1000 }).into();
-        let mut case = Case { busy_ms: [400, 550], stages, ..Case::default() };
+        let mut case = Case { tokens: 1000, busy_ms: [400, 550], stages, ..Case::default() };
         case.counters.experts.vram = 600;
         change(&mut case);
         let busy = case.busy_ms.map(Duration::from_millis).into();
-        let tokens = case.counters.experts.total();
+        let tokens = case.tokens;
         let mut work = Work { tokens, time: Duration::from_secs(1), busy, ..Work::default() };
         work.stats.add(1, case.counters);
         let found = find(&Evidence {
@@ -263,7 +268,7 @@ mod tests {
 
     #[test]
     fn what_stands_before_the_work_comes_first() {
-        check(|case| case.counters = Counters::default(), Limit::Idle, ["No step", "a request"]);
+        check(|case| case.tokens = 0, Limit::Idle, ["No step", "a request"]);
         check(|case| case.stages.clear(), Limit::Cpu, ["6 threads", "varve doctor"]);
         check(|case| case.hot_card = Some(3), Limit::Heat, ["Card 3", "cooling"]);
         let queue =
@@ -304,6 +309,7 @@ mod tests {
             ["Card 3's", "80% of expert uses in VRAM"],
         );
         check(|case| case.options.window = Some(1), Limit::Card, ["100%", "--spec auto"]);
+        check(|case| case.counters = Counters::default(), Limit::Card, ["the limit;", "faster card"]);
         let rejected =
             |case: &mut Case| (case.counters.drafts.accepted, case.counters.drafts.proposed) = (1, 10);
         check(rejected, Limit::Card, ["10% of drafts", "--spec-min-p"]);

@@ -1,35 +1,33 @@
 //! The plan as a map of what each kind of memory holds.
 
 use sysinfo::System;
-use varve_engine::{CacheStatus, CardReading, Engine};
+use varve_engine::{CacheStatus, CardReading, Plan};
 
 use super::report::{Part, Store};
 
-pub fn map(engine: &Engine, cards: &[CardReading], cache: &CacheStatus) -> Vec<Store> {
-    let (plan, program) = (engine.plan(), &engine.model().program);
-    let seats = || plan.stages.iter().flat_map(|stage| &stage.card);
+pub fn map(plan: &Plan, cards: &[CardReading], cache: &CacheStatus) -> Vec<Store> {
     let of_card = |card: &CardReading| {
-        let own = || seats().filter(|seat| seat.index == card.index);
-        let parts = [
-            ("Expert cache", own().map(|seat| seat.arena_bytes).sum()),
-            ("Dense weights, KV, buffers", own().map(|seat| seat.vram_bytes - seat.arena_bytes).sum()),
+        let own = || plan.cards().filter(|seat| seat.index == card.index);
+        let [experts, dense, state, all]: [u64; 4] = [
+            own().map(|seat| seat.slot_bytes).sum(),
+            own().map(|seat| seat.dense_bytes).sum(),
+            own().map(|seat| seat.state_bytes).sum(),
+            own().map(|seat| seat.vram_bytes + seat.context_bytes).sum(),
         ];
+        let other = all.saturating_sub(experts + dense + state);
+        let parts = [("Experts", experts), ("Dense", dense), ("KV", state), ("Other", other)];
         store(format!("Card {}", card.index), Some(card.total_bytes), parts)
     };
-    let on_cpu = plan.stages.iter().filter(|stage| stage.card.is_none());
-    let moes =
-        on_cpu.flat_map(|stage| &program.layers[stage.spec.layers.clone()]).filter_map(|layer| layer.moe());
-    let mapped =
-        moes.flat_map(|moe| [&moe.gate, &moe.up, &moe.down].map(|part| part.expert_bytes() * moe.experts()));
     let ram = [
-        ("Experts", seats().map(|seat| seat.ram_bytes).sum()),
-        ("Experts, mapped from the file", mapped.sum::<usize>() as u64),
-        ("Streamed KV, at most", seats().map(|seat| seat.host_kv_bytes).sum()),
+        ("Experts", plan.cards().map(|seat| seat.ram_bytes).sum()),
+        ("Mapped weights", plan.cpu_weight_bytes),
+        ("Streamed KV", plan.cards().map(|seat| seat.host_kv_bytes).sum()),
+        ("Vision tower", plan.cards().map(|seat| seat.host_tower_bytes).sum()),
         ("Conversations", cache.ram_bytes),
     ];
     let disk = [
-        ("Experts", seats().map(|seat| seat.file_bytes).sum()),
-        ("N-gram table", program.ngram_table.as_ref().map_or(0, |ngram| ngram.table.bytes.len() as u64)),
+        ("Experts", plan.cards().map(|seat| seat.file_bytes).sum()),
+        ("Lookup tables", plan.table_bytes),
         ("Conversations", cache.disk_bytes),
     ];
     let host = [store("RAM".to_owned(), installed_ram(), ram), store("SSD".to_owned(), None, disk)];

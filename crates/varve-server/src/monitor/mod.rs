@@ -45,7 +45,7 @@ impl Report {
                 layers: heat_map(reading),
             });
         }
-        self.memory = memory::map(engine, cards, &status.cache);
+        self.memory = memory::map(plan, cards, &status.cache);
         self.cards = cards.iter().map(card).collect();
         self.queue = queue(&status);
 

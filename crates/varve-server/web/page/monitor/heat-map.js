@@ -82,6 +82,9 @@ function paint(canvas, stage) {
 export function showHeatMap(stages) {
   const map = find("heat-map");
   const layers = stages.flatMap((stage) => stage.layers);
+  const all = layers.map(({ tiers }) => tiers).join("");
+  // A dense model has no experts.
+  find("experts").hidden = !all;
   const rowPixels = Math.max(3, Math.min(14, Math.round(HEIGHT_PIXELS / layers.length)));
   // The canvases stay, so that a tooltip survives the next report.
   if (map.children.length !== stages.length) {
@@ -98,7 +101,6 @@ export function showHeatMap(stages) {
     canvas.style.height = `${rowPixels * stage.layers.length}px`;
     paint(canvas, stage);
   });
-  const all = layers.map(({ tiers }) => tiers).join("");
   const keys = TIERS.map(({ letter, tone, name }) => key(tone, `${count(all.split(letter).length - 1)} in ${name}`));
   fill(find("heat-legend"), ...keys, element("span", "end", "The stronger the colour, the more it was used lately"));
 }

@@ -52,7 +52,7 @@ function memory({ name, capacity_bytes: capacity, parts }, scale) {
   const used = parts.reduce((sum, part) => sum + part.bytes, 0);
   // Experts have their tier's colour here too.
   const tier = { RAM: "ram", SSD: "file" }[name] ?? "vram";
-  const others = ["slate", "sand", "link"];
+  const others = ["link", "lilac", "slate"];
   const toned = parts.map((part) => ({
     tone: (part.name.startsWith("Expert") ? tier : others.shift()) ?? "slate",
     label: `${part.name} ${bytes(part.bytes)}`,

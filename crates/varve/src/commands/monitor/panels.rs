@@ -15,7 +15,7 @@ const VRAM: Color = Color::Indexed(43);
 const LINK: Color = Color::Indexed(69);
 const RAM: Color = Color::Indexed(214);
 const FILE: Color = Color::Indexed(203);
-const OTHERS: [Color; 3] = [LINK, Color::Indexed(103), Color::Indexed(182)];
+const OTHERS: [Color; 3] = [Color::Indexed(103), LINK, Color::Indexed(182)];
 
 pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buffer) {
     // On a narrow screen the bars make way for the figures.
