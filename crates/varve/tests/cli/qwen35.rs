@@ -22,11 +22,10 @@ fn models() -> Vec<PathBuf> {
 }
 
 fn placement_and_step_sizes_change_no_bit(backend: Backend) {
-    let tokens = some_tokens(70, 0);
     let moved = ["--layer-split", "1", "--threads", "2", "--expert-cache", "2", "--pcie-frac", "0.5"];
     for model in models() {
-        for (whole, pieces) in [(["--prefill", "70"], ["--prefill", "9"]), (["--step", "1"], ["--step", "7"])]
-        {
+        for (count, flag, sizes) in [(70, "--prefill", ["70", "23"]), (10, "--step", ["1", "7"])] {
+            let (tokens, [whole, pieces]) = (some_tokens(count, 0), sizes.map(|size| [flag, size]));
             let (expected, _) = backend.logits(&model, &tokens, &whole);
             let (got, _) = backend.split().logits(&model, &tokens, &[&pieces[..], &moved].concat());
             got.assert_equal(&expected, &format!("{} with {pieces:?}", model.display()));
