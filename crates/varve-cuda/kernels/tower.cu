@@ -120,7 +120,7 @@ template <typename Activation> DEVICE void activate_row(const BiasArgs& args, Ac
 }
 
 KERNEL(gelu_tanh, THREADS, 1, BiasArgs) {
-    activate_row(args, [](float x) { return x * sigmoid(x * fmaf(0.07135482f * x, x, 1.5957691f)); });
+    activate_row(args, [](float x) { return x * sigmoid(x * fmaf(0.07135482f * x, x, 1.595769f)); });
 }
 
 // The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is good to 1e-7.

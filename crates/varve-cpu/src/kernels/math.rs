@@ -97,7 +97,7 @@ vectorized! {
     /// `x = x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`, which is a logistic function of twice that argument.
     pub(crate) fn gelu_tanh(x: &mut [f32]) {
         for x in x {
-            *x *= sigmoid(*x * (0.071_354_82 * *x).mul_add(*x, 1.595_769_1));
+            *x *= sigmoid(*x * (0.071_354_82 * *x).mul_add(*x, 1.595_769));
         }
     }
 
