@@ -3,8 +3,9 @@
 use varve_device::PAGE_TOKENS;
 
 use crate::budget::spare;
+use crate::cost::attended_cells;
 use crate::search::{Rated, Search};
-use crate::split::{is_free_to_choose, is_order_given, limit, unreserved};
+use crate::split::{Seat, is_free_to_choose, is_order_given, limit, unreserved};
 use crate::{CardPlan, Gpus, Hardware, Options, Plan, Predicted, RamBudget, gib};
 
 /// An option that costs this much of a speed gets a note.
@@ -45,7 +46,7 @@ pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[
         Some(cards(chosen, candidates, options)),
         cuts(chosen, options),
         slots(plan, options),
-        Some(kv(plan, options)),
+        Some(kv(plan, options, attended_cells(search.program).is_some())),
         ram(plan, options),
         Some(chunk(plan, options)),
         groups(plan, options),
@@ -68,7 +69,7 @@ fn because(is_given: bool, reason: &str) -> &str {
 }
 
 fn loose_limits(chosen: &Rated, options: &Options) -> Vec<String> {
-    let note = |(stage, seat): (usize, &crate::split::Seat)| {
+    let note = |(stage, seat): (usize, &Seat)| {
         let limit = limit(stage, options)?;
         (limit > unreserved(seat.card, options) + seat.card.context_bytes).then(|| {
             format!("--vram-limit-mib {} is more than card {} has free", limit >> 20, seat.card.index)
@@ -179,12 +180,15 @@ fn slots(plan: &Plan, options: &Options) -> Option<String> {
     (experts > 0).then(|| format!("{slots} of {experts} experts in VRAM: {reason}"))
 }
 
-fn kv(plan: &Plan, options: &Options) -> String {
+fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {
     let (tokens, is_given) = (plan.stages[0].spec.pages * PAGE_TOKENS, options.kv_resident.is_some());
     match plan.cards().find_map(|card| card.resident_cells) {
         Some(cells) => {
             let reason = because(is_given, "the VRAM is worth more as expert slots");
             format!("KV for {tokens} tokens in RAM, {cells} of them in VRAM: {reason}")
+        }
+        None if !is_sparse => {
+            format!("KV for {tokens} tokens in VRAM: dense attention reads all of it at every step")
         }
         None => {
             let reason = because(is_given, "streaming it from RAM would gain nothing");

@@ -88,14 +88,16 @@ pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
     best(candidates.iter().filter(|candidate| !slows_a_card(candidate)).cloned(), 0.0)
 }
 
+/// By sequences and resident cells.
+type Ledgers = HashMap<(usize, Option<usize>), Rc<Ledger>>;
+
 /// A model on a machine, with some options.
 pub struct Search<'a> {
     pub program: &'a Arc<Program>,
     pub hardware: &'a Hardware,
     pub options: &'a Options,
     workload: Workload,
-    /// By sequences and resident cells.
-    ledgers: RefCell<HashMap<(usize, Option<usize>), Rc<Ledger>>>,
+    ledgers: RefCell<Ledgers>,
 }
 
 impl<'a> Search<'a> {

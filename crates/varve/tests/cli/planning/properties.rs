@@ -54,7 +54,11 @@ prop_compose! {
         reserve in weighted(0.5, 0..300u64),
         expert_cache in weighted(0.2, 0..700usize),
         pcie_frac in weighted(0.2, 0.0..=1.0f32),
-        ram_budget in prop_oneof![3 => Just(RamBudget::Auto), 1 => Just(RamBudget::Uncached), 2 => (0.0..4.0).prop_map(RamBudget::Gib)],
+        ram_budget in prop_oneof![
+            3 => Just(RamBudget::Auto),
+            1 => Just(RamBudget::Uncached),
+            2 => (0.0..4.0).prop_map(RamBudget::Gib),
+        ],
         (kv, kv_resident) in (select(&KvFormat::ALL[..]), weighted(0.3, select(&[0, 4096, 20_000][..]))),
         max_context in weighted(0.7, select(&[1000, 8192, 100_000, 262_144][..])),
         prefill in weighted(0.3, 1..3000usize),
@@ -130,13 +134,20 @@ fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(6), failure_persistence: None, max_shrink_iters: 50, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(6),
+        failure_persistence: None,
+        max_shrink_iters: 50,
+        ..Default::default()
+    })]
 
     #[test]
     fn a_plan_stays_within_every_memory_and_keeps_every_option(
         hardware in a_pc(1),
         mut options in some_options(),
-        (choice, named, cuts) in (0..4, prop::collection::vec(0..4usize, 1..=3), Just(Vec::from_iter(1..LAYERS)).prop_shuffle()),
+        (choice, named) in (0..4, prop::collection::vec(0..4usize, 1..=3)),
+        cuts in Just(Vec::from_iter(1..LAYERS)).prop_shuffle(),
     ) {
         let named: Vec<_> = named.iter().map(|index| index % hardware.cards.len()).collect();
         if choice == 3 {
