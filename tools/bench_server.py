@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures what the server adds to the engine, and prints it as JSON.
+"""Measures what the server adds to the engine, and prints a line of JSON for each figure.
 
     bench_server.py VARVE MODEL [OPTION]... [ENGINE OPTION]...
 
@@ -155,8 +155,8 @@ def main() -> None:
             "watching": lambda: cost_of_watching(client, args.generate, args.pairs),
             "resident_mib": lambda: memory_over_requests(client, server.process.pid, args.requests),
         }
-        figures = {name: measure() for name, measure in measures.items() if args.only in (None, name)}
-    print(json.dumps(figures, indent=2))
+        for name in [args.only] if args.only else measures:
+            print(json.dumps({name: measures[name]()}), flush=True)
 
 
 if __name__ == "__main__":
