@@ -8,11 +8,14 @@ use serde_json::{Value, json};
 
 /// Deeper elements are left out, and their text is kept.
 const MOST_DEPTH: usize = 32;
+/// With more than this in all its tables, a text shows them as plain lines.
+const MOST_CELLS: usize = 1 << 17;
 const SAFE_SCHEMES: [&str; 3] = ["http://", "https://", "mailto:"];
 
 /// The blocks of `text`.
 pub fn parse(text: &str) -> Vec<Value> {
-    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
+    let mut options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
+    options.set(Options::ENABLE_TABLES, possible_cells(text) <= MOST_CELLS);
     let mut tree = Tree::default();
     for event in Parser::new_ext(text, options) {
         match event {
@@ -32,6 +35,17 @@ pub fn parse(text: &str) -> Vec<Value> {
         }
     }
     tree.blocks
+}
+
+/// An upper bound. Short rows are filled up to the head's width, so a small text can stand for millions of cells.
+fn possible_cells(text: &str) -> usize {
+    let (mut bars, mut cells) = (0, 0_usize);
+    for line in text.lines() {
+        let ends_table = line.trim_matches([' ', '\t']).is_empty();
+        bars = if ends_table { 0 } else { line.matches('|').count().max(bars) };
+        cells = cells.saturating_add((bars + 1) * line.split('\r').count());
+    }
+    cells
 }
 
 #[derive(Default)]
@@ -156,6 +170,22 @@ mod tests {
         }
         let picture = json!(["a", {"href": "HTTPS://example.org/a.png", "is_picture": true}, "a"]);
         check("![a](HTTPS://example.org/a.png)", json!([["p", {}, picture]]));
+    }
+
+    #[test]
+    fn tables_that_would_be_filled_up_beyond_measure_stay_lines() {
+        for end in ["\n", "\r\n", "\r"] {
+            let table = |side: usize| {
+                format!(
+                    "{}\n{}\n{}\n\n",
+                    "|a".repeat(side),
+                    "|-".repeat(side),
+                    format!("b{end}").repeat(side)
+                )
+            };
+            assert_eq!(parse(&table(20).repeat(3))[0][0], "table");
+            assert_eq!(parse(&table(250).repeat(3))[0][0], "p");
+        }
     }
 
     #[test]
