@@ -34,12 +34,12 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
     let style = format.map(|format| format.call_style()).unwrap_or_default();
 
     let demand = Demand::of(&job, &tools, style, prompt.opens_thought);
-    let is_forced = demand.as_ref().is_some_and(|demand| demand.is_forced);
+    let (has_grammar, is_forced) = (demand.is_some(), demand.as_ref().is_some_and(|demand| demand.is_forced));
     let mut sampling = sampling(&job.settings, served.sampling(format.is_some() && !prompt.opens_thought));
     check_tokens("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), served)?;
     sampling.check()?;
     let mut banned = Vec::new();
-    if job.settings.ignores_stop_tokens && demand.is_none() {
+    if job.settings.ignores_stop_tokens && !has_grammar {
         banned.extend(&served.model.stop_tokens);
     }
     if job.tool_choice == ToolChoice::None {
@@ -53,8 +53,9 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
     let shape = AnswerShape {
         starts_thinking: prompt.opens_thought,
         may_think: !is_forced && format.is_some_and(|format| format.thinks()),
-        must_close_thought: is_forced,
+        is_forced,
         calls_only_first: job.schema.is_some(),
+        only_own_opener: has_grammar,
         style,
         tools,
     };

@@ -124,6 +124,20 @@ fn a_strict_tool_is_held_to_its_schema_once_the_model_calls_it() {
 }
 
 #[test]
+fn no_call_gets_past_the_grammar_under_another_opener() {
+    let bench = Bench::new(BARE, "<|tool_call|>");
+    let finish = |is_strict: bool| {
+        let request =
+            with_tool(json!({"name": "count", "parameters": count_schema(), "strict": is_strict}), json!({}));
+        let script = r#"<tool_call>[{"name": "other"}]"#;
+        bench
+            .answer::<ChatCompletions>(&request, script, Finish::Stop(STOP))
+            .streamed("/choices/0/finish_reason")
+    };
+    assert_eq!([finish(false), finish(true)], ["tool_calls", "stop"]);
+}
+
+#[test]
 fn a_schema_that_cannot_be_compiled_loosens_a_plain_tool_and_refuses_a_strict_one() {
     let bench = Bench::thinker();
     let parameters = json!({"properties": {"n": {"type": "string", "pattern": "^(?!a)"}}, "required": ["n"]});

@@ -80,10 +80,12 @@ pub struct AnswerShape {
     pub starts_thinking: bool,
     /// Whether the answer may open it.
     pub may_think: bool,
-    /// Whether only its closing tag ends the reasoning, and not a call as well.
-    pub must_close_thought: bool,
+    /// Whether a grammar holds the whole reply. A call then does not end the reasoning, and half an opener is no text.
+    pub is_forced: bool,
     /// Whether calls come only at the start of the reply, so that a tag later on is text.
     pub calls_only_first: bool,
+    /// Whether only [`CallStyle::opener`] starts a call, as when a grammar takes over from there.
+    pub only_own_opener: bool,
     /// How calls are written.
     pub style: CallStyle,
     /// With none, nothing is a call.
@@ -211,21 +213,23 @@ impl AnswerParser {
 
     fn read_prose(&mut self, end: Option<End>, out: &mut Vec<Piece>) -> bool {
         let is_thinking = self.is_thinking();
+        let openers = self.shape.style.openers();
+        let openers = if self.shape.only_own_opener { &openers[..1] } else { openers };
         let mut tags = Vec::new();
         tags.extend((is_thinking || self.is_thought_open).then_some(CLOSE_THOUGHT));
         if self.shape.calls_only_first && !is_thinking && !self.has_replied {
             let start = self.pending.trim_start();
-            self.has_replied =
-                self.shape.style.openers().iter().all(|opener| matches!(tag_at(start, opener), Match::None));
+            self.has_replied = openers.iter().all(|opener| matches!(tag_at(start, opener), Match::None));
         }
-        let is_too_early = is_thinking && self.shape.must_close_thought;
+        let is_too_early = is_thinking && self.shape.is_forced;
         let is_too_late = self.shape.calls_only_first && self.has_replied;
         if !self.shape.tools.is_empty() && !is_too_early && !is_too_late {
-            tags.extend(self.shape.style.openers());
+            tags.extend(openers);
         }
 
         let first = tags.iter().filter_map(|&tag| Some((self.pending.find(tag)?, tag))).min();
-        let open_end = if end.is_some() { 0 } else { unfinished_tag(&self.pending, &tags) };
+        let is_tag_cut = end == Some(End::Cut) && self.shape.is_forced && !is_thinking;
+        let open_end = if end.is_some() && !is_tag_cut { 0 } else { unfinished_tag(&self.pending, &tags) };
         let settled = first.map_or(self.pending.len() - open_end, |(at, _)| at);
         let prose: String = self.pending.drain(..settled).collect();
         self.say(&prose, out);

@@ -184,6 +184,16 @@ fn an_opener_with_no_call_after_it_is_talk() {
 }
 
 #[test]
+fn a_forced_call_that_is_cut_anywhere_leaves_no_markup_as_text() {
+    let (forced, answer) =
+        (AnswerShape { is_forced: true, ..shape(CallStyle::Xml, false) }, xml("f", &[]).repeat(2));
+    for length in 0..answer.len() {
+        let pieces = parse(&forced, &answer[..length], AnswerParser::cut);
+        assert!(!pieces.iter().any(|piece| matches!(piece, Text(_))), "{pieces:?}");
+    }
+}
+
+#[test]
 fn missing_closing_tags_are_forgiven() {
     let start = "<tool_call><function=f><parameter=count>3";
     for ending in [
