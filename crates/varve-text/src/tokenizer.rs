@@ -11,6 +11,9 @@ use crate::merges::{Merges, Scratch};
 use crate::split::Splitter;
 use crate::{Error, Result, alphabet};
 
+/// A longer word is merged in parts of this many bytes, since merging takes 40 bytes of memory for each.
+const LONGEST_WORD: usize = 1 << 20;
+
 /// What `tokenizer.ggml.token_type` says of a token; the values are the file's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TokenKind {
@@ -157,11 +160,10 @@ impl Tokenizer {
         self.splitter.split(&text, &mut |word| match self.whole_words.get(word.as_bytes()) {
             Some(&token) => out.push(token),
             // Some vocabularies lack a few rare bytes; the models were trained with those left out.
-            None => self.merges.apply(
-                word.bytes().filter_map(|byte| self.byte_tokens[usize::from(byte)]),
-                scratch,
-                out,
-            ),
+            None => word.as_bytes().chunks(LONGEST_WORD).for_each(|part| {
+                let tokens = part.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
+                self.merges.apply(tokens, scratch, out);
+            }),
         });
     }
 
@@ -242,6 +244,12 @@ mod tests {
         let tokenizer = Tokenizer::load(&vocabulary("qwen35")).unwrap();
         assert_eq!(tokenizer.decode(&[260, 262, 263, u32::MAX, 259]), "<s> a");
         assert_eq!([260, 261, 263].map(|id| tokenizer.kind(id) as i32), [3, 4, 5]);
+    }
+
+    #[test]
+    fn an_endless_word_is_merged_in_parts() {
+        let tokens = encode("gpt-2", &("x".repeat(LONGEST_WORD - 1) + "abab"));
+        assert_eq!(tokens[LONGEST_WORD - 2..], [120, 97, 98, 256]);
     }
 
     #[test]

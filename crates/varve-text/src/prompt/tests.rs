@@ -12,6 +12,10 @@ const MARKUP: [&str; 6] =
 /// Knows nothing of tools.
 const BARE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
                     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+/// Before and after that, these make it think as Qwen's does.
+const THREE_EFFORTS: &str = "{% set effort = reasoning_effort | default('xhigh') %}effort is set to {{ effort }}.\
+                             {{ raise_exception('Unknown.') if effort not in ('low', 'medium', 'xhigh') }}";
+const THOUGHT: &str = "<think>{{ '</think>' if enable_thinking is false }}";
 
 fn tokenizer() -> Tokenizer {
     let mut tokens: Vec<String> = alphabet::letters().map(|(letter, _)| letter.to_string()).collect();
@@ -33,12 +37,11 @@ fn format(source: &str) -> ChatFormat {
 }
 
 fn qwen_formats() -> Vec<ChatFormat> {
-    let Some(root) = std::env::var_os("VARVE_TEST_DATA").map(std::path::PathBuf::from) else {
-        return Vec::new();
-    };
-    let sources = ["qwen3.8.jinja", "qwen3.8-unsloth.jinja"]
-        .map(|name| std::fs::read_to_string(root.join("templates").join(name)));
-    sources.iter().flatten().map(|source| format(source)).collect()
+    let folder =
+        std::env::var_os("VARVE_TEST_DATA").map(|root| std::path::Path::new(&root).join("templates"));
+    let Some(folder) = folder.filter(|folder| folder.is_dir()) else { return Vec::new() };
+    let read = |name| format(&std::fs::read_to_string(folder.join(name)).unwrap());
+    ["qwen3.8.jinja", "qwen3.8-unsloth.jinja"].map(read).into()
 }
 
 fn all_formats() -> impl Iterator<Item = ChatFormat> {
@@ -151,15 +154,16 @@ fn a_rendered_call_parses_back_to_its_arguments() {
 fn every_effort_maps_to_one_that_qwen_knows() {
     let levels =
         [("minimal", "low"), ("low", "low"), ("high", "xhigh"), ("xhigh", "xhigh"), ("max", "xhigh")];
-    for format in qwen_formats() {
+    for format in qwen_formats().into_iter().chain([format(&[THREE_EFFORTS, BARE, THOUGHT].concat())]) {
         let with = |effort: &str| Conversation { effort: effort.parse().ok(), ..agent("w") };
-        assert!(format.thinks() && format.call_style() == CallStyle::Xml);
+        assert!(format.thinks());
         for (effort, level) in levels {
             assert!(text(&format, &with(effort)).contains(&format!("effort is set to {level}.")), "{effort}");
         }
         let opens = ["none", "medium", "unset"].map(|effort| prompt(&format, &with(effort)).opens_thought);
         assert_eq!(opens, [false, true, true]);
     }
+    assert!(qwen_formats().iter().all(|format| format.call_style() == CallStyle::Xml));
 }
 
 #[test]
