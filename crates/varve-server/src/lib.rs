@@ -26,6 +26,7 @@ mod transcript;
 mod web;
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -72,15 +73,23 @@ async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
         axum::serve(listener, http::router(service)).with_graceful_shutdown(async { drop(closed.await) });
     let mut server = tokio::spawn(server.into_future());
 
-    let outcome = select! {
-        error = service.keep_model(open) => Err(error),
-        cause = service.host.ended() => Err(Error::Engine(cause)),
+    // This goes on during the drain, in which a request may be waiting for the model to come back.
+    let mut fault = pin!(async {
+        select! {
+            error = service.keep_model(open) => error,
+            cause = service.host.ended() => Error::Engine(cause),
+        }
+    });
+    let mut outcome = select! {
+        error = &mut fault => Err(error),
         () = signals.next() => Ok(()),
     };
     drop(close);
     if outcome.is_ok() {
         tracing::info!("stopping: open requests have {} s to finish", service.config.drain.as_secs());
         select! {
+            biased;
+            error = fault => outcome = Err(error),
             _ = &mut server => return Ok(()),
             () = time::sleep(service.config.drain) => {}
             () = signals.next() => {}

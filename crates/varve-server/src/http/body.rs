@@ -11,16 +11,15 @@ use tokio::time;
 
 use crate::error::{ApiError, ApiResult};
 
-const MOST_BYTES: usize = 32 << 20;
 const MOST_DEPTH: usize = 100;
 /// A parsed value takes many times the bytes of the shortest spelling.
 const MOST_VALUES: usize = 1 << 20;
 const MOST_TIME: Duration = Duration::from_secs(120);
 
-pub async fn read(body: Body) -> ApiResult<Vec<u8>> {
+pub async fn read(body: Body, most_bytes: usize) -> ApiResult<Vec<u8>> {
     let too_large =
-        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body exceeds {} MiB", MOST_BYTES >> 20));
-    if body.size_hint().lower() > MOST_BYTES as u64 {
+        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body exceeds {} MiB", most_bytes >> 20));
+    if body.size_hint().lower() > most_bytes as u64 {
         return Err(too_large());
     }
     let gather = async {
@@ -28,7 +27,7 @@ pub async fn read(body: Body) -> ApiResult<Vec<u8>> {
         while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|cause| ApiError::bad_request(format!("cannot read the body: {cause}")))?;
-            if bytes.len() + chunk.len() > MOST_BYTES {
+            if bytes.len() + chunk.len() > most_bytes {
                 return Err(too_large());
             }
             bytes.extend_from_slice(&chunk);

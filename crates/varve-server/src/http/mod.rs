@@ -1,8 +1,9 @@
 //! The routes.
 
-mod body;
+pub mod body;
 mod guard;
 mod info;
+mod linger;
 mod respond;
 
 use std::sync::Arc;
@@ -23,6 +24,8 @@ use crate::reply::Reply;
 use crate::served::Served;
 use crate::service::Service;
 use crate::{Config, generation};
+
+const MOST_BYTES: usize = 32 << 20;
 
 type Shared = State<Arc<Service>>;
 
@@ -53,6 +56,7 @@ pub fn router(service: &Arc<Service>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
         })
         .layer(middleware::from_fn_with_state(Arc::clone(service), guard::guard))
+        .layer(middleware::map_request(linger::linger))
         .with_state(Arc::clone(service))
 }
 
@@ -64,7 +68,7 @@ async fn admitted<T: Send + 'static>(
     work: impl FnOnce(&Field, &Served, &Config) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<(T, OwnedSemaphorePermit)> {
     let place = service.admit()?;
-    let bytes = body::read(body).await?;
+    let bytes = body::read(body, MOST_BYTES).await?;
     service
         .compute(move |served, config| {
             Ok((work(&Field::root(&body::parse(&bytes)?), served, config)?, place))

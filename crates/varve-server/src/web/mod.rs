@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -16,6 +16,7 @@ use tokio::task;
 
 use crate::connect::{Client, Endpoint, Shell};
 use crate::error::{ApiError, ApiResult};
+use crate::http::body;
 use crate::monitor::Report;
 use crate::protocols::Field;
 use crate::service::Service;
@@ -46,23 +47,14 @@ async fn in_background<T: serde::Serialize>(
     response.await.map_err(|panic| ApiError::internal(panic.to_string()))
 }
 
-async fn text_of(body: Body) -> ApiResult<String> {
-    let too_large = |_| {
-        let message = format!("the body is broken or exceeds {} MiB", MOST_BYTES >> 20);
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-    };
-    Ok(String::from_utf8_lossy(&axum::body::to_bytes(body, MOST_BYTES).await.map_err(too_large)?)
-        .into_owned())
-}
-
 /// Takes no lease: watching must not keep an idle model loaded.
 async fn monitor(State(service): Shared) -> ApiResult<Response> {
     in_background(move || Report::of(&service)).await
 }
 
 async fn markdown(body: Body) -> ApiResult<Response> {
-    let text = text_of(body).await?;
-    in_background(move || markdown::parse(&text)).await
+    let bytes = body::read(body, MOST_BYTES).await?;
+    in_background(move || markdown::parse(&String::from_utf8_lossy(&bytes))).await
 }
 
 async fn abilities(State(service): Shared) -> ApiResult<Json<Value>> {
@@ -72,9 +64,7 @@ async fn abilities(State(service): Shared) -> ApiResult<Json<Value>> {
 
 /// The page states the address and the key, as only it knows how the server is reached.
 async fn connect(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let (served, text) = (service.served()?, text_of(body).await?);
-    let body: Value = serde_json::from_str(&text)
-        .map_err(|cause| ApiError::bad_request(format!("the body is not valid JSON: {cause}")))?;
+    let (served, body) = (service.served()?, body::parse(&body::read(body, MOST_BYTES).await?)?);
     let body = Field::root(&body);
     let endpoint = Endpoint {
         url: body.get("url").needed_text()?.trim_end_matches('/').to_owned(),

@@ -4,7 +4,8 @@ pub mod client;
 mod pictures;
 
 use std::fs;
-use std::net::TcpListener;
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -148,6 +149,20 @@ fn keys_hosts_and_origins_are_checked() {
 }
 
 #[test]
+fn a_client_that_is_still_sending_hears_why_it_is_refused() {
+    let (_folder, model) = model();
+    let server = Server::start(Backend::CPU, &model, &["--api-key", "secret"]);
+    // More than the sockets' buffers hold.
+    let (key, body) = (["X-Api-Key: secret"], " ".repeat(33 << 20));
+    let cases =
+        [(CHAT, &key[..0], 401), (CHAT, &key, 413), ("/web/markdown", &key, 413), ("/absent", &key, 404)];
+    for (path, headers, status) in cases {
+        let response = server.request(&format!("POST {path}"), headers, &body);
+        assert!(response.status == status && response.json()["error"]["message"].is_string(), "{path}");
+    }
+}
+
+#[test]
 fn the_queue_is_bounded_and_a_hang_up_frees_its_place() {
     let (_folder, model) = model();
     let mut server = Server::start(Backend::CPU, &model, &["--batch", "1", "--queue", "1"]);
@@ -184,6 +199,25 @@ fn a_signal_lets_requests_finish_and_a_second_ends_them() {
     assert!(short.text().ends_with("data: [DONE]\n\n"));
     server.terminate();
     assert!(long.text().trim_end().lines().last().unwrap().contains("shutting down"));
+    assert_eq!(server.finish().0, Some(0));
+}
+
+#[test]
+fn an_unloaded_model_comes_back_for_a_request_that_is_open_at_a_signal() {
+    let (_folder, model) = model();
+    let mut server = Server::start(Backend::CPU, &model, &["--idle-unload", "1"]);
+    server.await_log("unloaded");
+    let (mut stream, body) = (TcpStream::connect(&server.address).unwrap(), chat(&["Hi"]).to_string());
+    let length = body.len();
+    write!(stream, "POST {CHAT} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {length}\r\n\r\n")
+        .unwrap();
+    // The request is open once the server asks for its body.
+    stream.read_exact(&mut [0]).unwrap();
+    server.terminate();
+    server.await_log("stopping");
+    stream.write_all(body.as_bytes()).unwrap();
+    let response = io::read_to_string(stream).unwrap();
+    assert!(response.contains("200 OK") && response.contains("finish_reason"), "{response}");
     assert_eq!(server.finish().0, Some(0));
 }
 
