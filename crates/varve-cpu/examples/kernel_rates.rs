@@ -33,10 +33,7 @@ struct Store {
 impl Store {
     fn new() -> std::io::Result<Store> {
         let memory = MmapMut::map_anon(STORE_BYTES)?;
-        #[cfg(target_os = "linux")]
-        if let Err(error) = memory.advise(memmap2::Advice::HugePage) {
-            eprintln!("no huge pages: {error}");
-        }
+        varve_os::prefer_huge_pages(&memory);
         Ok(Store { memory, shapes: [(Format::F32, 0, 0); 3], expert_bytes: 0, next: 0 })
     }
 

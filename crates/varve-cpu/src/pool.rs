@@ -13,8 +13,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io};
 
+use varve_os::{move_off, pin_to};
+
 use crate::disjoint::Disjoint;
-use crate::topology::{Topology, move_off, parallelism, pin_to};
+use crate::topology::{Topology, parallelism};
 
 /// How long a worker looks for another job before it sleeps, unless the pool is kept hot.
 const LINGER: Duration = Duration::from_micros(200);

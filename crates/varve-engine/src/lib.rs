@@ -34,7 +34,6 @@ mod inputs;
 mod monitor;
 mod pictures;
 mod pipeline;
-mod ram;
 mod request;
 mod response;
 mod routing;

@@ -93,7 +93,8 @@ pub(crate) fn describe(contexts: &[Arc<Context>], options: &Options, measures_cp
     let cards = contexts.iter().map(|context| describe_card(context, &mut measured));
     let cards = cards.collect::<driver::Result<_>>().map_err(DeviceError::from)?;
 
-    let (cores, ram_bytes) = (varve_cpu::physical_cores(), crate::ram::available_bytes().unwrap_or(u64::MAX));
+    let (cores, ram_bytes) =
+        (varve_cpu::physical_cores(), varve_os::available_ram_bytes().unwrap_or(u64::MAX));
     let key = format!("{}, {cores} cores", varve_cpu::cpu_model());
     if measures_cpu && !measured.cpus.contains_key(&key) {
         measured.cpus.insert(key.clone(), measure_cpu(cores).map_err(Error::system("measure the CPU"))?);

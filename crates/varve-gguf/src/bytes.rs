@@ -9,8 +9,6 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use crate::system;
-
 enum Storage {
     Mapped {
         file: File,
@@ -79,7 +77,7 @@ impl Bytes {
         if let Storage::Mapped { map, .. } = &*self.storage
             && offset < self.len
         {
-            system::prefetch(map, self.start + offset, len.min(self.len - offset));
+            varve_os::prefetch(map, self.start + offset, len.min(self.len - offset));
         }
     }
 
@@ -89,7 +87,9 @@ impl Bytes {
         let end = offset.checked_add(buffer.len()).filter(|&end| end <= self.len);
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
         match &*self.storage {
-            Storage::Mapped { file, .. } => system::read_exact_at(file, buffer, (self.start + offset) as u64),
+            Storage::Mapped { file, .. } => {
+                varve_os::read_exact_at(file, buffer, (self.start + offset) as u64)
+            }
             Storage::Owned(_) | Storage::Outline(_) => {
                 let known = &self.slice(offset..end)[..];
                 buffer[..known.len()].copy_from_slice(known);

@@ -9,7 +9,6 @@ mod header;
 mod integrity;
 mod metadata;
 mod shards;
-mod system;
 mod tensor;
 mod value;
 mod writer;

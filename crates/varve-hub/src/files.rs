@@ -2,13 +2,10 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
-#[cfg(unix)]
-use std::os::unix::fs::symlink;
-#[cfg(windows)]
-use std::os::windows::fs::symlink_file as symlink;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
+use varve_os::symlink;
 
 use crate::{Error, Progress, Result};
 

@@ -19,6 +19,7 @@ mod protocols;
 mod reply;
 mod served;
 mod service;
+mod signals;
 mod steering;
 #[cfg(test)]
 mod tests;
@@ -39,6 +40,7 @@ use varve_gguf::Gguf;
 pub use config::Config;
 pub use error::Error;
 use service::Service;
+use signals::Signals;
 
 /// Opens the model's file and loads the model with its vision tower, reporting how far a download has come.
 pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
@@ -106,30 +108,4 @@ fn listen(config: &Config) -> io::Result<TcpListener> {
     socket.set_reuseaddr(cfg!(unix))?;
     socket.bind(config.address)?;
     socket.listen(BACKLOG)
-}
-
-/// SIGTERM and Ctrl-C.
-struct Signals {
-    #[cfg(unix)]
-    terminate: tokio::signal::unix::Signal,
-}
-
-impl Signals {
-    fn new() -> io::Result<Self> {
-        Ok(Signals {
-            #[cfg(unix)]
-            terminate: tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?,
-        })
-    }
-
-    async fn next(&mut self) {
-        #[cfg(unix)]
-        let terminate = self.terminate.recv();
-        #[cfg(not(unix))]
-        let terminate = std::future::pending::<()>();
-        select! {
-            _ = terminate => {}
-            Ok(()) = tokio::signal::ctrl_c() => {}
-        }
-    }
 }

@@ -1,7 +1,6 @@
 //! The PC's memory and cards.
 
 use anyhow::{Context, Result};
-use sysinfo::System;
 use varve_cuda::driver::{self, CardInfo};
 
 pub const GIB: f64 = (1u64 << 30) as f64;
@@ -14,11 +13,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn survey() -> Result<Self> {
-        let mut system = System::new().context("cannot ask the system for its memory")?;
-        system.refresh_memory();
-        let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        let [ram_bytes, available_ram_bytes] =
-            [system.total_memory(), system.available_memory()].map(|bytes| bytes.min(limit));
+        let ram_bytes = varve_os::installed_ram_bytes().context("cannot ask the system for its memory")?;
+        let available_ram_bytes = varve_os::available_ram_bytes().unwrap_or(ram_bytes);
         Ok(Machine { ram_bytes, available_ram_bytes, cards: driver::cards() })
     }
 

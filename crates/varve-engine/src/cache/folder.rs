@@ -1,9 +1,8 @@
 //! The files of the conversation cache. `docs/conversation-cache.md` describes their format.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::pieces::Id;
@@ -60,12 +59,12 @@ pub struct Folder {
 
 /// Conversations are for their owner's eyes only.
 fn create(path: &Path) -> io::Result<File> {
-    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+    varve_os::private_file().write(true).create(true).truncate(true).open(path)
 }
 
 impl Folder {
     pub fn open(path: &Path, key: u64, budget: u64) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        varve_os::create_private_folder(path)?;
         let lock = create(&path.join(LOCK))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => io::Error::other("another process is using it; give each its own"),

@@ -36,7 +36,7 @@ impl Cache {
 
 /// A quarter of what is available with the model loaded.
 fn automatic_ram() -> u64 {
-    crate::ram::available_bytes().map_or(1 << 30, |bytes| bytes / 4).min(MOST_AUTOMATIC_RAM)
+    varve_os::available_ram_bytes().map_or(1 << 30, |bytes| bytes / 4).min(MOST_AUTOMATIC_RAM)
 }
 
 /// Logits are exact for one model, build and kind of card, and a piece has a part for each stage.

@@ -1,6 +1,5 @@
 //! The plan as a map of what each kind of memory holds.
 
-use sysinfo::System;
 use varve_engine::{CacheStatus, CardReading, Plan};
 
 use super::report::{Part, Store};
@@ -30,7 +29,8 @@ pub fn map(plan: &Plan, cards: &[CardReading], cache: &CacheStatus) -> Vec<Store
         ("Lookup tables", plan.table_bytes),
         ("Conversations", cache.disk_bytes),
     ];
-    let host = [store("RAM".to_owned(), installed_ram(), ram), store("SSD".to_owned(), None, disk)];
+    let host =
+        [store("RAM".to_owned(), varve_os::installed_ram_bytes(), ram), store("SSD".to_owned(), None, disk)];
     cards.iter().map(of_card).chain(host).collect()
 }
 
@@ -45,10 +45,4 @@ fn store(
         capacity_bytes,
         parts: parts.map(|(name, bytes)| Part { name: name.to_owned(), bytes }).collect(),
     }
-}
-
-fn installed_ram() -> Option<u64> {
-    let mut system = System::new().ok()?;
-    system.refresh_memory();
-    Some(system.total_memory()).filter(|&bytes| bytes > 0)
 }

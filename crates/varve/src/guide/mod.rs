@@ -2,7 +2,7 @@
 
 mod questions;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -179,8 +179,5 @@ fn understand_context(answer: &str) -> Result<String, String> {
 /// Only its owner may read the file, since it may hold a key.
 fn write_new(file: &Path, text: &str) -> std::io::Result<()> {
     fs::create_dir_all(file.parent().unwrap_or(file))?;
-    let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true).create_new(true).open(file)?.write_all(text.as_bytes())
+    varve_os::private_file().write(true).create_new(true).open(file)?.write_all(text.as_bytes())
 }

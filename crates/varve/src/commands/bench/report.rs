@@ -1,7 +1,7 @@
 //! The results of a measurement, as JSON or as text.
 
+use std::fmt;
 use std::time::Duration;
-use std::{fmt, fs};
 
 use serde::Serialize;
 use varve_engine::{Engine, Options, Stats};
@@ -111,7 +111,7 @@ impl<'a> Report<'a> {
             window_ms: (setting.window.filter(|_| setting.generate > 0))
                 .map(|_| 1e3 * decode.time.as_secs_f64() / setting.generate as f64),
             peak_vram_mib: engine.peak_vram_bytes().div_ceil(MIB),
-            peak_ram_mib: peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
+            peak_ram_mib: varve_os::peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
             machine,
             stats,
             prompt_stats: prompt.stats,
@@ -147,11 +147,4 @@ impl fmt::Display for Report<'_> {
         }
         Ok(())
     }
-}
-
-/// The high-water mark of resident memory, mapped model pages included, where the system tells it.
-fn peak_resident_bytes() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
-    Some(kib.parse::<u64>().ok()? * 1024)
 }

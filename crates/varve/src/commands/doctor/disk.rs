@@ -63,7 +63,7 @@ fn write_probe(path: &Path) -> io::Result<()> {
 
 /// GB/s for the whole file, and ms for one page.
 fn time_reads(path: &Path) -> io::Result<(f64, f64)> {
-    let (mut file, mut memory) = (open_uncached(path)?, vec![1u8; PROBE_BYTES + PAGE_BYTES]);
+    let (mut file, mut memory) = (varve_os::open_uncached(path)?, vec![1u8; PROBE_BYTES + PAGE_BYTES]);
     let aligned = memory.as_ptr().align_offset(PAGE_BYTES);
     let buffer = &mut memory[aligned..][..PROBE_BYTES];
     let start = Instant::now();
@@ -75,22 +75,4 @@ fn time_reads(path: &Path) -> io::Result<(f64, f64)> {
     file.rewind()?;
     file.read_exact(buffer)?;
     Ok((PROBE_BYTES as f64 / 1e9 / start.elapsed().as_secs_f64(), wait))
-}
-
-#[cfg(target_os = "linux")]
-fn open_uncached(path: &Path) -> io::Result<File> {
-    use std::os::unix::fs::OpenOptionsExt;
-    File::options().read(true).custom_flags(rustix::fs::OFlags::DIRECT.bits() as i32).open(path)
-}
-
-#[cfg(windows)]
-fn open_uncached(path: &Path) -> io::Result<File> {
-    use std::os::windows::fs::OpenOptionsExt;
-    const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
-    File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
-}
-
-#[cfg(not(any(target_os = "linux", windows)))]
-fn open_uncached(_: &Path) -> io::Result<File> {
-    Err(io::ErrorKind::Unsupported.into())
 }

@@ -1,0 +1,35 @@
+//! The calls on processors, memory and files that differ between systems. Each system's module gives the same names.
+//!
+//! A call that returns nothing is a hint: a refusal costs only speed, so it is not reported.
+
+#[cfg(target_os = "linux")]
+#[path = "linux/mod.rs"]
+mod system;
+#[cfg(windows)]
+#[path = "windows/mod.rs"]
+mod system;
+#[cfg(all(unix, not(target_os = "linux")))]
+#[path = "other.rs"]
+mod system;
+
+#[cfg(test)]
+mod tests;
+#[cfg(unix)]
+mod unix;
+
+pub use system::{
+    available_ram_bytes, cpu_model, create_private_folder, data_folder, installed_ram_bytes, interleave,
+    move_off, open_uncached, peak_resident_bytes, pin_to, prefer_huge_pages, prefetch, private_file,
+    processors, read_exact_at, symlink,
+};
+
+/// A hardware thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Processor {
+    /// What [`pin_to`] and [`move_off`] call it.
+    pub number: usize,
+    /// The same for the threads of one physical core, and for no others.
+    pub core: usize,
+    /// Its NUMA node.
+    pub node: usize,
+}

@@ -1,0 +1,18 @@
+//! Linux.
+
+mod memory;
+mod processors;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+pub use crate::unix::*;
+pub use memory::*;
+pub use processors::*;
+
+/// Opens a file for reads that pass the page cache by. Their offsets, lengths and buffers must be whole pages.
+pub fn open_uncached(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
+}

@@ -1,0 +1,39 @@
+//! Files, on any Unix.
+
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use memmap2::{Advice, Mmap};
+
+/// Where programs keep the user's data; `None` for a user without a home.
+pub fn data_folder() -> Option<PathBuf> {
+    let named = env::var_os("XDG_DATA_HOME").filter(|value| !value.is_empty());
+    named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".local/share")))
+}
+
+/// Options that create a file which only its owner may read.
+pub fn private_file() -> OpenOptions {
+    File::options().mode(0o600).clone()
+}
+
+/// Creates a folder, and those above it, which only their owner may enter.
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Makes `link` point to the file `source`.
+pub fn symlink(source: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(source, link)
+}
+
+/// Starts to read a range of a mapped file.
+pub fn prefetch(map: &Mmap, offset: usize, len: usize) {
+    let _ = map.advise_range(Advice::WillNeed, offset, len);
+}
+
+/// Fills `buffer` from `offset`. Several threads may do so on one file at once.
+pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    file.read_exact_at(buffer, offset)
+}

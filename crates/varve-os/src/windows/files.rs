@@ -1,0 +1,57 @@
+//! Files. One inherits the access list of its folder, which in the user's profile keeps other users out.
+
+use std::fs::{self, File, OpenOptions};
+use std::os::windows::fs::{FileExt, OpenOptionsExt, symlink_file};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use memmap2::Mmap;
+use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_NO_BUFFERING;
+use windows_sys::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
+use windows_sys::Win32::System::Threading::GetCurrentProcess;
+
+/// Where programs keep the user's data; `None` for a user without a home.
+pub fn data_folder() -> Option<PathBuf> {
+    let named = env::var_os("LOCALAPPDATA").filter(|value| !value.is_empty());
+    named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(r"AppData\Local")))
+}
+
+/// Options that create a file which is as private as its folder.
+pub fn private_file() -> OpenOptions {
+    File::options()
+}
+
+/// Creates a folder, and those above it, which are as private as the first one that exists.
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)
+}
+
+/// Makes `link` point to the file `source`. It takes developer mode, or an administrator.
+pub fn symlink(source: &Path, link: &Path) -> io::Result<()> {
+    symlink_file(source, link)
+}
+
+/// Opens a file for reads that pass the file cache by. Their offsets, lengths and buffers must be whole pages.
+pub fn open_uncached(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
+}
+
+/// Starts to read a range of a mapped file.
+pub fn prefetch(map: &Mmap, offset: usize, len: usize) {
+    let start = map[offset..offset + len].as_ptr().cast_mut().cast();
+    let range = WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: start, NumberOfBytes: len };
+    // SAFETY: the one range lies in a live mapping, and the call changes none of its bytes.
+    unsafe { PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0) };
+}
+
+/// Fills `buffer` from `offset`. Several threads may do so on one file, and then take turns.
+pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    while done < buffer.len() {
+        match file.seek_read(&mut buffer[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => done += count,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! Windows.
+
+mod files;
+mod memory;
+mod processors;
+
+pub use files::*;
+pub use memory::*;
+pub use processors::*;
