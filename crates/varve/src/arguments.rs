@@ -16,9 +16,8 @@ use crate::{guide, nvrtc};
 
 const CONFIG: &str = "config";
 const SERVE: &str = "serve";
-const PLAN: &str = "plan";
 /// The verbs that take `--config`.
-const CONFIGURABLE: [&str; 3] = [SERVE, "bench", PLAN];
+const CONFIGURABLE: [&str; 3] = [SERVE, "bench", "plan"];
 /// The verbs that run kernels.
 const COMPILING: [&str; 5] = [SERVE, "bench", "run", "logits", "perplexity"];
 
@@ -104,10 +103,7 @@ fn flags_for(verb: &Command, typed: &ArgMatches, settings: &[Setting]) -> Result
     let mut words = Vec::new();
     for setting in settings {
         let Some(arg) = settings::find_arg(verb, &setting.flag) else { continue };
-        if verb.get_name() == PLAN && setting.names_extra() && !typed.contains(&arg) {
-            // As a name it is planned from its outline; as a path it would be downloaded.
-            words.push(format!("--{}={}", setting.flag, setting.value.trim()).into());
-        } else if !typed.iter().any(|&other| other == arg || excludes(other, arg) || excludes(arg, other)) {
+        if !typed.iter().any(|&other| other == arg || excludes(other, arg) || excludes(arg, other)) {
             words.extend(setting.to_word(arg)?);
         }
     }

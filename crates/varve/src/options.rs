@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use varve_engine::{Gpus, KvFormat, Options, RamBudget};
+use varve_hub::Name;
 
-use crate::home;
+use crate::{home, loading};
 
 /// The engine's options as the command line gives them.
 #[derive(clap::Args)]
@@ -30,11 +31,11 @@ pub struct EngineArgs {
     /// Share of cache misses that crosses to the card, from 0 to 1; the CPU computes the others
     #[arg(long, value_name = "auto|F", default_value = "auto", value_parser = auto_or_share)]
     pcie_frac: Auto<f32>,
-    /// The most tokens in one sequence
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    /// The most tokens in one sequence, such as 32768 or 32K
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
     max_context: Auto<usize>,
     /// Prompt tokens in one step
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
     prefill: Auto<usize>,
     /// The first layer of each stage after the first
     #[arg(long, value_name = "auto|K[,K]", default_value = "auto", value_delimiter = ',')]
@@ -46,7 +47,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "auto|G", default_value = "auto", value_parser = auto_or_positive)]
     batch_groups: Auto<usize>,
     /// Tokens in the pool of KV pages that all sequences share
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
     kv_tokens: Auto<usize>,
     /// The most rows in a step of one sequence: its last token and its drafts; 0 turns drafts off
     #[arg(long, value_name = "auto|N", default_value = "auto")]
@@ -54,13 +55,13 @@ pub struct EngineArgs {
     /// The draft head stops before a draft that it finds less likely than P
     #[arg(long, value_name = "auto|P", default_value = "auto", value_parser = auto_or_share)]
     spec_min_p: Auto<f32>,
-    /// A GGUF with the model's draft (MTP) head, if the model's own file has none
+    /// The model's draft (MTP) head, if its own file has none: a GGUF, or a name from `varve list`
     #[arg(long, value_name = "FILE")]
     mtp: Option<PathBuf>,
     /// Read pictures, with the vision tower that lies beside the model or that the catalogue names
     #[arg(long)]
     vision: bool,
-    /// A GGUF with the model's vision tower; implies --vision
+    /// The model's vision tower: a GGUF, or a name from `varve list`; implies --vision
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
     /// Enlarge smaller pictures to N tokens of 32 × 32 pixels [default: 64]
@@ -82,7 +83,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "FORMAT", default_value = "fp16")]
     kv: KvFormat,
     /// Cells that each sparse-attention layer keeps in VRAM, the rest being streamed from RAM; 0 keeps all
-    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| in_digits(text).parse::<Auto<usize>>())]
     kv_resident: Auto<usize>,
     /// Stretch the rope for a longer context, or turn off the file's scaling [default: as the context needs]
     #[arg(long, value_name = "yarn|none", value_parser = ["yarn", "none"], hide_possible_values = true)]
@@ -114,8 +115,23 @@ impl EngineArgs {
         options.ranking_folder = home::folder().map(|home| home.join("rankings"));
         Ok(options)
     }
-    /// The options for the planner; a verb fills in what its job implies and the user left open.
+
+    /// The options for the planner; a verb fills in what its job implies and the user left open. A draft head or a
+    /// vision tower of the catalogue is downloaded if it is absent.
     pub fn to_options(&self) -> anyhow::Result<Options> {
+        let mut options = self.to_unfetched_options()?;
+        for path in [&mut options.mtp, &mut options.mmproj].into_iter().flatten() {
+            if let Ok(name @ Name::Listed(entry)) = path.to_string_lossy().parse()
+                && entry.is_extra
+            {
+                *path = loading::pull(&name)?;
+            }
+        }
+        Ok(options)
+    }
+
+    /// As [`to_options`](Self::to_options), with the catalogue's names left as they are.
+    pub fn to_unfetched_options(&self) -> anyhow::Result<Options> {
         let mut options = Options::default();
         options.gpus = self.gpu.clone();
         options.vram_limit_mib = self.vram_limit_mib.clone();
@@ -191,10 +207,39 @@ fn auto_or_share(text: &str) -> Result<Auto<f32>, String> {
     }
 }
 
+/// A whole number, of which `k` is 1024 and `m` is 1024².
+pub fn token_count(text: &str) -> Option<u64> {
+    let text = text.to_lowercase();
+    let scaled =
+        |(suffix, factor)| text.strip_suffix(suffix)?.trim().parse::<u64>().ok()?.checked_mul(factor);
+    [("", 1), ("k", 1 << 10), ("m", 1 << 20)].into_iter().find_map(scaled)
+}
+
+/// A count of tokens written out, and any other text as it is.
+pub fn in_digits(text: &str) -> String {
+    token_count(text).map_or(text.to_owned(), |tokens| tokens.to_string())
+}
+
 /// Parses a count that cannot be 0. It fits 32 bits, so sums of a few cannot overflow.
 pub fn positive(text: &str) -> Result<usize, String> {
     match text.parse::<u32>() {
         Ok(count @ 1..) => Ok(count as usize),
         _ => Err(format!("expected a whole number from 1 to {}", u32::MAX)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn tokens_may_be_counted_in_thousands_and_millions() {
+        let words = "varve --max-context 1M --kv-tokens 2m --prefill 8K --kv-resident 32k".split(' ');
+        let matches = EngineArgs::augment_args(Command::new("")).get_matches_from(words);
+        let options = EngineArgs::from_arg_matches(&matches).unwrap().to_options().unwrap();
+        let counts = [options.max_context, options.kv_tokens, options.prefill, options.kv_resident];
+        assert_eq!(counts, [1 << 20, 2 << 20, 8192, 32768].map(Some));
     }
 }

@@ -8,9 +8,10 @@ use varve_device::Candidates;
 use varve_engine::{Event, Feed, KvFormat, LogitsRequest, Model, Options};
 use varve_text::Tokenizer;
 
-use crate::console::{self, Progress};
+use crate::console::Progress;
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive};
+use crate::saved_text;
 
 /// Tokens of a reference distribution that are kept. The others count as one, since all would take gigabytes.
 const KEPT_TOKENS: usize = 256;
@@ -34,7 +35,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
-    let text = console::read_text(Some(&args.file))?;
+    let text = saved_text::read(Some(&args.file))?;
     let gguf = args.model.open()?;
     let (model, tokens) = (Model::load(&gguf)?, Tokenizer::load(gguf.metadata())?.encode_prompt(&text));
     let window = args.window.min(tokens.len());

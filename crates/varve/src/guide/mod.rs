@@ -13,8 +13,8 @@ use varve_hub::{Entry, Name, catalogue};
 use crate::commands::list;
 use crate::home;
 use crate::machine::Machine;
+use crate::options::token_count;
 use crate::outlook::{Fit, Outlook};
-use crate::settings::token_count;
 use questions::yes_or_no;
 pub use questions::{can_ask, confirm};
 

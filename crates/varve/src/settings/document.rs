@@ -19,12 +19,12 @@ pub struct Key {
     pub origin: String,
 }
 
-pub fn is_json(text: &str) -> bool {
-    text.trim_start().starts_with('{')
+pub fn is_json(path: &Path, text: &str) -> bool {
+    text.trim_start().starts_with('{') || path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json"))
 }
 
 pub fn keys(path: &Path, text: &str) -> Result<Vec<Key>> {
-    let pairs = if is_json(text) {
+    let pairs = if is_json(path, text) {
         serde_json::from_str(text).map_err(|error| format!("{}: {error}", path.display()))
     } else {
         // The parser's own message quotes the line, which may hold a key.

@@ -11,16 +11,15 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::error::ContextKind;
 use clap::{Arg, Command};
 use varve_hub::Name;
 
-use crate::{loading, saved_text};
+use crate::saved_text;
 use document::Key;
 
 /// The positional argument, which a file sets like a flag.
 pub const MODEL: &str = "model";
-/// Their values count tokens, so `128K` means 131072.
-const TOKEN_COUNTS: [&str; 5] = ["max-context", "kv-tokens", "kv-resident", "prefill", "reasoning-budget"];
 /// Letter case matters in their values.
 const VERBATIM: [&str; 2] = ["api-key", "model-name"];
 
@@ -42,18 +41,24 @@ pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
     let path = &expand_home(&path.to_string_lossy());
     let text = saved_text::read(Some(path))?;
     let (keys, folder) = (document::keys(path, &text)?, path.parent().unwrap_or(path));
-    if document::is_json(&text) {
+    if document::is_json(path, &text) {
         return strata::from_file(&keys, folder, serve);
     }
     let setting = |key: &Key| match find_arg(serve, &key.name) {
-        Some(_) if key.name != "config" => key.to_setting(&key.name, folder),
+        Some(arg) if key.name != "config" => key.to_setting(flag_of(arg), folder),
         _ => bail!("{}: there is no such setting{}", key.origin, suggestion(&key.name, flags_of(serve))),
     };
     keys.iter().map(setting).collect()
 }
 
+/// By its flag or by another spelling of that.
 pub fn find_arg<'a>(verb: &'a Command, flag: &str) -> Option<&'a Arg> {
-    verb.get_arguments().find(|arg| arg.get_long().unwrap_or(arg.get_id().as_str()) == flag)
+    let is_alias = |arg: &Arg| arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&flag));
+    verb.get_arguments().find(|arg| flag_of(arg) == flag || is_alias(arg))
+}
+
+fn flag_of(arg: &Arg) -> &str {
+    arg.get_long().unwrap_or(arg.get_id().as_str())
 }
 
 fn flags_of(verb: &Command) -> impl Iterator<Item = &str> {
@@ -76,12 +81,6 @@ impl Setting {
     /// The word that sets `arg` on a command line; none for a switch that is off or for an empty value.
     pub fn to_word(&self, arg: &Arg) -> Result<Option<OsString>> {
         self.spell(arg).with_context(|| self.origin.clone())
-    }
-
-    /// Whether it names a draft head or a picture encoder of the catalogue.
-    pub fn names_extra(&self) -> bool {
-        ["mtp", "mmproj"].contains(&self.flag.as_str())
-            && matches!(self.value.trim().parse(), Ok(Name::Listed(entry)) if entry.is_extra)
     }
 
     fn spell(&self, arg: &Arg) -> Result<Option<OsString>> {
@@ -113,9 +112,6 @@ impl Setting {
         if !VERBATIM.contains(&flag) {
             clean = clean.to_lowercase();
         }
-        if let Some(tokens) = token_count(&clean).filter(|_| TOKEN_COUNTS.contains(&flag)) {
-            clean = tokens.to_string();
-        }
         check(arg, &clean).with_context(|| format!("{value:?} is no valid value"))?;
         word.push(clean);
         Ok(Some(word))
@@ -127,7 +123,7 @@ impl Setting {
         Ok(match (self.flag.as_str(), value.parse()) {
             (MODEL, Ok(Name::Listed(_))) => value.into(),
             (MODEL, Ok(_)) if !path.exists() && !value.ends_with(".gguf") => value.into(),
-            (_, Ok(name)) if self.names_extra() => loading::pull(&name)?,
+            ("mtp" | "mmproj", Ok(Name::Listed(entry))) if entry.is_extra => value.into(),
             _ => std::path::absolute(path)?,
         })
     }
@@ -141,19 +137,15 @@ fn switch(value: &str) -> Option<bool> {
     }
 }
 
-/// A whole number, of which `k` is 1024 and `m` is 1024².
-pub fn token_count(text: &str) -> Option<u64> {
-    let text = text.to_lowercase();
-    let scaled =
-        |(suffix, factor)| text.strip_suffix(suffix)?.trim().parse::<u64>().ok()?.checked_mul(factor);
-    [("", 1), ("k", 1 << 10), ("m", 1 << 20)].into_iter().find_map(scaled)
-}
-
 /// Runs `arg`'s own parser alone, so that its complaint can be given with the line.
 fn check(arg: &Arg, value: &str) -> Result<()> {
     let alone = Arg::new("value").value_parser(arg.get_value_parser().clone()).allow_hyphen_values(true);
     let command =
         Command::new("").disable_help_flag(true).arg(alone.value_delimiter(arg.get_value_delimiter()));
-    let complaint = |error: clap::Error| error.source().map_or(error.kind().to_string(), ToString::to_string);
+    let complaint = |error: clap::Error| match (error.source(), error.get(ContextKind::ValidValue)) {
+        (Some(cause), _) => cause.to_string(),
+        (None, Some(valid)) => format!("expected one of {valid}"),
+        (None, None) => error.kind().to_string(),
+    };
     command.try_get_matches_from(["", value]).map(drop).map_err(|error| anyhow!(complaint(error)))
 }

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, Command, FromArgMatches};
+use clap::Command;
 use serde_json::Value;
 use varve_hub::Name;
 
 use super::document::Key;
-use super::{MODEL, Setting, expand_home, find_arg, flags_of, suggestion, token_count};
-use crate::options::EngineArgs;
+use super::{MODEL, Setting, expand_home, find_arg, flag_of, flags_of, suggestion};
+use crate::options::token_count;
 
 /// Strata's flags and varve's, where they differ.
 const RENAMED_FLAGS: [(&str, &str); 3] = [("native", MODEL), ("pool-workers", "threads"), ("slots", "batch")];
@@ -19,9 +19,14 @@ const NEEDLESS_FLAGS: &str = "pack ple-gguf ple-io no-prefill-borrow trim-stage-
     mtp-window suffix-draft lookup-max-t adapt-every adapt-swaps adapt-decay adapt-min-gain adapt-async prompt-cache \
     conversation-cache-slots";
 
-/// Flags that are honoured if `varve serve` has one of the same name.
-const FEATURE_FLAGS: &str = "expert-profile kv-resident mmap-experts resident-experts resident-budget-gib \
-    rope-scaling rope-scale yarn-orig-ctx yarn-ext-factor yarn-attn-factor yarn-beta-fast yarn-beta-slow";
+/// The parameters of YaRN, and the values that varve always has for Flash-Next.
+const YARN_FLAGS: [(&str, &[f64]); 5] = [
+    ("yarn-orig-ctx", &[262_144.0]),
+    ("yarn-ext-factor", &[-1.0, 1.0]),
+    ("yarn-attn-factor", &[1.0]),
+    ("yarn-beta-fast", &[32.0]),
+    ("yarn-beta-slow", &[1.0]),
+];
 
 /// The file's keys, and the flags that they set.
 const KEYS: [(&str, &str); 13] = [
@@ -77,15 +82,6 @@ fn has(list: &str, name: &str) -> bool {
     list.split_whitespace().any(|listed| listed == name)
 }
 
-/// Whether the engine takes this format of KV cache.
-fn is_kv_format(format: &str) -> bool {
-    let matches =
-        EngineArgs::augment_args(Command::new("")).try_get_matches_from(["", "--kv", &format.to_lowercase()]);
-    matches
-        .and_then(|matches| EngineArgs::from_arg_matches(&matches))
-        .is_ok_and(|args| args.to_options().is_ok())
-}
-
 impl<'a> Translation<'a> {
     fn new(serve: &'a Command, folder: PathBuf) -> Self {
         Translation { serve, folder, settings: Vec::new(), needless: Vec::new(), lacking: Vec::new() }
@@ -95,9 +91,13 @@ impl<'a> Translation<'a> {
         self.settings.iter().find(|setting| setting.flag == flag)
     }
 
+    fn unset(&mut self, flag: &str) {
+        self.settings.retain(|setting| setting.flag != flag);
+    }
+
     /// The last of two settings holds.
     fn set(&mut self, setting: Setting) {
-        self.settings.retain(|earlier| earlier.flag != setting.flag);
+        self.unset(&setting.flag);
         self.settings.push(setting);
     }
 
@@ -117,25 +117,10 @@ impl<'a> Translation<'a> {
 
     fn flag(&mut self, name: &str, value: Option<&str>, origin: String) -> Result<()> {
         let flag = RENAMED_FLAGS.iter().find(|renamed| renamed.0 == name).map_or(name, |renamed| renamed.1);
-        let takes_value = match find_arg(self.serve, flag) {
-            Some(arg) => arg.get_action().takes_values(),
-            None if name == "split-device" => true,
-            None => {
-                let list = match name {
-                    _ if has(NEEDLESS_FLAGS, name) => &mut self.needless,
-                    _ if has(FEATURE_FLAGS, name) => &mut self.lacking,
-                    _ => {
-                        let strata = [NEEDLESS_FLAGS, FEATURE_FLAGS, "split-device"]
-                            .into_iter()
-                            .flat_map(str::split_whitespace);
-                        let known =
-                            strata.chain(RENAMED_FLAGS.map(|renamed| renamed.0)).chain(flags_of(self.serve));
-                        bail!("{origin} is no flag of Strata or of varve{}", suggestion(name, known));
-                    }
-                };
-                list.push(format!("--{name}"));
-                return Ok(());
-            }
+        let (flag, takes_value) = match find_arg(self.serve, flag) {
+            Some(arg) => (flag_of(arg), arg.get_action().takes_values()),
+            None if name == "split-device" => (name, true),
+            None => return self.leave_out(name, value, &origin),
         };
         ensure!(value.is_some() || !takes_value, "{origin} needs a value");
         let value = value.unwrap_or("true").trim();
@@ -150,17 +135,32 @@ impl<'a> Translation<'a> {
                 }
             }
             ("prefill" | "batch", _) if value == "0" => "1".into(),
-            ("kv", _) if has("int8 k8v4 q4_0", &lower) && !is_kv_format(value) => {
-                self.lacking.push(format!("--kv {value} (fp16 is used)"));
-                return Ok(());
-            }
             ("mtp", _) if !lower.ends_with(".gguf") && !matches!(value.parse(), Ok(Name::Listed(_))) => {
-                self.lacking.push("--mtp FOLDER (give it the GGUF from `varve pull flash-next-mtp`)".into());
+                tracing::warn!("Strata's --mtp FOLDER is not read; `--mtp flash-next-mtp` takes its place");
                 return Ok(());
             }
             _ => value.to_owned(),
         };
         self.set(Setting { flag: flag.into(), value, origin, folder: self.folder.clone() });
+        Ok(())
+    }
+
+    /// For a flag that `varve serve` lacks.
+    fn leave_out(&mut self, name: &str, value: Option<&str>, origin: &str) -> Result<()> {
+        let number = value.and_then(|value| value.trim().parse().ok());
+        match YARN_FLAGS.iter().find(|yarn| yarn.0 == name) {
+            Some((_, own)) if !number.is_some_and(|number| own.contains(&number)) => {
+                self.lacking.push(format!("--{name} {}", value.unwrap_or_default()));
+            }
+            yarn if yarn.is_some() || has(NEEDLESS_FLAGS, name) => self.needless.push(format!("--{name}")),
+            _ => {
+                let known = (NEEDLESS_FLAGS.split_whitespace().chain(["split-device"]))
+                    .chain(YARN_FLAGS.map(|yarn| yarn.0))
+                    .chain(RENAMED_FLAGS.map(|renamed| renamed.0))
+                    .chain(flags_of(self.serve));
+                bail!("{origin} is no flag that varve knows{}", suggestion(name, known));
+            }
+        }
         Ok(())
     }
 
@@ -170,13 +170,17 @@ impl<'a> Translation<'a> {
             Some((_, flag)) => {
                 let mut setting = key.to_setting(flag, &self.folder)?;
                 match (*flag, setting.value.trim()) {
-                    ("idle-unload", "0") => return Ok(()),
+                    // To Strata that is no limit, whereas varve's budget of 0 turns reasoning off.
+                    ("idle-unload" | "reasoning-budget", "0") => return Ok(()),
                     ("batch", "0") => setting.value = "1".into(),
                     _ => {}
                 }
                 self.set(setting);
             }
             None if name == "vision" => self.vision(key)?,
+            None if name == "fit_max_tokens" && key.value == false => {
+                self.lacking.push(format!("{}: false", key.spelling));
+            }
             None if has(NEEDLESS_KEYS, &name) => self.needless.push(key.spelling.clone()),
             None if has(LACKING_KEYS, &name) => self.lacking.push(key.spelling.clone()),
             // Strata keeps the keys of other tools in its file, so this is no error.
@@ -187,7 +191,7 @@ impl<'a> Translation<'a> {
                         .flat_map(str::split_whitespace),
                 );
                 tracing::warn!(
-                    "{} is no key of Strata, and is left out{}",
+                    "{} is no key that varve knows, and is left out{}",
                     key.origin,
                     suggestion(&name, known)
                 );
@@ -196,11 +200,24 @@ impl<'a> Translation<'a> {
         Ok(())
     }
 
-    /// The tower always runs where the first layers do, so its `gpu` is not needed.
     fn vision(&mut self, key: &Key) -> Result<()> {
         ensure!(key.value.is_object(), "{}: expected an object with `mmproj`", key.origin);
-        for (member, flag) in [("mmproj", "mmproj"), ("max_tokens", "image-max-tokens")] {
-            let value = match &key.value[member] {
+        for (member, value) in key.value.as_object().into_iter().flatten() {
+            let name = format!("{}.{member}", key.spelling);
+            let flag = match member.to_lowercase().replace('-', "_").as_str() {
+                "mmproj" => "mmproj",
+                "max_tokens" => "image-max-tokens",
+                // The tower always runs where the first layers do.
+                "gpu" if *value == false => {
+                    self.lacking.push(format!("{name}: false"));
+                    continue;
+                }
+                _ => {
+                    self.needless.push(name);
+                    continue;
+                }
+            };
+            let value = match value {
                 Value::Null => continue,
                 Value::String(text) => text.clone(),
                 other => other.to_string(),
@@ -237,8 +254,19 @@ impl<'a> Translation<'a> {
         if cards.len() > 1 {
             self.set(Setting { flag: "gpu".into(), value: cards.join(","), ..source.clone() });
         }
-        self.settings.retain(|setting| setting.flag != "split-device");
+        self.unset("split-device");
         Ok(())
+    }
+
+    /// Where Strata's flags give no factor for YaRN, varve stretches the rope as the context needs.
+    fn choose_rope(&mut self) {
+        match self.get("rope-scaling").map(|setting| setting.value.to_lowercase()).as_deref() {
+            Some("linear") => self.lacking.push("--rope-scaling linear, with its --rope-scale".into()),
+            Some("yarn") if self.get("rope-scale").is_none() => self.needless.push("--rope-scaling".into()),
+            _ => return,
+        }
+        self.unset("rope-scaling");
+        self.unset("rope-scale");
     }
 
     fn finish(mut self) -> Result<Vec<Setting>> {
@@ -247,6 +275,7 @@ impl<'a> Translation<'a> {
             "Strata's settings have no --native: varve reads that GGUF, not the pack"
         );
         self.choose_cards()?;
+        self.choose_rope();
         if let Ok(value) = std::env::var("STRATA_API_KEY")
             && self.get("api-key").is_none()
         {

@@ -2,7 +2,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::{find_arg, read};
+use super::{document, find_arg, read};
 
 /// The flags that a file stands for, with `@` for its folder.
 fn flags(saved: impl AsRef<[u8]>) -> Result<String> {
@@ -21,10 +21,10 @@ fn flags(saved: impl AsRef<[u8]>) -> Result<String> {
 #[test]
 fn a_file_as_people_save_it_equals_a_clean_one() {
     let clean =
-        "model = 'my models/m.gguf'\nmax-context = 131072\ngpu = [0, 1]\nport = 81\napi-key = ['Aa', 'b']\n";
-    let expected = "--api-key=Aa,b --gpu=0,1 --max-context=131072 --port=81 @/my models/m.gguf";
+        "model = 'my models/m.gguf'\nmax-context = '128k'\ngpu = [0, 1]\nport = 81\napi-key = ['Aa', 'b']\n";
+    let expected = "--api-key=Aa,b --gpu=0,1 --max-context=128k --port=81 @/my models/m.gguf";
     assert_eq!(flags(clean).unwrap(), expected);
-    let untidy = "\u{feff}Model = \"./my models/m.gguf\"\r\nMAX_CONTEXT = \"128K\"\r\nGpu = \"0, 1\"\r\nport = \" 81\"\r\n\
+    let untidy = "\u{feff}Model = \"./my models/m.gguf\"\r\nMAX_CONTEXT = \"128K\"\r\nGpus = \"0, 1\"\r\nport = \" 81\"\r\n\
                   api_key = 'Aa, b'\r\nno_api_key = 'No'\r\n";
     assert_eq!(flags(untidy).unwrap(), expected);
     assert_eq!(
@@ -52,6 +52,7 @@ fn a_mistake_is_named_with_its_line() {
         ("max-context = '32,768'", "line 2: max-context"),
         ("pcie-frac = '0,5'", "line 2: pcie-frac"),
         ("no-api-key = 'perhaps'", "expected true or false"),
+        ("rope-scaling = 'linear'", "expected one of yarn, none"),
         ("PORT = 2", "is set twice"),
         (r#"model = "C:\temp\new.gguf""#, "line 2: model: the value holds a control character"),
         ("gpu = 0, 1", "line 2: "),
@@ -67,10 +68,11 @@ fn a_mistake_is_named_with_its_line() {
 fn stratas_keys_and_flags_become_varves() {
     let file = r#"{"exe": "engine/strata", "cwd": "work", "port": "8081", "parallel": 2, "api_key": ["k1", "K2"],
         "gpu": "2, 3", "layer_split": [24], "idle_unload_s": 0, "host": null, "other_tool": {},
+        "reasoning_budget_tokens": 0, "vision": {"MMPROJ": "v.gguf", "gpu": true},
         "args": ["--pack", "p", "--native", "m.gguf", "--prefill", "auto:32768", "--pool-workers", 6, "--batch", "4",
                  "--no-prefill-borrow", "--mtp-window", "-1", "--mtp", "mtp/rt", "--max-context=64k"]}"#;
-    let expected = "--api-key=k1,K2 --batch=2 --gpu=2,3 --layer-split=24 --max-context=65536 --port=8081 --prefill=auto \
-                    --threads=6 @/work/m.gguf";
+    let expected = "--api-key=k1,K2 --batch=2 --gpu=2,3 --layer-split=24 --max-context=64k --mmproj=@/work/v.gguf \
+                    --port=8081 --prefill=auto --threads=6 @/work/m.gguf";
     assert_eq!(flags(file).unwrap(), expected);
 }
 
@@ -79,11 +81,27 @@ fn stratas_split_chooses_the_cards() {
     let cases = [
         ("", r#""--layer-split", "24,36""#, "--gpu=0,1,2 "),
         ("", r#""--layer-split", "24", "--split-device", "0""#, "--gpu=0,0 "),
+        ("", r#""--gpus", "3,2", "--layer-split", "24""#, "--gpu=3,2 "),
         (r#""gpu": [4, 5, 6],"#, r#""--layer-split", "auto", "--split-device", "2""#, "--gpu=4,6 "),
     ];
     for (keys, split, cards) in cases {
         let flags = flags(format!(r#"{{{keys} "args": ["--native", "m", {split}]}}"#)).unwrap();
         assert!(flags.starts_with(cards), "{flags}");
+    }
+}
+
+#[test]
+fn stratas_rope_scaling_is_kept_where_varve_has_it() {
+    let cases = [
+        (r#""yarn", "--rope-scale", 2, "--yarn-beta-fast", 32"#, "--rope-scale=2 --rope-scaling=yarn @/m"),
+        (r#""yarn""#, "@/m"),
+        (r#""linear", "--rope-scale", 2"#, "@/m"),
+    ];
+    for (rope, expected) in cases {
+        assert_eq!(
+            flags(format!(r#"{{"args": ["--native", "m", "--rope-scaling", {rope}]}}"#)).unwrap(),
+            expected
+        );
     }
 }
 
@@ -101,4 +119,10 @@ fn a_mistake_in_stratas_file_is_named() {
         let error = format!("{:#}", flags(format!("{{\n{keys}}}")).unwrap_err());
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_json_file_is_never_judged_as_toml() {
+    let error = document::keys("s.JSON".as_ref(), "// mine\n{}").err().unwrap();
+    assert_eq!(error.to_string(), "s.JSON: expected value at line 1 column 1");
 }

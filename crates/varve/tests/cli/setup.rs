@@ -156,12 +156,13 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
     let pc = Pc::new();
     let flags = "--pack packs/iq2_xs --native model.gguf --ple-gguf model.gguf --expert-profile data/expert-profile.bin \
                  --expert-cache auto --prefill auto:32768 --spec 4 --spec-min-p 0.5 --mtp mtp/rt --max-context 640 \
-                 --kv int8 --kv-resident 32768 --vision --no-prefill-borrow --trim-stage-weights";
+                 --kv int8 --kv-resident 32768 --vision --no-prefill-borrow --trim-stage-weights \
+                 --yarn-beta-fast 16 --yarn-beta-slow 1";
     let flags: Vec<&str> = flags.split(' ').collect();
     let file = json!({
         "exe": "engine/strata", "cwd": "..", "log": "iq2_xs.log", "port": 8080, "model_name": "Mine", "args": flags,
         "tokenizer": "packs/iq2_xs/tokenizer", "gpu": [0, 1], "layer_split": "auto", "parallel": 2, "api_key": "k1,k2",
-        "vision": {"mmproj": "mmproj.gguf", "gpu": true, "max_tokens": 1024}, "modelname": "typo",
+        "vision": {"mmproj": "mmproj.gguf", "gpu": false, "max_tokens": 1024}, "modelname": "typo",
     });
     let (path, text) = (pc.folder.path().join("configs/strata.json"), format!("{file:#}"));
     fs::create_dir(path.parent().unwrap()).unwrap();
@@ -189,6 +190,8 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
     for words in ["--pack", "--trim-stage-weights", "tokenizer", "--mtp FOLDER", "did you mean model_name?"] {
         assert_eq!(log.matches(words).count(), 1, "{words} in: {log}");
     }
+    assert!(log.contains("--yarn-beta-slow, exe"), "{log}");
+    assert!(log.contains("runs without: --yarn-beta-fast 16, vision.gpu: false\n"), "{log}");
     assert_eq!(fs::read_to_string(path).unwrap(), text);
     assert_eq!(context_of(pc.serve(&[&["--serve"], &flags[..]].concat())), 640);
 }
@@ -216,6 +219,8 @@ fn the_store_is_listed_and_a_users_file_is_never_removed() {
     assert!(!is_pulled() && !granite.exists() && pc.model.exists());
     assert!(succeeds(pc.varve(&["doctor"]).env("CUDA_VISIBLE_DEVICES", "")).contains("GB free"));
     fails(&mut pc.varve(&["run", "flash-next-mtp", "Hi"]), 1, "is no model");
+    // A name is fetched, whereas a path would be missing.
+    fails(&mut pc.varve(&["run", "model.gguf", "Hi", "--mtp", "flash-next-mtp"]), 1, "no hub");
 }
 
 #[test]

@@ -40,7 +40,7 @@ pub struct Args {
 
 /// The plan is the one that `varve serve` would make.
 pub fn run(args: &Args) -> Result<()> {
-    let mut options = args.engine.to_options()?;
+    let mut options = args.engine.to_unfetched_options()?;
     options.concurrent = true;
     let gguf = args.model.header()?;
     let mut model = Model::load(&gguf)?;
