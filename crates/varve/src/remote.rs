@@ -59,13 +59,20 @@ impl ServerArgs {
 }
 
 impl Remote {
-    /// The status and the body.
-    pub fn get(&self, path: &str) -> Result<(StatusCode, Vec<u8>)> {
+    /// The body, whatever the status, unless the key is refused.
+    pub fn get(&self, path: &str) -> Result<Vec<u8>> {
         let mut request = self.client.get(format!("{}{path}", self.url));
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }
         let answer = request.send().and_then(|response| Ok((response.status(), response.bytes()?.into())));
-        answer.with_context(|| format!("no server answers at {}; start `varve`, or give --url", self.url))
+        let url = &self.url;
+        let (status, body) =
+            answer.with_context(|| format!("no server answers at {url}; start `varve`, or give --url"))?;
+        ensure!(
+            status != StatusCode::UNAUTHORIZED,
+            "the server at {url} wants its key; give --api-key or set VARVE_API_KEY"
+        );
+        Ok(body)
     }
 }

@@ -20,8 +20,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let remote = args.server.remote()?;
-    let health: Value = serde_json::from_slice(&remote.get("/health")?.1).unwrap_or_default();
-    let url = remote.url;
+    let health: Value = serde_json::from_slice(&remote.get("/health")?).unwrap_or_default();
+    let url = remote.url.clone();
     let (Some(model), Some(context)) = (health["model"].as_str(), health["max_context"].as_u64()) else {
         ensure!(
             health["status"] != "loading",
@@ -29,6 +29,8 @@ pub fn run(args: &Args) -> Result<()> {
         );
         bail!("what answers at {url} is no varve server");
     };
+    // Health is told to anybody, and settings with the wrong key would not work.
+    remote.get("/v1/models")?;
     let endpoint = Endpoint { url, key: remote.key, model: model.into(), context };
     let shell = if cfg!(windows) { Shell::PowerShell } else { Shell::Posix };
     let is_wanted =

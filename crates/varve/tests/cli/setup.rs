@@ -114,8 +114,10 @@ fn the_guided_start_asks_once_and_serves() {
         key.len() == 32 && saved.contains("host = \"0.0.0.0\"") && saved.contains(pc.model.to_str().unwrap())
     );
     assert_eq!(fs::metadata(pc.settings()).unwrap().permissions().mode() & 0o077, 0);
-    let claude = succeeds(&mut pc.varve(&["connect", "claude-code", "--url", url.trim()]));
-    assert!(claude.contains("CONTEXT_TOKENS='1024'"), "{claude}");
+    let mut connect = pc.varve(&["connect", "claude-code", "--url", url.trim()]);
+    fails(&mut connect, 1, "wants its key");
+    let claude = succeeds(connect.args(["--api-key", key]));
+    assert!(claude.contains("CONTEXT_TOKENS='1024'") && claude.contains(key), "{claude}");
     drop(terminal);
 
     let server = pc.serve(&["--host", "127.0.0.1", "--max-context", "512"]);
@@ -175,8 +177,8 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
     let models = server.request("GET /v1/models", &["Authorization: Bearer k2"], "").json();
     assert_eq!((&models["data"][0]["id"], server.get("/v1/models").status), (&json!("Mine"), 401));
     assert_eq!(server.get("/health").json()["images"], true);
-    let opencode =
-        succeeds(&mut pc.varve(&["connect", "opencode", "--url", &format!("http://{}", server.address)]));
+    let url = format!("http://{}", server.address);
+    let opencode = succeeds(&mut pc.varve(&["connect", "opencode", "--url", &url, "--api-key", "k1"]));
     let opencode: Value = serde_json::from_str(opencode.split_once('\n').unwrap().1).unwrap();
     assert_eq!(opencode["provider"]["varve"]["models"]["Mine"]["limit"]["context"], 640);
 

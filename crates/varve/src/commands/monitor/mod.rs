@@ -13,7 +13,6 @@ use ratatui::DefaultTerminal;
 use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::Rect;
-use reqwest::StatusCode;
 use serde_json::Value;
 use varve_server::monitor::Report;
 
@@ -51,10 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn fetch(remote: &Remote) -> Result<Report> {
-    let (url, (status, body)) = (&remote.url, remote.get("/monitor")?);
-    if status == StatusCode::UNAUTHORIZED {
-        bail!("the server at {url} wants its key; give --api-key or set VARVE_API_KEY");
-    }
+    let (url, body) = (&remote.url, remote.get("/monitor")?);
     let mut body: Value = serde_json::from_slice(&body).unwrap_or_default();
     disarm(&mut body);
     if let Some(message) = body["error"]["message"].as_str() {
