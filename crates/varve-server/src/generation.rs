@@ -70,6 +70,8 @@ async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResul
     };
     let lease = service.host.lease();
     let mut response = select! {
+        // With an engine at hand, a client that has already left is logged and counted like one that leaves later.
+        biased;
         engine = lease.engine() => engine?.generate(request).map_err(failure)?,
         () = client.0.closed() => return Ok(None),
     };
