@@ -1,7 +1,7 @@
 //! Applies the options that change the model itself.
 
 use varve_model::Model;
-use varve_plan::Options;
+use varve_plan::{Options, PlanError};
 
 use crate::Result;
 
@@ -12,8 +12,12 @@ const MOST_AUTOMATIC_CONTEXT: usize = 1 << 20;
 pub fn adapt(model: &mut Model, options: &Options) -> Result<()> {
     model.set_kv_format(options.kv)?;
     let beyond = model.program.context_length + 1..=MOST_AUTOMATIC_CONTEXT;
+    let most = model.program.context_length.max(MOST_AUTOMATIC_CONTEXT);
     if let Some(factor) = options.rope_scale {
         model.set_yarn(factor)?;
+    } else if let Some(context) = options.max_context.filter(|&context| context > most) {
+        let reason = format!("expected 1 to {most}, got {context}; a longer context needs --rope-scale");
+        return Err(PlanError::Refused { option: "--max-context", reason }.into());
     } else if let Some(context) = options.max_context.filter(|context| beyond.contains(context)) {
         let trained = model.trained_context();
         let factor = context.div_ceil(trained);

@@ -4,16 +4,18 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use varve_device::{Role, Step};
 use varve_memory::Ranking;
 use varve_model::Model;
-use varve_plan::Options;
+use varve_plan::{Options, PlanError};
 
 use crate::{Error, Result};
 
 const TRACE_HEADER: &[u8; 8] = b"VRTR\x01\0\0\0";
+/// How the names of Strata's rankings start. Its settings name one in its own folder, which may be gone.
+const STRATA_PROFILE: &str = "expert-profile";
 
 /// Saves what it has learned when it is dropped.
 pub struct RoutingLog {
@@ -26,6 +28,7 @@ pub struct RoutingLog {
 impl RoutingLog {
     /// Starts from the user's profile, or else from what earlier runs learned. A damaged file is ignored.
     pub fn open(model: &Model, options: &Options) -> Result<Self> {
+        options.expert_profile.as_deref().map_or(Ok(()), check_profile)?;
         let file = options
             .ranking_folder
             .as_ref()
@@ -61,6 +64,16 @@ impl RoutingLog {
             self.trace = None;
         }
     }
+}
+
+/// Refuses a missing file, unless it is Strata's.
+fn check_profile(path: &Path) -> Result<()> {
+    let is_stratas = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(STRATA_PROFILE));
+    if path.exists() || is_stratas {
+        return Ok(());
+    }
+    let reason = format!("there is no file {}", path.display());
+    Err(PlanError::Refused { option: "--expert-profile", reason }.into())
 }
 
 fn write_records(trace: &mut impl Write, step: &Step, routing: &[Vec<u16>]) -> io::Result<()> {

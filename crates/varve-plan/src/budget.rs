@@ -2,7 +2,7 @@
 
 use crate::card::Fit;
 use crate::needs::{Needs, first_where};
-use crate::{GIB, RamBudget};
+use crate::{GIB, Options, RamBudget};
 
 /// Left to the system, the page cache and the engine's own buffers.
 const HEADROOM_BYTES: u64 = 4 << 30;
@@ -12,13 +12,24 @@ const HEADROOM_BYTES: u64 = 4 << 30;
 pub struct RamUse {
     /// Streamed KV, and a vision tower.
     pub fixed_bytes: u64,
+    pub conversation_bytes: u64,
     pub expert_bytes: u64,
 }
 
 impl RamUse {
     pub fn bytes(self) -> u64 {
+        self.pinned_bytes() + self.conversation_bytes
+    }
+
+    pub fn pinned_bytes(self) -> u64 {
         self.fixed_bytes + self.expert_bytes
     }
+}
+
+/// The conversation cache, if its size is given. An automatic one takes part of what the plan leaves.
+pub fn conversation_bytes(options: &Options) -> u64 {
+    // More than any PC has, and still safe to add to.
+    options.conversation_cache_mib.map_or(0, |mib| mib.min(1 << 40) << 20)
 }
 
 /// What may be filled of `free` bytes without being asked to.
@@ -27,13 +38,14 @@ pub fn spare(free: u64) -> u64 {
 }
 
 /// Decides what RAM and the file hold of each stage's experts. The use exceeds `ram_bytes` if the options demand it.
-pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, budget: RamBudget) -> RamUse {
+pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, options: &Options) -> RamUse {
     let all = |fit: &Fit<N>| if fit.holds_all() { 0 } else { fit.needs.all_bytes() };
     let uncached = |fit: &Fit<N>| all(fit).saturating_sub(fit.needs.bytes_of(fit.permanent_slots));
     let (most, least) = (fits.iter().map(all).sum::<u64>(), fits.iter().map(uncached).sum::<u64>());
     let fixed_bytes: u64 = fits.iter().map(|fit| fit.needs.fixed_ram()).sum();
-    let bytes = most.min(match budget {
-        RamBudget::Auto => spare(ram_bytes.saturating_sub(fixed_bytes)),
+    let conversation_bytes = conversation_bytes(options);
+    let bytes = most.min(match options.ram_budget {
+        RamBudget::Auto => spare(ram_bytes).saturating_sub(fixed_bytes + conversation_bytes),
         RamBudget::Uncached => least,
         RamBudget::Gib(gib) => (gib * GIB) as u64,
     });
@@ -54,5 +66,5 @@ pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, budget: RamBudge
         let card_only = first_where(fit.permanent_slots, |count| rest(count) <= share);
         (fit.ram_bytes, fit.card_only) = (rest(card_only), card_only);
     }
-    RamUse { fixed_bytes, expert_bytes: bytes }
+    RamUse { fixed_bytes, conversation_bytes, expert_bytes: bytes }
 }

@@ -38,11 +38,11 @@ pub fn fill<N: Needs>(
             Fit::new(needs, seat.bytes, tables / seat.sharers, options.expert_cache)
         };
         let mut fits: Vec<_> = needs.into_iter().zip(seats).map(fit).collect();
-        let ram = share_ram(&mut fits, ram_bytes, options.ram_budget);
-        if ram.bytes() / PINNED_PER_TABLE_BYTE <= tables {
+        let ram = share_ram(&mut fits, ram_bytes, options);
+        if ram.pinned_bytes() / PINNED_PER_TABLE_BYTE <= tables {
             return (fits, ram);
         }
-        tables = (ram.bytes() / PINNED_PER_TABLE_BYTE).next_multiple_of(1 << 20);
+        tables = (ram.pinned_bytes() / PINNED_PER_TABLE_BYTE).next_multiple_of(1 << 20);
         needs = fits.into_iter().map(|fit| fit.needs).collect();
     }
 }

@@ -4,9 +4,12 @@
 //! model over the cards for the one that its cost model finds fastest. The engine allocates exactly what the [`Plan`]
 //! says, once, at start.
 
+mod alternatives;
 mod budget;
 mod card;
+mod ceilings;
 mod cost;
+mod cpu_state;
 mod hardware;
 mod known_cards;
 mod needs;

@@ -1,7 +1,7 @@
 //! The planner's answer.
 
 use serde::Serialize;
-use varve_device::{DeviceError, StageSpec};
+use varve_device::{DeviceError, PAGE_TOKENS, StageSpec};
 
 use crate::Predicted;
 
@@ -18,6 +18,10 @@ pub struct Plan {
     pub batch_groups: usize,
     /// Weights that stages on the CPU read through the page cache.
     pub cpu_weight_bytes: u64,
+    /// KV and recurrent state of stages on the CPU, once every page and slot is in use.
+    pub cpu_state_bytes: u64,
+    /// RAM for the conversation cache, if its size was given.
+    pub conversation_bytes: u64,
     /// The embeddings and the n-gram table, which stay in the file.
     pub table_bytes: u64,
     /// What the cost model expects.
@@ -30,6 +34,22 @@ impl Plan {
     /// The stages that are on cards.
     pub fn cards(&self) -> impl Iterator<Item = &CardPlan> {
         self.stages.iter().filter_map(|stage| stage.card.as_ref())
+    }
+
+    /// Tokens in the pool of KV pages that all sequences share.
+    pub fn kv_tokens(&self) -> usize {
+        self.stages[0].spec.pages * PAGE_TOKENS
+    }
+
+    /// RAM for KV and state. It is taken only as sequences grow, so it looks free after the start.
+    pub fn kv_ram_bytes(&self) -> u64 {
+        self.cpu_state_bytes + self.cards().map(|card| card.host_kv_bytes).sum::<u64>()
+    }
+
+    /// All RAM that the plan holds, which leaves out the page cache.
+    pub fn held_ram_bytes(&self) -> u64 {
+        let weights: u64 = self.cards().map(|card| card.ram_bytes + card.host_tower_bytes).sum();
+        weights + self.kv_ram_bytes() + self.conversation_bytes
     }
 }
 

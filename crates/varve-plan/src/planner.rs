@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use varve_cuda::Footprint;
-use varve_device::{MAX_GENERATED_ROWS, Program};
+use varve_device::{KV_GROUP, KvFormat, MAX_GENERATED_ROWS, Op, Program};
 
-use crate::budget::spare;
+use crate::budget::{conversation_bytes, spare};
 use crate::card::{Fit, fill};
 use crate::cost::{Cpu, OnCpu, Pipeline, Workload};
+use crate::cpu_state::cpu_state_bytes;
 use crate::needs::Needs;
 use crate::search::{Layout, Search, choose};
 use crate::sequences::room;
-use crate::split::{borders, card_sets, offered};
+use crate::split::{borders, offered};
 use crate::{Card, CardPlan, Hardware, Options, Plan, PlanError, StagePlan, reasons, shortage};
 
 const MOST_PROMPT_ROWS: usize = 32768;
@@ -22,9 +23,25 @@ const SHARED_CPU_PROMPT_ROWS: usize = 192;
 
 /// Decides where every byte of the model lives.
 pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
-    attempt(program, hardware, options).map_err(|error| {
-        shortage::with_remedies(error, options, |changed| attempt(program, hardware, changed).is_ok())
-    })
+    let fits = |changed: &Options| {
+        with_kv(program, changed.kv).is_some_and(|program| attempt(&program, hardware, changed).is_ok())
+    };
+    attempt(program, hardware, options).map_err(|error| shortage::with_remedies(error, options, fits))
+}
+
+/// The program with its KV in `format`, if its heads allow that.
+fn with_kv(program: &Program, format: KvFormat) -> Option<Arc<Program>> {
+    let mut program = program.clone();
+    let layers = program.layers.iter_mut().chain(program.draft.as_mut().map(|draft| &mut draft.layer));
+    for op in layers.flat_map(|layer| &mut layer.ops) {
+        if let Op::Attention(attention) = op {
+            if format != KvFormat::Fp16 && !attention.head_size.is_multiple_of(KV_GROUP) {
+                return None;
+            }
+            attention.kv_format = format;
+        }
+    }
+    Some(Arc::new(program))
 }
 
 fn attempt(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
@@ -37,8 +54,7 @@ fn attempt(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Re
 
 fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanError> {
     let Search { program, hardware, options, .. } = *search;
-    let sets = card_sets(cards, options, program.layers.len());
-    let candidates = sets.iter().map(|set| search.on(set)).collect::<Result<Vec<_>, _>>()?;
+    let candidates = search.candidates(cards)?;
     let chosen = choose(&candidates).expect("a card alone is never ruled out");
     let (predicted, batch_groups, hit_rates) = search.forecast(&chosen.layout)?;
     let mut plan = Plan {
@@ -46,6 +62,8 @@ fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanErr
         threads: options.threads.unwrap_or(hardware.cores),
         batch_groups,
         cpu_weight_bytes: 0,
+        cpu_state_bytes: 0,
+        conversation_bytes: conversation_bytes(options),
         table_bytes: table_bytes(program),
         predicted,
         notes: Vec::new(),
@@ -105,8 +123,9 @@ fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<P
         (options.threads.unwrap_or(hardware.cores), Workload::new(program, &hardware.cpu));
     let work = workload.of(&(0..layers));
     let weight_bytes = work.dense.bytes + work.head.bytes + work.routed.bytes;
-    let absent =
-        ((weight_bytes - spare(hardware.ram_bytes) as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
+    let (cpu_state_bytes, conversation_bytes) = (cpu_state_bytes(program, room), conversation_bytes(options));
+    let page_cache = spare(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
+    let absent = ((weight_bytes - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
     let stages = [OnCpu { cpu: Cpu::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
     let (predicted, batch_groups) = Pipeline { stages: &stages, prompt_rows, max_context: room.max_context }
         .predict_all(room.sequences, options.batch_groups);
@@ -115,6 +134,8 @@ fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<P
         threads,
         batch_groups,
         cpu_weight_bytes: weight_bytes as u64,
+        cpu_state_bytes,
+        conversation_bytes,
         table_bytes: table_bytes(program),
         predicted,
         notes: Vec::new(),
@@ -136,12 +157,16 @@ fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
         ("--batch", options.batch, MAX_GENERATED_ROWS),
         ("--batch-groups", options.batch_groups, MAX_GENERATED_ROWS),
         ("--spec or --step", options.window, MAX_GENERATED_ROWS),
-        ("--max-context", options.max_context, program.context_length),
     ];
     for (option, value, most) in counts {
         if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
             return Err(PlanError::refused(option, format!("expected 1 to {most}, got {value}")));
         }
+    }
+    let most = program.context_length;
+    if let Some(tokens) = options.max_context.filter(|tokens| !(1..=most).contains(tokens)) {
+        let reason = format!("expected 1 to {most}, got {tokens}; a higher --rope-scale reaches further");
+        return Err(PlanError::refused("--max-context", reason));
     }
     match options.pcie_frac {
         Some(share) if !(0.0..=1.0).contains(&share) => {

@@ -1,15 +1,11 @@
 //! Puts a plan's choices into words: a reason for each, and notes on what the user may want to change.
 
-use varve_device::PAGE_TOKENS;
-
+use crate::alternatives::{self, speeds};
 use crate::budget::spare;
 use crate::cost::attended_cells;
 use crate::search::{Rated, Search};
 use crate::split::{Seat, is_free_to_choose, is_order_given, limit, unreserved};
-use crate::{CardPlan, Gpus, Hardware, Options, Plan, Predicted, RamBudget, gib};
-
-/// An option that costs this much of a speed gets a note.
-const NOTABLE_LOSS: f64 = 0.05;
+use crate::{CardPlan, Gpus, Hardware, Options, Plan, RamBudget, ceilings, gib};
 
 pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
     if options.gpus == Gpus::Auto {
@@ -24,8 +20,11 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
         plan.notes
             .push("options for VRAM, the expert cache and the RAM budget have no effect on the CPU".into());
     }
-    if plan.cpu_weight_bytes > spare(hardware.ram_bytes) {
-        let [weights, room] = [plan.cpu_weight_bytes, spare(hardware.ram_bytes)].map(gib);
+    plan.notes.extend(ceilings::prefill(plan, options));
+    plan.notes.extend(crowded_ram(plan, hardware));
+    let room = spare(hardware.ram_bytes).saturating_sub(plan.held_ram_bytes());
+    if plan.cpu_weight_bytes > room {
+        let [weights, room] = [plan.cpu_weight_bytes, room].map(gib);
         plan.notes.push(format!(
             "the weights take {weights:.1} GiB and RAM has room for {room:.1}, so the rest is read from the disk as needed"
         ));
@@ -35,10 +34,13 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
 
 pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[Rated]) {
     let Search { hardware, options, .. } = *search;
+    let is_sparse = attended_cells(search.program).is_some();
     let mut notes = loose_limits(chosen, options);
-    notes.extend(left_out(search, chosen, candidates));
-    notes.extend(slowing_cards(search, chosen));
-    notes.extend(slow_chunk(search, chosen));
+    notes.extend(ceilings::prefill(plan, options));
+    notes.extend(ceilings::expert_cache(plan, options));
+    notes.extend(ceilings::kv_resident(plan, options, is_sparse));
+    notes.extend(alternatives::notes(search, chosen, candidates));
+    notes.extend(crowded_ram(plan, hardware));
     notes.extend(tiers(plan));
     plan.notes = notes;
 
@@ -46,17 +48,13 @@ pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[
         Some(cards(chosen, candidates, options)),
         cuts(chosen, options),
         slots(plan, options),
-        Some(kv(plan, options, attended_cells(search.program).is_some())),
+        Some(kv(plan, options, is_sparse)),
         ram(plan, options),
         Some(chunk(plan, options)),
         groups(plan, options),
         Some(workers(plan, hardware, options)),
     ];
     plan.reasons = reasons.into_iter().flatten().collect();
-}
-
-fn speeds(predicted: &Predicted) -> String {
-    format!("{:.0} tok/s generating and {:.0} reading", predicted.decode_tok_s, predicted.prompt_tok_s)
 }
 
 fn sum(plan: &Plan, of: fn(&CardPlan) -> u64) -> u64 {
@@ -80,48 +78,10 @@ fn loose_limits(chosen: &Rated, options: &Options) -> Vec<String> {
     notes
 }
 
-fn left_out(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String> {
-    let unused = search.hardware.cards.iter().filter(|card| !chosen.layout.uses(card));
-    let note = |card| {
-        let with = candidates.iter().filter(|other| other.layout.uses(card) && other.short_bytes == 0);
-        match with.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds)) {
-            None => format!("{card} is left out: it has too little free memory"),
-            Some(with) => format!(
-                "{card} is left out: with it the estimate is {}, without it {}; --gpu all uses it anyway",
-                speeds(&with.predicted),
-                speeds(&chosen.predicted)
-            ),
-        }
-    };
-    unused.filter(|_| is_free_to_choose(search.options)).map(note).collect()
-}
-
-/// Named cards are used even if one of them would do better alone.
-fn slowing_cards(search: &Search, chosen: &Rated) -> Option<String> {
-    let (options, seats) = (search.options, &chosen.layout.seats);
-    let is_one_card = seats.iter().all(|seat| seat.card.index == seats[0].card.index);
-    if is_free_to_choose(options) || is_one_card || options.vram_limit_mib.len() > 1 {
-        return None;
-    }
-    let alone =
-        seats.iter().filter_map(|seat| search.on(&[seat.card]).ok()).filter(|alone| alone.short_bytes == 0);
-    let alone = alone.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds))?;
-    (alone.predicted.turn_seconds < chosen.predicted.turn_seconds).then(|| {
-        let (card, alone, all) =
-            (alone.layout.seats[0].card, speeds(&alone.predicted), speeds(&chosen.predicted));
-        format!("{card} alone is estimated at {alone}, the cards that were named at {all}")
-    })
-}
-
-fn slow_chunk(search: &Search, chosen: &Rated) -> Option<String> {
-    let given = search.options.prefill?;
-    let own = search.best_chunk(chosen.layout.clone(), None).ok().filter(|own| own.short_bytes == 0)?;
-    let loss = 1.0 - chosen.predicted.long_prompt_tok_s / own.predicted.long_prompt_tok_s;
-    (loss > NOTABLE_LOSS).then(|| {
-        let (percent, rows) = (100.0 * loss, own.layout.prompt_rows);
-        format!(
-            "--prefill {given} is estimated to read long prompts {percent:.0}% slower than chunks of {rows}"
-        )
+fn crowded_ram(plan: &Plan, hardware: &Hardware) -> Option<String> {
+    let [held, free, spare] = [plan.held_ram_bytes(), hardware.ram_bytes, spare(hardware.ram_bytes)].map(gib);
+    (held > spare).then(|| {
+        format!("the plan takes up to {held:.1} of the {free:.1} GiB of free RAM; above {spare:.1} the PC may swap")
     })
 }
 
@@ -147,41 +107,55 @@ fn tiers(plan: &Plan) -> Vec<String> {
 }
 
 fn cards(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
-    let numbers: Vec<_> = chosen.layout.seats.iter().map(|seat| seat.card.index.to_string()).collect();
+    let is_split = chosen.layout.seats.len() > 1;
     let alone = candidates.iter().filter(|other| other.layout.seats.len() == 1 && other.short_bytes == 0);
     let reason = match alone.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds)) {
-        _ if !is_free_to_choose(options) && numbers.len() > 1 && !is_order_given(options) => {
+        _ if !is_free_to_choose(options) && is_split && !is_order_given(options) => {
             "the cards that were named, in the faster order".to_owned()
         }
         _ if !is_free_to_choose(options) => "as given".to_owned(),
+        _ if !options.layer_split.is_empty() => "one card for each stage of --layer-split".to_owned(),
         _ if candidates.len() == 1 => "there is no other choice".to_owned(),
-        Some(alone) if numbers.len() > 1 => {
+        Some(alone) if is_split => {
             format!("{} alone would give {}", alone.layout.seats[0].card, speeds(&alone.predicted))
         }
         Some(_) => "the fastest choice".to_owned(),
         None => "no card holds the dense weights alone".to_owned(),
     };
-    format!("--gpu {}: {reason}", numbers.join(","))
+    format!("--gpu {}: {reason}", chosen.layout.cards())
 }
 
 fn cuts(chosen: &Rated, options: &Options) -> Option<String> {
-    let borders = &chosen.layout.borders;
-    let cuts: Vec<_> = borders[1..borders.len() - 1].iter().map(usize::to_string).collect();
-    let reason = "the best balance of the cards' speeds, their links and their hit rates";
-    let reason = because(!options.layer_split.is_empty(), reason);
-    (!cuts.is_empty()).then(|| format!("--layer-split {}: {reason}", cuts.join(",")))
+    let reason = match &chosen.given_up {
+        _ if !options.layer_split.is_empty() => "as given".to_owned(),
+        Some(fastest) => format!(
+            "about {} more slots than the fastest split, in case routing is flatter than assumed; \
+             --gpu {} --layer-split {} would give {}",
+            chosen.slots - fastest.slots,
+            fastest.layout.cards(),
+            fastest.layout.cuts(),
+            speeds(&fastest.predicted)
+        ),
+        None => "the best balance of the cards' speeds, their links and their hit rates".to_owned(),
+    };
+    (chosen.layout.seats.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
 }
 
 fn slots(plan: &Plan, options: &Options) -> Option<String> {
     let (slots, experts) =
         (sum(plan, |card| card.expert_slots as u64), sum(plan, |card| card.experts as u64));
-    let reason = if slots == experts { "there is room for all" } else { "they fill the VRAM that is left" };
-    let reason = because(options.expert_cache.is_some(), reason);
+    let reason = match options.expert_cache {
+        Some(_) if ceilings::expert_cache(plan, options).is_none() => "as given",
+        _ if slots == experts => "there is room for all",
+        Some(_) => "the given number in each stage that has so many",
+        None => "they fill the VRAM that is left",
+    };
     (experts > 0).then(|| format!("{slots} of {experts} experts in VRAM: {reason}"))
 }
 
 fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {
-    let (tokens, is_given) = (plan.stages[0].spec.pages * PAGE_TOKENS, options.kv_resident.is_some());
+    let tokens = plan.kv_tokens();
+    let is_given = options.kv_resident.is_some() && ceilings::kv_resident(plan, options, is_sparse).is_none();
     match plan.cards().find_map(|card| card.resident_cells) {
         Some(cells) => {
             let reason = because(is_given, "the VRAM is worth more as expert slots");
@@ -212,12 +186,15 @@ fn ram(plan: &Plan, options: &Options) -> Option<String> {
 }
 
 fn chunk(plan: &Plan, options: &Options) -> String {
-    let reason = if plan.stages.len() > 1 {
+    let spec = &plan.stages[0].spec;
+    let reason = if spec.prompt_rows == spec.sequences * spec.max_context {
+        "all that the contexts hold"
+    } else if plan.stages.len() > 1 {
         "larger chunks overlap less across the cards, and smaller ones cost more for each token"
     } else {
         "larger chunks borrow more of the cache, and smaller ones cost more for each token"
     };
-    format!("--prefill {}: {}", plan.stages[0].spec.prompt_rows, because(options.prefill.is_some(), reason))
+    format!("--prefill {}: {}", spec.prompt_rows, because(options.prefill == Some(spec.prompt_rows), reason))
 }
 
 fn groups(plan: &Plan, options: &Options) -> Option<String> {

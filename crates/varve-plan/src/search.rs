@@ -13,7 +13,7 @@ use crate::card::fill;
 use crate::cost::{Cpu, OnCard, Pipeline, Predicted, Workload, attended_cells};
 use crate::needs::{Estimate, Ledger};
 use crate::sequences::{Room, room};
-use crate::split::{Seat, borders, is_free_to_choose, orders, seats};
+use crate::split::{Seat, borders, card_sets, is_free_to_choose, orders, seats};
 use crate::{Card, Hardware, Options, PlanError};
 
 /// Of streamed KV, per layer: 16 times what a token attends to.
@@ -48,6 +48,16 @@ impl Layout<'_> {
         self.room.spec(self.layers(stage), self.prompt_rows)
     }
 
+    /// The value of `--gpu` that names its cards in their order.
+    pub fn cards(&self) -> String {
+        self.seats.iter().map(|seat| seat.card.index.to_string()).collect::<Vec<_>>().join(",")
+    }
+
+    /// The value of `--layer-split` that makes its cuts; empty for one stage.
+    pub fn cuts(&self) -> String {
+        self.borders[1..self.seats.len()].iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+    }
+
     pub fn uses(&self, card: &Card) -> bool {
         self.seats.iter().any(|seat| seat.card.index == card.index)
     }
@@ -59,8 +69,10 @@ pub struct Rated<'a> {
     pub layout: Layout<'a>,
     /// VRAM and RAM that are missing.
     pub short_bytes: u64,
-    slots: usize,
+    pub slots: usize,
     pub predicted: Predicted,
+    /// The faster cuts that were given up for more slots.
+    pub given_up: Option<Box<Rated<'a>>>,
 }
 
 impl Rated<'_> {
@@ -111,8 +123,21 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// The same search with other cards or cuts. The `options` must not differ otherwise.
+    pub fn with<'b>(&self, options: &'b Options) -> Search<'b>
+    where
+        'a: 'b,
+    {
+        Search { ledgers: self.ledgers.clone(), ..Search::new(self.program, self.hardware, options) }
+    }
+
+    /// The best layout on each set of the `offered` cards that the options allow.
+    pub fn candidates(&self, offered: &[&'a Card]) -> Result<Vec<Rated<'a>>, PlanError> {
+        card_sets(offered, self.options, self.program.layers.len()).iter().map(|set| self.on(set)).collect()
+    }
+
     /// The best layout on exactly these cards. It may not fit.
-    pub fn on(&self, cards: &[&'a Card]) -> Result<Rated<'a>, PlanError> {
+    fn on(&self, cards: &[&'a Card]) -> Result<Rated<'a>, PlanError> {
         let mut found = Vec::new();
         for order in orders(cards, self.options) {
             let seats = seats(&order, self.options);
@@ -133,9 +158,10 @@ impl<'a> Search<'a> {
         // Cards that were named are put to use: more slots also guard against flatter routing than is assumed.
         let (ledger, slowest) =
             (self.ledger(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
-        Ok(self.move_cuts(&ledger, fastest.layout, |new, old| {
+        let fullest = self.move_cuts(&ledger, fastest.layout.clone(), |new, old| {
             new.short_bytes == 0 && new.slots > old.slots && new.predicted.turn_seconds <= slowest
-        }))
+        });
+        Ok(Rated { given_up: fastest.beats(&fullest, 0.0).then(|| Box::new(fastest)), ..fullest })
     }
 
     /// The numbers of resident cells to try; `None` keeps all KV in VRAM.
@@ -216,7 +242,7 @@ impl<'a> Search<'a> {
         let (short_bytes, (slots, predicted)) = self.model(ledger, &layout, |pipeline| {
             (pipeline.stages.iter().map(|stage| stage.fit.slots).sum(), pipeline.predict())
         });
-        Rated { layout, short_bytes, slots, predicted }
+        Rated { layout, short_bytes, slots, predicted, given_up: None }
     }
 
     /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's hit rate.

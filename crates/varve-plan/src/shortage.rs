@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::budget::RamUse;
+use varve_device::KvFormat;
+
+use crate::budget::{RamUse, spare};
 use crate::card::Fit;
 use crate::needs::Needs;
 use crate::split::Seat;
@@ -36,19 +38,21 @@ pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), Pla
     if wanted.bytes() <= free {
         return Ok(());
     }
-    let (short, fixed) = (gib(wanted.bytes() - free), gib(wanted.fixed_bytes));
-    if wanted.fixed_bytes > free {
-        let (short, free) = (gib(wanted.fixed_bytes - free), gib(free));
+    let fixed = wanted.bytes() - wanted.expert_bytes;
+    if fixed > free {
+        let [short, kv, conversations, free] =
+            [fixed - free, wanted.fixed_bytes, wanted.conversation_bytes, free].map(gib);
         return Err(PlanError::DoesNotFit(format!(
-            "RAM is {short:.1} GiB short: streamed KV and any vision tower need {fixed:.1} GiB, but {free:.1} GiB are free"
+            "RAM is {short:.1} GiB short: streamed KV and any vision tower need {kv:.1} GiB and the conversation \
+             cache {conversations:.1} GiB, but {free:.1} GiB are free"
         )));
     }
     let option = if budget == RamBudget::Uncached { "--resident-experts" } else { "--resident-budget-gib" };
-    let (experts, left) = (gib(wanted.expert_bytes), gib(free - wanted.fixed_bytes));
+    let [short, experts, left] = [wanted.bytes() - free, wanted.expert_bytes, free - fixed].map(gib);
     let reason = format!(
-        "RAM is {short:.1} GiB short: the experts would take {experts:.1} GiB, but {left:.1} GiB are free; \
-         --resident-budget-gib {} fits",
-        left.floor()
+        "RAM is {short:.1} GiB short: the experts would take {experts:.1} GiB, but {left:.1} GiB are free for them; \
+         --resident-budget-gib {} fits and leaves room for the system",
+        gib(spare(free).saturating_sub(fixed)).floor()
     );
     Err(PlanError::refused(option, reason))
 }
@@ -62,7 +66,7 @@ pub fn with_remedies(error: PlanError, options: &Options, fits: impl Fn(&Options
         changed != *options && fits(&changed)
     };
     type Change = fn(&mut Options);
-    let changes: [(&str, Change); 10] = [
+    let changes: [(&str, Change); 12] = [
         ("a higher --vram-limit-mib", |options| options.vram_limit_mib.clear()),
         ("--vram-reserve-mib 0", |options| options.vram_reserve_mib = Some(0)),
         ("--gpu auto", |options| options.gpus = Gpus::Auto),
@@ -71,6 +75,8 @@ pub fn with_remedies(error: PlanError, options: &Options, fits: impl Fn(&Options
         ("--kv-resident auto", |options| options.kv_resident = None),
         ("--kv-resident 0", |options| options.kv_resident = Some(0)),
         ("--kv-tokens auto", |options| options.kv_tokens = None),
+        ("--kv int8", |options| options.kv = KvFormat::Int8),
+        ("--conversation-cache-mib auto", |options| options.conversation_cache_mib = None),
         ("--batch 1", |options| options.batch = Some(1)),
         ("--spec 2", |options| options.window = Some(2)),
     ];

@@ -24,7 +24,8 @@ impl Cache {
         let sizes = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)]
             .map(|stored| devices.iter_mut().map(|device| device.stored_bytes(stored)).collect::<Vec<_>>());
         let bytes = |mib: u64| mib.saturating_mul(1 << 20);
-        let ram_budget = options.conversation_cache_mib.map_or_else(automatic_ram, bytes);
+        let automatic = || automatic_ram(varve_os::available_ram_bytes(), plan.kv_ram_bytes());
+        let ram_budget = options.conversation_cache_mib.map_or_else(automatic, bytes);
         let disk_budget = bytes(options.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
         let folder = options.conversation_dir.as_ref().map(|path| {
             Folder::open(path, key(model, plan, &sizes), disk_budget)
@@ -34,9 +35,9 @@ impl Cache {
     }
 }
 
-/// A quarter of what is available with the model loaded.
-fn automatic_ram() -> u64 {
-    varve_os::available_ram_bytes().map_or(1 << 30, |bytes| bytes / 4).min(MOST_AUTOMATIC_RAM)
+/// A quarter of what is `available` with the model loaded, less the KV that is yet to be written.
+fn automatic_ram(available: Option<u64>, kv_bytes: u64) -> u64 {
+    available.map_or(1 << 30, |bytes| bytes.saturating_sub(kv_bytes) / 4).min(MOST_AUTOMATIC_RAM)
 }
 
 /// Logits are exact for one model, build and kind of card, and a piece has a part for each stage.
@@ -51,4 +52,15 @@ fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
         (format!("{:?}", attention.rope), attention.kv_format).hash(&mut hasher);
     }
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_automatic_size_leaves_room_for_kv() {
+        let sizes = [0, 8, 13].map(|kv_gib: u64| automatic_ram(Some(12 << 30), kv_gib << 30));
+        assert_eq!(sizes, [3 << 30, 1 << 30, 0]);
+    }
 }

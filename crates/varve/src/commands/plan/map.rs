@@ -76,9 +76,11 @@ impl Map<'_> {
         let sum = |bytes: fn(&CardPlan) -> u64| self.plan.cards().map(bytes).sum();
         let in_ram = [
             ("weights", self.plan.cpu_weight_bytes, "in the page cache, for the CPU".to_owned()),
+            ("KV and state", self.plan.cpu_state_bytes, "once every page is in use".to_owned()),
             ("experts", sum(|card| card.ram_bytes), String::new()),
             ("vision tower", sum(|card| card.host_tower_bytes), String::new()),
             ("streamed KV", sum(|card| card.host_kv_bytes), "once every page is in use".to_owned()),
+            ("conversations", self.plan.conversation_bytes, "once the cache is full".to_owned()),
         ];
         place(out, "RAM", &in_ram)?;
         let on_disk = [
@@ -118,13 +120,13 @@ pub fn roughly(rate: f64) -> String {
 impl Display for Map<'_> {
     fn fmt(&self, out: &mut Formatter) -> Result {
         let spec = &self.plan.stages[0].spec;
-        writeln!(
-            out,
-            "{}: a context of {} tokens, {} at once",
-            self.name,
-            count(spec.max_context),
-            spec.sequences
-        )?;
+        write!(out, "{}: a context of up to {} tokens", self.name, count(spec.max_context))?;
+        match spec.sequences {
+            1 => writeln!(out, ", for one client at a time")?,
+            clients => {
+                writeln!(out, "; {clients} clients share {} tokens of KV", count(self.plan.kv_tokens()))?
+            }
+        }
         if self.is_estimate {
             writeln!(out, "It is not downloaded, so its sizes are estimates.")?;
         }

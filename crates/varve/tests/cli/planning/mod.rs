@@ -12,7 +12,7 @@ use varve_engine::Model;
 use varve_hub::catalogue;
 use varve_model::testing::Blueprint;
 
-use crate::harness::{fails, succeeds, varve};
+use crate::harness::{Backend, fails, succeeds, varve};
 
 const RIG_A: &str = "iq2_xs --assume-gpu rtx3090,rtx3060@x4 --assume-ram-gib 122 --assume-cores 8 \
                      --max-context 131072 --kv int8 --kv-resident 32768";
@@ -44,6 +44,11 @@ fn has_note(plan: &Value, words: &str) -> bool {
     plan["notes"].to_string().contains(words)
 }
 
+fn speeds(plan: &Value) -> String {
+    let [generating, reading] = ["decode_tok_s", "prompt_tok_s"].map(|what| predicted(plan, what));
+    format!("{generating:.0} tok/s generating and {reading:.0} reading")
+}
+
 fn check_snapshot(name: &str, rig: &str, more: &str) {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/planning/{name}.txt"));
     let map = succeeds(&mut command(rig, more));
@@ -62,8 +67,90 @@ fn rig_a_fills_its_slow_card_if_it_is_named_and_is_never_slower_for_having_it() 
     assert!(predicted(&offered, "decode_tok_s") >= predicted(&alone, "decode_tok_s"));
     assert_eq!(
         offered["stages"].as_array().unwrap().len() == 1,
-        has_note(&offered, "card 1 (RTX 3060) is left out")
+        has_note(&offered, &format!("--gpu all uses it, at {}", speeds(&named)))
     );
+    let fastest = planned(RIG_A, "--gpu 1,0 --layer-split 1");
+    assert!(named["reasons"].to_string().contains(&format!("-split 1 would give {}", speeds(&fastest))));
+
+    for cards in ["", "--gpu 0,1"] {
+        let bad = planned(RIG_A, &format!("{cards} --layer-split 3"));
+        assert!(has_note(&bad, &format!("(RTX 3090) alone is estimated at {}", speeds(&alone))), "{bad}");
+        assert!(has_note(&bad, "and --gpu 1,0 --layer-split") && has_note(&bad, &speeds(&named)), "{bad}");
+    }
+}
+
+#[test]
+fn a_given_conversation_cache_takes_its_ram_from_the_experts() {
+    let rig = "iq2_xs --assume-gpu rtx3060 --assume-ram-gib 28 --assume-cores 8";
+    let experts =
+        ["", "--conversation-cache-mib 20480"].map(|more| planned(rig, more)["resident_gib"].clone());
+    assert_eq!(experts, [24.0, 4.0]);
+    for mib in [30_000, u64::MAX] {
+        let mut too_large = command(rig, &format!("--conversation-cache-mib {mib}"));
+        fails(&mut too_large, 1, "it fits with --conversation-cache-mib auto");
+    }
+}
+
+#[test]
+fn a_plan_for_the_cpu_counts_kv_and_state() {
+    let rig = "iq2_xs --gpu none --assume-ram-gib 48 --assume-cores 8";
+    let [short, long] = ["32768", "1048576"].map(|tokens| planned(rig, &format!("--max-context {tokens}")));
+    let [short_gib, long_gib] = [&short, &long].map(|plan| plan["kv_ram_gib"].as_f64().unwrap());
+    // Twelve layers keep 2,048 bytes of KV and 64 of block keys for a token.
+    assert!((long_gib - short_gib - 24.75 * 31.0 / 32.0).abs() < 0.02 && short_gib > 1.5, "{short} {long}");
+    assert!(has_note(&long, "read from the disk") && !has_note(&short, "read from the disk"));
+    assert!(predicted(&long, "decode_tok_s") < predicted(&short, "decode_tok_s"));
+    assert!(succeeds(&mut command(rig, "")).contains("KV and state"));
+}
+
+#[test]
+fn a_value_that_is_planned_otherwise_has_a_note_and_is_not_called_given() {
+    let cases = [
+        ("iq2_xs --prefill 16384", "so a chunk has 2048 tokens"),
+        ("iq2_xs --prefill 16384 --gpu none", "so a chunk has 2048 tokens"),
+        ("iq2_xs --expert-cache 99999", "there are: 24576 on card 0"),
+        ("iq2_xs --kv-resident 7", "--kv-resident 7 has no effect: so small"),
+        ("iq2_xs --kv-resident 9000", "--kv-resident 9000 has no effect: it is more"),
+        ("granite --kv-resident 1024", "--kv-resident 1024 has no effect: dense"),
+    ];
+    for (options, note) in cases {
+        let plan = planned(options, "--assume-gpu h100 --assume-cores 8 --max-context 2048 --batch 1");
+        assert!(has_note(&plan, note) && !plan["reasons"].to_string().contains("as given"), "{plan}");
+    }
+}
+
+#[test]
+fn too_long_a_context_is_refused_with_the_real_limit() {
+    let rig = "iq2_xs --gpu none --max-context 2000000";
+    fails(
+        &mut command(rig, ""),
+        1,
+        "expected 1 to 1048576, got 2000000; a longer context needs --rope-scale",
+    );
+    fails(&mut command(rig, "--rope-scale 2"), 1, "expected 1 to 524288, got 2000000; a higher --rope-scale");
+    assert_eq!(planned(rig, "--rope-scale 8")["max_context"], 2_000_000);
+}
+
+#[test]
+fn logits_names_unused_options_and_refuses_a_missing_ranking() {
+    let folder = TempDir::new().unwrap();
+    let model = Blueprint::qwen4exp().file().write(folder.path());
+    let logits = || Backend::CPU.logits_command(&model, &[1, 2], &folder);
+    fs::write(folder.path().join("damaged.bin"), "?").unwrap();
+    let cases = [
+        (["--mtp", "missing.gguf"], "not read without --draft-out"),
+        (["--spec", "99"], "--step sets the rows"),
+        (["--expert-profile", "damaged.bin"], "is ignored"),
+        (["--expert-profile", "data/expert-profile.bin"], "is ignored"),
+    ];
+    for (options, warning) in cases {
+        let output = logits().args(options).output().unwrap();
+        assert!(
+            output.status.success() && String::from_utf8_lossy(&output.stderr).contains(warning),
+            "{output:?}"
+        );
+    }
+    fails(logits().args(["--expert-profile", "missing.bin"]), 1, "there is no file missing.bin");
 }
 
 #[test]
@@ -73,12 +160,15 @@ fn rig_b_keeps_its_budget_and_gains_from_the_split() {
     for ram in ["64.5", "70", "84.7", "256"] {
         let plan = planned(RIG_B, &format!("--assume-ram-gib {ram} --gpu 0,1"));
         assert!(plan["resident_gib"].as_f64().unwrap() <= 64.0 && plan["file_gib"] == 0.0, "{plan}");
+        assert_eq!(has_note(&plan, "may swap"), ["64.5", "70"].contains(&ram), "{plan}");
         if ram == "84.7" {
             assert!(predicted(&plan, "decode_tok_s") > predicted(&alone, "decode_tok_s"));
             assert!(predicted(&plan, "turn_seconds") < predicted(&alone, "turn_seconds"));
         }
     }
-    fails(&mut command(RIG_B, "--assume-ram-gib 48"), 1, "--resident-budget-gib 48 fits");
+    fails(&mut command(RIG_B, "--assume-ram-gib 48"), 1, "--resident-budget-gib 44 fits");
+    let suggested = planned(&RIG_B.replace("gib 64", "gib 44"), "--assume-ram-gib 48");
+    assert!(!has_note(&suggested, "may swap"), "{suggested}");
 }
 
 #[test]
@@ -99,7 +189,8 @@ fn a_card_that_only_slows_the_other_is_left_out_with_the_reason() {
     let rig = "iq2_xs --assume-gpu rtx2060@x1,rtxpro6000 --assume-ram-gib 64 --assume-cores 8";
     let (offered, named) = (planned(rig, ""), planned(rig, "--gpu all"));
     assert!(offered["stages"][0]["gpu"] == 1 && offered["stages"][0]["last_layer"] == 47);
-    assert!(has_note(&offered, "card 0 (RTX 2060) is left out: with it the estimate is"));
+    assert!(has_note(&offered, "card 0 (RTX 2060) is left out"));
+    assert!(has_note(&offered, &format!("--gpu all uses it, at {}", speeds(&named))), "{offered}");
     assert!(named["stages"][1].is_object() && has_note(&named, "card 1 (RTX PRO 6000) alone"));
 }
 
@@ -109,6 +200,7 @@ fn a_shortage_is_named_with_the_options_that_help() {
     let mut too_long = command(rig, "--max-context 262144 --kv-resident 0");
     fails(&mut too_long, 1, "MiB short: layers 0 to 47 need");
     fails(&mut too_long, 1, "it fits with --kv-resident auto, or with --max-context 131072");
+    fails(&mut command(rig, "--max-context 200000 --kv-resident 0"), 1, "or with --kv int8");
     fails(
         &mut command("iq2_xs --assume-gpu rtx2070", "--vram-reserve-mib 5000"),
         1,

@@ -54,6 +54,7 @@ prop_compose! {
         reserve in weighted(0.5, 0..300u64),
         expert_cache in weighted(0.2, 0..700usize),
         pcie_frac in weighted(0.2, 0.0..=1.0f32),
+        conversations in weighted(0.2, 0..2000u64),
         ram_budget in prop_oneof![
             3 => Just(RamBudget::Auto),
             1 => Just(RamBudget::Uncached),
@@ -70,7 +71,7 @@ prop_compose! {
         (options.expert_cache, options.pcie_frac, options.ram_budget) = (expert_cache, pcie_frac, ram_budget);
         (options.kv, options.kv_resident, options.max_context, options.prefill) = (kv, kv_resident, max_context, prefill);
         (options.batch, options.batch_groups, options.threads) = (batch, batch_groups, threads);
-        (options.window, options.concurrent) = (window, concurrent);
+        (options.window, options.concurrent, options.conversation_cache_mib) = (window, concurrent, conversations);
         options
     }
 }
@@ -84,7 +85,8 @@ fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
             held == 0 || options.vram_limit_mib.iter().all(|limit| held + card.context_bytes <= limit * MIB)
         );
     }
-    assert!(sum(&|stage| stage.ram_bytes + stage.host_kv_bytes) <= hardware.ram_bytes);
+    let conversations = options.conversation_cache_mib.unwrap_or(0) * MIB;
+    assert!(sum(&|stage| stage.ram_bytes + stage.host_kv_bytes) + conversations <= hardware.ram_bytes);
     match options.ram_budget {
         RamBudget::Gib(gib) => assert!(sum(&|stage| stage.ram_bytes) as f64 <= gib * (1024 * MIB) as f64),
         RamBudget::Uncached => assert_eq!(sum(&|stage| stage.file_bytes), 0),

@@ -1,0 +1,30 @@
+//! Notes on options that ask for more than there is, so that the plan has another value.
+
+use crate::{Options, Plan};
+
+pub fn prefill(plan: &Plan, options: &Options) -> Option<String> {
+    let rows = plan.stages[0].spec.prompt_rows;
+    let given = options.prefill.filter(|&given| given != rows)?;
+    Some(format!("--prefill {given} is more than the contexts hold, so a chunk has {rows} tokens"))
+}
+
+pub fn expert_cache(plan: &Plan, options: &Options) -> Option<String> {
+    let given = options.expert_cache?;
+    let fewer = plan.cards().filter(|card| card.expert_slots != given);
+    let fewer: Vec<_> = fewer.map(|card| format!("{} on card {}", card.expert_slots, card.index)).collect();
+    (!fewer.is_empty()).then(|| {
+        format!("--expert-cache {given} is more than the experts that there are: {}", fewer.join(", "))
+    })
+}
+
+pub fn kv_resident(plan: &Plan, options: &Options, is_sparse: bool) -> Option<String> {
+    let tokens = plan.kv_tokens();
+    let planned = plan.cards().find_map(|card| card.resident_cells).unwrap_or(tokens);
+    let given = options.kv_resident.filter(|&given| given != 0 && given != planned)?;
+    let cause = match is_sparse {
+        false => "dense attention cannot stream its KV",
+        true if given > tokens => "it is more than the KV pool",
+        true => "so small a KV pool is not streamed",
+    };
+    Some(format!("--kv-resident {given} has no effect: {cause}, and all {tokens} tokens stay in VRAM"))
+}
