@@ -8,13 +8,13 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use varve_device::{DeviceError, ExpertHost, ExpertLayout, Role, slot_order};
 
-use crate::Result;
 use crate::args::{Address, CacheTable, PageTable};
 use crate::bounce::Bounce;
 use crate::driver::{Buffer, Context, Event, Registration, Stream};
 use crate::memory::{ALIGNMENT, Bump, Mapped};
 use crate::queue::Queue;
 use crate::stage::Stage;
+use crate::{CardSpec, Result};
 
 /// An expert with no slot, or a slot with no expert.
 pub const NOWHERE: u32 = u32::MAX;
@@ -78,16 +78,16 @@ pub struct ExpertCache {
 }
 
 impl ExpertCache {
-    /// Allocates `arena_bytes` with `slots` slots in them, and enters the tables in `stage`.
+    /// Allocates the arena with its slots, and enters the tables in `stage`.
     pub fn new(
         stream: &Stream,
         stage: &mut Stage,
         host: Arc<dyn ExpertHost>,
-        slots: usize,
-        arena_bytes: usize,
+        CardSpec { expert_slots, fixed_slots, arena_bytes, .. }: CardSpec,
     ) -> Result<Self> {
         let context = stream.context();
-        let (arena, tables) = (Buffer::new(context, arena_bytes)?, Buffer::new(context, table_bytes(stage))?);
+        let (arena, tables) =
+            (Buffer::new(context, arena_bytes as usize)?, Buffer::new(context, table_bytes(stage))?);
         stream.fill(tables.address(), 0, tables.len() / 4)?;
         (stage.tables.cache, stage.tables.pages, stage.tables.routed, stage.tables.host_pages) =
             lay_out_tables(stage, &mut Bump::new(tables.address()));
@@ -102,16 +102,12 @@ impl ExpertCache {
         let order = slot_order(&stage.program, &stage.spec.layers);
         let order: Vec<_> =
             order.into_iter().map(|(layer, rank)| pools[layer][0] + ranked[&layer][rank]).collect();
-        // If RAM lacks only experts that start in VRAM, those stay there, and the file is never needed again.
-        let card_only =
-            order.iter().rposition(|&number| !experts[number].is_in_ram).map_or(0, |last| last + 1);
-        let fixed = if card_only <= slots { card_only } else { 0 };
 
         let mut next = arena.address();
         // A pool is a range of slots of one size. Fixed slots count as size 0, so they are in none.
         let mut placed: Vec<(usize, Address, u32)> = Vec::new();
-        for (at, &number) in order.iter().take(slots).enumerate() {
-            placed.push((if at < fixed { 0 } else { experts[number].bytes }, next, number as u32));
+        for (at, &number) in order.iter().take(expert_slots).enumerate() {
+            placed.push((if at < fixed_slots { 0 } else { experts[number].bytes }, next, number as u32));
             next += experts[number].bytes as u64;
         }
         placed.sort_unstable();

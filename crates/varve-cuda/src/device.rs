@@ -32,6 +32,8 @@ use crate::{Footprint, Result};
 pub struct CardSpec {
     /// Experts that the cache holds.
     pub expert_slots: usize,
+    /// The first slots, whose experts are never evicted. No prompt may borrow them.
+    pub fixed_slots: usize,
     /// VRAM for the slots and for what prompts borrow from their end.
     pub arena_bytes: u64,
     /// The share of misses that crosses the link; measured if `None`.
@@ -127,8 +129,7 @@ impl CudaDevice {
         // SAFETY: the buffer is zeroed and page-aligned, and `Card` drops it after the server has stopped.
         let mailbox = unsafe { Mailbox::new(memory.as_ptr(), layout) };
 
-        let mut cache =
-            ExpertCache::new(&queue.stream, &mut stage, host, spec.expert_slots, spec.arena_bytes as usize)?;
+        let mut cache = ExpertCache::new(&queue.stream, &mut stage, host, spec)?;
         let rates = Rates::measure(&queue.stream, &cache, stage.program.hidden, cache.arena_start())?;
         tracing::debug!(
             "a missed expert takes {:.0} µs over the link and {:.0} µs on the CPU",

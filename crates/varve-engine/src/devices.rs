@@ -62,6 +62,7 @@ fn on_card(
     loaded.map_err(Error::system("load the experts into RAM"))?;
     let card_spec = CardSpec {
         expert_slots: card.expert_slots,
+        fixed_slots: card.fixed_slots,
         arena_bytes: card.arena_bytes,
         pcie_frac: card.pcie_frac,
     };

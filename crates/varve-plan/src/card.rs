@@ -2,6 +2,7 @@
 
 use crate::Options;
 use crate::budget::{RamUse, share_ram};
+use crate::cost::{hit_rate, skew};
 use crate::needs::Needs;
 use crate::split::Seat;
 
@@ -81,6 +82,15 @@ impl<N: Needs> Fit<N> {
     /// All VRAM besides the arena.
     pub fn fixed_bytes(&self) -> u64 {
         self.needs.fixed() + self.page_table_bytes
+    }
+
+    /// Slots that keep their experts, because RAM has no copy and an eviction would drop them to the file. When much
+    /// is in the file anyway, a cache that follows the routing reads less of it.
+    pub fn fixed_slots(&self) -> usize {
+        let cached = self.slots as f64 / self.needs.experts().max(1) as f64;
+        let outside_ram = self.needs.bytes_of(self.card_only) + self.file_bytes;
+        let read_if_following = (1.0 - hit_rate(cached, skew(1.0, 1.0))) * outside_ram as f64;
+        if self.file_bytes as f64 <= read_if_following { self.card_only } else { 0 }
     }
 
     pub fn holds_all(&self) -> bool {

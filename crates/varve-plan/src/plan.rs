@@ -91,6 +91,8 @@ pub struct CardPlan {
     pub ram_bytes: u64,
     /// The first experts in the cache, of which RAM has no copy.
     pub card_only_experts: usize,
+    /// The first slots, whose experts are never evicted.
+    pub fixed_slots: usize,
     /// Experts that are read from the file when they are needed.
     pub file_bytes: u64,
     /// Cells that each sparse-attention layer keeps in VRAM, if KV is streamed.

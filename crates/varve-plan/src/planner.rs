@@ -101,6 +101,7 @@ fn place(search: &Search, layout: &Layout, hit_rates: &[f64]) -> Result<Vec<Stag
             slot_bytes: needs.bytes_of(fit.slots),
             ram_bytes: fit.ram_bytes,
             card_only_experts: fit.card_only,
+            fixed_slots: fit.fixed_slots(),
             file_bytes: fit.file_bytes,
             resident_cells: layout.resident_cells,
             host_kv_bytes: needs.host_kv_bytes(),

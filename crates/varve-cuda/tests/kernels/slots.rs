@@ -31,7 +31,7 @@ proptest! {
         let spec = StageSpec { layers: 0..2, sequences: 2, max_context, pages: 4, prompt_rows: 40, window: 7 };
         let footprint = Footprint::streaming(&program, &spec, Some(RESIDENT_CELLS)).unwrap();
         let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan().bytes(true);
-        let choices = CardSpec { expert_slots, arena_bytes, pcie_frac: Some(pcie_frac) };
+        let choices = CardSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(pcie_frac) };
         let mut device = card(&program, &spec, &footprint, choices, ram_bytes);
 
         let (mut lengths, mut kv_blocks) = ([0; 2], 0);

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 pub use on_card::OnCard;
 pub use on_cpu::Cpu;
+pub use routing::{hit_rate, skew};
 pub use work::{Work, Workload, attended_cells};
 
 use crate::needs::Needs;

@@ -80,10 +80,8 @@ impl<N: Needs> OnCard<'_, N> {
         self.work.uses / self.work.experts.max(1.0)
     }
 
-    /// Slots whose experts have no copy in RAM keep them, unless the file is needed anyway.
     fn skew(&self, clients: f64) -> f64 {
-        let pinned = if self.fit.file_bytes > 0 { 0 } else { self.fit.card_only };
-        skew(1.0 - pinned as f64 / self.fit.slots.max(1) as f64, clients)
+        skew(1.0 - self.fit.fixed_slots() as f64 / self.fit.slots.max(1) as f64, clients)
     }
 
     pub fn hit_rate(&self) -> f64 {

@@ -265,6 +265,22 @@ mod streaming_on_card {
 
     #[test]
     #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn a_budget_that_is_one_expert_short_reads_only_that_one() {
+        let start = |budget| {
+            Backend::CARD.engine(Blueprint::qwen4exp().model(), |options| {
+                (options.expert_cache, options.ram_budget, options.pcie_frac) = (Some(12), budget, Some(1.0));
+                options.window = Some(1);
+            })
+        };
+        let enough = start(RamBudget::Uncached).plan().stages[0].card.as_ref().unwrap().ram_bytes;
+        let engine = start(RamBudget::Gib((enough - 1) as f64 / f64::from(1 << 30)));
+        let request = Request { forced: some_tokens(30, 1), ..Request::new(vec![1], 30) };
+        let uses = engine.generate(request).unwrap().wait().unwrap().1.stats.total.experts;
+        assert!((1..=30).contains(&uses.file), "a row uses an expert at most once: {uses:?}");
+    }
+
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
     fn a_file_that_shrinks_is_an_error() {
         let folder = TempDir::new().unwrap();
         let path = Blueprint::granitemoe().file().write(folder.path());
