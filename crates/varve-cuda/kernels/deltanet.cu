@@ -160,13 +160,7 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
 #pragma unroll 1
     for (u32 offset = 0; offset < row.run_rows; ++offset) {
         const float* projected = args.projected + u64(blockIdx.y + offset) * PROJECTED;
-        const u32 own = role < 3 ? channel : GATE + head * HEAD + within;
-        const float input = projected[own];
-        if (offset + 1 < row.run_rows) {
-            prefetch_l1(projected + PROJECTED + own);
-            if (role == 3 && within < 2)
-                prefetch_l1(projected + PROJECTED + (within == 0 ? ALPHA : BETA) + head);
-        }
+        const float input = projected[role < 3 ? channel : GATE + head * HEAD + within];
         if (role < 3) {
             float sum = 0.0f;
             inputs[TAPS - 1] = input;

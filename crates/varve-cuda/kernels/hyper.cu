@@ -47,8 +47,6 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     };
     const u32 tokens = TOKENS == 1 ? 1 : args.tokens;
     EightFloats next = residual(0, 0);
-    for (u32 token = 1; token < tokens && threadIdx.x < OCTETS; ++token)
-        prefetch_l1(args.residual + (token * STREAMS + stream) * HIDDEN + 8 * threadIdx.x);
 #pragma unroll 1
     for (u32 token = 0; token < tokens; ++token) {
         float sums[DOWN_ROWS] = {};

@@ -301,7 +301,6 @@ template <int PENDING> DEVICE void copy_async_wait() {
 
 // ---- Global memory ----
 
-DEVICE void prefetch_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Loads 16 aligned bytes past L1. Nothing may write them while the kernel runs.

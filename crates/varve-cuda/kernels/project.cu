@@ -45,15 +45,6 @@ DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& pa
 // Only the widest variant takes more than one batch of rows.
 DEVICE u32 token_count(const ProjectArgs& args) { return TOKENS < 8 ? TOKENS : args.tokens; }
 
-// Several rows of activations are too large to stage. Asking for all of them at once still saves each group
-// its own trip to L2.
-template <int BYTES> DEVICE void prefetch_rows(const void* rows) {
-#pragma unroll
-    for (int at = 0; TOKENS > 1 && at < BYTES; at += 32 * THREADS) {
-        if (at + 32 * threadIdx.x < BYTES) prefetch_l1(static_cast<const u8*>(rows) + at + 32 * threadIdx.x);
-    }
-}
-
 template <Format F>
 DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partials& partials) {
     using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8>;
@@ -61,8 +52,6 @@ DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partial
     const Rows tile(first_row, part.rows - first_row);
     tile.fetch(part.weights, false);
     await_predecessor(args.stamp);
-    prefetch_rows<TOKENS * COLUMNS>(args.x.quants);
-    prefetch_rows<TOKENS * Rows::GROUPS * sizeof(GroupScale)>(args.x.scales);
     const Activations x =
         TOKENS == 1 ? stage_quants<COLUMNS, THREADS>(Rows::spare_room(), args.x, 0) : args.x;
     Rows::await_fetch();
@@ -102,8 +91,6 @@ template <Format F> DEVICE void project_float(const ProjectArgs& args, const Par
     for (u32 token = 0; token < token_count(args); token += TOKENS) {
 #pragma unroll 1
         for (u32 done = 0; done < TOKENS; done += BATCH) {
-            if (done + BATCH < TOKENS)
-                prefetch_rows<4 * BATCH * COLUMNS>(args.x.values + (token + done + BATCH) * args.x.stride);
             float sums[SUMS] = {};
 #pragma unroll
             for (u32 step = 0, octet = threadIdx.x; step < STEPS; ++step, octet += THREADS) {

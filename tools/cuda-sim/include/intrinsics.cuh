@@ -68,7 +68,6 @@ DEVICE u32 scale_halves(u32 pair, u32 offset, u32 scale) {
     return pack_halves((a.x - b.x) * c.x, (a.y - b.y) * c.y);
 }
 
-DEVICE void prefetch_l1(const void*) {}
 DEVICE void prefetch_l2(const void*) {}
 DEVICE uint4 load_streaming16(const void* global) { return *static_cast<const uint4*>(global); }
 
