@@ -135,7 +135,7 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
     __shared__ __align__(16) float qkv[3][HEAD];
     __shared__ float outputs[HEAD];
     __shared__ float squares[2][HEAD / 32];
-    __shared__ float2 factors;
+    __shared__ float2 factors_of_row[32];
     // A quarter of the threads each makes q, k and v; the last one makes the factors and the output.
     const u32 head = blockIdx.x, role = uniform_warp_id() / (HEAD / 32), within = threadIdx.x % HEAD;
     const u32 channel = (role < 2 ? role * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + within;
@@ -157,10 +157,16 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
     const u32 certain = row.run_rows - row.drafts;
     await_predecessor(args.stamp);
 
+    // What a row needs from memory is on its way while the row before it is worked on.
+    const float* projected = args.projected + u64(blockIdx.y) * PROJECTED;
+    const u32 own = role < 3 ? channel : GATE + head * HEAD + within;
+    float next_input = projected[own];
+    if (role == 3 && within < row.run_rows)
+        factors_of_row[within] = constants.decay_and_beta(projected + within * PROJECTED, head);
 #pragma unroll 1
     for (u32 offset = 0; offset < row.run_rows; ++offset) {
-        const float* projected = args.projected + u64(blockIdx.y + offset) * PROJECTED;
-        const float input = projected[role < 3 ? channel : GATE + head * HEAD + within];
+        const float input = next_input;
+        if (offset + 1 < row.run_rows) next_input = projected[(offset + 1) * PROJECTED + own];
         if (role < 3) {
             float sum = 0.0f;
             inputs[TAPS - 1] = input;
@@ -170,10 +176,9 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
             const float value = qkv[role][within] = sum * sigmoid(sum), square = warp_sum(value * value);
             if (role < 2 && lane_id() == 0) squares[role][within / 32] = square;
             if (role == 2 || head < KEY_HEADS) args.history.at(row.slot, row.index + offset)[channel] = input;
-        } else if (within == 0) {
-            factors = constants.decay_and_beta(projected, head);
         }
         __syncthreads();
+        const float2& factors = factors_of_row[offset];
         float query_squares = 0.0f, key_squares = 0.0f;
 #pragma unroll
         for (int i = 0; i < HEAD / 32; ++i) query_squares += squares[0][i], key_squares += squares[1][i];

@@ -28,10 +28,12 @@ fn decode_floats<const N: usize>(bytes: &[u8], out: &mut [f32], convert: impl Fn
 fn decode_groups(format: Format, bytes: &[u8], out: &mut [f32]) {
     for (index, values) in out.chunks_exact_mut(GROUP_VALUES).enumerate() {
         let group = unpack_group(format, bytes, index);
-        for (i, value) in values.iter_mut().enumerate() {
-            *value = group.d * group.scales[i / 16] as f32 * f32::from(group.codes[i]);
+        let halves = values.as_chunks_mut::<16>().0.iter_mut().zip(group.codes.as_chunks::<16>().0);
+        for (half, (values, codes)) in halves.enumerate() {
+            let scale = group.d * group.scales[half] as f32;
+            *values = codes.map(|code| scale * f32::from(code));
             if format.has_minima() {
-                *value += group.dmin * group.mins[i / 16] as f32;
+                *values = values.map(|value| value + group.dmin * group.mins[half] as f32);
             }
         }
     }
