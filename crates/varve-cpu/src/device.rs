@@ -263,27 +263,31 @@ impl Device for CpuDevice {
         self.parts(stored).iter().map(|part| part.len()).sum()
     }
 
-    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError> {
-        if let Stored::State { slot, tokens } = stored {
-            let accepted = self.drafts.settle(slot, tokens);
-            self.accept_drafts(slot, accepted);
-        }
-        let mut at = 0;
-        for part in self.parts(stored) {
-            copy[at..][..part.len()].copy_from_slice(part);
-            at += part.len();
+    fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError> {
+        for (stored, copy) in copies {
+            if let Stored::State { slot, tokens } = *stored {
+                let accepted = self.drafts.settle(slot, tokens);
+                self.accept_drafts(slot, accepted);
+            }
+            let mut at = 0;
+            for part in self.parts(*stored) {
+                copy[at..][..part.len()].copy_from_slice(part);
+                at += part.len();
+            }
         }
         Ok(())
     }
 
-    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError> {
-        if let Stored::State { slot, .. } = stored {
-            self.drafts.settle(slot, 0);
-        }
-        let mut at = 0;
-        for part in self.parts(stored) {
-            part.copy_from_slice(&copy[at..][..part.len()]);
-            at += part.len();
+    fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<(), DeviceError> {
+        for &(stored, copy) in copies {
+            if let Stored::State { slot, .. } = stored {
+                self.drafts.settle(slot, 0);
+            }
+            let mut at = 0;
+            for part in self.parts(stored) {
+                part.copy_from_slice(&copy[at..][..part.len()]);
+                at += part.len();
+            }
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::error::Error;
 use std::path::Path;
 use std::{env, fs};
 
+use varve_cuda::Footprint;
 use varve_cuda::driver::{Capability, Compiler, Target};
 use varve_device::StageSpec;
 use varve_gguf::Gguf;
@@ -21,7 +22,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let spec = StageSpec { layers, sequences: 2, max_context: 8192, pages: 256, prompt_rows: 512, window: 1 };
     let compiler = Compiler::new(Target::Cubin(Capability(capability.parse()?)), None, None)?;
     fs::create_dir_all(folder)?;
-    for (index, image) in varve_cuda::compile_kernels(&compiler, &program, &spec)?.iter().enumerate() {
+    for (index, image) in
+        varve_cuda::compile_kernels(&compiler, &Footprint::of(&program, &spec)?)?.iter().enumerate()
+    {
         fs::write(Path::new(folder).join(format!("{index:02}.cubin")), image)?;
     }
     Ok(())

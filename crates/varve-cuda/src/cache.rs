@@ -3,6 +3,7 @@
 //! Slots lie in one arena. They take turns by layer, so a loan of the arena's end costs every layer alike.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
@@ -18,6 +19,9 @@ use crate::{CardSpec, Result};
 
 /// An expert with no slot, or a slot with no expert.
 pub const NOWHERE: u32 = u32::MAX;
+/// Where pinning is limited, the experts leave this much for buffers and later stages, besides streamed KV.
+const OTHER_PINNED_BYTES: usize = 512 << 20;
+
 /// The twin of `Admission` in `expert_cache.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -193,7 +197,9 @@ impl ExpertCache {
         for (owner, &address) in
             owners.iter_mut().zip(&self.slot_addresses).filter(|(owner, _)| **owner != NOWHERE)
         {
-            if address + self.experts[*owner as usize].bytes as u64 <= start {
+            // A failed step may have left a slot waiting for a copy that never came.
+            if self.experts.get(*owner as usize).is_some_and(|expert| address + expert.bytes as u64 <= start)
+            {
                 addresses[*owner as usize] = address;
             } else {
                 (*owner, evicted) = (NOWHERE, true);
@@ -253,7 +259,7 @@ fn register(
     stage: &Stage,
     host: &dyn ExpertHost,
 ) -> (Vec<Registration>, Vec<Expert>) {
-    let mut pinned = Vec::new();
+    let mut pinned = Vec::<(Range<*const u8>, _)>::new();
     for region in host.regions() {
         // SAFETY: the cache keeps the host, and so its regions, until after the registrations are dropped,
         // and the card only reads them.
@@ -263,6 +269,11 @@ fn register(
                 tracing::warn!(
                     "only part of the experts could be pinned, so the CPU computes more misses: {error}"
                 );
+                let mut wanted =
+                    stage.spec.pages * stage.resident.host_page_bytes(Address::MAX) + OTHER_PINNED_BYTES;
+                while let Some((range, _)) = pinned.pop_if(|_| wanted > 0) {
+                    wanted = wanted.saturating_sub(range.end.addr() - range.start.addr());
+                }
                 break;
             }
         }

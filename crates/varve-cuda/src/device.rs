@@ -12,7 +12,8 @@ use crate::args::{self, Row, word};
 use crate::audit::{Occupancy, audit};
 use crate::bounce::read_failed;
 use crate::cache::ExpertCache;
-use crate::copies::{self, Copier};
+use crate::copier::{Copier, Parts};
+use crate::copies;
 use crate::driver::{Buffer, Compiler, Context, Stream};
 use crate::generated::{Generated, Purpose};
 use crate::host_pages::{HostPages, forget_slots};
@@ -59,7 +60,7 @@ impl Card {
             return Err(read_failed(error));
         }
         if self.mailbox.has_expired() {
-            return Err(DeviceError::Failed(
+            return Err(DeviceError::Lost(
                 "the card waited a minute for the CPU's experts and gave up".into(),
             ));
         }
@@ -159,7 +160,9 @@ impl CudaDevice {
         };
         let (generated, prompts) =
             (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
-        let (drafts, copier) = (OpenDrafts::new(sequences.len()), Copier::new(context)?);
+        let [state, page] = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)]
+            .map(|stored| copies::stored_bytes(&card.stage.resident, stored));
+        let (drafts, copier) = (OpenDrafts::new(sequences.len()), Copier::new(context, state.max(page))?);
         let host_pages = HostPages::new(&card.queue.stream, &card.stage)?;
         // After the experts, which have the better use for what the system lets a process pin.
         let loaded = |done, total| progress("loading the vision tower", done, total);
@@ -195,7 +198,7 @@ impl CudaDevice {
     }
 
     /// The card's parts of a copy.
-    fn card_parts(&mut self, stored: Stored) -> Result<Vec<(args::Address, usize)>> {
+    fn card_parts(&mut self, stored: Stored) -> Result<Parts> {
         let Card { queue, stage, .. } = &self.card;
         let on_host = match stored {
             Stored::Page(page) => self.host_pages.commit(&queue.stream, stage, page)?,
@@ -322,29 +325,37 @@ impl Device for CudaDevice {
         self.host_part(stored).len() + copies::stored_bytes(&self.card.stage.resident, stored)
     }
 
-    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<()> {
-        if let Stored::State { slot, tokens } = stored {
-            self.settle(slot, tokens)?;
+    fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<()> {
+        let mut from_card = Vec::new();
+        for (stored, copy) in copies {
+            if let Stored::State { slot, tokens } = *stored {
+                self.settle(slot, tokens)?;
+            }
+            let host = self.host_part(*stored);
+            let (first, rest) = copy.split_at_mut(host.len());
+            first.copy_from_slice(host);
+            from_card.push((self.card_parts(*stored)?, rest));
         }
-        let host = self.host_part(stored);
-        let (first, rest) = copy.split_at_mut(host.len());
-        first.copy_from_slice(host);
-        let parts = self.card_parts(stored)?;
-        self.copier.save(&self.card.queue.stream, &parts, rest)
+        self.card.queue.stream.synchronize()?;
+        self.copier.save(&mut from_card)
     }
 
-    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<()> {
-        match stored {
-            Stored::State { slot, .. } => _ = self.drafts.settle(slot, 0),
-            Stored::Page(page) => {
-                forget_slots(&self.card.queue.stream, &self.card.stage, page as usize..page as usize + 1)?
+    fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<()> {
+        let mut to_card = Vec::new();
+        for &(stored, copy) in copies {
+            match stored {
+                Stored::State { slot, .. } => _ = self.drafts.settle(slot, 0),
+                Stored::Page(page) => {
+                    forget_slots(&self.card.queue.stream, &self.card.stage, page as usize..page as usize + 1)?
+                }
             }
+            let host = self.host_part(stored);
+            let (first, rest) = copy.split_at(host.len());
+            host.copy_from_slice(first);
+            to_card.push((self.card_parts(stored)?, rest));
         }
-        let host = self.host_part(stored);
-        let (first, rest) = copy.split_at(host.len());
-        host.copy_from_slice(first);
-        let parts = self.card_parts(stored)?;
-        self.copier.restore(&self.card.queue.stream, &parts, rest)
+        self.card.queue.stream.synchronize()?;
+        self.copier.restore(&to_card)
     }
 
     fn residency(&mut self) -> Option<varve_device::Residency> {

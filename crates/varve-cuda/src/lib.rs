@@ -9,6 +9,7 @@ mod audit;
 mod bounce;
 mod cache;
 mod candidates;
+mod copier;
 mod copies;
 mod device;
 pub mod driver;
@@ -45,6 +46,7 @@ type Result<T> = std::result::Result<T, DeviceError>;
 
 impl From<driver::Error> for DeviceError {
     fn from(error: driver::Error) -> Self {
-        DeviceError::Failed(error.to_string())
+        let kind = if error.is_permanent() { DeviceError::Lost } else { DeviceError::Failed };
+        kind(error.to_string())
     }
 }

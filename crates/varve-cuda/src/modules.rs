@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 use std::sync::Arc;
 
-use varve_device::{DeviceError, Program, StageSpec};
+use varve_device::DeviceError;
 use varve_quant::{Format, IQ4_LEVELS, codebooks};
 
 use crate::driver::{self, Compiler, Context, Kernel, Module, Source};
@@ -153,12 +153,8 @@ fn compile(
 }
 
 /// Compiles every kernel that a stage needs and returns the images. It needs no card.
-pub fn compile_kernels(
-    compiler: &Compiler,
-    program: &Arc<Program>,
-    spec: &StageSpec,
-) -> Result<Vec<Vec<u8>>> {
-    compile(compiler, &Footprint::of(program, spec)?.kernels.into_keys().collect(), &|_, _| ())
+pub fn compile_kernels(compiler: &Compiler, footprint: &Footprint) -> Result<Vec<Vec<u8>>> {
+    compile(compiler, &footprint.kernels.keys().cloned().collect(), &|_, _| ())
 }
 
 /// A stage's kernels, loaded on its card.

@@ -57,11 +57,11 @@ pub trait Device: Send {
     /// The length of a copy, which is the same for all states and for all pages.
     fn stored_bytes(&mut self, stored: Stored) -> usize;
 
-    /// Fills `copy`, whose layout depends only on the build, the kind of back end and the stage's layers.
-    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError>;
+    /// Fills each copy, whose layout depends only on the build, the kind of back end and the stage's layers.
+    fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError>;
 
-    /// Puts back what [`Self::save`] gave.
-    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError>;
+    /// Puts back what [`Self::save`] gave, each to another slot or page.
+    fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<(), DeviceError>;
 
     /// Where its experts lie now. `None` if it keeps no cache of them, or cannot read its table.
     fn residency(&mut self) -> Option<crate::Residency> {
@@ -112,6 +112,9 @@ pub enum DeviceError {
     /// The hardware, its driver or the storage failed.
     #[error("{0}")]
     Failed(String),
+    /// The device can run no further step.
+    #[error("{0}")]
+    Lost(String),
 }
 
 impl StageSpec {

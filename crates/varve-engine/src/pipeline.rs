@@ -49,7 +49,7 @@ impl Pass {
     }
 
     fn run(&mut self, stage: usize, device: &mut dyn Device) -> std::result::Result<(), DeviceError> {
-        self.transfers.iter().try_for_each(|transfer| transfer.run(stage, device))?;
+        Transfer::run_all(&self.transfers, stage, device)?;
         if !self.step.runs.is_empty() {
             let started = Instant::now();
             let output = device.run(&self.step)?;

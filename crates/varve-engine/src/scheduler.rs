@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use varve_device::{Program, Readout, Role, Run, StageSpec, Step};
+use varve_device::{DeviceError, Program, Readout, Role, Run, StageSpec, Step};
 
 use crate::batching::{Batcher, Piece};
 use crate::cache::Cache;
@@ -53,7 +53,7 @@ impl Scheduler {
         }
     }
 
-    /// Serves requests until the engine is dropped or a stage dies. Open responses then see [`Error::Stopped`].
+    /// Serves requests until the engine is dropped or a stage dies or loses its device. Open responses then see [`Error::Stopped`].
     pub fn run(mut self, arrivals: &Receiver<Vec<Sequence>>) {
         while self.receive(arrivals).is_ok() {
             if self.turn().is_err() {
@@ -219,7 +219,7 @@ impl Scheduler {
     /// Hands each sequence its part of the oldest step in flight.
     fn finish_oldest(&mut self) -> Result<()> {
         let Pass { step, readings, counters, failure, busy, .. } = self.pipeline.pop()?;
-        if let Some(failure) = failure {
+        if let Some(failure) = &failure {
             // Its transfers, on which any sequence or checkpoint may rest, are in doubt too.
             self.seats.started().for_each(|sequence| sequence.fail(failure.clone().into()));
             self.seats.cache.forget_unfiled();
@@ -244,6 +244,12 @@ impl Scheduler {
             head.after_step(&mut self.seats.running, &stepped, &mut self.controller);
         }
         self.retire();
-        Ok(())
+        match failure {
+            Some(lost @ DeviceError::Lost(_)) => {
+                tracing::error!("{lost}");
+                Err(lost.into())
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Copies in RAM of what the stages keep, and the orders that make and use them.
 
+use std::collections::HashSet;
+use std::mem::discriminant;
 use std::sync::{Arc, OnceLock};
 
 use varve_device::{Device, DeviceError, Stored};
@@ -30,22 +32,66 @@ pub enum Transfer {
 }
 
 impl Transfer {
-    pub fn run(&self, stage: usize, device: &mut dyn Device) -> Result<(), DeviceError> {
-        match self {
-            // The cache has let go of it in the meantime.
-            Transfer::Save(_, snapshot) if Arc::strong_count(snapshot) == 1 => Ok(()),
-            Transfer::Save(stored, snapshot) => {
-                let mut part = vec![0; device.stored_bytes(*stored)];
-                device.save(*stored, &mut part)?;
-                snapshot.0[stage].get_or_init(|| part);
-                Ok(())
+    /// Hands the device neighbours of one direction together, so that it can copy them side by side.
+    pub fn run_all(
+        mut transfers: &[Transfer],
+        stage: usize,
+        device: &mut dyn Device,
+    ) -> Result<(), DeviceError> {
+        while let Some(first) = transfers.first() {
+            let mut places = HashSet::new();
+            let joins = |other: &&Transfer| {
+                discriminant(*other) == discriminant(first) && places.insert(other.place())
+            };
+            let batch;
+            (batch, transfers) = transfers.split_at(transfers.iter().take_while(joins).count());
+            let batch = batch.iter().map(Transfer::parts);
+            match first {
+                Transfer::Save(..) => save(batch, stage, device)?,
+                Transfer::Restore(..) => restore(batch, stage, device)?,
             }
-            Transfer::Restore(stored, snapshot) => match snapshot.0[stage].get() {
-                Some(part) => device.restore(*stored, part),
-                None => {
-                    Err(DeviceError::Failed("a conversation's state was lost in a failed step".to_owned()))
-                }
-            },
+        }
+        Ok(())
+    }
+
+    fn parts(&self) -> Order<'_> {
+        let (Transfer::Save(stored, snapshot) | Transfer::Restore(stored, snapshot)) = self;
+        (*stored, snapshot)
+    }
+
+    /// Whether it is a page, and the number of that or of the slot.
+    fn place(&self) -> (bool, usize) {
+        match self.parts().0 {
+            Stored::State { slot, .. } => (false, slot),
+            Stored::Page(page) => (true, page as usize),
         }
     }
+}
+
+type Order<'a> = (Stored, &'a Arc<Snapshot>);
+
+fn save<'a>(
+    batch: impl Iterator<Item = Order<'a>>,
+    stage: usize,
+    device: &mut dyn Device,
+) -> Result<(), DeviceError> {
+    // The cache may have let go of some in the meantime.
+    let wanted: Vec<_> = batch.filter(|(_, snapshot)| Arc::strong_count(snapshot) > 1).collect();
+    let mut parts: Vec<_> = wanted.iter().map(|&(stored, _)| vec![0; device.stored_bytes(stored)]).collect();
+    let copies = wanted.iter().zip(&mut parts).map(|(&(stored, _), part)| (stored, &mut part[..]));
+    device.save(&mut copies.collect::<Vec<_>>())?;
+    for ((_, snapshot), part) in wanted.into_iter().zip(parts) {
+        snapshot.0[stage].get_or_init(|| part);
+    }
+    Ok(())
+}
+
+fn restore<'a>(
+    batch: impl Iterator<Item = Order<'a>>,
+    stage: usize,
+    device: &mut dyn Device,
+) -> Result<(), DeviceError> {
+    let copies = batch.map(|(stored, snapshot)| Some((stored, &snapshot.0[stage].get()?[..])));
+    let lost = || DeviceError::Failed("a conversation's state was lost in a failed step".to_owned());
+    device.restore(&copies.collect::<Option<Vec<_>>>().ok_or_else(lost)?)
 }

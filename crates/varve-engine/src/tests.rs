@@ -51,12 +51,12 @@ impl Device for Watched {
         self.device.stored_bytes(stored)
     }
 
-    fn save(&mut self, stored: Stored, copy: &mut [u8]) -> Result<(), DeviceError> {
-        self.device.save(stored, copy)
+    fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError> {
+        self.device.save(copies)
     }
 
-    fn restore(&mut self, stored: Stored, copy: &[u8]) -> Result<(), DeviceError> {
-        self.device.restore(stored, copy)
+    fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<(), DeviceError> {
+        self.device.restore(copies)
     }
 
     fn set_profiling(&mut self, enabled: bool) {

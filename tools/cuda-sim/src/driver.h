@@ -1,6 +1,7 @@
 // What the parts of the libcuda stand-in share.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 
@@ -25,6 +26,7 @@ enum Status {
     NOT_READY = 600,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
+    LAUNCH_FAILED = 719,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_INVALIDATED = 901,
     CAPTURE_UNJOINED = 904,
@@ -46,6 +48,9 @@ using Work = std::function<void()>;
 // Queues work, or adds it to the stream's capture.
 Status submit(Stream* stream, Work work);
 Card* card_of(const Stream* stream);
+
+// Counts a call, and says whether the environment variable `limit` allows fewer of them.
+bool is_beyond(const char* limit, std::atomic<size_t>& calls);
 
 // For calls that need a context and are forbidden during a capture, which they then invalidate.
 Status check_outside_capture();

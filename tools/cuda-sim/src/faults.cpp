@@ -1,4 +1,4 @@
-// Reports a kernel's mistakes with its name, and aborts so that a debugger stops on the spot.
+// Failures: those that a test asks for, and a kernel's mistakes, which abort so that a debugger stops there.
 #include <execinfo.h>
 #include <signal.h>
 #include <unistd.h>
@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "block.h"
+#include "driver.h"
 
 namespace sim {
 namespace {
@@ -38,6 +39,11 @@ void fault(const char* format, ...) {
     void* frames[8];
     backtrace_symbols_fd(frames, backtrace(frames, 8), STDERR_FILENO);
     abort();
+}
+
+bool is_beyond(const char* limit, std::atomic<size_t>& calls) {
+    const char* most = getenv(limit);
+    return most && calls++ >= strtoull(most, nullptr, 10);
 }
 
 void catch_kernel_signals() {

@@ -98,6 +98,8 @@ API cuMemHostUnregister(u8* pointer) { return release(pointer, Kind::REGISTERED)
 API cuMemHostRegister_v2(u8* pointer, size_t bytes, unsigned) {
     if (Status status = check_outside_capture()) return status;
     if (!pointer || bytes == 0) return INVALID_VALUE;
+    static std::atomic<size_t> calls;
+    if (is_beyond("CUDA_SIM_REGISTRATIONS", calls)) return OUT_OF_MEMORY;
     std::lock_guard lock(mutex);
     auto below = ranges.lower_bound(pointer + bytes);
     if (below != ranges.begin() && (--below, below->first + below->second.bytes > pointer))

@@ -330,6 +330,8 @@ API cuGraphExecDestroy(std::shared_ptr<Graph>* executable) {
 API cuGraphUpload(std::shared_ptr<Graph>*, Stream*) { return SUCCESS; }
 
 API cuGraphLaunch(std::shared_ptr<Graph>* executable, Stream* stream) {
+    static std::atomic<size_t> calls;
+    if (is_beyond("CUDA_SIM_GRAPH_LAUNCHES", calls)) return LAUNCH_FAILED;
     Lock lock(mutex);
     if (stream->capture) return invalidate(*stream->capture, CAPTURE_UNSUPPORTED);
     enqueue(*stream, [graph = *executable, swapped = (*executable)->replays++ % 2] {

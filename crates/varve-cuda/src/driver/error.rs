@@ -66,6 +66,11 @@ impl Error {
         matches!(self, Self::Call { code, .. } if *code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32)
     }
 
+    /// Whether the context is beyond use: after a memory error, a fault in a kernel, or a card that is gone.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self, Self::Call { code: 46 | 214 | 700 | 702 | 709 | 710 | 714..=719 | 999, .. })
+    }
+
     /// Adds the name of the kernel that a failed call concerned.
     pub(super) fn for_kernel(mut self, name: &str) -> Self {
         if let Self::Call { call, .. } = &mut self {

@@ -1,7 +1,8 @@
 //! Every kernel compiles for every generation of cards. The simulator's compiler cannot show that.
 
+use varve_cuda::Footprint;
 use varve_cuda::driver::{Capability, Compiler, Target};
-use varve_device::StageSpec;
+use varve_device::{KvFormat, StageSpec};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
 
@@ -60,7 +61,16 @@ fn granite() -> Blueprint {
 
 /// Returns the major version of the NVRTC that compiled for the last of `capabilities`.
 fn compile(blueprints: &[Blueprint], capabilities: &[u32]) -> u32 {
-    let programs: Vec<_> = blueprints.iter().map(|blueprint| blueprint.model().program).collect();
+    // A model with sparse attention streams its KV, in the format that has both kinds of codes.
+    let program = |blueprint: &Blueprint| {
+        let mut model = blueprint.model();
+        if model.program.layers.iter().any(|layer| layer.attention().is_some_and(|own| own.indexer.is_some()))
+        {
+            model.set_kv_format(KvFormat::K8V4).unwrap();
+        }
+        model.program
+    };
+    let programs: Vec<_> = blueprints.iter().map(program).collect();
     // Models share most of their kernels.
     let cache = tempfile::tempdir().unwrap();
     let mut major = 0;
@@ -77,7 +87,8 @@ fn compile(blueprints: &[Blueprint], capabilities: &[u32]) -> u32 {
                 prompt_rows: 512,
                 window: 4,
             };
-            let images = varve_cuda::compile_kernels(&compiler, program, &spec);
+            let footprint = Footprint::streaming(program, &spec, Some(4096)).unwrap();
+            let images = varve_cuda::compile_kernels(&compiler, &footprint);
             let images = images.unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
             let are_cubins = !images.is_empty() && images.iter().all(|image| image[18..20] == EM_CUDA);
             assert!(are_cubins, "these are no cubins: run this test outside the simulator");

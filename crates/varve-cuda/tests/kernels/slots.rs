@@ -20,7 +20,7 @@ proptest! {
     #[test]
     #[ignore = "needs a card or tools/cuda-sim/run"]
     fn no_slot_is_lost_or_owned_twice(
-        expert_slots in 2..12usize,
+        (expert_slots, lent) in (2..12usize, 0..3usize),
         pcie_frac in prop::sample::select(vec![0.0, 0.5, 1.0]),
         ram_bytes in prop::sample::select(vec![0, 100_000, u64::MAX]),
         steps in prop::collection::vec((0..2usize, prop::bool::weighted(0.2), 1..8usize, any::<u64>()), 18),
@@ -30,7 +30,7 @@ proptest! {
         let max_context = 2 * PAGE_TOKENS;
         let spec = StageSpec { layers: 0..2, sequences: 2, max_context, pages: 4, prompt_rows: 40, window: 7 };
         let footprint = Footprint::streaming(&program, &spec, Some(RESIDENT_CELLS)).unwrap();
-        let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan().bytes(true);
+        let arena_bytes = footprint.cache_bytes(expert_slots - lent) + footprint.loan().bytes(true);
         let choices = CardSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(pcie_frac) };
         let mut device = card(&program, &spec, &footprint, choices, ram_bytes);
 
@@ -50,7 +50,7 @@ proptest! {
                 ..Step::default()
             })?;
             let occupancy = device.audit()?;
-            prop_assert_eq!(occupancy.experts, expert_slots);
+            prop_assert!((expert_slots - lent..=expert_slots).contains(&occupancy.experts));
             prop_assert!(occupancy.kv_blocks[0] >= kv_blocks, "a KV slot was lost");
             kv_blocks = occupancy.kv_blocks[0];
         }

@@ -281,18 +281,41 @@ mod streaming_on_card {
 
     #[test]
     #[ignore = "needs a card or tools/cuda-sim/run"]
-    fn a_file_that_shrinks_is_an_error() {
+    fn a_file_that_shrinks_is_an_error_until_it_is_whole_again() {
         let folder = TempDir::new().unwrap();
         let path = Blueprint::granitemoe().file().write(folder.path());
         let model = varve_engine::Model::load(&varve_gguf::Gguf::open(&path).unwrap()).unwrap();
         let engine = Backend::CARD.engine(model, |options| {
-            (options.expert_cache, options.ram_budget) = (Some(0), RamBudget::Gib(0.0))
+            (options.expert_cache, options.ram_budget) = (Some(4), RamBudget::Gib(0.0))
         });
-        let file = fs::OpenOptions::new().write(true).open(&path).unwrap();
-        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
-        let feed = varve_engine::Feed::Generated(1);
-        let request = varve_engine::LogitsRequest::new(vec![1, 2], feed);
-        let error = engine.logits(request).unwrap().find_map(Result::err).unwrap();
-        assert!(error.to_string().contains("cannot read experts from the model file"), "{error}");
+        let answer = |feed| {
+            let response = engine.logits(varve_engine::LogitsRequest::new(some_tokens(6, 0), feed)).unwrap();
+            let is_logits = |event: &_| matches!(event, Ok(varve_engine::Event::Logits(_)) | Err(_));
+            response.filter(is_logits).collect::<Result<Vec<_>, _>>()
+        };
+        let feeds = [varve_engine::Feed::Prompt, varve_engine::Feed::Generated(1)];
+        let (whole, expected) = (fs::read(&path).unwrap(), feeds.map(|feed| answer(feed).unwrap()));
+        for feed in feeds {
+            fs::write(&path, &whole[..whole.len() / 2]).unwrap();
+            let error = answer(feed).unwrap_err();
+            assert!(error.to_string().contains("cannot read experts from the model file"), "{error}");
+            fs::write(&path, &whole).unwrap();
+            assert_eq!(feeds.map(|feed| answer(feed).unwrap()), expected);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs tools/cuda-sim/run"]
+    fn a_refused_pin_costs_a_warning_and_no_bit_in_the_simulator() {
+        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(20, 0));
+        let model = Blueprint::qwen4exp().file().write(folder.path());
+        for role in [&[][..], &["--step", "2"]] {
+            let mut command = Backend::CARD.logits_command(&model, &tokens, &folder);
+            command.args(role).args(["--expert-cache", "12"]).env("CUDA_SIM_REGISTRATIONS", "2");
+            let log = String::from_utf8(command.output().unwrap().stderr).unwrap();
+            assert!(log.contains("only part of the experts could be pinned"), "{log}");
+            let expected = Backend::CARD.logits(&model, &tokens, role).0;
+            Logits::read(&folder.path().join("out.npy")).assert_equal(&expected, "unpinned");
+        }
     }
 }

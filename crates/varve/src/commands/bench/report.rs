@@ -141,7 +141,7 @@ impl fmt::Display for Report<'_> {
             writeln!(f, "window  {ms:>9.2} ms      {rows} rows, every draft rejected")?;
         }
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
-        write!(f, "peak    {} MiB of VRAM, {ram} MiB of RAM", self.peak_vram_mib)?;
+        write!(f, "peak    {} MiB of VRAM as planned, {ram} MiB of RAM", self.peak_vram_mib)?;
         if let Some(profile) = &self.profile {
             write!(f, "\n\n{profile}")?;
         }

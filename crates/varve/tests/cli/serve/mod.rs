@@ -83,6 +83,20 @@ fn an_idle_model_is_unloaded_and_comes_back(backend: Backend) {
 }
 
 #[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn a_card_that_is_lost_in_the_simulator_fails_its_request_and_ends_the_server() {
+    let (_folder, model) = model();
+    let mut command = Backend::CARD.command("serve", &model);
+    command.env("CUDA_SIM_GRAPH_LAUNCHES", "0");
+    let mut server = Server::spawn(command);
+    server.await_log("ready");
+    let failure = server.post(CHAT, &chat(&["Hi"]));
+    assert_eq!(failure.status, 500);
+    assert!(failure.json()["error"]["message"].as_str().unwrap().contains("cuGraphLaunch failed"));
+    assert_eq!(server.finish().0, Some(1));
+}
+
+#[test]
 fn the_port_is_open_while_the_model_loads() {
     // A download from a port that accepts and never answers keeps it loading.
     let hub = TcpListener::bind("127.0.0.1:0").unwrap();
