@@ -38,7 +38,7 @@ CLIENTS = Measure("8 clients, total", "decode", 512, 8)
 class Setup:
     name: str
     options: str
-    # llama.cpp's fastest known setting for each measure: the layers whose experts stay in RAM, and a run.
+    # llama.cpp's setting for each measure: the layers whose experts stay in RAM, and a run.
     peer: dict[Measure, tuple[int, str]]
 
 
@@ -59,8 +59,8 @@ SETUPS = [
         "--vram-limit-mib 24576 --threads 8",
         {
             DECODE: (48, f"t=8,{ALONE},cache=16800,warm=768,tg=512"),
-            PROMPT: (25, f"t=8,{ALONE}"),
-            LONG_PROMPT: (25, f"t=8,{LONG}"),
+            PROMPT: (48, f"t=8,{ALONE},cache=16800,warm=768,tg=512"),
+            LONG_PROMPT: (48, f"t=8,{LONG},cache=16800"),
             CLIENTS: (48, f"t=8,{CROWD},ub=2048,cache=17200,warm=512,tg=64"),
         },
     ),
@@ -88,7 +88,7 @@ def output(command: list[str]) -> str:
 def measure_varve(varve: str, model: str, setup: Setup) -> dict[Measure, float]:
     speeds = {}
     for sizes in ("--prompt 4096,32768 --generate 512", "--prompt 512 --clients 8 --generate 128"):
-        options = f"--spec 0 --kv fp16 --warmup 512 --json {setup.options} {sizes}"
+        options = f"--spec 0 --kv fp16 --warmup 256 --json {setup.options} {sizes}"
         for report in map(json.loads, output([varve, "bench", model, *options.split()]).splitlines()):
             for measure in (DECODE, LONG_DECODE, PROMPT, LONG_PROMPT, CLIENTS):
                 if (measure.prompt, measure.clients) == (report["prompt"], report["clients"]):
@@ -109,15 +109,7 @@ def measure_peer(peer: str, model: str) -> dict[tuple[int, str], dict[str, float
     return speeds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("varve", help="the binary")
-    parser.add_argument("model", help="the first shard")
-    parser.add_argument("--peer", help="leave it out to measure varve alone")
-    args = parser.parse_args()
-    ours = [measure_varve(args.varve, args.model, setup) for setup in SETUPS]
-    theirs = measure_peer(args.peer, args.model) if args.peer else {}
-
+def print_table(ours: list[dict[Measure, float]], theirs: dict[tuple[int, str], dict[str, float]]) -> None:
     cpu = dict(re.findall(r"^(model name|model)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     print(f"CPU: {cpu['model name']}, model {cpu['model']}\n")
     print("| Setup | Measure | varve | llama.cpp | Ratio |\n|---|---|--:|--:|--:|")
@@ -126,6 +118,17 @@ def main() -> None:
             other = theirs.get(setup.peer.get(measure, (0, "")), {}).get(measure.phase)
             beside = f"{other:,.0f} | {speed / other:.2f}" if other else "|"
             print(f"| {setup.name} | {measure.name} | {speed:,.0f} | {beside} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("varve", help="the binary")
+    parser.add_argument("model", help="the first shard")
+    parser.add_argument("--peer", help="leave it out to measure varve alone")
+    args = parser.parse_args()
+    ours = [measure_varve(args.varve, args.model, setup) for setup in SETUPS]
+    theirs = measure_peer(args.peer, args.model) if args.peer else {}
+    print_table(ours, theirs)
 
 
 if __name__ == "__main__":
