@@ -82,7 +82,7 @@ pub enum Error {
 impl Error {
     /// Whether the engine or its hardware is lost, so that later requests will fail too.
     pub fn is_fatal(&self) -> bool {
-        matches!(self, Error::Stopped | Error::Device(DeviceError::Failed(_)))
+        matches!(self, Error::Stopped | Error::Device(DeviceError::Lost(_)))
     }
 
     /// For `map_err`: the system refused `action`.

@@ -66,9 +66,9 @@ impl Error {
         matches!(self, Self::Call { code, .. } if *code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32)
     }
 
-    /// Whether the context is beyond use: after a memory error, a fault in a kernel, or a card that is gone.
+    /// Whether the context may be beyond use. After a fault in a kernel or in the card, any call can report it.
     pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::Call { code: 46 | 214 | 700 | 702 | 709 | 710 | 714..=719 | 999, .. })
+        matches!(self, Self::Call { .. }) && !self.is_out_of_memory()
     }
 
     /// Adds the name of the kernel that a failed call concerned.
