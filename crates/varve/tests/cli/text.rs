@@ -105,8 +105,8 @@ fn a_catalogue_name_stands_for_the_pulled_file() {
         command.env("VARVE_HOME", home.path()).env("HF_ENDPOINT", "offline");
         command
     };
-    fails(&mut command("pull", "granit"), 1, "coder, granite");
-    fails(&mut command("inspect", "granit"), 1, "coder, granite");
+    fails(&mut command("pull", "granit"), 1, "no model \"granit\"; it has ");
+    fails(&mut command("inspect", "granit"), 1, "no model \"granit\"; it has ");
     fails(&mut command("inspect", "granite"), 1, "HF_ENDPOINT");
     let path = home.path().join("models/granite/granite-3.1-1b-a400m-instruct-Q8_0.gguf");
     fs::write(&path, Blueprint::granitemoe().file().to_bytes()).unwrap();
