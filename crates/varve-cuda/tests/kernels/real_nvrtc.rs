@@ -59,8 +59,9 @@ fn granite() -> Blueprint {
     }
 }
 
-/// Returns the major version of the NVRTC that compiled for the last of `capabilities`.
-fn compile(blueprints: &[Blueprint], capabilities: &[u32]) -> u32 {
+/// Returns the major version of the NVRTC that compiled for the last of `capabilities`. Each power of two up to
+/// `rows` has kernels of its own.
+fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize) -> u32 {
     // A model with sparse attention streams its KV, in the format that has both kinds of codes.
     let program = |blueprint: &Blueprint| {
         let mut model = blueprint.model();
@@ -81,11 +82,11 @@ fn compile(blueprints: &[Blueprint], capabilities: &[u32]) -> u32 {
             let layers = 0..program.layers.len();
             let spec = StageSpec {
                 layers,
-                sequences: 2,
+                sequences: 1,
                 max_context: 8192,
                 pages: 256,
                 prompt_rows: 512,
-                window: 4,
+                window: rows,
             };
             let footprint = Footprint::streaming(program, &spec, Some(4096)).unwrap();
             let images = varve_cuda::compile_kernels(&compiler, &footprint);
@@ -100,19 +101,26 @@ fn compile(blueprints: &[Blueprint], capabilities: &[u32]) -> u32 {
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
-fn both_architectures_compile_from_turing_to_blackwell() {
-    compile(&[flash_next(), granite()], &[75, 86, 89, 90, 120]);
+fn both_architectures_compile_for_any_number_of_rows() {
+    compile(&[flash_next(), granite()], &[86], 8);
+}
+
+/// Generations differ only in `intrinsics.cuh`, which the kernels for one row use as the others do.
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn flash_next_compiles_from_turing_to_blackwell() {
+    compile(&[flash_next()], &[75, 89, 90, 120], 1);
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
-fn both_architectures_compile_for_volta() {
-    assert_eq!(compile(&[flash_next(), granite()], &[70]), 12);
+fn flash_next_compiles_for_volta() {
+    assert_eq!(compile(&[flash_next()], &[70], 1), 12);
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn every_format_compiles() {
     let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
-    compile(&weight_formats().map(with_dense).collect::<Vec<_>>(), &[86]);
+    compile(&weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1);
 }
