@@ -10,7 +10,6 @@ request; what a monitor costs that rate; and resident memory (Linux) over many s
 
 import argparse
 import contextlib
-import http.client
 import json
 import random
 import statistics
@@ -22,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from serving import KEY, resident_mib, serve
+from serving import resident_mib, send, serve
 
 Json = dict[str, Any]
 WORDS = ["time", "year", "way", "day", "man", "thing", "life", "world", "hand", "part", "place", "water"]
@@ -32,21 +31,11 @@ WORDS = ["time", "year", "way", "day", "man", "thing", "life", "world", "hand", 
 class Client:
     port: int
 
-    @contextlib.contextmanager
-    def send(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
-            connection.request(method, path, text, {"Authorization": f"Bearer {KEY}"})
-            response = connection.getresponse()
-            if response.status != 200:
-                raise SystemExit(f"{path}: status {response.status}: {response.read().decode()}")
-            yield response
-
     def text(self, tokens: int) -> str:
         """Random words that come to this many tokens."""
-        with self.send("/tokenize", {"content": " ".join(random.choices(WORDS, k=tokens))}) as response:
+        with send(self.port, "/tokenize", {"content": " ".join(random.choices(WORDS, k=tokens))}) as response:
             ids = json.load(response)["tokens"][:tokens]
-        with self.send("/detokenize", {"tokens": ids}) as response:
+        with send(self.port, "/detokenize", {"tokens": ids}) as response:
             return str(json.load(response)["content"])
 
     def chat(self, turns: list[str], tokens: int) -> Json:
@@ -54,7 +43,7 @@ class Client:
         messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
         body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
         started, first, text = time.perf_counter(), None, ""
-        with self.send("/v1/chat/completions", body | {"stream": True, "reasoning_effort": "none"}) as response:
+        with send(self.port, "/v1/chat/completions", body | {"stream": True, "reasoning_effort": "none"}) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     chunk = json.loads(line[6:])
@@ -88,7 +77,7 @@ def watching(client: Client) -> Iterator[None]:
 
     def watch() -> None:
         while True:
-            with client.send("/monitor") as response:
+            with send(client.port, "/monitor") as response:
                 response.read()
             if is_over.wait(1):
                 return
@@ -114,7 +103,7 @@ def cost_of_watching(client: Client, tokens: int, pairs: int) -> Json:
     rate(True)
     runs = [{is_watched: rate(is_watched) for is_watched in (pair % 2 == 0, pair % 2 == 1)} for pair in range(pairs)]
     costs = [100 * (1 - run[True] / run[False]) for run in runs]
-    with client.send("/monitor") as response:
+    with send(client.port, "/monitor") as response:
         report = json.load(response)
     return {
         "alone_tok_s": statistics.mean(run[False] for run in runs),

@@ -2,10 +2,11 @@
 
 import contextlib
 import http.client
+import json
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +58,20 @@ def serve(binary: str, model: Path, options: list[str]) -> contextlib.AbstractCo
 
 def serve_test_model(binary: str) -> contextlib.AbstractContextManager[Listener]:
     return serve(binary, TEST_MODEL, ["--gpu", "none", "--threads", "1", "--max-context", "4096"])
+
+
+@contextlib.contextmanager
+def send(
+    port: int, path: str, body: Mapping[str, object] | None = None, timeout: float | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """A POST, or a GET if there is no body. Any status but 200 ends the script."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
+        method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
+        connection.request(method, path, text, {"Authorization": f"Bearer {KEY}"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise SystemExit(f"{path}: status {response.status}: {response.read().decode()}")
+        yield response
 
 
 def resident_mib(pid: int) -> int:

@@ -8,8 +8,6 @@ It fails on an error, a stall or an answer that differs, and prints the memory i
 
 import argparse
 import base64
-import contextlib
-import http.client
 import json
 import random
 import shutil
@@ -21,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from serving import KEY, expect, resident_mib, serve
+from serving import expect, resident_mib, send, serve
 
 Json = dict[str, Any]
 STALL_SECONDS = 120
@@ -30,11 +28,7 @@ PICTURE_SIDE = 256
 
 def post(port: int, path: str, body: Json, most_lines: int | None = None) -> list[bytes]:
     """The reply's lines. With `most_lines` the client hangs up after so many."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=STALL_SECONDS)) as connection:
-        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {KEY}"})
-        response = connection.getresponse()
-        if response.status != 200:
-            raise SystemExit(f"{path}: status {response.status}: {response.read().decode()}")
+    with send(port, path, body, STALL_SECONDS) as response:
         return response.readlines() if most_lines is None else [response.readline() for _ in range(most_lines)]
 
 
