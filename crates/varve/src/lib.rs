@@ -1,0 +1,125 @@
+//! The command line: one file per verb under `commands`.
+
+mod arguments;
+mod commands;
+mod console;
+mod guide;
+mod home;
+mod loading;
+mod machine;
+mod npy;
+mod nvrtc;
+mod options;
+mod outlook;
+mod pictures;
+mod printable;
+mod remote;
+mod saved_text;
+mod settings;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+
+use commands::{
+    bench, connect, doctor, inspect, list, logits, monitor, perplexity, plan, pull, remove, run, serve,
+    tokenize,
+};
+
+const WITHOUT_VERB: &str = "With no command, varve looks at the PC, asks a few questions, downloads a model and serves \
+    it; later starts reuse the answers. --yes takes the recommendations, and the flags of `varve serve` override them. \
+    Strata's engine command line (varve --serve --native FILE ...) works too.";
+
+/// Runs large mixture-of-experts language models on a gaming PC.
+#[derive(Parser)]
+#[command(name = "varve", version, after_help = WITHOUT_VERB, override_usage = "varve [--yes]\n       varve <COMMAND>")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a message, or chat in the terminal
+    Run(run::Args),
+    /// Serve the OpenAI and Anthropic APIs
+    Serve(serve::Args),
+    /// Show where a model would lie and how fast it would run, without downloading it
+    Plan(plan::Args),
+    /// Download a model, and print its path
+    Pull(pull::Args),
+    /// Show the models that can be pulled, which fit this PC, and which are here
+    List,
+    /// Remove pulled models
+    Rm(remove::Args),
+    /// Print a client's settings for the running server
+    Connect(connect::Args),
+    /// Watch the running server: its speed, where its experts lie, and what limits it
+    Monitor(monitor::Args),
+    /// Check the driver, cards, CPU, RAM, disk and models
+    Doctor(doctor::Args),
+    /// Describe a model file and check it for damage
+    Inspect(inspect::Args),
+    /// Measure the speed of reading a prompt and of generating
+    Bench(bench::Args),
+    /// Write the logits after each of some tokens to a NumPy file
+    Logits(logits::Args),
+    /// Measure how well a model predicts a text, and what a smaller KV format costs
+    Perplexity(perplexity::Args),
+    /// Print the token ids of a text
+    Tokenize(tokenize::Args),
+    /// Print a shell's completion script
+    Completions {
+        /// Which shell
+        shell: Shell,
+    },
+}
+
+fn command() -> clap::Command {
+    arguments::with_config(Cli::command())
+}
+
+fn run_verb() -> anyhow::Result<()> {
+    let invocation = arguments::parse(&command(), std::env::args_os().collect())?;
+    match Cli::from_arg_matches(&invocation.matches)?.command {
+        Command::List => list::run(),
+        Command::Rm(args) => remove::run(&args),
+        Command::Connect(args) => connect::run(&args),
+        Command::Monitor(args) => monitor::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Serve(args) => serve::run(args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Pull(args) => pull::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Logits(args) => logits::run(&args),
+        Command::Perplexity(args) => perplexity::run(&args),
+        Command::Tokenize(args) => tokenize::run(&args),
+        Command::Completions { shell } => {
+            // The generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command(), "varve", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+/// Runs the process's command line.
+pub fn main() -> ExitCode {
+    console::start_log();
+    match run_verb() {
+        Err(error) if !is_closed_pipe(&error) => {
+            eprintln!("error: {}", printable::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// Whether the reader of the output has seen enough, as `head` does.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
