@@ -5,8 +5,9 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::header::HeaderMap;
 use reqwest::redirect::Policy;
-use reqwest::{StatusCode, Url, header};
+use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
 use crate::repository::{choose_files, is_plain};
@@ -17,7 +18,7 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const SILENCE: Duration = Duration::from_secs(60);
 /// Attempts in a row that may fail without gaining a byte.
 const ATTEMPTS: u32 = 5;
-/// The longest `Retry-After` that is obeyed, in seconds.
+/// The longest wait that is obeyed, in seconds: one window of Hugging Face's limits.
 const LONGEST_WAIT: u64 = 300;
 pub(crate) const CHECK_ROUTE: &str = "check the name, HF_ENDPOINT and any proxy";
 
@@ -141,9 +142,7 @@ impl Hub {
         let advice = match status {
             _ if status.is_success() || status.is_redirection() => return Ok(response),
             _ if status.is_server_error() || matches!(status.as_u16(), 408 | 429) => {
-                let seconds =
-                    text_of(&response, header::RETRY_AFTER.as_str()).and_then(|text| text.parse().ok());
-                let wait = Duration::from_secs(seconds.unwrap_or(0).min(LONGEST_WAIT));
+                let wait = asked_wait(status, response.headers());
                 return Err(Failure::Passing(format!("the server answers {status}"), wait));
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
@@ -174,9 +173,22 @@ impl Hub {
                 let advice = "check the network, then run the command again to resume";
                 return Err(Error::download(url, format!("{cause}; {advice}")));
             }
+            if !wait.is_zero() {
+                tracing::info!("{cause}; waiting {} s, as it asks", wait.as_secs());
+            }
             thread::sleep(wait.max(self.backoff * (1 << (failures - 1))));
         }
     }
+}
+
+/// Hugging Face sends no `Retry-After` with a 429, but `RateLimit: "resolvers";r=0;t=SECONDS`.
+fn asked_wait(status: StatusCode, headers: &HeaderMap) -> Duration {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let limit = text("ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
+    let reset =
+        limit.and_then(|limit| limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
+    let seconds = [text("retry-after"), reset].into_iter().flatten().find_map(|text| text.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(0).min(LONGEST_WAIT))
 }
 
 pub(crate) fn client(url: &str, redirects: Policy) -> Result<Client> {
@@ -202,4 +214,26 @@ pub(crate) fn passing(error: impl std::error::Error) -> Failure {
 /// The outer errors of an HTTP client only say that a request failed.
 fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_comes_from_retry_after_or_from_the_limit_that_was_reached() {
+        let wait = |(status, name, value): (u16, &'static str, &str)| {
+            let mut headers = HeaderMap::new();
+            headers.insert(name, value.parse().unwrap());
+            asked_wait(StatusCode::from_u16(status).unwrap(), &headers).as_secs()
+        };
+        let limit = r#""resolvers";r=0;t=55"#;
+        let answers = [
+            (429, "ratelimit", limit),
+            (503, "ratelimit", limit),
+            (503, "retry-after", "7"),
+            (429, "retry-after", "999"),
+        ];
+        assert_eq!(answers.map(wait), [55, 0, 7, LONGEST_WAIT]);
+    }
 }

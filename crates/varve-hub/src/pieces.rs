@@ -11,6 +11,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Bounds the journal of a file of any size.
 const MOST_PIECES: u64 = 1 << 16;
+/// Ends with the version as a u32. A journal that starts otherwise counts as absent.
+const HEADER: &[u8; 8] = b"VRDL\x01\0\0\0";
 
 pub(crate) struct Pieces {
     size: u64,
@@ -20,7 +22,7 @@ pub(crate) struct Pieces {
 
 struct State {
     data: File,
-    /// One little-endian u64 for each piece.
+    /// The header, and one little-endian u64 for each piece.
     journal: File,
     /// The bytes at the start of each piece.
     held: Vec<u64>,
@@ -32,7 +34,8 @@ fn journal_of(partial: &Path) -> PathBuf {
 
 fn read_journal(partial: &Path) -> Vec<u64> {
     let bytes = if partial.exists() { fs::read(journal_of(partial)).unwrap_or_default() } else { Vec::new() };
-    bytes.as_chunks().0.iter().map(|&count| u64::from_le_bytes(count)).collect()
+    let counts = bytes.strip_prefix(HEADER).unwrap_or_default();
+    counts.as_chunks().0.iter().map(|&count| u64::from_le_bytes(count)).collect()
 }
 
 /// The bytes that a partial file holds.
@@ -56,8 +59,9 @@ impl Pieces {
             held = vec![0; count];
         }
         let open = |path: &Path| File::options().write(true).create(true).truncate(false).open(path);
-        let (data, journal) = (open(partial)?, open(&journal_of(partial))?);
-        journal.set_len(8 * count as u64)?;
+        let (data, mut journal) = (open(partial)?, open(&journal_of(partial))?);
+        journal.write_all(HEADER)?;
+        journal.set_len((HEADER.len() + 8 * count) as u64)?;
         Ok(Pieces { size, piece_bytes, state: Mutex::new(State { data, journal, held }) })
     }
 
@@ -84,11 +88,29 @@ impl Pieces {
         data.seek(SeekFrom::Start(piece as u64 * self.piece_bytes + held[piece]))?;
         data.write_all(bytes)?;
         held[piece] += bytes.len() as u64;
-        journal.seek(SeekFrom::Start(8 * piece as u64))?;
+        journal.seek(SeekFrom::Start((HEADER.len() + 8 * piece) as u64))?;
         journal.write_all(&held[piece].to_le_bytes())
     }
 
     pub fn sync(&self) -> io::Result<()> {
         self.state().data.sync_all()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_journal_of_another_version_starts_the_download_afresh() {
+        let folder = tempfile::tempdir().unwrap();
+        let partial = folder.path().join("a.part");
+        let open = || Pieces::open(&partial, 10, 4).unwrap();
+        open().append(1, b"abc").unwrap();
+        assert_eq!(open().missing(1), 7..8);
+        let mut journal = fs::read(journal_of(&partial)).unwrap();
+        journal[4] = 2;
+        fs::write(journal_of(&partial), journal).unwrap();
+        assert_eq!(open().held(), 0);
     }
 }

@@ -6,11 +6,30 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_whole};
 use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, catalogue, import, pieces};
 
 const MANIFEST: &str = "manifest.json";
+const MANIFEST_VERSION: u32 = 1;
 const TRANSFERS: &str = ".transfers";
+
+#[derive(Deserialize, Serialize)]
+struct Manifest {
+    version: u32,
+    #[serde(flatten)]
+    entry: Entry,
+}
+
+impl Manifest {
+    /// `None` if the file is absent, damaged or of another version.
+    fn read(folder: &Path) -> Option<Entry> {
+        let Manifest { version, entry } =
+            serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()?;
+        (version == MANIFEST_VERSION).then_some(entry)
+    }
+}
 
 /// Models that are ready to run. Several processes may use one store at once.
 #[derive(Clone, Debug)]
@@ -168,12 +187,10 @@ impl Store {
             fs::read_dir(&self.root).into_iter().flatten().flatten().map(|found| found.path()).collect();
         folders.sort();
         let entry_in = |folder: PathBuf| {
-            let described =
-                fs::read(folder.join(MANIFEST)).ok().and_then(|json| serde_json::from_slice(&json).ok());
             let is_here = |entry: &Entry| self.folder(entry) == folder;
             let listed =
                 || catalogue().iter().find(|entry| is_here(entry) && self.complete(entry).is_some()).cloned();
-            described.filter(is_here).or_else(listed)
+            Manifest::read(&folder).filter(is_here).or_else(listed)
         };
         folders.into_iter().filter_map(entry_in).collect()
     }
@@ -183,7 +200,8 @@ impl Store {
     }
 
     fn write_manifest(&self, entry: &Entry) -> Result<()> {
-        let json = serde_json::to_vec_pretty(entry).expect("an entry is plain data");
+        let manifest = Manifest { version: MANIFEST_VERSION, entry: entry.clone() };
+        let json = serde_json::to_vec_pretty(&manifest).expect("an entry is plain data");
         write_whole(&self.folder(entry).join(MANIFEST), |path| {
             fs::write(path, json).map_err(Error::file("write", path))
         })

@@ -86,6 +86,17 @@ fn a_begun_download_is_listed_and_can_be_removed() {
 }
 
 #[test]
+fn a_model_with_a_manifest_of_another_version_is_left_alone() {
+    let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
+    let store = Store::new(home.path().into());
+    let model = store.pull(&"owner/tiny:Q2_0".parse().unwrap(), &server.client(), &quiet).unwrap();
+    let manifest = model.with_file_name("manifest.json");
+    let later = fs::read_to_string(&manifest).unwrap().replace(r#""version": 1"#, r#""version": 2"#);
+    fs::write(manifest, later).unwrap();
+    assert!(names(&store).is_empty() && store.remove("owner/tiny:Q2_0").is_err() && model.exists());
+}
+
+#[test]
 fn hugging_faces_cache_is_used_where_it_is_intact_and_is_never_changed() {
     for (cached, requests) in [(SHARED.to_vec(), 1), (SHARED.to_ascii_uppercase(), 2)] {
         let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
