@@ -6,7 +6,7 @@ use varve_device::{DeviceError, PAGE_TOKENS, Role};
 use crate::Result;
 use crate::args::Address;
 use crate::cache::NOWHERE;
-use crate::device::Card;
+use crate::card::Card;
 use crate::driver::Stream;
 use crate::memory::Bump;
 

@@ -70,6 +70,13 @@ impl Bounce {
     }
 }
 
+impl Drop for Bounce {
+    fn drop(&mut self) {
+        // After a failed read, the other buffer may still be crossing the link.
+        self.buffers.iter().for_each(|(_, is_free)| drop(is_free.synchronize()));
+    }
+}
+
 /// Copies `bytes` for each (to, from), with neighbours in one transfer.
 fn copy_joined(stream: &Stream, bytes: usize, pairs: Vec<[Address; 2]>) -> Result<()> {
     let mut runs = pairs.chunk_by(|a, b| a.map(|address| address + bytes as u64) == *b);

@@ -3,7 +3,6 @@
 //! Slots lie in one arena. They take turns by layer, so a loan of the arena's end costs every layer alike.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
@@ -11,16 +10,15 @@ use varve_device::{DeviceError, ExpertHost, ExpertLayout, Role, slot_order};
 
 use crate::args::{Address, CacheTable, PageTable};
 use crate::bounce::Bounce;
-use crate::driver::{Buffer, Context, Event, Registration, Stream};
+use crate::driver::{Buffer, Event, Registration, Stream};
 use crate::memory::{ALIGNMENT, Bump, Mapped};
+use crate::pinning::pin_experts;
 use crate::queue::Queue;
 use crate::stage::Stage;
 use crate::{CardSpec, Result};
 
 /// An expert with no slot, or a slot with no expert.
 pub const NOWHERE: u32 = u32::MAX;
-/// Where pinning is limited, the experts leave this much for buffers and later stages, besides streamed KV.
-const OTHER_PINNED_BYTES: usize = 512 << 20;
 
 /// The twin of `Admission` in `expert_cache.cuh`.
 #[repr(C)]
@@ -95,7 +93,7 @@ impl ExpertCache {
         stream.fill(tables.address(), 0, tables.len() / 4)?;
         (stage.tables.cache, stage.tables.pages, stage.tables.routed, stage.tables.host_pages) =
             lay_out_tables(stage, &mut Bump::new(tables.address()));
-        let (registrations, experts) = register(context, stage, &*host);
+        let (registrations, experts) = pin_experts(context, stage, &*host);
 
         let mut pools = vec![[0; 3]; stage.program.layers.len() + 1];
         for (number, expert) in experts.iter().enumerate().rev() {
@@ -251,48 +249,4 @@ impl Drop for ExpertCache {
         // A failure here was reported by the step that met it.
         let _ = self.background.synchronize();
     }
-}
-
-/// Pins as much of the host's memory as the system allows, and lists the experts.
-fn register(
-    context: &Arc<Context>,
-    stage: &Stage,
-    host: &dyn ExpertHost,
-) -> (Vec<Registration>, Vec<Expert>) {
-    let mut pinned = Vec::<(Range<*const u8>, _)>::new();
-    for region in host.regions() {
-        // SAFETY: the cache keeps the host, and so its regions, until after the registrations are dropped,
-        // and the card only reads them.
-        match unsafe { Registration::new(context, region.as_ptr().cast_mut(), region.len()) } {
-            Ok(registration) => pinned.push((region.as_ptr_range(), registration)),
-            Err(error) => {
-                tracing::warn!(
-                    "only part of the experts could be pinned, so the CPU computes more misses: {error}"
-                );
-                let mut wanted =
-                    stage.spec.pages * stage.resident.host_page_bytes(Address::MAX) + OTHER_PINNED_BYTES;
-                while let Some((range, _)) = pinned.pop_if(|_| wanted > 0) {
-                    wanted = wanted.saturating_sub(range.end.addr() - range.start.addr());
-                }
-                break;
-            }
-        }
-    }
-    let address_of = |bytes: &[u8]| {
-        let (range, registration) = pinned.iter().find(|(range, _)| range.contains(&bytes.as_ptr()))?;
-        Some(registration.address() + (bytes.as_ptr().addr() - range.start.addr()) as u64)
-    };
-    let mut experts = Vec::new();
-    for (layer, moe) in stage.moes() {
-        let bytes = ExpertLayout::of(moe).bytes;
-        let host_address = |index| host.resident(layer, index).and_then(address_of).unwrap_or(0);
-        experts.extend((0..moe.experts()).map(|index| Expert {
-            layer,
-            index,
-            bytes,
-            is_in_ram: host.resident(layer, index).is_some(),
-            host_address: host_address(index),
-        }));
-    }
-    (pinned.into_iter().map(|(_, registration)| registration).collect(), experts)
 }

@@ -1,7 +1,7 @@
 //! Copies between the card and ordinary memory, through pinned buffers.
 //!
-//! One core copies at a fifth of the link's rate, and slower still into fresh pages. So a long conversation is cut into
-//! pieces, which several lanes take in turn.
+//! One core copies at a fifth of the link's rate, and slower still into fresh pages. So a conversation, or a chunk
+//! between two stages, is cut into pieces, which several lanes take in turn.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{panic, thread};

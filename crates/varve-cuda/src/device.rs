@@ -1,32 +1,24 @@
-//! One stage on one card.
+//! The [`Device`] of one stage on one card: it keeps the sequences' tables, and hands each role its rows.
 
 use std::sync::Arc;
 
-use varve_device::mailbox::{Mailbox, MissServer};
 use varve_device::{
-    Device, DeviceError, DraftVocabulary, ExpertHost, KernelTime, OpenDrafts, PAGE_TOKENS, Picture, Reading,
-    Readout, Role, Run, Step, StepOutput, Stored,
+    Device, DraftVocabulary, ExpertHost, KernelTime, OpenDrafts, PAGE_TOKENS, Picture, Reading, Role, Step,
+    StepOutput, Stored,
 };
 
-use crate::args::{self, Row, word};
+use crate::args::{Row, word};
 use crate::audit::{Occupancy, audit};
-use crate::bounce::read_failed;
-use crate::cache::ExpertCache;
-use crate::copier::{Copier, Parts};
-use crate::copies;
-use crate::driver::{Buffer, Compiler, Context, Stream};
+use crate::card::{Card, Part};
+use crate::copier::Parts;
+use crate::driver::{Compiler, Context};
 use crate::generated::{Generated, Purpose};
 use crate::host_pages::{HostPages, forget_slots};
-use crate::memory::{Bump, Contents, Mapped, Resident};
-use crate::modules::Kernels;
+use crate::memory::Bump;
 use crate::pictures::Pictures;
-use crate::placement::Sharing;
 use crate::prompt::Prompts;
-use crate::queue::Queue;
-use crate::rates::Rates;
-use crate::stage::Stage;
 use crate::supported::block_tokens;
-use crate::{Footprint, Result};
+use crate::{Footprint, Result, copies};
 
 /// The planner's choices for a stage's card.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,44 +31,6 @@ pub struct CardSpec {
     pub arena_bytes: u64,
     /// The share of misses that crosses the link; measured if `None`.
     pub pcie_frac: Option<f32>,
-}
-
-/// What the two roles share.
-pub(crate) struct Card {
-    pub stage: Stage,
-    pub queue: Queue,
-    /// Absent if every expert is always in VRAM.
-    pub server: Option<MissServer>,
-    pub cache: ExpertCache,
-    pub sharing: Sharing,
-    pub mailbox: Mailbox,
-    _mailbox_memory: Mapped,
-    _resident: Buffer,
-}
-
-impl Card {
-    pub fn check_mailbox(&self) -> Result<()> {
-        if let Some(error) = self.server.as_ref().and_then(MissServer::take_failure) {
-            return Err(read_failed(error));
-        }
-        if self.mailbox.has_expired() {
-            return Err(DeviceError::Lost(
-                "the card waited a minute for the CPU's experts and gave up".into(),
-            ));
-        }
-        Ok(())
-    }
-}
-
-/// The rows of one role in a step.
-pub(crate) struct Part<'a> {
-    pub first_row: usize,
-    pub runs: &'a [Run],
-    pub rows: &'a [Row],
-    pub input: &'a [f32],
-    pub ngram: &'a [f32],
-    pub next_embeddings: &'a [f32],
-    pub readouts: &'a [Readout],
 }
 
 /// What the host remembers of a sequence.
@@ -97,7 +51,6 @@ pub struct CudaDevice {
     card: Card,
     sequences: Vec<Sequence>,
     drafts: OpenDrafts,
-    copier: Copier,
     host_pages: HostPages,
     block_tokens: usize,
 }
@@ -112,57 +65,11 @@ impl CudaDevice {
         host: Arc<dyn ExpertHost>,
         progress: &(dyn Fn(&'static str, u64, u64) + Sync),
     ) -> Result<Self> {
-        let compiled = |done: usize, total: usize| progress("compiling kernels", done as u64, total as u64);
-        let queue = Queue::new(context, Kernels::load(context, compiler, footprint, &compiled)?)?;
-        let mut stage = footprint.stage.clone();
-        let resident = Buffer::new(context, stage.resident.bytes())?;
-        stage.resident.base = resident.address();
-        upload_weights(&queue.stream, &mut stage.resident, &|done, total| {
-            progress("loading dense weights", done, total)
-        })?;
-
-        let layout = stage.mailbox_layout();
-        let memory = Mapped::new(context, layout.bytes)?;
-        let [header, misses, inputs, outputs] =
-            [0, layout.misses, layout.inputs, layout.outputs].map(|at| memory.address(at));
-        (stage.tables.mailbox, stage.tables.host_outputs) =
-            (args::Mailbox { header, misses, inputs }, outputs);
-        // SAFETY: the buffer is zeroed and page-aligned, and `Card` drops it after the server has stopped.
-        let mailbox = unsafe { Mailbox::new(memory.as_ptr(), layout) };
-
-        let mut cache = ExpertCache::new(&queue.stream, &mut stage, host, spec)?;
-        let rates = Rates::measure(&queue.stream, &cache, stage.program.hidden, cache.arena_start())?;
-        tracing::debug!(
-            "a missed expert takes {:.0} µs over the link and {:.0} µs on the CPU",
-            rates.link * 1e6,
-            rates.cpu * 1e6
-        );
-        cache.fill(&queue.stream, &|done, total| progress("filling the expert cache", done, total))?;
-        let can_miss = !footprint.holds_all(spec.expert_slots, spec.arena_bytes);
-        let server = can_miss.then(|| MissServer::start(mailbox, Arc::clone(&cache.host))).transpose();
-        let server = server.map_err(|error| {
-            DeviceError::Failed(format!("cannot start the thread for expert misses: {error}"))
-        })?;
-
-        let sequences =
-            vec![Sequence { pages: Vec::new(), positions: [[0; 3]; 2 * PAGE_TOKENS] }; stage.spec.sequences];
-        let (sharing, block_tokens) =
-            (Sharing { rates, fixed: spec.pcie_frac }, block_tokens(&stage.program));
-        let mut card = Card {
-            stage,
-            queue,
-            server,
-            cache,
-            sharing,
-            mailbox,
-            _mailbox_memory: memory,
-            _resident: resident,
-        };
+        let mut card = Card::new(context, compiler, footprint, spec, host, progress)?;
         let (generated, prompts) =
             (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
-        let [state, page] = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)]
-            .map(|stored| copies::stored_bytes(&card.stage.resident, stored));
-        let (drafts, copier) = (OpenDrafts::new(sequences.len()), Copier::new(context, state.max(page))?);
+        let sequence = Sequence { pages: Vec::new(), positions: [[0; 3]; 2 * PAGE_TOKENS] };
+        let slots = card.stage.spec.sequences;
         let host_pages = HostPages::new(&card.queue.stream, &card.stage)?;
         // After the experts, which have the better use for what the system lets a process pin.
         let loaded = |done, total| progress("loading the vision tower", done, total);
@@ -173,11 +80,10 @@ impl CudaDevice {
             generated,
             prompts,
             pictures,
+            sequences: vec![sequence; slots],
+            drafts: OpenDrafts::new(slots),
+            block_tokens: block_tokens(&card.stage.program),
             card,
-            sequences,
-            drafts,
-            copier,
-            block_tokens,
         })
     }
 
@@ -337,7 +243,7 @@ impl Device for CudaDevice {
             from_card.push((self.card_parts(*stored)?, rest));
         }
         self.card.queue.stream.synchronize()?;
-        self.copier.save(&mut from_card)
+        self.card.copier.save(&mut from_card)
     }
 
     fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<()> {
@@ -355,7 +261,7 @@ impl Device for CudaDevice {
             to_card.push((self.card_parts(stored)?, rest));
         }
         self.card.queue.stream.synchronize()?;
-        self.copier.restore(&to_card)
+        self.card.copier.restore(&to_card)
     }
 
     fn residency(&mut self) -> Option<varve_device::Residency> {
@@ -377,28 +283,4 @@ impl Drop for CudaDevice {
         // After a failed step, kernels may still be using what is about to be freed.
         let _ = self.card.queue.stream.synchronize();
     }
-}
-
-/// Matrices are read rather than mapped, so that they do not stay in the process's memory.
-fn upload_weights(stream: &Stream, resident: &mut Resident, progress: &dyn Fn(u64, u64)) -> Result<()> {
-    let mut piece = vec![0; 4 << 20];
-    let total = resident.uploads.last().map_or(0, |(offset, _)| *offset);
-    for (offset, contents) in resident.uploads.drain(..) {
-        let address = resident.base + offset;
-        match contents {
-            Contents::Bytes(bytes) => stream.upload(address, &bytes)?,
-            Contents::Matrix(matrix) => {
-                for at in (0..matrix.bytes.len()).step_by(piece.len()) {
-                    let piece = &mut piece[..(matrix.bytes.len() - at).min(4 << 20)];
-                    let failed = |error| {
-                        DeviceError::Failed(format!("cannot read weights from the model file: {error}"))
-                    };
-                    matrix.bytes.read_at(at, piece).map_err(failed)?;
-                    stream.upload(address + at as u64, piece)?;
-                }
-            }
-        }
-        progress(offset, total);
-    }
-    Ok(())
 }

@@ -157,7 +157,7 @@ impl Footprint {
 
     /// The pinned RAM of streamed KV, once every page is in use.
     pub fn host_kv_bytes(&self) -> u64 {
-        (self.stage.spec.pages * self.stage.resident.host_page_bytes(u64::MAX)) as u64
+        self.stage.host_kv_bytes() as u64
     }
 
     /// The RAM that holds the vision tower's weights.

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::args::{Address, Row, word};
 use crate::cache::{Admission, NOWHERE};
 use crate::candidates::{Picked, Picker, Request};
-use crate::device::{Card, Part};
+use crate::card::{Card, Part};
 use crate::driver::{Buffer, Graph};
 use crate::lower::{Call, StepInputs};
 use crate::memory::{ALIGNMENT, Mapped};

@@ -143,11 +143,7 @@ fn compile(
         // As lines of the source, a define may take parameters or contain spaces.
         let defines: String =
             variant.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        Source {
-            name: variant.file.to_owned(),
-            text: format!("{defines}#line 1\n{text}"),
-            defines: Vec::new(),
-        }
+        Source { name: variant.file.to_owned(), text: format!("{defines}#line 1\n{text}") }
     };
     Ok(compiler.compile_all(&variants.iter().map(source).collect::<Vec<_>>(), &headers, progress)?)
 }

@@ -10,7 +10,7 @@ use memmap2::MmapMut;
 use varve_device::{DeviceError, Picture, Tower};
 
 use crate::Result;
-use crate::device::Card;
+use crate::card::Card;
 use crate::driver::{Context, Event, Registration, Stream};
 use crate::lower::{TowerPass, Weight};
 

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::args::{Address, Row};
 use crate::bounce::read_failed;
 use crate::cache::ExpertCache;
-use crate::device::{Card, Part};
+use crate::card::{Card, Part};
 use crate::driver::Event;
 use crate::lower::{Call, Lowering, PromptExperts, StepInputs};
 use crate::memory::{Bump, Mapped};
@@ -116,7 +116,8 @@ impl Prompts {
         stream.upload(inputs.run_starts, cast_slice(&starts))?;
         stream.upload(inputs.ngram, cast_slice(part.ngram))?;
         stream.upload(inputs.next_embeddings, cast_slice(part.next_embeddings))?;
-        stream.upload(inputs.input, cast_slice(part.input))?;
+        // Those uploads have waited for the stream, as the copier needs.
+        card.copier.restore(&[(vec![(inputs.input, size_of_val(part.input))], cast_slice(part.input))])?;
 
         if rows > SHORT_PROMPT_ROWS {
             // A prompt does not use the draft head's experts.
@@ -156,9 +157,12 @@ impl Prompts {
             output.counters.push(counters);
         }
         if !has_head {
-            let start = output.residual.len();
-            output.residual.resize(start + rows * lowering.program.residual_width(), 0.0);
-            card.queue.stream.download(lowering.residual, cast_slice_mut(&mut output.residual[start..]))?;
+            // Fresh zeros, so that the copier's lanes are the first to touch their pages.
+            let values = output.residual.len() + rows * lowering.program.residual_width();
+            let generated = std::mem::replace(&mut output.residual, vec![0.0; values]);
+            let (first, own) = output.residual.split_at_mut(generated.len());
+            first.copy_from_slice(&generated);
+            card.copier.save(&mut [(vec![(lowering.residual, size_of_val(own))], cast_slice_mut(own))])?;
         }
         Ok(lowering.residual)
     }

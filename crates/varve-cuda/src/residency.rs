@@ -5,7 +5,7 @@ use varve_device::{MissCosts, Residency, Tier};
 
 use crate::Result;
 use crate::cache::NOWHERE;
-use crate::device::Card;
+use crate::card::Card;
 
 /// The twin of `FILLING` in `expert_cache.cuh`: a background copy is under way.
 const FILLING: u32 = NOWHERE - 1;

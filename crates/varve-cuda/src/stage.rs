@@ -67,6 +67,11 @@ impl Stage {
         self.spec.max_context.div_ceil(PAGE_TOKENS)
     }
 
+    /// The pinned RAM of streamed KV, once every page is in use.
+    pub fn host_kv_bytes(&self) -> usize {
+        self.spec.pages * self.resident.host_page_bytes(Address::MAX)
+    }
+
     /// What a prompt's chunk reads of a sequence of `tokens` tokens in the streamed layers: all of it, from RAM.
     pub fn gathered(&self, tokens: usize) -> KvReads {
         let mut reads = KvReads::default();

@@ -40,6 +40,16 @@ pub enum Stored {
     Page(u32),
 }
 
+impl Stored {
+    /// The number of the slot or of the page.
+    pub fn number(self) -> usize {
+        match self {
+            Stored::State { slot, .. } => slot,
+            Stored::Page(page) => page as usize,
+        }
+    }
+}
+
 /// A back end running one stage.
 pub trait Device: Send {
     /// Runs the stage's layers on every row of the step, and waits for the result.

@@ -23,6 +23,11 @@ impl ExpertUses {
     pub fn total(&self) -> u64 {
         self.vram + self.pcie + self.cpu + self.file
     }
+
+    /// Each route's name and uses.
+    pub fn by_route(&self) -> [(&'static str, u64); 4] {
+        [("vram", self.vram), ("pcie", self.pcie), ("cpu", self.cpu), ("file", self.file)]
+    }
 }
 
 /// Reads of KV blocks that sparse attention chose while KV is streamed.

@@ -7,21 +7,29 @@ use varve_cuda::driver::{Compiler, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, DeviceError, Program, StageSpec};
 use varve_memory::{ExpertStore, Holding, Ranking};
-use varve_plan::{CardPlan, Options, Plan};
+use varve_plan::{CardPlan, Options, Plan, StagePlan};
 
 use crate::{Error, Loading, Result, survey};
 
-/// The plan, and a device for each of its stages.
+/// A model on this machine.
+pub struct Placed {
+    pub plan: Plan,
+    /// One for each stage.
+    pub devices: Vec<Box<dyn Device>>,
+    pub vram: VramGauge,
+}
+
 pub fn build(
     program: &Arc<Program>,
     options: &Options,
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
-) -> Result<(Plan, Vec<Box<dyn Device>>)> {
+) -> Result<Placed> {
     let mut contexts = survey::open_cards(&options.gpus)?;
     // Without a card no choice depends on the CPU's rates.
     let hardware = survey::describe(&contexts, options, !contexts.is_empty())?;
-    let plan = varve_plan::plan(program, &hardware, options)?;
+    let mut plan = varve_plan::plan(program, &hardware, options)?;
+    share_ram(&mut plan, program, ranking);
     let is_used = |index| plan.cards().any(|card| card.index == index);
     contexts.retain(|context| is_used(context.info().index));
 
@@ -43,7 +51,30 @@ pub fn build(
             None => Box::new(CpuDevice::new(Arc::clone(program), stage.spec.clone(), Arc::clone(&pool))?),
         });
     }
-    Ok((plan, devices))
+    let room = |context: Arc<Context>| {
+        let card = hardware.cards.iter().find(|card| card.index == context.info().index)?;
+        Some((context, card.free_bytes + card.context_bytes))
+    };
+    Ok(Placed { plan, devices, vram: VramGauge(contexts.into_iter().filter_map(room).collect()) })
+}
+
+fn holding(card: &CardPlan) -> Holding {
+    Holding { card_only: card.card_only_experts, bytes: card.ram_bytes }
+}
+
+/// The planner knows no ranking, so it shares a budget that is too small by the stages' sizes. The total stays.
+fn share_ram(plan: &mut Plan, program: &Program, ranking: &Ranking) {
+    if plan.cards().all(|card| card.file_bytes == 0) {
+        return;
+    }
+    let of_stage = |stage: &StagePlan| Some((stage.spec.layers.clone(), holding(stage.card.as_ref()?)));
+    let mut holdings: Vec<_> = plan.stages.iter().filter_map(of_stage).collect();
+    Holding::share(&mut holdings, program, ranking);
+    for (card, (_, Holding { bytes, .. })) in
+        plan.stages.iter_mut().flat_map(|stage| &mut stage.card).zip(holdings)
+    {
+        (card.ram_bytes, card.file_bytes) = (bytes, (card.ram_bytes + card.file_bytes).saturating_sub(bytes));
+    }
 }
 
 fn on_card(
@@ -57,8 +88,8 @@ fn on_card(
     let report = |task, done, total| progress(Loading { task, done, total });
     let target = Target::Cubin(context.info().capability);
     let compiler = Compiler::new(target, None, options.kernel_cache.as_deref()).map_err(DeviceError::from)?;
-    let holding = Holding { card_only: card.card_only_experts, bytes: card.ram_bytes };
-    let loaded = store.load(&spec.layers, holding, &|done, total| report("loading experts", done, total));
+    let loaded =
+        store.load(&spec.layers, holding(card), &|done, total| report("loading experts", done, total));
     loaded.map_err(Error::system("load the experts into RAM"))?;
     let card_spec = CardSpec {
         expert_slots: card.expert_slots,
@@ -76,7 +107,13 @@ fn on_card(
     )?)
 }
 
-/// What the plan takes of VRAM over all its cards, their contexts included.
-pub fn peak_vram_bytes(plan: &Plan) -> u64 {
-    plan.cards().map(|card| card.vram_bytes + card.context_bytes).sum()
+/// Each card in use, with the VRAM that was free before this process opened it.
+#[derive(Default)]
+pub struct VramGauge(Vec<(Arc<Context>, u64)>);
+
+impl VramGauge {
+    pub fn taken_bytes(&self) -> Result<u64> {
+        let taken = self.0.iter().map(|(context, before)| Ok(before.saturating_sub(context.memory()?.0)));
+        Ok(taken.sum::<std::result::Result<_, DeviceError>>()?)
+    }
 }

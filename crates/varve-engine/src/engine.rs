@@ -12,6 +12,7 @@ use varve_plan::{Hardware, Options, Plan};
 
 use crate::adapt::adapt;
 use crate::cache::Cache;
+use crate::devices::{Placed, VramGauge};
 use crate::drafts::{DraftHead, choose_draft_head};
 use crate::monitor::{Monitor, Observation};
 use crate::pictures::{Encoder, choose_tower};
@@ -40,6 +41,7 @@ pub struct Engine {
     plan: Plan,
     status: Arc<Mutex<Status>>,
     monitor: Monitor,
+    vram: VramGauge,
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
     queue: Sender<Vec<Sequence>>,
     _scheduler: JoinOnDrop,
@@ -62,9 +64,9 @@ impl Engine {
     pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
         prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
-        let (plan, devices) = devices::build(&model.program, options, &log.ranking, progress)?;
+        let Placed { plan, devices, vram } = devices::build(&model.program, options, &log.ranking, progress)?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-        Self::with_devices(model, plan, options, log, devices)
+        Ok(Engine { vram, ..Self::with_devices(model, plan, options, log, devices)? })
     }
 
     pub(crate) fn with_devices(
@@ -97,7 +99,17 @@ impl Engine {
         let status = Arc::clone(&scheduler.status);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
-        Ok(Engine { model, plan, status, monitor, queue, _scheduler, devices, log })
+        Ok(Engine {
+            model,
+            plan,
+            status,
+            monitor,
+            vram: VramGauge::default(),
+            queue,
+            _scheduler,
+            devices,
+            log,
+        })
     }
 
     /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
@@ -174,9 +186,10 @@ impl Engine {
         self.spec().max_context.min(self.spec().pages * PAGE_TOKENS)
     }
 
-    /// The most VRAM that the process has held, over all its cards.
-    pub fn peak_vram_bytes(&self) -> u64 {
-        devices::peak_vram_bytes(&self.plan)
+    /// By how much the cards' free VRAM has fallen since the start, by the driver's count, plus their contexts.
+    /// Nothing is freed while the engine runs, so this is also its peak. Other programs' changes are in it too.
+    pub fn vram_bytes(&self) -> Result<u64> {
+        self.vram.taken_bytes()
     }
 
     /// Switches the timing of single kernels on or off, which is best done between requests.

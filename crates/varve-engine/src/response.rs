@@ -81,6 +81,28 @@ pub struct Summary {
     pub stats: Stats,
 }
 
+impl Summary {
+    /// The prompt's tokens that were read; `None` if it was cancelled on the way, perhaps before their end.
+    pub fn read_tokens(&self) -> Option<usize> {
+        let is_read = self.generated_tokens > 0 || self.finish != Finish::Cancelled;
+        is_read.then_some(self.prompt_tokens - self.reused_tokens)
+    }
+
+    /// Tokens read in a second; `None` if there were none.
+    pub fn prompt_rate(&self) -> Option<f64> {
+        rate(self.read_tokens()?, self.prompt_time)
+    }
+
+    /// The same for tokens generated, without the first, which comes with the prompt.
+    pub fn decode_rate(&self) -> Option<f64> {
+        rate(self.generated_tokens.saturating_sub(1), self.decode_time)
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> Option<f64> {
+    Some(tokens as f64 / time.as_secs_f64()).filter(|rate| rate.is_normal())
+}
+
 /// Cancels a request from any thread.
 #[derive(Clone, Debug, Default)]
 pub struct Canceller(Arc<AtomicBool>);

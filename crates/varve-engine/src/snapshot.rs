@@ -41,7 +41,9 @@ impl Transfer {
         while let Some(first) = transfers.first() {
             let mut places = HashSet::new();
             let joins = |other: &&Transfer| {
-                discriminant(*other) == discriminant(first) && places.insert(other.place())
+                let (stored, _) = other.parts();
+                discriminant(*other) == discriminant(first)
+                    && places.insert((discriminant(&stored), stored.number()))
             };
             let batch;
             (batch, transfers) = transfers.split_at(transfers.iter().take_while(joins).count());
@@ -57,14 +59,6 @@ impl Transfer {
     fn parts(&self) -> Order<'_> {
         let (Transfer::Save(stored, snapshot) | Transfer::Restore(stored, snapshot)) = self;
         (*stored, snapshot)
-    }
-
-    /// Whether it is a page, and the number of that or of the slot.
-    fn place(&self) -> (bool, usize) {
-        match self.parts().0 {
-            Stored::State { slot, .. } => (false, slot),
-            Stored::Page(page) => (true, page as usize),
-        }
     }
 }
 

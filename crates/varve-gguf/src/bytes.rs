@@ -43,7 +43,7 @@ impl Bytes {
     }
 
     /// Whether this is part of an [outline](Self::outline).
-    pub fn is_outline(&self) -> bool {
+    pub(crate) fn is_outline(&self) -> bool {
         matches!(*self.storage, Storage::Outline(_))
     }
 

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, MatrixView, Pool};
-use varve_device::{ExpertHost, ExpertLayout, ExpertMiss, Moe, Program, slot_order};
+use varve_device::{ExpertHost, ExpertLayout, ExpertMiss, Moe, Program};
 
-use crate::Ranking;
 use crate::pages::HugePages;
+use crate::{Holding, Ranking};
 
 /// Threads that load experts at once. They mostly wait, for a disk or for fresh pages, so they are not workers.
 const READERS: usize = 16;
@@ -20,15 +20,6 @@ const READERS: usize = 16;
 const FILE_BATCH: usize = 32;
 /// What a worker reads of the file at a time: little enough for all of them to share one expert.
 const PIECE_BYTES: usize = 256 << 10;
-
-/// What RAM holds of a stage's experts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holding {
-    /// The first experts in [`slot_order`], which are left to the card.
-    pub card_only: usize,
-    /// The most bytes of the others, hottest first.
-    pub bytes: u64,
-}
 
 /// One layer's experts in RAM, in rising order.
 struct Held {
@@ -68,10 +59,7 @@ impl ExpertStore {
         holding: Holding,
         progress: &dyn Fn(u64, u64),
     ) -> io::Result<()> {
-        let ranked: Vec<_> = (0..self.layers.len()).map(|layer| self.hottest_first(layer)).collect();
-        let others = slot_order(&self.program, layers).into_iter().skip(holding.card_only);
-        let mut wanted: Vec<_> = others.map(|(layer, rank)| (layer, ranked[layer][rank])).collect();
-        wanted.sort_by(|a, b| self.ranking.uses(b.0, b.1).total_cmp(&self.ranking.uses(a.0, a.1)));
+        let mut wanted = holding.candidates(&self.program, &self.ranking, layers);
         let (mut done, mut total) = (0, 0);
         wanted.retain(|&(layer, _)| {
             let more = total + ExpertLayout::of(self.moe(layer)).bytes as u64;
@@ -139,9 +127,7 @@ impl ExpertHost for ExpertStore {
     }
 
     fn hottest_first(&self, layer: usize) -> Vec<usize> {
-        let mut experts: Vec<_> = (0..self.program.layer(layer).moe().map_or(0, Moe::experts)).collect();
-        experts.sort_by(|&a, &b| self.ranking.uses(layer, b).total_cmp(&self.ranking.uses(layer, a)));
-        experts
+        self.ranking.hottest_first(&self.program, layer)
     }
 
     fn read(&self, layer: usize, experts: &[usize], out: &mut [u8]) -> io::Result<()> {

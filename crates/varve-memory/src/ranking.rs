@@ -43,6 +43,12 @@ impl Ranking {
         self.uses.get(layer * self.experts + expert).copied().filter(|_| expert < self.experts).unwrap_or(0.0)
     }
 
+    pub(crate) fn hottest_first(&self, program: &Program, layer: usize) -> Vec<usize> {
+        let mut experts: Vec<_> = (0..program.layer(layer).moe().map_or(0, Moe::experts)).collect();
+        experts.sort_by(|&a, &b| self.uses(layer, b).total_cmp(&self.uses(layer, a)));
+        experts
+    }
+
     /// Counts some uses of a layer's experts.
     pub fn count(&mut self, layer: usize, experts: &[u16]) {
         let uses = &mut self.uses[layer * self.experts..][..self.experts];

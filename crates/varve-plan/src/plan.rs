@@ -47,7 +47,7 @@ impl Plan {
     }
 
     /// All RAM that the plan holds, which leaves out the page cache.
-    pub fn held_ram_bytes(&self) -> u64 {
+    pub(crate) fn held_ram_bytes(&self) -> u64 {
         let weights: u64 = self.cards().map(|card| card.ram_bytes + card.host_tower_bytes).sum();
         weights + self.kv_ram_bytes() + self.conversation_bytes
     }

@@ -11,6 +11,8 @@ use super::{Capability, Error, Result, driver_version};
 
 /// NVRTC recurses deeply on unrolled code.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
+/// Of the layout of a cached image. It is part of the key, so an entry of another version is never opened.
+const ENTRY_VERSION: u32 = 1;
 
 /// One translation unit.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -19,8 +21,6 @@ pub struct Source {
     pub name: String,
     /// CUDA C++.
     pub text: String,
-    /// Macros, as (name, value).
-    pub defines: Vec<(String, String)>,
 }
 
 /// What to compile to.
@@ -74,7 +74,7 @@ impl Compiler {
     /// Gives one image per source, in order. `headers` are the (name, text) pairs that sources may include.
     ///
     /// `progress(done, total)` is called on this thread and counts only sources that the cache lacks.
-    pub fn compile_all(
+    pub(crate) fn compile_all(
         &self,
         sources: &[Source],
         headers: &[(&str, &str)],
@@ -118,14 +118,13 @@ impl Compiler {
 
     fn job<'a>(&self, source: &'a Source, headers: &'a [(&'a str, &'a str)]) -> Job<'a> {
         // A fused multiply-add rounds differently, so kernels ask for each one by name.
-        let mut options =
+        let options =
             vec![format!("--gpu-architecture={}", self.target), "--fmad=false".into(), "-std=c++17".into()];
-        options.extend(source.defines.iter().map(|(name, value)| format!("-D{name}={value}")));
         Job { name: &source.name, text: &source.text, headers, options, target: self.target }
     }
 
     fn key(&self, job: &Job<'_>) -> String {
-        let preamble = format!("{:?} {}", self.nvrtc.version, job.headers.len());
+        let preamble = format!("{ENTRY_VERSION} {:?} {}", self.nvrtc.version, job.headers.len());
         let headers = job.headers.iter().flat_map(|&(name, text)| [name, text]);
         let options = job.options.iter().map(String::as_str);
         cache::key([&preamble, job.name, job.text].into_iter().chain(headers).chain(options))

@@ -141,7 +141,7 @@ impl Context {
     }
 
     /// Makes this the calling thread's context.
-    pub fn bind(&self) -> Result<()> {
+    pub(super) fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe { call!(cuCtxSetCurrent(self.raw)) }
     }
@@ -153,13 +153,6 @@ impl Context {
         // SAFETY: a context is bound and the outputs are writable.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok((free as u64, total as u64))
-    }
-
-    /// Waits for all work on the card that was queued through this context.
-    pub fn synchronize(&self) -> Result<()> {
-        self.bind()?;
-        // SAFETY: a context is bound.
-        unsafe { call!(cuCtxSynchronize()) }
     }
 
     /// The card's description.

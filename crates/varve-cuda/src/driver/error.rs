@@ -62,12 +62,12 @@ pub enum Error {
 
 impl Error {
     /// Whether the card, or the host's pinnable memory, is full.
-    pub fn is_out_of_memory(&self) -> bool {
+    pub(crate) fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::Call { code, .. } if *code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32)
     }
 
     /// Whether the context may be beyond use. After a fault in a kernel or in the card, any call can report it.
-    pub fn is_permanent(&self) -> bool {
+    pub(crate) fn is_permanent(&self) -> bool {
         matches!(self, Self::Call { .. }) && !self.is_out_of_memory()
     }
 

@@ -1,4 +1,6 @@
 //! Memory that a card can address: its own, pinned host memory, and registered host memory.
+//!
+//! The driver does not promise that freeing waits for queued work, so each owner waits for its streams first.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -34,16 +36,11 @@ impl Buffer {
     pub fn len(&self) -> usize {
         self.len
     }
-
-    /// Whether the size is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and the driver waits for work that uses it.
+        // SAFETY: the allocation is ours, and its owner has waited for the work that uses it.
         self.context.release(|| unsafe { call!(cuMemFree_v2(self.address)) });
     }
 }
@@ -80,7 +77,7 @@ impl HostBuffer {
     }
 
     /// The first byte as the CPU sees it.
-    pub fn as_ptr(&self) -> *mut u8 {
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.pointer.cast()
     }
 
@@ -90,19 +87,14 @@ impl HostBuffer {
     }
 
     /// The size in bytes.
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
-    }
-
-    /// Whether the size is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
     }
 }
 
 impl Drop for HostBuffer {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and the driver waits for work that uses it.
+        // SAFETY: the allocation is ours, and its owner has waited for the work that uses it.
         self.context.release(|| unsafe { call!(cuMemFreeHost(self.pointer)) });
     }
 }
@@ -146,7 +138,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: the range is registered, and the driver waits for work that uses it.
+        // SAFETY: the range is registered, and its owner has waited for the work that uses it.
         self.context.release(|| unsafe { call!(cuMemHostUnregister(self.pointer)) });
     }
 }

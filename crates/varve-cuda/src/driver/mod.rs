@@ -22,12 +22,14 @@ mod nvrtc;
 mod on_card;
 mod stream;
 
-pub use compiler::{Compiler, Source, Target};
+pub(crate) use compiler::Source;
+pub use compiler::{Compiler, Target};
 pub use context::{Capability, CardInfo, Context, cards, driver_version};
 pub use error::{Error, Result};
-pub use memory::{Buffer, HostBuffer, Registration};
-pub use module::{Kernel, Module};
-pub use stream::{Event, Graph, Launch, Stream};
+pub use memory::HostBuffer;
+pub(crate) use memory::{Buffer, Registration};
+pub(crate) use module::{Kernel, Module};
+pub(crate) use stream::{Event, Graph, Launch, Stream};
 
 /// The header that every kernel includes, as a (name, text) pair for [`Compiler::compile_all`].
-pub const INTRINSICS: (&str, &str) = ("intrinsics.cuh", include_str!("../../kernels/intrinsics.cuh"));
+pub(crate) const INTRINSICS: (&str, &str) = ("intrinsics.cuh", include_str!("../../kernels/intrinsics.cuh"));

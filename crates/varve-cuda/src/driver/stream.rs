@@ -163,6 +163,7 @@ impl Stream {
     }
 
     /// Whether the queued work is done.
+    #[cfg(test)]
     pub fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
@@ -238,6 +239,7 @@ impl Event {
     }
 
     /// An event that also notes when the card reached it.
+    #[cfg(test)]
     pub fn timed(context: &Arc<Context>) -> Result<Self> {
         Self::create(context, sys::CUevent_flags::CU_EVENT_DEFAULT)
     }
@@ -265,6 +267,7 @@ impl Event {
     }
 
     /// Waits for this event and gives the milliseconds since `start`. Both must be timed.
+    #[cfg(test)]
     pub fn elapsed_ms(&self, start: &Event) -> Result<f32> {
         self.synchronize()?;
         let mut elapsed = 0.0;

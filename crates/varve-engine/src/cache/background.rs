@@ -86,7 +86,8 @@ impl Cache {
         let Some(checkpoint) = self.checkpoints.iter_mut().rfind(is_open) else { return Ok(false) };
         let (id, next) = (checkpoint.id, checkpoint.holding.ids().nth(checkpoint.secured));
         checkpoint.secured += 1;
-        let bytes: u64 = checkpoint.holding.ids().map(|id| self.pieces.bytes_of(id)).sum();
+        let pages = checkpoint.holding.pages.len() as u64;
+        let bytes = pages * self.pieces.bytes(Kind::Page) + self.pieces.bytes(Kind::State);
         let is_for_folder = self.pieces.folder.as_ref().is_some_and(|folder| folder.could_hold(bytes));
         let Some(piece) = next else {
             if is_for_folder && checkpoint.holding.ids().all(|id| self.pieces[id].is_filed) {

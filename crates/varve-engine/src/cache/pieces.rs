@@ -54,14 +54,6 @@ impl std::ops::Index<Id> for Pieces {
     }
 }
 
-/// The slot or page.
-fn number(place: Stored) -> usize {
-    match place {
-        Stored::State { slot, .. } => slot,
-        Stored::Page(page) => page as usize,
-    }
-}
-
 impl Pieces {
     pub fn new(spec: &StageSpec, sizes: [Vec<usize>; 2], folder: Option<Folder>) -> Self {
         Pieces {
@@ -100,7 +92,7 @@ impl Pieces {
 
     /// The slot or page of a pinned piece.
     pub fn number(&self, id: Id) -> usize {
-        number(self[id].place.expect("a pinned piece is on the devices"))
+        self[id].place.expect("a pinned piece is on the devices").number()
     }
 
     pub fn get_mut(&mut self, id: Id) -> &mut Piece {
@@ -135,7 +127,7 @@ impl Pieces {
         }
         self.set_copy(id, None);
         let Some(Piece { kind, place, is_filed, .. }) = self.all.remove(&id) else { return };
-        self.free[kind as usize].extend(place.map(number));
+        self.free[kind as usize].extend(place.map(Stored::number));
         if let Some(folder) = self.folder.as_mut().filter(|_| is_filed) {
             folder.remove(FileKind::Piece, id);
         }
@@ -213,7 +205,7 @@ impl Pieces {
                 self.set_copy(id, copy);
             }
             let place = self.get_mut(id).place.take();
-            self.free[kind as usize].extend(place.map(number));
+            self.free[kind as usize].extend(place.map(Stored::number));
         }
     }
 
@@ -236,7 +228,7 @@ impl Pieces {
             self.set_copy(id, None);
             let piece = self.get_mut(id);
             let (kind, place) = (piece.kind, piece.place.take());
-            self.free[kind as usize].extend(place.map(number));
+            self.free[kind as usize].extend(place.map(Stored::number));
         }
     }
 

@@ -31,7 +31,7 @@ pub struct Cards {
 
 impl Cards {
     pub fn new(plan: &Plan) -> Self {
-        let used: Vec<_> = plan.stages.iter().flat_map(|stage| &stage.card).map(|card| card.index).collect();
+        let used: Vec<_> = plan.cards().map(|card| card.index).collect();
         // Listing the cards starts the driver, which an engine on the CPU must leave alone.
         let mut cards = if used.is_empty() { Vec::new() } else { driver::cards().unwrap_or_default() };
         cards.retain(|card| used.contains(&card.index));

@@ -37,7 +37,10 @@ fn bench_measures_each_setting_and_counts_only_its_own_rows(backend: Backend) {
         for key in ["prompt_tok_s", "decode_tok_s", "peak_ram_mib"] {
             assert!(report[key].as_f64().unwrap() > 0.0, "{key}");
         }
-        assert_eq!(report["peak_vram_mib"] == 0, backend.gpu == "none");
+        let [peak, planned] = ["peak_vram_mib", "planned_vram_mib"].map(|key| report[key].as_u64().unwrap());
+        assert_eq!(peak == 0, backend.gpu == "none");
+        // On a real card other programs count too.
+        assert!(peak <= planned || std::env::var_os("CUDA_SIM_CARDS").is_none(), "{peak} of {planned} MiB");
     }
 }
 

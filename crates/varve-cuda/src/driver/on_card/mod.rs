@@ -53,7 +53,7 @@ fn affine(from: u64, to: u64, factor: u32, offset: u32) -> [u64; 3] {
 }
 
 fn source(text: &str) -> Source {
-    Source { name: "test.cu".into(), text: text.into(), defines: Vec::new() }
+    Source { name: "test.cu".into(), text: text.into() }
 }
 
 fn blocks(count: u32, threads: u32) -> Launch {

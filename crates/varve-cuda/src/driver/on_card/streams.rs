@@ -154,7 +154,7 @@ fn the_compiler_caches_by_content_and_reports_its_log() {
     let text =
         "#include \"intrinsics.cuh\"\nstruct A { u32* out; };\nKERNEL(put, 1, 1, A) { *args.out = VALUE; }";
     let compile = |values: &[&str]| {
-        let with = |value: &&str| Source { defines: vec![("VALUE".into(), (*value).into())], ..source(text) };
+        let with = |value: &&str| source(&text.replace("VALUE", value));
         let mut compiled = 0;
         let sources: Vec<Source> = values.iter().map(with).collect();
         compiler

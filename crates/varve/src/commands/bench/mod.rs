@@ -132,7 +132,7 @@ pub fn run(args: &Args) -> Result<()> {
     workload.measure(Setting { prompt, generate: warmup, clients: 1, window: None })?;
     let mut reports = Vec::new();
     for &setting in &settings {
-        let mut report = Report::new(&engine, &machine, setting, workload.measure(setting)?);
+        let mut report = Report::new(&engine, &machine, setting, workload.measure(setting)?)?;
         if args.profile {
             engine.set_profiling(true);
             report.profile = Some(Profile::new(setting, workload.measure(setting)?));

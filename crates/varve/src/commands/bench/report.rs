@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use anyhow::Result;
 use serde::Serialize;
 use varve_engine::{Engine, Options, Stats};
 
@@ -33,18 +34,18 @@ pub struct Machine {
 
 impl Machine {
     pub fn of(engine: &Engine, options: &Options, load_time: Duration) -> Self {
-        let cards = engine.plan().stages.iter().filter_map(|stage| stage.card.as_ref());
+        let cards = engine.plan().cards().collect::<Vec<_>>();
         Machine {
             version: env!("CARGO_PKG_VERSION"),
             system: std::env::consts::OS,
             model: engine.model().name.clone(),
             cpu: varve_cpu::cpu_model(),
             threads: engine.plan().threads,
-            cards: cards.clone().map(|card| card.name.clone()).collect(),
+            cards: cards.iter().map(|card| card.name.clone()).collect(),
             vram_limit_mib: options.vram_limit_mib.clone(),
             pcie_frac: options.pcie_frac,
             kv: options.kv.to_string(),
-            expert_slots: cards.map(|card| card.expert_slots).sum(),
+            expert_slots: cards.iter().map(|card| card.expert_slots).sum(),
             prefill_chunk: engine.spec().prompt_rows,
             load_s: load_time.as_secs_f64(),
         }
@@ -81,6 +82,7 @@ pub struct Report<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     window_ms: Option<f64>,
     pub peak_vram_mib: u64,
+    planned_vram_mib: u64,
     pub peak_ram_mib: Option<u64>,
     #[serde(flatten)]
     machine: &'a Machine,
@@ -98,26 +100,28 @@ impl<'a> Report<'a> {
         machine: &'a Machine,
         setting: Setting,
         Measurement { prompt, decode }: Measurement,
-    ) -> Self {
+    ) -> Result<Self> {
         let speed = |tokens: usize, phase: &Phase| {
             (tokens > 0).then(|| (tokens * setting.clients) as f64 / phase.time.as_secs_f64())
         };
         let mut stats = prompt.stats.clone();
         stats += &decode.stats;
-        Report {
+        let planned: u64 = engine.plan().cards().map(|card| card.vram_bytes + card.context_bytes).sum();
+        Ok(Report {
             setting,
             prompt_tok_s: speed(setting.prompt, &prompt),
             decode_tok_s: speed(setting.generate, &decode),
             window_ms: (setting.window.filter(|_| setting.generate > 0))
                 .map(|_| 1e3 * decode.time.as_secs_f64() / setting.generate as f64),
-            peak_vram_mib: engine.peak_vram_bytes().div_ceil(MIB),
+            peak_vram_mib: engine.vram_bytes()?.div_ceil(MIB),
+            planned_vram_mib: planned.div_ceil(MIB),
             peak_ram_mib: varve_os::peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
             machine,
             stats,
             prompt_stats: prompt.stats,
             decode_stats: decode.stats,
             profile: None,
-        }
+        })
     }
 }
 
@@ -141,7 +145,8 @@ impl fmt::Display for Report<'_> {
             writeln!(f, "window  {ms:>9.2} ms      {rows} rows, every draft rejected")?;
         }
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
-        write!(f, "peak    {} MiB of VRAM as planned, {ram} MiB of RAM", self.peak_vram_mib)?;
+        let (vram, planned) = (self.peak_vram_mib, self.planned_vram_mib);
+        write!(f, "peak    {vram} MiB of VRAM ({planned} planned), {ram} MiB of RAM")?;
         if let Some(profile) = &self.profile {
             write!(f, "\n\n{profile}")?;
         }

@@ -1,0 +1,81 @@
+//! Which experts RAM holds when it cannot hold them all.
+
+use std::ops::Range;
+
+use varve_device::{ExpertLayout, Program, slot_order};
+
+use crate::Ranking;
+
+/// What RAM holds of a stage's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The first experts in [`slot_order`], which are left to the card.
+    pub card_only: usize,
+    /// The most bytes of the others, hottest first.
+    pub bytes: u64,
+}
+
+impl Holding {
+    /// The (layer, expert) pairs that are not left to the card, hottest first.
+    pub(crate) fn candidates(
+        self,
+        program: &Program,
+        ranking: &Ranking,
+        layers: &Range<usize>,
+    ) -> Vec<(usize, usize)> {
+        let ranked: Vec<_> =
+            program.with_draft_layer(layers).map(|layer| ranking.hottest_first(program, layer)).collect();
+        let others = slot_order(program, layers).into_iter().skip(self.card_only);
+        let mut experts: Vec<_> =
+            others.map(|(layer, rank)| (layer, ranked[layer - layers.start][rank])).collect();
+        experts.sort_by(|a, b| ranking.uses(b.0, b.1).total_cmp(&ranking.uses(a.0, a.1)));
+        experts
+    }
+
+    /// Deals the stages' bytes out anew, to the hottest experts of the whole model. Stages share equally hot ones
+    /// in proportion to their candidates.
+    pub fn share(stages: &mut [(Range<usize>, Holding)], program: &Program, ranking: &Ranking) {
+        let (mut left, mut all) = (0, Vec::new());
+        for (stage, (layers, holding)) in stages.iter_mut().enumerate() {
+            left += std::mem::take(&mut holding.bytes);
+            let experts = holding.candidates(program, ranking, layers);
+            for (place, &(layer, expert)) in experts.iter().enumerate() {
+                let bytes = program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes as u64);
+                all.push((ranking.uses(layer, expert), place as f32 / experts.len() as f32, stage, bytes));
+            }
+        }
+        all.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.total_cmp(&b.1)));
+        for (.., stage, bytes) in all {
+            if let Some(rest) = left.checked_sub(bytes) {
+                left = rest;
+                stages[stage].1.bytes += bytes;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_model::testing::Blueprint;
+
+    use super::*;
+
+    #[test]
+    fn the_budget_goes_to_the_stage_whose_experts_are_hotter() {
+        let gate_up_formats = vec![varve_quant::Format::Q8_0];
+        let program =
+            Blueprint { layers: 3, experts: 8, gate_up_formats, ..Blueprint::granitemoe() }.model().program;
+        let bytes = ExpertLayout::of(program.layers[0].moe().unwrap()).bytes as u64;
+        let shares = |ranking: &Ranking| {
+            let mut stages = [(0..1, 2, 1), (1..3, 4, 5)]
+                .map(|(layers, card_only, experts)| (layers, Holding { card_only, bytes: experts * bytes }));
+            Holding::share(&mut stages, &program, ranking);
+            stages.map(|(_, holding)| holding.bytes / bytes)
+        };
+        let mut ranking = Ranking::new(&program);
+        assert_eq!(shares(&ranking), [2, 4]);
+        // Two of these seven lie on the card.
+        ranking.count(0, &[0, 1, 2, 3, 4, 5, 7]);
+        assert_eq!(shares(&ranking), [5, 1]);
+    }
+}
