@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 /// The one parameter through which a free-text tool takes its input.
-pub const FREE_TEXT_PARAMETER: &str = "input";
+const FREE_TEXT_PARAMETER: &str = "input";
 
 /// Everything that goes into a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,7 +67,7 @@ impl Message {
 }
 
 /// A picture in a message, as the client named it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {
     /// The bytes of the message's text before it.
     pub at: usize,

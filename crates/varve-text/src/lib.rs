@@ -20,9 +20,7 @@ mod template;
 mod tokenizer;
 
 pub use answer::{AnswerParser, AnswerShape, CLOSE_THOUGHT, CallStyle, Piece, StopStrings};
-pub use conversation::{
-    Attachment, Conversation, Effort, FREE_TEXT_PARAMETER, Message, Role, Tool, ToolCall,
-};
+pub use conversation::{Attachment, Conversation, Effort, Message, Role, Tool, ToolCall};
 pub use error::{Error, Result};
 pub use prompt::{ChatFormat, Prompt, estimate_beyond};
 pub use stream::Utf8Stream;

@@ -176,7 +176,7 @@ impl Tokenizer {
     }
 
     /// The control and markup tokens.
-    pub fn special_tokens(&self) -> &[u32] {
+    pub(crate) fn special_tokens(&self) -> &[u32] {
         &self.special_tokens
     }
 

@@ -1,9 +1,7 @@
-//! The terminal, apart from results: input text, the log, progress bars, and numbers for people.
+//! The terminal, apart from results: the log, progress bars, and numbers for people.
 
-use std::path::Path;
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
-use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -12,14 +10,6 @@ use tracing_subscriber::registry::LookupSpan;
 use varve_engine::Stats;
 
 use crate::printable::printable;
-
-/// All the text of a file, or of standard input.
-pub fn read_text(file: Option<&Path>) -> Result<String> {
-    match file {
-        Some(path) => fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display())),
-        None => io::read_to_string(io::stdin()).context("cannot read standard input"),
-    }
-}
 
 /// Sends notes and warnings to stderr.
 pub fn start_log() {
@@ -90,8 +80,7 @@ pub fn expert_routes(stats: &Stats) -> String {
     if uses.total() == 0 {
         return "n/a".to_owned();
     }
-    let routes = [("vram", uses.vram), ("pcie", uses.pcie), ("cpu", uses.cpu), ("file", uses.file)];
-    let taken = routes.into_iter().filter(|&(_, count)| count > 0);
+    let taken = uses.by_route().into_iter().filter(|&(_, count)| count > 0);
     let shares: Vec<_> = taken
         .map(|(route, count)| format!("{route} {:.1}%", 100.0 * count as f64 / uses.total() as f64))
         .collect();

@@ -91,10 +91,14 @@ impl XmlCall {
                 return true;
             }
         }
-        end == Some(End::Chosen) && {
-            text.clear();
-            self.close(out)
-        }
+        // What can become no tag is dropped, or every later token would have it scanned again.
+        let may_become_tag = |here: &str| {
+            [CLOSE_FUNCTION, CLOSE_CALL].iter().any(|tag| tag.starts_with(here))
+                || matches!(named_tag(here, OPEN_PARAMETER), Named::Partial)
+        };
+        let open = text.match_indices('<').map(|(at, _)| at).find(|&at| may_become_tag(&text[at..]));
+        text.drain(..open.filter(|_| end != Some(End::Chosen)).unwrap_or(text.len()));
+        end == Some(End::Chosen) && self.close(out)
     }
 
     fn close(&mut self, out: &mut Vec<Piece>) -> bool {

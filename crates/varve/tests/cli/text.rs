@@ -74,9 +74,12 @@ fn run_names_what_it_refuses() {
     fails(run().args(["Hi", "--top-p", "2"]), 1, "top-p is 2");
     fails(run().args(["Hi", "--max-context", "4"]), 1, "prompt is too long");
     fails(run().args(["Hi", "--raw", "--no-think"]), 2, "--no-think");
-    file.metadata.set("tokenizer.chat_template", "{{ raise_exception(reasoning_effort ~ enable_thinking) }}");
+    let template = "{{ raise_exception('unknown') if reasoning_effort == 'high' }}\
+                    {{ raise_exception(reasoning_effort ~ enable_thinking) if messages[0].content == 'Hi' }}";
+    file.metadata.set("tokenizer.chat_template", template);
     file.write(folder.path());
     fails(run().args(["Hi", "--reasoning-effort", "low"]), 1, "refuses this conversation: low");
+    fails(run().args(["Hi", "--reasoning-effort", "high"]), 1, "refuses this conversation: xhigh");
     fails(run().args(["Hi", "--no-think"]), 1, "refuses this conversation: False");
     file.metadata.set("tokenizer.chat_template", "{{ m.content");
     file.write(folder.path());

@@ -1,16 +1,17 @@
 //! Prints one answer as it is generated, and then how fast that was.
 
 use std::io::Write;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use varve_engine::{Canceller, Engine, Event, Finish, Request, Summary};
 use varve_text::{TokenKind, Tokenizer, Utf8Stream};
 
-use super::conversation::OPEN_THOUGHT;
 use crate::console::{self, Progress};
 use crate::pictures::Pictures;
 use crate::printable;
+
+/// How a prompt ends when the answer starts inside the model's reasoning.
+const OPEN_THOUGHT: &str = "<think>\n";
 
 pub struct Answerer<'a> {
     pub engine: Engine,
@@ -72,12 +73,7 @@ fn report(summary: &Summary) {
     if summary.finish == Finish::ContextFull {
         tracing::warn!("the answer stops where the context is full; --max-context sets its size");
     }
-    let rate = |tokens: usize, time: Duration| match tokens as f64 / time.as_secs_f64() {
-        rate if rate.is_normal() => format!("{rate:.1} tok/s"),
-        _ => "n/a".to_owned(),
-    };
-    // A cancelled prompt was not read to its end, and the first token comes with the prompt.
-    let read = if summary.generated_tokens == 0 { 0 } else { summary.prompt_tokens - summary.reused_tokens };
+    let shown = |rate: Option<f64>| rate.map_or("n/a".to_owned(), |rate| format!("{rate:.1} tok/s"));
     let drafts = match summary.stats.total.drafts {
         counts if counts.proposed == 0 => String::new(),
         counts => format!(" | drafts: {} of {} accepted", counts.accepted, counts.proposed),
@@ -86,9 +82,9 @@ fn report(summary: &Summary) {
         "prompt: {} tokens ({} reused), {} | answer: {} tokens, {} | experts: {} | streamed KV: {}{drafts}",
         summary.prompt_tokens,
         summary.reused_tokens,
-        rate(read, summary.prompt_time),
+        shown(summary.prompt_rate()),
         summary.generated_tokens,
-        rate(summary.generated_tokens.saturating_sub(1), summary.decode_time),
+        shown(summary.decode_rate()),
         console::expert_routes(&summary.stats),
         summary.stats.total.kv,
     );

@@ -8,7 +8,7 @@ use rustyline::{Behavior, Config, DefaultEditor};
 use varve_engine::{Canceller, Error};
 
 use super::answer::Answerer;
-use super::conversation::Conversation;
+use super::turns::Turns;
 
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves.";
 /// What a shell reports for a process that Ctrl-C ended.
@@ -21,7 +21,7 @@ fn swap_canceller(canceller: Option<Canceller>) -> Option<Canceller> {
     std::mem::replace(&mut CANCELLER.lock().unwrap_or_else(PoisonError::into_inner), canceller)
 }
 
-pub fn run(answerer: &Answerer, mut conversation: Conversation) -> Result<()> {
+pub fn run(answerer: &Answerer, mut turns: Turns) -> Result<()> {
     let interrupt = || match swap_canceller(None) {
         Some(canceller) => canceller.cancel(),
         None => std::process::exit(INTERRUPTED),
@@ -41,19 +41,19 @@ pub fn run(answerer: &Answerer, mut conversation: Conversation) -> Result<()> {
         match line.trim() {
             "" => {}
             "/exit" | "/quit" | "/bye" => return Ok(()),
-            "/clear" => conversation.clear(),
+            "/clear" => turns.clear(),
             "/help" => tracing::info!("{HELP}"),
-            message => take_turn(answerer, &mut conversation, message)?,
+            message => take_turn(answerer, &mut turns, message)?,
         }
     }
 }
 
-fn take_turn(answerer: &Answerer, conversation: &mut Conversation, message: &str) -> Result<()> {
-    let prompt = conversation.prompt(message, answerer.tokenizer)?;
+fn take_turn(answerer: &Answerer, turns: &mut Turns, message: &str) -> Result<()> {
+    let prompt = turns.prompt(message, answerer.tokenizer)?;
     let answer = answerer.answer(prompt.tokens.clone(), |canceller| drop(swap_canceller(Some(canceller))));
     swap_canceller(None);
     match answer {
-        Ok(answer) => conversation.record(message, prompt, &answer, answerer.tokenizer),
+        Ok(answer) => turns.record(message, prompt, &answer, answerer.tokenizer),
         Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
             tracing::error!("{error}, or /clear the conversation");
         }

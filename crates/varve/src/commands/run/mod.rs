@@ -2,22 +2,22 @@
 
 mod answer;
 mod chat;
-mod conversation;
 mod settings;
+mod turns;
 
 use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
 use varve_engine::Model;
-use varve_text::{ChatTemplate, Tokenizer};
+use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::loading::{self, ModelArg};
 use crate::options::EngineArgs;
 use crate::pictures::PictureArgs;
 use crate::saved_text;
 use answer::Answerer;
-use conversation::Conversation;
 use settings::{ChatArgs, SamplingArgs};
+use turns::Turns;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,21 +54,21 @@ pub fn run(args: &Args) -> Result<()> {
     let request = args.sampling.request(&model)?;
     let tokenizer = &Tokenizer::load(gguf.metadata())?;
     let shown = pictures.count();
-    let conversation = || {
-        ChatTemplate::load(gguf.metadata())
-            .map(|template| Conversation::new(template, args.chat.opening(), shown))
+    let turns = || {
+        let format = ChatFormat::new(ChatTemplate::load(gguf.metadata())?, tokenizer);
+        format.map(|format| Turns::new(format, args.chat.opening(), shown))
     };
 
     let Some(message) = message else {
-        let conversation = conversation()?;
-        pictures.place(&mut conversation.prompt("Hello", tokenizer)?.tokens)?;
+        let turns = turns()?;
+        pictures.place(&mut turns.prompt("Hello", tokenizer)?.tokens)?;
         let engine = loading::start_engine(model, &options)?;
-        return chat::run(&Answerer { engine, tokenizer, pictures, request }, conversation);
+        return chat::run(&Answerer { engine, tokenizer, pictures, request }, turns);
     };
     let prompt = if args.raw {
         tokenizer.encode_prompt(&message)
     } else {
-        conversation()?.prompt(&message, tokenizer)?.tokens
+        turns()?.prompt(&message, tokenizer)?.tokens
     };
     let mut grown = prompt.clone();
     pictures.place(&mut grown)?;

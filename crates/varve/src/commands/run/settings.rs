@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use varve_engine::{Model, Request, Sampling};
-use varve_text::Chat;
+use varve_text::{Conversation, Effort, Message, Role};
 
 use crate::options::positive;
 
@@ -14,25 +14,19 @@ pub struct ChatArgs {
     /// Ask a reasoning model to answer at once
     #[arg(long)]
     no_think: bool,
-    /// How long a reasoning model thinks, in its template's words, such as low or medium
+    /// How long a reasoning model thinks: none, minimal, low, medium, high, xhigh or max
     #[arg(long, value_name = "LEVEL", conflicts_with = "no_think")]
-    reasoning_effort: Option<String>,
+    reasoning_effort: Option<Effort>,
 }
 
 impl ChatArgs {
     /// The conversation before the user has spoken.
-    pub fn opening(&self) -> Chat {
-        let mut chat = Chat::default();
-        if let Some(system) = &self.system {
-            chat.push("system", system);
+    pub fn opening(&self) -> Conversation {
+        Conversation {
+            messages: self.system.iter().map(|text| Message::new(Role::System, text)).collect(),
+            effort: if self.no_think { Some(Effort::NONE) } else { self.reasoning_effort },
+            ..Conversation::default()
         }
-        if self.no_think {
-            chat.options.insert("enable_thinking".into(), false.into());
-        }
-        if let Some(effort) = &self.reasoning_effort {
-            chat.options.insert("reasoning_effort".into(), effort.as_str().into());
-        }
-        chat
     }
 }
 

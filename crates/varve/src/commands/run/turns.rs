@@ -1,0 +1,119 @@
+//! The turns so far, and the prompt for the next one.
+
+use varve_text::{
+    AnswerParser, AnswerShape, Attachment, ChatFormat, Conversation, Message, Piece, Prompt, Result, Role,
+    Tokenizer,
+};
+
+pub struct Turns {
+    format: ChatFormat,
+    conversation: Conversation,
+    /// The messages that were there before the first turn.
+    opening_messages: usize,
+    /// The pictures that go before the text of the first turn.
+    pictures: usize,
+    /// The last prompt and its answer, as the engine saw them.
+    seen: Vec<u32>,
+}
+
+impl Turns {
+    pub fn new(format: ChatFormat, opening: Conversation, pictures: usize) -> Self {
+        let opening_messages = opening.messages.len();
+        Turns { format, conversation: opening, opening_messages, pictures, seen: Vec::new() }
+    }
+
+    /// The prompt for the user's next message, which is not recorded yet.
+    pub fn prompt(&self, message: &str, tokenizer: &Tokenizer) -> Result<Prompt> {
+        let mut conversation = self.conversation.clone();
+        conversation.messages.push(self.question(message));
+        let mut prompt = self.format.prompt(&conversation, tokenizer, usize::MAX)?;
+        // A model may spell its answer in other tokens than the tokenizer would. Keeping its own lets the
+        // engine go on from its state instead of reading the whole conversation again.
+        if let Some(count) = count_spelling(&prompt.tokens, &self.seen, tokenizer) {
+            prompt.tokens.splice(..count, self.seen.iter().copied());
+        }
+        Ok(prompt)
+    }
+
+    /// Records a turn: the `message`, the `prompt` made for it, and the tokens of the `answer`.
+    pub fn record(&mut self, message: &str, prompt: Prompt, answer: &[u32], tokenizer: &Tokenizer) {
+        let (starts_thinking, may_think) = (prompt.opens_thought, self.format.thinks());
+        let mut parser =
+            AnswerParser::new(AnswerShape { starts_thinking, may_think, ..AnswerShape::default() });
+        let mut reply = Message::new(Role::Assistant, "");
+        for piece in [parser.push(&tokenizer.decode(answer)), parser.finish()].concat() {
+            match piece {
+                Piece::Reasoning(text) => reply.reasoning += &text,
+                Piece::Text(text) => reply.text += &text,
+                Piece::Call(_) | Piece::Arguments(_) | Piece::CallEnd => {}
+            }
+        }
+        self.conversation.messages.extend([self.question(message), reply]);
+        self.seen = [&prompt.tokens, answer].concat();
+    }
+
+    fn question(&self, text: &str) -> Message {
+        let count = if self.conversation.messages.len() == self.opening_messages { self.pictures } else { 0 };
+        Message { pictures: vec![Attachment::default(); count], ..Message::new(Role::User, text) }
+    }
+
+    /// Forgets every turn.
+    pub fn clear(&mut self) {
+        self.conversation.messages.truncate(self.opening_messages);
+        self.seen.clear();
+    }
+}
+
+/// How many of the first `tokens` spell just what `others` do.
+fn count_spelling(tokens: &[u32], others: &[u32], tokenizer: &Tokenizer) -> Option<usize> {
+    let bytes: Vec<u8> = others.iter().flat_map(|&token| tokenizer.bytes(token)).copied().collect();
+    let (mut rest, mut count) = (&bytes[..], 0);
+    while !rest.is_empty() {
+        rest = rest.strip_prefix(tokenizer.bytes(*tokens.get(count)?))?;
+        count += 1;
+    }
+    Some(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_model::testing::Blueprint;
+    use varve_text::ChatTemplate;
+
+    use super::*;
+
+    const TURNS: &str = "{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}";
+
+    fn start(template: &str) -> (Turns, Tokenizer) {
+        let opening =
+            Conversation { messages: vec![Message::new(Role::System, "S")], ..Conversation::default() };
+        let tokenizer = Tokenizer::load(&Blueprint::granitemoe().file().metadata).unwrap();
+        let format = ChatFormat::new(ChatTemplate::parse(template).unwrap(), &tokenizer).unwrap();
+        (Turns::new(format, opening, 0), tokenizer)
+    }
+
+    #[test]
+    fn the_next_prompt_keeps_the_answers_own_tokens_until_cleared() {
+        let (mut conversation, tokenizer) = start(&format!("{TURNS}{{{{ '[|' }}}}"));
+        let first = conversation.prompt("a", &tokenizer).unwrap();
+        let seen = [first.tokens.clone(), vec![259]].concat();
+        assert_ne!(tokenizer.encode(&tokenizer.decode(&[259])), [259]);
+        conversation.record("a", first, &[259], &tokenizer);
+        let second = conversation.prompt("b", &tokenizer).unwrap();
+        assert_eq!(tokenizer.decode(&second.tokens), "[|S][|a][|[259]][|b][|");
+        assert!(second.tokens.starts_with(&seen));
+        conversation.clear();
+        assert_eq!(conversation.prompt("c", &tokenizer).unwrap().tokens, tokenizer.encode("[|S][|c][|"));
+    }
+
+    #[test]
+    fn reasoning_reaches_the_template_apart_from_the_reply() {
+        let (mut conversation, tokenizer) = start(&format!("{TURNS}{{{{ '<think>\\n' }}}}"));
+        for (message, answer) in [("a", "Hm.\n</think>\n\nYes."), ("b", "Cut off")] {
+            let prompt = conversation.prompt(message, &tokenizer).unwrap();
+            conversation.record(message, prompt, &tokenizer.encode(answer), &tokenizer);
+        }
+        let prompt = conversation.prompt("c", &tokenizer).unwrap();
+        assert_eq!(tokenizer.decode(&prompt.tokens), "[|S][|a][Hm.|Yes.][|b][Cut off|][|c]<think>\n");
+    }
+}
