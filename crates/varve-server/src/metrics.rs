@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use varve_engine::{Stats, Status, Summary};
+use varve_engine::{Stats, Status};
 
 use crate::error::ApiError;
 use crate::monitor::Finished;
@@ -52,33 +52,8 @@ impl Histogram {
     }
 }
 
-/// The tokens and times of one request, as every report states them.
-pub struct Work {
-    pub read: usize,
-    pub read_rate: Option<f64>,
-    pub decode_rate: Option<f64>,
-}
-
-impl Work {
-    pub fn of(summary: &Summary) -> Self {
-        let rate = |tokens: usize, time: Duration| {
-            Some(tokens as f64 / time.as_secs_f64()).filter(|rate| rate.is_normal())
-        };
-        // A prompt that led to no token may not have been read to its end.
-        let read =
-            if summary.generated_tokens == 0 { 0 } else { summary.prompt_tokens - summary.reused_tokens };
-        Work {
-            read,
-            read_rate: rate(read, summary.prompt_time),
-            // The first token comes with the prompt.
-            decode_rate: rate(summary.generated_tokens.saturating_sub(1), summary.decode_time),
-        }
-    }
-}
-
 impl Metrics {
     pub fn finished(&self, route: &str, outcome @ Outcome { ending, summary, .. }: &Outcome) {
-        let work = Work::of(summary);
         let shown = |rate: Option<f64>| rate.map_or("n/a".to_owned(), |rate| format!("{rate:.1}"));
         let counters = summary.stats.total;
         tracing::info!(
@@ -88,9 +63,9 @@ impl Metrics {
             summary.queue_time.as_millis(),
             summary.prompt_tokens,
             summary.reused_tokens,
-            shown(work.read_rate),
+            shown(summary.prompt_rate()),
             summary.generated_tokens,
-            shown(work.decode_rate),
+            shown(summary.decode_rate()),
             counters.experts.vram,
             counters.experts.pcie,
             counters.experts.cpu,
@@ -103,8 +78,8 @@ impl Metrics {
         *totals.requests.entry(ending.label()).or_default() += 1;
         totals.stats += &summary.stats;
         totals.recent.finished(route, outcome);
-        if summary.generated_tokens > 0 {
-            totals.read_tokens += work.read;
+        if let Some(read) = summary.read_tokens() {
+            totals.read_tokens += read;
             totals.cached_tokens += summary.reused_tokens;
             totals.generated_tokens += summary.generated_tokens;
             totals.prompt_time += summary.prompt_time;
@@ -215,10 +190,7 @@ impl Page {
     fn stats(&mut self, stats: &Stats) {
         self.family("expert_uses_total", "counter", "Uses of routed experts, by where they were served");
         for (stage, counters) in stats.stages.iter().enumerate() {
-            let uses = counters.experts;
-            for (route, count) in
-                [("vram", uses.vram), ("pcie", uses.pcie), ("cpu", uses.cpu), ("file", uses.file)]
-            {
+            for (route, count) in counters.experts.by_route() {
                 self.sample(&format!("{{stage=\"{stage}\",route=\"{route}\"}}"), count);
             }
         }

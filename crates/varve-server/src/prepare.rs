@@ -1,5 +1,6 @@
 //! From a job to a request for the engine. All that can be wrong with a job shows here, before a stream starts.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use varve_engine::{Request, Sampling};
@@ -13,7 +14,7 @@ use crate::served::Served;
 use crate::steering::{Demand, Steering};
 use crate::transcript::Transcript;
 
-/// Counts are exact up to twice this many tokens.
+/// A prompt beyond this and the context is refused even by the routes that only count.
 const MOST_COUNTED: usize = 1 << 20;
 
 pub struct Prepared {
@@ -73,7 +74,7 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
     Ok(Prepared { request, transcript })
 }
 
-/// The tokens in the job's prompt, be it too long or not.
+/// The tokens in the job's prompt, whether or not the context holds them.
 pub fn count_tokens(mut job: Job, served: &Served, config: &Config) -> ApiResult<usize> {
     apply_defaults(&mut job, config);
     let prompt = prompt(&mut job.input, served, MOST_COUNTED.max(served.context))?;
@@ -143,9 +144,11 @@ fn callable_tools(job: &Job) -> ApiResult<Vec<Tool>> {
         ToolChoice::None => Vec::new(),
         ToolChoice::Auto | ToolChoice::Required => tools.clone(),
         ToolChoice::Among { names, .. } => {
-            if let Some(name) = names.iter().find(|&name| tools.iter().all(|tool| tool.name != *name)) {
+            let known: HashSet<_> = tools.iter().map(|tool| &tool.name).collect();
+            if let Some(name) = names.iter().find(|name| !known.contains(name)) {
                 return Err(ApiError::invalid("tool_choice", format!("there is no tool named {name:?}")));
             }
+            let names: HashSet<_> = names.iter().collect();
             tools.iter().filter(|tool| names.contains(&tool.name)).cloned().collect()
         }
     };

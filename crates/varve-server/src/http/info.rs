@@ -53,6 +53,7 @@ fn describe(served: &Served) -> Value {
         "created": served.created,
         "owned_by": "varve",
         "type": "model",
+        "lifecycle": "active",
         "display_name": served.name,
         "created_at": created_at.to_string(),
         "context_length": served.context,

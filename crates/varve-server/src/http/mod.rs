@@ -27,7 +27,7 @@ use crate::{Config, generation};
 
 const MOST_BYTES: usize = 32 << 20;
 
-type Shared = State<Arc<Service>>;
+pub type Shared = State<Arc<Service>>;
 
 pub fn router(service: &Arc<Service>) -> Router {
     let routes = Router::new()

@@ -160,28 +160,29 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
         kv += share(counters.kv.ram_bytes, stage.expert_bytes as u64) * costs.link;
     }
     let host = decode.time.saturating_sub(decode.busy.iter().sum()).as_secs_f64();
-    let waits = [(Limit::Link, link), (Limit::Cpu, cpu), (Limit::Kv, kv), (Limit::Host, host)];
+    // Link and CPU serve their misses side by side, in shares that aim at equal times. While that holds, the slower
+    // of the two means little, and the one that serves more is named.
+    let (uses, is_lopsided) = (decode.stats.total.experts, link.max(cpu) > 2.0 * link.min(cpu));
+    let is_link = if is_lopsided { link > cpu } else { uses.pcie >= uses.cpu };
+    let misses = (if is_link { Limit::Link } else { Limit::Cpu }, link.max(cpu));
+    let waits = [misses, (Limit::Kv, kv), (Limit::Host, host)];
     let (kind, seconds) = waits.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
     let time = percent(Some(seconds / decode.time.as_secs_f64()).filter(|&share| share >= NOTABLE_SHARE)?);
 
-    let uses = decode.stats.total.experts;
-    let misses = percent(share(uses.pcie + uses.cpu, uses.total()));
-    let missed = |work: &str| {
-        let is_lopsided = options.pcie_frac.is_some() && link.max(cpu) > 2.0 * link.min(cpu);
-        let remedy = match is_lopsided {
-            true => "--pcie-frac auto would share them between link and CPU".into(),
-            false => evidence.larger_cache(),
-        };
-        (
-            format!(
-                "{misses} of expert uses miss the card's cache, and {work} takes about {time} of the time"
-            ),
-            remedy,
-        )
-    };
     let (cause, remedy) = match kind {
-        Limit::Link => missed("copying them over the link"),
-        Limit::Cpu => missed("computing them on the CPU"),
+        Limit::Link | Limit::Cpu => {
+            let missed = uses.pcie + uses.cpu;
+            let [of_all, by_link, by_cpu] =
+                [share(missed, uses.total()), share(uses.pcie, missed), share(uses.cpu, missed)].map(percent);
+            let cause = format!(
+                "{of_all} of expert uses miss the card's cache, and serving them, {by_link} over the link and \
+                 {by_cpu} on the CPU, takes about {time} of the time"
+            );
+            match is_lopsided && options.pcie_frac.is_some() {
+                true => (cause, "--pcie-frac auto would share them between link and CPU".into()),
+                false => (cause, evidence.larger_cache()),
+            }
+        }
         Limit::Kv => (
             format!("Fetching KV blocks from RAM takes about {time} of the time"),
             "a higher --kv-resident or a smaller --kv format would fetch less".into(),
@@ -291,6 +292,11 @@ mod tests {
         let lopsided =
             |case: &mut Case| (case.counters.experts.cpu, case.options.pcie_frac) = (300, Some(0.0));
         check(lopsided, Limit::Cpu, ["on the CPU", "--pcie-frac auto"]);
+        let balanced = |case: &mut Case| {
+            (case.counters.experts.pcie, case.counters.experts.cpu) = (320, 80);
+            case.stages[1].costs = Some(MissCosts { link: 1e-3, cpu: 5e-3 });
+        };
+        check(balanced, Limit::Link, ["80% over the link and 20% on the CPU", "about 40%"]);
         let unpinned = |case: &mut Case| (case.counters.experts.cpu, case.stages[1].costs) = (600, None);
         check(unpinned, Limit::Cpu, ["computes 50%", "--max-context"]);
         let budget = |case: &mut Case| {

@@ -20,6 +20,7 @@ pub fn map(plan: &Plan, cards: &[CardReading], cache: &CacheStatus) -> Vec<Store
     let ram = [
         ("Experts", plan.cards().map(|seat| seat.ram_bytes).sum()),
         ("Mapped weights", plan.cpu_weight_bytes),
+        ("KV", plan.cpu_state_bytes),
         ("Streamed KV", plan.cards().map(|seat| seat.host_kv_bytes).sum()),
         ("Vision tower", plan.cards().map(|seat| seat.host_tower_bytes).sum()),
         ("Conversations", cache.ram_bytes),

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::report::Finished;
-use crate::metrics::Work;
 use crate::reply::Outcome;
 
 const KEPT: usize = 20;
@@ -15,7 +14,6 @@ pub(crate) struct Recent(VecDeque<(Instant, Finished)>);
 
 impl Recent {
     pub fn finished(&mut self, route: &str, Outcome { ending, summary, .. }: &Outcome) {
-        let work = Work::of(summary);
         self.push(Finished {
             age_s: 0,
             route: route.to_owned(),
@@ -24,8 +22,8 @@ impl Recent {
             prompt_tokens: summary.prompt_tokens,
             cached_tokens: summary.reused_tokens,
             generated_tokens: summary.generated_tokens,
-            prompt_tok_s: work.read_rate,
-            decode_tok_s: work.decode_rate,
+            prompt_tok_s: summary.prompt_rate(),
+            decode_tok_s: summary.decode_rate(),
         });
     }
 

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 use super::{Field, reading};
 use crate::error::{ApiError, ApiResult, Dialect};
 use crate::job::Schema;
-use crate::metrics::Work;
 use crate::reply::{Candidate, Ending, Event, Pick, Reply};
 
 /// A server-sent event that is named after its `type`.
@@ -28,15 +27,15 @@ pub fn merged(mut object: Value, more: Value) -> Value {
 /// llama.cpp's `timings` and the engine's `stats`, once the reply has ended.
 pub fn extras(reply: &Reply) -> Value {
     let Some(summary) = reply.outcome.as_ref().map(|outcome| &outcome.summary) else { return json!({}) };
-    let (work, drafts) = (Work::of(summary), summary.stats.total.drafts);
+    let drafts = summary.stats.total.drafts;
     let timings = json!({
         "cache_n": summary.reused_tokens,
-        "prompt_n": work.read,
+        "prompt_n": summary.read_tokens().unwrap_or(0),
         "prompt_ms": summary.prompt_time.as_secs_f64() * 1e3,
-        "prompt_per_second": work.read_rate,
+        "prompt_per_second": summary.prompt_rate(),
         "predicted_n": summary.generated_tokens,
         "predicted_ms": summary.decode_time.as_secs_f64() * 1e3,
-        "predicted_per_second": work.decode_rate,
+        "predicted_per_second": summary.decode_rate(),
         "draft_n": drafts.proposed,
         "draft_n_accepted": drafts.accepted,
     });

@@ -92,5 +92,9 @@ impl Grammars {
 
 /// The cause alone: llguidance goes on to print the grammar and its state.
 pub fn first_line(error: impl Display) -> String {
-    error.to_string().lines().next().unwrap_or_default().chars().take(300).collect()
+    match error.to_string().lines().next().unwrap_or_default() {
+        // It asserts its limit, and reports the panic.
+        line if line.contains("symbols.len()") => "its grammar has over 65,000 symbols".to_owned(),
+        line => line.chars().take(300).collect(),
+    }
 }

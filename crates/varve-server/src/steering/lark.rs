@@ -1,5 +1,7 @@
 //! Writes what a request demands as a grammar in llguidance's Lark dialect.
 
+use std::collections::HashMap;
+
 use llguidance::regex_to_lark;
 use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
@@ -12,7 +14,7 @@ const MOST_BYTES: usize = 4 << 20;
 const END_OF_VALUE: &str = "\n</parameter>";
 
 pub fn grammar(demand: &Demand, rigour: Rigour, tokenizer: &Tokenizer) -> Result<String, String> {
-    let mut rules = Rules { text: String::new(), count: 0 };
+    let mut rules = Rules::default();
     let mut replies = Vec::new();
     if let Some(schema) = demand.schema {
         replies.push(rules.add("", &schemas::json_term(&schema.value, true))?);
@@ -29,20 +31,28 @@ fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
 
+#[derive(Default)]
 struct Rules {
     text: String,
-    count: usize,
+    /// By their definitions. The compiler takes only so many symbols, and most parameters are of a few kinds.
+    numbers: HashMap<String, usize>,
+    /// Repeated definitions count too, which bounds the work.
+    bytes: usize,
 }
 
 impl Rules {
-    /// Gives the new rule's name.
+    /// Gives the rule's name.
     fn add(&mut self, attributes: &str, body: &str) -> Result<String, String> {
-        self.count += 1;
-        self.text += &format!("rule_{}{attributes}: {body}\n", self.count);
-        if self.text.len() > MOST_BYTES {
+        self.bytes += body.len();
+        if self.bytes > MOST_BYTES {
             return Err(format!("its grammar exceeds {} MiB", MOST_BYTES >> 20));
         }
-        Ok(format!("rule_{}", self.count))
+        let next = self.numbers.len();
+        let number = self.numbers.entry(format!("{attributes}: {body}")).or_insert_with_key(|definition| {
+            self.text += &format!("rule_{next}{definition}\n");
+            next
+        });
+        Ok(format!("rule_{number}"))
     }
 
     fn calls(&mut self, demand: &Demand, rigour: Rigour, tokenizer: &Tokenizer) -> Result<String, String> {

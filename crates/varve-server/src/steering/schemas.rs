@@ -1,5 +1,8 @@
 //! Prepares JSON schemas for the grammar compiler.
 
+use std::collections::{HashMap, VecDeque};
+use std::ptr;
+
 use serde_json::{Map, Value, json};
 use varve_text::Tool;
 
@@ -23,40 +26,60 @@ pub fn arguments(tool: &Tool, rigour: Rigour) -> Value {
     match rigour {
         _ if tool.is_strict || tool.is_free_text => {}
         Rigour::Full => {}
-        Rigour::NoPatterns => edit_strings(&mut schema, "pattern", &|_| None),
+        Rigour::NoPatterns => edit_strings(&mut schema, "pattern", &mut |_| None),
         Rigour::AnyObject => schema = json!({}),
     }
     schema["type"] = "object".into();
     schema
 }
 
-/// A part of `root` as a schema of its own, whose references still lead where they did.
+/// A part of `root` as a schema of its own, with the parts that its references lead to and no others.
 pub fn excerpt(root: &Value, part: &Value) -> Value {
-    let mut schema = json!({"anyOf": [part]});
-    if part.to_string().contains("\"$ref\"") {
-        schema["$defs"] = json!({"root": root});
-        edit_strings(&mut schema, "$id", &|_| None);
-        edit_strings(&mut schema, "$ref", &|path| Some(path.replacen('#', "#/$defs/root", 1)));
+    let (mut numbers, mut open) = (HashMap::new(), VecDeque::from([part]));
+    // The part, and then each target in the order of their numbers.
+    let mut copies = Vec::new();
+    while let Some(mut copy) = open.pop_front().cloned() {
+        edit_strings(&mut copy, "$id", &mut |_| None);
+        edit_strings(&mut copy, "$ref", &mut |path| {
+            let Some(pointer) = path.strip_prefix('#') else { return Some(path.to_owned()) };
+            // The compiler may still follow a pointer that is spelled otherwise, such as with percent signs.
+            let (target, rest) = root.pointer(pointer).map_or((root, pointer), |target| (target, ""));
+            let next = numbers.len();
+            let number = numbers.entry(ptr::from_ref(target)).or_insert_with(|| {
+                open.push_back(target);
+                next
+            });
+            Some(format!("#/$defs/{number}{rest}"))
+        });
+        copies.push(copy);
     }
-    schema
+    let targets = copies.drain(1..).enumerate().map(|(number, target)| (number.to_string(), target));
+    json!({"$defs": targets.collect::<Value>(), "anyOf": copies})
 }
 
 /// Replaces or removes every string that stands under `key`.
-fn edit_strings(schema: &mut Value, key: &str, edit: &dyn Fn(&str) -> Option<String>) {
-    edit_objects(schema, &|members| match members.get(key).and_then(Value::as_str).map(edit) {
+fn edit_strings(schema: &mut Value, key: &str, edit: &mut dyn FnMut(&str) -> Option<String>) {
+    edit_objects(schema, &mut |members| match members.get(key).and_then(Value::as_str).map(&mut *edit) {
         Some(Some(text)) => members[key] = text.into(),
         Some(None) => drop(members.shift_remove(key)),
         None => {}
     });
 }
 
-/// Leaves alone the values that a schema lists, which are data.
-fn edit_objects(value: &mut Value, edit: &dyn Fn(&mut Map<String, Value>)) {
+/// Leaves alone the values that a schema lists, which are data, and takes no property's name for a keyword.
+fn edit_objects(value: &mut Value, edit: &mut dyn FnMut(&mut Map<String, Value>)) {
     match value {
         Value::Object(members) => {
             edit(members);
-            let schemas = members.iter_mut().filter(|(key, _)| !matches!(key.as_str(), "const" | "enum"));
-            schemas.for_each(|(_, member)| edit_objects(member, edit));
+            for (key, member) in members {
+                match (key.as_str(), member) {
+                    ("const" | "enum", _) => {}
+                    ("properties" | "$defs" | "definitions", Value::Object(named)) => {
+                        named.values_mut().for_each(|schema| edit_objects(schema, edit));
+                    }
+                    (_, member) => edit_objects(member, edit),
+                }
+            }
         }
         Value::Array(items) => items.iter_mut().for_each(|item| edit_objects(item, edit)),
         _ => {}
@@ -66,9 +89,13 @@ fn edit_objects(value: &mut Value, edit: &dyn Fn(&mut Map<String, Value>)) {
 /// The grammar's term for JSON that fits `schema`, an object. Unless `is_exact`, unknown keywords are passed over.
 pub fn json_term(schema: &Value, is_exact: bool) -> String {
     let mut schema = schema.clone();
-    edit_strings(&mut schema, "format", &|format| FORMATS.contains(&format).then(|| format.to_owned()));
+    edit_strings(&mut schema, "format", &mut |format| FORMATS.contains(&format).then(|| format.to_owned()));
+    // Without their prose many schemas are equal, and share a rule.
+    for key in ["title", "description"] {
+        edit_strings(&mut schema, key, &mut |_| None);
+    }
     // Schema generators write this for a map. It rules nothing out, but the compiler does not know the keyword.
-    edit_objects(&mut schema, &|members| {
+    edit_objects(&mut schema, &mut |members| {
         if members.contains_key("additionalProperties")
             && members.get("propertyNames") == Some(&json!({"type": "string"}))
         {

@@ -90,6 +90,40 @@ fn thinking_follows_the_request_and_then_the_servers_default() {
 }
 
 #[test]
+fn a_request_that_only_fills_the_cache_generates_nothing() {
+    let (bench, zero) = (Bench::thinker(), hello(json!({"max_tokens": 0})));
+    let prewarm = hello(json!({"prompt_cache_options": {"prewarm": true}}));
+    let prepared = [
+        bench.prepare::<Messages>(&zero).unwrap().0,
+        bench.prepare::<Responses>(&prewarm).unwrap().0,
+        bench.prepare::<ChatCompletions>(&zero).unwrap().0,
+    ];
+    assert_eq!(prepared.map(|prepared| prepared.request.max_tokens), [0, 0, usize::MAX]);
+}
+
+#[test]
+fn items_may_bring_tools_and_an_effort_and_what_else_they_demand_is_refused() {
+    let (bench, user) = (Bench::thinker(), json!({"role": "user", "content": "Hi"}));
+    let tools = json!([{"type": "function", "name": "count", "parameters": count_schema()}]);
+    let added = json!({"type": "additional_tools", "role": "developer", "tools": tools});
+    let update = |more| merged(json!({"type": "configuration_update"}), more);
+    let low = json!({"reasoning": {"effort": "low"}});
+    let in_items =
+        json!({"reasoning": {"effort": "max"}, "input": [added, added, update(low.clone()), user]});
+    let in_request = merged(json!({"tools": tools, "input": "Hi"}), low);
+    assert_eq!(bench.prompt::<Responses>(&in_items), bench.prompt::<Responses>(&in_request));
+
+    let cases = [
+        (json!({"input": [user, update(json!({"tools": {"add": tools}}))]}), "input[1].tools"),
+        (json!({"input": [user, {"type": "compaction_trigger"}]}), "input[1]"),
+        (json!({"input": "Hi", "prompt": {"id": "pmpt_1"}}), "prompt"),
+    ];
+    for (body, field) in cases {
+        assert_eq!(refusal::<Responses>(&bench, &body).param.unwrap(), field);
+    }
+}
+
+#[test]
 fn an_image_is_refused_from_a_user_and_noted_in_a_result() {
     let bench = Bench::thinker();
     let image = json!([{"type": "image", "source": {}}]);

@@ -161,3 +161,25 @@ fn the_longest_chain_of_references_does_not_overflow_the_stack() {
         Bench::thinker().prepare::<ChatCompletions>(&request).err().is_none_or(|error| error.status == 400)
     );
 }
+
+#[test]
+fn a_grammar_grows_with_the_schema_and_not_with_its_square() {
+    let (mut properties, mut definitions) = (json!({}), json!({}));
+    for number in 0..300 {
+        let name = format!("p{number}");
+        properties[&name] = json!({"$ref": format!("#/$defs/{name}")});
+        // A property may be named like a keyword, and a pointer may have escapes.
+        let inner = if number == 0 { "#/$defs/a%20b" } else { "#/$defs/seven" };
+        definitions[name] = json!({"properties": {"enum": {"$ref": inner}}, "description": "x".repeat(50)});
+    }
+    (definitions["a b"], definitions["seven"]) = (json!({"const": 6}), json!({"const": 7}));
+    let parameters = json!({"properties": properties, "$defs": definitions});
+    let mut bench = Bench::thinker();
+    bench.served.context = usize::MAX;
+    let function = json!({"name": "f", "parameters": parameters, "strict": true});
+    let request = with_tool(function, json!({"tool_choice": "required", "reasoning_effort": "none"}));
+    let permits = |(name, value): (&str, u32)| {
+        bench.permits(&request, &xml_call("f", &format!("{{\"enum\": {value}}}")).replace("=n>", name))
+    };
+    assert_eq!([("=p0>", 6), ("=p299>", 7), ("=p299>", 6)].map(permits), [true, true, false]);
+}

@@ -16,7 +16,7 @@ use tokio::task;
 
 use crate::connect::{Client, Endpoint, Shell};
 use crate::error::{ApiError, ApiResult};
-use crate::http::body;
+use crate::http::{Shared, body};
 use crate::monitor::Report;
 use crate::protocols::Field;
 use crate::service::Service;
@@ -24,8 +24,6 @@ pub use assets::is_public;
 
 /// These routes take no place in the queue, so their bodies are kept small.
 const MOST_BYTES: usize = 1 << 20;
-
-type Shared = State<Arc<Service>>;
 
 pub fn routes() -> Router<Arc<Service>> {
     let routes = Router::new()

@@ -1,6 +1,7 @@
 //! Reads a Responses request.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use serde_json::{Value, json};
 use varve_text::{Conversation, Message, Role, Tool, ToolCall};
@@ -20,28 +21,38 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
     if body.get("background").is_set()? {
         return Err(body.get("background").error(STATELESS));
     }
+    if !body.get("prompt").get("id").is_absent() {
+        return Err(body.get("prompt").error("this server stores no prompts; send the text as instructions"));
+    }
     let (mut tools, mut targets) = (Vec::new(), HashMap::new());
     read_tools(&body.get("tools"), None, &mut tools, &mut targets)?;
     let mut messages =
         vec![Message::new(Role::System, reading::text(&body.get("instructions"), Role::System)?)];
-    match body.get("input").value {
-        Value::String(text) => messages.push(Message::new(Role::User, text)),
-        _ => body.get("input").needed_items()?.iter().try_for_each(|item| read_item(item, &mut messages))?,
+    let (input, reasoning) = (body.get("input"), body.get("reasoning"));
+    let mut effort = reasoning.get("effort");
+    if let Value::String(text) = input.value {
+        messages.push(Message::new(Role::User, text));
+    } else {
+        for item in input.needed_items()? {
+            match item.get("type").text()? {
+                Some("additional_tools") => read_tools(&item.get("tools"), None, &mut tools, &mut targets)?,
+                Some("configuration_update") => effort = updated_effort(&item)?.unwrap_or(effort),
+                _ => read_item(&item, &mut messages)?,
+            }
+        }
     }
 
     let includes =
         |what: &str| body.value["include"].as_array().is_some_and(|list| list.contains(&what.into()));
     let alternatives = reading::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
-    let reasoning = body.get("reasoning");
+    let (job, only_caches) = (reading::job(body)?, body.get("prompt_cache_options").get("prewarm").is_set()?);
     let job = Job {
-        input: Input::Chat(Conversation {
-            messages,
-            ..reading::conversation(body, &reasoning.get("effort"), tools)?
-        }),
+        input: Input::Chat(Conversation { messages, ..reading::conversation(body, &effort, tools)? }),
+        max_tokens: if only_caches { Some(0) } else { job.max_tokens },
         tool_choice: reading::tool_choice(&body.get("tool_choice"), mentioned_name)?,
         schema: reading::output_schema(&body.get("text").get("format"))?,
         logprobs: (alternatives > 0 || includes("message.output_text.logprobs")).then_some(alternatives),
-        ..reading::job(body)?
+        ..job
     };
     let protocol = Responses {
         echo: echo(body.value),
@@ -51,6 +62,15 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
         sequence_number: 0,
     };
     Ok((job, protocol))
+}
+
+/// Of the settings that an item can change, only the effort is followed.
+fn updated_effort<'a>(update: &Field<'a>) -> ApiResult<Option<Field<'a>>> {
+    let other = update.first(&["tools", "text"]);
+    if !other.is_absent() {
+        return Err(other.error("an item cannot change this; set it in the request itself"));
+    }
+    Ok(Some(update.get("reasoning").get("effort")).filter(|effort| !effort.is_absent()))
 }
 
 /// The request's settings, which a response repeats.
@@ -86,7 +106,7 @@ fn mentioned_name(mention: &Field) -> ApiResult<String> {
     Ok(flat_name(mention.get("namespace").text()?, mention.get("name").needed_text()?))
 }
 
-/// Hosted tools are passed over.
+/// Hosted tools are passed over, and so is a name that comes again.
 fn read_tools(
     list: &Field,
     namespace: Option<&str>,
@@ -109,8 +129,10 @@ fn read_tools(
             namespace: namespace.map(str::to_owned),
             is_custom: tool.is_free_text,
         };
-        targets.insert(name.clone(), target);
-        tools.push(Tool { name, ..tool });
+        if let Entry::Vacant(unknown) = targets.entry(name.clone()) {
+            unknown.insert(target);
+            tools.push(Tool { name, ..tool });
+        }
     }
     Ok(())
 }
@@ -147,6 +169,7 @@ fn read_item(item: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
             messages.push(Content::read(&item.get("output"), Role::Tool)?.into_result(call_id, ""));
         }
         "item_reference" => return Err(item.error(STATELESS)),
+        "compaction_trigger" => return Err(item.error("this server does not compact; ask for a summary")),
         _ => {}
     }
     Ok(())

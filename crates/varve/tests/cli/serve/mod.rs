@@ -248,6 +248,25 @@ fn a_non_finite_result_costs_one_request() {
 }
 
 #[test]
+fn a_limit_of_no_tokens_fills_the_cache_for_the_next_message() {
+    let (_folder, model) = model();
+    let server = Server::start(Backend::CPU, &model, &[]);
+    let ask = |limit: usize| {
+        let system = "Layers of silt. ".repeat(20);
+        let messages = json!([{"role": "user", "content": limit.to_string()}]);
+        server
+            .post("/v1/messages", &json!({"system": system, "messages": messages, "max_tokens": limit}))
+            .json()
+    };
+    let (empty, next) = (ask(0), ask(1));
+    assert_eq!((&empty["content"], &empty["stop_reason"]), (&json!([]), &json!("max_tokens")));
+    assert_eq!(empty["timings"]["prompt_n"], empty["usage"]["input_tokens"]);
+    assert!(next["usage"]["cache_read_input_tokens"].as_u64() > Some(320), "{next}");
+    let ram = server.get("/monitor").json()["memory"][0]["parts"].take();
+    assert!(ram.as_array().unwrap().iter().any(|part| part["name"] == "KV"), "{ram}");
+}
+
+#[test]
 fn llama_cpp_routes_describe_the_model_and_its_tokens() {
     let (_folder, model) = model();
     let server = Server::start(
