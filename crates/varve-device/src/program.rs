@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Experts, KvFormat, Matrix, Rope, Tower, Vector};
+use crate::{Experts, KV_GROUP, KvFormat, Matrix, Rope, Tower, Vector};
 
 /// A whole model.
 #[derive(Clone, Debug)]
@@ -53,6 +53,25 @@ impl Program {
     /// The draft head, if the stage with these layers has it.
     pub fn draft_of(&self, layers: &Range<usize>) -> Option<&DraftHead> {
         self.draft.as_ref().filter(|_| layers.end == self.layers.len())
+    }
+
+    /// Every attention, also the draft head's.
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
+        let layers = self.layers.iter_mut().chain(self.draft.as_mut().map(|draft| &mut draft.layer));
+        layers
+            .flat_map(|layer| &mut layer.ops)
+            .filter_map(|op| if let Op::Attention(op) = op { Some(&mut **op) } else { None })
+    }
+
+    /// Stores keys and values in `format`, or gives the size of a head that does not allow it.
+    pub fn set_kv_format(&mut self, format: KvFormat) -> Result<(), usize> {
+        for attention in self.attentions_mut() {
+            if format != KvFormat::Fp16 && !attention.head_size.is_multiple_of(KV_GROUP) {
+                return Err(attention.head_size);
+            }
+            attention.kv_format = format;
+        }
+        Ok(())
     }
 
     /// Logits in a row.

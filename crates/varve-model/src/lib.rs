@@ -34,7 +34,7 @@ pub struct Model {
     pub architecture: String,
     /// `general.name`, or the architecture if the file has none.
     pub name: String,
-    /// Tells this model from others, within one build.
+    /// Tells this model from others.
     pub fingerprint: u64,
     /// What to compute.
     pub program: Arc<Program>,

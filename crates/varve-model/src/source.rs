@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 
+use sha2::{Digest, Sha256};
 use varve_device::{Matrix, Vector};
-use varve_gguf::{FromValue, Gguf, Metadata, Tensor};
+use varve_gguf::{FromValue, Gguf, Metadata, Tensor, Writer};
 
 use crate::{Error, Result};
 
@@ -109,15 +109,19 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// A hash of the metadata and of each tensor's description and first bytes.
+    /// A hash of the header and of each tensor's first bytes. It names stored files, so no build may change it.
     pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        self.metadata().iter().for_each(|entry| format!("{entry:?}").hash(&mut hasher));
-        for Tensor { info, data } in self.gguf.tensors() {
+        let tensors = self.gguf.tensors().iter().filter(|tensor| !tensor.data.is_empty());
+        let infos: Vec<_> = tensors.clone().map(|tensor| tensor.info.clone()).collect();
+        let mut bytes = Vec::new();
+        // Without empty tensors, a header that was read can be written. Unreadable data fails where it is used.
+        drop(Writer::new(&mut bytes, self.metadata(), &infos));
+        for Tensor { data, .. } in tensors {
             let mut start = vec![0; data.len().min(SAMPLED_VALUES)];
-            (format!("{info:?}"), data.read_at(0, &mut start).is_ok(), start).hash(&mut hasher);
+            drop(data.read_at(0, &mut start));
+            bytes.extend(start);
         }
-        hasher.finish()
+        Sha256::digest(bytes)[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
     }
 
     fn names(&self) -> impl Iterator<Item = &'a str> {

@@ -1,7 +1,8 @@
 //! Irregular files give the right program, and impossible ones an error that names the cause.
 
 use varve_device::{Attention, Mix, Op, Program};
-use varve_gguf::Value;
+use varve_gguf::{Gguf, Value};
+use varve_model::Model;
 use varve_model::testing::{Blueprint, ModelFile};
 use varve_quant::Format;
 
@@ -169,4 +170,17 @@ fn no_key_can_be_missing_or_extreme_enough_to_panic() {
             }
         }
     }
+}
+
+#[test]
+fn the_fingerprint_is_the_same_in_every_build_and_covers_keys_and_weights() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/oracle/cases/k-quants/model.gguf");
+    assert_eq!(Model::load(&Gguf::open(path).unwrap()).unwrap().fingerprint, 1_694_091_806_877_567_848);
+    let [plain, other_key, other_weight] = [
+        altered(|_| {}),
+        with_keys(&[("context_length", 77_u32.into())]),
+        altered(|file| file.tensor_mut("token_embd.weight").1[4] ^= 1),
+    ]
+    .map(|file| file.load().unwrap().fingerprint);
+    assert!(plain != other_key && plain != other_weight);
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use varve_cuda::Footprint;
-use varve_device::{KV_GROUP, KvFormat, MAX_GENERATED_ROWS, Op, Program};
+use varve_device::{MAX_GENERATED_ROWS, Program};
 
 use crate::budget::{conversation_bytes, spare};
 use crate::card::{Fit, fill};
@@ -24,24 +24,10 @@ const SHARED_CPU_PROMPT_ROWS: usize = 192;
 /// Decides where every byte of the model lives.
 pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
     let fits = |changed: &Options| {
-        with_kv(program, changed.kv).is_some_and(|program| attempt(&program, hardware, changed).is_ok())
+        let mut program = Program::clone(program);
+        program.set_kv_format(changed.kv).is_ok() && attempt(&Arc::new(program), hardware, changed).is_ok()
     };
     attempt(program, hardware, options).map_err(|error| shortage::with_remedies(error, options, fits))
-}
-
-/// The program with its KV in `format`, if its heads allow that.
-fn with_kv(program: &Program, format: KvFormat) -> Option<Arc<Program>> {
-    let mut program = program.clone();
-    let layers = program.layers.iter_mut().chain(program.draft.as_mut().map(|draft| &mut draft.layer));
-    for op in layers.flat_map(|layer| &mut layer.ops) {
-        if let Op::Attention(attention) = op {
-            if format != KvFormat::Fp16 && !attention.head_size.is_multiple_of(KV_GROUP) {
-                return None;
-            }
-            attention.kv_format = format;
-        }
-    }
-    Some(Arc::new(program))
 }
 
 fn attempt(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
