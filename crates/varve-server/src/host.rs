@@ -61,8 +61,17 @@ impl Host {
     }
 
     pub fn lease(&self) -> Lease {
-        self.0.send_modify(|state| state.users += 1);
+        self.count_user(1);
         Lease(self.clone())
+    }
+
+    /// Only the first to come and the last to go are news, since every open request listens.
+    fn count_user(&self, change: isize) {
+        self.0.send_if_modified(|state| {
+            let was_wanted = state.users > 0;
+            state.users = state.users.strict_add_signed(change);
+            was_wanted != (state.users > 0)
+        });
     }
 
     /// Fails every request from here on. The first cause stands.
@@ -136,6 +145,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.0.send_modify(|state| state.users -= 1);
+        self.0.count_user(-1);
     }
 }
