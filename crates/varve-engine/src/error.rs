@@ -12,6 +12,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why the engine could not start, or a request could not finish. Each message is complete by itself.
 #[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The model's files are damaged or not supported.
     #[error("{0}")]

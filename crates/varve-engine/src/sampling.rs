@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use varve_model::SamplingDefaults;
+use varve_model::{Model, SamplingDefaults};
 
 use crate::Result;
 use crate::error::require;
@@ -63,6 +63,16 @@ impl Sampling {
         self.logit_bias
             .iter()
             .try_for_each(|&(_, bias)| within("a logit bias", bias, f32::NEG_INFINITY..=1e6))
+    }
+
+    /// What the model's makers recommend. `is_plain_chat` is an answer in a chat without thinking first.
+    pub fn recommended(model: &Model, is_plain_chat: bool) -> Self {
+        let file = Sampling::from(model.sampling);
+        // A file can state one set of defaults, and Qwen's are for thinking.
+        if is_plain_chat && model.architecture.starts_with("qwen") {
+            return Sampling { temperature: 0.7, top_p: 0.8, top_k: 20, presence_penalty: 1.5, ..file };
+        }
+        file
     }
 }
 

@@ -36,7 +36,8 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
 
     let demand = Demand::of(&job, &tools, style, prompt.opens_thought);
     let (has_grammar, is_forced) = (demand.is_some(), demand.as_ref().is_some_and(|demand| demand.is_forced));
-    let mut sampling = sampling(&job.settings, served.sampling(format.is_some() && !prompt.opens_thought));
+    let is_plain_chat = format.is_some() && !prompt.opens_thought;
+    let mut sampling = sampling(&job.settings, Sampling::recommended(&served.model, is_plain_chat));
     check_tokens("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), served)?;
     sampling.check()?;
     let mut banned = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use varve_engine::{Model, Sampling};
+use varve_engine::Model;
 use varve_gguf::Metadata;
 use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
@@ -49,14 +49,5 @@ impl Served {
             tokenizer,
             chat,
         })
-    }
-
-    /// A file can state one set of defaults, and Qwen's are for thinking. Its makers give these for the other mode.
-    pub fn sampling(&self, is_plain_chat: bool) -> Sampling {
-        let file = Sampling::from(self.model.sampling);
-        if is_plain_chat && self.model.architecture.starts_with("qwen") {
-            return Sampling { temperature: 0.7, top_p: 0.8, top_k: 20, presence_penalty: 1.5, ..file };
-        }
-        file
     }
 }

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use varve_engine::{Loading, SlotStatus};
+use varve_engine::{Loading, Sampling, SlotStatus};
 use varve_text::Tokenizer;
 
 use super::{Shared, admitted};
@@ -76,7 +76,7 @@ pub async fn model(State(service): Shared) -> ApiResult<Json<Value>> {
 
 pub async fn props(State(service): Shared) -> ApiResult<Json<Value>> {
     let served = service.served()?;
-    let sampling = served.sampling(false);
+    let sampling = Sampling::from(served.model.sampling);
     let params = json!({
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,

@@ -17,20 +17,22 @@ fn run_prints_what_the_engine_answers_to_the_templates_prompt(backend: Backend) 
     let (path, tokenizer) = (file.write(folder.path()), Tokenizer::load(&file.metadata).unwrap());
     let prompt = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nHé<|im_end|>\n<|im_start|>assistant\n";
     let engine = backend.engine(file.load().unwrap(), |_| {});
-    let request = Request {
-        stop_tokens: engine.model().stop_tokens.clone(),
-        ..Request::new(tokenizer.encode(prompt), 8)
-    };
-    let (tokens, _) = engine.generate(request).unwrap().wait().unwrap();
-    assert_eq!(tokens.len(), 8);
-    let expected = tokenizer.decode(&tokens) + "\n";
+    // Qwen's chat without thinking has a presence penalty.
+    let [raw, expected] = [0.0, 1.5].map(|presence_penalty| {
+        let mut request = Request::new(tokenizer.encode(prompt), 8);
+        request.stop_tokens.clone_from(&engine.model().stop_tokens);
+        request.sampling.presence_penalty = presence_penalty;
+        let (tokens, _) = engine.generate(request).unwrap().wait().unwrap();
+        assert_eq!(tokens.len(), 8);
+        tokenizer.decode(&tokens) + "\n"
+    });
 
     let run = || {
         let mut command = backend.command("run", &path);
         command.args(["--temperature", "0", "--max-tokens", "8"]);
         command
     };
-    assert_eq!(succeeds(run().args(["--raw", prompt])), expected);
+    assert_eq!(succeeds(run().args(["--raw", prompt])), raw);
     fs::write(folder.path().join("message"), "Hé").unwrap();
     let output = run()
         .args(["--system", "S"])

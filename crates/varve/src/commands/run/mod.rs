@@ -51,7 +51,6 @@ pub fn run(args: &Args) -> Result<()> {
     let gguf = args.model.open()?;
     let mut model = Model::load(&gguf)?;
     let pictures = args.pictures.read(&args.model, &mut model, &mut options)?;
-    let request = args.sampling.request(&model)?;
     let tokenizer = &Tokenizer::load(gguf.metadata())?;
     let shown = pictures.count();
     let turns = || {
@@ -61,15 +60,19 @@ pub fn run(args: &Args) -> Result<()> {
 
     let Some(message) = message else {
         let turns = turns()?;
-        pictures.place(&mut turns.prompt("Hello", tokenizer)?.tokens)?;
+        let mut trial = turns.prompt("Hello", tokenizer)?;
+        pictures.place(&mut trial.tokens)?;
+        let request = args.sampling.request(&model, !trial.opens_thought)?;
         let engine = loading::start_engine(model, &options)?;
         return chat::run(&Answerer { engine, tokenizer, pictures, request }, turns);
     };
-    let prompt = if args.raw {
-        tokenizer.encode_prompt(&message)
+    let (prompt, is_plain_chat) = if args.raw {
+        (tokenizer.encode_prompt(&message), false)
     } else {
-        turns()?.prompt(&message, tokenizer)?.tokens
+        let prompt = turns()?.prompt(&message, tokenizer)?;
+        (prompt.tokens, !prompt.opens_thought)
     };
+    let request = args.sampling.request(&model, is_plain_chat)?;
     let mut grown = prompt.clone();
     pictures.place(&mut grown)?;
     if let Some(max_tokens) = args.sampling.max_tokens {

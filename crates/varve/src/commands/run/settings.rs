@@ -52,8 +52,8 @@ pub struct SamplingArgs {
     #[arg(long, value_name = "F")]
     repeat_penalty: Option<f32>,
     /// Subtracted from the logit of each token that the answer has
-    #[arg(long, value_name = "F", default_value_t, allow_negative_numbers = true)]
-    presence_penalty: f32,
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
     /// Subtracted once for each time that the answer has the token
     #[arg(long, value_name = "F", default_value_t, allow_negative_numbers = true)]
     frequency_penalty: f32,
@@ -64,15 +64,15 @@ pub struct SamplingArgs {
 
 impl SamplingArgs {
     /// A request that lacks only its prompt.
-    pub fn request(&self, model: &Model) -> Result<Request> {
-        let defaults = Sampling::from(model.sampling);
+    pub fn request(&self, model: &Model, is_plain_chat: bool) -> Result<Request> {
+        let defaults = Sampling::recommended(model, is_plain_chat);
         let sampling = Sampling {
             temperature: self.temperature.unwrap_or(defaults.temperature),
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),
             min_p: self.min_p.unwrap_or(defaults.min_p),
             repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
-            presence_penalty: self.presence_penalty,
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty,
             seed: self.seed,
             ..defaults
