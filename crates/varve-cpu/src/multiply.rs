@@ -23,6 +23,12 @@ const BATCH_ROWS: usize = 64;
 /// Bytes of weights that make a task worth claiming: about half a microsecond of reading.
 const TASK_BYTES: usize = 8 << 10;
 
+/// Bytes of weights in a band, so that each lane's stream runs through several pages.
+const BAND_BYTES: usize = 128 << 10;
+
+/// Bands shrink until each thread has this many, so that the threads finish together.
+const BANDS_PER_THREAD: usize = 4;
+
 /// Which rows of a buffer a product reads or writes.
 #[derive(Clone, Copy)]
 pub(crate) enum Rows<'a> {
@@ -66,6 +72,8 @@ struct Batch {
     first_task: usize,
     /// Weight rows in each of its tasks.
     task_rows: usize,
+    /// Weight rows that a kernel takes at once: a panel, or a band of them.
+    kernel_rows: usize,
 }
 
 /// Runs products on a pool, with buffers that are kept from call to call.
@@ -118,9 +126,9 @@ impl Multiplier {
             let batch = &batches[index];
             let this = product(batch.product);
             scratch.select(call, index, &this, batch.rows.clone());
-            let first = (task - batch.first_task) * batch.task_rows;
-            for first in (first..this.weights.rows.min(first + batch.task_rows)).step_by(PANEL_ROWS) {
-                let rows = first..this.weights.rows.min(first + PANEL_ROWS);
+            let start = (task - batch.first_task) * batch.task_rows;
+            for rows in pieces(start..this.weights.rows.min(start + batch.task_rows), batch.kernel_rows) {
+                let first = rows.start;
                 let upcoming = match batches.get(index + 1) {
                     _ if rows.end < this.weights.rows => this.addresses(rows.end),
                     Some(next) => product(next.product).addresses(0),
@@ -133,12 +141,12 @@ impl Multiplier {
                 };
                 // The results go to as many cache lines as there are rows, which no hardware prefetcher follows.
                 batch.rows.clone().for_each(|row| prefetch(out(row).as_ptr().cast(), 1));
-                for (out, sums) in
-                    batch.rows.clone().map(out).zip(scratch.multiply(isa, &this, rows.clone(), upcoming))
-                {
+                let sums = scratch.multiply(isa, &this, rows.clone(), upcoming);
+                let parts = batch.rows.clone().flat_map(|row| out(row).chunks_mut(PANEL_ROWS));
+                for (out, sums) in parts.zip(sums) {
                     match out.as_mut_array() {
                         Some(whole) => *whole = sums.0,
-                        None => out.copy_from_slice(&sums.0[..rows.len()]),
+                        None => out.copy_from_slice(&sums.0[..out.len()]),
                     }
                 }
             }
@@ -149,19 +157,35 @@ impl Multiplier {
     fn plan<'a>(&mut self, count: usize, product: impl Fn(usize) -> Product<'a>) -> usize {
         self.batches.clear();
         let mut tasks = 0;
+        let all_bytes: usize = (0..count).map(|index| product(index).weights.bytes.len()).sum();
+        let band_bytes = BAND_BYTES.min(all_bytes / (BANDS_PER_THREAD * self.threads.len()));
         for index in 0..count {
             let Product { weights, count, .. } = product(index);
             let parts = count.div_ceil(BATCH_ROWS);
             for part in 0..parts {
                 let rows = count * part / parts..count * (part + 1) / parts;
-                let task_rows =
-                    TASK_BYTES.div_ceil(PANEL_ROWS * weights.row_bytes() * rows.len()) * PANEL_ROWS;
-                self.batches.push(Batch { product: index, rows, first_task: tasks, task_rows });
+                let rows_in = |bytes: usize| bytes.div_ceil(PANEL_ROWS * weights.row_bytes()) * PANEL_ROWS;
+                let (task_rows, kernel_rows) = if rows.len() == 1 && self.isa.takes_bands() {
+                    // Equal bands let a kernel foresee where the streams of the next one start.
+                    let bands = weights.rows.div_ceil(rows_in(band_bytes.max(TASK_BYTES))).max(1);
+                    let band = weights.rows.div_ceil(bands * PANEL_ROWS).max(1) * PANEL_ROWS;
+                    (band, band)
+                } else {
+                    (rows_in(TASK_BYTES.div_ceil(rows.len())), PANEL_ROWS)
+                };
+                self.batches.push(Batch { product: index, rows, first_task: tasks, task_rows, kernel_rows });
                 tasks += weights.rows.div_ceil(task_rows);
             }
         }
         tasks
     }
+}
+
+/// Cuts `rows` into pieces of at most `size` rows: whole panels, and then what is less than one.
+fn pieces(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let whole = rows.end - rows.len() % PANEL_ROWS;
+    let panels = (rows.start..whole).step_by(size).map(move |first| first..whole.min(first + size));
+    panels.chain((whole < rows.end).then_some(whole..rows.end))
 }
 
 impl Product<'_> {
@@ -214,7 +238,7 @@ impl Scratch {
         (inputs.batch, inputs.source) = ((call, batch), source);
     }
 
-    /// The results of up to a panel of `rows`, for each row of the batch.
+    /// The results of one of the [`pieces`], for each of its panels and each row of the batch.
     fn multiply(
         &mut self,
         isa: Isa,
@@ -251,7 +275,7 @@ impl Inputs {
         sums: &mut Vec<PanelSums>,
     ) {
         sums.clear();
-        sums.resize(self.rows.len(), PanelSums::default());
+        sums.resize(panel.rows.div_ceil(PANEL_ROWS) * self.rows.len(), PanelSums::default());
         let Some(kernel) = QuantizedKernel::of(panel.format) else {
             return isa.run(FloatProduct { weights: panel, upcoming, x, rows: &self.rows, sums });
         };
@@ -271,6 +295,7 @@ impl Inputs {
             self.padded.resize(PANEL_ROWS * panel.row_bytes(), 0);
             weights = &self.padded;
         }
-        (kernel.multiply)(isa, PanelProduct { weights, upcoming, x: &self.quantized[place], sums });
+        let (inputs, x) = (self.rows.len(), &self.quantized[place]);
+        (kernel.multiply)(isa, PanelProduct { weights, upcoming, inputs, x, sums });
     }
 }

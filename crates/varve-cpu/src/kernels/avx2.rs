@@ -1,12 +1,13 @@
 //! Vectors of 8 lanes: AVX2 with FMA and F16C, and optionally AVX-VNNI.
 
 use std::arch::x86_64::*;
+use std::hint::black_box;
 
 use bytemuck::cast;
 
 use super::activations::{self, Quantization};
 use super::codebook_formats::Codebook;
-use super::quantized::{Decoder, PanelProduct, multiply_panel};
+use super::quantized::{Decoder, PanelProduct, multiply_band, multiply_panel};
 use super::vector::{
     FloatKernel, Floats, Words, bit_operators, gather_entries, index_pairs, shuffle_indices, with_intrinsics,
 };
@@ -30,7 +31,7 @@ pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn multiply<D: Decoder>(product: PanelProduct) {
-    multiply_panel::<Avx2<false>, D>(product);
+    multiply_any::<false, D>(product);
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -40,7 +41,15 @@ pub(super) fn quantize(quantization: Quantization) {
 
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 pub(super) fn multiply_with_vnni<D: Decoder>(product: PanelProduct) {
-    multiply_panel::<Avx2<true>, D>(product);
+    multiply_any::<true, D>(product);
+}
+
+#[inline(always)]
+fn multiply_any<const VNNI: bool, D: Decoder>(product: PanelProduct) {
+    match product.inputs {
+        1 => multiply_band::<Avx2<VNNI>, D>(product),
+        _ => multiply_panel::<Avx2<VNNI>, D>(product),
+    }
 }
 
 bit_operators!([const VNNI: bool] Avx2<VNNI>: _mm256_and_si256, _mm256_or_si256, _mm256_xor_si256, _mm256_sllv_epi32, _mm256_srlv_epi32);
@@ -107,6 +116,8 @@ impl<const VNNI: bool> Floats for Avx2<VNNI> {
 }
 
 impl<const VNNI: bool> Words for Avx2<VNNI> {
+    const DROPS_BIAS: bool = !VNNI;
+
     #[inline(always)]
     unsafe fn load_rows(start: *const u8, stride: usize) -> [Self; 4] {
         let mut rows = [Self::splat_word(0).0; 4];
@@ -125,14 +136,13 @@ impl<const VNNI: bool> Words for Avx2<VNNI> {
             return gather_entries(book, low, high);
         }
         let mut pairs = index_pairs::<Self, N>(low, high);
-        for pair in &mut pairs {
-            let mut entries: [u16; 16] = cast(pair.0);
-            let indices = entries;
-            for (entry, index) in entries.iter_mut().zip(&indices) {
-                // SAFETY: the index is a live value, and below `N`. Reading it as volatile makes it a load from
-                // the stack, which is cheaper than extracting it from a register.
-                *entry = unsafe { *book.entries.get_unchecked(usize::from(std::ptr::read_volatile(index))) }
-                    as u16;
+        // Loading the indices from the stack is cheaper than extracting them from a register.
+        let indices: [[u16; 16]; 2] = cast([pairs[0].0, pairs[1].0]);
+        for (pair, indices) in pairs.iter_mut().zip(black_box(&indices)) {
+            let mut entries = [0; 16];
+            for (entry, &index) in entries.iter_mut().zip(indices) {
+                // SAFETY: `index_pairs` keeps each index below `N`.
+                *entry = unsafe { *book.entries.get_unchecked(usize::from(index)) } as u16;
             }
             *pair = Self(cast(entries));
         }
@@ -200,11 +210,12 @@ impl<const VNNI: bool> Words for Avx2<VNNI> {
 
         fn dot(codes: &[Self], x: &[u32], start: i32, largest: u8) -> Self {
             if VNNI {
-                let mut sum = _mm256_set1_epi32(start);
-                for i in 0..4 {
-                    sum = _mm256_dpbusd_avx_epi32(sum, codes[i].0, Self::splat_word(x[i]).0);
+                // Each half has a chain of its own.
+                let mut sums = [_mm256_set1_epi32(start), _mm256_setzero_si256()];
+                for i in 0..codes.len() {
+                    sums[i / 4] = _mm256_dpbusd_avx_epi32(sums[i / 4], codes[i].0, Self::splat_word(x[i]).0);
                 }
-                return Self(sum);
+                return Self(sums[0]).add(Self(sums[1]));
             }
             // Products come in pairs, summed with saturation in 16 bits. Codes too large for that lose their
             // bias and pass their signs to the activations; small ones can add several pairs before widening.
@@ -212,14 +223,14 @@ impl<const VNNI: bool> Words for Avx2<VNNI> {
             let batch = if is_wide { 1 } else { i16::MAX as usize / (2 * 127 * usize::from(largest)) };
             let mut sum = _mm256_set1_epi32(if is_wide { 0 } else { start });
             let mut pairs = _mm256_setzero_si256();
-            for i in 0..4 {
+            for (i, is_last) in (0..codes.len()).map(|i| (i, i + 1 == codes.len())) {
                 let (mut codes, mut x) = (codes[i].0, Self::splat_word(x[i]).0);
                 if is_wide {
                     let signed = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
                     (codes, x) = (_mm256_abs_epi8(signed), _mm256_sign_epi8(x, signed));
                 }
                 pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, x));
-                if (i + 1) % batch == 0 || i == 3 {
+                if (i + 1) % batch == 0 || is_last {
                     sum = _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                     pairs = _mm256_setzero_si256();
                 }

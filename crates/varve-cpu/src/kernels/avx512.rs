@@ -135,6 +135,8 @@ impl<const GATHERS: bool> Floats for Avx512<GATHERS> {
 }
 
 impl<const GATHERS: bool> Words for Avx512<GATHERS> {
+    const DROPS_BIAS: bool = false;
+
     #[inline(always)]
     unsafe fn load_rows(start: *const u8, stride: usize) -> [Self; 4] {
         let mut rows = [Self::splat_word(0).0; 4];
@@ -217,11 +219,12 @@ impl<const GATHERS: bool> Words for Avx512<GATHERS> {
         }
 
         fn dot(codes: &[Self], x: &[u32], start: i32, _: u8) -> Self {
-            let mut sum = _mm512_set1_epi32(start);
-            for i in 0..4 {
-                sum = _mm512_dpbusd_epi32(sum, codes[i].0, Self::splat_word(x[i]).0);
+            // Each half has a chain of its own.
+            let mut sums = [_mm512_set1_epi32(start), _mm512_setzero_si512()];
+            for i in 0..codes.len() {
+                sums[i / 4] = _mm512_dpbusd_epi32(sums[i / 4], codes[i].0, Self::splat_word(x[i]).0);
             }
-            Self(sum)
+            Self(sums[0]).add(Self(sums[1]))
         }
     }
 }

@@ -4,9 +4,12 @@ use varve_quant::exact::{FLOAT_LANES, dot_float};
 use varve_quant::{Format, MatrixView};
 
 use super::vector::{FloatKernel, Floats};
-use super::{PanelSums, prefetch};
+use super::{PANEL_ROWS, PanelSums, prefetch};
 
-/// Up to a panel of weights times some rows of activations.
+/// Steps in a block of columns: few enough for the inputs of a tile to stay in the first-level cache.
+const BLOCK_STEPS: usize = 32;
+
+/// Up to a panel of weights times some rows of activations, or a band of whole panels times one row.
 pub(crate) struct FloatProduct<'a> {
     pub weights: MatrixView<'a>,
     /// The panel that is likely to come next, which is fetched meanwhile.
@@ -14,7 +17,7 @@ pub(crate) struct FloatProduct<'a> {
     pub x: &'a [f32],
     /// The rows of `x` to multiply.
     pub rows: &'a [usize],
-    /// One for each of `rows`.
+    /// One for each panel and each of `rows`.
     pub sums: &'a mut [PanelSums],
 }
 
@@ -29,10 +32,10 @@ impl FloatKernel for FloatProduct<'_> {
             Format::Bf16 => self.multiply::<V, { Format::Bf16.id() }>(),
             // FP8 serves for tables, which are only looked up.
             format => {
-                for (place, row) in
-                    (0..self.rows.len()).flat_map(|place| (0..self.weights.rows).map(move |row| (place, row)))
-                {
-                    self.sums[place].0[row] = dot_float(format, self.weights.row(row), self.input(place));
+                for place in 0..self.rows.len() {
+                    for row in 0..self.weights.rows {
+                        *self.sum(place, row) = dot_float(format, self.weights.row(row), self.input(place));
+                    }
                 }
             }
         }
@@ -45,7 +48,12 @@ impl<'a> FloatProduct<'a> {
         &self.x[self.rows[place] * self.weights.columns..][..self.weights.columns]
     }
 
-    /// Covers the product with tiles whose partial sums fill the registers: 32 of them with 16 lanes, else 16.
+    #[inline(always)]
+    fn sum(&mut self, place: usize, row: usize) -> &mut f32 {
+        &mut self.sums[place + row / PANEL_ROWS].0[row % PANEL_ROWS]
+    }
+
+    /// Covers the product with tiles whose partial sums fit the registers: 32 of them with 16 lanes, else 16.
     #[inline(always)]
     fn multiply<V: Floats, const FORMAT: u32>(&mut self) {
         let mut place = 0;
@@ -54,12 +62,12 @@ impl<'a> FloatProduct<'a> {
                 (16, 3..) => self.tiles::<V, FORMAT, 4, 3>(place),
                 (16, _) => self.tiles::<V, FORMAT, 4, 1>(place),
                 (_, 3..) => self.tiles::<V, FORMAT, 1, 3>(place),
-                (_, _) => self.tiles::<V, FORMAT, 2, 1>(place),
+                (_, _) => self.tiles::<V, FORMAT, 3, 1>(place),
             };
         }
     }
 
-    /// Multiplies all weights, `ROWS` rows at a time, with `INPUTS` rows of activations from `place` on.
+    /// Multiplies all weights, a tile at a time, with `INPUTS` rows of activations from `place` on.
     #[inline(always)]
     fn tiles<V: Floats, const FORMAT: u32, const ROWS: usize, const INPUTS: usize>(
         &mut self,
@@ -69,37 +77,53 @@ impl<'a> FloatProduct<'a> {
         let (size, steps) = (format.block_bytes(), self.weights.columns / FLOAT_LANES);
         let (done, row_bytes) = (steps * FLOAT_LANES, self.weights.columns * size);
         let inputs: [_; INPUTS] = std::array::from_fn(|input| self.input(place + input));
-        for first in (0..self.weights.rows).step_by(ROWS) {
-            // A tile that passes the last row repeats it.
-            let mut weights = [self.weights.bytes; ROWS];
-            for (row, weights) in (first..).zip(&mut weights) {
-                *weights = &self.weights.bytes[row.min(self.weights.rows - 1) * row_bytes..][..row_bytes];
-            }
-            let mut tile = Tile::<V, ROWS, INPUTS>([[[V::splat(0.0); _]; _]; _]);
-            for step in 0..steps {
-                if place == 0 {
-                    prefetch(self.upcoming, ROWS * FLOAT_LANES * size);
-                    self.upcoming = self.upcoming.wrapping_add(ROWS * FLOAT_LANES * size);
+        // For one row of activations, a tile's rows lie far apart, so that each goes on with a stream of its own.
+        let (tiles, is_band) = (self.weights.rows.div_ceil(ROWS), V::LANES == 8 && self.rows.len() == 1);
+        // A tile of one row uses each input just once, so all tiles finish a block of columns before the next.
+        let block_steps = if ROWS == 1 { BLOCK_STEPS } else { usize::MAX };
+        let (zero, mut unfinished) = (Tile::<V, ROWS, INPUTS>([[[V::splat(0.0); _]; _]; _]), None);
+        for first in (0..steps.max(1)).step_by(block_steps) {
+            let end = steps.min(first.saturating_add(block_steps));
+            for index in 0..tiles {
+                let rows: [_; ROWS] = std::array::from_fn(|row| {
+                    // A tile that passes the last row repeats it.
+                    (if is_band { row * tiles + index } else { index * ROWS + row })
+                        .min(self.weights.rows - 1)
+                });
+                let weights = rows.map(|row| &self.weights.bytes[row * row_bytes..][..row_bytes]);
+                let mut tile = unfinished.as_ref().map_or(zero, |tiles: &[_; PANEL_ROWS]| tiles[index]);
+                for step in first..end {
+                    if place == 0 && !is_band {
+                        prefetch(self.upcoming, ROWS * FLOAT_LANES * size);
+                        self.upcoming = self.upcoming.wrapping_add(ROWS * FLOAT_LANES * size);
+                    }
+                    // SAFETY: weights and inputs have `columns` values, and a whole step ends within them.
+                    unsafe { tile.add(format, weights, inputs, step * FLOAT_LANES) };
                 }
-                // SAFETY: weights and inputs have `columns` values, and a whole step ends within them.
-                unsafe { tile.add(format, weights, inputs, step * FLOAT_LANES) };
-            }
-            if done < self.weights.columns {
-                // The padding's products are -0, which leaves every sum as it is, even a -0.
-                let weights = weights.map(|row| padded::<u8, { 4 * FLOAT_LANES }>(&row[done * size..], 0));
-                let inputs = inputs.map(|row| padded::<f32, FLOAT_LANES>(&row[done..], -0.0));
-                // SAFETY: the padded rows hold a whole step in any format.
-                unsafe {
-                    tile.add(
-                        format,
-                        weights.each_ref().map(|row| &row[..]),
-                        inputs.each_ref().map(|row| &row[..]),
-                        0,
-                    )
-                };
-            }
-            for (input, sums) in self.sums[place..][..INPUTS].iter_mut().enumerate() {
-                sums.0[first..][..ROWS].copy_from_slice(&tile.sums(input)[..ROWS]);
+                if ROWS == 1 && end < steps {
+                    unfinished.get_or_insert_with(|| [zero; _])[index] = tile;
+                    continue;
+                }
+                if done < self.weights.columns {
+                    // The padding's products are -0, which leaves every sum as it is, even a -0.
+                    let weights =
+                        weights.map(|row| padded::<u8, { 4 * FLOAT_LANES }>(&row[done * size..], 0));
+                    let inputs = inputs.map(|row| padded::<f32, FLOAT_LANES>(&row[done..], -0.0));
+                    // SAFETY: the padded rows hold a whole step in any format.
+                    unsafe {
+                        tile.add(
+                            format,
+                            weights.each_ref().map(|row| &row[..]),
+                            inputs.each_ref().map(|row| &row[..]),
+                            0,
+                        )
+                    };
+                }
+                for input in 0..INPUTS {
+                    for (row, sum) in rows.into_iter().zip(tile.sums(input)) {
+                        *self.sum(place + input, row) = sum;
+                    }
+                }
             }
         }
         INPUTS
@@ -107,6 +131,7 @@ impl<'a> FloatProduct<'a> {
 }
 
 /// The partial sums of up to four rows of weights with some inputs. Each takes `FLOAT_LANES / V::LANES` vectors.
+#[derive(Clone, Copy)]
 struct Tile<V, const ROWS: usize, const INPUTS: usize>([[[V; FLOAT_LANES / 8]; INPUTS]; ROWS]);
 
 impl<V: Floats, const ROWS: usize, const INPUTS: usize> Tile<V, ROWS, INPUTS> {

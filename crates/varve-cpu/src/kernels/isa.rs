@@ -50,6 +50,15 @@ impl Isa {
         *BEST
     }
 
+    /// Whether the kernels take several panels at once for one row of activations. It pays where it was measured.
+    pub(crate) fn takes_bands(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 | Level::AvxVnni => true,
+            _ => false,
+        }
+    }
+
     pub(crate) fn run<K: FloatKernel>(self, kernel: K) -> K::Output {
         match self.0 {
             Level::Portable => portable::run(kernel),

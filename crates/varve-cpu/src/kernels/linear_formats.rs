@@ -31,6 +31,22 @@ fn translated<V: Words>(words: [V; 4], table: &[u8; 16]) -> [V; 8] {
     codes
 }
 
+/// [`translated`] for IQ4. Where the bias would be dropped, it is added last, so that the compiler cancels the two.
+#[inline(always)]
+fn iq4_codes<V: Words>(words: [V; 4]) -> [V; 8] {
+    const TABLES: [[u8; 16]; 2] = [biased(IQ4_LEVELS, 0), biased(IQ4_LEVELS, 128)];
+    if V::DROPS_BIAS { with_bias(translated(words, &TABLES[0])) } else { translated(words, &TABLES[1]) }
+}
+
+/// Signed bytes plus 128.
+#[inline(always)]
+fn with_bias<V: Words, const N: usize>(mut words: [V; N]) -> [V; N] {
+    for word in &mut words {
+        *word = *word ^ V::splat_word(128 * EACH_BYTE);
+    }
+    words
+}
+
 const fn biased(levels: [i8; 16], bias: u8) -> [u8; 16] {
     let mut table = [0; 16];
     let mut index = 0;
@@ -41,7 +57,6 @@ const fn biased(levels: [i8; 16], bias: u8) -> [u8; 16] {
     table
 }
 
-const IQ4_CODES: [u8; 16] = biased(IQ4_LEVELS, 128);
 const MXFP4_CODES: [u8; 16] = biased(MXFP4_LEVELS, 12);
 
 /// Adds 16 to code `i` where bit `i` of `bits` is set.
@@ -196,11 +211,7 @@ impl Decoder for Q8_0 {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let mut codes = block.eight_words(2);
-        for code in &mut codes {
-            *code = *code ^ V::splat_word(128 * EACH_BYTE);
-        }
-        block.add(Group::new(block.words(0)[0].half_to_float(), codes));
+        block.add(Group::new(block.words(0)[0].half_to_float(), with_bias(block.eight_words(2))));
     }
 }
 
@@ -299,20 +310,21 @@ impl Decoder for Q6K {
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
         let d = (block.words(194)[3] >> 16).half_to_float();
-        let mut scales = block.words(192);
-        for scales in &mut scales {
-            *scales = *scales ^ V::splat_word(128 * EACH_BYTE);
-        }
+        let scales = with_bias(block.words(192));
         for run in 0..2 {
-            let low = [block.eight_words(64 * run), block.eight_words(64 * run + 32)];
             let high = block.eight_words(128 + 32 * run);
-            for g in 0..4 {
-                let mut codes = fields(low[g % 2], g / 2 * 4, 4);
-                for (code, high) in codes.iter_mut().zip(&high) {
-                    *code = *code | high.byte_bits(2 * g, 2) << 4;
-                }
-                block.add(Group { scales: half_scales(&scales, 4 * run + g, 128), ..Group::new(d, codes) });
+            let low = [block.eight_words(64 * run), block.eight_words(64 * run + 32)];
+            // Written out, so that each shift is a constant and two in a row become one.
+            macro_rules! add_groups {
+                ($($g:literal),*) => {$(
+                    let mut codes = fields(low[$g % 2], $g / 2 * 4, 4);
+                    for (code, high) in codes.iter_mut().zip(&high) {
+                        *code = *code | high.byte_bits(2 * $g, 2) << 4;
+                    }
+                    block.add(Group { scales: half_scales(&scales, 4 * run + $g, 128), ..Group::new(d, codes) });
+                )*};
             }
+            add_groups!(0, 1, 2, 3);
         }
     }
 }
@@ -326,7 +338,7 @@ impl Decoder for Iq4Nl {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        block.add(Group::new(block.words(0)[0].half_to_float(), translated(block.words(2), &IQ4_CODES)));
+        block.add(Group::new(block.words(0)[0].half_to_float(), iq4_codes(block.words(2))));
     }
 }
 
@@ -343,7 +355,7 @@ impl Decoder for Iq4Xs {
         let d = first.half_to_float();
         for g in 0..8 {
             let scales = [centred(low.bits(4 * g, 4) | first.bits(16 + 2 * g, 2) << 4, 32); 2];
-            block.add(Group { scales, ..Group::new(d, translated(block.words(8 + 16 * g), &IQ4_CODES)) });
+            block.add(Group { scales, ..Group::new(d, iq4_codes(block.words(8 + 16 * g))) });
         }
     }
 }

@@ -22,6 +22,8 @@ pub use isa::Isa;
 /// Weight rows that a product kernel takes at a time: a panel.
 pub(crate) const PANEL_ROWS: usize = 16;
 
+const LINE_BYTES: usize = 64;
+
 /// A panel's results for one row of activations.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
@@ -31,10 +33,10 @@ pub(crate) struct PanelSums(pub [f32; PANEL_ROWS]);
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    for line in 0..bytes.div_ceil(64) {
+    for line in 0..bytes.div_ceil(LINE_BYTES) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has this instruction, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.wrapping_add(64 * line).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.wrapping_add(LINE_BYTES * line).cast()) };
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = (address, bytes);

@@ -5,6 +5,10 @@
 //! rows at once, no sum needs reducing, and the serial chain of the specification is one `fma` per group
 //! for a whole vector of rows. A format supplies only a [`Decoder`], and each group that it yields meets
 //! all rows of activations before the next is decoded.
+//!
+//! One row of activations makes so little work that memory sets the pace. [`multiply_band`] then gives each lane
+//! a run of neighbouring rows, so that the processor sees as many long streams as there are lanes and fetches
+//! them side by side.
 
 use std::marker::PhantomData;
 
@@ -16,17 +20,18 @@ use super::linear_formats::{
     Iq4Nl, Iq4Xs, Mxfp4, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
 };
 use super::vector::Words;
-use super::{Isa, PANEL_ROWS, PanelSums, prefetch};
+use super::{Isa, LINE_BYTES, PANEL_ROWS, PanelSums, prefetch};
 
-/// One panel of weights times some rows of activations.
+/// One panel of weights times some rows of activations, or a band of several panels times one row.
 pub(crate) struct PanelProduct<'a> {
-    /// [`PANEL_ROWS`] whole rows.
+    /// Whole panels of [`PANEL_ROWS`] rows; more than one only if [`Isa::takes_bands`].
     pub weights: &'a [u8],
-    /// The panel that is likely to come next, which is fetched meanwhile.
+    /// The weights that are likely to come next, which are fetched meanwhile.
     pub upcoming: *const u8,
+    pub inputs: usize,
     /// `[group][row of activations]`, in the format's [`Layout`].
     pub x: &'a [ActivationGroup],
-    /// One per row of activations; added to.
+    /// One per panel and row of activations, all zero.
     pub sums: &'a mut [PanelSums],
 }
 
@@ -93,8 +98,10 @@ impl<V: Words> Group<V> {
 pub(super) struct Block<'a, V, D> {
     /// The block of the first row.
     start: *const u8,
-    row_bytes: usize,
-    upcoming: *const u8,
+    /// Bytes from one lane's row to the next one's.
+    stride: usize,
+    /// What to prefetch along with the next group.
+    upcoming: Option<*const u8>,
     /// The activations of the groups to come.
     x: &'a [ActivationGroup],
     sums: &'a mut [PanelSums],
@@ -110,8 +117,8 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
     #[inline(always)]
     pub fn words(&self, offset: usize) -> [V; 4] {
         assert!(offset + 16 <= D::FORMAT.block_bytes());
-        // SAFETY: `multiply_panel` keeps `start` at a whole block of the first of `V::LANES` rows.
-        unsafe { V::load_rows(self.start.add(offset), self.row_bytes) }
+        // SAFETY: `start` is kept at a whole block of the first of `V::LANES` rows that lie `stride` apart.
+        unsafe { V::load_rows(self.start.add(offset), self.stride) }
     }
 
     /// The 32 bytes from `offset` on.
@@ -124,9 +131,11 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
     #[inline(always)]
     pub fn add(&mut self, group: Group<V>) {
         // Requests are spread evenly over the work: a burst would stall on the few that can be in flight.
-        let bytes = (V::LANES * D::FORMAT.block_bytes()).div_ceil(Self::GROUPS);
-        prefetch(self.upcoming, bytes);
-        self.upcoming = self.upcoming.wrapping_add(bytes);
+        if let Some(upcoming) = &mut self.upcoming {
+            let bytes = (V::LANES * D::FORMAT.block_bytes()).div_ceil(Self::GROUPS);
+            prefetch(*upcoming, bytes);
+            *upcoming = upcoming.wrapping_add(bytes);
+        }
 
         let (x, later) = self.x.split_at(self.sums.len());
         self.x = later;
@@ -141,10 +150,13 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
     fn accumulate(group: &Group<V>, x: &ActivationGroup, sum: V) -> V {
         let Layout { bias, halves, .. } = D::LAYOUT;
         let starts = if bias == 0 { [0; 2] } else { [x.sums[0], if halves { x.sums[1] } else { 0 }] };
-        let first = V::dot(&group.codes[..4], &x.words[..4], starts[0], D::LARGEST);
-        let second = V::dot(&group.codes[4..], &x.words[4..], starts[1], D::LARGEST);
-        let dots =
-            if halves { [first.to_float(), second.to_float()] } else { [first.add(second).to_float(); 2] };
+        let dots = if halves {
+            let first = V::dot(&group.codes[..4], &x.words[..4], starts[0], D::LARGEST);
+            let second = V::dot(&group.codes[4..], &x.words[4..], starts[1], D::LARGEST);
+            [first.to_float(), second.to_float()]
+        } else {
+            [V::dot(&group.codes, &x.words, starts[0], D::LARGEST).to_float(); 2]
+        };
         let dx = V::splat(x.dx);
         let sum = Self::weigh(dots, group.scales).mul_add(group.d.mul(dx), sum);
         if !D::FORMAT.has_minima() {
@@ -173,16 +185,50 @@ pub(super) fn join<V>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
 
 #[inline(always)]
 pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
-    let PanelProduct { weights, upcoming, x, sums } = product;
+    let PanelProduct { weights, upcoming, x, sums, .. } = product;
     let row_bytes = weights.len() / PANEL_ROWS;
     for first_row in (0..PANEL_ROWS / V::LANES).map(|part| part * V::LANES) {
         let rows = weights[first_row * row_bytes..][..V::LANES * row_bytes].as_ptr();
-        let upcoming = upcoming.wrapping_add(first_row * row_bytes);
-        let mut block =
-            Block::<V, D> { start: rows, row_bytes, upcoming, x, sums, first_row, kinds: PhantomData };
+        let upcoming = Some(upcoming.wrapping_add(first_row * row_bytes));
+        let mut block = Block::<V, D> {
+            start: rows,
+            stride: row_bytes,
+            upcoming,
+            x,
+            sums,
+            first_row,
+            kinds: PhantomData,
+        };
         for index in 0..row_bytes / D::FORMAT.block_bytes() {
             block.start = rows.wrapping_add(index * D::FORMAT.block_bytes());
             D::decode(&mut block);
+        }
+    }
+}
+
+/// For one row of activations. Lane `l` takes the `l`th of as many equal runs of rows as there are lanes.
+#[inline(always)]
+pub(super) fn multiply_band<V: Words, D: Decoder>(product: PanelProduct) {
+    let PanelProduct { weights, upcoming, x, sums: out, .. } = product;
+    let (run, block_bytes) = (out.len() * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
+    let stride = weights.len() / V::LANES;
+    let row_bytes = stride / run;
+    for row in 0..run {
+        let rows = weights.as_ptr().wrapping_add(row * row_bytes);
+        let next_rows = if row + 1 < run { rows.wrapping_add(row_bytes) } else { upcoming };
+        let (sums, mut fetched) = (&mut [PanelSums::default()], 0);
+        let mut block =
+            Block::<V, D> { start: rows, stride, upcoming: None, x, sums, first_row: 0, kinds: PhantomData };
+        for offset in (0..row_bytes / block_bytes).map(|index| index * block_bytes) {
+            while fetched < offset + block_bytes {
+                (0..V::LANES).for_each(|lane| prefetch(next_rows.wrapping_add(lane * stride + fetched), 1));
+                fetched += LINE_BYTES;
+            }
+            block.start = rows.wrapping_add(offset);
+            D::decode(&mut block);
+        }
+        for (place, &sum) in (row..).step_by(run).zip(&sums[0].0[..V::LANES]) {
+            out[place / PANEL_ROWS].0[place % PANEL_ROWS] = sum;
         }
     }
 }

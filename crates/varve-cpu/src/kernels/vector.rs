@@ -35,7 +35,7 @@ pub(crate) trait Floats: Copy {
 }
 
 /// A vector of 32-bit words, each from another row of a matrix. A word is also read as four bytes, or as
-/// an `f32` by the methods of [`Floats`]. Shifts act on whole words and bring in zeros.
+/// an `f32` by the methods of [`Floats`]. Shifts are below 32, act on whole words and bring in zeros.
 pub(crate) trait Words:
     Floats
     + BitAnd<Output = Self>
@@ -44,6 +44,9 @@ pub(crate) trait Words:
     + Shl<usize, Output = Self>
     + Shr<usize, Output = Self>
 {
+    /// Whether [`dot`](Self::dot) takes the bias off codes above 128 again.
+    const DROPS_BIAS: bool;
+
     fn splat_word(word: u32) -> Self;
     /// The four words at `start + lane · stride`, for each lane.
     ///
@@ -77,7 +80,7 @@ pub(crate) trait Words:
     /// `table[word % N]`; `N` is a power of two.
     fn gather<const N: usize>(self, table: &[u32; N]) -> Self;
 
-    /// `Σ (code - bias) · x` over 16 unsigned codes of at most `largest`, given `start = -bias · Σ x`.
+    /// `Σ (code - bias) · x` over 16 or 32 unsigned codes of at most `largest`, given `start = -bias · Σ x`.
     /// The bias must be 128 where `largest` exceeds 128.
     fn dot(codes: &[Self], x: &[u32], start: i32, largest: u8) -> Self;
 
@@ -186,11 +189,11 @@ macro_rules! bit_operators {
         }
         impl<$($generics)*> std::ops::Shl<usize> for $vector {
             type Output = Self;
-            with_intrinsics! { fn shl(self, bits: usize) -> Self { Self($left(self.0, Self::splat_word(bits as u32).0)) } }
+            with_intrinsics! { fn shl(self, bits: usize) -> Self { Self($left(self.0, Self::splat_word(bits as u32 % 32).0)) } }
         }
         impl<$($generics)*> std::ops::Shr<usize> for $vector {
             type Output = Self;
-            with_intrinsics! { fn shr(self, bits: usize) -> Self { Self($right(self.0, Self::splat_word(bits as u32).0)) } }
+            with_intrinsics! { fn shr(self, bits: usize) -> Self { Self($right(self.0, Self::splat_word(bits as u32 % 32).0)) } }
         }
     };
 }
