@@ -13,6 +13,7 @@ use crate::disjoint::Disjoint;
 use crate::kernels::activations::{ActivationGroup, Layout, Quantization};
 use crate::kernels::float::FloatProduct;
 use crate::kernels::math::gate_linear;
+use crate::kernels::packed_float::{PackedInputs, PackedProduct, is_worth_packing, pack_inputs};
 use crate::kernels::quantized::{PanelProduct, QuantizedKernel};
 use crate::kernels::{PANEL_ROWS, PanelSums, prefetch};
 use crate::{ExpertUse, Isa, Pool};
@@ -216,6 +217,9 @@ struct Inputs {
     /// The layouts that have been asked for; `quantized` has the activations in each.
     layouts: Vec<Layout>,
     quantized: Vec<Vec<ActivationGroup>>,
+    /// Empty until they have been asked for.
+    packed: Vec<PackedInputs>,
+    packed_panel: Vec<PanelSums>,
     /// A matrix's last rows, padded to a panel.
     padded: Vec<u8>,
 }
@@ -234,6 +238,7 @@ impl Scratch {
             inputs.rows.clear();
             inputs.rows.extend(rows);
             inputs.layouts.clear();
+            inputs.packed.clear();
         }
         (inputs.batch, inputs.source) = ((call, batch), source);
     }
@@ -246,11 +251,10 @@ impl Scratch {
         rows: Range<usize>,
         upcoming: [*const u8; 2],
     ) -> &[PanelSums] {
-        let panel = |matrix| panel_of(matrix, rows.clone());
         let [sums, gated] = &mut self.sums;
-        self.inputs.multiply(isa, panel(product.weights), upcoming[0], product.x, sums);
+        self.inputs.multiply(isa, product.weights, rows.clone(), upcoming[0], product.x, sums);
         let Some(gate) = product.gate else { return sums };
-        self.inputs.multiply(isa, panel(gate), upcoming[1], product.x, gated);
+        self.inputs.multiply(isa, gate, rows, upcoming[1], product.x, gated);
         gate_linear(isa, gated, sums);
         gated
     }
@@ -269,13 +273,26 @@ impl Inputs {
     fn multiply(
         &mut self,
         isa: Isa,
-        panel: MatrixView,
+        matrix: MatrixView,
+        rows: Range<usize>,
         upcoming: *const u8,
         x: &[f32],
         sums: &mut Vec<PanelSums>,
     ) {
+        let (panel, columns, inputs) = (panel_of(matrix, rows), matrix.columns, self.rows.len());
         sums.clear();
-        sums.resize(panel.rows.div_ceil(PANEL_ROWS) * self.rows.len(), PanelSums::default());
+        sums.resize(panel.rows.div_ceil(PANEL_ROWS) * inputs, PanelSums::default());
+        if let Some(kernel) = isa.packed_kernel()
+            && is_worth_packing(matrix, inputs)
+            && panel.rows == PANEL_ROWS
+        {
+            if self.packed.is_empty() {
+                pack_inputs(x, columns, &self.rows, &mut self.packed);
+            }
+            self.packed_panel.resize(columns.max(self.packed_panel.len()), PanelSums::default());
+            let (x, packed) = (&self.packed, &mut self.packed_panel);
+            return kernel(PackedProduct { weights: panel, upcoming, x, packed, sums });
+        }
         let Some(kernel) = QuantizedKernel::of(panel.format) else {
             return isa.run(FloatProduct { weights: panel, upcoming, x, rows: &self.rows, sums });
         };
@@ -283,8 +300,8 @@ impl Inputs {
             let place = self.layouts.len();
             self.layouts.push(kernel.layout);
             self.quantized.resize_with(self.quantized.len().max(place + 1), Vec::new);
-            let (out, columns) = (&mut self.quantized[place], panel.columns);
-            out.resize(columns / GROUP_VALUES * self.rows.len(), ActivationGroup::default());
+            let out = &mut self.quantized[place];
+            out.resize(columns / GROUP_VALUES * inputs, ActivationGroup::default());
             isa.quantize(Quantization { layout: kernel.layout, x, columns, rows: &self.rows, out });
             place
         });
@@ -295,7 +312,6 @@ impl Inputs {
             self.padded.resize(PANEL_ROWS * panel.row_bytes(), 0);
             weights = &self.padded;
         }
-        let (inputs, x) = (self.rows.len(), &self.quantized[place]);
-        (kernel.multiply)(isa, PanelProduct { weights, upcoming, inputs, x, sums });
+        (kernel.multiply)(isa, PanelProduct { weights, upcoming, inputs, x: &self.quantized[place], sums });
     }
 }

@@ -1,15 +1,15 @@
 //! Vectors of 8 lanes: AVX2 with FMA and F16C, and optionally AVX-VNNI.
 
 use std::arch::x86_64::*;
-use std::hint::black_box;
 
 use bytemuck::cast;
 
 use super::activations::{self, Quantization};
 use super::codebook_formats::Codebook;
+use super::packed_float::{self, PackedProduct};
 use super::quantized::{Decoder, PanelProduct, multiply_band, multiply_panel};
 use super::vector::{
-    FloatKernel, Floats, Words, bit_operators, gather_entries, index_pairs, shuffle_indices, with_intrinsics,
+    FloatKernel, Floats, Words, bit_operators, gather_entries, shuffle_indices, with_intrinsics,
 };
 
 /// The cores that have `VNNI` but not AVX-512 (Alder Lake and its successors) also gather quickly.
@@ -32,6 +32,11 @@ pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn multiply<D: Decoder>(product: PanelProduct) {
     multiply_any::<false, D>(product);
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(super) fn multiply_packed(product: PackedProduct) {
+    packed_float::multiply_packed::<Avx2<false>>(product);
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -116,7 +121,7 @@ impl<const VNNI: bool> Floats for Avx2<VNNI> {
 }
 
 impl<const VNNI: bool> Words for Avx2<VNNI> {
-    const DROPS_BIAS: bool = !VNNI;
+    const HAS_VNNI: bool = VNNI;
 
     #[inline(always)]
     unsafe fn load_rows(start: *const u8, stride: usize) -> [Self; 4] {
@@ -132,21 +137,7 @@ impl<const VNNI: bool> Words for Avx2<VNNI> {
 
     #[inline(always)]
     fn look_up<const N: usize>(book: &Codebook<N>, low: Self, high: Self) -> [Self; 2] {
-        if VNNI {
-            return gather_entries(book, low, high);
-        }
-        let mut pairs = index_pairs::<Self, N>(low, high);
-        // Loading the indices from the stack is cheaper than extracting them from a register.
-        let indices: [[u16; 16]; 2] = cast([pairs[0].0, pairs[1].0]);
-        for (pair, indices) in pairs.iter_mut().zip(black_box(&indices)) {
-            let mut entries = [0; 16];
-            for (entry, &index) in entries.iter_mut().zip(indices) {
-                // SAFETY: `index_pairs` keeps each index below `N`.
-                *entry = unsafe { *book.entries.get_unchecked(usize::from(index)) } as u16;
-            }
-            *pair = Self(cast(entries));
-        }
-        pairs
+        gather_entries(book, low, high)
     }
 
     with_intrinsics! {

@@ -135,7 +135,7 @@ impl<const GATHERS: bool> Floats for Avx512<GATHERS> {
 }
 
 impl<const GATHERS: bool> Words for Avx512<GATHERS> {
-    const DROPS_BIAS: bool = false;
+    const HAS_VNNI: bool = true;
 
     #[inline(always)]
     unsafe fn load_rows(start: *const u8, stride: usize) -> [Self; 4] {

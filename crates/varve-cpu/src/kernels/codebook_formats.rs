@@ -186,7 +186,7 @@ impl Decoder for Iq1S {
         let (low, rest) = (block.eight_words(2), block.words(34));
         for g in 0..8 {
             let high = rest[g / 2] >> (g % 2 * 16);
-            let numbers = V::look_up(&IQ1_BOOK, low[g], spread(high, 3));
+            let numbers = block.look_ups.get(&IQ1_BOOK, low[g], spread(high, 3));
             let flags = (high >> 12).translate(&WHERE_TOP_BIT).shuffle([0; 4]);
             let codes = join(
                 two_bit_codes(numbers[0], flags, &IQ1_CODES),
@@ -213,7 +213,8 @@ impl Decoder for Iq1M {
         let d = scale((tops | tops >> 4).shuffle([0, 2, 0, 2]), 0.125);
         for g in 0..8 {
             let high = spread(nibbles[g / 2] >> (g % 2 * 16), 4);
-            let (numbers, flags) = (V::look_up(&IQ1_BOOK, low[g], high), high.translate(&WHERE_TOP_BIT));
+            let (numbers, flags) =
+                (block.look_ups.get(&IQ1_BOOK, low[g], high), high.translate(&WHERE_TOP_BIT));
             let codes = join(
                 two_bit_codes(numbers[0], flags.shuffle([0, 0, 1, 1]), &IQ1_CODES),
                 two_bit_codes(numbers[1], flags.shuffle([2, 2, 3, 3]), &IQ1_CODES),
@@ -237,7 +238,8 @@ impl Decoder for Iq2Xxs {
         let d = scale(block.words(0)[0], 0.125);
         for pair in 0..4 {
             for &[low, rest] in block.words(2 + 16 * pair).as_chunks().0 {
-                let codes = iq2_codes(V::look_up(&IQ2_XXS_BOOK, low, low), even_signs(spread(rest, 7)));
+                let codes =
+                    iq2_codes(block.look_ups.get(&IQ2_XXS_BOOK, low, low), even_signs(spread(rest, 7)));
                 block.add(Group { scales: [odd(rest, 28, 4); 2], ..Group::new(d, codes) });
             }
         }
@@ -259,7 +261,7 @@ impl Decoder for Iq2Xs {
             for (g, &[first, second]) in (2 * pair..).zip(block.words(2 + 16 * pair).as_chunks().0) {
                 let (low, high) =
                     (first.shuffle_with(second, [0, 2, 4, 6]), first.shuffle_with(second, [1, 3, 5, 7]));
-                let codes = iq2_codes(V::look_up(&IQ2_XS_BOOK, low, high), even_signs(high >> 1));
+                let codes = iq2_codes(block.look_ups.get(&IQ2_XS_BOOK, low, high), even_signs(high >> 1));
                 block.add(Group { scales: odd_halves(&tail[2..], g), ..Group::new(d, codes) });
             }
         }
@@ -280,7 +282,7 @@ impl Decoder for Iq2S {
         let (low, signs, tail) = (block.eight_words(2), block.eight_words(34), block.words(66));
         for g in 0..8 {
             let high = spread(tail[g / 4] >> (g % 4 * 8), 2);
-            let codes = iq2_codes(V::look_up(&IQ2_S_BOOK, low[g], high), signs[g]);
+            let codes = iq2_codes(block.look_ups.get(&IQ2_S_BOOK, low[g], high), signs[g]);
             block.add(Group { scales: odd_halves(&tail[2..], g), ..Group::new(d, codes) });
         }
     }
@@ -303,8 +305,8 @@ impl Decoder for Iq3Xxs {
             {
                 let signs = sign_nibbles(even_signs(spread(rest, 7)));
                 let codes = join(
-                    iq3_codes(V::look_up(&IQ3_XXS_BOOK, first, first), signs[0], &IQ3_XXS_CODES),
-                    iq3_codes(V::look_up(&IQ3_XXS_BOOK, second, second), signs[1], &IQ3_XXS_CODES),
+                    iq3_codes(block.look_ups.get(&IQ3_XXS_BOOK, first, first), signs[0], &IQ3_XXS_CODES),
+                    iq3_codes(block.look_ups.get(&IQ3_XXS_BOOK, second, second), signs[1], &IQ3_XXS_CODES),
                 );
                 block.add(Group { scales: [odd(rest, 28, 4); 2], ..Group::new(d, codes) });
             }
@@ -328,8 +330,16 @@ impl Decoder for Iq3S {
             for (g, &[first, second]) in (2 * pair..).zip(block.words(2 + 16 * pair).as_chunks().0) {
                 let (high, signs) = (high[g / 4] >> (g % 4 * 8), sign_nibbles(signs[g]));
                 let codes = join(
-                    iq3_codes(V::look_up(&IQ3_S_BOOK, first, spread(high, 1)), signs[0], &IQ3_S_CODES),
-                    iq3_codes(V::look_up(&IQ3_S_BOOK, second, spread(high >> 4, 1)), signs[1], &IQ3_S_CODES),
+                    iq3_codes(
+                        block.look_ups.get(&IQ3_S_BOOK, first, spread(high, 1)),
+                        signs[0],
+                        &IQ3_S_CODES,
+                    ),
+                    iq3_codes(
+                        block.look_ups.get(&IQ3_S_BOOK, second, spread(high >> 4, 1)),
+                        signs[1],
+                        &IQ3_S_CODES,
+                    ),
                 );
                 block.add(Group { scales: [odd(scales, 4 * g, 4); 2], ..Group::new(d, codes) });
             }

@@ -6,9 +6,6 @@ use varve_quant::{Format, MatrixView};
 use super::vector::{FloatKernel, Floats};
 use super::{PANEL_ROWS, PanelSums, prefetch};
 
-/// Steps in a block of columns: few enough for the inputs of a tile to stay in the first-level cache.
-const BLOCK_STEPS: usize = 32;
-
 /// Up to a panel of weights times some rows of activations, or a band of whole panels times one row.
 pub(crate) struct FloatProduct<'a> {
     pub weights: MatrixView<'a>,
@@ -79,50 +76,38 @@ impl<'a> FloatProduct<'a> {
         let inputs: [_; INPUTS] = std::array::from_fn(|input| self.input(place + input));
         // For one row of activations, a tile's rows lie far apart, so that each goes on with a stream of its own.
         let (tiles, is_band) = (self.weights.rows.div_ceil(ROWS), V::LANES == 8 && self.rows.len() == 1);
-        // A tile of one row uses each input just once, so all tiles finish a block of columns before the next.
-        let block_steps = if ROWS == 1 { BLOCK_STEPS } else { usize::MAX };
-        let (zero, mut unfinished) = (Tile::<V, ROWS, INPUTS>([[[V::splat(0.0); _]; _]; _]), None);
-        for first in (0..steps.max(1)).step_by(block_steps) {
-            let end = steps.min(first.saturating_add(block_steps));
-            for index in 0..tiles {
-                let rows: [_; ROWS] = std::array::from_fn(|row| {
-                    // A tile that passes the last row repeats it.
-                    (if is_band { row * tiles + index } else { index * ROWS + row })
-                        .min(self.weights.rows - 1)
-                });
-                let weights = rows.map(|row| &self.weights.bytes[row * row_bytes..][..row_bytes]);
-                let mut tile = unfinished.as_ref().map_or(zero, |tiles: &[_; PANEL_ROWS]| tiles[index]);
-                for step in first..end {
-                    if place == 0 && !is_band {
-                        prefetch(self.upcoming, ROWS * FLOAT_LANES * size);
-                        self.upcoming = self.upcoming.wrapping_add(ROWS * FLOAT_LANES * size);
-                    }
-                    // SAFETY: weights and inputs have `columns` values, and a whole step ends within them.
-                    unsafe { tile.add(format, weights, inputs, step * FLOAT_LANES) };
+        for index in 0..tiles {
+            let rows: [_; ROWS] = std::array::from_fn(|row| {
+                // A tile that passes the last row repeats it.
+                (if is_band { row * tiles + index } else { index * ROWS + row }).min(self.weights.rows - 1)
+            });
+            let weights = rows.map(|row| &self.weights.bytes[row * row_bytes..][..row_bytes]);
+            let mut tile = Tile::<V, ROWS, INPUTS>([[[V::splat(0.0); _]; _]; _]);
+            for step in 0..steps {
+                if place == 0 && !is_band {
+                    prefetch(self.upcoming, ROWS * FLOAT_LANES * size);
+                    self.upcoming = self.upcoming.wrapping_add(ROWS * FLOAT_LANES * size);
                 }
-                if ROWS == 1 && end < steps {
-                    unfinished.get_or_insert_with(|| [zero; _])[index] = tile;
-                    continue;
-                }
-                if done < self.weights.columns {
-                    // The padding's products are -0, which leaves every sum as it is, even a -0.
-                    let weights =
-                        weights.map(|row| padded::<u8, { 4 * FLOAT_LANES }>(&row[done * size..], 0));
-                    let inputs = inputs.map(|row| padded::<f32, FLOAT_LANES>(&row[done..], -0.0));
-                    // SAFETY: the padded rows hold a whole step in any format.
-                    unsafe {
-                        tile.add(
-                            format,
-                            weights.each_ref().map(|row| &row[..]),
-                            inputs.each_ref().map(|row| &row[..]),
-                            0,
-                        )
-                    };
-                }
-                for input in 0..INPUTS {
-                    for (row, sum) in rows.into_iter().zip(tile.sums(input)) {
-                        *self.sum(place + input, row) = sum;
-                    }
+                // SAFETY: weights and inputs have `columns` values, and a whole step ends within them.
+                unsafe { tile.add(format, weights, inputs, step * FLOAT_LANES) };
+            }
+            if done < self.weights.columns {
+                // The padding's products are -0, which leaves every sum as it is, even a -0.
+                let weights = weights.map(|row| padded::<u8, { 4 * FLOAT_LANES }>(&row[done * size..], 0));
+                let inputs = inputs.map(|row| padded::<f32, FLOAT_LANES>(&row[done..], -0.0));
+                // SAFETY: the padded rows hold a whole step in any format.
+                unsafe {
+                    tile.add(
+                        format,
+                        weights.each_ref().map(|row| &row[..]),
+                        inputs.each_ref().map(|row| &row[..]),
+                        0,
+                    )
+                };
+            }
+            for input in 0..INPUTS {
+                for (row, sum) in rows.into_iter().zip(tile.sums(input)) {
+                    *self.sum(place + input, row) = sum;
                 }
             }
         }
@@ -131,7 +116,6 @@ impl<'a> FloatProduct<'a> {
 }
 
 /// The partial sums of up to four rows of weights with some inputs. Each takes `FLOAT_LANES / V::LANES` vectors.
-#[derive(Clone, Copy)]
 struct Tile<V, const ROWS: usize, const INPUTS: usize>([[[V; FLOAT_LANES / 8]; INPUTS]; ROWS]);
 
 impl<V: Floats, const ROWS: usize, const INPUTS: usize> Tile<V, ROWS, INPUTS> {

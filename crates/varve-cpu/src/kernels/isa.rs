@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use super::activations::Quantization;
+use super::packed_float::PackedProduct;
 use super::portable;
 use super::quantized::{Decoder, PanelProduct};
 use super::vector::{FloatKernel, Floats};
@@ -56,6 +57,16 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 | Level::AvxVnni => true,
             _ => false,
+        }
+    }
+
+    /// The kernel for packed floats, on the instruction sets whose few registers call for one.
+    pub(crate) fn packed_kernel(self) -> Option<fn(PackedProduct)> {
+        match self.0 {
+            // SAFETY: an `Isa` is made only for instruction sets that were detected.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 | Level::AvxVnni => Some(|product| unsafe { avx2::multiply_packed(product) }),
+            _ => None,
         }
     }
 

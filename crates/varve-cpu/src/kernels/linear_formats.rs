@@ -35,7 +35,7 @@ fn translated<V: Words>(words: [V; 4], table: &[u8; 16]) -> [V; 8] {
 #[inline(always)]
 fn iq4_codes<V: Words>(words: [V; 4]) -> [V; 8] {
     const TABLES: [[u8; 16]; 2] = [biased(IQ4_LEVELS, 0), biased(IQ4_LEVELS, 128)];
-    if V::DROPS_BIAS { with_bias(translated(words, &TABLES[0])) } else { translated(words, &TABLES[1]) }
+    if V::HAS_VNNI { translated(words, &TABLES[1]) } else { with_bias(translated(words, &TABLES[0])) }
 }
 
 /// Signed bytes plus 128.

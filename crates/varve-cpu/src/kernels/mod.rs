@@ -10,7 +10,9 @@ mod codebook_formats;
 pub(crate) mod float;
 mod isa;
 mod linear_formats;
+mod look_ups;
 pub(crate) mod math;
+pub(crate) mod packed_float;
 mod portable;
 pub(crate) mod quantized;
 #[cfg(test)]

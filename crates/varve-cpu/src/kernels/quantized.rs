@@ -19,6 +19,7 @@ use super::codebook_formats::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 use super::linear_formats::{
     Iq4Nl, Iq4Xs, Mxfp4, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
 };
+use super::look_ups::{LookUps, MOST_LOOK_UPS};
 use super::vector::Words;
 use super::{Isa, LINE_BYTES, PANEL_ROWS, PanelSums, prefetch};
 
@@ -107,11 +108,24 @@ pub(super) struct Block<'a, V, D> {
     sums: &'a mut [PanelSums],
     /// Where this vector's rows start in the panel.
     first_row: usize,
-    kinds: PhantomData<(V, D)>,
+    pub look_ups: LookUps<'a, V>,
+    format: PhantomData<D>,
 }
 
 impl<V: Words, D: Decoder> Block<'_, V, D> {
     const GROUPS: usize = D::FORMAT.block_values() / GROUP_VALUES;
+    const HAS_TWO_PASSES: bool = D::CODEBOOK_ENTRIES > 0 && !V::HAS_VNNI;
+
+    /// Adds the block that `start` points to.
+    #[inline(always)]
+    fn decode(&mut self) {
+        if Self::HAS_TWO_PASSES {
+            self.look_ups.begin_noting();
+            D::decode(self);
+            self.look_ups.begin_reading();
+        }
+        D::decode(self);
+    }
 
     /// The 16 bytes from `offset` on.
     #[inline(always)]
@@ -130,6 +144,9 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
     /// Multiplies the next group with every row of activations.
     #[inline(always)]
     pub fn add(&mut self, group: Group<V>) {
+        if Self::HAS_TWO_PASSES && self.look_ups.is_noting {
+            return;
+        }
         // Requests are spread evenly over the work: a burst would stall on the few that can be in flight.
         if let Some(upcoming) = &mut self.upcoming {
             let bytes = (V::LANES * D::FORMAT.block_bytes()).div_ceil(Self::GROUPS);
@@ -139,31 +156,45 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
 
         let (x, later) = self.x.split_at(self.sums.len());
         self.x = later;
-        for (x, sums) in x.iter().zip(self.sums.iter_mut()) {
-            let sums = &mut sums.0[self.first_row..];
-            Self::accumulate(&group, x, V::load(sums)).store(sums);
+        if V::HAS_VNNI {
+            for (x, sums) in x.iter().zip(self.sums.iter_mut()) {
+                Self::accumulate(&group, x, Self::dots(&group, x), &mut sums.0[self.first_row..]);
+            }
+            return;
         }
+        // The next row's integers are started first, or this row's floats would clog the scheduler while they wait.
+        let Some((last, sums)) = self.sums.split_last_mut() else { return };
+        let mut dots = Self::dots(&group, &x[0]);
+        for ((x, next), sums) in x.iter().zip(&x[1..]).zip(&mut *sums) {
+            let due = std::mem::replace(&mut dots, Self::dots(&group, next));
+            Self::accumulate(&group, x, due, &mut sums.0[self.first_row..]);
+        }
+        Self::accumulate(&group, &x[sums.len()], dots, &mut last.0[self.first_row..]);
+    }
+
+    /// The integer products of the codes: for each half, or twice for the whole.
+    #[inline(always)]
+    fn dots(group: &Group<V>, x: &ActivationGroup) -> [V; 2] {
+        let starts = if D::LAYOUT.bias == 0 { [0; 2] } else { x.sums };
+        if !D::LAYOUT.halves {
+            return [V::dot(&group.codes, &x.words, starts[0], D::LARGEST); 2];
+        }
+        [
+            V::dot(&group.codes[..4], &x.words[..4], starts[0], D::LARGEST),
+            V::dot(&group.codes[4..], &x.words[4..], starts[1], D::LARGEST),
+        ]
     }
 
     /// [`varve_quant::exact::accumulate`] in each lane.
     #[inline(always)]
-    fn accumulate(group: &Group<V>, x: &ActivationGroup, sum: V) -> V {
-        let Layout { bias, halves, .. } = D::LAYOUT;
-        let starts = if bias == 0 { [0; 2] } else { [x.sums[0], if halves { x.sums[1] } else { 0 }] };
-        let dots = if halves {
-            let first = V::dot(&group.codes[..4], &x.words[..4], starts[0], D::LARGEST);
-            let second = V::dot(&group.codes[4..], &x.words[4..], starts[1], D::LARGEST);
-            [first.to_float(), second.to_float()]
-        } else {
-            [V::dot(&group.codes, &x.words, starts[0], D::LARGEST).to_float(); 2]
-        };
-        let dx = V::splat(x.dx);
-        let sum = Self::weigh(dots, group.scales).mul_add(group.d.mul(dx), sum);
-        if !D::FORMAT.has_minima() {
-            return sum;
+    fn accumulate(group: &Group<V>, x: &ActivationGroup, dots: [V; 2], sums: &mut [f32]) {
+        let (dots, dx) = ([dots[0].to_float(), dots[1].to_float()], V::splat(x.dx));
+        let mut sum = Self::weigh(dots, group.scales).mul_add(group.d.mul(dx), V::load(sums));
+        if D::FORMAT.has_minima() {
+            let totals = [V::splat_word(x.sums[0] as u32), V::splat_word(x.sums[1] as u32)];
+            sum = Self::weigh(totals, group.mins).mul_add(group.dmin.mul(dx), sum);
         }
-        let totals = [V::splat_word(x.sums[0] as u32), V::splat_word(x.sums[1] as u32)];
-        Self::weigh(totals, group.mins).mul_add(group.dmin.mul(dx), sum)
+        sum.store(sums);
     }
 
     /// Applies integer sub-scales. All values stay below 2²⁴, so nothing is rounded.
@@ -187,6 +218,7 @@ pub(super) fn join<V>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
 pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
     let PanelProduct { weights, upcoming, x, sums, .. } = product;
     let row_bytes = weights.len() / PANEL_ROWS;
+    let notes = &mut [[V::splat(0.0); 2]; MOST_LOOK_UPS];
     for first_row in (0..PANEL_ROWS / V::LANES).map(|part| part * V::LANES) {
         let rows = weights[first_row * row_bytes..][..V::LANES * row_bytes].as_ptr();
         let upcoming = Some(upcoming.wrapping_add(first_row * row_bytes));
@@ -197,11 +229,12 @@ pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
             x,
             sums,
             first_row,
-            kinds: PhantomData,
+            look_ups: LookUps::new(notes),
+            format: PhantomData,
         };
         for index in 0..row_bytes / D::FORMAT.block_bytes() {
             block.start = rows.wrapping_add(index * D::FORMAT.block_bytes());
-            D::decode(&mut block);
+            block.decode();
         }
     }
 }
@@ -213,19 +246,28 @@ pub(super) fn multiply_band<V: Words, D: Decoder>(product: PanelProduct) {
     let (run, block_bytes) = (out.len() * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
     let stride = weights.len() / V::LANES;
     let row_bytes = stride / run;
+    let notes = &mut [[V::splat(0.0); 2]; MOST_LOOK_UPS];
     for row in 0..run {
         let rows = weights.as_ptr().wrapping_add(row * row_bytes);
         let next_rows = if row + 1 < run { rows.wrapping_add(row_bytes) } else { upcoming };
         let (sums, mut fetched) = (&mut [PanelSums::default()], 0);
-        let mut block =
-            Block::<V, D> { start: rows, stride, upcoming: None, x, sums, first_row: 0, kinds: PhantomData };
+        let mut block = Block::<V, D> {
+            start: rows,
+            stride,
+            upcoming: None,
+            x,
+            sums,
+            first_row: 0,
+            look_ups: LookUps::new(notes),
+            format: PhantomData,
+        };
         for offset in (0..row_bytes / block_bytes).map(|index| index * block_bytes) {
             while fetched < offset + block_bytes {
                 (0..V::LANES).for_each(|lane| prefetch(next_rows.wrapping_add(lane * stride + fetched), 1));
                 fetched += LINE_BYTES;
             }
             block.start = rows.wrapping_add(offset);
-            D::decode(&mut block);
+            block.decode();
         }
         for (place, &sum) in (row..).step_by(run).zip(&sums[0].0[..V::LANES]) {
             out[place / PANEL_ROWS].0[place % PANEL_ROWS] = sum;

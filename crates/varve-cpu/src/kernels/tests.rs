@@ -60,10 +60,18 @@ fn assert_none(failures: &[String]) {
 fn products_equal_the_specification() {
     let (pool, mut failed) = (Arc::new(Pool::new(3).unwrap()), Vec::new());
     for format in Format::ALL {
-        // The largest shape has enough indices to reach every entry of every codebook.
-        for (rows, values, inputs) in
-            [(1, 16, 1), (16, 256, 1), (37, 77, 2), (21, 512, 7), (19, 96, 70), (96, 2560, 1)]
-        {
+        // The largest shape has enough indices to reach every entry of every codebook. The last two make bands of
+        // several panels, and packed floats; each leaves some rows over.
+        for (rows, values, inputs) in [
+            (1, 16, 1),
+            (16, 256, 1),
+            (37, 77, 2),
+            (21, 512, 7),
+            (19, 96, 70),
+            (96, 2560, 1),
+            (500, 256, 1),
+            (70, 96, 13),
+        ] {
             let columns = usize::next_multiple_of(values, format.block_values());
             // A leading byte takes away any alignment.
             let bytes = [vec![0], random_blocks(format, rows * columns, rows as u64, 0.1)].concat();

@@ -44,8 +44,9 @@ pub(crate) trait Words:
     + Shl<usize, Output = Self>
     + Shr<usize, Output = Self>
 {
-    /// Whether [`dot`](Self::dot) takes the bias off codes above 128 again.
-    const DROPS_BIAS: bool;
+    /// Whether [`dot`](Self::dot) has an instruction of its own. Without one, it takes the bias off large codes,
+    /// and [`look_up`](Self::look_up) is slow.
+    const HAS_VNNI: bool;
 
     fn splat_word(word: u32) -> Self;
     /// The four words at `start + lane · stride`, for each lane.
@@ -111,7 +112,6 @@ pub(crate) trait Words:
 pub(crate) const EACH_BYTE: u32 = 0x0101_0101;
 
 /// The indices of [`Words::look_up`] in 16 bits each, two to a word.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub(crate) fn index_pairs<V: Words, const N: usize>(low: V, high: V) -> [V; 2] {
     let mask = V::splat_word((N as u32 - 1) * 0x0001_0001);
