@@ -106,8 +106,11 @@ impl<'a> FloatProduct<'a> {
                 };
             }
             for input in 0..INPUTS {
-                for (row, sum) in rows.into_iter().zip(tile.sums(input)) {
-                    *self.sum(place + input, row) = sum;
+                let sums = tile.sums(input);
+                if V::LANES == 16 {
+                    self.sums[place + input].0[index * ROWS..][..ROWS].copy_from_slice(&sums[..ROWS]);
+                } else {
+                    rows.into_iter().zip(sums).for_each(|(row, sum)| *self.sum(place + input, row) = sum);
                 }
             }
         }

@@ -148,6 +148,13 @@ pub(crate) fn shuffle_indices<V: Words>(order: [u8; 4], second: u32) -> V {
     V::load_f32(WORD_STARTS.as_flattened()) | V::splat_word(offsets)
 }
 
+/// A shift's count in each word. The remainder spares a count that is not constant the check for larger ones.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn shift_counts<V: Words>(bits: usize) -> V {
+    V::splat_word(bits as u32 % 32)
+}
+
 /// Work that needs only float vectors.
 pub(crate) trait FloatKernel {
     type Output;
@@ -189,11 +196,11 @@ macro_rules! bit_operators {
         }
         impl<$($generics)*> std::ops::Shl<usize> for $vector {
             type Output = Self;
-            with_intrinsics! { fn shl(self, bits: usize) -> Self { Self($left(self.0, Self::splat_word(bits as u32 % 32).0)) } }
+            with_intrinsics! { fn shl(self, bits: usize) -> Self { Self($left(self.0, super::vector::shift_counts::<Self>(bits).0)) } }
         }
         impl<$($generics)*> std::ops::Shr<usize> for $vector {
             type Output = Self;
-            with_intrinsics! { fn shr(self, bits: usize) -> Self { Self($right(self.0, Self::splat_word(bits as u32 % 32).0)) } }
+            with_intrinsics! { fn shr(self, bits: usize) -> Self { Self($right(self.0, super::vector::shift_counts::<Self>(bits).0)) } }
         }
     };
 }
