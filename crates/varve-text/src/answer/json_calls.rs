@@ -94,7 +94,10 @@ impl Object {
     fn scan(&mut self, letter: char, out: &mut Vec<Piece>) -> bool {
         let is_outside = !self.in_string && self.nesting.is_empty();
         match letter {
-            ':' if is_outside => self.key = Some(string_in(&mem::take(&mut self.member))),
+            ':' if is_outside => {
+                self.key = Some(string_in(&mem::take(&mut self.member)));
+                self.skip_further_arguments();
+            }
             ',' | '}' if is_outside => {
                 self.end_member(out);
                 if letter == '}' {
@@ -129,6 +132,16 @@ impl Object {
             target.push_str(&format!("\\u{:04x}", u32::from(letter)));
         } else {
             target.push(letter);
+        }
+        if self.nesting.is_empty() {
+            self.skip_further_arguments();
+        }
+    }
+
+    /// The first arguments count, since they may have been given out already.
+    fn skip_further_arguments(&mut self) {
+        if self.has_arguments && self.is_at_arguments() {
+            self.key = None;
         }
     }
 

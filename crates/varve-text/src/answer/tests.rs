@@ -221,6 +221,14 @@ fn json_calls_come_alone_or_in_a_list_with_keys_in_any_order() {
 }
 
 #[test]
+fn of_arguments_that_come_twice_the_first_count() {
+    for more in [r#", "parameters": {"b": 2}"#, r#", "arguments": "{}""#, r#" {"b": 2}"#, r#" "{}""#] {
+        let answer = format!(r#"<tool_call>{{"name": "f", "arguments": {{"a": 1}}{more}}}"#);
+        assert_eq!(finished(&shape(CallStyle::Json, false), &answer), call("f", r#"{"a": 1}"#));
+    }
+}
+
+#[test]
 fn a_free_text_tool_gets_bare_text() {
     let input = "*** \"a\"\\\n\t🌊";
     assert_eq!(
