@@ -4,22 +4,29 @@
 //! memory and can prefetch, and then takes what is left of the others' shares. The caller waits only for
 //! threads that have joined the job: one that is asleep or descheduled costs its help and nothing more.
 
+#[cfg(all(test, loom))]
+mod models;
+
 use std::any::Any;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
-use std::{hint, io};
+#[cfg(not(loom))]
+use std::{hint, sync, thread};
 
+#[cfg(loom)]
+use loom::{hint, sync, thread};
+use sync::Mutex;
+use sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use varve_os::{move_off, pin_to};
 
 use crate::disjoint::Disjoint;
 use crate::topology::{Topology, parallelism};
 
-/// How long a worker looks for another job before it sleeps, unless the pool is kept hot.
-const LINGER: Duration = Duration::from_micros(200);
+/// How long a worker looks for another job before it sleeps, unless the pool is kept hot. A model has no clock.
+const LINGER: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 200 });
 
 /// Polls between two offers of the processor to other threads: some tens of microseconds.
 const POLLS_PER_YIELD: u32 = 1024;
@@ -27,7 +34,7 @@ const POLLS_PER_YIELD: u32 = 1024;
 /// Threads that run the tasks of one job at a time. Callers on several threads take turns.
 pub struct Pool {
     shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<thread::JoinHandle<()>>,
     /// The processors to which workers are pinned.
     pinned: Vec<usize>,
     turn: Mutex<()>,
@@ -81,7 +88,7 @@ impl Pool {
     /// Workers are pinned, physical cores first, unless there are more threads than processors. The first
     /// core is left to the caller, whose affinity is not touched.
     pub fn new(threads: usize) -> io::Result<Pool> {
-        let crowded = threads > parallelism();
+        let crowded = cfg!(loom) || threads > parallelism();
         let shared = Arc::new(Shared {
             board: Padded::default(),
             seats: (0..threads.max(1)).map(|_| Padded::default()).collect(),
@@ -112,7 +119,7 @@ impl Pool {
     pub fn keep_hot(&self) -> HotGuard<'_> {
         // A caller that woke on a sleeping worker's processor would share it until the system noticed.
         move_off(&self.pinned);
-        self.shared.board.0.guards.fetch_add(1, SeqCst);
+        self.shared.board.0.guards.fetch_add(1, Relaxed);
         self.wake();
         HotGuard(&self.shared)
     }
@@ -154,12 +161,14 @@ impl Pool {
             seat.0.taken.store(0, Relaxed);
         }
         board.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        board.epoch.fetch_add(1, SeqCst);
+        let epoch = board.epoch.load(Relaxed);
+        board.epoch.store(epoch + 1, Release);
         self.wake();
         shared.work_on(&job, 0);
-        board.epoch.fetch_add(1, SeqCst);
+        board.epoch.store(epoch + 2, Relaxed);
+        fence(SeqCst);
         for seat in &shared.seats {
-            while !shared.poll(|| !seat.0.joined.load(SeqCst)) {}
+            while !shared.poll(|| !seat.0.joined.load(Acquire)) {}
         }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         drop(turn);
@@ -169,7 +178,9 @@ impl Pool {
     }
 
     fn wake(&self) {
-        if self.shared.board.0.sleepers.load(SeqCst) > 0 {
+        // A worker counts itself a sleeper and then looks for a reason to stay up; this thread does the reverse.
+        fence(SeqCst);
+        if self.shared.board.0.sleepers.load(Relaxed) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
     }
@@ -181,14 +192,15 @@ impl Shared {
         let (board, joined) = (&self.board.0, &self.seats[seat].0.joined);
         let mut done = 0;
         while self.wait_for_job(done) {
-            // The caller closes the job and then reads `joined`; this thread does the reverse. In a total
-            // order, either it sees the job closed or the caller sees it joined.
-            joined.store(true, SeqCst);
-            done = board.epoch.load(SeqCst);
+            // The caller closes the job and then reads `joined`; this thread does the reverse. With a fence
+            // between on each side, either it sees the job closed or the caller sees it joined.
+            joined.store(true, Relaxed);
+            fence(SeqCst);
+            done = board.epoch.load(Acquire);
             if done % 2 == 1 {
                 // SAFETY: the job was open after this thread joined, so its caller is still in `dispatch`
                 // and stays there until `joined` is cleared.
-                self.work_on(unsafe { &*board.job.load(Acquire).cast::<Job>() }, seat);
+                self.work_on(unsafe { &*board.job.load(Relaxed).cast::<Job>() }, seat);
             }
             joined.store(false, Release);
         }
@@ -198,23 +210,24 @@ impl Shared {
     fn wait_for_job(&self, done: u64) -> bool {
         let board = &self.board.0;
         let is_called = || {
-            let epoch = board.epoch.load(SeqCst);
-            epoch % 2 == 1 && epoch != done || board.stopping.load(SeqCst)
+            let epoch = board.epoch.load(Relaxed);
+            epoch % 2 == 1 && epoch != done || board.stopping.load(Relaxed)
         };
         let mut idle_since = None;
         while !self.poll(is_called) {
             if board.guards.load(Relaxed) > 0 {
                 idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
-                board.sleepers.fetch_add(1, SeqCst);
-                if !is_called() && board.guards.load(SeqCst) == 0 {
+            } else if idle_since.get_or_insert_with(Instant::now).elapsed() >= LINGER {
+                board.sleepers.fetch_add(1, Relaxed);
+                fence(SeqCst);
+                if !is_called() && board.guards.load(Relaxed) == 0 {
                     thread::park();
                 }
-                board.sleepers.fetch_sub(1, SeqCst);
+                board.sleepers.fetch_sub(1, Relaxed);
                 idle_since = None;
             }
         }
-        !board.stopping.load(SeqCst)
+        !board.stopping.load(Relaxed)
     }
 
     /// Spins for a while until `is_ready`; if that does not happen, lets other threads run and returns false.
@@ -253,7 +266,7 @@ impl Shared {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.board.0.stopping.store(true, SeqCst);
+        self.shared.board.0.stopping.store(true, Relaxed);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             // Panics in tasks have been caught and passed on, so there is nothing to learn here.
@@ -264,11 +277,11 @@ impl Drop for Pool {
 
 impl Drop for HotGuard<'_> {
     fn drop(&mut self) {
-        self.0.board.0.guards.fetch_sub(1, SeqCst);
+        self.0.board.0.guards.fetch_sub(1, Relaxed);
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::sync::Barrier;
 

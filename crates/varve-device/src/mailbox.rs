@@ -4,11 +4,20 @@
 //! a new number to `request`. The CPU writes the outputs, then the same number to `response`. So each side
 //! touches the buffers only in its turn. The card's half is varve-cuda's `mailbox.cuh`.
 
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+#[cfg(all(test, loom))]
+mod models;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
+#[cfg(not(loom))]
+use std::{hint, sync, thread};
 use std::{io, slice};
+
+#[cfg(loom)]
+use loom::{hint, sync, thread};
+use sync::Mutex;
+use sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 use crate::{ExpertHost, ExpertMiss};
 
@@ -116,12 +125,14 @@ impl Mailbox {
             return false;
         }
         let count = (header.misses.load(Ordering::Relaxed) as usize).min(self.layout.capacity);
+        let layer = header.layer.load(Ordering::Relaxed) as usize;
         // SAFETY: an open request makes it the CPU's turn, and the list has room for `capacity` misses.
-        unsafe {
-            let misses = slice::from_raw_parts(self.start.add(self.layout.misses).cast(), count);
-            if let Err(error) = self.compute(host, header.layer.load(Ordering::Relaxed) as usize, misses) {
-                *shared.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
-            }
+        let compute = || unsafe {
+            self.compute(host, layer, slice::from_raw_parts(self.start.add(self.layout.misses).cast(), count))
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(compute));
+        if !matches!(outcome, Ok(Ok(()))) {
+            *shared.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(outcome);
         }
         header.response.store(request, Ordering::Release);
         true
@@ -132,20 +143,22 @@ const IDLE: u8 = 0;
 const STEP_RUNNING: u8 = 1;
 const STOPPING: u8 = 2;
 
-/// How long the server stays awake after a step, since the next one usually follows at once.
-const LINGER: Duration = Duration::from_millis(2);
+/// How long the server stays awake after a step, since the next one usually follows at once. A model has no clock.
+const LINGER: Duration = Duration::from_millis(if cfg!(loom) { 0 } else { 2 });
+/// Looks at the mailbox between two offers of the processor to other threads.
+const POLLS_PER_YIELD: u32 = if cfg!(loom) { 1 } else { 512 };
 
 #[derive(Debug)]
 struct Shared {
     state: AtomicU8,
-    failure: Mutex<Option<io::Error>>,
+    failure: Mutex<Option<std::thread::Result<io::Result<()>>>>,
 }
 
 /// The thread that answers a mailbox. It never calls the driver, so a card that waits for it cannot deadlock.
 #[derive(Debug)]
 pub struct MissServer {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<thread::JoinHandle<()>>,
 }
 
 impl MissServer {
@@ -168,14 +181,15 @@ impl MissServer {
     /// Has the mailbox watched while `step` runs.
     pub fn during<T>(&self, step: impl FnOnce() -> T) -> T {
         self.signal(STEP_RUNNING);
-        let result = step();
+        let result = catch_unwind(AssertUnwindSafe(step));
         self.shared.state.store(IDLE, Ordering::Release);
-        result
+        result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// Why some answer since the last call was wrong, if one was.
+    /// Why some answer since the last call was wrong, if one was. A panic of the host resumes here.
     pub fn take_failure(&self) -> Option<io::Error> {
-        self.shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take()
+        let failure = self.shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take();
+        failure?.unwrap_or_else(|panic| resume_unwind(panic)).err()
     }
 
     fn signal(&self, state: u8) {
@@ -190,7 +204,7 @@ impl Drop for MissServer {
     fn drop(&mut self) {
         self.signal(STOPPING);
         if let Some(thread) = self.thread.take() {
-            // A panic there has already shown as an expired wait.
+            // Panics of the host have been caught and passed on.
             let _ = thread.join();
         }
     }
@@ -198,18 +212,92 @@ impl Drop for MissServer {
 
 fn serve(mailbox: &Mailbox, host: &dyn ExpertHost, shared: &Shared) {
     let mut last_running = Instant::now();
-    while last_running.elapsed() < LINGER {
-        for _ in 0..512 {
+    loop {
+        for _ in 0..POLLS_PER_YIELD {
             if !mailbox.answer(host, shared) {
-                std::hint::spin_loop();
+                hint::spin_loop();
             }
         }
         // Gives way where there are fewer cores than busy threads.
         thread::yield_now();
         match shared.state.load(Ordering::Acquire) {
             STEP_RUNNING => last_running = Instant::now(),
-            STOPPING => return,
-            _ => {}
+            IDLE if last_running.elapsed() < LINGER => {}
+            _ => return,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Computes by calling this with the layer.
+    pub struct Host<F>(pub F);
+
+    impl<F: Fn(usize) -> io::Result<()> + Send + Sync> ExpertHost for Host<F> {
+        fn regions(&self) -> Vec<&[u8]> {
+            Vec::new()
+        }
+
+        fn resident(&self, _: usize, _: usize) -> Option<&[u8]> {
+            None
+        }
+
+        fn hottest_first(&self, _: usize) -> Vec<usize> {
+            Vec::new()
+        }
+
+        fn read(&self, _: usize, _: &[usize], _: &mut [u8]) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn compute(&self, layer: usize, _: &[ExpertMiss], _: &[f32], _: &mut [f32]) -> io::Result<()> {
+            self.0(layer)
+        }
+
+        fn while_awake(&self, work: &mut dyn FnMut()) {
+            work();
+        }
+    }
+
+    /// A mailbox with no room for misses.
+    #[derive(Default)]
+    #[repr(align(128))]
+    pub struct Memory(Header);
+
+    impl Memory {
+        /// The server must be dropped first.
+        pub fn serve(&self, host: impl ExpertHost + 'static) -> MissServer {
+            // SAFETY: the layout is the header alone, which is aligned and holds only atomics.
+            let mailbox =
+                unsafe { Mailbox::new((&raw const *self).cast_mut().cast(), MailboxLayout::new(0, 0, 0)) };
+            MissServer::start(mailbox, Arc::new(host)).unwrap()
+        }
+
+        /// What `route.cu` and `mailbox.cuh` do for a layer.
+        pub fn ask(&self, layer: u32) {
+            let ticket = self.0.request.load(Ordering::Relaxed) + 1;
+            self.0.layer.store(layer, Ordering::Relaxed);
+            self.0.request.store(ticket, Ordering::Release);
+            while self.0.response.load(Ordering::Acquire) != ticket {
+                thread::yield_now();
+            }
+        }
+    }
+
+    #[test]
+    #[cfg(not(loom))]
+    fn a_panic_of_the_host_is_answered_and_reaches_only_its_own_step() {
+        let memory = Memory::default();
+        let server = memory.serve(Host(|layer| {
+            assert_ne!(layer, 1);
+            Ok(())
+        }));
+        let step = |layer| {
+            server.during(|| memory.ask(layer));
+            catch_unwind(AssertUnwindSafe(|| server.take_failure().is_none())).ok()
+        };
+        assert_eq!([1, 0].map(step), [None, Some(true)]);
     }
 }

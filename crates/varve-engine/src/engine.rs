@@ -8,12 +8,13 @@ use std::thread::{self, JoinHandle};
 use varve_device::{Device, KernelTime, PAGE_TOKENS, Picture, StageSpec};
 use varve_gguf::Gguf;
 use varve_model::Model;
-use varve_plan::{Hardware, Options, Plan};
+use varve_plan::{Hardware, Options, Plan, StagePlan};
 
 use crate::adapt::adapt;
 use crate::cache::Cache;
 use crate::devices::{Placed, VramGauge};
 use crate::drafts::{DraftHead, choose_draft_head};
+use crate::guard::{Guarded, reading};
 use crate::monitor::{Monitor, Observation};
 use crate::pictures::{Encoder, choose_tower};
 use crate::pipeline::{self, Pipeline, SharedDevice};
@@ -64,7 +65,8 @@ impl Engine {
     pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
         prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
-        let Placed { plan, devices, vram } = devices::build(&model.program, options, &log.ranking, progress)?;
+        let build = || devices::build(&model.program, options, &log.ranking, progress);
+        let Placed { plan, devices, vram } = reading(&model.files, build)??;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
         Ok(Engine { vram, ..Self::with_devices(model, plan, options, log, devices)? })
     }
@@ -78,6 +80,12 @@ impl Engine {
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
         let cache = Cache::open(&model, &plan, options, &mut devices)?;
+        let guard = |(device, stage): (_, &StagePlan)| -> Box<dyn Device> {
+            // A card's stage reads its files directly, and sees their errors.
+            let files = if stage.card.is_none() { model.files.clone() } else { Vec::new() };
+            Box::new(Guarded { device, files })
+        };
+        let devices = devices.into_iter().zip(&plan.stages).map(guard).collect();
         let (monitor, devices) = Monitor::attach(&model.program, &plan, devices);
         let devices: Vec<_> = devices.into_iter().map(|device| Arc::new(Mutex::new(device))).collect();
         let draft_head = devices.last().filter(|_| model.program.draft.is_some()).map(|device| DraftHead {

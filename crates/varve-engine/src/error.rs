@@ -75,6 +75,9 @@ pub enum Error {
         /// The index of the token that they follow.
         position: usize,
     },
+    /// The scheduler panicked. A new engine may do better.
+    #[error("the engine failed: {0}")]
+    Crashed(String),
     /// The engine was dropped, or one of its threads died.
     #[error("the engine has stopped")]
     Stopped,
@@ -83,7 +86,12 @@ pub enum Error {
 impl Error {
     /// Whether the engine or its hardware is lost, so that later requests will fail too.
     pub fn is_fatal(&self) -> bool {
-        matches!(self, Error::Stopped | Error::Device(DeviceError::Lost(_)))
+        matches!(self, Error::Crashed(_) | Error::Stopped) || self.is_lost_device()
+    }
+
+    /// Whether only a new process can use the hardware again.
+    pub fn is_lost_device(&self) -> bool {
+        matches!(self, Error::Device(DeviceError::Lost(_)))
     }
 
     /// For `map_err`: the system refused `action`.

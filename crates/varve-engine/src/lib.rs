@@ -30,6 +30,7 @@ mod devices;
 mod drafts;
 mod engine;
 mod error;
+mod guard;
 mod inputs;
 mod monitor;
 mod pictures;

@@ -19,7 +19,7 @@ use crate::{Error, Result};
 pub type SharedDevice = Arc<Mutex<Box<dyn Device>>>;
 
 pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    // A panic in a device ends its stage's thread and with it the engine, so no later step sees the damage.
+    // A panic that no `Guarded` device catches ends the engine, so no later step sees the damage.
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -9,6 +9,7 @@ use varve_device::{DeviceError, Program, Readout, Role, Run, StageSpec, Step};
 use crate::batching::{Batcher, Piece};
 use crate::cache::Cache;
 use crate::drafts::{Controller, DraftHead};
+use crate::guard::catch_panic;
 use crate::inputs::{Excerpt, InputReader, Inputs};
 use crate::pictures::Encoder;
 use crate::pipeline::{Pass, Pipeline, lock};
@@ -53,18 +54,26 @@ impl Scheduler {
         }
     }
 
-    /// Serves requests until the engine is dropped or a stage dies or loses its device. Open responses then see [`Error::Stopped`].
+    /// Serves requests until the engine is dropped. After a panic or the loss of a device, all fail with that cause.
     pub fn run(mut self, arrivals: &Receiver<Vec<Sequence>>) {
+        let outcome = catch_panic(|| self.serve(arrivals)).unwrap_or_else(|panic| Err(Error::Crashed(panic)));
+        let Err(cause) = outcome else { return };
+        for mut sequence in self.seats.take_all().chain(arrivals.iter().flatten()) {
+            sequence.fail(cause.clone());
+            sequence.close();
+        }
+    }
+
+    fn serve(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<()> {
         while self.receive(arrivals).is_ok() {
-            if self.turn().is_err() {
-                return;
-            }
+            self.turn()?;
         }
         if self.seats.cache.has_folder() && self.drain().is_ok() {
             self.seats.started().for_each(|sequence| sequence.fail(Error::Stopped));
             self.retire();
             while self.secure_next() {}
         }
+        Ok(())
     }
 
     fn turn(&mut self) -> Result<()> {

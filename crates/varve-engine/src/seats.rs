@@ -133,6 +133,12 @@ impl Seats {
             .chain(paused.map(|waiting| &mut waiting.sequence))
     }
 
+    /// Every sequence, without a thought for the cache.
+    pub fn take_all(&mut self) -> impl Iterator<Item = Sequence> {
+        let waiting = self.waiting.drain(..).map(|waiting| waiting.sequence);
+        self.running.drain(..).map(|seat| seat.sequence).chain(waiting)
+    }
+
     pub fn status(&self) -> Status {
         let mut slots = vec![None; self.slots];
         self.running.iter().for_each(|seat| slots[seat.tenancy.slot] = Some(seat.sequence.status()));

@@ -44,12 +44,9 @@ impl Measured {
         self.version == RATES_VERSION && of_cpus.chain(of_cards).all(|rate| rate >= 1.0)
     }
 
-    /// Under another name first, so that a process beside this one never reads half of it.
     fn write(&self, file: &Path) -> std::io::Result<()> {
-        let partial = file.with_extension(format!("partial-{}", std::process::id()));
         fs::create_dir_all(file.parent().unwrap_or(file))?;
-        fs::write(&partial, serde_json::to_vec_pretty(self)?)?;
-        fs::rename(partial, file)
+        varve_os::WholeFile::save(file, serde_json::to_vec_pretty(self)?)
     }
 }
 

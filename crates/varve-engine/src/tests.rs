@@ -13,7 +13,7 @@ use varve_device::{
 use varve_model::testing::Blueprint;
 use varve_plan::{Hardware, Options, StagePlan};
 
-use crate::{Engine, Error, Event, Finish, Request, Sampling};
+use crate::{Engine, Event, Finish, Request, Sampling};
 
 /// A step's runs: role, first token, rows.
 type Runs = Vec<(Role, usize, usize)>;
@@ -339,9 +339,28 @@ fn a_failed_step_ends_its_requests_and_leaves_no_state() {
 }
 
 #[test]
-fn a_panic_in_a_stage_is_an_error_and_not_a_hang() {
+fn a_panic_in_a_stage_costs_only_the_requests_that_run() {
     for stages in [1, 3] {
-        let engine = Setup { stages, ..ROOMY }.hooked(Box::new(|_| panic!("a broken kernel")));
-        assert!(matches!(engine.generate(request(5, 4)).unwrap().wait(), Err(Error::Stopped)));
+        let (setup, mut steps) = (Setup { stages, sequences: 1, ..ROOMY }, 0);
+        let engine = setup.hooked(Box::new(move |_| {
+            steps += 1;
+            assert!(steps != 2, "a broken kernel");
+            Ok(())
+        }));
+        let mut outcomes =
+            engine.generate_all([request(5, 4), request(6, 4)]).unwrap().into_iter().map(|it| it.wait());
+        let error = outcomes.next().unwrap().unwrap_err();
+        assert!(error.to_string().contains("a broken kernel") && !error.is_fatal(), "{error}");
+        assert_eq!([outcomes.next().unwrap().unwrap().0], *answers(&setup.start(), [request(6, 4)]));
+    }
+}
+
+#[test]
+fn a_lost_device_is_named_to_running_waiting_and_later_requests() {
+    let engine = Setup { sequences: 1, ..ROOMY }.hooked(Box::new(|_| Err(DeviceError::Lost("gone".into()))));
+    for _ in 0..2 {
+        for response in engine.generate_all([request(5, 4), request(6, 4)]).unwrap() {
+            assert!(response.wait().unwrap_err().is_lost_device());
+        }
     }
 }

@@ -1,19 +1,15 @@
 //! A shared handle on bytes that live in a mapped file or in memory.
 
 use std::fmt;
-use std::fs::File;
 use std::io;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use varve_os::MappedFile;
 
 enum Storage {
-    Mapped {
-        file: File,
-        map: Mmap,
-    },
+    Mapped(Arc<MappedFile>),
     Owned(Vec<u8>),
     /// The start of a file whose rest is not here.
     Outline(Vec<u8>),
@@ -30,10 +26,12 @@ pub struct Bytes {
 impl Bytes {
     /// Maps a whole file for reading.
     pub fn map(path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
-        // SAFETY: the mapping is read-only, and a model file must not change while it is in use.
-        let map = unsafe { Mmap::map(&file)? };
-        Ok(Self { start: 0, len: map.len(), storage: Arc::new(Storage::Mapped { file, map }) })
+        let file = Arc::new(MappedFile::open(path)?);
+        Ok(Self { start: 0, len: file.len(), storage: Arc::new(Storage::Mapped(file)) })
+    }
+
+    pub(crate) fn file(&self) -> Option<&Arc<MappedFile>> {
+        if let Storage::Mapped(file) = &*self.storage { Some(file) } else { None }
     }
 
     /// Stands for a file of `len` bytes of which only the `start` is known, which is enough to plan with.
@@ -74,10 +72,10 @@ impl Bytes {
 
     /// Asks the system to start reading a range from storage, and returns without waiting for it.
     pub fn prefetch(&self, offset: usize, len: usize) {
-        if let Storage::Mapped { map, .. } = &*self.storage
+        if let Storage::Mapped(file) = &*self.storage
             && offset < self.len
         {
-            varve_os::prefetch(map, self.start + offset, len.min(self.len - offset));
+            file.prefetch(self.start + offset, len.min(self.len - offset));
         }
     }
 
@@ -87,9 +85,7 @@ impl Bytes {
         let end = offset.checked_add(buffer.len()).filter(|&end| end <= self.len);
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
         match &*self.storage {
-            Storage::Mapped { file, .. } => {
-                varve_os::read_exact_at(file, buffer, (self.start + offset) as u64)
-            }
+            Storage::Mapped(file) => file.read_at(self.start + offset, buffer),
             Storage::Owned(_) | Storage::Outline(_) => {
                 let known = &self.slice(offset..end)[..];
                 buffer[..known.len()].copy_from_slice(known);
@@ -105,7 +101,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         let all: &[u8] = match &*self.storage {
-            Storage::Mapped { map, .. } => map,
+            Storage::Mapped(file) => file,
             Storage::Owned(buffer) | Storage::Outline(buffer) => buffer,
         };
         &all[self.start.min(all.len())..(self.start + self.len).min(all.len())]

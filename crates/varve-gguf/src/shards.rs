@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use varve_os::MappedFile;
 
 use crate::header::Header;
 use crate::{Bytes, Fault, Metadata, Result, Tensor, TensorInfo};
@@ -84,6 +87,14 @@ impl Gguf {
     /// The files, first shard first.
     pub fn paths(&self) -> &[PathBuf] {
         &self.paths
+    }
+
+    /// The files that its tensors are mapped from.
+    pub fn mapped_files(&self) -> Vec<Arc<MappedFile>> {
+        let mut files: Vec<_> =
+            self.tensors.iter().filter_map(|tensor| tensor.data.file()).cloned().collect();
+        files.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        files
     }
 
     fn join(mut shards: Vec<Shard>) -> Result<Self> {

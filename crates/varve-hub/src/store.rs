@@ -115,8 +115,10 @@ impl Store {
         self.provide(&entry, |model| {
             tracing::info!("importing {} into {}", checkpoint.display(), self.folder(&entry).display());
             create_folder(&self.folder(&entry))?;
-            write_whole(model, |partial| import::convert(checkpoint, entry.title(), partial, progress))?;
-            self.write_manifest(&entry)
+            // First, so that whatever an interrupted import leaves can be listed and removed.
+            self.write_manifest(&entry)?;
+            write_whole(model, |partial| import::convert(checkpoint, entry.title(), partial, progress))
+                .inspect_err(|_| drop(fs::remove_file(self.folder(&entry).join(MANIFEST))))
         })
     }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use varve_device::{Moe, Program};
+use varve_os::WholeFile;
 
 const MAGIC: [u8; 4] = *b"VRNK";
 const STRATA_MAGIC: [u8; 4] = *b"STRP";
@@ -99,6 +100,9 @@ impl Ranking {
             return Err(invalid("it is damaged"));
         }
         ranking.uses.iter_mut().zip(body).for_each(|(uses, word)| *uses = f32::from_le_bytes(*word));
+        if !ranking.uses.iter().all(|uses| (0.0..f32::MAX).contains(uses)) {
+            return Err(invalid("one of its counts is negative or no number"));
+        }
         Ok(ranking)
     }
 
@@ -111,7 +115,25 @@ impl Ranking {
         bytes.extend(self.uses.iter().flat_map(|uses| uses.to_le_bytes()));
         bytes.extend(hash(&bytes).to_le_bytes());
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let unfinished = path.with_extension(format!("{}.part", std::process::id()));
-        fs::write(&unfinished, bytes).and_then(|()| fs::rename(&unfinished, path))
+        WholeFile::save(path, bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_model::testing::Blueprint;
+
+    use super::*;
+
+    #[test]
+    fn a_count_that_cannot_be_one_is_refused_despite_its_checksum() {
+        let (program, file) =
+            (Blueprint::granitemoe().model().program, tempfile::NamedTempFile::new().unwrap());
+        for (count, is_valid) in [(2.5, true), (-1.0, false), (f32::NAN, false), (f32::INFINITY, false)] {
+            let mut ranking = Ranking::new(&program);
+            ranking.uses[3] = count;
+            ranking.write(file.path()).unwrap();
+            assert_eq!(Ranking::read(file.path(), &program).ok(), is_valid.then_some(ranking));
+        }
     }
 }

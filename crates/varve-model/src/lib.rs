@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use varve_device::Program;
 use varve_gguf::Gguf;
+use varve_os::MappedFile;
 
 pub use defaults::SamplingDefaults;
 pub use error::{Error, Result};
@@ -44,6 +45,8 @@ pub struct Model {
     pub stop_tokens: Vec<u32>,
     /// The folder of its file.
     pub folder: Option<PathBuf>,
+    /// The files that the program's matrices lie in.
+    pub files: Vec<Arc<MappedFile>>,
     /// The token that stands for a cell of a picture.
     placeholder: Option<u32>,
     unscaled_rope: rope::Unscaled,
@@ -70,6 +73,7 @@ impl Model {
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
             folder: gguf.paths().first().and_then(|path| path.parent()).map(Path::to_owned),
+            files: gguf.mapped_files(),
             placeholder: defaults::token_named(metadata, tower::PLACEHOLDER)?,
             program: Arc::new(program),
             unscaled_rope: rope::Unscaled::read(&source)?,
@@ -90,6 +94,7 @@ impl Model {
         };
         gguf.check_weights()?;
         self.fingerprint ^= source.fingerprint().rotate_left(1);
+        self.files.extend(gguf.mapped_files());
         Arc::make_mut(&mut self.program).draft = Some(draft);
         Ok(())
     }

@@ -31,6 +31,7 @@ impl Model {
         let tower = tower(&source, self.program.hidden, tokens, placeholder)?;
         gguf.check_weights()?;
         source.warn_of_unused_tensors();
+        self.files.extend(gguf.mapped_files());
         Arc::make_mut(&mut self.program).tower = Some(Arc::new(tower));
         Ok(())
     }

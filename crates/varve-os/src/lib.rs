@@ -12,16 +12,22 @@ mod system;
 #[path = "other.rs"]
 mod system;
 
+#[cfg(unix)]
+mod bus_errors;
+mod mapped_file;
 #[cfg(test)]
 mod tests;
 #[cfg(unix)]
 mod unix;
+mod whole_file;
 
+pub use mapped_file::MappedFile;
 pub use system::{
     available_ram_bytes, cpu_model, create_private_folder, data_folder, installed_ram_bytes, interleave,
-    move_off, open_uncached, peak_resident_bytes, pin_to, prefer_huge_pages, prefetch, private_file,
-    processors, read_exact_at, symlink,
+    move_off, open_uncached, peak_resident_bytes, pin_to, prefer_huge_pages, private_file, processors,
+    symlink,
 };
+pub use whole_file::WholeFile;
 
 /// A hardware thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::hint::black_box;
 use std::io::ErrorKind;
 
+use super::system::read_exact_at;
 use super::*;
 
 #[test]

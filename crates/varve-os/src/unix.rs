@@ -7,6 +7,8 @@ use std::{env, io};
 
 use memmap2::{Advice, Mmap};
 
+pub(crate) use crate::bus_errors::Watch;
+
 /// Where programs keep the user's data; `None` for a user without a home.
 pub fn data_folder() -> Option<PathBuf> {
     let named = env::var_os("XDG_DATA_HOME").filter(|value| !value.is_empty());

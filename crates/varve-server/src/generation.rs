@@ -62,19 +62,25 @@ impl Client {
 /// Gives `None` if the client left before there was an engine.
 async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResult<Option<Outcome>> {
     let Prepared { request, mut transcript } = prepared;
+    let lease = service.host.lease();
+    let engine = select! {
+        // With an engine at hand, a client that has already left is logged and counted like one that leaves later.
+        biased;
+        engine = lease.engine() => engine?,
+        () = client.0.closed() => return Ok(None),
+    };
+    let identity = Arc::downgrade(&engine);
     let failure = |error: varve_engine::Error| {
-        if error.is_fatal() {
+        if error.is_lost_device() {
             service.host.end(error.to_string());
+        } else if error.is_fatal() {
+            service.host.give_up(&identity);
         }
         ApiError::from(error)
     };
-    let lease = service.host.lease();
-    let mut response = select! {
-        // With an engine at hand, a client that has already left is logged and counted like one that leaves later.
-        biased;
-        engine = lease.engine() => engine?.generate(request).map_err(failure)?,
-        () = client.0.closed() => return Ok(None),
-    };
+    let mut response = engine.generate(request).map_err(failure)?;
+    // Unloading waits for its last holder.
+    drop(engine);
     let (canceller, mut has_left, mut admission) = (response.canceller(), false, None);
     loop {
         let step = select! {

@@ -1,7 +1,7 @@
 //! Holds the engine, which comes and goes, for the requests that use it.
 
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -14,6 +14,8 @@ use crate::error::{ApiError, ApiResult};
 pub enum Phase {
     Loading(Loading),
     Ready(Arc<Engine>),
+    /// It serves no more, and is about to be unloaded.
+    Broken(Arc<Engine>),
     /// The next request loads it again.
     Unloaded,
     /// It could not be loaded again, for this reason.
@@ -109,6 +111,29 @@ impl Host {
         }
     }
 
+    /// Makes later requests wait for another engine, unless this one has been replaced already.
+    pub fn give_up(&self, broken: &Weak<Engine>) {
+        self.0.send_modify(|state| {
+            if let Phase::Ready(engine) = &state.phase
+                && Arc::as_ptr(engine) == broken.as_ptr()
+            {
+                state.phase = Phase::Broken(Arc::clone(engine));
+            }
+        });
+    }
+
+    /// Takes the engine out once it is broken.
+    pub async fn take_when_broken(&self) -> Phase {
+        let broken = self
+            .wait(|state| match &state.phase {
+                Phase::Broken(engine) => Some(Arc::clone(engine)),
+                _ => None,
+            })
+            .await;
+        self.enter(Phase::Unloaded);
+        Phase::Broken(broken)
+    }
+
     /// Stops the engine, and waits until it has saved its conversations.
     pub fn unload(&self) {
         let mut phase = Phase::Unloaded;
@@ -137,7 +162,7 @@ impl Lease {
             Phase::Refused(cause) => {
                 Some(Err(ApiError::unavailable(format!("cannot load the model again: {cause}"))))
             }
-            Phase::Loading(_) | Phase::Unloaded => None,
+            Phase::Loading(_) | Phase::Broken(_) | Phase::Unloaded => None,
         };
         self.0.wait(look).await
     }

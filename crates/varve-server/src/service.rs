@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task;
+use tokio::{select, task};
 use varve_engine::{Engine, Loading, Model};
 
 use crate::error::{ApiError, ApiResult};
@@ -55,17 +55,24 @@ impl Service {
             .unwrap_or_else(|panic| Err(ApiError::internal(format!("cannot prepare the request: {panic}"))))
     }
 
-    /// Loads the model, then unloads and loads it as requests go and come. Returns only if the first load fails.
+    /// Loads the model, then unloads and loads it as requests go and come, and after a crash of its engine.
+    /// Returns only if the first load fails.
     pub async fn keep_model(self: &Arc<Self>, open: Opener) -> Error {
         let model = match self.in_background(move |service| service.load(open)).await {
             Ok(model) => model,
             Err(cause) => return Error::Load(cause),
         };
-        let Some(patience) = self.config.idle_unload else { return future::pending().await };
         loop {
-            let engine = self.host.take_when_idle(patience).await;
+            let idle = async {
+                let Some(patience) = self.config.idle_unload else { return future::pending().await };
+                self.host.take_when_idle(patience).await
+            };
+            let (engine, reason) = select! {
+                engine = idle => (engine, "was idle"),
+                engine = self.host.take_when_broken() => (engine, "had failed"),
+            };
             drop(task::spawn_blocking(|| drop(engine)).await);
-            tracing::info!("unloaded the model, which was idle");
+            tracing::info!("unloaded the model, which {reason}");
             self.reload(&model).await;
         }
     }

@@ -3,9 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Once;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use sha2::{Digest, Sha256};
+use varve_os::WholeFile;
 
 #[derive(Debug)]
 pub(super) struct Cache {
@@ -45,13 +45,8 @@ impl Cache {
     }
 
     fn write(&self, key: &str, image: &[u8]) -> io::Result<()> {
-        static WRITES: AtomicU64 = AtomicU64::new(0);
         std::fs::create_dir_all(&self.folder)?;
-        let serial = WRITES.fetch_add(1, Ordering::Relaxed);
-        let partial = self.folder.join(format!("{key}.{}-{serial}.part", std::process::id()));
-        std::fs::write(&partial, [&Sha256::digest(image)[..], image].concat())
-            .and_then(|()| std::fs::rename(&partial, self.folder.join(key)))
-            .inspect_err(|_| drop(std::fs::remove_file(&partial)))
+        WholeFile::save(&self.folder.join(key), [&Sha256::digest(image)[..], image].concat())
     }
 }
 

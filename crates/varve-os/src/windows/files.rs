@@ -55,3 +55,18 @@ pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<
     }
     Ok(())
 }
+
+/// Has nothing to do, since a file that is mapped cannot shrink.
+pub struct Watch;
+
+impl Watch {
+    /// # Safety
+    /// There is no condition on this system.
+    pub unsafe fn new(_map: &[u8]) -> Self {
+        Watch
+    }
+
+    pub fn mend(&self, _file: &File) -> io::Result<u64> {
+        Ok(0)
+    }
+}

@@ -1,5 +1,6 @@
 //! Requests and scripted answers go through every layer but the engine and the socket.
 
+mod crashes;
 mod pictures;
 mod requests;
 mod steering;

@@ -1,11 +1,11 @@
 //! `varve logits`: the model's raw output, for comparison with other implementations.
 
-use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use varve_engine::{Event, Feed, LogitsRequest, Response, Stats};
+use varve_os::WholeFile;
 
 use crate::console::Progress;
 use crate::loading::{self, ModelArg};
@@ -79,7 +79,8 @@ pub fn run(args: &Args) -> Result<()> {
     let drafts = args.draft_out.as_deref().map(|path| Array::create(path, rows - 1, columns)).transpose()?;
     let stats = save(response, Array::create(&args.out, rows, columns)?, drafts)?;
     if let Some(path) = &args.stats {
-        fs::write(path, serde_json::to_string_pretty(&stats)? + "\n").with_context(|| cannot_write(path))?;
+        WholeFile::save(path, serde_json::to_string_pretty(&stats)? + "\n")
+            .with_context(|| cannot_write(path))?;
     }
     Ok(())
 }
@@ -98,22 +99,23 @@ fn read_tokens(path: &Path) -> Result<Vec<u32>> {
 /// A file that takes each row as it arrives: all of them together can take gigabytes.
 struct Array<'a> {
     path: &'a Path,
-    out: BufWriter<File>,
+    out: BufWriter<WholeFile>,
 }
 
 impl<'a> Array<'a> {
     fn create(path: &'a Path, rows: usize, columns: usize) -> Result<Self> {
-        let mut out = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
-        npy::write_header(&mut out, rows, columns)
-            .and_then(|()| out.flush())
-            .with_context(|| cannot_write(path))?;
+        let mut out = BufWriter::new(WholeFile::create(path).with_context(|| cannot_write(path))?);
+        npy::write_header(&mut out, rows, columns).with_context(|| cannot_write(path))?;
         Ok(Array { path, out })
     }
 
     fn push(&mut self, row: &[f32]) -> Result<()> {
-        npy::write_row(&mut self.out, row)
-            .and_then(|()| self.out.flush())
-            .with_context(|| cannot_write(self.path))
+        npy::write_row(&mut self.out, row).with_context(|| cannot_write(self.path))
+    }
+
+    fn finish(self) -> Result<()> {
+        let file = self.out.into_inner().map_err(io::Error::from);
+        file.and_then(WholeFile::finish).with_context(|| cannot_write(self.path))
     }
 }
 
@@ -124,7 +126,10 @@ fn save(response: Response, mut logits: Array, mut drafts: Option<Array>) -> Res
             Event::Prompt { done, total } => progress.show("reading tokens", done as u64, total as u64),
             Event::Logits(row) => logits.push(&row)?,
             Event::DraftLogits(row) => drafts.iter_mut().try_for_each(|drafts| drafts.push(&row))?,
-            Event::Finished(summary) => return Ok(summary.stats),
+            Event::Finished(summary) => {
+                drafts.into_iter().chain([logits]).try_for_each(Array::finish)?;
+                return Ok(summary.stats);
+            }
             Event::Token { .. } => {}
         }
     }

@@ -179,5 +179,8 @@ fn understand_context(answer: &str) -> Result<String, String> {
 /// Only its owner may read the file, since it may hold a key.
 fn write_new(file: &Path, text: &str) -> std::io::Result<()> {
     fs::create_dir_all(file.parent().unwrap_or(file))?;
-    varve_os::private_file().write(true).create_new(true).open(file)?.write_all(text.as_bytes())
+    let mut new = varve_os::WholeFile::create_with(file, varve_os::private_file())?;
+    new.write_all(text.as_bytes())?;
+    // Somebody may have saved settings during the questions.
+    if file.exists() { Err(std::io::ErrorKind::AlreadyExists.into()) } else { new.finish() }
 }

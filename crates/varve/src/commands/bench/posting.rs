@@ -33,7 +33,7 @@ pub fn write(folder: &Path, machine: &Machine, reports: &[Report]) -> Result<()>
     ];
     files.into_iter().try_for_each(|(name, text)| {
         let path = folder.join(name);
-        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+        varve_os::WholeFile::save(&path, text).with_context(|| format!("cannot write {}", path.display()))
     })
 }
 

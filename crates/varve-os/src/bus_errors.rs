@@ -1,0 +1,121 @@
+//! Survives the SIGBUS that a read of a mapped file raises if the file has shrunk or its disk fails.
+//!
+//! The handler puts zeros in the whole mapping's place and counts the fault, and the read goes on. It may take no
+//! lock, so it finds the mapping in a list that only grows, and whose entries are reused.
+
+use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{io, iter, mem, ptr, thread};
+
+#[derive(Default)]
+struct Entry {
+    /// Null while the entry is vacant. It is set last.
+    end: AtomicPtr<u8>,
+    start: AtomicPtr<u8>,
+    /// Faults whose zeros are about to be, and have been, put in place.
+    begun: AtomicU64,
+    ended: AtomicU64,
+    next: OnceLock<Box<Entry>>,
+}
+
+static FIRST: OnceLock<Box<Entry>> = OnceLock::new();
+/// Whoever handled the signal before.
+static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
+
+/// Keeps a mapping in the handler's list.
+pub struct Watch {
+    entry: &'static Entry,
+    /// The faults after which the file has been mapped again.
+    mended: Mutex<u64>,
+}
+
+impl Watch {
+    /// # Safety
+    /// `map` must be a read-only mapping of a file from its start, and outlive the watch.
+    pub unsafe fn new(map: &[u8]) -> Self {
+        static ENLISTING: Mutex<()> = Mutex::new(());
+        let _turn = ENLISTING.lock().unwrap_or_else(PoisonError::into_inner);
+        EARLIER.get_or_init(install);
+        let mut entry = FIRST.get_or_init(Box::default);
+        while !entry.end.load(SeqCst).is_null() {
+            entry = entry.next.get_or_init(Box::default);
+        }
+        entry.start.store(map.as_ptr().cast_mut(), SeqCst);
+        entry.end.store(map.as_ptr_range().end.cast_mut(), SeqCst);
+        Watch { entry, mended: Mutex::new(entry.ended.load(SeqCst)) }
+    }
+
+    /// Maps the file again if zeros have taken its place. Gives a number that rises with each fault.
+    pub fn mend(&self, file: &File) -> io::Result<u64> {
+        let mut mended = self.mended.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            let ended = self.entry.ended.load(SeqCst);
+            if *mended != ended {
+                self.entry.replace(libc::MAP_SHARED, file.as_raw_fd())?;
+                *mended = ended;
+            }
+            if self.entry.begun.load(SeqCst) == ended {
+                return Ok(ended);
+            }
+            thread::yield_now();
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.entry.end.store(ptr::null_mut(), SeqCst);
+    }
+}
+
+impl Entry {
+    fn holds(&self, address: *mut u8) -> bool {
+        let end = self.end.load(SeqCst);
+        // The second look tells if the entry was reused between the two halves.
+        (self.start.load(SeqCst)..end).contains(&address) && self.end.load(SeqCst) == end
+    }
+
+    fn replace(&self, flags: c_int, file: c_int) -> io::Result<()> {
+        let start = self.start.load(SeqCst);
+        let len = self.end.load(SeqCst).addr() - start.addr();
+        // SAFETY: the caller has the watch or is reading the mapping, so the range is that mapping and no other
+        // memory. It stays readable throughout.
+        let mapped =
+            unsafe { libc::mmap(start.cast(), len, libc::PROT_READ, flags | libc::MAP_FIXED, file, 0) };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
+fn install() -> libc::sigaction {
+    // SAFETY: zeros are a valid action, and the handler has the signature that `SA_SIGINFO` calls for.
+    unsafe {
+        let [mut action, mut earlier]: [libc::sigaction; 2] = mem::zeroed();
+        action.sa_sigaction = (on_bus_error as *const ()).expose_provenance();
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+        libc::sigaction(libc::SIGBUS, &action, &mut earlier);
+        earlier
+    }
+}
+
+extern "C" fn on_bus_error(signal: c_int, info: &libc::siginfo_t, _context: *mut c_void) {
+    // SAFETY: the address is plain data, whoever raised the signal.
+    let address = unsafe { info.si_addr() }.cast();
+    if let Some(entry) =
+        iter::successors(FIRST.get(), |entry| entry.next.get()).find(|entry| entry.holds(address))
+    {
+        entry.begun.fetch_add(1, SeqCst);
+        let replaced = entry.replace(libc::MAP_PRIVATE | libc::MAP_ANON, -1);
+        entry.ended.fetch_add(1, SeqCst);
+        if replaced.is_ok() {
+            return;
+        }
+    }
+    if let Some(earlier) = EARLIER.get() {
+        // SAFETY: the action came from the system. The faulting instruction runs again, and meets it.
+        unsafe { libc::sigaction(signal, earlier, ptr::null_mut()) };
+    }
+}

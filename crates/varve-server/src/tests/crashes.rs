@@ -1,0 +1,59 @@
+//! A panic on the engine's own thread, with a real engine.
+
+use std::sync::Arc;
+
+use tokio::select;
+use varve_engine::{Constraint, Gpus};
+
+use super::*;
+use crate::generation;
+use crate::protocols::Completions;
+use crate::service::Service;
+
+/// The scheduler drops it, outside the calls in which it expects a panic.
+struct Bomb;
+
+impl Constraint for Bomb {
+    fn mask(&mut self) -> Result<Option<&[u32]>, String> {
+        Ok(None)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl Drop for Bomb {
+    fn drop(&mut self) {
+        panic!("a broken scheduler");
+    }
+}
+
+#[tokio::test]
+async fn an_engine_that_crashes_costs_one_request_and_is_loaded_again() {
+    let mut bench = Bench::new(BARE, "<|pad|>");
+    (bench.config.engine.gpus, bench.config.engine.threads) = (Gpus::None, Some(1));
+    let (service, blueprint) = (Arc::new(Service::new(bench.config.clone())), Blueprint::qwen4exp());
+    let ask = async |constraint| {
+        let mut prepared = bench.prepare::<Completions>(&json!({"prompt": "a", "max_tokens": 1})).unwrap().0;
+        prepared.request.constraint = constraint;
+        let mut events = generation::start(Arc::clone(&service), prepared, service.admit()?, "");
+        while !matches!(events.recv().await.unwrap()?, Event::Finished(_)) {}
+        ApiResult::Ok(())
+    };
+    let requests = async {
+        while service.served().is_err() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        for _ in 0..2 {
+            // Its own answer is complete by then.
+            ask(Some(Box::new(Bomb))).await.unwrap();
+            assert!(ask(None).await.unwrap_err().message.contains("a broken scheduler"));
+            ask(None).await.unwrap();
+        }
+    };
+    select! {
+        () = requests => {}
+        error = service.keep_model(Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())))) => panic!("{error}"),
+    }
+}
