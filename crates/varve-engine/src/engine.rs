@@ -3,25 +3,26 @@
 use std::path::Path;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 
 use varve_device::{Device, KernelTime, PAGE_TOKENS, Picture, StageSpec};
 use varve_gguf::Gguf;
 use varve_model::Model;
-use varve_plan::{Hardware, Options, Plan, StagePlan};
+use varve_plan::{Hardware, Options, Plan};
 
 use crate::adapt::adapt;
 use crate::cache::Cache;
 use crate::devices::{Placed, VramGauge};
 use crate::drafts::{DraftHead, choose_draft_head};
-use crate::guard::{Guarded, reading};
+use crate::guard::reading;
 use crate::monitor::{Monitor, Observation};
 use crate::pictures::{Encoder, choose_tower};
-use crate::pipeline::{self, Pipeline, SharedDevice};
+use crate::pipeline::Pipeline;
 use crate::request::Limits;
 use crate::routing::RoutingLog;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
+use crate::stage::{SharedStage, Stage};
+use crate::threads::{JoinOnDrop, lock};
 use crate::{Error, LogitsRequest, Request, Response, Result, Status, devices};
 
 /// How far one part of starting up has come.
@@ -46,7 +47,7 @@ pub struct Engine {
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
     queue: Sender<Vec<Sequence>>,
     _scheduler: JoinOnDrop,
-    devices: Vec<SharedDevice>,
+    stages: Vec<SharedStage>,
     log: Arc<Mutex<RoutingLog>>,
 }
 
@@ -80,17 +81,16 @@ impl Engine {
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
         let cache = Cache::open(&model, &plan, options, &mut devices)?;
-        let guard = |(device, stage): (_, &StagePlan)| -> Box<dyn Device> {
+        let (monitor, meters) = Monitor::new(&model.program, &plan);
+        let mut stages = Vec::new();
+        for ((device, meter), planned) in devices.into_iter().zip(meters).zip(&plan.stages) {
             // A card's stage reads its files directly, and sees their errors.
-            let files = if stage.card.is_none() { model.files.clone() } else { Vec::new() };
-            Box::new(Guarded { device, files })
-        };
-        let devices = devices.into_iter().zip(&plan.stages).map(guard).collect();
-        let (monitor, devices) = Monitor::attach(&model.program, &plan, devices);
-        let devices: Vec<_> = devices.into_iter().map(|device| Arc::new(Mutex::new(device))).collect();
-        let draft_head = devices.last().filter(|_| model.program.draft.is_some()).map(|device| DraftHead {
+            let files = if planned.card.is_none() { model.files.clone() } else { Vec::new() };
+            stages.push(Stage::shared(device, files, meter));
+        }
+        let draft_head = stages.last().filter(|_| model.program.draft.is_some()).map(|stage| DraftHead {
             program: Arc::clone(&model.program),
-            device: Arc::clone(device),
+            stage: Arc::clone(stage),
             window: spec.window,
             min_probability: options.spec_min_p.unwrap_or(0.0),
         });
@@ -99,10 +99,10 @@ impl Engine {
             Arc::clone(&model.program),
             spec,
             plan.batch_groups,
-            Pipeline::new(&devices, Arc::clone(&log))?,
+            Pipeline::new(&stages, Arc::clone(&log))?,
             cache,
             draft_head,
-            Encoder::new(Arc::clone(&devices[0]), model.program.hidden),
+            Encoder::new(Arc::clone(&stages[0]), model.program.hidden),
         );
         let status = Arc::clone(&scheduler.status);
         let (queue, arrivals) = mpsc::channel();
@@ -115,7 +115,7 @@ impl Engine {
             vram: VramGauge::default(),
             queue,
             _scheduler,
-            devices,
+            stages,
             log,
         })
     }
@@ -140,7 +140,7 @@ impl Engine {
 
     /// Runs the vision tower by itself, between steps, and gives an embedding for each cell of the picture.
     pub fn encode(&self, picture: &Picture) -> Result<Vec<f32>> {
-        Ok(pipeline::lock(&self.devices[0]).encode(picture)?)
+        Ok(lock(&self.stages[0]).encode(picture)?)
     }
 
     fn limits(&self) -> Limits<'_> {
@@ -161,17 +161,17 @@ impl Engine {
 
     /// What the engine was doing after its last step. It does not wait for the step under way.
     pub fn status(&self) -> Status {
-        pipeline::lock(&self.status).clone()
+        lock(&self.status).clone()
     }
 
     /// Its recent work, where its experts lie, and its cards' sensors. It does not wait for the step under way.
     pub fn observe(&self) -> Observation {
-        self.monitor.observe(&self.devices)
+        self.monitor.observe(&self.stages)
     }
 
     /// How much each expert has been used, in this run and in those that it started from.
     pub fn ranking(&self) -> crate::Ranking {
-        pipeline::lock(&self.log).ranking.clone()
+        lock(&self.log).ranking.clone()
     }
 
     /// The model, with its sampling defaults and stop tokens.
@@ -202,12 +202,12 @@ impl Engine {
 
     /// Switches the timing of single kernels on or off, which is best done between requests.
     pub fn set_profiling(&self, enabled: bool) {
-        self.devices.iter().for_each(|device| pipeline::lock(device).set_profiling(enabled));
+        self.stages.iter().for_each(|stage| lock(stage).set_profiling(enabled));
     }
 
     /// Each stage's kernel times since the last call.
     pub fn take_profile(&self) -> Vec<Vec<KernelTime>> {
-        self.devices.iter().map(|device| pipeline::lock(device).take_profile()).collect()
+        self.stages.iter().map(|stage| lock(stage).take_profile()).collect()
     }
 }
 
@@ -221,23 +221,4 @@ fn prepare(model: &mut Model, options: &Options) -> Result<()> {
     choose_draft_head(model, options)?;
     choose_tower(model, options)?;
     adapt(model, options)
-}
-
-/// A thread that is waited for when its owner goes.
-pub(crate) struct JoinOnDrop(Option<JoinHandle<()>>);
-
-impl JoinOnDrop {
-    pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self> {
-        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
-        Ok(Self(Some(thread.map_err(Error::system("start a thread"))?)))
-    }
-}
-
-impl Drop for JoinOnDrop {
-    fn drop(&mut self) {
-        if let Some(thread) = self.0.take() {
-            // A panic there has been printed, and the requests that it ended have seen `Error::Stopped`.
-            let _ = thread.join();
-        }
-    }
 }

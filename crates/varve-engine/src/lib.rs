@@ -44,10 +44,12 @@ mod scheduler;
 mod seats;
 mod sequence;
 mod snapshot;
+mod stage;
 mod status;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 pub use constraint::Constraint;
 pub use engine::{Engine, Loading, plan};

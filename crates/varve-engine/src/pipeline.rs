@@ -5,23 +5,16 @@
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use varve_device::{Counters, Device, DeviceError, Reading, Role, Step};
+use varve_device::{Counters, DeviceError, Reading, Role, Step};
 
-use crate::engine::JoinOnDrop;
 use crate::routing::RoutingLog;
 use crate::snapshot::Transfer;
+use crate::stage::{SharedStage, Stage};
+use crate::threads::{JoinOnDrop, lock};
 use crate::{Error, Result};
-
-/// The engine's handle reaches a device too, for profiling.
-pub type SharedDevice = Arc<Mutex<Box<dyn Device>>>;
-
-pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    // A panic that no `Guarded` device catches ends the engine, so no later step sees the damage.
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A step with what the stages so far have made of it.
 #[derive(Default)]
@@ -41,18 +34,20 @@ pub struct Pass {
 }
 
 impl Pass {
-    fn through(mut self, stage: usize, device: &SharedDevice) -> Self {
+    fn through(mut self, index: usize, stage: &SharedStage) -> Self {
         if self.failure.is_none() {
-            self.failure = self.run(stage, lock(device).as_mut()).err();
+            self.failure = self.run(index, &mut lock(stage)).err();
         }
         self
     }
 
-    fn run(&mut self, stage: usize, device: &mut dyn Device) -> std::result::Result<(), DeviceError> {
-        Transfer::run_all(&self.transfers, stage, device)?;
+    fn run(&mut self, index: usize, stage: &mut Stage) -> std::result::Result<(), DeviceError> {
+        if !self.transfers.is_empty() {
+            stage.guarded(|device| Transfer::run_all(&self.transfers, index, device))?;
+        }
         if !self.step.runs.is_empty() {
             let started = Instant::now();
-            let output = device.run(&self.step)?;
+            let output = stage.run(&self.step)?;
             self.busy += started.elapsed();
             (self.step.input, self.readings) = (output.residual, output.readings);
             self.counters.push(output.counters);
@@ -67,15 +62,15 @@ pub struct Pipeline {
     entry: Sender<Pass>,
     threads: Vec<JoinOnDrop>,
     before_last: Receiver<Pass>,
-    last: SharedDevice,
+    last: SharedStage,
     /// For each step in flight, oldest first, whether it has generated rows.
     in_flight: VecDeque<bool>,
     log: Arc<Mutex<RoutingLog>>,
 }
 
 impl Pipeline {
-    pub fn new(devices: &[SharedDevice], log: Arc<Mutex<RoutingLog>>) -> Result<Self> {
-        let (last, earlier) = devices.split_last().ok_or(Error::Stopped)?;
+    pub fn new(stages: &[SharedStage], log: Arc<Mutex<RoutingLog>>) -> Result<Self> {
+        let (last, earlier) = stages.split_last().ok_or(Error::Stopped)?;
         let (entry, before_last) = mpsc::channel();
         let mut pipeline = Pipeline {
             entry,
@@ -85,13 +80,13 @@ impl Pipeline {
             in_flight: VecDeque::new(),
             log,
         };
-        for (stage, device) in earlier.iter().enumerate() {
-            let device = Arc::clone(device);
+        for (index, stage) in earlier.iter().enumerate() {
+            let stage = Arc::clone(stage);
             let (output, next_input) = mpsc::channel();
             let input = std::mem::replace(&mut pipeline.before_last, next_input);
             pipeline.threads.push(JoinOnDrop::spawn("varve-stage", move || {
                 while let Ok(pass) = input.recv()
-                    && output.send(pass.through(stage, &device)).is_ok()
+                    && output.send(pass.through(index, &stage)).is_ok()
                 {}
             })?);
         }

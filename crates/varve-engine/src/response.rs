@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use varve_device::Stats;
 
-use crate::pipeline::lock;
+use crate::threads::lock;
 use crate::{Error, Result};
 
 /// One thing that happened to a request.

@@ -12,9 +12,10 @@ use crate::drafts::{Controller, DraftHead};
 use crate::guard::catch_panic;
 use crate::inputs::{Excerpt, InputReader, Inputs};
 use crate::pictures::Encoder;
-use crate::pipeline::{Pass, Pipeline, lock};
+use crate::pipeline::{Pass, Pipeline};
 use crate::seats::{Seat, Seats};
 use crate::sequence::Sequence;
+use crate::threads::lock;
 use crate::{Error, Result, Status};
 
 /// How long the engine must have had no request before the cache's background work starts.

@@ -12,9 +12,10 @@ use varve_device::{DraftVocabulary, MAX_GENERATED_ROWS, Program, Reading, Readou
 
 use super::Controller;
 use crate::inputs::embeddings;
-use crate::pipeline::{SharedDevice, lock};
 use crate::seats::Seat;
 use crate::sequence::Sequence;
+use crate::stage::SharedStage;
+use crate::threads::lock;
 use crate::{Event, Result};
 
 /// Text with more than one uncommon token in so many, such as that of another script, drafts from all tokens.
@@ -23,7 +24,7 @@ const RECENT_TOKENS: usize = 128;
 
 pub struct DraftHead {
     pub program: Arc<Program>,
-    pub device: SharedDevice,
+    pub stage: SharedStage,
     pub window: usize,
     /// A chain ends before the first draft that the head finds less likely than this.
     pub min_probability: f32,
@@ -201,6 +202,6 @@ impl DraftHead {
             step.positions
                 .extend((start..start + rows).map(|index| seats[seat].sequence.pictures.position(index)));
         }
-        Ok(lock(&self.device).draft(&step, vocabulary)?)
+        Ok(lock(&self.stage).draft(&step, vocabulary)?)
     }
 }

@@ -1,6 +1,6 @@
 //! What a monitor can see of a running engine.
 //!
-//! Each device is wrapped in a meter, which books its steps as they end. So the recent past is there when somebody
+//! Each stage has a meter, which books its steps as they end. So the recent past is there when somebody
 //! starts to look, and an idle engine does nothing. Nobody who looks ever waits for a step.
 
 mod cards;
@@ -11,15 +11,17 @@ mod meter;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use varve_device::{Device, Program, Residency};
+use varve_device::{Program, Residency};
 use varve_plan::Plan;
 
-use crate::pipeline::{SharedDevice, lock};
+use crate::stage::SharedStage;
+use crate::threads::lock;
 pub use cards::CardReading;
 use cards::Cards;
 use history::History;
 pub use history::{Interval, Work};
-use meter::{Gauges, Meter};
+use meter::Gauges;
+pub use meter::Meter;
 
 /// The engine's recent past and the present state of its memory.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -50,31 +52,26 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    /// Gives the devices back in their meters.
-    pub fn attach(
-        program: &Program,
-        plan: &Plan,
-        devices: Vec<Box<dyn Device>>,
-    ) -> (Self, Vec<Box<dyn Device>>) {
+    /// Also gives each stage's meter.
+    pub fn new(program: &Program, plan: &Plan) -> (Self, Vec<Meter>) {
         let history = Arc::new(Mutex::new(History::new(Instant::now(), plan.stages.len())));
-        let meter = |(stage, device)| Meter::new(device, program, plan, stage, Arc::clone(&history));
-        let meters: Vec<_> = devices.into_iter().enumerate().map(meter).collect();
+        let meter = |stage| Meter::new(program, plan, stage, Arc::clone(&history));
+        let meters: Vec<_> = (0..plan.stages.len()).map(meter).collect();
         let stages = meters.iter().map(|meter| Arc::clone(&meter.gauges)).collect();
-        let devices = meters.into_iter().map(|meter| Box::new(meter) as _).collect();
-        (Monitor { history, stages, cards: Mutex::new(Cards::new(plan)) }, devices)
+        (Monitor { history, stages, cards: Mutex::new(Cards::new(plan)) }, meters)
     }
 
-    pub fn observe(&self, devices: &[SharedDevice]) -> Observation {
-        let read = |(gauges, device): (&Arc<Mutex<Gauges>>, &SharedDevice)| {
-            // A busy device leaves its residency in the gauges once its step is over.
+    pub fn observe(&self, stages: &[SharedStage]) -> Observation {
+        let read = |(gauges, stage): (&Arc<Mutex<Gauges>>, &SharedStage)| {
+            // A busy stage leaves its residency in the gauges once its step is over.
             lock(gauges).is_wanted = true;
-            if let Ok(mut device) = device.try_lock() {
-                device.residency();
+            if let Ok(mut stage) = stage.try_lock() {
+                stage.publish_residency();
             }
             let gauges = lock(gauges);
             StageReading { residency: gauges.residency.clone(), heat: gauges.heat.layers.clone() }
         };
-        let stages = self.stages.iter().zip(devices).map(read).collect();
+        let stages = self.stages.iter().zip(stages).map(read).collect();
         let cards = lock(&self.cards).read();
         let history = lock(&self.history);
         let intervals = history.intervals.iter().cloned().collect();

@@ -4,20 +4,21 @@ use varve_picture::Recent;
 
 use super::Pictures;
 use crate::Result;
-use crate::pipeline::{SharedDevice, lock};
+use crate::stage::SharedStage;
+use crate::threads::lock;
 
 const RECENT_BYTES: usize = 256 << 20;
 
 pub struct Encoder {
     /// The first stage.
-    device: SharedDevice,
+    stage: SharedStage,
     hidden: usize,
     recent: Recent<Vec<f32>>,
 }
 
 impl Encoder {
-    pub fn new(device: SharedDevice, hidden: usize) -> Self {
-        Encoder { device, hidden, recent: Recent::new(RECENT_BYTES) }
+    pub fn new(stage: SharedStage, hidden: usize) -> Self {
+        Encoder { stage, hidden, recent: Recent::new(RECENT_BYTES) }
     }
 
     /// Takes the embeddings of `count` tokens from `first` on off the front of `rows`, and replaces those that
@@ -39,7 +40,7 @@ impl Encoder {
             let cells = match self.recent.get(one.picture.id()) {
                 Some(cells) => cells,
                 None => {
-                    let cells = lock(&self.device).encode(&one.picture)?;
+                    let cells = lock(&self.stage).encode(&one.picture)?;
                     pictures.encoded += 1;
                     self.recent.insert(one.picture.id(), size_of_val(&*cells), cells)
                 }

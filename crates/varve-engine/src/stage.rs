@@ -1,0 +1,68 @@
+//! The engine's one way to a device: every call is guarded, and its work is booked.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use varve_device::{Device, DeviceError, DraftVocabulary, KernelTime, Picture, Reading, Step, StepOutput};
+use varve_os::MappedFile;
+
+use crate::guard::{catch_panic, reading};
+use crate::monitor::Meter;
+
+type Result<T> = std::result::Result<T, DeviceError>;
+
+/// The engine's handle reaches a stage too, for profiles and observations.
+pub type SharedStage = Arc<Mutex<Stage>>;
+
+pub struct Stage {
+    device: Box<dyn Device>,
+    /// Those that the device reads through their mappings.
+    files: Vec<Arc<MappedFile>>,
+    meter: Meter,
+}
+
+impl Stage {
+    pub fn shared(device: Box<dyn Device>, files: Vec<Arc<MappedFile>>, meter: Meter) -> SharedStage {
+        let mut stage = Stage { device, files, meter };
+        stage.publish_residency();
+        Arc::new(Mutex::new(stage))
+    }
+
+    /// After a panic the device is as after a failed read: only the running sequences' state is in doubt.
+    pub fn guarded<T>(&mut self, work: impl FnOnce(&mut dyn Device) -> Result<T>) -> Result<T> {
+        reading(&self.files, || catch_panic(|| work(&mut *self.device)))?
+            .map_err(|panic| DeviceError::Failed(format!("a stage failed: {panic}")))?
+    }
+
+    pub fn run(&mut self, step: &Step) -> Result<StepOutput> {
+        let start = Instant::now();
+        let output = self.guarded(|device| device.run(step))?;
+        self.meter.book_step(start, step, &output);
+        if self.meter.wants_residency() {
+            self.publish_residency();
+        }
+        Ok(output)
+    }
+
+    pub fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>> {
+        let start = Instant::now();
+        self.guarded(|device| device.draft(step, vocabulary)).inspect(|_| self.meter.book_drafting(start))
+    }
+
+    pub fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>> {
+        let start = Instant::now();
+        self.guarded(|device| device.encode(picture)).inspect(|_| self.meter.book_encoding(start))
+    }
+
+    pub fn publish_residency(&mut self) {
+        self.meter.show(self.device.residency());
+    }
+
+    pub fn set_profiling(&mut self, enabled: bool) {
+        self.device.set_profiling(enabled);
+    }
+
+    pub fn take_profile(&mut self) -> Vec<KernelTime> {
+        self.device.take_profile()
+    }
+}
