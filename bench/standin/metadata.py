@@ -46,7 +46,11 @@ SPECIAL_TEXT = """<|endoftext|> <|im_start|> <|im_end|> <|object_ref_start|> <|o
 SPECIAL_TOKENS = SPECIAL_TEXT.split()
 CHAT_TEMPLATE = (
     "{%- for message in messages %}"
-    "{{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{{- '<|im_start|>' + message.role + '\\n' }}"
+    "{%- for part in ([{'text': message.content}] if message.content is string else message.content) %}"
+    "{{- part.text if 'text' in part else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{%- endfor %}"
+    "{{- '<|im_end|>\\n' }}"
     "{%- endfor %}"
     "{%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}"
 )
