@@ -1,5 +1,7 @@
 //! Work for idle moments: copying checkpoints to RAM, so that making room costs nothing later, and to the folder.
 
+use std::collections::HashMap;
+
 use varve_device::PAGE_TOKENS;
 
 use super::folder::FileKind;
@@ -46,8 +48,14 @@ impl Cache {
         let (indices, files) = (folder.ids(FileKind::Index), folder.ids(FileKind::Piece));
         let read = |&id: &Id| Checkpoint::decode(id, &folder.read_whole(FileKind::Index, id)?);
         let mut found: Vec<_> = indices.iter().filter_map(read).collect();
+        // A piece is one page of the sequence, or else the state, for every checkpoint that lists it.
+        let mut roles = HashMap::new();
         found.retain(|Checkpoint { holding, .. }| {
-            let is_whole = holding.ids().all(|id| files.binary_search(&id).is_ok());
+            let pages = holding.pages.iter().zip((0..).map(Some));
+            let mut listed = pages.chain(holding.state.iter().zip([None]));
+            let is_whole = listed.all(|(&id, role)| {
+                files.binary_search(&id).is_ok() && *roles.entry(id).or_insert(role) == role
+            });
             if !is_whole {
                 tracing::warn!("a saved conversation lacks some of its files and is ignored");
             }

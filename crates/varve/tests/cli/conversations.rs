@@ -107,11 +107,18 @@ fn files(folder: &Path) -> Vec<(std::path::PathBuf, u64)> {
 
 fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backend) {
     type Damage = fn(&mut Vec<u8>);
-    let damages: [(&str, Damage); 4] = [
+    let damages: [(&str, Damage); 5] = [
         ("piece", |bytes| *bytes.last_mut().unwrap() ^= 1),
         ("piece", |bytes| bytes.truncate(100)),
         ("index", |bytes| bytes[8] += 1),
         ("index", |bytes| bytes.truncate(3)),
+        // The first page stands for the state too, under a right checksum.
+        ("index", |bytes| {
+            let state = 48 + 4 * u32::from_le_bytes(*bytes[40..].first_chunk().unwrap()) as usize;
+            bytes.copy_within(state + 8..state + 16, state);
+            let checksum = crc32fast::hash(&bytes[40..]);
+            bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+        }),
     ];
     for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
         let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
