@@ -22,7 +22,7 @@ impl Count {
     }
 }
 
-fn check(preemptions: usize, model: fn()) {
+fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.check(model);
@@ -51,14 +51,21 @@ fn two_workers_share_a_job() {
 
 #[test]
 fn a_worker_never_sleeps_through_a_job() {
-    check(3, || {
-        let (pool, has_helped) = (Pool::new(2).unwrap(), AtomicBool::new(false));
-        // The caller starts on task 0.
-        pool.run(2, |task| {
-            has_helped.fetch_or(task == 1, Relaxed);
-            while !has_helped.load(Relaxed) {
-                thread::yield_now();
-            }
+    for pauses in 0..4 {
+        check(2, move || {
+            let (pool, has_helped) = (Pool::new(2).unwrap(), AtomicBool::new(false));
+            // Loom resumes the worker only when others yield, and shows no stale value to a thread that has.
+            (0..pauses).for_each(|_| thread::yield_now());
+            let caller = thread::spawn(move || {
+                // The caller starts on task 0, which waits for task 1.
+                pool.run(2, |task| {
+                    has_helped.fetch_or(task == 1, Relaxed);
+                    while !has_helped.load(Relaxed) {
+                        thread::yield_now();
+                    }
+                });
+            });
+            caller.join().unwrap();
         });
-    });
+    }
 }
