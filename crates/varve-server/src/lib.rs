@@ -7,6 +7,8 @@
 mod config;
 pub mod connect;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod generation;
 mod host;
 mod http;

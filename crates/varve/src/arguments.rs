@@ -94,7 +94,7 @@ pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> 
 }
 
 /// The settings that `verb` takes and that nothing `typed` overrides, as its flags.
-fn flags_for(verb: &Command, typed: &ArgMatches, settings: &[Setting]) -> Result<Vec<OsString>> {
+pub fn flags_for(verb: &Command, typed: &ArgMatches, settings: &[Setting]) -> Result<Vec<OsString>> {
     let is_typed = |arg: &&Arg| {
         typed.value_source(arg.get_id().as_str()).is_some_and(|source| source != ValueSource::DefaultValue)
     };

@@ -3,6 +3,8 @@
 mod arguments;
 mod commands;
 mod console;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod guide;
 mod home;
 mod loading;

@@ -1,0 +1,99 @@
+//! The way in for `fuzz/targets/request.rs`: a server with no socket. Test builds compile it too, which keeps it
+//! current.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::{select, time};
+use varve_engine::{Finish, Logprobs, Summary};
+
+use crate::error::ApiResult;
+use crate::http::{self, body};
+use crate::prepare::{Prepared, prepare};
+use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
+use crate::reply::{Event, Progress, Reply};
+use crate::service::Service;
+use crate::{Config, Opener};
+
+/// A server whose model is loaded.
+pub struct Server(Arc<Service>);
+
+impl Server {
+    /// Panics if the model cannot be loaded.
+    pub async fn start(config: Config, open: Opener) -> Self {
+        let service = Arc::new(Service::new(config));
+        let ready = async {
+            while service.served().is_err() {
+                time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        select! {
+            error = service.keep_model(open) => panic!("{error}"),
+            () = ready => {}
+        }
+        Server(service)
+    }
+
+    /// All its routes.
+    pub fn router(&self) -> axum::Router {
+        http::router(&self.0)
+    }
+
+    /// Answers a body in each API as if the model wrote its member `answer`. Gives the number that accept it.
+    pub fn rehearse(&self, bytes: &[u8]) -> usize {
+        let Ok(body) = body::parse(bytes) else { return 0 };
+        let apis = [
+            Self::answer::<ChatCompletions>,
+            Self::answer::<Completions>,
+            Self::answer::<Responses>,
+            Self::answer::<Messages>,
+        ];
+        apis.iter().filter(|answer| answer(self, &Field::root(&body)).is_ok()).count()
+    }
+
+    fn answer<P: Protocol>(&self, body: &Field) -> ApiResult<()> {
+        let (served, (job, mut protocol)) = (self.0.served()?, P::read(body)?);
+        let Prepared { mut request, mut transcript } = prepare(job, &served, &self.0.config)?;
+        let vocabulary = served.model.program.vocabulary() as u32;
+        let (mut events, mut finish) =
+            (vec![Event::Queued, Event::Progress(Progress::default())], Finish::Length);
+        let script = served.tokenizer.encode(body.get("answer").text_or_empty()?);
+        for &(mut token) in script.iter().take(request.max_tokens) {
+            if let Some(constraint) = &mut request.constraint {
+                let Ok(mask) = constraint.mask() else { break };
+                let is_allowed =
+                    |&token: &u32| mask.is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1);
+                token =
+                    (token..vocabulary).chain(0..token).find(is_allowed).expect("a mask allows some token");
+                if constraint.accept(token).is_err() {
+                    break;
+                }
+            }
+            if request.stop_tokens.contains(&token) {
+                finish = Finish::Stop(token);
+                break;
+            }
+            let logprobs =
+                request.logprobs.map(|count| Logprobs { chosen: -0.5, best: vec![(token, -0.5); count] });
+            events.extend(transcript.push(token, logprobs));
+        }
+        let (last, outcome) = transcript.finish(Summary {
+            finish,
+            prompt_tokens: request.prompt.len(),
+            reused_tokens: 0,
+            encoded_pictures: 0,
+            generated_tokens: script.len(),
+            queue_time: Duration::ZERO,
+            prompt_time: Duration::ZERO,
+            decode_time: Duration::ZERO,
+            stats: Default::default(),
+        });
+        let mut reply = Reply::new(served.name.clone(), request.prompt.len());
+        for event in events.into_iter().chain(last).chain([Event::Finished(outcome)]) {
+            reply.apply(&event);
+            protocol.frames(&reply, &event);
+        }
+        protocol.body(&reply);
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! What the fuzz targets share.
+
+pub mod json;
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex};
+use std::{env, fs};
+
+use varve_engine::{Gpus, Hardware, Options};
+use varve_model::testing::Blueprint;
+
+/// Puts valid inputs into the target's corpus. libFuzzer reads that after the target's `init`.
+pub fn sow(target: &str, seeds: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+    let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
+    fs::create_dir_all(&corpus).unwrap();
+    for (number, seed) in seeds.into_iter().enumerate() {
+        fs::write(corpus.join(format!("seed-{number}")), seed).unwrap();
+    }
+}
+
+/// An empty folder in place of the last one of that name.
+pub fn scratch(name: &str) -> PathBuf {
+    let folder = env::temp_dir().join("varve-fuzz").join(name);
+    let _ = fs::remove_dir_all(&folder);
+    fs::create_dir_all(&folder).unwrap();
+    folder
+}
+
+/// Whether `key` comes for the first time, which keeps slow checks from being repeated.
+pub fn is_new(key: impl Hash) -> bool {
+    static SEEN: LazyLock<Mutex<HashSet<u64>>> = LazyLock::new(Mutex::default);
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    SEEN.lock().unwrap().insert(hasher.finish())
+}
+
+/// About the smallest model that has every kind of layer of its architecture.
+pub fn shrunk(blueprint: Blueprint) -> Blueprint {
+    Blueprint {
+        vocabulary: 264,
+        hidden: 32,
+        layers: 2,
+        heads: 1,
+        kv_heads: 1,
+        experts: 3,
+        experts_used: 2,
+        expert_width: 32,
+        key_heads: 1,
+        value_heads: 1,
+        indexer_heads: 1,
+        streams: blueprint.streams.min(2),
+        ..blueprint
+    }
+}
+
+/// One thread and no card.
+pub fn on_cpu(context: usize) -> Options {
+    let mut options = Options::default();
+    (options.gpus, options.threads, options.max_context) = (Gpus::None, Some(1), Some(context));
+    options
+}
+
+/// A PC to plan for.
+pub fn two_cards() -> Hardware {
+    let card = |(index, name): (usize, &str)| varve_engine::Card { index, ..name.parse().unwrap() };
+    let cards = ["rtx3060", "rtx3090@x4"].into_iter().enumerate().map(card).collect();
+    Hardware { cards, ..Hardware::typical(8, 64 << 30) }
+}
