@@ -49,9 +49,13 @@ using Work = std::function<void()>;
 Status submit(Stream* stream, Work work);
 Card* card_of(const Stream* stream);
 
+// Whether `FAULT_POINT` asks for this call to fail.
+bool is_chosen(const char* kind);
 // Counts a call, and says whether the environment variable `limit` allows fewer of them.
 bool is_beyond(const char* limit, std::atomic<size_t>& calls);
 
+// For calls that need a working card. Once it is lost, no queued work starts.
+Status check_alive();
 // For calls that need a context and are forbidden during a capture, which they then invalidate.
 Status check_outside_capture();
 // Waits for every stream of the current card, as freeing does on a real one.

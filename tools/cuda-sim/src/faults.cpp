@@ -12,6 +12,7 @@
 
 #include "block.h"
 #include "driver.h"
+#include "fault_points.h"
 
 namespace sim {
 namespace {
@@ -40,6 +41,8 @@ void fault(const char* format, ...) {
     backtrace_symbols_fd(frames, backtrace(frames, 8), STDERR_FILENO);
     abort();
 }
+
+bool is_chosen(const char* kind) { return is_fault_in_loop(kind); }
 
 bool is_beyond(const char* limit, std::atomic<size_t>& calls) {
     const char* most = getenv(limit);

@@ -49,6 +49,7 @@ bool is_mapped(Span span) { return span == Span::HOST || span == Span::VRAM; }
 Status allocate(u8** pointer, size_t bytes, Kind kind) {
     if (Status status = check_outside_capture()) return status;
     if (bytes == 0) return INVALID_VALUE;
+    if (is_chosen("allocation")) return OUT_OF_MEMORY;
     std::lock_guard lock(mutex);
     Card& card = *current_card;
     const size_t free_bytes = card.total_bytes - card.used_bytes;
@@ -99,7 +100,7 @@ API cuMemHostRegister_v2(u8* pointer, size_t bytes, unsigned) {
     if (Status status = check_outside_capture()) return status;
     if (!pointer || bytes == 0) return INVALID_VALUE;
     static std::atomic<size_t> calls;
-    if (is_beyond("CUDA_SIM_REGISTRATIONS", calls)) return OUT_OF_MEMORY;
+    if (is_beyond("CUDA_SIM_REGISTRATIONS", calls) || is_chosen("allocation")) return OUT_OF_MEMORY;
     std::lock_guard lock(mutex);
     auto below = ranges.lower_bound(pointer + bytes);
     if (below != ranges.begin() && (--below, below->first + below->second.bytes > pointer))

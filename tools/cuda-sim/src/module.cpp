@@ -77,6 +77,7 @@ Status check_shape(const LaunchConfig& config, const Function& function) {
 }  // namespace
 
 API cuModuleLoadData(Module** module, const ImageHeader* image) {
+    if (is_chosen("allocation")) return OUT_OF_MEMORY;
     if (Status status = check_outside_capture()) return status;
     if (memcmp(image->magic, IMAGE_MAGIC, sizeof IMAGE_MAGIC)) return INVALID_IMAGE;
     const u8* object = reinterpret_cast<const u8*>(image + 1);

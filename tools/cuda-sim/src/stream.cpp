@@ -74,6 +74,7 @@ namespace {
 std::mutex mutex;
 auto& streams = *new std::set<Stream*>;
 thread_local Capture* own_capture = nullptr;
+std::atomic<bool> is_lost;
 
 void reach(Marker& marker) {
     marker.reached = true;
@@ -88,7 +89,7 @@ void serve(Stream* stream) {
         if (stream->queue.empty()) break;
         const Entry& entry = stream->queue.front();
         lock.unlock();
-        entry.work();
+        if (!is_lost) entry.work();
         lock.lock();
         for (const auto& marker : entry.markers) reach(*marker);
         stream->queue.pop_front();
@@ -150,7 +151,19 @@ std::vector<size_t> latest_first(const std::vector<Node>& nodes) {
 
 Card* card_of(const Stream* stream) { return stream->card; }
 
+Status check_alive() {
+    if (!is_lost && !is_chosen("loss")) return SUCCESS;
+    is_lost = true;
+    // A lost card touches no memory, so the work under way must be over before the host hears of it.
+    Lock lock(mutex);
+    std::vector<std::shared_ptr<Marker>> ends;
+    for (Stream* stream : streams) ends.push_back(mark(*stream));
+    for (const auto& end : ends) await(lock, end);
+    return LAUNCH_FAILED;
+}
+
 Status submit(Stream* stream, Work work) {
+    if (Status status = check_alive()) return status;
     Lock lock(mutex);
     if (!stream->capture) {
         enqueue(*stream, std::move(work));
@@ -165,6 +178,7 @@ Status submit(Stream* stream, Work work) {
 
 Status check_outside_capture() {
     if (!current_card) return INVALID_CONTEXT;
+    if (Status status = check_alive()) return status;
     Lock lock(mutex);
     return own_capture ? invalidate(*own_capture, CAPTURE_UNSUPPORTED) : SUCCESS;
 }
@@ -211,6 +225,7 @@ API cuStreamSynchronize(Stream* stream) {
 }
 
 API cuStreamQuery(Stream* stream) {
+    if (Status status = check_alive()) return status;
     Lock lock(mutex);
     if (stream->capture) return invalidate(*stream->capture, CAPTURE_UNSUPPORTED);
     return stream->queue.empty() ? SUCCESS : NOT_READY;
@@ -232,6 +247,7 @@ API cuEventDestroy_v2(Event* event) {
 }
 
 API cuEventRecord(Event* event, Stream* stream) {
+    if (Status status = check_alive()) return status;
     if (event->card != stream->card) return INVALID_HANDLE;
     Lock lock(mutex);
     event->capture = stream->capture;
@@ -241,6 +257,7 @@ API cuEventRecord(Event* event, Stream* stream) {
 }
 
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    if (Status status = check_alive()) return status;
     Lock lock(mutex);
     if (!event->capture) {
         if (!event->marker) return SUCCESS;
@@ -270,6 +287,7 @@ API cuEventSynchronize(Event* event) {
 }
 
 API cuEventQuery(Event* event) {
+    if (Status status = check_alive()) return status;
     Lock lock(mutex);
     if (event->capture) return CAPTURED_EVENT;
     return !event->marker || event->marker->reached ? SUCCESS : NOT_READY;
@@ -318,6 +336,7 @@ API cuGraphDestroy(Graph* graph) {
 
 // Queued replays share the graph, so that it may be destroyed before they run.
 API cuGraphInstantiateWithFlags(std::shared_ptr<Graph>** executable, Graph* graph, u64) {
+    if (is_chosen("allocation")) return OUT_OF_MEMORY;
     *executable = new std::shared_ptr<Graph>(new Graph{graph->nodes, latest_first(graph->nodes), 0});
     return SUCCESS;
 }
@@ -330,8 +349,7 @@ API cuGraphExecDestroy(std::shared_ptr<Graph>* executable) {
 API cuGraphUpload(std::shared_ptr<Graph>*, Stream*) { return SUCCESS; }
 
 API cuGraphLaunch(std::shared_ptr<Graph>* executable, Stream* stream) {
-    static std::atomic<size_t> calls;
-    if (is_beyond("CUDA_SIM_GRAPH_LAUNCHES", calls)) return LAUNCH_FAILED;
+    if (Status status = check_alive()) return status;
     Lock lock(mutex);
     if (stream->capture) return invalidate(*stream->capture, CAPTURE_UNSUPPORTED);
     enqueue(*stream, [graph = *executable, swapped = (*executable)->replays++ % 2] {

@@ -8,6 +8,8 @@ mod conversations;
 mod damaged;
 mod drafts;
 mod exactness;
+#[cfg(target_os = "linux")]
+mod faults;
 mod generation;
 mod monitor;
 mod oracle;

@@ -1,20 +1,24 @@
 //! A server process of the test's own, and a bare HTTP client for it.
 
-use std::io::{BufRead, BufReader, Lines, Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::harness::Backend;
 
+/// A wait beyond this is a hang. The first start on a simulated card compiles its kernels.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
 pub struct Server {
     process: Child,
-    log: Lines<BufReader<ChildStderr>>,
+    log: Receiver<String>,
     pub address: String,
 }
 
@@ -30,7 +34,9 @@ impl Server {
     pub fn spawn(mut command: Command) -> Self {
         command.env_remove("VARVE_API_KEY").args(["--port", "0", "--threads", "1"]);
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let log = BufReader::new(process.stderr.take().unwrap()).lines();
+        let (mut lines, (sender, log)) =
+            (BufReader::new(process.stderr.take().unwrap()).lines(), mpsc::channel());
+        thread::spawn(move || lines.try_for_each(|line| sender.send(line.unwrap())));
         let mut server = Server { process, log, address: String::new() };
         server.address = server.await_log("listening on").rsplit('/').next().unwrap().to_owned();
         server
@@ -47,13 +53,32 @@ impl Server {
 
     /// The next line of the log that holds `words`.
     pub fn await_log(&mut self, words: &str) -> String {
-        let mut lines = self.log.by_ref().map(Result::unwrap).inspect(|line| eprintln!("{line}"));
-        lines.find(|line| line.contains(words)).unwrap_or_else(|| panic!("the log ends without {words:?}"))
+        self.find_log(words).unwrap_or_else(|_| panic!("the log ends without {words:?}"))
+    }
+
+    /// The same, or else the rest of the log.
+    pub fn find_log(&mut self, words: &str) -> Result<String, String> {
+        let mut passed = String::new();
+        let found = self
+            .lines(words)
+            .inspect(|line| passed += &format!("{line}\n"))
+            .find(|line| line.contains(words));
+        found.ok_or(passed)
+    }
+
+    fn lines(&self, awaited: &str) -> impl Iterator<Item = String> {
+        let start = Instant::now();
+        std::iter::from_fn(move || match self.log.recv_timeout(PATIENCE.saturating_sub(start.elapsed())) {
+            Err(RecvTimeoutError::Timeout) => panic!("the server hangs before {awaited:?}"),
+            line => line.inspect(|line| eprintln!("{line}")).ok(),
+        })
     }
 
     /// Asks for `path` until its JSON passes `test`.
     pub fn await_state(&self, path: &str, test: impl Fn(&Value) -> bool) {
+        let start = Instant::now();
         while !test(&self.get(path).json()) {
+            assert!(start.elapsed() < PATIENCE, "{path} never shows the state");
             thread::sleep(Duration::from_millis(10));
         }
     }
@@ -64,13 +89,14 @@ impl Server {
 
     /// Waits for the exit, and gives its status and the rest of the log.
     pub fn finish(mut self) -> (Option<i32>, String) {
-        let log = self.log.by_ref().map(|line| line.unwrap() + "\n").collect();
+        let log = self.lines("the exit").map(|line| line + "\n").collect();
         (self.process.wait().unwrap().code(), log)
     }
 
     /// Sends a request, and reads nothing. In HTTP/1.0 a body is not chunked.
     pub fn send(&self, method_and_path: &str, headers: &[&str], body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
         let length =
             if body.is_empty() { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };

@@ -1,7 +1,7 @@
 //! `varve serve` as a process: its guards, its queue, its cache and its life.
 
 pub mod client;
-mod pictures;
+pub mod pictures;
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -80,20 +80,6 @@ fn an_idle_model_is_unloaded_and_comes_back(backend: Backend) {
     let before = answer();
     server.await_state("/health", |health| health["status"] == "ok" && health["loaded"] == false);
     assert!(before.is_array() && answer() == before);
-}
-
-#[test]
-#[ignore = "needs tools/cuda-sim/run"]
-fn a_card_that_is_lost_in_the_simulator_fails_its_request_and_ends_the_server() {
-    let (_folder, model) = model();
-    let mut command = Backend::CARD.command("serve", &model);
-    command.env("CUDA_SIM_GRAPH_LAUNCHES", "0");
-    let mut server = Server::spawn(command);
-    server.await_log("ready");
-    let failure = server.post(CHAT, &chat(&["Hi"]));
-    assert_eq!(failure.status, 500);
-    assert!(failure.json()["error"]["message"].as_str().unwrap().contains("cuGraphLaunch failed"));
-    assert_eq!(server.finish().0, Some(1));
 }
 
 #[test]

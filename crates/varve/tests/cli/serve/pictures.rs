@@ -15,7 +15,7 @@ use crate::pictures::{file, write_model};
 
 const VISION: [&str; 3] = ["--vision", "--image-min-tokens", "6"];
 
-fn data_url(name: &str) -> String {
+pub fn data_url(name: &str) -> String {
     format!("data:image/png;base64,{}", BASE64_STANDARD.encode(fs::read(file(name)).unwrap()))
 }
 

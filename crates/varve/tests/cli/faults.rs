@@ -1,0 +1,198 @@
+//! A fault at each point where one can occur ends in the right answer or a clear error, and never in a hang.
+//!
+//! Each test tries a few points, or all of them if `VARVE_TEST_SWEEP` is set.
+
+mod writes;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::sync::{LazyLock, mpsc};
+use std::{env, fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::{NamedTempFile, TempDir};
+use varve_model::testing::Blueprint;
+
+use crate::harness::{Backend, succeeds};
+use crate::pictures::seeing;
+use crate::serve::client::{PATIENCE, Server};
+use crate::serve::pictures::data_url;
+
+on_every_backend!(a_server_survives_failed_reads_and_mappings, a_thread_that_cannot_start_is_named);
+
+/// A kind of fault in `tools/cuda-sim/README.md`, and words of the error that it must give.
+type Kind = (&'static str, &'static str);
+
+static PRELOAD: LazyLock<PathBuf> = LazyLock::new(|| {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/cuda-sim/src/system_faults.cpp");
+    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("system_faults.so");
+    let built = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let flags = ["-std=c++17", "-shared", "-fPIC", "-Wl,--as-needed", source, "-ldl", "-o"];
+    succeeds(Command::new(env::var_os("CXX").unwrap_or("c++".into())).args(flags).arg(built.path()));
+    built.persist(&library).unwrap();
+    library
+});
+
+/// One point of one kind.
+struct Fault {
+    kind: Kind,
+    /// From 1; 0 is none.
+    point: u64,
+    tally: NamedTempFile,
+}
+
+impl Fault {
+    fn arm(&self, mut command: Command) -> Command {
+        let order = format!("{}:{}:{}", self.kind.0, self.point, self.tally.path().display());
+        command.env("FAULT_POINT", order).env("LD_PRELOAD", &*PRELOAD);
+        command
+    }
+
+    fn assert_named(&self, message: &str) {
+        assert!(
+            self.point > 0 && message.contains(self.kind.1),
+            "{:?} at {}: {message}",
+            self.kind,
+            self.point
+        );
+    }
+
+    fn assert_clear_exit(&self, status: Option<i32>, log: &str) {
+        assert!(status == Some(1) && !log.contains("panicked"), "{status:?}: {log}");
+        self.assert_named(log.split_once("error: ").unwrap_or_default().1);
+    }
+}
+
+/// Runs `trial` without a fault, which counts the points, and then at `samples` of them, evenly spread.
+fn sweep(kind: Kind, samples: u64, mut trial: impl FnMut(&Fault)) {
+    let mut points_reached = |point| {
+        eprintln!("== {} at point {point}", kind.0);
+        let fault = Fault { kind, point, tally: NamedTempFile::new().unwrap() };
+        trial(&fault);
+        fs::metadata(&fault.tally).unwrap().len()
+    };
+    let points = points_reached(0);
+    let samples = if env::var_os("VARVE_TEST_SWEEP").is_some() { points } else { samples.min(points) };
+    let chosen = (0..samples).map(|sample| points - sample * points / samples);
+    // Threads make the count vary a little.
+    let injected = chosen.filter(|&point| points_reached(point) >= point).count();
+    println!("{}: injected at {injected} of {points} points", kind.0);
+    assert!(injected > 0);
+}
+
+/// As `Command::output`, but a hang fails the test.
+fn output(mut command: Command) -> Output {
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let (process, (sender, ended)) = (Pid::from_child(&child), mpsc::channel());
+    thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
+    ended.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+        kill_process(process, Signal::KILL).unwrap();
+        panic!("{command:?} hangs")
+    })
+}
+
+/// Drafts and pictures; on a card also two stages, streamed KV, and experts in every tier.
+fn with_everything(backend: Backend, verb: &str) -> (TempDir, impl Fn() -> Command) {
+    let (folder, blueprint) = (TempDir::new().unwrap(), Blueprint { draft_head: true, ..seeing() });
+    let model = blueprint.file().write(folder.path());
+    fs::write(folder.path().join("mmproj.gguf"), blueprint.tower_file().to_bytes()).unwrap();
+    let command = move || {
+        let mut command = backend.split().command(verb, &model);
+        command.args("--vision --image-min-tokens 6 --max-context 128 --batch 1 --spec 2".split(' '));
+        if backend.gpu != "none" {
+            command.args("--layer-split 2 --kv-resident 32 --expert-cache 3 --pcie-frac 0.5".split(' '));
+            command.args(["--resident-budget-gib", "0.0001"]);
+        }
+        command
+    };
+    (folder, command)
+}
+
+/// A picture, another conversation, and the picture again, which then comes from the conversation cache.
+fn requests() -> [Value; 3] {
+    let picture = json!([{"type": "image_url", "image_url": {"url": data_url("deep.png")}}]);
+    [picture.clone(), "Hi".into(), picture].map(|content| {
+        let messages = json!([{"role": "user", "content": content}]);
+        json!({"messages": messages, "temperature": 0, "max_tokens": 3, "ignore_eos": true, "logprobs": true})
+    })
+}
+
+/// A fault ends the start, or costs one request. Only a lost card ends a server that is ready.
+fn serve_through(backend: Backend, kind: Kind, samples: u64) {
+    let ((_folder, command), mut expected) = (with_everything(backend, "serve"), Vec::new());
+    sweep(kind, samples, |fault| {
+        let mut server = Server::spawn(fault.arm(command()));
+        if let Err(log) = server.find_log("ready: ") {
+            return fault.assert_clear_exit(server.finish().0, &log);
+        }
+        for (index, request) in requests().iter().enumerate() {
+            let mut reply = server.post("/v1/chat/completions", request).json();
+            if let Some(message) = reply["error"]["message"].as_str() {
+                fault.assert_named(message);
+                if kind.0 == "loss" {
+                    let (status, log) = server.finish();
+                    return fault.assert_clear_exit(status, &log);
+                }
+                reply = server.post("/v1/chat/completions", request).json();
+            }
+            let answer = &reply["choices"][0]["logprobs"]["content"];
+            expected.extend((fault.point == 0).then(|| answer.clone()));
+            assert!(answer.is_array() && *answer == expected[index], "{reply}");
+        }
+        server.terminate();
+        let (status, log) = server.finish();
+        assert!(status == Some(0) && !log.contains("panicked"), "{status:?}: {log}");
+    });
+}
+
+fn a_server_survives_failed_reads_and_mappings(backend: Backend) {
+    serve_through(backend, ("read", "os error 5"), 2);
+    serve_through(backend, ("map", "os error 12"), 2);
+}
+
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn a_server_survives_failed_allocations_and_pins_in_the_simulator() {
+    serve_through(Backend::CARD, ("allocation", "out of memory"), 3);
+}
+
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn a_card_that_is_lost_in_the_simulator_fails_its_request_and_ends_the_server() {
+    serve_through(Backend::CARD, ("loss", "LAUNCH_FAILED"), 3);
+}
+
+fn a_thread_that_cannot_start_is_named(backend: Backend) {
+    let ((_folder, command), mut expected) = (with_everything(backend, "run"), None);
+    sweep(("thread", "os error 11"), 2, |fault| {
+        let mut command = fault.arm(command());
+        command.args("Hi --threads 2 --prefill 12 --max-tokens 3 --temperature 0".split(' '));
+        let Output { status, stdout, stderr } = output(command);
+        if status.success() {
+            assert_eq!(stdout, *expected.get_or_insert(stdout.clone()));
+        } else {
+            fault.assert_clear_exit(status.code(), &String::from_utf8_lossy(&stderr));
+        }
+    });
+}
+
+#[test]
+fn a_file_that_shrinks_under_a_stage_on_the_cpu_costs_requests_until_it_is_whole_again() {
+    let (folder, command) = with_everything(Backend::CPU, "serve");
+    let mut server = Server::spawn(command());
+    server.await_log("ready: ");
+    let ask = || server.post("/v1/chat/completions", &requests()[1]).json();
+    let (path, expected) = (folder.path().join("model.gguf"), ask()["choices"].take());
+    let whole = fs::read(&path).unwrap();
+    for kept in [whole.len() - 100, whole.len() / 2, 0] {
+        fs::write(&path, &whole[..kept]).unwrap();
+        let error = ask()["error"]["message"].to_string();
+        assert!(
+            error.contains(&format!("model.gguf has shrunk from {} to {kept} bytes", whole.len())),
+            "{error}"
+        );
+        fs::write(&path, &whole).unwrap();
+        assert!(expected.is_array() && ask()["choices"] == expected);
+    }
+}

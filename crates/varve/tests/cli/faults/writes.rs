@@ -1,0 +1,217 @@
+//! `kill -9`, or a full disk, in the middle of each kind of write.
+
+#[path = "../../../../varve-hub/src/tests/checkpoint.rs"]
+mod checkpoint;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::thread;
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+use varve_model::testing::Blueprint;
+
+use super::{Kind, output, sweep};
+use crate::harness::{succeeds, varve};
+use checkpoint::Checkpoint;
+
+type Files = BTreeMap<PathBuf, Vec<u8>>;
+
+const KINDS: [Kind; 2] = [("kill", ""), ("full", "os error 28")];
+/// Extensions of files on their way to their names.
+const UNFINISHED: [&str; 2] = ["part", "partial"];
+
+fn read_all(folder: &Path) -> Files {
+    let read = |path: PathBuf| {
+        if path.is_dir() { read_all(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() }
+    };
+    fs::read_dir(folder).unwrap().flat_map(|entry| read(entry.unwrap().path())).collect()
+}
+
+fn is_unfinished(path: &Path) -> bool {
+    UNFINISHED.iter().any(|extension| path.extension().is_some_and(|own| own == *extension))
+}
+
+/// Whether a file is one of its `versions`, or complete if it holds measurements.
+fn is_whole(path: &Path, bytes: &Vec<u8>, versions: [Option<&Vec<u8>>; 2]) -> bool {
+    let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
+    versions.contains(&Some(bytes))
+        || match path.file_name().unwrap().to_str().unwrap() {
+            "rates.json" | "report.json" => serde_json::from_slice::<Value>(bytes).is_ok(),
+            "report.md" | "report.svg" => versions[1].is_some_and(|new| lines(new) == lines(bytes)),
+            // A download's journal counts for nothing without its part.
+            name if name.ends_with(".pieces") => true,
+            // What a pull downloads for its import is gone at the end.
+            name => Checkpoint::new().files().get(name) == Some(bytes),
+        }
+}
+
+/// A model, and a folder that is both the working directory and `VARVE_HOME`.
+struct Desk {
+    inputs: TempDir,
+    model: PathBuf,
+    home: TempDir,
+}
+
+impl Desk {
+    fn new() -> Self {
+        let inputs = TempDir::new().unwrap();
+        Desk {
+            model: Blueprint::qwen4exp().file().write(inputs.path()),
+            inputs,
+            home: TempDir::new().unwrap(),
+        }
+    }
+
+    fn command(&self, verb: &str, model: &Path, arguments: &str) -> Command {
+        let mut command = varve(verb, model);
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(&self.home)
+            .env("VARVE_HOME", self.home.path());
+        command.env("HF_HOME", self.inputs.path()).env("HF_ENDPOINT", "no hub").env_remove("HF_TOKEN");
+        command
+    }
+
+    /// After a fault every file is the old or the new one, and another run ends as if nothing had happened.
+    fn interrupt(&self, samples: u64, command: impl Fn() -> Command) {
+        let old = read_all(self.home.path());
+        let mut expected: Option<(Output, Files)> = None;
+        for kind in KINDS {
+            sweep(kind, samples, |fault| {
+                fs::remove_dir_all(&self.home).and_then(|()| fs::create_dir(&self.home)).unwrap();
+                for (path, bytes) in &old {
+                    fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
+                }
+                let (ended, left) = (output(fault.arm(command())), read_all(self.home.path()));
+                let (good, new) = expected.get_or_insert_with(|| (ended.clone(), left.clone()));
+                if fault.point == 0 {
+                    return assert!(*new != old, "{ended:?}");
+                }
+                match kind.0 {
+                    "kill" => assert!(ended.status.signal() == Some(9) || ended.status == good.status),
+                    _ => fault.assert_named(&String::from_utf8_lossy(&ended.stderr)),
+                }
+                for (path, bytes) in left.iter().filter(|(path, _)| !is_unfinished(path)) {
+                    assert!(
+                        is_whole(path, bytes, [old.get(path), new.get(path)]),
+                        "{path:?} is half-written"
+                    );
+                }
+                assert!(
+                    old.keys().all(|path| left.contains_key(path) || !new.contains_key(path)),
+                    "a file is lost"
+                );
+
+                let (again, last) = (output(command()), read_all(self.home.path()));
+                let log = String::from_utf8_lossy(&again.stderr);
+                assert!(again.status == good.status && !log.contains("damaged"), "{log}");
+                assert_eq!(last.keys().find(|path| is_unfinished(path)), None);
+                // Conversations get other numbers, and a start that has its settings measures nothing.
+                let is_optional =
+                    |path: &Path| path.iter().any(|part| part == "talks" || part == "rates.json");
+                assert_eq!(new.keys().find(|path| !last.contains_key(*path) && !is_optional(path)), None);
+            });
+        }
+    }
+}
+
+#[test]
+fn outputs_and_reports() {
+    let desk = Desk::new();
+    for (name, text) in [("ids.txt", "1 2 3"), ("out.npy", "old"), ("stats.json", "old")] {
+        fs::write(desk.home.path().join(name), text).unwrap();
+    }
+    desk.interrupt(3, || {
+        desk.command("logits", &desk.model, "--gpu none --tokens ids.txt --out out.npy --stats stats.json")
+    });
+    desk.interrupt(1, || {
+        desk.command("bench", &desk.model, "--gpu none --threads 1 --prompt 2 --generate 2 --report .")
+    });
+}
+
+#[test]
+fn conversations_and_rankings() {
+    let desk = Desk::new();
+    let options =
+        "--gpu none --threads 1 --max-context 256 --temperature 0 --max-tokens 1 --conversation-dir talks";
+    let run = |prompt: &str| desk.command("run", &desk.model, &format!("{prompt} {options}"));
+    succeeds(&mut run("Old"));
+    desk.interrupt(4, || run(&"New".repeat(20)));
+}
+
+#[test]
+fn settings_and_rates() {
+    let desk = Desk::new();
+    // The server that the guided start leads to is refused at once.
+    desk.interrupt(1, || {
+        let mut command = desk.command("--yes", &desk.model, "--gpu none --chat-template absent");
+        // Measuring a simulated card takes a minute.
+        command.env_remove("CUDA_SIM_CARDS");
+        command
+    });
+}
+
+#[test]
+#[ignore = "needs a card or tools/cuda-sim/run"]
+fn compiled_kernels() {
+    let desk = Desk::new();
+    fs::write(desk.home.path().join("ids.txt"), "1").unwrap();
+    let logits =
+        || desk.command("logits", &desk.model, "--gpu 0 --threads 1 --tokens ids.txt --out /dev/null");
+    // For the rates, which take a while to measure.
+    succeeds(&mut logits());
+    fs::remove_dir_all(desk.home.path().join("kernels")).unwrap();
+    desk.interrupt(1, logits);
+}
+
+#[test]
+fn imports() {
+    let (desk, folder) = (Desk::new(), TempDir::new().unwrap());
+    Checkpoint::new().write(folder.path());
+    desk.interrupt(6, || desk.command("inspect", folder.path(), ""));
+}
+
+#[test]
+fn downloads_and_manifests() {
+    let (desk, hub) = (Desk::new(), hub_with(Checkpoint::new().files()));
+    desk.interrupt(8, || {
+        let mut command = desk.command("pull", "owner/tiny".as_ref(), "");
+        command.env("HF_ENDPOINT", &hub).env("NO_PROXY", "*");
+        command
+    });
+}
+
+/// The address of a hub on a local port, with one repository.
+fn hub_with(files: BTreeMap<String, Vec<u8>>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
+    let listing =
+        json!({"sha": "abc", "siblings": siblings, "config": {"model_type": "granitemoe"}}).to_string();
+    thread::spawn(move || {
+        for mut connection in listener.incoming().flatten() {
+            let lines = BufReader::new(&connection).lines().map_while(Result::ok);
+            let request: String = lines.take_while(|line| !line.is_empty()).collect();
+            let file = files.iter().find(|(name, _)| request.contains(&format!("/{name} HTTP")));
+            let body = file.map_or(listing.as_bytes(), |(_, bytes)| bytes);
+            let (size, hash) = (
+                body.len(),
+                String::from_iter(Sha256::digest(body).iter().map(|byte| format!("{byte:02x}"))),
+            );
+            let head = format!(
+                "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {size}\r\nx-linked-size: {size}\r\n\
+                 x-linked-etag: \"{hash}\"\r\n\r\n"
+            );
+            // The client may have been killed.
+            let _ = connection.write_all(&[head.as_bytes(), body].concat());
+        }
+    });
+    address
+}
