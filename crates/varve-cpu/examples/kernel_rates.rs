@@ -32,8 +32,8 @@ struct Store {
 
 impl Store {
     fn new() -> std::io::Result<Store> {
-        let memory = MmapMut::map_anon(STORE_BYTES)?;
-        varve_os::prefer_huge_pages(&memory);
+        let mut memory = MmapMut::map_anon(STORE_BYTES)?;
+        varve_os::prefer_huge_pages(&mut memory);
         Ok(Store { memory, shapes: [(Format::F32, 0, 0); 3], expert_bytes: 0, next: 0 })
     }
 

@@ -31,7 +31,7 @@ impl Probe {
     /// For a pool of `threads` threads.
     pub fn new(threads: usize) -> io::Result<Self> {
         let (mut memory, everyone) = (MmapMut::map_anon(MEMORY_BYTES)?, Pool::new(threads)?);
-        varve_os::prefer_huge_pages(&memory);
+        varve_os::prefer_huge_pages(&mut memory);
         crate::spread_over_nodes(&mut memory);
         // As the upper byte of any float, these give neither a subnormal nor an infinity.
         let pattern: Vec<u8> = (0..TASK_BYTES).map(|at| 0x38 + (at * 37 % 251 % 8) as u8).collect();

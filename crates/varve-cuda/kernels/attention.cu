@@ -242,9 +242,10 @@ template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
     if (head >= HEADS) return;
     const float* partials = args.partials + (u64(blockIdx.y) * HEADS + head) * SPLITS * PARTIAL;
     float values[SPLITS], weights[OWN], totals[OWN], largest = minus_infinity(), total = 0.0f, sum = 0.0f;
+    // Unused splits weigh nothing. With a test for each one, NVRTC 12 would take minutes.
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split)
-        values[split] = split < splits ? partials[split * PARTIAL + column % HEAD] : 0.0f;
+        values[split] = partials[min(split, splits - 1) * PARTIAL + column % HEAD];
     const float gate =
         GATED ? sigmoid(
                     args.projected[u64(blockIdx.y) * PROJECTED + head * QUERY_STRIDE + HEAD + column % HEAD])

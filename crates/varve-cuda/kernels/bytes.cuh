@@ -56,5 +56,19 @@ template <int ALIGN, int N, int BASE> DEVICE void words_at(u32 (&words)[N], Word
 }
 
 template <int ALIGN, int N> DEVICE void words_at(u32 (&words)[N], const u8* p) {
-    words_at<ALIGN>(words, WordCursor<(ALIGN < 4 * N ? ALIGN : 4 * N)>::at(p));
+    if constexpr (ALIGN >= 16 && N % 4 == 0) {
+#pragma unroll
+        for (int i = 0; i < N; i += 4) {
+            const uint4 four = reinterpret_cast<const uint4*>(p)[i / 4];
+            words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+        }
+    } else if constexpr (ALIGN >= 8) {
+#pragma unroll
+        for (int i = 0; i < N; i += 2) {
+            const uint2 two = reinterpret_cast<const uint2*>(p)[i / 2];
+            words[i] = two.x, words[i + 1] = two.y;
+        }
+    } else {
+        words_at<ALIGN>(words, WordCursor<ALIGN>::at(p));
+    }
 }

@@ -128,22 +128,25 @@ template <int LANES> struct StateColumn {
     }
 };
 
+// A generated row on its way through one head. Each output replaces its v.
+struct __align__(16) HeadRow {
+    float qkv[3][HEAD];
+    float squares[2][4];  // of each 32 values of q and k
+    float2 factors;
+};
+
 // Everything between the two projections, for generated rows. Grid: (value heads, rows); a run's first row
 // does the whole run. The stored state stops before the run's drafts, whose updates are logged instead.
-KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
+KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     using State = StateColumn<4>;
-    __shared__ __align__(16) float qkv[3][HEAD];
-    __shared__ float outputs[HEAD];
-    __shared__ float squares[2][HEAD / 32];
-    __shared__ float2 factors_of_row[32];
-    // A quarter of the threads each makes q, k and v; the last one makes the factors and the output.
+    HeadRow* rows = reinterpret_cast<HeadRow*>(dynamic_shared());
+    // A quarter of the threads each makes q, k and v; the last one makes the factors.
     const u32 head = blockIdx.x, role = uniform_warp_id() / (HEAD / 32), within = threadIdx.x % HEAD;
     const u32 channel = (role < 2 ? role * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + within;
     const Row row = args.rows[blockIdx.y];
     if (row.offset != 0) return;
-    float4* stored = State::in(args, row.slot, head, State::column());
     State state;
-    state.load(stored, row.index == 0);
+    state.load(State::in(args, row.slot, head, State::column()), row.index == 0);
     float taps[TAPS], inputs[TAPS];
 #pragma unroll
     for (u32 tap = 0, back = TAPS - 1; tap < TAPS; ++tap, --back) {
@@ -154,55 +157,72 @@ KERNEL(deltanet_step, 4 * HEAD, HEAD <= 128 ? 2 : 1, DeltaNetArgs) {
     const float norm = args.norm[within];
     const HeadConstants constants(args, head);
     state.replay(args.log(row.slot, head), row.accepted);
-    const u32 certain = row.run_rows - row.drafts;
     await_predecessor(args.stamp);
 
-    // What a row needs from memory is on its way while the row before it is worked on.
     const float* projected = args.projected + u64(blockIdx.y) * PROJECTED;
-    const u32 own = role < 3 ? channel : GATE + head * HEAD + within;
-    float next_input = projected[own];
+    const auto gate_of = [&](u32 offset) {
+        return projected[min(offset, row.run_rows - 1) * PROJECTED + GATE + head * HEAD + within];
+    };
+    float gate = gate_of(role);
     if (role == 3 && within < row.run_rows)
-        factors_of_row[within] = constants.decay_and_beta(projected + within * PROJECTED, head);
+        rows[within].factors = constants.decay_and_beta(projected + within * PROJECTED, head);
 #pragma unroll 1
-    for (u32 offset = 0; offset < row.run_rows; ++offset) {
-        const float input = next_input;
-        if (offset + 1 < row.run_rows) next_input = projected[(offset + 1) * PROJECTED + own];
-        if (role < 3) {
+    for (u32 first = 0; role < 3 && first < row.run_rows; first += 4) {
+        float raw[4];
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i)
+            raw[i] = projected[min(first + i, row.run_rows - 1) * PROJECTED + channel];
+#pragma unroll
+        for (u32 i = 0, offset = first; i < 4; ++i, ++offset) {
+            if (offset >= row.run_rows) break;
             float sum = 0.0f;
-            inputs[TAPS - 1] = input;
+            inputs[TAPS - 1] = raw[i];
 #pragma unroll
             for (int tap = 0; tap < TAPS; ++tap)
                 sum = fmaf(taps[tap], inputs[tap], sum), inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
-            const float value = qkv[role][within] = sum * sigmoid(sum), square = warp_sum(value * value);
-            if (role < 2 && lane_id() == 0) squares[role][within / 32] = square;
-            if (role == 2 || head < KEY_HEADS) args.history.at(row.slot, row.index + offset)[channel] = input;
+            const float value = rows[offset].qkv[role][within] = sum * sigmoid(sum),
+                        square = warp_sum(value * value);
+            if (role < 2 && lane_id() == 0) rows[offset].squares[role][within / 32] = square;
+            if (role == 2 || head < KEY_HEADS)
+                args.history.at(row.slot, row.index + offset)[channel] = raw[i];
         }
-        __syncthreads();
-        const float2& factors = factors_of_row[offset];
+    }
+    __syncthreads();
+
+    // Each warp takes its columns through all rows without waiting for the others.
+    const u32 certain = row.run_rows - row.drafts;
+#pragma unroll 1
+    for (u32 offset = 0; offset < row.run_rows; ++offset) {
+        HeadRow& own = rows[offset];
         float query_squares = 0.0f, key_squares = 0.0f;
 #pragma unroll
-        for (int i = 0; i < HEAD / 32; ++i) query_squares += squares[0][i], key_squares += squares[1][i];
-        const float key_factor = unit_factor(key_squares, false);
-        const float delta =
-            factors.y * (qkv[2][State::column()] - state.dot(qkv[1]) * key_factor * factors.x);
+        for (int i = 0; i < HEAD / 32; ++i)
+            query_squares += own.squares[0][i], key_squares += own.squares[1][i];
+        const float key_factor = unit_factor(key_squares, false), decay = own.factors.x;
+        const float delta = own.factors.y *
+                            (own.qkv[2][State::column()] - state.dot(own.qkv[1]) * key_factor * decay) *
+                            key_factor;
         // The barriers make the compiler read k and q again, rather than hold them and spill the state.
         __syncwarp();
-        state.update(qkv[1], factors.x, delta * key_factor);
+        state.update(own.qkv[1], decay, delta);
         __syncwarp();
-        const float output = state.dot(qkv[0]) * unit_factor(query_squares, true);
-        if (State::part() == 0) outputs[State::column()] = output;
+        const float output = state.dot(own.qkv[0]) * unit_factor(query_squares, true);
+        if (State::part() == 0) own.qkv[2][State::column()] = output;
         if (offset >= certain) {
             float* log = args.log(row.slot, head) + (offset - certain) * LOGGED;
-            if (role == 1) log[within] = qkv[1][within];
-            if (State::part() == 0) log[HEAD + State::column()] = delta * key_factor;
-            if (threadIdx.x == 0) log[2 * HEAD] = factors.x;
+            if (role == 1) log[within] = own.qkv[1][within];
+            if (State::part() == 0) log[HEAD + State::column()] = delta;
+            if (threadIdx.x == 0) log[2 * HEAD] = decay;
         }
-        __syncthreads();
-        if (role == 3) {
-            const float value = gated_output(outputs[within], head_squares(outputs), norm, input);
-            args.output.store(blockIdx.y + offset, head * HEAD + within, value);
-        }
-        if (offset + 1 == certain) state.store(stored);
+        if (offset + 1 == certain) state.store(State::in(args, row.slot, head, State::column()));
+    }
+    __syncthreads();
+
+    for (u32 offset = role; offset < row.run_rows; offset += 4) {
+        if (offset >= 4) gate = gate_of(offset);
+        const float* outputs = rows[offset].qkv[2];
+        args.output.store(blockIdx.y + offset, head * HEAD + within,
+                          gated_output(outputs[within], head_squares(outputs), norm, gate));
     }
 }
 

@@ -4,16 +4,15 @@
 // and write what they staged into the job's cache slot: a miss needs no copy kernel and overlaps the hits.
 //
 // HIDDEN, WIDTH, SHARED_WIDTH; GATE_FORMAT, UP_FORMAT, DOWN_FORMAT, SHARED_FORMAT; UP_OFFSET, DOWN_OFFSET;
-// GATE_THREADS, DOWN_THREADS; GATE_ROWS, DOWN_ROWS, SHARED_ROWS: rows of a block.
+// GATE_THREADS, DOWN_THREADS; GATE_ROWS, DOWN_ROWS, SHARED_ROWS: rows of a block; DOWN_GROUPS, SHARED_GROUPS:
+// groups of a segment.
 #include "mailbox.cuh"
 #include "tile.cuh"
 
-// Groups that a thread takes of a row of down, which is short.
-constexpr DEVICE int down_segment(Format f) { return larger(block_values(f) / 32, 4); }
-
 // A block's rows of one matrix.
-template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> struct ExpertRows {
-    using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS>;
+template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int THREADS> struct ExpertRows {
+    using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS, THREADS>;
+    using Quants = SharedQuants<COLUMNS, 1, SEGMENT_GROUPS, 0>;
     const u8* matrix;
     u32 first, rows;
     Staged tile;
@@ -37,24 +36,28 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> str
     }
 
     // The segments' integer sums are parallel. Then the float sum passes through them in order.
-    DEVICE void multiply_quantized(const Activations& x, float* out) const {
+    DEVICE void multiply_quantized(float* out) const {
         __shared__ float passed[ROWS];
+        const Quants x = {spare_room()};
+        const u32 segment = Staged::segment();
         GroupProduct products[SEGMENT_GROUPS] = {};
-        tile.for_each_group(
-            [&](int i, u32 index, const Group& group) { products[i] = multiply_group<F>(group, x, index); });
+        float sum = 0.0f;
+        tile.for_each_group([&](int i, const Group& group) {
+            products[i] = multiply_group<F>(group, x.quants(0, segment, i), x.scale(0, segment, i));
+        });
 #pragma unroll 1
         for (u32 turn = 0; turn < Staged::SEGMENTS; ++turn) {
-            if (turn == Staged::segment()) {
-                float sum = turn == 0 ? 0.0f : passed[Staged::row()];
+            if (turn == segment) {
+                if (segment > 0) sum = passed[Staged::row()];
 #pragma unroll
                 for (int i = 0; i < SEGMENT_GROUPS; ++i) {
                     if (Staged::has_group(i)) sum = add_product<F>(products[i], sum);
                 }
                 passed[Staged::row()] = sum;
-                if (turn + 1 == Staged::SEGMENTS && Staged::row() < rows) out[first + Staged::row()] = sum;
             }
             __syncthreads();
         }
+        if (segment + 1 == Staged::SEGMENTS && Staged::row() < rows) out[first + Staged::row()] = sum;
     }
 
     DEVICE void multiply_float(const float* x, float* out) const {
@@ -75,15 +78,15 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS> str
         __syncthreads();
     }
 
-    // Use i takes the one row of `input(i)` and writes row i of `out`.
+    // Use i writes row i of `out`. `input(i)` puts its quants in the spare room, or returns its floats.
     template <typename Input>
     DEVICE void multiply(u32 uses, Input input, float* out, u32 stride, u8* fill) const {
 #pragma unroll 1
         for (u32 use = 0; use < uses; ++use) {
-            const Activations x = input(use);
+            const float* values = input(use);
             Staged::await_fetch();
-            if constexpr (is_float(F)) multiply_float(x.values, out + use * stride);
-            else multiply_quantized(x, out + use * stride);
+            if constexpr (is_float(F)) multiply_float(values, out + use * stride);
+            else multiply_quantized(out + use * stride);
         }
         if (fill) write_to(fill);
     }
@@ -105,17 +108,26 @@ struct ExpertArgs {
     u32 rows;
 };
 
-DEVICE bool is_over_link(const ExpertArgs& args, u32 job) {
-    return args.routed && job < args.routed->link_jobs;
-}
+// The jobs that have work, of which the first ones read the host's memory.
+struct JobCounts {
+    u32 jobs, link_jobs;
 
-template <Format F>
-DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, bool over_link, u32 offset, u32 column) {
-    const ExpertRows<F, WIDTH, HIDDEN, GATE_ROWS, 8> rows(job.weights + offset, blockIdx.x / 2, over_link);
+    DEVICE static JobCounts of(const ExpertArgs& args) {
+        return args.routed ? JobCounts{args.routed->jobs, args.routed->link_jobs} : JobCounts{~0u, 0};
+    }
+};
+
+template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, JobCounts counts,
+                                           u32 offset, u32 column) {
+    using Rows = ExpertRows<F, WIDTH, HIDDEN, GATE_ROWS, 8, GATE_THREADS>;
+    // Asked for ahead of the weights, so that they do not queue behind them.
+    const u32 first_input = args.rows == 1 ? 0 : args.inputs[job.first];
+    const Rows rows(job.weights + offset, blockIdx.x / 2, blockIdx.y < counts.link_jobs);
     const auto input = [&](u32 use) {
-        const u32 row = args.rows == 1 ? 0 : args.inputs[job.first + use];
-        if constexpr (is_float(F)) return Activations{args.x.values + u64(row) * args.x.stride};
-        else return stage_quants<HIDDEN, GATE_THREADS>(rows.spare_room(), args.x, row);
+        const u32 row = use == 0 ? first_input : args.inputs[job.first + use];
+        if constexpr (!is_float(F))
+            typename Rows::Quants{rows.spare_room()}.template fetch<GATE_THREADS>(args.x, row);
+        return args.x.values + u64(row) * args.x.stride;
     };
     float* out = args.products + u64(job.first) * 2 * WIDTH + column;
     rows.multiply(job.uses, input, out, 2 * WIDTH, job.fill ? job.fill + offset : nullptr);
@@ -127,21 +139,21 @@ constexpr DEVICE int blocks_per_sm(int threads, Format f) { return (has_minima(f
 // Grid: (2 * tiles, jobs).
 KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), ExpertArgs) {
     await_predecessor(args.stamp);
+    const JobCounts counts = JobCounts::of(args);
     const ExpertJob job = args.jobs[blockIdx.y];
-    const bool over_link = is_over_link(args, blockIdx.y), is_up = blockIdx.x % 2;
-    if (args.routed && blockIdx.y >= args.routed->jobs) return;
-    if (GATE_FORMAT != UP_FORMAT && is_up) gate_or_up<UP_FORMAT>(args, job, over_link, UP_OFFSET, WIDTH);
-    else gate_or_up<GATE_FORMAT>(args, job, over_link, is_up * UP_OFFSET, is_up * WIDTH);
+    const bool is_up = blockIdx.x % 2;
+    if (blockIdx.y >= counts.jobs) return;
+    if (GATE_FORMAT != UP_FORMAT && is_up) gate_or_up<UP_FORMAT>(args, job, counts, UP_OFFSET, WIDTH);
+    else gate_or_up<GATE_FORMAT>(args, job, counts, is_up * UP_OFFSET, is_up * WIDTH);
 }
 
 // Each block makes a use's hidden values for itself, which is cheaper than another launch.
-template <Format F, int COLUMNS> DEVICE Activations hidden_values(u8* room, const float* products) {
+template <Format F, typename Rows, int COLUMNS> DEVICE const float* hidden_values(const float* products) {
     constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32), STEPS = ceil_div(PADDED, DOWN_THREADS);
+    u8* room = Rows::spare_room();
     Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
-    if (is_float(F)) hidden.values = reinterpret_cast<float*>(room);
-    else
-        hidden.quants = reinterpret_cast<i8*>(room),
-        hidden.scales = reinterpret_cast<GroupScale*>(room + PADDED);
+    if constexpr (is_float(F)) hidden.values = reinterpret_cast<float*>(room);
+    else hidden.quants = reinterpret_cast<i8*>(room), hidden.scales = typename Rows::Quants{room}.scales();
     float gates[STEPS], ups[STEPS];
 #pragma unroll
     for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
@@ -149,43 +161,48 @@ template <Format F, int COLUMNS> DEVICE Activations hidden_values(u8* room, cons
         ups[step] = at < COLUMNS ? products[COLUMNS + at] : 0.0f;
     }
 #pragma unroll
+    for (u32 step = 0; step < STEPS; ++step) gates[step] = silu(gates[step]) * ups[step];
+#pragma unroll
     for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
-        if (PADDED % DOWN_THREADS == 0 || at < PADDED) hidden.store(0, at, silu(gates[step]) * ups[step]);
+        if (PADDED % DOWN_THREADS == 0 || at < PADDED) hidden.store(0, at, gates[step]);
     }
-    return hidden;
+    return hidden.values;
 }
 
 // The shared expert's input is older than the predecessor, so it does not wait.
-DEVICE void shared_down(const ExpertArgs& args, u32 row) {
-    if (!args.shared_down || blockIdx.x * SHARED_ROWS >= HIDDEN) return;
-    const ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, down_segment(SHARED_FORMAT)> rows(
-        args.shared_down, blockIdx.x, false);
+DEVICE void shared_down(const ExpertArgs& args, u32 row, u32 tile) {
+    using Rows = ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, SHARED_GROUPS, DOWN_THREADS>;
     const auto input = [&](u32) {
-        return hidden_values<SHARED_FORMAT, SHARED_WIDTH>(rows.spare_room(),
-                                                          args.shared_products + row * args.shared_stride);
+        return hidden_values<SHARED_FORMAT, Rows, SHARED_WIDTH>(args.shared_products +
+                                                                row * args.shared_stride);
     };
-    rows.multiply(1, input, args.shared_outputs + row * HIDDEN, 0, nullptr);
+    Rows(args.shared_down, tile, false).multiply(1, input, args.shared_outputs + row * HIDDEN, 0, nullptr);
 }
 
-// Grid: (tiles + 1, rows + jobs): the shared expert for each generated row, then the jobs. The first row's
-// last block waits for the CPU.
-KERNEL(experts_down, DOWN_THREADS, 1280 / DOWN_THREADS, ExpertArgs) {
-    const u32 shared_jobs = args.routed ? args.rows : 0, index = blockIdx.y - shared_jobs;
-    if (blockIdx.y == 0 && blockIdx.x + 1 == gridDim.x) {
-        await_predecessor(args.stamp);
-        if (threadIdx.x == 0 && args.routed) await_response(args.routed, args.mailbox);
-        return;
-    }
-    if (blockIdx.y < shared_jobs) return shared_down(args, blockIdx.y);
+DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
+    using Rows = ExpertRows<DOWN_FORMAT, HIDDEN, WIDTH, DOWN_ROWS, DOWN_GROUPS, DOWN_THREADS>;
+    const JobCounts counts = JobCounts::of(args);
     const ExpertJob job = args.jobs[index];
-    if ((args.routed && index >= args.routed->jobs) || blockIdx.x * DOWN_ROWS >= HIDDEN) return;
-    const ExpertRows<DOWN_FORMAT, HIDDEN, WIDTH, DOWN_ROWS, down_segment(DOWN_FORMAT)> rows(
-        job.weights + DOWN_OFFSET, blockIdx.x, is_over_link(args, index));
+    if (index >= counts.jobs) return;
+    const Rows rows(job.weights + DOWN_OFFSET, tile, index < counts.link_jobs);
     await_predecessor(args.stamp);
     const auto input = [&](u32 use) {
-        return hidden_values<DOWN_FORMAT, WIDTH>(rows.spare_room(),
-                                                 args.products + u64(job.first + use) * 2 * WIDTH);
+        return hidden_values<DOWN_FORMAT, Rows, WIDTH>(args.products + u64(job.first + use) * 2 * WIDTH);
     };
     rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN,
                   job.fill ? job.fill + DOWN_OFFSET : nullptr);
+}
+
+// Grid: one block that waits for the CPU, the shared expert's tiles for each generated row, then each job's.
+KERNEL(experts_down, DOWN_THREADS, 3, ExpertArgs) {
+    constexpr u32 SHARED_TILES = ceil_div(HIDDEN, SHARED_ROWS), TILES = ceil_div(HIDDEN, DOWN_ROWS);
+    const u32 block = blockIdx.x - 1, shared_blocks = args.shared_down ? args.rows * SHARED_TILES : 0;
+    if (blockIdx.x == 0) {
+        await_predecessor(args.stamp);
+        if (threadIdx.x == 0 && args.routed) await_response(args.routed, args.mailbox);
+    } else if (block < shared_blocks) {
+        shared_down(args, block / SHARED_TILES, block % SHARED_TILES);
+    } else {
+        routed_down(args, (block - shared_blocks) / TILES, (block - shared_blocks) % TILES);
+    }
 }

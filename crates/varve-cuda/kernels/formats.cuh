@@ -83,14 +83,14 @@ constexpr DEVICE int row_bytes(Format f, int columns) { return columns / block_v
 
 constexpr DEVICE int codebook_words(Format f) {
     if (f == IQ1_S || f == IQ1_M) return 2048;
-    if (f == IQ2_S) return 1024;
+    if (f == IQ2_XXS || f == IQ2_XS || f == IQ2_S) return (f == IQ2_S ? 1024 : f == IQ2_XS ? 512 : 256) + 4;
     if (f == IQ4_NL || f == IQ4_XS) return 4;
-    if (f == IQ2_XS || f == IQ3_S) return 512;
-    return f == IQ2_XXS || f == IQ3_XXS ? 256 : 0;
+    return f == IQ3_S ? 512 : f == IQ3_XXS ? 256 : 0;
 }
 
 // IQ4's is its 16 levels: as constants they would be rebuilt for every use. An IQ3 entry is four magnitudes.
-// The others are eight nibbles, each choosing one of three levels.
+// The others are eight nibbles, each choosing one of three levels. IQ2's end with two constants of
+// `iq2_codes`.
 template <Format F> DEVICE const u32* codebook() {
     if (F == IQ4_NL || F == IQ4_XS) return IQ4_CODEBOOK;
     if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
@@ -101,9 +101,11 @@ template <Format F> DEVICE const u32* codebook() {
 }
 
 // Starts the block's copy of a codebook to shared memory, where scattered reads are cheap.
-template <Format F> DEVICE void stage_codebook(u32* shared) {
-    for (int word = threadIdx.x * 4; word < codebook_words(F); word += blockDim.x * 4) {
-        copy_async16(shared + word, codebook<F>() + word);
+template <Format F, int BLOCK_THREADS> DEVICE void stage_codebook(u32* shared) {
+#pragma unroll
+    for (int first = 0; first < codebook_words(F); first += 4 * BLOCK_THREADS) {
+        const int word = first + 4 * threadIdx.x;
+        if (word < codebook_words(F)) copy_async16(shared + word, codebook<F>() + word);
     }
 }
 
@@ -172,12 +174,28 @@ DEVICE void add_fifth_bits(Group& group, u32 bits) {
 // Seven stored signs; the eighth makes their number even.
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | __popc(bits & 127) << 7; }
 
-// Eight IQ2 codes. Sign i goes to bit 2 of nibble i, where it chooses the negated levels.
-DEVICE void iq2_octet(Group& group, int octet, u32 entry, u32 signs) {
-    const u32 even = (signs & 0x55) * (0x41041u << 2), odd = (signs & 0xAA) * (0x41041u << 5);
-    const u32 selectors = entry | (even & 0x04040404u) | (odd & 0x40404040u);
-    group.codes[2 * octet] = prmt(0x002B1908u, 0x00D5E7F8u, selectors);
-    group.codes[2 * octet + 1] = prmt(0x002B1908u, 0x00D5E7F8u, selectors >> 16);
+// A byte of signs for each octet, from the seven in its low bits.
+DEVICE u32 even_sign_bytes(u32 sevens) {
+    const u32 fours = sevens ^ sevens * 16, twos = fours ^ fours * 4;
+    return sevens | ((twos ^ twos * 2) & 0x80808080u);
+}
+
+// A group of IQ2 codes. An octet's sign i goes to bit 2 of its entry's nibble i, where it chooses the negated
+// levels; each two signs look up a byte of such bits.
+template <Format F> DEVICE void iq2_codes(Group& group, const u32 (&indices)[4], u32 signs, const u32* book) {
+    const u32 levels = book[codebook_words(F) - 4], sign_bits = book[codebook_words(F) - 3];
+    const u32 first_pairs = signs & 0x33333333u, second_pairs = signs >> 2 & 0x33333333u;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const u32 firsts = prmt(sign_bits, 0, first_pairs >> 16 * half),
+                  seconds = prmt(sign_bits, 0, second_pairs >> 16 * half);
+#pragma unroll
+        for (int octet = 2 * half; octet < 2 * half + 2; ++octet) {
+            const u32 selectors = book[indices[octet]] | prmt(firsts, seconds, octet % 2 ? 0x7362 : 0x5140);
+            group.codes[2 * octet] = prmt(levels, 0x00D5E7F8u, selectors);
+            group.codes[2 * octet + 1] = prmt(levels, 0x00D5E7F8u, selectors >> 16);
+        }
+    }
 }
 
 // Four IQ3 magnitudes, none of them zero, negated where a sign is set.
@@ -265,34 +283,31 @@ template <Format F, typename P> DEVICE void k_block(Group& group, P block, u32 g
 }
 
 template <Format F, typename P> DEVICE void iq2_block(Group& group, P block, u32 g, const u32* book) {
+    u32 indices[4], signs;
     group.d = half_at(block) * 0.125f;
-    if constexpr (F == IQ2_XXS) {
+    if constexpr (F == IQ2_S) {
+        // Each octet's two high bits go to a byte of their own, whose clear top bit also supplies the zeros.
+        const u32 low = word_at<2>(block + 2 + 4 * g),
+                  high = (block[66 + g] * 0x1001u & 0x000F000Fu) * 0x41 & 3 * BYTES;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) indices[i] = prmt(low, high, 0xCC40 + 0x11 * i);
+        signs = word_at<2>(block + 34 + 4 * g);
+    } else {
         u32 words[2];
         words_at<2>(words, block + 2 + 8 * g);
-        group.scales[0] = group.scales[1] = 2 * (words[1] >> 28) + 1;
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            iq2_octet(group, i, book[words[0] >> 8 * i & 255], even_signs(words[1] >> 7 * i));
-    } else {
+            indices[i] = F == IQ2_XXS ? prmt(words[0], 0, 0x4440 + i) : words[i / 2] >> 16 * (i % 2) & 511;
+        const u32 fourteens = (words[1] & 0x3FFF) | (words[1] * 4 & 0x3FFF0000u);
+        signs = even_sign_bytes(F == IQ2_XXS ? (fourteens & 0x007F007Fu) | (fourteens * 2 & 0x7F007F00u)
+                                             : prmt(words[0], words[1], 0x7531) >> 1 & 127 * BYTES);
+        if (F == IQ2_XXS) group.scales[0] = group.scales[1] = 2 * (words[1] >> 28) + 1;
+    }
+    if constexpr (F != IQ2_XXS) {
         const u32 pair = block[(F == IQ2_XS ? 66 : 74) + g];
         set_scales(group, 2 * (pair & 15) + 1, 2 * (pair >> 4) + 1);
-        if constexpr (F == IQ2_XS) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const u32 entry = u16_at(block + 2 + 8 * g + 2 * i);
-                iq2_octet(group, i, book[entry & 511], even_signs(entry >> 9));
-            }
-        } else {
-            const u32 high = block[66 + g];
-#pragma unroll
-            for (int pair = 0; pair < 2; ++pair) {
-                const u32 low = u16_at(block + 2 + 4 * g + 2 * pair),
-                          signs = u16_at(block + 34 + 4 * g + 2 * pair);
-                iq2_octet(group, 2 * pair, book[(low & 255) | (high << (8 - 4 * pair) & 0x300)], signs);
-                iq2_octet(group, 2 * pair + 1, book[low >> 8 | (high << (6 - 4 * pair) & 0x300)], signs >> 8);
-            }
-        }
     }
+    iq2_codes<F>(group, indices, signs, book);
 }
 
 template <Format F, typename P> DEVICE void iq3_block(Group& group, P block, u32 g, const u32* book) {

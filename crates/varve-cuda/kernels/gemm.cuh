@@ -1,12 +1,20 @@
 // What the tensor-core products of a prompt share: a block multiplies 128 weight rows by up to 128 tokens.
+//
+// BLENDED_STREAMS: if not 0, the products are the gates of so many streams, and their blend is stored.
 #pragma once
 #include "activations.cuh"
+#include "operand.cuh"
 
 constexpr int THREADS = 256, TILE = 128;
-// A step's 128 bytes of each row, padded so that the eight rows of a matrix load fall in different banks.
-constexpr int STEP_BYTES = 128, PITCH = STEP_BYTES + 16;
 // A warp has 32 weight rows and every other 16 tokens, so the warps share a part-filled tile evenly.
 constexpr int ROW_TILES = 2, TOKEN_PAIRS = 4;
+using Sums = float[TOKEN_PAIRS][2][ROW_TILES][4];
+
+// A thread's sums are of 16 tokens i, which lie this far from its first, and of four rows j, eight apart.
+constexpr DEVICE int token_of_sum(int i) { return i / 4 * 32 + i / 2 % 2 * 8 + i % 2; }
+DEVICE float sum_at(const Sums& sums, int i, int j) {
+    return sums[i / 4][i / 2 % 2][j / 2][2 * (j % 2) + i % 2];
+}
 
 struct GemmArgs {
     u64* stamp;
@@ -19,6 +27,7 @@ struct GemmArgs {
     u32 rows;
     u32 columns;
     u32 tokens;
+    const u16* normed;  // the streams to blend
 };
 
 // Grid: (tiles of weight rows, jobs or tiles of tokens, splits). Each split of the columns has its own
@@ -37,6 +46,24 @@ struct GemmBlock {
             weights = args.weights, first_token = blockIdx.y * TILE,
             tokens = min(args.tokens - first_token, u32(TILE));
         }
+        for (u32 at = threadIdx.x; BLENDED_STREAMS > 0 && at < 4 * tokens; at += THREADS)
+            prefetch_l2(args.normed + u64(first_token + at / 4) * args.rows + weight_row(args, 8 * (at % 4)));
+    }
+
+    // Which of the weights a row of the tile holds; those past the end repeat the last one. To blend, a tile
+    // has 32 columns of four streams, and each thread one column.
+    DEVICE u32 weight_row(const GemmArgs& args, u32 row) const {
+        if constexpr (BLENDED_STREAMS == 0) {
+            return min(first_row + row, args.rows - 1);
+        } else {
+            const u32 stream = min(first_stream(args) + row % 32 / 8, u32(BLENDED_STREAMS - 1));
+            return stream * width(args) + blockIdx.x * 32 % width(args) + row / 32 * 8 + row % 8;
+        }
+    }
+
+    DEVICE static u32 width(const GemmArgs& args) { return args.rows / larger(BLENDED_STREAMS, 1); }
+    DEVICE static u32 first_stream(const GemmArgs& args) {
+        return BLENDED_STREAMS <= 4 ? 0 : blockIdx.x * 32 / width(args) * 4;
     }
 
     // The activation row of a token; those past the end repeat the last one.
@@ -45,35 +72,56 @@ struct GemmBlock {
         return args.inputs ? args.inputs[index] : index;
     }
 
-    DEVICE u32 warp_row(int tile) const { return warp % 4 * 32 + 16 * tile; }
+    DEVICE u32 warp_row() const { return warp % 4 * 32; }
     DEVICE u32 warp_token(int pair) const { return (2 * pair + warp / 4) * 16; }
 
-    // The A operand: 32 bytes of 16 rows.
-    DEVICE void load_rows(u32 (&a)[4], const u8* rows, int tile, int chunk) const {
-        load_matrices(a,
-                      rows + (warp_row(tile) + lane_id() % 16) * PITCH + 32 * chunk + 16 * (lane_id() / 16));
+    DEVICE u32 rows_offset() const { return warp_row() * PITCH + Operand::offset_in_rows(); }
+    DEVICE u32 tokens_offset() const { return warp_token(0) * PITCH + Operand::offset_in_tokens(); }
+
+    // Each four streams have their own columns of the output.
+    DEVICE void store_blend(const GemmArgs& args, const Sums& sums) const {
+        const u32 own_token = warp_token(0) + 2 * (lane_id() % 4);
+        const u16* normed = args.normed + u64(first_token) * args.rows;
+        float* out =
+            args.out + u64(first_token) * args.out_stride + blockIdx.x * 32 + warp_row() / 4 + lane_id() / 4;
+#pragma unroll
+        for (int first = 0; first < TOKEN_PAIRS * 4; first += 8) {
+            u16 values[8][4];
+#pragma unroll
+            for (int i = 0; i < 32; ++i) {
+                const u32 token = min(own_token + token_of_sum(first + i / 4), tokens - 1);
+                values[i / 4][i % 4] =
+                    normed[token * args.rows + weight_row(args, warp_row() + lane_id() / 4 + 8 * (i % 4))];
+            }
+#pragma unroll
+            for (int i = first; i < first + 8; ++i) {
+                float blend = 0.0f;
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    if (first_stream(args) + j < BLENDED_STREAMS)
+                        blend = fmaf(sigmoid(sum_at(sums, i, j)), half_to_float(values[i - first][j]), blend);
+                }
+                const u32 token = own_token + token_of_sum(i);
+                if (token < tokens) out[token * args.out_stride] = blend;
+            }
+        }
     }
 
-    // Two B operands: 32 bytes of 8 tokens each.
-    DEVICE void load_tokens(u32 (&b)[4], const u8* tokens, int pair, int chunk) const {
-        load_matrices(b, tokens + (warp_token(pair) + lane_id() % 8 + 8 * (lane_id() / 16)) * PITCH +
-                             32 * chunk + 16 * (lane_id() / 8 % 2));
-    }
-
-    DEVICE void store(const GemmArgs& args, const float (&sums)[TOKEN_PAIRS][2][ROW_TILES][4]) const {
-        const u32 row = first_row + warp_row(0) + lane_id() / 4,
+    DEVICE void store(const GemmArgs& args, const Sums& sums) const {
+        if (BLENDED_STREAMS > 0) return store_blend(args, sums);
+        const u32 row = first_row + warp_row() + lane_id() / 4,
                   own_token = warp_token(0) + 2 * (lane_id() % 4);
         float* own =
             args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
         const int rows_left = args.rows - row;
 #pragma unroll
         for (int i = 0; i < TOKEN_PAIRS * 4; ++i) {
-            const int pair = i / 4, half = i / 2 % 2, token = 32 * pair + 8 * half + i % 2;
+            const int token = token_of_sum(i);
             if (own_token + token >= tokens) return;
             float* to = own + token * args.out_stride;
 #pragma unroll
             for (int j = 0; j < 2 * ROW_TILES; ++j) {
-                if (8 * j < rows_left) to[8 * j] = sums[pair][half][j / 2][2 * (j % 2) + i % 2];
+                if (8 * j < rows_left) to[8 * j] = sum_at(sums, i, j);
             }
         }
     }

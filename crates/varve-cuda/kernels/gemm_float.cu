@@ -14,12 +14,14 @@ DEVICE uint4 as_halves(const Octet<FORMAT>& w) {
 
 // The next step's operands travel while this one is multiplied: weights to registers, activations to the
 // other half of their buffer.
-KERNEL(gemm, THREADS, 2, GemmArgs) {
+KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     await_predecessor(args.stamp);
     u8* weights = dynamic_shared();
     const GemmBlock block(args);
-    const u32 octets = block.end_column / 8, bytes = row_bytes(FORMAT, args.columns);
+    const u32 octets = block.end_column / 8, bytes = row_bytes(FORMAT, args.columns),
+              x_bytes = 2 * args.x.stride;
     const u32 own_octet = threadIdx.x % STEP_OCTETS, own = threadIdx.x / STEP_OCTETS;
+    const u8* tokens = reinterpret_cast<const u8*>(args.x.halves) + u64(block.first_token) * x_bytes;
     const auto activations = [&](u32 first) {
         return weights + (1 + first / STEP_OCTETS % 2) * TILE * PITCH;
     };
@@ -27,38 +29,45 @@ KERNEL(gemm, THREADS, 2, GemmArgs) {
     const auto fetch = [&](u32 first) {
         const u32 octet = min(first + own_octet, octets - 1);
 #pragma unroll
-        for (int i = 0, row = own; i < OWN_ROWS; ++i, row += TILE / OWN_ROWS) {
-            next[i].load(block.weights + u64(min(block.first_row + row, args.rows - 1)) * bytes, octet);
-            const u16* from = args.x.halves + u64(block.input(args, row)) * args.x.stride + 8 * octet;
-            copy_async16(activations(first) + row * PITCH + 16 * own_octet, from);
+        for (u32 i = 0, row = own; i < OWN_ROWS; ++i, row += TILE / OWN_ROWS) {
+            next[i].load(
+                block.weights + (block.weight_row(args, row) * bytes + octet * 8 * block_bytes(FORMAT)), 0);
+            copy_async16(activations(first) + row * PITCH + 16 * own_octet,
+                         tokens + (min(row, block.tokens - 1) * x_bytes + 16 * octet));
         }
         copy_async_commit();
     };
     fetch(block.first_column / 8);
 
-    float sums[TOKEN_PAIRS][2][ROW_TILES][4] = {};
+    Sums sums = {};
     for (u32 first = block.first_column / 8; first < octets; first += STEP_OCTETS) {
         __syncthreads();
+        u8* to = weights + own * PITCH + 16 * own_octet;
 #pragma unroll
-        for (int i = 0, row = own; i < OWN_ROWS; ++i, row += TILE / OWN_ROWS) {
-            *reinterpret_cast<uint4*>(weights + row * PITCH + 16 * own_octet) =
-                first + own_octet < octets ? as_halves(next[i]) : make_uint4(0, 0, 0, 0);
+        for (int i = 0; i < OWN_ROWS; ++i)
+            *reinterpret_cast<uint4*>(to + i * TILE / OWN_ROWS * PITCH) = as_halves(next[i]);
+        if (first + own_octet >= octets) {
+            for (int i = 0; i < OWN_ROWS; ++i)
+                *reinterpret_cast<uint4*>(to + i * TILE / OWN_ROWS * PITCH) = make_uint4(0, 0, 0, 0);
         }
         copy_async_wait<0>();
         __syncthreads();
         if (first + STEP_OCTETS < octets) fetch(first + STEP_OCTETS);
-        if (block.first_row + block.warp_row(0) >= args.rows) continue;
+        if (BLENDED_STREAMS == 0 && block.first_row + block.warp_row() >= args.rows) continue;
+        const u8 *own_rows = weights + block.rows_offset(),
+                 *own_tokens = activations(first) + block.tokens_offset();
+#pragma unroll(HAS_MMA ? STEP_BYTES / 32 : 1)
+        for (int chunk = 0; chunk < STEP_BYTES; chunk += 32) {
+            Operand a[ROW_TILES], b[TOKEN_PAIRS];
 #pragma unroll
-        for (int chunk = 0; chunk < STEP_BYTES / 32; ++chunk) {
-            u32 a[ROW_TILES][4], b[4];
+            for (int tile = 0; tile < ROW_TILES; ++tile) a[tile].load(own_rows + 16 * tile * PITCH + chunk);
 #pragma unroll
-            for (int tile = 0; tile < ROW_TILES; ++tile) block.load_rows(a[tile], weights, tile, chunk);
+            for (int pair = 0; pair < TOKEN_PAIRS; ++pair)
+                b[pair].load(own_tokens + 32 * pair * PITCH + chunk);
 #pragma unroll
-            for (int pair = 0; pair < TOKEN_PAIRS; ++pair) {
-                block.load_tokens(b, activations(first), pair, chunk);
-#pragma unroll
-                for (int i = 0; i < 2 * ROW_TILES; ++i)
-                    mma_f16(sums[pair][i / 2][i % 2], a[i % 2], {b[i / 2 * 2], b[i / 2 * 2 + 1]});
+            for (int i = 0; i < 4 * TOKEN_PAIRS; ++i) {
+                const int pair = i / 4, half = i / 2 % 2, tile = i % 2;
+                a[tile].add_halves(sums[pair][half][tile], b[pair], half);
             }
         }
     }

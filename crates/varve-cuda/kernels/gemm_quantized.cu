@@ -1,5 +1,6 @@
 // Quantised weights times int8 activations on tensor cores. One instruction gives a group's integer sums, so
-// the chain along the row is that of varve-quant's exact.rs.
+// the chain along the row is that of varve-quant's exact.rs. The work on each sum, not the tensor cores, sets
+// the speed.
 //
 // FORMAT; EXACT: whether to round as an expert must, or to fold a group's sub-scale into its factor.
 #include "formats.cuh"
@@ -7,133 +8,206 @@
 
 constexpr int STEP_GROUPS = STEP_BYTES / 32;
 constexpr bool SPLIT = has_split_scales(FORMAT), MINIMA = has_minima(FORMAT);
-constexpr bool INTEGER_SCALES = SPLIT || (EXACT && has_sub_scales(FORMAT));
+// The parts of a group that have a sub-scale each.
+constexpr int PARTS = SPLIT ? 2 : 1;
+// An integer sum that starts from this float's bits is the float BIAS + sum, and needs no conversion. The
+// exact sum of two scaled parts is too large for that.
+constexpr float BIAS = 12582912.0f;
+constexpr bool BIASED = !(EXACT && SPLIT);
+constexpr i32 START = BIASED ? 0x4B400000 : 0;
 
-struct __align__(16) WeightScale {
-    float d;
-    i32 scales[2];
-    float dmin;
+// A number for each row or token of each group, so ordered that a thread's four are neighbours.
+struct Plane {
+    float values[STEP_GROUPS][TILE + 4];
+
+    DEVICE float& of_row(int group, u32 row) {
+        return values[group][row / 32 * 32 + row % 8 * 4 + row % 32 / 8];
+    }
+    DEVICE float& of_token(int group, u32 token) {
+        return values[group][token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2];
+    }
 };
+
+struct Four {
+    float values[4];
+
+    DEVICE static Four at(const Plane& plane, u32 first) {
+        const float4 four = *reinterpret_cast<const float4*>(&plane.values[0][0] + first);
+        return {{four.x, four.y, four.z, four.w}};
+    }
+    DEVICE float operator[](int i) const { return values[i]; }
+};
+
+// The planes. Unless EXACT, SCALES include D, MINS include DMIN, and SUMS include DX.
+enum { D, SCALES, DX = SCALES + 2, DMIN, MINS, SUMS = MINS + 2, PLANES = MINIMA ? SUMS + 2 : DMIN };
 
 struct Shared {
     u8 codes[TILE * PITCH];
     u8 quants[TILE * PITCH];
-    WeightScale weight_scales[STEP_GROUPS][TILE + 2];
-    GroupScale token_scales[STEP_GROUPS][TILE + 4];
-    int2 mins[STEP_GROUPS][MINIMA ? TILE : 2];
+    Plane planes[PLANES];
     u32 book[larger(codebook_words(FORMAT), 4)];
+
+    DEVICE void put_weights(u32 row, u32 group, const Group& weights) {
+        uint4* to = reinterpret_cast<uint4*>(codes + row * PITCH + 32 * group);
+        to[0] = make_uint4(weights.codes[0], weights.codes[1], weights.codes[2], weights.codes[3]);
+        to[1] = make_uint4(weights.codes[4], weights.codes[5], weights.codes[6], weights.codes[7]);
+        if (EXACT) planes[D].of_row(group, row) = weights.d;
+        if (EXACT && MINIMA) planes[DMIN].of_row(group, row) = weights.dmin;
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const float scale = float(weights.scales[part]), min = float(weights.mins[part]);
+            if (!EXACT) planes[SCALES + part].of_row(group, row) = weights.d * scale;
+            else if (has_sub_scales(FORMAT))
+                planes[SCALES + part].of_row(group, row) =
+                    BIASED ? scale : __int_as_float(weights.scales[part]);
+            if (MINIMA) planes[MINS + part].of_row(group, row) = EXACT ? min : weights.dmin * min;
+        }
+    }
+
+    // `scale` has the words of a GroupScale.
+    DEVICE void put_token(u32 token, u32 group, uint2 scale) {
+        const float dx = planes[DX].of_token(group, token) = __uint_as_float(scale.x);
+        const i32 halves[2] = {i16(scale.y), i32(scale.y) >> 16};
+#pragma unroll
+        for (int part = 0; MINIMA && part < PARTS; ++part) {
+            const float sum = float(SPLIT ? halves[part] : halves[0] + halves[1]);
+            planes[SUMS + part].of_token(group, token) = EXACT ? sum : sum * dx;
+        }
+    }
 };
 
-using Sums = float[TOKEN_PAIRS][2][ROW_TILES][4];
+// Adds a group's product of one row and one token. `entry(plane)` is their entry in that plane.
+template <typename Entry> DEVICE float add_product(const i32 (&parts)[2], Entry entry, float sum) {
+    // BIAS times a scale is exact, so this rounds only once.
+    const auto scaled = [&](int part) {
+        const float scale = EXACT && !has_sub_scales(FORMAT) ? 1.0f : entry(SCALES + part);
+        return fmaf(__int_as_float(parts[part]), scale, -BIAS * scale);
+    };
+    if constexpr (EXACT) {
+        const float codes = BIASED ? scaled(0)
+                                   : float(parts[0] * __float_as_int(entry(SCALES)) +
+                                           parts[1] * __float_as_int(entry(SCALES + 1)));
+        sum = fmaf(codes, entry(D) * entry(DX), sum);
+        if constexpr (MINIMA) {
+            float minima = 0.0f;
+#pragma unroll
+            for (int part = 0; part < PARTS; ++part)
+                minima = fmaf(entry(MINS + part), entry(SUMS + part), minima);
+            sum = fmaf(minima, entry(DMIN) * entry(DX), sum);
+        }
+    } else {
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            sum = fmaf(scaled(part), entry(DX), sum);
+            if constexpr (MINIMA) sum = fmaf(entry(MINS + part), entry(SUMS + part), sum);
+        }
+    }
+    return sum;
+}
+
+constexpr DEVICE bool is_of_tokens(int plane) { return plane == DX || plane >= SUMS; }
 
 // A warp multiplies its first PAIRS pairs of token tiles. With no tests between them, their work interleaves.
 template <int PAIRS>
-DEVICE void add_group(Sums& sums, const Shared& shared, const GemmBlock& block, int group) {
-    u32 a[ROW_TILES][4];
-    WeightScale rows[ROW_TILES][2];
-    int2 mins[ROW_TILES][2] = {};
+DEVICE void add_groups(Sums& sums, const Shared& shared, const GemmBlock& block, u32 groups) {
+    u32 rows_at = block.rows_offset(), tokens_at = block.tokens_offset();
+    u32 row_entries = block.warp_row() + lane_id() / 4 * 4,
+        token_entries = block.warp_token(0) + lane_id() % 4 * 4;
+#pragma unroll 1
+    for (; groups > 0;
+         --groups, rows_at += 32, tokens_at += 32, row_entries += TILE + 4, token_entries += TILE + 4) {
+        Operand a[ROW_TILES];
+        Four entries[PLANES];
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; ++i) {
-        const u32 row = block.warp_row(i / 2) + lane_id() / 4 + 8 * (i % 2);
-        if (i % 2 == 0) block.load_rows(a[i / 2], shared.codes, i / 2, group);
-        rows[i / 2][i % 2] = shared.weight_scales[group][row];
-        if (MINIMA) mins[i / 2][i % 2] = shared.mins[group][row];
-    }
+        for (int tile = 0; tile < ROW_TILES; ++tile) a[tile].load(shared.codes + rows_at + 16 * tile * PITCH);
 #pragma unroll
-    for (int pair = 0; pair < PAIRS; ++pair) {
-        u32 b[4];
-        block.load_tokens(b, shared.quants, pair, group);
+        for (int plane = 0; plane < PLANES; ++plane) {
+            if (!is_of_tokens(plane)) entries[plane] = Four::at(shared.planes[plane], row_entries);
+        }
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const uint4 scales = *reinterpret_cast<const uint4*>(
-                &shared.token_scales[group][block.warp_token(pair) + 8 * half + 2 * (lane_id() % 4)]);
+        for (int pair = 0; pair < PAIRS; ++pair) {
+            Operand b;
+            b.load(shared.quants + tokens_at + 32 * pair * PITCH);
 #pragma unroll
-            for (int tile = 0; tile < ROW_TILES; ++tile) {
-                i32 low[4], high[4] = {};
-                if (SPLIT) {
-                    mma_s8_k16(low, a[tile][0], a[tile][1], b[2 * half]);
-                    mma_s8_k16(high, a[tile][2], a[tile][3], b[2 * half + 1]);
-                } else {
-                    mma_s8_k32(low, a[tile], {b[2 * half], b[2 * half + 1]});
-                }
+            for (int plane = 0; plane < PLANES; ++plane) {
+                if (is_of_tokens(plane))
+                    entries[plane] = Four::at(shared.planes[plane], token_entries + 32 * pair);
+            }
+#pragma unroll
+            for (int i = 0; i < 2 * ROW_TILES; ++i) {
+                const int half = i / ROW_TILES, tile = i % ROW_TILES;
+                i32 parts[PARTS][4];
+                a[tile].multiply_bytes(parts, b, half, START);
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
-                    const WeightScale& row = rows[tile][j / 2];
-                    const float dx = __uint_as_float(j % 2 ? scales.z : scales.x);
-                    const i32 codes =
-                        INTEGER_SCALES ? low[j] * row.scales[0] + high[j] * row.scales[1] : low[j];
+                    const auto entry = [&](int plane) {
+                        return entries[plane][is_of_tokens(plane) ? 2 * half + j % 2 : 2 * tile + j / 2];
+                    };
                     float& sum = sums[pair][half][tile][j];
-                    sum = fmaf(float(codes), row.d * dx, sum);
-                    if (!MINIMA) continue;
-                    const i32 halves = j % 2 ? scales.w : scales.y;
-                    const int2 min = mins[tile][j / 2];
-                    const i32 minima = SPLIT ? min.x * i16(halves) + min.y * (halves >> 16)
-                                             : min.x * (i16(halves) + (halves >> 16));
-                    sum = fmaf(float(minima), row.dmin * dx, sum);
+                    sum = add_product({parts[0][j], parts[PARTS - 1][j]}, entry, sum);
                 }
             }
         }
     }
 }
 
-KERNEL(gemm, THREADS, 2, GemmArgs) {
+KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     await_predecessor(args.stamp);
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     const GemmBlock block(args);
     const u32 groups = block.end_column / 32, bytes = row_bytes(FORMAT, args.columns);
     // A thread fetches one group of two rows and of two tokens.
-    const u32 own_group = threadIdx.x % STEP_GROUPS, own = threadIdx.x / STEP_GROUPS;
-    const u8* rows[2];
-    u32 inputs[2];
+    const u8* weights = block.weights;
+    u32 rows[2], inputs[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        rows[i] = block.weights + u64(min(block.first_row + own + i * TILE / 2, args.rows - 1)) * bytes;
-        inputs[i] = block.input(args, own + i * TILE / 2) * (args.x.stride / 32);
-        prefetch_l2(rows[i] + min(own_group * 64, bytes - 1));
+        const u32 own = threadIdx.x / STEP_GROUPS + i * TILE / 2;
+        rows[i] = block.weight_row(args, own) * bytes;
+        inputs[i] = block.input(args, own) * (args.x.stride / 32);
+        prefetch_l2(weights + (rows[i] + min(threadIdx.x % STEP_GROUPS * 64, bytes - 1)));
     }
-    stage_codebook<FORMAT>(shared.book);
+    stage_codebook<FORMAT, THREADS>(shared.book);
     copy_async_commit();
     copy_async_wait<0>();
 
     Sums sums = {};
+    const u32 pairs = (block.tokens + 31 - block.warp_token(0)) / 32;
     for (u32 first = block.first_column / 32; first < groups; first += STEP_GROUPS) {
+        // Hidden from the compiler, which would keep a dozen addresses for all steps and spill them.
+        u32 thread = threadIdx.x;
+        asm volatile("" : "+r"(thread));
+        const u32 own_group = thread % STEP_GROUPS, own = thread / STEP_GROUPS % (TILE / 2);
         const u32 group = min(first + own_group, groups - 1);
         __syncthreads();
-        GroupScale token_scales[2] = {};
+        // Neighbours copy neighbouring bytes. What follows a row's last group is read but never used.
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const u32 token = own + i * TILE / 2;
-            if (token / 16 * 16 >= block.tokens) break;
-            const i8* quants = args.x.quants + u64(inputs[i] + group) * 32;
-            copy_async16(shared.quants + token * PITCH + 32 * own_group, quants);
-            copy_async16(shared.quants + token * PITCH + 32 * own_group + 16, quants + 16);
-            token_scales[i] = args.x.scales[inputs[i] + group];
+        for (int i = 0; i < 4; ++i) {
+            const u32 token = own + i / 2 * TILE / 2, at = 64 * (i % 2) + 16 * own_group;
+            if (token / 16 * 16 < block.tokens)
+                copy_async16(shared.quants + token * PITCH + at,
+                             args.x.quants + u64(inputs[i / 2] + first) * 32 + at);
         }
         copy_async_commit();
-        const Group unpacked[2] = {unpack_group<FORMAT>(rows[0], group, shared.book),
-                                   unpack_group<FORMAT>(rows[1], group, shared.book)};
+        Group unpacked[2];
+        uint2 token_scales[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const u32 row = own + i * TILE / 2;
-            const Group& weights = unpacked[i];
-            prefetch_l2(rows[i] + min(u32(row_bytes(FORMAT, 256)) * (group + 16) / 8, bytes - 1));
-            uint4* codes = reinterpret_cast<uint4*>(shared.codes + row * PITCH + 32 * own_group);
-            codes[0] = make_uint4(weights.codes[0], weights.codes[1], weights.codes[2], weights.codes[3]);
-            codes[1] = make_uint4(weights.codes[4], weights.codes[5], weights.codes[6], weights.codes[7]);
-            const float d = INTEGER_SCALES ? weights.d : weights.d * float(weights.scales[0]);
-            shared.weight_scales[own_group][row] = {d, {weights.scales[0], weights.scales[1]}, weights.dmin};
-            if (MINIMA) shared.mins[own_group][row] = make_int2(weights.mins[0], weights.mins[1]);
-            shared.token_scales[own_group][row] = token_scales[i];
+            token_scales[i] = reinterpret_cast<const uint2*>(args.x.scales)[inputs[i] + group];
+            unpacked[i] = unpack_group<FORMAT>(weights + rows[i], group, shared.book);
+        }
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            prefetch_l2(weights + (rows[i] + min(u32(row_bytes(FORMAT, 256)) * (group + 16) / 8, bytes - 1)));
+            shared.put_weights(own + i * TILE / 2, own_group, unpacked[i]);
+            shared.put_token(own + i * TILE / 2, own_group, token_scales[i]);
         }
         copy_async_wait<0>();
         __syncthreads();
-#pragma unroll 1
-        for (u32 i = 0; i < min(groups - first, u32(STEP_GROUPS)); ++i) {
-            if (block.tokens > block.warp_token(3)) add_group<4>(sums, shared, block, i);
-            else if (block.tokens > block.warp_token(2)) add_group<3>(sums, shared, block, i);
-            else if (block.tokens > block.warp_token(1)) add_group<2>(sums, shared, block, i);
-            else if (block.tokens > block.warp_token(0)) add_group<1>(sums, shared, block, i);
-        }
+        const u32 count = min(groups - first, u32(STEP_GROUPS));
+        if (pairs == 4) add_groups<4>(sums, shared, block, count);
+        else if (pairs == 3) add_groups<3>(sums, shared, block, count);
+        else if (pairs == 2) add_groups<2>(sums, shared, block, count);
+        else if (pairs == 1) add_groups<1>(sums, shared, block, count);
     }
     block.store(args, sums);
 }

@@ -6,7 +6,7 @@
 #include "octets.cuh"
 
 constexpr int MAX_ROWS = TOKENS < 4 ? TOKENS : 32;
-constexpr int DOWN_ROWS = 8;
+constexpr int DOWN_ROWS = 8, DOWN_BATCH = TOKENS > 1 && DOWN_FORMAT != F32 ? 2 : 1;
 // Per token and stream: the products with down and with inject, then the stream's sum of squares. A stream's
 // norm is a scalar, so the products need not wait for it.
 constexpr int MIXED = (RANK + STREAMS + 3) / 4 * 4, PARTIALS = MIXED + 4;
@@ -41,34 +41,49 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     }
     await_predecessor(args.stamp);
 
-    const auto residual = [&](u32 token, int step) {
-        return EightFloats::at(args.residual + (token * STREAMS + stream) * HIDDEN +
-                               8 * min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1));
-    };
     const u32 tokens = TOKENS == 1 ? 1 : args.tokens;
-    EightFloats next = residual(0, 0);
+    EightFloats next[DOWN_BATCH];
+    const auto fetch = [&](u32 first, int step) {
+#pragma unroll
+        for (int t = 0; t < DOWN_BATCH; ++t) {
+            next[t] = EightFloats::at(args.residual +
+                                      ((min(first + t, tokens - 1) * STREAMS + stream) * HIDDEN +
+                                       8 * min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1)));
+        }
+    };
+    fetch(0, 0);
 #pragma unroll 1
-    for (u32 token = 0; token < tokens; ++token) {
-        float sums[DOWN_ROWS] = {};
+    for (u32 token = 0; token < tokens; token += DOWN_BATCH) {
+        float sums[DOWN_BATCH * DOWN_ROWS] = {};
 #pragma unroll
         for (int step = 0; step < STEPS; ++step) {
-            EightFloats x = next;
-            if (step + 1 < STEPS) next = residual(token, step + 1);
-            else if (token + 1 < tokens) next = residual(token + 1, 0);
-            if (OCTETS % DOWN_THREADS != 0 && step * DOWN_THREADS + threadIdx.x >= OCTETS) continue;
-            float squares = 0.0f;
+            const bool is_idle = OCTETS % DOWN_THREADS != 0 && step * DOWN_THREADS + threadIdx.x >= OCTETS;
+            EightFloats x[DOWN_BATCH];
 #pragma unroll
-            for (int i = 0; i < 8; ++i)
-                squares = fmaf(x.values[i], x.values[i], squares), x.values[i] *= norm[step].values[i];
+            for (int t = 0; t < DOWN_BATCH; ++t) {
+#pragma unroll
+                for (int i = 0; i < 8; ++i) {
+                    const float value = next[t].values[i];
+                    if (rows == 0 && !is_idle) sums[t * DOWN_ROWS] = fmaf(value, value, sums[t * DOWN_ROWS]);
+                    x[t].values[i] = value * norm[step].values[i];
+                }
+            }
+            if (step + 1 < STEPS) fetch(token, step + 1);
+            else if (token + DOWN_BATCH < tokens) fetch(token + DOWN_BATCH, 0);
+            if (is_idle) continue;
 #pragma unroll
             for (int row = 0; row < DOWN_ROWS; ++row) {
                 weights[step][row].keep_packed();
-                sums[row] = add_products(weights[step][row], x, sums[row]);
+#pragma unroll
+                for (int t = 0; t < DOWN_BATCH; ++t)
+                    sums[t * DOWN_ROWS + row] =
+                        add_products(weights[step][row], x[t], sums[t * DOWN_ROWS + row]);
             }
-            if (rows == 0) sums[0] += squares;
         }
         const float sum = warp_sums(sums);
-        if (lane_id() % 4 == 0) of_warp[token][warp_id()][lane_id() / 4] = sum;
+        const int own = lane_id() * DOWN_BATCH / 4;
+        if (lane_id() % (4 / DOWN_BATCH) == 0)
+            of_warp[token + own / DOWN_ROWS][warp_id()][own % DOWN_ROWS] = sum;
     }
     __syncthreads();
     for (u32 item = threadIdx.x; item < args.tokens * DOWN_ROWS; item += DOWN_THREADS) {
@@ -113,6 +128,9 @@ DEVICE float inverse_rms(const float* partials) {
     return rsqrtf(partials[MIXED] * (1.0f / HIDDEN) + EPSILON);
 }
 
+// The first fours of all octets come before the second ones, so that neighbouring lanes read different banks.
+DEVICE int place_in_low(int row) { return row / 4 % 2 * (RANK / 2) + row / 8 * 4 + row % 4; }
+
 // Joins the streams' partial products of some tokens into the low-rank input and the streams' weights.
 DEVICE void squash(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]) {
 #pragma unroll 1
@@ -130,7 +148,7 @@ DEVICE void squash(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]
         }
 #pragma unroll
         for (int i = 0, row = first_row; i < 4; ++i, ++row) {
-            if (row < RANK) low[token][row] = sums[i] * sigmoid(sums[i]);
+            if (row < RANK) low[token][place_in_low(row)] = sums[i] * sigmoid(sums[i]);
             else if (blockIdx.x == 0 && row < RANK + STREAMS)
                 args.stream_weights[(first + token) * STREAMS + row - RANK] = 2.0f * sigmoid(sums[i]);
         }
@@ -142,8 +160,9 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
     constexpr int OCTETS = RANK / 8, STEPS = ceil_div(OCTETS, UP_LANES), BATCH = TOKENS < 4 ? TOKENS : 8;
     __shared__ __align__(16) float low[BATCH][RANK];
     __shared__ float normed[BATCH][STREAMS][32], products[BATCH][STREAMS][32];
-    const int lane = threadIdx.x % UP_LANES, column = threadIdx.x / UP_LANES % 16 * 2,
-              stream = threadIdx.x / UP_LANES / 16;
+    // Each two neighbours have the same octets of different rows, so their reads of `low` merge.
+    const int lane = threadIdx.x / 2 % UP_LANES, pair = threadIdx.x / (2 * UP_LANES) * 2 + threadIdx.x % 2;
+    const int column = pair % 16 * 2, stream = pair / 16;
     Octet<UP_FORMAT> weights[STEPS][2];
 #pragma unroll
     for (int i = 0; i < 2 * STEPS; ++i) {
@@ -176,7 +195,7 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
                 weights[step][0].keep_packed(), weights[step][1].keep_packed();
 #pragma unroll
                 for (int t = 0; t < TOKENS; ++t) {
-                    const EightFloats x = EightFloats::at(low[token + t] + 8 * octet);
+                    const EightFloats x = EightFloats::at(low[token + t] + 4 * octet, RANK / 2);
                     sums[t][0] = add_products(weights[step][0], x, sums[t][0]),
                     sums[t][1] = add_products(weights[step][1], x, sums[t][1]);
                 }
@@ -185,7 +204,7 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
             for (int t = 0; t < TOKENS; ++t) {
                 const float kept = lane % 2 ? sums[t][1] : sums[t][0],
                             sent = lane % 2 ? sums[t][0] : sums[t][1];
-                const float sum = lanes_sum<UP_LANES / 2, 2>(kept + __shfl_xor_sync(FULL_WARP, sent, 1));
+                const float sum = lanes_sum<UP_LANES / 2, 4>(kept + __shfl_xor_sync(FULL_WARP, sent, 2));
                 if (lane < 2)
                     products[token + t][stream][column + lane] =
                         sigmoid(sum) * normed[token + t][stream][column + lane];

@@ -121,83 +121,80 @@ DEVICE u32 warp_max(u32 value) {
 //   b[0], b[1]: words t and t + 4 of column g
 //   d[0], d[1]: row g, columns 2t and 2t + 1     d[2], d[3]: row g + 8, the same columns
 
-#if __CUDA_ARCH__ < 750
-// Calls add(i, word of a, word of b) for the four words along k that each d[i] needs.
-template <typename Add> DEVICE void for_each_word_pair(u32 a0, u32 a1, u32 b, Add add) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int word = 0; word < 4; word++) {
-        const u32 upper = __shfl_sync(FULL_WARP, a0, word, 4);
-        const u32 lower = __shfl_sync(FULL_WARP, a1, word, 4);
-        const u32 left = __shfl_sync(FULL_WARP, b, lane % 4 * 8 + word);
-        const u32 right = __shfl_sync(FULL_WARP, b, lane % 4 * 8 + 4 + word);
-        add(0, upper, left);
-        add(1, upper, right);
-        add(2, lower, left);
-        add(3, lower, right);
-    }
-}
-#endif
+// Volta has none of these instructions. Its products of halves are imitated, and it has no int8 ones.
+#define HAS_MMA (__CUDA_ARCH__ >= 750)
 
+#if HAS_MMA
 #if __CUDA_ARCH__ < 800
 // d += a * b over 16 int8.
 DEVICE void accumulate_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
-#if __CUDA_ARCH__ >= 750
     asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
                  : "+r"(d[0]), "+r"(d[1])
                  : "r"(a0), "r"(b));
     asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
                  : "+r"(d[2]), "+r"(d[3])
                  : "r"(a1), "r"(b));
-#else
-    for_each_word_pair(a0, a1, b, [&](int i, u32 x, u32 y) { d[i] = __dp4a(i32(x), i32(y), d[i]); });
-#endif
 }
 
 // c += a * b over 8 halves.
 DEVICE void accumulate_f16_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
-#if __CUDA_ARCH__ >= 750
     asm volatile(
         "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
         "{%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a0), "r"(a1), "r"(b));
-#else
-    for_each_word_pair(a0, a1, b, [&](int i, u32 x, u32 y) {
-        const float2 p = unpack_halves(x), q = unpack_halves(y);
-        c[i] = fmaf(p.y, q.y, fmaf(p.x, q.x, c[i]));
-    });
-#endif
 }
 #endif
 
-// d = a * b over 16 int8.
-DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
+// d = start + a * b over 16 int8.
+DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b, i32 start) {
 #if __CUDA_ARCH__ >= 800
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
         "{%7, %7, %7, %7};"
         : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-        : "r"(a0), "r"(a1), "r"(b), "r"(0));
+        : "r"(a0), "r"(a1), "r"(b), "r"(start));
 #else
-    d[0] = d[1] = d[2] = d[3] = 0;
+    d[0] = d[1] = d[2] = d[3] = start;
     accumulate_s8_k16(d, a0, a1, b);
 #endif
 }
 
-// d = a * b over 32 int8.
-DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+// d = start + a * b over 32 int8.
+DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2], i32 start) {
 #if __CUDA_ARCH__ >= 800
     asm volatile(
         "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
         "{%8, %9}, {%10, %10, %10, %10};"
         : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(0));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(start));
 #else
-    mma_s8_k16(d, a[0], a[1], b[0]);
+    mma_s8_k16(d, a[0], a[1], b[0], start);
     accumulate_s8_k16(d, a[2], a[3], b[1]);
 #endif
 }
+#else
+// c + a * b over 8 halves. Inlined, its shuffles would take minutes to compile.
+__device__ __noinline__ float4 shuffled_product(float4 c, u32 a0, u32 a1, u32 b) {
+    const int lane = threadIdx.x % 32;
+    const auto add = [](float2 p, float2 q, float sum) { return fmaf(p.y, q.y, fmaf(p.x, q.x, sum)); };
+#pragma unroll
+    for (int word = 0; word < 4; word++) {
+        const float2 upper = unpack_halves(__shfl_sync(FULL_WARP, a0, word, 4));
+        const float2 lower = unpack_halves(__shfl_sync(FULL_WARP, a1, word, 4));
+        const float2 left = unpack_halves(__shfl_sync(FULL_WARP, b, lane % 4 * 8 + word));
+        const float2 right = unpack_halves(__shfl_sync(FULL_WARP, b, lane % 4 * 8 + 4 + word));
+        c = make_float4(add(upper, left, c.x), add(upper, right, c.y), add(lower, left, c.z),
+                        add(lower, right, c.w));
+    }
+    return c;
+}
+
+DEVICE void accumulate_f16_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
+    const float4 sums = shuffled_product(make_float4(c[0], c[1], c[2], c[3]), a0, a1, b);
+    c[0] = sums.x, c[1] = sums.y, c[2] = sums.z, c[3] = sums.w;
+}
+#endif
 
 // c += a * b over 16 halves. The rounding of the sum depends on the generation of the card.
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
@@ -275,7 +272,6 @@ DEVICE void copy_async16(void* shared, const void* global) {
 #endif
 }
 
-// Closes the group of copies that this thread has started since the last commit.
 // The same through L1.
 DEVICE void copy_async16_cached(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -286,6 +282,7 @@ DEVICE void copy_async16_cached(void* shared, const void* global) {
 #endif
 }
 
+// Closes the group of copies that this thread has started since the last commit.
 DEVICE void copy_async_commit() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");

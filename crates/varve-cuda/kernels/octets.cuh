@@ -52,8 +52,9 @@ template <Format F> struct Octet {
 struct EightFloats {
     float values[8];
 
-    DEVICE static EightFloats at(const float* p) {
-        const float4 a = reinterpret_cast<const float4*>(p)[0], b = reinterpret_cast<const float4*>(p)[1];
+    // The second four lie `apart` from the first.
+    DEVICE static EightFloats at(const float* p, int apart = 4) {
+        const float4 a = *reinterpret_cast<const float4*>(p), b = *reinterpret_cast<const float4*>(p + apart);
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
 };

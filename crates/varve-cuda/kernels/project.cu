@@ -2,6 +2,7 @@
 //
 // COLUMNS: the input's width. FORMATS: `X(F)` for each format F that occurs. THREADS; QUANTIZED_ROWS,
 // FLOAT_ROWS: rows of a block. TOKENS: activation rows that share an unpacking, which changes no result.
+// REPEATS: whether a step may have more rows than that.
 #include "octets.cuh"
 #include "tile.cuh"
 
@@ -42,29 +43,29 @@ DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& pa
     if (first_token + TOKENS < args.tokens) __syncthreads();
 }
 
-// Only the widest variant takes more than one batch of rows.
-DEVICE u32 token_count(const ProjectArgs& args) { return TOKENS < 8 ? TOKENS : args.tokens; }
+// Only the widest variants take more than one batch of rows.
+DEVICE u32 token_count(const ProjectArgs& args) { return REPEATS ? args.tokens : TOKENS; }
 
 template <Format F>
 DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partials& partials) {
-    using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8>;
+    using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8, THREADS>;
     const u32 first_row = (blockIdx.x - part.first_block) * QUANTIZED_ROWS;
     const Rows tile(first_row, part.rows - first_row);
+    const SharedQuants<COLUMNS, TOKENS, 8, 16> x = {Rows::spare_room()};
     tile.fetch(part.weights, false);
     await_predecessor(args.stamp);
-    const Activations x =
-        TOKENS == 1 ? stage_quants<COLUMNS, THREADS>(Rows::spare_room(), args.x, 0) : args.x;
-    Rows::await_fetch();
 
     for (u32 token = 0; token < token_count(args); token += TOKENS) {
+        // Rows past the last one are there, but hold anything.
+        x.template fetch<THREADS>(args.x, token);
+        Rows::await_fetch();
         float sums[TOKENS] = {};
-        tile.for_each_group([&](int i, u32, const Group& group) {
+        tile.for_each_group([&](int i, const Group& group) {
 #pragma unroll
             for (int t = 0; t < TOKENS; ++t) {
-                // Rows past the last one are there, but hold anything.
-                const u64 first = (TOKENS == 1 ? 0 : token * Rows::GROUPS) + 8 * Rows::segment();
-                sums[t] =
-                    add_product<F>(multiply_group<F>(group, x, first + (t * Rows::GROUPS + i)), sums[t]);
+                const u32 segment = Rows::segment();
+                sums[t] = add_product<F>(
+                    multiply_group<F>(group, x.quants(t, segment, i), x.scale(t, segment, i)), sums[t]);
             }
         });
 #pragma unroll

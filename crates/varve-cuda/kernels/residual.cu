@@ -153,24 +153,20 @@ KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
 
 struct BlendArgs {
     u64* stamp;
-    const float* gates;
-    Activations normed;
+    const float* blends;  // [row][each four streams][HIDDEN]
     Activations x;
 };
 
 // The end of a prompt's hyper-connection. Grid: rows.
 KERNEL(hyper_blend, THREADS, 1, BlendArgs) {
     await_predecessor(args.stamp);
-    const float* gates = args.gates + u64(blockIdx.x) * WIDTH;
-    const u16* normed = args.normed.halves + u64(blockIdx.x) * args.normed.stride;
+    constexpr int PARTS = ceil_div(STREAMS, 4);
     Stream sums = {};
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-        if (!Stream::has(step)) break;
+    for (int part = 0; part < PARTS; ++part) {
+        const Stream blend = Stream::at(args.blends + (u64(blockIdx.x) * PARTS + part) * HIDDEN);
 #pragma unroll
-        for (int at = Stream::column(step), c = 0; c < STREAMS; ++c, at += HIDDEN) {
-            sums.values[step] = fmaf(sigmoid(gates[at]), half_to_float(normed[at]), sums.values[step]);
-        }
+        for (int step = 0; step < STEPS; ++step) sums.values[step] += blend.values[step];
     }
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {

@@ -9,7 +9,7 @@
 
 constexpr DEVICE int alignment_of(int bytes) { return bytes % 16 == 0 ? 16 : bytes & -bytes; }
 
-template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
+template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THREADS> struct Tile {
     static constexpr int GROUPS = ROW_VALUES / 32, SEGMENTS = ceil_div(GROUPS, SEGMENT_GROUPS);
     static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES),
                          SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
@@ -28,35 +28,39 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
         first_row = first * u32(ROW_BYTES) % 128, end = first_row + min(rows, u32(ROWS)) * ROW_BYTES;
     }
 
-    // Only reads through L1 ask the link for whole lines; others get little more than half its rate.
-    DEVICE void fetch(const u8* matrix, bool over_link) const {
-        stage_codebook<F>(book());
-        const u8* from = matrix + start;
-        if (over_link) {
-            for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16)
-                copy_async16_cached(dynamic_shared() + at, from + at);
-        } else {
-#pragma unroll 2
-            for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16)
-                copy_async16(dynamic_shared() + at, from + at);
+    // Calls `use(at)` for each 16 bytes that this thread moves, counted from its first.
+    template <typename Use> DEVICE void for_each_vector(Use use) const {
+#pragma unroll
+        for (u32 first = 0; first < ROWS * ROW_BYTES + (ROWS * ROW_BYTES % 128 ? 128 : 0);
+             first += 16 * BLOCK_THREADS) {
+            if (i32(16 * threadIdx.x - end) < -i32(first)) use(first);
         }
-        copy_async_commit();
     }
 
+    // Only reads through L1 ask the link for whole lines; others get little more than half its rate.
+    DEVICE void fetch(const u8* matrix, bool over_link) const {
+        stage_codebook<F, BLOCK_THREADS>(book());
+        const u8* from = matrix + start + 16 * threadIdx.x;
+        u8* to = dynamic_shared() + 16 * threadIdx.x;
+        if (over_link) for_each_vector([&](u32 at) { copy_async16_cached(to + at, from + at); });
+        else for_each_vector([&](u32 at) { copy_async16(to + at, from + at); });
+    }
+
+    // Waits for all copies so far.
     DEVICE static void await_fetch() {
+        copy_async_commit();
         copy_async_wait<0>();
         __syncthreads();
     }
 
     DEVICE void write_to(u8* matrix) const {
-#pragma unroll 2
-        for (u32 at = threadIdx.x * 16; at < end; at += blockDim.x * 16) {
-            *reinterpret_cast<uint4*>(matrix + start + at) =
-                *reinterpret_cast<const uint4*>(dynamic_shared() + at);
-        }
+        const u8* from = dynamic_shared() + 16 * threadIdx.x;
+        u8* to = matrix + start + 16 * threadIdx.x;
+        for_each_vector(
+            [&](u32 at) { *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at); });
     }
 
-    // Calls `use(i, index, group)` for group i of the thread's segment, which is group `index` of its row.
+    // Calls `use(i, group)` for each group of the thread's segment.
     template <typename Use> DEVICE void for_each_group(Use use) const {
         if (segment() >= SEGMENTS) return;
         using Cursor = WordCursor<alignment_of(ROW_BYTES | SEGMENT_BYTES)>;
@@ -64,7 +68,7 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
             Cursor::at(dynamic_shared() + first_row + row() * ROW_BYTES + segment() * SEGMENT_BYTES);
 #pragma unroll
         for (int i = 0; i < SEGMENT_GROUPS; ++i) {
-            if (has_group(i)) use(i, segment() * SEGMENT_GROUPS + i, unpack_group<F>(bytes, i, book()));
+            if (has_group(i)) use(i, unpack_group<F>(bytes, i, book()));
         }
     }
 
@@ -73,36 +77,57 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS> struct Tile {
     }
 };
 
-// A block's copy of one row of quants: one trip to L2, where each group of a product would make its own.
-template <int VALUES, int BLOCK_THREADS>
-DEVICE Activations stage_quants(u8* room, const Activations& x, u32 row) {
-    constexpr int WORDS = VALUES / 8, ALL_WORDS = WORDS + VALUES / 32,
-                  STEPS = ceil_div(ALL_WORDS, BLOCK_THREADS);
-    const uint2* quants = reinterpret_cast<const uint2*>(x.quants + row * x.stride);
-    const uint2* scales = reinterpret_cast<const uint2*>(x.scales + row * (x.stride / 32));
-    uint2 words[STEPS];
-#pragma unroll
-    for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
-        words[step] = *(at < WORDS ? quants + at : scales + (min(at, ALL_WORDS - 1) - WORDS));
+// Some rows of quants in shared memory. A gap of PAD bytes after each segment puts segments in different
+// banks.
+template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants {
+    static constexpr int GROUPS = VALUES / 32, SEGMENT_BYTES = 32 * SEGMENT_GROUPS + PAD;
+    static constexpr int ROW_BYTES = ceil_div(GROUPS, SEGMENT_GROUPS) * SEGMENT_BYTES;
+    u8* room;
+
+    DEVICE GroupScale* scales() const { return reinterpret_cast<GroupScale*>(room + ROWS * ROW_BYTES); }
+    DEVICE const uint4* quants(int row, u32 segment, int group) const {
+        return reinterpret_cast<const uint4*>(room + segment * SEGMENT_BYTES +
+                                              (row * ROW_BYTES + 32 * group));
     }
-#pragma unroll
-    for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
-        if (at < ALL_WORDS) reinterpret_cast<uint2*>(room)[at] = words[step];
+    DEVICE GroupScale scale(int row, u32 segment, int group) const {
+        return (scales() + segment * SEGMENT_GROUPS)[row * GROUPS + group];
     }
-    return {nullptr, nullptr, reinterpret_cast<i8*>(room), reinterpret_cast<GroupScale*>(room + VALUES),
-            VALUES};
-}
+
+    // Starts the block's copy of rows of `x`: one trip to L2, where each group of a product would make its
+    // own. It goes through L1, where the blocks on one SM share it.
+    template <int BLOCK_THREADS> DEVICE void fetch(const Activations& x, u32 first_row) const {
+        constexpr int STEPS = ceil_div(ROWS * GROUPS, BLOCK_THREADS);
+        uint2 words[STEPS];
+#pragma unroll
+        for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
+            if (at < ROWS * GROUPS)
+                words[step] = reinterpret_cast<const uint2*>(x.scales)[first_row * GROUPS + at];
+        }
+#pragma unroll
+        for (u32 first = 0; first < VALUES; first += 16 * BLOCK_THREADS) {
+            const u32 at = first + 16 * threadIdx.x;
+            const i8* from = x.quants + (first_row * VALUES + at);
+            u8* to = room + at + at / (32 * SEGMENT_GROUPS) * PAD;
+#pragma unroll
+            for (int row = 0; row < ROWS; ++row) {
+                if (at < VALUES) copy_async16_cached(to + row * ROW_BYTES, from + row * VALUES);
+            }
+        }
+#pragma unroll
+        for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
+            if (at < ROWS * GROUPS) reinterpret_cast<uint2*>(scales())[at] = words[step];
+        }
+    }
+};
 
 // A group's share of a dot product: `codes * code_factor + minima * minima_factor`.
 struct GroupProduct {
     float codes, code_factor, minima, minima_factor;
 };
 
-// With group `at` of the activations, counted through all their rows.
-template <Format F> DEVICE GroupProduct multiply_group(const Group& group, const Activations& x, u64 at) {
-    const uint4 first = reinterpret_cast<const uint4*>(x.quants)[2 * at];
-    const uint4 second = reinterpret_cast<const uint4*>(x.quants)[2 * at + 1];
-    const GroupScale scale = x.scales[at];
+template <Format F>
+DEVICE GroupProduct multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
+    const uint4 first = quants[0], second = quants[1];
     const auto dot = [](const u32* codes, uint4 quants, i32 sum) {
         sum = __dp4a(i32(codes[1]), i32(quants.y), __dp4a(i32(codes[0]), i32(quants.x), sum));
         return __dp4a(i32(codes[3]), i32(quants.w), __dp4a(i32(codes[2]), i32(quants.z), sum));

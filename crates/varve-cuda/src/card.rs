@@ -43,7 +43,8 @@ impl Card {
         progress: &(dyn Fn(&'static str, u64, u64) + Sync),
     ) -> Result<Self> {
         let compiled = |done: usize, total: usize| progress("compiling kernels", done as u64, total as u64);
-        let queue = Queue::new(context, Kernels::load(context, compiler, footprint, &compiled)?)?;
+        let queue =
+            Queue::new(context, Kernels::load(context, compiler, footprint, &compiled)?, compiler.target())?;
         let mut stage = footprint.stage.clone();
         let resident = Buffer::new(context, stage.resident.bytes())?;
         stage.resident.base = resident.address();

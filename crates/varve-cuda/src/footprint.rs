@@ -15,7 +15,7 @@ use crate::prompt::dry_run;
 use crate::queue::Queue;
 use crate::stage::Stage;
 use crate::streamer::Ring;
-use crate::supported::{check_matrix, check_shapes};
+use crate::supported::{check_matrix, check_shapes, check_shared_memory};
 
 /// What a prompt's chunk borrows from the end of the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,8 +69,10 @@ impl Footprint {
         let mut stage = Stage::new(program, spec);
         stage.tables.resident_cells = resident_cells;
         let mut kernels = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut most_shared = (0, "");
         let mut note = |calls: Vec<Call>| {
             for call in calls {
+                most_shared = most_shared.max((call.shared_bytes, call.kernel));
                 kernels.entry(call.variant).or_default().insert(call.kernel);
             }
         };
@@ -106,6 +108,7 @@ impl Footprint {
             pass.parcels.into_iter().for_each(|parcel| note(parcel.calls));
         }
 
+        check_shared_memory(most_shared)?;
         for (_, contents) in &stage.resident.uploads {
             if let Contents::Matrix(matrix) = contents {
                 check_matrix(matrix)?;

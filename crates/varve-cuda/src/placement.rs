@@ -121,17 +121,10 @@ impl Placement {
         self.cpu_uses += self.uses[expert];
     }
 
-    /// Once every used expert has its place: fills `tables` with the outputs and then the inputs, counts each
-    /// row's routes, and returns the CPU's work.
-    pub fn write(
-        &mut self,
-        chosen: &[u32],
-        all: &[Expert],
-        tables: &mut [u32],
-        counts: &mut [ExpertUses],
-    ) -> Vec<ExpertMiss> {
+    /// Once every used expert has its place: fills `tables` with the outputs and then the inputs, and returns the
+    /// CPU's work. Each row has chosen `used` experts.
+    pub fn write(&mut self, chosen: &[u32], used: usize, tables: &mut [u32]) -> Vec<ExpertMiss> {
         let (outputs, inputs) = tables.split_at_mut(chosen.len());
-        let used = chosen.len() / counts.len();
         let mut misses = vec![ExpertMiss::default(); self.cpu_uses];
         for (row, (experts, outputs)) in chosen.chunks(used).zip(outputs.chunks_mut(used)).enumerate() {
             for (&expert, place) in experts.iter().zip(outputs) {
@@ -143,10 +136,18 @@ impl Placement {
                 } else {
                     (inputs[output as usize], *place) = (row as u32, output);
                 }
-                route.count(&all[expert as usize], &mut counts[row]);
             }
         }
         misses
+    }
+
+    /// Adds each row's routes to its counts.
+    pub fn count(&self, chosen: &[u32], all: &[Expert], counts: &mut [ExpertUses]) {
+        for (experts, counts) in chosen.chunks(chosen.len() / counts.len()).zip(counts) {
+            experts
+                .iter()
+                .for_each(|&expert| self.routes[expert as usize].count(&all[expert as usize], counts));
+        }
     }
 }
 

@@ -206,7 +206,6 @@ impl Chunk<'_> {
         routed.synchronize()?;
 
         let chosen = chosen.slice::<u32>(0, uses);
-        self.routing[layer - lowering.spec.layers.start].extend(chosen.iter().map(|&expert| expert as u16));
         let mut placement = Placement::new(chosen, moe.experts());
         if waits_for_routing {
             let mut missed: Vec<_> =
@@ -229,12 +228,7 @@ impl Chunk<'_> {
                     .on_card(Route::Link, batch.experts.iter().map(|number| number - first).zip(addresses)),
             );
         }
-        let misses = placement.write(
-            chosen,
-            &self.cache.experts[first..],
-            tables.slice(0, 2 * uses),
-            &mut self.counts,
-        );
+        let misses = placement.write(chosen, moe.experts_used, tables.slice(0, 2 * uses));
         tables.write(8 * uses, &placement.jobs);
         lowering.copy(
             "placement in",
@@ -265,6 +259,9 @@ impl Chunk<'_> {
             unsafe { self.mailbox.compute(&*self.cache.host, layer, &misses) }.map_err(read_failed)?;
         }
         lowering.finish_prompt_moe(experts);
+        // The card is busy by now.
+        placement.count(chosen, &self.cache.experts[first..], &mut self.counts);
+        self.routing[layer - lowering.spec.layers.start].extend(chosen.iter().map(|&expert| expert as u16));
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use varve_device::KernelTime;
 
 use crate::Result;
-use crate::driver::{Buffer, Context, Launch, Stream};
+use crate::driver::{Buffer, Capability, Context, Launch, Stream, Target};
 use crate::lower::Call;
 use crate::modules::Kernels;
 
@@ -17,6 +17,8 @@ pub struct Queue {
     pub stream: Stream,
     pub profiling: bool,
     kernels: Kernels,
+    /// Whether the kernels wait for their inputs by themselves, so that one may start early.
+    can_overlap: bool,
     /// When each call of the step began its work, in nanoseconds.
     stamps: Buffer,
     stamped: Vec<KernelTime>,
@@ -26,10 +28,19 @@ pub struct Queue {
 impl Queue {
     pub const VRAM_BYTES: usize = 8 * MAX_STAMPS;
 
-    pub fn new(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, kernels: Kernels, target: Target) -> Result<Self> {
         let (stream, stamps) = (Stream::new(context)?, Buffer::new(context, Self::VRAM_BYTES)?);
         stream.fill(stamps.address(), u32::MAX, Self::VRAM_BYTES / 4)?;
-        Ok(Queue { stream, profiling: false, kernels, stamps, stamped: Vec::new(), times: Vec::new() })
+        let can_overlap = target.capability() >= Capability(90);
+        Ok(Queue {
+            stream,
+            profiling: false,
+            kernels,
+            can_overlap,
+            stamps,
+            stamped: Vec::new(),
+            times: Vec::new(),
+        })
     }
 
     /// With `overlap`, a card that can will start the call before the one before it has ended.
@@ -38,7 +49,7 @@ impl Queue {
             grid: call.grid.map(|size| size as u32),
             threads: call.threads as u32,
             shared_bytes: call.shared_bytes as u32,
-            overlap,
+            overlap: overlap && self.can_overlap,
         };
         Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, &call.args)?)
     }

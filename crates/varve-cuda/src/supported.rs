@@ -4,6 +4,7 @@ use varve_device::{DeviceError, Matrix, Mix, Op, Program, StageSpec, Tower};
 use varve_quant::Format;
 
 use crate::Result;
+use crate::lower::MOST_SHARED_BYTES;
 
 fn require(holds: bool, need: impl FnOnce() -> String) -> Result<()> {
     if holds {
@@ -24,6 +25,10 @@ fn multiple_of(what: &str, value: usize, unit: usize, most: usize) -> Result<()>
 pub fn check_matrix(matrix: &Matrix) -> Result<()> {
     require(matrix.format != Format::F8E4m3, || format!("weights in another format than {}", matrix.format))?;
     multiple_of("a matrix's row length", matrix.columns, 8, 32768)
+}
+
+pub fn check_shared_memory((bytes, kernel): (usize, &str)) -> Result<()> {
+    require(bytes <= MOST_SHARED_BYTES, || format!("shapes with which {kernel} fits 64 KiB of shared memory"))
 }
 
 fn check_mix(mix: &Mix) -> Result<()> {
@@ -52,7 +57,7 @@ pub fn check_shapes(program: &Program, spec: &StageSpec) -> Result<()> {
         match op {
             Op::Ngram(_) | Op::FeedForward(_) => {}
             Op::Mix(mix) => check_mix(mix)?,
-            Op::DeltaNet(net) => multiple_of("DeltaNet's head size", net.head_size, 32, 256)?,
+            Op::DeltaNet(net) => multiple_of("DeltaNet's head size", net.head_size, 32, 128)?,
             Op::Attention(attention) => {
                 multiple_of("the attention's head size", attention.head_size, 32, 256)?;
                 if let Some(indexer) = &attention.indexer {

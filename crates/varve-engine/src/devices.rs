@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_cuda::driver::{Compiler, Context, Target};
+use varve_cuda::driver::{Capability, Compiler, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, DeviceError, Program, StageSpec};
 use varve_memory::{ExpertStore, Holding, Ranking};
@@ -86,7 +86,16 @@ fn on_card(
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<CudaDevice> {
     let report = |task, done, total| progress(Loading { task, done, total });
-    let target = Target::Cubin(context.info().capability);
+    let own = context.info().capability;
+    let target = match options.kernel_generation.map(Capability) {
+        None => Target::Cubin(own),
+        Some(asked) if (Capability::OLDEST..=own).contains(&asked) => Target::Ptx(asked),
+        Some(asked) => {
+            let (asked, oldest, own) = (asked.0, Capability::OLDEST.0, own.0);
+            let cause = format!("--kernel-generation {asked}: this card runs those from {oldest} to {own}");
+            return Err(DeviceError::Unsupported(cause).into());
+        }
+    };
     let compiler = Compiler::new(target, None, options.kernel_cache.as_deref()).map_err(DeviceError::from)?;
     let loaded =
         store.load(&spec.layers, holding(card), &|done, total| report("loading experts", done, total));

@@ -108,6 +108,8 @@ fn look_up(program: &Program, excerpts: &[Excerpt]) -> Result<Inputs> {
 fn zeros(rows: usize, width: usize) -> Vec<f32> {
     let spare = if rows > MAX_GENERATED_ROWS { MAX_GENERATED_ROWS } else { 0 };
     let mut values = vec![0.0; (rows + spare) * width];
+    // Faults on small pages would take longer than the reads.
+    varve_os::prefer_huge_pages(&mut values);
     values.truncate(rows * width);
     values
 }

@@ -19,7 +19,7 @@ impl HugePages {
         let length = bytes.next_multiple_of(if bytes < 8 * HUGE_PAGE { PAGE } else { HUGE_PAGE });
         let mut map = MmapMut::map_anon(length + HUGE_PAGE)?;
         varve_cpu::spread_over_nodes(&mut map);
-        varve_os::prefer_huge_pages(&map);
+        varve_os::prefer_huge_pages(&mut map);
         let start = map.as_ptr().align_offset(HUGE_PAGE);
         Ok(HugePages { map, used: start..start + length })
     }

@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use memmap2::MmapMut;
-
 use crate::Processor;
 pub use crate::unix::*;
 
@@ -43,7 +41,7 @@ pub fn peak_resident_bytes() -> Option<u64> {
 }
 
 /// Does nothing.
-pub fn prefer_huge_pages(_memory: &MmapMut) {}
+pub fn prefer_huge_pages<T>(_memory: &mut [T]) {}
 
 /// Does nothing.
 pub fn interleave(_memory: &mut [u8], _nodes: &[usize]) {}

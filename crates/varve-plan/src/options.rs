@@ -113,6 +113,8 @@ pub struct Options {
     pub conversation_dir: Option<PathBuf>,
     /// The most that this folder holds, in MiB.
     pub conversation_dir_mib: Option<u64>,
+    /// The compute capability, such as 75, whose kernels a later card is to run in place of its own.
+    pub kernel_generation: Option<u32>,
     /// Where compiled kernels are kept between runs.
     pub kernel_cache: Option<PathBuf>,
     /// Where the measured rates of the CPU and the cards are kept between runs.

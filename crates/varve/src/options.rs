@@ -106,6 +106,9 @@ pub struct EngineArgs {
     /// Record every row's experts
     #[arg(long, value_name = "FILE")]
     dump_routing: Option<PathBuf>,
+    /// Run the kernels of an older generation of cards, such as 75 for Turing, to test them
+    #[arg(long, value_name = "N")]
+    kernel_generation: Option<u32>,
 }
 
 impl EngineArgs {
@@ -174,6 +177,7 @@ impl EngineArgs {
         options.conversation_dir = self.conversation_dir.clone();
         options.conversation_dir_mib = self.conversation_dir_mib;
         options.kernel_cache = home::folder().map(|home| home.join("kernels"));
+        options.kernel_generation = self.kernel_generation;
         options.rates_file = home::rates_file();
         let is_mixed = self.layer_split.len() > options.layer_split.len().max(1);
         anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");

@@ -48,8 +48,14 @@ DEVICE float2 unpack_halves(u32 pair) { return {half_to_float(pair), half_to_flo
 using sim::warp_max;
 using sim::warp_sum;
 
-DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) { sim::mma_s8(d, a, b); }
-DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) { mma_s8_k32(d, {a0, a1, 0, 0}, {b, 0}); }
+#define HAS_MMA 1
+DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2], i32 start) {
+    sim::mma_s8(d, a, b);
+    for (i32& sum : d) sum += start;
+}
+DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b, i32 start) {
+    mma_s8_k32(d, {a0, a1, 0, 0}, {b, 0}, start);
+}
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) { sim::mma_f16(c, a, b); }
 
 DEVICE u8* dynamic_shared() { return sim::place.dynamic_shared; }

@@ -66,6 +66,11 @@ impl Compiler {
         Ok(Self { nvrtc, target, cache: cache_folder.map(|folder| Cache::new(folder.to_owned())) })
     }
 
+    /// What it compiles to.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
     /// NVRTC's version, as (major, minor).
     pub fn version(&self) -> (u32, u32) {
         self.nvrtc.version

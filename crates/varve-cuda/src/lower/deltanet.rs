@@ -81,7 +81,9 @@ impl Lowering<'_> {
             ]);
             self.remember(history, projected, 0, stride);
         } else {
-            self.calls.push(call("deltanet_step", [heads, rows, 1], 4 * head));
+            // A `HeadRow` for each row of a run.
+            let shared_bytes = rows.min(self.spec.window) * 4 * (3 * head + 12);
+            self.calls.push(Call { shared_bytes, ..call("deltanet_step", [heads, rows, 1], 4 * head) });
         }
         self.finish_block("DeltaNet out", &net.output, output);
     }

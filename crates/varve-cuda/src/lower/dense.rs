@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use varve_device::Matrix;
 use varve_quant::Format;
 
-use super::{Call, Lowering};
+use super::tile::TileShape;
+use super::{Call, Lowering, MOST_SHARED_BYTES};
 use crate::args::{Activations, Address, Output, Part, args, word};
 use crate::modules::{Constant, codebook_bytes, variant};
 
@@ -18,60 +19,44 @@ const MAX_PARTS: usize = 6;
 /// The most activation rows that share an unpacking in `project.cu`.
 const MOST_TOKENS: usize = 8;
 
-/// How the blocks of `tile.cuh` cut some matrices with rows of one length.
-#[derive(Clone, Copy, Debug)]
-pub struct TileShape {
-    pub rows: usize,
-    pub threads: usize,
+/// What a tensor-core product is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Product {
+    Dense,
+    /// It rounds as an expert must.
+    Expert,
+    /// It gates the streams at `normed`, and stores the blend of each four.
+    Gates {
+        streams: usize,
+        normed: Address,
+    },
 }
 
-impl TileShape {
-    /// The most rows, with a thread for each `segment_groups` groups of each, that stay within both limits.
-    pub fn fitting(
-        matrices: &[&Matrix],
-        segment_groups: usize,
-        most_threads: usize,
-        most_bytes: usize,
-    ) -> Self {
-        let quantized = matrices.iter().filter(|matrix| !matrix.format.is_float());
-        let Some(widest) = quantized.max_by_key(|matrix| matrix.row_bytes()) else {
-            return TileShape { rows: 8, threads: 256 };
-        };
-        let segments = widest.columns.div_ceil(32 * segment_groups);
-        let fits = |rows: &usize| rows * segments <= most_threads && rows * widest.row_bytes() <= most_bytes;
-        let rows = [64, 32, 16, 8, 4, 2].into_iter().find(fits).unwrap_or(1);
-        TileShape { rows, threads: (rows * segments).next_multiple_of(32).max(96) }
-    }
-
-    /// `Tile::SHARED_BYTES`, and room for one row of quants.
-    pub fn shared_bytes(self, matrix: &Matrix) -> usize {
-        if matrix.format.is_float() {
-            return 0;
-        }
-        (self.rows * matrix.row_bytes() + 160).next_multiple_of(16)
-            + codebook_bytes(matrix.format)
-            + matrix.columns * 5 / 4
-    }
-}
-
-/// A tensor-core product over `blocks` tiles of tokens. An `exact` one rounds as an expert must.
+/// A tensor-core product over `blocks` tiles of tokens.
 pub fn gemm(
     label: &'static str,
     format: Format,
-    exact: bool,
+    product: Product,
     rows: usize,
     blocks: usize,
     args: Vec<u8>,
 ) -> Call {
+    let (streams, normed, tiles) = match product {
+        Product::Gates { streams, normed } => (streams, normed, streams.div_ceil(4) * rows / streams / 32),
+        _ => (0, 0, rows.div_ceil(TILE)),
+    };
     let (variant, shared_bytes) = if format.is_float() {
-        (variant!("gemm_float.cu", FORMAT = format), 3 * OPERAND_BYTES)
+        (variant!("gemm_float.cu", FORMAT = format, BLENDED_STREAMS = streams), 3 * OPERAND_BYTES)
     } else {
         // The size of `Shared` in the kernel.
-        let scales = 4 * ((TILE + 2) * 16 + (TILE + 4) * 8 + if format.has_minima() { TILE * 8 } else { 16 });
-        let variant = variant!("gemm_quantized.cu", FORMAT = format, EXACT = exact);
+        let scales = 4 * 4 * (TILE + 4) * if format.has_minima() { 9 } else { 4 };
+        let exact = product == Product::Expert;
+        let variant =
+            variant!("gemm_quantized.cu", FORMAT = format, EXACT = exact, BLENDED_STREAMS = streams);
         (variant, 2 * OPERAND_BYTES + scales + codebook_bytes(format).max(16))
     };
-    Call { label, shared_bytes, ..Call::new(variant, "gemm", [rows.div_ceil(TILE), blocks, 1], 256, args) }
+    let args = [&args[..], &normed.to_ne_bytes()].concat();
+    Call { label, shared_bytes, ..Call::new(variant, "gemm", [tiles, blocks, 1], 256, args) }
 }
 
 impl Lowering<'_> {
@@ -89,13 +74,13 @@ impl Lowering<'_> {
         columns: usize,
         [values, halves, quants]: [bool; 3],
     ) -> Activations {
-        // `project.cu` reads whole batches of rows.
+        // `project.cu` reads whole batches of rows, and `gemm_quantized.cu` whole steps of the last one.
         let (rows, stride) = (rows.next_multiple_of(MOST_TOKENS), columns.next_multiple_of(32));
         let mut take = |wanted: bool, bytes: usize| if wanted { self.work.take(rows * bytes) } else { 0 };
         Activations {
             values: take(values, 4 * stride),
             halves: take(halves, 2 * stride),
-            quants: take(quants, stride),
+            quants: take(quants, stride + 16),
             scales: take(quants, stride / 4),
             stride,
         }
@@ -147,7 +132,7 @@ impl Lowering<'_> {
             let ((weights, matrix, output), rows) = (parts[0], parts.iter().map(|part| part.1.rows).sum());
             let args =
                 args![0u64, 0u64, weights, output.values, x, output.stride, rows, matrix.columns, self.rows];
-            let call = gemm(label, matrix.format, false, rows, self.rows.div_ceil(TILE), args);
+            let call = gemm(label, matrix.format, Product::Dense, rows, self.rows.div_ceil(TILE), args);
             let weight_bytes = rows * matrix.row_bytes();
             self.calls.push(Call { grid: [call.grid[0], call.grid[1], splits], weight_bytes, ..call });
         }
@@ -156,8 +141,14 @@ impl Lowering<'_> {
     fn multiply_few_rows(&mut self, label: &'static str, x: Activations, parts: &[(&Matrix, Output)]) {
         let matrices: Vec<_> = parts.iter().map(|part| part.0).collect();
         let formats: BTreeSet<_> = matrices.iter().map(|matrix| matrix.format).collect();
-        let shape = TileShape::fitting(&matrices, 8, 256, 44 << 10);
-        let tokens = self.rows.next_power_of_two().min(MOST_TOKENS);
+        let shape = TileShape::fitting(&matrices, 256, 44 << 10);
+        let shared_bytes = |tokens: usize| {
+            matrices.iter().map(|matrix| shape.shared_bytes(matrix, tokens)).max().unwrap_or(0)
+        };
+        // Beside them lie the partial sums.
+        let fits = |&tokens: &usize| shared_bytes(tokens) + 4 * tokens * shape.threads <= MOST_SHARED_BYTES;
+        let most_tokens = [MOST_TOKENS, 4, 2].into_iter().find(fits).unwrap_or(1);
+        let tokens = self.rows.next_power_of_two().min(most_tokens);
         let float_rows: usize = if tokens == 1 { 2 } else { 4 };
 
         // Float rows have the longest latency, so their blocks go first.
@@ -178,14 +169,14 @@ impl Lowering<'_> {
             THREADS = shape.threads,
             QUANTIZED_ROWS = shape.rows,
             FLOAT_ROWS = float_rows,
-            TOKENS = tokens
+            TOKENS = tokens,
+            REPEATS = tokens == most_tokens,
         );
-        let shared_bytes = matrices.iter().map(|matrix| shape.shared_bytes(matrix)).max().unwrap_or(0);
         let args = args![table, x, parts.len(), self.rows];
         self.calls.push(Call {
             label,
             weight_bytes: matrices.iter().map(|matrix| matrix.bytes.len()).sum(),
-            shared_bytes,
+            shared_bytes: shared_bytes(tokens),
             ..Call::new(variant, "project", [blocks, 1, 1], shape.threads, args)
         });
     }

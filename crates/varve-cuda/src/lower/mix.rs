@@ -2,6 +2,7 @@
 
 use varve_device::{HyperConnection, Mix, Program};
 
+use super::dense::{Product, TILE, gemm};
 use super::{Call, Lowering};
 use crate::args::{Activations, Address, Output, args, word};
 use crate::modules::variant;
@@ -52,8 +53,13 @@ impl Lowering<'_> {
 
         let low = self.activations(self.rows, &[&hyper.up]);
         self.row_kernel("hyper_squash", [self.rows, 1], args![products, self.stream_weights, low, rank]);
-        let (gates, _) = self.project("hyper up", low, &[&hyper.up]);
-        self.row_kernel("hyper_blend", [self.rows, 1], args![gates, normed, x]);
+        let stride = streams.div_ceil(4) * self.program.hidden;
+        let (up, blends) = (self.resident.matrix(&hyper.up), self.work.words(self.rows * stride));
+        let args = args![0u64, 0u64, up, blends, low, stride, width, rank, self.rows];
+        let product = Product::Gates { streams, normed: normed.halves };
+        let call = gemm("hyper up", hyper.up.format, product, width, self.rows.div_ceil(TILE), args);
+        self.calls.push(Call { weight_bytes: hyper.up.bytes.len(), ..call });
+        self.row_kernel("hyper_blend", [self.rows, 1], args![blends, x]);
     }
 
     fn generated_hyper(&mut self, hyper: &HyperConnection, x: Activations) {
@@ -76,8 +82,10 @@ impl Lowering<'_> {
         );
         let partials = self.work.words(self.rows * streams * ((rank + streams).next_multiple_of(4) + 4));
         let norm = self.resident.array(&hyper.norm);
-        let (down, up) = (self.resident.matrix(&hyper.down), self.resident.matrix(&hyper.up));
+        // Placed one after the other, these two are one product for a prompt.
+        let down = self.resident.matrix(&hyper.down);
         let inject = hyper.inject.as_ref().map_or(0, |inject| self.resident.matrix(inject));
+        let up = self.resident.matrix(&hyper.up);
 
         let grid = [1 + rank.div_ceil(8) + if inject == 0 { 0 } else { streams.div_ceil(8) }, streams, 1];
         let args = args![self.residual, norm, down, inject, partials, self.rows];

@@ -12,6 +12,7 @@ mod kv;
 mod mix;
 mod moe;
 mod ngram;
+mod tile;
 mod tower;
 
 use std::ops::Range;
@@ -28,6 +29,9 @@ use crate::modules::{Variant, variant};
 
 /// Threads in a block of the row-wise kernels.
 const ROW_THREADS: usize = 256;
+
+/// The shared memory of a block on Turing, which has the least.
+pub const MOST_SHARED_BYTES: usize = 64 << 10;
 
 /// One kernel launch.
 #[derive(Clone, Debug)]

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use varve_device::{ExpertLayout, Matrix, Moe};
 
-use super::dense::{TILE, TileShape, gemm};
+use super::dense::{Product, TILE, gemm};
+use super::tile::TileShape;
 use super::{Call, Lowering};
 use crate::args::{Activations, Address, ExpertJob, Output, args, word};
 use crate::modules::{Variant, variant};
@@ -49,11 +50,6 @@ impl PromptExperts {
     pub fn placement_bytes(uses: usize, experts: usize) -> usize {
         8 * uses + size_of::<ExpertJob>() * (experts + uses / TILE_USES)
     }
-}
-
-/// Small enough that a token's experts are all on the card at once, and spread evenly over it.
-fn expert_tile(matrices: &[&Matrix], segment_groups: usize) -> TileShape {
-    TileShape::fitting(matrices, segment_groups, 320, 28 << 10)
 }
 
 fn dense_matrices(moe: &Moe) -> Vec<&Matrix> {
@@ -132,11 +128,12 @@ impl<'a> Lowering<'a> {
         let (hidden, layout) = (self.program.hidden, ExpertLayout::of(moe));
         let (gate, up, down) = (&moe.gate.stack, &moe.up.stack, &moe.down.stack);
         let shared = moe.shared.as_ref().filter(|_| !self.is_prompt()).map(|shared| &shared.down);
-        // The segments are those of `down_segment` in the kernel.
+        // Small enough that a token's experts are all on the card at once, and spread evenly over it.
+        let gate_tile = TileShape::fitting(&[gate, up], 320, 28 << 10);
+        // Each block makes the hidden values anew, but larger ones would spread badly too.
+        let down_threads = 320;
         let downs = [down, shared.unwrap_or(down)]
-            .map(|matrix| (matrix, expert_tile(&[matrix], (matrix.format.block_values() / 32).max(4))));
-        let (gate_tile, down_threads) =
-            (expert_tile(&[gate, up], 8), downs[0].1.threads.max(downs[1].1.threads));
+            .map(|matrix| (matrix, TileShape::filling(matrix, down_threads, 24 << 10)));
         let variant = variant!(
             "experts.cu",
             HIDDEN = hidden,
@@ -153,6 +150,8 @@ impl<'a> Lowering<'a> {
             GATE_ROWS = gate_tile.rows,
             DOWN_ROWS = downs[0].1.rows,
             SHARED_ROWS = downs[1].1.rows,
+            DOWN_GROUPS = downs[0].1.segment_groups,
+            SHARED_GROUPS = downs[1].1.segment_groups,
         );
         let arrays = [
             buffers.jobs + (jobs.start * size_of::<ExpertJob>()) as u64,
@@ -168,17 +167,17 @@ impl<'a> Lowering<'a> {
         let args = args![arrays, buffers.x, buffers.stride, self.rows];
 
         let grid = [2 * moe.gate.rows.div_ceil(gate_tile.rows), jobs.len(), 1];
-        let shared_bytes = gate_tile.shared_bytes(gate).max(gate_tile.shared_bytes(up));
+        let shared_bytes = gate_tile.shared_bytes(gate, 1).max(gate_tile.shared_bytes(up, 1));
         self.calls.push(Call {
             shared_bytes,
             ..Call::new(variant.clone(), "experts_gate_up", grid, gate_tile.threads, args.clone())
         });
 
-        let shared_jobs = if self.is_prompt() { 0 } else { self.rows };
-        let grid = [hidden.div_ceil(downs[0].1.rows.min(downs[1].1.rows)) + 1, shared_jobs + jobs.len(), 1];
+        let [tiles, shared_tiles] = downs.map(|(_, tile)| hidden.div_ceil(tile.rows));
+        let grid = [1 + shared.map_or(0, |_| self.rows * shared_tiles) + jobs.len() * tiles, 1, 1];
         // Float weights are not staged, but their hidden values are.
         let [routed, shared] = downs
-            .map(|(matrix, tile)| tile.shared_bytes(matrix).max(4 * matrix.columns.next_multiple_of(32)));
+            .map(|(matrix, tile)| tile.shared_bytes(matrix, 1).max(4 * matrix.columns.next_multiple_of(32)));
         self.calls.push(Call {
             shared_bytes: routed.max(shared),
             ..Call::new(variant, "experts_down", grid, down_threads, args)
@@ -268,7 +267,7 @@ impl<'a> Lowering<'a> {
                 hidden,
                 0usize
             ];
-            gemm("experts gate and up", matrix.format, true, rows, jobs.len(), args)
+            gemm("experts gate and up", matrix.format, Product::Expert, rows, jobs.len(), args)
         };
         if gate.format == up.format && layout.up == moe.gate.expert_bytes() {
             self.calls.push(gate_or_up(gate, 0, 0, 2 * width));
@@ -288,7 +287,7 @@ impl<'a> Lowering<'a> {
             width,
             0usize
         ];
-        self.calls.push(gemm("experts down", down.format, true, hidden, jobs.len(), args));
+        self.calls.push(gemm("experts down", down.format, Product::Expert, hidden, jobs.len(), args));
     }
 
     /// Adds up a prompt's experts.

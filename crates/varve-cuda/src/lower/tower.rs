@@ -3,7 +3,7 @@
 use varve_device::{Grid, LayerNorm, Linear, Matrix, Tower};
 use varve_quant::Format;
 
-use super::dense::{TILE, gemm};
+use super::dense::{Product, TILE, gemm};
 use super::{Call, ROW_THREADS};
 use crate::args::{Activations, Address, args};
 use crate::memory::{ALIGNMENT, Bump};
@@ -166,7 +166,8 @@ impl<'a> TowerPass<'a> {
         let x = Activations { halves: self.halves, stride: columns, ..Activations::default() };
         let weights = self.pack(Weight::Matrix(&linear.weights));
         let args = args![0u64, 0u64, weights, self.products, x, rows, rows, columns, count];
-        let call = gemm(label, Weight::format_of(&linear.weights), false, rows, count.div_ceil(TILE), args);
+        let call =
+            gemm(label, Weight::format_of(&linear.weights), Product::Dense, rows, count.div_ceil(TILE), args);
         self.parcel().calls.push(call);
     }
 

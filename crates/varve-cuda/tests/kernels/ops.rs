@@ -92,7 +92,7 @@ fn norm_mix_and_routed_experts(backend: Backend) {
 }
 
 fn hyper_mix_and_shared_expert(backend: Backend) {
-    for (streams, merged) in [(4, false), (3, true)] {
+    for (streams, merged) in [(4, false), (5, true)] {
         let rig = rig(&Blueprint { streams, merged, ..qwen4exp() }, is_moe, LONG);
         rig.check(backend, &format!("{streams} streams"), HYPER + 3.0 * PRODUCT);
     }

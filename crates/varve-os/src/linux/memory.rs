@@ -3,8 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use memmap2::{Advice, MmapMut};
-
 /// The number after `key` in a file of such lines.
 fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
@@ -46,9 +44,16 @@ pub fn peak_resident_bytes() -> Option<u64> {
     Some(field("/proc/self/status", "VmHWM:")? << 10)
 }
 
-/// Asks for huge pages under fresh, anonymous memory.
-pub fn prefer_huge_pages(memory: &MmapMut) {
-    let _ = memory.advise(Advice::HugePage);
+/// Asks for huge pages under memory that has not been touched yet, as far as whole ones fit.
+pub fn prefer_huge_pages<T>(memory: &mut [T]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let start = memory.as_mut_ptr().cast::<u8>();
+    let skipped = start.align_offset(HUGE_PAGE);
+    let length = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if length > 0 {
+        // SAFETY: the range lies within `memory`, and this advice changes no byte.
+        unsafe { libc::madvise(start.add(skipped).cast(), length, libc::MADV_HUGEPAGE) };
+    }
 }
 
 /// Deals the pages of fresh, page-aligned memory to NUMA nodes in turn.

@@ -1,6 +1,5 @@
 //! How much RAM there is, and how its pages are placed.
 
-use memmap2::MmapMut;
 use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
 use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
@@ -32,7 +31,7 @@ pub fn peak_resident_bytes() -> Option<u64> {
 }
 
 /// Does nothing: large pages take a privilege that users lack.
-pub fn prefer_huge_pages(_memory: &MmapMut) {}
+pub fn prefer_huge_pages<T>(_memory: &mut [T]) {}
 
 /// Does nothing: Windows has no such policy, and puts a page on the node of the thread that first touches it.
 pub fn interleave(_memory: &mut [u8], _nodes: &[usize]) {}

@@ -15,15 +15,15 @@ const KERNEL_SECONDS: f64 = 2.4e-6;
 /// More on cards before sm_90, where a kernel cannot start beside the end of the one before.
 const SERIAL_LAUNCH_SECONDS: f64 = 0.5e-6;
 /// A prompt's launches and its wait for the routing, in one layer.
-const PROMPT_LAYER_SECONDS: f64 = 250e-6;
+const PROMPT_LAYER_SECONDS: f64 = 300e-6;
 /// Multiply-adds of generated rows in a clock of an SM: half of what `dp4a` could do.
 const ROW_MACS_PER_CLOCK: f64 = 128.0;
 /// Scalar operations around each multiply-add of a tensor core: unpacking, and scaling every group's sum.
-const SCALAR_OPS_PER_MAC: f64 = 0.36;
+const SCALAR_OPS_PER_MAC: f64 = 0.28;
 /// Scalar operations for each value of the recurrent state, in a row.
 const SCALAR_OPS_PER_STATE: f64 = 8.0;
-/// Rows that an expert's last tile is padded by, in the mean.
-const TILE_PADDING_ROWS: f64 = 16.0;
+/// What an expert costs besides its rows, in rows: its unpacking, and the padding of its last tile.
+const EXPERT_EXTRA_ROWS: f64 = 34.0;
 /// Of the cells that a row attends to, those that streamed KV has to fetch.
 const KV_MISS_RATE: f64 = 0.1;
 /// The most rows for which only routed experts are fetched and the CPU helps.
@@ -162,7 +162,7 @@ impl<N: Needs> OnCard<'_, N> {
             + (work.dense.bytes + work.head.bytes + rows * work.activation_bytes)
                 / self.card.rates.vram_bytes_per_s;
         let routed =
-            on_tensor_cores((rows * work.uses + TILE_PADDING_ROWS * used * work.experts) * expert.count)
+            on_tensor_cores((rows * work.uses + EXPERT_EXTRA_ROWS * used * work.experts) * expert.count)
                 + used * work.routed.bytes / self.card.rates.vram_bytes_per_s;
 
         let cached = self.cached_beside(rows);

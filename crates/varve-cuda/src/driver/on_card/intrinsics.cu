@@ -72,12 +72,14 @@ TEST_KERNEL(shuffles) {
 }
 
 TEST_KERNEL(int8_products) {
+#if HAS_MMA
     i32 d[4] = {1, 2, 3, 4};
     const u32 a[4] = {in[0], in[1], in[2], in[3]}, b[2] = {in[4], in[5]};
-    mma_s8_k32(d, a, b);
+    mma_s8_k32(d, a, b, 7);
     out.put(d);
-    mma_s8_k16(d, in[0], in[1], in[4]);
+    mma_s8_k16(d, in[0], in[1], in[4], 7);
     out.put(d);
+#endif
 }
 
 TEST_KERNEL(half_products) {

@@ -1,0 +1,76 @@
+// What a warp of a prompt's product multiplies at a time, with tensor cores or without.
+#pragma once
+#include "common.cuh"
+
+// A step's 128 bytes of each row, padded so that the eight rows of a matrix load fall in different banks.
+constexpr int STEP_BYTES = 128, PITCH = STEP_BYTES + 16;
+
+// 32 bytes of 16 weight rows or of 16 tokens, in shared memory. A product takes the rows and `half` of the
+// tokens, and its sums are laid out as those of `mma_f16`.
+#if HAS_MMA
+constexpr int BLOCKS_PER_SM = 2;
+
+struct Operand {
+    u32 words[4];
+
+    // Where each lane points when it loads.
+    DEVICE static u32 offset_in_rows() { return lane_id() % 16 * PITCH + 16 * (lane_id() / 16); }
+    DEVICE static u32 offset_in_tokens() {
+        return (lane_id() % 8 + 8 * (lane_id() / 16)) * PITCH + 16 * (lane_id() / 8 % 2);
+    }
+    DEVICE void load(const u8* own) { load_matrices(words, own); }
+
+    DEVICE void add_halves(float (&sums)[4], const Operand& tokens, int half) const {
+        mma_f16(sums, words, {tokens.words[2 * half], tokens.words[2 * half + 1]});
+    }
+
+    // Each of PARTS equal parts of the bytes has its own sums, which begin at `start`.
+    template <int PARTS>
+    DEVICE void multiply_bytes(i32 (&sums)[PARTS][4], const Operand& tokens, int half, i32 start) const {
+        if constexpr (PARTS == 1) {
+            mma_s8_k32(sums[0], words, {tokens.words[2 * half], tokens.words[2 * half + 1]}, start);
+        } else {
+            mma_s8_k16(sums[0], words[0], words[1], tokens.words[2 * half], start);
+            mma_s8_k16(sums[1], words[2], words[3], tokens.words[2 * half + 1], start);
+        }
+    }
+};
+#else
+constexpr int BLOCKS_PER_SM = 1;
+
+// Without tensor cores, each lane reads the rows and tokens of its own sums.
+struct Operand {
+    const u8* own;
+
+    DEVICE static u32 offset_in_rows() { return lane_id() / 4 * PITCH; }
+    DEVICE static u32 offset_in_tokens() { return lane_id() % 4 * 2 * PITCH; }
+    DEVICE void load(const u8* first) { own = first; }
+
+    // Calls `add(j, part, word of the row, word of the token)` along the two halves of sum j.
+    template <typename Add> DEVICE void for_each_word(const Operand& tokens, int half, Add add) const {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const int part = i / 4, j = i % 4;
+            const uint4 a = reinterpret_cast<const uint4*>(own + j / 2 * 8 * PITCH)[part];
+            const uint4 b = reinterpret_cast<const uint4*>(tokens.own + (8 * half + j % 2) * PITCH)[part];
+            add(j, part, a.x, b.x), add(j, part, a.y, b.y), add(j, part, a.z, b.z), add(j, part, a.w, b.w);
+        }
+    }
+
+    DEVICE void add_halves(float (&sums)[4], const Operand& tokens, int half) const {
+        for_each_word(tokens, half, [&](int j, int, u32 a, u32 b) {
+            const float2 p = unpack_halves(a), q = unpack_halves(b);
+            sums[j] = fmaf(p.y, q.y, fmaf(p.x, q.x, sums[j]));
+        });
+    }
+
+    template <int PARTS>
+    DEVICE void multiply_bytes(i32 (&sums)[PARTS][4], const Operand& tokens, int half, i32 start) const {
+#pragma unroll
+        for (int i = 0; i < 4 * PARTS; ++i) sums[i / 4][i % 4] = start;
+        for_each_word(tokens, half, [&](int j, int part, u32 a, u32 b) {
+            sums[part % PARTS][j] = __dp4a(i32(a), i32(b), sums[part % PARTS][j]);
+        });
+    }
+};
+#endif
