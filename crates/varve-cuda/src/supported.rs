@@ -28,13 +28,20 @@ pub fn check_matrix(matrix: &Matrix) -> Result<()> {
 }
 
 pub fn check_shared_memory((bytes, kernel): (usize, &str)) -> Result<()> {
-    require(bytes <= MOST_SHARED_BYTES, || format!("shapes with which {kernel} fits 64 KiB of shared memory"))
+    // The rest is for the kernel's static arrays.
+    require(bytes + 1024 <= MOST_SHARED_BYTES, || {
+        format!("shapes with which {kernel} fits 64 KiB of shared memory")
+    })
 }
 
-fn check_mix(mix: &Mix) -> Result<()> {
+fn check_mix(mix: &Mix, streams: usize) -> Result<()> {
     match mix {
         Mix::Norm { .. } => Ok(()),
-        Mix::Hyper(hyper) => multiple_of("the hyper-connections' rank", hyper.down.rows, 8, 1024),
+        Mix::Hyper(hyper) => {
+            // What `hyper_up` can hold in static shared memory.
+            let most = (1536 - 64 * streams).min(1024);
+            multiple_of("the hyper-connections' rank", hyper.down.rows, 8, most)
+        }
     }
 }
 
@@ -50,13 +57,13 @@ fn check_tower(tower: &Tower) -> Result<()> {
 pub fn check_shapes(program: &Program, spec: &StageSpec) -> Result<()> {
     multiple_of("the hidden size", program.hidden, 32, 16384)?;
     multiple_of("the number of residual streams", program.streams, 1, 16)?;
-    check_mix(&program.head.mix)?;
+    check_mix(&program.head.mix, program.streams)?;
     program.tower_of(&spec.layers).map_or(Ok(()), check_tower)?;
-    program.draft_of(&spec.layers).map_or(Ok(()), |draft| check_mix(&draft.mix))?;
+    program.draft_of(&spec.layers).map_or(Ok(()), |draft| check_mix(&draft.mix, program.streams))?;
     for op in program.with_draft_layer(&spec.layers).flat_map(|layer| &program.layer(layer).ops) {
         match op {
             Op::Ngram(_) | Op::FeedForward(_) => {}
-            Op::Mix(mix) => check_mix(mix)?,
+            Op::Mix(mix) => check_mix(mix, program.streams)?,
             Op::DeltaNet(net) => multiple_of("DeltaNet's head size", net.head_size, 32, 128)?,
             Op::Attention(attention) => {
                 multiple_of("the attention's head size", attention.head_size, 32, 256)?;

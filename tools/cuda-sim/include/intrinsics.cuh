@@ -48,7 +48,9 @@ DEVICE float2 unpack_halves(u32 pair) { return {half_to_float(pair), half_to_flo
 using sim::warp_max;
 using sim::warp_sum;
 
+#ifndef HAS_MMA
 #define HAS_MMA 1
+#endif
 DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2], i32 start) {
     sim::mma_s8(d, a, b);
     for (i32& sum : d) sum += start;

@@ -163,6 +163,7 @@ API nvrtcCompileProgram(Program* program, int option_count, const char* const* o
     bool contraction_off = false;
     for (const string& option : std::vector<string>(options, options + option_count)) {
         if (option.rfind("-D", 0) == 0) defines.push_back(option);
+        if (option == "--gpu-architecture=compute_70") defines.push_back("-DHAS_MMA=0");
         contraction_off |= option == "--fmad=false";
     }
     if (!contraction_off) {

@@ -141,12 +141,16 @@ impl Lowering<'_> {
     fn multiply_few_rows(&mut self, label: &'static str, x: Activations, parts: &[(&Matrix, Output)]) {
         let matrices: Vec<_> = parts.iter().map(|part| part.0).collect();
         let formats: BTreeSet<_> = matrices.iter().map(|matrix| matrix.format).collect();
-        let shape = TileShape::fitting(&matrices, 256, 44 << 10);
+        // The rest is for one row of quants, and the largest codebook.
+        let room = MOST_SHARED_BYTES.saturating_sub(matrices[0].columns * 21 / 16 + (10 << 10));
+        let shape = TileShape::fitting(&matrices, 256, room.min(44 << 10));
         let shared_bytes = |tokens: usize| {
             matrices.iter().map(|matrix| shape.shared_bytes(matrix, tokens)).max().unwrap_or(0)
         };
         // Beside them lie the partial sums.
-        let fits = |&tokens: &usize| shared_bytes(tokens) + 4 * tokens * shape.threads <= MOST_SHARED_BYTES;
+        let fits = |&tokens: &usize| {
+            shared_bytes(tokens) + (4 * tokens * shape.threads).max(1024) <= MOST_SHARED_BYTES
+        };
         let most_tokens = [MOST_TOKENS, 4, 2].into_iter().find(fits).unwrap_or(1);
         let tokens = self.rows.next_power_of_two().min(most_tokens);
         let float_rows: usize = if tokens == 1 { 2 } else { 4 };

@@ -4,4 +4,5 @@ mod ops;
 mod real_nvrtc;
 mod reference;
 mod rig;
+mod shapes;
 mod slots;

@@ -28,7 +28,7 @@ impl Cache {
         let ram_budget = options.conversation_cache_mib.map_or_else(automatic, bytes);
         let disk_budget = bytes(options.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
         let folder = options.conversation_dir.as_ref().map(|path| {
-            Folder::open(path, key(model, plan, &sizes), disk_budget)
+            Folder::open(path, key(model, plan, options, &sizes), disk_budget)
                 .map_err(|cause| Error::ConversationFolder { path: path.clone(), cause: Arc::new(cause) })
         });
         Ok(Cache::new(&plan.stages[0].spec, sizes, ram_budget, folder.transpose()?))
@@ -41,10 +41,10 @@ fn automatic_ram(available: Option<u64>, kv_bytes: u64) -> u64 {
 }
 
 /// Logits are exact for one model, build and kind of card, and a piece has a part for each stage.
-fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
+fn key(model: &Model, plan: &Plan, options: &Options, sizes: &[Vec<usize>; 2]) -> u64 {
     let mut hasher = DefaultHasher::new();
     let build = env::current_exe().and_then(fs::metadata).ok().map(|file| (file.len(), file.modified().ok()));
-    (env!("CARGO_PKG_VERSION"), build, model.fingerprint, sizes).hash(&mut hasher);
+    (env!("CARGO_PKG_VERSION"), build, options.kernel_generation, model.fingerprint, sizes).hash(&mut hasher);
     for stage in &plan.stages {
         (&stage.spec.layers, stage.card.as_ref().map(|card| &card.name)).hash(&mut hasher);
     }

@@ -7,7 +7,7 @@ use std::{env, fs};
 use varve_engine::{Model, picture_reader};
 use varve_gguf::Gguf;
 
-use crate::harness::{Backend, Logits, read_json};
+use crate::harness::{Backend, Logits, fails, read_json};
 
 on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_a_picture);
 
@@ -21,6 +21,16 @@ fn one_row_a_step(backend: Backend) {
 
 fn seven_rows_a_step(backend: Backend) {
     check_cases(backend, &["--step", "7"]);
+}
+
+/// A real card would need NVRTC 12.
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn the_simulator_runs_volta_s_products_and_refuses_a_later_card_s() {
+    let case = cases().into_iter().find(|case| case.ends_with("i-quants")).unwrap();
+    check_case(&case, Backend::CARD, &["--kernel-generation", "70"]);
+    let mut run = Backend::CARD.command("run", &Case::read(&case).model);
+    fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this card runs those from 70 to 86");
 }
 
 fn with_a_picture(backend: Backend) {
@@ -84,20 +94,22 @@ pub fn cases() -> Vec<PathBuf> {
 
 /// Runs every case with further `arguments`.
 pub fn check_cases(backend: Backend, arguments: &[&str]) {
-    for case in cases() {
-        let (Case { model, tolerance, outliers }, tokens) =
-            (Case::read(&case), read_tokens(&case.join("tokens.txt")));
-        let (got, _) = backend.logits(&model, &tokens, arguments);
-        let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
-        assert_eq!(verdict, Ok(()), "{} with {arguments:?}", case.display());
+    cases().iter().for_each(|case| check_case(case, backend, arguments));
+}
 
-        if case.join("mtp_logits.npy").exists() {
-            let head = case.join("mtp.gguf");
-            let separate = if head.exists() { vec!["--mtp", head.to_str().unwrap()] } else { Vec::new() };
-            let got = backend.draft_logits(&model, &tokens, &[arguments, &separate].concat());
-            let verdict = compare(&Logits::read(&case.join("mtp_logits.npy")), &got, tolerance, outliers);
-            assert_eq!(verdict, Ok(()), "the draft head of {} with {arguments:?}", case.display());
-        }
+fn check_case(case: &Path, backend: Backend, arguments: &[&str]) {
+    let (Case { model, tolerance, outliers }, tokens) =
+        (Case::read(case), read_tokens(&case.join("tokens.txt")));
+    let (got, _) = backend.logits(&model, &tokens, arguments);
+    let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
+    assert_eq!(verdict, Ok(()), "{} with {arguments:?}", case.display());
+
+    if case.join("mtp_logits.npy").exists() {
+        let head = case.join("mtp.gguf");
+        let separate = if head.exists() { vec!["--mtp", head.to_str().unwrap()] } else { Vec::new() };
+        let got = backend.draft_logits(&model, &tokens, &[arguments, &separate].concat());
+        let verdict = compare(&Logits::read(&case.join("mtp_logits.npy")), &got, tolerance, outliers);
+        assert_eq!(verdict, Ok(()), "the draft head of {} with {arguments:?}", case.display());
     }
 }
 
