@@ -2,34 +2,47 @@
 
 use std::time::Duration;
 
+use varve_device::MAX_GENERATED_ROWS;
+
 /// What a further row is taken to cost at first, as a share of a one-row step.
 const PRIOR_ROW_SHARE: f32 = 0.3;
-/// The weight of one step in an estimate.
+/// The weight of one step in an estimate, once there have been a few.
 const LEARNING_RATE: f32 = 0.1;
 /// How fast the estimate of a row returns to the prior while no step tests it, so that a bad moment is forgotten.
 const FORGETTING_RATE: f32 = 0.004;
 /// The share of the time that goes to finding out whether an idle draft head has become useful.
 const PROBE_SHARE: f32 = 0.005;
-/// A draft must promise this much more than the step's other rows give.
+/// Drafts must pay even if they cost this much more than estimated.
 const MARGIN: f32 = 1.05;
+/// Rows 2, 3 to 4, 5 to 8, and so on up to the most in a step.
+const SPANS: usize = MAX_GENERATED_ROWS.ilog2() as usize;
 
-/// A step of `n` generated rows takes `base · (1 + row_share · (n - 1))` seconds. It is fitted to whole steps,
-/// so the experts that further rows miss are in it.
+/// A step takes `base` seconds, and a share of that for each further row. It is fitted to whole steps, so the
+/// experts that further rows miss are in it. Each span of rows has its own share, since later rows find more of
+/// their experts already read.
 pub struct Controller {
     base: Option<f32>,
-    row_share: f32,
+    row_shares: [f32; SPANS],
+    /// Steps that have ended in each span.
+    steps: [u8; SPANS],
     /// Seconds in a pass of the draft head.
     pass: f32,
 }
 
+/// How many of a step's rows lie in each span.
+fn rows_by_span(rows: usize) -> [f32; SPANS] {
+    let length = |span: usize| if span + 1 < SPANS { 1 << span } else { rows };
+    std::array::from_fn(|span| rows.saturating_sub(1 << span).min(length(span)) as f32)
+}
+
 impl Controller {
     pub fn new() -> Self {
-        Controller { base: None, row_share: PRIOR_ROW_SHARE, pass: 0.0 }
+        Controller { base: None, row_shares: [PRIOR_ROW_SHARE; SPANS], steps: [0; SPANS], pass: 0.0 }
     }
 
     /// In one-row steps.
     fn cost(&self, rows: usize) -> f32 {
-        1.0 + self.row_share * (rows - 1) as f32
+        1.0 + rows_by_span(rows).iter().zip(self.row_shares).map(|(rows, share)| rows * share).sum::<f32>()
     }
 
     /// Learns from a step that had only generated rows.
@@ -38,14 +51,26 @@ impl Controller {
         let base = self.base.get_or_insert((time.as_secs_f32() / cost).max(f32::MIN_POSITIVE));
         // One stall must not count for much.
         let measured = (time.as_secs_f32() / *base).min(2.0 * cost);
-        let row_share = if rows > 1 { (measured - 1.0) / (rows - 1) as f32 } else { 0.0 };
-        if rows == 1 {
-            *base *= 1.0 + LEARNING_RATE * (measured - 1.0);
-            self.row_share += FORGETTING_RATE * (PRIOR_ROW_SHARE - self.row_share).min(0.0);
-        } else if row_share < 0.0 {
-            *base *= 1.0 + LEARNING_RATE * (measured / cost - 1.0);
-        } else {
-            self.row_share += LEARNING_RATE * (row_share.min(1.0) - self.row_share);
+        if rows > 1 && measured >= 1.0 {
+            return self.correct_shares(rows, measured - cost);
+        }
+        *base *= 1.0 + LEARNING_RATE * (measured / cost - 1.0);
+        for share in &mut self.row_shares {
+            *share += FORGETTING_RATE * (PRIOR_ROW_SHARE - *share).min(0.0);
+        }
+    }
+
+    /// Spreads a step's `error` over its spans, by their rows.
+    fn correct_shares(&mut self, rows: usize, error: f32) {
+        let (spans, last) = (rows_by_span(rows), ((rows - 1).ilog2() as usize).min(SPANS - 1));
+        self.steps[last] = self.steps[last].saturating_add(1);
+        let rate = LEARNING_RATE.max(1.0 / (1.0 + f32::from(self.steps[last])));
+        let per_row = rate * error / spans.iter().map(|rows| rows * rows).sum::<f32>();
+        for (share, rows) in self.row_shares.iter_mut().zip(spans) {
+            *share = (*share + per_row * rows).clamp(0.0, 1.0);
+        }
+        for span in (last + 1..SPANS).filter(|&span| self.steps[span] == 0) {
+            self.row_shares[span] = self.row_shares[span - 1].min(PRIOR_ROW_SHARE);
         }
     }
 
@@ -74,23 +99,25 @@ impl Controller {
         self.choose(chances, room, self.base.map_or(0.0, |base| self.pass / base))
     }
 
-    /// Adds the likeliest draft for as long as that raises the expected tokens per second. A larger batch
-    /// gives more of those by itself, so fewer drafts pass.
+    /// Adds the likeliest draft again and again, and keeps the widths with the most expected tokens per second. A
+    /// larger batch gives more of those by itself, so fewer drafts pass.
     fn choose(&self, chances: &[Vec<f32>], room: usize, pass_cost: f32) -> Vec<usize> {
         let (mut widths, mut reached) = (vec![0; chances.len()], vec![1.0; chances.len()]);
-        let (mut tokens, mut cost) = (chances.len() as f32, self.cost(chances.len().max(1)));
-        for _ in 0..room {
+        let (mut tokens, mut depth, plain) = (chances.len() as f32, 0, self.cost(chances.len()));
+        let (mut best, mut best_rate) = (widths.clone(), tokens / plain);
+        for drafts in 1..=room {
             let offers =
                 (0..chances.len()).filter_map(|at| Some((at, reached[at] * chances[at].get(widths[at])?)));
             let Some((at, gain)) = offers.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
-            let is_deepest = widths.iter().all(|&width| width <= widths[at]);
-            let price = self.row_share + if is_deepest { pass_cost } else { 0.0 };
-            if gain * cost <= MARGIN * price * tokens {
-                break;
+            (widths[at], reached[at], tokens) = (widths[at] + 1, gain, tokens + gain);
+            depth = widths[at].max(depth);
+            let price = self.cost(chances.len() + drafts) - plain + depth as f32 * pass_cost;
+            let rate = tokens / (plain + MARGIN * price);
+            if rate > best_rate {
+                (best, best_rate) = (widths.clone(), rate);
             }
-            (widths[at], reached[at], tokens, cost) = (widths[at] + 1, gain, tokens + gain, cost + price);
         }
-        widths
+        best
     }
 }
 
@@ -100,7 +127,7 @@ mod tests {
 
     fn trained(row_micros: u64) -> Controller {
         let mut controller = Controller::new();
-        for rows in [1, 4].repeat(100) {
+        for rows in [1, 2, 4, 8, 16, 32].repeat(300) {
             controller.observe_step(rows as usize, Duration::from_micros(1000 + (rows - 1) * row_micros));
         }
         controller
@@ -113,6 +140,20 @@ mod tests {
         assert_eq!([width(20, 0.8, 1), width(200, 0.8, 1), width(900, 0.8, 1)], [7, 4, 0]);
         assert_eq!([width(200, 0.5, 1), width(200, 0.1, 1)], [1, 0]);
         assert_eq!([width(200, 0.8, 4), width(200, 0.8, 24)], [2, 0]);
+    }
+
+    #[test]
+    fn a_dear_second_row_does_not_hide_cheap_later_ones() {
+        let (mut controller, likely) = (Controller::new(), [vec![0.95; 15]]);
+        let millis = |rows: usize| [19, 32, 42, 54, 60][rows.next_power_of_two().ilog2() as usize];
+        for rows in [1, 2].repeat(50) {
+            controller.observe_step(rows, Duration::from_millis(millis(rows)));
+        }
+        for _ in 0..20 {
+            let rows = 1 + controller.widths(&likely, 15)[0];
+            controller.observe_step(rows, Duration::from_millis(millis(rows)));
+        }
+        assert_eq!([&likely, &[vec![0.4; 15]]].map(|chances| controller.widths(chances, 15)[0]), [15, 0]);
     }
 
     #[test]
