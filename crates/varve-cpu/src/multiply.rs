@@ -14,7 +14,7 @@ use crate::kernels::activations::{ActivationGroup, Layout, Quantization};
 use crate::kernels::float::FloatProduct;
 use crate::kernels::math::gate_linear;
 use crate::kernels::packed_float::{PackedInputs, PackedProduct, is_worth_packing, pack_inputs};
-use crate::kernels::quantized::{PanelProduct, QuantizedKernel};
+use crate::kernels::quantized::{BAND_INPUTS, PanelProduct, QuantizedKernel};
 use crate::kernels::{PANEL_ROWS, PanelSums, prefetch};
 use crate::{ExpertUse, Isa, Pool};
 
@@ -161,12 +161,14 @@ impl Multiplier {
         let all_bytes: usize = (0..count).map(|index| product(index).weights.bytes.len()).sum();
         let band_bytes = BAND_BYTES.min(all_bytes / (BANDS_PER_THREAD * self.threads.len()));
         for index in 0..count {
-            let Product { weights, count, .. } = product(index);
+            let Product { weights, gate, count, .. } = product(index);
+            let has_floats = [weights].iter().chain(&gate).any(|matrix| matrix.format.is_float());
+            let band_inputs = if has_floats { 1 } else { BAND_INPUTS };
             let parts = count.div_ceil(BATCH_ROWS);
             for part in 0..parts {
                 let rows = count * part / parts..count * (part + 1) / parts;
                 let rows_in = |bytes: usize| bytes.div_ceil(PANEL_ROWS * weights.row_bytes()) * PANEL_ROWS;
-                let (task_rows, kernel_rows) = if rows.len() == 1 && self.isa.takes_bands() {
+                let (task_rows, kernel_rows) = if rows.len() <= band_inputs && self.isa.takes_bands() {
                     // Equal bands let a kernel foresee where the streams of the next one start.
                     let bands = weights.rows.div_ceil(rows_in(band_bytes.max(TASK_BYTES))).max(1);
                     let band = weights.rows.div_ceil(bands * PANEL_ROWS).max(1) * PANEL_ROWS;
@@ -243,7 +245,7 @@ impl Scratch {
         (inputs.batch, inputs.source) = ((call, batch), source);
     }
 
-    /// The results of one of the [`pieces`], for each of its panels and each row of the batch.
+    /// The results of one of the [`pieces`], for each row of the batch and each of its panels.
     fn multiply(
         &mut self,
         isa: Isa,

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::activations::{self, Quantization};
 use super::codebook_formats::Codebook;
 use super::packed_float::{self, PackedProduct};
-use super::quantized::{Decoder, PanelProduct, multiply_band, multiply_panel};
+use super::quantized::{BAND_INPUTS, Decoder, PanelProduct, multiply_band, multiply_panel};
 use super::vector::{
     FloatKernel, Floats, Words, bit_operators, gather_entries, shuffle_indices, with_intrinsics,
 };
@@ -52,7 +52,8 @@ pub(super) fn multiply_with_vnni<D: Decoder>(product: PanelProduct) {
 #[inline(always)]
 fn multiply_any<const VNNI: bool, D: Decoder>(product: PanelProduct) {
     match product.inputs {
-        1 => multiply_band::<Avx2<VNNI>, D>(product),
+        1 => multiply_band::<Avx2<VNNI>, D, 1>(product),
+        2..=BAND_INPUTS => multiply_band::<Avx2<VNNI>, D, BAND_INPUTS>(product),
         _ => multiply_panel::<Avx2<VNNI>, D>(product),
     }
 }

@@ -51,7 +51,7 @@ impl Isa {
         *BEST
     }
 
-    /// Whether the kernels take several panels at once for one row of activations. It pays where it was measured.
+    /// Whether the kernels take several panels at once for a few rows of activations. It pays where it was measured.
     pub(crate) fn takes_bands(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]

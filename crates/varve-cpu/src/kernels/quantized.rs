@@ -6,7 +6,7 @@
 //! for a whole vector of rows. A format supplies only a [`Decoder`], and each group that it yields meets
 //! all rows of activations before the next is decoded.
 //!
-//! One row of activations makes so little work that memory sets the pace. [`multiply_band`] then gives each lane
+//! A few rows of activations make so little work that memory sets the pace. [`multiply_band`] then gives each lane
 //! a run of neighbouring rows, so that the processor sees as many long streams as there are lanes and fetches
 //! them side by side.
 
@@ -23,7 +23,10 @@ use super::look_ups::{LookUps, MOST_LOOK_UPS};
 use super::vector::Words;
 use super::{Isa, LINE_BYTES, PANEL_ROWS, PanelSums, prefetch};
 
-/// One panel of weights times some rows of activations, or a band of several panels times one row.
+/// The most rows of activations that a band takes.
+pub(crate) const BAND_INPUTS: usize = 8;
+
+/// One panel of weights times some rows of activations, or a band of several panels times a few.
 pub(crate) struct PanelProduct<'a> {
     /// Whole panels of [`PANEL_ROWS`] rows; more than one only if [`Isa::takes_bands`].
     pub weights: &'a [u8],
@@ -32,7 +35,7 @@ pub(crate) struct PanelProduct<'a> {
     pub inputs: usize,
     /// `[group][row of activations]`, in the format's [`Layout`].
     pub x: &'a [ActivationGroup],
-    /// One per panel and row of activations, all zero.
+    /// `[row of activations][panel]`, all zero.
     pub sums: &'a mut [PanelSums],
 }
 
@@ -239,18 +242,20 @@ pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
     }
 }
 
-/// For one row of activations. Lane `l` takes the `l`th of as many equal runs of rows as there are lanes.
+/// For up to `MOST` rows of activations. Lane `l` takes the `l`th of as many equal runs of rows as there are lanes.
 #[inline(always)]
-pub(super) fn multiply_band<V: Words, D: Decoder>(product: PanelProduct) {
-    let PanelProduct { weights, upcoming, x, sums: out, .. } = product;
-    let (run, block_bytes) = (out.len() * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
+pub(super) fn multiply_band<V: Words, D: Decoder, const MOST: usize>(product: PanelProduct) {
+    let PanelProduct { weights, upcoming, inputs, x, sums: out } = product;
+    let inputs = if MOST == 1 { 1 } else { inputs };
+    let panels = out.len() / inputs;
+    let (run, block_bytes) = (panels * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
     let stride = weights.len() / V::LANES;
     let row_bytes = stride / run;
     let notes = &mut [[V::splat(0.0); 2]; MOST_LOOK_UPS];
     for row in 0..run {
         let rows = weights.as_ptr().wrapping_add(row * row_bytes);
         let next_rows = if row + 1 < run { rows.wrapping_add(row_bytes) } else { upcoming };
-        let (sums, mut fetched) = (&mut [PanelSums::default()], 0);
+        let (sums, mut fetched) = (&mut [PanelSums::default(); MOST][..inputs], 0);
         let mut block = Block::<V, D> {
             start: rows,
             stride,
@@ -269,8 +274,10 @@ pub(super) fn multiply_band<V: Words, D: Decoder>(product: PanelProduct) {
             block.start = rows.wrapping_add(offset);
             block.decode();
         }
-        for (place, &sum) in (row..).step_by(run).zip(&sums[0].0[..V::LANES]) {
-            out[place / PANEL_ROWS].0[place % PANEL_ROWS] = sum;
+        for (out, sums) in out.chunks_mut(panels).zip(sums) {
+            for (place, &sum) in (row..).step_by(run).zip(&sums.0[..V::LANES]) {
+                out[place / PANEL_ROWS].0[place % PANEL_ROWS] = sum;
+            }
         }
     }
 }

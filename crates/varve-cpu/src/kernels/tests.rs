@@ -60,7 +60,7 @@ fn assert_none(failures: &[String]) {
 fn products_equal_the_specification() {
     let (pool, mut failed) = (Arc::new(Pool::new(3).unwrap()), Vec::new());
     for format in Format::ALL {
-        // The largest shape has enough indices to reach every entry of every codebook. The last two make bands of
+        // The largest shape has enough indices to reach every entry of every codebook. The last three make bands of
         // several panels, and packed floats; each leaves some rows over.
         for (rows, values, inputs) in [
             (1, 16, 1),
@@ -70,6 +70,7 @@ fn products_equal_the_specification() {
             (19, 96, 70),
             (96, 2560, 1),
             (500, 256, 1),
+            (500, 256, 3),
             (70, 96, 13),
         ] {
             let columns = usize::next_multiple_of(values, format.block_values());
