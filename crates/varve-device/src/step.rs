@@ -164,6 +164,8 @@ impl Candidates {
             best.truncate(count);
         }
         best.sort_unstable_by(order);
+        // Callers keep these for every row of a long text.
+        best.shrink_to_fit();
         Candidates { best, log_total: largest + total.ln() as f32 }
     }
 }
@@ -201,6 +203,11 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_token() {
         assert_eq!(tokens(&Candidates::pick(&[1.0, 3.0, 3.0, 2.0], 3, &[], None)), [1, 2, 3]);
+    }
+
+    #[test]
+    fn candidates_keep_no_room_for_the_vocabulary() {
+        assert_eq!(Candidates::pick(&[0.0; 1000], 3, &[], None).best.capacity(), 3);
     }
 
     #[test]
