@@ -191,10 +191,13 @@ fn asked_wait(status: StatusCode, headers: &HeaderMap) -> Duration {
     Duration::from_secs(seconds.unwrap_or(0).min(LONGEST_WAIT))
 }
 
-pub(crate) fn client(url: &str, redirects: Policy) -> Result<Client> {
+pub(crate) fn parse_url(url: &str) -> Result<Url> {
     let parsed = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let parsed = parsed
-        .ok_or_else(|| Error::download(url, "HF_ENDPOINT must be an http:// or https:// address".into()))?;
+    parsed.ok_or_else(|| Error::download(url, "HF_ENDPOINT must be an http:// or https:// address".into()))
+}
+
+pub(crate) fn client(url: &str, redirects: Policy) -> Result<Client> {
+    let parsed = parse_url(url)?;
     let agent = concat!("varve/", env!("CARGO_PKG_VERSION"));
     let mut builder = Client::builder().user_agent(agent).timeout(SILENCE).redirect(redirects);
     if matches!(parsed.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {

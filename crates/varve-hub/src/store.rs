@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_whole};
+use crate::hub::parse_url;
 use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, catalogue, import, pieces};
 
 const MANIFEST: &str = "manifest.json";
@@ -83,7 +84,10 @@ impl Store {
                 |file: &&RemoteFile| self.twin(file).is_none() && hub.cached(entry, file).is_empty();
             let lacking =
                 |file: &RemoteFile| file.size.saturating_sub(pieces::held_in(&self.partial(entry, file)));
-            let remote = absent.iter().filter(is_remote).map(lacking).fold(0, u64::saturating_add);
+            let remote: Vec<_> = absent.iter().filter(is_remote).collect();
+            // Before the space, so that nobody clears a disk for a download that cannot start.
+            remote.iter().try_for_each(|file| parse_url(&hub.file_url(entry, &file.name)).map(drop))?;
+            let remote = remote.into_iter().map(lacking).fold(0, u64::saturating_add);
             // Q8_0 takes 34 bytes where a checkpoint takes 64.
             let converted = if entry.is_checkpoint() { entry.download_bytes() / 64 * 35 } else { 0 };
             require_space(&self.root, remote.saturating_add(converted))?;

@@ -108,7 +108,15 @@ fn a_lasting_fault_is_named_at_once_and_spoils_nothing() {
         setup.pull().unwrap();
         assert_eq!(setup.starts(), [0, 0]);
     }
-    Setup { hub: Hub::new("no address", None), ..Setup::new(Vec::new()) }.fails("HF_ENDPOINT");
+}
+
+#[test]
+fn a_bad_endpoint_is_named_however_little_room_the_disk_has() {
+    for size in [SIZE as u64, 1 << 60] {
+        let mut setup = Setup { hub: Hub::new("no address", None), ..Setup::new(Vec::new()) };
+        setup.entry.files[0].size = size;
+        setup.fails("HF_ENDPOINT must be");
+    }
 }
 
 #[test]

@@ -114,6 +114,7 @@ fn a_catalogue_name_stands_for_the_pulled_file() {
     fails(&mut command("inspect", "granit"), 1, "no model \"granit\"; it has ");
     fails(&mut command("inspect", "granite"), 1, "HF_ENDPOINT");
     let path = home.path().join("models/granite/granite-3.1-1b-a400m-instruct-Q8_0.gguf");
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(&path, Blueprint::granitemoe().file().to_bytes()).unwrap();
     assert_eq!(Path::new(succeeds(&mut command("pull", "granite")).trim_end()), path);
     assert!(succeeds(&mut command("inspect", "granite")).contains("granitemoe"));

@@ -84,10 +84,10 @@ fn an_idle_model_is_unloaded_and_comes_back(backend: Backend) {
 
 #[test]
 fn the_port_is_open_while_the_model_loads() {
-    // A download from a port that accepts and never answers keeps it loading.
+    // Asking a hub that accepts and never answers keeps it loading, and needs no room on the disk.
     let hub = TcpListener::bind("127.0.0.1:0").unwrap();
     let home = TempDir::new().unwrap();
-    let mut command = Backend::CPU.command("serve", "granite".as_ref());
+    let mut command = Backend::CPU.command("serve", "owner/model".as_ref());
     command
         .env("VARVE_HOME", home.path())
         .env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
