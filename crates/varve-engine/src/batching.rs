@@ -11,6 +11,8 @@ use crate::seats::Seat;
 const SHORT_PROMPTS_IN_CHUNK: usize = 8;
 /// Answers get a step to themselves for so many rows of long prompts, which is about a third of the time.
 const PROMPT_ROWS_PER_STEP: usize = 32;
+/// The oldest prompt gives way to shorter ones in so many chunks, and then leads one.
+const PATIENCE_CHUNKS: usize = 3;
 
 /// Known rows that one of the running sequences brings to a step.
 pub struct Piece {
@@ -30,11 +32,17 @@ pub struct Batcher {
     owed_steps: usize,
     /// Whether short prompts have just gone ahead of long ones, which they may not do twice in a row.
     has_overtaken: bool,
+    /// Chunks in a row in which the oldest prompt has given way.
+    ceded_chunks: usize,
 }
 
 fn ready(seats: &[Seat], seat: usize, wanted: Role) -> Option<Piece> {
     let (role, rows) = seats[seat].sequence.ready_rows()?;
     (role == wanted).then(|| Piece { seat, role, rows: seats[seat].marks.clip(rows) })
+}
+
+fn oldest_prompt(seats: &[Seat]) -> Option<usize> {
+    (0..seats.len()).find(|&seat| ready(seats, seat, Role::Prompt).is_some())
 }
 
 fn unread_prompt(seats: &[Seat], piece: &Piece) -> usize {
@@ -43,7 +51,7 @@ fn unread_prompt(seats: &[Seat], piece: &Piece) -> usize {
 
 impl Batcher {
     pub fn new(groups: usize, prompt_rows: usize) -> Self {
-        Batcher { groups, prompt_rows, next_turn: 0, owed_steps: 0, has_overtaken: false }
+        Batcher { groups, prompt_rows, next_turn: 0, owed_steps: 0, has_overtaken: false, ceded_chunks: 0 }
     }
 
     /// The generated pieces of the next step, whose drafts are put in their sequences, and its prompt pieces.
@@ -66,18 +74,36 @@ impl Batcher {
         if overtakes || self.owed_steps > 0 || long.is_empty() {
             self.has_overtaken |= overtakes;
             self.owed_steps = self.owed_steps.saturating_sub(usize::from(!generated.is_empty()));
-            return (generated, self.chunk(seats, short));
+            let prompts = if long.is_empty() { self.take_chunk(seats) } else { self.chunk(seats, short) };
+            return (generated, prompts);
         }
-        let prompts = self.chunk(seats, short.into_iter().chain(long).collect());
+        let prompts = self.take_chunk(seats);
         let rows: usize = prompts.iter().map(|piece| piece.rows.len()).sum();
         (self.has_overtaken, self.owed_steps) = (false, rows / PROMPT_ROWS_PER_STEP);
         (generated, prompts)
     }
 
-    /// The prompt pieces that a later step will probably hold.
+    /// The next chunk that is open to all prompts, as things stand.
     pub fn later_prompts(&self, seats: &[Seat]) -> Vec<Piece> {
         let (short, long) = self.waiting_prompts(seats);
-        self.chunk(seats, short.into_iter().chain(long).collect())
+        let mut pieces: Vec<_> = short.into_iter().chain(long).collect();
+        if self.ceded_chunks >= PATIENCE_CHUNKS {
+            let oldest = oldest_prompt(seats);
+            pieces.sort_by_key(|piece| Some(piece.seat) != oldest);
+        }
+        self.chunk(seats, pieces)
+    }
+
+    /// The same for the step at hand. What is left over behind others may be one row, so that counts as giving way.
+    fn take_chunk(&mut self, seats: &[Seat]) -> Vec<Piece> {
+        let pieces = self.later_prompts(seats);
+        let has_ceded = oldest_prompt(seats).is_some_and(|oldest| {
+            let end = seats[oldest].sequence.prompt_end;
+            let mut served = pieces.iter().take(1).chain(pieces.iter().filter(|piece| piece.rows.end == end));
+            served.all(|piece| piece.seat != oldest)
+        });
+        self.ceded_chunks = if has_ceded { self.ceded_chunks + 1 } else { 0 };
+        pieces
     }
 
     /// The next group of sequences. Several groups keep several stages busy at once.

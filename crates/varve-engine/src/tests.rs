@@ -215,6 +215,31 @@ fn a_short_prompt_overtakes_a_long_one_and_answers_get_steps_of_their_own() {
 }
 
 #[test]
+fn the_oldest_prompt_is_read_however_many_shorter_ones_follow() {
+    // Behind long ones, behind short ones, and short itself. Each slot that comes free is filled from the queue.
+    // It leads every fourth chunk until it is the shortest; short prompts also have every other step to themselves.
+    for (oldest, others, sequences, last_step) in [(117, 39, 4, 9), (75, 5, 24, 16), (5, 4, 24, 4)] {
+        let (engine, steps) = Setup { sequences, ..ROOMY }.recorded();
+        let sizes = [oldest].into_iter().chain(vec![others; 800 / others as usize]);
+        answers(&engine, sizes.map(|tokens| Request { cache: false, ..request(tokens, 0) }));
+        let ends_it = |&(_, start, rows): &(Role, usize, usize)| start + rows == oldest as usize;
+        let steps = steps.lock().unwrap();
+        assert_eq!(steps.iter().position(|runs| runs.iter().any(ends_it)), Some(last_step - 1), "{steps:?}");
+        assert!(steps.len() > last_step + 2, "others were still waiting");
+    }
+}
+
+#[test]
+fn equal_prompts_are_read_in_their_order() {
+    let (engine, steps) = Setup { sequences: 8, ..ROOMY }.recorded();
+    answers(&engine, (0..8).map(|_| Request { cache: false, ..request(30, 0) }));
+    let pieces = |runs: &Runs| runs.iter().map(|&(_, start, rows)| start..start + rows).collect::<Vec<_>>();
+    let three_steps = [[0..30, 0..10], [10..30, 0..20], [20..30, 0..30]];
+    let steps: Vec<_> = steps.lock().unwrap().iter().map(pieces).collect();
+    assert_eq!(steps, [three_steps.clone(), three_steps].concat());
+}
+
+#[test]
 fn answers_that_outgrow_the_pool_make_way_for_older_ones() {
     let requests = || [request(10, 130), request(20, 130), request(30, 130)];
     let expected = answers(&ROOMY.start(), requests());
