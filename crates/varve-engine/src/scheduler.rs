@@ -234,7 +234,7 @@ impl Scheduler {
             self.seats.started().for_each(|sequence| sequence.fail(failure.clone().into()));
             self.seats.cache.forget_unfiled();
         } else if step.runs.iter().all(|run| run.role == Role::Generated) {
-            self.controller.observe_step(step.rows(), busy);
+            self.controller.observe_step(step.runs.len(), step.rows(), busy);
         }
         let mut readings = step.readouts.iter().map(|readout| readout.row).zip(readings).peekable();
         let mut stepped = Vec::new();

@@ -45,17 +45,26 @@ impl Controller {
         1.0 + rows_by_span(rows).iter().zip(self.row_shares).map(|(rows, share)| rows * share).sum::<f32>()
     }
 
-    /// Learns from a step that had only generated rows.
-    pub fn observe_step(&mut self, rows: usize, time: Duration) {
+    /// Learns from a step that had only generated rows, of so many sequences.
+    pub fn observe_step(&mut self, sequences: usize, rows: usize, time: Duration) {
         let cost = self.cost(rows);
         let base = self.base.get_or_insert((time.as_secs_f32() / cost).max(f32::MIN_POSITIVE));
         // One stall must not count for much.
         let measured = (time.as_secs_f32() / *base).min(2.0 * cost);
         if rows > 1 && measured >= 1.0 {
-            return self.correct_shares(rows, measured - cost);
+            self.correct_shares(rows, measured - cost);
+            // A batch that has given up its drafts tests no later span.
+            if rows == sequences {
+                self.forget_from(rows.next_power_of_two().ilog2() as usize);
+            }
+        } else {
+            *base *= 1.0 + LEARNING_RATE * (measured / cost - 1.0);
+            self.forget_from(0);
         }
-        *base *= 1.0 + LEARNING_RATE * (measured / cost - 1.0);
-        for share in &mut self.row_shares {
+    }
+
+    fn forget_from(&mut self, span: usize) {
+        for share in self.row_shares.iter_mut().skip(span) {
             *share += FORGETTING_RATE * (PRIOR_ROW_SHARE - *share).min(0.0);
         }
     }
@@ -128,7 +137,7 @@ mod tests {
     fn trained(row_micros: u64) -> Controller {
         let mut controller = Controller::new();
         for rows in [1, 2, 4, 8, 16, 32].repeat(300) {
-            controller.observe_step(rows as usize, Duration::from_micros(1000 + (rows - 1) * row_micros));
+            controller.observe_step(1, rows as usize, Duration::from_micros(1000 + (rows - 1) * row_micros));
         }
         controller
     }
@@ -147,13 +156,32 @@ mod tests {
         let (mut controller, likely) = (Controller::new(), [vec![0.95; 15]]);
         let millis = |rows: usize| [19, 32, 42, 54, 60][rows.next_power_of_two().ilog2() as usize];
         for rows in [1, 2].repeat(50) {
-            controller.observe_step(rows, Duration::from_millis(millis(rows)));
+            controller.observe_step(1, rows, Duration::from_millis(millis(rows)));
         }
         for _ in 0..20 {
             let rows = 1 + controller.widths(&likely, 15)[0];
-            controller.observe_step(rows, Duration::from_millis(millis(rows)));
+            controller.observe_step(1, rows, Duration::from_millis(millis(rows)));
         }
         assert_eq!([&likely, &[vec![0.4; 15]]].map(|chances| controller.widths(chances, 15)[0]), [15, 0]);
+    }
+
+    #[test]
+    fn a_bad_moment_is_forgotten_by_one_client_and_by_a_batch() {
+        for (clients, row_micros) in [(1, 100), (2, 100), (8, 300)] {
+            let (mut controller, likely) = (trained(row_micros), vec![vec![0.95; 3]; clients]);
+            let mut drafts_after = |steps, slowdown| {
+                let step = |_| {
+                    let drafts: usize = controller.widths(&likely, MAX_GENERATED_ROWS - clients).iter().sum();
+                    let micros = slowdown * (1000 + row_micros * (clients + drafts - 1) as u64);
+                    controller.observe_step(clients, clients + drafts, Duration::from_micros(micros));
+                    drafts
+                };
+                (0..steps).map(step).min()
+            };
+            assert_eq!(drafts_after(200, 20), Some(0), "{clients}");
+            drafts_after(1000, 1);
+            assert!(drafts_after(100, 1) > Some(0), "{clients}");
+        }
     }
 
     #[test]
