@@ -54,7 +54,14 @@ pub struct Folder {
     files: BTreeMap<Name, u64>,
     bytes: u64,
     has_warned: bool,
-    _lock: File,
+    lock: File,
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // Closing it is not enough: a child process that is just being started has a copy of the descriptor.
+        let _ = self.lock.unlock();
+    }
 }
 
 /// Conversations are for their owner's eyes only.
@@ -80,7 +87,7 @@ impl Folder {
             }
         }
         let bytes = files.values().sum();
-        Ok(Folder { path: path.to_owned(), key, budget, files, bytes, has_warned: false, _lock: lock })
+        Ok(Folder { path: path.to_owned(), key, budget, files, bytes, has_warned: false, lock })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -172,5 +179,21 @@ impl Folder {
             // One that stays is found again, and deleted, at the next start.
             let _ = fs::remove_file(self.path.join(spell(name)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_folder_is_free_while_another_thread_starts_a_program() {
+        let path = tempfile::TempDir::new().unwrap();
+        let open = || Folder::open(path.path(), 1, 0);
+        let folder = open().unwrap();
+        let _inherited = folder.lock.try_clone().unwrap();
+        assert!(open().is_err());
+        drop(folder);
+        open().unwrap();
     }
 }
