@@ -95,10 +95,11 @@ fn a_request_that_only_fills_the_cache_generates_nothing() {
     let prewarm = hello(json!({"prompt_cache_options": {"prewarm": true}}));
     let prepared = [
         bench.prepare::<Messages>(&zero).unwrap().0,
+        bench.prepare::<Messages>(&hello(json!({"max_tokens": 0.0}))).unwrap().0,
         bench.prepare::<Responses>(&prewarm).unwrap().0,
         bench.prepare::<ChatCompletions>(&zero).unwrap().0,
     ];
-    assert_eq!(prepared.map(|prepared| prepared.request.max_tokens), [0, 0, usize::MAX]);
+    assert_eq!(prepared.map(|prepared| prepared.request.max_tokens), [0, 0, 0, usize::MAX]);
 }
 
 #[test]

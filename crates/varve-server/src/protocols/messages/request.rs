@@ -40,7 +40,7 @@ pub fn read(body: &Field) -> ApiResult<Job> {
     Ok(Job {
         input: Input::Chat(conversation),
         // Here 0 is no lack of a limit: it asks only that the prompt be cached.
-        max_tokens: if body.value["max_tokens"] == 0 { Some(0) } else { job.max_tokens },
+        max_tokens: if body.value["max_tokens"] == 0.0 { Some(0) } else { job.max_tokens },
         tool_choice: tool_choice(&choice)?,
         is_single_call: choice.get("disable_parallel_tool_use").is_set()?,
         schema: reading::output_schema(&format)?,
