@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use varve_device::StageSpec;
+use varve_device::{PAGE_TOKENS, StageSpec};
 
 use crate::cache::{Cache, Holding, Marks, Tenancy};
 use crate::sequence::Sequence;
@@ -25,8 +25,9 @@ pub struct Seats {
     /// In the order of arrival.
     pub running: Vec<Seat>,
     pub cache: Cache,
-    /// First come, first served.
+    /// In the same order.
     waiting: VecDeque<Waiting>,
+    arrivals: u64,
     slots: usize,
     pages: usize,
 }
@@ -37,6 +38,7 @@ impl Seats {
             running: Vec::new(),
             cache,
             waiting: VecDeque::new(),
+            arrivals: 0,
             slots: spec.sequences,
             pages: spec.pages,
         }
@@ -47,7 +49,11 @@ impl Seats {
     }
 
     pub fn enqueue(&mut self, sequences: Vec<Sequence>) {
-        self.waiting.extend(sequences.into_iter().map(|sequence| Waiting { sequence, paused: None }));
+        for mut sequence in sequences {
+            self.arrivals += 1;
+            sequence.arrival = self.arrivals;
+            self.waiting.push_back(Waiting { sequence, paused: None });
+        }
     }
 
     /// Gives every running sequence the pages for its next step. False if there are too few.
@@ -55,30 +61,52 @@ impl Seats {
         self.running.iter_mut().all(|seat| self.cache.grow(&mut seat.tenancy, seat.sequence.reach()))
     }
 
-    /// Sends the youngest sequence back to the head of the queue, with its state. It may have no rows in flight.
+    /// Sends the youngest sequence back to the queue, with its state. It may have no rows in flight.
     pub fn pause_youngest(&mut self) {
         if let Some(Seat { tenancy, marks, sequence }) = self.running.pop() {
             let holding = self.cache.vacate(tenancy, sequence.completed);
-            self.waiting.push_front(Waiting { sequence, paused: Some((holding, marks)) });
+            let place = self.waiting.partition_point(|other| other.sequence.arrival < sequence.arrival);
+            self.waiting.insert(place, Waiting { sequence, paused: Some((holding, marks)) });
         }
     }
 
     /// Starts as many waiting sequences as have a slot and pages for their prompt.
     pub fn admit(&mut self) {
-        while self.running.len() < self.slots
-            && let Some(Waiting { sequence, paused }) = self.waiting.front_mut()
-        {
-            let admitted = match paused {
-                Some((holding, marks)) => {
-                    let resumed = self.cache.resume(holding, sequence.completed, sequence.reach());
-                    resumed.map_err(|error| sequence.fail(error)).ok().flatten().zip(Some(marks.clone()))
+        let mut place = 0;
+        while self.running.len() < self.slots && place < self.waiting.len() {
+            match (place == 0 || self.may_pass(place)).then(|| self.seat(place)).flatten() {
+                Some(seat) => {
+                    let arrival = seat.sequence.arrival;
+                    let older = self.running.partition_point(|other| other.sequence.arrival < arrival);
+                    self.running.insert(older, seat);
                 }
-                None => Self::start(&mut self.cache, sequence),
-            };
-            let Some((tenancy, marks)) = admitted else { return };
-            let sequence = self.waiting.pop_front().map(|waiting| waiting.sequence);
-            self.running.extend(sequence.map(|sequence| Seat { tenancy, marks, sequence }));
+                // Whoever passed a paused one would soon be paused too, each with its state in RAM.
+                None if self.waiting[place].paused.is_some() => return,
+                None => place += 1,
+            }
         }
+    }
+
+    /// A sequence may pass the first in the queue if it fits now, and that one still fits once the older ones are over.
+    fn may_pass(&self, place: usize) -> bool {
+        let pages = |sequence: &Sequence| sequence.reach().div_ceil(PAGE_TOKENS);
+        let (first, own) = (&self.waiting[0].sequence, pages(&self.waiting[place].sequence));
+        let running = self.running.iter().map(|seat| &seat.sequence);
+        let passed: usize = running.filter(|other| other.arrival > first.arrival).map(pages).sum();
+        own + self.cache.pages_in_use().max(passed + pages(first)) <= self.pages
+    }
+
+    /// Takes a sequence out of the queue, if there are pages for it.
+    fn seat(&mut self, place: usize) -> Option<Seat> {
+        let Waiting { sequence, paused } = &mut self.waiting[place];
+        let (tenancy, marks) = match paused {
+            Some((holding, marks)) => {
+                let resumed = self.cache.resume(holding, sequence.completed, sequence.reach());
+                (resumed.map_err(|error| sequence.fail(error)).ok()??, marks.clone())
+            }
+            None => Self::start(&mut self.cache, sequence)?,
+        };
+        Some(Seat { tenancy, marks, sequence: self.waiting.remove(place)?.sequence })
     }
 
     fn start(cache: &mut Cache, sequence: &mut Sequence) -> Option<(Tenancy, Marks)> {

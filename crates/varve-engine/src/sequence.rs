@@ -37,6 +37,8 @@ pub struct Sequence {
     /// Where a later prompt may depart from this one; `None` if the conversation cache is not used.
     pub hints: Option<Vec<usize>>,
     pub stats: Stats,
+    /// Its number in the order in which the scheduler got the requests.
+    pub arrival: u64,
     /// The most tokens that will ever be read.
     capacity: usize,
     given: usize,
@@ -100,6 +102,7 @@ impl Sequence {
             prompt_end: given,
             hints: None,
             stats: Stats::default(),
+            arrival: 0,
             capacity: given,
             given,
             reused: 0,

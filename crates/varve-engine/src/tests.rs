@@ -230,6 +230,24 @@ fn the_oldest_prompt_is_read_however_many_shorter_ones_follow() {
 }
 
 #[test]
+fn short_requests_pass_one_that_waits_for_pages_and_leave_it_room() {
+    use Role::{Generated, Prompt};
+    let (engine, steps) = Setup { pages: 4, ..ROOMY }.recorded();
+    // Two pages, three, and then one each. Some short one is always running.
+    let short = (0..12).map(|index| Request { cache: false, ..request(4, 6 + index % 3) });
+    answers(&engine, [request(70, 20), request(190, 1)].into_iter().chain(short));
+    let steps = steps.lock().unwrap();
+    let step_with = |role, end| {
+        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (role, end))).unwrap()
+    };
+    assert_eq!(step_with(Prompt, 4), 0);
+    let is_long = |run: &(Role, usize, usize)| run.0 == Prompt && run.2 > 4;
+    let after_the_first = &steps[step_with(Generated, 89) + 1..];
+    // A short prompt may have one step to itself.
+    assert!(after_the_first[..2].iter().flatten().any(is_long), "{steps:?}");
+}
+
+#[test]
 fn equal_prompts_are_read_in_their_order() {
     let (engine, steps) = Setup { sequences: 8, ..ROOMY }.recorded();
     answers(&engine, (0..8).map(|_| Request { cache: false, ..request(30, 0) }));
