@@ -1,5 +1,6 @@
 //! A mapped file that may shrink, or whose disk may fail, without ending the process.
 
+use std::cmp::Ordering;
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
@@ -39,7 +40,7 @@ impl MappedFile {
         read_exact_at(&self.file, buffer, offset as u64).or_else(|error| self.check_length().and(Err(error)))
     }
 
-    /// The result of `work`, unless one of `files` lacked some bytes while that ran.
+    /// The result of `work`, unless one of `files` lacked some bytes while that ran, or has another length now.
     pub fn checked<T>(files: &[impl AsRef<MappedFile>], work: impl FnOnce() -> T) -> io::Result<T> {
         let Some((first, others)) = files.split_first() else { return Ok(work()) };
         let first = first.as_ref();
@@ -60,10 +61,13 @@ impl MappedFile {
 
     fn check_length(&self) -> io::Result<()> {
         let (path, before, now) = (self.path.display(), self.map.len(), self.file.metadata()?.len());
-        if now >= before as u64 {
-            return Ok(());
-        }
-        let cause = format!("{path} has shrunk from {before} to {now} bytes while in use");
+        let change = match now.cmp(&(before as u64)) {
+            Ordering::Equal => return Ok(()),
+            Ordering::Less => "shrunk",
+            // Another file has been written over it.
+            Ordering::Greater => "grown",
+        };
+        let cause = format!("{path} has {change} from {before} to {now} bytes while in use");
         Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause))
     }
 }
@@ -107,5 +111,15 @@ mod tests {
         }
         assert!(failure(&|| (resize(10), last(), resize(whole.len())).1).contains("was gone"));
         assert_eq!(MappedFile::checked(&files, last).unwrap(), 7);
+    }
+
+    #[test]
+    fn a_longer_file_that_is_written_over_it_is_not_taken_for_the_same() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "old").unwrap();
+        let files = [Arc::new(MappedFile::open(file.path()).unwrap())];
+        fs::write(&file, "another").unwrap();
+        let error = MappedFile::checked(&files, || files[0][0]).unwrap_err().to_string();
+        assert!(error.contains("has grown from 3 to 7 bytes"), "{error}");
     }
 }

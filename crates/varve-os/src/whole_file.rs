@@ -1,6 +1,5 @@
 //! A file that appears whole or not at all, however the process ends.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -12,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub struct WholeFile {
     /// Locked, which tells it from the part that a killed process has left.
     file: File,
-    /// Its own path and the target's; `None` for a pipe or a device, which is written directly.
+    /// Its own path and the target's; `None` for a pipe, a device or a descriptor, which is written directly.
     paths: Option<[PathBuf; 2]>,
 }
 
@@ -26,17 +25,18 @@ impl WholeFile {
     pub fn create_with(target: &Path, mut options: OpenOptions) -> io::Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         options.write(true);
-        let old = fs::metadata(target).ok();
-        if let Some(old) = &old {
-            // Renaming would replace a file that may not be written.
-            let file = options.open(target)?;
-            if !old.is_file() {
-                return Ok(WholeFile { file, paths: None });
-            }
+        let old = if_found(fs::metadata(target))?;
+        let target = behind_links(target)?;
+        let is_file = old.as_ref().is_none_or(fs::Metadata::is_file);
+        if !is_file || is_descriptor(&target) {
+            // Whoever opened the descriptor has emptied its file, or wants it continued.
+            return Ok(WholeFile { file: options.append(is_file).open(target)?, paths: None });
         }
-        // A link stays one.
-        let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
-        remove_abandoned_parts(&target);
+        // Renaming would replace a file that may not be written. Another process may remove it at any time.
+        if_found(options.open(&target))?;
+        if let (Some(folder), Some(own)) = (target.parent(), target.file_name()) {
+            Self::remove_abandoned_parts(folder, |name| name == own.to_string_lossy());
+        }
         loop {
             let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
             let part = target.with_added_extension(format!("{}-{serial}.part", std::process::id()));
@@ -73,6 +73,18 @@ impl WholeFile {
         self.paths = None;
         Ok(())
     }
+
+    /// Removes what killed processes have left in `folder` of the files whose names pass `is_target`.
+    pub fn remove_abandoned_parts(folder: &Path, is_target: impl Fn(&str) -> bool) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            if target_of(&entry.file_name().to_string_lossy()).is_some_and(&is_target)
+                && let Ok(file) = File::options().write(true).open(entry.path())
+                && file.try_lock().is_ok()
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
 }
 
 impl Write for WholeFile {
@@ -94,24 +106,34 @@ impl Drop for WholeFile {
     }
 }
 
-fn is_part_of(name: &OsStr, target: &OsStr) -> bool {
-    let (name, target) = (name.to_string_lossy(), target.to_string_lossy());
-    let numbers = name
-        .strip_prefix(&*target)
-        .and_then(|rest| rest.strip_prefix('.')?.strip_suffix(".part")?.split_once('-'));
-    numbers.is_some_and(|(process, serial)| process.parse::<u32>().is_ok() && serial.parse::<u64>().is_ok())
+fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
 }
 
-fn remove_abandoned_parts(target: &Path) {
-    let (Some(folder), Some(name)) = (target.parent(), target.file_name()) else { return };
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    for part in entries.filter(|entry| is_part_of(&entry.file_name(), name)).map(|entry| entry.path()) {
-        if let Ok(file) = File::options().write(true).open(&part)
-            && file.try_lock().is_ok()
-        {
-            let _ = fs::remove_file(part);
-        }
+/// The name that a part will get, or `None` if this is no part's name.
+fn target_of(name: &str) -> Option<&str> {
+    let (target, numbers) = name.strip_suffix(".part")?.rsplit_once('.')?;
+    let (process, serial) = numbers.split_once('-')?;
+    (process.parse::<u32>().is_ok() && serial.parse::<u64>().is_ok()).then_some(target)
+}
+
+/// Where links that form no circle lead, whether or not a file is there. Writing to that place keeps them links.
+fn behind_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    while !is_descriptor(&path)
+        && let Ok(next) = fs::read_link(&path)
+    {
+        path.set_file_name(next);
     }
+    Ok(path)
+}
+
+/// Whether it names an open file, as `/dev/stdout` does in the end. Its holder would never see a replacement.
+fn is_descriptor(path: &Path) -> bool {
+    ["/dev/fd", "/proc/self/fd"].iter().any(|folder| path.starts_with(folder))
 }
 
 #[cfg(test)]
@@ -152,5 +174,36 @@ mod tests {
         WholeFile::save(format!("/dev/fd/{}", writer.as_raw_fd()).as_ref(), "piped").unwrap();
         drop(writer);
         assert_eq!(io::read_to_string(reader).unwrap(), "piped");
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_link_may_lead_to_a_file_that_is_not_there_yet() {
+        let folder = tempfile::tempdir().unwrap();
+        let [file, link, circle] = ["file", "link", "circle"].map(|name| folder.path().join(name));
+        crate::symlink("file".as_ref(), &link).unwrap();
+        WholeFile::save(&link, "new").unwrap();
+        assert!(link.is_symlink() && fs::read(file).unwrap() == b"new");
+        crate::symlink(&circle, &circle).unwrap();
+        assert!(WholeFile::save(&circle, "new").is_err() && circle.is_symlink());
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn output_that_is_redirected_to_a_file_reaches_whoever_holds_that() {
+        use std::io::Seek;
+        use std::os::fd::AsRawFd;
+
+        let folder = tempfile::tempdir().unwrap();
+        for mut held in [File::create_new(folder.path().join("log")).unwrap(), tempfile::tempfile().unwrap()]
+        {
+            // Such a link is what `/dev/stdout` is.
+            let link = folder.path().join(held.as_raw_fd().to_string());
+            crate::symlink(format!("/proc/self/fd/{}", held.as_raw_fd()).as_ref(), &link).unwrap();
+            held.write_all(b"old ").unwrap();
+            WholeFile::save(&link, "new").unwrap();
+            held.rewind().unwrap();
+            assert_eq!((io::read_to_string(held).unwrap().as_str(), link.is_symlink()), ("old new", true));
+        }
     }
 }
