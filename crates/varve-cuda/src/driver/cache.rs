@@ -1,11 +1,22 @@
-//! Compiled images on disk. An entry is the image's SHA-256 followed by the image.
+//! Compiled images on disk. An entry is [`MAGIC`], the image's SHA-256 and the image, and is dated by its last use.
+//!
+//! Processes share the folder without a lock. An entry appears whole and is read whole, so the worst that one process
+//! can do to another is to make it compile again.
 
-use std::io;
+use std::cmp::Reverse;
+use std::fs::{self, DirEntry, File};
+use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::Once;
+use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 use varve_os::WholeFile;
+
+/// Tells an entry from somebody else's file that is named after a hash.
+const MAGIC: [u8; 4] = *b"VRKC";
+/// Of all entries together.
+pub(super) const MOST_BYTES: u64 = 256 << 20;
 
 #[derive(Debug)]
 pub(super) struct Cache {
@@ -23,6 +34,21 @@ pub(super) fn key<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+fn is_key(name: &str) -> bool {
+    name.len() == 64 && name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// The last use and the length of a file, if it is an entry.
+fn describe(file: &DirEntry) -> Option<(SystemTime, u64)> {
+    let found = file
+        .metadata()
+        .ok()
+        .filter(|found| found.is_file() && file.file_name().to_str().is_some_and(is_key))?;
+    let mut start = [0; MAGIC.len()];
+    File::open(file.path()).ok()?.read_exact(&mut start).ok()?;
+    (start == MAGIC).then_some((found.modified().ok()?, found.len()))
+}
+
 impl Cache {
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, warned: Once::new() }
@@ -30,8 +56,11 @@ impl Cache {
 
     /// The image, unless its entry is absent or damaged.
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
-        let entry = std::fs::read(self.folder.join(key)).ok()?;
-        let (digest, image) = entry.split_first_chunk::<32>()?;
+        let path = self.folder.join(key);
+        let entry = fs::read(&path).ok()?;
+        // Few systems record reads. A folder that may not be written still serves.
+        let _ = File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        let (digest, image) = entry.strip_prefix(&MAGIC)?.split_first_chunk::<32>()?;
         (Sha256::digest(image)[..] == digest[..]).then(|| image.to_vec())
     }
 
@@ -45,14 +74,36 @@ impl Cache {
     }
 
     fn write(&self, key: &str, image: &[u8]) -> io::Result<()> {
-        std::fs::create_dir_all(&self.folder)?;
-        WholeFile::save(&self.folder.join(key), [&Sha256::digest(image)[..], image].concat())
+        fs::create_dir_all(&self.folder)?;
+        WholeFile::save(&self.folder.join(key), [&MAGIC, &Sha256::digest(image)[..], image].concat())
+    }
+
+    /// Keeps as many of the entries that were used last as fit into `most_bytes`.
+    pub fn prune(&self, most_bytes: u64) {
+        WholeFile::remove_abandoned_parts(&self.folder, is_key);
+        let files = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let mut entries: Vec<_> = files.filter_map(|file| Some((describe(&file)?, file.path()))).collect();
+        entries.sort_by_key(|&((used, _), _)| Reverse(used));
+        let mut total = 0u64;
+        for ((_, bytes), path) in entries {
+            total = total.saturating_add(bytes);
+            if total > most_bytes {
+                // Another process may have been quicker.
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+    use std::time::Duration;
+
     use super::*;
+
+    const IMAGE: &[u8] = b"image";
+    const ENTRY_BYTES: u64 = (MAGIC.len() + 32 + IMAGE.len()) as u64;
 
     #[test]
     fn keys_depend_on_where_parts_end() {
@@ -65,22 +116,75 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache::new(folder.path().join("kernels"));
         assert_eq!(cache.get("a"), None);
-        cache.put("a", b"image");
-        let entry = std::fs::read(cache.folder.join("a")).unwrap();
+        cache.put("a", IMAGE);
+        let entry = fs::read(cache.folder.join("a")).unwrap();
         for len in 0..entry.len() {
-            std::fs::write(cache.folder.join("a"), &entry[..len]).unwrap();
+            fs::write(cache.folder.join("a"), &entry[..len]).unwrap();
             assert_eq!(cache.get("a"), None);
         }
-        cache.put("a", b"image");
-        assert_eq!(cache.get("a").unwrap(), b"image");
-        assert_eq!(std::fs::read_dir(&cache.folder).unwrap().count(), 1);
+        cache.put("a", IMAGE);
+        assert_eq!(cache.get("a").unwrap(), IMAGE);
+        assert_eq!(fs::read_dir(&cache.folder).unwrap().count(), 1);
     }
 
     #[test]
     fn an_unwritable_folder_keeps_nothing() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let cache = Cache::new(file.path().join("kernels"));
-        cache.put("a", b"image");
+        cache.put("a", IMAGE);
         assert_eq!(cache.get("a"), None);
+    }
+
+    #[test]
+    fn the_least_recently_used_entries_go_first() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, keys) = (Cache::new(folder.path().into()), ["a", "b", "c", "d"].map(|name| key([name])));
+        for (day, key) in (1..).zip(&keys) {
+            cache.put(key, IMAGE);
+            let entry = File::options().write(true).open(cache.folder.join(key)).unwrap();
+            entry.set_modified(SystemTime::UNIX_EPOCH + Duration::from_hours(24 * day)).unwrap();
+        }
+        cache.get(&keys[0]).unwrap();
+        let kept_within = |bytes| {
+            cache.prune(bytes);
+            keys.each_ref().map(|key| cache.folder.join(key).exists())
+        };
+        assert_eq!(kept_within(4 * ENTRY_BYTES), [true; 4]);
+        assert_eq!(kept_within(4 * ENTRY_BYTES - 1), [true, false, true, true]);
+        assert_eq!(kept_within(ENTRY_BYTES), [true, false, false, false]);
+    }
+
+    #[test]
+    fn only_its_own_files_count_and_are_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, own) = (Cache::new(folder.path().into()), key(["own"]));
+        let path = |name: &str| folder.path().join(name);
+        cache.put(&own, IMAGE);
+        let abandoned = path(&format!("{own}.1-0.part"));
+        let foreign = ["copy", &key(["blob"]), "notes.1-0.part"].map(path);
+        fs::copy(path(&own), &foreign[0]).unwrap();
+        foreign[1..].iter().chain([&abandoned]).for_each(|path| fs::write(path, [7; 1000]).unwrap());
+        let begun = WholeFile::create(&path(&key(["begun"]))).unwrap();
+        cache.prune(ENTRY_BYTES);
+        assert!(path(&own).exists() && !abandoned.exists());
+        cache.prune(0);
+        assert!(!path(&own).exists() && foreign.iter().all(|path| path.exists()));
+        begun.finish().unwrap();
+    }
+
+    #[test]
+    fn several_users_at_once_get_an_image_or_a_miss_and_keep_the_bound() {
+        let folder = tempfile::tempdir().unwrap();
+        let work = |user: usize| {
+            let cache = Cache::new(folder.path().into());
+            for round in 0..10 {
+                let key = key([((user + round) % 5).to_string().as_str()]);
+                cache.write(&key, IMAGE).unwrap();
+                cache.prune(2 * ENTRY_BYTES);
+                assert!(cache.get(&key).is_none_or(|image| image == IMAGE));
+            }
+        };
+        thread::scope(|scope| (0..3).for_each(|user| drop(scope.spawn(move || work(user)))));
+        assert!(fs::read_dir(&folder).unwrap().count() <= 2);
     }
 }

@@ -12,7 +12,7 @@ use super::{Capability, Error, Result, driver_version};
 /// NVRTC recurses deeply on unrolled code.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
 /// Of the layout of a cached image. It is part of the key, so an entry of another version is never opened.
-const ENTRY_VERSION: u32 = 1;
+const ENTRY_VERSION: u32 = 2;
 
 /// One translation unit.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -118,6 +118,9 @@ impl Compiler {
             }
             Ok(())
         })?;
+        if let Some(cache) = self.cache.as_ref().filter(|_| !missing.is_empty()) {
+            cache.prune(cache::MOST_BYTES);
+        }
         Ok(images.into_iter().flatten().collect())
     }
 

@@ -162,8 +162,18 @@ fn the_compiler_caches_by_content_and_reports_its_log() {
             .map(|images| (images, compiled))
     };
     assert_eq!(compile(&["1", "2"]).unwrap().1, 2);
+    let entry = std::fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+    let stale = folder.path().join("0".repeat(64));
+    std::fs::copy(entry, &stale).unwrap();
+    // A hole, which takes no room.
+    std::fs::File::options()
+        .write(true)
+        .open(&stale)
+        .unwrap()
+        .set_len(crate::driver::cache::MOST_BYTES)
+        .unwrap();
     let (images, compiled) = compile(&["2", "1 + 2", "1"]).unwrap();
-    assert_eq!(compiled, 1);
+    assert_eq!((compiled, stale.exists()), (1, false));
     let word = rig.upload(&[0]);
     for (image, expected) in images.iter().zip([2, 3, 1]) {
         let kernel = Module::load(&rig.context, image).unwrap().kernel("put").unwrap();
