@@ -39,22 +39,7 @@ fn start(template: Option<&str>) -> Server {
     let blueprint = Blueprint { context_length: CONTEXT, pictures: template.is_none(), ..small };
     let mut engine = on_cpu(CONTEXT);
     engine.prefill = Some(32);
-    let config = Config {
-        address: ([127, 0, 0, 1], 0).into(),
-        api_keys: Vec::new(),
-        is_open: false,
-        allowed_hosts: Vec::new(),
-        allowed_origins: Vec::new(),
-        picture_hosts: Vec::new(),
-        queue: 64,
-        idle_unload: None,
-        drain: Duration::ZERO,
-        model_name: None,
-        chat_template: template.map(String::from),
-        effort: None,
-        reasoning_budget: None,
-        engine,
-    };
+    let config = Config { queue: 64, engine, ..Config::for_tests(template) };
     let open: varve_server::Opener = Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
     RUNTIME.block_on(Server::start(config, open))
 }

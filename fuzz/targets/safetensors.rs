@@ -7,55 +7,34 @@ use std::fs;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use serde_json::{Value, json};
+use serde_json::{Deserializer, Value, json};
 use varve_engine::Model;
 use varve_fuzz::{json::mutate, scratch, sow};
 use varve_gguf::Gguf;
 use varve_hub::Store;
+use varve_hub::testing::Checkpoint;
 use varve_text::Tokenizer;
 
-const WEIGHTS: [u8; 1 << 12] = [0x11; _];
+const WEIGHTS: [u8; 1 << 14] = [0x11; _];
 
+/// The test checkpoint, with the other types and spellings that an import knows.
 static VALID: LazyLock<Value> = LazyLock::new(|| {
-    let shapes: [(&str, &[usize]); 11] = [
-        ("embed_tokens", &[6, 32]),
-        ("norm", &[32]),
-        ("layers.0.input_layernorm", &[32]),
-        ("layers.0.post_attention_layernorm", &[32]),
-        ("layers.0.self_attn.q_proj", &[32, 32]),
-        ("layers.0.self_attn.k_proj", &[16, 32]),
-        ("layers.0.self_attn.v_proj", &[16, 32]),
-        ("layers.0.self_attn.o_proj", &[32, 32]),
-        ("layers.0.block_sparse_moe.router.layer", &[2, 32]),
-        ("layers.0.block_sparse_moe.input_linear", &[2, 4, 32]),
-        ("layers.0.block_sparse_moe.output_linear", &[2, 32, 2]),
-    ];
-    let mut table = json!({"__metadata__": {"format": "pt"}});
-    for ((name, shape), (dtype, bytes)) in
-        shapes.iter().zip([("F32", 4), ("F16", 2), ("BF16", 2)].iter().cycle())
-    {
-        let end = bytes * shape.iter().product::<usize>();
-        table[format!("model.{name}.weight")] =
-            json!({"dtype": dtype, "shape": shape, "data_offsets": [0, end]});
-    }
-    json!({
-        "table": table,
-        "config.json": {
-            "model_type": "granitemoe", "vocab_size": 6, "hidden_size": 32, "intermediate_size": 2,
-            "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 2,
-            "num_experts_per_tok": 1, "max_position_embeddings": 64, "rms_norm_eps": 1e-6, "hidden_act": "silu",
-            "attention_multiplier": 0.25, "embedding_multiplier": 12, "residual_multiplier": 0.5, "logits_scaling": 4,
-            "rope_theta": 1000, "rope_parameters": {"rope_type": "default"}, "tie_word_embeddings": true,
-        },
-        "tokenizer.json": {
-            "added_tokens": [{"id": 0, "content": "<end>", "special": true}],
-            "pre_tokenizer": {"pretokenizers": [
-                {"type": "Digits", "individual_digits": true}, {"type": "ByteLevel", "add_prefix_space": false},
-            ]},
-            "model": {"vocab": {"a": 1, "b": 2, "ab": 3, "abb": 4}, "merges": [["a", "b"], "ab b"]},
-        },
-        "tokenizer_config.json": {"bos_token": {"content": "a"}, "eos_token": "<end>", "chat_template": "{{ 1 }}"},
-    })
+    let first_value = |bytes: &[u8]| Deserializer::from_slice(bytes).into_iter().next().unwrap().unwrap();
+    let parse = |(name, bytes): (String, Vec<u8>)| match name.as_str() {
+        "model.safetensors" => ("table".to_owned(), first_value(&bytes[8..])),
+        _ => (name, first_value(&bytes)),
+    };
+    let mut files = Value::Object(Checkpoint::default().files().into_iter().map(parse).collect());
+    files["table"]["model.norm.weight"] = json!({"dtype": "F32", "shape": [32], "data_offsets": [0, 128]});
+    files["table"]["model.embed_tokens.weight"]["dtype"] = "F16".into();
+    files["config.json"]["rope_parameters"] = json!({"rope_type": "default"});
+    files["tokenizer_config.json"]["bos_token"] = json!({"content": "a"});
+    let (tokenizer, digits) =
+        (&mut files["tokenizer.json"], json!({"type": "Digits", "individual_digits": true}));
+    tokenizer["pre_tokenizer"] = json!({"pretokenizers": [digits, tokenizer["pre_tokenizer"]]});
+    tokenizer["model"]["vocab"]["abb"] = 5.into();
+    tokenizer["model"]["merges"] = json!([["a", "b"], "ab b"]);
+    files
 });
 
 fn safetensors(files: &Value) -> Vec<u8> {

@@ -15,6 +15,8 @@ mod outlines;
 mod pieces;
 mod repository;
 mod store;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 

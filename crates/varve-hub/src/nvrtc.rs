@@ -94,8 +94,9 @@ impl NvrtcWheel {
         };
         let mut members: Vec<String> =
             archive.file_names().filter(|path| is_wanted(last_part(path))).map(String::from).collect();
-        // The compiler comes last, so that whoever finds it finds its builtins too.
-        members.sort_by_key(|path| !last_part(path).contains("builtins"));
+        // The compiler comes last, so that whoever finds it finds the rest too.
+        members
+            .sort_by_key(|path| last_part(path).contains("nvrtc") && !last_part(path).contains("builtins"));
         for path in members {
             let mut member = archive.by_name(&path).map_err(|error| unreadable(error.into()))?;
             write_whole(&folder.join(last_part(&path)), |partial| {

@@ -146,14 +146,16 @@ impl Store {
         for path in self.own_files(&entry).iter().filter(|path| path.symlink_metadata().is_ok()) {
             fs::remove_file(path).map_err(Error::file("remove", path))?;
         }
-        let _ = fs::remove_file(self.folder(&entry).join(MANIFEST));
-        // A folder that still holds something refuses.
-        let _ = [self.download_folder(&entry), self.folder(&entry)].map(fs::remove_dir);
-        let others = self.entries();
-        let wanted: Vec<_> = others.iter().flat_map(|other| self.partials(other)).collect();
+        let entries = self.entries();
+        let others = entries.iter().filter(|other| other.name != entry.name);
+        let wanted: Vec<_> = others.flat_map(|other| self.partials(other)).collect();
         self.partials(&entry)
             .filter(|partial| !wanted.contains(partial))
             .for_each(|partial| pieces::discard(&partial));
+        // Last, so that an interrupted removal can be repeated.
+        let _ = fs::remove_file(self.folder(&entry).join(MANIFEST));
+        // A folder that still holds something refuses.
+        let _ = [self.download_folder(&entry), self.folder(&entry)].map(fs::remove_dir);
         Ok(())
     }
 

@@ -42,6 +42,27 @@ pub struct Config {
 }
 
 impl Config {
+    /// Loopback, with no key, no queue and no host for pictures.
+    #[cfg(any(test, fuzzing))]
+    pub fn for_tests(chat_template: Option<&str>) -> Self {
+        Config {
+            address: ([127, 0, 0, 1], 0).into(),
+            api_keys: Vec::new(),
+            is_open: false,
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            picture_hosts: Vec::new(),
+            queue: 0,
+            idle_unload: None,
+            drain: Duration::ZERO,
+            model_name: None,
+            chat_template: chat_template.map(String::from),
+            effort: None,
+            reasoning_budget: None,
+            engine: Options::default(),
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         if self.api_keys.iter().any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()))
         {

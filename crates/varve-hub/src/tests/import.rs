@@ -6,8 +6,8 @@ use varve_gguf::Gguf;
 use varve_quant::Format;
 use varve_text::{Chat, ChatTemplate, Tokenizer};
 
-use super::checkpoint::Checkpoint;
 use super::quiet;
+use crate::testing::Checkpoint;
 use crate::{Result, Store, is_checkpoint};
 
 fn import(folder: &Path) -> Result<PathBuf> {
@@ -25,7 +25,7 @@ fn origins(gguf: &Gguf, name: &str) -> (Format, Vec<usize>) {
 #[test]
 fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
     let folder = tempfile::tempdir().unwrap();
-    Checkpoint::new().write(folder.path());
+    Checkpoint::default().write(folder.path());
     assert!(is_checkpoint(folder.path()));
     let gguf = Gguf::open(import(folder.path()).unwrap()).unwrap();
     assert_eq!(varve_model::Model::load(&gguf).unwrap().stop_tokens, [0]);
@@ -47,7 +47,7 @@ fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
 
 #[test]
 fn a_folder_is_imported_again_only_when_it_changes() {
-    let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::new());
+    let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
     checkpoint.write(folder.path());
     let first = import(folder.path()).unwrap();
     assert_eq!(import(folder.path()).unwrap(), first);
@@ -72,7 +72,7 @@ fn what_cannot_be_imported_is_named() {
         (|c| c.tokenizer["pre_tokenizer"] = json!({"type": "Metaspace"}), "pre-tokenizer"),
     ];
     for (change, cause) in cases {
-        let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::new());
+        let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
         change(&mut checkpoint);
         checkpoint.write(folder.path());
         let error = import(folder.path()).unwrap_err().to_string();
@@ -83,7 +83,7 @@ fn what_cannot_be_imported_is_named() {
 #[test]
 fn damaged_weights_are_refused() {
     let folder = tempfile::tempdir().unwrap();
-    Checkpoint::new().write(folder.path());
+    Checkpoint::default().write(folder.path());
     let path = folder.path().join("model.safetensors");
     let whole = fs::read(&path).unwrap();
     let error = |bytes: &[u8]| {

@@ -1,6 +1,5 @@
 //! Imports of a tiny checkpoint, and pulls from a mock hub.
 
-mod checkpoint;
 mod headers;
 mod import;
 mod mock_hub;

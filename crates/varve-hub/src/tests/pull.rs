@@ -149,7 +149,7 @@ fn a_redirect_keeps_the_range_and_drops_the_token() {
 fn only_the_libraries_and_the_licence_come_out_of_a_wheel() {
     let kept = ["License.txt", "libnvrtc-builtins.so.13.0", "libnvrtc.so.13"];
     let mut wheel = ZipWriter::new(Cursor::new(Vec::new()));
-    for name in kept.into_iter().chain(["libnvrtc.alt.so.13", "nvrtc.h"]) {
+    for name in kept.into_iter().rev().chain(["libnvrtc.alt.so.13", "nvrtc.h"]) {
         wheel.start_file(format!("nvidia/cu13/lib/{name}"), SimpleFileOptions::default()).unwrap();
         wheel.write_all(name.as_bytes()).unwrap();
     }
@@ -158,6 +158,18 @@ fn only_the_libraries_and_the_licence_come_out_of_a_wheel() {
     let index = MockHub::start(Files::from([("ab/n.whl".into(), bytes)]), vec![Corrupt]).client();
     let folder = tempfile::tempdir().unwrap();
     assert!(wheel.install_from(&index, folder.path(), &quiet).unwrap_err().to_string().contains("SHA-256"));
+    // Whoever finds the compiler fetches nothing more, so it must not be there until all else is.
+    for name in &kept[..2] {
+        let obstacle = folder.path().join(name);
+        let _ = fs::remove_file(&obstacle);
+        fs::create_dir(&obstacle).unwrap();
+        assert!(
+            wheel.install_from(&index, folder.path(), &quiet).is_err()
+                && !folder.path().join(kept[2]).exists()
+        );
+        fs::remove_dir(obstacle).unwrap();
+    }
+    fs::write(folder.path().join("libnvrtc.so.13.part"), "what a kill has left").unwrap();
     wheel.install_from(&index, folder.path(), &quiet).unwrap();
     let contents = crate::import::files(folder.path()).unwrap().into_iter().flat_map(fs::read_to_string);
     assert_eq!(contents.filter(|text| !text.is_empty()).collect::<Vec<_>>(), kept);

@@ -9,7 +9,7 @@ mod streams;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use varve_engine::{Finish, Logprobs, Options, Stats, Summary};
+use varve_engine::{Finish, Logprobs, Stats, Summary};
 use varve_model::testing::Blueprint;
 
 use crate::Config;
@@ -55,22 +55,7 @@ impl Bench {
         }
         file.metadata.set("tokenizer.ggml.tokens", tokens);
         file.metadata.set("tokenizer.ggml.token_type", kinds);
-        let config = Config {
-            address: ([127, 0, 0, 1], 0).into(),
-            api_keys: Vec::new(),
-            is_open: false,
-            allowed_hosts: Vec::new(),
-            allowed_origins: Vec::new(),
-            picture_hosts: Vec::new(),
-            queue: 0,
-            idle_unload: None,
-            drain: Duration::ZERO,
-            model_name: None,
-            chat_template: Some(template.to_owned()),
-            effort: None,
-            reasoning_budget: None,
-            engine: Options::default(),
-        };
+        let config = Config::for_tests(Some(template));
         Bench { served: Served::new(file.load().unwrap(), &file.metadata, &config).unwrap(), config }
     }
 

@@ -43,10 +43,19 @@ struct Fault {
 }
 
 impl Fault {
+    fn new(kind: Kind, point: u64) -> Self {
+        Fault { kind, point, tally: NamedTempFile::new().unwrap() }
+    }
+
     fn arm(&self, mut command: Command) -> Command {
         let order = format!("{}:{}:{}", self.kind.0, self.point, self.tally.path().display());
         command.env("FAULT_POINT", order).env("LD_PRELOAD", &*PRELOAD);
         command
+    }
+
+    /// The points that the run has passed. Threads and the network make their number vary a little.
+    fn points_reached(&self) -> u64 {
+        fs::metadata(&self.tally).unwrap().len()
     }
 
     fn assert_named(&self, message: &str) {
@@ -68,14 +77,13 @@ impl Fault {
 fn sweep(kind: Kind, samples: u64, mut trial: impl FnMut(&Fault)) {
     let mut points_reached = |point| {
         eprintln!("== {} at point {point}", kind.0);
-        let fault = Fault { kind, point, tally: NamedTempFile::new().unwrap() };
+        let fault = Fault::new(kind, point);
         trial(&fault);
-        fs::metadata(&fault.tally).unwrap().len()
+        fault.points_reached()
     };
     let points = points_reached(0);
     let samples = if env::var_os("VARVE_TEST_SWEEP").is_some() { points } else { samples.min(points) };
     let chosen = (0..samples).map(|sample| points - sample * points / samples);
-    // Threads make the count vary a little.
     let injected = chosen.filter(|&point| points_reached(point) >= point).count();
     println!("{}: injected at {injected} of {points} points", kind.0);
     assert!(injected > 0);

@@ -27,9 +27,7 @@ pub fn check(report: &mut Report) -> Result<()> {
         advise_if(free < LARGE_MODEL_GB, small),
     )?;
 
-    let probe = folder.join(format!("disk-probe-{}", std::process::id()));
-    let outcome = fs::create_dir_all(&folder).and_then(|()| write_probe(&probe)).map(|()| time_reads(&probe));
-    let _ = fs::remove_file(&probe);
+    let outcome = write_probe(&folder).map(|probe| probe.and_then(time_reads));
     match outcome {
         Err(error) => report.add(
             "  writing",
@@ -52,18 +50,23 @@ pub fn check(report: &mut Report) -> Result<()> {
     }
 }
 
-fn write_probe(path: &Path) -> io::Result<()> {
+/// Gives the file opened for uncached reads, if the file system allows that.
+fn write_probe(folder: &Path) -> io::Result<io::Result<File>> {
+    fs::create_dir_all(folder)?;
+    let path = folder.join("disk-probe.part");
+    let (mut file, probe) = (File::create(&path)?, varve_os::open_uncached(&path));
+    // Without a name, it is gone however the process ends.
+    let _ = fs::remove_file(path);
     // A file system that compresses would not store a pattern.
     let mut noise = vec![0; PROBE_BYTES];
     getrandom::fill(&mut noise).map_err(|error| io::Error::other(error.to_string()))?;
-    let mut file = File::create(path)?;
     file.write_all(&noise)?;
-    file.sync_all()
+    file.sync_all().map(|()| probe)
 }
 
 /// GB/s for the whole file, and ms for one page.
-fn time_reads(path: &Path) -> io::Result<(f64, f64)> {
-    let (mut file, mut memory) = (varve_os::open_uncached(path)?, vec![1u8; PROBE_BYTES + PAGE_BYTES]);
+fn time_reads(mut file: File) -> io::Result<(f64, f64)> {
+    let mut memory = vec![1u8; PROBE_BYTES + PAGE_BYTES];
     let aligned = memory.as_ptr().align_offset(PAGE_BYTES);
     let buffer = &mut memory[aligned..][..PROBE_BYTES];
     let start = Instant::now();

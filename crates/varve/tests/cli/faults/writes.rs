@@ -1,8 +1,5 @@
 //! `kill -9`, or a full disk, in the middle of each kind of write.
 
-#[path = "../../../../varve-hub/src/tests/checkpoint.rs"]
-mod checkpoint;
-
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -15,15 +12,17 @@ use std::thread;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
+use varve_hub::testing::Checkpoint;
 use varve_model::testing::Blueprint;
 
-use super::{Kind, output, sweep};
+use super::{Fault, Kind, output, sweep};
 use crate::harness::{succeeds, varve};
-use checkpoint::Checkpoint;
 
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
-const KINDS: [Kind; 2] = [("kill", ""), ("full", "os error 28")];
+const KILL: Kind = ("kill", "");
+const FULL: Kind = ("full", "os error 28");
+const REPOSITORY: &str = "owner/tiny";
 /// Extensions of files on their way to their names.
 const UNFINISHED: [&str; 2] = ["part", "partial"];
 
@@ -48,7 +47,7 @@ fn is_whole(path: &Path, bytes: &Vec<u8>, versions: [Option<&Vec<u8>>; 2]) -> bo
             // A download's journal counts for nothing without its part.
             name if name.ends_with(".pieces") => true,
             // What a pull downloads for its import is gone at the end.
-            name => Checkpoint::new().files().get(name) == Some(bytes),
+            name => Checkpoint::default().files().get(name) == Some(bytes),
         }
 }
 
@@ -79,11 +78,21 @@ impl Desk {
         command
     }
 
-    /// After a fault every file is the old or the new one, and another run ends as if nothing had happened.
+    fn pull(&self, hub: &str) -> Command {
+        let mut command = self.command("pull", REPOSITORY.as_ref(), "");
+        command.env("HF_ENDPOINT", hub).env("NO_PROXY", "*");
+        command
+    }
+
     fn interrupt(&self, samples: u64, command: impl Fn() -> Command) {
+        self.interrupt_by(&[KILL, FULL], samples, command);
+    }
+
+    /// After a fault every file is the old or the new one, and another run ends as if nothing had happened.
+    fn interrupt_by(&self, kinds: &[Kind], samples: u64, command: impl Fn() -> Command) {
         let old = read_all(self.home.path());
         let mut expected: Option<(Output, Files)> = None;
-        for kind in KINDS {
+        for &kind in kinds {
             sweep(kind, samples, |fault| {
                 fs::remove_dir_all(&self.home).and_then(|()| fs::create_dir(&self.home)).unwrap();
                 for (path, bytes) in &old {
@@ -95,7 +104,8 @@ impl Desk {
                     return assert!(*new != old, "{ended:?}");
                 }
                 match kind.0 {
-                    "kill" => assert!(ended.status.signal() == Some(9) || ended.status == good.status),
+                    _ if fault.points_reached() < fault.point => assert_eq!(ended.status, good.status),
+                    "kill" => assert_eq!(ended.status.signal(), Some(9)),
                     _ => fault.assert_named(&String::from_utf8_lossy(&ended.stderr)),
                 }
                 for (path, bytes) in left.iter().filter(|(path, _)| !is_unfinished(path)) {
@@ -174,18 +184,44 @@ fn compiled_kernels() {
 #[test]
 fn imports() {
     let (desk, folder) = (Desk::new(), TempDir::new().unwrap());
-    Checkpoint::new().write(folder.path());
+    Checkpoint::default().write(folder.path());
     desk.interrupt(6, || desk.command("inspect", folder.path(), ""));
 }
 
 #[test]
 fn downloads_and_manifests() {
-    let (desk, hub) = (Desk::new(), hub_with(Checkpoint::new().files()));
-    desk.interrupt(8, || {
-        let mut command = desk.command("pull", "owner/tiny".as_ref(), "");
-        command.env("HF_ENDPOINT", &hub).env("NO_PROXY", "*");
+    let (desk, hub) = (Desk::new(), hub_with(Checkpoint::default().files()));
+    desk.interrupt(8, || desk.pull(&hub));
+}
+
+#[test]
+fn removals() {
+    let (desk, hub) = (Desk::new(), hub_with(Checkpoint::default().files()));
+    // Each pull is killed a little later, until there are both whole files and a partial one.
+    let is_midway = |files: Files| {
+        files.keys().any(|path| path.ends_with("config.json")) && files.keys().any(|path| is_unfinished(path))
+    };
+    assert!((1..30).any(|point| {
+        output(Fault::new(KILL, point).arm(desk.pull(&hub)));
+        is_midway(read_all(desk.home.path()))
+    }));
+    desk.interrupt_by(&[KILL], 4, || desk.command("rm", REPOSITORY.as_ref(), ""));
+}
+
+#[test]
+fn the_disk_probe() {
+    let home = TempDir::new().unwrap();
+    let doctor = || {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_varve"));
+        command.arg("doctor").env("VARVE_HOME", home.path()).env("CUDA_VISIBLE_DEVICES", "");
         command
+    };
+    sweep(KILL, 3, |fault| {
+        output(fault.arm(doctor()));
+        assert!(read_all(home.path()).values().all(Vec::is_empty));
     });
+    succeeds(&mut doctor());
+    assert!(read_all(home.path()).is_empty());
 }
 
 /// The address of a hub on a local port, with one repository.

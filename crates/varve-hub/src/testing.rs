@@ -5,15 +5,19 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+/// Its parts, for a test to change.
 pub struct Checkpoint {
+    /// `config.json`.
     pub config: Value,
+    /// `tokenizer.json`.
     pub tokenizer: Value,
+    /// By the tensors' names.
     pub shapes: BTreeMap<String, Vec<usize>>,
 }
 
-impl Checkpoint {
+impl Default for Checkpoint {
     /// One layer 32 wide, with 4 heads, 2 KV heads, and 2 experts that are 16 wide.
-    pub fn new() -> Self {
+    fn default() -> Self {
         let config = json!({
             "model_type": "granitemoe", "vocab_size": 6, "hidden_size": 32, "intermediate_size": 16,
             "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 2,
@@ -42,7 +46,10 @@ impl Checkpoint {
         let shapes = tensors.map(|(name, shape)| (format!("model.{name}.weight"), shape.to_vec())).into();
         Checkpoint { config, tokenizer, shapes }
     }
+}
 
+impl Checkpoint {
+    /// The contents by file name.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let settings =
             json!({"eos_token": "<end>", "chat_template": "{{ messages[0].content }}{{ eos_token }}"});
@@ -55,6 +62,7 @@ impl Checkpoint {
         files.map(|(name, bytes)| (name.to_owned(), bytes)).into()
     }
 
+    /// Puts the files into `folder`.
     pub fn write(&self, folder: &Path) {
         self.files().iter().for_each(|(name, bytes)| std::fs::write(folder.join(name), bytes).unwrap());
     }
