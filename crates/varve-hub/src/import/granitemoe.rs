@@ -32,14 +32,16 @@ pub struct Config {
     tie_word_embeddings: bool,
     /// Older files have the base here, and newer ones in `rope_parameters`.
     rope_theta: Option<f32>,
-    #[serde(alias = "rope_scaling")]
     rope_parameters: Option<Rope>,
+    /// The older name of `rope_parameters`. A file may have both.
+    rope_scaling: Option<Rope>,
 }
 
 #[derive(Deserialize)]
 struct Rope {
-    #[serde(alias = "type")]
-    rope_type: String,
+    rope_type: Option<String>,
+    /// Likewise for `rope_type`.
+    r#type: Option<String>,
     rope_theta: Option<f32>,
 }
 
@@ -88,12 +90,15 @@ impl Config {
         if self.hidden_act != "silu" {
             return Err(format!("the activation {:?} is not supported", self.hidden_act));
         }
-        let rope = self.rope_parameters.as_ref();
-        if let Some(rope) = rope.filter(|rope| rope.rope_type != "default") {
-            return Err(format!("the rope type {:?} is not supported", rope.rope_type));
+        let mut ropes = self.rope_parameters.iter().chain(&self.rope_scaling);
+        for rope in ropes.clone() {
+            let kind = rope.rope_type.as_ref().or(rope.r#type.as_ref()).ok_or("`rope_type` is missing")?;
+            if kind != "default" {
+                return Err(format!("the rope type {kind:?} is not supported"));
+            }
         }
         let rope_base =
-            rope.and_then(|rope| rope.rope_theta).or(self.rope_theta).ok_or("`rope_theta` is missing")?;
+            ropes.find_map(|rope| rope.rope_theta).or(self.rope_theta).ok_or("`rope_theta` is missing")?;
         let counts = [
             ("vocab_size", self.vocab_size),
             ("block_count", self.num_hidden_layers),

@@ -58,6 +58,19 @@ fn a_folder_is_imported_again_only_when_it_changes() {
 }
 
 #[test]
+fn the_older_and_the_newer_names_of_ropes_settings_may_stand_together() {
+    let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
+    checkpoint.config["rope_parameters"] =
+        json!({"type": "default", "rope_type": "default", "rope_theta": 500});
+    checkpoint.write(folder.path());
+    let metadata = Gguf::read_metadata(import(folder.path()).unwrap()).unwrap();
+    assert_eq!(metadata.get::<f32>("granitemoe.rope.freq_base").unwrap(), 500.0);
+    checkpoint.config["rope_scaling"] = json!({"type": "yarn", "rope_type": "yarn"});
+    checkpoint.write(folder.path());
+    assert!(import(folder.path()).unwrap_err().to_string().contains(r#""yarn" is not supported"#));
+}
+
+#[test]
 fn what_cannot_be_imported_is_named() {
     type Change = fn(&mut Checkpoint);
     let cases: [(Change, &str); 9] = [
