@@ -1,12 +1,15 @@
-//! Every cut over two, three and four unequal cards gives the bits of one stage, with every other feature on.
+//! Every cut, over two to four unequal cards or within one card, gives the bits of one stage, with every other feature on.
 
 use std::env;
 use std::process::Command;
 use std::sync::Arc;
 
 use varve_cuda::Footprint;
-use varve_device::{Program, StageSpec};
-use varve_engine::{Engine, Event, Feed, Gpus, LogitsRequest, Options, RamBudget, Request, Response, Stats};
+use varve_device::{ExpertLayout, Program, StageSpec};
+use varve_engine::{
+    Engine, Event, Feed, Gpus, KvFormat, LogitsRequest, Model, Options, RamBudget, Request, Response, Stats,
+};
+use varve_gguf::Gguf;
 use varve_model::testing::Blueprint;
 
 use crate::harness::{Backend, some_tokens, succeeds};
@@ -15,7 +18,24 @@ const LAYERS: usize = 4;
 /// A layer's experts take 6 MiB, so each MiB changes a card's slots.
 const EXPERTS: usize = 512;
 const CARDS_MIB: &str = "1024,1027,1025,1026";
-const PROMPT_ROWS: usize = 24;
+
+/// Lengths in tokens that take a model through sparse attention, several chunks and more KV than stays resident.
+struct Lengths {
+    resident: usize,
+    chunk: usize,
+    /// The start that a client's two prompts share.
+    shared: usize,
+    context: usize,
+}
+
+impl Lengths {
+    fn of(program: &Program) -> Self {
+        let indexer = program.layers.iter().find_map(|layer| layer.attention()?.indexer.as_ref());
+        let seen =
+            indexer.map(|indexer| indexer.budget_blocks * indexer.block_tokens).expect("sparse attention");
+        Lengths { resident: 2 * seen, chunk: seen * 3 / 2, shared: seen * 9 / 4, context: 4 * seen }
+    }
+}
 
 /// What clients see of their requests, with the counters and the reused tokens of all.
 #[derive(Default)]
@@ -26,6 +46,16 @@ struct Seen {
 }
 
 impl Seen {
+    /// Checks that a split gave what one stage gave, and that it used every tier on the way.
+    fn assert_equal(&self, expected: &Seen, cuts: &[usize]) {
+        assert!(self.events == expected.events, "cuts at {cuts:?}");
+        let (total, stages) = (self.stats.total, self.stats.stages.len());
+        assert_eq!((stages, self.reused_tokens), (cuts.len() + 1, expected.reused_tokens));
+        let is_unused =
+            total.experts.by_route().iter().any(|(_, uses)| *uses == 0) || total.kv.ram_bytes == 0;
+        assert!(!is_unused, "cuts at {cuts:?} leave a tier unused: {total:?}");
+    }
+
     fn take(&mut self, responses: impl IntoIterator<Item = Response>) {
         for event in responses.into_iter().flatten() {
             match event.unwrap() {
@@ -42,40 +72,38 @@ impl Seen {
 
 /// Two clients beside a request for logits, and then beside another, going on from a checkpoint.
 fn converse(engine: &Engine) -> Seen {
-    let mut seen = Seen::default();
+    let (mut seen, program) = (Seen::default(), &engine.model().program);
+    let shared = Lengths::of(program).shared;
     for (feed, ending) in [(Feed::Prompt, 5), (Feed::Generated(4), 6)] {
         let request = |seed| Request {
-            logprobs: Some(4),
-            checkpoints: vec![36],
-            ..Request::new([some_tokens(36, seed), some_tokens(4, ending)].concat(), 3)
+            logprobs: Some(program.vocabulary()),
+            checkpoints: vec![shared],
+            ..Request::new([some_tokens(shared, seed), some_tokens(4, ending)].concat(), 3)
         };
-        let scored = LogitsRequest {
-            tokens: some_tokens(12, 9),
-            feed,
-            first_row: 0,
-            with_drafts: false,
-            pictures: Vec::new(),
-        };
-        let logits = engine.logits(scored).unwrap();
+        let logits = engine.logits(LogitsRequest::new(some_tokens(12, 9), feed)).unwrap();
         seen.take(engine.generate_all([1, 2].map(request)).unwrap().into_iter().chain([logits]));
     }
+    assert_eq!(seen.reused_tokens, 2 * shared);
     seen
 }
 
-fn start(choose: impl FnOnce(&mut Options)) -> Engine {
-    Backend::CARD.engine(
-        Blueprint { layers: LAYERS, experts: EXPERTS, ..Blueprint::qwen4exp() }.model(),
-        |options| {
-            (options.batch, options.max_context, options.window) = (Some(3), Some(64), Some(4));
-            choose(options);
-        },
-    )
+fn small_model() -> Model {
+    Blueprint { layers: LAYERS, experts: EXPERTS, ..Blueprint::qwen4exp() }.model()
+}
+
+fn start(model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
+    let context = Lengths::of(&model.program).context;
+    Backend::CARD.engine(model, |options| {
+        (options.batch, options.max_context, options.window) = (Some(3), Some(context), Some(4));
+        choose(options);
+    })
 }
 
 /// The reserve that leaves the smallest card just what the neediest stage cannot do without.
 fn tight_reserve_mib(program: &Arc<Program>, spec: &StageSpec, cuts: &[usize]) -> u64 {
+    let prompt_rows = Lengths::of(program).chunk;
     let least = |pair: &[usize]| {
-        let spec = StageSpec { layers: pair[0]..pair[1], prompt_rows: PROMPT_ROWS, ..spec.clone() };
+        let spec = StageSpec { layers: pair[0]..pair[1], prompt_rows, ..spec.clone() };
         let stage = Footprint::of(program, &spec).unwrap();
         stage.fixed_bytes() + stage.driver_bytes() + stage.loan().bytes(true)
     };
@@ -93,20 +121,20 @@ fn every_cut_over_unequal_cards_gives_the_bits_of_one_stage() {
         // The simulator reads its cards once in a process.
         let mut again = Command::new(env::current_exe().unwrap());
         again
-            .args(["--ignored", "splits::every_cut"])
+            .args(["--ignored", "splits::every_cut_over"])
             .env("CUDA_SIM_CARDS", "4")
             .env("CUDA_SIM_VRAM_MIB", CARDS_MIB);
         return assert!(succeeds(&mut again).contains("1 passed"));
     }
-    let whole = start(|_| {});
+    let whole = start(small_model(), |_| {});
     let expected = converse(&whole);
     // Its memory goes back to the card before the splits are planned.
     let (spec, program) = (whole.spec().clone(), Arc::clone(&whole.model().program));
     drop(whole);
-    assert_eq!(expected.reused_tokens, 2 * 36);
+    let lengths = Lengths::of(&program);
     for mask in 1..1 << (LAYERS - 1) {
         let cuts: Vec<usize> = (1..LAYERS).filter(|layer| mask >> (layer - 1) & 1 == 1).collect();
-        let engine = start(|options| {
+        let engine = start(small_model(), |options| {
             let card = |stage: usize| if simulated.is_some() { (stage + mask) % 4 } else { 0 };
             (options.gpus, options.layer_split) =
                 (Gpus::List((0..=cuts.len()).map(card).collect()), cuts.clone());
@@ -115,20 +143,46 @@ fn every_cut_over_unequal_cards_gives_the_bits_of_one_stage() {
                 None => options.expert_cache = Some(EXPERTS / 2),
             }
             (options.kv_resident, options.ram_budget, options.prefill) =
-                (Some(32), RamBudget::Gib(0.002), Some(PROMPT_ROWS));
+                (Some(lengths.resident), RamBudget::Gib(0.002), Some(lengths.chunk));
             (options.pcie_frac, options.batch_groups) = (Some(0.5), Some(1 + mask % 3));
         });
-        let seen = converse(&engine);
-        assert!(seen.events == expected.events, "cuts at {cuts:?}");
-        let (total, stages) = (seen.stats.total, seen.stats.stages.len());
-        assert_eq!((stages, seen.reused_tokens), (cuts.len() + 1, expected.reused_tokens));
-        let counts = [
-            total.experts.vram,
-            total.experts.pcie,
-            total.experts.cpu,
-            total.experts.file,
-            total.kv.ram_bytes,
-        ];
-        assert!(!counts.contains(&0), "cuts at {cuts:?} leave a tier unused: {total:?}");
+        converse(&engine).assert_equal(&expected, &cuts);
+    }
+}
+
+/// `VARVE_TEST_MODEL` names a GGUF in place of the small model, and `VARVE_TEST_CUTS` lists some of its cuts.
+#[test]
+#[ignore = "needs a card or tools/cuda-sim/run"]
+fn two_stages_on_one_card_give_the_bits_of_one_request_at_a_time() {
+    let file = env::var_os("VARVE_TEST_MODEL").map(|path| Gguf::open(path).unwrap());
+    let model = || file.as_ref().map_or_else(small_model, |file| Model::load(file).unwrap());
+    let program = model().program;
+    let cuts: Vec<usize> = match env::var("VARVE_TEST_CUTS") {
+        Ok(list) => list.split(',').map(|cut| cut.parse().unwrap()).collect(),
+        Err(_) => (1..program.layers.len()).collect(),
+    };
+    let moes = || program.layers.iter().filter_map(|layer| layer.moe());
+    let experts: usize = moes().map(|moe| moe.experts()).sum();
+    let bytes: usize = moes().map(|moe| moe.experts() * ExpertLayout::of(moe).bytes).sum();
+    let in_little_room = |options: &mut Options| {
+        (options.expert_cache, options.ram_budget) =
+            (Some(experts / 8), RamBudget::Gib(bytes as f64 / 8.0 / f64::from(1 << 30)));
+        (options.kv, options.pcie_frac, options.threads) = (KvFormat::Int8, Some(0.5), Some(4));
+    };
+
+    let expected = converse(&start(model(), |options| {
+        in_little_room(options);
+        (options.batch, options.kv_resident) = (Some(1), Some(0));
+    }));
+    let lengths = Lengths::of(&program);
+    for cut in cuts {
+        let engine = start(model(), |options| {
+            in_little_room(options);
+            (options.gpus, options.layer_split) = (Gpus::List(vec![0, 0]), vec![cut]);
+            (options.kv_resident, options.prefill) = (Some(lengths.resident), Some(lengths.chunk));
+            options.batch_groups = Some(1 + cut % 2);
+        });
+        converse(&engine).assert_equal(&expected, &[cut]);
+        println!("cut {cut} gives the same bits");
     }
 }
