@@ -4,7 +4,7 @@ use varve_device::{DeviceError, Matrix, Mix, Op, Program, StageSpec, Tower};
 use varve_quant::Format;
 
 use crate::Result;
-use crate::lower::MOST_SHARED_BYTES;
+use crate::lower::{MOST_SHARED_BYTES, STATIC_SHARED_BYTES};
 
 fn require(holds: bool, need: impl FnOnce() -> String) -> Result<()> {
     if holds {
@@ -28,8 +28,7 @@ pub fn check_matrix(matrix: &Matrix) -> Result<()> {
 }
 
 pub fn check_shared_memory((bytes, kernel): (usize, &str)) -> Result<()> {
-    // The rest is for the kernel's static arrays.
-    require(bytes + 1024 <= MOST_SHARED_BYTES, || {
+    require(bytes + STATIC_SHARED_BYTES <= MOST_SHARED_BYTES, || {
         format!("shapes with which {kernel} fits 64 KiB of shared memory")
     })
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use varve_device::Matrix;
 use varve_quant::Format;
 
-use super::tile::TileShape;
-use super::{Call, Lowering, MOST_SHARED_BYTES};
+use super::tile::{TileShape, USUAL_SEGMENT_GROUPS, quant_bytes};
+use super::{Call, Lowering, MOST_SHARED_BYTES, STATIC_SHARED_BYTES};
 use crate::args::{Activations, Address, Output, Part, args, word};
 use crate::modules::{Constant, codebook_bytes, variant};
 
@@ -129,27 +129,41 @@ impl Lowering<'_> {
                 && word(a_out.values, a.rows) == b_out.values
         });
         for parts in joined {
-            let ((weights, matrix, output), rows) = (parts[0], parts.iter().map(|part| part.1.rows).sum());
-            let args =
-                args![0u64, 0u64, weights, output.values, x, output.stride, rows, matrix.columns, self.rows];
-            let call = gemm(label, matrix.format, Product::Dense, rows, self.rows.div_ceil(TILE), args);
-            let weight_bytes = rows * matrix.row_bytes();
-            self.calls.push(Call { grid: [call.grid[0], call.grid[1], splits], weight_bytes, ..call });
+            let ((_, matrix, output), rows) = (parts[0], parts.iter().map(|part| part.1.rows).sum());
+            let call = self.dense_gemm(label, Product::Dense, x, (matrix, rows), output);
+            self.calls.push(Call { grid: [call.grid[0], call.grid[1], splits], ..call });
         }
+    }
+
+    /// The product of all prompt rows with `rows` weight rows from the start of `matrix`.
+    pub(super) fn dense_gemm(
+        &mut self,
+        label: &'static str,
+        product: Product,
+        x: Activations,
+        (matrix, rows): (&Matrix, usize),
+        output: Output,
+    ) -> Call {
+        let weights = self.resident.matrix(matrix);
+        let args =
+            args![0u64, 0u64, weights, output.values, x, output.stride, rows, matrix.columns, self.rows];
+        let call = gemm(label, matrix.format, product, rows, self.rows.div_ceil(TILE), args);
+        Call { weight_bytes: rows * matrix.row_bytes(), ..call }
     }
 
     fn multiply_few_rows(&mut self, label: &'static str, x: Activations, parts: &[(&Matrix, Output)]) {
         let matrices: Vec<_> = parts.iter().map(|part| part.0).collect();
         let formats: BTreeSet<_> = matrices.iter().map(|matrix| matrix.format).collect();
         // The rest is for one row of quants, and the largest codebook.
-        let room = MOST_SHARED_BYTES.saturating_sub(matrices[0].columns * 21 / 16 + (10 << 10));
+        let room = MOST_SHARED_BYTES
+            .saturating_sub(quant_bytes(matrices[0].columns, USUAL_SEGMENT_GROUPS) + (10 << 10));
         let shape = TileShape::fitting(&matrices, 256, room.min(44 << 10));
         let shared_bytes = |tokens: usize| {
             matrices.iter().map(|matrix| shape.shared_bytes(matrix, tokens)).max().unwrap_or(0)
         };
         // Beside them lie the partial sums.
         let fits = |&tokens: &usize| {
-            shared_bytes(tokens) + (4 * tokens * shape.threads).max(1024) <= MOST_SHARED_BYTES
+            shared_bytes(tokens) + (4 * tokens * shape.threads).max(STATIC_SHARED_BYTES) <= MOST_SHARED_BYTES
         };
         let most_tokens = [MOST_TOKENS, 4, 2].into_iter().find(fits).unwrap_or(1);
         let tokens = self.rows.next_power_of_two().min(most_tokens);

@@ -2,7 +2,7 @@
 
 use varve_device::{HyperConnection, Mix, Program};
 
-use super::dense::{Product, TILE, gemm};
+use super::dense::Product;
 use super::{Call, Lowering};
 use crate::args::{Activations, Address, Output, args, word};
 use crate::modules::variant;
@@ -54,11 +54,11 @@ impl Lowering<'_> {
         let low = self.activations(self.rows, &[&hyper.up]);
         self.row_kernel("hyper_squash", [self.rows, 1], args![products, self.stream_weights, low, rank]);
         let stride = streams.div_ceil(4) * self.program.hidden;
-        let (up, blends) = (self.resident.matrix(&hyper.up), self.work.words(self.rows * stride));
-        let args = args![0u64, 0u64, up, blends, low, stride, width, rank, self.rows];
+        let blends = self.work.words(self.rows * stride);
         let product = Product::Gates { streams, normed: normed.halves };
-        let call = gemm("hyper up", hyper.up.format, product, width, self.rows.div_ceil(TILE), args);
-        self.calls.push(Call { weight_bytes: hyper.up.bytes.len(), ..call });
+        let call =
+            self.dense_gemm("hyper up", product, low, (&hyper.up, width), Output::stored(blends, stride));
+        self.calls.push(call);
         self.row_kernel("hyper_blend", [self.rows, 1], args![blends, x]);
     }
 

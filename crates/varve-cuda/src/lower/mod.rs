@@ -32,6 +32,8 @@ const ROW_THREADS: usize = 256;
 
 /// The shared memory of a block on Turing, which has the least.
 pub const MOST_SHARED_BYTES: usize = 64 << 10;
+/// What is left of it for a kernel's static arrays.
+pub const STATIC_SHARED_BYTES: usize = 1024;
 
 /// One kernel launch.
 #[derive(Clone, Debug)]

@@ -7,6 +7,7 @@ use crate::modules::codebook_bytes;
 const ROW_COUNTS: [usize; 7] = [128, 64, 32, 16, 8, 4, 2];
 /// A segment's products wait in registers.
 const MOST_SEGMENT_GROUPS: usize = 10;
+pub const USUAL_SEGMENT_GROUPS: usize = 8;
 
 /// A block's share of some matrices with rows of one length.
 #[derive(Clone, Copy, Debug)]
@@ -19,18 +20,22 @@ pub struct TileShape {
 
 impl TileShape {
     /// Float weights are not staged, and a warp takes a row.
-    const OF_FLOATS: Self = TileShape { rows: 8, threads: 256, segment_groups: 8 };
+    const OF_FLOATS: Self = TileShape { rows: 8, threads: 256, segment_groups: USUAL_SEGMENT_GROUPS };
 
     /// The most rows, with a thread for each eight groups of each, that stay within both limits.
     pub fn fitting(matrices: &[&Matrix], most_threads: usize, most_bytes: usize) -> Self {
         let quantized = matrices.iter().filter(|matrix| !matrix.format.is_float());
         let Some(widest) = quantized.max_by_key(|matrix| matrix.row_bytes()) else { return Self::OF_FLOATS };
-        let segments = widest.columns.div_ceil(32 * 8);
+        let segments = widest.columns.div_ceil(32 * USUAL_SEGMENT_GROUPS);
         let fits = |&rows: &usize| {
             rows <= 64 && rows * segments <= most_threads && rows * widest.row_bytes() <= most_bytes
         };
         let rows = ROW_COUNTS.into_iter().find(fits).unwrap_or(1);
-        TileShape { rows, threads: (rows * segments).next_multiple_of(32).max(96), segment_groups: 8 }
+        TileShape {
+            rows,
+            threads: (rows * segments).next_multiple_of(32).max(96),
+            segment_groups: USUAL_SEGMENT_GROUPS,
+        }
     }
 
     /// The most rows within `most_bytes`, in as many segments as keep `threads` busy.
@@ -52,10 +57,14 @@ impl TileShape {
         if matrix.format.is_float() {
             return 0;
         }
-        let groups = matrix.columns / 32;
-        let quants = groups.div_ceil(self.segment_groups) * (32 * self.segment_groups + 16) + 8 * groups;
         (self.rows * matrix.row_bytes() + 160).next_multiple_of(16)
             + codebook_bytes(matrix.format)
-            + tokens * quants
+            + tokens * quant_bytes(matrix.columns, self.segment_groups)
     }
+}
+
+/// One row of `SharedQuants`.
+pub fn quant_bytes(columns: usize, segment_groups: usize) -> usize {
+    let groups = columns / 32;
+    groups.div_ceil(segment_groups) * (32 * segment_groups + 16) + 8 * groups
 }
