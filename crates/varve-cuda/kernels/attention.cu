@@ -63,6 +63,7 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
     int unit = blockIdx.x * PREPARE_WARPS + warp_id();
     if (unit < HEADS) {
         prepare_head<HEAD>(args, from(unit * QUERY_STRIDE), args.query_norm, row.position, head);
+        mix_groups(head);
         for (int at = lane_id(); at < HEAD; at += 32)
             queries[unit * HEAD + at] = u16(pack_halves(Key::rotate(head[at]), 0.0f));
         return;
@@ -70,6 +71,7 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
     unit -= HEADS;
     if (unit < KV_HEADS) {
         prepare_head<HEAD>(args, from(KEYS + unit * HEAD), args.key_norm, row.position, head);
+        mix_groups(head);
         return store_entry<Key>(args, cell, unit, head);
     }
     unit -= KV_HEADS;

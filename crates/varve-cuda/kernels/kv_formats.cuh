@@ -23,6 +23,20 @@ DEVICE float hadamard(float value) {
     return value * 0.17677669529663687f;
 }
 
+// The twin of varve-device's `mix_groups`, for a key or a query. A lane touches only its own value of each
+// group.
+DEVICE void mix_groups(float* head) {
+    if constexpr (KEY_BITS == 4) {
+        for (int distance = 32; HEAD % (2 * distance) == 0; distance *= 2) {
+            for (int low = lane_id(); low < HEAD; low += 32) {
+                if (low & distance) continue;
+                const float a = head[low], b = head[low + distance];
+                head[low] = (a + b) * 0.70710678f, head[low + distance] = (a - b) * 0.70710678f;
+            }
+        }
+    }
+}
+
 // The key or the value of an entry.
 template <int BITS, int CODES, int SCALES> struct Stored {
     // Turns a query as the stored keys are turned, or turns a mean of stored values back.

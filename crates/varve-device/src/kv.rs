@@ -1,5 +1,6 @@
 //! How keys and values are stored.
 
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::fmt;
 use std::str::FromStr;
 
@@ -10,6 +11,7 @@ pub const KV_GROUP: usize = 32;
 ///
 /// With 8 bits a group is `d · code`, where `d` is its largest magnitude over 127. With 4 bits it is first turned
 /// by [`hadamard`], which spreads outliers, and `d` is its value of largest magnitude over -8. `d` is an f16.
+/// A 4-bit key goes through [`mix_groups`] before that, and so does its query.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum KvFormat {
     /// Halves.
@@ -60,13 +62,23 @@ impl FromStr for KvFormat {
 /// Turns each group of [`KV_GROUP`] values by the orthonormal Hadamard matrix, which is its own inverse.
 pub fn hadamard(values: &mut [f32]) {
     for group in values.as_chunks_mut::<KV_GROUP>().0 {
-        for distance in [1, 2, 4, 8, 16] {
-            for low in (0..KV_GROUP).filter(|low| low & distance == 0) {
-                let (a, b) = (group[low], group[low + distance]);
-                (group[low], group[low + distance]) = (a + b, a - b);
-            }
-        }
+        [1, 2, 4, 8, 16].into_iter().for_each(|distance| butterflies(group, distance, 1.0));
         group.iter_mut().for_each(|value| *value *= (KV_GROUP as f32).sqrt().recip());
+    }
+}
+
+/// Widens [`hadamard`] to the largest power of two that divides the head's size. A key's outliers lie in a few
+/// channels, and would otherwise stay in their own groups.
+pub fn mix_groups(head: &mut [f32]) {
+    for power in KV_GROUP.ilog2()..head.len().trailing_zeros() {
+        butterflies(head, 1 << power, FRAC_1_SQRT_2);
+    }
+}
+
+fn butterflies(values: &mut [f32], distance: usize, factor: f32) {
+    for block in values.chunks_exact_mut(2 * distance) {
+        let (low, high) = block.split_at_mut(distance);
+        low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = ((*a + *b) * factor, (*a - *b) * factor));
     }
 }
 
@@ -87,6 +99,18 @@ mod tests {
                 .enumerate()
                 .all(|(at, value)| (value - if at == 5 { 8.0 } else { 0.0 }).abs() < 1e-5)
         );
+    }
+
+    #[test]
+    fn a_keys_outlier_is_spread_over_as_much_of_its_head_as_a_power_of_two_covers() {
+        for (size, covered) in [(32, 32), (96, 32), (192, 64), (256, 256)] {
+            let mut head = vec![0.0; size];
+            head[5] = (covered as f32).sqrt();
+            mix_groups(&mut head);
+            hadamard(&mut head);
+            let is_right = |at: usize| (head[at].abs() - f32::from(at < covered)).abs() < 1e-6;
+            assert!((0..size).all(is_right), "{head:?}");
+        }
     }
 
     #[test]

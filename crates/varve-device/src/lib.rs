@@ -20,7 +20,7 @@ mod tower;
 pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec, Stored};
 pub use drafts::{DraftVocabulary, OpenDrafts};
 pub use experts::{ExpertHost, ExpertLayout, ExpertMiss, slot_order};
-pub use kv::{KV_GROUP, KvFormat, hadamard};
+pub use kv::{KV_GROUP, KvFormat, hadamard, mix_groups};
 pub use matrix::{Experts, Matrix, Vector};
 pub use picture::{Grid, Picture};
 pub use program::{

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, StageSpec, Step, Stored, Vector};
+use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, StageSpec, Step, Stored, Vector, mix_groups};
 
 use super::cache::{Cache, Search};
 use super::indexer::{IndexerState, first_sparse_token};
@@ -99,8 +99,14 @@ impl AttentionState {
             }
             angles.turn(&op.rope, index, head);
         };
+        let prepare = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
+            orient(head, norm, index);
+            if let [4, _] = op.kv_format.bits() {
+                mix_groups(head);
+            }
+        };
         pool.for_each_chunk(keys, op.key.rows, |index, keys| {
-            keys.chunks_exact_mut(size).for_each(|key| orient(key, op.key_norm.as_ref(), index));
+            keys.chunks_exact_mut(size).for_each(|key| prepare(key, op.key_norm.as_ref(), index));
         });
         let places = places(op, step);
         // One thread each, since runs may name the same page.
@@ -144,7 +150,7 @@ impl AttentionState {
             for (query, vector) in queries.clone().zip(vectors.chunks_exact_mut(width)) {
                 let (vector, padding) = vector.split_at_mut(size);
                 vector.copy_from_slice(&projection(query / group, kv_head * group + query % group)[..size]);
-                orient(vector, op.query_norm.as_ref(), query / group);
+                prepare(vector, op.query_norm.as_ref(), query / group);
                 padding.fill(0.0);
             }
             self.attend(op, &tasks[task], &places, &chosen, vectors, search);
