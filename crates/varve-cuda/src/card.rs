@@ -76,7 +76,7 @@ impl Card {
         })?;
 
         let [state, page] = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)]
-            .map(|stored| copies::stored_bytes(&stage.resident, stored));
+            .map(|stored| copies::stored_bytes(&stage.resident, stored, 0));
         let residuals = 4 * stage.spec.prompt_rows * stage.program.residual_width();
         Ok(Card {
             copier: Copier::new(context, state.max(page).max(residuals))?,

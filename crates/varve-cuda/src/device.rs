@@ -103,18 +103,19 @@ impl CudaDevice {
         self.card.queue.submit(&mut lowering.calls)
     }
 
-    /// The card's parts of a copy.
-    fn card_parts(&mut self, stored: Stored) -> Result<Parts> {
+    /// The card's sections of a copy.
+    fn sections(&mut self, stored: Stored) -> Result<Vec<Parts>> {
         let Card { queue, stage, .. } = &self.card;
         let on_host = match stored {
             Stored::Page(page) => self.host_pages.commit(&queue.stream, stage, page)?,
             Stored::State { .. } => 0,
         };
-        Ok(copies::parts(&stage.resident, stored, on_host))
+        Ok(copies::sections(&stage.resident, stored, on_host))
     }
 
-    /// The host's part of a copy: the position of the first token of the indexer's open block.
-    fn host_part(&mut self, stored: Stored) -> &mut [u8] {
+    /// The position of the first token of the indexer's open block. It heads each layer's section of a state, so
+    /// that the stages' copies in a row are the same bytes wherever the cuts lie.
+    fn section_header(&mut self, stored: Stored) -> &mut [u8] {
         match stored {
             Stored::State { slot, tokens } if self.block_tokens > 1 => {
                 let positions = &mut self.sequences[slot].positions;
@@ -228,7 +229,8 @@ impl Device for CudaDevice {
     }
 
     fn stored_bytes(&mut self, stored: Stored) -> usize {
-        self.host_part(stored).len() + copies::stored_bytes(&self.card.stage.resident, stored)
+        let header_bytes = self.section_header(stored).len();
+        copies::stored_bytes(&self.card.stage.resident, stored, header_bytes)
     }
 
     fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<()> {
@@ -237,10 +239,15 @@ impl Device for CudaDevice {
             if let Stored::State { slot, tokens } = *stored {
                 self.settle(slot, tokens)?;
             }
-            let host = self.host_part(*stored);
-            let (first, rest) = copy.split_at_mut(host.len());
-            first.copy_from_slice(host);
-            from_card.push((self.card_parts(*stored)?, rest));
+            let (sections, header) = (self.sections(*stored)?, self.section_header(*stored));
+            let mut rest = &mut **copy;
+            for parts in sections {
+                let section;
+                (section, rest) = rest.split_at_mut(header.len() + copies::length(&parts));
+                let (first, own) = section.split_at_mut(header.len());
+                first.copy_from_slice(header);
+                from_card.push((parts, own));
+            }
         }
         self.card.queue.stream.synchronize()?;
         self.card.copier.save(&mut from_card)
@@ -248,17 +255,21 @@ impl Device for CudaDevice {
 
     fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<()> {
         let mut to_card = Vec::new();
-        for &(stored, copy) in copies {
+        for &(stored, mut rest) in copies {
             match stored {
                 Stored::State { slot, .. } => _ = self.drafts.settle(slot, 0),
                 Stored::Page(page) => {
                     forget_slots(&self.card.queue.stream, &self.card.stage, page as usize..page as usize + 1)?
                 }
             }
-            let host = self.host_part(stored);
-            let (first, rest) = copy.split_at(host.len());
-            host.copy_from_slice(first);
-            to_card.push((self.card_parts(stored)?, rest));
+            let (sections, header) = (self.sections(stored)?, self.section_header(stored));
+            for parts in sections {
+                let section;
+                (section, rest) = rest.split_at(header.len() + copies::length(&parts));
+                let (first, own) = section.split_at(header.len());
+                header.copy_from_slice(first);
+                to_card.push((parts, own));
+            }
         }
         self.card.queue.stream.synchronize()?;
         self.card.copier.restore(&to_card)

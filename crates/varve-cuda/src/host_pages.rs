@@ -49,7 +49,7 @@ impl HostPages {
 
 /// Drops the copies in VRAM of some pages' blocks.
 pub fn forget_slots(stream: &Stream, stage: &Stage, pages: Range<usize>) -> Result<()> {
-    for &(offset, keeping) in &stage.resident.states {
+    for &(_, offset, keeping) in &stage.resident.states {
         if let Keeping::Streamed { blocks, .. } = keeping {
             stream.fill(word(stage.resident.base + offset, pages.start * blocks), 0, pages.len() * blocks)?;
         }

@@ -98,8 +98,8 @@ pub struct Resident {
     pub base: Address,
     /// The offset and contents of each weight.
     pub uploads: Vec<(u64, Contents)>,
-    /// The offset and layout of each array of state.
-    pub states: Vec<(u64, Keeping)>,
+    /// The layer, offset and layout of each array of state.
+    pub states: Vec<(usize, u64, Keeping)>,
     offsets: HashMap<Key, u64>,
     room: Bump,
 }
@@ -175,9 +175,9 @@ impl Resident {
 
     /// The bytes of a page in host memory, over the streamed layers whose state lies before `end`.
     pub fn host_page_bytes(&self, end: Address) -> usize {
-        let before = self.states.iter().filter(|(offset, _)| self.base + offset < end);
+        let before = self.states.iter().filter(|(_, offset, _)| self.base + offset < end);
         before
-            .map(|(_, keeping)| if let Keeping::Streamed { bytes, .. } = keeping { *bytes } else { 0 })
+            .map(|(.., keeping)| if let Keeping::Streamed { bytes, .. } = keeping { *bytes } else { 0 })
             .sum()
     }
 
@@ -190,7 +190,7 @@ impl Resident {
                 Keeping::Streamed { blocks, .. } => 4 * blocks,
             };
             let offset = self.room.take(count * bytes);
-            self.states.push((offset, keeping));
+            self.states.push((layer, offset, keeping));
             offset
         });
         self.base + *offset

@@ -67,7 +67,7 @@ pub trait Device: Send {
     /// The length of a copy, which is the same for all states and for all pages.
     fn stored_bytes(&mut self, stored: Stored) -> usize;
 
-    /// Fills each copy, whose layout depends only on the build, the kind of back end and the stage's layers.
+    /// Fills each copy, layer by layer. Users store these, so a back end's layout must never change.
     fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError>;
 
     /// Puts back what [`Self::save`] gave, each to another slot or page.

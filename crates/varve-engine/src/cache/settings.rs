@@ -1,10 +1,9 @@
 //! Sizes the cache, and ties its folder to what the stages compute.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::{env, fs};
 
-use varve_device::{Device, Stored};
+use sha2::{Digest, Sha256};
+use varve_device::{Device, Rope, Stored};
 use varve_model::Model;
 use varve_plan::{Options, Plan};
 
@@ -28,7 +27,7 @@ impl Cache {
         let ram_budget = options.conversation_cache_mib.map_or_else(automatic, bytes);
         let disk_budget = bytes(options.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
         let folder = options.conversation_dir.as_ref().map(|path| {
-            Folder::open(path, key(model, plan, options, &sizes), disk_budget)
+            Folder::open(path, key(model, plan, &sizes), disk_budget)
                 .map_err(|cause| Error::ConversationFolder { path: path.clone(), cause: Arc::new(cause) })
         });
         Ok(Cache::new(&plan.stages[0].spec, sizes, ram_budget, folder.transpose()?))
@@ -40,18 +39,17 @@ fn automatic_ram(available: Option<u64>, kv_bytes: u64) -> u64 {
     available.map_or(1 << 30, |bytes| bytes.saturating_sub(kv_bytes) / 4).min(MOST_AUTOMATIC_RAM)
 }
 
-/// Logits are exact for one model, build and kind of card, and a piece has a part for each stage.
-fn key(model: &Model, plan: &Plan, options: &Options, sizes: &[Vec<usize>; 2]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    let build = env::current_exe().and_then(fs::metadata).ok().map(|file| (file.len(), file.modified().ok()));
-    (env!("CARGO_PKG_VERSION"), build, options.kernel_generation, model.fingerprint, sizes).hash(&mut hasher);
-    for stage in &plan.stages {
-        (&stage.spec.layers, stage.card.as_ref().map(|card| &card.name)).hash(&mut hasher);
-    }
+/// What the layout and the meaning of a piece depend on. It names stored files, so no release may change it.
+fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
+    let mut numbers = vec![model.fingerprint, plan.cards().next().is_some().into()];
+    numbers.extend(sizes.iter().map(|stages| stages.iter().sum::<usize>() as u64));
     for attention in model.program.layers.iter().filter_map(|layer| layer.attention()) {
-        (format!("{:?}", attention.rope), attention.kv_format).hash(&mut hasher);
+        let Rope { frequencies, magnitude, .. } = &attention.rope;
+        numbers.extend(attention.kv_format.bits().map(|bits| bits as u64));
+        numbers.extend(frequencies.iter().chain([magnitude]).map(|value| u64::from(value.to_bits())));
     }
-    hasher.finish()
+    let bytes: Vec<u8> = numbers.into_iter().flat_map(u64::to_le_bytes).collect();
+    Sha256::digest(bytes)[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
 #[cfg(test)]

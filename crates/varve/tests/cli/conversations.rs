@@ -1,11 +1,13 @@
 //! The conversation cache: a warm request reads only what is new, and gives the bits of a cold one.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use tempfile::TempDir;
-use varve_engine::{Engine, Event, Logprobs, Options, Request};
+use varve_engine::{Engine, Event, KvFormat, Logprobs, Options, Request};
 use varve_model::testing::Blueprint;
+use varve_quant::Format;
 
 use crate::generation::sampled;
 use crate::harness::{Backend, some_tokens};
@@ -14,6 +16,8 @@ on_every_backend!(
     interleaved_and_edited_conversations_equal_cold_runs,
     the_cache_stays_within_its_ram,
     conversations_survive_a_restart_unless_their_files_are_damaged,
+    saved_conversations_follow_the_layers_to_any_split_and_residency,
+    conversations_saved_in_version_1_go_on,
     the_folder_stays_within_its_size_and_serves_one_model,
     a_request_that_made_way_gets_its_pages_back_from_the_folder,
 );
@@ -32,7 +36,10 @@ fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Optio
 fn turn(engine: &Engine, messages: &[u32], cache: bool) -> (Vec<Option<Logprobs>>, usize) {
     let prompt: Vec<u32> = messages.iter().flat_map(|&seed| some_tokens(MESSAGE, seed)).collect();
     let checkpoints = (1..=messages.len()).map(|count| count * MESSAGE - 2).collect();
-    let request = Request { checkpoints, cache, logprobs: Some(3), ..sampled(prompt, 3, 1) };
+    answer(engine, Request { checkpoints, cache, logprobs: Some(3), ..sampled(prompt, 3, 1) })
+}
+
+fn answer(engine: &Engine, request: Request) -> (Vec<Option<Logprobs>>, usize) {
     let mut answer = Vec::new();
     for event in engine.generate(request).unwrap() {
         match event.unwrap() {
@@ -136,6 +143,62 @@ fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backe
             }
             assert_eq!(check_turns(&restart(), &cold, &[&[1, 2]]), [0]);
         }
+    }
+}
+
+fn saved_conversations_follow_the_layers_to_any_split_and_residency(backend: Backend) {
+    let blueprint = Blueprint { draft_head: true, ..Blueprint::qwen4exp() };
+    let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
+    let restart = |cuts: &[usize], choose: fn(&mut Options)| {
+        start(if cuts.is_empty() { backend } else { backend.split() }, &blueprint, |options| {
+            (options.conversation_dir, options.layer_split) = (Some(folder.path().into()), cuts.to_vec());
+            choose(options);
+        })
+    };
+    assert_eq!(check_turns(&restart(&[1], |_| {}), &cold, &[&[1]]), [0]);
+    assert_eq!(check_turns(&restart(&[], |options| options.kv_resident = Some(32)), &cold, &[&[1, 2]]), [1]);
+    assert_eq!(check_turns(&restart(&[3], |options| options.window = Some(4)), &cold, &[&[1, 2, 3]]), [2]);
+    assert_eq!(check_turns(&restart(&[], |_| {}), &cold, &[&[1, 2, 3, 4]]), [3]);
+    let stretched = restart(&[], |options| options.rope_scale = Some(2.0));
+    assert_eq!(turn(&stretched, &[1, 2], true).1, 0);
+}
+
+/// The files hold message 1 of this model, for each back end and KV format. Users have such files, so a change that
+/// fails here needs a migration, never new files.
+fn conversations_saved_in_version_1_go_on(backend: Backend) {
+    let blueprint = Blueprint {
+        draft_head: true,
+        layers: 2,
+        hidden: 64,
+        streams: 2,
+        kv_heads: 1,
+        head_size: 64,
+        key_heads: 1,
+        value_heads: 2,
+        dense_format: Format::F16,
+        gate_up_formats: vec![Format::F16],
+        down_formats: vec![Format::F16],
+        ..Blueprint::qwen4exp()
+    };
+    let folder = TempDir::new().unwrap();
+    let saved = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/conversations/version-1");
+    for (path, _) in files(&saved) {
+        fs::copy(&path, folder.path().join(path.file_name().unwrap())).unwrap();
+    }
+    for kv in [KvFormat::Fp16, KvFormat::K8V4, KvFormat::Q4_0] {
+        let engine = start(backend, &blueprint, |options| {
+            (options.kv, options.conversation_dir) = (kv, Some(folder.path().into()));
+        });
+        let [cold, warm] = [false, true].map(|cache| {
+            let request = Request::new(some_tokens(MESSAGE + 1, 1), 1);
+            let request = Request { cache, logprobs: Some(blueprint.vocabulary), ..request };
+            let (mut answer, reused) = answer(&engine, request);
+            assert_eq!(reused, if cache { MESSAGE } else { 0 }, "{kv}");
+            BTreeMap::from_iter(answer.remove(0).unwrap().best)
+        });
+        // A later release may round otherwise.
+        let worst = cold.iter().map(|(token, logprob)| (logprob - warm[token]).abs()).fold(0.0, f32::max);
+        assert!(worst < 0.005, "{kv}: a log-probability is off by {worst}");
     }
 }
 
