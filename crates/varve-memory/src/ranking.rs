@@ -126,6 +126,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_file_of_version_1_opens() {
+        let blueprint = Blueprint { layers: 1, experts: 2, experts_used: 1, ..Blueprint::granitemoe() };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(
+            &file,
+            b"VRNK\x01\0\0\0\x01\0\0\0\x02\0\0\0\0\0\x20\x40\0\0\xe0\x40\x50\xd4\x1a\x0b\xa0\x81\xfe\x06",
+        )
+        .unwrap();
+        assert_eq!(Ranking::read(file.path(), &blueprint.model().program).unwrap().uses, [2.5, 7.0]);
+    }
+
+    #[test]
     fn a_count_that_cannot_be_one_is_refused_despite_its_checksum() {
         let (program, file) =
             (Blueprint::granitemoe().model().program, tempfile::NamedTempFile::new().unwrap());

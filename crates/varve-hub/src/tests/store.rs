@@ -86,6 +86,19 @@ fn a_begun_download_is_listed_and_can_be_removed() {
 }
 
 #[test]
+fn a_store_of_version_1_opens() {
+    let manifest = r#"{"version": 1, "name": "owner/tiny:Q2_0", "summary": "", "repository": "owner/tiny",
+        "revision": "abc", "quant": null, "mtp": null, "mmproj": null, "is_extra": false,
+        "files": [{"name": "Q2_0/m.gguf", "size": 5, "sha256": null}]}"#;
+    let home = tempfile::tempdir().unwrap();
+    let (store, folder) = (Store::new(home.path().into()), home.path().join("owner--tiny--q2_0"));
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("manifest.json"), manifest).unwrap();
+    fs::write(folder.join("m.gguf"), "model").unwrap();
+    assert_eq!(store.held(&"owner/tiny:Q2_0".parse().unwrap()), Some(folder.join("m.gguf")));
+}
+
+#[test]
 fn a_model_with_a_manifest_of_another_version_is_left_alone() {
     let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
     let store = Store::new(home.path().into());

@@ -149,7 +149,8 @@ impl Interview {
         };
         let head = "# What `varve` starts with. Any flag of `varve serve --help` can be a key here, and a flag overrides\n\
                     # its key. varve never changes this file.\n";
-        Ok(head.to_owned() + &settings.into_iter().map(line).collect::<String>())
+        let lines: String = settings.into_iter().map(line).collect();
+        Ok(format!("{head}version = {}\n{lines}", crate::settings::VERSION))
     }
 }
 

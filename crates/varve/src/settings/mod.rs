@@ -20,6 +20,8 @@ use document::Key;
 
 /// The positional argument, which a file sets like a flag.
 pub const MODEL: &str = "model";
+/// Of the TOML file. One that names none has this version.
+pub const VERSION: u32 = 1;
 /// Letter case matters in their values.
 const VERBATIM: [&str; 2] = ["api-key", "model-name"];
 
@@ -43,6 +45,15 @@ pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
     let (keys, folder) = (document::keys(path, &text)?, path.parent().unwrap_or(path));
     if document::is_json(path, &text) {
         return strata::from_file(&keys, folder, serve);
+    }
+    let (versions, keys): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| key.name == "version");
+    for key in versions {
+        ensure!(
+            key.words()? == [VERSION.to_string()],
+            "{}: this varve reads version {VERSION}, not {}; a later file needs a later varve",
+            key.origin,
+            key.value
+        );
     }
     let setting = |key: &Key| match find_arg(serve, &key.name) {
         Some(arg) if key.name != "config" => key.to_setting(flag_of(arg), folder),

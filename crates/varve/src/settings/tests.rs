@@ -24,6 +24,7 @@ fn a_file_as_people_save_it_equals_a_clean_one() {
         "model = 'my models/m.gguf'\nmax-context = '128k'\ngpu = [0, 1]\nport = 81\napi-key = ['Aa', 'b']\n";
     let expected = "--api-key=Aa,b --gpu=0,1 --max-context=128k --port=81 @/my models/m.gguf";
     assert_eq!(flags(clean).unwrap(), expected);
+    assert_eq!(flags(format!("version = 1\n{clean}")).unwrap(), expected);
     let untidy = "\u{feff}Model = \"./my models/m.gguf\"\r\nMAX_CONTEXT = \"128K\"\r\nGpus = \"0, 1\"\r\nport = \" 81\"\r\n\
                   api_key = 'Aa, b'\r\nno_api_key = 'No'\r\n";
     assert_eq!(flags(untidy).unwrap(), expected);
@@ -53,6 +54,7 @@ fn a_mistake_is_named_with_its_line() {
         ("pcie-frac = '0,5'", "line 2: pcie-frac"),
         ("no-api-key = 'perhaps'", "expected true or false"),
         ("rope-scaling = 'linear'", "expected one of yarn, none"),
+        ("version = 2\nnew-key = 1", "line 2: version: this varve reads version 1, not 2"),
         ("PORT = 2", "is set twice"),
         (r#"model = "C:\temp\new.gguf""#, "line 2: model: the value holds a control character"),
         ("gpu = 0, 1", "line 2: "),
