@@ -79,7 +79,7 @@ impl Scheduler {
 
     fn turn(&mut self) -> Result<()> {
         self.retire();
-        while !self.seats.grow() {
+        while !(self.seats.grow() && self.seats.admit_passed()) {
             if self.pipeline.is_empty() {
                 self.catch_up(self.seats.running.len() - 1);
                 self.seats.pause_youngest();

@@ -74,17 +74,29 @@ impl Seats {
     pub fn admit(&mut self) {
         let mut place = 0;
         while self.running.len() < self.slots && place < self.waiting.len() {
-            match (place == 0 || self.may_pass(place)).then(|| self.seat(place)).flatten() {
-                Some(seat) => {
-                    let arrival = seat.sequence.arrival;
-                    let older = self.running.partition_point(|other| other.sequence.arrival < arrival);
-                    self.running.insert(older, seat);
-                }
-                // Whoever passed a paused one would soon be paused too, each with its state in RAM.
-                None if self.waiting[place].paused.is_some() => return,
-                None => place += 1,
+            if (place == 0 || self.may_pass(place)) && self.admit_from(place) {
+                continue;
             }
+            // Whoever passed a paused one would soon be paused too, each with its state in RAM.
+            if self.waiting[place].paused.is_some() {
+                return;
+            }
+            place += 1;
         }
+    }
+
+    /// Starts the first in the queue if all that run have passed it. False if they have grown into its room.
+    pub fn admit_passed(&mut self) -> bool {
+        let pair = self.waiting.front().zip(self.running.first());
+        let is_passed = pair.is_some_and(|(first, oldest)| first.sequence.arrival < oldest.sequence.arrival);
+        !is_passed || self.running.len() < self.slots && self.admit_from(0)
+    }
+
+    fn admit_from(&mut self, place: usize) -> bool {
+        let Some(seat) = self.seat(place) else { return false };
+        let older = self.running.partition_point(|other| other.sequence.arrival < seat.sequence.arrival);
+        self.running.insert(older, seat);
+        true
     }
 
     /// A sequence may pass the first in the queue if it fits now, and that one still fits once the older ones are over.

@@ -248,6 +248,19 @@ fn short_requests_pass_one_that_waits_for_pages_and_leave_it_room() {
 }
 
 #[test]
+fn one_that_has_passed_and_grown_makes_way_when_the_older_ones_have_ended() {
+    let requests = || [request(70, 55), request(190, 1), request(50, 140)];
+    let (engine, steps) = Setup { pages: 4, ..ROOMY }.recorded();
+    assert_eq!(answers(&engine, requests()), answers(&ROOMY.start(), requests()));
+    let steps = steps.lock().unwrap();
+    let step_with = |role, end| {
+        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (role, end))).unwrap()
+    };
+    assert!(step_with(Role::Generated, 65) < step_with(Role::Prompt, 190), "the third has passed and grown");
+    assert!(step_with(Role::Prompt, 190) < step_with(Role::Generated, 150), "{steps:?}");
+}
+
+#[test]
 fn equal_prompts_are_read_in_their_order() {
     let (engine, steps) = Setup { sequences: 8, ..ROOMY }.recorded();
     answers(&engine, (0..8).map(|_| Request { cache: false, ..request(30, 0) }));
