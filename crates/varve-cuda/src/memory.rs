@@ -98,7 +98,7 @@ pub struct Resident {
     pub base: Address,
     /// The offset and contents of each weight.
     pub uploads: Vec<(u64, Contents)>,
-    /// The layer, offset and layout of each array of state.
+    /// The layer, offset and layout of each array of state. Saved conversations hold a layer's arrays in this order.
     pub states: Vec<(usize, u64, Keeping)>,
     offsets: HashMap<Key, u64>,
     room: Bump,

@@ -61,13 +61,13 @@ fn granite() -> Blueprint {
 
 /// Returns the major version of the NVRTC that compiled for the last of `capabilities`. Each power of two up to
 /// `rows` has kernels of its own.
-fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize) -> u32 {
-    // A model with sparse attention streams its KV, in the format that has both kinds of codes.
+fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFormat) -> u32 {
+    // A model with sparse attention streams its KV, in the format `kv`.
     let program = |blueprint: &Blueprint| {
         let mut model = blueprint.model();
         if model.program.layers.iter().any(|layer| layer.attention().is_some_and(|own| own.indexer.is_some()))
         {
-            model.set_kv_format(KvFormat::K8V4).unwrap();
+            model.set_kv_format(kv).unwrap();
         }
         model.program
     };
@@ -102,25 +102,25 @@ fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize) -> u32 {
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn both_architectures_compile_for_any_number_of_rows() {
-    compile(&[flash_next(), granite()], &[86], 8);
+    compile(&[flash_next(), granite()], &[86], 8, KvFormat::K8V4);
 }
 
 /// Generations differ only in `intrinsics.cuh`, which the kernels for one row use as the others do.
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn flash_next_compiles_from_turing_to_blackwell() {
-    compile(&[flash_next()], &[75, 89, 90, 120], 1);
+    compile(&[flash_next()], &[75, 89, 90, 120], 1, KvFormat::K8V4);
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn flash_next_compiles_for_volta() {
-    assert_eq!(compile(&[flash_next()], &[70], 1), 12);
+    assert_eq!(compile(&[flash_next()], &[70], 1, KvFormat::Q4_0), 12);
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn every_format_compiles() {
     let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
-    compile(&weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1);
+    compile(&weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
 }

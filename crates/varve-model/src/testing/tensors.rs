@@ -240,7 +240,8 @@ impl<'a> Layout<'a> {
         let parts = [("ssm_beta", value_heads), ("ssm_alpha", value_heads)];
         self.stacked("ssm_beta_alpha", mixing_format, hidden, &parts, 1);
         self.matrix("ssm_conv1d", Format::F32, &[CONV_TAPS, qkv_width]);
-        self.floats("ssm_a", value_heads, |noise| -0.1 * noise.exp());
+        // In f64, so that every maths library gives the same bytes.
+        self.floats("ssm_a", value_heads, |noise| -0.1 * f64::from(noise).exp() as f32);
         self.floats("ssm_dt.bias", value_heads, |noise| noise);
         self.norm("ssm_norm", state_size);
         self.matrix("ssm_out", dense_format, &[value_width, hidden]);

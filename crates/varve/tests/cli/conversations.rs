@@ -163,8 +163,8 @@ fn saved_conversations_follow_the_layers_to_any_split_and_residency(backend: Bac
     assert_eq!(turn(&stretched, &[1, 2], true).1, 0);
 }
 
-/// The files hold message 1 of this model, for each back end and KV format. Users have such files, so a change that
-/// fails here needs a migration, never new files.
+/// The files hold message 1 of this model on each back end, with codes of each width. Users have such files, so a
+/// change that fails here needs a migration, never new files.
 fn conversations_saved_in_version_1_go_on(backend: Backend) {
     let blueprint = Blueprint {
         draft_head: true,

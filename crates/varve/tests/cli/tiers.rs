@@ -29,7 +29,7 @@ fn smaller_kv_formats_stay_close_in_their_order(backend: Backend) {
     // With float weights, nothing but the cache is quantised.
     let half = varve_quant::Format::F16;
     let blueprint = Blueprint {
-        head_size: 64,
+        head_size: 256,
         layers: 2,
         dense_format: half,
         gate_up_formats: vec![half],
