@@ -6,7 +6,6 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 // What follows `KIND:`, or null if no fault of that kind is asked for.
@@ -22,12 +21,13 @@ static bool is_fault(const char* kind) {
     if (!asked) return false;
     static unsigned long points;
     char* colon;
-    const bool is_chosen = __atomic_add_fetch(&points, 1, __ATOMIC_RELAXED) == strtoul(asked, &colon, 10);
-    const int tally = open(colon + 1, O_WRONLY | O_APPEND | O_CLOEXEC);
-    // Not `write`, which may be a point itself.
-    syscall(SYS_write, tally, ".", 1);
+    const unsigned long chosen = strtoul(asked, &colon, 10);
+    const unsigned long point = __atomic_add_fetch(&points, 1, __ATOMIC_RELAXED);
+    const int tally = open(colon + 1, O_WRONLY | O_CLOEXEC);
+    // Not appended: this point may kill the thread of an earlier one before that has written.
+    (void)!pwrite(tally, ".", 1, point - 1);
     close(tally);
-    return is_chosen;
+    return point == chosen;
 }
 
 // The same for a call that loops repeat: only the first two from each call stack are points.

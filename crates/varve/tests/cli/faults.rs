@@ -84,7 +84,18 @@ fn sweep(kind: Kind, samples: u64, mut trial: impl FnMut(&Fault)) {
     let points = points_reached(0);
     let samples = if env::var_os("VARVE_TEST_SWEEP").is_some() { points } else { samples.min(points) };
     let chosen = (0..samples).map(|sample| points - sample * points / samples);
-    let injected = chosen.filter(|&point| points_reached(point) >= point).count();
+    let mut injected = 0;
+    for mut point in chosen {
+        // A run that ends before its point is repeated with the last one that it reached.
+        while point > 0 {
+            let reached = points_reached(point);
+            if reached >= point {
+                injected += 1;
+                break;
+            }
+            point = reached;
+        }
+    }
     println!("{}: injected at {injected} of {points} points", kind.0);
     assert!(injected > 0);
 }
