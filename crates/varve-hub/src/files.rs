@@ -28,7 +28,7 @@ pub(crate) fn create_folder(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(Error::file("create", folder))
 }
 
-/// Makes `target` appear whole or not at all.
+/// Makes `target` appear whole or not at all. For that to outlast a power cut, `write` must sync what it wrote.
 pub(crate) fn write_whole(target: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let partial = target.with_added_extension("part");
     // What an interrupted run left may be a link, which must not be written through.
@@ -37,13 +37,20 @@ pub(crate) fn write_whole(target: &Path, write: impl FnOnce(&Path) -> Result<()>
     fs::rename(&partial, target).map_err(Error::file("create", target))
 }
 
+/// Returns once the disk has the file.
+pub(crate) fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    io::copy(&mut content, &mut file)?;
+    file.sync_all()
+}
+
 /// Gives `source` a second name, or copies it where the file systems allow no link.
 pub(crate) fn link(source: &Path, target: &Path) -> Result<()> {
     write_whole(target, |partial| {
         let linked = source
             .canonicalize()
             .and_then(|source| fs::hard_link(&source, partial).or_else(|_| symlink(&source, partial)));
-        linked.or_else(|_| fs::copy(source, partial).map(drop)).map_err(Error::file("copy", source))
+        linked.or_else(|_| write_synced(partial, File::open(source)?)).map_err(Error::file("copy", source))
     })
 }
 

@@ -1,13 +1,12 @@
 //! NVIDIA's run-time compiler, which does not come with the driver, from NVIDIA's own wheels on PyPI.
 
 use std::fs::{self, File};
-use std::io;
 use std::path::Path;
 
 use zip::ZipArchive;
 
 use crate::catalogue::last_part;
-use crate::files::{lock, require_space, write_whole};
+use crate::files::{lock, require_space, write_synced, write_whole};
 use crate::repository::is_plain;
 use crate::{Error, Hub, Progress, RemoteFile, Result};
 
@@ -98,10 +97,9 @@ impl NvrtcWheel {
         members
             .sort_by_key(|path| last_part(path).contains("nvrtc") && !last_part(path).contains("builtins"));
         for path in members {
-            let mut member = archive.by_name(&path).map_err(|error| unreadable(error.into()))?;
+            let member = archive.by_name(&path).map_err(|error| unreadable(error.into()))?;
             write_whole(&folder.join(last_part(&path)), |partial| {
-                let copied = File::create(partial).and_then(|mut file| io::copy(&mut member, &mut file));
-                copied.map(drop).map_err(Error::file("write", partial))
+                write_synced(partial, member).map_err(Error::file("write", partial))
             })?;
         }
         drop(archive);

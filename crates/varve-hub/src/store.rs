@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_whole};
+use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_synced, write_whole};
 use crate::hub::parse_url;
 use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, catalogue, import, pieces};
 
@@ -211,7 +211,7 @@ impl Store {
         let manifest = Manifest { version: MANIFEST_VERSION, entry: entry.clone() };
         let json = serde_json::to_vec_pretty(&manifest).expect("an entry is plain data");
         write_whole(&self.folder(entry).join(MANIFEST), |path| {
-            fs::write(path, json).map_err(Error::file("write", path))
+            write_synced(path, &json[..]).map_err(Error::file("write", path))
         })
     }
 
