@@ -28,20 +28,21 @@ impl Holding {
         let others = slot_order(program, layers).into_iter().skip(self.card_only);
         let mut experts: Vec<_> =
             others.map(|(layer, rank)| (layer, ranked[layer - layers.start][rank])).collect();
-        experts.sort_by(|a, b| ranking.uses(b.0, b.1).total_cmp(&ranking.uses(a.0, a.1)));
+        let heat = ranking.heat();
+        experts.sort_by(|&a, &b| heat(b).total_cmp(&heat(a)));
         experts
     }
 
     /// Deals the stages' bytes out anew, to the hottest experts of the whole model. Stages share equally hot ones
     /// in proportion to their candidates.
     pub fn share(stages: &mut [(Range<usize>, Holding)], program: &Program, ranking: &Ranking) {
-        let (mut left, mut all) = (0, Vec::new());
+        let (heat, mut left, mut all) = (ranking.heat(), 0, Vec::new());
         for (stage, (layers, holding)) in stages.iter_mut().enumerate() {
             left += std::mem::take(&mut holding.bytes);
             let experts = holding.candidates(program, ranking, layers);
             for (place, &(layer, expert)) in experts.iter().enumerate() {
                 let bytes = program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes as u64);
-                all.push((ranking.uses(layer, expert), place as f32 / experts.len() as f32, stage, bytes));
+                all.push((heat((layer, expert)), place as f32 / experts.len() as f32, stage, bytes));
             }
         }
         all.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.total_cmp(&b.1)));
@@ -77,5 +78,17 @@ mod tests {
         // Two of these seven lie on the card.
         ranking.count(0, &[0, 1, 2, 3, 4, 5, 7]);
         assert_eq!(shares(&ranking), [5, 1]);
+    }
+
+    #[test]
+    fn a_draft_heads_experts_come_before_the_models_cold_ones() {
+        let program = Blueprint { experts: 8, draft_head: true, ..Blueprint::qwen4exp() }.model().program;
+        let (head, mut ranking) = (program.layers.len(), Ranking::new(&program));
+        for layer in 0..head {
+            ranking.count(layer, &[0, 1, 2, 3, 4, 5, 6, 7, 5, 5, 5]);
+        }
+        let order = Holding { card_only: 0, bytes: 0 }.candidates(&program, &ranking, &(0..head));
+        assert!(order[..head].iter().all(|&(_, expert)| expert == 5));
+        assert_eq!(order[head..][..8], Vec::from_iter((0..8).map(|expert| (head, expert))));
     }
 }

@@ -44,6 +44,13 @@ impl Ranking {
         self.uses.get(layer * self.experts + expert).copied().filter(|_| expert < self.experts).unwrap_or(0.0)
     }
 
+    /// Compares experts across layers. A draft head's uses are not counted, so its experts pass for average ones.
+    pub(crate) fn heat(&self) -> impl Fn((usize, usize)) -> f32 {
+        let (layers, total) = (self.layers().count(), self.uses.iter().copied().map(f64::from).sum::<f64>());
+        let mean = (total / self.uses.len().max(1) as f64) as f32;
+        move |(layer, expert)| if layer < layers { self.uses(layer, expert) } else { mean }
+    }
+
     pub(crate) fn hottest_first(&self, program: &Program, layer: usize) -> Vec<usize> {
         let mut experts: Vec<_> = (0..program.layer(layer).moe().map_or(0, Moe::experts)).collect();
         experts.sort_by(|&a, &b| self.uses(layer, b).total_cmp(&self.uses(layer, a)));
