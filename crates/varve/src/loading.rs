@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use varve_engine::{Engine, Loading, Model, Options};
 use varve_gguf::Gguf;
 use varve_hub::{Entry, Hub, Name, Store};
@@ -124,10 +124,20 @@ pub fn start_engine(model: Model, options: &Options) -> Result<Engine> {
     Ok(Engine::start(model, options, &|Loading { task, done, total }| progress.show(task, done, total))?)
 }
 
-/// Makes the context just hold a job of `tokens`, unless the user chose one. A job beyond what the rope reaches
-/// is then refused as too long.
-pub fn fit_context(options: &mut Options, model: &Model, tokens: usize) {
-    let stretched = |factor| (model.trained_context() as f64 * factor) as usize;
+/// The context that the user chose, or else the one that just holds `tokens`, as far as the rope reaches.
+pub fn fit_context(options: &mut Options, model: &Model, tokens: usize) -> usize {
+    // A factor below 1 is left to the engine, which says what is wrong with it.
+    let stretched = |factor: f64| (model.trained_context() as f64 * factor.max(1.0)) as usize;
     let reach = options.rope_scale.map_or(model.program.context_length, stretched);
-    options.max_context.get_or_insert(tokens.min(reach).max(1));
+    *options.max_context.get_or_insert(tokens.min(reach).max(1))
+}
+
+/// As [`fit_context`], but a job that does not fit is refused, before any weights are loaded.
+pub fn require_context(options: &mut Options, model: &Model, tokens: usize) -> Result<usize> {
+    let context = fit_context(options, model, tokens);
+    ensure!(
+        tokens <= context,
+        "this needs {tokens} tokens, but the context holds {context}; shorten it or raise --max-context"
+    );
+    Ok(context)
 }

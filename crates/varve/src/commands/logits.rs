@@ -65,7 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     // A window of one row would leave the draft head out.
     options.window = Some(args.step.unwrap_or(1).max(if with_drafts { 4 } else { 1 }));
-    loading::fit_context(&mut options, &model, tokens.len());
+    loading::require_context(&mut options, &model, tokens.len())?;
     let engine = loading::start_engine(model, &options)?;
 
     let feed = args.step.map_or(Feed::Prompt, Feed::Generated);

@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
     let window = args.window.min(tokens.len());
     ensure!(window >= 4, "a window needs at least 4 tokens, but {} gives {window}", args.file.display());
     options.window = Some(1);
-    loading::fit_context(&mut options, &model, window);
+    loading::require_context(&mut options, &model, window)?;
 
     let out = &mut io::stdout().lock();
     let mut reference = Vec::new();

@@ -105,7 +105,8 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
     let cases = [
         (["--conversation-dir-mib", "2"], 2, "--conversation-dir"),
         (["--kv", "q3"], 2, "expected fp16, int8, k8v4 or q4_0"),
-        (["--max-context", "2"], 1, "3 tokens > 2 maximum"),
+        (["--max-context", "2"], 1, "needs 3 tokens, but the context holds 2"),
+        (["--rope-scale", "0"], 1, "--rope-scale: expected 1 to"),
         (["--layer-split", "1,auto"], 1, "--layer-split"),
         (["--step", "33"], 1, "32"),
         (["--threads", "0"], 2, "--threads"),
@@ -116,5 +117,5 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
     }
     fails(&mut logits(&[]), 1, "no token ids");
     fails(&mut logits(&[1, 300]), 1, "token 300 is outside the vocabulary");
-    fails(Backend::CPU.command("bench", &model).args(["--max-context", "100"]), 1, "need 640 tokens");
+    fails(Backend::CPU.command("bench", &model).args(["--max-context", "100"]), 1, "needs 640 tokens");
 }

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use varve_device::{MAX_GENERATED_ROWS, PAGE_TOKENS};
 
 use crate::loading::{self, ModelArg};
@@ -99,25 +99,20 @@ pub fn run(args: &Args) -> Result<()> {
     let largest = |size: &dyn Fn(&Setting) -> usize| settings.iter().map(size).max().unwrap_or(1);
     let warmup = args.warmup.unwrap_or(args.generate) as usize;
     let needed = largest(&|setting| setting.prompt + setting.generate);
-    loading::fit_context(&mut options, &model, needed.max(1 + warmup));
+    let context = loading::require_context(&mut options, &model, needed.max(1 + warmup))?;
     let batch = *options.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_GENERATED_ROWS));
     // Long prompts and many clients may come in different settings, which can then share one pool.
     let pool = largest(&|setting| {
         setting.clients.min(batch) * (setting.prompt + setting.generate).next_multiple_of(PAGE_TOKENS)
     });
-    if options.max_context.is_some_and(|context| pool < batch * context) {
-        options.kv_tokens = options.kv_tokens.or(options.max_context.max(Some(pool)));
+    if pool < batch * context {
+        options.kv_tokens.get_or_insert(context.max(pool));
     }
     options.window = options.window.or(args.window.iter().copied().max());
     // No text comes twice, so parking one would only take time from the next.
     options.conversation_cache_mib.get_or_insert(0);
     let engine = loading::start_engine(model, &options)?;
     let machine = Machine::of(&engine, &options, started.elapsed());
-    let context = engine.max_context();
-    ensure!(
-        needed <= context,
-        "--prompt and --generate need {needed} tokens, but the context holds {context}"
-    );
 
     let out = &mut io::stdout().lock();
     if !args.json {
@@ -127,7 +122,6 @@ pub fn run(args: &Args) -> Result<()> {
         return picture::measure(&engine, tokens, args.profile)?.write(out, args.json);
     }
     let mut workload = Workload::new(&engine, args.seed);
-    let warmup = warmup.min(context - 1);
     let prompt = largest(&|setting| setting.prompt).min(engine.spec().prompt_rows).min(context - warmup);
     workload.measure(Setting { prompt, generate: warmup, clients: 1, window: None })?;
     let mut reports = Vec::new();
