@@ -7,8 +7,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use varve_os::WholeFile;
 
-use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_synced, write_whole};
+use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_whole};
 use crate::hub::parse_url;
 use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, catalogue, import, pieces};
 
@@ -210,9 +211,8 @@ impl Store {
     fn write_manifest(&self, entry: &Entry) -> Result<()> {
         let manifest = Manifest { version: MANIFEST_VERSION, entry: entry.clone() };
         let json = serde_json::to_vec_pretty(&manifest).expect("an entry is plain data");
-        write_whole(&self.folder(entry).join(MANIFEST), |path| {
-            write_synced(path, &json[..]).map_err(Error::file("write", path))
-        })
+        let path = self.folder(entry).join(MANIFEST);
+        WholeFile::save(&path, json).map_err(Error::file("write", &path))
     }
 
     fn lock_model(&self, entry: &Entry) -> Result<File> {
