@@ -4,6 +4,7 @@
 
 mod writes;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::{LazyLock, mpsc};
@@ -84,18 +85,15 @@ fn sweep(kind: Kind, samples: u64, mut trial: impl FnMut(&Fault)) {
     let points = points_reached(0);
     let samples = if env::var_os("VARVE_TEST_SWEEP").is_some() { points } else { samples.min(points) };
     let chosen = (0..samples).map(|sample| points - sample * points / samples);
-    let mut injected = 0;
-    for mut point in chosen {
-        // A run that ends before its point is repeated with the last one that it reached.
-        while point > 0 {
-            let reached = points_reached(point);
-            if reached >= point {
-                injected += 1;
-                break;
-            }
-            point = reached;
+    // A run that ends before its point is repeated with the last one that it reached.
+    let inject = |mut point| loop {
+        match points_reached(point) {
+            0 => return None,
+            reached if reached >= point => return Some(point),
+            reached => point = reached,
         }
-    }
+    };
+    let injected = BTreeSet::from_iter(chosen.filter_map(inject)).len();
     println!("{}: injected at {injected} of {points} points", kind.0);
     assert!(injected > 0);
 }
