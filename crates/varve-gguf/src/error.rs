@@ -30,6 +30,14 @@ pub enum Error {
         /// A short rendering of the value.
         found: String,
     },
+    /// The system failed to read weights, which says nothing of what the file holds.
+    #[error("cannot read tensor `{tensor}` from the model file: {cause}")]
+    Unreadable {
+        /// The tensor's name.
+        tensor: String,
+        /// What the system said.
+        cause: io::Error,
+    },
     /// Sampling the weights found bytes that no trained model holds.
     #[error("the model file is damaged: tensor `{tensor}` {problem}; download it again")]
     Weights {

@@ -1,8 +1,6 @@
 //! Looks for zeroed weights by sampling, with a few small reads per tensor.
 
-use std::io;
-
-use crate::{Bytes, Error, Gguf, Result, Tensor};
+use crate::{Error, Gguf, Result, Tensor};
 
 /// Probes spread over the large tensors of a model, on top of one per tensor.
 const PROBES: usize = 1024;
@@ -20,9 +18,7 @@ impl Gguf {
         let total: usize = self.tensors().iter().map(|tensor| tensor.data.len()).sum();
         let stride = DAMAGING_RUN.max(total / PROBES);
         for tensor in self.tensors().iter().filter(|tensor| !tensor.data.is_outline()) {
-            let found =
-                find_damage(tensor, stride).unwrap_or_else(|error| Some(format!("cannot be read ({error})")));
-            if let Some(problem) = found {
+            if let Some(problem) = find_damage(tensor, stride)? {
                 return Err(Error::Weights { tensor: tensor.info.name.clone(), problem });
             }
         }
@@ -30,7 +26,7 @@ impl Gguf {
     }
 }
 
-fn find_damage(tensor: &Tensor, stride: usize) -> io::Result<Option<String>> {
+fn find_damage(tensor: &Tensor, stride: usize) -> Result<Option<String>> {
     let len = tensor.data.len();
     if len < SMALLEST_SAMPLED || tensor.info.shape.len() < 2 {
         return Ok(None);
@@ -39,7 +35,7 @@ fn find_damage(tensor: &Tensor, stride: usize) -> io::Result<Option<String>> {
     // A run over half of a tensor covers its middle.
     let last = if limit < DAMAGING_RUN { len / 2 } else { len - PROBE_BYTES };
     for at in (0..=last).rev().step_by(stride) {
-        if zero_run(&tensor.data, at, limit)? >= limit {
+        if zero_run(tensor, at, limit)? >= limit {
             return Ok(Some(format!(
                 "has {limit} or more zero bytes in a row, as an incomplete download does"
             )));
@@ -49,16 +45,16 @@ fn find_damage(tensor: &Tensor, stride: usize) -> io::Result<Option<String>> {
 }
 
 /// The length of the run of zeros around the probe at `at`, looking `reach` bytes to each side.
-fn zero_run(data: &Bytes, at: usize, reach: usize) -> io::Result<usize> {
+fn zero_run(tensor: &Tensor, at: usize, reach: usize) -> Result<usize> {
     let is_zero = |byte: &&u8| **byte == 0;
     let mut probe = [0; PROBE_BYTES];
-    data.read_at(at, &mut probe)?;
+    tensor.read_at(at, &mut probe)?;
     if probe != [0; PROBE_BYTES] {
         return Ok(0);
     }
     let start = at.saturating_sub(reach);
-    let mut around = vec![0; data.len().min(at + reach) - start];
-    data.read_at(start, &mut around)?;
+    let mut around = vec![0; tensor.data.len().min(at + reach) - start];
+    tensor.read_at(start, &mut around)?;
     let (before, after) = around.split_at(at - start);
     Ok(before.iter().rev().take_while(is_zero).count() + after.iter().take_while(is_zero).count())
 }

@@ -2,7 +2,7 @@
 
 use varve_quant::Format;
 
-use crate::Bytes;
+use crate::{Bytes, Error, Result};
 
 /// What the header says of a tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,4 +30,12 @@ pub struct Tensor {
     pub info: TensorInfo,
     /// Exactly [`TensorInfo::byte_len`] bytes, row after row.
     pub data: Bytes,
+}
+
+impl Tensor {
+    /// As [`Bytes::read_at`], with an error that names the tensor.
+    pub fn read_at(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        let unreadable = |cause| Error::Unreadable { tensor: self.info.name.clone(), cause };
+        self.data.read_at(offset, buffer).map_err(unreadable)
+    }
 }

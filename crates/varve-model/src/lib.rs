@@ -69,7 +69,7 @@ impl Model {
         Ok(Model {
             architecture: architecture.to_owned(),
             name: metadata.optional("general.name")?.unwrap_or(architecture).to_owned(),
-            fingerprint: source.fingerprint(),
+            fingerprint: source.fingerprint()?,
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
             folder: gguf.paths().first().and_then(|path| path.parent()).map(Path::to_owned),
@@ -93,7 +93,7 @@ impl Model {
             }
         };
         gguf.check_weights()?;
-        self.fingerprint ^= source.fingerprint().rotate_left(1);
+        self.fingerprint ^= source.fingerprint()?.rotate_left(1);
         self.files.extend(gguf.mapped_files());
         Arc::make_mut(&mut self.program).draft = Some(draft);
         Ok(())

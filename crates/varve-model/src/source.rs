@@ -110,18 +110,18 @@ impl<'a> Source<'a> {
     }
 
     /// A hash of the header and of each tensor's first bytes. It names stored files, so no build may change it.
-    pub fn fingerprint(&self) -> u64 {
+    pub fn fingerprint(&self) -> Result<u64> {
         let tensors = self.gguf.tensors().iter().filter(|tensor| !tensor.data.is_empty());
         let infos: Vec<_> = tensors.clone().map(|tensor| tensor.info.clone()).collect();
         let mut bytes = Vec::new();
-        // Without empty tensors, a header that was read can be written. Unreadable data fails where it is used.
+        // Without empty tensors, a header that was read can be written.
         drop(Writer::new(&mut bytes, self.metadata(), &infos));
-        for Tensor { data, .. } in tensors {
-            let mut start = vec![0; data.len().min(SAMPLED_VALUES)];
-            drop(data.read_at(0, &mut start));
+        for tensor in tensors {
+            let mut start = vec![0; tensor.data.len().min(SAMPLED_VALUES)];
+            tensor.read_at(0, &mut start)?;
             bytes.extend(start);
         }
-        Sha256::digest(bytes)[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+        Ok(Sha256::digest(bytes)[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
     fn names(&self) -> impl Iterator<Item = &'a str> {
@@ -226,14 +226,37 @@ impl<'a> Weights<'_, 'a> {
 
 /// The first `count` values, which are whole blocks, if they are all finite.
 fn decode_start(tensor: &Tensor, count: usize) -> Result<Vec<f32>> {
-    let damaged = |problem| varve_gguf::Error::Weights { tensor: tensor.info.name.clone(), problem };
     let format = tensor.info.format;
     let mut bytes = vec![0; count / format.block_values() * format.block_bytes()];
-    tensor.data.read_at(0, &mut bytes).map_err(|error| damaged(format!("cannot be read ({error})")))?;
+    tensor.read_at(0, &mut bytes)?;
     let mut values = vec![0.0; count];
     varve_quant::decode(format, &bytes, &mut values);
     if !values.iter().all(|value| value.is_finite()) {
-        return Err(damaged("holds NaN or infinite values".to_owned()).into());
+        let problem = "holds NaN or infinite values".to_owned();
+        return Err(varve_gguf::Error::Weights { tensor: tensor.info.name.clone(), problem }.into());
     }
     Ok(values)
+}
+
+// Windows does not let a mapped file shrink.
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+    use crate::Model;
+    use crate::testing::Blueprint;
+
+    #[test]
+    fn a_failed_read_is_neither_taken_for_damage_nor_hashed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = Blueprint::granitemoe().file().write(folder.path());
+        let gguf = Gguf::open(&path).unwrap();
+        std::fs::write(&path, []).unwrap();
+        for error in [Model::load(&gguf).err(), Source::new(&gguf, "granitemoe").fingerprint().err()] {
+            let message = error.unwrap().to_string();
+            assert!(
+                message.starts_with("cannot read tensor `") && message.contains("has shrunk"),
+                "{message}"
+            );
+        }
+    }
 }

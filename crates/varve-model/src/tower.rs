@@ -79,7 +79,7 @@ fn tower(source: &Source, hidden: usize, tokens: RangeInclusive<usize>, placehol
         merge_out: linear(&top, merge_out, [cell_width, hidden])?,
         tokens,
         placeholder,
-        fingerprint: source.fingerprint(),
+        fingerprint: source.fingerprint()?,
     })
 }
 

@@ -66,6 +66,7 @@ impl Fault {
             self.kind,
             self.point
         );
+        assert!(!message.contains("damaged"), "a sound file is blamed: {message}");
     }
 
     fn assert_clear_exit(&self, status: Option<i32>, log: &str) {
