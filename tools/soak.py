@@ -79,11 +79,13 @@ def converse(port: int, seed: int, args: argparse.Namespace) -> list[tuple[Json,
     return answers
 
 
-def vram_mib() -> str:
+def vram_mib(pid: int) -> str:
+    """What a process holds on each card."""
     if not shutil.which("nvidia-smi"):
         return "n/a"
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return "+".join(subprocess.check_output(query, text=True).split())
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = (line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    return "+".join(row[-1] for row in rows if row[0] == str(pid)) or "n/a"
 
 
 def main() -> None:
@@ -99,7 +101,7 @@ def main() -> None:
     with serve(args.varve, args.model, [*context, *options]) as server, ThreadPoolExecutor(args.clients) as pool:
         clients = [pool.submit(converse, server.port, seed, args) for seed in range(args.clients)]
         while wait(clients, args.seconds / 10).not_done:
-            print(f"RAM {resident_mib(server.process.pid)} MiB, VRAM {vram_mib()} MiB", flush=True)
+            print(f"RAM {resident_mib(server.process.pid)} MiB, VRAM {vram_mib(server.process.pid)} MiB", flush=True)
         answers = [client.result() for client in clients]
         print(f"{sum(map(len, answers))} answers")
         for index, (body, text) in enumerate(own[-1] for own in answers if own):
