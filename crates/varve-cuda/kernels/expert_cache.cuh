@@ -59,8 +59,26 @@ DEVICE void evict(const CacheTable& cache, u32 slot) {
     if (owner != NOWHERE) cache.slot_of[owner] = NOWHERE;
 }
 
+DEVICE void give_slot(const CacheTable& cache, u32 slot, u32 expert) {
+    evict(cache, slot);
+    cache.owner[slot] = expert, cache.slot_of[expert] = slot;
+}
+
 // An expert that the host is to copy into a slot in the background.
 struct Admission {
     u32 expert;
     u32 slot;
+};
+
+constexpr u32 MAX_PREFETCHES = 16;
+
+// An expert that has got its slot before its layer is routed. Its bytes arrive before that layer computes.
+struct Prefetch {
+    const u8* from;
+    u8* to;      // null in an unused entry
+    u32 expert;  // in its layer
+};
+
+struct Prefetches {
+    Prefetch list[MAX_PREFETCHES];
 };

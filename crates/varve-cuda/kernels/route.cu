@@ -4,43 +4,9 @@
 #include "activations.cuh"
 #include "expert_cache.cuh"
 #include "mailbox.cuh"
+#include "routing.cuh"
 
-constexpr int MAX_ROWS = 32, MAX_USES = MAX_ROWS * USED;
 constexpr int ROUTE_THREADS = 512;
-
-// A warp picks a row's experts, best first, with their softmax weights.
-DEVICE void pick_experts(const float* logits, u32* experts, float* weights) {
-    constexpr int OWN = ceil_div(EXPERTS, 32), OWN_PICKS = ceil_div(USED, 32);
-    u32 keys[OWN];
-#pragma unroll
-    for (int i = 0, expert = lane_id(); i < OWN; ++i, expert += 32)
-        keys[i] = expert < EXPERTS ? max(order_key(logits[expert]), 1u) : 0;
-    float picked[OWN_PICKS] = {}, best = 0.0f;
-#pragma unroll 1
-    for (int rank = 0; rank < USED; ++rank) {
-        u32 own_key = 0, own_index = 0;
-#pragma unroll
-        for (int i = 0; i < OWN; ++i) {
-            if (keys[i] > own_key) own_key = keys[i], own_index = i;
-        }
-        const u32 key = warp_max(own_key), own_expert = 32 * own_index + lane_id();
-        const u32 expert = ~warp_max(own_key == key ? ~own_expert : 0u);
-#pragma unroll
-        for (int i = 0; i < OWN; ++i) keys[i] = expert == u32(32 * i + lane_id()) ? 0 : keys[i];
-        if (rank == 0) best = from_order_key(key);
-        if (lane_id() == rank % 32)
-            experts[rank] = expert,
-            picked[OWN_PICKS == 1 ? 0 : rank / 32] = __expf(from_order_key(key) - best);
-    }
-    float total = 0.0f;
-#pragma unroll
-    for (int i = 0; i < OWN_PICKS; ++i) total += picked[i];
-    total = warp_sum(total);
-#pragma unroll
-    for (int i = 0, rank = lane_id(); i < OWN_PICKS; ++i, rank += 32) {
-        if (rank < USED) weights[rank] = __fdividef(picked[i], total);
-    }
-}
 
 struct PickArgs {
     u64* stamp;
@@ -83,6 +49,7 @@ struct RouteArgs {
     float* weights;
     u16* routing;  // per use, for the host: its expert, and its Place from bit 14 on
     Admission* admission;
+    const Prefetches* prefetches;  // null if nothing was fetched ahead for this layer
     CacheTable cache;
     Mailbox mailbox;
     Pool pool;
@@ -101,6 +68,7 @@ struct Layer {
     u32 rows[EXPERTS];  // a bit for each row that uses it
     u16 first_output[EXPERTS];
     u8 place[EXPERTS];
+    bool is_prefetched[EXPERTS];
     u32 chosen[MAX_USES];
     u16 misses[MAX_USES];
     u16 ranked_misses[MAX_USES];
@@ -165,8 +133,7 @@ DEVICE void assign_slots(const RouteArgs& args, const Layer& layer, const Policy
         if (lane_id() != 0 || victim.slot == NOWHERE) continue;
         if (job < link_jobs) {
             args.jobs[job].fill = args.cache.slot_address[victim.slot];
-            evict(args.cache, victim.slot);
-            args.cache.owner[victim.slot] = numbered, args.cache.slot_of[numbered] = victim.slot;
+            give_slot(args.cache, victim.slot, numbered);
         } else if (victim.heat < layer.heat[expert]) {
             evict(args.cache, victim.slot);
             args.cache.owner[victim.slot] = args.cache.slot_of[numbered] = FILLING;
@@ -185,12 +152,16 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         layer.heat[expert] = args.cache.heat[numbered].at(policy.step);
         layer.address[expert] =
             slot < FILLING ? args.cache.slot_address[slot] : args.cache.host_address[numbered];
-        layer.slot[expert] = slot, layer.rows[expert] = 0;
+        layer.slot[expert] = slot, layer.rows[expert] = 0, layer.is_prefetched[expert] = false;
     }
     if (threadIdx.x == 0)
         layer.hit_count = layer.reachable = layer.card_uses = layer.cpu_uses = layer.cpu_rows =
             layer.hottest_unreachable = 0;
     __syncthreads();
+    if (args.prefetches && threadIdx.x < MAX_PREFETCHES) {
+        const Prefetch prefetch = args.prefetches->list[threadIdx.x];
+        if (prefetch.to) layer.is_prefetched[prefetch.expert] = true;
+    }
     await_predecessor(args.stamp);
 
     for (u32 row = warp_id(); row < args.rows; row += ROUTE_THREADS / 32) {
@@ -217,7 +188,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         if (place == ON_CPU) args.mailbox.misses[output] = {expert, row, output};
         else args.inputs[output] = row;
         args.outputs[use] = place == ON_CPU ? output | ON_HOST : output;
-        args.routing[use] = u16(expert | place << 14);
+        args.routing[use] = u16(expert | (layer.is_prefetched[expert] ? u32(OVER_LINK) : place) << 14);
         if (earlier > 0) continue;
         const float heat = layer.heat[expert] += float(__popc(layer.rows[expert]));
         args.cache.heat[args.first_expert + expert] = {heat, policy.step};

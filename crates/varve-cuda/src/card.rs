@@ -16,7 +16,7 @@ use crate::placement::Sharing;
 use crate::queue::Queue;
 use crate::rates::Rates;
 use crate::stage::Stage;
-use crate::{CardSpec, Footprint, Result, copies};
+use crate::{CardSpec, Footprint, MOST_PREFETCHES, Result, copies};
 
 /// What the two roles share.
 pub struct Card {
@@ -70,6 +70,7 @@ impl Card {
         );
         cache.fill(&queue.stream, &|done, total| progress("filling the expert cache", done, total))?;
         let can_miss = !footprint.holds_all(spec.expert_slots, spec.arena_bytes);
+        stage.tables.prefetch = if can_miss { spec.prefetch.min(MOST_PREFETCHES) } else { 0 };
         let server = can_miss.then(|| MissServer::start(mailbox, Arc::clone(&cache.host))).transpose();
         let server = server.map_err(|error| {
             DeviceError::Failed(format!("cannot start the thread for expert misses: {error}"))

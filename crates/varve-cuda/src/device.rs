@@ -31,6 +31,8 @@ pub struct CardSpec {
     pub arena_bytes: u64,
     /// The share of misses that crosses the link; measured if `None`.
     pub pcie_frac: Option<f32>,
+    /// The most experts that are fetched ahead of each layer, up to [`MOST_PREFETCHES`](crate::MOST_PREFETCHES).
+    pub prefetch: usize,
 }
 
 /// What the host remembers of a sequence.

@@ -8,7 +8,7 @@ use varve_device::{ExpertLayout, Program, Role, StageSpec, slot_order};
 use crate::Result;
 use crate::cache::table_bytes;
 use crate::generated::{HeadPass, Purpose, StepPass};
-use crate::lower::{Call, TowerPass};
+use crate::lower::{Call, MOST_PREFETCHES, Order, TowerPass};
 use crate::memory::{ALIGNMENT, Bump, Contents};
 use crate::modules::Variant;
 use crate::prompt::dry_run;
@@ -67,7 +67,8 @@ impl Footprint {
     ) -> Result<Self> {
         check_shapes(program, spec)?;
         let mut stage = Stage::new(program, spec);
-        stage.tables.resident_cells = resident_cells;
+        // Whether the stage will prefetch is not known yet, so it gets the kernels and the scratch for that.
+        (stage.tables.resident_cells, stage.tables.prefetch) = (resident_cells, MOST_PREFETCHES);
         let mut kernels = BTreeMap::<_, BTreeSet<_>>::new();
         let mut most_shared = (0, "");
         let mut note = |calls: Vec<Call>| {
@@ -83,7 +84,7 @@ impl Footprint {
             let pass = StepPass::lower(&mut stage, shape, Bump::NO_CARD, Bump::NO_CARD);
             generated_work = generated_work.max(pass.work_bytes);
             if shape == (Purpose::Model, 1) {
-                launches = pass.calls.len();
+                launches = pass.calls.iter().filter(|call| call.order != Order::Aside).count();
             }
             note(pass.calls);
         }
@@ -147,7 +148,7 @@ impl Footprint {
         self.stage.resident.weight_bytes() as u64
     }
 
-    /// Kernels in the step of one generated row.
+    /// Kernels that follow each other in the step of one generated row.
     pub fn launches(&self) -> usize {
         self.launches
     }

@@ -164,6 +164,7 @@ impl StepPass {
         if let Some(draft) = draft {
             lowering.draft_layer(draft);
         } else {
+            lowering.allow_prefetch();
             lowering.load_residual(input_width);
             for layer in lowering.spec.layers.clone() {
                 let Ok(()) = lowering.layer::<Infallible>(layer, |_, _| Ok(()));
@@ -237,11 +238,7 @@ impl Generated {
     fn capture(&self, card: &mut Card, shape: (Purpose, usize)) -> Result<(Graph, Picker)> {
         let mut pass = StepPass::lower(&mut card.stage, shape, self.work.address(), self.mapped.address(0));
         card.queue.stamp(&mut pass.calls);
-        let queue = &card.queue;
-        let graph = queue
-            .stream
-            .capture(|| pass.calls.iter().try_for_each(|call| queue.launch_on(&queue.stream, call, true)))?;
-        Ok((graph, pass.picker))
+        Ok((card.queue.capture(&pass.calls)?, pass.picker))
     }
 
     /// Runs the generated rows of a step, and appends their results to `output`.

@@ -26,6 +26,7 @@ const HEADERS: &[(&str, &str)] = &files![
     "mailbox.cuh",
     "octets.cuh",
     "operand.cuh",
+    "routing.cuh",
     "select.cuh",
     "tile.cuh",
 ];
@@ -41,6 +42,7 @@ const SOURCES: &[(&str, &str)] = &files![
     "hyper.cu",
     "indexer.cu",
     "kv_stream.cu",
+    "prefetch.cu",
     "project.cu",
     "residual.cu",
     "route.cu",

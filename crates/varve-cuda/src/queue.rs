@@ -1,12 +1,13 @@
 //! Puts calls on a stream, and times them when asked to.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use varve_device::KernelTime;
 
 use crate::Result;
-use crate::driver::{Buffer, Capability, Context, Launch, Stream, Target};
-use crate::lower::Call;
+use crate::driver::{Buffer, Capability, Context, Event, Graph, Launch, Stream, Target};
+use crate::lower::{Call, Order};
 use crate::modules::Kernels;
 
 /// Calls of one step that a profile can hold.
@@ -52,6 +53,31 @@ impl Queue {
             overlap: overlap && self.can_overlap,
         };
         Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, &call.args)?)
+    }
+
+    /// Turns the calls into a graph, in which each may overlap the end of the one before.
+    pub fn capture(&self, calls: &[Call]) -> Result<Graph> {
+        let context = self.stream.context();
+        let (branch, fork, mut ends) = (Stream::new(context)?, Event::new(context)?, HashMap::new());
+        for call in calls.iter().filter(|call| call.order == Order::Aside) {
+            if !ends.contains_key(call.kernel) {
+                ends.insert(call.kernel, Event::new(context)?);
+            }
+        }
+        let launch = |call: &Call| match call.order {
+            Order::InLine => self.launch_on(&self.stream, call, true),
+            Order::Aside => {
+                self.stream.record(&fork)?;
+                branch.wait(&fork)?;
+                self.launch_on(&branch, call, false)?;
+                Ok(branch.record(&ends[call.kernel])?)
+            }
+            Order::After(kernel) => {
+                self.stream.wait(&ends[kernel])?;
+                self.launch_on(&self.stream, call, true)
+            }
+        };
+        self.stream.capture(|| calls.iter().try_for_each(launch))
     }
 
     /// Gives each call a place for its time stamp, if a profile is being taken.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct ExpertUses {
     /// On a card that already held the expert.
     pub vram: u64,
-    /// On a card, after the expert crossed the link.
+    /// On a card, after the expert crossed the link in this step, on demand or on a guess.
     pub pcie: u64,
     /// On the CPU, from RAM.
     pub cpu: u64,

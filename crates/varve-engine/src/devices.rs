@@ -105,6 +105,7 @@ fn on_card(
         fixed_slots: card.fixed_slots,
         arena_bytes: card.arena_bytes,
         pcie_frac: card.pcie_frac,
+        prefetch: card.prefetch,
     };
     Ok(CudaDevice::new(
         context,

@@ -65,6 +65,8 @@ pub struct Options {
     pub expert_cache: Option<usize>,
     /// The share of cache misses that crosses the link, from 0 to 1; the CPU computes the others.
     pub pcie_frac: Option<f32>,
+    /// The most experts that are fetched ahead of each layer, on a guess of its routing; 0 turns that off.
+    pub prefetch: Option<usize>,
     /// RAM for experts.
     pub ram_budget: RamBudget,
     /// A ranking of the experts to start from, which is only read.

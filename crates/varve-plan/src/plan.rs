@@ -103,6 +103,8 @@ pub struct CardPlan {
     pub host_tower_bytes: u64,
     /// The share of misses that crosses the link; measured at start if `None`.
     pub pcie_frac: Option<f32>,
+    /// The most experts that are fetched ahead of each layer, on a guess of its routing.
+    pub prefetch: usize,
 }
 
 /// Why there is no plan.

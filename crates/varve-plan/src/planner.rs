@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use varve_cuda::Footprint;
+use varve_cuda::{Footprint, MOST_PREFETCHES};
 use varve_device::{MAX_GENERATED_ROWS, Program};
 
 use crate::budget::{conversation_bytes, spare};
@@ -10,7 +10,7 @@ use crate::card::{Fit, fill};
 use crate::cost::{Cpu, OnCpu, Pipeline, Workload};
 use crate::cpu_state::cpu_state_bytes;
 use crate::needs::Needs;
-use crate::search::{Layout, Search, choose};
+use crate::search::{Caching, Layout, Search, choose};
 use crate::sequences::room;
 use crate::split::{borders, offered};
 use crate::{Card, CardPlan, Hardware, Options, Plan, PlanError, StagePlan, reasons, shortage};
@@ -42,9 +42,9 @@ fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanErr
     let Search { program, hardware, options, .. } = *search;
     let candidates = search.candidates(cards)?;
     let chosen = choose(&candidates).expect("a card alone is never ruled out");
-    let (predicted, batch_groups, hit_rates) = search.forecast(&chosen.layout)?;
+    let (predicted, batch_groups, caches) = search.forecast(&chosen.layout)?;
     let mut plan = Plan {
-        stages: place(search, &chosen.layout, &hit_rates)?,
+        stages: place(search, &chosen.layout, &caches)?,
         threads: options.threads.unwrap_or(hardware.cores),
         batch_groups,
         cpu_weight_bytes: 0,
@@ -60,7 +60,7 @@ fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanErr
 }
 
 /// Replaces the search's estimates by each stage's exact needs.
-fn place(search: &Search, layout: &Layout, hit_rates: &[f64]) -> Result<Vec<StagePlan>, PlanError> {
+fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<StagePlan>, PlanError> {
     let Search { program, hardware, options, .. } = *search;
     let lower = |stage| Footprint::streaming(program, &layout.spec(stage), layout.resident_cells);
     let footprints = (0..layout.seats.len()).map(lower).collect::<Result<_, _>>()?;
@@ -78,7 +78,7 @@ fn place(search: &Search, layout: &Layout, hit_rates: &[f64]) -> Result<Vec<Stag
             name: card.name.clone(),
             experts: needs.experts(),
             expert_slots: fit.slots,
-            hit_rate: hit_rates[stage],
+            hit_rate: caches[stage].hit_rate,
             arena_bytes: fit.arena_bytes,
             vram_bytes: fit.fixed_bytes() + fit.arena_bytes,
             context_bytes: if is_first_on_card { card.context_bytes } else { 0 },
@@ -93,6 +93,7 @@ fn place(search: &Search, layout: &Layout, hit_rates: &[f64]) -> Result<Vec<Stag
             host_kv_bytes: needs.host_kv_bytes(),
             host_tower_bytes: needs.host_tower_bytes(),
             pcie_frac: options.pcie_frac,
+            prefetch: caches[stage].prefetch,
         };
         StagePlan { spec: layout.spec(stage), card: Some(card) }
     };
@@ -149,6 +150,12 @@ fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
         if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
             return Err(PlanError::refused(option, format!("expected 1 to {most}, got {value}")));
         }
+    }
+    if let Some(experts) = options.prefetch.filter(|&experts| experts > MOST_PREFETCHES) {
+        return Err(PlanError::refused(
+            "--prefetch",
+            format!("expected 0 to {MOST_PREFETCHES}, got {experts}"),
+        ));
     }
     let most = program.context_length;
     if let Some(tokens) = options.max_context.filter(|tokens| !(1..=most).contains(tokens)) {

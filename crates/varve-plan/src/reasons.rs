@@ -14,6 +14,7 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
     if !options.vram_limit_mib.is_empty()
         || options.expert_cache.is_some()
         || options.pcie_frac.is_some()
+        || options.prefetch.is_some()
         || options.kv_resident.is_some()
         || options.ram_budget != RamBudget::Auto
     {
@@ -38,6 +39,7 @@ pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[
     let mut notes = loose_limits(chosen, options);
     notes.extend(ceilings::prefill(plan, options));
     notes.extend(ceilings::expert_cache(plan, options));
+    notes.extend(ceilings::prefetch(plan, options));
     notes.extend(ceilings::kv_resident(plan, options, is_sparse));
     notes.extend(alternatives::notes(search, chosen, candidates));
     notes.extend(crowded_ram(plan, hardware));
@@ -48,6 +50,7 @@ pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[
         Some(cards(chosen, candidates, options)),
         cuts(chosen, options),
         slots(plan, options),
+        prefetch(plan, options),
         Some(kv(plan, options, is_sparse)),
         ram(plan, options),
         Some(chunk(plan, options)),
@@ -151,6 +154,15 @@ fn slots(plan: &Plan, options: &Options) -> Option<String> {
         None => "they fill the VRAM that is left",
     };
     (experts > 0).then(|| format!("{slots} of {experts} experts in VRAM: {reason}"))
+}
+
+fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
+    let card = plan.cards().max_by_key(|card| card.prefetch);
+    let card = card.filter(|card| card.prefetch > 0 && ceilings::prefetch(plan, options).is_none())?;
+    let is_alone = plan.cards().any(|other| other.prefetch != card.prefetch);
+    let place = if is_alone { format!(" on card {}", card.index) } else { String::new() };
+    let reason = "so many likely misses cross the link while a layer's dense weights are read";
+    Some(format!("--prefetch {}{place}: {}", card.prefetch, because(options.prefetch.is_some(), reason)))
 }
 
 fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {

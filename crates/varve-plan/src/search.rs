@@ -103,6 +103,12 @@ pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
 /// By sequences and resident cells.
 type Ledgers = HashMap<(usize, Option<usize>), Rc<Ledger>>;
 
+/// What the cost model expects of a stage's cache, and chooses for it.
+pub struct Caching {
+    pub hit_rate: f64,
+    pub prefetch: usize,
+}
+
 /// A model on a machine, with some options.
 pub struct Search<'a> {
     pub program: &'a Arc<Program>,
@@ -245,11 +251,13 @@ impl<'a> Search<'a> {
         Rated { layout, short_bytes, slots, predicted, given_up: None }
     }
 
-    /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's hit rate.
-    pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<f64>), PlanError> {
+    /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's cache.
+    pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<Caching>), PlanError> {
         let (_, forecast) = self.model(&*self.ledger(layout)?, layout, |pipeline| {
             let (predicted, groups) = pipeline.predict_all(layout.room.sequences, self.options.batch_groups);
-            (predicted, groups, pipeline.stages.iter().map(OnCard::hit_rate).collect())
+            let caching =
+                |stage: &OnCard<_>| Caching { hit_rate: stage.hit_rate(), prefetch: stage.prefetch };
+            (predicted, groups, pipeline.stages.iter().map(caching).collect())
         });
         Ok(forecast)
     }
@@ -283,8 +291,10 @@ impl<'a> Search<'a> {
             prompt_rows: layout.prompt_rows as f64,
             resident_cells: layout.resident_cells,
             pcie_frac: options.pcie_frac,
+            prefetch: 0,
         };
-        let stages: Vec<_> = (0..fits.len()).map(stage).collect();
+        let stages: Vec<_> =
+            (0..fits.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
         let (prompt_rows, max_context) = (layout.prompt_rows, layout.room.max_context);
         (short_bytes, ask(Pipeline { stages: &stages, prompt_rows, max_context }))
     }

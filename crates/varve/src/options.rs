@@ -31,6 +31,9 @@ pub struct EngineArgs {
     /// Share of cache misses that crosses to the card, from 0 to 1; the CPU computes the others
     #[arg(long, value_name = "auto|F", default_value = "auto", value_parser = auto_or_share)]
     pcie_frac: Auto<f32>,
+    /// The most experts that cross to the card ahead of each layer, on a guess of its routing; 0 turns that off
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    prefetch: Auto<usize>,
     /// The most tokens in one sequence, such as 32768 or 32K
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
     max_context: Auto<usize>,
@@ -160,6 +163,7 @@ impl EngineArgs {
         options.threads = self.threads.0;
         options.expert_cache = self.expert_cache.0;
         options.pcie_frac = self.pcie_frac.0;
+        options.prefetch = self.prefetch.0;
         options.max_context = self.max_context.0;
         options.prefill = self.prefill.0;
         options.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();

@@ -93,6 +93,16 @@ impl Lowering<'_> {
         x: Activations,
         matrices: &[&Matrix],
     ) -> (Address, usize) {
+        let (parts, products) = self.side_by_side(matrices);
+        self.multiply(label, x, &parts);
+        products
+    }
+
+    /// Each matrix with its place in one row of joined products, and that row's address and width.
+    pub(super) fn side_by_side<'m>(
+        &mut self,
+        matrices: &[&'m Matrix],
+    ) -> (Vec<(&'m Matrix, Output)>, (Address, usize)) {
         let width = matrices.iter().map(|matrix| matrix.rows).sum();
         let products = self.work.words(self.rows * width);
         let mut column = 0;
@@ -101,8 +111,7 @@ impl Lowering<'_> {
             parts.push((matrix, Output::stored(word(products, column), width)));
             column += matrix.rows;
         }
-        self.multiply(label, x, &parts);
-        (products, width)
+        (parts, (products, width))
     }
 
     pub(super) fn multiply(&mut self, label: &'static str, x: Activations, parts: &[(&Matrix, Output)]) {

@@ -12,6 +12,7 @@ mod kv;
 mod mix;
 mod moe;
 mod ngram;
+mod prefetch;
 mod tile;
 mod tower;
 
@@ -21,6 +22,7 @@ use varve_device::{Head, Matrix, Op, Program, Role, StageSpec};
 
 pub use kv::cell_bytes;
 pub use moe::{PromptExperts, TILE_USES};
+pub use prefetch::MOST_PREFETCHES;
 pub use tower::{TowerPass, Weight};
 
 use crate::args::{Activations, Address, CacheTable, History, Mailbox, Output, PageTable, args, word};
@@ -48,6 +50,17 @@ pub struct Call {
     pub threads: usize,
     pub shared_bytes: usize,
     pub args: Vec<u8>,
+    pub order: Order,
+}
+
+/// What a call of a graph waits for, besides all calls before it that are not on the branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    InLine,
+    /// On the branch: it follows the branch's earlier calls too, and the calls after it do not wait for it.
+    Aside,
+    /// In line, once the branch's last call of this kernel has ended.
+    After(&'static str),
 }
 
 impl Call {
@@ -58,7 +71,8 @@ impl Call {
         threads: usize,
         args: Vec<u8>,
     ) -> Self {
-        Call { variant, kernel, label: "", weight_bytes: 0, grid, threads, shared_bytes: 0, args }
+        let order = Order::InLine;
+        Call { variant, kernel, label: "", weight_bytes: 0, grid, threads, shared_bytes: 0, args, order }
     }
 }
 
@@ -76,8 +90,17 @@ pub struct Tables {
     pub routed: Address,
     /// The most experts that a row uses in one layer.
     pub most_used: usize,
+    /// The most experts that are fetched ahead of a layer.
+    pub prefetch: usize,
     pub mailbox: Mailbox,
     pub host_outputs: Address,
+}
+
+impl Tables {
+    /// A layer's entry of `pools`; zeros when there is no card.
+    fn pool(&self, layer: usize) -> [usize; 3] {
+        self.pools.get(layer).copied().unwrap_or_default()
+    }
 }
 
 /// The step's description in VRAM.
@@ -124,6 +147,8 @@ pub struct Lowering<'a> {
     result_is_pending: bool,
     /// Whether attention stops once it has stored its keys and values.
     only_caches: bool,
+    /// Present if the step fetches experts ahead of their layers.
+    prefetching: Option<prefetch::Buffers>,
     /// The bytes of `work` that outlive the ops.
     kept: usize,
 }
@@ -159,6 +184,7 @@ impl<'a> Lowering<'a> {
             layer: spec.layers.start,
             result_is_pending: false,
             only_caches: false,
+            prefetching: None,
         }
     }
 

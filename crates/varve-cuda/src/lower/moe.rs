@@ -91,11 +91,17 @@ impl<'a> Lowering<'a> {
     }
 
     pub(super) fn generated_moe(&mut self, moe: &Moe, x: Activations) {
-        let projected = self.project("router", x, &dense_matrices(moe));
+        let arrival = self.arrival();
+        let (mut parts, projected) = self.side_by_side(&dense_matrices(moe));
+        parts.extend(self.next_router());
+        let router = self.calls.len();
+        self.multiply("router", x, &parts);
+        self.calls[router].order = arrival.after_guess;
+
         let buffers = self.moe_buffers(moe, x, projected);
         let Buffers { projected, stride, weights, outputs, inputs, jobs, .. } = buffers;
         let (tables, step) = (self.tables, &self.inputs);
-        let [first_expert, first_slot, slots] = tables.pools.get(self.layer).copied().unwrap_or_default();
+        let [first_expert, first_slot, slots] = tables.pool(self.layer);
         let admission = word(step.admissions, 2 * (self.layer - self.spec.layers.start));
         let arrays = [
             projected,
@@ -109,11 +115,18 @@ impl<'a> Lowering<'a> {
             step.routing
                 + (2 * (self.layer - self.spec.layers.start) * self.rows * self.tables.most_used) as u64,
             admission,
+            arrival.list,
         ];
         let numbers = [first_slot, slots, first_expert, self.layer, stride, x.stride, self.rows];
         let args = args![arrays, tables.cache, tables.mailbox, numbers];
         self.calls.push(Call::new(self.route_variant(moe), "route", [1, 1, 1], 512, args));
-        self.experts_on_few_rows(moe, &buffers, 0..(self.rows * moe.experts_used).min(moe.experts()));
+        self.guess_misses();
+
+        let most_jobs = (self.rows * moe.experts_used).min(moe.experts());
+        let [gate_up, down] = self.experts_on_few_rows(moe, &buffers, 0..most_jobs);
+        self.calls.push(Call { order: arrival.after_copy, ..gate_up });
+        self.prefetch_experts();
+        self.calls.push(down);
         self.combine(moe, &buffers);
     }
 
@@ -124,7 +137,8 @@ impl<'a> Lowering<'a> {
         Some(Call::new(self.route_variant(moe), "publish_admissions", [1, 1, 1], 64, args))
     }
 
-    fn experts_on_few_rows(&mut self, moe: &Moe, buffers: &Buffers, jobs: Range<usize>) {
+    /// The call for gate and up, and the one for down.
+    fn experts_on_few_rows(&mut self, moe: &Moe, buffers: &Buffers, jobs: Range<usize>) -> [Call; 2] {
         let (hidden, layout) = (self.program.hidden, ExpertLayout::of(moe));
         let (gate, up, down) = (&moe.gate.stack, &moe.up.stack, &moe.down.stack);
         let shared = moe.shared.as_ref().filter(|_| !self.is_prompt()).map(|shared| &shared.down);
@@ -168,20 +182,18 @@ impl<'a> Lowering<'a> {
 
         let grid = [2 * moe.gate.rows.div_ceil(gate_tile.rows), jobs.len(), 1];
         let shared_bytes = gate_tile.shared_bytes(gate, 1).max(gate_tile.shared_bytes(up, 1));
-        self.calls.push(Call {
+        let gate_up = Call {
             shared_bytes,
             ..Call::new(variant.clone(), "experts_gate_up", grid, gate_tile.threads, args.clone())
-        });
+        };
 
         let [tiles, shared_tiles] = downs.map(|(_, tile)| hidden.div_ceil(tile.rows));
         let grid = [1 + shared.map_or(0, |_| self.rows * shared_tiles) + jobs.len() * tiles, 1, 1];
         // Float weights are not staged, but their hidden values are.
         let [routed, shared] = downs
             .map(|(matrix, tile)| tile.shared_bytes(matrix, 1).max(4 * matrix.columns.next_multiple_of(32)));
-        self.calls.push(Call {
-            shared_bytes: routed.max(shared),
-            ..Call::new(variant, "experts_down", grid, down_threads, args)
-        });
+        let shared_bytes = routed.max(shared);
+        [gate_up, Call { shared_bytes, ..Call::new(variant, "experts_down", grid, down_threads, args) }]
     }
 
     fn combine(&mut self, moe: &Moe, buffers: &Buffers) {
@@ -250,7 +262,8 @@ impl<'a> Lowering<'a> {
         let (moe, buffers) = (self.moe_of(experts), &experts.buffers);
         let (gate, up, down) = (&moe.gate.stack, &moe.up.stack, &moe.down.stack);
         if [gate, up, down].iter().any(|matrix| matrix.format.is_float()) {
-            return self.experts_on_few_rows(moe, buffers, jobs);
+            let calls = self.experts_on_few_rows(moe, buffers, jobs);
+            return self.calls.extend(calls);
         }
         let (hidden, width, layout) = (self.program.hidden, moe.gate.rows, ExpertLayout::of(moe));
         let first_job = buffers.jobs + (jobs.start * size_of::<ExpertJob>()) as u64;

@@ -127,7 +127,8 @@ impl Rig {
         let footprint = Footprint::of(&self.program, &spec).unwrap();
         let expert_slots = footprint.experts().div_ceil(2);
         let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.loan().bytes(true);
-        let choices = CardSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(0.5) };
+        let choices =
+            CardSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(0.5), prefetch: 1 };
         Box::new(card(&self.program, &spec, &footprint, choices, u64::MAX))
     }
 

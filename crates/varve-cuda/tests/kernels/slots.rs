@@ -21,7 +21,7 @@ proptest! {
     #[ignore = "needs a card or tools/cuda-sim/run"]
     fn no_slot_is_lost_or_owned_twice(
         (expert_slots, lent) in (2..12usize, 0..3usize),
-        pcie_frac in prop::sample::select(vec![0.0, 0.5, 1.0]),
+        (pcie_frac, prefetch) in (prop::sample::select(vec![0.0, 0.5, 1.0]), 0..4usize),
         ram_bytes in prop::sample::select(vec![0, 100_000, u64::MAX]),
         steps in prop::collection::vec((0..2usize, prop::bool::weighted(0.2), 1..8usize, any::<u64>()), 18),
     ) {
@@ -31,7 +31,7 @@ proptest! {
         let spec = StageSpec { layers: 0..2, sequences: 2, max_context, pages: 4, prompt_rows: 40, window: 7 };
         let footprint = Footprint::streaming(&program, &spec, Some(RESIDENT_CELLS)).unwrap();
         let arena_bytes = footprint.cache_bytes(expert_slots - lent) + footprint.loan().bytes(true);
-        let choices = CardSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(pcie_frac) };
+        let choices = CardSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(pcie_frac), prefetch };
         let mut device = card(&program, &spec, &footprint, choices, ram_bytes);
 
         let (mut lengths, mut kv_blocks) = ([0; 2], 0);

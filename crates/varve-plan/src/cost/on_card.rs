@@ -1,7 +1,9 @@
 //! The time of one step on one card.
 
+use varve_cuda::MOST_PREFETCHES;
+
 use super::on_cpu::Cpu;
-use super::routing::{FIXED_SKEW, hit_rate, over_misses, skew, touched};
+use super::routing::{FIXED_SKEW, hit_rate, over_misses, prefetch_yield, skew, touched};
 use super::work::{Work, Workload};
 use super::{Chunk, StepTime};
 use crate::Card;
@@ -14,6 +16,8 @@ const STEP_SECONDS: f64 = 100e-6;
 const KERNEL_SECONDS: f64 = 2.4e-6;
 /// More on cards before sm_90, where a kernel cannot start beside the end of the one before.
 const SERIAL_LAUNCH_SECONDS: f64 = 0.5e-6;
+/// Leaving a graph's line for a branch and joining it again.
+const BRANCH_SECONDS: f64 = 3e-6;
 /// A prompt's launches and its wait for the routing, in one layer.
 const PROMPT_LAYER_SECONDS: f64 = 300e-6;
 /// Multiply-adds of generated rows in a clock of an SM: half of what `dp4a` could do.
@@ -44,6 +48,8 @@ pub struct OnCard<'a, N> {
     pub prompt_rows: f64,
     pub resident_cells: Option<usize>,
     pub pcie_frac: Option<f32>,
+    /// The most experts that are fetched ahead of a layer.
+    pub prefetch: usize,
 }
 
 impl<N: Needs> OnCard<'_, N> {
@@ -64,6 +70,40 @@ impl<N: Needs> OnCard<'_, N> {
 
     fn link_seconds(&self, bytes: f64) -> f64 {
         bytes / self.card.rates.link_bytes_per_s
+    }
+
+    fn launch_seconds(&self) -> f64 {
+        KERNEL_SECONDS + if self.card.rates.capability < 90 { SERIAL_LAUNCH_SECONDS } else { 0.0 }
+    }
+
+    /// The time between two layers' experts, in which the link would be idle.
+    fn dense_layer_seconds(&self) -> f64 {
+        let seconds = self.launches * self.launch_seconds()
+            + self.work.dense.bytes / self.card.rates.vram_bytes_per_s
+            + self.work.dense.count / (ROW_MACS_PER_CLOCK * self.clocks_per_s());
+        seconds / self.work.layers
+    }
+
+    /// Sets the number of experts to prefetch to the given one, or else to the fastest for one client.
+    pub fn prefetching(mut self, given: Option<usize>) -> Self {
+        // A wrong guess must not send an expert to the file, nor exceed a share of the link that the user set.
+        let is_open = self.fit.file_bytes == 0 && self.pcie_frac.is_none();
+        if given.is_some() || !is_open || !self.can_prefetch() {
+            return OnCard { prefetch: given.unwrap_or(0), ..self };
+        }
+        let in_idle_time = self.dense_layer_seconds() / self.link_seconds(self.work.expert().bytes);
+        let most = (in_idle_time.ceil() as usize).min(MOST_PREFETCHES);
+        let timed = [0, most.saturating_sub(1), most].map(|prefetch| {
+            self.prefetch = prefetch;
+            (self.misses(1.0).seconds, prefetch)
+        });
+        let fastest = timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
+        OnCard { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
+    }
+
+    /// Whether there are misses, slots for them, and a layer before another.
+    fn can_prefetch(&self) -> bool {
+        self.cached() < 1.0 && self.fit.slots > self.fit.fixed_slots() && self.work.expert_layers > 1.0
     }
 
     /// The share of the stage's experts that `bytes` of them are.
@@ -106,11 +146,10 @@ impl<N: Needs> OnCard<'_, N> {
             + touched(0.0, FIXED_SKEW, clients, self.used()) * work.routed.bytes
             + clients * (2.0 * 4.0 * work.state_values + cells * work.cell_bytes);
         let macs = work.dense.count + work.head.count + work.uses * expert.count + cells * work.cell_macs;
-        let launch = KERNEL_SECONDS + if rates.capability < 90 { SERIAL_LAUNCH_SECONDS } else { 0.0 };
         let is_streamed = self.resident_cells.is_some_and(|resident| clients * context > resident as f64);
         let fetched = if is_streamed { KV_MISS_RATE * cells * work.cell_bytes } else { 0.0 };
         let own = STEP_SECONDS
-            + self.launches * launch
+            + self.launches * self.launch_seconds()
             + bytes / rates.vram_bytes_per_s
             + clients * macs / (ROW_MACS_PER_CLOCK * self.clocks_per_s())
             + self.link_seconds(clients * (fetched + self.neighbours * self.workload.residual_bytes));
@@ -130,12 +169,22 @@ impl<N: Needs> OnCard<'_, N> {
         let on_link = |misses: f64| (misses * share).round();
         let on_cpu = |misses: f64| self.cpu.experts(expert, misses - on_link(misses), 1.0);
         let uses = (clients * work.uses / work.expert_layers).round() as usize;
-        let mean = |cost: &dyn Fn(f64) -> f64| {
-            work.expert_layers * over_misses(uses, (missed / (clients * work.uses)).min(1.0), cost)
+        let chance = (missed / (clients * work.uses)).min(1.0);
+        let mean = |cost: &dyn Fn(f64) -> f64| work.expert_layers * over_misses(uses, chance, cost);
+        let wait = |misses: f64| on_cpu(misses).max(link * on_link(misses));
+        if self.prefetch == 0 || !self.can_prefetch() {
+            return StepTime { seconds: mean(&wait), cpu_seconds: mean(&on_cpu) };
+        }
+        let ahead = |misses: f64| misses.min(self.prefetch as f64);
+        let left = |cost: &dyn Fn(f64) -> f64, misses: f64| {
+            cost(misses) - prefetch_yield(chance) * (cost(misses) - cost(misses - ahead(misses)))
         };
+        let overrun = |misses: f64| (link * ahead(misses) - self.dense_layer_seconds()).max(0.0);
+        let guessing =
+            BRANCH_SECONDS + work.router_bytes / work.expert_layers / self.card.rates.vram_bytes_per_s;
         StepTime {
-            seconds: mean(&|misses| on_cpu(misses).max(link * on_link(misses))),
-            cpu_seconds: mean(&on_cpu),
+            seconds: mean(&|misses| guessing + overrun(misses) + left(&wait, misses)),
+            cpu_seconds: mean(&|misses| left(&on_cpu, misses)),
         }
     }
 

@@ -7,6 +7,8 @@
 pub const FIXED_SKEW: f64 = 4.5;
 /// Of a cache that follows one conversation.
 const FOLLOWING_SKEW: f64 = 8.0;
+/// The share of a layer's experts that its router names from the layer before, as others report for Flash-Next.
+const GUESS_RECALL: f64 = 0.62;
 /// Slices of the ranking in a sum over it.
 const SLICES: usize = 6;
 
@@ -31,6 +33,14 @@ pub fn touched(hottest: f64, skew: f64, rows: f64, used: f64) -> f64 {
         width * (1.0 - (1.0 - chance.min(1.0)).powf(rows))
     };
     if width > 0.0 { (0..SLICES).map(of_slice).sum() } else { 0.0 }
+}
+
+/// Of the wait for as many misses as a layer prefetches, the part that is saved, if each use misses by `chance`.
+///
+/// The rarer misses are, the more often an uncached guess is a wrong one. The curve is fitted to chances of 7% and 26%,
+/// with guesses that were as good as those on Flash-Next.
+pub fn prefetch_yield(chance: f64) -> f64 {
+    chance.sqrt().min(GUESS_RECALL)
 }
 
 /// The mean of `cost` over the number of misses, when each of `uses` misses by `chance`.

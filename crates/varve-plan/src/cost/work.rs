@@ -50,6 +50,7 @@ pub struct Work {
     pub cell_bytes: f64,
     pub cell_macs: f64,
     pub expert_layers: f64,
+    pub router_bytes: f64,
     pub experts: f64,
     /// Experts that a row uses.
     pub uses: f64,
@@ -68,6 +69,7 @@ impl Work {
         self.cell_bytes += times * other.cell_bytes;
         self.cell_macs += times * other.cell_macs;
         self.expert_layers += times * other.expert_layers;
+        self.router_bytes += times * other.router_bytes;
         self.experts += times * other.experts;
         self.uses += times * other.uses;
     }
@@ -104,6 +106,7 @@ impl Work {
                 }
                 self.routed.add(Weights { bytes: ExpertLayout::of(moe).bytes as f64, ..expert }, experts);
                 (self.expert_layers, self.experts, self.uses) = (1.0, experts, uses);
+                self.router_bytes = moe.router.bytes.len() as f64;
                 self.activation_bytes += EXPERT_OUTPUT_PASSES * uses * 4.0 * hidden as f64;
                 let shared = moe.shared.iter().flat_map(|shared| [&shared.gate, &shared.up, &shared.down]);
                 shared.chain([&moe.router]).collect()

@@ -16,7 +16,7 @@ proptest! {
     #[ignore = "needs a card or tools/cuda-sim/run"]
     fn no_combination_of_options_changes_a_bit(
         (cuts, kv) in (prop::sample::subsequence(vec![1, 2, 3], 0..=2), select(vec![KvFormat::Fp16, KvFormat::Int8])),
-        (expert_cache, pcie_frac) in (select(vec![0, 3, 7]), select(vec![0.0, 0.5, 1.0])),
+        (expert_cache, pcie_frac, prefetch) in (select(vec![0, 3, 7]), select(vec![0.0, 0.5, 1.0]), 0..3usize),
         ram_budget in select(vec![RamBudget::Auto, RamBudget::Uncached, RamBudget::Gib(0.0), RamBudget::Gib(1e-4)]),
         (kv_resident, prefill) in (select(vec![0, 32, 48]), 7..40usize),
         (batch, window, hangs_up) in (1..4usize, 1..5usize, any::<bool>()),
@@ -27,7 +27,7 @@ proptest! {
         });
         let combined = Backend::CARD.engine(blueprint.model(), |options| {
             (options.gpus, options.layer_split) = (Gpus::List(vec![0; cuts.len() + 1]), cuts.clone());
-            (options.expert_cache, options.pcie_frac) = (Some(expert_cache), Some(pcie_frac));
+            (options.expert_cache, options.pcie_frac, options.prefetch) = (Some(expert_cache), Some(pcie_frac), Some(prefetch));
             (options.ram_budget, options.kv, options.kv_resident) = (ram_budget, kv, Some(kv_resident));
             (options.prefill, options.batch, options.window) = (Some(prefill), Some(batch), Some(window));
             (options.max_context, options.kv_tokens) = (Some(128), Some(192));

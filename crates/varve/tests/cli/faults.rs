@@ -120,7 +120,7 @@ fn with_everything(backend: Backend, verb: &str) -> (TempDir, impl Fn() -> Comma
         command.args("--vision --image-min-tokens 6 --max-context 128 --batch 1 --spec 2".split(' '));
         if backend.gpu != "none" {
             command.args("--layer-split 2 --kv-resident 32 --expert-cache 3 --pcie-frac 0.5".split(' '));
-            command.args(["--resident-budget-gib", "0.0001"]);
+            command.args(["--prefetch", "1", "--resident-budget-gib", "0.0001"]);
         }
         command
     };

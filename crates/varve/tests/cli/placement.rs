@@ -48,6 +48,17 @@ mod on_card {
         }
     }
 
+    /// With no share for the link, only a right guess can take an expert across it.
+    #[test]
+    #[ignore = "needs a card or tools/cuda-sim/run"]
+    fn experts_that_are_fetched_ahead_change_no_bit() {
+        let ahead = |count| ["--expert-cache", "9", "--pcie-frac", "0", "--prefetch", count];
+        let [one, most] = ["1", "16"].map(ahead);
+        for blueprint in blueprints() {
+            check_routes(&blueprint, 24, &["--step", "3"], &[(&one, [true; 3]), (&most, [true; 3])]);
+        }
+    }
+
     #[test]
     #[ignore = "needs a card or tools/cuda-sim/run"]
     fn experts_of_every_format_round_on_the_card_as_on_the_cpu() {

@@ -144,7 +144,8 @@ fn every_cut_over_unequal_cards_gives_the_bits_of_one_stage() {
             }
             (options.kv_resident, options.ram_budget, options.prefill) =
                 (Some(lengths.resident), RamBudget::Gib(0.002), Some(lengths.chunk));
-            (options.pcie_frac, options.batch_groups) = (Some(0.5), Some(1 + mask % 3));
+            (options.pcie_frac, options.prefetch, options.batch_groups) =
+                (Some(0.5), Some(2), Some(1 + mask % 3));
         });
         converse(&engine).assert_equal(&expected, &cuts);
     }
@@ -180,7 +181,7 @@ fn two_stages_on_one_card_give_the_bits_of_one_request_at_a_time() {
             in_little_room(options);
             (options.gpus, options.layer_split) = (Gpus::List(vec![0, 0]), vec![cut]);
             (options.kv_resident, options.prefill) = (Some(lengths.resident), Some(lengths.chunk));
-            options.batch_groups = Some(1 + cut % 2);
+            (options.batch_groups, options.prefetch) = (Some(1 + cut % 2), Some(2));
         });
         converse(&engine).assert_equal(&expected, &[cut]);
         println!("cut {cut} gives the same bits");

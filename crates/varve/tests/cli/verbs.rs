@@ -111,6 +111,7 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
         (["--step", "33"], 1, "32"),
         (["--threads", "0"], 2, "--threads"),
         (["--pcie-frac", "1.5"], 2, "from 0 to 1"),
+        (["--prefetch", "17"], 1, "--prefetch: expected 0 to 16, got 17"),
     ];
     for (arguments, status, cause) in cases {
         fails(logits(&[1, 2, 3]).args(arguments), status, cause);

@@ -27,6 +27,8 @@ pub struct Machine {
     vram_limit_mib: Vec<u64>,
     expert_slots: usize,
     pcie_frac: Option<f32>,
+    /// The most of any stage.
+    prefetch: usize,
     prefill_chunk: usize,
     kv: String,
     load_s: f64,
@@ -44,6 +46,7 @@ impl Machine {
             cards: cards.iter().map(|card| card.name.clone()).collect(),
             vram_limit_mib: options.vram_limit_mib.clone(),
             pcie_frac: options.pcie_frac,
+            prefetch: cards.iter().map(|card| card.prefetch).max().unwrap_or(0),
             kv: options.kv.to_string(),
             expert_slots: cards.iter().map(|card| card.expert_slots).sum(),
             prefill_chunk: engine.spec().prompt_rows,
@@ -66,6 +69,9 @@ impl fmt::Display for Machine {
         if !self.vram_limit_mib.is_empty() {
             let limits: Vec<_> = self.vram_limit_mib.iter().map(u64::to_string).collect();
             write!(f, " --vram-limit-mib {}", limits.join(","))?;
+        }
+        if self.prefetch > 0 {
+            write!(f, " --prefetch {}", self.prefetch)?;
         }
         self.pcie_frac.map_or(Ok(()), |share| write!(f, " --pcie-frac {share}"))
     }

@@ -104,6 +104,7 @@ fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> V
             "expert_slots": card.map_or(0, |card| card.expert_slots),
             "vram_mib": card.map_or(0, |card| mib(card.vram_bytes + card.context_bytes)),
             "context_mib": card.map_or(0, |card| mib(card.context_bytes)),
+            "prefetch": card.map_or(0, |card| card.prefetch),
             "hit_rate": card.map(|card| card.hit_rate),
         })
     });

@@ -80,6 +80,19 @@ fn rig_a_fills_its_slow_card_if_it_is_named_and_is_never_slower_for_having_it() 
 }
 
 #[test]
+fn experts_are_fetched_ahead_only_where_the_link_has_the_time() {
+    let rig = "iq2_xs --assume-ram-gib 64 --assume-cores 6 --assume-gpu";
+    let ahead = |more| planned(rig, more)["stages"][0]["prefetch"].as_u64().unwrap();
+    assert!(ahead("rtx3060") > 0);
+    let none = ["rtx3060@x4", "h100", "rtx3060 --pcie-frac 0.3", "rtx3060 --resident-budget-gib 8"];
+    assert_eq!(none.map(ahead), [0; 4]);
+
+    let [own, without, too_many] = ["auto", "0", "16"]
+        .map(|count| predicted(&planned(rig, &format!("rtx3060 --prefetch {count}")), "decode_tok_s"));
+    assert!(own > without && own > too_many, "{own} {without} {too_many}");
+}
+
+#[test]
 fn a_given_conversation_cache_takes_its_ram_from_the_experts() {
     let rig = "iq2_xs --assume-gpu rtx3060 --assume-ram-gib 28 --assume-cores 8";
     let experts =
@@ -109,6 +122,7 @@ fn a_value_that_is_planned_otherwise_has_a_note_and_is_not_called_given() {
         ("iq2_xs --prefill 16384", "so a chunk has 2048 tokens"),
         ("iq2_xs --prefill 16384 --gpu none", "so a chunk has 2048 tokens"),
         ("iq2_xs --expert-cache 99999", "there are: 24576 on card 0"),
+        ("iq2_xs --prefetch 2", "--prefetch 2 has no effect: it needs experts in RAM"),
         ("iq2_xs --kv-resident 7", "--kv-resident 7 has no effect: so small"),
         ("iq2_xs --kv-resident 9000", "--kv-resident 9000 has no effect: it is more"),
         ("granite --kv-resident 1024", "--kv-resident 1024 has no effect: dense"),

@@ -53,7 +53,7 @@ prop_compose! {
         limit in weighted(0.2, 2000..5000u64),
         reserve in weighted(0.5, 0..300u64),
         expert_cache in weighted(0.2, 0..700usize),
-        pcie_frac in weighted(0.2, 0.0..=1.0f32),
+        (pcie_frac, prefetch) in (weighted(0.2, 0.0..=1.0f32), weighted(0.2, 0..5usize)),
         conversations in weighted(0.2, 0..2000u64),
         ram_budget in prop_oneof![
             3 => Just(RamBudget::Auto),
@@ -70,7 +70,7 @@ prop_compose! {
         (options.vram_limit_mib, options.vram_reserve_mib) = (Vec::from_iter(limit), reserve);
         (options.expert_cache, options.pcie_frac, options.ram_budget) = (expert_cache, pcie_frac, ram_budget);
         (options.kv, options.kv_resident, options.max_context, options.prefill) = (kv, kv_resident, max_context, prefill);
-        (options.batch, options.batch_groups, options.threads) = (batch, batch_groups, threads);
+        (options.batch, options.batch_groups, options.threads, options.prefetch) = (batch, batch_groups, threads, prefetch);
         (options.window, options.concurrent, options.conversation_cache_mib) = (window, concurrent, conversations);
         options
     }
@@ -105,6 +105,7 @@ fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
     for (spec, card) in plan.stages.iter().map(|stage| &stage.spec).zip(plan.cards()) {
         assert!(keeps(options.max_context, spec.max_context) && keeps(options.batch, spec.sequences));
         assert!(keeps(options.window, spec.window) && options.pcie_frac == card.pcie_frac);
+        assert!(keeps(options.prefetch, card.prefetch));
         // A number above what there is means all of it.
         assert!(keeps(
             options.prefill.map(|rows| rows.min(spec.sequences * spec.max_context)),
