@@ -70,7 +70,7 @@ struct Admission {
     u32 slot;
 };
 
-constexpr u32 MAX_PREFETCHES = 16;
+constexpr u32 MOST_PREFETCHES = 16;
 
 // An expert that has got its slot before its layer is routed. Its bytes arrive before that layer computes.
 struct Prefetch {
@@ -80,5 +80,5 @@ struct Prefetch {
 };
 
 struct Prefetches {
-    Prefetch list[MAX_PREFETCHES];
+    Prefetch list[MOST_PREFETCHES];
 };

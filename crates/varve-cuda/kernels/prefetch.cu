@@ -1,6 +1,9 @@
 // Brings the likeliest misses of the next layer over the link while the card works on dense weights.
 //
-// Both kernels run on a branch beside the step's others. EXPERTS, USED.
+// Both kernels run on a branch beside the step's others and leave no stamp, so a profile charges a wait for
+// them to the kernel before it.
+//
+// EXPERTS, USED.
 #include "expert_cache.cuh"
 #include "routing.cuh"
 
@@ -22,9 +25,9 @@ struct GuessArgs {
 KERNEL(guess_misses, GUESS_THREADS, 1, GuessArgs) {
     __shared__ u32 votes[EXPERTS], chosen[MAX_USES], miss_count;
     __shared__ float weights[MAX_USES];
-    __shared__ u16 misses[MAX_USES], ranked[MAX_PREFETCHES];
+    __shared__ u16 misses[MAX_USES], ranked[MOST_PREFETCHES];
     for (u32 expert = threadIdx.x; expert < EXPERTS; expert += GUESS_THREADS) votes[expert] = 0;
-    if (threadIdx.x < MAX_PREFETCHES) args.prefetches->list[threadIdx.x].to = nullptr;
+    if (threadIdx.x < MOST_PREFETCHES) args.prefetches->list[threadIdx.x].to = nullptr;
     if (threadIdx.x == 0) miss_count = 0;
     __syncthreads();
 
@@ -55,7 +58,7 @@ KERNEL(guess_misses, GUESS_THREADS, 1, GuessArgs) {
         const u32 expert = owner - args.first_expert;
         return expert < EXPERTS ? votes[expert] != 0 : expert + EXPERTS < EXPERTS;
     };
-    static_assert(MAX_PREFETCHES <= GUESS_THREADS / 32);
+    static_assert(MOST_PREFETCHES <= GUESS_THREADS / 32);
     const u32 rank = warp_id(), now = *args.step;
     if (rank >= wanted) return;
     const Victim victim =

@@ -158,7 +158,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         layer.hit_count = layer.reachable = layer.card_uses = layer.cpu_uses = layer.cpu_rows =
             layer.hottest_unreachable = 0;
     __syncthreads();
-    if (args.prefetches && threadIdx.x < MAX_PREFETCHES) {
+    if (args.prefetches && threadIdx.x < MOST_PREFETCHES) {
         const Prefetch prefetch = args.prefetches->list[threadIdx.x];
         if (prefetch.to) layer.is_prefetched[prefetch.expert] = true;
     }

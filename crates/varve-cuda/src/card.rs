@@ -70,7 +70,8 @@ impl Card {
         );
         cache.fill(&queue.stream, &|done, total| progress("filling the expert cache", done, total))?;
         let can_miss = !footprint.holds_all(spec.expert_slots, spec.arena_bytes);
-        stage.tables.prefetch = if can_miss { spec.prefetch.min(MOST_PREFETCHES) } else { 0 };
+        let can_prefetch = can_miss && spec.expert_slots > spec.fixed_slots;
+        stage.tables.prefetch = if can_prefetch { spec.prefetch.min(MOST_PREFETCHES) } else { 0 };
         let server = can_miss.then(|| MissServer::start(mailbox, Arc::clone(&cache.host))).transpose();
         let server = server.map_err(|error| {
             DeviceError::Failed(format!("cannot start the thread for expert misses: {error}"))

@@ -157,12 +157,22 @@ fn slots(plan: &Plan, options: &Options) -> Option<String> {
 }
 
 fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
-    let card = plan.cards().max_by_key(|card| card.prefetch);
-    let card = card.filter(|card| card.prefetch > 0 && ceilings::prefetch(plan, options).is_none())?;
-    let is_alone = plan.cards().any(|other| other.prefetch != card.prefetch);
-    let place = if is_alone { format!(" on card {}", card.index) } else { String::new() };
-    let reason = "so many likely misses cross the link while a layer's dense weights are read";
-    Some(format!("--prefetch {}{place}: {}", card.prefetch, because(options.prefetch.is_some(), reason)))
+    let mut counts: Vec<_> = plan.cards().map(|card| card.prefetch).collect();
+    counts.dedup();
+    let choice = match counts[..] {
+        [0] => return None,
+        [count] => count.to_string(),
+        _ => {
+            let fetching = plan.cards().filter(|card| card.prefetch > 0);
+            fetching
+                .map(|card| format!("{} on card {}", card.prefetch, card.index))
+                .collect::<Vec<_>>()
+                .join(", ")
+        }
+    };
+    let reason = "the link has time for that many while a layer's dense weights are read";
+    let reason = because(options.prefetch.is_some(), reason);
+    ceilings::prefetch(plan, options).is_none().then(|| format!("--prefetch {choice}: {reason}"))
 }
 
 fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {

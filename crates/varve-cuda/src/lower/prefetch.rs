@@ -8,7 +8,7 @@ use super::{Call, Lowering, Order};
 use crate::args::{Address, Output, args};
 use crate::modules::{Variant, variant};
 
-/// The most experts that can be fetched ahead of a layer.
+/// The most experts that can be fetched ahead of a layer, as in `expert_cache.cuh`.
 pub const MOST_PREFETCHES: usize = 16;
 /// The size of `Prefetch` in `expert_cache.cuh`.
 const ENTRY_BYTES: usize = 24;

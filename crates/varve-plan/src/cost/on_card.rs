@@ -87,8 +87,8 @@ impl<N: Needs> OnCard<'_, N> {
     /// Sets the number of experts to prefetch to the given one, or else to the fastest for one client.
     pub fn prefetching(mut self, given: Option<usize>) -> Self {
         // A wrong guess must not send an expert to the file, nor exceed a share of the link that the user set.
-        let is_open = self.fit.file_bytes == 0 && self.pcie_frac.is_none();
-        if given.is_some() || !is_open || !self.can_prefetch() {
+        let may_choose = self.fit.file_bytes == 0 && self.pcie_frac.is_none();
+        if given.is_some() || !may_choose || !self.can_prefetch() {
             return OnCard { prefetch: given.unwrap_or(0), ..self };
         }
         let in_idle_time = self.dense_layer_seconds() / self.link_seconds(self.work.expert().bytes);
@@ -101,9 +101,10 @@ impl<N: Needs> OnCard<'_, N> {
         OnCard { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
     }
 
-    /// Whether there are misses, slots for them, and a layer before another.
+    /// Whether there are misses, a layer before another, and slots besides those that the two layers use.
     fn can_prefetch(&self) -> bool {
-        self.cached() < 1.0 && self.fit.slots > self.fit.fixed_slots() && self.work.expert_layers > 1.0
+        let (work, movable) = (&self.work, (self.fit.slots - self.fit.fixed_slots()) as f64);
+        self.cached() < 1.0 && work.expert_layers > 1.0 && movable > 2.0 * work.uses / work.expert_layers
     }
 
     /// The share of the stage's experts that `bytes` of them are.

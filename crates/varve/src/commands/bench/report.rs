@@ -27,8 +27,8 @@ pub struct Machine {
     vram_limit_mib: Vec<u64>,
     expert_slots: usize,
     pcie_frac: Option<f32>,
-    /// The most of any stage.
-    prefetch: usize,
+    /// For each stage.
+    prefetch: Vec<usize>,
     prefill_chunk: usize,
     kv: String,
     load_s: f64,
@@ -46,7 +46,7 @@ impl Machine {
             cards: cards.iter().map(|card| card.name.clone()).collect(),
             vram_limit_mib: options.vram_limit_mib.clone(),
             pcie_frac: options.pcie_frac,
-            prefetch: cards.iter().map(|card| card.prefetch).max().unwrap_or(0),
+            prefetch: cards.iter().map(|card| card.prefetch).collect(),
             kv: options.kv.to_string(),
             expert_slots: cards.iter().map(|card| card.expert_slots).sum(),
             prefill_chunk: engine.spec().prompt_rows,
@@ -63,15 +63,14 @@ impl fmt::Display for Machine {
         if self.cards.is_empty() {
             writeln!(f, "card    none")?;
         } else {
-            writeln!(f, "card    {}, {} experts cached", self.cards.join(" + "), self.expert_slots)?;
+            let ahead: Vec<_> = self.prefetch.iter().map(usize::to_string).collect();
+            let (cards, slots, ahead) = (self.cards.join(" + "), self.expert_slots, ahead.join(" + "));
+            writeln!(f, "card    {cards}, {slots} experts cached, {ahead} fetched ahead of a layer")?;
         }
         write!(f, "options --kv {} --prefill {}", self.kv, self.prefill_chunk)?;
         if !self.vram_limit_mib.is_empty() {
             let limits: Vec<_> = self.vram_limit_mib.iter().map(u64::to_string).collect();
             write!(f, " --vram-limit-mib {}", limits.join(","))?;
-        }
-        if self.prefetch > 0 {
-            write!(f, " --prefetch {}", self.prefetch)?;
         }
         self.pcie_frac.map_or(Ok(()), |share| write!(f, " --pcie-frac {share}"))
     }

@@ -84,8 +84,16 @@ fn experts_are_fetched_ahead_only_where_the_link_has_the_time() {
     let rig = "iq2_xs --assume-ram-gib 64 --assume-cores 6 --assume-gpu";
     let ahead = |more| planned(rig, more)["stages"][0]["prefetch"].as_u64().unwrap();
     assert!(ahead("rtx3060") > 0);
-    let none = ["rtx3060@x4", "h100", "rtx3060 --pcie-frac 0.3", "rtx3060 --resident-budget-gib 8"];
-    assert_eq!(none.map(ahead), [0; 4]);
+    let none = [
+        "rtx3060@x4",
+        "h100",
+        "rtx3060 --pcie-frac 0.3",
+        "rtx3060 --resident-budget-gib 8",
+        "rtx3060 --expert-cache 1",
+    ];
+    assert_eq!(none.map(ahead), [0; 5]);
+    let split = planned(rig, "rtx3060,rtx3090 --gpu 0,1 --layer-split 24 --vram-limit-mib 10000");
+    assert!(split["reasons"].to_string().contains("--prefetch 5 on card 0, 2 on card 1:"), "{split}");
 
     let [own, without, too_many] = ["auto", "0", "16"]
         .map(|count| predicted(&planned(rig, &format!("rtx3060 --prefetch {count}")), "decode_tok_s"));
