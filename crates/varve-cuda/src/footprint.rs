@@ -8,7 +8,7 @@ use varve_device::{ExpertLayout, Program, Role, StageSpec, slot_order};
 use crate::Result;
 use crate::cache::table_bytes;
 use crate::generated::{HeadPass, Purpose, StepPass};
-use crate::lower::{Call, MOST_PREFETCHES, Order, TowerPass};
+use crate::lower::{Call, MOST_PREFETCH_ROWS, MOST_PREFETCHES, Order, TowerPass};
 use crate::memory::{ALIGNMENT, Bump, Contents};
 use crate::modules::Variant;
 use crate::prompt::dry_run;
@@ -16,6 +16,10 @@ use crate::queue::Queue;
 use crate::stage::Stage;
 use crate::streamer::Ring;
 use crate::supported::{check_matrix, check_shapes, check_shared_memory};
+
+/// What the driver takes for one layer of one graph, and what a branch adds to that.
+const GRAPH_LAYER_BYTES: u64 = 64 << 10;
+const BRANCH_LAYER_BYTES: u64 = 128 << 10;
 
 /// What a prompt's chunk borrows from the end of the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -155,8 +159,10 @@ impl Footprint {
 
     /// An allowance for what the driver takes for the stage's code and graphs, and for rounding allocations up.
     pub fn driver_bytes(&self) -> u64 {
-        Self::DRIVER_BASE_BYTES
-            + (self.stage.generated_rows() * self.stage.spec.layers.len()) as u64 * (64 << 10)
+        let graphs = self.stage.generated_rows() as u64;
+        let per_layer =
+            graphs * GRAPH_LAYER_BYTES + graphs.min(MOST_PREFETCH_ROWS as u64) * BRANCH_LAYER_BYTES;
+        Self::DRIVER_BASE_BYTES + self.stage.spec.layers.len() as u64 * per_layer
     }
 
     /// The pinned RAM of streamed KV, once every page is in use.

@@ -36,7 +36,7 @@ mod supported;
 pub use audit::Occupancy;
 pub use device::{CardSpec, CudaDevice};
 pub use footprint::{Footprint, Loan};
-pub use lower::{MOST_PREFETCHES, cell_bytes};
+pub use lower::{MOST_PREFETCH_ROWS, MOST_PREFETCHES, cell_bytes};
 pub use modules::compile_kernels;
 pub use nvml::{Nvml, Sensors};
 pub use placement::SHORT_PROMPT_ROWS;

@@ -22,7 +22,7 @@ use varve_device::{Head, Matrix, Op, Program, Role, StageSpec};
 
 pub use kv::cell_bytes;
 pub use moe::{PromptExperts, TILE_USES};
-pub use prefetch::MOST_PREFETCHES;
+pub use prefetch::{MOST_PREFETCH_ROWS, MOST_PREFETCHES};
 pub use tower::{TowerPass, Weight};
 
 use crate::args::{Activations, Address, CacheTable, History, Mailbox, Output, PageTable, args, word};

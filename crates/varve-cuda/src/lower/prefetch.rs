@@ -10,6 +10,9 @@ use crate::modules::{Variant, variant};
 
 /// The most experts that can be fetched ahead of a layer, as in `expert_cache.cuh`.
 pub const MOST_PREFETCHES: usize = 16;
+/// The most rows in a step that fetches ahead. Larger steps have too many misses for a few to matter, and a graph with a
+/// branch takes VRAM.
+pub const MOST_PREFETCH_ROWS: usize = 8;
 /// The size of `Prefetch` in `expert_cache.cuh`.
 const ENTRY_BYTES: usize = 24;
 const GUESS: &str = "guess_misses";
@@ -43,8 +46,10 @@ impl<'a> Lowering<'a> {
         let layers = &self.program.layers[self.spec.layers.clone()];
         let experts = layers.iter().filter_map(|layer| layer.moe()).map(Moe::experts).max();
         if let Some(experts) = experts.filter(|_| self.tables.prefetch > 0) {
-            let logits = self.keep(4 * self.rows * experts);
-            self.prefetching = Some(Buffers { logits, list: self.keep(ENTRY_BYTES * MOST_PREFETCHES) });
+            // Larger steps take it too, so that the largest has the most scratch.
+            let logits = self.keep(4 * MOST_PREFETCH_ROWS * experts);
+            let buffers = Buffers { logits, list: self.keep(ENTRY_BYTES * MOST_PREFETCHES) };
+            self.prefetching = (self.rows <= MOST_PREFETCH_ROWS).then_some(buffers);
         }
     }
 

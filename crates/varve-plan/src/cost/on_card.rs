@@ -1,6 +1,6 @@
 //! The time of one step on one card.
 
-use varve_cuda::MOST_PREFETCHES;
+use varve_cuda::{MOST_PREFETCH_ROWS, MOST_PREFETCHES};
 
 use super::on_cpu::Cpu;
 use super::routing::{FIXED_SKEW, hit_rate, over_misses, prefetch_yield, skew, touched};
@@ -173,7 +173,7 @@ impl<N: Needs> OnCard<'_, N> {
         let chance = (missed / (clients * work.uses)).min(1.0);
         let mean = |cost: &dyn Fn(f64) -> f64| work.expert_layers * over_misses(uses, chance, cost);
         let wait = |misses: f64| on_cpu(misses).max(link * on_link(misses));
-        if self.prefetch == 0 || !self.can_prefetch() {
+        if self.prefetch == 0 || clients > MOST_PREFETCH_ROWS as f64 || !self.can_prefetch() {
             return StepTime { seconds: mean(&wait), cpu_seconds: mean(&on_cpu) };
         }
         let ahead = |misses: f64| misses.min(self.prefetch as f64);

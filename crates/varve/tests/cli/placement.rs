@@ -57,6 +57,7 @@ mod on_card {
         for blueprint in blueprints() {
             check_routes(&blueprint, 24, &["--step", "3"], &[(&one, [true; 3]), (&most, [true; 3])]);
         }
+        check_routes(&Blueprint::qwen4exp(), 27, &["--step", "9"], &[(&most, [true, false, true])]);
     }
 
     #[test]
