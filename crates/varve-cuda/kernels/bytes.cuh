@@ -46,6 +46,11 @@ template <int BASE> DEVICE u32 u16_at(WordCursor<BASE> p) {
 }
 
 template <int ALIGN, int BASE> DEVICE u32 word_at(WordCursor<BASE> p) {
+    if (BASE == 2 && p.offset % 4 == 2) {
+        // One shift serves the skew and the offset, because it stops at 32 bits.
+        const u32* words = reinterpret_cast<const u32*>(p.base) + p.offset / 4;
+        return __funnelshift_rc(words[0], words[1], p.skew_bits + 16);
+    }
     const u32 low = p.word(p.offset / 4);
     return p.offset % 4 == 0 ? low : __funnelshift_r(low, p.word(p.offset / 4 + 1), 8 * (p.offset % 4));
 }

@@ -11,7 +11,7 @@
 
 // A block's rows of one matrix.
 template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int THREADS> struct ExpertRows {
-    using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS, THREADS>;
+    using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS, THREADS, ALL_ROWS % ROWS == 0>;
     using Quants = SharedQuants<COLUMNS, 1, SEGMENT_GROUPS, 0>;
     const u8* matrix;
     u32 first, rows;
@@ -45,10 +45,10 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         tile.for_each_group([&](int i, const Group& group) {
             products[i] = multiply_group<F>(group, x.quants(0, segment, i), x.scale(0, segment, i));
         });
-#pragma unroll 1
+#pragma unroll
         for (u32 turn = 0; turn < Staged::SEGMENTS; ++turn) {
             if (turn == segment) {
-                if (segment > 0) sum = passed[Staged::row()];
+                if (turn > 0) sum = passed[Staged::row()];
 #pragma unroll
                 for (int i = 0; i < SEGMENT_GROUPS; ++i) {
                     if (Staged::has_group(i)) sum = add_product<F>(products[i], sum);
@@ -142,7 +142,8 @@ KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), 
     const JobCounts counts = JobCounts::of(args);
     const ExpertJob job = args.jobs[blockIdx.y];
     const bool is_up = blockIdx.x % 2;
-    if (blockIdx.y >= counts.jobs) return;
+    // A test of both makes their loads share one trip to L2.
+    if ((blockIdx.y >= counts.jobs) | (job.uses == 0)) return;
     if (GATE_FORMAT != UP_FORMAT && is_up) gate_or_up<UP_FORMAT>(args, job, counts, UP_OFFSET, WIDTH);
     else gate_or_up<GATE_FORMAT>(args, job, counts, is_up * UP_OFFSET, is_up * WIDTH);
 }

@@ -83,14 +83,13 @@ constexpr DEVICE int row_bytes(Format f, int columns) { return columns / block_v
 
 constexpr DEVICE int codebook_words(Format f) {
     if (f == IQ1_S || f == IQ1_M) return 2048;
-    if (f == IQ2_XXS || f == IQ2_XS || f == IQ2_S) return (f == IQ2_S ? 1024 : f == IQ2_XS ? 512 : 256) + 4;
+    if (f == IQ2_XXS || f == IQ2_XS || f == IQ2_S) return f == IQ2_S ? 1024 : f == IQ2_XS ? 512 : 256;
     if (f == IQ4_NL || f == IQ4_XS) return 4;
     return f == IQ3_S ? 512 : f == IQ3_XXS ? 256 : 0;
 }
 
 // IQ4's is its 16 levels: as constants they would be rebuilt for every use. An IQ3 entry is four magnitudes.
-// The others are eight nibbles, each choosing one of three levels. IQ2's end with two constants of
-// `iq2_codes`.
+// The others are eight nibbles, each choosing one of three levels.
 template <Format F> DEVICE const u32* codebook() {
     if (F == IQ4_NL || F == IQ4_XS) return IQ4_CODEBOOK;
     if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
@@ -121,6 +120,9 @@ struct Group {
 namespace unpack {
 
 constexpr u32 BYTES = 0x01010101u;
+
+// A table for `prmt`. If the compiler knew that all lanes have the same, it would copy it for every use.
+DEVICE u32 in_register(u32 table) { return table + threadIdx.x / 1024; }
 
 template <typename P> DEVICE float half_at(P p) { return half_to_float(u16(u16_at(p))); }
 
@@ -182,8 +184,8 @@ DEVICE u32 even_sign_bytes(u32 sevens) {
 
 // A group of IQ2 codes. An octet's sign i goes to bit 2 of its entry's nibble i, where it chooses the negated
 // levels; each two signs look up a byte of such bits.
-template <Format F> DEVICE void iq2_codes(Group& group, const u32 (&indices)[4], u32 signs, const u32* book) {
-    const u32 levels = book[codebook_words(F) - 4], sign_bits = book[codebook_words(F) - 3];
+DEVICE void iq2_codes(Group& group, const u32 (&indices)[4], u32 signs, const u32* book) {
+    const u32 levels = in_register(0x002B1908u), sign_bits = in_register(0x44400400u);
     const u32 first_pairs = signs & 0x33333333u, second_pairs = signs >> 2 & 0x33333333u;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -233,11 +235,12 @@ template <Format F, typename P> DEVICE void small_block(Group& group, P block, u
     if constexpr (F == Q5_1) nibbles<8>(group, block + 8), add_fifth_bits(group, word_at<4>(block + 4));
     if constexpr (F == IQ4_NL) nibble_levels<2>(group, block + 2, *reinterpret_cast<const uint4*>(book));
     if constexpr (F == Q2_0) {
+        const u32 levels = in_register(0x020100FFu);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const u32 bits = u16_at(block + 2 + 8 * g + 2 * i);
-            const u32 even = prmt(0x020100FFu, 0, bits & 0x3333),
-                      odd = prmt(0x020100FFu, 0, bits >> 2 & 0x3333);
+            const u32 bits = word_at<2>(block + 2 + 8 * g + i / 2 * 4);
+            const u32 even = prmt(levels, 0, (bits & 0x33333333u) >> i % 2 * 16),
+                      odd = prmt(levels, 0, (bits >> 2 & 0x33333333u) >> i % 2 * 16);
             group.codes[2 * i] = prmt(even, odd, 0x5140), group.codes[2 * i + 1] = prmt(even, odd, 0x7362);
         }
     }
@@ -305,9 +308,9 @@ template <Format F, typename P> DEVICE void iq2_block(Group& group, P block, u32
     }
     if constexpr (F != IQ2_XXS) {
         const u32 pair = block[(F == IQ2_XS ? 66 : 74) + g];
-        set_scales(group, 2 * (pair & 15) + 1, 2 * (pair >> 4) + 1);
+        set_scales(group, (2 * pair + 1) & 31, pair >> 3 | 1);
     }
-    iq2_codes<F>(group, indices, signs, book);
+    iq2_codes(group, indices, signs, book);
 }
 
 template <Format F, typename P> DEVICE void iq3_block(Group& group, P block, u32 g, const u32* book) {

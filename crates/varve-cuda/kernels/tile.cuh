@@ -9,7 +9,9 @@
 
 constexpr DEVICE int alignment_of(int bytes) { return bytes % 16 == 0 ? 16 : bytes & -bytes; }
 
-template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THREADS> struct Tile {
+// IS_WHOLE: the matrix has no last tile with fewer rows.
+template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THREADS, bool IS_WHOLE = false>
+struct Tile {
     static constexpr int GROUPS = ROW_VALUES / 32, SEGMENTS = ceil_div(GROUPS, SEGMENT_GROUPS);
     static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES),
                          SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
@@ -25,7 +27,8 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THRE
     DEVICE static u8* spare_room() { return dynamic_shared() + SHARED_BYTES; }
 
     DEVICE Tile(u32 first, u32 rows) : start(u64(first) * ROW_BYTES / 128 * 128) {
-        first_row = first * u32(ROW_BYTES) % 128, end = first_row + min(rows, u32(ROWS)) * ROW_BYTES;
+        first_row = first * u32(ROW_BYTES) % 128;
+        end = first_row + (IS_WHOLE ? ROWS : min(rows, u32(ROWS))) * ROW_BYTES;
     }
 
     // Calls `use(at)` for each 16 bytes that this thread moves, counted from its first.
@@ -33,7 +36,8 @@ template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THRE
 #pragma unroll
         for (u32 first = 0; first < ROWS * ROW_BYTES + (ROWS * ROW_BYTES % 128 ? 128 : 0);
              first += 16 * BLOCK_THREADS) {
-            if (i32(16 * threadIdx.x - end) < -i32(first)) use(first);
+            const bool is_inside = IS_WHOLE && first + 16 * BLOCK_THREADS <= ROWS * ROW_BYTES;
+            if (is_inside || i32(16 * threadIdx.x - end) < -i32(first)) use(first);
         }
     }
 

@@ -91,17 +91,14 @@ macro_rules! variant {
 }
 pub(crate) use variant;
 
-/// What follows an IQ2 codebook: its three levels, the selector bits of each two signs, and padding.
-const IQ2_TAIL: [u32; 4] = [0x002B_1908, 0x4440_0400, 0, 0];
-
 /// Bytes of a format's codebook on the card.
 pub fn codebook_bytes(format: Format) -> usize {
     4 * match format {
         Format::Iq1S | Format::Iq1M => codebooks::IQ1_GRID.len(),
         Format::Iq4Nl | Format::Iq4Xs => IQ4_LEVELS.len() / 4,
-        Format::Iq2Xxs => codebooks::IQ2_XXS_GRID.len() + IQ2_TAIL.len(),
-        Format::Iq2Xs => codebooks::IQ2_XS_GRID.len() + IQ2_TAIL.len(),
-        Format::Iq2S => codebooks::IQ2_S_GRID.len() + IQ2_TAIL.len(),
+        Format::Iq2Xxs => codebooks::IQ2_XXS_GRID.len(),
+        Format::Iq2Xs => codebooks::IQ2_XS_GRID.len(),
+        Format::Iq2S => codebooks::IQ2_S_GRID.len(),
         Format::Iq3Xxs => codebooks::IQ3_XXS_GRID.len(),
         Format::Iq3S => codebooks::IQ3_S_GRID.len(),
         _ => 0,
@@ -116,7 +113,7 @@ fn codebook_header() -> String {
             .map(|entry| entry.to_be_bytes().into_iter().fold(0, |word, byte| word << 4 | level(byte)))
             .collect()
     };
-    let iq2 = |grid: &[u64]| [&nibbles(grid, [8, 25, 43])[..], &IQ2_TAIL].concat();
+    let iq2 = |grid: &[u64]| nibbles(grid, [8, 25, 43]);
     let books = [
         ("IQ1", nibbles(&codebooks::IQ1_GRID, [-1, 0, 1])),
         ("IQ2_XXS", iq2(&codebooks::IQ2_XXS_GRID)),

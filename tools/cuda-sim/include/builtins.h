@@ -141,6 +141,9 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
     return (sim::u64(high) << 32 | low) >> (shift & 31);
 }
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
+    return (sim::u64(high) << 32 | low) >> (shift < 32 ? shift : 32);
+}
 
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
     const sim::u64 bytes = sim::u64(b) << 32 | a;
