@@ -114,10 +114,14 @@ impl Prompts {
         let (stream, inputs) = (&card.queue.stream, &lowering.inputs);
         stream.upload(inputs.rows, cast_slice(part.rows))?;
         stream.upload(inputs.run_starts, cast_slice(&starts))?;
-        stream.upload(inputs.ngram, cast_slice(part.ngram))?;
-        stream.upload(inputs.next_embeddings, cast_slice(part.next_embeddings))?;
         // Those uploads have waited for the stream, as the copier needs.
-        card.copier.restore(&[(vec![(inputs.input, size_of_val(part.input))], cast_slice(part.input))])?;
+        let arrays = [
+            (inputs.input, part.input),
+            (inputs.ngram, part.ngram),
+            (inputs.next_embeddings, part.next_embeddings),
+        ];
+        card.copier
+            .restore(&arrays.map(|(to, values)| (vec![(to, size_of_val(values))], cast_slice(values))))?;
 
         if rows > SHORT_PROMPT_ROWS {
             // A prompt does not use the draft head's experts.
