@@ -70,8 +70,9 @@ impl Card {
         );
         cache.fill(&queue.stream, &|done, total| progress("filling the expert cache", done, total))?;
         let can_miss = !footprint.holds_all(spec.expert_slots, spec.arena_bytes);
-        let can_prefetch = can_miss && spec.expert_slots > spec.fixed_slots;
-        stage.tables.prefetch = if can_prefetch { spec.prefetch.min(MOST_PREFETCHES) } else { 0 };
+        // The plan cannot know whether the system lets any RAM be pinned.
+        let is_linked = can_miss && cache.experts.iter().any(|expert| expert.host_address != 0);
+        stage.tables.prefetch = if is_linked { spec.prefetch.min(MOST_PREFETCHES) } else { 0 };
         let server = can_miss.then(|| MissServer::start(mailbox, Arc::clone(&cache.host))).transpose();
         let server = server.map_err(|error| {
             DeviceError::Failed(format!("cannot start the thread for expert misses: {error}"))

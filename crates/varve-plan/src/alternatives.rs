@@ -53,14 +53,14 @@ fn left_out(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String
 
 /// Cards that are named, or that given cuts call for, are used even if one of them would do better alone.
 fn slowing_cards(search: &Search, chosen: &Rated) -> Option<String> {
-    let (options, seats) = (search.options, &chosen.layout.seats);
+    let (options, grants) = (search.options, &chosen.layout.grants);
     let is_own_choice = is_free_to_choose(options) && options.layer_split.is_empty();
-    let is_one_card = seats.iter().all(|seat| seat.card.index == seats[0].card.index);
+    let is_one_card = grants.iter().all(|grant| grant.card.index == grants[0].card.index);
     if is_own_choice || is_one_card || options.vram_limit_mib.len() > 1 {
         return None;
     }
-    let alone = seats.iter().filter_map(|seat| {
-        planned_with(search, Gpus::List(vec![seat.card.index]), &[], |alone| (seat.card, alone.predicted))
+    let alone = grants.iter().filter_map(|grant| {
+        planned_with(search, Gpus::List(vec![grant.card.index]), &[], |alone| (grant.card, alone.predicted))
     });
     let (card, alone) = alone.min_by(|a, b| a.1.turn_seconds.total_cmp(&b.1.turn_seconds))?;
     (alone.turn_seconds < chosen.predicted.turn_seconds).then(|| {
@@ -77,7 +77,7 @@ fn slow_cuts(search: &Search, chosen: &Rated) -> Option<String> {
     if search.options.layer_split.is_empty() {
         return None;
     }
-    let same_cards = Gpus::List(chosen.layout.seats.iter().map(|seat| seat.card.index).collect());
+    let same_cards = Gpus::List(chosen.layout.grants.iter().map(|grant| grant.card.index).collect());
     planned_with(search, same_cards, &[], |own| {
         let loss = 1.0 - own.predicted.turn_seconds / chosen.predicted.turn_seconds;
         (loss > NOTABLE_LOSS).then(|| {

@@ -4,7 +4,7 @@ use crate::Options;
 use crate::budget::{RamUse, share_ram};
 use crate::cost::{hit_rate, skew};
 use crate::needs::Needs;
-use crate::split::Seat;
+use crate::split::Grant;
 
 /// Every card maps all pinned RAM, with page tables in its own memory: 2.3 MiB for a GiB on an H100.
 const PINNED_PER_TABLE_BYTE: u64 = 400;
@@ -25,20 +25,20 @@ pub struct Fit<N> {
     pub file_bytes: u64,
 }
 
-/// Fills the stages' seats, and then the RAM.
+/// Fills the stages' grants, and then the RAM.
 pub fn fill<N: Needs>(
     mut needs: Vec<N>,
-    seats: &[Seat],
+    grants: &[Grant],
     ram_bytes: u64,
     options: &Options,
 ) -> (Vec<Fit<N>>, RamUse) {
     let mut tables = 0;
     // What is pinned takes VRAM, and less VRAM may pin more. This settles in a round or two.
     loop {
-        let fit = |(needs, seat): (N, &Seat)| {
-            Fit::new(needs, seat.bytes, tables / seat.sharers, options.expert_cache)
+        let fit = |(needs, grant): (N, &Grant)| {
+            Fit::new(needs, grant.bytes, tables / grant.sharers, options.expert_cache)
         };
-        let mut fits: Vec<_> = needs.into_iter().zip(seats).map(fit).collect();
+        let mut fits: Vec<_> = needs.into_iter().zip(grants).map(fit).collect();
         let ram = share_ram(&mut fits, ram_bytes, options);
         if ram.pinned_bytes() / PINNED_PER_TABLE_BYTE <= tables {
             return (fits, ram);
@@ -91,6 +91,11 @@ impl<N: Needs> Fit<N> {
         let outside_ram = self.needs.bytes_of(self.card_only) + self.file_bytes;
         let read_if_following = (1.0 - hit_rate(cached, skew(1.0, 1.0))) * outside_ram as f64;
         if self.file_bytes as f64 <= read_if_following { self.card_only } else { 0 }
+    }
+
+    /// Whether there are experts in RAM, slots that can take them, and a layer whose input can guess the next one's.
+    pub fn can_prefetch(&self, expert_layers: usize) -> bool {
+        self.ram_bytes > 0 && self.fixed_slots() < self.slots && expert_layers > 1
     }
 
     pub fn holds_all(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Notes on options that ask for more than there is, so that the plan has another value.
 
-use crate::{CardPlan, Options, Plan};
+use crate::{Options, Plan};
 
 pub fn prefill(plan: &Plan, options: &Options) -> Option<String> {
     let rows = plan.stages[0].spec.prompt_rows;
@@ -19,9 +19,8 @@ pub fn expert_cache(plan: &Plan, options: &Options) -> Option<String> {
 
 pub fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
     let given = options.prefetch.filter(|&given| given > 0)?;
-    let has_room = |card: &CardPlan| card.fixed_slots < card.expert_slots && card.ram_bytes > 0;
-    (!plan.cards().any(has_room)).then(|| {
-        format!("--prefetch {given} has no effect: it needs experts in RAM, and slots that can take them")
+    plan.cards().all(|card| card.prefetch == 0).then(|| {
+        format!("--prefetch {given} has no effect: it needs experts in RAM, slots that can take them, and two layers")
     })
 }
 

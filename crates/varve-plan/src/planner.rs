@@ -63,16 +63,19 @@ fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanErr
 fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<StagePlan>, PlanError> {
     let Search { program, hardware, options, .. } = *search;
     let lower = |stage| Footprint::streaming(program, &layout.spec(stage), layout.resident_cells);
-    let footprints = (0..layout.seats.len()).map(lower).collect::<Result<_, _>>()?;
-    let (fits, ram) = fill(footprints, &layout.seats, hardware.ram_bytes, options);
+    let footprints = (0..layout.grants.len()).map(lower).collect::<Result<_, _>>()?;
+    let (fits, ram) = fill(footprints, &layout.grants, hardware.ram_bytes, options);
     for (stage, fit) in fits.iter().enumerate() {
-        shortage::check_vram(fit, &layout.seats[stage], &layout.layers(stage))?;
+        shortage::check_vram(fit, &layout.grants[stage], &layout.layers(stage))?;
     }
     shortage::check_ram(ram, hardware.ram_bytes, options.ram_budget)?;
 
     let stage_plan = |(stage, fit): (usize, &Fit<Footprint>)| {
-        let (card, needs) = (layout.seats[stage].card, &fit.needs);
-        let is_first_on_card = layout.seats[..stage].iter().all(|seat| seat.card.index != card.index);
+        let (card, needs) = (layout.grants[stage].card, &fit.needs);
+        let is_first_on_card = layout.grants[..stage].iter().all(|grant| grant.card.index != card.index);
+        let can_prefetch = fit.can_prefetch(
+            program.layers[layout.layers(stage)].iter().filter_map(|layer| layer.moe()).count(),
+        );
         let card = CardPlan {
             index: card.index,
             name: card.name.clone(),
@@ -93,7 +96,7 @@ fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<Sta
             host_kv_bytes: needs.host_kv_bytes(),
             host_tower_bytes: needs.host_tower_bytes(),
             pcie_frac: options.pcie_frac,
-            prefetch: caches[stage].prefetch,
+            prefetch: if can_prefetch { caches[stage].prefetch } else { 0 },
         };
         StagePlan { spec: layout.spec(stage), card: Some(card) }
     };

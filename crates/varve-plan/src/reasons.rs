@@ -4,7 +4,7 @@ use crate::alternatives::{self, speeds};
 use crate::budget::spare;
 use crate::cost::attended_cells;
 use crate::search::{Rated, Search};
-use crate::split::{Seat, is_free_to_choose, is_order_given, limit, unreserved};
+use crate::split::{Grant, is_free_to_choose, is_order_given, limit, unreserved};
 use crate::{CardPlan, Gpus, Hardware, Options, Plan, RamBudget, ceilings, gib};
 
 pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
@@ -70,13 +70,13 @@ fn because(is_given: bool, reason: &str) -> &str {
 }
 
 fn loose_limits(chosen: &Rated, options: &Options) -> Vec<String> {
-    let note = |(stage, seat): (usize, &Seat)| {
+    let note = |(stage, grant): (usize, &Grant)| {
         let limit = limit(stage, options)?;
-        (limit > unreserved(seat.card, options) + seat.card.context_bytes).then(|| {
-            format!("--vram-limit-mib {} is more than card {} has free", limit >> 20, seat.card.index)
+        (limit > unreserved(grant.card, options) + grant.card.context_bytes).then(|| {
+            format!("--vram-limit-mib {} is more than card {} has free", limit >> 20, grant.card.index)
         })
     };
-    let mut notes: Vec<_> = chosen.layout.seats.iter().enumerate().filter_map(note).collect();
+    let mut notes: Vec<_> = chosen.layout.grants.iter().enumerate().filter_map(note).collect();
     notes.dedup();
     notes
 }
@@ -110,8 +110,8 @@ fn tiers(plan: &Plan) -> Vec<String> {
 }
 
 fn cards(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
-    let is_split = chosen.layout.seats.len() > 1;
-    let alone = candidates.iter().filter(|other| other.layout.seats.len() == 1 && other.short_bytes == 0);
+    let is_split = chosen.layout.grants.len() > 1;
+    let alone = candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
     let reason = match alone.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds)) {
         _ if !is_free_to_choose(options) && is_split && !is_order_given(options) => {
             "the cards that were named, in the faster order".to_owned()
@@ -120,7 +120,7 @@ fn cards(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
         _ if !options.layer_split.is_empty() => "one card for each stage of --layer-split".to_owned(),
         _ if candidates.len() == 1 => "there is no other choice".to_owned(),
         Some(alone) if is_split => {
-            format!("{} alone would give {}", alone.layout.seats[0].card, speeds(&alone.predicted))
+            format!("{} alone would give {}", alone.layout.grants[0].card, speeds(&alone.predicted))
         }
         Some(_) => "the fastest choice".to_owned(),
         None => "no card holds the dense weights alone".to_owned(),
@@ -141,7 +141,7 @@ fn cuts(chosen: &Rated, options: &Options) -> Option<String> {
         ),
         None => "the best balance of the cards' speeds, their links and their hit rates".to_owned(),
     };
-    (chosen.layout.seats.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
+    (chosen.layout.grants.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
 }
 
 fn slots(plan: &Plan, options: &Options) -> Option<String> {
@@ -160,7 +160,7 @@ fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
     let mut counts: Vec<_> = plan.cards().map(|card| card.prefetch).collect();
     counts.dedup();
     let choice = match counts[..] {
-        [0] => return None,
+        [0] => return no_prefetch(plan, options).map(|reason| format!("--prefetch 0: {reason}")),
         [count] => count.to_string(),
         _ => {
             let fetching = plan.cards().filter(|card| card.prefetch > 0);
@@ -172,7 +172,20 @@ fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
     };
     let reason = "the link has time for that many while a layer's dense weights are read";
     let reason = because(options.prefetch.is_some(), reason);
-    ceilings::prefetch(plan, options).is_none().then(|| format!("--prefetch {choice}: {reason}"))
+    Some(format!("--prefetch {choice}: {reason}"))
+}
+
+/// Why the planner did not consider fetching ahead, though experts lie in RAM.
+fn no_prefetch(plan: &Plan, options: &Options) -> Option<&'static str> {
+    if options.prefetch.is_some() || plan.cards().all(|card| card.ram_bytes == 0) {
+        None
+    } else if options.pcie_frac.is_some_and(|share| share < 1.0) {
+        Some("it would exceed the given share of the link")
+    } else {
+        plan.cards()
+            .any(|card| card.file_bytes > 0)
+            .then_some("a wrong guess could send an expert to the file")
+    }
 }
 
 fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {

@@ -13,7 +13,7 @@ use crate::card::fill;
 use crate::cost::{Cpu, OnCard, Pipeline, Predicted, Workload, attended_cells};
 use crate::needs::{Estimate, Ledger};
 use crate::sequences::{Room, room};
-use crate::split::{Seat, borders, card_sets, is_free_to_choose, orders, seats};
+use crate::split::{Grant, borders, card_sets, grants, is_free_to_choose, orders};
 use crate::{Card, Hardware, Options, PlanError};
 
 /// Of streamed KV, per layer: 16 times what a token attends to.
@@ -31,7 +31,7 @@ const NOISE: f64 = 0.05;
 /// Everything that the search chooses.
 #[derive(Clone)]
 pub struct Layout<'a> {
-    pub seats: Vec<Seat<'a>>,
+    pub grants: Vec<Grant<'a>>,
     pub room: Room,
     /// Each stage's first layer, and then the end.
     pub borders: Vec<usize>,
@@ -50,16 +50,16 @@ impl Layout<'_> {
 
     /// The value of `--gpu` that names its cards in their order.
     pub fn cards(&self) -> String {
-        self.seats.iter().map(|seat| seat.card.index.to_string()).collect::<Vec<_>>().join(",")
+        self.grants.iter().map(|grant| grant.card.index.to_string()).collect::<Vec<_>>().join(",")
     }
 
     /// The value of `--layer-split` that makes its cuts; empty for one stage.
     pub fn cuts(&self) -> String {
-        self.borders[1..self.seats.len()].iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+        self.borders[1..self.grants.len()].iter().map(usize::to_string).collect::<Vec<_>>().join(",")
     }
 
     pub fn uses(&self, card: &Card) -> bool {
-        self.seats.iter().any(|seat| seat.card.index == card.index)
+        self.grants.iter().any(|grant| grant.card.index == card.index)
     }
 }
 
@@ -91,9 +91,9 @@ fn best<'a>(candidates: impl IntoIterator<Item = Rated<'a>>, gain: f64) -> Optio
 pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
     let slows_a_card = |split: &Rated| {
         let mut alone =
-            candidates.iter().filter(|other| other.layout.seats.len() == 1 && other.short_bytes == 0);
+            candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
         alone.any(|alone| {
-            split.layout.uses(alone.layout.seats[0].card)
+            split.layout.uses(alone.layout.grants[0].card)
                 && alone.predicted.decode_tok_s > split.predicted.decode_tok_s
         })
     };
@@ -146,11 +146,11 @@ impl<'a> Search<'a> {
     fn on(&self, cards: &[&'a Card]) -> Result<Rated<'a>, PlanError> {
         let mut found = Vec::new();
         for order in orders(cards, self.options) {
-            let seats = seats(&order, self.options);
-            let weights: Vec<_> = seats.iter().map(|seat| seat.bytes).collect();
+            let grants = grants(&order, self.options);
+            let weights: Vec<_> = grants.iter().map(|grant| grant.bytes).collect();
             let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
-            let room = room(self.program, &seats, self.options)?;
-            let start = Layout { seats, room, borders, prompt_rows: 0, resident_cells: None };
+            let room = room(self.program, &grants, self.options)?;
+            let start = Layout { grants, room, borders, prompt_rows: 0, resident_cells: None };
             let with = |resident_cells| {
                 self.best_chunk(Layout { resident_cells, ..start.clone() }, self.options.prefill)
             };
@@ -213,7 +213,7 @@ impl<'a> Search<'a> {
         layout: Layout<'a>,
         is_better: impl Fn(&Rated, &Rated) -> bool,
     ) -> Rated<'a> {
-        let stages = if self.options.layer_split.is_empty() { layout.seats.len() } else { 1 };
+        let stages = if self.options.layer_split.is_empty() { layout.grants.len() } else { 1 };
         let (mut found, mut has_moved) = (self.rate(ledger, layout), true);
         while std::mem::take(&mut has_moved) {
             for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
@@ -271,8 +271,12 @@ impl<'a> Search<'a> {
     ) -> (u64, T) {
         let Search { hardware, options, workload, .. } = self;
         let estimate = |stage| ledger.estimate(&layout.layers(stage), layout.prompt_rows);
-        let (fits, ram) =
-            fill((0..layout.seats.len()).map(estimate).collect(), &layout.seats, hardware.ram_bytes, options);
+        let (fits, ram) = fill(
+            (0..layout.grants.len()).map(estimate).collect(),
+            &layout.grants,
+            hardware.ram_bytes,
+            options,
+        );
         let ram = ram.bytes();
         let short_bytes =
             fits.iter().map(|fit| fit.short_bytes).sum::<u64>() + ram.saturating_sub(hardware.ram_bytes);
@@ -281,7 +285,7 @@ impl<'a> Search<'a> {
         let page_cache = spare(hardware.ram_bytes).saturating_sub(ram);
         let cpu = Cpu::new(hardware, options.threads.unwrap_or(hardware.cores), file_bytes, page_cache);
         let stage = |stage: usize| OnCard {
-            card: layout.seats[stage].card,
+            card: layout.grants[stage].card,
             fit: &fits[stage],
             cpu,
             workload,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use varve_device::{PAGE_TOKENS, Program, StageSpec};
 
-use crate::split::Seat;
+use crate::split::Grant;
 use crate::{Options, PlanError};
 
 const DEFAULT_CONTEXT: usize = 32768;
@@ -38,10 +38,10 @@ impl Room {
     }
 }
 
-pub fn room(program: &Program, seats: &[Seat], options: &Options) -> Result<Room, PlanError> {
+pub fn room(program: &Program, grants: &[Grant], options: &Options) -> Result<Room, PlanError> {
     let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
     let sequences =
-        options.batch.unwrap_or(if options.concurrent { automatic_slots(program, seats) } else { 1 });
+        options.batch.unwrap_or(if options.concurrent { automatic_slots(program, grants) } else { 1 });
     let (one, all) = (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
     let pages = match options.kv_tokens {
         Some(tokens) if !(max_context..=u32::MAX as usize).contains(&tokens) => {
@@ -52,16 +52,16 @@ pub fn room(program: &Program, seats: &[Seat], options: &Options) -> Result<Room
         None if options.concurrent => all.min(one.max(LEAST_SHARED_TOKENS / PAGE_TOKENS)),
         None => all,
     };
-    let window = options.window.unwrap_or(if seats.is_empty() { CPU_WINDOW } else { CARD_WINDOW });
+    let window = options.window.unwrap_or(if grants.is_empty() { CPU_WINDOW } else { CARD_WINDOW });
     Ok(Room { sequences, max_context, pages, window })
 }
 
-fn automatic_slots(program: &Program, seats: &[Seat]) -> usize {
+fn automatic_slots(program: &Program, grants: &[Grant]) -> usize {
     let nets = program.layers.iter().filter_map(|layer| layer.delta_net());
     let state_bytes: usize = nets.map(|net| 4 * net.value_heads * net.head_size * net.head_size).sum();
-    let spare = seats.iter().map(|seat| seat.bytes).sum::<u64>() / SLOTS_SHARE_OF_VRAM;
+    let spare = grants.iter().map(|grant| grant.bytes).sum::<u64>() / SLOTS_SHARE_OF_VRAM;
     match spare.checked_div(state_bytes as u64) {
-        Some(further) if !seats.is_empty() => (1 + further as usize).clamp(2, MOST_AUTOMATIC_SLOTS),
+        Some(further) if !grants.is_empty() => (1 + further as usize).clamp(2, MOST_AUTOMATIC_SLOTS),
         _ => MOST_AUTOMATIC_SLOTS,
     }
 }

@@ -7,21 +7,22 @@ use varve_device::KvFormat;
 use crate::budget::{RamUse, spare};
 use crate::card::Fit;
 use crate::needs::Needs;
-use crate::split::Seat;
+use crate::split::Grant;
 use crate::{Gpus, Options, PlanError, RamBudget, gib};
 
 /// The contexts that are suggested, in this order.
 const SHORTER_CONTEXTS: [usize; 4] = [131072, 32768, 8192, 2048];
 
-pub fn check_vram(fit: &Fit<impl Needs>, seat: &Seat, layers: &Range<usize>) -> Result<(), PlanError> {
+pub fn check_vram(fit: &Fit<impl Needs>, grant: &Grant, layers: &Range<usize>) -> Result<(), PlanError> {
     if fit.short_bytes == 0 {
         return Ok(());
     }
-    let (needs, card, available) = (&fit.needs, seat.card, seat.bytes >> 20);
+    let (needs, card, available) = (&fit.needs, grant.card, grant.bytes >> 20);
     let least = fit.fixed_bytes() + needs.loan().bytes(true);
-    if least <= seat.bytes {
-        let slots = needs.slots_in(seat.bytes - fit.fixed_bytes());
-        let reason = format!("card {} has room for {slots} experts, not {}", card.index, fit.slots);
+    if least <= grant.bytes {
+        let slots = needs.slots_in(grant.bytes - fit.fixed_bytes());
+        let asked = if fit.slots == needs.experts() { "all " } else { "" };
+        let reason = format!("card {} has room for {slots} experts, not {asked}{}", card.index, fit.slots);
         return Err(PlanError::refused("--expert-cache", reason));
     }
     let needed = least.div_ceil(1 << 20);

@@ -10,7 +10,7 @@ const MOST_COMBINED: usize = 6;
 
 /// A stage's card, and the VRAM that it may allocate there.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat<'a> {
+pub struct Grant<'a> {
     pub card: &'a Card,
     pub bytes: u64,
     /// Stages on that card.
@@ -80,14 +80,14 @@ pub fn orders<'a>(set: &[&'a Card], options: &Options) -> Vec<Vec<&'a Card>> {
     vec![fastest_last, fastest_first]
 }
 
-/// One seat per stage. Stages that share a card share its limit equally.
-pub fn seats<'a>(cards: &[&'a Card], options: &Options) -> Vec<Seat<'a>> {
-    let seat = |(stage, &card): (usize, &&'a Card)| {
+/// One grant per stage. Stages that share a card share its limit equally.
+pub fn grants<'a>(cards: &[&'a Card], options: &Options) -> Vec<Grant<'a>> {
+    let grant = |(stage, &card): (usize, &&'a Card)| {
         let sharers = cards.iter().filter(|other| other.index == card.index).count() as u64;
         let bytes = limit(stage, options).map_or(u64::MAX, |limit| limit.saturating_sub(card.context_bytes));
-        Seat { card, bytes: bytes.min(unreserved(card, options)) / sharers, sharers }
+        Grant { card, bytes: bytes.min(unreserved(card, options)) / sharers, sharers }
     };
-    cards.iter().enumerate().map(seat).collect()
+    cards.iter().enumerate().map(grant).collect()
 }
 
 /// A stage's `--vram-limit-mib` in bytes.

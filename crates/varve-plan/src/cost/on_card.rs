@@ -87,8 +87,8 @@ impl<N: Needs> OnCard<'_, N> {
     /// Sets the number of experts to prefetch to the given one, or else to the fastest for one client.
     pub fn prefetching(mut self, given: Option<usize>) -> Self {
         // A wrong guess must not send an expert to the file, nor exceed a share of the link that the user set.
-        let may_choose = self.fit.file_bytes == 0 && self.pcie_frac.is_none();
-        if given.is_some() || !may_choose || !self.can_prefetch() {
+        let may_choose = self.fit.file_bytes == 0 && self.pcie_frac.is_none_or(|share| share >= 1.0);
+        if given.is_some() || !may_choose || !self.gains_by_prefetch() {
             return OnCard { prefetch: given.unwrap_or(0), ..self };
         }
         let in_idle_time = self.dense_layer_seconds() / self.link_seconds(self.work.expert().bytes);
@@ -101,10 +101,12 @@ impl<N: Needs> OnCard<'_, N> {
         OnCard { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
     }
 
-    /// Whether there are misses, a layer before another, and slots besides those that the two layers use.
-    fn can_prefetch(&self) -> bool {
+    /// Whether there are misses, and slots besides those that two layers use.
+    fn gains_by_prefetch(&self) -> bool {
         let (work, movable) = (&self.work, (self.fit.slots - self.fit.fixed_slots()) as f64);
-        self.cached() < 1.0 && work.expert_layers > 1.0 && movable > 2.0 * work.uses / work.expert_layers
+        self.fit.can_prefetch(work.expert_layers as usize)
+            && self.cached() < 1.0
+            && movable > 2.0 * work.uses / work.expert_layers
     }
 
     /// The share of the stage's experts that `bytes` of them are.
@@ -173,7 +175,7 @@ impl<N: Needs> OnCard<'_, N> {
         let chance = (missed / (clients * work.uses)).min(1.0);
         let mean = |cost: &dyn Fn(f64) -> f64| work.expert_layers * over_misses(uses, chance, cost);
         let wait = |misses: f64| on_cpu(misses).max(link * on_link(misses));
-        if self.prefetch == 0 || clients > MOST_PREFETCH_ROWS as f64 || !self.can_prefetch() {
+        if self.prefetch == 0 || clients > MOST_PREFETCH_ROWS as f64 || !self.gains_by_prefetch() {
             return StepTime { seconds: mean(&wait), cpu_seconds: mean(&on_cpu) };
         }
         let ahead = |misses: f64| misses.min(self.prefetch as f64);

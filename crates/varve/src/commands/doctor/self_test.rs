@@ -13,6 +13,16 @@ const TOLERANCE: f32 = 0.05;
 
 type Logits = Vec<Vec<f32>>;
 
+/// A cache that is too small, and the routes of its misses.
+struct Misses {
+    slots: usize,
+    link_share: f32,
+    prefetch: usize,
+}
+
+const SHARED: Misses = Misses { slots: 3, link_share: 0.5, prefetch: 0 };
+const FETCHED_AHEAD: Misses = Misses { slots: 9, link_share: 0.0, prefetch: 2 };
+
 /// Describes the agreement, or fails with the first disagreement.
 pub fn run(card: usize) -> Result<String> {
     let gate_up_formats = vec![Format::Iq2S, Format::Q4K];
@@ -22,8 +32,12 @@ pub fn run(card: usize) -> Result<String> {
         let (name, on_card) = (blueprint.architecture, || Gpus::List(vec![card]));
         let all_cached = logits(&blueprint, on_card(), None)?;
         ensure!(
-            logits(&blueprint, on_card(), Some(3))? == all_cached,
+            logits(&blueprint, on_card(), Some(SHARED))? == all_cached,
             "{name:?}: the card and the CPU compute experts differently"
+        );
+        ensure!(
+            logits(&blueprint, on_card(), Some(FETCHED_AHEAD))? == all_cached,
+            "{name:?}: experts that are fetched ahead arrive wrong; --prefetch 0 avoids that"
         );
         for (got, expected) in all_cached.iter().zip(&logits(&blueprint, Gpus::None, None)?) {
             let error = median_error(got, expected);
@@ -39,9 +53,13 @@ pub fn run(card: usize) -> Result<String> {
 }
 
 /// Of a prompt, and of generated rows.
-fn logits(blueprint: &Blueprint, gpus: Gpus, expert_cache: Option<usize>) -> Result<[Logits; 2]> {
+fn logits(blueprint: &Blueprint, gpus: Gpus, misses: Option<Misses>) -> Result<[Logits; 2]> {
     let mut options = Options::default();
-    (options.gpus, options.expert_cache, options.pcie_frac) = (gpus, expert_cache, expert_cache.map(|_| 0.5));
+    options.gpus = gpus;
+    if let Some(Misses { slots, link_share, prefetch }) = misses {
+        (options.expert_cache, options.pcie_frac, options.prefetch) =
+            (Some(slots), Some(link_share), Some(prefetch));
+    }
     (options.max_context, options.window) = (Some(TOKENS as usize), Some(1));
     options.kernel_cache = home::folder().map(|home| home.join("kernels"));
     let engine = Engine::start(blueprint.model(), &options, &|_| {})?;

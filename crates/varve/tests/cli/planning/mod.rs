@@ -83,15 +83,25 @@ fn rig_a_fills_its_slow_card_if_it_is_named_and_is_never_slower_for_having_it() 
 fn experts_are_fetched_ahead_only_where_the_link_has_the_time() {
     let rig = "iq2_xs --assume-ram-gib 64 --assume-cores 6 --assume-gpu";
     let ahead = |more| planned(rig, more)["stages"][0]["prefetch"].as_u64().unwrap();
-    assert!(ahead("rtx3060") > 0);
+    assert!(ahead("rtx3060") > 0 && ahead("rtx3060 --pcie-frac 1") > 0);
     let none = [
         "rtx3060@x4",
         "h100",
         "rtx3060 --pcie-frac 0.3",
         "rtx3060 --resident-budget-gib 8",
         "rtx3060 --expert-cache 1",
+        "h100 --prefetch 2",
+        "rtx3060 --expert-cache 0 --prefetch 2",
+        "rtx3060 --resident-budget-gib 0 --prefetch 2",
+        "rtx3060,rtx3090 --gpu 0,1 --layer-split 1 --expert-cache 100 --prefetch 2",
     ];
-    assert_eq!(none.map(ahead), [0; 5]);
+    assert_eq!(none.map(ahead), [0; 9]);
+    for (more, reason) in
+        [("--pcie-frac 0.3", "0: it would exceed"), ("--resident-budget-gib 8", "0: a wrong guess")]
+    {
+        let reasons = planned(rig, &format!("rtx3060 {more}"))["reasons"].to_string();
+        assert!(reasons.contains(&format!("--prefetch {reason}")), "{reasons}");
+    }
     let split = planned(rig, "rtx3060,rtx3090 --gpu 0,1 --layer-split 24 --vram-limit-mib 10000");
     assert!(split["reasons"].to_string().contains("--prefetch 5 on card 0, 2 on card 1:"), "{split}");
 

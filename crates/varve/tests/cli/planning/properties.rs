@@ -105,7 +105,9 @@ fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
     for (spec, card) in plan.stages.iter().map(|stage| &stage.spec).zip(plan.cards()) {
         assert!(keeps(options.max_context, spec.max_context) && keeps(options.batch, spec.sequences));
         assert!(keeps(options.window, spec.window) && options.pcie_frac == card.pcie_frac);
-        assert!(keeps(options.prefetch, card.prefetch));
+        let can_prefetch =
+            card.ram_bytes > 0 && card.fixed_slots < card.expert_slots && spec.layers.len() > 1;
+        assert!(keeps(options.prefetch.map(|count| if can_prefetch { count } else { 0 }), card.prefetch));
         // A number above what there is means all of it.
         assert!(keeps(
             options.prefill.map(|rows| rows.min(spec.sequences * spec.max_context)),
