@@ -7,10 +7,10 @@ use varve_device::{ExpertLayout, Program, Role, StageSpec, slot_order};
 
 use crate::Result;
 use crate::cache::table_bytes;
-use crate::generated::{HeadPass, Purpose, StepPass};
 use crate::lower::{Call, MOST_PREFETCH_ROWS, MOST_PREFETCHES, Order, TowerPass};
 use crate::memory::{ALIGNMENT, Bump, Contents};
 use crate::modules::Variant;
+use crate::passes::{HeadPass, Purpose, StepPass};
 use crate::prompt::dry_run;
 use crate::queue::Queue;
 use crate::stage::Stage;

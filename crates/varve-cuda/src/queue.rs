@@ -55,7 +55,8 @@ impl Queue {
         Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, &call.args)?)
     }
 
-    /// Turns the calls into a graph, in which each may overlap the end of the one before.
+    /// Turns the calls into a graph, in which each may overlap the end of the one before. Their [`Order`] forks
+    /// and joins one branch.
     pub fn capture(&self, calls: &[Call]) -> Result<Graph> {
         let context = self.stream.context();
         let (branch, fork, mut ends) = (Stream::new(context)?, Event::new(context)?, HashMap::new());
