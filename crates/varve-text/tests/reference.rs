@@ -1,8 +1,9 @@
 //! Compares the tokenizer and the templates with what the Python libraries give.
 //!
-//! Published templates and the oracle's models are found under `VARVE_TEST_DATA`, if that is set.
+//! Published templates, and oracle cases besides the committed ones, are found under `VARVE_TEST_DATA`.
 
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
@@ -38,7 +39,11 @@ fn snippets_render_as_in_jinja2() {
 
 #[test]
 fn published_templates_render_as_in_jinja2() {
-    let Some(folder) = test_data("templates") else { return };
+    let Some(folder) = test_data("templates") else {
+        // Unlike `eprintln!`, this shows when the test passes.
+        let note = "SKIPPED: the published chat templates are not in $VARVE_TEST_DATA/templates\n";
+        return io::stderr().write_all(note.as_bytes()).unwrap();
+    };
     for (file, expected) in object(include_str!("expected.json")) {
         let template = ChatTemplate::parse(&std::fs::read_to_string(folder.join(&file)).unwrap()).unwrap();
         for (name, variables) in object(include_str!("conversations.json")) {
@@ -55,8 +60,14 @@ fn published_templates_render_as_in_jinja2() {
 
 #[test]
 fn oracle_chats_give_the_recorded_prompts_and_tokens() {
-    let Some(folder) = test_data("oracle/cases") else { return };
-    for case in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+    let committed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/oracle/cases");
+    let folders = [committed].into_iter().chain(test_data("oracle/cases"));
+    let cases: Vec<_> = folders
+        .flat_map(|folder| std::fs::read_dir(folder).unwrap())
+        .map(|entry| entry.unwrap().path())
+        .collect();
+    assert!(!cases.is_empty(), "the committed cases are missing");
+    for case in cases {
         let record = object(&std::fs::read_to_string(case.join("case.json")).unwrap());
         let metadata = Gguf::read_metadata(case.join(record["model"].as_str().unwrap())).unwrap();
         let messages = record["chat"]["messages"].as_array().unwrap().clone();

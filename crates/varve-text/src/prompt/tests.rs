@@ -1,5 +1,8 @@
 //! Conversations through templates of each kind. Qwen's own are found under `VARVE_TEST_DATA`, if that is set.
 
+use std::io::{self, Write};
+use std::sync::Once;
+
 use serde_json::json;
 use varve_gguf::Metadata;
 
@@ -39,7 +42,14 @@ fn format(source: &str) -> ChatFormat {
 fn qwen_formats() -> Vec<ChatFormat> {
     let folder =
         std::env::var_os("VARVE_TEST_DATA").map(|root| std::path::Path::new(&root).join("templates"));
-    let Some(folder) = folder.filter(|folder| folder.is_dir()) else { return Vec::new() };
+    let Some(folder) = folder.filter(|folder| folder.is_dir()) else {
+        static NOTED: Once = Once::new();
+        // Unlike `eprintln!`, this shows when the test passes.
+        let note =
+            "SKIPPED: Qwen's chat templates are not in $VARVE_TEST_DATA/templates; only ours are tried\n";
+        NOTED.call_once(|| io::stderr().write_all(note.as_bytes()).unwrap());
+        return Vec::new();
+    };
     let read = |name| format(&std::fs::read_to_string(folder.join(name)).unwrap());
     ["qwen3.8.jinja", "qwen3.8-unsloth.jinja"].map(read).into()
 }
