@@ -2,27 +2,36 @@
 //!
 //! docs/memory.md has the layout of a trace.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use varve_device::{Role, Step};
 use varve_memory::Ranking;
 use varve_model::Model;
 use varve_plan::{Options, PlanError};
 
+use crate::threads::lock;
 use crate::{Error, Result};
 
 const TRACE_HEADER: &[u8; 8] = b"VRTR\x01\0\0\0";
 /// How the names of Strata's rankings start. Its settings name one in its own folder, which may be gone.
 const STRATA_PROFILE: &str = "expert-profile";
 
+/// `None` after a failed write, since nothing can be read behind a broken record.
+type Trace = Arc<Mutex<Option<BufWriter<File>>>>;
+
+/// The traces that this process has begun. They outlive their engines, so that a reloaded model adds to its own.
+static TRACES: Mutex<BTreeMap<PathBuf, Trace>> = Mutex::new(BTreeMap::new());
+
 /// Saves what it has learned when it is dropped.
 pub struct RoutingLog {
     pub ranking: Ranking,
     file: Option<PathBuf>,
     has_learned: bool,
-    trace: Option<BufWriter<File>>,
+    trace: Trace,
 }
 
 impl RoutingLog {
@@ -40,11 +49,7 @@ impl RoutingLog {
                 Err(error) => tracing::warn!("the expert ranking {} is ignored: {error}", path.display()),
             }
         }
-        let start_trace = |path| {
-            let mut trace = BufWriter::new(File::create(path)?);
-            trace.write_all(TRACE_HEADER).map(|()| trace)
-        };
-        let trace = options.dump_routing.as_ref().map(start_trace).transpose();
+        let trace = options.dump_routing.as_deref().map_or_else(|| Ok(Trace::default()), open_trace);
         Ok(RoutingLog {
             ranking,
             file,
@@ -59,9 +64,10 @@ impl RoutingLog {
             self.ranking.count(layer, experts);
             self.has_learned = true;
         }
-        if let Some(Err(error)) = self.trace.as_mut().map(|trace| write_records(trace, step, routing)) {
+        let mut trace = lock(&self.trace);
+        if let Some(Err(error)) = trace.as_mut().map(|trace| write_records(trace, step, routing)) {
             tracing::warn!("the routing trace ends here: {error}");
-            self.trace = None;
+            *trace = None;
         }
     }
 }
@@ -74,6 +80,19 @@ fn check_profile(path: &Path) -> Result<()> {
     }
     let reason = format!("there is no file {}", path.display());
     Err(PlanError::Refused { option: "--expert-profile", reason }.into())
+}
+
+/// Goes on with this process's trace if its file is still there, and otherwise begins one in place of any file.
+fn open_trace(path: &Path) -> io::Result<Trace> {
+    let (path, mut traces) = (std::path::absolute(path)?, lock(&TRACES));
+    if let Some(trace) = traces.get(&path).filter(|_| path.exists()) {
+        return Ok(Arc::clone(trace));
+    }
+    let mut file = File::create(&path)?;
+    file.write_all(TRACE_HEADER)?;
+    let trace = Arc::new(Mutex::new(Some(BufWriter::new(file))));
+    traces.insert(path, Arc::clone(&trace));
+    Ok(trace)
 }
 
 fn write_records(trace: &mut impl Write, step: &Step, routing: &[Vec<u16>]) -> io::Result<()> {

@@ -91,6 +91,26 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
 }
 
 #[test]
+fn a_trace_replaces_an_older_file_and_goes_on_through_later_engines() {
+    let folder = TempDir::new().unwrap();
+    let trace = folder.path().join("trace");
+    let run = || {
+        let engine = Backend::CPU
+            .engine(Blueprint::qwen4exp().model(), |options| options.dump_routing = Some(trace.clone()));
+        engine.generate(Request::new(some_tokens(20, 0), 1)).unwrap().wait().unwrap();
+        drop(engine);
+        fs::read(&trace).unwrap()
+    };
+    fs::write(&trace, "of another process").unwrap();
+    let first = run();
+    let records = first.strip_prefix(b"VRTR\x01\0\0\0").unwrap();
+    assert!(!records.is_empty());
+    assert_eq!(run(), [&first, records].concat());
+    fs::remove_file(&trace).unwrap();
+    assert_eq!(run(), first, "a trace that was taken away is begun again");
+}
+
+#[test]
 fn stratas_profile_is_read_as_a_ranking() {
     let (folder, program) = (TempDir::new().unwrap(), Blueprint::qwen4exp().model().program);
     let header = [1u32, 4, 8, 2, 2].map(u32::to_le_bytes);
