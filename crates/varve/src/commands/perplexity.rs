@@ -40,6 +40,10 @@ pub fn run(args: &Args) -> Result<()> {
     let (model, tokens) = (Model::load(&gguf)?, Tokenizer::load(gguf.metadata())?.encode_prompt(&text));
     let window = args.window.min(tokens.len());
     ensure!(window >= 4, "a window needs at least 4 tokens, but {} gives {window}", args.file.display());
+    let has_head = options.mtp.take().is_some();
+    if has_head || options.window.is_some_and(|rows| rows > 1) || options.spec_min_p.is_some() {
+        tracing::warn!("--spec, --spec-min-p and --mtp have no effect on given tokens");
+    }
     options.window = Some(1);
     loading::require_context(&mut options, &model, window)?;
 

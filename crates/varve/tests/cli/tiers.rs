@@ -161,6 +161,16 @@ fn perplexity_is_that_of_the_logits_and_a_format_does_not_diverge_from_itself() 
     let last: Vec<_> = table.lines().last().unwrap().split_whitespace().collect();
     assert!((last[1].parse::<f32>().unwrap() / expected - 1.0).abs() < 1e-4, "{table} against {expected}");
     assert_eq!(last[2..], ["+0.00%", "0.00000", "100.0%"]);
+
+    for (flag, value, warnings) in
+        [("--spec", "0", 0), ("--spec", "4", 1), ("--spec-min-p", "0.5", 1), ("--mtp", "head.gguf", 1)]
+    {
+        let mut command = Backend::CPU.command("perplexity", &model);
+        let output = command.arg("--file").arg(&file).args([flag, value]).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        assert_eq!(log.matches("no effect on given tokens").count(), warnings, "{flag} {value}: {log}");
+    }
 }
 
 mod streaming_on_card {
