@@ -35,10 +35,10 @@ pub struct EngineArgs {
     #[arg(long, value_name = "auto|N", default_value = "auto")]
     prefetch: Auto<usize>,
     /// The most tokens in one sequence, such as 32768 or 32K
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive_tokens)]
     max_context: Auto<usize>,
     /// Prompt tokens in one step
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive_tokens)]
     prefill: Auto<usize>,
     /// The first layer of each stage after the first
     #[arg(long, value_name = "auto|K[,K]", default_value = "auto", value_delimiter = ',')]
@@ -50,7 +50,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "auto|G", default_value = "auto", value_parser = auto_or_positive)]
     batch_groups: Auto<usize>,
     /// Tokens in the pool of KV pages that all sequences share
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| auto_or_positive(&in_digits(text)))]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive_tokens)]
     kv_tokens: Auto<usize>,
     /// The most rows in a step of one sequence: its last token and its drafts; 0 turns drafts off
     #[arg(long, value_name = "auto|N", default_value = "auto")]
@@ -68,10 +68,10 @@ pub struct EngineArgs {
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
     /// Enlarge smaller pictures to N tokens of 32 × 32 pixels [default: 64]
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive_tokens)]
     image_min_tokens: Option<usize>,
     /// Shrink larger pictures to N tokens [default: 1024]
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive_tokens)]
     image_max_tokens: Option<usize>,
     /// RAM for the states and KV pages of earlier requests
     #[arg(long, value_name = "auto|N", default_value = "auto")]
@@ -86,7 +86,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "FORMAT", default_value = "fp16")]
     kv: KvFormat,
     /// Cells that each sparse-attention layer keeps in VRAM, the rest being streamed from RAM; 0 keeps all
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = |text: &str| in_digits(text).parse::<Auto<usize>>())]
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = tokens::<Auto<usize>>)]
     kv_resident: Auto<usize>,
     /// Stretch the rope for a longer context, or turn off the file's scaling [default: as the context needs]
     #[arg(long, value_name = "yarn|none", value_parser = ["yarn", "none"], hide_possible_values = true)]
@@ -206,6 +206,10 @@ fn auto_or_positive(text: &str) -> Result<Auto<usize>, String> {
     (text != "auto").then(|| positive(text)).transpose().map(Auto)
 }
 
+fn auto_or_positive_tokens(text: &str) -> Result<Auto<usize>, String> {
+    auto_or_positive(&in_digits(text))
+}
+
 fn auto_or_share(text: &str) -> Result<Auto<f32>, String> {
     match text.parse()? {
         Auto(Some(share)) if !(0.0..=1.0).contains(&share) => {
@@ -224,8 +228,18 @@ pub fn token_count(text: &str) -> Option<u64> {
 }
 
 /// A count of tokens written out, and any other text as it is.
-pub fn in_digits(text: &str) -> String {
+fn in_digits(text: &str) -> String {
     token_count(text).map_or(text.to_owned(), |tokens| tokens.to_string())
+}
+
+/// Parses a count of tokens, such as 4096 or 4K.
+pub fn tokens<T: FromStr>(text: &str) -> Result<T, T::Err> {
+    in_digits(text).parse()
+}
+
+/// Parses a count of tokens that cannot be 0.
+pub fn positive_tokens(text: &str) -> Result<usize, String> {
+    positive(&in_digits(text))
 }
 
 /// Parses a count that cannot be 0. It fits 32 bits, so sums of a few cannot overflow.
@@ -249,5 +263,31 @@ mod tests {
         let options = EngineArgs::from_arg_matches(&matches).unwrap().to_options().unwrap();
         let counts = [options.max_context, options.kv_tokens, options.prefill, options.kv_resident];
         assert_eq!(counts, [1 << 20, 2 << 20, 8192, 32768].map(Some));
+    }
+
+    #[test]
+    fn every_verb_counts_tokens_in_thousands() {
+        let verbs = [
+            ("run m", "max-tokens top-k image-min-tokens image-max-tokens"),
+            ("serve m", "reasoning-budget"),
+            ("bench m", "prompt generate warmup picture-tokens"),
+            ("perplexity m --file f", "window"),
+            ("logits m --tokens t --out o", "last"),
+        ];
+        for (verb, flags) in verbs {
+            for flag in flags.split(' ') {
+                let parse = |count| {
+                    crate::command().try_get_matches_from(format!("varve {verb} --{flag} {count}").split(' '))
+                };
+                let (matches, id) = (parse("2K").unwrap(), flag.replace('-', "_"));
+                let (_, matches) = matches.subcommand().unwrap();
+                let count = match matches.try_get_one::<u32>(&id) {
+                    Ok(count) => count.map(|&count| count as usize),
+                    Err(_) => matches.get_one(&id).copied(),
+                };
+                assert_eq!(count, Some(2048), "--{flag}");
+                assert!(parse("2G").is_err(), "--{flag}");
+            }
+        }
     }
 }

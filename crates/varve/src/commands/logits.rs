@@ -10,7 +10,7 @@ use varve_os::WholeFile;
 use crate::console::Progress;
 use crate::loading::{self, ModelArg};
 use crate::npy;
-use crate::options::{EngineArgs, positive};
+use crate::options::{EngineArgs, positive, positive_tokens};
 use crate::pictures::PictureArgs;
 use crate::saved_text;
 
@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = positive)]
     step: Option<usize>,
     /// Keep only the last N rows
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive_tokens)]
     last: Option<usize>,
     /// Where to write the draft head's logits: a row for each token but the last, given the token after it
     #[arg(long, value_name = "OUT.npy")]

@@ -10,7 +10,7 @@ use varve_text::Tokenizer;
 
 use crate::console::Progress;
 use crate::loading::{self, ModelArg};
-use crate::options::{EngineArgs, positive};
+use crate::options::{EngineArgs, positive_tokens};
 use crate::saved_text;
 
 /// Tokens of a reference distribution that are kept. The others count as one, since all would take gigabytes.
@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long, value_name = "TEXT")]
     file: PathBuf,
     /// Tokens in a window; each is read afresh, and its second half is scored
-    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
+    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive_tokens)]
     window: usize,
     /// KV formats to measure too, each with its KL divergence from that of --kv
     #[arg(long, value_name = "FORMAT[,FORMAT]", value_delimiter = ',')]

@@ -11,7 +11,7 @@ use varve_server::Config;
 use varve_text::Effort;
 
 use crate::loading::ModelArg;
-use crate::options::{EngineArgs, in_digits, positive};
+use crate::options::{EngineArgs, positive, tokens};
 use crate::saved_text;
 
 #[derive(clap::Args)]
@@ -58,7 +58,7 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<Effort>,
     /// The most tokens of reasoning, for requests that state none
-    #[arg(long, value_name = "N", value_parser = |text: &str| in_digits(text).parse::<usize>())]
+    #[arg(long, value_name = "N", value_parser = tokens::<usize>)]
     reasoning_budget: Option<usize>,
     #[command(flatten)]
     engine: EngineArgs,

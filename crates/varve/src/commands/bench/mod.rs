@@ -15,7 +15,7 @@ use anyhow::Result;
 use varve_device::{MAX_GENERATED_ROWS, PAGE_TOKENS};
 
 use crate::loading::{self, ModelArg};
-use crate::options::{EngineArgs, positive};
+use crate::options::{EngineArgs, positive, positive_tokens, tokens};
 use profile::Profile;
 use report::{Machine, Report};
 use workload::{Setting, Workload};
@@ -30,10 +30,10 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// Prompt tokens per client; a list measures each [default: 512]
-    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive_tokens)]
     prompt: Vec<usize>,
     /// Tokens that each client generates after its prompt
-    #[arg(long, value_name = "N", default_value_t = 128)]
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = tokens::<u32>)]
     generate: u32,
     /// Clients at once; a list measures each [default: 1]
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
@@ -42,10 +42,10 @@ pub struct Args {
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
     window: Vec<usize>,
     /// Time the vision tower on a random picture of N tokens, in place of text; implies --vision
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive_tokens)]
     picture_tokens: Option<usize>,
     /// Tokens generated before the first measurement, after one prompt chunk [default: as --generate]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = tokens::<u32>)]
     warmup: Option<u32>,
     /// Decides the random tokens
     #[arg(long, value_name = "S", default_value_t = 0)]

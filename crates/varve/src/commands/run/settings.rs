@@ -1,10 +1,10 @@
 //! The options that shape a conversation and its answers.
 
 use anyhow::Result;
-use varve_engine::{Model, Request, Sampling};
+use varve_engine::{Model, PartialSampling, Request, Sampling};
 use varve_text::{Conversation, Effort, Message, Role};
 
-use crate::options::positive;
+use crate::options::{positive_tokens, tokens};
 
 #[derive(clap::Args)]
 pub struct ChatArgs {
@@ -34,13 +34,13 @@ impl ChatArgs {
 #[command(next_help_heading = "Sampling (the model's file gives the defaults)")]
 pub struct SamplingArgs {
     /// The most tokens in an answer
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive_tokens)]
     pub max_tokens: Option<usize>,
     /// 0 always takes the best token
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
     /// Choose among the K best tokens; 0 for all
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", value_parser = tokens::<usize>)]
     top_k: Option<usize>,
     /// Choose among the best tokens whose probabilities add up to P
     #[arg(long, value_name = "P")]
