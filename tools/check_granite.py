@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Checks Granite against what transformers recorded for it.
 
-    check_granite.py VARVE RECORD.json [--model MODEL] [ENGINE OPTION]...
+    check_granite.py VARVE [RECORD.json] [--model MODEL] [ENGINE OPTION]...
 
 Each recorded prompt must tokenize to its recorded ids. The recorded answers are then fed back, once as a
 prompt and once as generated rows, and varve must pick the recorded token in at least 92 of 96 steps. The
-default model, granite, is downloaded if it is absent.
+default model, granite, is downloaded if it is absent. The default record, granite.json beside this script, was
+written by make_granite.py; it names the checkpoint and the version of transformers, and holds the prompts.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+DEFAULT_RECORD = Path(__file__).with_name("granite.json")
 REQUIRED_SHARE = (92, 96)
 ROLES = {"prompt": [], "generated": ["--step", "1"]}
 
@@ -59,6 +61,14 @@ def read_records(path: Path) -> list[Record]:
     ]
 
 
+def take_record(words: list[str]) -> Path:
+    """Removes the record from among the engine's options. argparse would mistake an option's value for it."""
+    for at, word in enumerate(words):
+        if not word.startswith("-") and (at == 0 or word.endswith(".json")):
+            return Path(words.pop(at))
+    return DEFAULT_RECORD
+
+
 def check_picks(varve: Varve, records: list[Record], role: str) -> bool:
     agreed, steps, worst = 0, 0, 0.0
     for record in records:
@@ -79,10 +89,10 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("binary", metavar="VARVE")
-    parser.add_argument("record", metavar="RECORD.json", type=Path)
     parser.add_argument("--model", default="granite")
     args, options = parser.parse_known_args()
-    varve, records = Varve(args.binary, args.model, options), read_records(args.record)
+    records = read_records(take_record(options))
+    varve = Varve(args.binary, args.model, options)
     tokenized = sum(varve.tokenize(record.prompt) == record.prompt_tokens for record in records)
     print(f"{tokenized} of {len(records)} prompts tokenize as recorded")
     picks = [check_picks(varve, records, role) for role in ROLES]
