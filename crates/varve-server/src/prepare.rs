@@ -14,7 +14,6 @@ use crate::served::Served;
 use crate::steering::{Demand, Steering};
 use crate::transcript::Transcript;
 
-/// A prompt beyond this and the context is refused even by the routes that only count.
 const MOST_COUNTED: usize = 1 << 20;
 
 pub struct Prepared {
@@ -78,8 +77,13 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
 /// The tokens in the job's prompt, whether or not the context holds them.
 pub fn count_tokens(mut job: Job, served: &Served, config: &Config) -> ApiResult<usize> {
     apply_defaults(&mut job, config);
-    let prompt = prompt(&mut job.input, served, MOST_COUNTED.max(served.context))?;
+    let prompt = prompt(&mut job.input, served, most_counted(served))?;
     Ok(prompt.tokens.len() + Files::fetch(&prompt, served, config)?.further_tokens)
+}
+
+/// A longer text is refused even by the routes that only count or tokenize.
+pub fn most_counted(served: &Served) -> usize {
+    MOST_COUNTED.max(served.context)
 }
 
 fn apply_defaults(job: &mut Job, config: &Config) {
@@ -120,12 +124,13 @@ fn prompt(input: &mut Input, served: &Served, limit: usize) -> ApiResult<Prompt>
     }
 }
 
-/// Refuses a text of far more than `limit` tokens without encoding it all.
+/// Refuses a text of more than `limit` tokens, and one of far more without encoding it all.
 pub fn encode_within(text: &str, limit: usize, encode: impl Fn(&str) -> Vec<u32>) -> ApiResult<Vec<u32>> {
-    match estimate_beyond(text, limit, &encode) {
-        Some(tokens) => Err(ApiError::too_long(tokens, limit)),
-        None => Ok(encode(text)),
+    if let Some(tokens) = estimate_beyond(text, limit, &encode) {
+        return Err(ApiError::too_long(tokens, limit));
     }
+    let tokens = encode(text);
+    if tokens.len() > limit { Err(ApiError::too_long(tokens.len(), limit)) } else { Ok(tokens) }
 }
 
 pub fn check_tokens(param: &str, mut tokens: impl Iterator<Item = u32>, served: &Served) -> ApiResult<()> {

@@ -12,11 +12,9 @@ use varve_text::Tokenizer;
 use super::{Shared, admitted};
 use crate::Config;
 use crate::error::{ApiResult, Dialect};
-use crate::prepare::{check_tokens, encode_within};
+use crate::prepare::{check_tokens, encode_within, most_counted};
 use crate::protocols::Field;
 use crate::served::Served;
-
-const MOST_TOKENIZED: usize = 1 << 19;
 
 /// A server whose model is unloaded or coming back takes requests, so it counts as healthy.
 pub async fn health(State(service): Shared) -> Response {
@@ -129,7 +127,7 @@ pub async fn tokenize(State(service): Shared, body: Body) -> ApiResult<Json<Valu
             (_, Some(true)) => Tokenizer::encode_prompt,
             _ => Tokenizer::encode,
         };
-        let tokens = encode_within(body.get("content").needed_text()?, MOST_TOKENIZED, |text| {
+        let tokens = encode_within(body.get("content").needed_text()?, most_counted(served), |text| {
             encode(tokenizer, text)
         })?;
         if body.get("with_pieces").flag()? != Some(true) {

@@ -278,3 +278,27 @@ fn llama_cpp_routes_describe_the_model_and_its_tokens() {
     );
     assert_eq!([server.get("/absent").status, server.get(CHAT).status], [404, 405]);
 }
+
+#[test]
+fn tokenize_takes_the_tokens_that_its_refusal_names() {
+    let (_folder, model) = model();
+    let server = Server::start(Backend::CPU, &model, &["--max-context", "512"]);
+    let tokenize = |letters| server.post("/tokenize", &json!({"content": "a".repeat(letters)})).json();
+    assert_eq!(tokenize(1 << 20)["tokens"].as_array().unwrap().len(), 1 << 20);
+    let refusal = tokenize((1 << 20) + 1);
+    assert_eq!(refusal["error"]["message"], "prompt is too long: 1048577 tokens > 1048576 maximum");
+}
+
+#[test]
+fn routes_answer_under_their_other_names() {
+    let (_folder, model) = model();
+    let server = Server::start(Backend::CPU, &model, &["--api-key", "k"]);
+    assert_eq!(server.get("/v1/health").json()["status"], "ok");
+    let body = chat(&["Hi"]).to_string();
+    for (route, body) in
+        [("GET /models", ""), ("GET /metrics/prometheus", ""), ("POST /chat/completions", &body)]
+    {
+        let status = |headers| server.request(route, headers, body).status;
+        assert_eq!([status(&[]), status(&["x-api-key: k"])], [401, 200], "{route}");
+    }
+}
