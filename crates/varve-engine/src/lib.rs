@@ -52,6 +52,7 @@ mod tests;
 mod threads;
 
 pub use constraint::Constraint;
+pub use drafts::STRATA_HEAD_ADVICE;
 pub use engine::{Engine, Loading, plan};
 pub use error::{Error, Result};
 pub use monitor::{CardReading, Interval, Observation, StageReading, Work};

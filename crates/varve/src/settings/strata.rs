@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use serde_json::Value;
+use varve_engine::STRATA_HEAD_ADVICE;
 use varve_hub::Name;
 
 use super::document::Key;
@@ -136,7 +137,7 @@ impl<'a> Translation<'a> {
             }
             ("prefill" | "batch", _) if value == "0" => "1".into(),
             ("mtp", _) if !lower.ends_with(".gguf") && !matches!(value.parse(), Ok(Name::Listed(_))) => {
-                tracing::warn!("Strata's --mtp FOLDER is not read; `--mtp flash-next-mtp` takes its place");
+                tracing::warn!("--mtp {value}: {STRATA_HEAD_ADVICE}");
                 return Ok(());
             }
             _ => value.to_owned(),

@@ -274,5 +274,7 @@ fn a_separate_file_gives_the_same_draft_head(backend: Backend) {
     fs::write(folders[2].path().join("dense.bin"), "").unwrap();
     let mut packed = command(folders[2].path());
     succeeds(&mut packed);
-    assert!(String::from_utf8(packed.output().unwrap().stderr).unwrap().contains("MTP GGUF"));
+    assert!(
+        String::from_utf8(packed.output().unwrap().stderr).unwrap().contains("give `--mtp flash-next-mtp`")
+    );
 }

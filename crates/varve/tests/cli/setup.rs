@@ -189,7 +189,13 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
         .unwrap();
     let log = String::from_utf8(bench.stderr).unwrap();
     assert!(bench.status.success(), "{log}");
-    for words in ["--pack", "--trim-stage-weights", "tokenizer", "--mtp FOLDER", "did you mean model_name?"] {
+    for words in [
+        "--pack",
+        "--trim-stage-weights",
+        "tokenizer",
+        "give `--mtp flash-next-mtp`",
+        "did you mean model_name?",
+    ] {
         assert_eq!(log.matches(words).count(), 1, "{words} in: {log}");
     }
     assert!(log.contains("--yarn-beta-slow, exe"), "{log}");
