@@ -67,6 +67,6 @@ pub use varve_device::KvFormat;
 pub use varve_device::{Counters, ExpertLayout, MissCosts, Residency, Tier};
 pub use varve_device::{Grid, KernelTime, Picture, Stats};
 pub use varve_memory::Ranking;
-pub use varve_model::Model;
+pub use varve_model::{Model, PartialSampling};
 pub use varve_picture::Reader as PictureReader;
 pub use varve_plan::{Card, CardPlan, CpuRates, Gpus, Hardware, Options, Plan, Predicted, RamBudget};

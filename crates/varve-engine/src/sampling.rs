@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use varve_model::{Model, SamplingDefaults};
+use varve_model::{Model, PartialSampling, SamplingDefaults};
 
 use crate::Result;
 use crate::error::require;
@@ -54,12 +54,12 @@ impl Sampling {
                 format!("{name} is {value}, but must be from {} to {}", range.start(), range.end())
             })
         };
-        within("temperature", self.temperature, 0.0..=100.0)?;
-        within("top-p", self.top_p, 0.0..=1.0)?;
-        within("min-p", self.min_p, 0.0..=1.0)?;
-        within("the repeat penalty", self.repeat_penalty, 0.01..=100.0)?;
-        within("the presence penalty", self.presence_penalty, -100.0..=100.0)?;
-        within("the frequency penalty", self.frequency_penalty, -100.0..=100.0)?;
+        within("temperature", self.temperature, PartialSampling::TEMPERATURES)?;
+        within("top-p", self.top_p, PartialSampling::SHARES)?;
+        within("min-p", self.min_p, PartialSampling::SHARES)?;
+        within("the repeat penalty", self.repeat_penalty, PartialSampling::REPEAT_PENALTIES)?;
+        within("the presence penalty", self.presence_penalty, PartialSampling::PENALTIES)?;
+        within("the frequency penalty", self.frequency_penalty, PartialSampling::PENALTIES)?;
         self.logit_bias
             .iter()
             .try_for_each(|&(_, bias)| within("a logit bias", bias, f32::NEG_INFINITY..=1e6))
@@ -68,26 +68,50 @@ impl Sampling {
     /// What the model's makers recommend. `is_plain_chat` is an answer in a chat without thinking first.
     pub fn recommended(model: &Model, is_plain_chat: bool) -> Self {
         let file = Sampling::from(model.sampling);
-        // A file can state one set of defaults, and Qwen's are for thinking.
-        if is_plain_chat && model.architecture.starts_with("qwen") {
-            return Sampling { temperature: 0.7, top_p: 0.8, top_k: 20, presence_penalty: 1.5, ..file };
+        if is_plain_chat { file.with(model.plain_chat_sampling()) } else { file }
+    }
+
+    /// These settings, with those that `stated` has in their place.
+    pub fn with(self, stated: PartialSampling) -> Self {
+        Sampling {
+            temperature: stated.temperature.unwrap_or(self.temperature),
+            top_k: stated.top_k.unwrap_or(self.top_k),
+            top_p: stated.top_p.unwrap_or(self.top_p),
+            min_p: stated.min_p.unwrap_or(self.min_p),
+            repeat_penalty: stated.repeat_penalty.unwrap_or(self.repeat_penalty),
+            repeat_window: stated.repeat_window.unwrap_or(self.repeat_window),
+            presence_penalty: stated.presence_penalty.unwrap_or(self.presence_penalty),
+            frequency_penalty: stated.frequency_penalty.unwrap_or(self.frequency_penalty),
+            ..self
         }
-        file
     }
 }
 
 /// What the model's file recommends; where it is silent, temperature 0.8, top-k 40 and top-p 0.95.
 impl From<SamplingDefaults> for Sampling {
     fn from(file: SamplingDefaults) -> Self {
-        let neutral = Sampling::GREEDY;
-        Sampling {
-            temperature: file.temperature.unwrap_or(0.8),
-            top_k: file.top_k.unwrap_or(40),
-            top_p: file.top_p.unwrap_or(0.95),
-            min_p: file.min_p.unwrap_or(neutral.min_p),
-            repeat_penalty: file.repeat_penalty.unwrap_or(neutral.repeat_penalty),
-            repeat_window: file.repeat_window.unwrap_or(neutral.repeat_window),
-            ..neutral
-        }
+        Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, ..Sampling::GREEDY }.with(file)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_model::testing::Blueprint;
+
+    use super::*;
+
+    #[test]
+    fn a_plain_chat_with_qwen_overrides_the_file_which_overrides_the_fallback() {
+        let recommended = |blueprint: Blueprint| {
+            let mut file = blueprint.file();
+            file.metadata.set("general.sampling.temp", 1.0_f32);
+            file.metadata.set("general.sampling.min_p", 0.1_f32);
+            [false, true].map(|is_plain_chat| Sampling::recommended(&file.load().unwrap(), is_plain_chat))
+        };
+        let file = Sampling { temperature: 1.0, min_p: 0.1, top_k: 40, top_p: 0.95, ..Sampling::GREEDY };
+        let plain =
+            Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, presence_penalty: 1.5, ..file.clone() };
+        assert_eq!(recommended(Blueprint::qwen4exp()), [file.clone(), plain]);
+        assert_eq!(recommended(Blueprint::granitemoe()), [file.clone(), file]);
     }
 }

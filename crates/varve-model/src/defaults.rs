@@ -1,4 +1,4 @@
-//! What a file recommends for generating: sampling settings and stop tokens.
+//! What a file or its makers recommend for generating: sampling settings and stop tokens.
 
 use std::ops::RangeInclusive;
 
@@ -13,8 +13,11 @@ const STOP_KEYS: [&str; 3] =
 const STOP_NAMES: [&str; 3] = ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>"];
 
 /// The `general.sampling.*` keys; `None` where the file has none.
+pub type SamplingDefaults = PartialSampling;
+
+/// The sampling settings that a file, a maker or a user states; `None` leaves one as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct SamplingDefaults {
+pub struct PartialSampling {
     /// Divides the logits.
     pub temperature: Option<f32>,
     /// The most tokens to choose from; 0 for all.
@@ -27,9 +30,36 @@ pub struct SamplingDefaults {
     pub repeat_penalty: Option<f32>,
     /// How many tokens count as recent.
     pub repeat_window: Option<usize>,
+    /// Subtracted from the logit of each token that the answer has.
+    pub presence_penalty: Option<f32>,
+    /// Subtracted once for each time that the answer has the token.
+    pub frequency_penalty: Option<f32>,
 }
 
-impl SamplingDefaults {
+impl PartialSampling {
+    /// The range of the temperature.
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
+    /// The range of top-p and min-p.
+    pub const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+    /// The range of the repeat penalty.
+    pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+    /// The range of the presence and frequency penalties.
+    pub const PENALTIES: RangeInclusive<f32> = -100.0..=100.0;
+
+    /// A file can state one set of defaults, and Qwen's are for thinking.
+    pub(crate) fn for_plain_chat(architecture: &str) -> Self {
+        if !architecture.starts_with("qwen") {
+            return Self::default();
+        }
+        PartialSampling {
+            temperature: Some(0.7),
+            top_k: Some(20),
+            top_p: Some(0.8),
+            presence_penalty: Some(1.5),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn read(metadata: &Metadata) -> Result<Self> {
         let number = |name: &str, range: RangeInclusive<f32>| -> Result<Option<f32>> {
             let key = format!("general.sampling.{name}");
@@ -45,13 +75,14 @@ impl SamplingDefaults {
             let value = metadata.optional::<i64>(&format!("general.sampling.{name}"))?;
             Ok(value.map(|value| usize::try_from(value).unwrap_or(unlimited)))
         };
-        Ok(SamplingDefaults {
-            temperature: number("temp", 0.0..=100.0)?,
+        Ok(PartialSampling {
+            temperature: number("temp", Self::TEMPERATURES)?,
             top_k: count("top_k", 0)?,
-            top_p: number("top_p", 0.0..=1.0)?,
-            min_p: number("min_p", 0.0..=1.0)?,
-            repeat_penalty: number("penalty_repeat", 0.01..=100.0)?,
+            top_p: number("top_p", Self::SHARES)?,
+            min_p: number("min_p", Self::SHARES)?,
+            repeat_penalty: number("penalty_repeat", Self::REPEAT_PENALTIES)?,
             repeat_window: count("penalty_last_n", usize::MAX)?,
+            ..Self::default()
         })
     }
 }

@@ -24,7 +24,7 @@ use varve_device::Program;
 use varve_gguf::Gguf;
 use varve_os::MappedFile;
 
-pub use defaults::SamplingDefaults;
+pub use defaults::{PartialSampling, SamplingDefaults};
 pub use error::{Error, Result};
 use source::Source;
 
@@ -78,6 +78,11 @@ impl Model {
             program: Arc::new(program),
             unscaled_rope: rope::Unscaled::read(&source)?,
         })
+    }
+
+    /// What the model's makers recommend over the file's settings, for an answer in a chat without thinking first.
+    pub fn plain_chat_sampling(&self) -> PartialSampling {
+        PartialSampling::for_plain_chat(&self.architecture)
     }
 
     /// Takes the draft head from another file, in place of the model's own.

@@ -1,6 +1,7 @@
 //! The one request type that every protocol is read into.
 
 use serde_json::Value;
+use varve_engine::PartialSampling;
 use varve_text::Conversation;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,17 +68,10 @@ impl ToolChoice {
     }
 }
 
-/// How tokens are chosen. `None` takes the model's default.
+/// How tokens are chosen. What is not stated has the model's default.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
-    pub temperature: Option<f32>,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repeat_penalty: Option<f32>,
-    pub repeat_window: Option<usize>,
-    pub presence_penalty: Option<f32>,
-    pub frequency_penalty: Option<f32>,
+    pub sampling: PartialSampling,
     pub logit_bias: Vec<(u32, f32)>,
     pub seed: Option<u64>,
     pub ignores_stop_tokens: bool,

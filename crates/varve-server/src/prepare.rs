@@ -8,7 +8,7 @@ use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyon
 
 use crate::Config;
 use crate::error::{ApiError, ApiResult};
-use crate::job::{Input, Job, Settings, ToolChoice};
+use crate::job::{Input, Job, ToolChoice};
 use crate::pictures::{self, Files};
 use crate::served::Served;
 use crate::steering::{Demand, Steering};
@@ -36,7 +36,11 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
     let demand = Demand::of(&job, &tools, style, prompt.opens_thought);
     let (has_grammar, is_forced) = (demand.is_some(), demand.as_ref().is_some_and(|demand| demand.is_forced));
     let is_plain_chat = format.is_some() && !prompt.opens_thought;
-    let mut sampling = sampling(&job.settings, Sampling::recommended(&served.model, is_plain_chat));
+    let mut sampling = Sampling {
+        logit_bias: job.settings.logit_bias.clone(),
+        seed: job.settings.seed,
+        ..Sampling::recommended(&served.model, is_plain_chat).with(job.settings.sampling)
+    };
     check_tokens("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), served)?;
     sampling.check()?;
     let mut banned = Vec::new();
@@ -165,19 +169,4 @@ fn callable_tools(job: &Job) -> ApiResult<Vec<Tool>> {
         ));
     }
     Ok(callable)
-}
-
-fn sampling(settings: &Settings, defaults: Sampling) -> Sampling {
-    Sampling {
-        temperature: settings.temperature.unwrap_or(defaults.temperature),
-        top_k: settings.top_k.unwrap_or(defaults.top_k),
-        top_p: settings.top_p.unwrap_or(defaults.top_p),
-        min_p: settings.min_p.unwrap_or(defaults.min_p),
-        repeat_penalty: settings.repeat_penalty.unwrap_or(defaults.repeat_penalty),
-        repeat_window: settings.repeat_window.unwrap_or(defaults.repeat_window),
-        presence_penalty: settings.presence_penalty.unwrap_or(defaults.presence_penalty),
-        frequency_penalty: settings.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-        logit_bias: settings.logit_bias.clone(),
-        seed: settings.seed,
-    }
 }

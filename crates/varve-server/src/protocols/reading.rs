@@ -1,6 +1,7 @@
 //! The parts of a request that the protocols have in common.
 
 use serde_json::{Value, json};
+use varve_engine::PartialSampling;
 use varve_text::{Conversation, Effort, Role, Tool};
 
 use super::{Content, Field};
@@ -41,15 +42,20 @@ pub fn job(body: &Field) -> ApiResult<Job> {
 
 fn settings(body: &Field) -> ApiResult<Settings> {
     let seed = body.get("seed");
-    Ok(Settings {
-        temperature: body.get("temperature").number(0.0..=100.0)?,
+    let sampling = PartialSampling {
+        temperature: body.get("temperature").number(PartialSampling::TEMPERATURES)?,
         top_k: body.get("top_k").count_or(0)?,
-        top_p: body.get("top_p").number(0.0..=1.0)?,
-        min_p: body.get("min_p").number(0.0..=1.0)?,
-        repeat_penalty: body.first(&["repetition_penalty", "repeat_penalty"]).number(0.01..=100.0)?,
+        top_p: body.get("top_p").number(PartialSampling::SHARES)?,
+        min_p: body.get("min_p").number(PartialSampling::SHARES)?,
+        repeat_penalty: body
+            .first(&["repetition_penalty", "repeat_penalty"])
+            .number(PartialSampling::REPEAT_PENALTIES)?,
         repeat_window: body.first(&["penalty_last_n", "repeat_last_n"]).count_or(usize::MAX)?,
-        presence_penalty: body.get("presence_penalty").number(-100.0..=100.0)?,
-        frequency_penalty: body.get("frequency_penalty").number(-100.0..=100.0)?,
+        presence_penalty: body.get("presence_penalty").number(PartialSampling::PENALTIES)?,
+        frequency_penalty: body.get("frequency_penalty").number(PartialSampling::PENALTIES)?,
+    };
+    Ok(Settings {
+        sampling,
         logit_bias: logit_bias(&body.get("logit_bias"))?,
         // As in llama.cpp, -1 asks for a fresh seed.
         seed: seed

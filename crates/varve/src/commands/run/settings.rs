@@ -65,18 +65,18 @@ pub struct SamplingArgs {
 impl SamplingArgs {
     /// A request that lacks only its prompt.
     pub fn request(&self, model: &Model, is_plain_chat: bool) -> Result<Request> {
-        let defaults = Sampling::recommended(model, is_plain_chat);
-        let sampling = Sampling {
-            temperature: self.temperature.unwrap_or(defaults.temperature),
-            top_k: self.top_k.unwrap_or(defaults.top_k),
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
-            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
-            frequency_penalty: self.frequency_penalty,
-            seed: self.seed,
-            ..defaults
+        let stated = PartialSampling {
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repeat_penalty: self.repeat_penalty,
+            repeat_window: None,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: Some(self.frequency_penalty),
         };
+        let sampling =
+            Sampling { seed: self.seed, ..Sampling::recommended(model, is_plain_chat).with(stated) };
         sampling.check()?;
         let max_tokens = self.max_tokens.unwrap_or(model.program.context_length);
         Ok(Request {
