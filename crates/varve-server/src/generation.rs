@@ -7,7 +7,6 @@ use std::time::Instant;
 use tokio::select;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use varve_engine::Event as Step;
 
 use crate::error::{ApiError, ApiResult};
 use crate::prepare::Prepared;
@@ -83,31 +82,31 @@ async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResul
     drop(engine);
     let (canceller, mut has_left, mut admission) = (response.canceller(), false, None);
     loop {
-        let step = select! {
-            step = poll_fn(|context| response.poll_next(context)) => step,
+        let event = select! {
+            event = poll_fn(|context| response.poll_next(context)) => event,
             () = client.0.closed(), if !has_left => {
                 has_left = true;
                 canceller.cancel();
                 continue;
             }
         };
-        match step.unwrap_or(Err(varve_engine::Error::Stopped)).map_err(failure)? {
-            Step::Prompt { done, .. } => {
+        match event.unwrap_or(Err(varve_engine::Error::Stopped)).map_err(failure)? {
+            varve_engine::Event::Prompt { done, .. } => {
                 let &mut (cached, since) = admission.get_or_insert((done, Instant::now()));
                 client.send([Event::Progress(Progress { cached, done, elapsed: since.elapsed() })]);
             }
-            Step::Token { token, logprobs } => {
+            varve_engine::Event::Token { token, logprobs } => {
                 client.send(transcript.push(token, logprobs));
                 if transcript.is_over() {
                     canceller.cancel();
                 }
             }
-            Step::Finished(summary) => {
+            varve_engine::Event::Finished(summary) => {
                 let (events, outcome) = transcript.finish(summary);
                 client.send(events);
                 return Ok(Some(outcome));
             }
-            Step::Logits(_) | Step::DraftLogits(_) => {}
+            varve_engine::Event::Logits(_) | varve_engine::Event::DraftLogits(_) => {}
         }
     }
 }
