@@ -13,7 +13,7 @@ use crate::adapt::adapt;
 use crate::cache::Cache;
 use crate::devices::{Placed, VramGauge};
 use crate::drafts::{DraftHead, choose_draft_head};
-use crate::guard::reading;
+use crate::guard::{Alarm, reading};
 use crate::monitor::{Monitor, Observation};
 use crate::pictures::{Encoder, choose_tower};
 use crate::pipeline::Pipeline;
@@ -42,6 +42,7 @@ pub struct Engine {
     model: Model,
     plan: Plan,
     status: Arc<Mutex<Status>>,
+    crash: Arc<Alarm>,
     monitor: Monitor,
     vram: VramGauge,
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
@@ -104,13 +105,14 @@ impl Engine {
             draft_head,
             Encoder::new(Arc::clone(&stages[0]), model.program.hidden),
         );
-        let status = Arc::clone(&scheduler.status);
+        let (status, crash) = (Arc::clone(&scheduler.status), Arc::clone(&scheduler.crash));
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
         Ok(Engine {
             model,
             plan,
             status,
+            crash,
             monitor,
             vram: VramGauge::default(),
             queue,
@@ -157,6 +159,12 @@ impl Engine {
     fn submit(&self, (sequence, response): (Sequence, Response)) -> Result<Response> {
         self.queue.send(vec![sequence]).map_err(|_| Error::Stopped)?;
         Ok(response)
+    }
+
+    /// Calls `listener` when the scheduler panics, or at once if it has. From then on every request fails with
+    /// [`Error::Crashed`]. The call may come on the engine's own thread, so it must not drop the engine or wait for it.
+    pub fn on_crash(&self, listener: impl FnOnce() + Send + 'static) {
+        self.crash.listen(Box::new(listener));
     }
 
     /// What the engine was doing after its last step. It does not wait for the step under way.

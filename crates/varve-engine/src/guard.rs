@@ -1,11 +1,13 @@
-//! Makes a panic, or a model file that vanishes under a reader, a failure of that one call.
+//! Makes a panic, or a model file that vanishes under a reader, a failure of that one call, and tells of a crash.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use varve_device::DeviceError;
 use varve_os::MappedFile;
+
+use crate::threads::lock;
 
 /// The result of `work`, or the message of its panic.
 pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
@@ -20,4 +22,48 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 pub fn reading<T>(files: &[Arc<MappedFile>], work: impl FnOnce() -> T) -> Result<T, DeviceError> {
     MappedFile::checked(files, work)
         .map_err(|error| DeviceError::Failed(format!("cannot read the model: {error}")))
+}
+
+type Listener = Box<dyn FnOnce() + Send>;
+
+/// Calls each listener once, whether it came before the alarm was raised or after.
+pub struct Alarm {
+    /// `None` once it has been raised.
+    listeners: Mutex<Option<Vec<Listener>>>,
+}
+
+impl Alarm {
+    pub fn new() -> Self {
+        Alarm { listeners: Mutex::new(Some(Vec::new())) }
+    }
+
+    pub fn listen(&self, listener: Listener) {
+        if let Some(listeners) = lock(&self.listeners).as_mut() {
+            return listeners.push(listener);
+        }
+        listener();
+    }
+
+    pub fn raise(&self) {
+        let listeners = lock(&self.listeners).take();
+        listeners.into_iter().flatten().for_each(|listener| listener());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn an_alarm_reaches_early_and_late_listeners() {
+        let (alarm, (early, heard)) = (Alarm::new(), mpsc::channel());
+        let late = early.clone();
+        alarm.listen(Box::new(move || early.send("early").unwrap()));
+        assert!(heard.try_recv().is_err());
+        alarm.raise();
+        alarm.listen(Box::new(move || late.send("late").unwrap()));
+        assert_eq!(heard.try_iter().collect::<Vec<_>>(), ["early", "late"]);
+    }
 }

@@ -9,7 +9,7 @@ use varve_device::{DeviceError, Program, Readout, Role, Run, StageSpec, Step};
 use crate::batching::{Batcher, Piece};
 use crate::cache::Cache;
 use crate::drafts::{Controller, DraftHead};
-use crate::guard::catch_panic;
+use crate::guard::{Alarm, catch_panic};
 use crate::inputs::{Excerpt, InputReader, Inputs};
 use crate::pictures::Encoder;
 use crate::pipeline::{Pass, Pipeline};
@@ -30,6 +30,8 @@ pub struct Scheduler {
     encoder: Encoder,
     pipeline: Pipeline,
     pub status: Arc<Mutex<Status>>,
+    /// Raised by a panic.
+    pub crash: Arc<Alarm>,
 }
 
 impl Scheduler {
@@ -45,6 +47,7 @@ impl Scheduler {
         let seats = Seats::new(spec, cache);
         Scheduler {
             status: Arc::new(Mutex::new(seats.status())),
+            crash: Arc::new(Alarm::new()),
             seats,
             batcher: Batcher::new(groups, spec.prompt_rows),
             controller: Controller::new(),
@@ -57,7 +60,10 @@ impl Scheduler {
 
     /// Serves requests until the engine is dropped. After a panic or the loss of a device, all fail with that cause.
     pub fn run(mut self, arrivals: &Receiver<Vec<Sequence>>) {
-        let outcome = catch_panic(|| self.serve(arrivals)).unwrap_or_else(|panic| Err(Error::Crashed(panic)));
+        let outcome = catch_panic(|| self.serve(arrivals)).unwrap_or_else(|panic| {
+            self.crash.raise();
+            Err(Error::Crashed(panic))
+        });
         let Err(cause) = outcome else { return };
         for mut sequence in self.seats.take_all().chain(arrivals.iter().flatten()) {
             sequence.fail(cause.clone());

@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time;
 use varve_engine::{Engine, Loading, Status};
 
@@ -45,6 +45,19 @@ impl Host {
 
     pub fn enter(&self, phase: Phase) {
         self.0.send_modify(|state| state.phase = phase);
+    }
+
+    /// Serves with this engine, and gives it up as soon as it crashes, even with no request to notice that.
+    pub fn install(&self, engine: Engine) {
+        let (engine, (alarm, crashed)) = (Arc::new(engine), oneshot::channel());
+        engine.on_crash(move || alarm.send(()).unwrap_or_default());
+        let (host, identity) = (self.clone(), Arc::downgrade(&engine));
+        self.enter(Phase::Ready(engine));
+        tokio::spawn(async move {
+            if crashed.await.is_ok() {
+                host.give_up(&identity);
+            }
+        });
     }
 
     /// How far loading has come, while it goes on.

@@ -84,7 +84,7 @@ impl Service {
             self.host.enter(Phase::STARTING);
             let model = model.clone();
             match self.in_background(move |service| service.start(model)).await {
-                Ok(engine) => return self.host.enter(Phase::Ready(Arc::new(engine))),
+                Ok(engine) => return self.host.install(engine),
                 Err(cause) => self.host.enter(Phase::Refused(cause)),
             }
             self.host.unwanted().await;
@@ -108,7 +108,7 @@ impl Service {
         let engine = self.start(model.clone())?;
         let (context, slots) = (engine.max_context(), engine.spec().sequences);
         self.places.add_permits(slots + self.config.queue);
-        self.host.enter(Phase::Ready(Arc::new(engine)));
+        self.host.install(engine);
         let served = self.served.get_or_init(|| Arc::new(Served { context, slots, ..served }));
         tracing::info!("ready: {}, {context} tokens of context, {slots} at a time", served.name);
         Ok(model)

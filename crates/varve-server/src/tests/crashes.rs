@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::select;
-use varve_engine::{Constraint, Gpus};
+use varve_engine::{Constraint, Gpus, Request};
 
 use super::*;
 use crate::generation;
@@ -30,7 +30,7 @@ impl Drop for Bomb {
 }
 
 #[tokio::test]
-async fn an_engine_that_crashes_costs_one_request_and_is_loaded_again() {
+async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
     let mut bench = Bench::new(BARE, "<|pad|>");
     (bench.config.engine.gpus, bench.config.engine.threads) = (Gpus::None, Some(1));
     let (service, blueprint) = (Arc::new(Service::new(bench.config.clone())), Blueprint::qwen4exp());
@@ -46,14 +46,21 @@ async fn an_engine_that_crashes_costs_one_request_and_is_loaded_again() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         for _ in 0..2 {
+            let engine = service.host.lease().engine().await.unwrap();
             // Its own answer is complete by then.
             ask(Some(Box::new(Bomb))).await.unwrap();
-            assert!(ask(None).await.unwrap_err().message.contains("a broken scheduler"));
+            while service.host.status().is_some() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            let late = engine.generate(Request::new(vec![1], 1)).unwrap().wait();
+            assert!(late.unwrap_err().to_string().contains("a broken scheduler"));
+            drop(engine);
             ask(None).await.unwrap();
         }
     };
     select! {
         () = requests => {}
+        () = tokio::time::sleep(Duration::from_secs(120)) => panic!("the crash went unnoticed"),
         error = service.keep_model(Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())))) => panic!("{error}"),
     }
 }
