@@ -8,13 +8,12 @@ use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyon
 
 use crate::Config;
 use crate::error::{ApiError, ApiResult};
-use crate::job::{Input, Job, Settings, ToolChoice};
+use crate::job::{Input, Job, ToolChoice};
 use crate::pictures::{self, Files};
 use crate::served::Served;
 use crate::steering::{Demand, Steering};
 use crate::transcript::Transcript;
 
-/// A prompt beyond this and the context is refused even by the routes that only count.
 const MOST_COUNTED: usize = 1 << 20;
 
 pub struct Prepared {
@@ -37,7 +36,11 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
     let demand = Demand::of(&job, &tools, style, prompt.opens_thought);
     let (has_grammar, is_forced) = (demand.is_some(), demand.as_ref().is_some_and(|demand| demand.is_forced));
     let is_plain_chat = format.is_some() && !prompt.opens_thought;
-    let mut sampling = sampling(&job.settings, Sampling::recommended(&served.model, is_plain_chat));
+    let mut sampling = Sampling {
+        logit_bias: job.settings.logit_bias.clone(),
+        seed: job.settings.seed,
+        ..Sampling::recommended(&served.model, is_plain_chat).with(job.settings.sampling)
+    };
     check_tokens("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), served)?;
     sampling.check()?;
     let mut banned = Vec::new();
@@ -78,8 +81,13 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
 /// The tokens in the job's prompt, whether or not the context holds them.
 pub fn count_tokens(mut job: Job, served: &Served, config: &Config) -> ApiResult<usize> {
     apply_defaults(&mut job, config);
-    let prompt = prompt(&mut job.input, served, MOST_COUNTED.max(served.context))?;
+    let prompt = prompt(&mut job.input, served, most_counted(served))?;
     Ok(prompt.tokens.len() + Files::fetch(&prompt, served, config)?.further_tokens)
+}
+
+/// A longer text is refused even by the routes that only count or tokenize.
+pub fn most_counted(served: &Served) -> usize {
+    MOST_COUNTED.max(served.context)
 }
 
 fn apply_defaults(job: &mut Job, config: &Config) {
@@ -120,12 +128,13 @@ fn prompt(input: &mut Input, served: &Served, limit: usize) -> ApiResult<Prompt>
     }
 }
 
-/// Refuses a text of far more than `limit` tokens without encoding it all.
+/// Refuses a text of more than `limit` tokens, and one of far more without encoding it all.
 pub fn encode_within(text: &str, limit: usize, encode: impl Fn(&str) -> Vec<u32>) -> ApiResult<Vec<u32>> {
-    match estimate_beyond(text, limit, &encode) {
-        Some(tokens) => Err(ApiError::too_long(tokens, limit)),
-        None => Ok(encode(text)),
+    if let Some(tokens) = estimate_beyond(text, limit, &encode) {
+        return Err(ApiError::too_long(tokens, limit));
     }
+    let tokens = encode(text);
+    if tokens.len() > limit { Err(ApiError::too_long(tokens.len(), limit)) } else { Ok(tokens) }
 }
 
 pub fn check_tokens(param: &str, mut tokens: impl Iterator<Item = u32>, served: &Served) -> ApiResult<()> {
@@ -160,19 +169,4 @@ fn callable_tools(job: &Job) -> ApiResult<Vec<Tool>> {
         ));
     }
     Ok(callable)
-}
-
-fn sampling(settings: &Settings, defaults: Sampling) -> Sampling {
-    Sampling {
-        temperature: settings.temperature.unwrap_or(defaults.temperature),
-        top_k: settings.top_k.unwrap_or(defaults.top_k),
-        top_p: settings.top_p.unwrap_or(defaults.top_p),
-        min_p: settings.min_p.unwrap_or(defaults.min_p),
-        repeat_penalty: settings.repeat_penalty.unwrap_or(defaults.repeat_penalty),
-        repeat_window: settings.repeat_window.unwrap_or(defaults.repeat_window),
-        presence_penalty: settings.presence_penalty.unwrap_or(defaults.presence_penalty),
-        frequency_penalty: settings.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-        logit_bias: settings.logit_bias.clone(),
-        seed: settings.seed,
-    }
 }

@@ -10,7 +10,7 @@ use varve_text::Tokenizer;
 
 use crate::console::Progress;
 use crate::loading::{self, ModelArg};
-use crate::options::{EngineArgs, positive};
+use crate::options::{EngineArgs, positive_tokens};
 use crate::saved_text;
 
 /// Tokens of a reference distribution that are kept. The others count as one, since all would take gigabytes.
@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long, value_name = "TEXT")]
     file: PathBuf,
     /// Tokens in a window; each is read afresh, and its second half is scored
-    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
+    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive_tokens)]
     window: usize,
     /// KV formats to measure too, each with its KL divergence from that of --kv
     #[arg(long, value_name = "FORMAT[,FORMAT]", value_delimiter = ',')]
@@ -40,6 +40,10 @@ pub fn run(args: &Args) -> Result<()> {
     let (model, tokens) = (Model::load(&gguf)?, Tokenizer::load(gguf.metadata())?.encode_prompt(&text));
     let window = args.window.min(tokens.len());
     ensure!(window >= 4, "a window needs at least 4 tokens, but {} gives {window}", args.file.display());
+    let has_head = options.mtp.take().is_some();
+    if has_head || options.window.is_some_and(|rows| rows > 1) || options.spec_min_p.is_some() {
+        tracing::warn!("--spec, --spec-min-p and --mtp have no effect on given tokens");
+    }
     options.window = Some(1);
     loading::require_context(&mut options, &model, window)?;
 

@@ -91,6 +91,26 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
 }
 
 #[test]
+fn a_trace_replaces_an_older_file_and_goes_on_through_later_engines() {
+    let folder = TempDir::new().unwrap();
+    let trace = folder.path().join("trace");
+    let run = || {
+        let engine = Backend::CPU
+            .engine(Blueprint::qwen4exp().model(), |options| options.dump_routing = Some(trace.clone()));
+        engine.generate(Request::new(some_tokens(20, 0), 1)).unwrap().wait().unwrap();
+        drop(engine);
+        fs::read(&trace).unwrap()
+    };
+    fs::write(&trace, "of another process").unwrap();
+    let first = run();
+    let records = first.strip_prefix(b"VRTR\x01\0\0\0").unwrap();
+    assert!(!records.is_empty());
+    assert_eq!(run(), [&first, records].concat());
+    fs::remove_file(&trace).unwrap();
+    assert_eq!(run(), first, "a trace that was taken away is begun again");
+}
+
+#[test]
 fn stratas_profile_is_read_as_a_ranking() {
     let (folder, program) = (TempDir::new().unwrap(), Blueprint::qwen4exp().model().program);
     let header = [1u32, 4, 8, 2, 2].map(u32::to_le_bytes);
@@ -141,6 +161,16 @@ fn perplexity_is_that_of_the_logits_and_a_format_does_not_diverge_from_itself() 
     let last: Vec<_> = table.lines().last().unwrap().split_whitespace().collect();
     assert!((last[1].parse::<f32>().unwrap() / expected - 1.0).abs() < 1e-4, "{table} against {expected}");
     assert_eq!(last[2..], ["+0.00%", "0.00000", "100.0%"]);
+
+    for (flag, value, warnings) in
+        [("--spec", "0", 0), ("--spec", "4", 1), ("--spec-min-p", "0.5", 1), ("--mtp", "head.gguf", 1)]
+    {
+        let mut command = Backend::CPU.command("perplexity", &model);
+        let output = command.arg("--file").arg(&file).args([flag, value]).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        assert_eq!(log.matches("no effect on given tokens").count(), warnings, "{flag} {value}: {log}");
+    }
 }
 
 mod streaming_on_card {

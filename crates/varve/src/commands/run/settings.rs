@@ -1,10 +1,10 @@
 //! The options that shape a conversation and its answers.
 
 use anyhow::Result;
-use varve_engine::{Model, Request, Sampling};
+use varve_engine::{Model, PartialSampling, Request, Sampling};
 use varve_text::{Conversation, Effort, Message, Role};
 
-use crate::options::positive;
+use crate::options::{positive_tokens, tokens};
 
 #[derive(clap::Args)]
 pub struct ChatArgs {
@@ -34,13 +34,13 @@ impl ChatArgs {
 #[command(next_help_heading = "Sampling (the model's file gives the defaults)")]
 pub struct SamplingArgs {
     /// The most tokens in an answer
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive_tokens)]
     pub max_tokens: Option<usize>,
     /// 0 always takes the best token
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
     /// Choose among the K best tokens; 0 for all
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", value_parser = tokens::<usize>)]
     top_k: Option<usize>,
     /// Choose among the best tokens whose probabilities add up to P
     #[arg(long, value_name = "P")]
@@ -65,18 +65,18 @@ pub struct SamplingArgs {
 impl SamplingArgs {
     /// A request that lacks only its prompt.
     pub fn request(&self, model: &Model, is_plain_chat: bool) -> Result<Request> {
-        let defaults = Sampling::recommended(model, is_plain_chat);
-        let sampling = Sampling {
-            temperature: self.temperature.unwrap_or(defaults.temperature),
-            top_k: self.top_k.unwrap_or(defaults.top_k),
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
-            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
-            frequency_penalty: self.frequency_penalty,
-            seed: self.seed,
-            ..defaults
+        let stated = PartialSampling {
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repeat_penalty: self.repeat_penalty,
+            repeat_window: None,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: Some(self.frequency_penalty),
         };
+        let sampling =
+            Sampling { seed: self.seed, ..Sampling::recommended(model, is_plain_chat).with(stated) };
         sampling.check()?;
         let max_tokens = self.max_tokens.unwrap_or(model.program.context_length);
         Ok(Request {
