@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from serving import expect, resident_mib, send, serve
+from serving import Listener, expect, resident_mib, send, serve
 
 Json = dict[str, Any]
 STALL_SECONDS = 120
@@ -88,6 +88,14 @@ def vram_mib(pid: int) -> str:
     return "+".join(row[-1] for row in rows if row[0] == str(pid)) or "n/a"
 
 
+def memory(server: Listener) -> str:
+    """The conversation cache is named apart, because it fills up to its budget."""
+    with send(server.port, "/metrics") as response:
+        gauges = dict(line.rsplit(maxsplit=1) for line in response.read().decode().splitlines() if line)
+    pid, cached = server.process.pid, int(float(gauges["varve_cache_ram_bytes"])) >> 20
+    return f"RAM {resident_mib(pid)} MiB, {cached} of them conversations; VRAM {vram_mib(pid)} MiB"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("varve", help="the binary")
@@ -101,7 +109,7 @@ def main() -> None:
     with serve(args.varve, args.model, [*context, *options]) as server, ThreadPoolExecutor(args.clients) as pool:
         clients = [pool.submit(converse, server.port, seed, args) for seed in range(args.clients)]
         while wait(clients, args.seconds / 10).not_done:
-            print(f"RAM {resident_mib(server.process.pid)} MiB, VRAM {vram_mib(server.process.pid)} MiB", flush=True)
+            print(memory(server), flush=True)
         answers = [client.result() for client in clients]
         print(f"{sum(map(len, answers))} answers")
         for index, (body, text) in enumerate(own[-1] for own in answers if own):

@@ -43,6 +43,9 @@ pub fn peak_resident_bytes() -> Option<u64> {
 /// Does nothing.
 pub fn prefer_huge_pages<T>(_memory: &mut [T]) {}
 
+/// Does nothing: that is left to the system's allocator.
+pub fn return_free_memory() {}
+
 /// Does nothing.
 pub fn interleave(_memory: &mut [u8], _nodes: &[usize]) {}
 

@@ -34,6 +34,7 @@ pub fn start(
             cause = service.host.ended() => Err(ApiError::unavailable(cause)),
         };
         drop(place);
+        service.freed.notify_one();
         match outcome {
             Ok(Some(outcome)) => {
                 service.metrics.finished(route, &outcome);

@@ -76,6 +76,7 @@ async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
     let server =
         axum::serve(listener, http::router(service)).with_graceful_shutdown(async { drop(closed.await) });
     let mut server = tokio::spawn(server.into_future());
+    tokio::spawn(Arc::clone(service).return_memory());
 
     // This goes on during the drain, in which a request may be waiting for the model to come back.
     let mut fault = pin!(async {

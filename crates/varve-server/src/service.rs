@@ -2,10 +2,11 @@
 
 use std::future;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use axum::http::StatusCode;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::{select, task};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::{select, task, time};
 use varve_engine::{Engine, Loading, Model};
 
 use crate::error::{ApiError, ApiResult};
@@ -14,10 +15,15 @@ use crate::metrics::Metrics;
 use crate::served::Served;
 use crate::{Config, Error, Opener};
 
+/// Memory that is returned must be faulted in again, so a busy server returns it only this often.
+const RETURN_MEMORY_AFTER: Duration = Duration::from_secs(2);
+
 pub struct Service {
     pub config: Config,
     pub host: Host,
     pub metrics: Metrics,
+    /// Told when some work has ended and freed its memory.
+    pub freed: Notify,
     /// Set when the first load is over.
     served: OnceLock<Arc<Served>>,
     /// One for each request that may run or wait.
@@ -27,7 +33,14 @@ pub struct Service {
 impl Service {
     pub fn new(config: Config) -> Self {
         let places = Arc::new(Semaphore::new(0));
-        Service { config, host: Host::new(), metrics: Metrics::default(), served: OnceLock::new(), places }
+        Service {
+            config,
+            host: Host::new(),
+            metrics: Metrics::default(),
+            served: OnceLock::new(),
+            places,
+            freed: Notify::new(),
+        }
     }
 
     pub fn served(&self) -> ApiResult<Arc<Served>> {
@@ -51,8 +64,19 @@ impl Service {
     ) -> ApiResult<T> {
         let (service, served) = (Arc::clone(self), self.served()?);
         let outcome = task::spawn_blocking(move || work(&served, &service.config)).await;
+        self.freed.notify_one();
         outcome
             .unwrap_or_else(|panic| Err(ApiError::internal(format!("cannot prepare the request: {panic}"))))
+    }
+
+    /// Keeps the process at the size of what it uses. Conversations and prompts of all sizes pass through the heap, and
+    /// the gaps that they leave would add up.
+    pub async fn return_memory(self: Arc<Self>) {
+        loop {
+            self.freed.notified().await;
+            time::sleep(RETURN_MEMORY_AFTER).await;
+            drop(task::spawn_blocking(varve_os::return_free_memory).await);
+        }
     }
 
     /// Loads the model, then unloads and loads it as requests go and come, and after a crash of its engine.
@@ -72,6 +96,7 @@ impl Service {
                 engine = self.host.take_when_broken() => (engine, "had failed"),
             };
             drop(task::spawn_blocking(|| drop(engine)).await);
+            self.freed.notify_one();
             tracing::info!("unloaded the model, which {reason}");
             self.reload(&model).await;
         }

@@ -56,6 +56,15 @@ pub fn prefer_huge_pages<T>(memory: &mut [T]) {
     }
 }
 
+/// Gives the system the pages of the heap that are free. By itself glibc keeps all but those at a heap's end.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it may be called at any time on any thread, and touches no live allocation.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Deals the pages of fresh, page-aligned memory to NUMA nodes in turn.
 pub fn interleave(memory: &mut [u8], nodes: &[usize]) {
     let mask = node_mask(nodes);
