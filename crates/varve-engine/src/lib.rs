@@ -51,6 +51,7 @@ mod survey;
 mod tests;
 mod threads;
 
+pub use cache::CacheSalt;
 pub use constraint::Constraint;
 pub use drafts::STRATA_HEAD_ADVICE;
 pub use engine::{Engine, Loading, plan};

@@ -3,7 +3,7 @@
 use varve_device::Tower;
 
 use crate::error::require;
-use crate::{Constraint, Error, PlacedPicture, Result, Sampling};
+use crate::{CacheSalt, Constraint, Error, PlacedPicture, Result, Sampling};
 
 /// A prompt to continue.
 #[derive(Debug)]
@@ -28,6 +28,8 @@ pub struct Request {
     pub checkpoints: Vec<usize>,
     /// Whether the conversation cache is used and added to.
     pub cache: bool,
+    /// Which partition of that cache.
+    pub cache_salt: CacheSalt,
     /// Takes the choice of drafts away from the engine. For tests and measurements.
     pub script: Option<Script>,
 }
@@ -55,6 +57,7 @@ impl Request {
             logprobs: None,
             checkpoints: Vec::new(),
             cache: true,
+            cache_salt: CacheSalt::default(),
             script: None,
         }
     }

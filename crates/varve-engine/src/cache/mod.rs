@@ -8,6 +8,7 @@ mod background;
 mod folder;
 mod marks;
 mod pieces;
+mod salt;
 mod settings;
 mod tenancy;
 
@@ -20,6 +21,7 @@ use crate::snapshot::Transfer;
 use folder::{FileKind, Folder};
 pub use marks::Marks;
 use pieces::{Id, Kind, Pieces};
+pub use salt::CacheSalt;
 pub use tenancy::{Origin, Tenancy};
 
 const MAX_CHECKPOINTS: usize = 64;
