@@ -4,6 +4,7 @@
 //! of safetensors. A file gets its final name only when it is complete, so a name is proof enough later.
 
 mod catalogue;
+mod checksums;
 mod download;
 mod error;
 mod files;

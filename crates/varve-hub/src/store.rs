@@ -11,7 +11,7 @@ use varve_os::WholeFile;
 
 use crate::files::{create_folder, link, lock, require_space, sha256, short_hash, write_whole};
 use crate::hub::parse_url;
-use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, catalogue, import, pieces};
+use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, catalogue, checksums, import, pieces};
 
 const MANIFEST: &str = "manifest.json";
 const MANIFEST_VERSION: u32 = 1;
@@ -71,6 +71,16 @@ impl Store {
     /// The GGUF of a named model, if the store has all of it.
     pub fn held(&self, name: &Name) -> Option<PathBuf> {
         self.complete(&self.find(&name.to_string())?)
+    }
+
+    /// The SHA-256 of a file in the store, if it was verified and the file has not been touched since.
+    pub fn verified_sha256(&self, file: &Path) -> Option<[u8; 32]> {
+        let hash = checksums::verified(file)?;
+        let mut bytes = [0; 32];
+        for (index, byte) in bytes.iter_mut().enumerate() {
+            *byte = u8::from_str_radix(&hash[2 * index..][..2], 16).ok()?;
+        }
+        Some(bytes)
     }
 
     pub(crate) fn pull_entry(&self, entry: &Entry, hub: &Hub, progress: Progress) -> Result<PathBuf> {
@@ -144,7 +154,9 @@ impl Store {
         let name = name.parse().map_or(name.to_owned(), |name: Name| name.to_string());
         let entry = self.find(&name).ok_or(Error::NotHeld(name))?;
         let _lock = self.lock_model(&entry)?;
-        for path in self.own_files(&entry).iter().filter(|path| path.symlink_metadata().is_ok()) {
+        let mut files = self.own_files(&entry);
+        files.extend(self.model_files(&entry).iter().map(|file| checksums::record_path(file)));
+        for path in files.iter().filter(|path| path.symlink_metadata().is_ok()) {
             fs::remove_file(path).map_err(Error::file("remove", path))?;
         }
         let entries = self.entries();
@@ -177,7 +189,13 @@ impl Store {
         let is_intact = |path: &PathBuf| sha256(path, progress).ok() == file.sha256;
         match self.twin(file).or_else(|| hub.cached(entry, file).into_iter().find(is_intact)) {
             Some(twin) => link(&twin, &target).map(|()| pieces::discard(&partial)),
-            None => hub.download(&hub.file_url(entry, &file.name), file, [&partial, &target], progress),
+            None => {
+                let hash = file.sha256.as_ref().filter(|_| !entry.is_checkpoint());
+                hash.map_or(Ok(()), |hash| checksums::record(&target, hash))?;
+                hub.download(&hub.file_url(entry, &file.name), file, [&partial, &target], progress)?;
+                let state = fs::metadata(&target).map_err(Error::file("read", &target))?;
+                hash.map_or(Ok(()), |_| checksums::mark_verified(&target, &state))
+            }
         }
     }
 

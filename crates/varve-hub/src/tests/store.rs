@@ -125,3 +125,23 @@ fn hugging_faces_cache_is_used_where_it_is_intact_and_is_never_changed() {
         assert_eq!(fs::read(blob).unwrap(), cached);
     }
 }
+
+#[test]
+fn a_hash_is_given_only_while_the_file_is_untouched() {
+    let home = tempfile::tempdir().unwrap();
+    let server = MockHub::start(sizes(), Vec::new());
+    let store = Store::new(home.path().into());
+    let model = store.pull(&"owner/tiny:Q2_0".parse().unwrap(), &server.client(), &quiet).unwrap();
+    let hash = store.verified_sha256(&model).unwrap();
+    assert_eq!(Some(crate::files::hex(&hash)), describe("", b"Q2_0").sha256);
+
+    // The same size and the same modification time, as `cp -p` leaves them.
+    let modified = fs::metadata(&model).unwrap().modified().unwrap();
+    // File times advance in ticks of up to 10 ms.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    fs::write(&model, "Q2_1").unwrap();
+    if cfg!(unix) {
+        fs::File::options().write(true).open(&model).unwrap().set_modified(modified).unwrap();
+    }
+    assert_eq!(store.verified_sha256(&model), None);
+}
