@@ -75,7 +75,7 @@ fn check(data: &[u8]) -> usize {
     }
     let folder = scratch("conversation");
     for ((extension, id), bytes) in files {
-        let words = [1, crc32fast::hash(&bytes)].map(u32::to_le_bytes);
+        let words = [2, crc32fast::hash(&bytes)].map(u32::to_le_bytes);
         let numbers = [*key, id, bytes.len() as u64].map(u64::to_le_bytes);
         let file = [b"VARVECNV", words.as_flattened(), numbers.as_flattened(), &bytes].concat();
         fs::write(folder.join(format!("{key:016x}-{id:016x}.{extension}")), file).unwrap();

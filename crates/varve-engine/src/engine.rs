@@ -23,7 +23,7 @@ use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::stage::{SharedStage, Stage};
 use crate::threads::{JoinOnDrop, lock};
-use crate::{Error, LogitsRequest, Request, Response, Result, Status, devices};
+use crate::{Error, LogitsRequest, Machine, Request, Response, Result, Status, devices};
 
 /// How far one part of starting up has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,16 +64,27 @@ impl Engine {
     }
 
     /// Places a model on the machine, and returns when it is ready for requests.
-    pub fn start(mut model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
+    pub fn start(model: Model, options: &Options, progress: &(dyn Fn(Loading) + Sync)) -> Result<Self> {
+        Self::start_on(&Machine::open(options)?, model, options, progress)
+    }
+
+    /// As [`start`](Self::start), for a program that loads and unloads engines and keeps the machine between them.
+    pub fn start_on(
+        machine: &Machine,
+        mut model: Model,
+        options: &Options,
+        progress: &(dyn Fn(Loading) + Sync),
+    ) -> Result<Self> {
         prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
-        let build = || devices::build(&model.program, options, &log.ranking, progress);
-        let Placed { plan, devices, vram } = reading(&model.files, build)??;
+        let build = || devices::build(&model.program, options, &log.initial, progress);
+        let Placed { plan, devices, vram } = reading(&model.files(), build)??;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-        Ok(Engine { vram, ..Self::with_devices(model, plan, options, log, devices)? })
+        Ok(Engine { vram, ..Self::with_devices(machine, model, plan, options, log, devices)? })
     }
 
     pub(crate) fn with_devices(
+        machine: &Machine,
         model: Model,
         plan: Plan,
         options: &Options,
@@ -81,13 +92,11 @@ impl Engine {
         mut devices: Vec<Box<dyn Device>>,
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
-        let cache = Cache::open(&model, &plan, options, &mut devices)?;
+        let cache = Cache::open(machine, &model, &plan, options, &mut devices)?;
         let (monitor, meters) = Monitor::new(&model.program, &plan);
         let mut stages = Vec::new();
-        for ((device, meter), planned) in devices.into_iter().zip(meters).zip(&plan.stages) {
-            // A card's stage reads its files directly, and sees their errors.
-            let files = if planned.card.is_none() { model.files.clone() } else { Vec::new() };
-            stages.push(Stage::shared(device, files, meter));
+        for (device, meter) in devices.into_iter().zip(meters) {
+            stages.push(Stage::shared(device, model.files(), meter));
         }
         let draft_head = stages.last().filter(|_| model.program.draft.is_some()).map(|stage| DraftHead {
             program: Arc::clone(&model.program),
@@ -179,7 +188,7 @@ impl Engine {
 
     /// How much each expert has been used, in this run and in those that it started from.
     pub fn ranking(&self) -> crate::Ranking {
-        lock(&self.log).ranking.clone()
+        lock(&self.log).ranking()
     }
 
     /// The model, with its sampling defaults and stop tokens.

@@ -1,7 +1,7 @@
 //! Why the engine could not start, or a request could not finish.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use varve_device::DeviceError;
@@ -97,6 +97,11 @@ impl Error {
     /// For `map_err`: the system refused `action`.
     pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Error {
         move |cause| Error::System { action, cause: Arc::new(cause) }
+    }
+
+    /// For `map_err`: the prefix cache's folder cannot be used.
+    pub(crate) fn conversation_folder(path: &Path) -> impl Fn(io::Error) -> Error {
+        move |cause| Error::ConversationFolder { path: path.to_owned(), cause: Arc::new(cause) }
     }
 }
 

@@ -26,43 +26,52 @@ type Trace = Arc<Mutex<Option<BufWriter<File>>>>;
 /// The traces that this process has begun. They outlive their engines, so that a reloaded model adds to its own.
 static TRACES: Mutex<BTreeMap<PathBuf, Trace>> = Mutex::new(BTreeMap::new());
 
-/// Saves what it has learned when it is dropped.
+/// Adds what it has learned to the ranking's file when it is dropped.
 pub struct RoutingLog {
-    pub ranking: Ranking,
+    /// The ranking that this run started from.
+    pub initial: Ranking,
+    /// The uses in this run alone.
+    learned: Ranking,
     file: Option<PathBuf>,
-    has_learned: bool,
+    model: Model,
     trace: Trace,
 }
 
 impl RoutingLog {
-    /// Starts from the user's profile, or else from what earlier runs learned. A damaged file is ignored.
+    /// Starts from the user's profile, or else from what earlier runs learned. A file that cannot be read is ignored.
     pub fn open(model: &Model, options: &Options) -> Result<Self> {
         options.expert_profile.as_deref().map_or(Ok(()), check_profile)?;
-        let file = options
-            .ranking_folder
-            .as_ref()
-            .map(|folder| folder.join(format!("{:016x}.bin", model.fingerprint)));
-        let mut ranking = Ranking::new(&model.program);
-        if let Some(path) = options.expert_profile.as_ref().or(file.as_ref().filter(|file| file.exists())) {
-            match Ranking::read(path, &model.program) {
-                Ok(read) => ranking = read,
-                Err(error) => tracing::warn!("the expert ranking {} is ignored: {error}", path.display()),
-            }
-        }
+        let has_experts = model.program.layers.iter().any(|layer| layer.moe().is_some());
+        let folder = options.ranking_folder.as_ref().filter(|_| has_experts);
+        let file = folder.map(|folder| folder.join(format!("{:016x}.bin", model.fingerprint)));
+        let read = |path: &PathBuf| {
+            let warn =
+                |error: &_| tracing::warn!("the expert ranking {} is ignored: {error}", path.display());
+            Ranking::read(path, &model.program).inspect_err(warn).ok()
+        };
+        let mut sources = options.expert_profile.iter().chain(file.iter().filter(|file| file.exists()));
+        let initial = sources.find_map(read).unwrap_or_else(|| Ranking::new(&model.program));
         let trace = options.dump_routing.as_deref().map_or_else(|| Ok(Trace::default()), open_trace);
         Ok(RoutingLog {
-            ranking,
+            initial,
+            learned: Ranking::new(&model.program),
             file,
-            has_learned: false,
+            model: model.clone(),
             trace: trace.map_err(Error::system("create the file of --dump-routing"))?,
         })
+    }
+
+    /// The uses in this run, and in those that it started from.
+    pub fn ranking(&self) -> Ranking {
+        let mut total = self.initial.clone();
+        total.add(&self.learned);
+        total
     }
 
     /// `routing` has the experts of each layer of the model.
     pub fn record(&mut self, step: &Step, routing: &[Vec<u16>]) {
         for (layer, experts) in routing.iter().enumerate() {
-            self.ranking.count(layer, experts);
-            self.has_learned = true;
+            self.learned.count(layer, experts);
         }
         let mut trace = lock(&self.trace);
         if let Some(Err(error)) = trace.as_mut().map(|trace| write_records(trace, step, routing)) {
@@ -112,8 +121,9 @@ fn write_records(trace: &mut impl Write, step: &Step, routing: &[Vec<u16>]) -> i
 
 impl Drop for RoutingLog {
     fn drop(&mut self) {
-        if let Some(file) = self.file.as_ref().filter(|_| self.has_learned)
-            && let Err(error) = self.ranking.write(file)
+        let is_model_unchanged = self.model.check_unchanged().is_ok();
+        if let Some(file) = self.file.as_ref().filter(|_| is_model_unchanged && !self.learned.is_empty())
+            && let Err(error) = self.learned.add_to_file(file, &self.model.program)
         {
             tracing::warn!("cannot save the expert ranking to {}: {error}", file.display());
         }

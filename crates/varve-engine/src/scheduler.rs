@@ -2,12 +2,13 @@
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use varve_device::{DeviceError, Program, Readout, Role, Run, StageSpec, Step};
 
 use crate::batching::{Batcher, Piece};
-use crate::cache::Cache;
+use crate::cache::{Cache, SaveStatus};
 use crate::drafts::{Controller, DraftHead};
 use crate::guard::{Alarm, catch_panic};
 use crate::inputs::{Excerpt, InputReader, Inputs};
@@ -72,19 +73,33 @@ impl Scheduler {
     }
 
     fn serve(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<()> {
-        while self.receive(arrivals).is_ok() {
+        while self.receive(arrivals)? {
             self.turn()?;
         }
-        if self.seats.cache.has_folder() && self.drain().is_ok() {
-            self.seats.started().for_each(|sequence| sequence.fail(Error::Stopped));
-            self.retire();
-            while self.secure_next() {}
+        if self.seats.cache.has_folder() {
+            self.save_all()?;
         }
         Ok(())
     }
 
+    /// Ends the requests that are still open, and waits until the folder has every checkpoint that it can take.
+    fn save_all(&mut self) -> Result<()> {
+        self.drain()?;
+        self.seats.started().for_each(|sequence| sequence.fail(Error::Stopped));
+        self.retire();
+        self.seats.cache.retry_saving_now();
+        loop {
+            match self.save_next_batch()? {
+                SaveStatus::Ready => {}
+                SaveStatus::Writing(wait) => thread::sleep(wait),
+                SaveStatus::Postponed(_) | SaveStatus::Done => return Ok(()),
+            }
+        }
+    }
+
     fn turn(&mut self) -> Result<()> {
         self.retire();
+        self.save_next_batch()?;
         while !(self.seats.grow() && self.seats.admit_passed()) {
             if self.pipeline.is_empty() {
                 self.catch_up(self.seats.running.len() - 1);
@@ -112,36 +127,76 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Takes in new requests. With nothing else to do it secures the cache, and then sleeps.
-    fn receive(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<()> {
-        let mut patience = QUIET;
+    /// Takes in new requests, and does the prefix cache's background work for as long as there is none. Returns false
+    /// once the engine has been dropped.
+    fn receive(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<bool> {
+        let mut wait = QUIET;
         while self.seats.is_empty() {
-            match arrivals.recv_timeout(std::mem::take(&mut patience)) {
+            match arrivals.recv_timeout(wait) {
                 Ok(sequences) => self.seats.enqueue(sequences),
-                Err(RecvTimeoutError::Timeout) if self.secure_next() => {}
-                Err(_) => self.seats.enqueue(arrivals.recv().map_err(|_| Error::Stopped)?),
+                Err(RecvTimeoutError::Timeout) => wait = self.work_while_idle()?,
+                Err(RecvTimeoutError::Disconnected) => return Ok(false),
             }
         }
+        self.seats.cache.set_engine_busy(true);
         loop {
             match arrivals.try_recv() {
                 Ok(sequences) => self.seats.enqueue(sequences),
-                Err(TryRecvError::Empty) => return Ok(()),
-                Err(TryRecvError::Disconnected) => return Err(Error::Stopped),
+                Err(TryRecvError::Empty) => return Ok(true),
+                Err(TryRecvError::Disconnected) => return Ok(false),
             }
         }
     }
 
-    fn secure_next(&mut self) -> bool {
-        let secured = self.seats.cache.secure_next(|transfers| {
-            self.pipeline.push(transfers, Step::default())?;
-            self.pipeline.pop()?.failure.map_or(Ok(()), |failure| Err(failure.into()))
-        });
-        if let Err(error) = &secured {
-            tracing::warn!("cannot copy a conversation: {error}");
-            self.seats.cache.forget_unfiled();
-        }
+    /// Does a small part of writing the prefix cache back to the folder and to RAM. Returns how long to wait for a
+    /// request before the next part.
+    fn work_while_idle(&mut self) -> Result<Duration> {
+        self.seats.cache.set_engine_busy(false);
+        let wait = match self.save_next_batch()? {
+            SaveStatus::Ready => Duration::ZERO,
+            SaveStatus::Writing(wait) => wait,
+            SaveStatus::Postponed(_) | SaveStatus::Done if self.seats.cache.copy_next_to_ram() => {
+                self.run_transfers()?;
+                Duration::ZERO
+            }
+            SaveStatus::Postponed(wait) => wait,
+            SaveStatus::Done => Duration::MAX,
+        };
         self.publish();
-        secured.unwrap_or(false)
+        Ok(wait)
+    }
+
+    /// Hands the next batch of the prefix cache to the thread that writes the folder, if that is ready for one.
+    fn save_next_batch(&mut self) -> Result<SaveStatus> {
+        let status = self.seats.cache.poll_folder();
+        if status == SaveStatus::Ready {
+            self.drain()?;
+            if let Some(batch) = self.seats.cache.start_batch() {
+                if self.run_transfers()? {
+                    self.seats.cache.write_batch(batch);
+                } else {
+                    self.seats.cache.abandon_batch(batch);
+                }
+            }
+        }
+        Ok(status)
+    }
+
+    /// Runs the prefix cache's transfers by themselves, in an empty pipeline. Returns whether they succeeded.
+    fn run_transfers(&mut self) -> Result<bool> {
+        self.pipeline.push(self.seats.cache.take_transfers(), Step::default())?;
+        let Some(failure) = self.pipeline.pop()?.failure else { return Ok(true) };
+        tracing::warn!("cannot copy a conversation: {failure}");
+        self.discard_state(&failure);
+        self.retire();
+        Ok(false)
+    }
+
+    /// Fails every started sequence, and drops what the prefix cache has on the devices or took from them. A failed
+    /// pass leaves its transfers in doubt too, and any sequence or checkpoint may rest on those.
+    fn discard_state(&mut self, failure: &DeviceError) {
+        self.seats.started().for_each(|sequence| sequence.fail(failure.clone().into()));
+        self.seats.cache.forget_unfiled();
     }
 
     fn publish(&self) {
@@ -192,7 +247,7 @@ impl Scheduler {
         for &Piece { seat, role, ref rows } in pieces {
             let Seat { tenancy, marks, sequence } = &mut self.seats.running[seat];
             if marks.take(rows.start) {
-                self.seats.cache.checkpoint(tenancy, &sequence.identity(rows.start));
+                self.seats.cache.checkpoint(tenancy, sequence.cache_salt, &sequence.identity(rows.start));
             }
             let (start, drafts) = (rows.start, sequence.drafts.len());
             let pages = Arc::clone(&tenancy.table);
@@ -236,9 +291,7 @@ impl Scheduler {
     fn finish_oldest(&mut self) -> Result<()> {
         let Pass { step, readings, counters, failure, busy, .. } = self.pipeline.pop()?;
         if let Some(failure) = &failure {
-            // Its transfers, on which any sequence or checkpoint may rest, are in doubt too.
-            self.seats.started().for_each(|sequence| sequence.fail(failure.clone().into()));
-            self.seats.cache.forget_unfiled();
+            self.discard_state(failure);
         } else if step.runs.iter().all(|run| run.role == Role::Generated) {
             self.controller.observe_step(step.runs.len(), step.rows(), busy);
         }

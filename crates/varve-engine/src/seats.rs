@@ -77,10 +77,6 @@ impl Seats {
             if (place == 0 || self.may_pass(place)) && self.admit_from(place) {
                 continue;
             }
-            // Whoever passed a paused one would soon be paused too, each with its state in RAM.
-            if self.waiting[place].paused.is_some() {
-                return;
-            }
             place += 1;
         }
     }
@@ -99,10 +95,17 @@ impl Seats {
         true
     }
 
-    /// A sequence may pass the first in the queue if it fits now, and that one still fits once the older ones are over.
+    /// Whether the waiting sequence at `place` may start before the first in the queue. It must fit now, and leave
+    /// the first one room to start once the sequences that are older than that have ended.
     fn may_pass(&self, place: usize) -> bool {
         let pages = |sequence: &Sequence| sequence.reach().div_ceil(PAGE_TOKENS);
-        let (first, own) = (&self.waiting[0].sequence, pages(&self.waiting[place].sequence));
+        let first = &self.waiting[0].sequence;
+        let candidate = &self.waiting[place].sequence;
+        // Each preempted sequence keeps its state in RAM. Once there are many, only a sequence that cannot outgrow
+        // the free pages may start, since any other would soon add to them.
+        let preempted = self.waiting.iter().take(place).filter(|waiting| waiting.paused.is_some()).count();
+        let own =
+            if preempted < self.slots { pages(candidate) } else { candidate.capacity.div_ceil(PAGE_TOKENS) };
         let running = self.running.iter().map(|seat| &seat.sequence);
         let passed: usize = running.filter(|other| other.arrival > first.arrival).map(pages).sum();
         own + self.cache.pages_in_use().max(passed + pages(first)) <= self.pages
@@ -123,7 +126,7 @@ impl Seats {
 
     fn start(cache: &mut Cache, sequence: &mut Sequence) -> Option<(Tenancy, Marks)> {
         let reusable = sequence.identity(if sequence.hints.is_some() { sequence.tokens.len() } else { 0 });
-        let (tenancy, origin) = cache.admit(&reusable, sequence.reach())?;
+        let (tenancy, origin) = cache.admit(sequence.cache_salt, &reusable, sequence.reach())?;
         sequence.start(origin);
         let marks =
             sequence.hints.as_ref().map(|hints| cache.marks(hints, origin.reused, sequence.prompt_end));
@@ -149,6 +152,7 @@ impl Seats {
                 Some(holding) if sequence.is_reusable() => {
                     self.cache.keep(
                         holding,
+                        sequence.cache_salt,
                         sequence.identity(sequence.completed).into_owned(),
                         sequence.unread(),
                     );

@@ -13,7 +13,9 @@ use crate::error::require;
 use crate::pictures::Pictures;
 use crate::request::Limits;
 use crate::response::Client;
-use crate::{Error, Event, Feed, Finish, LogitsRequest, Request, Response, Result, SlotStatus, Summary};
+use crate::{
+    CacheSalt, Error, Event, Feed, Finish, LogitsRequest, Request, Response, Result, SlotStatus, Summary,
+};
 
 enum Task {
     Generate(Box<Answer>),
@@ -36,11 +38,12 @@ pub struct Sequence {
     pub prompt_end: usize,
     /// Where a later prompt may depart from this one; `None` if the conversation cache is not used.
     pub hints: Option<Vec<usize>>,
+    pub cache_salt: CacheSalt,
     pub stats: Stats,
     /// Its number in the order in which the scheduler got the requests.
     pub arrival: u64,
     /// The most tokens that will ever be read.
-    capacity: usize,
+    pub capacity: usize,
     given: usize,
     reused: usize,
     /// The most known tokens in a run of generated rows.
@@ -60,11 +63,12 @@ impl Sequence {
         limits.check_request(&request)?;
         let hints = request.cache.then_some(std::mem::take(&mut request.checkpoints));
         let pictures = Pictures::new(std::mem::take(&mut request.pictures), &request.prompt, limits.tower)?;
+        let cache_salt = request.cache_salt;
         let (answer, prompt) = Answer::new(request, limits);
         // The last token is sampled but never fed.
         let capacity = prompt.len().saturating_add(answer.max_tokens.saturating_sub(1)).min(limits.context);
         let (sequence, response) = Self::new(prompt, Task::Generate(Box::new(answer)), limits);
-        Ok((Sequence { capacity, hints, pictures, ..sequence }, response))
+        Ok((Sequence { capacity, hints, cache_salt, pictures, ..sequence }, response))
     }
 
     pub fn scoring(request: LogitsRequest, limits: Limits) -> Result<(Self, Response)> {
@@ -101,6 +105,7 @@ impl Sequence {
             drafted: 0,
             prompt_end: given,
             hints: None,
+            cache_salt: CacheSalt::default(),
             stats: Stats::default(),
             arrival: 0,
             capacity: given,

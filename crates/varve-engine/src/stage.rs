@@ -16,7 +16,7 @@ pub type SharedStage = Arc<Mutex<Stage>>;
 
 pub struct Stage {
     device: Box<dyn Device>,
-    /// Those that the device reads through their mappings.
+    /// The model's files. A call during which one of them changes or cannot be read fails.
     files: Vec<Arc<MappedFile>>,
     meter: Meter,
 }

@@ -108,7 +108,8 @@ impl Setup {
         };
         let devices = plan.stages.iter().map(device).collect();
         let log = crate::routing::RoutingLog::open(&model, &Options::default()).unwrap();
-        Engine::with_devices(model, plan, &Options::default(), log, devices).unwrap()
+        let machine = crate::Machine::open(&Options::default()).unwrap();
+        Engine::with_devices(&machine, model, plan, &Options::default(), log, devices).unwrap()
     }
 
     fn recorded(self) -> (Engine, Arc<Mutex<Vec<Runs>>>) {
@@ -258,6 +259,20 @@ fn one_that_has_passed_and_grown_makes_way_when_the_older_ones_have_ended() {
     };
     assert!(step_with(Role::Generated, 65) < step_with(Role::Prompt, 190), "the third has passed and grown");
     assert!(step_with(Role::Prompt, 190) < step_with(Role::Generated, 150), "{steps:?}");
+}
+
+#[test]
+fn a_short_request_passes_a_preempted_one() {
+    use Role::{Generated, Prompt};
+    let (engine, steps) = Setup { pages: 4, sequences: 2, ..ROOMY }.recorded();
+    // The first two fill the slots and the pages. The second is preempted when the first needs a third page.
+    let requests = || [request(120, 70), request(100, 80), request(3, 1)];
+    assert_eq!(answers(&engine, requests()), answers(&ROOMY.start(), requests()));
+    let steps = steps.lock().unwrap();
+    let step_with = |role, end| {
+        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (role, end))).unwrap()
+    };
+    assert_eq!(step_with(Prompt, 3), step_with(Generated, 129), "{steps:?}");
 }
 
 #[test]

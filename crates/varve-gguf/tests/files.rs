@@ -139,6 +139,34 @@ fn a_hole_in_a_large_tensor_is_found_but_padding_rows_pass() {
     assert!(message(check(5 * MIB + 7..10 * MIB)).contains("`table`"));
 }
 
+#[test]
+fn zeros_that_fill_whole_matrices_are_no_damage() {
+    const MATRIX: usize = 64 * 128 * 4;
+    const NORM: usize = 64 * 4;
+    let infos = [
+        info("gate.weight", &[64, 128], Format::F32),
+        info("up.weight", &[64, 128], Format::F32),
+        info("experts.weight", &[64, 128, 4], Format::F32),
+        info("ffn_norm.weight", &[64], Format::F32),
+        info("down.weight", &[64, 128], Format::F32),
+    ];
+    let is_sound = |zeros: std::ops::Range<usize>| {
+        let mut data = vec![1; 7 * MATRIX + NORM];
+        data[zeros].fill(0);
+        Gguf::from_bytes(write(&infos, &data)).unwrap().check_weights().is_ok()
+    };
+    assert!(is_sound(MATRIX..2 * MATRIX), "one matrix");
+    assert!(is_sound(0..6 * MATRIX), "several, up to a norm");
+    assert!(is_sound(3 * MATRIX..6 * MATRIX), "three of four experts");
+    assert!(is_sound(6 * MATRIX + NORM..7 * MATRIX + NORM), "the last matrix");
+    assert!(is_sound(MATRIX - 2..2 * MATRIX + 2), "neighbouring values may have zero bytes");
+    assert!(!is_sound(MATRIX - 1000..2 * MATRIX), "starts inside a tensor");
+    assert!(!is_sound(MATRIX..2 * MATRIX + 1000), "ends inside one");
+    assert!(!is_sound(3 * MATRIX - 1000..6 * MATRIX), "starts inside an expert");
+    assert!(!is_sound(2 * MATRIX..7 * MATRIX + NORM), "covers a norm");
+    assert!(!is_sound(6 * MATRIX..7 * MATRIX + NORM), "starts with a norm");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

@@ -2,8 +2,9 @@
 //!
 //! docs/memory.md has the file's layout. Strata's `expert-profile.bin` is read too.
 
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::Path;
-use std::{fs, io};
 
 use varve_device::{Moe, Program};
 use varve_os::WholeFile;
@@ -11,6 +12,8 @@ use varve_os::WholeFile;
 const MAGIC: [u8; 4] = *b"VRNK";
 const STRATA_MAGIC: [u8; 4] = *b"STRP";
 const VERSION: u32 = 1;
+/// All counts are halved when one passes this. That keeps them where an f32 can still count, and lets old habits fade.
+const MAX_USES: f32 = 1e6;
 
 /// A weight for each expert of a model.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,27 +64,51 @@ impl Ranking {
     pub fn count(&mut self, layer: usize, experts: &[u16]) {
         let uses = &mut self.uses[layer * self.experts..][..self.experts];
         experts.iter().for_each(|&expert| uses[usize::from(expert)] += 1.0);
-        // Halving keeps the sums where an f32 can still count, and lets old habits fade.
-        if experts.first().is_some_and(|&expert| uses[usize::from(expert)] > 1e6) {
-            self.uses.iter_mut().for_each(|uses| *uses /= 2.0);
+        if experts.first().is_some_and(|&expert| uses[usize::from(expert)] > MAX_USES) {
+            self.halve();
         }
     }
 
-    /// Reads a file for `program`. One that is damaged or of another model is an error of kind `InvalidData`.
+    fn halve(&mut self) {
+        self.uses.iter_mut().for_each(|uses| *uses /= 2.0);
+    }
+
+    /// Adds the uses in another ranking of the same model.
+    pub fn add(&mut self, other: &Ranking) {
+        self.uses.iter_mut().zip(&other.uses).for_each(|(uses, more)| *uses += more);
+        while self.uses.iter().any(|&uses| uses > MAX_USES) {
+            self.halve();
+        }
+    }
+
+    /// Whether it counts no use, as in a model without experts.
+    pub fn is_empty(&self) -> bool {
+        self.uses.iter().all(|&uses| uses == 0.0)
+    }
+
+    /// Reads a file for `program`. One that is damaged or of another model is an error of kind `InvalidData`, and one
+    /// of an unknown version is of kind `Unsupported`.
     pub fn read(path: &Path, program: &Program) -> io::Result<Self> {
         let invalid = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
         let mut ranking = Ranking::new(program);
-        if fs::metadata(path)?.len() > 64 + 8 * ranking.uses.len() as u64 {
+        let max_bytes = 64 + 8 * ranking.uses.len();
+        let mut bytes = Vec::new();
+        File::open(path)?.take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
+        let (words, _) = bytes.as_chunks::<4>();
+        let [magic, version, words @ ..] = words else { return Err(invalid("it is truncated")) };
+        if ![MAGIC, STRATA_MAGIC].contains(magic) {
+            return Err(invalid("it is not an expert ranking"));
+        }
+        if u32::from_le_bytes(*version) != VERSION {
+            return Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                "it has a version that this build cannot read",
+            ));
+        }
+        if bytes.len() > max_bytes {
             return Err(invalid("it is too large to be a ranking of this model's experts"));
         }
-        let bytes = fs::read(path)?;
-        let (words, _) = bytes.as_chunks::<4>();
-        let [magic, version, layers, experts, body @ ..] = words else {
-            return Err(invalid("it is truncated"));
-        };
-        if ![MAGIC, STRATA_MAGIC].contains(magic) || u32::from_le_bytes(*version) != VERSION {
-            return Err(invalid("it is not an expert ranking of a version that this build reads"));
-        }
+        let [layers, experts, body @ ..] = words else { return Err(invalid("it is truncated")) };
         if [layers, experts].map(|word| u32::from_le_bytes(*word) as usize)
             != [program.layers.len(), ranking.experts]
         {
@@ -107,10 +134,25 @@ impl Ranking {
             return Err(invalid("it is damaged"));
         }
         ranking.uses.iter_mut().zip(body).for_each(|(uses, word)| *uses = f32::from_le_bytes(*word));
-        if !ranking.uses.iter().all(|uses| (0.0..f32::MAX).contains(uses)) {
+        if !ranking.uses.iter().all(|uses| (0.0..f32::MAX / 2.0).contains(uses)) {
             return Err(invalid("one of its counts is negative or no number"));
         }
         Ok(ranking)
+    }
+
+    /// Adds these uses to those in a file, which other processes may be adding to as well. A damaged file is
+    /// replaced, and any other that cannot be read is an error and stays as it is.
+    pub fn add_to_file(&self, path: &Path, program: &Program) -> io::Result<()> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let lock = File::create(path.with_extension("lock"))?;
+        // On a file system without locks, two processes that end at the same moment may lose one's uses.
+        let _ = lock.lock();
+        let mut total = Ranking::read(path, program).or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::InvalidData => Ok(Ranking::new(program)),
+            _ => Err(error),
+        })?;
+        total.add(self);
+        total.write(path)
     }
 
     /// Replaces the file in one step, so that a reader never sees half of it.
@@ -121,7 +163,6 @@ impl Ranking {
         );
         bytes.extend(self.uses.iter().flat_map(|uses| uses.to_le_bytes()));
         bytes.extend(hash(&bytes).to_le_bytes());
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         WholeFile::save(path, bytes)
     }
 }
@@ -142,6 +183,25 @@ mod tests {
         )
         .unwrap();
         assert_eq!(Ranking::read(file.path(), &blueprint.model().program).unwrap().uses, [2.5, 7.0]);
+    }
+
+    #[test]
+    fn uses_are_added_to_a_file_unless_its_version_is_unknown() {
+        let program = Blueprint::granitemoe().model().program;
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("ranking.bin");
+        let mut learned = Ranking::new(&program);
+        learned.count(1, &[2, 2, 3]);
+        fs::write(&path, "damaged").unwrap();
+        learned.add_to_file(&path, &program).unwrap();
+        learned.add_to_file(&path, &program).unwrap();
+        let total = Ranking::read(&path, &program).unwrap();
+        assert_eq!([total.uses(1, 2), total.uses(1, 3), total.uses(0, 2)], [4.0, 2.0, 0.0]);
+
+        let later = [&b"VRNK\x02\0\0\0"[..], &[9; 10_000]].concat();
+        fs::write(&path, &later).unwrap();
+        assert_eq!(learned.add_to_file(&path, &program).unwrap_err().kind(), io::ErrorKind::Unsupported);
+        assert_eq!(fs::read(&path).unwrap(), later);
     }
 
     #[test]

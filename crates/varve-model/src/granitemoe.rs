@@ -1,14 +1,11 @@
 //! Granite MoE: pre-norm attention and routed experts, with scaled embeddings, residuals and logits.
 
-use varve_device::{Attention, Layer, Mix, Op, Program};
+use varve_device::{Layer, Mix, Op, Program};
 
+use crate::Result;
 use crate::layers::{Query, Shape};
 use crate::rope::Pairing;
 use crate::source::{Source, Weights};
-use crate::{Error, Result};
-
-/// Variants of the architecture have these; running without them would give wrong text.
-const UNSUPPORTED_TENSORS: [&str; 3] = ["ffn_down_shexp", "attn_q.bias", "attn_output.bias"];
 
 pub fn program(source: &Source) -> Result<Program> {
     let layer_count = source.block_count()?;
@@ -20,16 +17,9 @@ pub fn program(source: &Source) -> Result<Program> {
     };
     let layer = |index| -> Result<Layer> {
         let block = source.weights(format!("blk.{index}."));
-        if let Some(name) = UNSUPPORTED_TENSORS.iter().find(|name| block.has(name)) {
-            return Err(Error::Unsupported(format!(
-                "Granite variants with `{name}` tensors are not supported"
-            )));
-        }
-        let attention = shape.attention(&block, Query::Plain)?;
-        let score_scale = source.factor_or("attention.scale", attention.score_scale)?;
         let ops = vec![
             Op::Mix(norm(&block, "attn_norm")?.into()),
-            Op::Attention(Attention { score_scale, ..attention }.into()),
+            Op::Attention(shape.attention(&block, Query::Plain)?.into()),
             Op::Mix(norm(&block, "ffn_norm")?.into()),
             Op::Moe(shape.moe(source, &block, "feed_forward_length")?.into()),
         ];

@@ -15,6 +15,7 @@ pub struct Shape {
     pub rope: Rope,
     heads: usize,
     kv_heads: usize,
+    score_scale: f32,
 }
 
 /// Whether the query projection also gives a gate for each head's output.
@@ -47,6 +48,7 @@ impl Shape {
             rope,
             heads,
             kv_heads,
+            score_scale: source.factor_or("attention.scale", 1.0 / (head_size as f32).sqrt())?,
         })
     }
 
@@ -80,7 +82,7 @@ impl Shape {
             query_norm: None,
             key_norm: None,
             rope: self.rope.clone(),
-            score_scale: 1.0 / (self.head_size as f32).sqrt(),
+            score_scale: self.score_scale,
             indexer: None,
             output: block.matrix("attn_output", [width, self.hidden])?,
         })

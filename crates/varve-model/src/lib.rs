@@ -16,7 +16,10 @@ mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod tower;
+mod unsupported;
+mod weight_sources;
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -27,6 +30,7 @@ use varve_os::MappedFile;
 pub use defaults::{PartialSampling, SamplingDefaults};
 pub use error::{Error, Result};
 use source::Source;
+pub use weight_sources::WeightSources;
 
 /// A model that is ready to be placed on devices.
 #[derive(Clone, Debug)]
@@ -35,7 +39,7 @@ pub struct Model {
     pub architecture: String,
     /// `general.name`, or the architecture if the file has none.
     pub name: String,
-    /// Tells this model from others.
+    /// A hash of the header and of samples of the weights. Files that differ only elsewhere share it.
     pub fingerprint: u64,
     /// What to compute.
     pub program: Arc<Program>,
@@ -45,8 +49,10 @@ pub struct Model {
     pub stop_tokens: Vec<u32>,
     /// The folder of its file.
     pub folder: Option<PathBuf>,
-    /// The files that the program's matrices lie in.
-    pub files: Vec<Arc<MappedFile>>,
+    /// Where the weights of the language model and its draft head come from.
+    pub weights: WeightSources,
+    /// The same for the vision encoder.
+    pub vision_weights: WeightSources,
     /// The token that stands for a cell of a picture.
     placeholder: Option<u32>,
     unscaled_rope: rope::Unscaled,
@@ -64,8 +70,14 @@ impl Model {
             "granitemoe" => granitemoe::program(&source)?,
             other => return Err(Error::Architecture(other.to_owned())),
         };
+        unsupported::check_keys(&source)?;
+        let running_blocks = program.layers.len() + usize::from(program.draft.is_some());
+        let unused = unsupported::check_tensors(&source, |name| match unsupported::block_of(name) {
+            Some(block) => block < running_blocks,
+            None => unsupported::GLOBAL_TENSORS.iter().any(|start| name.starts_with(start)),
+        })?;
         gguf.check_weights()?;
-        source.warn_of_unused_tensors();
+        unsupported::warn_of_unused(&unused);
         Ok(Model {
             architecture: architecture.to_owned(),
             name: metadata.optional("general.name")?.unwrap_or(architecture).to_owned(),
@@ -73,11 +85,26 @@ impl Model {
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
             folder: gguf.paths().first().and_then(|path| path.parent()).map(Path::to_owned),
-            files: gguf.mapped_files(),
+            weights: WeightSources::of(gguf),
+            vision_weights: WeightSources::default(),
             placeholder: defaults::token_named(metadata, tower::PLACEHOLDER)?,
             program: Arc::new(program),
             unscaled_rope: rope::Unscaled::read(&source)?,
         })
+    }
+
+    /// Every file that the program's matrices lie in.
+    pub fn files(&self) -> Vec<Arc<MappedFile>> {
+        [&self.weights.files[..], &self.vision_weights.files[..]].concat()
+    }
+
+    /// Fails if one of those files has been written to since it was opened.
+    pub fn check_unchanged(&self) -> io::Result<()> {
+        self.weights
+            .files
+            .iter()
+            .chain(&self.vision_weights.files)
+            .try_for_each(|file| file.check_unchanged())
     }
 
     /// What the model's makers recommend over the file's settings, for an answer in a chat without thinking first.
@@ -97,9 +124,12 @@ impl Model {
                 return Err(Error::Unsupported(problem));
             }
         };
+        unsupported::check_keys(&source)?;
+        let draft_block = qwen::separate_draft_block_number(&source)?;
+        unsupported::check_tensors(&source, |name| unsupported::block_of(name) == Some(draft_block))?;
         gguf.check_weights()?;
         self.fingerprint ^= source.fingerprint()?.rotate_left(1);
-        self.files.extend(gguf.mapped_files());
+        self.weights.add(gguf);
         Arc::make_mut(&mut self.program).draft = Some(draft);
         Ok(())
     }

@@ -21,8 +21,21 @@ pub fn trunk_layers(source: &Source) -> Result<usize> {
     }
     let blocks = source.block_count()?;
     source.require(drafts < blocks, "nextn_predict_layers", format!("below the block count, {blocks}"))?;
-    (blocks - drafts..blocks).for_each(|block| source.skip(&format!("blk.{block}.")));
+    (blocks - drafts..blocks).for_each(|block| skip_shared_copies(source, block));
     Ok(blocks - drafts)
+}
+
+/// A draft block may repeat the model's embedding and output, and uses the model's.
+fn skip_shared_copies(source: &Source, block: usize) {
+    for copy in ["embed_tokens", "shared_head_head"] {
+        source.skip(&format!("blk.{block}.nextn.{copy}."));
+    }
+}
+
+/// The number of the draft head's block in another file than the model's.
+pub fn separate_draft_block_number(source: &Source) -> Result<usize> {
+    let blocks = source.size("block_count")?;
+    Ok(blocks - source.within("nextn_predict_layers", 1..=blocks)?)
 }
 
 /// The draft head's tensors in a model's own file. Some converters count the block and leave them out.
@@ -35,8 +48,8 @@ pub fn separate_draft_block<'s, 'a>(
     source: &'s Source<'a>,
     trunk: &Program,
 ) -> Result<(Weights<'s, 'a>, Shape)> {
-    let blocks = source.size("block_count")?;
-    let block = blocks - source.within("nextn_predict_layers", 1..=blocks)?;
+    let block = separate_draft_block_number(source)?;
+    skip_shared_copies(source, block);
     let mut shape = Shape::read(source, Pairing::Halves)?;
     let as_the_model = |value| format!("{value}, as in the model");
     source.require(shape.hidden == trunk.hidden, "embedding_length", as_the_model(trunk.hidden))?;

@@ -10,9 +10,9 @@ use crate::source::Source;
 /// Positions are 32-bit on every device.
 pub const MAX_CONTEXT: usize = 1 << 30;
 /// YaRN leaves pairs alone that turn more often than this over the original context.
-const YARN_FAST_TURNS: f64 = 32.0;
+pub const YARN_FAST_TURNS: f64 = 32.0;
 /// YaRN slows pairs down in full that turn less often than this.
-const YARN_SLOW_TURNS: f64 = 1.0;
+pub const YARN_SLOW_TURNS: f64 = 1.0;
 
 /// Which two values of a head turn together.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +25,8 @@ pub enum Pairing {
 #[derive(Clone, Copy, Debug)]
 pub struct Unscaled {
     base: f64,
+    /// Multiplies the rotated values, on top of YaRN's own factor.
+    attention_factor: f64,
     pub context: usize,
 }
 
@@ -33,7 +35,11 @@ impl Unscaled {
         let base = f64::from(source.factor_or("rope.freq_base", 10_000.0)?);
         source.require(base > 1.0, "rope.freq_base", "above 1")?;
         let context = source.within("context_length", 1..=MAX_CONTEXT)?;
-        Ok(Unscaled { base, context: source.size_or("rope.scaling.original_context_length", context)? })
+        Ok(Unscaled {
+            base,
+            attention_factor: f64::from(source.factor_or("rope.scaling.attn_factor", 1.0)?),
+            context: source.size_or("rope.scaling.original_context_length", context)?,
+        })
     }
 
     fn frequencies(self, pairs: usize) -> impl Iterator<Item = f64> {
@@ -46,7 +52,8 @@ pub fn with_yarn(rope: &Rope, unscaled: Unscaled, factor: f64) -> Rope {
     let mut frequencies: Vec<_> = unscaled.frequencies(rope.frequencies.len()).collect();
     apply_yarn(&mut frequencies, unscaled.base, factor, unscaled.context as f64);
     let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
-    Rope { frequencies, magnitude: (1.0 + 0.1 * factor.ln()) as f32, ..rope.clone() }
+    let magnitude = unscaled.attention_factor * (1.0 + 0.1 * factor.ln());
+    Rope { frequencies, magnitude: magnitude as f32, ..rope.clone() }
 }
 
 /// The rope for heads of `head_size`, and the number of positions that it is good for.
@@ -58,20 +65,24 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
     let mut rope = Rope {
         frequencies: unscaled.frequencies(pairs).map(|frequency| frequency as f32).collect(),
         parts: parts(source, pairs)?,
-        magnitude: 1.0,
+        magnitude: unscaled.attention_factor as f32,
         adjacent: pairing == Pairing::Adjacent,
     };
     let mut context = source.within("context_length", 1..=MAX_CONTEXT)?;
 
-    let scaling = source.optional("rope.scaling.type")?.unwrap_or("none");
+    // As in llama.cpp, a factor without a type is linear.
+    let scaling = source.optional("rope.scaling.type")?.unwrap_or("linear");
     source.require(
         matches!(scaling, "none" | "linear" | "yarn"),
         "rope.scaling.type",
         "none, linear or yarn",
     )?;
     if scaling != "none" {
-        let factor = f64::from(source.factor_or("rope.scaling.factor", 1.0)?);
-        source.require(factor >= 1.0, "rope.scaling.factor", "at least 1")?;
+        let has_factor = source.optional::<f32>("rope.scaling.factor")?.is_some();
+        // Early converters wrote the second key.
+        let key = if has_factor { "rope.scaling.factor" } else { "rope.scale_linear" };
+        let factor = f64::from(source.factor_or(key, 1.0)?);
+        source.require(factor >= 1.0, key, "at least 1")?;
         if scaling == "yarn" {
             rope = with_yarn(&rope, unscaled, factor);
             context = context.max((unscaled.context as f64 * factor) as usize).min(MAX_CONTEXT);

@@ -19,12 +19,14 @@ const SAMPLED_VALUES: usize = 256;
 pub struct Source<'a> {
     gguf: &'a Gguf,
     architecture: &'a str,
+    /// The tensors that the program takes, or leaves out on purpose.
     used: RefCell<HashSet<&'a str>>,
+    read_keys: RefCell<HashSet<String>>,
 }
 
 impl<'a> Source<'a> {
     pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Self {
-        Self { gguf, architecture, used: RefCell::default() }
+        Self { gguf, architecture, used: RefCell::default(), read_keys: RefCell::default() }
     }
 
     pub fn metadata(&self) -> &'a Metadata {
@@ -35,16 +37,22 @@ impl<'a> Source<'a> {
         self.architecture
     }
 
-    fn full_key(&self, key: &str) -> String {
+    pub fn full_key(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
 
     pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        self.read_keys.borrow_mut().insert(key.to_owned());
         Ok(self.metadata().get(&self.full_key(key))?)
     }
 
     pub fn optional<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+        self.read_keys.borrow_mut().insert(key.to_owned());
         Ok(self.metadata().optional(&self.full_key(key))?)
+    }
+
+    pub fn has_read(&self, key: &str) -> bool {
+        self.read_keys.borrow().contains(key)
     }
 
     /// Blames `key` unless `holds`; `rule` completes "but must be".
@@ -101,12 +109,9 @@ impl<'a> Source<'a> {
         self.used.borrow_mut().extend(self.names().filter(|name| name.starts_with(prefix)));
     }
 
-    pub fn warn_of_unused_tensors(&self) {
+    pub fn unused_tensors(&self) -> Vec<&'a str> {
         let used = self.used.borrow();
-        let unused: Vec<_> = self.names().filter(|name| !used.contains(name)).collect();
-        if let Some(first) = unused.first() {
-            tracing::warn!("the model has {} tensors that are not used, such as `{first}`", unused.len());
-        }
+        self.names().filter(|name| !used.contains(name)).collect()
     }
 
     /// A hash of the header and of each tensor's first bytes. It names stored files, so no build may change it.

@@ -8,7 +8,7 @@ use varve_gguf::Gguf;
 use varve_quant::Format;
 
 use crate::source::{Source, Weights};
-use crate::{Error, Model, Result};
+use crate::{Error, Model, Result, WeightSources, unsupported};
 
 /// Stands in a prompt for each cell of a picture.
 pub(crate) const PLACEHOLDER: &str = "<|image_pad|>";
@@ -29,9 +29,14 @@ impl Model {
         })?;
         let source = Source::new(gguf, architecture);
         let tower = tower(&source, self.program.hidden, tokens, placeholder)?;
+        unsupported::check_keys(&source)?;
+        // The same file may hold an audio encoder, whose projector is `mm.a`.
+        let is_vision =
+            |name: &str| name.starts_with("v.") || name.starts_with("mm.") && !name.starts_with("mm.a.");
+        let unused = unsupported::check_tensors(&source, is_vision)?;
         gguf.check_weights()?;
-        source.warn_of_unused_tensors();
-        self.files.extend(gguf.mapped_files());
+        unsupported::warn_of_unused(&unused);
+        self.vision_weights = WeightSources::of(gguf);
         Arc::make_mut(&mut self.program).tower = Some(Arc::new(tower));
         Ok(())
     }

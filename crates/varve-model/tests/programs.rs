@@ -1,7 +1,7 @@
 //! Irregular files give the right program, and impossible ones an error that names the cause.
 
 use varve_device::{Attention, Mix, Op, Program};
-use varve_gguf::{Gguf, Value};
+use varve_gguf::{Gguf, TensorInfo, Value};
 use varve_model::Model;
 use varve_model::testing::{Blueprint, ModelFile};
 use varve_quant::Format;
@@ -95,6 +95,69 @@ fn yarn_slows_the_published_pairs() {
     }
     assert!((rope.magnitude - 1.138_629_4).abs() < 1e-6);
     assert_eq!(program.context_length, 1 << 20);
+}
+
+#[test]
+fn a_rope_factor_without_a_type_is_linear_and_the_attention_factor_is_honoured() {
+    let rope_of = |keys: &[(&str, Value)]| attention(&with_keys(keys).load().unwrap().program).rope.clone();
+    let plain = rope_of(&[]);
+    let quartered: Vec<f32> = plain.frequencies.iter().map(|frequency| frequency / 4.0).collect();
+    for key in ["rope.scaling.factor", "rope.scale_linear"] {
+        assert_eq!(*rope_of(&[(key, 4.0_f32.into())]).frequencies, quartered);
+        let unscaled = rope_of(&[(key, 4.0_f32.into()), ("rope.scaling.type", "none".into())]);
+        assert_eq!(unscaled.frequencies, plain.frequencies);
+    }
+    let factor = ("rope.scaling.attn_factor", Value::from(0.5_f32));
+    assert_eq!(rope_of(std::slice::from_ref(&factor)).magnitude, 0.5);
+    let yarn = [factor, ("rope.scaling.type", "yarn".into()), ("rope.scaling.factor", 4.0_f32.into())];
+    assert!((rope_of(&yarn).magnitude - 0.5 * 1.138_629_4).abs() < 1e-6);
+}
+
+#[test]
+fn a_key_that_changes_the_maths_is_refused_unless_its_value_changes_nothing() {
+    let cases: [(&str, Value, Value); 6] = [
+        ("attention.sliding_window", 0_u32.into(), 128_u32.into()),
+        ("expert_weights_scale", 1.0_f32.into(), 2.5_f32.into()),
+        ("expert_weights_norm", true.into(), false.into()),
+        ("swiglu_clamp_exp", vec![0.0_f32; 4].into(), vec![0.0_f32, 7.0, 0.0, 0.0].into()),
+        ("rope.scaling.yarn_beta_fast", 32.0_f32.into(), 16.0_f32.into()),
+        ("logit_scale", 0.0_f32.into(), 8.0_f32.into()),
+    ];
+    for (key, neutral, other) in cases {
+        with_keys(&[(key, neutral), ("some.unknown.key", 3.into())]).load().unwrap();
+        assert_refused(&with_keys(&[(key, other)]), key);
+    }
+    assert_refused(&altered(|file| file.metadata.set("prism.hadamard.version", 1)), "prism.hadamard.version");
+    let scaled = with_keys(&[("attention.scale", 0.25_f32.into())]).load().unwrap();
+    assert_eq!(attention(&scaled.program).score_scale, 0.25);
+}
+
+#[test]
+fn an_unused_tensor_is_refused_in_any_part_that_runs() {
+    let with_tensor = |mut file: ModelFile, name: &str| {
+        let info = TensorInfo { name: name.to_owned(), shape: vec![1], format: Format::F32 };
+        file.tensors.push((info, 2.0_f32.to_le_bytes().to_vec()));
+        file
+    };
+    let blueprint = Blueprint { draft_head: true, pictures: true, ..Blueprint::qwen4exp() };
+    let in_draft_block = format!("blk.{}.attn_q.bias", blueprint.layers);
+    for name in [
+        "blk.1.attn_output.scale",
+        "blk.0.exp_probs_b.bias",
+        "output.bias",
+        "rope_freqs.weight",
+        &in_draft_block,
+    ] {
+        assert_refused(&with_tensor(blueprint.file(), name), name);
+    }
+    for name in ["blk.9.attn_q.bias", "v.blk.0.ln1.weight", "cls.output.weight"] {
+        with_tensor(blueprint.file(), name).load().unwrap();
+    }
+    let mut model = blueprint.file().load().unwrap();
+    let draft_head = with_tensor(blueprint.file(), &in_draft_block).to_gguf();
+    assert!(model.load_draft_head(&draft_head).unwrap_err().to_string().contains(&in_draft_block));
+    let encoder = with_tensor(blueprint.tower_file(), "v.blk.0.ls1.weight").to_gguf();
+    assert!(model.load_tower(&encoder, 1..=64).unwrap_err().to_string().contains("v.blk.0.ls1.weight"));
 }
 
 #[test]

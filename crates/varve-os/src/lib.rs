@@ -14,6 +14,7 @@ mod system;
 
 #[cfg(unix)]
 mod bus_errors;
+mod file_status;
 mod mapped_file;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ mod tests;
 mod unix;
 mod whole_file;
 
+pub use file_status::FileStatus;
 pub use mapped_file::MappedFile;
 pub use system::{
     available_ram_bytes, cpu_model, create_private_folder, data_folder, installed_ram_bytes, interleave,

@@ -1,13 +1,14 @@
-//! A mapped file that may shrink, or whose disk may fail, without ending the process.
+//! A mapped file that may be overwritten, or whose disk may fail, without ending the process or going unnoticed.
 
-use std::cmp::Ordering;
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::Mmap;
 
+use crate::FileStatus;
 use crate::system::{Watch, prefetch, read_exact_at};
 
 /// A whole file, for reading. What the system cannot supply reads as zeros, so whoever relies on the bytes
@@ -18,16 +19,32 @@ pub struct MappedFile {
     map: Mmap,
     file: File,
     path: PathBuf,
+    status_when_opened: FileStatus,
+    /// Stays set even if the file gets its old contents back, since whoever read the new ones may have kept them.
+    was_overwritten: AtomicBool,
 }
 
 impl MappedFile {
     /// Opens and maps it.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
+        let status_when_opened = FileStatus::of(&file)?;
         // SAFETY: the mapping is read-only and any bytes are valid in it. Those that vanish are the watch's business.
         let map = unsafe { Mmap::map(&file)? };
         // SAFETY: the watch is dropped before the mapping.
-        Ok(MappedFile { watch: unsafe { Watch::new(&map) }, map, file, path: path.to_owned() })
+        let watch = unsafe { Watch::new(&map) };
+        let was_overwritten = AtomicBool::new(false);
+        Ok(MappedFile { watch, map, file, path: path.to_owned(), status_when_opened, was_overwritten })
+    }
+
+    /// What the system said of the file when it was opened.
+    pub fn status_when_opened(&self) -> &FileStatus {
+        &self.status_when_opened
+    }
+
+    /// What the system says of the file now.
+    pub fn current_status(&self) -> io::Result<FileStatus> {
+        FileStatus::of(&self.file)
     }
 
     /// Starts to read a range from storage.
@@ -37,10 +54,11 @@ impl MappedFile {
 
     /// Fills `buffer` from `offset`, past the mapping. Several threads may do so at once.
     pub fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<()> {
-        read_exact_at(&self.file, buffer, offset as u64).or_else(|error| self.check_length().and(Err(error)))
+        read_exact_at(&self.file, buffer, offset as u64)
+            .or_else(|error| self.check_unchanged().and(Err(error)))
     }
 
-    /// The result of `work`, unless one of `files` lacked some bytes while that ran, or has another length now.
+    /// The result of `work`, unless one of `files` lacked some bytes while that ran, or has been written to.
     pub fn checked<T>(files: &[impl AsRef<MappedFile>], work: impl FnOnce() -> T) -> io::Result<T> {
         let Some((first, others)) = files.split_first() else { return Ok(work()) };
         let first = first.as_ref();
@@ -55,20 +73,29 @@ impl MappedFile {
     /// Makes the mapping show the whole file again, and counts its faults so far.
     fn mend(&self) -> io::Result<u64> {
         // The rest of a page that the file ends in reads as zeros without any fault.
-        self.check_length()?;
+        self.check_unchanged()?;
         self.watch.mend(&self.file)
     }
 
-    fn check_length(&self) -> io::Result<()> {
-        let (path, before, now) = (self.path.display(), self.map.len(), self.file.metadata()?.len());
-        let change = match now.cmp(&(before as u64)) {
-            Ordering::Equal => return Ok(()),
-            Ordering::Less => "shrunk",
-            // Another file has been written over it.
-            Ordering::Greater => "grown",
+    /// Fails if the file has been written to since it was opened. Moving another file to its path does it no harm.
+    pub fn check_unchanged(&self) -> io::Result<()> {
+        let before = &self.status_when_opened;
+        let now = self.current_status()?;
+        if now.length != before.length || now.modified != before.modified {
+            self.was_overwritten.store(true, Ordering::Relaxed);
+        }
+        if !self.was_overwritten.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let change = match now.length.cmp(&before.length) {
+            std::cmp::Ordering::Equal => "changed".to_owned(),
+            std::cmp::Ordering::Less => format!("shrunk from {} to {} bytes", before.length, now.length),
+            std::cmp::Ordering::Greater => format!("grown from {} to {} bytes", before.length, now.length),
         };
-        let cause = format!("{path} has {change} from {before} to {now} bytes while in use");
-        Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause))
+        Err(io::Error::other(format!(
+            "{} has {change}: it was overwritten while in use; start varve again once the file is complete",
+            self.path.display()
+        )))
     }
 }
 
@@ -92,34 +119,61 @@ mod tests {
     use std::fs;
     use std::hint::black_box;
     use std::sync::Arc;
+    use std::time::SystemTime;
 
     use super::*;
 
+    const LENGTH: usize = 1 << 17;
+
+    fn open_sevens() -> (tempfile::NamedTempFile, [Arc<MappedFile>; 1]) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, [7; LENGTH]).unwrap();
+        // Writes within one tick of the system's clock would get the same time.
+        file.as_file().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        let mapped = Arc::new(MappedFile::open(file.path()).unwrap());
+        (file, [mapped])
+    }
+
     #[test]
-    fn bytes_that_vanish_are_an_error_until_they_are_back() {
-        let (file, whole) = (tempfile::NamedTempFile::new().unwrap(), vec![7; 1 << 17]);
-        let resize = |len: usize| fs::write(&file, &whole[..len]).unwrap();
-        resize(whole.len());
-        let files = [Arc::new(MappedFile::open(file.path()).unwrap())];
-        let last = || *black_box(&files[0][whole.len() - 1]);
-        let failure = |work: &dyn Fn() -> u8| MappedFile::checked(&files, work).unwrap_err().to_string();
-        for len in [whole.len() - 1, 10] {
-            assert!(failure(&|| (resize(len), last()).1).contains(&format!("from 131072 to {len} bytes")));
-            assert!(files[0].read_at(len, &mut [0]).unwrap_err().to_string().contains("has shrunk"));
-            resize(whole.len());
-            assert_eq!(MappedFile::checked(&files, last).unwrap(), 7);
+    fn a_file_that_is_overwritten_stays_an_error_whatever_its_length() {
+        let changes =
+            [(10, "shrunk from 131072 to 10 bytes"), (LENGTH, "changed"), (LENGTH + 1, "grown from")];
+        for (length, change) in changes {
+            let (file, files) = open_sevens();
+            let last = || *black_box(&files[0][LENGTH - 1]);
+            let overwrite_and_read = || {
+                fs::write(&file, vec![8; length]).unwrap();
+                last()
+            };
+            let error = MappedFile::checked(&files, overwrite_and_read).unwrap_err().to_string();
+            assert!(error.contains(change) && error.contains("overwritten"), "{error}");
+            fs::write(&file, [7; LENGTH]).unwrap();
+            file.as_file().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            assert!(MappedFile::checked(&files, last).is_err());
         }
-        assert!(failure(&|| (resize(10), last(), resize(whole.len())).1).contains("was gone"));
+    }
+
+    #[test]
+    fn bytes_that_vanish_for_a_moment_cost_one_call() {
+        let (file, files) = open_sevens();
+        let last = || *black_box(&files[0][LENGTH - 1]);
+        // As on a disk that fails, the read faults while the file's length and time seem to stay.
+        let read_with_a_fault = || {
+            file.as_file().set_len(10).unwrap();
+            last();
+            fs::write(&file, [7; LENGTH]).unwrap();
+            file.as_file().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        };
+        assert!(MappedFile::checked(&files, read_with_a_fault).unwrap_err().to_string().contains("was gone"));
         assert_eq!(MappedFile::checked(&files, last).unwrap(), 7);
     }
 
     #[test]
-    fn a_longer_file_that_is_written_over_it_is_not_taken_for_the_same() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, "old").unwrap();
-        let files = [Arc::new(MappedFile::open(file.path()).unwrap())];
-        fs::write(&file, "another").unwrap();
-        let error = MappedFile::checked(&files, || files[0][0]).unwrap_err().to_string();
-        assert!(error.contains("has grown from 3 to 7 bytes"), "{error}");
+    fn a_file_that_is_moved_into_its_place_does_no_harm() {
+        let (file, files) = open_sevens();
+        let other = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&other, "another").unwrap();
+        fs::rename(&other, &file).unwrap();
+        assert_eq!(MappedFile::checked(&files, || files[0][0]).unwrap(), 7);
     }
 }

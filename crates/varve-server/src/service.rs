@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::{select, task, time};
-use varve_engine::{Engine, Loading, Model};
+use varve_engine::{CacheSalt, Engine, Loading, Machine, Model};
 
 use crate::error::{ApiError, ApiResult};
 use crate::host::{Host, Phase};
@@ -82,7 +82,12 @@ impl Service {
     /// Loads the model, then unloads and loads it as requests go and come, and after a crash of its engine.
     /// Returns only if the first load fails.
     pub async fn keep_model(self: &Arc<Self>, open: Opener) -> Error {
-        let model = match self.in_background(move |service| service.load(open)).await {
+        let machine = match self.open_machine() {
+            Ok(machine) => Arc::new(machine),
+            Err(error) => return Error::Load(error.to_string()),
+        };
+        let first_machine = Arc::clone(&machine);
+        let model = match self.in_background(move |service| service.load(&first_machine, open)).await {
             Ok(model) => model,
             Err(cause) => return Error::Load(cause),
         };
@@ -98,17 +103,25 @@ impl Service {
             drop(task::spawn_blocking(|| drop(engine)).await);
             self.freed.notify_one();
             tracing::info!("unloaded the model, which {reason}");
-            self.reload(&model).await;
+            self.reload(&machine, &model).await;
         }
     }
 
+    /// Conversations that were saved before the prefix cache was partitioned by API key go to the first key.
+    fn open_machine(&self) -> varve_engine::Result<Machine> {
+        let first_key = self.config.api_keys.first();
+        let owner = first_key.map_or_else(CacheSalt::default, |key| CacheSalt::of_secret(key));
+        Ok(Machine::open(&self.config.engine)?.with_default_owner(owner))
+    }
+
     /// Another program may have taken the card, so a failure costs only the requests that were waiting.
-    async fn reload(self: &Arc<Self>, model: &Model) {
+    async fn reload(self: &Arc<Self>, machine: &Arc<Machine>, model: &Model) {
         loop {
             self.host.wanted().await;
             self.host.enter(Phase::STARTING);
+            let machine = Arc::clone(machine);
             let model = model.clone();
-            match self.in_background(move |service| service.start(model)).await {
+            match self.in_background(move |service| service.start(&machine, model)).await {
                 Ok(engine) => return self.host.install(engine),
                 Err(cause) => self.host.enter(Phase::Refused(cause)),
             }
@@ -125,12 +138,12 @@ impl Service {
         task::spawn_blocking(move || work(&service)).await.unwrap_or_else(|panic| Err(panic.to_string()))
     }
 
-    fn load(&self, open: Opener) -> Result<Model, String> {
+    fn load(&self, machine: &Machine, open: Opener) -> Result<Model, String> {
         let (gguf, model) = open(&|loading| self.report(loading))?;
         // First, so that a faulty template shows before minutes of loading.
         let served =
             Served::new(model.clone(), gguf.metadata(), &self.config).map_err(|error| error.to_string())?;
-        let engine = self.start(model.clone())?;
+        let engine = self.start(machine, model.clone())?;
         let (context, slots) = (engine.max_context(), engine.spec().sequences);
         self.places.add_permits(slots + self.config.queue);
         self.host.install(engine);
@@ -139,8 +152,8 @@ impl Service {
         Ok(model)
     }
 
-    fn start(&self, model: Model) -> Result<Engine, String> {
-        Engine::start(model, &self.config.engine, &|loading| self.report(loading))
+    fn start(&self, machine: &Machine, model: Model) -> Result<Engine, String> {
+        Engine::start_on(machine, model, &self.config.engine, &|loading| self.report(loading))
             .map_err(|error| error.to_string())
     }
 

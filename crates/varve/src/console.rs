@@ -1,45 +1,7 @@
-//! The terminal, apart from results: the log, progress bars, and numbers for people.
-
-use std::{fmt, io};
+//! The terminal, apart from results and the log: progress bars, and numbers for people.
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
 use varve_engine::Stats;
-
-use crate::printable::printable;
-
-/// Sends notes and warnings to stderr.
-pub fn start_log() {
-    tracing_subscriber::fmt().with_writer(io::stderr).event_format(LogLine).init();
-}
-
-struct LogLine;
-
-impl<S, F> FormatEvent<S, F> for LogLine
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    F: for<'a> FormatFields<'a> + 'static,
-{
-    fn format_event(
-        &self,
-        context: &FmtContext<'_, S, F>,
-        mut line: Writer<'_>,
-        event: &Event<'_>,
-    ) -> fmt::Result {
-        match *event.metadata().level() {
-            Level::ERROR => line.write_str("error: ")?,
-            Level::WARN => line.write_str("warning: ")?,
-            _ => {}
-        }
-        // A line may quote a model's file.
-        let mut text = String::new();
-        context.format_fields(Writer::new(&mut text), event)?;
-        writeln!(line, "{}", printable(&text))
-    }
-}
 
 /// A bar on stderr that shows only on a terminal, and goes away when it is dropped.
 pub struct Progress(ProgressBar);

@@ -8,6 +8,7 @@ pub mod fuzzing;
 mod guide;
 mod home;
 mod loading;
+mod log;
 mod machine;
 mod npy;
 mod nvrtc;
@@ -92,7 +93,10 @@ fn run_verb() -> anyhow::Result<()> {
         Command::Monitor(args) => monitor::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Run(args) => run::run(&args),
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => {
+            log::write_in_background()?;
+            serve::run(args)
+        }
         Command::Plan(args) => plan::run(&args),
         Command::Pull(args) => pull::run(&args),
         Command::Inspect(args) => inspect::run(&args),
@@ -111,14 +115,16 @@ fn run_verb() -> anyhow::Result<()> {
 
 /// Runs the process's command line.
 pub fn main() -> ExitCode {
-    console::start_log();
-    match run_verb() {
+    log::start();
+    let status = match run_verb() {
         Err(error) if !is_closed_pipe(&error) => {
-            eprintln!("error: {}", printable::printable(&format!("{error:#}")));
+            tracing::error!("{error:#}");
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
-    }
+    };
+    log::flush();
+    status
 }
 
 /// Whether the reader of the output has seen enough, as `head` does.

@@ -1,184 +1,212 @@
-//! The files of the conversation cache. `docs/conversation-cache.md` describes their format.
+//! The inventory of the prefix cache's folder: which files it has, which indexes list which pieces, and how much
+//! room is left.
+//!
+//! The folder may also hold checkpoints that this engine cannot use, such as another model's or a later release's.
+//! They count towards its size, and are deleted only to make room. Files with other names are left alone.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use super::file::{FileKind, FileName, HEADER_BYTES, PARTIAL_NAME, ReadError};
+use super::index::Index;
 use super::pieces::Id;
 
-const MAGIC: &[u8; 8] = b"VARVECNV";
-const VERSION: u32 = 1;
-const HEADER_BYTES: usize = 40;
-const LOCK: &str = "varve.lock";
-const PARTIAL: &str = "varve.partial";
+/// Far more than the index of the longest context.
+const MAX_INDEX_BYTES: u64 = 1 << 28;
+/// The disk space that the folder leaves to other programs. Where a quarter of its room is less, it leaves that.
+const MAX_RESERVED_BYTES: u64 = 1 << 30;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum FileKind {
-    /// A checkpoint's tokens and the names of its pieces.
-    Index,
-    /// A state or a page.
-    Piece,
+#[derive(Default)]
+struct Entry {
+    bytes: u64,
+    /// For an index, the pieces that it lists.
+    pieces: Vec<Id>,
+    /// For a piece, the indexes that list it, plus one while the cache in memory relies on the file.
+    references: u32,
 }
 
-impl FileKind {
-    fn extension(self) -> &'static str {
-        match self {
-            FileKind::Index => "index",
-            FileKind::Piece => "piece",
-        }
-    }
-}
-
-/// A file's key, kind and id.
-type Name = (u64, FileKind, Id);
-
-fn spell((key, kind, id): Name) -> String {
-    format!("{key:016x}-{id:016x}.{}", kind.extension())
-}
-
-fn parse(text: &str) -> Option<Name> {
-    let (key, id) = text.split_once('.')?.0.split_once('-')?;
-    let (key, id) = (u64::from_str_radix(key, 16).ok()?, u64::from_str_radix(id, 16).ok()?);
-    let mut names = [FileKind::Index, FileKind::Piece].into_iter().map(|kind| (key, kind, id));
-    names.find(|&name| spell(name) == text && id < 1 << 62)
-}
-
-/// A folder that one engine at a time keeps within a size. Files with other names than its own are left alone.
 pub struct Folder {
     path: PathBuf,
-    /// Stands for the model and for all else that the bytes of a piece depend on.
+    /// The key in the names of this engine's files.
     key: u64,
     budget: u64,
-    /// The length of each file, those of other keys included.
-    files: BTreeMap<Name, u64>,
+    files: BTreeMap<FileName, Entry>,
     bytes: u64,
-    has_warned: bool,
-    lock: File,
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        // Closing it is not enough: a child process that is just being started has a copy of the descriptor.
-        let _ = self.lock.unlock();
-    }
-}
-
-/// Conversations are for their owner's eyes only.
-fn create(path: &Path) -> io::Result<File> {
-    varve_os::private_file().write(true).create(true).truncate(true).open(path)
+    /// Files that have left the inventory, but not yet the disk.
+    deletions: Vec<FileName>,
+    deletion_bytes: u64,
+    /// The newest index that could not be read. It may list any older piece.
+    newest_unread_index: Id,
 }
 
 impl Folder {
+    /// Lists the files, and reads none of them.
     pub fn open(path: &Path, key: u64, budget: u64) -> io::Result<Self> {
-        varve_os::create_private_folder(path)?;
-        let lock = create(&path.join(LOCK))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("another process is using it; give each its own"),
-            TryLockError::Error(error) => error,
-        })?;
         let mut files = BTreeMap::new();
         for entry in fs::read_dir(path)? {
             let entry = entry?;
-            if let Some(name) = entry.file_name().to_str().and_then(parse) {
-                files.insert(name, entry.metadata()?.len());
-            } else if entry.file_name() == PARTIAL {
+            if let Some(name) = entry.file_name().to_str().and_then(FileName::parse) {
+                files.insert(name, Entry { bytes: entry.metadata()?.len(), ..Entry::default() });
+            } else if entry.file_name() == PARTIAL_NAME {
                 fs::remove_file(entry.path())?;
             }
         }
-        let bytes = files.values().sum();
-        Ok(Folder { path: path.to_owned(), key, budget, files, bytes, has_warned: false, lock })
+        Ok(Folder {
+            path: path.to_owned(),
+            key,
+            budget,
+            bytes: files.values().map(|entry| entry.bytes).sum(),
+            files,
+            deletions: Vec::new(),
+            deletion_bytes: 0,
+            newest_unread_index: 0,
+        })
+    }
+
+    /// Reads every index, to learn which pieces are in use, and deletes the damaged ones. Returns those with this
+    /// engine's key, oldest first.
+    pub fn read_indexes(&mut self) -> Vec<(Id, Index)> {
+        let names: Vec<_> = self.files.keys().copied().filter(|name| name.kind == FileKind::Index).collect();
+        let mut own = Vec::new();
+        let mut unread = Vec::new();
+        for name in names {
+            match self.read_index(name) {
+                Ok(index) => {
+                    self.list_pieces(name, index.holding.ids());
+                    own.extend((name.key == self.key).then_some((name.id, index)));
+                }
+                Err(ReadError::Damaged) => {
+                    tracing::warn!("deleting the damaged file {}", self.path_of(name).display());
+                    self.delete(name);
+                }
+                Err(error) => {
+                    self.newest_unread_index = self.newest_unread_index.max(name.id);
+                    unread.push((name, error));
+                }
+            }
+        }
+        if let Some((name, error)) = unread.first() {
+            let path = self.path_of(*name);
+            let count = unread.len();
+            tracing::warn!("{count} saved conversations are kept but not used; {}: {error}", path.display());
+        }
+        own
+    }
+
+    fn read_index(&self, name: FileName) -> Result<Index, ReadError> {
+        let size = (self.files[&name].bytes.min(MAX_INDEX_BYTES) as usize).saturating_sub(HEADER_BYTES);
+        let contents = name.read(&self.path, &[size])?;
+        Index::decode(contents.version, &contents.parts[0]).ok_or(ReadError::Damaged)
+    }
+
+    /// A piece's contents, in parts of the given `sizes`.
+    pub fn read_piece(&self, id: Id, sizes: &[usize]) -> Result<Vec<Vec<u8>>, ReadError> {
+        Ok(self.name(FileKind::Piece, id).read(&self.path, sizes)?.parts)
+    }
+
+    /// The name of one of this engine's files.
+    pub fn name(&self, kind: FileKind, id: Id) -> FileName {
+        FileName { key: self.key, kind, id }
+    }
+
+    pub fn path_of(&self, name: FileName) -> PathBuf {
+        self.path.join(name.to_string())
+    }
+
+    pub fn contains(&self, kind: FileKind, id: Id) -> bool {
+        self.files.contains_key(&self.name(kind, id))
     }
 
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
+    /// The size that the user allows.
+    pub fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    /// Unlimited if the system does not say.
+    pub fn free_disk_bytes(&self) -> u64 {
+        fs4::available_space(&self.path).unwrap_or(u64::MAX)
+    }
+
+    /// The size that the folder may have: within the budget, and leaving a part of the disk to others.
+    pub fn capacity(&self, free_disk_bytes: u64) -> u64 {
+        let room = free_disk_bytes.saturating_add(self.bytes + self.deletion_bytes);
+        self.budget.min(room - MAX_RESERVED_BYTES.min(room / 4))
+    }
+
+    /// Ids rise with time over all keys, so this is the newest file's.
     pub fn last_id(&self) -> Id {
-        self.files.keys().map(|&(.., id)| id).max().unwrap_or(0)
+        self.files.keys().map(|name| name.id).max().unwrap_or(0)
     }
 
-    /// In rising order, which is that of their making.
-    pub fn ids(&self, kind: FileKind) -> Vec<Id> {
-        self.files.range((self.key, kind, 0)..=(self.key, kind, Id::MAX)).map(|(&(.., id), _)| id).collect()
+    /// The files that can be deleted by themselves: every index, and the pieces that nothing refers to.
+    pub fn deletable(&self) -> impl Iterator<Item = FileName> {
+        self.files.iter().filter(|(_, entry)| entry.references == 0).map(|(&name, _)| name)
     }
 
-    pub fn could_hold(&self, bytes: u64) -> bool {
-        bytes < self.budget
-    }
-
-    /// Whether a file with `bytes` of contents fits, after deleting those of other keys as needed.
-    pub fn make_room(&mut self, bytes: u64) -> bool {
-        while self.bytes + HEADER_BYTES as u64 + bytes > self.budget {
-            let Some(&foreign) = self.files.keys().find(|(key, ..)| *key != self.key) else { return false };
-            self.delete(foreign);
+    /// Notes a file that has been written. An index lists `pieces`.
+    pub fn add(&mut self, name: FileName, content_bytes: u64, pieces: impl Iterator<Item = Id>) {
+        let entry = self.files.entry(name).or_default();
+        let bytes = HEADER_BYTES as u64 + content_bytes;
+        self.bytes = self.bytes - entry.bytes + bytes;
+        entry.bytes = bytes;
+        // An index that is written again in a later version lists the same pieces.
+        if entry.pieces.is_empty() {
+            self.list_pieces(name, pieces);
         }
-        true
     }
 
-    fn header<P: AsRef<[u8]>>(&self, id: Id, parts: &[P]) -> Vec<u8> {
-        let mut checksum = crc32fast::Hasher::new();
-        parts.iter().for_each(|part| checksum.update(part.as_ref()));
-        let length = parts.iter().map(|part| part.as_ref().len() as u64).sum();
-        let words = [VERSION, checksum.finalize()].map(u32::to_le_bytes);
-        [MAGIC, words.as_flattened(), [self.key, id, length].map(u64::to_le_bytes).as_flattened()].concat()
-    }
-
-    /// A file appears whole or not at all; the checksum catches what a power cut leaves. False if it failed.
-    pub fn write(&mut self, kind: FileKind, id: Id, parts: &[&[u8]]) -> bool {
-        let (name, partial) = ((self.key, kind, id), self.path.join(PARTIAL));
-        let written = create(&partial).and_then(|mut file| {
-            file.write_all(&self.header(id, parts))?;
-            parts.iter().try_for_each(|part| file.write_all(part))?;
-            fs::rename(&partial, self.path.join(spell(name)))
-        });
-        if let Err(error) = &written {
-            if !std::mem::replace(&mut self.has_warned, true) {
-                tracing::warn!("cannot save conversations in {}: {error}", self.path.display());
+    fn list_pieces(&mut self, index: FileName, pieces: impl Iterator<Item = Id>) {
+        let mut listed = Vec::new();
+        for id in pieces {
+            if let Some(piece) = self.files.get_mut(&FileName { kind: FileKind::Piece, id, ..index }) {
+                piece.references += 1;
+                listed.push(id);
             }
-            // It may never have been created.
-            let _ = fs::remove_file(partial);
-            return false;
         }
-        let bytes = (HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>()) as u64;
-        self.bytes += bytes;
-        self.files.insert(name, bytes);
-        true
+        self.files.entry(index).and_modify(|entry| entry.pieces = listed);
     }
 
-    /// A file's contents in parts of the given `sizes`, or a warning.
-    pub fn read(&self, kind: FileKind, id: Id, sizes: &[usize]) -> Option<Vec<Vec<u8>>> {
-        let path = self.path.join(spell((self.key, kind, id)));
-        let read = File::open(&path).and_then(|mut file| {
-            let mut next = |size: usize| {
-                let mut part = vec![0; size];
-                file.read_exact(&mut part).map(|()| part)
-            };
-            let header = next(HEADER_BYTES)?;
-            let parts: Vec<_> = sizes.iter().map(|&size| next(size)).collect::<io::Result<_>>()?;
-            let is_sound = header == self.header(id, &parts);
-            is_sound.then_some(parts).ok_or_else(|| io::Error::other("its header or checksum is wrong"))
-        });
-        read.inspect_err(|error| tracing::warn!("ignoring the damaged file {}: {error}", path.display())).ok()
+    /// Keeps a piece's file until [`Self::release_piece`], whether or not an index lists it.
+    pub fn retain_piece(&mut self, id: Id) {
+        self.files.entry(self.name(FileKind::Piece, id)).and_modify(|entry| entry.references += 1);
     }
 
-    pub fn read_whole(&self, kind: FileKind, id: Id) -> Option<Vec<u8>> {
-        /// Far more than the index of the longest context.
-        const MOST_BYTES: u64 = 1 << 28;
-        let bytes = *self.files.get(&(self.key, kind, id))?.min(&MOST_BYTES) as usize;
-        self.read(kind, id, &[bytes.saturating_sub(HEADER_BYTES)])?.pop()
+    pub fn release_piece(&mut self, id: Id) {
+        self.release(self.name(FileKind::Piece, id));
     }
 
-    pub fn remove(&mut self, kind: FileKind, id: Id) {
-        self.delete((self.key, kind, id));
-    }
-
-    fn delete(&mut self, name: Name) {
-        if let Some(bytes) = self.files.remove(&name) {
-            self.bytes -= bytes;
-            // One that stays is found again, and deleted, at the next start.
-            let _ = fs::remove_file(self.path.join(spell(name)));
+    fn release(&mut self, piece: FileName) {
+        let Some(entry) = self.files.get_mut(&piece) else { return };
+        entry.references -= 1;
+        if entry.references == 0 && piece.id > self.newest_unread_index {
+            self.delete(piece);
         }
+    }
+
+    /// Deletes a file if it is there. An index takes the pieces with it that nothing else refers to.
+    pub fn delete(&mut self, name: FileName) {
+        let Some(entry) = self.files.remove(&name) else { return };
+        self.bytes -= entry.bytes;
+        self.deletion_bytes += entry.bytes;
+        self.deletions.push(name);
+        for id in entry.pieces {
+            self.release(FileName { kind: FileKind::Piece, id, ..name });
+        }
+    }
+
+    pub fn has_deletions(&self) -> bool {
+        !self.deletions.is_empty()
+    }
+
+    /// The files that the writer must remove from the disk.
+    pub fn take_deletions(&mut self) -> Vec<FileName> {
+        self.deletion_bytes = 0;
+        std::mem::take(&mut self.deletions)
     }
 }
 
@@ -187,13 +215,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_closed_folder_is_free_while_another_thread_starts_a_program() {
+    fn the_folder_leaves_a_part_of_a_small_disk_free() {
+        const MIB: u64 = 1 << 20;
         let path = tempfile::TempDir::new().unwrap();
-        let open = || Folder::open(path.path(), 1, 0);
-        let folder = open().unwrap();
-        let _inherited = folder.lock.try_clone().unwrap();
-        assert!(open().is_err());
-        drop(folder);
-        open().unwrap();
+        let mut folder = Folder::open(path.path(), 1, 32_768 * MIB).unwrap();
+        folder.add(folder.name(FileKind::Piece, 1), 8 * MIB - HEADER_BYTES as u64, std::iter::empty());
+        let capacities = [0, 8, 8184, 100_000].map(|free| folder.capacity(free * MIB) / MIB);
+        assert_eq!(capacities, [6, 12, 7168, 32_768]);
     }
 }

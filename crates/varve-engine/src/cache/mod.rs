@@ -4,13 +4,19 @@
 //! full pages of the prefix that one took from the other. A model with no recurrent state can go on from any
 //! length of a checkpoint; any other only from its end.
 
-mod background;
+mod file;
 mod folder;
+mod identity;
+mod index;
+mod loading;
+mod lock;
 mod marks;
 mod pieces;
 mod salt;
+mod saving;
 mod settings;
 mod tenancy;
+mod writer;
 
 use std::collections::HashSet;
 
@@ -18,10 +24,14 @@ use varve_device::{PAGE_TOKENS, StageSpec};
 
 use crate::CacheStatus;
 use crate::snapshot::Transfer;
-use folder::{FileKind, Folder};
+use file::FileKind;
+use folder::Folder;
+pub use lock::LockedFolder;
 pub use marks::Marks;
 use pieces::{Id, Kind, Pieces};
 pub use salt::CacheSalt;
+pub use saving::SaveStatus;
+use saving::{SaveState, Saver};
 pub use tenancy::{Origin, Tenancy};
 
 const MAX_CHECKPOINTS: usize = 64;
@@ -46,6 +56,8 @@ impl Holding {
 #[derive(Debug, Default, PartialEq)]
 struct Checkpoint {
     id: Id,
+    /// Only requests with this salt may use it.
+    salt: CacheSalt,
     tokens: Vec<u32>,
     /// If it is the end of an answer, the last token, which was sampled but not read.
     unread: Option<u32>,
@@ -58,8 +70,13 @@ struct Checkpoint {
     proven_gain: usize,
     /// The last request that went through it.
     used: u64,
-    /// Pieces that the background work has dealt with, and then one more for the checkpoint itself.
-    secured: usize,
+    /// The same as an id, which can be compared with the ids of files that other runs wrote.
+    last_use: Id,
+    /// How many of its pieces [`Cache::copy_next_to_ram`] has dealt with.
+    copied: usize,
+    save_state: SaveState,
+    /// Checkpoints that it has made useless. Their indexes stay in the folder until its own is there.
+    replaced: Vec<Id>,
 }
 
 impl Checkpoint {
@@ -68,9 +85,10 @@ impl Checkpoint {
         self.unread.is_some() && self.holding.state.is_some()
     }
 
-    /// How many of `tokens` it can spare a reading.
-    fn usable_for(&self, tokens: &[u32]) -> usize {
+    /// How many of a request's `tokens` need no prefill if it starts from this checkpoint.
+    fn usable_for(&self, salt: CacheSalt, tokens: &[u32]) -> usize {
         match self.holding.state {
+            _ if salt != self.salt => 0,
             Some(_) if tokens.starts_with(&self.tokens) => self.tokens.len(),
             Some(_) => 0,
             None => self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count(),
@@ -80,6 +98,8 @@ impl Checkpoint {
 
 pub struct Cache {
     pieces: Pieces,
+    /// Present if there is a folder.
+    saver: Option<Saver>,
     checkpoints: Vec<Checkpoint>,
     pages: usize,
     ram_budget: u64,
@@ -88,12 +108,10 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// `sizes` are the bytes of a state, and of a page, on each stage.
-    fn new(spec: &StageSpec, sizes: [Vec<usize>; 2], ram_budget: u64, folder: Option<Folder>) -> Self {
-        let pieces = Pieces::new(spec, sizes, folder);
-        let mut cache = Cache { pieces, checkpoints: Vec::new(), pages: spec.pages, ram_budget, clock: 0 };
-        cache.read_folder();
-        cache
+    /// A cache with no folder. `sizes` are the bytes of a state, and of a page, on each stage.
+    fn new(spec: &StageSpec, sizes: [Vec<usize>; 2], ram_budget: u64) -> Self {
+        let pieces = Pieces::new(spec, sizes);
+        Cache { pieces, saver: None, checkpoints: Vec::new(), pages: spec.pages, ram_budget, clock: 0 }
     }
 
     /// What the stages must do before the next step.
@@ -128,7 +146,7 @@ impl Cache {
     fn insert(&mut self, mut new: Checkpoint) {
         let (mut longest, mut superseded) = (0, Vec::new());
         for old in &self.checkpoints {
-            let (usable, length) = (old.usable_for(&new.tokens), old.tokens.len());
+            let (usable, length) = (old.usable_for(new.salt, &new.tokens), old.tokens.len());
             if usable == length && (usable == new.tokens.len() || !self.has_state()) {
                 superseded.push(old.id);
             } else if usable > longest {
@@ -137,40 +155,62 @@ impl Cache {
         }
         (new.gain, new.used) = (new.tokens.len() - longest, self.clock);
         new.proven_gain = new.gain;
+        new.last_use = new.id;
         for child in &mut self.checkpoints {
             if child.parent.is_some_and(|parent| superseded.contains(&parent)) {
                 child.parent = Some(new.id);
             }
         }
+        let (id, save_state) = (new.id, new.save_state);
         self.checkpoints.push(new);
-        superseded.into_iter().for_each(|id| self.remove(id));
+        let mut replaced = Vec::new();
+        for old in superseded {
+            replaced.extend(self.forget(old));
+        }
+        if let Some(new) = self.checkpoints.last_mut() {
+            new.replaced = replaced;
+        }
+        self.set_save_state(id, save_state);
         self.trim();
     }
 
+    /// Removes a checkpoint from the cache and from the folder.
     fn remove(&mut self, id: Id) {
-        let Some(index) = self.checkpoints.iter().position(|checkpoint| checkpoint.id == id) else { return };
-        let removed = self.checkpoints.remove(index);
+        self.forget(id);
+        self.pieces.delete_index(id);
+    }
+
+    /// Removes a checkpoint from the cache alone. Returns the indexes that stay in the folder on its account.
+    fn forget(&mut self, id: Id) -> Vec<Id> {
+        let Some(index) = self.checkpoints.iter().position(|checkpoint| checkpoint.id == id) else {
+            return Vec::new();
+        };
+        let Checkpoint { parent, gain, holding, mut replaced, .. } = self.checkpoints.remove(index);
         for child in self.checkpoints.iter_mut().filter(|child| child.parent == Some(id)) {
-            (child.parent, child.gain) = (removed.parent, child.gain + removed.gain);
+            child.parent = parent;
+            child.gain += gain;
         }
-        if let Some(folder) = &mut self.pieces.folder {
-            folder.remove(FileKind::Index, id);
+        self.release(holding);
+        if self.pieces.folder.as_ref().is_some_and(|folder| folder.contains(FileKind::Index, id)) {
+            replaced.push(id);
         }
-        self.release(removed.holding);
+        replaced
     }
 
     pub fn release(&mut self, holding: Holding) {
         holding.ids().for_each(|id| self.pieces.release(id));
     }
 
-    fn remove_where(&mut self, is_doomed: impl Fn(&Pieces, &Checkpoint) -> bool) {
-        let doomed = self.checkpoints.iter().filter(|checkpoint| is_doomed(&self.pieces, checkpoint));
-        doomed.map(|checkpoint| checkpoint.id).collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+    fn checkpoints_with(&self, is_wanted: impl Fn(Id) -> bool) -> Vec<Id> {
+        let found = self.checkpoints.iter().filter(|checkpoint| checkpoint.holding.ids().any(&is_wanted));
+        found.map(|checkpoint| checkpoint.id).collect()
     }
 
     /// Forgets all but what is safe in the folder, after a step that may have done only part of its work.
     pub fn forget_unfiled(&mut self) {
-        self.remove_where(|pieces, checkpoint| checkpoint.holding.ids().any(|id| !pieces[id].is_filed));
+        for id in self.checkpoints_with(|piece| !self.pieces[piece].is_filed) {
+            self.remove(id);
+        }
         self.pieces.forget_all_but_files();
     }
 
@@ -201,13 +241,33 @@ impl Cache {
 
     /// Counts a request as a use of a checkpoint and of those before it.
     fn touch(&mut self, id: Id) {
+        let now = self.pieces.new_id();
         let mut next = Some(id);
         while let Some(checkpoint) =
             self.checkpoints.iter_mut().find(|checkpoint| Some(checkpoint.id) == next)
         {
             (checkpoint.used, next) = (self.clock, checkpoint.parent);
             checkpoint.proven_gain = checkpoint.gain;
+            checkpoint.last_use = now;
         }
+    }
+
+    /// Copies one more piece of the newest checkpoints to RAM, so that evicting it from the devices costs nothing
+    /// later. Returns false if none is left. No sequence may be running, and the caller runs the transfers.
+    pub fn copy_next_to_ram(&mut self) -> bool {
+        let least_gain = self.least_gain();
+        let has_more = |checkpoint: &&mut Checkpoint| {
+            checkpoint.gain >= least_gain && checkpoint.copied < checkpoint.holding.ids().count()
+        };
+        let Some(checkpoint) = self.checkpoints.iter_mut().rfind(has_more) else { return false };
+        let piece = checkpoint.holding.ids().nth(checkpoint.copied).expect("it has more pieces");
+        checkpoint.copied += 1;
+        let fits = self.pieces.ram_bytes + self.pieces.bytes_of(piece) <= self.ram_budget;
+        if fits && !self.pieces[piece].is_filed {
+            let snapshot = self.pieces.snapshot(piece);
+            self.pieces.set_copy(piece, snapshot);
+        }
+        true
     }
 
     pub fn status(&self) -> CacheStatus {

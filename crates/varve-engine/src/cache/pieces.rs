@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use varve_device::{StageSpec, Stored};
 
-use super::folder::{FileKind, Folder};
+use super::file::{FileKind, ReadError};
+use super::folder::Folder;
 use crate::snapshot::{Snapshot, Transfer};
 
 /// Names a piece or a checkpoint, also in the folder. Never 0.
@@ -27,8 +28,16 @@ pub struct Piece {
     pub place: Option<Stored>,
     pub copy: Option<Arc<Snapshot>>,
     pub is_filed: bool,
+    /// Whether it is a page that a running sequence may still write to.
+    pub is_open: bool,
     /// When it was last unpinned.
     used: u64,
+}
+
+impl Piece {
+    fn new(kind: Kind) -> Self {
+        Piece { kind, holders: 0, pins: 0, place: None, copy: None, is_filed: false, is_open: false, used: 0 }
+    }
 }
 
 pub struct Pieces {
@@ -55,18 +64,24 @@ impl std::ops::Index<Id> for Pieces {
 }
 
 impl Pieces {
-    pub fn new(spec: &StageSpec, sizes: [Vec<usize>; 2], folder: Option<Folder>) -> Self {
+    pub fn new(spec: &StageSpec, sizes: [Vec<usize>; 2]) -> Self {
         Pieces {
             all: HashMap::new(),
             free: [spec.sequences, spec.pages].map(|count| (0..count).collect()),
             sizes,
             transfers: Vec::new(),
-            last_id: folder.as_ref().map_or(0, Folder::last_id),
-            folder,
+            last_id: 0,
+            folder: None,
             pinned_pages: 0,
             ram_bytes: 0,
             clock: 0,
         }
+    }
+
+    /// Must come before the first piece is added, since ids go on from those in the folder.
+    pub fn set_folder(&mut self, folder: Folder) {
+        self.last_id = folder.last_id();
+        self.folder = Some(folder);
     }
 
     pub fn new_id(&mut self) -> Id {
@@ -101,17 +116,34 @@ impl Pieces {
 
     /// Holds a piece, which is only in the folder if it is not known yet.
     pub fn hold_filed(&mut self, id: Id, kind: Kind) {
-        let filed = Piece { kind, holders: 0, pins: 0, place: None, copy: None, is_filed: true, used: 0 };
-        self.all.entry(id).or_insert(filed).holders += 1;
+        let piece = self.all.entry(id).or_insert(Piece::new(kind));
+        piece.holders += 1;
+        if !std::mem::replace(&mut piece.is_filed, true) {
+            self.folder.iter_mut().for_each(|folder| folder.retain_piece(id));
+        }
+    }
+
+    /// Notes that a piece's file has been written.
+    pub fn set_filed(&mut self, id: Id) {
+        let bytes = self.bytes_of(id);
+        self.get_mut(id).is_filed = true;
+        if let Some(folder) = &mut self.folder {
+            folder.add(folder.name(FileKind::Piece, id), bytes, std::iter::empty());
+            folder.retain_piece(id);
+        }
+    }
+
+    /// Deletes a checkpoint's index, if the folder has it.
+    pub fn delete_index(&mut self, checkpoint: Id) {
+        if let Some(folder) = &mut self.folder {
+            folder.delete(folder.name(FileKind::Index, checkpoint));
+        }
     }
 
     /// A new piece with one holder. It is nowhere unless it has a `copy`.
     pub fn add(&mut self, kind: Kind, copy: Option<Arc<Snapshot>>) -> Id {
         let id = self.new_id();
-        self.all.insert(
-            id,
-            Piece { kind, holders: 1, pins: 0, place: None, copy: None, is_filed: false, used: 0 },
-        );
+        self.all.insert(id, Piece { holders: 1, ..Piece::new(kind) });
         self.set_copy(id, copy);
         id
     }
@@ -129,7 +161,7 @@ impl Pieces {
         let Some(Piece { kind, place, is_filed, .. }) = self.all.remove(&id) else { return };
         self.free[kind as usize].extend(place.map(Stored::number));
         if let Some(folder) = self.folder.as_mut().filter(|_| is_filed) {
-            folder.remove(FileKind::Piece, id);
+            folder.release_piece(id);
         }
     }
 
@@ -151,16 +183,14 @@ impl Pieces {
         self[id].copy.clone().or_else(|| Some(self.save(self[id].place?)))
     }
 
-    /// Reads a piece that is only in the folder. False if its file is unusable.
-    pub fn fetch(&mut self, id: Id) -> bool {
+    /// Reads a piece into RAM if it is only in the folder.
+    pub fn fetch(&mut self, id: Id) -> Result<(), ReadError> {
         let piece = &self[id];
-        if piece.place.is_some() || piece.copy.is_some() {
-            return true;
+        if let Some(folder) = self.folder.as_ref().filter(|_| piece.place.is_none() && piece.copy.is_none()) {
+            let parts = folder.read_piece(id, &self.sizes[piece.kind as usize])?;
+            self.set_copy(id, Some(Snapshot::of(parts)));
         }
-        let sizes = &self.sizes[piece.kind as usize];
-        let parts = self.folder.as_ref().and_then(|folder| folder.read(FileKind::Piece, id, sizes));
-        self.set_copy(id, parts.map(Snapshot::of));
-        self[id].copy.is_some()
+        Ok(())
     }
 
     /// Keeps a piece that is on the devices there, or else the place that it gets next.
@@ -237,9 +267,5 @@ impl Pieces {
             self.all.iter().filter(|(_, piece)| is_wanted(piece)).map(|(&id, _)| id).collect();
         ids.sort_by_cached_key(|&id| (self[id].used, id));
         ids
-    }
-
-    pub fn contains(&self, id: Id) -> bool {
-        self.all.contains_key(&id)
     }
 }

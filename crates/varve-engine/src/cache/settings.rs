@@ -1,20 +1,20 @@
 //! Sizes the cache, and ties its folder to what the stages compute.
 
-use std::sync::Arc;
-
 use sha2::{Digest, Sha256};
 use varve_device::{Device, Rope, Stored};
 use varve_model::Model;
 use varve_plan::{Options, Plan};
 
-use super::{Cache, Folder};
-use crate::{Error, Result};
+use super::identity::{Identity, short_hash};
+use super::{Cache, Folder, Saver};
+use crate::{Error, Machine, Result};
 
 const MOST_AUTOMATIC_RAM: u64 = 8 << 30;
 const DEFAULT_DISK_MIB: u64 = 32 << 10;
 
 impl Cache {
     pub fn open(
+        machine: &Machine,
         model: &Model,
         plan: &Plan,
         options: &Options,
@@ -26,11 +26,18 @@ impl Cache {
         let automatic = || automatic_ram(varve_os::available_ram_bytes(), plan.kv_ram_bytes());
         let ram_budget = options.conversation_cache_mib.map_or_else(automatic, bytes);
         let disk_budget = bytes(options.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
-        let folder = options.conversation_dir.as_ref().map(|path| {
-            Folder::open(path, key(model, plan, &sizes), disk_budget)
-                .map_err(|cause| Error::ConversationFolder { path: path.clone(), cause: Arc::new(cause) })
-        });
-        Ok(Cache::new(&plan.stages[0].spec, sizes, ram_budget, folder.transpose()?))
+        let key = key(model, plan, &sizes);
+        let mut cache = Cache::new(&plan.stages[0].spec, sizes, ram_budget);
+        if let Some(locked) = &machine.cache_folder {
+            let path = &locked.path;
+            let lease = locked.lease().map_err(Error::conversation_folder(path))?;
+            cache
+                .pieces
+                .set_folder(Folder::open(path, key, disk_budget).map_err(Error::conversation_folder(path))?);
+            cache.saver = Some(Saver::new(lease, Identity::new(model, path)?)?);
+            cache.read_folder(machine.default_owner);
+        }
+        Ok(cache)
     }
 }
 
@@ -49,7 +56,7 @@ fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
         numbers.extend(frequencies.iter().chain([magnitude]).map(|value| u64::from(value.to_bits())));
     }
     let bytes: Vec<u8> = numbers.into_iter().flat_map(u64::to_le_bytes).collect();
-    Sha256::digest(bytes)[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+    short_hash(Sha256::new_with_prefix(bytes))
 }
 
 #[cfg(test)]

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use varve_device::{PAGE_TOKENS, Stored};
 
+use super::file::{FileKind, ReadError};
 use super::pieces::{Id, Kind};
-use super::{Cache, Checkpoint, Holding};
+use super::saving::SaveState;
+use super::{Cache, CacheSalt, Checkpoint, Holding};
 use crate::{Error, Result};
 
 /// What a running sequence has on the devices.
@@ -33,12 +35,24 @@ impl Cache {
         self.pieces.pinned_pages + reach.div_ceil(PAGE_TOKENS) - counted.count() <= self.pages
     }
 
-    /// Starts a sequence on the longest checkpoint that `prompt` extends, with pages for `reach` tokens. `None`
-    /// if running sequences have too many of them. Not every slot may be running.
-    pub fn admit(&mut self, prompt: &[u32], reach: usize) -> Option<(Tenancy, Origin)> {
+    /// Starts a sequence on the longest checkpoint that `prompt` extends, with pages for `reach` tokens. Returns
+    /// `None` if running sequences have too many of them. Requires a free slot.
+    pub fn admit(&mut self, salt: CacheSalt, prompt: &[u32], reach: usize) -> Option<(Tenancy, Origin)> {
+        self.admit_without(Vec::new(), salt, prompt, reach)
+    }
+
+    /// As [`Self::admit`], but passes over the `unreadable` checkpoints.
+    fn admit_without(
+        &mut self,
+        mut unreadable: Vec<Id>,
+        salt: CacheSalt,
+        prompt: &[u32],
+        reach: usize,
+    ) -> Option<(Tenancy, Origin)> {
         // The logits come from reading the last token.
         let (&last, earlier) = prompt.split_last().unwrap_or((&0, &[]));
-        let usable = self.checkpoints.iter().map(|checkpoint| (checkpoint.usable_for(earlier), checkpoint));
+        let readable = self.checkpoints.iter().filter(|checkpoint| !unreadable.contains(&checkpoint.id));
+        let usable = readable.map(|checkpoint| (checkpoint.usable_for(salt, earlier), checkpoint));
         let Some((reused, checkpoint)) =
             usable.max_by_key(|&(reused, _)| reused).filter(|&(reused, _)| reused > 0)
         else {
@@ -53,13 +67,15 @@ impl Cache {
         let resumes_answer = is_whole && checkpoint.unread == Some(last);
         let is_in_slot = checkpoint.holding.state.is_some_and(|state| self.pieces[state].copy.is_none());
         let is_spent = resumes_answer || is_in_slot && checkpoint.gain < self.least_gain();
+        // A crash must not lose what the folder had before this request.
+        let is_spent = is_spent && !matches!(checkpoint.save_state, SaveState::Saved | SaveState::Outdated);
         let pages = checkpoint.holding.pages[..reused.div_ceil(PAGE_TOKENS)].to_vec();
         let (id, mut holding) = (checkpoint.id, Holding { pages, state: checkpoint.holding.state });
 
-        let damaged = holding.ids().find(|&id| !self.pieces.fetch(id));
-        if let Some(damaged) = damaged {
-            self.remove_where(|_, checkpoint| checkpoint.holding.ids().any(|id| id == damaged));
-            return self.admit(prompt, reach);
+        let failure = holding.ids().find_map(|id| Some((id, self.pieces.fetch(id).err()?)));
+        if let Some((piece, error)) = failure {
+            unreadable.extend(self.handle_failed_read(piece, &error));
+            return self.admit_without(unreadable, salt, prompt, reach);
         }
         holding.ids().for_each(|id| self.pieces.hold(id));
         self.clock += 1;
@@ -70,11 +86,32 @@ impl Cache {
         Some((self.occupy(&mut holding, reused, reach)?, Origin { reused, resumes_answer }))
     }
 
+    /// Deals with the checkpoints that need a piece whose file could not be read, and returns them.
+    fn handle_failed_read(&mut self, piece: Id, error: &ReadError) -> Vec<Id> {
+        if let Some(folder) = &self.pieces.folder {
+            let path = folder.path_of(folder.name(FileKind::Piece, piece));
+            tracing::warn!("cannot use {}, so a prompt is prefilled again: {error}", path.display());
+        }
+        let affected = self.checkpoints_with(|id| id == piece);
+        for &id in &affected {
+            match error {
+                ReadError::Damaged => self.remove(id),
+                // This engine will never read the file, but another release or a restored folder may.
+                ReadError::UnknownVersion(_) => drop(self.forget(id)),
+                ReadError::Io(cause) if cause.kind() == io::ErrorKind::NotFound => drop(self.forget(id)),
+                // The next request tries again.
+                ReadError::Io(_) => {}
+            }
+        }
+        affected
+    }
+
     /// Goes on with a sequence that was [vacated](Self::vacate) at `tokens` tokens. `None` if there is no room yet.
     pub fn resume(&mut self, holding: &mut Holding, tokens: usize, reach: usize) -> Result<Option<Tenancy>> {
-        if self.has_room(holding, tokens, reach) && !holding.ids().all(|id| self.pieces.fetch(id)) {
-            let cause = io::Error::other("one of its files in the conversation folder is damaged");
-            return Err(Error::system("resume a request that had to wait")(cause));
+        if self.has_room(holding, tokens, reach) {
+            let fetched = holding.ids().try_for_each(|id| self.pieces.fetch(id));
+            let action = "read a preempted request's file from the conversation folder";
+            fetched.map_err(|error| Error::system(action)(io::Error::other(error)))?;
         }
         Ok(self.occupy(holding, tokens, reach))
     }
@@ -90,6 +127,7 @@ impl Cache {
             let copy = self.pieces.snapshot(*open);
             self.pieces.release(*open);
             *open = self.pieces.add(Kind::Page, copy);
+            self.pieces.get_mut(*open).is_open = true;
         }
         pages.iter().for_each(|&id| self.pieces.pin(id));
         let state = self.take_slot(state, tokens);
@@ -140,6 +178,7 @@ impl Cache {
     fn extend(&mut self, tenancy: &mut Tenancy, reach: usize) {
         while tenancy.pages.len() * PAGE_TOKENS < reach {
             let page = self.pieces.add(Kind::Page, None);
+            self.pieces.get_mut(page).is_open = true;
             self.pieces.pin(page);
             tenancy.pages.push(page);
         }
@@ -151,17 +190,18 @@ impl Cache {
     fn share_pages(&mut self, tenancy: &Tenancy, tokens: usize) -> Vec<Id> {
         let pages = tenancy.pages[..tokens.div_ceil(PAGE_TOKENS)].to_vec();
         pages.iter().for_each(|&id| self.pieces.hold(id));
+        pages[..tokens / PAGE_TOKENS].iter().for_each(|&full| self.pieces.get_mut(full).is_open = false);
         pages
     }
 
     /// Leaves a checkpoint after `tokens`, which are all that the sequence has handed to the stages.
-    pub fn checkpoint(&mut self, tenancy: &Tenancy, tokens: &[u32]) {
+    pub fn checkpoint(&mut self, tenancy: &Tenancy, salt: CacheSalt, tokens: &[u32]) {
         let state = self.has_state().then(|| {
             let copy = self.pieces.save(Stored::State { slot: tenancy.slot, tokens: tokens.len() });
             self.pieces.add(Kind::State, Some(copy))
         });
         let holding = Holding { pages: self.share_pages(tenancy, tokens.len()), state };
-        self.keep(holding, tokens.to_vec(), None);
+        self.keep(holding, salt, tokens.to_vec(), None);
     }
 
     /// Stops a sequence of `tokens` tokens. Its pieces stay where they are until the room is needed.
@@ -172,6 +212,7 @@ impl Cache {
         let holding = Holding { pages: self.share_pages(&tenancy, tokens), state };
         // The last pages count as the oldest, since the first may serve other conversations too.
         for &id in tenancy.pages.iter().rev().chain([&tenancy.state]) {
+            self.pieces.get_mut(id).is_open = false;
             self.pieces.unpin(id);
             self.pieces.release(id);
         }
@@ -179,8 +220,8 @@ impl Cache {
     }
 
     /// Makes a checkpoint of the pieces that have read `tokens`.
-    pub fn keep(&mut self, holding: Holding, tokens: Vec<u32>, unread: Option<u32>) {
+    pub fn keep(&mut self, holding: Holding, salt: CacheSalt, tokens: Vec<u32>, unread: Option<u32>) {
         let id = self.pieces.new_id();
-        self.insert(Checkpoint { id, tokens, unread, holding, ..Checkpoint::default() });
+        self.insert(Checkpoint { id, salt, tokens, unread, holding, ..Checkpoint::default() });
     }
 }

@@ -63,6 +63,11 @@ pub fn place_pictures(
     Ok(placed)
 }
 
+/// Whether the prefix cache's [`Pictures::identity`] of some tokens covers a part of an image.
+pub fn has_picture(identity: &[u32]) -> bool {
+    identity.iter().any(|word| word & PICTURE_BIT != 0)
+}
+
 /// The pictures of one sequence.
 #[derive(Default)]
 pub struct Pictures {

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use tempfile::TempDir;
-use varve_engine::{Engine, Event, KvFormat, Logprobs, Options, Request};
+use varve_engine::{Engine, Event, KvFormat, Logprobs, Model, Options, Request};
+use varve_gguf::Gguf;
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
 
@@ -26,7 +27,11 @@ on_every_backend!(
 const MESSAGE: usize = 23;
 
 fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Options)) -> Engine {
-    backend.engine(blueprint.model(), |options| {
+    start_model(backend, blueprint.model(), choose)
+}
+
+fn start_model(backend: Backend, model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
+    backend.engine(model, |options| {
         (options.prefill, options.max_context, options.window) = (Some(32), Some(128), Some(2));
         choose(options);
     })
@@ -117,11 +122,13 @@ fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backe
     let damages: [(&str, Damage); 5] = [
         ("piece", |bytes| *bytes.last_mut().unwrap() ^= 1),
         ("piece", |bytes| bytes.truncate(100)),
-        ("index", |bytes| bytes[8] += 1),
+        ("index", |bytes| bytes[12] ^= 1),
         ("index", |bytes| bytes.truncate(3)),
         // The first page stands for the state too, under a right checksum.
         ("index", |bytes| {
-            let state = 48 + 4 * u32::from_le_bytes(*bytes[40..].first_chunk().unwrap()) as usize;
+            // The header, the salt and the stamp of one file come before the count of tokens.
+            let count = 40 + 32 + 4 + 8;
+            let state = count + 8 + 4 * u32::from_le_bytes(*bytes[count..].first_chunk().unwrap()) as usize;
             bytes.copy_within(state + 8..state + 16, state);
             let checksum = crc32fast::hash(&bytes[40..]);
             bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
@@ -181,12 +188,14 @@ fn conversations_saved_in_version_1_go_on(backend: Backend) {
         ..Blueprint::qwen4exp()
     };
     let folder = TempDir::new().unwrap();
+    let model_folder = TempDir::new().unwrap();
+    let model = Model::load(&Gguf::open(blueprint.file().write(model_folder.path())).unwrap()).unwrap();
     let saved = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/conversations/version-1");
     for (path, _) in files(&saved) {
         fs::copy(&path, folder.path().join(path.file_name().unwrap())).unwrap();
     }
     for kv in [KvFormat::Fp16, KvFormat::K8V4, KvFormat::Q4_0] {
-        let engine = start(backend, &blueprint, |options| {
+        let engine = start_model(backend, model.clone(), |options| {
             (options.kv, options.conversation_dir) = (kv, Some(folder.path().into()));
         });
         let [cold, warm] = [false, true].map(|cache| {

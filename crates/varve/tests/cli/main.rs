@@ -3,6 +3,8 @@
 #[macro_use]
 mod harness;
 
+#[cfg(unix)]
+mod accidents;
 mod combinations;
 mod conversations;
 mod damaged;
@@ -17,6 +19,8 @@ mod pictures;
 mod placement;
 mod planning;
 mod qwen35;
+#[cfg(unix)]
+mod saved_conversations;
 #[cfg(unix)]
 mod serve;
 #[cfg(target_os = "linux")]

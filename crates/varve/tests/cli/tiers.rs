@@ -1,6 +1,7 @@
 //! KV formats and streaming, long contexts, the RAM budget and the learned ranking.
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -83,11 +84,45 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
     assert_eq!(counted, learned);
     assert_eq!(start().ranking(), learned, "the next start has the ranking");
 
-    let file = fs::read_dir(&rankings).unwrap().next().unwrap().unwrap().path();
+    let file = rankings.join(format!("{:016x}.bin", blueprint.model().fingerprint));
     let mut damaged = fs::read(&file).unwrap();
     damaged[20] ^= 1;
     fs::write(&file, damaged).unwrap();
     assert_eq!(start().ranking(), Ranking::new(&blueprint.model().program), "a damaged ranking is ignored");
+}
+
+#[test]
+fn rankings_of_engines_that_overlap_merge_and_a_profile_replaces_none() {
+    let folder = TempDir::new().unwrap();
+    let model = Blueprint::granitemoe().model();
+    let start = |profile: Option<&Path>| {
+        Backend::CPU.engine(model.clone(), |options| {
+            options.ranking_folder = Some(folder.path().join("rankings"));
+            options.expert_profile = profile.map(Path::to_owned);
+        })
+    };
+    let profile = folder.path().join("profile.bin");
+    let mut unrelated = Ranking::new(&model.program);
+    unrelated.count(0, &[1; 500]);
+    unrelated.write(&profile).unwrap();
+
+    let engines = [start(None), start(None), start(Some(&profile))];
+    assert_eq!(engines[2].ranking(), unrelated);
+    for (engine, tokens) in engines.into_iter().zip([20, 3, 7]) {
+        engine.generate(Request::new(some_tokens(tokens, 0), 1)).unwrap().wait().unwrap();
+    }
+    let uses_per_layer = (30 * Blueprint::granitemoe().experts_used) as f32;
+    assert!(start(None).ranking().layers().all(|layer| layer.iter().sum::<f32>() == uses_per_layer));
+}
+
+#[test]
+fn a_dense_model_keeps_no_ranking() {
+    let folder = TempDir::new().unwrap();
+    let engine = Backend::CPU
+        .engine(Blueprint::qwen35().model(), |options| options.ranking_folder = Some(folder.path().into()));
+    engine.generate(Request::new(some_tokens(5, 0), 1)).unwrap().wait().unwrap();
+    drop(engine);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
 
 #[test]
@@ -307,31 +342,6 @@ mod streaming_on_card {
         let request = Request { forced: some_tokens(30, 1), ..Request::new(vec![1], 30) };
         let uses = engine.generate(request).unwrap().wait().unwrap().1.stats.total.experts;
         assert!((1..=30).contains(&uses.file), "a row uses an expert at most once: {uses:?}");
-    }
-
-    #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
-    fn a_file_that_shrinks_is_an_error_until_it_is_whole_again() {
-        let folder = TempDir::new().unwrap();
-        let path = Blueprint::granitemoe().file().write(folder.path());
-        let model = varve_engine::Model::load(&varve_gguf::Gguf::open(&path).unwrap()).unwrap();
-        let engine = Backend::CARD.engine(model, |options| {
-            (options.expert_cache, options.ram_budget) = (Some(4), RamBudget::Gib(0.0))
-        });
-        let answer = |feed| {
-            let response = engine.logits(varve_engine::LogitsRequest::new(some_tokens(6, 0), feed)).unwrap();
-            let is_logits = |event: &_| matches!(event, Ok(varve_engine::Event::Logits(_)) | Err(_));
-            response.filter(is_logits).collect::<Result<Vec<_>, _>>()
-        };
-        let feeds = [varve_engine::Feed::Prompt, varve_engine::Feed::Generated(1)];
-        let (whole, expected) = (fs::read(&path).unwrap(), feeds.map(|feed| answer(feed).unwrap()));
-        for feed in feeds {
-            fs::write(&path, &whole[..whole.len() / 2]).unwrap();
-            let error = answer(feed).unwrap_err();
-            assert!(error.to_string().contains("cannot read experts from the model file"), "{error}");
-            fs::write(&path, &whole).unwrap();
-            assert_eq!(feeds.map(|feed| answer(feed).unwrap()), expected);
-        }
     }
 
     #[test]

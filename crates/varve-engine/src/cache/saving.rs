@@ -1,0 +1,336 @@
+//! Saves checkpoints to the folder, a batch of pieces at a time, whether or not requests are running.
+//!
+//! The scheduler copies a batch from the devices between two steps, and the writer's thread puts it on the disk. An
+//! index is written after all of its pieces, so a crash leaves no checkpoint with a piece missing.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::file::{FileKind, FileName, HEADER_BYTES};
+use super::identity::Identity;
+use super::index::{Index, Provenance};
+use super::loading::SavedCheckpoint;
+use super::lock::FolderLease;
+use super::pieces::Id;
+use super::writer::{WriteJob, WriteReport, Writer};
+use super::{Cache, Checkpoint, Holding};
+use crate::Result;
+use crate::snapshot::Snapshot;
+
+/// Running requests pause while a batch is copied from the devices, so it ends with the piece that reaches this size.
+const BATCH_BYTES: u64 = 64 << 20;
+/// The wait after a failed write. It doubles with each further failure.
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(64);
+/// How often an engine with nothing else to do looks whether the writer has finished.
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SaveState {
+    #[default]
+    Unsaved,
+    /// Its index is in the folder, in an earlier version of the format.
+    Outdated,
+    Saved,
+    /// The folder has no room for it.
+    Skipped,
+}
+
+/// Some files of one checkpoint, on their way to the folder.
+pub struct SaveBatch {
+    checkpoint: Id,
+    /// All of the checkpoint's pieces, each with a hold, since the checkpoint may be removed in the meantime.
+    holding: Holding,
+    files: Vec<(FileName, Arc<Snapshot>)>,
+    /// The size of the index, which is the last of the files in a checkpoint's last batch.
+    index_bytes: u64,
+}
+
+/// What a cache with a folder needs to fill it.
+pub struct Saver {
+    writer: Writer,
+    pub identity: Identity,
+    /// Saved checkpoints that may turn out to be of these weights, once those have been hashed.
+    pub unmatched: Vec<SavedCheckpoint>,
+    /// The batch that the writer has.
+    in_flight: Option<SaveBatch>,
+    /// Writes in a row that have found the disk full.
+    full_disk_failures: u32,
+    /// After any other failure, when to try again and how long the wait was.
+    retry: Option<(Instant, Duration)>,
+    has_warned: bool,
+    // Fields drop in order: the threads above have ended before another engine can take the folder.
+    lease: FolderLease,
+}
+
+impl Saver {
+    pub fn new(lease: FolderLease, identity: Identity) -> Result<Self> {
+        Ok(Saver {
+            writer: Writer::start(lease.path().to_owned())?,
+            identity,
+            unmatched: Vec::new(),
+            in_flight: None,
+            full_disk_failures: 0,
+            retry: None,
+            has_warned: false,
+            lease,
+        })
+    }
+
+    fn warn_once(&mut self, cause: impl std::fmt::Display) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("cannot save conversations in {}: {cause}", self.lease.path().display());
+        }
+    }
+
+    fn postpone(&mut self) {
+        let delay = self.retry.map_or(MIN_RETRY_DELAY, |(_, delay)| MAX_RETRY_DELAY.min(2 * delay));
+        self.retry = Some((Instant::now() + delay, delay));
+    }
+}
+
+/// What the scheduler should do next for the folder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SaveStatus {
+    /// Call [`Cache::start_batch`].
+    Ready,
+    /// Ask again after this long, since the writer is busy.
+    Writing(Duration),
+    /// Ask again after this long, since a write has failed.
+    Postponed(Duration),
+    /// Nothing, until another request has ended.
+    Done,
+}
+
+impl Cache {
+    pub fn has_folder(&self) -> bool {
+        self.saver.is_some()
+    }
+
+    /// Tells the background work whether requests need the machine.
+    pub fn set_engine_busy(&self, is_busy: bool) {
+        self.saver.iter().for_each(|saver| saver.identity.set_engine_busy(is_busy));
+    }
+
+    /// Ends the wait after a failed write, for a last attempt before the engine stops.
+    pub fn retry_saving_now(&mut self) {
+        self.saver.iter_mut().for_each(|saver| saver.retry = None);
+    }
+
+    /// Takes in what the background threads have finished. It never waits.
+    pub fn poll_folder(&mut self) -> SaveStatus {
+        if let Some(report) = self.saver.as_mut().and_then(|saver| saver.writer.poll()) {
+            self.finish_batch(report);
+        }
+        if self.saver.as_ref().is_some_and(|saver| saver.identity.take_has_new_hash()) {
+            self.take_in_matching_checkpoints(&[]);
+        }
+        let has_work = self.has_folder() && self.next_to_save().is_some();
+        let (Some(folder), Some(saver)) = (&mut self.pieces.folder, &mut self.saver) else {
+            return SaveStatus::Done;
+        };
+        if !saver.writer.is_busy() && folder.has_deletions() {
+            saver.writer.submit(WriteJob { deletions: folder.take_deletions(), files: Vec::new() });
+        }
+        if saver.writer.is_busy() {
+            return SaveStatus::Writing(POLL_INTERVAL);
+        }
+        // State from a model that was overwritten while it ran belongs to neither the old file nor the new one.
+        if !has_work || !saver.identity.is_unchanged() {
+            return SaveStatus::Done;
+        }
+        match saver.retry.and_then(|(time, _)| time.checked_duration_since(Instant::now())) {
+            Some(wait) => SaveStatus::Postponed(wait),
+            None => SaveStatus::Ready,
+        }
+    }
+
+    /// The oldest checkpoint that is worth saving, and whose last page no running sequence still writes to.
+    fn next_to_save(&self) -> Option<&Checkpoint> {
+        let least_gain = self.least_gain();
+        self.checkpoints.iter().find(|checkpoint| match checkpoint.save_state {
+            SaveState::Unsaved => {
+                let is_open = checkpoint.holding.pages.last().is_some_and(|&page| self.pieces[page].is_open);
+                checkpoint.gain >= least_gain && !is_open
+            }
+            SaveState::Outdated => true,
+            SaveState::Saved | SaveState::Skipped => false,
+        })
+    }
+
+    /// Makes room for the next batch and orders its copies from the devices. The caller runs those transfers, and
+    /// then calls [`Self::write_batch`] or [`Self::abandon_batch`].
+    pub fn start_batch(&mut self) -> Option<SaveBatch> {
+        let checkpoint = self.next_to_save()?;
+        let id = checkpoint.id;
+        let holding = checkpoint.holding.clone();
+        let index = self.index_of(checkpoint)?.encode();
+        let index_bytes = index.len() as u64;
+        if !self.make_room_for(id, index_bytes) {
+            self.set_save_state(id, SaveState::Skipped);
+            return None;
+        }
+
+        let mut files = Vec::new();
+        let mut bytes = 0;
+        let unfiled: Vec<Id> = holding.ids().filter(|&id| !self.pieces[id].is_filed).collect();
+        for &piece in &unfiled {
+            if bytes >= BATCH_BYTES {
+                break;
+            }
+            bytes += self.pieces.bytes_of(piece);
+            let name = self.pieces.folder.as_ref()?.name(FileKind::Piece, piece);
+            files.push((name, self.pieces.snapshot(piece).expect("a piece with no file is somewhere else")));
+        }
+        if files.len() == unfiled.len() {
+            files.push((self.pieces.folder.as_ref()?.name(FileKind::Index, id), Snapshot::of(vec![index])));
+        }
+        holding.ids().for_each(|id| self.pieces.hold(id));
+        Some(SaveBatch { checkpoint: id, holding, files, index_bytes })
+    }
+
+    fn index_of(&self, checkpoint: &Checkpoint) -> Option<Index> {
+        let weights = self.saver.as_ref()?.identity.stamps_for(&checkpoint.tokens).to_vec();
+        Some(Index {
+            provenance: Some(Provenance { salt: checkpoint.salt, weights }),
+            tokens: checkpoint.tokens.clone(),
+            unread: checkpoint.unread,
+            holding: checkpoint.holding.clone(),
+        })
+    }
+
+    /// Hands a batch whose copies are complete to the writer.
+    pub fn write_batch(&mut self, batch: SaveBatch) {
+        for (name, snapshot) in batch.files.iter().filter(|(name, _)| name.kind == FileKind::Piece) {
+            if self.pieces.ram_bytes + self.pieces.bytes_of(name.id) <= self.ram_budget {
+                self.pieces.set_copy(name.id, Some(Arc::clone(snapshot)));
+            }
+        }
+        if let (Some(folder), Some(saver)) = (&mut self.pieces.folder, &mut self.saver) {
+            saver.writer.submit(WriteJob { deletions: folder.take_deletions(), files: batch.files.clone() });
+            saver.in_flight = Some(batch);
+        }
+    }
+
+    /// Gives up a batch whose copies have failed.
+    pub fn abandon_batch(&mut self, batch: SaveBatch) {
+        self.saver.iter_mut().for_each(Saver::postpone);
+        self.release(batch.holding);
+    }
+
+    fn finish_batch(&mut self, report: WriteReport) {
+        let Some(saver) = &mut self.saver else { return };
+        let Some(batch) = saver.in_flight.take() else { return };
+        let is_disk_full = report.error.as_ref().is_some_and(|error| {
+            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        });
+        saver.full_disk_failures = if is_disk_full { saver.full_disk_failures + 1 } else { 0 };
+        match report.error {
+            None => saver.retry = None,
+            Some(error) => {
+                saver.warn_once(error);
+                // A full disk needs no wait: the next attempt makes room first.
+                if !is_disk_full {
+                    saver.postpone();
+                }
+            }
+        }
+        for name in report.written {
+            match name.kind {
+                FileKind::Piece => self.pieces.set_filed(name.id),
+                FileKind::Index => {
+                    if let Some(folder) = &mut self.pieces.folder {
+                        folder.add(name, batch.index_bytes, batch.holding.ids());
+                    }
+                    self.set_save_state(batch.checkpoint, SaveState::Saved);
+                }
+            }
+        }
+        self.release(batch.holding);
+    }
+
+    /// Once a checkpoint is saved, the indexes of those that it has replaced are no longer needed.
+    pub(super) fn set_save_state(&mut self, id: Id, state: SaveState) {
+        let Some(checkpoint) = self.checkpoints.iter_mut().find(|checkpoint| checkpoint.id == id) else {
+            return;
+        };
+        checkpoint.save_state = state;
+        if state == SaveState::Saved {
+            for replaced in std::mem::take(&mut checkpoint.replaced) {
+                self.pieces.delete_index(replaced);
+            }
+        }
+    }
+
+    /// Makes room for all that a checkpoint has yet to write. Nothing is deleted for one that could never fit.
+    fn make_room_for(&mut self, id: Id, index_bytes: u64) -> bool {
+        let (Some(folder), Some(saver)) = (&self.pieces.folder, &mut self.saver) else { return false };
+        let Some(checkpoint) = self.checkpoints.iter().find(|checkpoint| checkpoint.id == id) else {
+            return false;
+        };
+        // One failure may come from another program's passing file. Two mean that the free space which the system
+        // reports is not ours to use, as under a quota.
+        let free_bytes = if saver.full_disk_failures >= 2 {
+            saver.full_disk_failures = 0;
+            0
+        } else {
+            folder.free_disk_bytes()
+        };
+        let capacity = folder.capacity(free_bytes);
+        let mut total = HEADER_BYTES as u64 + index_bytes;
+        let mut missing = total;
+        for piece in checkpoint.holding.ids() {
+            let bytes = HEADER_BYTES as u64 + self.pieces.bytes_of(piece);
+            total += bytes;
+            missing += if self.pieces[piece].is_filed { 0 } else { bytes };
+        }
+        if total > capacity {
+            let limit = if capacity < folder.budget() { "its disk" } else { "--conversation-dir-mib" };
+            saver.warn_once(format!("one takes {total} bytes, and {limit} leaves room for {capacity}"));
+            return false;
+        }
+        self.make_disk_room(capacity - missing, checkpoint.last_use)
+    }
+
+    /// Deletes the least recently used conversations until the folder holds at most `limit` bytes, but none that was
+    /// used at or after `spared_from`. Returns whether that was enough.
+    pub(super) fn make_disk_room(&mut self, limit: u64, spared_from: Id) -> bool {
+        let fits = |cache: &Self| cache.pieces.folder.as_ref().is_none_or(|folder| folder.bytes() <= limit);
+        if fits(self) {
+            return true;
+        }
+        for (last_use, victim) in self.eviction_order() {
+            if fits(self) || last_use >= spared_from {
+                break;
+            }
+            match victim {
+                Victim::Checkpoint(id) => self.remove(id),
+                Victim::File(name) => self.pieces.folder.iter_mut().for_each(|folder| folder.delete(name)),
+            }
+        }
+        fits(self)
+    }
+
+    /// All that takes room in the folder, by its last use. That of a file which the cache does not use is its making.
+    fn eviction_order(&self) -> Vec<(Id, Victim)> {
+        let Some(folder) = &self.pieces.folder else { return Vec::new() };
+        let is_in_cache = |name: &FileName| {
+            self.checkpoints.iter().any(|checkpoint| folder.name(FileKind::Index, checkpoint.id) == *name)
+        };
+        let files = folder.deletable().filter(|name| !is_in_cache(name));
+        let mut victims: Vec<_> = files.map(|name| (name.id, Victim::File(name))).collect();
+        for checkpoint in &self.checkpoints {
+            if checkpoint.holding.ids().any(|id| self.pieces[id].is_filed) {
+                victims.push((checkpoint.last_use, Victim::Checkpoint(checkpoint.id)));
+            }
+        }
+        victims.sort_by_key(|&(last_use, _)| last_use);
+        victims
+    }
+}
+
+enum Victim {
+    Checkpoint(Id),
+    File(FileName),
+}
