@@ -7,7 +7,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use varve_cuda::Footprint;
-use varve_cuda::driver::{Capability, Compiler, Target};
+use varve_cuda::driver::{Capability, CompilerChain, Target};
 use varve_device::StageSpec;
 use varve_gguf::Gguf;
 use varve_model::Model;
@@ -20,11 +20,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let program = Model::load(&Gguf::open(Path::new(model))?)?.program;
     let layers = 0..program.layers.len();
     let spec = StageSpec { layers, sequences: 2, max_context: 8192, pages: 256, prompt_rows: 512, window: 1 };
-    let compiler = Compiler::new(Target::Cubin(Capability(capability.parse()?)), None, None)?;
+    let footprint = Footprint::of(&program, &spec)?;
+    let compilers = CompilerChain::new(Target::Cubin(Capability(capability.parse()?)), None);
+    let images = compilers.try_each(|compiler| varve_cuda::compile_kernels(compiler, &footprint))?;
     fs::create_dir_all(folder)?;
-    for (index, image) in
-        varve_cuda::compile_kernels(&compiler, &Footprint::of(&program, &spec)?)?.iter().enumerate()
-    {
+    for (index, image) in images.iter().enumerate() {
         fs::write(Path::new(folder).join(format!("{index:02}.cubin")), image)?;
     }
     Ok(())

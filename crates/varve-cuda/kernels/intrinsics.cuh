@@ -29,6 +29,13 @@ DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
     return bytes;
 }
 
+// sum + the dot product of the four signed bytes of a and b. NVRTC before 12.3 does not declare __dp4a.
+DEVICE i32 dp4a(i32 a, i32 b, i32 sum) {
+    i32 result;
+    asm volatile("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
+    return result;
+}
+
 DEVICE float half_to_float(u16 half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));

@@ -69,7 +69,7 @@ struct Operand {
 #pragma unroll
         for (int i = 0; i < 4 * PARTS; ++i) sums[i / 4][i % 4] = start;
         for_each_word(tokens, half, [&](int j, int part, u32 a, u32 b) {
-            sums[part % PARTS][j] = __dp4a(i32(a), i32(b), sums[part % PARTS][j]);
+            sums[part % PARTS][j] = dp4a(i32(a), i32(b), sums[part % PARTS][j]);
         });
     }
 };

@@ -133,8 +133,8 @@ template <Format F>
 DEVICE GroupProduct multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
     const uint4 first = quants[0], second = quants[1];
     const auto dot = [](const u32* codes, uint4 quants, i32 sum) {
-        sum = __dp4a(i32(codes[1]), i32(quants.y), __dp4a(i32(codes[0]), i32(quants.x), sum));
-        return __dp4a(i32(codes[3]), i32(quants.w), __dp4a(i32(codes[2]), i32(quants.z), sum));
+        sum = dp4a(i32(codes[1]), i32(quants.y), dp4a(i32(codes[0]), i32(quants.x), sum));
+        return dp4a(i32(codes[3]), i32(quants.w), dp4a(i32(codes[2]), i32(quants.z), sum));
     };
     const i32 low = dot(group.codes, first, 0);
     const i32 codes = has_split_scales(F)

@@ -9,7 +9,7 @@ use crate::args::{self, Row};
 use crate::bounce::read_failed;
 use crate::cache::ExpertCache;
 use crate::copier::Copier;
-use crate::driver::{Buffer, Compiler, Context, Stream};
+use crate::driver::{Buffer, CompilerChain, Context, Stream};
 use crate::memory::{Contents, Mapped, Resident};
 use crate::modules::Kernels;
 use crate::placement::Sharing;
@@ -36,15 +36,14 @@ impl Card {
     /// Compiles the kernels, uploads the weights and fills the cache.
     pub fn new(
         context: &Arc<Context>,
-        compiler: &Compiler,
+        compilers: &CompilerChain,
         footprint: &Footprint,
         spec: CardSpec,
         host: Arc<dyn ExpertHost>,
         progress: &(dyn Fn(&'static str, u64, u64) + Sync),
     ) -> Result<Self> {
         let compiled = |done: usize, total: usize| progress("compiling kernels", done as u64, total as u64);
-        let queue =
-            Queue::new(context, Kernels::load(context, compiler, footprint, &compiled)?, compiler.target())?;
+        let queue = Queue::new(context, Kernels::load(context, compilers, footprint, &compiled)?)?;
         let mut stage = footprint.stage.clone();
         let resident = Buffer::new(context, stage.resident.bytes())?;
         stage.resident.base = resident.address();

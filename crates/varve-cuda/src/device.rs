@@ -11,7 +11,7 @@ use crate::args::{Row, word};
 use crate::audit::{Occupancy, audit};
 use crate::card::{Card, Part};
 use crate::copier::Parts;
-use crate::driver::{Compiler, Context};
+use crate::driver::{CompilerChain, Context};
 use crate::generated::Generated;
 use crate::host_pages::{HostPages, forget_slots};
 use crate::memory::Bump;
@@ -62,13 +62,13 @@ impl CudaDevice {
     /// Compiles and loads the stage that `footprint` describes. `progress` gets a task, and its work done and in all.
     pub fn new(
         context: &Arc<Context>,
-        compiler: &Compiler,
+        compilers: &CompilerChain,
         footprint: &Footprint,
         spec: CardSpec,
         host: Arc<dyn ExpertHost>,
         progress: &(dyn Fn(&'static str, u64, u64) + Sync),
     ) -> Result<Self> {
-        let mut card = Card::new(context, compiler, footprint, spec, host, progress)?;
+        let mut card = Card::new(context, compilers, footprint, spec, host, progress)?;
         let (generated, prompts) =
             (Generated::new(&mut card, footprint.generated_work)?, Prompts::new(&card)?);
         let sequence = Sequence { pages: Vec::new(), positions: [[0; 3]; 2 * PAGE_TOKENS] };

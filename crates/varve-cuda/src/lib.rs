@@ -39,7 +39,7 @@ pub use audit::Occupancy;
 pub use device::{CardSpec, CudaDevice};
 pub use footprint::{Footprint, Loan};
 pub use lower::{MOST_PREFETCH_ROWS, MOST_PREFETCHES, cell_bytes};
-pub use modules::compile_kernels;
+pub use modules::{check_compiler, compile_kernels};
 pub use nvml::{Nvml, Sensors};
 pub use placement::SHORT_PROMPT_ROWS;
 pub use probe::{link_rate, vram_rate};

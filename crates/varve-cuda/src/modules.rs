@@ -7,7 +7,7 @@ use std::sync::Arc;
 use varve_device::DeviceError;
 use varve_quant::{Format, IQ4_LEVELS, codebooks};
 
-use crate::driver::{self, Compiler, Context, Kernel, Module, Source};
+use crate::driver::{self, Compiler, CompilerChain, Context, Kernel, Module, Source, Target};
 use crate::{Footprint, Result};
 
 macro_rules! files {
@@ -139,7 +139,7 @@ fn compile(
     compiler: &Compiler,
     variants: &BTreeSet<Variant>,
     progress: &(dyn Fn(usize, usize) + Sync),
-) -> Result<Vec<Vec<u8>>> {
+) -> driver::Result<Vec<Vec<u8>>> {
     let codebooks = codebook_header();
     let headers = [HEADERS, &[driver::INTRINSICS, ("codebooks.cuh", &codebooks)]].concat();
     let source = |variant: &Variant| {
@@ -149,37 +149,64 @@ fn compile(
             variant.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
         Source { name: variant.file.to_owned(), text: format!("{defines}#line 1\n{text}") }
     };
-    Ok(compiler.compile_all(&variants.iter().map(source).collect::<Vec<_>>(), &headers, progress)?)
+    compiler.compile_all(&variants.iter().map(source).collect::<Vec<_>>(), &headers, progress)
 }
 
 /// Compiles every kernel that a stage needs and returns the images. It needs no card.
-pub fn compile_kernels(compiler: &Compiler, footprint: &Footprint) -> Result<Vec<Vec<u8>>> {
+pub fn compile_kernels(compiler: &Compiler, footprint: &Footprint) -> driver::Result<Vec<Vec<u8>>> {
     compile(compiler, &footprint.kernels.keys().cloned().collect(), &|_, _| ())
 }
 
+/// Compiles the quantized matrix-vector kernel, which nearly every model needs, and loads it if there is a `context`.
+pub fn check_compiler(compiler: &Compiler, context: Option<&Arc<Context>>) -> driver::Result<()> {
+    let variant = variant!(
+        "project.cu",
+        COLUMNS = 256,
+        FORMATS = String::from("X(Q8_0)"),
+        THREADS = 128,
+        QUANTIZED_ROWS = 16,
+        FLOAT_ROWS = 4,
+        TOKENS = 1,
+        REPEATS = false,
+    );
+    let images = compile(compiler, &BTreeSet::from([variant]), &|_, _| ())?;
+    if let Some(context) = context {
+        Module::load(context, &images[0])?.kernel("project")?;
+    }
+    Ok(())
+}
+
 /// A stage's kernels, loaded on its card.
-pub struct Kernels(HashMap<Variant, Vec<(&'static str, Kernel)>>);
+pub struct Kernels {
+    loaded: HashMap<Variant, Vec<(&'static str, Kernel)>>,
+    /// What they were compiled to, which may be older than the GPU.
+    pub target: Target,
+}
 
 impl Kernels {
+    /// All kernels come from one compiler: the first with which they all compile and load.
     pub fn load(
         context: &Arc<Context>,
-        compiler: &Compiler,
+        compilers: &CompilerChain,
         footprint: &Footprint,
         progress: &(dyn Fn(usize, usize) + Sync),
-    ) -> Result<Self> {
-        let images = compile(compiler, &footprint.kernels.keys().cloned().collect(), progress)?;
-        let mut loaded = HashMap::new();
-        for ((variant, names), image) in footprint.kernels.iter().zip(images) {
-            let module = Module::load(context, &image)?;
-            let kernels =
-                names.iter().map(|&name| Ok((name, module.kernel(name)?))).collect::<Result<_>>()?;
-            loaded.insert(variant.clone(), kernels);
-        }
-        Ok(Kernels(loaded))
+    ) -> driver::Result<Self> {
+        let variants = footprint.kernels.keys().cloned().collect();
+        compilers.try_each(|compiler| {
+            let images = compile(compiler, &variants, progress)?;
+            let mut loaded = HashMap::new();
+            for ((variant, names), image) in footprint.kernels.iter().zip(images) {
+                let module = Module::load(context, &image)?;
+                let kernels = names.iter().map(|&name| Ok((name, module.kernel(name)?)));
+                loaded.insert(variant.clone(), kernels.collect::<driver::Result<_>>()?);
+            }
+            Ok(Kernels { loaded, target: compiler.target() })
+        })
     }
 
     pub fn get(&self, variant: &Variant, name: &str) -> Result<&Kernel> {
-        let found = self.0.get(variant).and_then(|kernels| kernels.iter().find(|(other, _)| *other == name));
+        let found =
+            self.loaded.get(variant).and_then(|kernels| kernels.iter().find(|(other, _)| *other == name));
         found
             .map(|(_, kernel)| kernel)
             .ok_or_else(|| DeviceError::Failed(format!("kernel {name} was not compiled")))

@@ -1,6 +1,6 @@
 //! A card's sensors, through the management library that comes with NVIDIA's driver. It is loaded at run time.
 
-use std::ffi::{CString, OsStr, c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
 use libloading::Library;
@@ -34,13 +34,13 @@ pub struct Nvml(Library);
 impl Nvml {
     /// `None` if the library is absent or does not start.
     pub fn open() -> Option<Self> {
-        Self::open_at(NAME.as_ref())
+        Self::open_at(NAME)
     }
 
-    fn open_at(path: &OsStr) -> Option<Self> {
-        // SAFETY: loading NVML has no precondition, and this is the signature in `nvml.h`.
+    fn open_at(path: &str) -> Option<Self> {
+        let library = crate::driver::open_driver_library(path).ok()?;
+        // SAFETY: this is the signature in `nvml.h`.
         unsafe {
-            let library = Library::new(path).ok()?;
             let status = library.get::<unsafe extern "C" fn() -> u32>("nvmlInit_v2").ok()?();
             (status == SUCCESS).then(|| Nvml(library))
         }
@@ -126,12 +126,12 @@ mod tests {
     fn what_a_driver_does_not_tell_is_none() {
         let folder = tempfile::tempdir().unwrap();
         let library = folder.path().join("nvml.so");
-        assert!(Nvml::open_at(library.as_ref()).is_none());
+        assert!(Nvml::open_at(library.to_str().unwrap()).is_none());
         fs::write(folder.path().join("nvml.c"), STAND_IN).unwrap();
         let arguments = ["-shared", "-fPIC", "-o", "nvml.so", "nvml.c"];
         assert!(Command::new("cc").current_dir(&folder).args(arguments).status().unwrap().success());
 
-        let nvml = Nvml::open_at(library.as_ref()).unwrap();
+        let nvml = Nvml::open_at(library.to_str().unwrap()).unwrap();
         let hot = Sensors { load: Some(0.75), celsius: Some(88), is_too_hot: true, ..Sensors::default() };
         assert_eq!(nvml.sensors([0, 0x2b, 0]), hot);
         assert_eq!(nvml.sensors([0, 1, 0]), Sensors::default());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use varve_device::KernelTime;
 
 use crate::Result;
-use crate::driver::{Buffer, Capability, Context, Event, Graph, Launch, Stream, Target};
+use crate::driver::{Buffer, Capability, Context, Event, Graph, Launch, Stream};
 use crate::lower::{Call, Order};
 use crate::modules::Kernels;
 
@@ -29,10 +29,10 @@ pub struct Queue {
 impl Queue {
     pub const VRAM_BYTES: usize = 8 * MAX_STAMPS;
 
-    pub fn new(context: &Arc<Context>, kernels: Kernels, target: Target) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
         let (stream, stamps) = (Stream::new(context)?, Buffer::new(context, Self::VRAM_BYTES)?);
         stream.fill(stamps.address(), u32::MAX, Self::VRAM_BYTES / 4)?;
-        let can_overlap = target.capability() >= Capability(90);
+        let can_overlap = kernels.target.capability() >= Capability(90);
         Ok(Queue {
             stream,
             profiling: false,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_cuda::driver::{Capability, Compiler, Context, Target};
+use varve_cuda::driver::{Capability, CompilerChain, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, DeviceError, Program, StageSpec};
 use varve_memory::{ExpertStore, Holding, Ranking};
@@ -96,7 +96,9 @@ fn on_card(
             return Err(DeviceError::Unsupported(cause).into());
         }
     };
-    let compiler = Compiler::new(target, None, options.kernel_cache.as_deref()).map_err(DeviceError::from)?;
+    let compilers = CompilerChain::new(target, options.kernel_cache.as_deref());
+    // Loading the experts can take minutes, so a machine with no compiler at all is told first.
+    compilers.try_each(|_| Ok(())).map_err(DeviceError::from)?;
     let loaded =
         store.load(&spec.layers, holding(card), &|done, total| report("loading experts", done, total));
     loaded.map_err(Error::system("load the experts into RAM"))?;
@@ -109,7 +111,7 @@ fn on_card(
     };
     Ok(CudaDevice::new(
         context,
-        &compiler,
+        &compilers,
         &Footprint::streaming(program, spec, card.resident_cells)?,
         card_spec,
         Arc::new(store),

@@ -1,54 +1,26 @@
-//! Describes this PC to the planner. Its rates are measured once, and kept in a file.
+//! Describes this PC to the planner.
+
+mod kept_rates;
+mod load;
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
+use std::io;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
 use varve_cpu::Probe;
 use varve_cuda::driver::{self, Capability, CardInfo, Context};
 use varve_device::DeviceError;
 use varve_plan::{Card, CardRates, CpuRates, Gpus, Hardware, Options};
 use varve_quant::Format;
 
+use self::kept_rates::{Kept, Measurement, RatesFile};
 use crate::{Error, Result};
 
-/// Rises when the file's layout or the way of measuring changes.
-const RATES_VERSION: u32 = 1;
 /// Rows in the measurement of a core with many.
 const MANY_ROWS: usize = 32;
-
-/// What has been measured, by a description of the part, so that a new or moved part is measured anew.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Measured {
-    version: u32,
-    cpus: BTreeMap<String, CpuRates>,
-    cards: BTreeMap<String, CardRates>,
-}
-
-impl Measured {
-    /// Nothing, if the file is absent, damaged or of another version.
-    fn read(file: Option<&Path>) -> Self {
-        let found = file.and_then(|file| serde_json::from_slice::<Measured>(&fs::read(file).ok()?).ok());
-        found.filter(Self::is_sound).unwrap_or(Measured { version: RATES_VERSION, ..Measured::default() })
-    }
-
-    fn is_sound(&self) -> bool {
-        let of_cpus = self.cpus.values().flat_map(|cpu| {
-            cpu.core_weights_per_s.values().copied().chain([cpu.ram_bytes_per_s, cpu.core_macs_per_s])
-        });
-        let of_cards = (self.cards.values()).flat_map(|card| {
-            [card.vram_bytes_per_s, card.link_bytes_per_s, card.clock_hz, card.sm_count.into()]
-        });
-        self.version == RATES_VERSION && of_cpus.chain(of_cards).all(|rate| rate >= 1.0)
-    }
-
-    fn write(&self, file: &Path) -> std::io::Result<()> {
-        fs::create_dir_all(file.parent().unwrap_or(file))?;
-        varve_os::WholeFile::save(file, serde_json::to_vec_pretty(self)?)
-    }
-}
+/// When this much more VRAM is free than at the last measurement, a program that used the GPU then has ended.
+const FREED_VRAM_BYTES: u64 = 1 << 30;
 
 /// This PC as it is now, with the cards that the options may use.
 pub fn survey(options: &Options) -> Result<Hardware> {
@@ -59,6 +31,11 @@ pub fn survey(options: &Options) -> Result<Hardware> {
 pub(crate) fn open_cards(gpus: &Gpus) -> Result<Vec<Arc<Context>>> {
     let mut cards =
         if *gpus == Gpus::None { Vec::new() } else { driver::cards().map_err(DeviceError::from)? };
+    if *gpus == Gpus::Auto && cards.is_empty() && driver::driver_version().is_some() {
+        tracing::warn!(
+            "the NVIDIA driver is installed but finds no GPU, so the model runs on the CPU; see what nvidia-smi says"
+        );
+    }
     cards.retain(|card| !matches!(gpus, Gpus::List(indices) if !indices.contains(&card.index)));
     let is_choosing = *gpus == Gpus::Auto && cards.iter().any(|card| card.capability >= Capability::OLDEST);
     let (mut contexts, mut failure) = (Vec::new(), None);
@@ -85,47 +62,83 @@ pub(crate) fn open_cards(gpus: &Gpus) -> Result<Vec<Arc<Context>>> {
 
 /// Unless `measures_cpu`, a CPU that has never been measured counts as a typical one.
 pub(crate) fn describe(contexts: &[Arc<Context>], options: &Options, measures_cpu: bool) -> Result<Hardware> {
-    let known = Measured::read(options.rates_file.as_deref());
-    let mut measured = known.clone();
-    let cards = contexts.iter().map(|context| describe_card(context, &mut measured));
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let mut file = RatesFile::open(options.rates_file.as_deref());
+    let cards = contexts.iter().map(|context| describe_card(context, &mut file.rates.cards, now));
     let cards = cards.collect::<driver::Result<_>>().map_err(DeviceError::from)?;
 
-    let (cores, ram_bytes) =
-        (varve_cpu::physical_cores(), varve_os::available_ram_bytes().unwrap_or(u64::MAX));
+    let cores = varve_cpu::physical_cores();
+    let ram_bytes = varve_os::available_ram_bytes().unwrap_or(u64::MAX);
     let key = format!("{}, {cores} cores", varve_cpu::cpu_model());
-    if measures_cpu && !measured.cpus.contains_key(&key) {
-        measured.cpus.insert(key.clone(), measure_cpu(cores).map_err(Error::system("measure the CPU"))?);
+    if measures_cpu {
+        refresh_cpu(&mut file.rates.cpus, &key, now, load::is_cpu_busy, || measure_cpu(cores))
+            .map_err(Error::system("measure the CPU"))?;
     }
-    if let Some(file) = options.rates_file.as_deref().filter(|_| measured != known)
-        && let Err(error) = measured.write(file)
-    {
-        tracing::warn!("cannot keep the measured rates in {}: {error}", file.display());
-    }
-    let cpu = measured.cpus.remove(&key).unwrap_or_else(CpuRates::typical);
+    file.save();
+    let cpu = file.rates.cpus.get(&key).map_or_else(CpuRates::typical, |kept| kept.rates.clone());
     Ok(Hardware { cores, numa_nodes: varve_cpu::numa_nodes(), ram_bytes, cpu, cards })
 }
 
-fn describe_card(context: &Arc<Context>, measured: &mut Measured) -> driver::Result<Card> {
+/// Measures the CPU if it has no rates, or if they are in doubt and no other program is in the way.
+fn refresh_cpu(
+    cpus: &mut BTreeMap<String, Kept<CpuRates>>,
+    key: &str,
+    now: u64,
+    is_busy: impl FnOnce() -> io::Result<bool>,
+    measure: impl FnOnce() -> io::Result<CpuRates>,
+) -> io::Result<()> {
+    let kept = cpus.get(key);
+    let was_busy = kept.and_then(|kept| kept.last.as_ref()).is_some_and(|last| last.cpu_was_busy);
+    if kept.is_some_and(|kept| !was_busy && !kept.is_due(now)) {
+        return Ok(());
+    }
+    let cpu_was_busy = is_busy()?;
+    if cpu_was_busy && kept.is_some() {
+        return Ok(());
+    }
+    let measurement = Measurement { rates: measure()?, unix_seconds: now, cpu_was_busy, free_vram_bytes: 0 };
+    cpus.insert(key.to_owned(), Kept::after(kept, measurement));
+    Ok(())
+}
+
+fn is_gpu_due(kept: &Kept<CardRates>, now: u64, free_bytes: u64) -> bool {
+    let freed_bytes = kept.last.as_ref().map_or(0, |last| free_bytes.saturating_sub(last.free_vram_bytes));
+    kept.is_due(now) || freed_bytes >= FREED_VRAM_BYTES
+}
+
+fn describe_card(
+    context: &Arc<Context>,
+    cards: &mut BTreeMap<String, Kept<CardRates>>,
+    now: u64,
+) -> driver::Result<Card> {
     let (info, (free_bytes, total_bytes)) = (context.info(), context.memory()?);
     let [domain, bus, device] = info.pci_address;
     let key = format!("{} at {domain:04x}:{bus:02x}:{device:02x}", info.name);
-    let rates = match measured.cards.get(&key) {
-        Some(&rates) => rates,
-        None => CardRates {
+    let kept = cards.get(&key);
+    if kept.is_none_or(|kept| is_gpu_due(kept, now, free_bytes)) {
+        let rates = CardRates {
             vram_bytes_per_s: varve_cuda::vram_rate(context)?,
             link_bytes_per_s: varve_cuda::link_rate(context)?,
             sm_count: info.sm_count,
             clock_hz: 1e3 * f64::from(info.clock_khz),
             capability: info.capability.0,
-        },
-    };
-    measured.cards.insert(key, rates);
+        };
+        let measurement =
+            Measurement { rates, unix_seconds: now, cpu_was_busy: false, free_vram_bytes: free_bytes };
+        cards.insert(key.clone(), Kept::after(kept, measurement));
+    }
     // What other programs hold cannot be told from the context.
     let context_bytes = (total_bytes - free_bytes).min(Card::usual_context_bytes(info.sm_count));
-    Ok(Card { index: info.index, name: info.name.clone(), free_bytes, context_bytes, rates })
+    Ok(Card {
+        index: info.index,
+        name: info.name.clone(),
+        free_bytes,
+        context_bytes,
+        rates: cards[&key].rates,
+    })
 }
 
-fn measure_cpu(cores: usize) -> std::io::Result<CpuRates> {
+fn measure_cpu(cores: usize) -> io::Result<CpuRates> {
     let mut probe = Probe::new(cores)?;
     let formats = Format::ALL.into_iter().filter(|&format| format != Format::F8E4m3);
     Ok(CpuRates {
@@ -141,21 +154,74 @@ fn measure_cpu(cores: usize) -> std::io::Result<CpuRates> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn rates_are_measured_once_and_again_if_their_file_is_damaged() {
-        let folder = tempfile::tempdir().unwrap();
-        let (file, mut options) = (folder.path().join("home/rates.json"), Options::default());
-        (options.gpus, options.rates_file) = (Gpus::None, Some(file.clone()));
-        let first = survey(&options).unwrap().cpu;
-        assert!(first.core_weights_per_s.contains_key("IQ2_S"));
+    const HOUR: u64 = 3600;
 
-        let mut edited = Measured::read(Some(&file));
-        let mut with_ram_rate = |rate| {
-            edited.cpus.values_mut().for_each(|cpu| cpu.ram_bytes_per_s = rate);
-            edited.write(&file).unwrap();
-            survey(&options).unwrap().cpu.ram_bytes_per_s
+    #[derive(Clone, Copy, PartialEq)]
+    enum Load {
+        Busy,
+        Idle,
+    }
+
+    /// The RAM rate that a start uses, if measuring would give `measured`.
+    fn start(cpus: &mut BTreeMap<String, Kept<CpuRates>>, now: u64, load: Load, measured: f64) -> f64 {
+        let measure = || Ok(CpuRates { ram_bytes_per_s: measured, ..CpuRates::typical() });
+        refresh_cpu(cpus, "cpu", now, || Ok(load == Load::Busy), measure).unwrap();
+        cpus["cpu"].rates.ram_bytes_per_s
+    }
+
+    #[test]
+    fn a_busy_cpu_is_measured_again_as_soon_as_it_is_idle() {
+        let cpus = &mut BTreeMap::new();
+        assert_eq!(start(cpus, 0, Load::Busy, 10.0), 10.0);
+        assert_eq!(start(cpus, 1, Load::Busy, 20.0), 10.0);
+        assert_eq!(start(cpus, 2, Load::Idle, 50.0), 50.0);
+        let unwanted = || Err(io::Error::other("a second start must not measure"));
+        refresh_cpu(cpus, "cpu", 3, unwanted, || unreachable!()).unwrap();
+    }
+
+    #[test]
+    fn rates_are_confirmed_after_an_hour_and_then_follow_the_hardware_weekly() {
+        let cpus = &mut BTreeMap::new();
+        assert_eq!(start(cpus, 0, Load::Idle, 48.0), 48.0);
+        assert_eq!(start(cpus, HOUR - 1, Load::Idle, 50.0), 48.0);
+        assert_eq!(start(cpus, HOUR, Load::Idle, 50.0), 50.0);
+        assert_eq!(start(cpus, 100 * HOUR, Load::Idle, 99.0), 50.0);
+        // One slow measurement is not believed, and two are.
+        assert_eq!(start(cpus, 200 * HOUR, Load::Idle, 25.0), 50.0);
+        assert_eq!(start(cpus, 201 * HOUR, Load::Idle, 24.0), 25.0);
+        // A clock that was set back does not freeze the rates.
+        assert_eq!(start(cpus, 0, Load::Idle, 60.0), 60.0);
+    }
+
+    #[test]
+    fn a_gpu_is_measured_again_when_another_program_has_left_it() {
+        let rates = CardRates {
+            vram_bytes_per_s: 9.0,
+            link_bytes_per_s: 2.0,
+            sm_count: 2,
+            clock_hz: 1e9,
+            capability: 86,
         };
-        assert_eq!(with_ram_rate(7.0), 7.0);
-        assert!(with_ram_rate(0.0) > 7.0);
+        let measurement =
+            Measurement { rates, unix_seconds: 0, cpu_was_busy: false, free_vram_bytes: 4 << 30 };
+        let kept = Kept::after(None, measurement);
+        assert!(!is_gpu_due(&kept, 1, 1 << 30));
+        assert!(!is_gpu_due(&kept, 1, 4 << 30));
+        assert!(is_gpu_due(&kept, 1, 5 << 30));
+        assert!(is_gpu_due(&kept, HOUR, 4 << 30));
+    }
+
+    #[test]
+    fn a_survey_keeps_what_it_measures() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("home/rates.json");
+        let mut options = Options::default();
+        options.gpus = Gpus::None;
+        options.rates_file = Some(path.clone());
+        let measured = survey(&options).unwrap().cpu;
+        assert!(measured.core_weights_per_s.contains_key("IQ2_S"));
+        // A start with no GPU never measures, so this comes from the file.
+        let kept = describe(&[], &options, false).unwrap().cpu;
+        assert_eq!(kept.ram_bytes_per_s as f32, measured.ram_bytes_per_s as f32);
     }
 }

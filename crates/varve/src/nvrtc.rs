@@ -3,27 +3,38 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use varve_cuda::driver::{self, Capability, CardInfo, Compiler, Target};
+use varve_cuda::driver::{self, Capability, CardInfo, Compiler, CompilerChain, Target};
 use varve_engine::Gpus;
 use varve_hub::NvrtcWheel;
 
 use crate::console::Progress;
 use crate::{guide, home};
 
-/// While a library stays loaded, the engine finds it by its bare name, wherever it came from.
+/// The compiler of each GPU in use.
 pub type Loaded = Vec<Compiler>;
 
 fn folder() -> Option<PathBuf> {
     Some(home::folder()?.join("nvrtc"))
 }
 
-/// The NVRTC for a card: the system's, or one that was fetched.
-pub fn find(card: &CardInfo) -> driver::Result<Compiler> {
-    Compiler::new(Target::Cubin(card.capability), folder().as_deref(), None)
+/// The first NVRTC, the system's or a fetched one, that compiles a real kernel for a GPU. The kernel is cached, so
+/// only the first start pays for it.
+fn find(card: &CardInfo) -> driver::Result<Compiler> {
+    let cache = home::folder().map(|home| home.join("kernels"));
+    let compilers = CompilerChain::new(Target::Cubin(card.capability), cache.as_deref());
+    compilers.try_each(|compiler| varve_cuda::check_compiler(compiler, None).map(|()| compiler.clone()))
+}
+
+/// Lets the engine, and all else in this process, use the NVRTC that varve has fetched.
+pub fn use_fetched() {
+    if let Some(folder) = folder() {
+        driver::add_nvrtc_folder(folder);
+    }
 }
 
 /// Loads an NVRTC for each card that `gpus` may use, fetching it if the user agrees.
 pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<Loaded> {
+    use_fetched();
     let is_used = |card: &&CardInfo| match gpus {
         Gpus::List(indices) => indices.contains(&card.index),
         Gpus::Auto => card.capability >= Capability::OLDEST,
@@ -34,13 +45,28 @@ pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<Loaded> {
     cards
         .iter()
         .filter(is_used)
-        .map(|card| find(card).or_else(|missing| fetch(card, says_yes, missing)))
+        .map(|card| match find(card) {
+            Err(missing @ driver::Error::NoCompiler { .. }) => fetch(card, says_yes, missing),
+            Err(error) => Err(error.into()),
+            Ok(compiler) => {
+                if let Target::Ptx(_) = compiler.target() {
+                    tracing::info!(
+                        "{} is newer than its compiler, so it runs PTX from {compiler}",
+                        card.name
+                    );
+                }
+                Ok(compiler)
+            }
+        })
         .collect()
 }
 
 fn fetch(card: &CardInfo, says_yes: bool, missing: driver::Error) -> Result<Compiler> {
     let wheel = driver::driver_version().and_then(|(major, _)| NvrtcWheel::suiting(major, card.capability.0));
-    let wheel = wheel.ok_or(missing)?;
+    let wheel = wheel.ok_or_else(|| missing.clone())?;
+    if let driver::Error::NoCompiler { reasons, .. } = missing {
+        tracing::info!("no usable NVRTC is installed: {reasons}");
+    }
     let (name, megabytes) = (&card.name, wheel.file.size / 1_000_000);
     let need =
         format!("{name} needs NVIDIA's compiler NVRTC {}, which does not come with the driver", wheel.major);

@@ -153,15 +153,8 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 
 namespace sim {
 using Bytes4 = u8 __attribute__((vector_size(4)));
-
-template <typename Byte> inline u32 dot4(u32 a, u32 b) {
-    const auto product = [&](int shift) { return Byte(a >> shift) * Byte(b >> shift); };
-    return product(0) + product(8) + product(16) + product(24);
-}
 }  // namespace sim
 
-inline int __dp4a(int a, int b, int c) { return c + sim::dot4<signed char>(a, b); }
-inline unsigned __dp4a(unsigned a, unsigned b, unsigned c) { return c + sim::dot4<unsigned char>(a, b); }
 inline unsigned __vadd4(unsigned a, unsigned b) { return unsigned(sim::Bytes4(a) + sim::Bytes4(b)); }
 inline unsigned __vsub4(unsigned a, unsigned b) { return unsigned(sim::Bytes4(a) - sim::Bytes4(b)); }
 inline unsigned __vcmpeq4(unsigned a, unsigned b) { return unsigned(sim::Bytes4(a) == sim::Bytes4(b)); }

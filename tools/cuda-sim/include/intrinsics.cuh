@@ -31,6 +31,11 @@ DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
     return (bytes & ~(spread * 0xff)) | (bytes >> 7 & spread) * 0xff;
 }
 
+DEVICE i32 dp4a(i32 a, i32 b, i32 sum) {
+    const auto product = [&](int shift) { return i8(a >> shift) * i8(b >> shift); };
+    return sum + product(0) + product(8) + product(16) + product(24);
+}
+
 DEVICE float half_to_float(u16 half) { return sim::widen_half(half); }
 
 DEVICE u16 float_to_half(float value) {

@@ -32,6 +32,11 @@ std::vector<Card>& cards() {
     return all;
 }
 
+int capability() {
+    const char* asked = getenv("CUDA_SIM_CAPABILITY");
+    return asked ? atoi(asked) : 86;
+}
+
 bool exists(int device) { return size_t(device) < cards().size(); }
 
 template <typename T> Status answer(T* out, T value) {
@@ -76,8 +81,8 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
     case PCI_BUS: return answer(value, int(cards().size()) - device);
     case PCI_DEVICE:
     case PCI_DOMAIN: return answer(value, 0);
-    case MAJOR: return answer(value, 8);
-    case MINOR: return answer(value, 6);
+    case MAJOR: return answer(value, capability() / 10);
+    case MINOR: return answer(value, capability() % 10);
     case SHARED_OPT_IN: return answer(value, int(MAX_SHARED_BYTES));
     default: return INVALID_VALUE;
     }
@@ -89,6 +94,31 @@ API cuDevicePrimaryCtxRetain(Card** context, int device) {
 API cuDevicePrimaryCtxRelease_v2(int device) { return exists(device) ? SUCCESS : INVALID_DEVICE; }
 API cuCtxSetCurrent(Card* context) { return answer(&current_card, context); }
 API cuCtxSynchronize() { return synchronize_card(); }
+
+API cuGetErrorName(Status status, const char** name) {
+    switch (status) {
+    case SUCCESS: *name = "CUDA_SUCCESS"; break;
+    case INVALID_VALUE: *name = "CUDA_ERROR_INVALID_VALUE"; break;
+    case OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
+    case NO_DEVICE: *name = "CUDA_ERROR_NO_DEVICE"; break;
+    case INVALID_DEVICE: *name = "CUDA_ERROR_INVALID_DEVICE"; break;
+    case INVALID_IMAGE: *name = "CUDA_ERROR_INVALID_IMAGE"; break;
+    case INVALID_CONTEXT: *name = "CUDA_ERROR_INVALID_CONTEXT"; break;
+    case INVALID_HANDLE: *name = "CUDA_ERROR_INVALID_HANDLE"; break;
+    case ILLEGAL_STATE: *name = "CUDA_ERROR_ILLEGAL_STATE"; break;
+    case NOT_FOUND: *name = "CUDA_ERROR_NOT_FOUND"; break;
+    case NOT_READY: *name = "CUDA_ERROR_NOT_READY"; break;
+    case ALREADY_REGISTERED: *name = "CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED"; break;
+    case NOT_REGISTERED: *name = "CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED"; break;
+    case LAUNCH_FAILED: *name = "CUDA_ERROR_LAUNCH_FAILED"; break;
+    case CAPTURE_UNSUPPORTED: *name = "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"; break;
+    case CAPTURE_INVALIDATED: *name = "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"; break;
+    case CAPTURE_UNJOINED: *name = "CUDA_ERROR_STREAM_CAPTURE_UNJOINED"; break;
+    case CAPTURE_ISOLATION: *name = "CUDA_ERROR_STREAM_CAPTURE_ISOLATION"; break;
+    case CAPTURED_EVENT: *name = "CUDA_ERROR_CAPTURED_EVENT"; break;
+    }
+    return SUCCESS;
+}
 
 API cuGetErrorString(Status status, const char** text) {
     return answer<const char*>(text, status == OUT_OF_MEMORY ? "out of memory" : "refused by the simulator");

@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
@@ -164,6 +165,13 @@ API nvrtcCompileProgram(Program* program, int option_count, const char* const* o
     for (const string& option : std::vector<string>(options, options + option_count)) {
         if (option.rfind("-D", 0) == 0) defines.push_back(option);
         if (option == "--gpu-architecture=compute_70") defines.push_back("-DHAS_MMA=0");
+        if (option.rfind("--gpu-architecture=", 0) == 0) {
+            const int asked = std::stoi(option.substr(option.find('_') + 1));
+            if (std::count(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), asked) == 0) {
+                program->log = "cuda-sim: invalid value for --gpu-architecture\n";
+                return INVALID_OPTION;
+            }
+        }
         contraction_off |= option == "--fmad=false";
     }
     if (!contraction_off) {

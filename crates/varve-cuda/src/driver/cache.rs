@@ -75,7 +75,14 @@ impl Cache {
 
     fn write(&self, key: &str, image: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
-        WholeFile::save(&self.folder.join(key), [&MAGIC, &Sha256::digest(image)[..], image].concat())
+        let path = self.folder.join(key);
+        // An entry that cannot be read is not known to be damaged, so it is not replaced.
+        if let Err(error) = fs::read(&path)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
+        }
+        WholeFile::save(&path, [&MAGIC, &Sha256::digest(image)[..], image].concat())
     }
 
     /// Keeps as many of the entries that were used last as fit into `most_bytes`.
@@ -125,6 +132,21 @@ mod tests {
         cache.put("a", IMAGE);
         assert_eq!(cache.get("a").unwrap(), IMAGE);
         assert_eq!(fs::read_dir(&cache.folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn an_entry_that_cannot_be_read_is_neither_replaced_nor_pruned() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::new(folder.path().into());
+        let key = key(["a"]);
+        // A link to itself cannot be read, even by root.
+        let entry = folder.path().join(&key);
+        std::os::unix::fs::symlink(&entry, &entry).unwrap();
+        cache.put(&key, IMAGE);
+        cache.prune(0);
+        assert_eq!(cache.get(&key), None);
+        assert!(entry.is_symlink());
     }
 
     #[test]

@@ -1,13 +1,14 @@
 //! Compiles kernel sources in parallel, through a disk cache.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use super::cache::{self, Cache};
 use super::nvrtc::{Job, Nvrtc};
-use super::{Capability, Error, Result, driver_version};
+use super::{Capability, Error, Result, driver_version, nvrtc_search};
 
 /// NVRTC recurses deeply on unrolled code.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
@@ -49,23 +50,93 @@ impl fmt::Display for Target {
     }
 }
 
-/// An NVRTC library, the target that it was chosen for, and a cache. It needs no driver.
+/// The NVRTC libraries that may compile for one target, in the order in which they are tried. It needs no driver.
+///
+/// Libraries come from the loader's path, then from [added folders](super::add_nvrtc_folder), then from the CUDA
+/// toolkits. If none works for a [`Target::Cubin`], those that are older than the GPU are asked for PTX.
 #[derive(Debug)]
-pub struct Compiler {
-    nvrtc: Nvrtc,
+pub struct CompilerChain {
     target: Target,
-    cache: Option<Cache>,
+    cache: Option<Arc<Cache>>,
+}
+
+impl CompilerChain {
+    /// Compiled kernels are kept in `cache_folder`, if there is one.
+    pub fn new(target: Target, cache_folder: Option<&Path>) -> Self {
+        Self { target, cache: cache_folder.map(|folder| Arc::new(Cache::new(folder.to_owned()))) }
+    }
+
+    /// Runs `work` with one compiler after another, until it succeeds or fails through no fault of the compiler.
+    pub fn try_each<T>(&self, mut work: impl FnMut(&Compiler) -> Result<T>) -> Result<T> {
+        let newest_major = driver_version().map_or(u32::MAX, |(major, _)| major);
+        let capability = self.target.capability();
+        let mut reasons = Vec::new();
+        let mut attempt = |compiler: Compiler, reasons: &mut Vec<String>| match work(&compiler) {
+            Err(error) if error.blames_compiler() => {
+                reasons.push(format!("{compiler} failed: {error}"));
+                None
+            }
+            result => {
+                if !reasons.is_empty() {
+                    tracing::debug!("using {compiler}, because {}", reasons.join("; "));
+                }
+                Some(result)
+            }
+        };
+
+        let mut ptx_compilers = Vec::new();
+        for library in nvrtc_search::libraries() {
+            let nvrtc = match library {
+                Ok(nvrtc) => nvrtc,
+                Err(reason) => {
+                    reasons.push(reason);
+                    continue;
+                }
+            };
+            let compiler = |target| Compiler { nvrtc: nvrtc.clone(), target, cache: self.cache.clone() };
+            if nvrtc.version.0 > newest_major {
+                reasons.push(format!("{} is newer than the driver", nvrtc.path.display()));
+            } else if !nvrtc.architectures.contains(&capability.0) {
+                reasons.push(format!("{} does not know this GPU", nvrtc.path.display()));
+                ptx_compilers.extend(self.ptx_fallback(&nvrtc).map(compiler));
+            } else if let Some(result) = attempt(compiler(self.target), &mut reasons) {
+                return result;
+            }
+        }
+        ptx_compilers.sort_by_key(|compiler| Reverse(compiler.target.capability()));
+        if let Some(result) = ptx_compilers.into_iter().find_map(|compiler| attempt(compiler, &mut reasons)) {
+            return result;
+        }
+        if reasons.is_empty() {
+            reasons.push(format!("found no {}", nvrtc_search::names(newest_major).join(" or ")));
+        }
+        Err(Error::NoCompiler { target: self.target.to_string(), reasons: reasons.join("; ") })
+    }
+
+    /// The newest PTX from `nvrtc` that the GPU can run. A PTX target is the user's choice, and is never replaced.
+    fn ptx_fallback(&self, nvrtc: &Nvrtc) -> Option<Target> {
+        let Target::Cubin(gpu) = self.target else { return None };
+        let known = nvrtc.architectures.iter().copied().map(Capability);
+        known.filter(|known| (Capability::OLDEST..gpu).contains(known)).max().map(Target::Ptx)
+    }
+}
+
+/// One NVRTC library, the target that it compiles to, and a cache.
+#[derive(Clone, Debug)]
+pub struct Compiler {
+    nvrtc: Arc<Nvrtc>,
+    target: Target,
+    cache: Option<Arc<Cache>>,
+}
+
+impl fmt::Display for Compiler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (major, minor) = self.nvrtc.version;
+        write!(f, "NVRTC {major}.{minor} ({}) for {}", self.nvrtc.path.display(), self.target)
+    }
 }
 
 impl Compiler {
-    /// Finds a library that knows `target` and is no newer in major version than the driver, if there is
-    /// one: on the loader's path, then in `library_folder`, then in the CUDA toolkit's usual folders.
-    pub fn new(target: Target, library_folder: Option<&Path>, cache_folder: Option<&Path>) -> Result<Self> {
-        let newest_major = driver_version().map_or(u32::MAX, |(major, _)| major);
-        let nvrtc = Nvrtc::find(target, newest_major, library_folder)?;
-        Ok(Self { nvrtc, target, cache: cache_folder.map(|folder| Cache::new(folder.to_owned())) })
-    }
-
     /// What it compiles to.
     pub fn target(&self) -> Target {
         self.target
@@ -103,10 +174,7 @@ impl Compiler {
                 };
                 let thread =
                     std::thread::Builder::new().name("nvrtc".into()).stack_size(COMPILER_STACK_BYTES);
-                thread.spawn_scoped(scope, work).map_err(|error| Error::Compile {
-                    name: "the kernels".into(),
-                    log: format!("cannot start a thread: {error}"),
-                })?;
+                thread.spawn_scoped(scope, work).map_err(|error| Error::Thread(error.to_string()))?;
             }
             drop(sender);
             if !missing.is_empty() {

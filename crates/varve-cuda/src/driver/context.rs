@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 
@@ -50,24 +50,33 @@ pub struct CardInfo {
 
 /// The newest CUDA version that the driver supports, as (major, minor); `None` without a driver.
 pub fn driver_version() -> Option<(u32, u32)> {
-    static VERSION: OnceLock<Option<(u32, u32)>> = OnceLock::new();
-    *VERSION.get_or_init(|| {
-        let mut version = 0;
-        // SAFETY: loading the driver has no precondition, and the call is made only if it loads.
-        let present = unsafe { sys::is_culib_present() && call!(cuDriverGetVersion(&mut version)).is_ok() };
-        present.then_some((version as u32 / 1000, version as u32 % 1000 / 10))
-    })
+    query_version().ok()
 }
 
-/// The cards in PCI bus order; empty when there is no driver or no card.
+fn query_version() -> Result<(u32, u32)> {
+    let mut version = 0;
+    // SAFETY: this call needs no `cuInit`, and `version` is writable.
+    unsafe { call!(cuDriverGetVersion(&mut version))? };
+    Ok((version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+/// The cards in PCI bus order; empty when there is no driver or no card. A driver that does not start is an error.
 pub fn cards() -> Result<Vec<CardInfo>> {
-    let Some((major, minor)) = driver_version() else { return Ok(Vec::new()) };
-    // SAFETY: the driver is loaded.
-    match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(Vec::new()),
-        status => super::error::check("cuInit", status)?,
+    // SAFETY: the call has no precondition, and may be repeated.
+    match unsafe { call!(cuInit(0)) } {
+        Ok(()) => {}
+        Err(Error::NoDriver) => return Ok(Vec::new()),
+        Err(error) if error.has_status(CUresult::CUDA_ERROR_NO_DEVICE) => return Ok(Vec::new()),
+        Err(error) if error.has_status(CUresult::CUDA_ERROR_STUB_LIBRARY) => {
+            let cause = "a CUDA toolkit's stub library is loaded in its place, so take the toolkit's `stubs` folder \
+                         off the library path";
+            return Err(Error::UnusableDriver(cause.into()));
+        }
+        Err(error @ Error::Call { .. }) => return Err(Error::UnusableDriver(error.to_string())),
+        Err(error) => return Err(error),
     }
-    // cudarc panics on a missing symbol, and every call made here exists from 12.0 on.
+    // Every function that this crate calls exists from 12.0 on.
+    let (major, minor) = query_version()?;
     if major < 12 {
         return Err(Error::OldDriver { major, minor });
     }
@@ -131,7 +140,7 @@ unsafe impl Sync for Context {}
 impl Context {
     /// Opens the card that [`cards`] lists at `index`.
     pub fn open(index: usize) -> Result<Arc<Self>> {
-        driver_version().ok_or(Error::NoDriver)?;
+        super::api::api()?;
         let cards = cards()?;
         let info = cards.get(index).ok_or(Error::NoSuchCard { index, count: cards.len() })?.clone();
         let mut raw = std::ptr::null_mut();

@@ -2,7 +2,9 @@
 
 use std::ffi::{CStr, c_char};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
+
+use super::api::{Status, api};
 
 /// The result of a driver or compiler call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -13,6 +15,9 @@ pub enum Error {
     /// The driver's library is not installed.
     #[error("no NVIDIA driver is installed")]
     NoDriver,
+    /// The driver's library is installed, but it does not load or start.
+    #[error("the NVIDIA driver cannot be used: {0}; repair the driver, or run on the CPU with --gpu none")]
+    UnusableDriver(String),
     /// The driver lacks calls that this crate makes.
     #[error("the NVIDIA driver supports CUDA {major}.{minor}, and 12.0 is needed: update the driver")]
     OldDriver {
@@ -50,6 +55,9 @@ pub enum Error {
         /// Why each library was passed over.
         reasons: String,
     },
+    /// A thread for the compiler could not be started.
+    #[error("cannot start a thread to compile the kernels: {0}")]
+    Thread(String),
     /// NVRTC refused a source.
     #[error("NVRTC could not compile {name}:\n{log}")]
     Compile {
@@ -61,9 +69,27 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a driver call failed with this status.
+    pub(super) fn has_status(&self, status: CUresult) -> bool {
+        matches!(self, Self::Call { code, .. } if *code == status as Status)
+    }
+
     /// Whether the card, or the host's pinnable memory, is full.
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::Call { code, .. } if *code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32)
+        self.has_status(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
+    }
+
+    /// Whether another NVRTC library might succeed: this one refused a source, or the driver refused its output.
+    pub(super) fn blames_compiler(&self) -> bool {
+        let refusals = [
+            CUresult::CUDA_ERROR_INVALID_IMAGE,
+            CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU,
+            CUresult::CUDA_ERROR_INVALID_PTX,
+            CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+            CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+            CUresult::CUDA_ERROR_JIT_COMPILATION_DISABLED,
+        ];
+        matches!(self, Self::Compile { .. }) || refusals.into_iter().any(|status| self.has_status(status))
     }
 
     /// Whether the context may be beyond use. After a fault in a kernel or in the card, any call can report it.
@@ -80,16 +106,27 @@ impl Error {
     }
 }
 
-pub(super) fn check(call: &str, status: CUresult) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS {
+pub(super) fn check(call: &str, status: Status) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS as Status {
         return Ok(());
     }
-    let mut text: *const c_char = std::ptr::null();
-    // SAFETY: a status came from the driver, so it is loaded; it stores null or a static C string.
-    let text = unsafe {
-        sys::cuGetErrorString(status, &mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+    let api = api()?;
+    let text = describe(api.cuGetErrorString, status).unwrap_or_else(|| "unknown error".into());
+    let description = match describe(api.cuGetErrorName, status) {
+        Some(name) => format!("{text} ({name}, status {status})"),
+        None => format!("{text} (status {status})"),
     };
-    let description = format!("{} ({status:?})", text.to_string_lossy());
-    Err(Error::Call { call: call.to_owned(), code: status as u32, description })
+    Err(Error::Call { call: call.to_owned(), code: status, description })
+}
+
+/// `cuGetErrorName` or `cuGetErrorString`.
+type Describe = unsafe extern "system" fn(Status, *mut *const c_char) -> Status;
+
+fn describe(function: Option<Describe>, status: Status) -> Option<String> {
+    let mut text = std::ptr::null();
+    // SAFETY: the function takes any number, and stores null or a static C string.
+    unsafe {
+        function?(status, &mut text);
+        (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+    }
 }

@@ -4,13 +4,28 @@
 //! cards. Every call binds its own context to the calling thread. Device addresses are plain `u64`: no Rust
 //! reference points into memory that a card can reach, which is why launches are safe to call.
 
-/// Calls a driver function and turns its status into a `Result` that names it.
-macro_rules! call {
+/// Calls a driver function and gives its status. It is an error if there is no such function.
+macro_rules! status {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::error::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        match $crate::driver::api::api().map(|api| api.$function) {
+            Ok(Some(function)) => Ok(function($($argument),*)),
+            Ok(None) => {
+                Err($crate::driver::Error::UnusableDriver(concat!("it has no ", stringify!($function)).into()))
+            }
+            Err(error) => Err(error),
+        }
     };
 }
 
+/// Calls a driver function and turns its status into a `Result` that names it.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        status!($function($($argument),*))
+            .and_then(|status| $crate::driver::error::check(stringify!($function), status))
+    };
+}
+
+mod api;
 mod cache;
 mod compiler;
 mod context;
@@ -18,17 +33,20 @@ mod error;
 mod memory;
 mod module;
 mod nvrtc;
+mod nvrtc_search;
 #[cfg(test)]
 mod on_card;
 mod stream;
 
+pub(crate) use api::open_driver_library;
 pub(crate) use compiler::Source;
-pub use compiler::{Compiler, Target};
+pub use compiler::{Compiler, CompilerChain, Target};
 pub use context::{Capability, CardInfo, Context, cards, driver_version};
 pub use error::{Error, Result};
 pub use memory::HostBuffer;
 pub(crate) use memory::{Buffer, Registration};
 pub(crate) use module::{Kernel, Module};
+pub use nvrtc_search::add_nvrtc_folder;
 pub(crate) use stream::{Event, Graph, Launch, Stream};
 
 /// The header that every kernel includes, as a (name, text) pair for [`Compiler::compile_all`].

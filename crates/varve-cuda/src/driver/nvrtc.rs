@@ -1,67 +1,50 @@
-//! The few NVRTC calls that are needed, and the search for a library that has them.
+//! The few NVRTC calls that are needed.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use super::{Error, Result, Target};
+use super::Target;
+use super::api::load_failure;
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
 type CreateProgram =
     unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
 
-/// Major versions, newest first.
-const MAJORS: [u32; 2] = [13, 12];
-
 /// A loaded NVRTC library.
 #[derive(Debug)]
 pub(super) struct Nvrtc {
     library: Library,
     _builtins: Option<Library>,
+    /// The name or path that it was opened by.
+    pub path: PathBuf,
     pub version: (u32, u32),
+    /// The compute capabilities that it compiles for, such as 86.
+    pub architectures: Vec<u32>,
 }
 
 impl Nvrtc {
-    /// Loads the first library that knows `target` and whose major version is at most `newest_major`.
-    pub fn find(target: Target, newest_major: u32, folder: Option<&Path>) -> Result<Self> {
-        // An empty folder leaves the search to the loader.
-        let folders = [PathBuf::new()].into_iter().chain(folder.map(Path::to_owned)).chain(toolkit_folders());
-        let mut reasons = Vec::new();
-        for folder in folders {
-            for major in MAJORS {
-                let path = folder.join(library_name(major));
-                let Some(nvrtc) = Self::load(&path) else { continue };
-                if major > newest_major {
-                    reasons.push(format!("{} is newer than the driver", path.display()));
-                } else if nvrtc.architectures().is_ok_and(|known| known.contains(&target.capability().0)) {
-                    return Ok(nvrtc);
-                } else {
-                    reasons.push(format!("{} does not know this card", path.display()));
-                }
-            }
-        }
-        if reasons.is_empty() {
-            let names = MAJORS.into_iter().filter(|&major| major <= newest_major).map(library_name);
-            reasons.push(format!("found no {}", names.collect::<Vec<_>>().join(" or ")));
-        }
-        Err(Error::NoCompiler { target: target.to_string(), reasons: reasons.join("; ") })
-    }
-
-    fn load(path: &Path) -> Option<Self> {
+    /// Gives `None` if there is no such library, and the cause if there is one that does not work.
+    pub fn load(path: &Path) -> Outcome<Option<Self>> {
         // SAFETY: NVRTC's initialisers have no precondition.
-        let library = unsafe { Library::new(path) }.ok()?;
-        let mut nvrtc = Self { library, _builtins: None, version: (0, 0) };
+        let library = match unsafe { Library::new(path) } {
+            Ok(library) => library,
+            Err(error) => return load_failure(&path.to_string_lossy(), &error).map_or(Ok(None), Err),
+        };
+        let mut nvrtc =
+            Self { library, _builtins: None, path: path.into(), version: (0, 0), architectures: Vec::new() };
         let (mut major, mut minor) = (0, 0);
         type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
         // SAFETY: the signature is nvrtc.h's and the outputs are writable.
-        unsafe { nvrtc.call("nvrtcVersion", |f: Version| f(&mut major, &mut minor)) }.ok()?;
+        unsafe { nvrtc.call("nvrtcVersion", |f: Version| f(&mut major, &mut minor)) }?;
         nvrtc.version = (major as u32, minor as u32);
         // NVRTC opens its builtins by bare name, which fails off the loader's path unless they are loaded.
         // SAFETY: that library holds only data.
         nvrtc._builtins = unsafe { Library::new(path.with_file_name(builtins_name(nvrtc.version))) }.ok();
-        Some(nvrtc)
+        nvrtc.architectures = nvrtc.query_architectures()?;
+        Ok(Some(nvrtc))
     }
 
     /// Looks a function up and gives it to `invoke`; a missing symbol or a failure status is an error.
@@ -77,7 +60,7 @@ impl Nvrtc {
         }
     }
 
-    fn architectures(&self) -> Outcome<Vec<u32>> {
+    fn query_architectures(&self) -> Outcome<Vec<u32>> {
         type Query = unsafe extern "C" fn(*mut u32) -> c_int;
         let mut count = 0;
         // SAFETY: the signatures are nvrtc.h's, and the list has the length that the library asked for.
@@ -137,7 +120,7 @@ impl Nvrtc {
     }
 }
 
-type Outcome<T> = std::result::Result<T, String>;
+pub(super) type Outcome<T> = std::result::Result<T, String>;
 
 /// Everything that decides an image, apart from the library.
 pub(super) struct Job<'a> {
@@ -166,32 +149,10 @@ impl CStrings {
     }
 }
 
-fn library_name(major: u32) -> String {
-    if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
-}
-
 fn builtins_name((major, minor): (u32, u32)) -> String {
     if cfg!(windows) {
         format!("nvrtc-builtins64_{major}{minor}.dll")
     } else {
         format!("libnvrtc-builtins.so.{major}.{minor}")
     }
-}
-
-/// The library folders of the CUDA toolkits on this machine.
-fn toolkit_folders() -> Vec<PathBuf> {
-    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os);
-    let mut roots: Vec<PathBuf> = named.map(PathBuf::from).collect();
-    let (parents, prefix, libraries): (&[&str], _, _) = if cfg!(windows) {
-        (&[r"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA"], "v", ["bin", r"bin\x64"])
-    } else {
-        (&["/usr/local", "/opt"], "cuda", ["lib64", "lib"])
-    };
-    let mut installed: Vec<PathBuf> = (parents.iter().flat_map(std::fs::read_dir).flatten().flatten())
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect();
-    installed.sort();
-    roots.extend(installed.into_iter().rev());
-    roots.iter().flat_map(|root| libraries.map(|library| root.join(library))).filter(|f| f.is_dir()).collect()
 }

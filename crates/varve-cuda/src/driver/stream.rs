@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
+use super::api::Status;
 use super::error::check;
 use super::{Capability, Context, Error, Kernel, Module, Result};
 
@@ -167,7 +168,7 @@ impl Stream {
     pub fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
-        is_ready("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw) })
+        is_ready(unsafe { status!(cuStreamQuery(self.raw)) }?, "cuStreamQuery")
     }
 
     /// Turns what `queue` puts on this stream into a graph, without running it.
@@ -213,11 +214,12 @@ impl Drop for Stream {
     }
 }
 
-fn is_ready(call: &str, status: CUresult) -> Result<bool> {
-    match status {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        status => check(call, status).map(|()| true),
+/// Work that is pending is the usual answer to a poll, so no error is built for it.
+fn is_ready(status: Status, call: &str) -> Result<bool> {
+    if status == CUresult::CUDA_ERROR_NOT_READY as Status {
+        return Ok(false);
     }
+    check(call, status).map(|()| true)
 }
 
 /// A point in a stream. One that was never recorded counts as done.
@@ -263,7 +265,7 @@ impl Event {
     pub fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
-        is_ready("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
+        is_ready(unsafe { status!(cuEventQuery(self.raw)) }?, "cuEventQuery")
     }
 
     /// Waits for this event and gives the milliseconds since `start`. Both must be timed.

@@ -1,7 +1,10 @@
 //! Every kernel compiles for every generation of cards. The simulator's compiler cannot show that.
 
+use std::env;
+use std::path::Path;
+
 use varve_cuda::Footprint;
-use varve_cuda::driver::{Capability, Compiler, Target};
+use varve_cuda::driver::{self, Capability, Compiler, CompilerChain, Target};
 use varve_device::{KvFormat, StageSpec};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
@@ -59,9 +62,28 @@ fn granite() -> Blueprint {
     }
 }
 
-/// Returns the major version of the NVRTC that compiled for the last of `capabilities`. Each power of two up to
-/// `rows` has kernels of its own.
-fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFormat) -> u32 {
+/// The releases that `tools/test` installs.
+const NEWEST_13: (u32, u32) = (13, 0);
+const NEWEST_12: (u32, u32) = (12, 9);
+const OLDEST: (u32, u32) = (12, 0);
+
+/// Exactly this release, so that no other library can make up for its failure.
+fn compiler(version: (u32, u32), capability: u32, cache: Option<&Path>) -> Compiler {
+    let folders =
+        env::var_os("VARVE_TEST_NVRTC").expect("VARVE_TEST_NVRTC lists the folders of the NVRTC releases");
+    env::split_paths(&folders).for_each(driver::add_nvrtc_folder);
+    let found = CompilerChain::new(Target::Cubin(Capability(capability)), cache).try_each(|compiler| {
+        if compiler.version() == version {
+            Ok(compiler.clone())
+        } else {
+            Err(driver::Error::Compile { name: "the test".into(), log: format!("it needs {version:?}") })
+        }
+    });
+    found.unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Each power of two up to `rows` has kernels of its own.
+fn compile(version: (u32, u32), blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFormat) {
     // A model with sparse attention streams its KV, in the format `kv`.
     let program = |blueprint: &Blueprint| {
         let mut model = blueprint.model();
@@ -74,10 +96,8 @@ fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFo
     let programs: Vec<_> = blueprints.iter().map(program).collect();
     // Models share most of their kernels.
     let cache = tempfile::tempdir().unwrap();
-    let mut major = 0;
     for &capability in capabilities {
-        let compiler = Compiler::new(Target::Cubin(Capability(capability)), None, Some(cache.path()));
-        let compiler = compiler.unwrap_or_else(|error| panic!("{error}"));
+        let compiler = compiler(version, capability, Some(cache.path()));
         for program in &programs {
             let layers = 0..program.layers.len();
             let spec = StageSpec {
@@ -94,33 +114,46 @@ fn compile(blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFo
             let are_cubins = !images.is_empty() && images.iter().all(|image| image[18..20] == EM_CUDA);
             assert!(are_cubins, "these are no cubins: run this test outside the simulator");
         }
-        major = compiler.version().0;
     }
-    major
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn both_architectures_compile_for_any_number_of_rows() {
-    compile(&[flash_next(), granite()], &[86], 8, KvFormat::K8V4);
+    compile(NEWEST_13, &[flash_next(), granite()], &[86], 8, KvFormat::K8V4);
 }
 
 /// Generations differ only in `intrinsics.cuh`, which the kernels for one row use as the others do.
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn flash_next_compiles_from_turing_to_blackwell() {
-    compile(&[flash_next()], &[75, 89, 90, 120], 1, KvFormat::K8V4);
+    compile(NEWEST_13, &[flash_next()], &[75, 89, 90, 120], 1, KvFormat::K8V4);
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn flash_next_compiles_for_volta() {
-    assert_eq!(compile(&[flash_next()], &[70], 1, KvFormat::Q4_0), 12);
+    compile(NEWEST_12, &[flash_next()], &[70], 1, KvFormat::Q4_0);
+}
+
+/// Ubuntu 24.04 ships this release. sm_90 takes the most recent instructions that it knows.
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn the_oldest_nvrtc_compiles_both_architectures() {
+    compile(OLDEST, &[flash_next(), granite()], &[90], 1, KvFormat::K8V4);
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn a_gpu_that_is_newer_than_the_nvrtc_gets_ptx_for_its_newest_target() {
+    let compiler = compiler(OLDEST, 120, None);
+    assert_eq!(compiler.target(), Target::Ptx(Capability(90)));
+    varve_cuda::check_compiler(&compiler, None).unwrap();
 }
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn every_format_compiles() {
     let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
-    compile(&weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
+    compile(NEWEST_13, &weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_cuda::driver::{Compiler, Context, Target};
+use varve_cuda::driver::{CompilerChain, Context, Target};
 use varve_cuda::{CardSpec, CudaDevice, Footprint};
 use varve_device::{Device, Layer, NgramTable, Op, Program, Readout, Role, Run, StageSpec, Step};
 use varve_memory::{ExpertStore, Holding, Ranking};
@@ -57,7 +57,7 @@ pub fn card(
 ) -> CudaDevice {
     let context = Context::open(0).unwrap();
     let kernels = Path::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels"));
-    let compiler = Compiler::new(Target::Cubin(context.info().capability), None, Some(kernels)).unwrap();
+    let compiler = CompilerChain::new(Target::Cubin(context.info().capability), Some(kernels));
     let mut store = ExpertStore::new(program.clone(), Arc::new(Pool::new(1).unwrap()), Ranking::new(program));
     store.load(&spec.layers, Holding { card_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
     let device = CudaDevice::new(&context, &compiler, footprint, choices, Arc::new(store), &|_, _, _| ());

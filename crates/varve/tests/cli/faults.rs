@@ -2,6 +2,7 @@
 //!
 //! Each test tries a few points, or all of them if `VARVE_TEST_SWEEP` is set.
 
+mod gpu_start;
 mod writes;
 
 use std::collections::BTreeSet;

@@ -37,8 +37,7 @@ TEST_KERNEL(bytes) {
     const u32 a = in[0], b = in[1], c = in[2];
     out.put(prmt(a, b, c));
     out.put(__byte_perm(a, b, c & 0x7777));
-    out.put(__dp4a(i32(a), i32(b), i32(c)));
-    out.put(__dp4a(a, b, c));
+    out.put(dp4a(i32(a), i32(b), i32(c)));
     out.put(__funnelshift_l(a, b, c));
     out.put(__funnelshift_r(a, b, c));
     out.put(__vadd4(a, b));

@@ -112,7 +112,6 @@ fn byte_operations_match() {
             permute(c),
             permute(c & 0x7777),
             c.wrapping_add_signed(dot(|byte| i32::from(byte as i8))),
-            c.wrapping_add_signed(dot(i32::from)),
             (pair << (c % 32) >> 32) as u32,
             (pair >> (c % 32)) as u32,
             bytewise(u8::wrapping_add),

@@ -22,8 +22,8 @@ impl Rig {
     }
 
     fn compiled_for(target: Target, context: Arc<Context>, text: &str) -> Result<Self> {
-        let images =
-            Compiler::new(target, None, None)?.compile_all(&[source(text)], &[INTRINSICS], |_, _| {})?;
+        let images = CompilerChain::new(target, None)
+            .try_each(|compiler| compiler.compile_all(&[source(text)], &[INTRINSICS], |_, _| {}))?;
         let module = Module::load(&context, &images[0])?;
         Ok(Self { stream: Stream::new(&context)?, context, module })
     }

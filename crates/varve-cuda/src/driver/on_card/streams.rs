@@ -149,8 +149,8 @@ fn a_kernel_waits_for_the_host_and_holds_other_streams_back() {
 #[ignore = "needs a card or tools/cuda-sim/run"]
 fn the_compiler_caches_by_content_and_reports_its_log() {
     let (folder, rig) = (tempfile::tempdir().unwrap(), Rig::new(STREAMS_CU));
-    let compiler =
-        Compiler::new(Target::Cubin(rig.context.info().capability), None, Some(folder.path())).unwrap();
+    let compilers = CompilerChain::new(Target::Cubin(rig.context.info().capability), Some(folder.path()));
+    let compiler = compilers.try_each(|compiler| Ok(compiler.clone())).unwrap();
     let text =
         "#include \"intrinsics.cuh\"\nstruct A { u32* out; };\nKERNEL(put, 1, 1, A) { *args.out = VALUE; }";
     let compile = |values: &[&str]| {

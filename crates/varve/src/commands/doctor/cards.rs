@@ -1,11 +1,10 @@
 //! The driver, and each card with its compiler and its link.
 
 use anyhow::Result;
-use varve_cuda::driver::{self, Capability, CardInfo, Context, HostBuffer};
+use varve_cuda::driver::{self, Capability, CardInfo, CompilerChain, Context, HostBuffer, Target};
 
 use super::{Report, Verdict, advise_if, self_test};
 use crate::machine::{GIB, Machine};
-use crate::nvrtc;
 
 const CHUNK_BYTES: usize = 64 << 20;
 /// Pinning stops here: past WSL's limit of 1 GiB, and short of troubling the system.
@@ -82,17 +81,23 @@ fn check_card(
         "the card cannot fetch experts from the rest of RAM by itself; WSL has this limit, Linux does not";
     report.add("  pinnable", fact, advise_if(pinned < wanted, limited))?;
 
-    let compiler = match nvrtc::find(card) {
+    // There is no cache here, so the compiler really runs.
+    let compilers = CompilerChain::new(Target::Cubin(card.capability), None);
+    let working = compilers.try_each(|compiler| {
+        varve_cuda::check_compiler(compiler, Some(&context))?;
+        Ok(compiler.clone())
+    });
+    let compiler = match working {
         Ok(compiler) => compiler,
-        Err(_) => {
-            return report.add(
-                "  nvrtc",
-                "none suits this card and driver",
-                Verdict::Fault("run `varve doctor --fetch-nvrtc`".into()),
-            );
+        Err(driver::Error::NoCompiler { reasons, .. }) => {
+            return report.add("  nvrtc", reasons, Verdict::Fault("run `varve doctor --fetch-nvrtc`".into()));
         }
+        Err(error) => return Err(error.into()),
     };
-    report.add("  nvrtc", format!("{}.{}", compiler.version().0, compiler.version().1), Verdict::Fine)?;
+    let is_ptx = matches!(compiler.target(), Target::Ptx(_));
+    let older =
+        "this NVRTC is older than the GPU, so the driver translates PTX; a newer one may give faster kernels";
+    report.add("  nvrtc", format!("{compiler} compiles a kernel"), advise_if(is_ptx, older))?;
     match with_self_test.then(|| self_test::run(card.index)) {
         None => Ok(()),
         Some(Ok(fact)) => report.add("  self-test", fact, Verdict::Fine),

@@ -56,7 +56,10 @@ fn advise_if(applies: bool, advice: &'static str) -> Verdict {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let _compilers = if args.fetch_nvrtc { nvrtc::provide(&Gpus::Auto, true)? } else { Vec::new() };
+    nvrtc::use_fetched();
+    if args.fetch_nvrtc {
+        nvrtc::provide(&Gpus::Auto, true)?;
+    }
     let (machine, mut report) = (Machine::survey()?, Report::default());
     check_host(&machine, &mut report)?;
     cards::check(&machine, args.self_test, &mut report)?;
