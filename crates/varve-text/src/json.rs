@@ -6,6 +6,8 @@ use minijinja::{Error, ErrorKind, Value};
 
 /// Stops a structure that contains itself.
 const MAX_DEPTH: usize = 200;
+/// Twice the size of the largest request. A template's fuel pays for this filter's result only once that is whole.
+const MAX_BYTES: usize = 64 << 20;
 const MAX_INDENT: usize = 64;
 
 struct Style {
@@ -72,6 +74,9 @@ impl Style {
         }
         out.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
+            if out.len() > MAX_BYTES {
+                return Err(invalid(&format!("the JSON is longer than {} MiB", MAX_BYTES >> 20)));
+            }
             if index > 0 {
                 out.push_str(&self.after_item);
             }

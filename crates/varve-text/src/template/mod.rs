@@ -1,5 +1,7 @@
 //! Renders a model's chat template as Jinja2 does under the transformers library.
 
+mod limits;
+
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
@@ -11,8 +13,6 @@ use varve_gguf::Metadata;
 use crate::{Error, Result, json};
 
 const NAME: &str = "chat_template";
-/// Instructions in one rendering: ample for tens of thousands of messages, and an end to a runaway loop.
-const FUEL: u64 = 10_000_000;
 
 /// A conversation, in the JSON shapes that templates expect.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,9 +65,10 @@ impl ChatTemplate {
     /// A template from its source.
     pub fn parse(source: &str) -> Result<Self> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        environment.set_syntax(syntax.clone());
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(FUEL));
+        limits::install(&mut environment);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", json::tojson);
         environment.add_filter("trim", trim);
@@ -78,12 +79,17 @@ impl ChatTemplate {
         environment.add_function("strftime_now", strftime_now);
         // Jinja2 reads every kind of line ending as "\n".
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        environment.add_template_owned(NAME, without_generation_tags(&source))?;
+        let source = limits::with_checks(&without_generation_tags(&source), &syntax)?;
+        limits::on_large_stack(|| Ok(environment.add_template_owned(NAME, source)?))?;
         Ok(Self { environment })
     }
 
     /// The prompt for `chat`.
     pub fn render(&self, chat: &Chat) -> Result<String> {
+        limits::on_large_stack(|| self.render_here(chat))
+    }
+
+    fn render_here(&self, chat: &Chat) -> Result<String> {
         let standard = [
             ("messages", Value::from(Serde(&chat.messages))),
             ("tools", Value::from(Serde(Some(&chat.tools).filter(|tools| !tools.is_empty())))),
@@ -91,10 +97,8 @@ impl ChatTemplate {
             ("add_generation_prompt", Value::from(true)),
         ];
         let options = chat.options.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        Ok(self
-            .environment
-            .get_template(NAME)?
-            .render(Value::from_pairs(standard.into_iter().chain(options)))?)
+        let variables = Value::from_pairs(standard.into_iter().chain(options));
+        Ok(self.environment.get_template(NAME)?.render(variables)?)
     }
 }
 
