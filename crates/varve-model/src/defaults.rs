@@ -9,8 +9,33 @@ use crate::source::invalid;
 
 const STOP_KEYS: [&str; 3] =
     ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
+/// A fill-in-the-middle completion ends with padding, or where the next file or repository would start.
+const FIM_STOP_KEYS: [&str; 3] =
+    ["tokenizer.ggml.fim_pad_token_id", "tokenizer.ggml.fim_rep_token_id", "tokenizer.ggml.fim_sep_token_id"];
 /// These end an answer although the metadata names only one of them.
 const STOP_NAMES: [&str; 3] = ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>"];
+/// Further spellings that llama.cpp counts as the end of generation. Some of them could be ordinary text in another
+/// vocabulary, so they count only where the file marks them as special.
+const SPECIAL_STOP_NAMES: [&str; 16] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<EOT>",
+    "_<EOT>",
+    "<|fim_pad|>",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<PAD>",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<fim-repo>",
+    "<REPO>",
+    "<reponame>",
+    "<|file_sep|>",
+];
+/// The values of `tokenizer.ggml.token_type` for control and user-defined tokens.
+const SPECIAL_TYPES: [i32; 2] = [3, 4];
 
 /// The `general.sampling.*` keys; `None` where the file has none.
 pub type SamplingDefaults = PartialSampling;
@@ -103,10 +128,35 @@ pub(crate) fn stop_tokens(metadata: &Metadata, vocabulary: usize) -> Result<Vec<
             token => tokens.extend(token),
         }
     }
-    for name in STOP_NAMES {
-        tokens.extend(token_named(metadata, name)?);
+    for key in FIM_STOP_KEYS {
+        // As in llama.cpp, one of these that lies outside the vocabulary means that the model has no such token.
+        tokens.extend(metadata.optional::<u32>(key)?.filter(|&token| (token as usize) < vocabulary));
+    }
+    let names: Vec<&str> = metadata.optional("tokenizer.ggml.tokens")?.unwrap_or_default();
+    let types: Vec<i32> = metadata.optional("tokenizer.ggml.token_type")?.unwrap_or_default();
+    for (token, name) in names.iter().enumerate().take(vocabulary) {
+        let is_special = types.get(token).is_some_and(|kind| SPECIAL_TYPES.contains(kind));
+        if STOP_NAMES.contains(name) || (is_special && SPECIAL_STOP_NAMES.contains(name)) {
+            tokens.push(token as u32);
+        }
     }
     tokens.sort_unstable();
     tokens.dedup();
     Ok(tokens)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_end_tokens_of_fill_in_the_middle_stop_by_key_or_by_name() {
+        let mut metadata = Metadata::default();
+        let names = vec!["<|fim_middle|>", "<|file_sep|>", "<reponame>", "<PAD>", "<own_pad>"];
+        metadata.set("tokenizer.ggml.tokens", names);
+        metadata.set("tokenizer.ggml.token_type", vec![3, 3, 4, 1, 3]);
+        metadata.set("tokenizer.ggml.fim_pad_token_id", 4_u32);
+        metadata.set("tokenizer.ggml.fim_rep_token_id", u32::MAX);
+        assert_eq!(stop_tokens(&metadata, 5).unwrap(), [1, 2, 4]);
+    }
 }

@@ -11,6 +11,8 @@ pub struct Job {
     /// `None` for as many as the context holds.
     pub max_tokens: Option<usize>,
     pub stops: Vec<String>,
+    /// Tokens that end the answer besides the model's own.
+    pub stop_tokens: Vec<u32>,
     pub tool_choice: ToolChoice,
     pub is_single_call: bool,
     /// The JSON schema that the reply must fit.

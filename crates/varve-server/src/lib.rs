@@ -4,6 +4,7 @@
 //! tokens and a constraint; `generation` runs it on the engine; `transcript` turns the tokens into events; and
 //! the same protocol writes those out. A plain reply is the sum of the events that a stream would have sent.
 
+mod alignment;
 mod config;
 pub mod connect;
 mod error;

@@ -42,10 +42,11 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
         ..Sampling::recommended(&served.model, is_plain_chat).with(job.settings.sampling)
     };
     check_tokens("logit_bias", sampling.logit_bias.iter().map(|&(token, _)| token), served)?;
+    check_tokens("stop_token_ids", job.stop_tokens.iter().copied(), served)?;
     sampling.check()?;
     let mut banned = Vec::new();
     if job.settings.ignores_stop_tokens && !has_grammar {
-        banned.extend(&served.model.stop_tokens);
+        banned.extend(served.model.stop_tokens.iter().filter(|token| !job.stop_tokens.contains(token)));
     }
     if job.tool_choice == ToolChoice::None {
         banned.extend(served.tokenizer.special_token(style.opener()));
@@ -67,7 +68,7 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
     let request = Request {
         pictures,
         sampling,
-        stop_tokens: served.model.stop_tokens.clone(),
+        stop_tokens: [served.model.stop_tokens.as_slice(), &job.stop_tokens].concat(),
         constraint: steering.map(|steering| Box::new(steering) as _),
         logprobs: job.logprobs,
         checkpoints: prompt.borders,

@@ -38,6 +38,7 @@ pub enum Kind {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Candidate {
+    pub token: u32,
     pub bytes: Vec<u8>,
     pub logprob: f32,
 }
@@ -45,6 +46,9 @@ pub struct Candidate {
 /// A token that was chosen, and the likeliest ones at its place.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pick {
+    /// The characters of the reply that end in this token.
+    pub text: String,
+    /// It has only the bytes that the reply shows.
     pub chosen: Candidate,
     pub best: Vec<Candidate>,
 }

@@ -1,12 +1,14 @@
 //! Turns the engine's tokens into the events of a reply.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
 use varve_engine::{Finish, Logprobs, Summary};
 use varve_text::{AnswerParser, AnswerShape, Piece, StopStrings, TokenKind, Tokenizer, Utf8Stream};
 
-use crate::reply::{Candidate, Ending, Event, Kind, Outcome, Pick};
+use crate::alignment::{AlignedText, Alignment, ScoredToken};
+use crate::reply::{Ending, Event, Kind, Outcome};
 
 pub struct Transcript {
     tokenizer: Arc<Tokenizer>,
@@ -16,8 +18,11 @@ pub struct Transcript {
     characters: Utf8Stream,
     parser: AnswerParser,
     stops: StopStrings,
-    /// Of the tokens whose text has not been given out yet.
-    picks: Vec<Pick>,
+    alignment: Alignment,
+    /// The number of bytes that `characters` has given out.
+    decoded_bytes: usize,
+    /// The offset in those of the first byte that `stops` holds back, and of the byte after its last.
+    held: Range<usize>,
     open: Option<Kind>,
     has_called: bool,
     /// Set when the text itself ends the reply; later tokens do not count.
@@ -35,12 +40,14 @@ impl Transcript {
     ) -> Self {
         Transcript {
             call_opener: tokenizer.special_token(shape.style.opener()).filter(|_| !shape.tools.is_empty()),
+            alignment: Alignment::new(Arc::clone(&tokenizer)),
             tokenizer,
             is_single_call,
             characters: Utf8Stream::default(),
             parser: AnswerParser::new(shape),
             stops: StopStrings::new(stops),
-            picks: Vec::new(),
+            decoded_bytes: 0,
+            held: 0..0,
             open: None,
             has_called: false,
             ending: None,
@@ -60,27 +67,64 @@ impl Transcript {
         }
         self.output_tokens += 1;
         self.reasoning_tokens += usize::from(self.parser.is_thinking());
-        if self.tokenizer.kind(token) == TokenKind::Control && Some(token) != self.call_opener {
-            return Vec::new();
+        let mut events = Vec::new();
+        if self.tokenizer.kind(token) == TokenKind::Control {
+            let spelling = self.tokenizer.decode(&[token]);
+            let opens_call = Some(token) == self.call_opener;
+            if self.stops.contains(&spelling) || (!opens_call && self.stops.may_match(&spelling)) {
+                events = self.match_control(&spelling);
+            }
+            if !opens_call {
+                return events;
+            }
         }
-        if let Some(Logprobs { chosen, best }) = logprobs.filter(|_| !self.parser.is_thinking()) {
-            let candidate =
-                |(token, logprob)| Candidate { bytes: self.tokenizer.bytes(token).to_vec(), logprob };
-            self.picks.push(Pick {
-                chosen: candidate((token, chosen)),
-                best: best.into_iter().map(candidate).collect(),
-            });
+        let text = self.decode(token, logprobs);
+        let pieces = self.parser.push(&text);
+        events.extend(self.events(pieces));
+        events
+    }
+
+    /// Gives the characters that the token completes, and notes where its bytes lie.
+    fn decode(&mut self, token: u32, logprobs: Option<Logprobs>) -> String {
+        let mut text = String::new();
+        let mut offsets = Vec::new();
+        for &byte in self.tokenizer.bytes(token) {
+            text += &self.characters.push(&[byte]);
+            let own_character = text.chars().next_back().filter(|_| !self.characters.is_inside_character());
+            offsets.push(self.decoded_bytes + text.len() - own_character.map_or(0, char::len_utf8));
         }
-        let pieces = self.parser.push(&self.characters.push(self.tokenizer.bytes(token)));
-        self.events(pieces)
+        self.decoded_bytes += text.len();
+        if let Some(logprobs) = logprobs {
+            self.alignment.add_token(ScoredToken { token, logprobs, offsets });
+        }
+        text
+    }
+
+    /// Matches the stop strings against a control token, unless it stands in reasoning or in a call.
+    fn match_control(&mut self, spelling: &str) -> Vec<Event> {
+        let Some(pieces) = self.parser.release_text() else { return Vec::new() };
+        let mut events = self.events(pieces);
+        if !self.is_over() {
+            let (text, stop) = self.stops.push_control(spelling);
+            self.write_text(&text, &mut events);
+            self.ending = stop.map(Ending::StopString);
+        }
+        events
     }
 
     pub fn finish(mut self, summary: Summary) -> (Vec<Event>, Outcome) {
         let is_chosen = matches!(summary.finish, Finish::Stop(_));
         self.output_tokens += usize::from(is_chosen && !self.is_over());
-        let mut pieces = self.parser.push(&mem::take(&mut self.characters).finish());
-        pieces.extend(if is_chosen { self.parser.finish() } else { self.parser.cut() });
+        let pieces = self.parser.push(&mem::take(&mut self.characters).finish());
         let mut events = self.events(pieces);
+        if let Finish::Stop(token) = summary.finish {
+            let spelling = self.tokenizer.decode(&[token]);
+            if self.stops.contains(&spelling) && !self.has_called {
+                events.extend(self.match_control(&spelling));
+            }
+        }
+        let pieces = if is_chosen { self.parser.finish() } else { self.parser.cut() };
+        events.extend(self.events(pieces));
         self.release_text(&mut events);
         let ending = self.ending.take().unwrap_or(match summary.finish {
             Finish::Stop(_) if self.has_called => Ending::Calls,
@@ -96,13 +140,22 @@ impl Transcript {
 
     fn events(&mut self, pieces: Vec<Piece>) -> Vec<Event> {
         let mut events = Vec::new();
+        let mut offsets = self.parser.text_offsets().to_vec().into_iter();
         for piece in pieces {
             match piece {
                 _ if self.is_over() => break,
-                Piece::Reasoning(text) => self.write(Kind::Reasoning, text, &mut events),
+                Piece::Reasoning(text) => {
+                    self.write(Kind::Reasoning, AlignedText { text, picks: Vec::new() }, &mut events);
+                }
                 Piece::Text(text) => {
+                    let offset = offsets.next().expect("every text piece has an offset");
+                    if offset != self.held.end {
+                        self.release_text(&mut events);
+                        self.held.start = offset;
+                    }
+                    self.held.end = offset + text.len();
                     let (text, stop) = self.stops.push(&text);
-                    self.write(Kind::Text, text, &mut events);
+                    self.write_text(&text, &mut events);
                     self.ending = stop.map(Ending::StopString);
                 }
                 Piece::Call(_) if self.is_single_call && self.has_called => self.ending = Some(Ending::Calls),
@@ -113,7 +166,6 @@ impl Transcript {
                 Piece::Arguments(text) => events.push(Event::Delta(text, Vec::new())),
                 Piece::CallEnd => {
                     (self.open, self.has_called) = (None, true);
-                    self.picks.clear();
                     events.push(Event::Close(true));
                 }
             }
@@ -121,21 +173,29 @@ impl Transcript {
         events
     }
 
-    /// Gives out the text that might have been the start of a stop string.
+    /// Gives out the text that might have been the start of a stop string, or that waits for the rest of its token.
     fn release_text(&mut self, events: &mut Vec<Event>) {
         let text = self.stops.flush();
-        self.write(Kind::Text, text, events);
+        self.write_text(&text, events);
+        let rest = self.alignment.flush();
+        self.write(Kind::Text, rest, events);
     }
 
-    fn write(&mut self, kind: Kind, text: String, events: &mut Vec<Event>) {
+    /// Writes what `stops` has let through.
+    fn write_text(&mut self, text: &str, events: &mut Vec<Event>) {
+        let aligned = self.alignment.push(text, self.held.start);
+        self.held.start += text.len();
+        self.write(Kind::Text, aligned, events);
+    }
+
+    fn write(&mut self, kind: Kind, AlignedText { text, picks }: AlignedText, events: &mut Vec<Event>) {
         if text.is_empty() {
             return;
         }
-        let picks = Some(mem::take(&mut self.picks)).filter(|_| kind == Kind::Text);
         if self.open.as_ref() != Some(&kind) {
             self.begin(kind, events);
         }
-        events.push(Event::Delta(text, picks.unwrap_or_default()));
+        events.push(Event::Delta(text, picks));
     }
 
     fn begin(&mut self, kind: Kind, events: &mut Vec<Event>) {

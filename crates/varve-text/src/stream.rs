@@ -16,6 +16,11 @@ impl Utf8Stream {
         String::from_utf8_lossy(self.pending.drain(..settled).as_slice()).into_owned()
     }
 
+    /// Whether the last byte belongs to a character that has not been given out yet.
+    pub fn is_inside_character(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// Ends the stream; a character that is still unfinished becomes U+FFFD.
     pub fn finish(self) -> String {
         String::from_utf8_lossy(&self.pending).into_owned()

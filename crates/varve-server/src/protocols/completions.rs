@@ -8,7 +8,7 @@ use super::writing::Envelope;
 use super::{Field, Protocol, reading};
 use crate::error::{ApiError, ApiResult};
 use crate::job::{Input, Job};
-use crate::reply::{Candidate, Event, Kind, Pick, Reply};
+use crate::reply::{Event, Kind, Pick, Reply};
 
 pub struct Completions {
     envelope: Envelope,
@@ -83,15 +83,19 @@ fn prompt(field: &Field) -> ApiResult<Input> {
 }
 
 fn logprobs(picks: &[Pick], offset: &mut usize) -> Value {
-    let text = |candidate: &Candidate| String::from_utf8_lossy(&candidate.bytes).into_owned();
-    let tokens: Vec<_> = picks.iter().map(|pick| text(&pick.chosen)).collect();
+    let tokens: Vec<_> = picks.iter().map(|pick| &pick.text).collect();
     let offsets: Vec<_> =
         tokens.iter().map(|token| mem::replace(offset, *offset + token.chars().count())).collect();
     let best = |pick: &Pick| {
         let mut best = Map::new();
         // Parts of different characters all print as U+FFFD; the likeliest stands for them.
         for candidate in &pick.best {
-            best.entry(text(candidate)).or_insert(candidate.logprob.into());
+            if candidate.token == pick.chosen.token {
+                // Clients look the chosen token up by the text under which it is listed.
+                best.insert(pick.text.clone(), candidate.logprob.into());
+            } else {
+                best.entry(String::from_utf8_lossy(&candidate.bytes)).or_insert(candidate.logprob.into());
+            }
         }
         best
     };

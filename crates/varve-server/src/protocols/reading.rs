@@ -10,6 +10,7 @@ use crate::job::{Job, Schema, Settings, ToolChoice};
 
 const MOST_STOPS: usize = 64;
 const MOST_STOP_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 1024;
 const MOST_ALTERNATIVES: usize = 20;
 const MOST_TOOLS: usize = 1024;
 const MOST_SCHEMA_BYTES: usize = 256 << 10;
@@ -30,6 +31,7 @@ pub fn job(body: &Field) -> ApiResult<Job> {
         settings: settings(body)?,
         max_tokens: limit.count_or(0)?.filter(|&tokens| tokens > 0),
         stops: stops(&body.first(&["stop", "stop_sequences"]))?,
+        stop_tokens: stop_tokens(&body.get("stop_token_ids"))?,
         is_single_call: body.get("parallel_tool_calls").flag()? == Some(false),
         reasoning_budget: budget.count_or(usize::MAX)?,
         model: Some(body.get("model").text_or_empty()?)
@@ -90,6 +92,14 @@ fn stops(field: &Field) -> ApiResult<Vec<String>> {
         return Err(field.error(format!("expected {MOST_STOPS} strings of {MOST_STOP_BYTES} bytes at most")));
     }
     Ok(stops)
+}
+
+fn stop_tokens(field: &Field) -> ApiResult<Vec<u32>> {
+    let tokens = if field.is_absent() { Vec::new() } else { field.tokens()? };
+    if tokens.len() > MAX_STOP_TOKENS {
+        return Err(field.error(format!("expected {MAX_STOP_TOKENS} token ids at most")));
+    }
+    Ok(tokens)
 }
 
 /// How many alternatives each token's log-probability comes with.

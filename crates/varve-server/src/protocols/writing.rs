@@ -44,9 +44,10 @@ pub fn extras(reply: &Reply) -> Value {
 
 /// Log-probabilities as Chat Completions and Responses list them.
 pub fn logprobs(picks: &[Pick]) -> Value {
-    let entry = |Candidate { bytes, logprob }: &Candidate| json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes});
-    let best = |pick: &Pick| json!({"top_logprobs": pick.best.iter().map(entry).collect::<Value>()});
-    picks.iter().map(|pick| merged(entry(&pick.chosen), best(pick))).collect()
+    let entry = |text: &str, candidate: &Candidate| json!({"token": text, "logprob": candidate.logprob, "bytes": candidate.bytes});
+    let alternative = |candidate: &Candidate| entry(&String::from_utf8_lossy(&candidate.bytes), candidate);
+    let best = |pick: &Pick| json!({"top_logprobs": pick.best.iter().map(alternative).collect::<Value>()});
+    picks.iter().map(|pick| merged(entry(&pick.text, &pick.chosen), best(pick))).collect()
 }
 
 /// What both of OpenAI's completion APIs wrap around their one choice.

@@ -1,9 +1,11 @@
 //! Requests and scripted answers go through every layer but the engine and the socket.
 
 mod crashes;
+mod logprobs;
 mod pictures;
 mod requests;
 mod steering;
+mod stops;
 mod streams;
 
 use std::time::Duration;
@@ -24,6 +26,8 @@ const THINKER: &str = include_str!("thinker.jinja");
 /// Knows no tools, so that calls are JSON.
 const BARE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}";
 const STOP: u32 = 258;
+/// One token with white space on both sides, which tags and stop strings can cut.
+const WORD: &str = " wörd\n";
 const CACHED: usize = 3;
 
 struct Bench {
@@ -49,7 +53,14 @@ impl Bench {
             .map(String::from)
             .collect();
         let mut kinds: Vec<i32> = file.metadata.get("tokenizer.ggml.token_type").unwrap();
-        let added = [("<think>", 4), ("</think>", 4), ("<tool_call>", 4), ("</tool_call>", 4), (control, 3)];
+        let added = [
+            ("<think>", 4),
+            ("</think>", 4),
+            ("<tool_call>", 4),
+            ("</tool_call>", 4),
+            (control, 3),
+            (WORD, 4),
+        ];
         for (id, (text, kind)) in (STOP as usize + 1..).zip(added) {
             (tokens[id], kinds[id]) = (text.to_owned(), kind);
         }

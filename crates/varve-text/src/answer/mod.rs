@@ -137,6 +137,10 @@ pub struct AnswerParser {
     is_thought_open: bool,
     has_replied: bool,
     free_text: Option<FreeText>,
+    /// The number of bytes that have been pushed.
+    length: usize,
+    /// Where each text piece of the latest call starts.
+    text_offsets: Vec<usize>,
 }
 
 impl AnswerParser {
@@ -157,12 +161,15 @@ impl AnswerParser {
             is_thought_open: false,
             has_replied: false,
             free_text: None,
+            length: 0,
+            text_offsets: Vec::new(),
         }
     }
 
     /// Takes more text, and gives the pieces that later text cannot change.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
         self.pending.push_str(text);
+        self.length += text.len();
         self.parse(None)
     }
 
@@ -176,12 +183,31 @@ impl AnswerParser {
         self.parse(Some(End::Cut))
     }
 
+    /// Gives the reply text that is held back because a tag might follow it. Returns `None` inside reasoning or a call.
+    pub fn release_text(&mut self) -> Option<Vec<Piece>> {
+        if !matches!(self.state, State::Start | State::Replying) {
+            return None;
+        }
+        self.text_offsets.clear();
+        let mut pieces = Vec::new();
+        let prose = mem::take(&mut self.pending);
+        self.say(&prose, &mut pieces);
+        self.release_space(&mut pieces);
+        Some(pieces)
+    }
+
+    /// For each [`Piece::Text`] that the latest call gave, its byte offset in all the text that has been pushed.
+    pub fn text_offsets(&self) -> &[usize] {
+        &self.text_offsets
+    }
+
     /// Whether the text so far ends inside the reasoning.
     pub fn is_thinking(&self) -> bool {
         matches!(self.state, State::Thinking)
     }
 
     fn parse(&mut self, end: Option<End>) -> Vec<Piece> {
+        self.text_offsets.clear();
         let mut pieces = Vec::new();
         while self.step(end, &mut pieces) {}
         pieces.into_iter().filter_map(|piece| self.unwrap_free_text(piece)).collect()
@@ -234,8 +260,8 @@ impl AnswerParser {
         let prose: String = self.pending.drain(..settled).collect();
         self.say(&prose, out);
         let Some((_, tag)) = first else {
-            if !is_thinking && !self.space.is_empty() && (end.is_some() || tags.is_empty()) {
-                out.push(Piece::Text(mem::take(&mut self.space)));
+            if !is_thinking && (end.is_some() || tags.is_empty()) {
+                self.release_space(out);
             }
             return false;
         };
@@ -263,10 +289,27 @@ impl AnswerParser {
         let words = prose.trim_end();
         if !words.is_empty() {
             let text = mem::take(&mut self.space) + words;
-            out.push(if self.is_thinking() { Piece::Reasoning(text) } else { Piece::Text(text) });
+            if self.is_thinking() {
+                out.push(Piece::Reasoning(text));
+            } else {
+                self.push_text(text, prose.len() - words.len(), out);
+            }
             self.follows_tag = false;
         }
         self.space.push_str(&prose[words.len()..]);
+    }
+
+    fn release_space(&mut self, out: &mut Vec<Piece>) {
+        let space = mem::take(&mut self.space);
+        if !space.is_empty() {
+            self.push_text(space, 0, out);
+        }
+    }
+
+    /// `gap` is the number of bytes between the end of `text` and the start of the pending text.
+    fn push_text(&mut self, text: String, gap: usize, out: &mut Vec<Piece>) {
+        self.text_offsets.push(self.length - self.pending.len() - gap - text.len());
+        out.push(Piece::Text(text));
     }
 
     fn unwrap_free_text(&mut self, piece: Piece) -> Option<Piece> {
