@@ -30,6 +30,23 @@ pub fn symlink(source: &Path, link: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(source, link)
 }
 
+/// Raises the soft limit on open descriptors to `wanted`, as far as the hard limit allows. Returns the soft limit that
+/// then holds, or `None` if it is not known.
+pub fn raise_descriptor_limit(wanted: usize) -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live value of the type that the call writes.
+    if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) } != 0 {
+        return None;
+    }
+    let raised = libc::rlimit { rlim_cur: limit.rlim_max.min(wanted as libc::rlim_t), ..limit };
+    // SAFETY: the pointer is to a live value of the type that the call reads.
+    let raise = || unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raw const raised) } == 0;
+    if raised.rlim_cur > limit.rlim_cur && raise() {
+        limit = raised;
+    }
+    usize::try_from(limit.rlim_cur).ok()
+}
+
 /// Starts to read a range of a mapped file.
 pub fn prefetch(map: &Mmap, offset: usize, len: usize) {
     let _ = map.advise_range(Advice::WillNeed, offset, len);

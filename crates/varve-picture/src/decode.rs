@@ -55,10 +55,12 @@ impl<'a> Opened<'a> {
         }
     }
 
-    /// What is transparent lies on white.
-    pub fn into_rgb(self) -> Result<Vec<u8>> {
+    /// What is transparent lies on white. `check` is called between the passes, and ends the work with its error.
+    pub fn into_rgb(self, check: &dyn Fn() -> Result<()>) -> Result<Vec<u8>> {
         let mut image = DynamicImage::from_decoder(self.decoder)?;
+        check()?;
         image.apply_orientation(self.orientation);
+        check()?;
         if !image.color().has_alpha() {
             return Ok(image.into_rgb8().into_raw());
         }

@@ -8,7 +8,7 @@ mod sizing;
 mod tests;
 
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sha2::{Digest, Sha256};
 use varve_device::{Grid, Picture};
@@ -40,6 +40,23 @@ pub enum Error {
     /// Its width and height, which differ too much.
     #[error("the picture has {0} × {1} pixels, but a side may be {MOST_ASPECT} times the other at most")]
     TooNarrow(u32, u32),
+    /// The caller no longer wants the picture.
+    #[error("decoding was cancelled")]
+    Cancelled,
+}
+
+/// What a decoded picture is cached under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheKey {
+    owner: usize,
+    file_hash: [u8; 32],
+}
+
+impl CacheKey {
+    /// Owners share nothing, since a quick answer would tell one of them that another has sent the same file.
+    pub fn new(owner: usize, file: &[u8]) -> Self {
+        CacheKey { owner, file_hash: Sha256::digest(file).into() }
+    }
 }
 
 /// Turns files into pictures for one tower.
@@ -47,7 +64,7 @@ pub struct Reader {
     cell_side: usize,
     tokens: RangeInclusive<usize>,
     /// By their files' hashes: a client sends all its pictures again with every turn.
-    recent: Mutex<Recent<Picture>>,
+    recent: Mutex<Recent<Picture, CacheKey>>,
 }
 
 impl Reader {
@@ -61,18 +78,38 @@ impl Reader {
         Ok(self.grid_for(&Opened::new(file)?))
     }
 
-    /// The picture in a file, or the first frame of an animation. Threads take turns, which bounds their memory.
+    /// The picture in a file, or the first frame of an animation.
     pub fn read(&self, file: &[u8]) -> Result<Arc<Picture>> {
-        let key = Sha256::digest(file).into();
-        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(picture) = recent.get(key) {
+        self.read_cancellable(file, CacheKey::new(0, file), &|| false)
+    }
+
+    /// The picture, if it has been read lately. This never waits for a decoder.
+    pub fn cached(&self, key: CacheKey) -> Option<Arc<Picture>> {
+        self.recent().get(key)
+    }
+
+    /// Like [`Self::read`], but asks `is_cancelled` as it goes. A call can take hundreds of megabytes, so the caller
+    /// must limit how many run at once.
+    pub fn read_cancellable(
+        &self,
+        file: &[u8],
+        key: CacheKey,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Arc<Picture>> {
+        if let Some(picture) = self.cached(key) {
             return Ok(picture);
         }
+        let check = || if is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
         let opened = Opened::new(file)?;
         let (grid, size) = (self.grid_for(&opened), opened.size());
         let wanted = [grid.columns, grid.rows].map(|cells| cells * self.cell_side);
-        let picture = Picture::new(grid, resize::bicubic(opened.into_rgb()?, size, wanted));
-        Ok(recent.insert(key, picture.rgb().len(), picture))
+        let rgb = opened.into_rgb(&check)?;
+        let picture = Picture::new(grid, resize::bicubic(rgb, size, wanted, &check)?);
+        Ok(self.recent().insert(key, picture.rgb().len(), picture))
+    }
+
+    fn recent(&self) -> MutexGuard<'_, Recent<Picture, CacheKey>> {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn grid_for(&self, opened: &Opened) -> Grid {

@@ -7,26 +7,26 @@ use std::sync::Arc;
 const MOST_ENTRIES: usize = 1024;
 
 /// Keeps the values that were used last within a size. The very last stays whatever its size.
-pub struct Recent<T> {
+pub struct Recent<T, K = [u8; 32]> {
     /// Key, bytes and value, the last used first.
-    entries: VecDeque<([u8; 32], usize, Arc<T>)>,
+    entries: VecDeque<(K, usize, Arc<T>)>,
     most_bytes: usize,
 }
 
-impl<T> Recent<T> {
+impl<T, K: PartialEq> Recent<T, K> {
     /// Starts empty.
     pub fn new(most_bytes: usize) -> Self {
         Recent { entries: VecDeque::new(), most_bytes }
     }
 
     /// Counts as a use.
-    pub fn get(&mut self, key: [u8; 32]) -> Option<Arc<T>> {
+    pub fn get(&mut self, key: K) -> Option<Arc<T>> {
         let entry = self.entries.remove(self.entries.iter().position(|entry| entry.0 == key)?)?;
         Some(Arc::clone(&self.entries.push_front_mut(entry).2))
     }
 
     /// Adds a value that takes `bytes`, and gives it back.
-    pub fn insert(&mut self, key: [u8; 32], bytes: usize, value: T) -> Arc<T> {
+    pub fn insert(&mut self, key: K, bytes: usize, value: T) -> Arc<T> {
         let (value, mut total) = (Arc::new(value), bytes);
         self.entries.truncate(MOST_ENTRIES - 1);
         self.entries.retain(|entry| {

@@ -1,19 +1,30 @@
 //! Bicubic resizing with the integer arithmetic of PyTorch, so that a model sees the bytes that it would see there.
 
-/// Resizes RGB pixels from one width and height to another: first along the rows, then across them.
-pub fn bicubic(mut rgb: Vec<u8>, from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
+use crate::Result;
+
+/// Resizes RGB pixels from one width and height to another: first along the rows, then across them. `check` is called
+/// for each row, and ends the work with its error.
+pub fn bicubic(
+    mut rgb: Vec<u8>,
+    from: [usize; 2],
+    to: [usize; 2],
+    check: &dyn Fn() -> Result<()>,
+) -> Result<Vec<u8>> {
     if from[0] != to[0] {
         let filter = Filter::new(from[0], to[0]);
         let mut out = Vec::with_capacity(3 * to[0] * from[1]);
-        rgb.chunks_exact(3 * from[0]).for_each(|line| filter.apply(line, &mut [0; 3], &mut out));
+        for line in rgb.chunks_exact(3 * from[0]) {
+            check()?;
+            filter.apply(line, &mut [0; 3], &mut out);
+        }
         rgb = out;
     }
     if from[1] == to[1] {
-        return rgb;
+        return Ok(rgb);
     }
     let mut out = Vec::with_capacity(3 * to[0] * to[1]);
     Filter::new(from[1], to[1]).apply(&rgb, &mut vec![0; 3 * to[0]], &mut out);
-    out
+    Ok(out)
 }
 
 /// Resamples one axis.

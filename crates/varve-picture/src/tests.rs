@@ -99,3 +99,13 @@ fn a_file_that_comes_again_is_not_decoded_again() {
     let (reader, file) = (reader(), data("grey.png"));
     assert!(Arc::ptr_eq(&reader.read(&file).unwrap(), &reader.read(&file).unwrap()));
 }
+
+#[test]
+fn owners_share_no_picture_and_a_cancelled_read_leaves_none() {
+    let reader = reader();
+    let file = data("grey.png");
+    let [first, second] = [1, 2].map(|owner| CacheKey::new(owner, &file));
+    assert!(matches!(reader.read_cancellable(&file, second, &|| true), Err(Error::Cancelled)));
+    let picture = reader.read_cancellable(&file, first, &|| false).unwrap();
+    assert_eq!([reader.cached(first), reader.cached(second)], [Some(picture), None]);
+}

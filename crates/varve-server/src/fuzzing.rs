@@ -4,16 +4,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::{select, time};
+use tokio::{runtime, select, time};
 use varve_engine::{Finish, Logprobs, Summary};
 
+use crate::caller::Caller;
 use crate::error::ApiResult;
 use crate::http::{self, body};
-use crate::prepare::{Prepared, prepare};
+use crate::prepare::{Prepared, Tokenized, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::{Event, Progress, Reply};
 use crate::service::Service;
 use crate::{Config, Opener};
+
+/// Runs a future from code that has no runtime.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    runtime::Builder::new_current_thread().enable_time().build().expect("a runtime starts").block_on(future)
+}
 
 /// A server whose model is loaded.
 pub struct Server(Arc<Service>);
@@ -53,7 +59,9 @@ impl Server {
 
     fn answer<P: Protocol>(&self, body: &Field) -> ApiResult<()> {
         let (served, (job, mut protocol)) = (self.0.served()?, P::read(body)?);
-        let Prepared { mut request, mut transcript } = prepare(job, &served, &self.0.config)?;
+        let tokenized = Tokenized::new(job, &served, &self.0.config, served.context)?;
+        let Prepared { mut request, mut transcript } =
+            block_on(prepare(tokenized, &served, &self.0.config, Caller::default()))?;
         let vocabulary = served.model.program.vocabulary() as u32;
         let (mut events, mut finish) =
             (vec![Event::Queued, Event::Progress(Progress::default())], Finish::Length);

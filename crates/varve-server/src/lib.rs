@@ -5,8 +5,10 @@
 //! the same protocol writes those out. A plain reply is the sum of the events that a stream would have sent.
 
 mod alignment;
+mod caller;
 mod config;
 pub mod connect;
+mod connections;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -28,14 +30,13 @@ mod steering;
 mod tests;
 mod transcript;
 mod web;
+mod workers;
 
-use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::watch;
 use tokio::{runtime, select, time};
 use varve_engine::{Loading, Model};
 use varve_gguf::Gguf;
@@ -50,7 +51,6 @@ pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Mod
 
 /// For the last words of requests that are ended by force to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(1);
-const BACKLOG: u32 = 1024;
 
 /// Opens the port at once, loads the model, and serves until a signal comes or the engine is lost.
 pub fn serve(config: Config, open: Opener) -> Result<(), Error> {
@@ -69,14 +69,10 @@ pub fn serve(config: Config, open: Opener) -> Result<(), Error> {
 async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
     let address = service.config.address;
     let mut signals = Signals::new().map_err(Error::System)?;
-    let listener = listen(&service.config).map_err(|cause| Error::Listen { address, cause })?;
+    let listener = connections::listen(address).map_err(|cause| Error::Listen { address, cause })?;
     tracing::info!("listening on http://{}", listener.local_addr().map_err(Error::System)?);
-    // A token should leave at once; a socket that refuses is only slower.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let (close, closed) = tokio::sync::oneshot::channel::<()>();
-    let server =
-        axum::serve(listener, http::router(service)).with_graceful_shutdown(async { drop(closed.await) });
-    let mut server = tokio::spawn(server.into_future());
+    let (close, closed) = watch::channel(());
+    let mut server = tokio::spawn(connections::serve(listener, Arc::clone(service), closed));
     tokio::spawn(Arc::clone(service).return_memory());
 
     // This goes on during the drain, in which a request may be waiting for the model to come back.
@@ -104,12 +100,4 @@ async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
     service.host.end("the server is shutting down".to_owned());
     drop(time::timeout(FAREWELL, server).await);
     outcome
-}
-
-fn listen(config: &Config) -> io::Result<TcpListener> {
-    let socket = if config.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // On Windows this option would let two servers share the port.
-    socket.set_reuseaddr(cfg!(unix))?;
-    socket.bind(config.address)?;
-    socket.listen(BACKLOG)
 }

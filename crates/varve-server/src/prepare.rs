@@ -7,6 +7,7 @@ use varve_engine::{Request, Sampling};
 use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyond};
 
 use crate::Config;
+use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
 use crate::job::{Input, Job, ToolChoice};
 use crate::pictures::{self, Files};
@@ -21,15 +22,38 @@ pub struct Prepared {
     pub transcript: Transcript,
 }
 
-pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prepared> {
-    apply_defaults(&mut job, config);
-    let tools = callable_tools(&job)?;
-    let mut prompt = prompt(&mut job.input, served, served.context)?;
-    let files = Files::fetch(&prompt, served, config)?;
-    if prompt.tokens.len() + files.further_tokens > served.context {
-        return Err(ApiError::too_long(prompt.tokens.len() + files.further_tokens, served.context));
+/// A job with its prompt in tokens. Its images and its grammar, which can take long, are still to come.
+pub struct Tokenized {
+    job: Job,
+    prompt: Prompt,
+}
+
+impl Tokenized {
+    /// Blocks while it renders the template and encodes the text. Refuses a prompt of more than `limit` tokens.
+    pub fn new(mut job: Job, served: &Served, config: &Config, limit: usize) -> ApiResult<Self> {
+        apply_defaults(&mut job, config);
+        let prompt = prompt(&mut job.input, served, limit)?;
+        Ok(Tokenized { job, prompt })
     }
-    let pictures = files.place(&mut prompt, served)?;
+}
+
+pub async fn prepare(
+    tokenized: Tokenized,
+    served: &Served,
+    config: &Config,
+    caller: Caller,
+) -> ApiResult<Prepared> {
+    let Tokenized { job, mut prompt } = tokenized;
+    let tools = callable_tools(&job)?;
+    let mut pictures = Vec::new();
+    if let Some(sight) = served.sight.as_ref().filter(|_| !prompt.pictures.is_empty()) {
+        let _place = sight.queue.enter()?;
+        let files = Files::fetch(&prompt, sight, &config.picture_hosts, caller).await?;
+        if prompt.tokens.len() + files.further_tokens > served.context {
+            return Err(ApiError::too_long(prompt.tokens.len() + files.further_tokens, served.context));
+        }
+        pictures = files.place(&mut prompt).await?;
+    }
     let format = served.chat.as_ref().map(|chat| &chat.1).filter(|_| matches!(job.input, Input::Chat(_)));
     let style = format.map(|format| format.call_style()).unwrap_or_default();
 
@@ -55,7 +79,7 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
 
     let opener = Some(style.opener()).filter(|_| !tools.is_empty());
     let steering =
-        Steering::new(&served.grammars, demand, prompt.opens_thought, job.reasoning_budget, opener)?;
+        Steering::new(&served.grammars, demand, prompt.opens_thought, job.reasoning_budget, opener).await?;
     let shape = AnswerShape {
         starts_thinking: prompt.opens_thought,
         may_think: !is_forced && format.is_some_and(|format| format.thinks()),
@@ -73,6 +97,7 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
         logprobs: job.logprobs,
         checkpoints: prompt.borders,
         cache: !job.settings.skips_cache,
+        cache_salt: caller.cache_salt,
         ..Request::new(prompt.tokens, job.max_tokens.unwrap_or(usize::MAX))
     };
     let transcript = Transcript::new(Arc::clone(&served.tokenizer), shape, job.stops, job.is_single_call);
@@ -80,10 +105,19 @@ pub fn prepare(mut job: Job, served: &Served, config: &Config) -> ApiResult<Prep
 }
 
 /// The tokens in the job's prompt, whether or not the context holds them.
-pub fn count_tokens(mut job: Job, served: &Served, config: &Config) -> ApiResult<usize> {
-    apply_defaults(&mut job, config);
-    let prompt = prompt(&mut job.input, served, most_counted(served))?;
-    Ok(prompt.tokens.len() + Files::fetch(&prompt, served, config)?.further_tokens)
+pub async fn count_tokens(
+    tokenized: Tokenized,
+    served: &Served,
+    config: &Config,
+    caller: Caller,
+) -> ApiResult<usize> {
+    let prompt = tokenized.prompt;
+    let Some(sight) = served.sight.as_ref().filter(|_| !prompt.pictures.is_empty()) else {
+        return Ok(prompt.tokens.len());
+    };
+    let _place = sight.queue.enter()?;
+    Ok(prompt.tokens.len()
+        + Files::fetch(&prompt, sight, &config.picture_hosts, caller).await?.further_tokens)
 }
 
 /// A longer text is refused even by the routes that only count or tokenize.

@@ -3,9 +3,9 @@
 use varve_picture::Recent;
 
 use super::Pictures;
-use crate::Result;
 use crate::stage::SharedStage;
 use crate::threads::lock;
+use crate::{CacheSalt, Result};
 
 const RECENT_BYTES: usize = 256 << 20;
 
@@ -13,7 +13,7 @@ pub struct Encoder {
     /// The first stage.
     stage: SharedStage,
     hidden: usize,
-    recent: Recent<Vec<f32>>,
+    recent: Recent<Vec<f32>, (CacheSalt, [u8; 32])>,
 }
 
 impl Encoder {
@@ -37,12 +37,13 @@ impl Encoder {
             if shared.is_empty() {
                 continue;
             }
-            let cells = match self.recent.get(one.picture.id()) {
+            let key = (pictures.cache_salt, one.picture.id());
+            let cells = match self.recent.get(key) {
                 Some(cells) => cells,
                 None => {
                     let cells = lock(&self.stage).encode(&one.picture)?;
                     pictures.encoded += 1;
-                    self.recent.insert(one.picture.id(), size_of_val(&*cells), cells)
+                    self.recent.insert(key, size_of_val(&*cells), cells)
                 }
             };
             let cells = &cells[(shared.start - one.start) * hidden..][..shared.len() * hidden];

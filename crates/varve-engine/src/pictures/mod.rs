@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use varve_device::{Picture, Tower};
 
-use crate::Result;
 use crate::error::require;
+use crate::{CacheSalt, Result};
 pub use encoder::Encoder;
 pub use file::{choose_tower, picture_reader, picture_tokens};
 
@@ -76,6 +76,8 @@ pub struct Pictures {
     tower_fingerprint: u64,
     /// How many have gone through the tower for this sequence.
     pub encoded: usize,
+    /// Embeddings are shared only under one salt, since a quick answer would tell who else has sent a picture.
+    pub cache_salt: CacheSalt,
 }
 
 impl Pictures {
@@ -100,7 +102,7 @@ impl Pictures {
             (end, lag) = (one.span().end, lag + grid.tokens() - grid.rows.max(grid.columns));
             placed.push((one, lag_before));
         }
-        Ok(Pictures { placed, tower_fingerprint: tower.fingerprint, encoded: 0 })
+        Ok(Pictures { placed, tower_fingerprint: tower.fingerprint, ..Pictures::default() })
     }
 
     /// A token's rope position. A picture's cells share a time and spread over rows and columns, and the text

@@ -10,6 +10,11 @@ use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_NO_BUFFERING;
 use windows_sys::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
+/// Returns `None`: a process may have millions of handles, and there is no limit to raise.
+pub fn raise_descriptor_limit(_wanted: usize) -> Option<usize> {
+    None
+}
+
 /// Where programs keep the user's data; `None` for a user without a home.
 pub fn data_folder() -> Option<PathBuf> {
     let named = env::var_os("LOCALAPPDATA").filter(|value| !value.is_empty());

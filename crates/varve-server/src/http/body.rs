@@ -7,14 +7,17 @@ use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde_json::Value;
-use tokio::time;
+use tokio::time::{self, Instant};
 
 use crate::error::{ApiError, ApiResult};
 
 const MOST_DEPTH: usize = 100;
 /// A parsed value takes many times the bytes of the shortest spelling.
 const MOST_VALUES: usize = 1 << 20;
-const MOST_TIME: Duration = Duration::from_secs(120);
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// A body may take this long, and a second more for each `MIN_BYTES_PER_SECOND` that have arrived.
+const BASE_TIME: Duration = Duration::from_secs(120);
+const MIN_BYTES_PER_SECOND: usize = 16 << 10;
 
 pub async fn read(body: Body, most_bytes: usize) -> ApiResult<Vec<u8>> {
     let too_large =
@@ -22,22 +25,27 @@ pub async fn read(body: Body, most_bytes: usize) -> ApiResult<Vec<u8>> {
     if body.size_hint().lower() > most_bytes as u64 {
         return Err(too_large());
     }
-    let gather = async {
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-        while let Some(chunk) = chunks.next().await {
-            let chunk =
-                chunk.map_err(|cause| ApiError::bad_request(format!("cannot read the body: {cause}")))?;
-            if bytes.len() + chunk.len() > most_bytes {
-                return Err(too_large());
-            }
-            bytes.extend_from_slice(&chunk);
+    let start = Instant::now();
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
+    loop {
+        let allowed = BASE_TIME + Duration::from_secs((bytes.len() / MIN_BYTES_PER_SECOND) as u64);
+        let time_left = allowed.saturating_sub(start.elapsed());
+        let chunk = time::timeout(time_left.min(MAX_SILENCE), chunks.next()).await.map_err(|_| {
+            let problem = if time_left < MAX_SILENCE {
+                format!("the body arrives at less than {} KiB/s", MIN_BYTES_PER_SECOND >> 10)
+            } else {
+                format!("no byte of the body arrived for {} s", MAX_SILENCE.as_secs())
+            };
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, problem)
+        })?;
+        let Some(chunk) = chunk else { return Ok(bytes) };
+        let chunk = chunk.map_err(|cause| ApiError::bad_request(format!("cannot read the body: {cause}")))?;
+        if bytes.len() + chunk.len() > most_bytes {
+            return Err(too_large());
         }
-        Ok(bytes)
-    };
-    let late = |_| {
-        ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {} s", MOST_TIME.as_secs()))
-    };
-    time::timeout(MOST_TIME, gather).await.map_err(late)?
+        bytes.extend_from_slice(&chunk);
+    }
 }
 
 /// Broken characters become U+FFFD. Clients make them by cutting a tool's output short, and then send them with
@@ -87,6 +95,21 @@ fn survey(text: &str) -> ApiResult<Vec<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_body_is_read_and_a_stalled_or_trickling_one_is_refused() {
+        let upload = async |pause: u64, chunk_bytes: usize| {
+            let chunks = futures_util::stream::iter(0..20).then(move |_| async move {
+                time::sleep(Duration::from_secs(pause)).await;
+                std::io::Result::Ok(vec![b' '; chunk_bytes])
+            });
+            let outcome = read(Body::from_stream(chunks), 32 << 20).await;
+            outcome.map(|bytes| bytes.len()).map_err(|error| (error.status.as_u16(), error.message))
+        };
+        assert_eq!(upload(25, 500_000).await, Ok(10_000_000));
+        assert_eq!(upload(31, 500_000).await, Err((408, "no byte of the body arrived for 30 s".into())));
+        assert_eq!(upload(25, 1).await, Err((408, "the body arrives at less than 16 KiB/s".into())));
+    }
 
     #[test]
     fn broken_characters_are_replaced_and_whole_ones_kept() {

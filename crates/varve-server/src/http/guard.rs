@@ -11,24 +11,28 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 
 use super::Shared;
+use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult, Dialect};
 use crate::{Config, web};
 
 pub const KEYLESS_ROUTES: [&str; 2] = ["/health", "/v1/health"];
+const MAX_LOGGED_SEGMENTS: usize = 8;
+const MAX_LOGGED_LETTERS: usize = 100;
 
-pub async fn guard(State(service): Shared, request: Request, next: Next) -> Response {
-    // The query is left out, as some clients put their key there.
-    let path: String = request.uri().path().chars().take(100).collect();
-    let (config, headers) = (&service.config, request.headers());
+pub async fn guard(State(service): Shared, mut request: Request, next: Next) -> Response {
+    let config = &service.config;
+    let caller = identify(request.headers(), config);
+    if let Some(caller) = caller {
+        request.extensions_mut().insert(caller);
+    }
+    let uri = request.uri().clone();
+    let path = uri.path();
+    let headers = request.headers();
     let origin = check_host(headers, config).and_then(|()| check_origin(headers, config));
     let mut response = match &origin {
         Err(error) => error.clone().into_response(),
         Ok(Some(_)) if request.method() == Method::OPTIONS => preflight(headers),
-        Ok(_)
-            if KEYLESS_ROUTES.contains(&path.as_str())
-                || web::is_public(&path)
-                || has_key(headers, config) =>
-        {
+        Ok(_) if KEYLESS_ROUTES.contains(&path) || web::is_public(path) || caller.is_some() => {
             next.run(request).await
         }
         Ok(_) => {
@@ -37,14 +41,27 @@ pub async fn guard(State(service): Shared, request: Request, next: Next) -> Resp
         }
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        service.metrics.refused(&path, &error);
-        response = error.response(Dialect::of_path(&path));
+        service.metrics.refused(&loggable(path, config), &error);
+        response = error.response(Dialect::of_path(path));
     }
     if let Ok(Some(origin)) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
     }
     response
+}
+
+/// Some clients put their key into the URL. The query is no part of `path`, but one that was escaped or joined with the
+/// wrong sign is, so the path is cut where it stops looking like a route.
+fn loggable(path: &str, config: &Config) -> String {
+    let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || "/._-".contains(*letter);
+    let plain: String = path.chars().take_while(is_plain).collect();
+    let is_key = |segment: &str| config.api_keys.iter().any(|key| is_same(segment, key));
+    let segments = plain
+        .split('/')
+        .take(MAX_LOGGED_SEGMENTS)
+        .map(|segment| if is_key(segment) { "***" } else { segment });
+    segments.collect::<Vec<_>>().join("/").chars().take(MAX_LOGGED_LETTERS).collect()
 }
 
 fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
@@ -94,13 +111,25 @@ fn preflight(request: &HeaderMap) -> Response {
     (StatusCode::NO_CONTENT, headers).into_response()
 }
 
-fn has_key(headers: &HeaderMap, config: &Config) -> bool {
+/// Returns `None` if the server has keys and the request gives none of them.
+fn identify(headers: &HeaderMap, config: &Config) -> Option<Caller> {
+    if config.api_keys.is_empty() {
+        return Some(Caller::default());
+    }
     let scheme_and_token = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
     let bearer =
         scheme_and_token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
     let offers = bearer.into_iter().chain(text(headers, HeaderName::from_static("x-api-key")));
-    let pairs = offers.flat_map(|offer| config.api_keys.iter().map(move |key| is_same(offer.trim(), key)));
-    pairs.fold(config.api_keys.is_empty(), |found, is_match| found | is_match)
+    let mut caller = None;
+    // Every pair is compared, so the time does not tell which key matched.
+    for offer in offers {
+        for (index, key) in config.api_keys.iter().enumerate() {
+            if is_same(offer.trim(), key) {
+                caller.get_or_insert_with(|| Caller::with_key(index, key));
+            }
+        }
+    }
+    caller
 }
 
 /// Compares digests to their end, so the time says nothing of how near an offer is.

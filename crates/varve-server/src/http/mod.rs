@@ -6,6 +6,7 @@ mod info;
 mod linger;
 mod respond;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -13,12 +14,14 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
+use axum::{Extension, Json, Router, middleware};
+use futures_util::FutureExt;
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
+use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
-use crate::prepare::{count_tokens, prepare};
+use crate::prepare::{Tokenized, count_tokens, most_counted, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::Reply;
 use crate::served::Served;
@@ -60,15 +63,16 @@ pub fn router(service: &Arc<Service>) -> Router {
         .with_state(Arc::clone(service))
 }
 
-/// Admits a request and does `work` on its body. The place comes first, so that the queue bounds the bodies in
-/// memory, and it goes with the work, which a hang-up does not stop.
+/// Reads a request's body, admits the request and does `work` on the body. An upload holds no place, or stalled ones
+/// would fill the queue; `connections` bounds their memory. The place goes with the work, which a hang-up does not stop.
 async fn admitted<T: Send + 'static>(
     service: &Arc<Service>,
     body: Body,
     work: impl FnOnce(&Field, &Served, &Config) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<(T, OwnedSemaphorePermit)> {
-    let place = service.admit()?;
+    service.served()?;
     let bytes = body::read(body, MOST_BYTES).await?;
+    let place = service.admit()?;
     service
         .compute(move |served, config| {
             Ok((work(&Field::root(&body::parse(&bytes)?), served, config)?, place))
@@ -76,23 +80,46 @@ async fn admitted<T: Send + 'static>(
         .await
 }
 
-async fn generate<P: Protocol>(State(service): Shared, body: Body) -> ApiResult<Response> {
+async fn generate<P: Protocol>(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> ApiResult<Response> {
     let work = |body: &Field, served: &Served, config: &Config| {
         let (job, protocol) = P::read(body)?;
         let (model, is_streamed) =
             (job.model.clone().unwrap_or_else(|| served.name.clone()), job.is_streamed);
-        let prepared = prepare(job, served, config)?;
-        Ok((Reply::new(model, prepared.request.prompt.len()), protocol, is_streamed, prepared))
+        Ok((model, protocol, is_streamed, Tokenized::new(job, served, config, served.context)?))
     };
-    let ((reply, protocol, is_streamed, prepared), place) = admitted(&service, body, work).await?;
-    let events = generation::start(service, prepared, place, P::ROUTE);
+    let ((model, protocol, is_streamed, tokenized), place) = admitted(&service, body, work).await?;
+    let served = service.served()?;
+    let mut preparing = pin!(prepare(tokenized, &served, &service.config, caller));
+    let (prepared, place) = match preparing.as_mut().now_or_never() {
+        Some(prepared) => (prepared?, place),
+        // The request waits for images or a grammar, in their own queues. Others can use its place meanwhile.
+        None => {
+            drop(place);
+            let prepared = preparing.await;
+            service.freed.notify_one();
+            (prepared?, service.admit()?)
+        }
+    };
+    let reply = Reply::new(model, prepared.request.prompt.len());
+    let events = generation::start(Arc::clone(&service), prepared, place, P::ROUTE);
     let answer = respond::Answer { protocol, reply, events };
     Ok(if is_streamed { answer.stream() } else { answer.whole().await })
 }
 
-async fn count<P: Protocol>(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let work =
-        |body: &Field, served: &Served, config: &Config| count_tokens(P::read(body)?.0, served, config);
-    let (tokens, _) = admitted(&service, body, work).await?;
+async fn count<P: Protocol>(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> ApiResult<Json<Value>> {
+    let work = |body: &Field, served: &Served, config: &Config| {
+        Tokenized::new(P::read(body)?.0, served, config, most_counted(served))
+    };
+    let (tokenized, place) = admitted(&service, body, work).await?;
+    drop(place);
+    let tokens = count_tokens(tokenized, &*service.served()?, &service.config, caller).await?;
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
 }

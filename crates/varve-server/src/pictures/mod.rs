@@ -2,27 +2,46 @@
 
 mod urls;
 
-use varve_engine::{PictureReader, PlacedPicture, picture_reader, place_pictures};
+use std::sync::Arc;
+
+use varve_engine::{Picture, PlacedPicture, picture_reader, place_pictures};
+use varve_picture::{CacheKey, Reader};
 use varve_text::{Attachment, Conversation, Prompt, Role};
 
-use crate::Config;
+use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
-use crate::served::Served;
+use crate::workers::{Queue, Workers};
 use urls::Fetcher;
 
+const MAX_DOWNLOADS: usize = 32;
+const MAX_INSPECTIONS: usize = 2;
+/// The largest image takes most of a gigabyte to decode.
+const MAX_DECODERS: usize = 1;
 const NO_TOWER: &str = "this model reads no pictures; start the server with --vision, or with --mmproj FILE";
 const LEFT_OUT: &str = "[image left out: this model reads only text]";
 
 /// What a model with a vision tower needs for its pictures.
 pub struct Sight {
-    reader: PictureReader,
+    reader: Arc<Reader>,
     placeholder: u32,
+    pub queue: Queue,
+    downloaders: Workers,
+    /// These undo base64, read headers and hash files, so an image that is cached waits for no download or decoder.
+    inspectors: Workers,
+    decoders: Workers,
 }
 
 impl Sight {
     pub fn of(model: &varve_engine::Model) -> Option<Self> {
         let tower = model.program.tower.as_ref()?;
-        Some(Sight { reader: picture_reader(tower), placeholder: tower.placeholder })
+        Some(Sight {
+            reader: Arc::new(picture_reader(tower)),
+            placeholder: tower.placeholder,
+            queue: Queue::new("images"),
+            downloaders: Workers::new("varve-download", MAX_DOWNLOADS),
+            inspectors: Workers::new("varve-inspect", MAX_INSPECTIONS),
+            decoders: Workers::new("varve-decode", MAX_DECODERS),
+        })
     }
 }
 
@@ -41,35 +60,70 @@ pub fn leave_out(conversation: &mut Conversation) -> ApiResult<()> {
 }
 
 /// The files of a prompt's pictures. Only their headers have been read.
-#[derive(Default)]
-pub struct Files {
-    /// Each with where it stood in the request.
-    files: Vec<(String, Vec<u8>)>,
+pub struct Files<'a> {
+    sight: &'a Sight,
+    files: Vec<File>,
     /// What the prompt will grow by.
     pub further_tokens: usize,
 }
 
-impl Files {
-    pub fn fetch(prompt: &Prompt, served: &Served, config: &Config) -> ApiResult<Self> {
-        let (mut all, mut fetcher) = (Files::default(), Fetcher::new(&config.picture_hosts));
-        let Some(sight) = &served.sight else { return Ok(all) };
+struct File {
+    /// Where it stood in the request.
+    origin: String,
+    bytes: Vec<u8>,
+    key: CacheKey,
+    tokens: usize,
+}
+
+impl<'a> Files<'a> {
+    /// Downloads only from `hosts`, of which `*` is any.
+    pub async fn fetch(
+        prompt: &Prompt,
+        sight: &'a Sight,
+        hosts: &[String],
+        caller: Caller,
+    ) -> ApiResult<Self> {
+        let mut fetcher = Fetcher::new(hosts, &sight.downloaders);
+        let mut files = Vec::new();
         for Attachment { url, origin, .. } in &prompt.pictures {
-            let file = fetcher.fetch(url).map_err(|problem| ApiError::invalid(origin, problem))?;
-            let grid = sight.reader.measure(&file).map_err(|problem| ApiError::invalid(origin, problem))?;
-            all.further_tokens += grid.tokens() - 1;
-            all.files.push((origin.clone(), file));
+            let source = fetcher.fetch(url, origin).await?;
+            let origin = origin.clone();
+            let reader = Arc::clone(&sight.reader);
+            let inspect = move |_| {
+                let bytes = source.into_bytes().map_err(|problem| ApiError::invalid(&origin, problem))?;
+                let grid = reader.measure(&bytes).map_err(|problem| ApiError::invalid(&origin, problem))?;
+                Ok(File {
+                    origin,
+                    key: CacheKey::new(caller.key_index, &bytes),
+                    bytes,
+                    tokens: grid.tokens(),
+                })
+            };
+            files.push(sight.inspectors.run(inspect).await?);
         }
-        Ok(all)
+        Ok(Files { sight, further_tokens: files.iter().map(|file| file.tokens - 1).sum(), files })
+    }
+
+    /// Each image waits for a turn of its own, so requests with many of them do not hold up one with few.
+    async fn decode(sight: &Sight, file: File) -> ApiResult<Arc<Picture>> {
+        if let Some(picture) = sight.reader.cached(file.key) {
+            return Ok(picture);
+        }
+        let reader = Arc::clone(&sight.reader);
+        let decoding = sight.decoders.run(move |cancellation| {
+            let picture = reader.read_cancellable(&file.bytes, file.key, &|| cancellation.is_cancelled());
+            picture.map_err(|problem| ApiError::invalid(&file.origin, problem))
+        });
+        decoding.await
     }
 
     /// Decodes the pictures, and makes room for them in the prompt.
-    pub fn place(self, prompt: &mut Prompt, served: &Served) -> ApiResult<Vec<PlacedPicture>> {
-        let Some(Sight { reader, placeholder }) = &served.sight else { return Ok(Vec::new()) };
-        let read = |(origin, file): (String, Vec<u8>)| {
-            reader.read(&file).map_err(|problem| ApiError::invalid(&origin, problem))
-        };
-        let pictures = self.files.into_iter().map(read).collect::<ApiResult<Vec<_>>>()?;
-        let placed = place_pictures(&mut prompt.tokens, *placeholder, &pictures).map_err(|_| {
+    pub async fn place(self, prompt: &mut Prompt) -> ApiResult<Vec<PlacedPicture>> {
+        let mut pictures = Vec::new();
+        for file in self.files {
+            pictures.push(Self::decode(self.sight, file).await?);
+        }
+        let placed = place_pictures(&mut prompt.tokens, self.sight.placeholder, &pictures).map_err(|_| {
             ApiError::bad_request("the chat template does not write a placeholder for each picture")
         })?;
         for span in placed.iter().map(PlacedPicture::span) {

@@ -1,8 +1,6 @@
 //! Compiles grammars for one vocabulary with llguidance.
 
-use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
-use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -10,17 +8,24 @@ use llguidance::{Matcher, ParserFactory};
 use varve_engine::Model;
 use varve_text::{TokenKind, Tokenizer};
 
+use super::limits::{self, COMPILER_STACK_BYTES, explain};
 use super::schemas::Rigour;
-use super::{Demand, lark};
+use super::{Demand, lark, trial};
 use crate::error::{ApiError, ApiResult};
+use crate::workers::{Cancellation, Queue, Workers};
 
-/// The compiler recurses along references, as deep as the limits on a schema allow. Only what it touches is memory.
-const COMPILER_STACK: usize = 256 << 20;
+const MAX_COMPILERS: usize = 2;
 
 pub struct Grammars {
-    pub(super) tokenizer: Arc<Tokenizer>,
-    pub(super) stop_tokens: Vec<u32>,
-    pub(super) vocabulary: usize,
+    pub(super) compiler: Arc<Compiler>,
+    queue: Queue,
+    workers: Workers,
+}
+
+pub(super) struct Compiler {
+    pub tokenizer: Arc<Tokenizer>,
+    pub stop_tokens: Vec<u32>,
+    pub vocabulary: usize,
     /// Built for the first request that needs it.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
@@ -28,46 +33,69 @@ pub struct Grammars {
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, model: &Model) -> Self {
         let (stop_tokens, vocabulary) = (model.stop_tokens.clone(), model.program.vocabulary());
-        Grammars { tokenizer, stop_tokens, vocabulary, factory: OnceLock::new() }
+        Grammars {
+            compiler: Arc::new(Compiler { tokenizer, stop_tokens, vocabulary, factory: OnceLock::new() }),
+            queue: Queue::new("schemas"),
+            workers: Workers::new("varve-grammar", MAX_COMPILERS).with_stack(COMPILER_STACK_BYTES),
+        }
     }
 
-    pub(super) fn compile(&self, demand: &Demand) -> ApiResult<Matcher> {
-        let factory = self.factory.get_or_init(|| self.build_factory());
-        let factory = factory
-            .as_ref()
-            .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
-        thread::scope(|scope| {
-            let builder = thread::Builder::new().name("varve-grammar".to_owned()).stack_size(COMPILER_STACK);
-            let compiler = builder.spawn_scoped(scope, || self.strictest(factory, demand));
-            let compiler =
-                compiler.map_err(|cause| ApiError::unavailable(format!("cannot start a thread: {cause}")))?;
-            compiler.join().unwrap_or_else(|_| Err(ApiError::bad_request("the schema cannot be compiled")))
-        })
+    pub(super) async fn compile(&self, demand: Demand) -> ApiResult<Matcher> {
+        let _place = self.queue.enter()?;
+        let compiler = Arc::clone(&self.compiler);
+        self.workers.run(move |cancellation| compiler.strictest(&demand, &cancellation)).await
     }
+}
 
+impl Compiler {
     /// An output schema and strict tools are enforced in full or refused. A call that is required gets as much
     /// as can be had, and one of the model's own choice keeps its freedom.
-    fn strictest(&self, factory: &ParserFactory, demand: &Demand) -> ApiResult<Matcher> {
-        let attempt = |demand: &Demand, rigour| -> Result<Matcher, String> {
-            let grammar = TopLevelGrammar::from_lark(lark::grammar(demand, rigour, &self.tokenizer)?);
-            let mut matcher = Matcher::new(factory.create_parser(grammar));
-            matcher.compute_mask().map_err(first_line)?;
-            Ok(matcher)
-        };
+    fn strictest(&self, demand: &Demand, cancellation: &Cancellation) -> ApiResult<Matcher> {
         let refusal =
             |param, cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
-        if let Some(schema) = demand.schema {
-            let alone = attempt(&Demand { tools: &[], ..*demand }, Rigour::Full);
+        if let Some(schema) = &demand.schema {
+            let alone =
+                self.attempt(&Demand { tools: Vec::new(), ..demand.clone() }, Rigour::Full, cancellation)?;
             let alone = alone.map_err(|cause| refusal(&schema.param, cause))?;
             if demand.tools.is_empty() {
                 return Ok(alone);
             }
         }
-        let ladder: &[_] = if demand.needs_call { &[Rigour::Full, Rigour::NoPatterns] } else { &[] };
-        let fitting = ladder.iter().find_map(|&rigour| attempt(demand, rigour).ok());
-        fitting
-            .map_or_else(|| attempt(demand, Rigour::AnyObject), Ok)
-            .map_err(|cause| refusal("tools", cause))
+        // Strict tools have the same grammar on every rung, and a costly one should be refused only once.
+        if demand.needs_call && demand.tools.iter().any(|tool| !tool.is_strict) {
+            for rigour in [Rigour::Full, Rigour::NoPatterns] {
+                if let Ok(matcher) = self.attempt(demand, rigour, cancellation)? {
+                    return Ok(matcher);
+                }
+            }
+        }
+        self.attempt(demand, Rigour::AnyObject, cancellation)?.map_err(|cause| refusal("tools", cause))
+    }
+
+    /// The outer error ends the request, and the inner one says why this grammar cannot be used.
+    fn attempt(
+        &self,
+        demand: &Demand,
+        rigour: Rigour,
+        cancellation: &Cancellation,
+    ) -> ApiResult<Result<Matcher, String>> {
+        let factory = self.factory.get_or_init(|| self.build_factory());
+        let factory = factory
+            .as_ref()
+            .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
+        // The trial has no vocabulary, so its grammar spells the opener out.
+        let verdict = match lark::grammar(demand, rigour, None) {
+            Ok(grammar) => trial::run(grammar, cancellation)?,
+            Err(cause) => Err(cause),
+        };
+        let opener = self.tokenizer.special_token(demand.style.opener());
+        let opener = opener.filter(|&token| self.tokenizer.kind(token) == TokenKind::Control);
+        Ok(verdict.and_then(|()| {
+            let grammar = TopLevelGrammar::from_lark(lark::grammar(demand, rigour, opener)?);
+            let mut matcher = Matcher::new(factory.create_parser(grammar));
+            matcher.compute_mask().map_err(explain)?;
+            Ok(matcher)
+        }))
     }
 
     fn build_factory(&self) -> Result<ParserFactory, String> {
@@ -84,17 +112,8 @@ impl Grammars {
         let stop = *self.stop_tokens.first().ok_or("the model has no stop token")?;
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, stop), &words);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(first_line)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let mut factory = ParserFactory::new_simple(&environment).map_err(explain)?;
+        *factory.quiet().limits_mut() = limits::for_decoding();
         Ok(factory)
-    }
-}
-
-/// The cause alone: llguidance goes on to print the grammar and its state.
-pub fn first_line(error: impl Display) -> String {
-    match error.to_string().lines().next().unwrap_or_default() {
-        // It asserts its limit, and reports the panic.
-        line if line.contains("symbols.len()") => "its grammar has over 65,000 symbols".to_owned(),
-        line => line.chars().take(300).collect(),
     }
 }

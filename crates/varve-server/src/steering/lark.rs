@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use llguidance::regex_to_lark;
 use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
-use varve_text::{CallStyle, TokenKind, Tokenizer, Tool};
+use varve_text::{CallStyle, Tool};
 
 use super::Demand;
 use super::schemas::{self, Rigour};
@@ -13,14 +13,15 @@ use super::schemas::{self, Rigour};
 const MOST_BYTES: usize = 4 << 20;
 const END_OF_VALUE: &str = "\n</parameter>";
 
-pub fn grammar(demand: &Demand, rigour: Rigour, tokenizer: &Tokenizer) -> Result<String, String> {
+/// `opener_token` is the control token that starts a call, if the vocabulary has one.
+pub fn grammar(demand: &Demand, rigour: Rigour, opener_token: Option<u32>) -> Result<String, String> {
     let mut rules = Rules::default();
     let mut replies = Vec::new();
-    if let Some(schema) = demand.schema {
+    if let Some(schema) = &demand.schema {
         replies.push(rules.add("", &schemas::json_term(&schema.value, true))?);
     }
     if !demand.tools.is_empty() {
-        replies.push(rules.calls(demand, rigour, tokenizer)?);
+        replies.push(rules.calls(demand, rigour, opener_token)?);
     }
     let lead = if demand.follows_thought { r"/\n\n?/? " } else { "" };
     let any_text = r#"any_text[suffix="</parameter>"]: /(?s:.*)/"#;
@@ -55,9 +56,14 @@ impl Rules {
         Ok(format!("rule_{number}"))
     }
 
-    fn calls(&mut self, demand: &Demand, rigour: Rigour, tokenizer: &Tokenizer) -> Result<String, String> {
+    fn calls(
+        &mut self,
+        demand: &Demand,
+        rigour: Rigour,
+        opener_token: Option<u32>,
+    ) -> Result<String, String> {
         let mut each = Vec::new();
-        for tool in demand.tools {
+        for tool in &demand.tools {
             let schema = schemas::arguments(tool, rigour);
             each.push(match demand.style {
                 CallStyle::Xml => self.xml_call(tool, &schema)?,
@@ -65,9 +71,9 @@ impl Rules {
             });
         }
         let call = self.add("", &each.join(" | "))?;
-        let opener = match tokenizer.special_token(demand.style.opener()) {
-            Some(token) if tokenizer.kind(token) == TokenKind::Control => format!("<[{token}]>"),
-            _ => literal(demand.style.opener()),
+        let opener = match opener_token {
+            Some(token) => format!("<[{token}]>"),
+            None => literal(demand.style.opener()),
         };
         let several = |item: &str, separator: &str| match demand.is_single_call {
             true => item.to_owned(),

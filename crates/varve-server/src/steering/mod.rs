@@ -2,7 +2,9 @@
 
 mod grammars;
 mod lark;
+mod limits;
 mod schemas;
+mod trial;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,36 +21,35 @@ pub use grammars::Grammars;
 const RECENT_BYTES: usize = 16;
 
 /// What a grammar must guarantee.
-pub struct Demand<'a> {
+#[derive(Clone)]
+pub struct Demand {
     /// Whether it holds for the whole reply, and not only from where the model begins a call.
     pub is_forced: bool,
     /// A reply may be JSON that fits this,
-    schema: Option<&'a Schema>,
+    schema: Option<Schema>,
     /// or calls of these.
-    tools: &'a [Tool],
+    tools: Vec<Tool>,
     needs_call: bool,
     style: CallStyle,
     is_single_call: bool,
     follows_thought: bool,
 }
 
-impl<'a> Demand<'a> {
+impl Demand {
     /// `tools` are those that the job's choice allows.
-    pub fn of(job: &'a Job, tools: &'a [Tool], style: CallStyle, follows_thought: bool) -> Option<Self> {
+    pub fn of(job: &Job, tools: &[Tool], style: CallStyle, follows_thought: bool) -> Option<Self> {
         let needs_call = job.tool_choice.is_required();
         let is_forced = needs_call || job.schema.is_some();
         let is_narrowed = matches!(job.tool_choice, ToolChoice::Among { .. }) && !tools.is_empty();
-        let schema = job.schema.as_ref().filter(|_| !needs_call);
-        let demand = Demand {
+        (is_forced || is_narrowed || tools.iter().any(|tool| tool.is_strict)).then(|| Demand {
             is_forced,
-            schema,
-            tools,
+            schema: job.schema.clone().filter(|_| !needs_call),
+            tools: tools.to_vec(),
             needs_call,
             style,
             is_single_call: job.is_single_call,
             follows_thought,
-        };
-        (is_forced || is_narrowed || tools.iter().any(|tool| tool.is_strict)).then_some(demand)
+        })
     }
 }
 
@@ -75,7 +76,7 @@ pub struct Steering {
 
 impl Steering {
     /// `None` if there is nothing to enforce.
-    pub fn new(
+    pub async fn new(
         grammars: &Grammars,
         demand: Option<Demand>,
         is_thinking: bool,
@@ -85,15 +86,20 @@ impl Steering {
         if demand.is_none() && !(is_thinking && budget.is_some()) {
             return Ok(None);
         }
+        let is_forced = demand.as_ref().is_some_and(|demand| demand.is_forced);
+        let matcher = match demand {
+            Some(demand) => Some(grammars.compile(demand).await?),
+            None => None,
+        };
         let mut steering = Steering {
-            tokenizer: Arc::clone(&grammars.tokenizer),
-            stop_tokens: grammars.stop_tokens.clone(),
+            tokenizer: Arc::clone(&grammars.compiler.tokenizer),
+            stop_tokens: grammars.compiler.stop_tokens.clone(),
             opener,
-            is_forced: demand.as_ref().is_some_and(|demand| demand.is_forced),
-            matcher: demand.map(|demand| grammars.compile(&demand)).transpose()?,
+            is_forced,
+            matcher,
             phase: Phase::Free,
             recent: Vec::new(),
-            mask: vec![0; grammars.vocabulary.div_ceil(32)],
+            mask: vec![0; grammars.compiler.vocabulary.div_ceil(32)],
         };
         steering.phase =
             if is_thinking { steering.thinking(budget.unwrap_or(usize::MAX)) } else { steering.replying() };
@@ -147,7 +153,7 @@ impl Steering {
     fn feed(&mut self, tokens: &[u32]) -> Result<(), String> {
         self.matcher
             .as_mut()
-            .map_or(Ok(()), |matcher| matcher.consume_tokens(tokens).map_err(grammars::first_line))
+            .map_or(Ok(()), |matcher| matcher.consume_tokens(tokens).map_err(limits::explain))
     }
 
     fn set(mask: &mut [u32], token: u32, is_allowed: bool) {
@@ -174,7 +180,7 @@ impl Constraint for Steering {
                     .for_each(|&token| Self::set(&mut self.mask, token, false));
             }
             (Phase::Matching, Some(matcher)) => {
-                let allowed = matcher.compute_mask_or_eos().map_err(grammars::first_line)?;
+                let allowed = matcher.compute_mask_or_eos().map_err(limits::explain)?;
                 self.mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
                 let may_stop = self.stop_tokens.first().is_some_and(|&token| allowed.is_allowed(token));
                 self.stop_tokens.iter().for_each(|&token| Self::set(&mut self.mask, token, may_stop));

@@ -35,7 +35,9 @@ async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
     (bench.config.engine.gpus, bench.config.engine.threads) = (Gpus::None, Some(1));
     let (service, blueprint) = (Arc::new(Service::new(bench.config.clone())), Blueprint::qwen4exp());
     let ask = async |constraint| {
-        let mut prepared = bench.prepare::<Completions>(&json!({"prompt": "a", "max_tokens": 1})).unwrap().0;
+        let job = Completions::read(&Field::root(&json!({"prompt": "a", "max_tokens": 1})))?.0;
+        let tokenized = Tokenized::new(job, &bench.served, &bench.config, bench.served.context)?;
+        let mut prepared = prepare(tokenized, &bench.served, &bench.config, Caller::default()).await?;
         prepared.request.constraint = constraint;
         let mut events = generation::start(Arc::clone(&service), prepared, service.admit()?, "");
         while !matches!(events.recv().await.unwrap()?, Event::Finished(_)) {}

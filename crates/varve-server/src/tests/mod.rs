@@ -15,8 +15,10 @@ use varve_engine::{Finish, Logprobs, Stats, Summary};
 use varve_model::testing::Blueprint;
 
 use crate::Config;
+use crate::caller::Caller;
 use crate::error::ApiResult;
-use crate::prepare::{Prepared, prepare};
+use crate::fuzzing::block_on;
+use crate::prepare::{Prepared, Tokenized, prepare};
 use crate::protocols::{Field, Protocol, writing::merged};
 use crate::reply::{Event, Progress, Reply};
 use crate::served::Served;
@@ -76,7 +78,8 @@ impl Bench {
 
     fn prepare<P: Protocol>(&self, body: &Value) -> ApiResult<(Prepared, P)> {
         let (job, protocol) = P::read(&Field::root(body))?;
-        Ok((prepare(job, &self.served, &self.config)?, protocol))
+        let tokenized = Tokenized::new(job, &self.served, &self.config, self.served.context)?;
+        Ok((block_on(prepare(tokenized, &self.served, &self.config, Caller::default()))?, protocol))
     }
 
     fn prompt<P: Protocol>(&self, body: &Value) -> String {

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 use varve_model::testing::Blueprint;
 
 use super::Bench;
-use crate::prepare::count_tokens;
+use crate::caller::Caller;
+use crate::fuzzing::block_on;
+use crate::prepare::{Tokenized, count_tokens};
 use crate::protocols::{ChatCompletions, Field, Messages, Protocol, Responses};
 use crate::served::Served;
 
@@ -45,7 +47,9 @@ fn from(role: &str, content: Value) -> Value {
 fn shown<P: Protocol>(bench: &Bench, body: &Value) -> String {
     let request = bench.prepare::<P>(body).unwrap().0.request;
     let job = P::read(&Field::root(body)).unwrap().0;
-    assert_eq!(count_tokens(job, &bench.served, &bench.config), Ok(request.prompt.len()));
+    let tokenized = Tokenized::new(job, &bench.served, &bench.config, bench.served.context).unwrap();
+    let count = block_on(count_tokens(tokenized, &bench.served, &bench.config, Caller::default()));
+    assert_eq!(count, Ok(request.prompt.len()));
     let decode = |tokens: &[u32]| bench.served.tokenizer.decode(tokens);
     assert!(request.checkpoints.iter().all(|&at| decode(&request.prompt[at..=at]) == "<|im_start|>"));
     let (mut text, mut done) = (String::new(), 0);

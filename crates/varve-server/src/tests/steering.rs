@@ -183,3 +183,25 @@ fn a_grammar_grows_with_the_schema_and_not_with_its_square() {
     };
     assert_eq!([("=p0>", 6), ("=p299>", 7), ("=p299>", 6)].map(permits), [true, true, false]);
 }
+
+#[test]
+fn many_optional_properties_work_to_the_end_or_are_refused_before_the_stream() {
+    let bench = Bench::thinker();
+    let request = |count: usize| {
+        let properties: Value =
+            (0..count).map(|number| (format!("p{number}"), json!({"type": "integer"}))).collect();
+        hello(
+            json!({"json_schema": {"type": "object", "properties": properties}, "reasoning_effort": "none"}),
+        )
+    };
+    assert!(bench.permits(&request(600), r#"{"p0": 1, "p599": 2}"#));
+    let error = bench.prepare::<ChatCompletions>(&request(2500)).err().unwrap();
+    assert!(error.status == 400 && error.message.contains("fewer optional properties"), "{error:?}");
+}
+
+#[test]
+fn the_url_of_a_reference_is_not_quoted() {
+    let request = hello(json!({"json_schema": {"$ref": "https://me:SECRET@schemas.invalid/a?SECRET"}}));
+    let message = Bench::thinker().prepare::<ChatCompletions>(&request).err().unwrap().message;
+    assert!(message.contains("(a URL)") && !message.contains("SECRET"), "{message}");
+}

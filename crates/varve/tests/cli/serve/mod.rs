@@ -1,6 +1,7 @@
 //! `varve serve` as a process: its guards, its queue, its cache and its life.
 
 pub mod client;
+mod isolation;
 pub mod pictures;
 
 use std::fs;

@@ -1,15 +1,15 @@
 //! Pictures through the server's socket.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::thread;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::CHAT;
 use super::client::Server;
+use super::{CHAT, chat};
 use crate::harness::Backend;
 use crate::pictures::{file, write_model};
 
@@ -58,7 +58,7 @@ fn a_url_is_fetched_only_from_an_allowed_host() {
     let host = thread::spawn(move || {
         let heads = [
             "200 OK".to_owned(),
-            format!("302 Found\r\nLocation: http://localhost:{port}/moved"),
+            format!("302 Found\r\nLocation: http://localhost:{port}/moved?SECRET"),
             "404 Not Found".to_owned(),
         ];
         heads.map(|head| {
@@ -80,13 +80,54 @@ fn a_url_is_fetched_only_from_an_allowed_host() {
     let mut open = Server::spawn(command);
     open.await_log("ready");
 
-    let url = |path: &str| format!("http://127.0.0.1:{port}/{path}");
+    let url = |path: &str| format!("http://me:SECRET@127.0.0.1:{port}/{path}?SECRET#SECRET");
     assert!(ask(&closed, &url("refused")).unwrap_err().contains("--allow-image-host"));
     assert_eq!(ask(&open, &url("a")), ask(&closed, &data_url("deep.png")));
-    assert!(ask(&open, &url("b")).unwrap_err().contains("does not fetch pictures from localhost"));
+    assert!(ask(&open, &url("b")).unwrap_err().contains("redirects to a host"));
     assert!(ask(&open, &url("c")).unwrap_err().contains("404"));
     assert!(
         ask(&open, &format!("file://{}", file("deep.png").display())).unwrap_err().contains("never read")
     );
-    assert_eq!(host.join().unwrap(), ["/a", "/b", "/c"]);
+    assert_eq!(host.join().unwrap(), ["/a?SECRET", "/b?SECRET", "/c?SECRET"]);
+    // The port is closed by now.
+    assert!(ask(&open, &url("d")).unwrap_err().contains("cannot fetch"));
+    for server in [open, closed] {
+        server.terminate();
+        let log = server.finish().1;
+        assert!(
+            log.contains("400 messages[0]") && !log.contains("SECRET") && !log.contains("localhost"),
+            "{log}"
+        );
+    }
+}
+
+#[test]
+fn stalled_downloads_hold_up_no_other_request_and_a_hang_up_ends_them() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (_folder, model) = write_model();
+    let mut command = Backend::CPU.command("serve", &model);
+    command.env("NO_PROXY", "*").args(VISION).args([
+        "--allow-image-host",
+        "127.0.0.1",
+        "--batch",
+        "1",
+        "--queue",
+        "0",
+    ]);
+    let mut server = Server::spawn(command);
+    server.await_log("ready");
+
+    let part = json!({"type": "image_url", "image_url": {"url": format!("http://{}/", listener.local_addr().unwrap())}});
+    let body = json!({"messages": [{"role": "user", "content": [part]}]}).to_string();
+    // There are more of them than threads that prepare text requests.
+    let start = |_| (server.send(&format!("POST {CHAT}"), &[], &body), listener.accept().unwrap().0);
+    let stalled: Vec<_> = (0..10).map(start).collect();
+    assert_eq!(server.post(CHAT, &chat(&["Hi"])).status, 200);
+    assert!(ask(&server, &data_url("deep.png")).unwrap().0.is_object());
+    for (client, download) in stalled {
+        drop(client);
+        // This returns when the server closes the connection.
+        io::read_to_string(download).unwrap();
+    }
+    assert!(!server.get("/metrics").text().contains("refusals_total{"), "a download ran into its deadline");
 }
