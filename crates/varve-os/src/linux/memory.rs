@@ -3,40 +3,24 @@
 use std::fs;
 use std::path::Path;
 
+use super::cgroups::memory_limits;
+
 /// The number after `key` in a file of such lines.
-fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
+pub(super) fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
 }
 
-/// What a control group's limit leaves, given that its clean page cache can be dropped.
-fn left_in(group: &Path, [limit, usage]: [&str; 2]) -> Option<u64> {
-    let cache: u64 = ["active_file ", "inactive_file "]
-        .iter()
-        .filter_map(|key| field(group.join("memory.stat"), key))
-        .sum();
-    Some(field(group.join(limit), "")?.saturating_sub(field(group.join(usage), "")?.saturating_sub(cache)))
-}
-
-/// The least of a line of `/proc/meminfo` and of what `measure` finds in each of the process's control groups, given
-/// the names of the group's files of limit and usage.
-fn least(key: &str, measure: fn(&Path, [&str; 2]) -> Option<u64>) -> Option<u64> {
-    let (root, own) =
-        (Path::new("/sys/fs/cgroup"), fs::read_to_string("/proc/self/cgroup").unwrap_or_default());
-    let own = root.join(own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
-    let unified = own.ancestors().filter_map(|group| measure(group, ["memory.max", "memory.current"]));
-    let legacy = measure(&root.join("memory"), ["memory.limit_in_bytes", "memory.usage_in_bytes"]);
-    unified.chain(legacy).chain([field("/proc/meminfo", key)? << 10]).min()
-}
-
-/// The RAM that the system manages, or the limit of a control group.
+/// The RAM that the system manages, or the least limit of the process's control groups.
 pub fn installed_ram_bytes() -> Option<u64> {
-    least("MemTotal:", |group, [limit, _]| field(group.join(limit), ""))
+    let installed = field("/proc/meminfo", "MemTotal:")? << 10;
+    Some(memory_limits().iter().map(|limit| limit.total_bytes).fold(installed, u64::min))
 }
 
 /// What the process can still take without swapping, within the limits of its control groups.
 pub fn available_ram_bytes() -> Option<u64> {
-    least("MemAvailable:", left_in)
+    let available = field("/proc/meminfo", "MemAvailable:")? << 10;
+    Some(memory_limits().iter().map(|limit| limit.available_bytes).fold(available, u64::min))
 }
 
 /// The high-water mark of resident memory, mapped files included.
@@ -89,17 +73,5 @@ mod tests {
     #[test]
     fn each_node_has_its_bit() {
         assert_eq!([node_mask(&[0, 65]), node_mask(&[65])], [[1, 2], [0, 2]]);
-    }
-
-    #[test]
-    fn a_groups_page_cache_counts_as_free_and_no_limit_as_none() {
-        let group = tempfile::tempdir().unwrap();
-        let write = |name: &str, text: &str| fs::write(group.path().join(name), text).unwrap();
-        write("memory.current", "700\n");
-        write("memory.stat", "anon 400\ninactive_file 200\nactive_file 100\n");
-        write("memory.max", "1000\n");
-        assert_eq!(left_in(group.path(), ["memory.max", "memory.current"]), Some(600));
-        write("memory.max", "max\n");
-        assert_eq!(left_in(group.path(), ["memory.max", "memory.current"]), None);
     }
 }

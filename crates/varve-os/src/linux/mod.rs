@@ -1,5 +1,6 @@
 //! Linux.
 
+mod cgroups;
 mod memory;
 mod processors;
 
