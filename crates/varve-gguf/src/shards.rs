@@ -46,6 +46,15 @@ impl Gguf {
         Self::join(shards)
     }
 
+    /// Whether an operating system leaves files of this name beside others. macOS's `._model.gguf` is no model.
+    pub fn is_system_file(name: &str) -> bool {
+        let name = name.to_lowercase();
+        // Outside NTFS the colon of a stream's name may have become another character.
+        name.starts_with("._")
+            || name.ends_with("zone.identifier")
+            || [".ds_store", ".directory", "thumbs.db", "ehthumbs.db", "desktop.ini"].contains(&name.as_str())
+    }
+
     /// Whether more of a file's start might complete its header.
     pub fn is_cut_short(outline: &Bytes) -> bool {
         matches!(Header::parse(outline.clone()).and_then(|header| header.tensors()), Err(Fault::Truncated(_)))
@@ -194,7 +203,8 @@ fn only_model(folder: &Path) -> Result<PathBuf> {
         let path = entry.map_err(|error| Fault::Io(error).at(folder))?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let lower = name.to_lowercase();
-        if lower.ends_with(".gguf") && !lower.contains("mmproj") && !lower.starts_with("mtp") {
+        let is_addition = lower.contains("mmproj") || lower.starts_with("mtp");
+        if lower.ends_with(".gguf") && !is_addition && !Gguf::is_system_file(&name) {
             models.insert(split_name(&path).map_or(name, |(stem, _)| stem.to_owned()), path);
         }
     }

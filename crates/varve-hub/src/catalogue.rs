@@ -29,7 +29,7 @@ pub struct Entry {
 }
 
 /// A file of a repository, and how to recognise it.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct RemoteFile {
     /// Its path in the repository.
     pub name: String,
@@ -60,7 +60,7 @@ impl Entry {
 
     /// Whether its files have to be converted.
     pub(crate) fn is_checkpoint(&self) -> bool {
-        !self.files.iter().any(|file| file.name.ends_with(".gguf"))
+        !self.files.iter().any(|file| gguf_stem(&file.name).is_some())
     }
 }
 
@@ -69,6 +69,13 @@ impl RemoteFile {
     pub(crate) fn base_name(&self) -> &str {
         last_part(&self.name)
     }
+}
+
+/// `path` without its extension, if that is `.gguf` in any letter case.
+pub(crate) fn gguf_stem(path: &str) -> Option<&str> {
+    path.rsplit_once('.')
+        .filter(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))
+        .map(|(stem, _)| stem)
 }
 
 pub(crate) fn last_part(path: &str) -> &str {

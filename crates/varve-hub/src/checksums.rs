@@ -23,11 +23,14 @@ pub(crate) fn record(file: &Path, hash: &str) -> Result<()> {
     WholeFile::save(&path, format!("{hash}  {name}\n")).map_err(Error::file("write", &path))
 }
 
-/// States that the file, as `state` describes it, has the recorded hash.
-pub(crate) fn mark_verified(file: &Path, state: &Metadata) -> Result<()> {
-    let path = record_path(file);
-    let mark = || File::options().write(true).open(&path)?.set_modified(last_change(state)?);
-    mark().map_err(Error::file("write", &path))
+/// States that the file has the recorded hash, as it is now or as an earlier `state` describes it. Where the file system
+/// refuses, the file only has to be hashed again.
+pub(crate) fn mark_verified(file: &Path, state: Option<Metadata>) {
+    let mark = || {
+        let state = state.map_or_else(|| fs::metadata(file), Ok)?;
+        File::options().write(true).open(record_path(file))?.set_modified(last_change(&state)?)
+    };
+    let _: io::Result<()> = mark();
 }
 
 /// The hash that the file had when it was stored, in lower-case hexadecimal.

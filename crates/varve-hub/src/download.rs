@@ -5,15 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
-use reqwest::blocking::{Client, Response};
-use reqwest::redirect::Policy;
-use reqwest::{StatusCode, header};
+use reqwest::StatusCode;
+use reqwest::blocking::Response;
 
-use crate::files::sha256;
-use crate::hub::{Attempt, CHECK_ROUTE, Failure, client, passing, text_of};
+use crate::files::{move_file, sha256};
+use crate::http::{Attempt, CHECK_ROUTE, Failure, passing, text_of};
 use crate::pieces::{self, Pieces};
 use crate::{Error, Hub, Progress, RemoteFile, Result};
 
@@ -30,14 +29,12 @@ impl Hub {
         [partial, target]: [&Path; 2],
         progress: Progress,
     ) -> Result<()> {
-        let client = client(url, Policy::default())?;
         loop {
             let pieces =
-                Pieces::open(partial, file.size, self.piece_bytes).map_err(Error::file("write", partial))?;
+                Pieces::open(partial, file.size, self.piece_bytes).map_err(Error::file("open", partial))?;
             let is_resumed = pieces.held() > 0;
             let stop = AtomicBool::new(false);
-            Transfer { hub: self, client: &client, url, size: file.size, partial, pieces, stop }
-                .run(progress)?;
+            Transfer { hub: self, url, size: file.size, partial, pieces, stop }.run(progress)?;
             let Some(expected) = &file.sha256 else { break };
             let hash = sha256(partial, progress).map_err(Error::file("read", partial))?;
             if hash == *expected {
@@ -52,7 +49,7 @@ impl Hub {
             }
             tracing::warn!("the part of {} from an earlier run is damaged; downloading all of it", file.name);
         }
-        fs::rename(partial, target).map_err(Error::file("create", target))?;
+        move_file(partial, target)?;
         pieces::discard(partial);
         Ok(())
     }
@@ -61,7 +58,6 @@ impl Hub {
 /// The bytes of one URL on their way into one partial file.
 struct Transfer<'a> {
     hub: &'a Hub,
-    client: &'a Client,
     url: &'a str,
     size: u64,
     partial: &'a Path,
@@ -148,8 +144,7 @@ impl Transfer<'_> {
     /// A response that covers `bytes`, and where in the file it starts.
     fn request(&self, bytes: Range<u64>) -> Attempt<(Response, u64)> {
         let range = format!("{}-{}", bytes.start, bytes.end - 1);
-        let request = self.client.get(self.url).header(header::RANGE, format!("bytes={range}"));
-        let response = self.hub.send(self.url, request)?;
+        let response = self.hub.get(self.url, Some(bytes.clone()))?;
         let refuse = |offer: String| {
             Failure::from(Error::download(self.url, format!("the server offers {offer}; {CHECK_ROUTE}")))
         };

@@ -69,6 +69,56 @@ pub enum Error {
         /// What went wrong, and what to do about it.
         cause: String,
     },
+    /// The hub has no such repository, commit or file.
+    #[error("cannot download {url}: {cause}")]
+    NotFound {
+        /// What was asked for.
+        url: String,
+        /// What the hub answered.
+        cause: String,
+    },
+    /// An environment variable has a value that cannot be used.
+    #[error("{0}")]
+    Setting(String),
+    /// A model's header shows that it cannot run.
+    #[error("{model} cannot run, so it is not downloaded: {cause}")]
+    Unsupported {
+        /// Its name.
+        model: String,
+        /// What the header says.
+        cause: String,
+    },
+    /// A symbolic link leads nowhere.
+    #[error(
+        "{} is a link to {}, which is not there; connect its disk, or remove the link",
+        link.display(), target.display()
+    )]
+    BrokenLink {
+        /// The link.
+        link: PathBuf,
+        /// Where it points.
+        target: PathBuf,
+    },
+    /// A model's folder holds something that this version must not overwrite or remove.
+    #[error("{} is left alone: {cause}", path.display())]
+    Foreign {
+        /// The manifest.
+        path: PathBuf,
+        /// Why, and what to do.
+        cause: String,
+    },
+    /// A stored file no longer has the hash with which it was stored.
+    #[error(
+        "{} has changed since it was stored: its SHA-256 is wrong. Unless you edited it, run `varve rm {model}` and \
+         pull it again",
+        path.display()
+    )]
+    Changed {
+        /// The model's name.
+        model: String,
+        /// The file.
+        path: PathBuf,
+    },
     /// A checkpoint is damaged or of a kind that is not supported.
     #[error("cannot import {}: {cause}", path.display())]
     Import {
@@ -86,7 +136,7 @@ impl Error {
     }
 
     pub(crate) fn download(url: &str, cause: String) -> Error {
-        Error::Download { url: url.to_owned(), cause }
+        Error::Download { url: crate::redact_urls(url), cause }
     }
 
     pub(crate) fn import(path: &Path, cause: impl ToString) -> Error {

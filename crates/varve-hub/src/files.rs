@@ -24,8 +24,57 @@ pub(crate) fn lock(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-pub(crate) fn create_folder(folder: &Path) -> Result<()> {
+/// Creates a folder and those above it.
+pub fn create_folder(folder: &Path) -> Result<()> {
+    require_reachable(folder)?;
     fs::create_dir_all(folder).map_err(Error::file("create", folder))
+}
+
+/// Fails if the way to `path` is a link that leads nowhere, as when its disk is unplugged.
+pub(crate) fn require_reachable(path: &Path) -> Result<()> {
+    for link in path.ancestors() {
+        // The components leave out a trailing slash, which would make the system follow the link.
+        if let Ok(target) = fs::read_link(link.components().as_path())
+            && link.try_exists().is_ok_and(|exists| !exists)
+        {
+            return Err(Error::BrokenLink { link: link.to_owned(), target });
+        }
+    }
+    Ok(())
+}
+
+/// Tells an absent file, which gives `None`, from one that cannot be read.
+pub(crate) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Renames a file, or copies it to another disk and then removes it.
+pub(crate) fn move_file(source: &Path, target: &Path) -> Result<()> {
+    match fs::rename(source, target) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            copy(source, target)?;
+            fs::remove_file(source).map_err(Error::file("remove", source))
+        }
+        renamed => renamed.map_err(Error::file("create", target)),
+    }
+}
+
+/// Makes `target` hold the bytes of `source` for good: as a hard link on the same disk, or else as a copy.
+pub(crate) fn copy(source: &Path, target: &Path) -> Result<()> {
+    write_whole(target, |partial| {
+        let source = &source.canonicalize().map_err(Error::file("read", source))?;
+        if fs::hard_link(source, partial).is_ok() {
+            return Ok(());
+        }
+        let file = File::open(source).map_err(Error::file("read", source))?;
+        let size = file.metadata().map_err(Error::file("read", source))?.len();
+        require_space(target.parent().unwrap_or(target), size)?;
+        tracing::info!("copying {} to {}", source.display(), target.display());
+        write_synced(partial, file).map_err(Error::file("write", partial))
+    })
 }
 
 /// Makes `target` appear whole or not at all. For that to outlast a power cut, `write` must sync what it wrote.
@@ -34,7 +83,10 @@ pub(crate) fn write_whole(target: &Path, write: impl FnOnce(&Path) -> Result<()>
     // What an interrupted run left may be a link, which must not be written through.
     let _ = fs::remove_file(&partial);
     write(&partial).inspect_err(|_| drop(fs::remove_file(&partial)))?;
-    fs::rename(&partial, target).map_err(Error::file("create", target))
+    fs::rename(&partial, target).map_err(Error::file("create", target))?;
+    // Renaming does nothing if both are already hard links to one file.
+    let _ = fs::remove_file(&partial);
+    Ok(())
 }
 
 /// Returns once the disk has the file.

@@ -1,31 +1,27 @@
-//! A server that lays out files as Hugging Face does: its addresses, its answers, and retries.
+//! A server that lays out files as Hugging Face does: its addresses, and what it says of repositories and files.
 
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs};
 
-use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::HeaderMap;
-use reqwest::redirect::Policy;
-use reqwest::{StatusCode, Url};
+use reqwest::Method;
+use reqwest::blocking::Response;
 use serde_json::Value;
 
+use crate::checksums::is_sha256;
+use crate::http::{CHECK_ROUTE, Clients, passing, text_of};
 use crate::repository::{choose_files, is_plain};
-use crate::{Entry, Error, RemoteFile, Result};
+use crate::{BaseUrl, Entry, Error, RemoteFile, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// The longest wait for a connection or for more bytes; a download as a whole has no limit.
-const SILENCE: Duration = Duration::from_secs(60);
-/// Attempts in a row that may fail without gaining a byte.
-const ATTEMPTS: u32 = 5;
-/// The longest wait that is obeyed, in seconds: one window of Hugging Face's limits.
-const LONGEST_WAIT: u64 = 300;
-pub(crate) const CHECK_ROUTE: &str = "check the name, HF_ENDPOINT and any proxy";
+pub(crate) const MAIN_BRANCH: &str = "main";
 
 /// Where files come from.
 pub struct Hub {
-    endpoint: String,
-    token: Option<String>,
+    /// A bad address is reported only when the hub is needed, so that stored models still run.
+    pub(crate) endpoint: std::result::Result<BaseUrl, String>,
+    pub(crate) token: Option<String>,
+    pub(crate) clients: Clients,
     /// The cache of Hugging Face's own tools, which is only read.
     pub(crate) cache: Option<PathBuf>,
     /// The wait after the first failure. It doubles with each further one.
@@ -34,30 +30,24 @@ pub struct Hub {
     pub(crate) piece_bytes: u64,
 }
 
-pub(crate) enum Failure {
-    /// Trying again may help, though not before the given time.
-    Passing(String, Duration),
-    Lasting(Error),
-}
-
-pub(crate) type Attempt<T> = std::result::Result<T, Failure>;
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Failure::Lasting(error)
-    }
-}
-
 impl Hub {
-    /// The hub at `endpoint`. The token is not passed on when it redirects to another host.
+    /// The hub at `endpoint`. The token goes to no other host.
     pub fn new(endpoint: &str, token: Option<String>) -> Self {
-        let endpoint = endpoint.trim_end_matches('/').to_owned();
-        Hub { endpoint, token, cache: None, backoff: Duration::from_millis(500), piece_bytes: 64 << 20 }
+        Hub {
+            endpoint: BaseUrl::of_hub(endpoint),
+            token,
+            clients: Clients::default(),
+            cache: None,
+            backoff: Duration::from_millis(500),
+            piece_bytes: 64 << 20,
+        }
     }
 
     /// huggingface.co or `HF_ENDPOINT`, with `HF_TOKEN` and the cache that Hugging Face's tools would use.
     pub fn from_environment() -> Self {
-        let variable = |name| Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty());
+        let variable = |name| {
+            Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+        };
         let folder = |name| variable(name).map(PathBuf::from);
         let caches = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let home = || folder("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
@@ -67,8 +57,9 @@ impl Hub {
         }
     }
 
+    /// The URL of `path`, which is safe to show: credentials are added only when a request is sent.
     pub(crate) fn url(&self, path: &str) -> String {
-        format!("{}/{path}", self.endpoint)
+        self.endpoint.as_ref().map_or_else(|_| path.to_owned(), |endpoint| endpoint.join(path).into())
     }
 
     pub(crate) fn file_url(&self, entry: &Entry, path: &str) -> String {
@@ -77,15 +68,13 @@ impl Hub {
 
     /// The model that `quant` names in a repository, at its present commit.
     pub(crate) fn look_up(&self, name: String, repository: &str, quant: Option<&str>) -> Result<Entry> {
-        let url = self.url(&format!("api/models/{repository}/revision/main"));
-        let (client, refuse) = (client(&url, Policy::default())?, |cause| Error::download(&url, cause));
-        let listing =
-            self.retry(&url, || 0, || self.send(&url, client.get(&url))?.bytes().map_err(passing))?;
+        let url = self.url(&format!("api/models/{repository}/revision/{MAIN_BRANCH}"));
+        let listing = self.retry(&url, || 0, || self.get(&url, None)?.bytes().map_err(passing))?;
         let listing: Value = serde_json::from_slice(&listing).unwrap_or_default();
         let (Some(revision), Some(files)) =
             (listing["sha"].as_str().filter(|sha| is_plain(sha)), listing["siblings"].as_array())
         else {
-            return Err(refuse(format!("the answer is no list of files; {CHECK_ROUTE}")));
+            return Err(Error::download(&url, format!("the answer is no list of files; {CHECK_ROUTE}")));
         };
         let paths: Vec<&str> = files.iter().filter_map(|file| file["rfilename"].as_str()).collect();
         let chosen = choose_files(&paths, quant, listing["config"]["model_type"].as_str());
@@ -96,28 +85,22 @@ impl Hub {
         Ok(Entry { files, ..entry })
     }
 
-    /// A file's size and, unless it is small enough to live in git, its hash.
+    /// A file's size and, if the hub states it, its hash. A file that is small enough to live in git has none.
     pub(crate) fn describe(&self, entry: &Entry, path: &str) -> Result<RemoteFile> {
         let url = self.file_url(entry, path);
-        let head = |policy| {
-            let client = client(&url, policy)?;
-            self.retry(&url, || 0, || self.send(&url, client.head(&url)))
+        let attempt = || {
+            let mut size = None;
+            let mut sha256 = None;
+            self.follow(Method::HEAD, &url, None, |response| {
+                size = size.or_else(|| stated_size(response));
+                sha256 = sha256.take().or_else(|| stated_sha256(response));
+                size.is_some() && sha256.is_some()
+            })?;
+            let size =
+                size.ok_or_else(|| Error::download(&url, "the server does not tell its size".into()))?;
+            Ok(RemoteFile { name: path.to_owned(), size, sha256 })
         };
-        // The hub describes a large file in the redirect to its storage.
-        let mut response = head(Policy::none())?;
-        if response.status().is_redirection() && !response.headers().contains_key("x-linked-size") {
-            response = head(Policy::default())?;
-        }
-        let first_of = |names: [&str; 2]| names.into_iter().find_map(|name| text_of(&response, name));
-        let size = first_of(["x-linked-size", "content-length"]).and_then(|size| size.parse().ok());
-        let tag =
-            first_of(["x-linked-etag", "etag"]).map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
-        let is_hash = |tag: &&str| tag.len() == 64 && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
-        Ok(RemoteFile {
-            name: path.to_owned(),
-            size: size.ok_or_else(|| Error::download(&url, "the server does not tell its size".into()))?,
-            sha256: tag.filter(is_hash).map(str::to_lowercase),
-        })
+        self.retry(&url, || 0, attempt)
     }
 
     /// The files of Hugging Face's cache that may be `file`; their hash is not checked.
@@ -131,112 +114,19 @@ impl Hub {
         let paths = blobs.chain([snapshot]).filter_map(|path| path.canonicalize().ok());
         paths.filter(|path| fs::metadata(path).is_ok_and(|found| found.len() == file.size)).collect()
     }
-
-    /// Sends a request with the token, and turns a status that is an error into a failure.
-    pub(crate) fn send(&self, url: &str, mut request: RequestBuilder) -> Attempt<Response> {
-        if let Some(token) = &self.token {
-            request = request.bearer_auth(token);
-        }
-        let response = request.send().map_err(passing)?;
-        let status = response.status();
-        let advice = match status {
-            _ if status.is_success() || status.is_redirection() => return Ok(response),
-            _ if status.is_server_error() || matches!(status.as_u16(), 408 | 429) => {
-                let wait = asked_wait(status, response.headers());
-                return Err(Failure::Passing(format!("the server answers {status}"), wait));
-            }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                "check the name, or set HF_TOKEN to a token that may read this repository"
-            }
-            _ => CHECK_ROUTE,
-        };
-        Err(Error::download(url, format!("the server answers {status}; {advice}")).into())
-    }
-
-    /// Repeats `attempt`, for as long as its failures pass and the count of `gained` bytes rises now and then.
-    pub(crate) fn retry<T>(
-        &self,
-        url: &str,
-        gained: impl Fn() -> u64,
-        attempt: impl Fn() -> Attempt<T>,
-    ) -> Result<T> {
-        let mut failures = 0;
-        loop {
-            let before = gained();
-            let (cause, wait) = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(cause, wait)) => (cause, wait),
-            };
-            failures = if gained() > before { 1 } else { failures + 1 };
-            if failures == ATTEMPTS {
-                let advice = "check the network, then run the command again to resume";
-                return Err(Error::download(url, format!("{cause}; {advice}")));
-            }
-            if !wait.is_zero() {
-                tracing::info!("{cause}; waiting {} s, as it asks", wait.as_secs());
-            }
-            thread::sleep(wait.max(self.backoff * (1 << (failures - 1))));
-        }
-    }
 }
 
-/// Hugging Face sends no `Retry-After` with a 429, but `RateLimit: "resolvers";r=0;t=SECONDS`.
-fn asked_wait(status: StatusCode, headers: &HeaderMap) -> Duration {
-    let text = |name: &str| headers.get(name)?.to_str().ok();
-    let limit = text("ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
-    let reset =
-        limit.and_then(|limit| limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
-    let seconds = [text("retry-after"), reset].into_iter().flatten().find_map(|text| text.parse().ok());
-    Duration::from_secs(seconds.unwrap_or(0).min(LONGEST_WAIT))
+/// The hub describes a large file in the redirect to its storage. A redirect's own length is that of its body.
+fn stated_size(response: &Response) -> Option<u64> {
+    let own = text_of(response, "content-length").filter(|_| response.status().is_success());
+    text_of(response, "x-linked-size").or(own)?.parse().ok()
 }
 
-pub(crate) fn parse_url(url: &str) -> Result<Url> {
-    let parsed = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    parsed.ok_or_else(|| Error::download(url, "HF_ENDPOINT must be an http:// or https:// address".into()))
-}
-
-pub(crate) fn client(url: &str, redirects: Policy) -> Result<Client> {
-    let parsed = parse_url(url)?;
-    let agent = concat!("varve/", env!("CARGO_PKG_VERSION"));
-    let mut builder = Client::builder().user_agent(agent).timeout(SILENCE).redirect(redirects);
-    if matches!(parsed.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-        builder = builder.no_proxy();
-    }
-    builder.build().map_err(|cause| Error::download(url, root_cause(&cause)))
-}
-
-pub(crate) fn text_of<'a>(response: &'a Response, header: &str) -> Option<&'a str> {
-    response.headers().get(header)?.to_str().ok()
-}
-
-pub(crate) fn passing(error: impl std::error::Error) -> Failure {
-    Failure::Passing(root_cause(&error), Duration::ZERO)
-}
-
-/// The outer errors of an HTTP client only say that a request failed.
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_wait_comes_from_retry_after_or_from_the_limit_that_was_reached() {
-        let wait = |(status, name, value): (u16, &'static str, &str)| {
-            let mut headers = HeaderMap::new();
-            headers.insert(name, value.parse().unwrap());
-            asked_wait(StatusCode::from_u16(status).unwrap(), &headers).as_secs()
-        };
-        let limit = r#""resolvers";r=0;t=55"#;
-        let answers = [
-            (429, "ratelimit", limit),
-            (503, "ratelimit", limit),
-            (503, "retry-after", "7"),
-            (429, "retry-after", "999"),
-        ];
-        assert_eq!(answers.map(wait), [55, 0, 7, LONGEST_WAIT]);
-    }
+/// A plain `ETag` is a SHA-256 only at a hub's or a mirror's own address for the file. That of the storage behind it
+/// may look like one, but is a Xet hash or something else.
+fn stated_sha256(response: &Response) -> Option<String> {
+    let tag = |name| Some(text_of(response, name)?.trim_start_matches("W/").trim_matches('"'));
+    let is_hub_address = response.url().path().contains("/resolve/");
+    let own = tag("etag").filter(|own| is_hub_address && Some(*own) != tag("x-xet-hash"));
+    tag("x-linked-etag").or(own).filter(|tag| is_sha256(tag)).map(str::to_lowercase)
 }

@@ -1,19 +1,22 @@
 //! Catalogue, download and safetensors import.
 //!
 //! A [`Store`] is a folder of models that are ready to run. It fills itself from a [`Hub`], or from a folder
-//! of safetensors. A file gets its final name only when it is complete, so a name is proof enough later.
+//! of safetensors. A file gets its final name only when it is complete.
 
+mod address;
 mod catalogue;
 mod checksums;
 mod download;
 mod error;
 mod files;
 mod headers;
+mod http;
 mod hub;
 mod import;
 mod nvrtc;
 mod outlines;
 mod pieces;
+mod proxy;
 mod repository;
 mod store;
 #[cfg(any(test, feature = "testing"))]
@@ -21,14 +24,15 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use address::{BaseUrl, parse_address, redact_urls};
 pub use catalogue::{Entry, RemoteFile, catalogue};
 pub use error::{Error, Result};
-pub use files::free_bytes;
+pub use files::{create_folder, free_bytes};
 pub use hub::Hub;
 pub use import::is_checkpoint;
 pub use nvrtc::NvrtcWheel;
 pub use repository::Name;
-pub use store::{Held, Store};
+pub use store::{HeaderCheck, Held, Store};
 
 /// Is told a task's name, the bytes done and the bytes in all.
 pub type Progress<'a> = &'a dyn Fn(&'static str, u64, u64);

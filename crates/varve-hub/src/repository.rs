@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use crate::catalogue::last_part;
+use varve_gguf::Gguf;
+
+use crate::catalogue::{gguf_stem, last_part};
 use crate::{Entry, Error, catalogue};
 
 /// Taken when a repository has several GGUFs and the user names none.
 const USUAL_QUANT: &str = "Q4_K_M";
+/// The words that continue a format's name, so that `Q4_K` does not choose `Q4_K_M`.
+const FORMAT_SUFFIXES: [&str; 14] =
+    ["0", "1", "4", "8", "k", "s", "m", "l", "p", "xl", "xxl", "xs", "xxs", "nl"];
 /// What an import reads, besides the safetensors.
 const CHECKPOINT_FILES: [&str; 4] =
     ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
@@ -39,11 +44,12 @@ impl FromStr for Name {
         if let Some(entry) = catalogue().iter().find(is_listed) {
             return Ok(Name::Listed(entry));
         }
-        if repository.split('/').count() == 2 && repository.split('/').chain(quant).all(is_plain) {
+        let is_repository = repository.split('/').count() == 2 && repository.split('/').all(is_plain);
+        if is_repository && quant.is_none_or(is_file_name) {
             return Ok(Name::Repository { repository: repository.into(), quant: quant.map(String::from) });
         }
         let known: Vec<&str> = catalogue().iter().map(|entry| entry.name.as_str()).collect();
-        Err(Error::UnknownModel { name: text.to_owned(), known: known.join(", ") })
+        Err(Error::UnknownModel { name: crate::redact_urls(text), known: known.join(", ") })
     }
 }
 
@@ -63,53 +69,120 @@ pub(crate) fn is_plain(part: &str) -> bool {
     !part.is_empty() && !part.starts_with('.') && part.chars().all(is_allowed)
 }
 
+/// Whether a file can be stored under this name without leaving its folder, and is not a hidden one.
+fn is_file_name(name: &str) -> bool {
+    let forbidden = if cfg!(windows) { r#"/\<>:"|?*"# } else { r"/\" };
+    let is_hidden = name.starts_with('.') || Gguf::is_system_file(name);
+    !name.is_empty() && !is_hidden && !name.contains(|c: char| c.is_control() || forbidden.contains(c))
+}
+
 /// The shards of the GGUF that `quant` names, or else the files of a checkpoint that can be imported.
 pub(crate) fn choose_files<'a>(
     paths: &[&'a str],
     quant: Option<&str>,
     model_type: Option<&str>,
 ) -> Result<Vec<&'a str>, String> {
-    let paths = paths.iter().copied().filter(|path| path.split('/').all(is_plain));
-    let mut models = BTreeMap::<&str, Vec<&str>>::new();
+    let paths = paths.iter().copied().filter(|path| path.split('/').all(is_file_name));
+    let mut ggufs = BTreeMap::<&str, Vec<&str>>::new();
     for path in paths.clone() {
-        let is_extra = |stem: &&str| {
-            let name = last_part(stem).to_lowercase();
-            name.contains("mmproj") || name.starts_with("mtp-") || name.starts_with("imatrix")
-        };
-        if let Some(stem) = path.strip_suffix(".gguf").filter(|stem| !is_extra(stem)) {
-            models.entry(without_shard_number(stem)).or_default().push(path);
+        if let Some(stem) = gguf_stem(path).filter(|stem| !is_importance_matrix(stem)) {
+            ggufs.entry(split_shard_name(stem).map_or(stem, |shard| shard.model)).or_default().push(path);
         }
     }
-    if models.is_empty() {
-        if quant.is_some() || model_type != Some(crate::import::ARCHITECTURE) {
-            return Err("it holds no GGUF, and only granitemoe safetensors can be imported".into());
-        }
+    let has_model = ggufs.keys().any(|stem| !is_addition(stem));
+    if !has_model && quant.is_none() && model_type == Some(crate::import::ARCHITECTURE) {
         let is_read = |path: &&str| {
             CHECKPOINT_FILES.contains(path) || path.ends_with(".safetensors") && !path.contains('/')
         };
         return Ok(paths.filter(is_read).collect());
     }
-    let words = |name: &str| format!("-{}-", name.to_lowercase().replace('.', "-"));
-    let wanted = quant.or(Some(USUAL_QUANT).filter(|_| models.len() > 1)).map_or("-".into(), words);
-    let mut found: Vec<_> =
-        models.iter().filter(|(stem, _)| words(last_part(stem)).contains(&wanted)).collect();
-    if found.len() > 1 {
-        found.retain(|(stem, _)| words(last_part(stem)).ends_with(&wanted));
+    if ggufs.is_empty() {
+        return Err("it holds no GGUF, and only granitemoe safetensors can be imported".into());
     }
-    let [(_, shards)] = found[..] else {
-        let names: Vec<&str> = models.keys().map(|stem| last_part(stem)).collect();
-        return Err(format!("add :QUANT with the end of exactly one of these names: {}", names.join(", ")));
+    // A vision encoder or a draft head is chosen only by a name that says so, or where there is no model.
+    let wants_addition = !has_model || quant.is_some_and(is_addition);
+    let stems: Vec<&str> =
+        ggufs.keys().copied().filter(|stem| wants_addition || !is_addition(stem)).collect();
+    let chosen = match (quant, &stems[..]) {
+        (None, [only]) => Some(*only),
+        _ => best_match(&stems, quant.unwrap_or(USUAL_QUANT)),
     };
-    let mut shards = shards.clone();
+    let Some(mut shards) = chosen.and_then(|stem| ggufs.remove(stem)) else {
+        return Err(format!("add :QUANT with the end of exactly one of these names: {}", stems.join(", ")));
+    };
     shards.sort_unstable();
-    Ok(shards)
+    match gguf_stem(shards[0]).and_then(split_shard_name) {
+        Some(ShardName { model, count }) if count != shards.len() => {
+            Err(format!("it holds {} files of {model}, which has {count} shards", shards.len()))
+        }
+        _ => Ok(shards),
+    }
 }
 
-/// Takes `-00001-of-00003` off the end.
-fn without_shard_number(stem: &str) -> &str {
+/// Whether the name is that of a vision encoder or a draft head.
+fn is_addition(stem: &str) -> bool {
+    let name = last_part(stem).to_lowercase();
+    name.contains("mmproj") || name.starts_with("mtp-") || name == "mtp"
+}
+
+fn is_importance_matrix(stem: &str) -> bool {
+    let name = last_part(stem).to_lowercase();
+    name.starts_with("imatrix") || name.ends_with(".imatrix")
+}
+
+/// How well `:QUANT` fits a GGUF's path. An earlier field counts for more.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Match {
+    is_whole_name: bool,
+    is_in_file_name: bool,
+    /// It does not follow an underscore, which may also be the middle of a longer format's name.
+    starts_clearly: bool,
+    is_at_end: bool,
+}
+
+/// The one stem that `quant` fits better than any other.
+fn best_match<'a>(stems: &[&'a str], quant: &str) -> Option<&'a str> {
+    let best = stems.iter().filter_map(|stem| match_quant(stem, quant)).max()?;
+    let mut found = stems.iter().filter(|stem| match_quant(stem, quant) == Some(best));
+    found.next().copied().filter(|_| found.next().is_none())
+}
+
+/// Looks for the words of `quant` in a row, whatever separates them.
+fn match_quant(stem: &str, quant: &str) -> Option<Match> {
+    let is_separator = |c: char| !c.is_alphanumeric();
+    let stem = stem.to_lowercase();
+    let quant = gguf_stem(quant).unwrap_or(quant).to_lowercase();
+    let wanted: Vec<&str> = quant.split(is_separator).filter(|word| !word.is_empty()).collect();
+    let words: Vec<&str> = stem.split(is_separator).filter(|word| !word.is_empty()).collect();
+    let offset = |word: &str| word.as_ptr().addr() - stem.as_ptr().addr();
+    let matches = words.windows(wanted.len().max(1)).filter(|run| *run == wanted).filter_map(|run| {
+        let last = run[run.len() - 1];
+        let before = &stem[..offset(run[0])];
+        let after = &stem[offset(last) + last.len()..];
+        let next_word = after.strip_prefix('_').and_then(|rest| rest.split(is_separator).next());
+        let is_cut = next_word.is_some_and(|word| FORMAT_SUFFIXES.contains(&word));
+        (!is_cut).then_some(Match {
+            is_whole_name: before.is_empty() && after.is_empty(),
+            is_in_file_name: !after.contains('/'),
+            starts_clearly: !before.ends_with('_'),
+            is_at_end: after.is_empty(),
+        })
+    });
+    matches.max()
+}
+
+/// The parts of `MODEL-00001-of-00003`.
+struct ShardName<'a> {
+    model: &'a str,
+    count: usize,
+}
+
+fn split_shard_name(stem: &str) -> Option<ShardName<'_>> {
     let is_number = |word: &str| word.len() == 5 && word.bytes().all(|byte| byte.is_ascii_digit());
     match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
-        [count, "of", number, rest] if is_number(count) && is_number(number) => rest,
-        _ => stem,
+        [count, "of", number, model] if is_number(count) && is_number(number) => {
+            Some(ShardName { model, count: count.parse().ok()? })
+        }
+        _ => None,
     }
 }

@@ -10,12 +10,14 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-use varve_gguf::{Metadata, TensorInfo, Writer};
+use varve_gguf::{Gguf, Metadata, TensorInfo, Writer};
 use varve_quant::{Format, GROUP_VALUES, encode_q8_0};
 
+use crate::files::if_found;
 use crate::{Error, Progress, Result};
 pub(crate) use granitemoe::ARCHITECTURE;
 use safetensors::{Checkpoint, Source};
+pub(crate) use safetensors::{check_tensor_table, holds_tensor_table};
 
 const CONFIG: &str = "config.json";
 /// Values converted at a time; whole blocks.
@@ -112,11 +114,20 @@ fn write(metadata: &Metadata, conversions: &[Conversion], out: &Path, progress: 
     writer.finish().and_then(|_| file.sync_all()).map_err(&unwritable)
 }
 
-/// The files in `folder`, sorted.
+/// The files in `folder`, sorted, without those that an operating system leaves there.
 pub(crate) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).map_err(Error::file("read", folder))?;
-    let mut paths: Vec<PathBuf> =
-        entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).map_err(Error::file("read", folder))? {
+        let entry = entry.map_err(Error::file("read", folder))?;
+        let path = entry.path();
+        if !Gguf::is_system_file(&entry.file_name().to_string_lossy())
+            && if_found(fs::metadata(&path))
+                .map_err(Error::file("read", &path))?
+                .is_some_and(|found| found.is_file())
+        {
+            paths.push(path);
+        }
+    }
     paths.sort();
     Ok(paths)
 }

@@ -37,6 +37,58 @@ struct Row {
     data_offsets: [u64; 2],
 }
 
+type Cause = Box<dyn std::error::Error>;
+
+/// A tensor's place in its file.
+struct TableRow {
+    shape: Vec<usize>,
+    format: Format,
+    value_bytes: usize,
+    offset: u64,
+}
+
+/// The length of the table, if a file's `start` gives a possible one.
+fn table_bytes(start: &[u8]) -> Option<u64> {
+    Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&bytes| bytes <= MAX_TABLE_BYTES)
+}
+
+/// Whether a file's `start` is enough for [`check_tensor_table`].
+pub fn holds_tensor_table(start: &[u8]) -> bool {
+    table_bytes(start).is_none_or(|bytes| 8 + bytes <= start.len() as u64)
+}
+
+/// Checks that the tensors of a file, of which only the `start` is known, are whole and of supported types.
+pub fn check_tensor_table(start: &[u8], file_bytes: u64) -> std::result::Result<(), Cause> {
+    parse_table(start, file_bytes).map(drop)
+}
+
+fn parse_table(file_start: &[u8], file_bytes: u64) -> std::result::Result<BTreeMap<String, TableRow>, Cause> {
+    let table = table_bytes(file_start).and_then(|bytes| file_start.get(8..8 + bytes as usize));
+    let table = table.ok_or("it is truncated, or not a safetensors file")?;
+    let data_start = 8 + table.len() as u64;
+    let mut table: BTreeMap<String, serde_json::Value> = serde_json::from_slice(table)?;
+    table.remove("__metadata__");
+    let mut rows = BTreeMap::new();
+    for (name, row) in table {
+        let Row { dtype, shape, data_offsets: [start, end] } = serde_json::from_value(row)?;
+        let (format, value_bytes) = match dtype.as_str() {
+            "F32" => (Format::F32, 4),
+            "F16" => (Format::F16, 2),
+            "BF16" => (Format::Bf16, 2),
+            _ => return Err(format!("tensor `{name}` is {dtype}, not F32, F16 or BF16").into()),
+        };
+        let bytes = shape.iter().try_fold(value_bytes as u64, |bytes, &size| bytes.checked_mul(size as u64));
+        if bytes.is_none_or(|bytes| bytes == 0 || end.checked_sub(start) != Some(bytes)) {
+            return Err(format!("the size of tensor `{name}` does not fit its shape {shape:?}").into());
+        }
+        if end > file_bytes.saturating_sub(data_start) {
+            return Err(format!("it is truncated before the end of tensor `{name}`").into());
+        }
+        rows.insert(name, TableRow { shape, format, value_bytes, offset: data_start + start });
+    }
+    Ok(rows)
+}
+
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut checkpoint = Checkpoint(BTreeMap::new());
@@ -47,35 +99,14 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    fn add(&mut self, file: Rc<(File, PathBuf)>) -> std::result::Result<(), Box<dyn std::error::Error>> {
-        let (mut reader, mut length) = (&file.0, [0; 8]);
+    fn add(&mut self, file: Rc<(File, PathBuf)>) -> std::result::Result<(), Cause> {
+        let reader = &file.0;
         let file_bytes = reader.metadata()?.len();
-        let table_bytes = reader.read_exact(&mut length).map_or(u64::MAX, |()| u64::from_le_bytes(length));
-        if table_bytes > MAX_TABLE_BYTES || 8 + table_bytes > file_bytes {
-            return Err("it is truncated, or not a safetensors file".into());
-        }
-        let mut table = vec![0; table_bytes as usize];
-        reader.read_exact(&mut table)?;
-        let mut table: BTreeMap<String, serde_json::Value> = serde_json::from_slice(&table)?;
-        table.remove("__metadata__");
-        for (name, row) in table {
-            let Row { dtype, shape, data_offsets: [start, end] } = serde_json::from_value(row)?;
-            let (format, value_bytes) = match dtype.as_str() {
-                "F32" => (Format::F32, 4),
-                "F16" => (Format::F16, 2),
-                "BF16" => (Format::Bf16, 2),
-                _ => return Err(format!("tensor `{name}` is {dtype}, not F32, F16 or BF16").into()),
-            };
-            let bytes =
-                shape.iter().try_fold(value_bytes as u64, |bytes, &size| bytes.checked_mul(size as u64));
-            if bytes.is_none_or(|bytes| bytes == 0 || end.checked_sub(start) != Some(bytes)) {
-                return Err(format!("the size of tensor `{name}` does not fit its shape {shape:?}").into());
-            }
-            if end > file_bytes - 8 - table_bytes {
-                return Err(format!("it is truncated before the end of tensor `{name}`").into());
-            }
-            let source =
-                Source { shape, format, value_bytes, offset: 8 + table_bytes + start, file: file.clone() };
+        let mut start = Vec::new();
+        reader.take(8).read_to_end(&mut start)?;
+        reader.take(table_bytes(&start).unwrap_or(0)).read_to_end(&mut start)?;
+        for (name, TableRow { shape, format, value_bytes, offset }) in parse_table(&start, file_bytes)? {
+            let source = Source { shape, format, value_bytes, offset, file: Rc::clone(&file) };
             if self.0.insert(name.clone(), source).is_some() {
                 return Err(format!("tensor `{name}` is in another file too").into());
             }

@@ -8,6 +8,7 @@ use serde_json::Value;
 use varve_gguf::Metadata;
 
 use super::read_json;
+use crate::files::if_found;
 use crate::{Error, Result};
 
 /// The values of `tokenizer.ggml.token_type`.
@@ -98,7 +99,8 @@ fn add_settings(folder: &Path, tokens: &[String], metadata: &mut Metadata) -> Re
         }
     }
     metadata.set("tokenizer.ggml.add_bos_token", settings["add_bos_token"] == true);
-    let own_file = std::fs::read_to_string(folder.join("chat_template.jinja")).ok();
+    let path = folder.join("chat_template.jinja");
+    let own_file = if_found(std::fs::read_to_string(&path)).map_err(Error::file("read", &path))?;
     if let Some(template) = own_file.as_deref().or(settings["chat_template"].as_str()) {
         metadata.set("tokenizer.chat_template", template);
     }

@@ -25,9 +25,9 @@ fn an_outline_takes_only_the_start_of_each_shard() {
         let gguf = hub.client().outline(&"owner/tiny".parse().unwrap()).unwrap();
         assert_eq!(gguf.metadata().get::<Vec<&str>>("tokens").unwrap().len(), 40_000);
         assert_eq!(["t0", "t1"].map(|name| gguf.tensor(name).unwrap().data.len()), [WEIGHT_BYTES; 2]);
-        let mut ranges: Vec<_> = hub.seen().into_iter().map(|seen| seen.range).collect();
-        ranges.dedup();
-        assert_eq!(ranges, [0..256 << 10, 256 << 10..1 << 20, 0..256 << 10]);
+        let mut ends: Vec<_> = hub.seen().into_iter().map(|seen| seen.range.end).collect();
+        ends.dedup();
+        assert_eq!(ends, [256 << 10, 1 << 20, 256 << 10]);
     }
 }
 

@@ -50,7 +50,18 @@ fn a_folder_is_imported_again_only_when_it_changes() {
     let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
     checkpoint.write(folder.path());
     let first = import(folder.path()).unwrap();
+    for hidden in
+        ["._model.safetensors", "._m.gguf", ".DS_Store", "Thumbs.db", "config.json\u{f03a}Zone.Identifier"]
+    {
+        fs::write(folder.path().join(hidden), "left by a system").unwrap();
+    }
+    assert!(is_checkpoint(folder.path()));
     assert_eq!(import(folder.path()).unwrap(), first);
+    // An import that was cut short is made again.
+    let whole = fs::read(&first).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    fs::write(&first, &whole[..whole.len() / 2]).unwrap();
+    assert_eq!(fs::read(import(folder.path()).unwrap()).unwrap(), whole);
     checkpoint.config["logits_scaling"] = json!(16);
     checkpoint.write(folder.path());
     let metadata = Gguf::read_metadata(import(folder.path()).unwrap()).unwrap();

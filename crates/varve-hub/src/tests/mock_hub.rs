@@ -1,19 +1,16 @@
 //! A hub on a local port that misbehaves on request.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::files::hex;
+pub use crate::testing::Files;
+use crate::testing::{answer_as_hub, message, serve};
 use crate::{Entry, Hub, RemoteFile};
-
-pub type Files = BTreeMap<String, Vec<u8>>;
 
 /// How one request for weights is answered.
 #[derive(Clone)]
@@ -57,78 +54,46 @@ pub fn entry(name: &str, files: &Files) -> Entry {
     }
 }
 
+/// A client with a token, which does not wait between attempts.
+pub fn client(endpoint: &str) -> Hub {
+    let mut hub = Hub::new(endpoint, Some("secret".into()));
+    hub.backoff = Duration::ZERO;
+    hub
+}
+
 impl MockHub {
     /// Requests for weights get `script`'s answers in turn; all others are answered correctly.
     pub fn start(files: Files, script: Vec<Answer>) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub =
-            MockHub { endpoint: format!("http://{}", listener.local_addr().unwrap()), seen: Arc::default() };
-        let (log, mut script) = (hub.seen.clone(), VecDeque::from(script));
-        std::thread::spawn(move || {
-            for mut connection in listener.incoming().flatten() {
-                let (method, path, seen) = read_request(&connection);
-                let reply = match files.get(&seen.name) {
-                    None if path == "/api/models/owner/tiny/revision/main" => listing(&files),
-                    None => message(401, "", &[]),
-                    Some(file) if method == "HEAD" => {
-                        let RemoteFile { size, sha256, .. } = describe("", file);
-                        let linked =
-                            format!("x-linked-size: {size}\r\nx-linked-etag: \"{}\"\r\n", sha256.unwrap());
-                        message(302, &format!("location: /storage\r\n{linked}"), &[])
-                    }
-                    Some(file) if seen.name.ends_with(".json") => {
-                        response(Answer::Correct, &path, file, seen.range)
-                    }
-                    Some(file) => {
-                        log.lock().unwrap().push(seen.clone());
-                        response(script.pop_front().unwrap_or(Answer::Correct), &path, file, seen.range)
-                    }
-                };
-                // The client may hang up on an answer that it does not want.
-                let _ = connection.write_all(&reply);
+        let seen = Arc::<Mutex<Vec<Seen>>>::default();
+        let log = Arc::clone(&seen);
+        let mut script = VecDeque::from(script);
+        let endpoint = serve(move |request| {
+            let name = request.path.trim_start_matches("/owner/tiny/resolve/abc123").trim_start_matches('/');
+            match (files.get(name), request.range()) {
+                (Some(file), Some(range)) if !name.ends_with(".json") => {
+                    let authorization = request.header("authorization").map(String::from);
+                    log.lock().unwrap().push(Seen { name: name.into(), range: range.clone(), authorization });
+                    response(script.pop_front().unwrap_or(Answer::Correct), &request.path, file, range)
+                }
+                (Some(file), None) => {
+                    let RemoteFile { size, sha256, .. } = describe("", file);
+                    let linked =
+                        format!("x-linked-size: {size}\r\nx-linked-etag: \"{}\"\r\n", sha256.unwrap());
+                    message(302, &format!("location: /storage\r\n{linked}"), &[])
+                }
+                _ => answer_as_hub(request, "abc123", &files),
             }
         });
-        hub
+        MockHub { endpoint, seen }
     }
 
-    /// A client with a token, which does not wait between attempts.
     pub fn client(&self) -> Hub {
-        let mut hub = Hub::new(&format!("{}/", self.endpoint), Some("secret".into()));
-        hub.backoff = Duration::ZERO;
-        hub
+        client(&format!("{}/", self.endpoint))
     }
 
     pub fn seen(&self) -> Vec<Seen> {
         self.seen.lock().unwrap().clone()
     }
-}
-
-fn read_request(connection: &TcpStream) -> (String, String, Seen) {
-    let lines = BufReader::new(connection).lines().map_while(Result::ok);
-    let lines: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-    let header = |prefix| lines.iter().find_map(|line| line.strip_prefix(prefix));
-    let (first, last) = header("range: bytes=").unwrap_or("0-0").split_once('-').unwrap();
-    let words: Vec<&str> = lines[0].split(' ').collect();
-    let seen = Seen {
-        name: words[1].trim_start_matches("/owner/tiny/resolve/abc123").trim_start_matches('/').to_owned(),
-        range: first.parse().unwrap()..last.parse::<usize>().unwrap() + 1,
-        authorization: header("authorization: ").map(String::from),
-    };
-    (words[0].to_owned(), words[1].to_owned(), seen)
-}
-
-fn message(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
-    let head = format!(
-        "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n",
-        body.len()
-    );
-    [head.as_bytes(), body].concat()
-}
-
-fn listing(files: &Files) -> Vec<u8> {
-    let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
-    let listing = json!({"sha": "abc123", "siblings": siblings, "config": {"model_type": "granitemoe"}});
-    message(200, "", listing.to_string().as_bytes())
 }
 
 fn response(answer: Answer, path: &str, file: &[u8], range: Range<usize>) -> Vec<u8> {

@@ -5,6 +5,8 @@ mod import;
 mod mock_hub;
 mod names;
 mod pull;
+mod recovery;
+mod redirects;
 mod store;
 
 fn quiet(_: &'static str, _: u64, _: u64) {}

@@ -51,3 +51,26 @@ fn a_quant_is_a_whole_word_of_one_files_name() {
     assert_eq!(choose_files(&paths[3..5], None, None).unwrap(), ["m-F16.gguf"]);
     assert!(choose_files(&["model.safetensors"], None, Some("llama")).unwrap_err().contains("no GGUF"));
 }
+
+#[test]
+fn a_quant_is_found_in_the_names_that_people_publish() {
+    let cases = [
+        ("Q8_0", "m_q8_0.gguf", "m_q4_k_m.gguf"),
+        ("Q4_K", "m_q4_k_imat.gguf", "m_q4_k_m.gguf"),
+        ("Q8_0", "Q8_0/m.gguf", "Q4_K_M/m.gguf"),
+        ("Q8_0", "all/m-Q8_0.gguf", "Q8_0/m.gguf"),
+        ("Q8_0", "My Model (Q8_0).GGUF", "._My Model (Q8_0).GGUF"),
+        ("模型-Q8_0", "模型-Q8_0.gguf", "m-Q8_0.gguf"),
+        ("m-Q8_0.gguf", "m-Q8_0.gguf", "big-m-Q8_0.gguf"),
+        ("b-m", "b/m.gguf", "a/m.gguf"),
+        ("mmproj-F16", "mmproj-F16.gguf", "m-F16.gguf"),
+    ];
+    for (quant, wanted, other) in cases {
+        assert_eq!(choose_files(&[other, wanted], Some(quant), None).unwrap(), [wanted]);
+    }
+    assert_eq!(
+        choose_files(&["m.gguf", "._m.gguf", "m.imatrix.gguf", r"..\x.gguf"], None, None).unwrap(),
+        ["m.gguf"]
+    );
+    assert!(choose_files(&["m-00001-of-00002.gguf"], None, None).unwrap_err().contains("has 2 shards"));
+}

@@ -101,7 +101,7 @@ fn a_later_run_resumes_and_starts_over_if_the_part_is_damaged() {
 #[test]
 fn a_lasting_fault_is_named_at_once_and_spoils_nothing() {
     for (answer, cause) in
-        [(Status(401), "HF_TOKEN"), (Status(404), "404"), (Corrupt, "SHA-256"), (WebPage, "6 bytes")]
+        [(Status(401), "HF_TOKEN"), (Status(400), "400"), (Corrupt, "SHA-256"), (WebPage, "6 bytes")]
     {
         let setup = Setup::new(vec![answer]);
         setup.fails(cause);

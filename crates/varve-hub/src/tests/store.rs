@@ -41,7 +41,11 @@ fn pulls_at_once_download_once_and_leave_only_the_model() {
     assert_eq!(models, [(); 3].map(|()| pull()));
     assert_eq!(server.seen().len(), 1);
     assert_eq!(Gguf::open(&models[0]).unwrap().metadata().get::<&str>("general.name").unwrap(), "tiny");
-    assert_eq!(fs::read_dir(models[0].parent().unwrap()).unwrap().count(), 2, "the model and its manifest");
+    assert_eq!(
+        fs::read_dir(models[0].parent().unwrap()).unwrap().count(),
+        3,
+        "the model, its checksum and its manifest"
+    );
 }
 
 #[test]
@@ -74,7 +78,7 @@ fn a_begun_download_is_listed_and_can_be_removed() {
     let files = Files::from([("m.gguf".into(), SHARED.to_vec())]);
     let (home, server) = (
         tempfile::tempdir().unwrap(),
-        MockHub::start(files.clone(), vec![Answer::Cut(7), Answer::Status(404)]),
+        MockHub::start(files.clone(), vec![Answer::Cut(7), Answer::Status(403)]),
     );
     let store = Store::new(home.path().into());
     store.pull_entry(&entry("t", &files), &server.client(), &quiet).unwrap_err();

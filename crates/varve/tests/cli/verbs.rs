@@ -82,6 +82,7 @@ fn a_report_holds_the_ladder_that_fits_the_context_and_no_path() {
 fn inspect_describes_the_model() {
     let folder = TempDir::new().unwrap();
     Blueprint::qwen4exp().file().write_shards(folder.path(), 2);
+    fs::write(folder.path().join("._model-00001-of-00002.gguf"), "left by macOS").unwrap();
     let text = succeeds(varve("inspect", folder.path()).args(["--metadata", "--tensors"]));
     let parts = [
         "qwen4exp.expert_count = 8",

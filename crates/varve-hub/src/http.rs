@@ -1,0 +1,246 @@
+//! Requests to a hub: credentials, redirects, refusals and retries.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::thread;
+use std::time::Duration;
+
+use reqwest::blocking::{Client, Response};
+use reqwest::header::{self, HeaderMap};
+use reqwest::redirect::Policy;
+use reqwest::{Method, StatusCode, Url};
+
+use crate::address::is_local;
+use crate::proxy::{proxy_for, unusable_proxy_variable};
+use crate::{BaseUrl, Error, Hub, Result, redact_urls};
+
+/// The longest wait for a connection or for more bytes; a download as a whole has no limit.
+const SILENCE: Duration = Duration::from_secs(60);
+/// Attempts in a row that may fail without gaining a byte.
+const ATTEMPTS: u32 = 5;
+/// The longest wait that is obeyed, in seconds: one window of Hugging Face's limits.
+const LONGEST_WAIT: u64 = 300;
+const MAX_REDIRECTS: usize = 10;
+const MAX_REASON_CHARS: usize = 500;
+pub(crate) const CHECK_ROUTE: &str = "check the name, HF_ENDPOINT and any proxy";
+
+pub(crate) enum Failure {
+    /// Trying again may help, though not before the given time.
+    Passing(String, Duration),
+    Lasting(Error),
+}
+
+pub(crate) type Attempt<T> = std::result::Result<T, Failure>;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Failure::Lasting(error)
+    }
+}
+
+/// Each client is built on first use, because that loads the system's certificates.
+#[derive(Default)]
+pub(crate) struct Clients {
+    /// For this computer, which is never reached through a proxy.
+    local: OnceLock<reqwest::Result<Client>>,
+    remote: OnceLock<reqwest::Result<Client>>,
+}
+
+impl Clients {
+    fn for_url(&self, url: &Url) -> Result<&Client> {
+        if let Some(variable) = unusable_proxy_variable(url) {
+            return Err(Error::Setting(format!(
+                "{variable} must be a proxy's address that starts with http://, https://, socks5://, socks5h://, \
+                 socks4:// or socks4a://"
+            )));
+        }
+        let builder = || {
+            let agent = concat!("varve/", env!("CARGO_PKG_VERSION"));
+            Client::builder().user_agent(agent).timeout(SILENCE).redirect(Policy::none())
+        };
+        let client = if is_local(url) {
+            self.local.get_or_init(|| builder().no_proxy().build())
+        } else {
+            self.remote.get_or_init(|| builder().build())
+        };
+        client.as_ref().map_err(|cause| Error::download(url.as_str(), root_cause(cause)))
+    }
+}
+
+impl Hub {
+    /// The endpoint, if it and the token are usable.
+    pub(crate) fn checked_endpoint(&self) -> Result<&BaseUrl> {
+        if let Some(stray) = self.token.iter().flat_map(|token| token.chars()).find(|c| !c.is_ascii_graphic())
+        {
+            let code = u32::from(stray);
+            return Err(Error::Setting(format!(
+                "HF_TOKEN holds the character U+{code:04X}, which no token has; copy the token again"
+            )));
+        }
+        self.endpoint.as_ref().map_err(|cause| {
+            Error::Setting(format!("HF_ENDPOINT must be an http:// or https:// address: {cause}"))
+        })
+    }
+
+    /// Gets `url`, or some bytes of it, through any redirects.
+    pub(crate) fn get(&self, url: &str, bytes: Option<Range<u64>>) -> Attempt<Response> {
+        self.follow(Method::GET, url, bytes, |_| false)
+    }
+
+    /// Follows redirects until there are no more, or until a response `is_enough`.
+    ///
+    /// The client's own redirects would hide the headers on the way, in which the hub describes a file. Here each
+    /// hop is also compared with the endpoint, not with the hop before, to decide whether it gets credentials.
+    pub(crate) fn follow(
+        &self,
+        method: Method,
+        url: &str,
+        bytes: Option<Range<u64>>,
+        mut is_enough: impl FnMut(&Response) -> bool,
+    ) -> Attempt<Response> {
+        let endpoint = self.checked_endpoint()?;
+        let refuse = |cause: &str| Error::download(url, format!("{cause}; {CHECK_ROUTE}"));
+        let mut hop = Url::parse(url).map_err(|cause| refuse(&cause.to_string()))?;
+        for _ in 0..=MAX_REDIRECTS {
+            let client = self.clients.for_url(&hop)?;
+            let mut request = client.request(method.clone(), endpoint.with_secrets(hop.clone()));
+            if let Some(token) = self.token.as_ref().filter(|_| endpoint.is_origin_of(&hop)) {
+                request = request.bearer_auth(token);
+            }
+            if let Some(bytes) = &bytes {
+                request = request.header(header::RANGE, format!("bytes={}-{}", bytes.start, bytes.end - 1));
+            }
+            let response = request.send().map_err(|error| {
+                let proxy = proxy_for(&hop).map(|proxy| format!(" through {proxy}"));
+                let server = hop.origin().ascii_serialization();
+                let cause = format!("{} (asking {server}{})", root_cause(&error), proxy.unwrap_or_default());
+                Failure::Passing(cause, Duration::ZERO)
+            })?;
+            let status = response.status();
+            if !status.is_success() && !status.is_redirection() {
+                return Err(self.refusal(url, &response, endpoint.is_origin_of(&hop)));
+            }
+            if is_enough(&response) || status.is_success() {
+                return Ok(response);
+            }
+            let location = response.headers().get(header::LOCATION);
+            let next = location.and_then(|location| hop.join(str::from_utf8(location.as_bytes()).ok()?).ok());
+            let next = next.filter(|next| matches!(next.scheme(), "http" | "https"));
+            hop = next.ok_or_else(|| {
+                refuse(&format!("the server answers {status} without an address to follow"))
+            })?;
+        }
+        Err(refuse(&format!("the server redirects more than {MAX_REDIRECTS} times")).into())
+    }
+
+    /// Explains an error status, with the hub's own reason if it gives one.
+    fn refusal(&self, url: &str, response: &Response, is_from_endpoint: bool) -> Failure {
+        let status = response.status();
+        let mut cause = if is_from_endpoint {
+            format!("the server answers {status}")
+        } else {
+            let server = response.url().origin().ascii_serialization();
+            format!("the server redirects to {server}, which is sent no token and answers {status}")
+        };
+        for value in
+            ["x-error-code", "x-error-message"].iter().filter_map(|name| response.headers().get(*name))
+        {
+            let mut reason = redact_urls(&String::from_utf8_lossy(value.as_bytes()));
+            if let Some(token) = &self.token {
+                reason = reason.replace(token, "HF_TOKEN");
+            }
+            cause += ": ";
+            cause.extend(reason.trim_end_matches('.').chars().take(MAX_REASON_CHARS));
+        }
+        if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
+            return Failure::Passing(cause, asked_wait(status, response.headers()));
+        }
+        let advice = match status {
+            _ if text_of(response, "x-error-code") == Some("GatedRepo") => {
+                "ask for access on the repository's page, and set HF_TOKEN to a token of that account"
+            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                "check the name, or set HF_TOKEN to a token that may read this repository"
+            }
+            StatusCode::PROXY_AUTHENTICATION_REQUIRED => "check the proxy's user name and password",
+            _ => CHECK_ROUTE,
+        };
+        let cause = format!("{cause}; {advice}");
+        Failure::Lasting(match status {
+            StatusCode::NOT_FOUND | StatusCode::GONE => Error::NotFound { url: url.to_owned(), cause },
+            _ => Error::download(url, cause),
+        })
+    }
+
+    /// Repeats `attempt`, for as long as its failures pass and the count of `gained` bytes rises now and then.
+    pub(crate) fn retry<T>(
+        &self,
+        url: &str,
+        gained: impl Fn() -> u64,
+        attempt: impl Fn() -> Attempt<T>,
+    ) -> Result<T> {
+        let mut failures = 0;
+        loop {
+            let before = gained();
+            let (cause, wait) = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Failure::Lasting(error)) => return Err(error),
+                Err(Failure::Passing(cause, wait)) => (cause, wait),
+            };
+            failures = if gained() > before { 1 } else { failures + 1 };
+            if failures == ATTEMPTS {
+                let advice = "once that has passed, run the command again to resume";
+                return Err(Error::download(url, format!("{cause}; {advice}")));
+            }
+            if !wait.is_zero() {
+                tracing::info!("{cause}; waiting {} s, as it asks", wait.as_secs());
+            }
+            thread::sleep(wait.max(self.backoff * (1 << (failures - 1))));
+        }
+    }
+}
+
+/// Hugging Face sends no `Retry-After` with a 429, but `RateLimit: "resolvers";r=0;t=SECONDS`.
+fn asked_wait(status: StatusCode, headers: &HeaderMap) -> Duration {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let limit = text("ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
+    let reset =
+        limit.and_then(|limit| limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
+    let seconds = [text("retry-after"), reset].into_iter().flatten().find_map(|text| text.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(0).min(LONGEST_WAIT))
+}
+
+pub(crate) fn text_of<'a>(response: &'a Response, header: &str) -> Option<&'a str> {
+    response.headers().get(header)?.to_str().ok()
+}
+
+pub(crate) fn passing(error: impl std::error::Error) -> Failure {
+    Failure::Passing(root_cause(&error), Duration::ZERO)
+}
+
+/// The outer errors of an HTTP client only say that a request failed.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| redact_urls(&error.to_string()), root_cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_comes_from_retry_after_or_from_the_limit_that_was_reached() {
+        let wait = |(status, name, value): (u16, &'static str, &str)| {
+            let mut headers = HeaderMap::new();
+            headers.insert(name, value.parse().unwrap());
+            asked_wait(StatusCode::from_u16(status).unwrap(), &headers).as_secs()
+        };
+        let limit = r#""resolvers";r=0;t=55"#;
+        let answers = [
+            (429, "ratelimit", limit),
+            (503, "ratelimit", limit),
+            (503, "retry-after", "7"),
+            (429, "retry-after", "999"),
+        ];
+        assert_eq!(answers.map(wait), [55, 0, 7, LONGEST_WAIT]);
+    }
+}
