@@ -3,12 +3,16 @@
 //! A settings file, Strata's command line and a bare `varve` all become flags of a verb, so that every option
 //! is parsed in one place.
 
+mod environment;
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use clap::error::{ContextKind, ContextValue};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, FromArgMatches, value_parser};
+use varve_hub::redact_urls;
 
 use crate::loading::ModelArg;
 use crate::settings::{self, MODEL, Setting, strata};
@@ -45,6 +49,7 @@ pub fn with_config(command: Command) -> Command {
 
 /// Parses `words`, which start with the program's name. Exits for help and for mistakes in usage.
 pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> {
+    let command = &environment::unset_empty_variables(command);
     let serve = command.find_subcommand(SERVE).expect("serve is a verb");
     let is_flag = |word: &OsString| word.as_encoded_bytes().starts_with(b"-");
     let is_own_flag = |word: &OsString| ["-h", "--help", "-V", "--version"].iter().any(|flag| word == flag);
@@ -65,7 +70,7 @@ pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> 
         let mut file = typed.get_one::<PathBuf>(CONFIG).cloned();
         if has_no_verb && file.is_none() && given.is_empty() {
             // A mistyped flag should not wait for the questions.
-            command.clone().get_matches_from(words.iter().cloned().chain(["--config=-".into()]));
+            matches_or_exit(command, words.iter().cloned().chain(["--config=-".into()]).collect());
             file =
                 Some(guide::settings_file(typed.get_one::<PathBuf>(MODEL).map(PathBuf::as_path), says_yes)?);
         }
@@ -81,7 +86,7 @@ pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> 
         words.splice(2..2, flags_for(verb, typed, &given)?);
     }
 
-    let matches = command.clone().get_matches_from(words);
+    let matches = matches_or_exit(command, words);
     let mut compilers = nvrtc::Loaded::default();
     if let Some((_, verb)) = matches.subcommand().filter(|(name, _)| COMPILING.contains(name)) {
         compilers = nvrtc::provide(verb.get_one("gpu").expect("--gpu has a default"), says_yes)?;
@@ -91,6 +96,23 @@ pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> 
         }
     }
     Ok(Invocation { matches, _compilers: compilers })
+}
+
+/// Clap's complaint quotes the word that it does not understand, which may be a URL with a password.
+fn matches_or_exit(command: &Command, words: Vec<OsString>) -> ArgMatches {
+    command.clone().try_get_matches_from(words).unwrap_or_else(|mut error| {
+        for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand] {
+            if let Some(ContextValue::String(word)) = error.get(kind)
+                && let redacted = redact_urls(word)
+                && redacted != *word
+            {
+                error.insert(kind, ContextValue::String(redacted));
+                // A tip would repeat the word.
+                error.remove(ContextKind::Suggested);
+            }
+        }
+        error.exit()
+    })
 }
 
 /// The settings that `verb` takes and that nothing `typed` overrides, as its flags.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use varve_engine::{Engine, Loading, Model, Options};
 use varve_gguf::Gguf;
-use varve_hub::{Entry, Hub, Name, Store};
+use varve_hub::{Entry, Hub, Name, Store, redact_urls};
 
 use crate::console::Progress;
 use crate::home;
@@ -27,7 +27,9 @@ impl ModelArg {
     /// As [`path`](Self::path), with the progress going to `report`.
     pub fn path_with(&self, report: varve_hub::Progress) -> Result<PathBuf> {
         match self.name()? {
-            Some(name) => Ok(store()?.pull(&name, &Hub::from_environment(), report)?),
+            Some(name) => {
+                Ok(store()?.with_header_check(check_model).pull(&name, &Hub::from_environment(), report)?)
+            }
             None if varve_hub::is_checkpoint(&self.model) => Ok(store()?.import(&self.model, report)?),
             None => Ok(self.model.clone()),
         }
@@ -85,9 +87,15 @@ impl ModelArg {
 
 /// What the user typed, if it names something on the hub.
 fn name_of(path: &Path) -> Result<Option<Name>> {
+    let text = path.to_string_lossy();
+    ensure!(
+        !text.contains("://") || path.exists(),
+        "{} is a URL; name a model on Hugging Face as owner/repo[:QUANT], or download the file",
+        redact_urls(&text)
+    );
     // A catalogue name means the same everywhere; `owner/repo` only where there is no such path.
     let may_be_name = !path.exists() && path.extension().is_none_or(|extension| extension != "gguf");
-    match path.to_string_lossy().parse() {
+    match text.parse() {
         Ok(name) if may_be_name || matches!(name, Name::Listed(_)) => Ok(Some(name)),
         Err(unknown) if may_be_name && !path.is_absolute() => {
             bail!("there is no such file or folder, and {unknown}")
@@ -108,7 +116,31 @@ pub fn header(path: &Path) -> Result<Gguf> {
 }
 
 pub fn store() -> Result<Store> {
-    Ok(Store::new(home::folder().context("there is no folder for models; set VARVE_HOME")?.join("models")))
+    let home = home::folder().context("there is no folder for models; set VARVE_HOME")?;
+    Ok(Store::new(home.join("models")).with_header_check(check_model_or_addition))
+}
+
+/// Whether the header is that of a model that varve can run, on a large enough PC.
+fn check_model(header: &Gguf) -> Result<(), String> {
+    Model::load(header).map(drop).map_err(|error| error.to_string())
+}
+
+/// Also passes a vision encoder or a draft head, whose tensors can be checked only together with their model.
+fn check_model_or_addition(header: &Gguf) -> Result<(), String> {
+    if matches!(header.metadata().get("general.architecture"), Ok("clip")) {
+        return Ok(());
+    }
+    let names = || header.tensors().iter().map(|tensor| tensor.info.name.as_str());
+    let draft_blocks: Vec<_> = names().filter_map(|name| Some(name.split_once("nextn.")?.0)).collect();
+    let is_in_draft_block = |name: &str| draft_blocks.iter().any(|block| name.starts_with(block));
+    let is_draft_head =
+        !draft_blocks.is_empty() && names().filter(|name| name.starts_with("blk.")).all(is_in_draft_block);
+    match Model::load(header) {
+        Err(error) if !is_draft_head || matches!(error, varve_model::Error::Architecture(_)) => {
+            Err(error.to_string())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The GGUF of a named model, fetched with a progress bar if it is absent.

@@ -1,17 +1,22 @@
 //! Finds a running server and asks it things, for the verbs that are its clients.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::StatusCode;
 use reqwest::blocking::Client;
+use varve_hub::{BaseUrl, parse_address};
 
+use crate::settings::addresses;
 use crate::{arguments, guide};
+
+const DEFAULT_PORT: u16 = 8080;
 
 #[derive(clap::Args)]
 pub struct ServerArgs {
-    /// The server [default: this PC, on the port in the settings]
+    /// The server, as a URL or HOST[:PORT] [default: this PC, on the port in the settings]
     #[arg(long)]
     url: Option<String>,
     /// The server's key [default: the first in the settings]
@@ -23,56 +28,99 @@ pub struct ServerArgs {
 }
 
 pub struct Remote {
+    /// Without any password or query, so that it may be shown.
     pub url: String,
     pub key: Option<String>,
+    base: BaseUrl,
     client: Client,
 }
 
 impl ServerArgs {
     pub fn remote(&self) -> Result<Remote> {
-        let (url, saved_key) = match &self.url {
-            Some(url) => (url.trim_end_matches('/').trim_end_matches("/v1").to_owned(), None),
+        let (base, saved_keys) = match &self.url {
+            Some(url) => (
+                server_url(url)
+                    .map_err(|cause| anyhow!("--url is no http:// or https:// address: {cause}"))?,
+                None,
+            ),
             None => self.saved_address()?,
         };
-        let keys = self.api_key.clone().or(saved_key).unwrap_or_default();
-        let key = keys.split(',').map(str::trim).find(|key| !key.is_empty()).map(str::to_owned);
+        let first_key = |keys: String| {
+            let key = keys.split(',').map(str::trim).find(|key| !key.is_empty());
+            key.map(str::to_owned).context("an API key cannot be empty")
+        };
         Ok(Remote {
-            url,
-            key,
+            url: base.to_string(),
+            key: self.api_key.clone().or(saved_keys).map(first_key).transpose()?,
+            base,
             client: Client::builder().no_proxy().timeout(Duration::from_secs(10)).build()?,
         })
     }
 
-    fn saved_address(&self) -> Result<(String, Option<String>)> {
+    fn saved_address(&self) -> Result<(BaseUrl, Option<String>)> {
         let file = self.config.clone().map_or_else(guide::saved_file, Ok)?;
         ensure!(self.config.is_none() || file.exists(), "there is no file {}", file.display());
-        let [host, port, key] =
+        let [host, port, keys] =
             arguments::saved_values(&crate::command(), &file, ["host", "port", "api-key"])?;
-        let host = match host.as_deref().map(str::trim) {
-            None | Some("0.0.0.0") => "127.0.0.1".into(),
-            Some("::") => "[::1]".into(),
-            Some(host) if host.contains(':') => format!("[{host}]"),
-            Some(host) => host.into(),
+        let invalid = |key: &str, cause: String| anyhow!("{}: {key}: {cause}", file.display());
+        let [host, port] = [host, port].map(|value| value.filter(|value| !value.trim().is_empty()));
+        let host = host.map(|host| addresses::listen_address(&host.to_lowercase())).transpose();
+        let host = match host.map_err(|cause| invalid("host", cause))? {
+            None | Some(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => Ipv4Addr::LOCALHOST.into(),
+            Some(IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => Ipv6Addr::LOCALHOST.into(),
+            Some(host) => host,
         };
-        Ok((format!("http://{host}:{}", port.as_deref().unwrap_or("8080").trim()), key))
+        let port = port.map_or(Ok(DEFAULT_PORT), |port| port.trim().parse::<u16>());
+        let address = SocketAddr::new(host, port.map_err(|cause| invalid("port", cause.to_string()))?);
+        Ok((server_url(&address.to_string()).map_err(|cause| invalid("host", cause))?, keys))
     }
+}
+
+/// The server's root. A bare host means plain HTTP on varve's port, and a client's base URL may end with `/v1`.
+fn server_url(text: &str) -> Result<BaseUrl, String> {
+    let mut url = parse_address(text, "http")?;
+    if !text.contains("://") && !addresses::has_port(text) {
+        url.set_port(Some(DEFAULT_PORT)).map_err(|()| "it has no host")?;
+    }
+    let root = url.path().trim_end_matches('/').trim_end_matches("/v1").to_owned();
+    url.set_path(&root);
+    BaseUrl::new(url)
 }
 
 impl Remote {
     /// The body, whatever the status, unless the key is refused.
     pub fn get(&self, path: &str) -> Result<Vec<u8>> {
-        let mut request = self.client.get(format!("{}{path}", self.url));
+        let mut request = self.client.get(self.base.with_secrets(self.base.join(path)));
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }
         let answer = request.send().and_then(|response| Ok((response.status(), response.bytes()?.into())));
         let url = &self.url;
-        let (status, body) =
-            answer.with_context(|| format!("no server answers at {url}; start `varve`, or give --url"))?;
+        let (status, body) = answer
+            .map_err(reqwest::Error::without_url)
+            .with_context(|| format!("no server answers at {url}; start `varve`, or give --url"))?;
         ensure!(
             status != StatusCode::UNAUTHORIZED,
             "the server at {url} wants its key; give --api-key or set VARVE_API_KEY"
         );
         Ok(body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::server_url;
+
+    #[test]
+    fn a_url_may_lack_its_scheme_and_port() {
+        for (typed, expected) in [
+            ("localhost:81", "http://localhost:81"),
+            ("pc.test", "http://pc.test:8080"),
+            ("pc.test:80", "http://pc.test"),
+            ("::1", "http://[::1]:8080"),
+            ("https://me:SECRET@pc.test/llm/v1/?key=SECRET", "https://pc.test/llm"),
+        ] {
+            assert_eq!(server_url(typed).unwrap().to_string(), expected);
+        }
     }
 }

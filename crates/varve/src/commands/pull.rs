@@ -1,10 +1,11 @@
-//! `varve pull`: fetches a model, and prints where it is.
+//! `varve pull`: fetches a model or checks the stored one, and prints where it is.
 
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use varve_hub::{Entry, Name};
 
+use crate::console::Progress;
 use crate::loading;
 
 #[derive(clap::Args)]
@@ -33,7 +34,11 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     for name in names.iter().chain([&name]) {
-        writeln!(io::stdout(), "{}", loading::pull(name)?.display())?;
+        let path = loading::pull(name)?;
+        let progress = Progress::of_bytes();
+        loading::store()?.verify(name, &|task, done, total| progress.show(task, done, total))?;
+        drop(progress);
+        writeln!(io::stdout(), "{}", path.display())?;
     }
     Ok(())
 }

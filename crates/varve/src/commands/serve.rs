@@ -1,6 +1,6 @@
 //! `varve serve`: the HTTP APIs.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,13 +13,14 @@ use varve_text::Effort;
 use crate::loading::ModelArg;
 use crate::options::{EngineArgs, positive, tokens};
 use crate::saved_text;
+use crate::settings::addresses;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// The address to listen on; any but loopback needs --api-key or --no-api-key
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = addresses::listen_address)]
     host: IpAddr,
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
@@ -71,9 +72,13 @@ pub fn run(args: Args) -> Result<()> {
         address: SocketAddr::new(args.host, args.port),
         api_keys: args.api_key,
         is_open: args.no_api_key,
-        allowed_hosts: args.allow_host,
-        allowed_origins: args.allow_origin,
-        picture_hosts: args.allow_image_host,
+        allowed_hosts: addresses::parse_list("--allow-host", &args.allow_host, addresses::server_name)?,
+        allowed_origins: addresses::parse_list("--allow-origin", &args.allow_origin, addresses::origin)?,
+        picture_hosts: addresses::parse_list(
+            "--allow-image-host",
+            &args.allow_image_host,
+            addresses::image_host,
+        )?,
         queue: args.queue.into(),
         idle_unload: args.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
         drain: Duration::from_secs(args.drain.into()),
@@ -94,11 +99,4 @@ pub fn run(args: Args) -> Result<()> {
         opened.map_err(|error| format!("{error:#}"))
     };
     Ok(varve_server::serve(config, Box::new(open))?)
-}
-
-fn address(text: &str) -> Result<IpAddr, String> {
-    if text == "localhost" {
-        return Ok(Ipv4Addr::LOCALHOST.into());
-    }
-    text.parse().map_err(|_| "expected an address such as 127.0.0.1, 0.0.0.0 or ::".to_owned())
 }

@@ -2,7 +2,6 @@
 
 mod questions;
 
-use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -30,6 +29,7 @@ pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
         tracing::info!("settings from {}; delete it to be asked again", file.display());
         return Ok(file);
     }
+    varve_hub::create_folder(file.parent().unwrap_or(&file))?;
     let machine = Machine::survey()?;
     let outlook = Outlook::of(&machine)?;
     let recommended = recommend(&outlook);
@@ -179,7 +179,6 @@ fn understand_context(answer: &str) -> Result<String, String> {
 
 /// Only its owner may read the file, since it may hold a key.
 fn write_new(file: &Path, text: &str) -> std::io::Result<()> {
-    fs::create_dir_all(file.parent().unwrap_or(file))?;
     let mut new = varve_os::WholeFile::create_with(file, varve_os::private_file())?;
     new.write_all(text.as_bytes())?;
     // Somebody may have saved settings during the questions.

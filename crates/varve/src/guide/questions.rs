@@ -1,6 +1,6 @@
 //! Questions on the terminal.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, BufRead, IsTerminal};
 
 use anyhow::{Result, ensure};
 
@@ -13,8 +13,10 @@ pub fn can_ask() -> bool {
 pub fn ask<T>(question: &str, default: &str, understand: impl Fn(&str) -> Result<T, String>) -> Result<T> {
     loop {
         eprint!("{question} [{default}] ");
-        let mut line = String::new();
-        ensure!(io::stdin().read_line(&mut line)? > 0, "the input ended before the question was answered");
+        let mut line = Vec::new();
+        let length = io::stdin().lock().read_until(b'\n', &mut line)?;
+        ensure!(length > 0, "the input ended before the question was answered");
+        let line = String::from_utf8_lossy(&line);
         match understand(if line.trim().is_empty() { default } else { line.trim() }) {
             Ok(answer) => return Ok(answer),
             Err(complaint) => eprintln!("{complaint}"),

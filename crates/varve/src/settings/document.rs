@@ -1,20 +1,26 @@
 //! The top-level keys of a TOML or JSON file, each with its line.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
+use serde_json::value::RawValue;
+use toml::de::{DeTable, DeValue};
 
-use super::Setting;
+use super::{Setting, VERBATIM};
 
+#[derive(Clone)]
 pub struct Key {
     /// In lower case, with dashes for underscores.
     pub name: String,
     /// As it is written.
     pub spelling: String,
     pub value: Value,
+    /// The source text of the value, or of each item of a list.
+    written: Vec<String>,
     /// File, line and spelling.
     pub origin: String,
 }
@@ -33,10 +39,14 @@ pub fn keys(path: &Path, text: &str) -> Result<Vec<Key>> {
                 .span()
                 .and_then(|span| text.get(..span.start))
                 .map_or(1, |before| before.split('\n').count());
-            format!("{}, line {line}: {}", path.display(), error.message())
+            let value = text.lines().nth(line - 1).and_then(|line| line.split_once('='));
+            let is_bare = value.is_some_and(|(_, value)| !value.contains(['"', '\'']));
+            let advice = if is_bare { r#"; text needs quotes, as in key = "text""# } else { "" };
+            format!("{}, line {line}: {}{advice}", path.display(), error.message().trim_end())
         })
     };
     let Pairs(pairs) = pairs.map_err(|message| anyhow!(message))?;
+    let mut sources = if is_json(path, text) { json_sources(text) } else { toml_sources(text) };
     let mut keys: Vec<Key> = Vec::new();
     for (spelling, value) in pairs {
         let starts_with_key = |line: &str| {
@@ -48,12 +58,48 @@ pub fn keys(path: &Path, text: &str) -> Result<Vec<Key>> {
         let origin = format!("{}, line {}: {spelling}", path.display(), line.unwrap_or(0) + 1);
         let name = spelling.to_lowercase().replace('_', "-");
         ensure!(keys.iter().all(|key| key.name != name), "{origin} is set twice");
-        keys.push(Key { name, spelling, value, origin });
+        let written = sources.remove(&spelling).unwrap_or_default();
+        keys.push(Key { name, spelling, value, written, origin });
     }
     Ok(keys)
 }
 
+fn json_sources(text: &str) -> HashMap<String, Vec<String>> {
+    let items = |value: &RawValue| {
+        let items = serde_json::from_str::<Vec<&RawValue>>(value.get()).unwrap_or_else(|_| vec![value]);
+        items.iter().map(|item| item.get().to_owned()).collect()
+    };
+    let members: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap_or_default();
+    members.into_iter().map(|(key, value)| (key, items(value))).collect()
+}
+
+fn toml_sources(text: &str) -> HashMap<String, Vec<String>> {
+    let mut sources = HashMap::new();
+    for (key, value) in DeTable::parse(text).into_iter().flat_map(|table| table.into_inner()) {
+        let spans = match value.get_ref() {
+            DeValue::Array(items) => items.iter().map(|item| item.span()).collect(),
+            _ => vec![value.span()],
+        };
+        let items = spans.into_iter().filter_map(|span| text.get(span)).map(String::from).collect();
+        sources.insert(key.into_inner().into_owned(), items);
+    }
+    sources
+}
+
 impl Key {
+    /// The same key with its numbers turned into text as they were written, so that the name `3.10` is not `3.1`.
+    pub fn as_text(&self) -> Key {
+        let mut key = self.clone();
+        let items = match &mut key.value {
+            Value::Array(items) => items.as_mut_slice(),
+            value => std::slice::from_mut(value),
+        };
+        for (item, written) in items.iter_mut().zip(&self.written).filter(|(item, _)| item.is_number()) {
+            *item = written.as_str().into();
+        }
+        key
+    }
+
     /// The value's items; a single value is a list of one.
     pub fn words(&self) -> Result<Vec<String>> {
         let word = |item: &Value| match item {
@@ -70,6 +116,8 @@ impl Key {
     }
 
     pub fn to_setting(&self, flag: &str, folder: &Path) -> Result<Setting> {
+        let is_switch = self.value.is_boolean() && VERBATIM.contains(&flag);
+        ensure!(!is_switch, "{}: expected text in quotes, not {}", self.origin, self.value);
         Ok(Setting {
             flag: flag.into(),
             value: self.words()?.join(","),

@@ -1,5 +1,6 @@
 //! Settings files. A key of varve's TOML is a flag of `varve serve`, so the two cannot drift apart.
 
+pub mod addresses;
 mod document;
 pub mod strata;
 #[cfg(test)]
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ContextKind;
 use clap::{Arg, Command};
-use varve_hub::Name;
+use varve_hub::{Name, redact_urls};
 
 use crate::saved_text;
 use document::Key;
@@ -23,7 +24,8 @@ pub const MODEL: &str = "model";
 /// Of the TOML file. One that names none has this version.
 pub const VERSION: u32 = 1;
 /// Letter case matters in their values.
-const VERBATIM: [&str; 2] = ["api-key", "model-name"];
+const VERBATIM: [&str; 2] = [API_KEY, "model-name"];
+const API_KEY: &str = "api-key";
 
 /// One flag's value as somebody wrote it.
 #[derive(Clone)]
@@ -56,6 +58,9 @@ pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
         );
     }
     let setting = |key: &Key| match find_arg(serve, &key.name) {
+        Some(arg) if takes_text(arg) && key.name != "config" => {
+            key.as_text().to_setting(flag_of(arg), folder)
+        }
         Some(arg) if key.name != "config" => key.to_setting(flag_of(arg), folder),
         _ => bail!("{}: there is no such setting{}", key.origin, suggestion(&key.name, flags_of(serve))),
     };
@@ -66,6 +71,11 @@ pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
 pub fn find_arg<'a>(verb: &'a Command, flag: &str) -> Option<&'a Arg> {
     let is_alias = |arg: &Arg| arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&flag));
     verb.get_arguments().find(|arg| flag_of(arg) == flag || is_alias(arg))
+}
+
+fn takes_text(arg: &Arg) -> bool {
+    let kind = arg.get_value_parser().type_id();
+    kind == TypeId::of::<String>() || kind == TypeId::of::<PathBuf>()
 }
 
 fn flag_of(arg: &Arg) -> &str {
@@ -106,6 +116,10 @@ impl Setting {
             return Ok(is_on.then(|| format!("--{flag}").into()));
         }
         ensure!(!value.is_empty() || flag != MODEL, "the value is empty");
+        ensure!(
+            flag != API_KEY || value.split(',').all(|key| !key.trim().is_empty()),
+            "an API key cannot be empty; give a key, or remove this setting to serve without one"
+        );
         if value.is_empty() {
             return Ok(None);
         }
@@ -123,7 +137,7 @@ impl Setting {
         if !VERBATIM.contains(&flag) {
             clean = clean.to_lowercase();
         }
-        check(arg, &clean).with_context(|| format!("{value:?} is no valid value"))?;
+        check(arg, &clean).with_context(|| format!("{:?} is no valid value", redact_urls(value)))?;
         word.push(clean);
         Ok(Some(word))
     }
@@ -133,6 +147,7 @@ impl Setting {
         let path = self.folder.join(expand_home(value));
         Ok(match (self.flag.as_str(), value.parse()) {
             (MODEL, Ok(Name::Listed(_))) => value.into(),
+            _ if value.contains("://") => bail!("expected a path or a name, not a URL"),
             (MODEL, Ok(_)) if !path.exists() && !value.ends_with(".gguf") => value.into(),
             ("mtp" | "mmproj", Ok(Name::Listed(entry))) if entry.is_extra => value.into(),
             _ => std::path::absolute(path)?,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use serde_json::Value;
 use varve_engine::STRATA_HEAD_ADVICE;
-use varve_hub::Name;
+use varve_hub::{Name, redact_urls};
 
 use super::document::Key;
 use super::{MODEL, Setting, expand_home, find_arg, flag_of, flags_of, suggestion};
@@ -57,6 +57,8 @@ struct Translation<'a> {
     settings: Vec<Setting>,
     needless: Vec<String>,
     lacking: Vec<String>,
+    /// The `--yarn-*` flags whose values are not varve's, each with its place and value.
+    other_yarn: Vec<String>,
 }
 
 /// `words` are the flags after the program's name. varve's own may be among them.
@@ -67,7 +69,8 @@ pub fn from_command_line(words: &[String], serve: &Command) -> Result<Vec<Settin
 }
 
 pub(super) fn from_file(keys: &[Key], folder: &Path, serve: &Command) -> Result<Vec<Setting>> {
-    let keys = keys.iter().filter(|key| !key.value.is_null());
+    let keys: Vec<Key> = keys.iter().filter(|key| !key.value.is_null()).map(Key::as_text).collect();
+    let keys = keys.iter();
     let mut translation = Translation::new(serve, folder.into());
     if let Some(cwd) = keys.clone().find(|key| key.name == "cwd") {
         translation.folder = folder.join(expand_home(&cwd.words()?.concat()));
@@ -85,7 +88,14 @@ fn has(list: &str, name: &str) -> bool {
 
 impl<'a> Translation<'a> {
     fn new(serve: &'a Command, folder: PathBuf) -> Self {
-        Translation { serve, folder, settings: Vec::new(), needless: Vec::new(), lacking: Vec::new() }
+        Translation {
+            serve,
+            folder,
+            settings: Vec::new(),
+            needless: Vec::new(),
+            lacking: Vec::new(),
+            other_yarn: Vec::new(),
+        }
     }
 
     fn get(&self, flag: &str) -> Option<&Setting> {
@@ -105,9 +115,9 @@ impl<'a> Translation<'a> {
     fn flags(&mut self, words: &[String], place: &str) -> Result<()> {
         let mut words = words.iter().filter(|word| *word != "--serve").peekable();
         while let Some(word) = words.next() {
-            let name = word
-                .strip_prefix("--")
-                .with_context(|| format!("{place}{word:?} follows no flag that takes a value"))?;
+            let name = word.strip_prefix("--").with_context(|| {
+                format!("{place}{:?} follows no flag that takes a value", redact_urls(word))
+            })?;
             let (name, joined) =
                 name.split_once('=').map_or((name, None), |(name, value)| (name, Some(value)));
             let value = joined.or_else(|| words.next_if(|next| !next.starts_with("--")).map(String::as_str));
@@ -137,7 +147,7 @@ impl<'a> Translation<'a> {
             }
             ("prefill" | "batch", _) if value == "0" => "1".into(),
             ("mtp", _) if !lower.ends_with(".gguf") && !matches!(value.parse(), Ok(Name::Listed(_))) => {
-                tracing::warn!("--mtp {value}: {STRATA_HEAD_ADVICE}");
+                tracing::warn!("--mtp {}: {STRATA_HEAD_ADVICE}", redact_urls(value));
                 return Ok(());
             }
             _ => value.to_owned(),
@@ -151,7 +161,11 @@ impl<'a> Translation<'a> {
         let number = value.and_then(|value| value.trim().parse().ok());
         match YARN_FLAGS.iter().find(|yarn| yarn.0 == name) {
             Some((_, own)) if !number.is_some_and(|number| own.contains(&number)) => {
-                self.lacking.push(format!("--{name} {}", value.unwrap_or_default()));
+                self.other_yarn.push(format!(
+                    "{origin} {} (varve has {})",
+                    value.unwrap_or_default(),
+                    own[0]
+                ));
             }
             yarn if yarn.is_some() || has(NEEDLESS_FLAGS, name) => self.needless.push(format!("--{name}")),
             _ => {
@@ -259,15 +273,34 @@ impl<'a> Translation<'a> {
         Ok(())
     }
 
-    /// Where Strata's flags give no factor for YaRN, varve stretches the rope as the context needs.
-    fn choose_rope(&mut self) {
-        match self.get("rope-scaling").map(|setting| setting.value.to_lowercase()).as_deref() {
-            Some("linear") => self.lacking.push("--rope-scaling linear, with its --rope-scale".into()),
-            Some("yarn") if self.get("rope-scale").is_none() => self.needless.push("--rope-scaling".into()),
-            _ => return,
+    /// The rope decides every answer, so a setting for it is never left out.
+    fn choose_rope(&mut self) -> Result<()> {
+        ensure!(
+            self.other_yarn.is_empty(),
+            "{}: YaRN's parameters cannot be changed, and leaving this out would change the answers",
+            self.other_yarn.join(", ")
+        );
+        let factor = self.get("rope-scale").cloned();
+        let is_neutral = factor.as_ref().is_some_and(|factor| factor.value.parse() == Ok(1.0));
+        let Some(scaling) = self.get("rope-scaling").cloned() else {
+            // varve's own flag would mean YaRN here, and llama.cpp's linear scaling.
+            if let Some(factor) = factor.filter(|_| !is_neutral) {
+                bail!("{} does not say how to scale; add --rope-scaling yarn", factor.origin);
+            }
+            return Ok(());
+        };
+        match scaling.value.to_lowercase().as_str() {
+            "linear" if is_neutral => self.set(Setting { value: "none".into(), ..scaling }),
+            // Without a factor varve stretches the rope as the context needs, which is what Strata's setup writes.
+            "yarn" if factor.is_none() => {
+                self.needless.push("--rope-scaling".into());
+                self.unset("rope-scaling");
+            }
+            "" => bail!("{} needs a value", scaling.origin),
+            // The parser of `--rope-scaling` refuses the kinds that varve lacks, unless a flag overrides the file.
+            _ => {}
         }
-        self.unset("rope-scaling");
-        self.unset("rope-scale");
+        Ok(())
     }
 
     fn finish(mut self) -> Result<Vec<Setting>> {
@@ -276,7 +309,7 @@ impl<'a> Translation<'a> {
             "Strata's settings have no --native: varve reads that GGUF, not the pack"
         );
         self.choose_cards()?;
-        self.choose_rope();
+        self.choose_rope()?;
         if let Ok(value) = std::env::var("STRATA_API_KEY")
             && self.get("api-key").is_none()
         {

@@ -35,6 +35,21 @@ fn a_file_as_people_save_it_equals_a_clean_one() {
 }
 
 #[test]
+fn a_number_where_text_belongs_keeps_its_spelling() {
+    let toml = "model = 1.50\nmodel-name = 3.10\napi-key = [1e5, 0x10, 'a']\nmax-context = 32_768";
+    assert_eq!(flags(toml).unwrap(), "--api-key=1e5,0x10,a --max-context=32768 --model-name=3.10 @/1.50");
+    let json = r#"{"model_name": 3.10, "args": ["--native", "m", "--api-key", 1e5]}"#;
+    assert_eq!(flags(json).unwrap(), "--api-key=1e5 --model-name=3.10 @/m");
+}
+
+#[test]
+fn the_file_that_the_first_release_wrote_opens_whole() {
+    let expected = "--api-key=506c765885e06cbe9b28732b26c1d144 --gpu=auto --host=0.0.0.0 --max-context=128k \
+                    --mmproj=flash-next-mmproj --mtp=flash-next-mtp --port=8080 iq2_xs";
+    assert_eq!(flags(include_bytes!("../../../../tests/data/home-0.1.0/config.toml")).unwrap(), expected);
+}
+
+#[test]
 fn a_model_is_a_name_or_a_path() {
     let home = std::env::home_dir().unwrap().join("m.gguf").to_str().unwrap().replace('\\', "/");
     for (value, expected) in
@@ -57,6 +72,13 @@ fn a_mistake_is_named_with_its_line() {
         ("version = 2\nnew-key = 1", "line 2: version: this varve reads version 1, not 2"),
         ("PORT = 2", "is set twice"),
         (r#"model = "C:\temp\new.gguf""#, "line 2: model: the value holds a control character"),
+        ("api-key = ''", "line 2: api-key: an API key cannot be empty"),
+        ("api-key = []", "an API key cannot be empty"),
+        ("api-key = ['a', ' ']", "an API key cannot be empty"),
+        ("api-key = false", "expected text in quotes"),
+        ("model = iq2_xs", "text needs quotes"),
+        ("host = 0.0.0.0", "text needs quotes"),
+        ("host = 'http://me:SECRET@0.0.0.0:81'", "\"http://0.0.0.0:81\" is no valid value"),
         ("gpu = 0, 1", "line 2: "),
         ("[gpu]\nfirst = 1", "line 2: gpu: expected text"),
     ];
@@ -97,7 +119,7 @@ fn stratas_rope_scaling_is_kept_where_varve_has_it() {
     let cases = [
         (r#""yarn", "--rope-scale", 2, "--yarn-beta-fast", 32"#, "--rope-scale=2 --rope-scaling=yarn @/m"),
         (r#""yarn""#, "@/m"),
-        (r#""linear", "--rope-scale", 2"#, "@/m"),
+        (r#""linear", "--rope-scale", 1.0"#, "--rope-scale=1.0 --rope-scaling=none @/m"),
     ];
     for (rope, expected) in cases {
         assert_eq!(
@@ -113,6 +135,14 @@ fn a_mistake_in_stratas_file_is_named() {
         (r#""args": ["--native", "m", "--expert-cach", "9"]"#, "did you mean expert-cache?"),
         (r#""args": ["--native", "m", "--spec"]"#, "line 2: args: --spec needs a value"),
         (r#""args": ["--native", "my", "model"]"#, "\"model\" follows no flag"),
+        (
+            r#""args": ["--native", "m", "--rope-scaling", "linear"]"#,
+            "--rope-scaling: \"linear\" is no valid",
+        ),
+        (r#""args": ["--native", "m", "--rope-scaling=Linear", "--rope-scale=2"]"#, "one of yarn, none"),
+        (r#""args": ["--native", "m", "--rope-scale", 2]"#, "add --rope-scaling yarn"),
+        (r#""args": ["--native", "m", "--yarn-attn-factor", 2]"#, "--yarn-attn-factor 2 (varve has 1)"),
+        (r#""args": ["--native", "m"], "api_key": """#, "an API key cannot be empty"),
         (r#""args": ["--pack", "p"]"#, "no --native"),
         (r#""port": 1, "port": 2"#, "set twice"),
         (r#""port": 1,"#, "line 2"),

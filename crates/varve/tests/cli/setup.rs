@@ -1,10 +1,13 @@
 //! From nothing to a server: the guided start, settings files, `connect`, `doctor`, `list` and `rm`.
 
+mod downloads;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
@@ -75,7 +78,7 @@ impl Terminal {
             assert!(read.is_ok(), "no {words:?} in: {}", String::from_utf8_lossy(&screen));
             screen.extend(byte);
         }
-        String::from_utf8(screen).unwrap()
+        String::from_utf8_lossy(&screen).into_owned()
     }
 
     fn answer(&mut self, question: &str, answer: &str) {
@@ -159,7 +162,7 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
     let flags = "--pack packs/iq2_xs --native model.gguf --ple-gguf model.gguf --expert-profile data/expert-profile.bin \
                  --expert-cache auto --prefill auto:32768 --spec 4 --spec-min-p 0.5 --mtp mtp/rt --max-context 640 \
                  --kv int8 --kv-resident 32768 --vision --no-prefill-borrow --trim-stage-weights \
-                 --yarn-beta-fast 16 --yarn-beta-slow 1";
+                 --yarn-beta-fast 32 --yarn-beta-slow 1";
     let flags: Vec<&str> = flags.split(' ').collect();
     let file = json!({
         "exe": "engine/strata", "cwd": "..", "log": "iq2_xs.log", "port": 8080, "model_name": "Mine", "args": flags,
@@ -199,7 +202,7 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
         assert_eq!(log.matches(words).count(), 1, "{words} in: {log}");
     }
     assert!(log.contains("--yarn-beta-slow, exe"), "{log}");
-    assert!(log.contains("runs without: --yarn-beta-fast 16, vision.gpu: false\n"), "{log}");
+    assert!(log.contains("runs without: vision.gpu: false\n"), "{log}");
     assert_eq!(fs::read_to_string(path).unwrap(), text);
     assert_eq!(context_of(pc.serve(&[&["--serve"], &flags[..]].concat())), 640);
 }
@@ -228,7 +231,64 @@ fn the_store_is_listed_and_a_users_file_is_never_removed() {
     assert!(succeeds(pc.varve(&["doctor"]).env("CUDA_VISIBLE_DEVICES", "")).contains("GB free"));
     fails(&mut pc.varve(&["run", "flash-next-mtp", "Hi"]), 1, "is no model");
     // A name is fetched, whereas a path would be missing.
-    fails(&mut pc.varve(&["run", "model.gguf", "Hi", "--mtp", "flash-next-mtp"]), 1, "no hub");
+    fails(&mut pc.varve(&["run", "model.gguf", "Hi", "--mtp", "flash-next-mtp"]), 1, "HF_ENDPOINT must be");
+}
+
+#[test]
+fn the_chat_keeps_pasted_lines_and_survives_any_bytes() {
+    let pc = Pc::new();
+    // The template shows each message by refusing it.
+    let mut file = seeing().file();
+    let template = "{{ raise_exception(messages[0].content | tojson) if '!' in messages[0].content }}Hi";
+    file.metadata.set("tokenizer.chat_template", template);
+    file.write(pc.folder.path());
+    let run = |prompt: &[&str]| {
+        let mut command =
+            pc.varve(&[&["run", "model.gguf", "--gpu", "none", "--threads", "1"], prompt].concat());
+        // The editor would otherwise use the terminal of whoever runs the tests.
+        // SAFETY: `setsid` is a single system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        command.env("TERM", "xterm");
+        Terminal::start(command)
+    };
+    run(&["silent terminal!"]).await_text(r#""silent terminal!""#);
+
+    let mut terminal = run(&[]);
+    terminal.await_text("> ");
+    terminal.keyboard.write_all(b"caf\xe9 \xff\r").unwrap();
+    terminal.await_text("not UTF-8");
+    terminal.await_text("> ");
+    terminal.keyboard.write_all(b"one!\r\t two!\rthree!\r").unwrap();
+    for message in [r#""one!""#, r#""\t two!""#, r#""three!""#] {
+        terminal.await_text(message);
+    }
+    // Each key that neither ends nor suspends the chat, after text and before a backspace.
+    let keys = (0..128).filter(|key| ![3, 4, 26, 28].contains(key)).flat_map(|key| [b'!', key, b'\t', 127]);
+    terminal.keyboard.write_all(&keys.chain(*b"\x05\x15last!\r").collect::<Vec<u8>>()).unwrap();
+    terminal.await_text(r#""last!""#);
+}
+
+#[test]
+fn empty_variables_are_unset_and_hosts_match_with_scheme_and_port() {
+    let pc = Pc::new();
+    let settings = "model = 'model.gguf'\napi-key = 'k'\nallow-host = 'http://pc.test:81/'\nallow-origin = 'https://a.test:443'";
+    fs::write(pc.folder.path().join("a.toml"), settings).unwrap();
+    let mut command = pc.varve(&["serve", "--config", "a.toml", "--gpu", "none", "--port", "0"]);
+    command.env("VARVE_API_KEY", "");
+    let mut terminal = Terminal::start(command);
+    terminal.await_text("listening on http://");
+    let address = terminal.await_text("\n").trim().to_owned();
+    terminal.await_text("ready");
+    let mut connect = pc.varve(&["connect", "openai", "--url", &address]);
+    fails(connect.env("VARVE_API_KEY", ""), 1, "wants its key");
+    fails(connect.args(["--api-key", ""]), 1, "cannot be empty");
+
+    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    let request = client.get(format!("http://{address}/v1/models")).bearer_auth("k");
+    assert_eq!(
+        request.header("host", "pc.test:81").header("origin", "https://a.test").send().unwrap().status(),
+        200
+    );
 }
 
 #[test]

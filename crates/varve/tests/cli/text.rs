@@ -49,6 +49,26 @@ fn run_prints_what_the_engine_answers_to_the_templates_prompt(backend: Backend) 
 }
 
 #[test]
+fn piped_text_follows_the_prompt() {
+    let folder = TempDir::new().unwrap();
+    let mut file = Blueprint::granitemoe().file();
+    file.metadata.set(
+        "tokenizer.chat_template",
+        "{{ raise_exception(messages[0].content | tojson) if 'Sum' in messages[0].content }}",
+    );
+    let path = file.write(folder.path());
+    let notes = folder.path().join("notes");
+    for (piped, expected) in [("\u{feff} a\r\nb", r#""Sum up\n\n a\nb""#), ("", r#""Sum up""#)] {
+        fs::write(&notes, piped).unwrap();
+        fails(
+            Backend::CPU.command("run", &path).arg("Sum up").stdin(File::open(&notes).unwrap()),
+            1,
+            expected,
+        );
+    }
+}
+
+#[test]
 fn a_seed_repeats_an_answer() {
     let folder = TempDir::new().unwrap();
     let path = Blueprint::granitemoe().file().write(folder.path());
@@ -107,7 +127,7 @@ fn a_catalogue_name_stands_for_the_pulled_file() {
     let home = TempDir::new().unwrap();
     let command = |verb, name| {
         let mut command = varve(verb, Path::new(name));
-        command.env("VARVE_HOME", home.path()).env("HF_ENDPOINT", "offline");
+        command.env("VARVE_HOME", home.path()).env("HF_ENDPOINT", "no hub");
         command
     };
     fails(&mut command("pull", "granit"), 1, "no model \"granit\"; it has ");

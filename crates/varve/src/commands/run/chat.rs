@@ -1,10 +1,13 @@
 //! The chat in a terminal: line editing, a few commands, and Ctrl-C.
 
+use std::io;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ratatui::crossterm::{event, terminal};
 use rustyline::error::ReadlineError;
-use rustyline::{Behavior, Config, DefaultEditor};
+use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use varve_engine::{Canceller, Error};
 
 use super::answer::Answerer;
@@ -13,6 +16,8 @@ use super::turns::Turns;
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves.";
 /// What a shell reports for a process that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
+/// Input that follows within this time belongs to the same paste.
+const PASTE_GAP: Duration = Duration::from_millis(50);
 
 /// Cancels the answer that is being written. The first Ctrl-C takes it, and a second one ends the program.
 static CANCELLER: Mutex<Option<Canceller>> = Mutex::new(None);
@@ -30,11 +35,19 @@ pub fn run(answerer: &Answerer, mut turns: Turns) -> Result<()> {
     // Editing happens on the terminal itself, so that redirected output holds only answers.
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config).context("cannot use the terminal")?;
+    // There is nothing to complete, and a tab in pasted text must not be lost.
+    editor.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "\t".into()));
     tracing::info!("{}. {HELP}", answerer.engine.model().name);
     loop {
         let line = match editor.readline("> ") {
             Ok(line) => line,
             Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                // The editor has dropped the text so far. The rest of a paste would be sent as if it were all of it.
+                let _ = discard_pending_input();
+                tracing::error!("that input is not UTF-8 and was not sent; check the terminal's encoding");
+                continue;
+            }
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error).context("cannot read from the terminal"),
         };
@@ -43,13 +56,26 @@ pub fn run(answerer: &Answerer, mut turns: Turns) -> Result<()> {
             "/exit" | "/quit" | "/bye" => return Ok(()),
             "/clear" => turns.clear(),
             "/help" => tracing::info!("{HELP}"),
-            message => take_turn(answerer, &mut turns, message)?,
+            _ => take_turn(answerer, &mut turns, &line)?,
         }
     }
 }
 
+fn discard_pending_input() -> io::Result<()> {
+    terminal::enable_raw_mode()?;
+    while event::poll(PASTE_GAP).unwrap_or(false) && event::read().is_ok() {}
+    terminal::disable_raw_mode()
+}
+
 fn take_turn(answerer: &Answerer, turns: &mut Turns, message: &str) -> Result<()> {
-    let prompt = turns.prompt(message, answerer.tokenizer)?;
+    let prompt = match turns.prompt(message, answerer.tokenizer) {
+        Ok(prompt) => prompt,
+        // One message that the template refuses should not cost the conversation.
+        Err(error) => {
+            tracing::error!("{error}");
+            return Ok(());
+        }
+    };
     let answer = answerer.answer(prompt.tokens.clone(), |canceller| drop(swap_canceller(Some(canceller))));
     swap_canceller(None);
     match answer {

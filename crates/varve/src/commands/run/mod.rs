@@ -2,19 +2,17 @@
 
 mod answer;
 mod chat;
+mod input;
 mod settings;
 mod turns;
 
-use std::io::{self, IsTerminal};
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use varve_engine::Model;
 use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::loading::{self, ModelArg};
 use crate::options::EngineArgs;
 use crate::pictures::PictureArgs;
-use crate::saved_text;
 use answer::Answerer;
 use settings::{ChatArgs, SamplingArgs};
 use turns::Turns;
@@ -23,7 +21,7 @@ use turns::Turns;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The message to answer. Without it, piped input is the message, and a terminal gets a chat
+    /// The message to answer; piped text is added after a blank line. With neither, a terminal gets a chat
     prompt: Option<String>,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "no_think", "reasoning_effort"])]
@@ -41,12 +39,10 @@ pub struct Args {
 /// Everything that can be refused is checked before the weights are loaded, which may take minutes.
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_learning_options()?;
-    let message = match &args.prompt {
-        None if args.raw || !io::stdin().is_terminal() => Some(saved_text::read(None)?),
-        prompt => prompt.clone(),
+    let message = match input::message(args.prompt.as_deref())? {
+        None if args.raw => Some(input::whole_input()?),
+        message => message,
     };
-    let is_given = args.prompt.is_some() || message.as_ref().is_none_or(|message| !message.is_empty());
-    ensure!(is_given, "standard input is empty; give a PROMPT, or start a chat from a terminal");
 
     let gguf = args.model.open()?;
     let mut model = Model::load(&gguf)?;
