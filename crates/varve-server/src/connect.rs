@@ -1,6 +1,7 @@
 //! The settings that point a client at the server, for `varve connect` and the web page alike.
-
-use serde_json::{Value, json};
+//!
+//! The model's name usually comes from the model file, so it is untrusted, and so are the URL and the key. Each is
+//! quoted to stay text wherever the snippet is pasted.
 
 /// A program that can use the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,13 +51,54 @@ pub enum Shell {
 }
 
 impl Shell {
+    /// An expression for exactly this text. Control characters are escaped, because a terminal would act on them.
+    fn quote(self, text: &str) -> String {
+        let escape = |character: char| match (self, character) {
+            (Shell::Posix, '\'') => r"'\''".to_owned(),
+            (Shell::Posix, control) if control.is_control() => {
+                let bytes: String =
+                    control.to_string().bytes().map(|byte| format!(r"\x{byte:02x}")).collect();
+                format!("'$'{bytes}''")
+            }
+            // PowerShell also ends a string at a typographic quote.
+            (Shell::PowerShell, quote @ ('\'' | '\u{2018}'..='\u{201b}')) => format!("{quote}{quote}"),
+            (Shell::PowerShell, control) if control.is_control() => {
+                format!("' + [char]{} + '", u32::from(control))
+            }
+            (_, other) => other.to_string(),
+        };
+        format!("'{}'", text.chars().map(escape).collect::<String>())
+    }
+
+    /// A line that does nothing. An interactive zsh has no comments by default, so there it is the command `:`.
+    fn remark(self, text: &str) -> String {
+        match self {
+            Shell::Posix => format!(": {}\n", self.quote(text)),
+            Shell::PowerShell => format!("# {}\n", text.replace(char::is_control, " ")),
+        }
+    }
+
     fn variables(self, pairs: &[(&str, &str)]) -> String {
         let line = |(name, value): &(&str, &str)| match self {
-            Shell::PowerShell => format!("$env:{name} = '{}'\n", value.replace('\'', "''")),
-            Shell::Posix => format!("export {name}='{}'\n", value.replace('\'', r"'\''")),
+            Shell::PowerShell => format!("$env:{name} = {}\n", self.quote(value)),
+            Shell::Posix => format!("export {name}={}\n", self.quote(value)),
         };
         pairs.iter().map(line).collect()
     }
+}
+
+/// A string literal that is valid in both JSON and TOML. It also escapes what a shell expands between double quotes,
+/// in case it is pasted there, and `{`, because OpenCode replaces `{file:PATH}` and `{env:NAME}` before it parses.
+fn config_string(text: &str) -> String {
+    let escape = |character: char| {
+        let is_special = matches!(character, '"' | '\\' | '$' | '`' | '!' | '{' | '\u{201c}'..='\u{201e}');
+        if is_special || character.is_control() {
+            format!(r"\u{:04x}", u32::from(character))
+        } else {
+            character.to_string()
+        }
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }
 
 /// A server as its clients see it.
@@ -78,8 +120,6 @@ impl Endpoint {
         // Clients insist on a key even where the server wants none.
         let key = self.key.as_deref().unwrap_or("none");
         let (api, answer) = (format!("{url}/v1"), (context / 4).min(32_000));
-        // The name is the server's text, and a line break in it would end a comment.
-        let model = &model.replace(char::is_control, " ");
         match client {
             Client::ClaudeCode => {
                 let pairs = [
@@ -90,34 +130,50 @@ impl Endpoint {
                     ("CLAUDE_CODE_MAX_CONTEXT_TOKENS", &context.to_string()),
                     ("CLAUDE_CODE_MAX_OUTPUT_TOKENS", &answer.to_string()),
                 ];
-                format!("# Claude Code: run these, then `claude`\n{}", shell.variables(&pairs))
+                shell.remark("Claude Code: run these lines, then start claude") + &shell.variables(&pairs)
             }
             Client::Codex => {
-                let [model, api] = [model, &api].map(|text| Value::from(text.as_str()));
-                format!(
-                    "# Codex: put this at the top of ~/.codex/config.toml, and run: {}\
-                     model = {model}\nmodel_provider = \"varve\"\nmodel_context_window = {context}\n\
-                     model_auto_compact_token_limit = {}\n\
-                     model_providers.varve = {{ name = \"varve\", base_url = {api}, wire_api = \"responses\", \
-                     env_key = \"VARVE_API_KEY\" }}\n",
-                    shell.variables(&[("VARVE_API_KEY", key)]),
-                    context - answer,
-                )
-            }
-            Client::Opencode => {
-                let provider = json!({
-                    "npm": "@ai-sdk/openai-compatible",
-                    "options": {"baseURL": api, "apiKey": key},
-                    "models": {model: {"limit": {"context": context, "output": answer}}},
+                // The key is in the file, since a variable would have to be set in every shell that starts Codex.
+                let headers = self.key.as_ref().map_or(String::new(), |key| {
+                    format!(
+                        ", http_headers = {{ Authorization = {} }}",
+                        config_string(&format!("Bearer {key}"))
+                    )
                 });
-                let settings = json!({"model": format!("varve/{model}"), "provider": {"varve": provider}});
-                format!("// OpenCode: save this as opencode.jsonc\n{settings:#}\n")
-            }
-            Client::Openai => {
-                let pairs = shell.variables(&[("OPENAI_BASE_URL", &api), ("OPENAI_API_KEY", key)]);
                 format!(
-                    "# Any OpenAI client: the model is {model}, with a context of {context} tokens\n{pairs}"
+                    "# Codex: put this at the top of ~/.codex/config.toml\n\
+                     model = {model}\nmodel_provider = \"varve\"\nmodel_context_window = {context}\n\
+                     model_auto_compact_token_limit = {limit}\n\
+                     model_providers.varve = {{ name = \"varve\", base_url = {api}, wire_api = \"responses\"\
+                     {headers} }}\n",
+                    model = config_string(model),
+                    api = config_string(&api),
+                    limit = context - answer,
                 )
+            }
+            Client::Opencode => format!(
+                r#"// OpenCode: save this as opencode.jsonc
+{{
+  "model": {qualified_model},
+  "provider": {{
+    "varve": {{
+      "npm": "@ai-sdk/openai-compatible",
+      "options": {{"baseURL": {api}, "apiKey": {key}}},
+      "models": {{{model}: {{"limit": {{"context": {context}, "output": {answer}}}}}}}
+    }}
+  }}
+}}
+"#,
+                qualified_model = config_string(&format!("varve/{model}")),
+                api = config_string(&api),
+                key = config_string(key),
+                model = config_string(model),
+            ),
+            Client::Openai => {
+                let remark =
+                    format!("Any OpenAI client: the model is {model}, with a context of {context} tokens");
+                shell.remark(&remark)
+                    + &shell.variables(&[("OPENAI_BASE_URL", &api), ("OPENAI_API_KEY", key)])
             }
         }
     }

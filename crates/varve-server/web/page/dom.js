@@ -82,9 +82,19 @@ export function icon(name) {
 }
 
 /**
+ * A click handler that ignores the rest of a double click. It is for buttons that slide under the pointer as a result
+ * of the first click.
+ * @param {() => unknown} act
+ * @returns {(event: MouseEvent) => unknown}
+ */
+export function firstClickOnly(act) {
+  return (event) => event.detail <= 1 && act();
+}
+
+/**
  * @param {Icon} name
  * @param {string} label
- * @param {() => unknown} onclick
+ * @param {(event: MouseEvent) => unknown} onclick
  */
 export function iconButton(name, label, onclick) {
   return element("button", { type: "button", title: label, ariaLabel: label, onclick }, icon(name));
@@ -139,8 +149,8 @@ export function notify(text, kind, offer) {
     "div",
     `notice ${kind}`,
     element("span", {}, text),
-    offer && element("button", { className: "outlined", onclick: accept }, offer.label),
-    iconButton("close", "Dismiss", dismiss),
+    offer && element("button", { className: "outlined", onclick: firstClickOnly(accept) }, offer.label),
+    iconButton("close", "Dismiss", firstClickOnly(dismiss)),
   );
   if (!offer) [...list.children].find((earlier) => earlier.textContent === text)?.remove();
   list.append(notice);

@@ -5,7 +5,7 @@ import { startChat } from "./chat/view.js";
 import { showSnippets, startConnect } from "./connect.js";
 import { find, icon, messageOf, notify } from "./dom.js";
 import { showMonitor, startMonitor } from "./monitor/view.js";
-import { prefer, preferences } from "./preferences.js";
+import { onPreferences, prefer, preferences } from "./preferences.js";
 import { startSession } from "./session.js";
 
 /** @type {Record<string, () => unknown>} What each view does when it comes into sight. */
@@ -23,9 +23,7 @@ function showView() {
 
 function switchTheme() {
   const isDark = preferences.theme ? preferences.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  const theme = isDark ? "light" : "dark";
-  document.documentElement.dataset.theme = theme;
-  prefer({ theme });
+  prefer({ theme: isDark ? "light" : "dark" });
 }
 
 // Whatever fails without a place of its own to say so, such as full storage, says so here.
@@ -36,7 +34,9 @@ for (const button of document.querySelectorAll("button")) {
   if (button.dataset.icon) button.prepend(icon(/** @type {import("./dom.js").Icon} */ (button.dataset.icon)));
   if (button.ariaLabel) button.title = button.ariaLabel;
 }
-document.documentElement.dataset.theme = preferences.theme;
+onPreferences(() => {
+  document.documentElement.dataset.theme = preferences.theme;
+});
 find("theme").onclick = switchTheme;
 addEventListener("hashchange", showView);
 startMonitor();

@@ -27,9 +27,30 @@ function load() {
 /** @type {typeof DEFAULTS} */
 export const preferences = load();
 
+/** @type {(() => unknown)[]} */
+const listeners = [];
+
+/**
+ * Calls back now, and whenever this tab or another changes a preference.
+ * @param {() => unknown} listener
+ */
+export function onPreferences(listener) {
+  listeners.push(listener);
+  listener();
+}
+
 /** @param {Partial<typeof DEFAULTS>} changes */
-export function prefer(changes) {
+function apply(changes) {
   Object.assign(preferences, changes);
-  // Another tab may have changed the other fields.
+  for (const listener of listeners) listener();
+}
+
+/** @param {Partial<typeof DEFAULTS>} changes Only what the user has changed, as another tab may have set the rest. */
+export function prefer(changes) {
+  apply(changes);
   localStorage.setItem(NAME, JSON.stringify({ ...load(), ...changes }));
 }
+
+addEventListener("storage", ({ key }) => {
+  if (key === NAME) apply(load());
+});

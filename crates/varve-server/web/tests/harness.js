@@ -14,10 +14,14 @@ export const KEY = "test-key";
 export const VARVE = process.env.VARVE ?? assert.fail("run these tests with tools/check-web");
 const MODEL = fileURLToPath(new URL("../../../../tests/data/oracle/cases/k-quants/model.gguf", import.meta.url));
 
+/** Steering for an answer that goes on until it is stopped. */
+export const ENDLESS = { ignore_eos: true, reasoning_effort: "none" };
+
 /** Resolves once the model is ready. `awaitLog` resolves with the next line that holds some words. */
-export async function startServer(port = 0) {
+export async function startServer(port = 0, modelName = "Silt") {
   const home = mkdtempSync(join(tmpdir(), "varve-web-"));
-  const options = `--port ${port} --gpu none --threads 1 --max-context 4096 --model-name Silt`.split(" ");
+  const options = `--port ${port} --gpu none --threads 1 --max-context 4096`.split(" ");
+  options.push("--model-name", modelName);
   const env = { ...process.env, VARVE_HOME: home, VARVE_API_KEY: KEY };
   const child = spawn(VARVE, ["serve", MODEL, ...options], { env, stdio: ["ignore", "ignore", "pipe"] });
   const exit = once(child, "exit").then(() => rmSync(home, { recursive: true }));
@@ -92,6 +96,15 @@ export async function send(page, text) {
 export async function finished(page) {
   await button(page, "Send").waitFor();
   return page.locator(".assistant").last();
+}
+
+/** Waits until the answer's text is longer than `length`, and gives its length. */
+export async function grown(page, length) {
+  const measure = (least) => {
+    const now = document.querySelector(".assistant .body > .markdown")?.textContent.length;
+    return now > least && now;
+  };
+  return (await page.waitForFunction(measure, length)).jsonValue();
 }
 
 export function file(name, content, mimeType = "text/plain") {

@@ -2,9 +2,20 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { after, before, test } from "node:test";
-import { button, file, finished, KEY, send, startBrowser, startServer, unlock, VARVE, visit } from "./harness.js";
-
-const ENDLESS = { ignore_eos: true, reasoning_effort: "none" };
+import {
+  button,
+  ENDLESS,
+  file,
+  finished,
+  grown,
+  KEY,
+  send,
+  startBrowser,
+  startServer,
+  unlock,
+  VARVE,
+  visit,
+} from "./harness.js";
 
 let [browser, server] = [];
 before(async () => {
@@ -12,15 +23,6 @@ before(async () => {
   server = await startServer();
 });
 after(() => Promise.all([browser?.close(), server?.kill()]));
-
-/** Waits until the answer's text is longer than `length`, and gives its length. */
-async function grown(page, length) {
-  const measure = (least) => {
-    const now = document.querySelector(".assistant .body > .markdown")?.textContent.length;
-    return now > least && now;
-  };
-  return (await page.waitForFunction(measure, length)).jsonValue();
-}
 
 async function copied(page, copier) {
   await page.evaluate(() => navigator.clipboard.writeText("nothing yet"));

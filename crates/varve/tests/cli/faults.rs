@@ -3,6 +3,7 @@
 //! Each test tries a few points, or all of them if `VARVE_TEST_SWEEP` is set.
 
 mod gpu_start;
+mod snippets;
 mod writes;
 
 use std::collections::BTreeSet;

@@ -5,12 +5,18 @@ import { messageOf } from "../dom.js";
 import { preferences } from "../preferences.js";
 import { session } from "../session.js";
 import { addMessage, conversation } from "./chats.js";
-import { saveChat } from "./store.js";
+import { saveProgress } from "./store.js";
 
 /** @typedef {import("./chats.js").Message} Message */
 
 /** So much of an answer can be lost with its tab. */
 const SAVING_MILLISECONDS = 2000;
+/** The note of an answer until it ends, which is what a later visit finds if its tab goes first. */
+export const UNFINISHED = "The page was closed during this answer.";
+/** Carries the id of each answer that is being written, as often as it is saved. */
+export const heartbeats = new BroadcastChannel("varve.answers");
+/** After this long without a heartbeat, an answer's tab is taken to be closed. */
+export const MAX_SILENCE_MILLISECONDS = 3 * SAVING_MILLISECONDS;
 
 /** @param {Message} message */
 function toApi({ role, text, reasoning, attachments }) {
@@ -49,8 +55,7 @@ export class Answer {
    */
   constructor(chat, parent) {
     this.chat = chat;
-    // The note is what a later visit finds if this tab goes first.
-    this.message = addMessage(chat, { parent, role: "assistant", note: "The page was closed during this answer." });
+    this.message = addMessage(chat, { parent, role: "assistant", note: UNFINISHED });
   }
 
   stop() {
@@ -64,16 +69,26 @@ export class Answer {
   async run(onChange) {
     const { chat, message } = this;
     const { signal } = this.#stopper;
-    const saving = setInterval(() => saveChat(chat), SAVING_MILLISECONDS);
+    heartbeats.postMessage(message.id);
+    const saving = setInterval(() => {
+      heartbeats.postMessage(message.id);
+      saveProgress(chat);
+    }, SAVING_MILLISECONDS);
     try {
       for await (const chunk of stream("v1/chat/completions", requestFor(conversation(chat)), signal)) {
         this.#take(chunk);
+        this.#revise();
         onChange();
       }
     } catch (error) {
       Object.assign(message, { note: signal.aborted ? "Stopped." : messageOf(error), hasFailed: !signal.aborted });
     }
     clearInterval(saving);
+    this.#revise();
+  }
+
+  #revise() {
+    this.message.revision = (this.message.revision ?? 0) + 1;
   }
 
   /** @param {any} chunk */

@@ -12,6 +12,8 @@
  * @typedef {{tokens: number, rate: number | null, used: number, context: number}} Figures
  *
  * @typedef {object} Message
+ * @property {string} [id] The same in every tab's copy of the chat. Messages of the first release have none.
+ * @property {number} [revision] Rises whenever an answer grows or ends.
  * @property {number} parent `ROOT`, or the index of an earlier message.
  * @property {"user" | "assistant"} role
  * @property {string} text
@@ -51,7 +53,16 @@ export function newChat() {
  */
 export function addMessage(chat, fields) {
   /** @type {Message} */
-  const message = { text: "", reasoning: "", attachments: [], note: "", hasFailed: false, figures: null, ...fields };
+  const message = {
+    id: newId(),
+    text: "",
+    reasoning: "",
+    attachments: [],
+    note: "",
+    hasFailed: false,
+    figures: null,
+    ...fields,
+  };
   chat.leaf = chat.messages.push(message) - 1;
   chat.title ||= [...(message.text.trim() || message.attachments[0]?.name || "").slice(0, 200)].slice(0, 80).join("");
   chat.updated = Date.now();
@@ -106,7 +117,7 @@ function hasFields(value, types) {
 }
 
 /** @param {any} file */
-function isAttachment(file) {
+export function isAttachment(file) {
   if (!hasFields(file, { name: "string", data: "string" })) return false;
   return file.kind === "text" || (file.kind === "picture" && PICTURE.test(file.data));
 }
@@ -117,9 +128,11 @@ function isAttachment(file) {
  */
 function isMessage(message, index) {
   if (!hasFields(message, { text: "string", reasoning: "string", note: "string", hasFailed: "boolean" })) return false;
-  const { parent, role, attachments, figures } = message;
+  const { id = "", revision = 0, parent, role, attachments, figures } = message;
   const hasRate = figures?.rate === null || typeof figures?.rate === "number";
   return (
+    typeof id === "string" &&
+    Number.isInteger(revision) &&
     isIndexBefore(parent, index) &&
     ["user", "assistant"].includes(role) &&
     Array.isArray(attachments) &&

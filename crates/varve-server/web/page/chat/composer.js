@@ -1,9 +1,10 @@
 // Where a message is written, and its files are gathered.
 
-import { fill, find, hasTouchKeyboard, iconButton, messageOf, notify, submitOnEnter } from "../dom.js";
-import { prefer, preferences } from "../preferences.js";
+import { fill, find, firstClickOnly, hasTouchKeyboard, iconButton, messageOf, notify, submitOnEnter } from "../dom.js";
+import { onPreferences, prefer, preferences } from "../preferences.js";
 import { session } from "../session.js";
 import { attachmentChip, readAttachment } from "./attachments.js";
+import { keepDraftAttachments, keepDraftText, loadDraft } from "./draft.js";
 
 /** @typedef {import("./chats.js").Attachment} Attachment */
 
@@ -17,9 +18,10 @@ let attachments = [];
 /** @param {Attachment[]} list */
 function setAttachments(list) {
   attachments = list;
+  keepDraftAttachments(list);
   const chip = (/** @type {Attachment} */ file) => {
     const remove = () => setAttachments(attachments.filter((other) => other !== file));
-    return attachmentChip(file, iconButton("close", `Remove ${file.name}`, remove));
+    return attachmentChip(file, iconButton("close", `Remove ${file.name}`, firstClickOnly(remove)));
   };
   fill(find("attachments"), ...list.map(chip));
 }
@@ -60,10 +62,19 @@ export function startComposer(onSend) {
     if (send.disabled || (!draft.value.trim() && attachments.length === 0)) return;
     onSend(draft.value, attachments);
     draft.value = "";
+    keepDraftText("");
     setAttachments([]);
     fitDraft();
   };
-  draft.oninput = fitDraft;
+  draft.oninput = () => {
+    keepDraftText(draft.value);
+    fitDraft();
+  };
+  const kept = loadDraft();
+  draft.value ||= kept.text;
+  setAttachments(kept.attachments);
+  // The field has no height to measure until its view is shown.
+  new ResizeObserver(() => draft.value && requestAnimationFrame(fitDraft)).observe(find("view-chat"));
   draft.onkeydown = (event) => submitOnEnter(event, form);
   draft.onpaste = (event) => {
     // Office programs put a picture of the text beside the text.
@@ -89,6 +100,8 @@ export function startComposer(onSend) {
         if (event.type === "drop") attach(event.dataTransfer.files);
       };
 
-  effort.value = preferences.effort;
+  onPreferences(() => {
+    effort.value = preferences.effort;
+  });
   effort.onchange = () => prefer({ effort: effort.value });
 }

@@ -2,6 +2,7 @@
 
 import { copyButton, element, fill, iconButton, progressBar, submitOnEnter } from "../dom.js";
 import { count, percent, rate } from "../format.js";
+import { UNFINISHED } from "./answer.js";
 import { attachmentChip } from "./attachments.js";
 import { Markdown } from "./markdown.js";
 
@@ -29,6 +30,9 @@ function waiting(progress) {
 }
 
 export class MessageView {
+  isEditing = false;
+  /** Whether another tab is writing this answer. */
+  isWrittenElsewhere = false;
   #text = new Markdown();
   #reasoning = new Markdown();
   #summary = element("summary");
@@ -36,6 +40,7 @@ export class MessageView {
   #body = element("div", "body");
   #status = element("div");
   #footer = element("footer");
+  #footerState = "";
 
   /**
    * @param {Message} message
@@ -63,6 +68,8 @@ export class MessageView {
     if (this.#thought.open) this.#reasoning.show(reasoning);
     this.#text.show(text);
     if (answer) fill(this.#status, !text && !reasoning && waiting(answer.progress));
+    else if (this.isWrittenElsewhere && note === UNFINISHED)
+      fill(this.#status, element("p", "quiet", "Another tab is writing this answer…"));
     else fill(this.#status, note && element("p", hasFailed ? "error" : "quiet", note));
   }
 
@@ -73,6 +80,10 @@ export class MessageView {
   showFooter(versions, isFrozen) {
     const { message, actions } = this;
     const index = versions.indexOf(message);
+    // Rebuilding takes the focus away and swallows a click, and saves redraw the chat every few seconds.
+    const state = JSON.stringify([index, versions.length, isFrozen, message.figures]);
+    if (state === this.#footerState) return;
+    this.#footerState = state;
     /**
      * @param {import("../dom.js").Icon} icon
      * @param {string} label
@@ -101,12 +112,14 @@ export class MessageView {
   }
 
   #showQuestion() {
+    this.isEditing = false;
     const { text, attachments } = this.message;
     const chips = attachments.map((attachment) => attachmentChip(attachment));
     fill(this.#body, element("ul", "attachments", ...chips), text && element("p", "plain", text));
   }
 
   #showEditor() {
+    this.isEditing = true;
     const field = element("textarea", { value: this.message.text, ariaLabel: "Edited message", rows: 3 });
     const close = () => {
       this.#showQuestion();

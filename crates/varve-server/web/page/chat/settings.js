@@ -1,7 +1,7 @@
 // The dialog for the system prompt and for sampling.
 
 import { element, fill, find } from "../dom.js";
-import { prefer, preferences } from "../preferences.js";
+import { onPreferences, prefer, preferences } from "../preferences.js";
 import { session } from "../session.js";
 
 const FIELDS = [
@@ -23,10 +23,29 @@ export function startSettings() {
   }));
   fill(find("sampling"), ...fields.map(({ label, input }) => element("label", "field", label, input)));
 
+  /** @type {Map<HTMLInputElement | HTMLTextAreaElement, string>} What each field held before the user touched it. */
+  const initial = new Map();
+  const isEdited = (/** @type {HTMLInputElement | HTMLTextAreaElement} */ field) =>
+    initial.has(field) && field.value !== initial.get(field);
+  /**
+   * @param {HTMLInputElement | HTMLTextAreaElement} field
+   * @param {string} value
+   */
+  const showUnlessEdited = (field, value) => {
+    if (isEdited(field)) return;
+    field.value = value;
+    initial.set(field, field.value);
+  };
+  const showPreferences = () => {
+    showUnlessEdited(system, preferences.system);
+    for (const { input } of fields) showUnlessEdited(input, String(preferences.sampling[input.name] ?? ""));
+  };
+  onPreferences(showPreferences);
+
   find("open-settings").onclick = () => {
-    system.value = preferences.system;
+    initial.clear();
+    showPreferences();
     for (const { input } of fields) {
-      input.value = String(preferences.sampling[input.name] ?? "");
       // The defaults are single-precision numbers.
       input.placeholder = session.defaults[input.name]?.toFixed(3).replace(/\.?0+$/, "") ?? "";
     }
@@ -36,7 +55,11 @@ export function startSettings() {
   find("settings-form").onsubmit = (event) => {
     event.preventDefault();
     dialog.close();
-    const chosen = fields.filter(({ input }) => input.value).map(({ input }) => [input.name, input.valueAsNumber]);
-    prefer({ system: system.value.trim(), sampling: Object.fromEntries(chosen) });
+    const sampling = { ...preferences.sampling };
+    for (const { input } of fields.filter(({ input }) => isEdited(input))) {
+      if (input.value) sampling[input.name] = input.valueAsNumber;
+      else delete sampling[input.name];
+    }
+    prefer(isEdited(system) ? { sampling, system: system.value.trim() } : { sampling });
   };
 }

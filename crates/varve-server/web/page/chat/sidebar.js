@@ -1,6 +1,6 @@
 // The list of chats, with search, export and import.
 
-import { element, fill, find, iconButton, messageOf, notify } from "../dom.js";
+import { element, fill, find, firstClickOnly, iconButton, messageOf, notify } from "../dom.js";
 import { exportText, matches, readExport } from "./chats.js";
 import { chats, mergeChats } from "./store.js";
 
@@ -83,7 +83,7 @@ export class Sidebar {
         { className: "title", ariaCurrent, onclick: () => this.#open(id) },
         title || "Untitled",
       );
-      return element("li", {}, name, iconButton("trash", `Delete ${title}`, remove));
+      return element("li", {}, name, iconButton("trash", `Delete ${title}`, firstClickOnly(remove)));
     };
     const none = found.length === 0 && element("li", "quiet", query ? "No chat has these words." : "No chats yet.");
     fill(find("chat-list"), ...found.map(item), none);

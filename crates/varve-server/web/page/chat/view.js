@@ -1,14 +1,14 @@
 // The Chat view: which chat is open, and the answers that are being written.
 
-import { fill, find, notify } from "../dom.js";
+import { fill, find, firstClickOnly, notify } from "../dom.js";
 import { onSession } from "../session.js";
-import { Answer } from "./answer.js";
+import { Answer, heartbeats, MAX_SILENCE_MILLISECONDS } from "./answer.js";
 import { addMessage, conversation, newChat, turnTo, versionsOf } from "./chats.js";
 import { focusDraft, showComposer, startComposer } from "./composer.js";
 import { MessageView } from "./message.js";
 import { startSettings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
-import { changes, chats, deleteChat, loadChats, saveChat } from "./store.js";
+import { changes, chats, deleteChat, loadChats, saveChat, saveProgress } from "./store.js";
 
 /**
  * @typedef {import("./chats.js").Chat} Chat
@@ -22,6 +22,8 @@ const NEAR_END_PIXELS = 60;
 const answers = new Map();
 /** @type {Map<Message, MessageView>} */
 let views = new Map();
+/** @type {Map<string | undefined, number>} By message id, the answers that other tabs are writing, with their timers. */
+const foreignAnswers = new Map();
 let chat = newChat();
 let followsEnd = true;
 const sidebar = new Sidebar({ open, remove });
@@ -38,14 +40,22 @@ const actions = {
   },
 };
 
+/** @param {Message} message */
+function keepInSight(message) {
+  if (!conversation(chat).includes(message)) turnTo(chat, message);
+}
+
 function show() {
   const [running, list, earlier] = [answers.get(chat.id), find("messages"), views];
+  // Another tab may have turned to a different version, which must not hide an answer that is running here.
+  if (running) keepInSight(running.message);
   views = new Map(
     conversation(chat).map((message) => [message, earlier.get(message) ?? new MessageView(message, actions)]),
   );
   for (const [message, view] of earlier) if (!views.has(message)) view.node.remove();
   for (const [message, view] of views) {
     if (!view.node.isConnected) list.append(view.node);
+    view.isWrittenElsewhere = foreignAnswers.has(message.id);
     view.showText(running?.message === message ? running : undefined);
     view.showFooter(versionsOf(chat, message), Boolean(running));
   }
@@ -56,17 +66,48 @@ function show() {
 
 /** @param {string} [id] Without one, a new chat. */
 function open(id = "") {
-  [chat, followsEnd] = [answers.get(id)?.chat ?? chats.get(id) ?? newChat(), true];
-  show();
+  switchTo(answers.get(id)?.chat ?? chats.get(id) ?? newChat());
   focusDraft();
+}
+
+/** @param {Chat} next */
+function switchTo(next) {
+  chat = next;
+  followsEnd = true;
+  show();
   sessionStorage.setItem("varve.chat.1", chat.id);
+}
+
+/** @param {string} id Of a chat that has been deleted. */
+function abandonAnswer(id) {
+  answers.get(id)?.stop();
+  answers.delete(id);
+}
+
+/** @param {string | null} id Of the chat that another tab may have changed or deleted. */
+function showChange(id) {
+  if (id !== null && !chats.has(id)) abandonAnswer(id);
+  if (id !== chat.id) return sidebar.show(chat.id);
+  if (chats.get(id) !== chat) return switchTo(chats.get(id) ?? newChat());
+  for (const [message, view] of views) if (view.isEditing) keepInSight(message);
+  show();
+}
+
+/** @param {string} messageId */
+function noteHeartbeat(messageId) {
+  const isNew = !foreignAnswers.has(messageId);
+  const expire = () => {
+    foreignAnswers.delete(messageId);
+    show();
+  };
+  clearTimeout(foreignAnswers.get(messageId));
+  foreignAnswers.set(messageId, setTimeout(expire, MAX_SILENCE_MILLISECONDS));
+  if (isNew) show();
 }
 
 /** @param {Chat} doomed */
 async function remove(doomed) {
-  const running = answers.get(doomed.id);
-  answers.delete(doomed.id);
-  running?.stop();
+  abandonAnswer(doomed.id);
   if (doomed.id === chat.id) open();
   await deleteChat(doomed);
   notify("The chat is deleted.", "info", { label: "Undo", act: () => saveChat(doomed) });
@@ -97,8 +138,8 @@ async function answer(parent) {
   await running.run(() => views.get(message)?.showText(running));
   // It is gone from there if its chat was deleted meanwhile.
   if (answers.get(own.id) !== running) return;
-  await saveChat(own);
-  answers.delete(own.id);
+  await saveProgress(own);
+  if (answers.get(own.id) === running) answers.delete(own.id);
   show();
   find("announcer").textContent = message.note || message.text;
 }
@@ -131,16 +172,13 @@ export async function startChat() {
   startSettings();
   followEnd();
   onSession(show);
-  find("stop").onclick = stop;
+  // It appears in the place of the send button.
+  find("stop").onclick = firstClickOnly(stop);
   find("composer").onkeydown = ({ key }) => {
     if (key === "Escape") stop();
   };
-  changes.addEventListener("change", (event) => {
-    const isChangedElsewhere = event instanceof CustomEvent && event.detail === chat.id && !answers.has(chat.id);
-    if (!isChangedElsewhere) return sidebar.show(chat.id);
-    chat = chats.get(chat.id) ?? newChat();
-    show();
-  });
+  changes.addEventListener("change", (event) => showChange(/** @type {CustomEvent} */ (event).detail));
+  heartbeats.onmessage = ({ data }) => noteHeartbeat(data);
   await loadChats();
   if (chat.messages.length === 0) open(sessionStorage.getItem("varve.chat.1") ?? "");
 }

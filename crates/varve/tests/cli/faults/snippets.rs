@@ -1,0 +1,59 @@
+//! Hostile text stays text in the snippets of `varve connect`. `tools/check-web` pastes them into bash and zsh.
+
+use serde_json::Value;
+use varve_server::connect::{Client, Endpoint, Shell};
+
+const HOSTILE: &str = "a\"b\\c $(d) `e` !f {file:/g} 'h' \u{2019}i\u{201d} \n\r\t\u{1b}\u{7f}\u{85} é🙂";
+
+fn hostile() -> Endpoint {
+    let url = format!("http://{HOSTILE}");
+    Endpoint { url, key: Some(format!("key {HOSTILE}")), model: HOSTILE.into(), context: 4096 }
+}
+
+#[test]
+fn codex_gets_exact_values_and_no_variable() {
+    let parse = |endpoint: &Endpoint| -> Value {
+        let text = endpoint.settings(Client::Codex, Shell::Posix);
+        assert!(!text.contains("VARVE_API_KEY"), "{text}");
+        toml::from_str(&text).unwrap()
+    };
+    let config = parse(&hostile());
+    let provider = &config["model_providers"]["varve"];
+    assert_eq!(config["model"], HOSTILE);
+    assert_eq!(provider["base_url"], format!("http://{HOSTILE}/v1"));
+    assert_eq!(provider["http_headers"]["Authorization"], format!("Bearer key {HOSTILE}"));
+    let keyless = parse(&Endpoint { key: None, ..hostile() });
+    assert_eq!(keyless["model_providers"]["varve"].get("http_headers"), None);
+}
+
+#[test]
+fn opencode_gets_exact_values_and_nothing_to_substitute() {
+    let text = hostile().settings(Client::Opencode, Shell::Posix);
+    assert!(!text.contains("{file:"), "{text}");
+    let config: Value = serde_json::from_str(text.split_once('\n').unwrap().1).unwrap();
+    let provider = &config["provider"]["varve"];
+    assert_eq!(config["model"], format!("varve/{HOSTILE}"));
+    assert_eq!(provider["options"]["baseURL"], format!("http://{HOSTILE}/v1"));
+    assert_eq!(provider["options"]["apiKey"], format!("key {HOSTILE}"));
+    assert_eq!(provider["models"][HOSTILE]["limit"]["output"], 1024);
+}
+
+#[test]
+fn powershell_strings_end_at_no_kind_of_quote() {
+    let endpoint = Endpoint { model: "a'b\u{2018}c\u{2019}; $(d)\re".into(), ..hostile() };
+    let text = endpoint.settings(Client::ClaudeCode, Shell::PowerShell);
+    let expected = "$env:ANTHROPIC_MODEL = 'a''b\u{2018}\u{2018}c\u{2019}\u{2019}; $(d)' + [char]13 + 'e'";
+    assert!(text.lines().any(|line| line == expected), "{text}");
+}
+
+#[test]
+fn no_snippet_gains_a_line_or_a_control_character() {
+    let plain = Endpoint { url: "http://a".into(), key: Some("b".into()), model: "c".into(), context: 4096 };
+    for client in Client::ALL {
+        for shell in [Shell::Posix, Shell::PowerShell] {
+            let controls =
+                |endpoint: &Endpoint| endpoint.settings(client, shell).matches(char::is_control).count();
+            assert_eq!(controls(&hostile()), controls(&plain), "{client:?} in {shell:?}");
+        }
+    }
+}
