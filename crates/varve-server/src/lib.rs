@@ -22,6 +22,7 @@ mod pictures;
 mod prepare;
 mod protocols;
 mod reply;
+pub mod sandbox;
 mod served;
 mod service;
 mod signals;

@@ -9,6 +9,7 @@ use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 use crate::Config;
 use crate::pictures::Sight;
 use crate::reply::unix_time;
+use crate::sandbox::{self, Subject};
 use crate::steering::Grammars;
 
 pub struct Served {
@@ -33,6 +34,9 @@ impl Served {
         let tokenizer = Arc::new(Tokenizer::load(metadata)?);
         let chat = match config.chat_template.as_deref().or(metadata.optional("tokenizer.chat_template")?) {
             Some(source) => {
+                sandbox::check(Subject::Template, source.to_owned(), &|| false)
+                    .unwrap_or_else(|cause| Err(format!("cannot try it out: {cause}")))
+                    .map_err(varve_text::Error::Template)?;
                 let format = ChatFormat::new(ChatTemplate::for_model(source, metadata)?, &tokenizer)?;
                 Some((source.to_owned(), format))
             }

@@ -16,6 +16,8 @@ use varve_text::{CLOSE_THOUGHT, CallStyle, Tokenizer, Tool};
 use crate::error::ApiResult;
 use crate::job::{Job, Schema, ToolChoice};
 pub use grammars::Grammars;
+pub use limits::COMPILER_STACK_BYTES;
+pub use trial::explore;
 
 /// Bytes kept to find a tag that spans tokens; more than any tag has.
 const RECENT_BYTES: usize = 16;

@@ -6,6 +6,7 @@ use llguidance::{Matcher, ParserFactory};
 
 use super::limits::{self, COSTLY_PATTERNS, TOO_MANY_CHOICES, explain};
 use crate::error::{ApiError, ApiResult};
+use crate::sandbox::{self, Subject};
 use crate::workers::Cancellation;
 
 const WALKS: usize = 4;
@@ -16,10 +17,8 @@ const END_OF_BYTES: u32 = 0xFF;
 
 /// The outer error ends the request, and the inner one says why the grammar cannot be used.
 pub fn run(grammar: String, cancellation: &Cancellation) -> ApiResult<Result<(), String>> {
-    if cancellation.is_cancelled() {
-        return Err(ApiError::unavailable("the request was cancelled"));
-    }
-    Ok(explore(grammar))
+    sandbox::check(Subject::Grammar, grammar, &|| cancellation.is_cancelled())
+        .map_err(|cause| ApiError::unavailable(format!("cannot try the schema out: {cause}")))
 }
 
 /// Compiles the grammar for a vocabulary of single bytes, and follows some random paths through it. The paths are the

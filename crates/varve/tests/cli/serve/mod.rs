@@ -3,6 +3,7 @@
 pub mod client;
 mod isolation;
 pub mod pictures;
+mod sandbox;
 
 use std::fs;
 use std::io::{self, Read, Write};
