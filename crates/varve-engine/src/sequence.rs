@@ -62,7 +62,9 @@ impl Sequence {
     pub fn generating(mut request: Request, limits: Limits) -> Result<(Self, Response)> {
         limits.check_request(&request)?;
         let hints = request.cache.then_some(std::mem::take(&mut request.checkpoints));
-        let pictures = Pictures::new(std::mem::take(&mut request.pictures), &request.prompt, limits.tower)?;
+        let mut pictures =
+            Pictures::new(std::mem::take(&mut request.pictures), &request.prompt, limits.tower)?;
+        pictures.cache_salt = request.cache_salt;
         let cache_salt = request.cache_salt;
         let (answer, prompt) = Answer::new(request, limits);
         // The last token is sampled but never fed.

@@ -114,6 +114,8 @@ fn conversations_share_state_only_as_far_as_their_pictures_agree(backend: Backen
     assert!(second.1.0 <= 10 && second.1.1 == 1, "only the text before the twin is shared: {:?}", second.1);
     assert_eq!(turn(&[&picture(3, 4, 0), &other]).1, (32, 1), "a follow-up goes on after its equal");
     assert_eq!(turn(&[&other, &twin]).1.1, 0, "a picture in a new place is not encoded again");
+    let stranger = Request { cache_salt: varve_engine::CacheSalt::of_secret("other"), ..showing(&[&one]) };
+    assert_eq!(answers(&warm, [stranger])[0].1.encoded_pictures, 1, "salts share no embeddings");
 }
 
 #[test]
