@@ -41,7 +41,7 @@ PROMPTS = {
 
 def answer(command: list[str]) -> tuple[str, float]:
     """The text, and its tokens per second."""
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     rate = re.search(r"answer: \d+ tokens, ([\d.]+) tok/s", done.stderr)
     if not rate:
         raise SystemExit(done.stderr)

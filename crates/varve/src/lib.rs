@@ -118,7 +118,7 @@ pub fn main() -> ExitCode {
     log::start();
     let status = match run_verb() {
         Err(error) if !is_closed_pipe(&error) => {
-            tracing::error!("{error:#}");
+            tracing::error!("{}", varve_hub::redact_urls(&format!("{error:#}")));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

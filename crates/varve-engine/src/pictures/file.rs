@@ -68,7 +68,7 @@ fn beside(model: &Model) -> Vec<PathBuf> {
     let entries = folder.and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
     let is_tower = |entry: &fs::DirEntry| {
         let name = entry.file_name().to_string_lossy().to_lowercase();
-        name.contains("mmproj") && name.ends_with(".gguf")
+        name.contains("mmproj") && name.ends_with(".gguf") && !varve_gguf::Gguf::is_system_file(&name)
     };
     let mut paths: Vec<_> = entries.filter(is_tower).map(|entry| entry.path()).collect();
     paths.sort();

@@ -58,16 +58,6 @@ impl Store {
         self.complete(&self.find(&name.to_string())?).ok()?
     }
 
-    /// The SHA-256 of a file in the store, if it was verified and the file has not been touched since.
-    pub fn verified_sha256(&self, file: &Path) -> Option<[u8; 32]> {
-        let hash = checksums::verified(file)?;
-        let mut bytes = [0; 32];
-        for (index, byte) in bytes.iter_mut().enumerate() {
-            *byte = u8::from_str_radix(&hash[2 * index..][..2], 16).ok()?;
-        }
-        Some(bytes)
-    }
-
     /// Hashes those files of a stored model that are not known to be unchanged. A wrong one is reported and kept.
     pub fn verify(&self, name: &Name, progress: Progress) -> Result<()> {
         let Some(entry) = self.find(&name.to_string()) else { return Ok(()) };

@@ -74,9 +74,9 @@ fn the_manifests_and_the_journal_of_the_first_release_open_whole() {
     let listed: Vec<_> = home.store.list().into_iter().map(|held| (held.entry.name, held.bytes)).collect();
     assert_eq!(listed, [("owner/tiny".into(), 1000), ("owner/whole".into(), 13)]);
     let whole = home.pull("owner/whole", &client("no hub")).unwrap();
-    assert_eq!(home.store.verified_sha256(&whole), None);
+    assert_eq!(crate::checksums::verified(&whole), None);
     home.store.verify(&"owner/whole".parse().unwrap(), &quiet).unwrap();
-    let hash = home.store.verified_sha256(&whole).map(|hash| crate::files::hex(&hash));
+    let hash = crate::checksums::verified(&whole);
     assert_eq!(hash, describe("", b"a whole model").sha256);
 
     // The bytes are kept even if their commit is gone.

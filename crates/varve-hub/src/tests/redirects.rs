@@ -24,7 +24,7 @@ fn pull(endpoint: &str) -> Result<(Vec<u8>, bool)> {
     let home = tempfile::tempdir().unwrap();
     let store = Store::new(home.path().into());
     let path: PathBuf = store.pull(&"owner/tiny".parse().unwrap(), &client(endpoint), &quiet)?;
-    Ok((fs::read(&path).unwrap(), store.verified_sha256(&path).is_some()))
+    Ok((fs::read(&path).unwrap(), crate::checksums::verified(&path).is_some()))
 }
 
 #[test]

@@ -136,8 +136,8 @@ fn a_hash_is_given_only_while_the_file_is_untouched() {
     let server = MockHub::start(sizes(), Vec::new());
     let store = Store::new(home.path().into());
     let model = store.pull(&"owner/tiny:Q2_0".parse().unwrap(), &server.client(), &quiet).unwrap();
-    let hash = store.verified_sha256(&model).unwrap();
-    assert_eq!(Some(crate::files::hex(&hash)), describe("", b"Q2_0").sha256);
+    let hash = crate::checksums::verified(&model).unwrap();
+    assert_eq!(Some(hash), describe("", b"Q2_0").sha256);
 
     // The same size and the same modification time, as `cp -p` leaves them.
     let modified = fs::metadata(&model).unwrap().modified().unwrap();
@@ -147,5 +147,5 @@ fn a_hash_is_given_only_while_the_file_is_untouched() {
     if cfg!(unix) {
         fs::File::options().write(true).open(&model).unwrap().set_modified(modified).unwrap();
     }
-    assert_eq!(store.verified_sha256(&model), None);
+    assert_eq!(crate::checksums::verified(&model), None);
 }

@@ -11,34 +11,43 @@ use varve_text::Tokenizer;
 
 use super::{Shared, admitted};
 use crate::Config;
-use crate::error::{ApiResult, Dialect};
+use crate::error::{ApiError, ApiResult, Dialect};
 use crate::prepare::{check_tokens, encode_within, most_counted};
 use crate::protocols::Field;
 use crate::served::Served;
 
-/// A server whose model is unloaded or coming back takes requests, so it counts as healthy.
+/// A server whose model is unloaded or coming back takes requests, so it counts as healthy. One whose model file was
+/// overwritten does not.
 pub async fn health(State(service): Shared) -> Response {
     let loading = service.host.loading();
     let progress =
         loading.map(|Loading { task, done, total }| json!({"task": task, "done": done, "total": total}));
-    match service.served() {
-        Ok(served) => Json(json!({
-            "status": "ok",
-            "model": served.name,
-            "max_context": served.context,
-            "images": served.sight.is_some(),
-            "loaded": service.host.status().is_some(),
-            "progress": progress,
-        }))
-        .into_response(),
-        Err(error) => {
-            let mut body = error.body(Dialect::OpenAi);
-            (body["status"], body["loaded"], body["progress"]) =
-                ("loading".into(), false.into(), progress.into());
-            let (head, _) = error.response(Dialect::OpenAi).into_parts();
-            (head, Json(body)).into_response()
-        }
+    let unhealthy = |status: &str, error: ApiError| {
+        let mut body = error.body(Dialect::OpenAi);
+        body["status"] = status.into();
+        body["loaded"] = false.into();
+        body["progress"] = progress.clone().into();
+        let (head, _) = error.response(Dialect::OpenAi).into_parts();
+        (head, Json(body)).into_response()
+    };
+    let served = match service.served() {
+        Ok(served) => served,
+        Err(error) => return unhealthy("loading", error),
+    };
+    // This route needs no key, so the answer leaves out the file's path.
+    if served.model.check_unchanged().is_err() {
+        let error = ApiError::unavailable("the model's file was overwritten while in use; start varve again");
+        return unhealthy("error", error);
     }
+    Json(json!({
+        "status": "ok",
+        "model": served.name,
+        "max_context": served.context,
+        "images": served.sight.is_some(),
+        "loaded": service.host.status().is_some(),
+        "progress": progress,
+    }))
+    .into_response()
 }
 
 /// Holds the fields of OpenAI's and of Anthropic's model object, and each name under which clients seek the context.

@@ -198,12 +198,14 @@ fn a_thread_that_cannot_start_is_named(backend: Backend) {
 }
 
 #[test]
-fn a_file_that_shrinks_under_a_stage_on_the_cpu_costs_requests_until_it_is_whole_again() {
+fn a_file_that_shrinks_under_a_stage_on_the_cpu_fails_requests_and_the_health_check() {
     let (folder, command) = with_everything(Backend::CPU, "serve");
     let mut server = Server::spawn(command());
     server.await_log("ready: ");
     let ask = || server.post("/v1/chat/completions", &requests()[1]).json();
-    let (path, expected) = (folder.path().join("model.gguf"), ask()["choices"].take());
+    assert!(ask()["choices"].is_array());
+    assert_eq!(server.get("/health").status, 200);
+    let path = folder.path().join("model.gguf");
     let whole = fs::read(&path).unwrap();
     for kept in [whole.len() - 100, whole.len() / 2, 0] {
         fs::write(&path, &whole[..kept]).unwrap();
@@ -212,7 +214,11 @@ fn a_file_that_shrinks_under_a_stage_on_the_cpu_costs_requests_until_it_is_whole
             error.contains(&format!("model.gguf has shrunk from {} to {kept} bytes", whole.len())),
             "{error}"
         );
-        fs::write(&path, &whole).unwrap();
-        assert!(expected.is_array() && ask()["choices"] == expected);
     }
+    // The experts that were read meanwhile may be wrong, so the old contents do not bring the model back.
+    fs::write(&path, &whole).unwrap();
+    assert!(ask()["error"]["message"].to_string().contains("overwritten while in use"));
+    let health = server.get("/health");
+    assert_eq!(health.status, 503);
+    assert!(health.json()["error"]["message"].to_string().contains("overwritten while in use"));
 }
