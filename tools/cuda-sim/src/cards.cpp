@@ -95,6 +95,12 @@ API cuDevicePrimaryCtxRelease_v2(int device) { return exists(device) ? SUCCESS :
 API cuCtxSetCurrent(Card* context) { return answer(&current_card, context); }
 API cuCtxSynchronize() { return synchronize_card(); }
 
+// A real NVRTC asks any driver that it finds for private interfaces, and crashes if this function is missing.
+API cuGetExportTable(const void** table, const void*) {
+    *table = nullptr;
+    return INVALID_VALUE;
+}
+
 API cuGetErrorName(Status status, const char** name) {
     switch (status) {
     case SUCCESS: *name = "CUDA_SUCCESS"; break;
