@@ -125,8 +125,11 @@ template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJ
     const Rows rows(job.weights + offset, blockIdx.x / 2, blockIdx.y < counts.link_jobs);
     const auto input = [&](u32 use) {
         const u32 row = use == 0 ? first_input : args.inputs[job.first + use];
-        if constexpr (!is_float(F))
-            typename Rows::Quants{rows.spare_room()}.template fetch<GATE_THREADS>(args.x, row);
+        if constexpr (!is_float(F)) {
+            // NVRTC 12.0 cannot parse a temporary here when the branch is discarded.
+            typename Rows::Quants quants{rows.spare_room()};
+            quants.template fetch<GATE_THREADS>(args.x, row);
+        }
         return args.x.values + u64(row) * args.x.stride;
     };
     float* out = args.products + u64(job.first) * 2 * WIDTH + column;

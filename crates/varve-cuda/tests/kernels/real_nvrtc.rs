@@ -139,8 +139,8 @@ fn flash_next_compiles_for_volta() {
 /// Ubuntu 24.04 ships this release. sm_90 takes the most recent instructions that it knows.
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
-fn the_oldest_nvrtc_compiles_both_architectures() {
-    compile(OLDEST, &[flash_next(), granite()], &[90], 1, KvFormat::K8V4);
+fn the_oldest_nvrtc_compiles_both_architectures_and_float_experts() {
+    compile(OLDEST, &[flash_next(), granite(), experts_in(Format::F16)], &[90], 1, KvFormat::K8V4);
 }
 
 #[test]
