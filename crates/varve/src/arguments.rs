@@ -25,12 +25,6 @@ const CONFIGURABLE: [&str; 3] = [SERVE, "bench", "plan"];
 /// The verbs that run kernels.
 const COMPILING: [&str; 5] = [SERVE, "bench", "run", "logits", "perplexity"];
 
-/// A parsed command line.
-pub struct Invocation {
-    pub matches: ArgMatches,
-    _compilers: nvrtc::Loaded,
-}
-
 /// Adds `--config` to the verbs that take it.
 pub fn with_config(command: Command) -> Command {
     let config = Arg::new(CONFIG)
@@ -48,7 +42,7 @@ pub fn with_config(command: Command) -> Command {
 }
 
 /// Parses `words`, which start with the program's name. Exits for help and for mistakes in usage.
-pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> {
+pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<ArgMatches> {
     let command = &environment::unset_empty_variables(command);
     let serve = command.find_subcommand(SERVE).expect("serve is a verb");
     let is_flag = |word: &OsString| word.as_encoded_bytes().starts_with(b"-");
@@ -87,15 +81,14 @@ pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<Invocation> 
     }
 
     let matches = matches_or_exit(command, words);
-    let mut compilers = nvrtc::Loaded::default();
     if let Some((_, verb)) = matches.subcommand().filter(|(name, _)| COMPILING.contains(name)) {
-        compilers = nvrtc::provide(verb.get_one("gpu").expect("--gpu has a default"), says_yes)?;
+        nvrtc::provide(verb.get_one("gpu").expect("--gpu has a default"), says_yes)?;
         if has_no_verb {
             // The server would download without a progress bar.
             ModelArg::from_arg_matches(verb)?.path()?;
         }
     }
-    Ok(Invocation { matches, _compilers: compilers })
+    Ok(matches)
 }
 
 /// Clap's complaint quotes the word that it does not understand, which may be a URL with a password.

@@ -85,8 +85,8 @@ fn command() -> clap::Command {
 }
 
 fn run_verb() -> anyhow::Result<()> {
-    let invocation = arguments::parse(&command(), std::env::args_os().collect())?;
-    match Cli::from_arg_matches(&invocation.matches)?.command {
+    let matches = arguments::parse(&command(), std::env::args_os().collect())?;
+    match Cli::from_arg_matches(&matches)?.command {
         Command::List => list::run(),
         Command::Rm(args) => remove::run(&args),
         Command::Connect(args) => connect::run(&args),

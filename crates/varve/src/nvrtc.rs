@@ -10,9 +10,6 @@ use varve_hub::NvrtcWheel;
 use crate::console::Progress;
 use crate::{guide, home};
 
-/// The compiler of each GPU in use.
-pub type Loaded = Vec<Compiler>;
-
 fn folder() -> Option<PathBuf> {
     Some(home::folder()?.join("nvrtc"))
 }
@@ -33,7 +30,7 @@ pub fn use_fetched() {
 }
 
 /// Loads an NVRTC for each card that `gpus` may use, fetching it if the user agrees.
-pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<Loaded> {
+pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<()> {
     use_fetched();
     let is_used = |card: &&CardInfo| match gpus {
         Gpus::List(indices) => indices.contains(&card.index),
@@ -42,23 +39,16 @@ pub fn provide(gpus: &Gpus, says_yes: bool) -> Result<Loaded> {
     };
     // A driver that fails is the engine's to report.
     let cards = if *gpus == Gpus::None { Vec::new() } else { driver::cards().unwrap_or_default() };
-    cards
-        .iter()
-        .filter(is_used)
-        .map(|card| match find(card) {
-            Err(missing @ driver::Error::NoCompiler { .. }) => fetch(card, says_yes, missing),
-            Err(error) => Err(error.into()),
-            Ok(compiler) => {
-                if let Target::Ptx(_) = compiler.target() {
-                    tracing::info!(
-                        "{} is newer than its compiler, so it runs PTX from {compiler}",
-                        card.name
-                    );
-                }
-                Ok(compiler)
-            }
-        })
-        .collect()
+    for card in cards.iter().filter(is_used) {
+        let compiler = match find(card) {
+            Err(missing @ driver::Error::NoCompiler { .. }) => fetch(card, says_yes, missing)?,
+            found => found?,
+        };
+        if let Target::Ptx(_) = compiler.target() {
+            tracing::info!("{} is newer than its compiler, so it runs PTX from {compiler}", card.name);
+        }
+    }
+    Ok(())
 }
 
 fn fetch(card: &CardInfo, says_yes: bool, missing: driver::Error) -> Result<Compiler> {
