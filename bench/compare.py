@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures varve and llama.cpp on one model, one after the other, and prints the table of docs/performance.md.
 
-PEER is peer.cpp, built against llama.cpp. The memory sizes suit the iq2_xs stand-in on a card of 48 GB or more.
+PEER is peer.cpp, built against llama.cpp. The memory sizes suit the iq2_xs stand-in on a GPU of 48 GB or more.
 Each program's own output goes to stderr.
 """
 

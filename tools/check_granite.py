@@ -4,7 +4,7 @@
     check_granite.py VARVE [RECORD.json] [--model MODEL] [ENGINE OPTION]...
 
 Each recorded prompt must tokenize to its recorded ids. The recorded answers are then fed back, once as a
-prompt and once as generated rows, and varve must pick the recorded token in at least 92 of 96 steps. The
+prompt and once as decode rows, and varve must pick the recorded token in at least 92 of 96 steps. The
 default model, granite, is downloaded if it is absent. The default record, granite.json beside this script, was
 written by make_granite.py; it names the checkpoint and the version of transformers, and holds the prompts.
 """

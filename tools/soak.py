@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Serves clients that arrive, hang up and resend long histories, then asks for some of their answers again, alone.
 
-    soak.py VARVE MODEL [--seconds N] [--clients N] [--history N] [--pictures] [ENGINE OPTION]...
+    soak.py VARVE MODEL [--seconds N] [--clients N] [--history N] [--images] [ENGINE OPTION]...
 
 It fails on an error, a stall or an answer that differs, and prints the memory in use over time (Linux).
 """
@@ -57,7 +57,7 @@ def converse(port: int, seed: int, args: argparse.Namespace) -> list[tuple[Json,
         text = "".join(dice.choices("abcdefghijklmnopqrstuvwxyz ", k=4 * tokens))
         ids = json.loads(post(port, "/tokenize", {"content": text})[0])["tokens"][:tokens]
         parts = [{"type": "text", "text": json.loads(post(port, "/detokenize", {"tokens": ids})[0])["content"]}]
-        if args.pictures and role == "user" and dice.random() < 0.3:
+        if args.images and role == "user" and dice.random() < 0.3:
             parts.append(random_picture(dice))
         return {"role": role, "content": parts}
 
@@ -80,7 +80,7 @@ def converse(port: int, seed: int, args: argparse.Namespace) -> list[tuple[Json,
 
 
 def vram_mib(pid: int) -> str:
-    """What a process holds on each card."""
+    """What a process holds on each GPU."""
     if not shutil.which("nvidia-smi"):
         return "n/a"
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
@@ -89,7 +89,7 @@ def vram_mib(pid: int) -> str:
 
 
 def memory(server: Listener) -> str:
-    """The conversation cache is named apart, because it fills up to its budget."""
+    """The prefix cache is named apart, because it fills up to its budget."""
     with send(server.port, "/metrics") as response:
         gauges = dict(line.rsplit(maxsplit=1) for line in response.read().decode().splitlines() if line)
     pid, cached = server.process.pid, int(float(gauges["varve_cache_ram_bytes"])) >> 20
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, metavar="N")
     parser.add_argument("--clients", type=int, default=8, metavar="N")
     parser.add_argument("--history", type=int, default=16384, metavar="N", help="the most tokens in a first message")
-    parser.add_argument("--pictures", action="store_true", help="the model needs a tower for this")
+    parser.add_argument("--images", action="store_true", help="the model needs a tower for this")
     args, options = parser.parse_known_args()
     context = ["--max-context", str(args.history + 2048)]
     with serve(args.varve, args.model, [*context, *options]) as server, ThreadPoolExecutor(args.clients) as pool:

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 use std::{env, fs};
 
-use varve_engine::{Gpus, Hardware, Options};
+use varve_engine::{GpuSelection, Hardware, Options};
 use varve_model::testing::Blueprint;
 
 /// Puts valid inputs into the target's corpus. libFuzzer reads that after the target's `init`.
@@ -55,16 +55,16 @@ pub fn shrunk(blueprint: Blueprint) -> Blueprint {
     }
 }
 
-/// One thread and no card.
+/// One thread and no GPU.
 pub fn on_cpu(context: usize) -> Options {
     let mut options = Options::default();
-    (options.gpus, options.threads, options.max_context) = (Gpus::None, Some(1), Some(context));
+    (options.gpus, options.threads, options.max_context) = (GpuSelection::None, Some(1), Some(context));
     options
 }
 
 /// A PC to plan for.
-pub fn two_cards() -> Hardware {
-    let card = |(index, name): (usize, &str)| varve_engine::Card { index, ..name.parse().unwrap() };
-    let cards = ["rtx3060", "rtx3090@x4"].into_iter().enumerate().map(card).collect();
-    Hardware { cards, ..Hardware::typical(8, 64 << 30) }
+pub fn two_gpus() -> Hardware {
+    let gpu = |(index, name): (usize, &str)| varve_engine::Gpu { index, ..name.parse().unwrap() };
+    let gpus = ["rtx3060", "rtx3090@x4"].into_iter().enumerate().map(gpu).collect();
+    Hardware { gpus, ..Hardware::typical(8, 64 << 30) }
 }

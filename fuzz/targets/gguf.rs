@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 use varve_engine::{Engine, Model, Options, Request};
-use varve_fuzz::{is_new, on_cpu, shrunk, sow, two_cards};
+use varve_fuzz::{is_new, on_cpu, shrunk, sow, two_gpus};
 use varve_gguf::{Gguf, Metadata, TensorInfo, Value, Writer};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
@@ -19,11 +19,11 @@ const FILE_BYTES: usize = 1 << 20;
 const WEIGHT_BYTE: u8 = 0x11;
 const TEXT: &str = "Hi  é🌊 12's\n<|im_end|>";
 
-/// The model for a tower or a draft head.
+/// The model for a vision encoder or a draft head.
 static OWNER: LazyLock<Model> = LazyLock::new(|| owner().model());
 
 fn owner() -> Blueprint {
-    Blueprint { pictures: true, ..shrunk(Blueprint::qwen4exp()) }
+    Blueprint { images: true, ..shrunk(Blueprint::qwen4exp()) }
 }
 
 fn header(metadata: &Metadata, infos: &[TensorInfo]) -> Option<Vec<u8>> {
@@ -58,7 +58,7 @@ fn seeds() -> Vec<Vec<u8>> {
     tokens[260] = "Hi";
     let tokens = Value::from(tokens);
     metadata.set("tokenizer.ggml.tokens", tokens);
-    files.push(owner().tower_file());
+    files.push(owner().vision_encoder_file());
     let infos = |tensors: Vec<(TensorInfo, _)>| tensors.into_iter().map(|(info, _)| info).collect::<Vec<_>>();
     files.into_iter().map(|file| header(&file.metadata, &infos(file.tensors)).unwrap()).collect()
 }
@@ -79,7 +79,7 @@ fn check_text(metadata: &Metadata) -> Option<()> {
 
 /// Back ends trust a program, so whatever loads must also run.
 fn check_program(model: Model) {
-    let _ = varve_engine::plan(model.clone(), &two_cards(), &Options::default());
+    let _ = varve_engine::plan(model.clone(), &two_gpus(), &Options::default());
     if let Ok(engine) = Engine::start(model, &on_cpu(32), &|_| {}) {
         let _ = engine.generate(Request::new(vec![0; 9], 3)).and_then(|response| response.wait());
     }
@@ -93,7 +93,7 @@ fuzz_target!(init: sow("gguf", seeds()), |data: &[u8]| {
         check_text(gguf.metadata());
     }
     let mut owner = OWNER.clone();
-    let is_extra = owner.load_tower(&gguf, 1..=4).is_ok() || owner.load_draft_head(&gguf).is_ok();
+    let is_extra = owner.load_vision_encoder(&gguf, 1..=4).is_ok() || owner.load_draft_head(&gguf).is_ok();
     let model = Model::load(&gguf).ok().or(is_extra.then_some(owner));
     let infos: Vec<_> = gguf.tensors().iter().map(|tensor| &tensor.info).collect();
     if let Some(model) = model.filter(|_| is_new(format!("{shapes:?} {infos:?}"))) {

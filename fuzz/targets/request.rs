@@ -1,5 +1,5 @@
 //! A request's body, offered to every API of two servers in this process. Nothing opens a socket: no host is
-//! allowed for pictures.
+//! allowed for images.
 //!
 //! Each body is answered with the text in its own member `answer`, as far as its grammar allows. Some also go
 //! through the routes and the engine.
@@ -31,12 +31,12 @@ const PATIENCE: Duration = Duration::from_millis(50);
 static SEEDS: LazyLock<Value> = LazyLock::new(|| include_str!("requests.json").parse().unwrap());
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
-/// One thinks and writes calls as XML; the other reads pictures and writes them as JSON.
+/// One thinks and writes calls as XML; the other reads images and writes them as JSON.
 static SERVERS: LazyLock<[Server; 2]> = LazyLock::new(|| [Some(THINKER), None].map(start));
 
 fn start(template: Option<&str>) -> Server {
     let small = shrunk(Blueprint::qwen4exp());
-    let blueprint = Blueprint { context_length: CONTEXT, pictures: template.is_none(), ..small };
+    let blueprint = Blueprint { context_length: CONTEXT, images: template.is_none(), ..small };
     let mut engine = on_cpu(CONTEXT);
     engine.prefill = Some(32);
     let config = Config { queue: 64, engine, ..Config::for_tests(template) };

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::{Value, json};
 use varve_engine::{Model, Options};
-use varve_fuzz::{is_new, json::mutate, scratch, shrunk, sow, two_cards};
+use varve_fuzz::{is_new, json::mutate, scratch, shrunk, sow, two_gpus};
 use varve_model::testing::Blueprint;
 
 const OWN: [&str; 3] = [
@@ -34,7 +34,7 @@ static STRATA: LazyLock<Value> = LazyLock::new(|| {
 });
 
 static MODEL: LazyLock<Model> =
-    LazyLock::new(|| Blueprint { draft_head: true, pictures: true, ..shrunk(Blueprint::qwen4exp()) }.model());
+    LazyLock::new(|| Blueprint { draft_head: true, images: true, ..shrunk(Blueprint::qwen4exp()) }.model());
 
 fn options(data: &[u8]) -> Option<Options> {
     let path = scratch("settings").join("settings");
@@ -56,7 +56,7 @@ fuzz_target!(init: init(), |data: &[u8]| {
     // No file that the input names is opened.
     (options.mtp, options.mmproj, options.vision, options.conversation_dir) = (None, None, false, None);
     if is_new(format!("{options:?}")) {
-        let _ = varve_engine::plan(MODEL.clone(), &two_cards(), &options);
+        let _ = varve_engine::plan(MODEL.clone(), &two_gpus(), &options);
     }
 });
 

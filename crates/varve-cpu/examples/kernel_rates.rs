@@ -13,7 +13,7 @@ use varve_quant::{Format, random_blocks, random_values};
 
 const HIDDEN: usize = 2560;
 const WIDTH: usize = 640;
-const PROMPT_ROWS: usize = 64;
+const PREFILL_ROWS: usize = 64;
 
 /// Well above any last-level cache.
 const STORE_BYTES: usize = 1 << 30;
@@ -73,7 +73,7 @@ fn print_rates(store: &mut Store, formats: &[Format]) -> std::io::Result<()> {
         isas.remove(0);
     }
     println!(
-        "One core: GB/s of weights for 1 row, and billions of multiply-adds a second for {PROMPT_ROWS} rows"
+        "One core: GB/s of weights for 1 row, and billions of multiply-adds a second for {PREFILL_ROWS} rows"
     );
     println!("{:8}{}", "", isas.iter().map(|isa| format!("{isa:>18}")).collect::<String>());
     for &format in formats {
@@ -82,7 +82,7 @@ fn print_rates(store: &mut Store, formats: &[Format]) -> std::io::Result<()> {
         print!("{format:8}");
         for &isa in &isas {
             let bytes = store.expert_bytes as f64 / store.time(&pool, isa, 1);
-            let products = (3 * HIDDEN * width * PROMPT_ROWS) as f64 / store.time(&pool, isa, PROMPT_ROWS);
+            let products = (3 * HIDDEN * width * PREFILL_ROWS) as f64 / store.time(&pool, isa, PREFILL_ROWS);
             print!("{:12.1}{:6.0}", bytes / 1e9, products / 1e9);
         }
         println!();

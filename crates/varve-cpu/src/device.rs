@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use varve_device::{
-    Counters, Device, DeviceError, DraftVocabulary, KernelTime, NgramTable, Op, OpenDrafts, Picture, Program,
-    Reading, Role, StageSpec, Step, StepOutput, Stored,
+    Counters, Device, DeviceError, DraftVocabulary, Image, KernelTime, LogitsResult, NgramTable, Op,
+    OpenDrafts, Phase, Program, StageSpec, Step, StepOutput, Stored,
 };
 
 use crate::Pool;
@@ -15,11 +15,11 @@ use crate::ops::{
     AttentionState, Context, DeltaNetState, NgramState, Residuals, add_block, feed_forward, hand_over, head,
     merge, mix, moe,
 };
-use crate::tower::Encoding;
+use crate::vision_encoder::Encoding;
 
 /// Runs a range of a program's layers on a [`Pool`], reading the weights where they lie.
 ///
-/// A row's result does not depend on the number of threads, on the other rows of its step or on its role.
+/// A row's result does not depend on the number of threads, on the other rows of its step or on its phase.
 pub struct CpuDevice {
     program: Arc<Program>,
     spec: StageSpec,
@@ -158,9 +158,9 @@ impl CpuDevice {
     }
 }
 
-/// The runs and positions of a step's prompt rows.
+/// The runs and positions of a step's prefill rows.
 fn prompts_of(step: &Step) -> Step {
-    let runs: Vec<_> = step.runs.iter().filter(|run| run.role == Role::Prompt).cloned().collect();
+    let runs: Vec<_> = step.runs.iter().filter(|run| run.phase == Phase::Prefill).cloned().collect();
     let rows: usize = runs.iter().map(|run| run.rows).sum();
     Step { runs, positions: step.positions[step.rows() - rows..].to_vec(), ..Step::default() }
 }
@@ -211,7 +211,8 @@ impl Device for CpuDevice {
             counters.experts.cpu = (run.rows * uses_per_row) as u64;
         }
         if spec.layers.end == program.layers.len() {
-            output.readings = profile.time("head", || head(context, &program.head, &step.readouts, residual));
+            output.logits_results =
+                profile.time("head", || head(context, &program.head, &step.logits_requests, residual));
         } else {
             output.residual = residual.to_vec();
         }
@@ -231,7 +232,7 @@ impl Device for CpuDevice {
         Ok(output)
     }
 
-    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError> {
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>, DeviceError> {
         let CpuDevice { program, spec, states, residuals, context, rows, profile, .. } = self;
         let draft = spec.check_draft(program, step)?;
         let residuals = residuals.as_mut().expect("a draft head is built with its residuals");
@@ -242,21 +243,22 @@ impl Device for CpuDevice {
         let [residual, x, y, weights] = rows.take(widths.map(|row| step.rows() * row));
         residuals.load(step, residual);
         merge(context, draft, &step.input, residual);
-        let ops = if step.readouts.is_empty() { draft.caching_ops() } else { &draft.layer.ops };
+        let ops = if step.logits_requests.is_empty() { draft.caching_ops() } else { &draft.layer.ops };
         states[spec.layers.len()].run(context, profile, ops, step, [&mut *residual, x, y, weights]);
         let own_head = vocabulary.head(program, draft);
-        let readings = profile.time("draft head", || head(context, &own_head, &step.readouts, residual));
+        let logits_results =
+            profile.time("draft head", || head(context, &own_head, &step.logits_requests, residual));
         hand_over(context, draft, &draft.mix, residual);
         residuals.keep_drafted(step, residual);
-        Ok(readings)
+        Ok(logits_results)
     }
 
-    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError> {
-        let tower = self.program.check_picture(&self.spec.layers, picture)?;
+    fn encode(&mut self, image: &Image) -> Result<Vec<f32>, DeviceError> {
+        let vision_encoder = self.program.check_image(&self.spec.layers, image)?;
         let Context { pool, runner, .. } = &mut self.context;
         let _hot = pool.keep_hot();
-        let encoding = Encoding { pool, multiplier: &mut runner.multiplier, tower, picture };
-        Ok(self.profile.time("vision tower", || encoding.run()))
+        let encoding = Encoding { pool, multiplier: &mut runner.multiplier, vision_encoder, image };
+        Ok(self.profile.time("vision encoder", || encoding.run()))
     }
 
     fn stored_bytes(&mut self, stored: Stored) -> usize {

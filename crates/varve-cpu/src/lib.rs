@@ -1,6 +1,6 @@
 //! The CPU back end.
 //!
-//! A [`Pool`] of pinned threads serves both an [`ExpertRunner`], which computes the experts that a card lacks,
+//! A [`Pool`] of pinned threads serves both an [`ExpertRunner`], which computes the experts that a GPU lacks,
 //! and a [`CpuDevice`], which runs whole layers. All matrix products follow [`varve_quant::exact`] bit for bit,
 //! with the kernels of the best [`Isa`] that the processor has. Nothing here knows CUDA.
 
@@ -14,7 +14,7 @@ mod ops;
 mod pool;
 mod probe;
 mod topology;
-mod tower;
+mod vision_encoder;
 
 pub use device::CpuDevice;
 pub use experts::{ExpertJob, ExpertRunner, ExpertUse};

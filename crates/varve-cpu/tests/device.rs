@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_device::{Device, DeviceError, Program, Reading, Readout, Role, Run, StageSpec, Step, Want};
+use varve_device::{
+    Device, DeviceError, LogitsRequest, LogitsResult, LogitsSelection, Phase, Program, Run, StageSpec, Step,
+};
 use varve_model::testing::Blueprint;
 use varve_quant::random_values;
 
@@ -28,7 +30,7 @@ fn programs() -> [Arc<Program>; 2] {
 
 fn stage(program: &Arc<Program>, layers: Range<usize>, threads: usize) -> CpuDevice {
     let spec =
-        StageSpec { layers, sequences: 2, max_context: TOKENS, pages: 6, prompt_rows: TOKENS, window: 4 };
+        StageSpec { layers, sequences: 2, max_context: TOKENS, pages: 6, prefill_rows: TOKENS, window: 4 };
     CpuDevice::new(program.clone(), spec, Arc::new(Pool::new(threads).unwrap())).unwrap()
 }
 
@@ -38,7 +40,7 @@ fn step(program: &Program, runs: &[(u64, Run)]) -> Step {
     for (seed, run) in runs {
         for token in run.start..run.start + run.rows {
             let values = |count| random_values(count, seed << 32 | token as u64, 1.0);
-            step.readouts.push(Readout { row: step.rows(), want: Want::Logits });
+            step.logits_requests.push(LogitsRequest { row: step.rows(), selection: LogitsSelection::Logits });
             step.positions.push([token as u32; 3]);
             step.input.extend(values(program.hidden));
             step.ngram.extend(values(program.ngram_table.as_ref().map_or(0, |table| table.width())));
@@ -48,23 +50,24 @@ fn step(program: &Program, runs: &[(u64, Run)]) -> Step {
     step
 }
 
-fn through(stages: &mut [CpuDevice], mut step: Step) -> Vec<Reading> {
-    let mut readings = Vec::new();
+fn through(stages: &mut [CpuDevice], mut step: Step) -> Vec<LogitsResult> {
+    let mut logits_results = Vec::new();
     for stage in stages {
         let output = stage.run(&step).unwrap();
-        (step.input, readings) = (output.residual, output.readings);
+        (step.input, logits_results) = (output.residual, output.logits_results);
     }
-    readings
+    logits_results
 }
 
-fn run(slot: usize, role: Role, tokens: Range<usize>, pages: [u32; 3]) -> Run {
-    Run { slot, role, start: tokens.start, rows: tokens.len(), drafts: 0, pages: pages.into() }
+fn run(slot: usize, phase: Phase, tokens: Range<usize>, pages: [u32; 3]) -> Run {
+    Run { slot, phase, start: tokens.start, rows: tokens.len(), drafts: 0, pages: pages.into() }
 }
 
 #[test]
 fn sequences_that_share_steps_on_two_stages_equal_each_alone() {
     for program in programs() {
-        let whole = |seed, slot, pages| step(&program, &[(seed, run(slot, Role::Prompt, 0..TOKENS, pages))]);
+        let whole =
+            |seed, slot, pages| step(&program, &[(seed, run(slot, Phase::Prefill, 0..TOKENS, pages))]);
         let alone = |seed| through(&mut [stage(&program, 0..4, 1)], whole(seed, 0, [0, 1, 2]));
         let expected = [alone(1), alone(2)];
         assert_ne!(expected[0], expected[1]);
@@ -76,13 +79,13 @@ fn sequences_that_share_steps_on_two_stages_equal_each_alone() {
         let mut got = [Vec::new(), Vec::new()];
         while got[0].len() < TOKENS {
             let next = |sequence: usize, rows| got[sequence].len()..TOKENS.min(got[sequence].len() + rows);
-            let first = run(1, Role::Generated, next(0, 3), [5, 0, 3]);
-            let second = run(0, Role::Prompt, next(1, 11), [2, 4, 1]);
+            let first = run(1, Phase::Decode, next(0, 3), [5, 0, 3]);
+            let second = run(0, Phase::Prefill, next(1, 11), [2, 4, 1]);
             let runs: Vec<_> =
                 [(1, first), (2, second)].into_iter().filter(|(_, run)| run.rows > 0).collect();
-            let mut readings = through(&mut stages, step(&program, &runs));
-            got[1].extend(readings.split_off(runs[0].1.rows));
-            got[0].extend(readings);
+            let mut logits_results = through(&mut stages, step(&program, &runs));
+            got[1].extend(logits_results.split_off(runs[0].1.rows));
+            got[0].extend(logits_results);
         }
         assert!(got == expected);
     }
@@ -91,11 +94,11 @@ fn sequences_that_share_steps_on_two_stages_equal_each_alone() {
 #[test]
 fn a_value_that_is_not_finite_reaches_the_logits() {
     for (program, bad) in programs().into_iter().zip([f32::NAN, 1e30]) {
-        let mut step = step(&program, &[(1, run(0, Role::Prompt, 0..1, [0, 1, 2]))]);
+        let mut step = step(&program, &[(1, run(0, Phase::Prefill, 0..1, [0, 1, 2]))]);
         step.input[5] = bad;
-        let readings = through(&mut [stage(&program, 0..4, 1)], step);
+        let logits_results = through(&mut [stage(&program, 0..4, 1)], step);
         assert!(
-            matches!(&readings[..], [Reading::Logits(logits)] if logits.iter().all(|logit| logit.is_nan()))
+            matches!(&logits_results[..], [LogitsResult::Logits(logits)] if logits.iter().all(|logit| logit.is_nan()))
         );
     }
 }
@@ -103,6 +106,6 @@ fn a_value_that_is_not_finite_reaches_the_logits() {
 #[test]
 fn a_step_outside_the_stage_is_an_error() {
     let program = Blueprint::granitemoe().model().program;
-    let step = step(&program, &[(1, run(0, Role::Prompt, 0..1, [6, 1, 2]))]);
+    let step = step(&program, &[(1, run(0, Phase::Prefill, 0..1, [6, 1, 2]))]);
     assert!(matches!(stage(&program, 0..4, 1).run(&step), Err(DeviceError::InvalidStep(_))));
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::{DraftHead, DraftVocabulary, Picture, Program, Reading, Step, StepOutput};
+use crate::{DraftHead, DraftVocabulary, Image, LogitsResult, Program, Step, StepOutput};
 
 /// Tokens in a KV page. A page has the same number in every attention layer of every stage.
 pub const PAGE_TOKENS: usize = 64;
@@ -20,9 +20,10 @@ pub struct StageSpec {
     pub max_context: usize,
     /// KV pages, shared by all sequences.
     pub pages: usize,
-    /// The most prompt rows in a step.
-    pub prompt_rows: usize,
-    /// The most generated rows that one sequence brings to a step.
+    /// The most prefill rows in a step.
+    #[serde(rename = "prompt_rows")]
+    pub prefill_rows: usize,
+    /// The most decode rows that one sequence brings to a step.
     pub window: usize,
 }
 
@@ -55,14 +56,14 @@ pub trait Device: Send {
     /// Runs the stage's layers on every row of the step, and waits for the result.
     fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError>;
 
-    /// Runs the draft head of the last stage on generated rows. A row's input is the embedding of the token after
+    /// Runs the draft head of the last stage on decode rows. A row's input is the embedding of the token after
     /// it. Its residual is the one that [`Self::run`] left for its token, within the last two windows, unless a row
     /// with a readout came just before it here: such a row must end its run, and leaves its own for the next token.
     /// A step with no readouts only fills the head's KV cache.
-    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError>;
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>, DeviceError>;
 
-    /// Runs the vision tower of the first stage, and gives an embedding for each cell of the picture.
-    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError>;
+    /// Runs the vision encoder of the first stage, and gives an embedding for each cell of the image.
+    fn encode(&mut self, image: &Image) -> Result<Vec<f32>, DeviceError>;
 
     /// The length of a copy, which is the same for all states and for all pages.
     fn stored_bytes(&mut self, stored: Stored) -> usize;
@@ -131,7 +132,7 @@ impl StageSpec {
     /// Checks that a step's prompts can fill the cache of the stage's draft head, if it has one.
     pub fn check_next_embeddings(&self, program: &Program, step: &Step) -> Result<(), DeviceError> {
         let rows: usize =
-            step.runs.iter().filter(|run| run.role == crate::Role::Prompt).map(|run| run.rows).sum();
+            step.runs.iter().filter(|run| run.phase == crate::Phase::Prefill).map(|run| run.rows).sum();
         if program.draft_of(&self.layers).is_some() && step.next_embeddings.len() != rows * program.hidden {
             return Err(DeviceError::InvalidStep("the draft head's embeddings are missing".to_owned()));
         }
@@ -141,12 +142,11 @@ impl StageSpec {
     /// The stage's draft head, for [`Device::draft`] with `step`.
     pub fn check_draft<'a>(&self, program: &'a Program, step: &Step) -> Result<&'a DraftHead, DeviceError> {
         self.check(step, program.hidden, 0)?;
-        let is_generated =
-            !step.runs.is_empty() && step.runs.iter().all(|run| run.role == crate::Role::Generated);
-        let draft = program.draft_of(&self.layers).filter(|_| is_generated);
-        draft.ok_or_else(|| {
-            DeviceError::InvalidStep("drafting needs a draft head and generated rows".to_owned())
-        })
+        let is_decode =
+            !step.runs.is_empty() && step.runs.iter().all(|run| run.phase == crate::Phase::Decode);
+        let draft = program.draft_of(&self.layers).filter(|_| is_decode);
+        draft
+            .ok_or_else(|| DeviceError::InvalidStep("drafting needs a draft head and decode rows".to_owned()))
     }
 
     /// Checks that a step stays inside the stage's buffers, given the widths of its input and n-gram rows.
@@ -155,25 +155,34 @@ impl StageSpec {
             if holds { Ok(()) } else { Err(DeviceError::InvalidStep(what.to_owned())) }
         };
         let rows_of =
-            |role| step.runs.iter().filter(|run| run.role == role).map(|run| run.rows).sum::<usize>();
-        let (generated, prompt) = (rows_of(crate::Role::Generated), rows_of(crate::Role::Prompt));
+            |phase| step.runs.iter().filter(|run| run.phase == phase).map(|run| run.rows).sum::<usize>();
+        let (generated, prompt) = (rows_of(crate::Phase::Decode), rows_of(crate::Phase::Prefill));
         require(generated + prompt == step.rows(), "its runs and positions differ in rows")?;
-        require(generated <= crate::MAX_GENERATED_ROWS, "too many generated rows")?;
-        require(prompt <= self.prompt_rows, "more prompt rows than planned")?;
+        require(generated <= crate::MAX_DECODE_ROWS, "too many decode rows")?;
+        require(prompt <= self.prefill_rows, "more prefill rows than planned")?;
         require(step.input.len() == step.rows() * input_width, "its input has the wrong size")?;
         require(step.ngram.len() >= step.rows() * ngram_width, "n-gram rows are missing")?;
-        require(step.runs.is_sorted_by_key(|run| run.role == crate::Role::Prompt), "prompt runs come first")?;
-        require(step.readouts.is_sorted_by_key(|readout| readout.row), "its readouts are out of order")?;
-        require(step.readouts.iter().all(|readout| readout.row < step.rows()), "a readout has no row")?;
+        require(
+            step.runs.is_sorted_by_key(|run| run.phase == crate::Phase::Prefill),
+            "prompt runs come first",
+        )?;
+        require(
+            step.logits_requests.is_sorted_by_key(|logits_request| logits_request.row),
+            "its readouts are out of order",
+        )?;
+        require(
+            step.logits_requests.iter().all(|logits_request| logits_request.row < step.rows()),
+            "a readout has no row",
+        )?;
         for (index, run) in step.runs.iter().enumerate() {
             let end = run.start + run.rows;
             require(run.rows > 0, "a run is empty")?;
-            let most_drafts = if run.role == crate::Role::Prompt { 0 } else { run.rows - 1 };
-            require(run.drafts <= most_drafts, "a run has too many drafts")?;
+            let max_drafts = if run.phase == crate::Phase::Prefill { 0 } else { run.rows - 1 };
+            require(run.drafts <= max_drafts, "a run has too many drafts")?;
             require(run.slot < self.sequences, "no such sequence slot")?;
             require(step.runs[..index].iter().all(|other| other.slot != run.slot), "two runs share a slot")?;
             require(
-                run.role == crate::Role::Prompt || run.rows <= self.window,
+                run.phase == crate::Phase::Prefill || run.rows <= self.window,
                 "a run is wider than the window",
             )?;
             require(end <= self.max_context, "a run passes the context's end")?;

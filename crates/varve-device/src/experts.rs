@@ -1,4 +1,4 @@
-//! What a card needs from the host's side of the expert hierarchy.
+//! What a GPU needs from the host's side of the expert hierarchy.
 
 use std::io;
 use std::ops::Range;
@@ -17,7 +17,7 @@ pub struct ExpertLayout {
 }
 
 impl ExpertLayout {
-    /// Each matrix starts on a boundary of this many bytes, which suits cache lines and link transfers.
+    /// Each matrix starts on a boundary of this many bytes, which suits cache lines and PCIe link transfers.
     pub const ALIGNMENT: usize = 128;
 
     /// The layout of every expert in a layer.
@@ -43,7 +43,7 @@ pub fn slot_order(program: &Program, layers: &Range<usize>) -> Vec<(usize, usize
     (0..layers.clone().map(count).max().unwrap_or(0)).flat_map(holders).collect()
 }
 
-/// One use of an expert that the card leaves to the CPU.
+/// One use of an expert that the GPU leaves to the CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ExpertMiss {
@@ -57,7 +57,7 @@ pub struct ExpertMiss {
 
 /// The experts of a stage as the host holds them. Layers are numbered as in the program.
 pub trait ExpertHost: Send + Sync {
-    /// The memory that holds the resident experts, page-aligned, for the card to register.
+    /// The memory that holds the resident experts, page-aligned, for the GPU to register.
     fn regions(&self) -> Vec<&[u8]>;
 
     /// An expert in its [`ExpertLayout`], if it is in RAM.

@@ -1,8 +1,8 @@
-//! The mailbox through which a card hands expert misses to the CPU, without the driver.
+//! The mailbox through which a GPU hands expert misses to the CPU, without the driver.
 //!
-//! It lies in host memory that the card has mapped. The card writes a layer's misses and their inputs, then
+//! It lies in host memory that the GPU has mapped. The GPU writes a layer's misses and their inputs, then
 //! a new number to `request`. The CPU writes the outputs, then the same number to `response`. So each side
-//! touches the buffers only in its turn. The card's half is varve-cuda's `mailbox.cuh`.
+//! touches the buffers only in its turn. The GPU's half is varve-gpu's `mailbox.cuh`.
 
 #[cfg(all(test, loom))]
 mod models;
@@ -28,7 +28,7 @@ struct Header {
     request: AtomicU32,
     layer: AtomicU32,
     misses: AtomicU32,
-    /// Set by the card when it has given up waiting.
+    /// Set by the GPU when it has given up waiting.
     expired: AtomicU32,
     padding: [u32; 28],
     response: AtomicU32,
@@ -88,7 +88,7 @@ impl Mailbox {
         unsafe { &*self.start.cast() }
     }
 
-    /// Whether the card gave up waiting for an answer.
+    /// Whether the GPU gave up waiting for an answer.
     pub fn has_expired(&self) -> bool {
         self.header().expired.load(Ordering::Acquire) != 0
     }
@@ -117,7 +117,7 @@ impl Mailbox {
         host.compute(layer, misses, inputs, outputs)
     }
 
-    /// Answers the open request, if there is one. It does so even after a failure, so that the card can drain.
+    /// Answers the open request, if there is one. It does so even after a failure, so that the GPU can drain.
     fn answer(&self, host: &dyn ExpertHost, shared: &Shared) -> bool {
         let header = self.header();
         let request = header.request.load(Ordering::Acquire);
@@ -154,7 +154,7 @@ struct Shared {
     failure: Mutex<Option<std::thread::Result<io::Result<()>>>>,
 }
 
-/// The thread that answers a mailbox. It never calls the driver, so a card that waits for it cannot deadlock.
+/// The thread that answers a mailbox. It never calls the driver, so a GPU that waits for it cannot deadlock.
 #[derive(Debug)]
 pub struct MissServer {
     shared: Arc<Shared>,

@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Experts, KV_GROUP, KvFormat, Matrix, Rope, Tower, Vector};
+use crate::{Experts, KV_GROUP, KvFormat, Matrix, Rope, Vector, VisionEncoder};
 
 /// A whole model.
 #[derive(Clone, Debug)]
@@ -32,8 +32,8 @@ pub struct Program {
     pub head: Head,
     /// Run by the last stage, to guess tokens.
     pub draft: Option<DraftHead>,
-    /// Run by the first stage, to turn pictures into embeddings.
-    pub tower: Option<Arc<Tower>>,
+    /// Run by the first stage, to turn images into embeddings.
+    pub vision_encoder: Option<Arc<VisionEncoder>>,
 }
 
 impl Program {

@@ -3,7 +3,7 @@
 /// The fastest place that holds an expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
-    /// A slot of the card's cache.
+    /// A slot of the GPU's cache.
     Vram,
     /// The host's memory.
     Ram,
@@ -14,8 +14,8 @@ pub enum Tier {
 /// What a miss costs, as measured at start.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MissCosts {
-    /// Seconds for one expert to cross the link.
-    pub link: f64,
+    /// Seconds for one expert to cross PCIe.
+    pub pcie: f64,
     /// Seconds for one expert with one row on the CPU.
     pub cpu: f64,
 }
@@ -25,6 +25,6 @@ pub struct MissCosts {
 pub struct Residency {
     /// `[layer of the stage][expert]`, without the draft head's.
     pub tiers: Vec<Vec<Tier>>,
-    /// `None` if no expert can cross the link, so that there was nothing to measure.
+    /// `None` if no expert can cross PCIe, so that there was nothing to measure.
     pub costs: Option<MissCosts>,
 }

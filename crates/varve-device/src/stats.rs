@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 /// Where each use of a routed expert was served. The four add up to all uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExpertUses {
-    /// On a card that already held the expert.
+    /// On a GPU that already held the expert.
     pub vram: u64,
-    /// On a card, after the expert crossed the link in this step, on demand or on a guess.
+    /// On a GPU, after the expert crossed PCIe in this step, on demand or on a guess.
     pub pcie: u64,
     /// On the CPU, from RAM.
     pub cpu: u64,

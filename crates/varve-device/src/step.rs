@@ -6,19 +6,19 @@ use std::sync::Arc;
 
 use crate::Counters;
 
-/// Generated rows that one step may hold, over all its sequences.
-pub const MAX_GENERATED_ROWS: usize = 32;
+/// Decode rows that one step may hold, over all its sequences.
+pub const MAX_DECODE_ROWS: usize = 32;
 
 /// The most candidates that a device picks for a row.
 pub const MAX_CANDIDATES: usize = 64;
 
 /// What a row is for. Its arithmetic depends on this and on nothing else in the step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum Phase {
     /// A piece of a prompt.
-    Prompt,
+    Prefill,
     /// A token that was generated or drafted.
-    Generated,
+    Decode,
 }
 
 /// Consecutive tokens of one sequence.
@@ -26,8 +26,8 @@ pub enum Role {
 pub struct Run {
     /// Which of the stage's sequence slots holds the recurrent state. At most one run per slot in a step.
     pub slot: usize,
-    /// The role of all its rows.
-    pub role: Role,
+    /// The phase of all its rows.
+    pub phase: Phase,
     /// Tokens of the sequence before this run. At 0 the slot's state starts afresh.
     pub start: usize,
     /// Rows in the run; at most [`StageSpec::window`](crate::StageSpec::window) if generated.
@@ -52,7 +52,7 @@ pub struct Step {
     /// `[prompt rows][hidden]`: for the draft head, the embedding of the token after each; empty without one.
     pub next_embeddings: Vec<f32>,
     /// The rows whose logits matter, in rising order. Only the last stage looks at these.
-    pub readouts: Vec<Readout>,
+    pub logits_requests: Vec<LogitsRequest>,
 }
 
 impl Step {
@@ -72,16 +72,16 @@ impl Step {
 
 /// A request for one row's logits.
 #[derive(Clone, Debug)]
-pub struct Readout {
+pub struct LogitsRequest {
     /// Row of the step.
     pub row: usize,
     /// In what form.
-    pub want: Want,
+    pub selection: LogitsSelection,
 }
 
 /// The form in which a row's logits come back.
 #[derive(Clone, Debug)]
-pub enum Want {
+pub enum LogitsSelection {
     /// All of them, unadjusted.
     Logits,
     /// Only the best few, picked on the device.
@@ -123,7 +123,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Whether neither its logit nor the mask of [`Want::Candidates`] bans it.
+    /// Whether neither its logit nor the mask of [`LogitsSelection::Candidates`] bans it.
     pub fn is_open(&self, allowed: Option<&[u32]>) -> bool {
         let has_bit = |word: &u32| word >> (self.token % 32) & 1 == 1;
         self.logit > f32::NEG_INFINITY
@@ -170,12 +170,12 @@ impl Candidates {
     }
 }
 
-/// The answer to a [`Readout`].
+/// The answer to a [`LogitsRequest`].
 #[derive(Clone, Debug, PartialEq)]
-pub enum Reading {
-    /// For [`Want::Logits`].
+pub enum LogitsResult {
+    /// For [`LogitsSelection::Logits`].
     Logits(Vec<f32>),
-    /// For [`Want::Candidates`].
+    /// For [`LogitsSelection::Candidates`].
     Candidates(Candidates),
 }
 
@@ -185,7 +185,7 @@ pub struct StepOutput {
     /// The next stage's [`Step::input`]; empty from the last stage.
     pub residual: Vec<f32>,
     /// One per readout, from the last stage.
-    pub readings: Vec<Reading>,
+    pub logits_results: Vec<LogitsResult>,
     /// One per run.
     pub counters: Vec<Counters>,
     /// For each of the stage's layers, the experts that each row used, best first.

@@ -6,13 +6,13 @@ use varve_plan::{Options, PlanError};
 use crate::Result;
 
 /// The longest context that Qwen3.8-Flash-Next's makers vouch for; YaRN is not chosen for more.
-const MOST_AUTOMATIC_CONTEXT: usize = 1 << 20;
+const MAX_AUTOMATIC_CONTEXT: usize = 1 << 20;
 
 /// Sets the KV format, and YaRN if the options ask for it or for a context that needs it.
 pub fn adapt(model: &mut Model, options: &Options) -> Result<()> {
     model.set_kv_format(options.kv)?;
-    let beyond = model.program.context_length + 1..=MOST_AUTOMATIC_CONTEXT;
-    let most = model.program.context_length.max(MOST_AUTOMATIC_CONTEXT);
+    let beyond = model.program.context_length + 1..=MAX_AUTOMATIC_CONTEXT;
+    let most = model.program.context_length.max(MAX_AUTOMATIC_CONTEXT);
     if let Some(factor) = options.rope_scale {
         model.set_yarn(factor)?;
     } else if let Some(context) = options.max_context.filter(|&context| context > most) {

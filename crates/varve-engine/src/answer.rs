@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use varve_device::{Candidates, Reading, Want};
+use varve_device::{Candidates, LogitsResult, LogitsSelection};
 
 use crate::constraint::next_mask;
 use crate::drafts::Guesser;
@@ -55,28 +55,32 @@ impl Answer {
     }
 
     /// What to read after the last of `tokens`, and after each of the `drafts`.
-    pub fn wants(&self, tokens: &[u32], drafts: &[u32]) -> Vec<Want> {
+    pub fn wants(&self, tokens: &[u32], drafts: &[u32]) -> Vec<LogitsSelection> {
         if self.logprobs.is_some() {
-            return vec![Want::Logits; 1 + drafts.len()];
+            return vec![LogitsSelection::Logits; 1 + drafts.len()];
         }
-        let mut wants = vec![self.sampler.want(self.mask.clone())];
+        let mut wants = vec![self.sampler.selection(self.mask.clone())];
         match self.mask {
             // Their masks are not known before the drafts are accepted, so the host picks.
-            Some(_) => wants.resize(1 + drafts.len(), Want::Logits),
+            Some(_) => wants.resize(1 + drafts.len(), LogitsSelection::Logits),
             None => wants.extend(self.sampler.wants_after(tokens, drafts)),
         }
         wants
     }
 
     /// Whether a draft's reading can serve: candidates were picked without a mask.
-    pub fn can_use(&self, reading: &Reading) -> bool {
-        self.mask.is_none() || matches!(reading, Reading::Logits(_))
+    pub fn can_use(&self, reading: &LogitsResult) -> bool {
+        self.mask.is_none() || matches!(reading, LogitsResult::Logits(_))
     }
 
     /// Samples the token after `tokens`, and appends what is fed back.
-    pub fn extend(&mut self, tokens: &mut Vec<u32>, reading: Reading) -> Result<(u32, Option<Logprobs>)> {
+    pub fn extend(
+        &mut self,
+        tokens: &mut Vec<u32>,
+        reading: LogitsResult,
+    ) -> Result<(u32, Option<Logprobs>)> {
         let scored = match (&reading, self.logprobs) {
-            (Reading::Logits(logits), Some(count)) => {
+            (LogitsResult::Logits(logits), Some(count)) => {
                 Some((logits, Candidates::pick(logits, count, &[], None)))
             }
             _ => None,

@@ -1,8 +1,8 @@
-//! Decides what each step holds: continuous batching, with prompt pieces riding beside generated rows.
+//! Decides what each step holds: continuous batching, with prompt pieces riding beside decode rows.
 
 use std::ops::Range;
 
-use varve_device::{MAX_GENERATED_ROWS, Role};
+use varve_device::{MAX_DECODE_ROWS, Phase};
 
 use crate::drafts::Controller;
 use crate::seats::Seat;
@@ -10,7 +10,7 @@ use crate::seats::Seat;
 /// A prompt is short if this many of it fit a chunk.
 const SHORT_PROMPTS_IN_CHUNK: usize = 8;
 /// Answers get a step to themselves for so many rows of long prompts, which is about a third of the time.
-const PROMPT_ROWS_PER_STEP: usize = 32;
+const PREFILL_ROWS_PER_STEP: usize = 32;
 /// The oldest prompt gives way to shorter ones in so many chunks, and then leads one.
 const PATIENCE_CHUNKS: usize = 3;
 
@@ -18,15 +18,15 @@ const PATIENCE_CHUNKS: usize = 3;
 pub struct Piece {
     /// Index into the running sequences.
     pub seat: usize,
-    pub role: Role,
+    pub phase: Phase,
     pub rows: Range<usize>,
 }
 
 pub struct Batcher {
-    /// The most steps with generated rows in flight.
+    /// The most steps with decode rows in flight.
     groups: usize,
-    prompt_rows: usize,
-    /// The seat at which the search for generated rows starts, so that all get their turn.
+    prefill_rows: usize,
+    /// The seat at which the search for decode rows starts, so that all get their turn.
     next_turn: usize,
     /// Steps that answers may still take before long prompts go on.
     owed_steps: usize,
@@ -36,13 +36,13 @@ pub struct Batcher {
     ceded_chunks: usize,
 }
 
-fn ready(seats: &[Seat], seat: usize, wanted: Role) -> Option<Piece> {
-    let (role, rows) = seats[seat].sequence.ready_rows()?;
-    (role == wanted).then(|| Piece { seat, role, rows: seats[seat].marks.clip(rows) })
+fn ready(seats: &[Seat], seat: usize, wanted: Phase) -> Option<Piece> {
+    let (phase, rows) = seats[seat].sequence.ready_rows()?;
+    (phase == wanted).then(|| Piece { seat, phase, rows: seats[seat].marks.clip(rows) })
 }
 
 fn oldest_prompt(seats: &[Seat]) -> Option<usize> {
-    (0..seats.len()).find(|&seat| ready(seats, seat, Role::Prompt).is_some())
+    (0..seats.len()).find(|&seat| ready(seats, seat, Phase::Prefill).is_some())
 }
 
 fn unread_prompt(seats: &[Seat], piece: &Piece) -> usize {
@@ -50,8 +50,8 @@ fn unread_prompt(seats: &[Seat], piece: &Piece) -> usize {
 }
 
 impl Batcher {
-    pub fn new(groups: usize, prompt_rows: usize) -> Self {
-        Batcher { groups, prompt_rows, next_turn: 0, owed_steps: 0, has_overtaken: false, ceded_chunks: 0 }
+    pub fn new(groups: usize, prefill_rows: usize) -> Self {
+        Batcher { groups, prefill_rows, next_turn: 0, owed_steps: 0, has_overtaken: false, ceded_chunks: 0 }
     }
 
     /// The generated pieces of the next step, whose drafts are put in their sequences, and its prompt pieces.
@@ -63,7 +63,7 @@ impl Batcher {
     ) -> (Vec<Piece>, Vec<Piece>) {
         let generating = seats.iter().filter(|seat| seat.sequence.is_past_prompt()).count();
         let group_size = if groups_in_flight < self.groups { generating.div_ceil(self.groups) } else { 0 };
-        let generated = self.generated_pieces(seats, group_size);
+        let generated = self.decode_pieces(seats, group_size);
         add_drafts(seats, &generated, controller);
 
         let (short, long) = self.waiting_prompts(seats);
@@ -79,7 +79,7 @@ impl Batcher {
         }
         let prompts = self.take_chunk(seats);
         let rows: usize = prompts.iter().map(|piece| piece.rows.len()).sum();
-        (self.has_overtaken, self.owed_steps) = (false, rows / PROMPT_ROWS_PER_STEP);
+        (self.has_overtaken, self.owed_steps) = (false, rows / PREFILL_ROWS_PER_STEP);
         (generated, prompts)
     }
 
@@ -107,14 +107,14 @@ impl Batcher {
     }
 
     /// The next group of sequences. Several groups keep several stages busy at once.
-    fn generated_pieces(&mut self, seats: &[Seat], group_size: usize) -> Vec<Piece> {
+    fn decode_pieces(&mut self, seats: &[Seat], group_size: usize) -> Vec<Piece> {
         let order = (0..seats.len()).map(|offset| (self.next_turn + offset) % seats.len());
         let mut rows = 0;
         let fits = |piece: &Piece| {
             rows += piece.rows.len();
-            rows <= MAX_GENERATED_ROWS
+            rows <= MAX_DECODE_ROWS
         };
-        let ready = order.filter_map(|seat| ready(seats, seat, Role::Generated));
+        let ready = order.filter_map(|seat| ready(seats, seat, Phase::Decode));
         let pieces: Vec<_> = ready.take(group_size).take_while(fits).collect();
         self.next_turn = pieces.last().map_or(self.next_turn, |last| last.seat + 1);
         pieces
@@ -123,17 +123,17 @@ impl Batcher {
     /// The short ones and the long ones, each with the least left to read first.
     fn waiting_prompts(&self, seats: &[Seat]) -> (Vec<Piece>, Vec<Piece>) {
         let mut pieces: Vec<_> =
-            (0..seats.len()).filter_map(|seat| ready(seats, seat, Role::Prompt)).collect();
+            (0..seats.len()).filter_map(|seat| ready(seats, seat, Phase::Prefill)).collect();
         pieces.sort_by_key(|piece| unread_prompt(seats, piece));
         pieces
             .into_iter()
-            .partition(|piece| unread_prompt(seats, piece) <= self.prompt_rows / SHORT_PROMPTS_IN_CHUNK)
+            .partition(|piece| unread_prompt(seats, piece) <= self.prefill_rows / SHORT_PROMPTS_IN_CHUNK)
     }
 
     /// The first of the equal chunks that hold all `pieces`: a short last one would cost almost as much as a full one.
     fn chunk(&self, seats: &[Seat], mut pieces: Vec<Piece>) -> Vec<Piece> {
         let total: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
-        let mut room = total.div_ceil(total.div_ceil(self.prompt_rows).max(1));
+        let mut room = total.div_ceil(total.div_ceil(self.prefill_rows).max(1));
         pieces.retain_mut(|Piece { seat, rows, .. }| {
             let taken = rows.len().min(room);
             room -= taken;
@@ -147,7 +147,7 @@ impl Batcher {
 }
 
 fn add_drafts(seats: &mut [Seat], pieces: &[Piece], controller: &Controller) {
-    let mut room = MAX_GENERATED_ROWS - pieces.iter().map(|piece| piece.rows.len()).sum::<usize>();
+    let mut room = MAX_DECODE_ROWS - pieces.iter().map(|piece| piece.rows.len()).sum::<usize>();
     let mut offers = Vec::new();
     for piece in pieces {
         let sequence = &mut seats[piece.seat].sequence;

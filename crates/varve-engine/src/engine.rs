@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 
-use varve_device::{Device, KernelTime, PAGE_TOKENS, Picture, StageSpec};
+use varve_device::{Device, Image, KernelTime, PAGE_TOKENS, StageSpec};
 use varve_gguf::Gguf;
 use varve_model::Model;
 use varve_plan::{Hardware, Options, Plan};
@@ -14,8 +14,8 @@ use crate::cache::Cache;
 use crate::devices::{Placed, VramGauge};
 use crate::drafts::{DraftHead, choose_draft_head};
 use crate::guard::{Alarm, reading};
+use crate::images::{Encoder, choose_vision_encoder};
 use crate::monitor::{Monitor, Observation};
-use crate::pictures::{Encoder, choose_tower};
 use crate::pipeline::Pipeline;
 use crate::request::Limits;
 use crate::routing::RoutingLog;
@@ -23,7 +23,7 @@ use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::stage::{SharedStage, Stage};
 use crate::threads::{JoinOnDrop, lock};
-use crate::{Error, LogitsRequest, Machine, Request, Response, Result, Status, devices};
+use crate::{Error, Machine, Request, Response, Result, ScoreRequest, Status, devices};
 
 /// How far one part of starting up has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,13 +145,13 @@ impl Engine {
     }
 
     /// Queues a request for the logits after each of some given tokens.
-    pub fn logits(&self, request: LogitsRequest) -> Result<Response> {
+    pub fn logits(&self, request: ScoreRequest) -> Result<Response> {
         self.submit(Sequence::scoring(request, self.limits())?)
     }
 
-    /// Runs the vision tower by itself, between steps, and gives an embedding for each cell of the picture.
-    pub fn encode(&self, picture: &Picture) -> Result<Vec<f32>> {
-        Ok(lock(&self.stages[0]).encode(picture)?)
+    /// Runs the vision encoder by itself, between steps, and gives an embedding for each cell of the image.
+    pub fn encode(&self, image: &Image) -> Result<Vec<f32>> {
+        Ok(lock(&self.stages[0]).encode(image)?)
     }
 
     fn limits(&self) -> Limits<'_> {
@@ -161,7 +161,7 @@ impl Engine {
             context: self.max_context(),
             window: self.spec().window,
             has_draft_head: program.draft.is_some(),
-            tower: program.tower.as_deref(),
+            vision_encoder: program.vision_encoder.as_deref(),
         }
     }
 
@@ -181,7 +181,7 @@ impl Engine {
         lock(&self.status).clone()
     }
 
-    /// Its recent work, where its experts lie, and its cards' sensors. It does not wait for the step under way.
+    /// Its recent work, where its experts lie, and its GPUs' sensors. It does not wait for the step under way.
     pub fn observe(&self) -> Observation {
         self.monitor.observe(&self.stages)
     }
@@ -211,7 +211,7 @@ impl Engine {
         self.spec().max_context.min(self.spec().pages * PAGE_TOKENS)
     }
 
-    /// By how much the cards' free VRAM has fallen since the start, by the driver's count, plus their contexts.
+    /// By how much the GPUs' free VRAM has fallen since the start, by the driver's count, plus their contexts.
     /// Nothing is freed while the engine runs, so this is also its peak. Other programs' changes are in it too.
     pub fn vram_bytes(&self) -> Result<u64> {
         self.vram.taken_bytes()
@@ -236,6 +236,6 @@ pub fn plan(mut model: Model, hardware: &Hardware, options: &Options) -> Result<
 
 fn prepare(model: &mut Model, options: &Options) -> Result<()> {
     choose_draft_head(model, options)?;
-    choose_tower(model, options)?;
+    choose_vision_encoder(model, options)?;
     adapt(model, options)
 }

@@ -25,9 +25,9 @@ pub enum Error {
         /// What is wrong.
         cause: Arc<varve_model::Error>,
     },
-    /// The file of the vision tower is damaged, or does not suit the model.
+    /// The file of the vision encoder is damaged, or does not suit the model.
     #[error("--mmproj {}: {cause}", path.display())]
-    Tower {
+    VisionEncoder {
         /// The file.
         path: PathBuf,
         /// What is wrong.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use varve_device::{MAX_GENERATED_ROWS, Program};
+use varve_device::{MAX_DECODE_ROWS, Program};
 use varve_memory::{ngram_context, push_ngram_rows, read_rows};
 
 use crate::{Error, Result};
@@ -26,7 +26,7 @@ pub struct Inputs {
     pub next_embeddings: Vec<f32>,
 }
 
-/// Looks up a step's rows, and the prompt rows of the step after it while the devices work.
+/// Looks up a step's rows, and the prefill rows of the step after it while the devices work.
 pub struct InputReader {
     program: Arc<Program>,
     ahead: Option<(Vec<Excerpt>, JoinHandle<Result<Inputs>>)>,
@@ -43,7 +43,7 @@ impl InputReader {
         Excerpt { tokens: [&tokens[rows.start - context..rows.end], drafts].concat(), context, next }
     }
 
-    /// The generated rows followed by the prompt rows.
+    /// The decode rows followed by the prefill rows.
     pub fn read(&mut self, generated: &[Excerpt], prompt: &[Excerpt]) -> Result<Inputs> {
         if prompt.is_empty() {
             return look_up(&self.program, generated);
@@ -59,7 +59,7 @@ impl InputReader {
         Ok(inputs)
     }
 
-    /// Starts on the prompt rows that the next [`Self::read`] will probably ask for.
+    /// Starts on the prefill rows that the next [`Self::read`] will probably ask for.
     pub fn read_ahead(&mut self, prompt: Vec<Excerpt>) {
         if prompt.is_empty() {
             self.ahead = None;
@@ -104,9 +104,9 @@ fn look_up(program: &Program, excerpts: &[Excerpt]) -> Result<Inputs> {
     Ok(inputs)
 }
 
-/// A prompt chunk gets room for generated rows to be put in front of it without a second buffer.
+/// A prompt chunk gets room for decode rows to be put in front of it without a second buffer.
 fn zeros(rows: usize, width: usize) -> Vec<f32> {
-    let spare = if rows > MAX_GENERATED_ROWS { MAX_GENERATED_ROWS } else { 0 };
+    let spare = if rows > MAX_DECODE_ROWS { MAX_DECODE_ROWS } else { 0 };
     let mut values = vec![0.0; (rows + spare) * width];
     // Faults on small pages would take longer than the reads.
     varve_os::prefer_huge_pages(&mut values);

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use varve_device::{Counters, DeviceError, Reading, Role, Step};
+use varve_device::{Counters, DeviceError, LogitsResult, Phase, Step};
 
 use crate::routing::RoutingLog;
 use crate::snapshot::Transfer;
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 pub struct Pass {
     pub step: Step,
     /// One per readout, once the last stage has run.
-    pub readings: Vec<Reading>,
+    pub logits_results: Vec<LogitsResult>,
     /// `[stage][run]`.
     pub counters: Vec<Vec<Counters>>,
     /// Later stages leave a failed step alone.
@@ -49,7 +49,7 @@ impl Pass {
             let started = Instant::now();
             let output = stage.run(&self.step)?;
             self.busy += started.elapsed();
-            (self.step.input, self.readings) = (output.residual, output.readings);
+            (self.step.input, self.logits_results) = (output.residual, output.logits_results);
             self.counters.push(output.counters);
             self.routing.extend(output.routing);
         }
@@ -63,7 +63,7 @@ pub struct Pipeline {
     threads: Vec<JoinOnDrop>,
     before_last: Receiver<Pass>,
     last: SharedStage,
-    /// For each step in flight, oldest first, whether it has generated rows.
+    /// For each step in flight, oldest first, whether it has decode rows.
     in_flight: VecDeque<bool>,
     log: Arc<Mutex<RoutingLog>>,
 }
@@ -111,7 +111,7 @@ impl Pipeline {
 
     /// A step with no runs only carries its transfers.
     pub fn push(&mut self, transfers: Vec<Transfer>, step: Step) -> Result<()> {
-        self.in_flight.push_back(step.runs.iter().any(|run| run.role == Role::Generated));
+        self.in_flight.push_back(step.runs.iter().any(|run| run.phase == Phase::Decode));
         let pass = Pass { step, transfers, ..Pass::default() };
         self.entry.send(pass).map_err(|_| Error::Stopped)
     }

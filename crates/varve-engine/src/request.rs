@@ -1,17 +1,17 @@
 //! What can be asked of the engine.
 
-use varve_device::Tower;
+use varve_device::VisionEncoder;
 
 use crate::error::require;
-use crate::{CacheSalt, Constraint, Error, PlacedPicture, Result, Sampling};
+use crate::{CacheSalt, Constraint, Error, PlacedImage, Result, Sampling};
 
 /// A prompt to continue.
 #[derive(Debug)]
 pub struct Request {
-    /// At least one token. What the conversation cache holds of its start is not read again.
+    /// At least one token. What the prefix cache holds of its start is not read again.
     pub prompt: Vec<u32>,
-    /// The pictures in the prompt, in order; [`place_pictures`](crate::place_pictures) makes room for them.
-    pub pictures: Vec<PlacedPicture>,
+    /// The images in the prompt, in order; [`place_images`](crate::place_pictures) makes room for them.
+    pub images: Vec<PlacedImage>,
     /// How each token is chosen.
     pub sampling: Sampling,
     /// The most tokens to generate; the end of the context is a limit too.
@@ -26,7 +26,7 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Lengths of the prompt at which a later one is likely to depart from it, such as message borders.
     pub checkpoints: Vec<usize>,
-    /// Whether the conversation cache is used and added to.
+    /// Whether the prefix cache is used and added to.
     pub cache: bool,
     /// Which partition of that cache.
     pub cache_salt: CacheSalt,
@@ -48,7 +48,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         Request {
             prompt,
-            pictures: Vec::new(),
+            images: Vec::new(),
             sampling: Sampling::GREEDY,
             max_tokens,
             stop_tokens: Vec::new(),
@@ -65,11 +65,11 @@ impl Request {
 
 /// A request for the logits after each token of a text.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LogitsRequest {
+pub struct ScoreRequest {
     /// At least one token.
     pub tokens: Vec<u32>,
-    /// The pictures among them, in order.
-    pub pictures: Vec<PlacedPicture>,
+    /// The images among them, in order.
+    pub images: Vec<PlacedImage>,
     /// How they are fed.
     pub feed: Feed,
     /// The logits after earlier tokens are not computed.
@@ -78,20 +78,20 @@ pub struct LogitsRequest {
     pub with_drafts: bool,
 }
 
-impl LogitsRequest {
+impl ScoreRequest {
     /// A request for every row of a plain text.
     pub fn new(tokens: Vec<u32>, feed: Feed) -> Self {
-        LogitsRequest { tokens, pictures: Vec::new(), feed, first_row: 0, with_drafts: false }
+        ScoreRequest { tokens, images: Vec::new(), feed, first_row: 0, with_drafts: false }
     }
 }
 
-/// The role in which known tokens go through the model.
+/// The phase in which known tokens go through the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feed {
     /// As a prompt, in chunks.
-    Prompt,
-    /// As generated rows, this many in a step.
-    Generated(usize),
+    Prefill,
+    /// As decode rows, this many in a step.
+    Decode(usize),
 }
 
 /// What a request must stay within.
@@ -101,7 +101,7 @@ pub(crate) struct Limits<'a> {
     pub context: usize,
     pub window: usize,
     pub has_draft_head: bool,
-    pub tower: Option<&'a Tower>,
+    pub vision_encoder: Option<&'a VisionEncoder>,
 }
 
 impl Limits<'_> {

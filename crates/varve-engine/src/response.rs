@@ -28,7 +28,7 @@ pub enum Event {
         /// Present if the request asked for them.
         logprobs: Option<Logprobs>,
     },
-    /// The next row of a [`LogitsRequest`](crate::LogitsRequest).
+    /// The next row of a [`ScoreRequest`](crate::LogitsRequest).
     Logits(Vec<f32>),
     /// The draft head's next row, if that request asks for them.
     DraftLogits(Vec<f32>),
@@ -67,8 +67,8 @@ pub struct Summary {
     pub prompt_tokens: usize,
     /// Those whose state an earlier request had left.
     pub reused_tokens: usize,
-    /// Pictures that went through the vision tower, because no earlier request had left their result.
-    pub encoded_pictures: usize,
+    /// Images that went through the vision encoder, because no earlier request had left their result.
+    pub encoded_images: usize,
     /// Tokens sampled, a stop token included. The first comes with the prompt.
     pub generated_tokens: usize,
     /// Waiting for a slot.

@@ -8,7 +8,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use varve_device::{Role, Step};
+use varve_device::{Phase, Step};
 use varve_memory::Ranking;
 use varve_model::Model;
 use varve_plan::{Options, PlanError};
@@ -109,7 +109,7 @@ fn write_records(trace: &mut impl Write, step: &Step, routing: &[Vec<u16>]) -> i
         let used = experts.len() / step.rows();
         for (run, rows) in step.spans() {
             let header =
-                [layer, run.slot, usize::from(run.role == Role::Generated), run.start, run.rows, used];
+                [layer, run.slot, usize::from(run.phase == Phase::Decode), run.start, run.rows, used];
             trace.write_all(header.map(|field| (field as u32).to_le_bytes()).as_flattened())?;
             experts[rows.start * used..rows.end * used]
                 .iter()

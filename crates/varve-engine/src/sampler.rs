@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use varve_device::{Adjustment, Candidate, Candidates, MAX_CANDIDATES, Reading, Want};
+use varve_device::{Adjustment, Candidate, Candidates, LogitsResult, LogitsSelection, MAX_CANDIDATES};
 
 use crate::{Error, Result, Sampling};
 
@@ -61,34 +61,39 @@ impl Sampler {
     }
 
     /// The least that the device has to return.
-    pub fn want(&self, allowed: Option<Arc<[u32]>>) -> Want {
+    pub fn selection(&self, allowed: Option<Arc<[u32]>>) -> LogitsSelection {
         let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
         match count {
             1..=MAX_CANDIDATES => {
-                Want::Candidates { count, adjustments: self.adjustments().collect(), allowed }
+                LogitsSelection::Candidates { count, adjustments: self.adjustments().collect(), allowed }
             }
-            _ => Want::Logits,
+            _ => LogitsSelection::Logits,
         }
     }
 
     /// What it will want after each of the `drafts`, should they follow `tokens`.
-    pub fn wants_after(&self, tokens: &[u32], drafts: &[u32]) -> impl Iterator<Item = Want> {
+    pub fn wants_after(&self, tokens: &[u32], drafts: &[u32]) -> impl Iterator<Item = LogitsSelection> {
         let mut future = None;
         (1..=drafts.len()).map(move |count| {
             let future = future.get_or_insert_with(|| self.clone());
             future.observe(tokens, &drafts[..count]);
-            future.want(None)
+            future.selection(None)
         })
     }
 
-    /// The token that follows the one at `position`, from finite logits: whole, or in the form of [`Self::want`].
-    pub fn sample(&self, reading: &Reading, allowed: Option<Arc<[u32]>>, position: usize) -> Result<u32> {
+    /// The token that follows the one at `position`, from finite logits: whole, or in the form of [`Self::selection`].
+    pub fn sample(
+        &self,
+        reading: &LogitsResult,
+        allowed: Option<Arc<[u32]>>,
+        position: usize,
+    ) -> Result<u32> {
         let noise = noise(self.seed, position);
         let token = match reading {
-            Reading::Candidates(candidates) => self.draw(&candidates.best, noise),
-            Reading::Logits(logits) => match self.want(None) {
-                Want::Logits => self.draw(&self.top_k(logits.clone(), allowed.as_deref()), noise),
-                Want::Candidates { count, adjustments, .. } => {
+            LogitsResult::Candidates(candidates) => self.draw(&candidates.best, noise),
+            LogitsResult::Logits(logits) => match self.selection(None) {
+                LogitsSelection::Logits => self.draw(&self.top_k(logits.clone(), allowed.as_deref()), noise),
+                LogitsSelection::Candidates { count, adjustments, .. } => {
                     self.draw(&Candidates::pick(logits, count, &adjustments, allowed.as_deref()).best, noise)
                 }
             },
@@ -183,10 +188,10 @@ mod tests {
     const DRAWS: usize = 20_000;
 
     fn sample(sampler: &Sampler, logits: &[f32], position: usize) -> Result<u32> {
-        let reading = match sampler.want(None) {
-            Want::Logits => Reading::Logits(logits.to_vec()),
-            Want::Candidates { count, adjustments, .. } => {
-                Reading::Candidates(Candidates::pick(logits, count, &adjustments, None))
+        let reading = match sampler.selection(None) {
+            LogitsSelection::Logits => LogitsResult::Logits(logits.to_vec()),
+            LogitsSelection::Candidates { count, adjustments, .. } => {
+                LogitsResult::Candidates(Candidates::pick(logits, count, &adjustments, None))
             }
         };
         sampler.sample(&reading, None, position)

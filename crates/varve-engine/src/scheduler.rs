@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use varve_device::{DeviceError, Program, Readout, Role, Run, StageSpec, Step};
+use varve_device::{DeviceError, LogitsRequest, Phase, Program, Run, StageSpec, Step};
 
 use crate::batching::{Batcher, Piece};
 use crate::cache::{Cache, SaveStatus};
 use crate::drafts::{Controller, DraftHead};
 use crate::guard::{Alarm, catch_panic};
+use crate::images::Encoder;
 use crate::inputs::{Excerpt, InputReader, Inputs};
-use crate::pictures::Encoder;
 use crate::pipeline::{Pass, Pipeline};
 use crate::seats::{Seat, Seats};
 use crate::sequence::Sequence;
@@ -50,7 +50,7 @@ impl Scheduler {
             status: Arc::new(Mutex::new(seats.status())),
             crash: Arc::new(Alarm::new()),
             seats,
-            batcher: Batcher::new(groups, spec.prompt_rows),
+            batcher: Batcher::new(groups, spec.prefill_rows),
             controller: Controller::new(),
             draft_head,
             inputs: InputReader::new(program),
@@ -244,19 +244,29 @@ impl Scheduler {
             next_embeddings: inputs.next_embeddings,
             ..Step::default()
         };
-        for &Piece { seat, role, ref rows } in pieces {
+        for &Piece { seat, phase, ref rows } in pieces {
             let Seat { tenancy, marks, sequence } = &mut self.seats.running[seat];
             if marks.take(rows.start) {
                 self.seats.cache.checkpoint(tenancy, sequence.cache_salt, &sequence.identity(rows.start));
             }
             let (start, drafts) = (rows.start, sequence.drafts.len());
             let pages = Arc::clone(&tenancy.table);
-            step.runs.push(Run { slot: tenancy.slot, role, start, rows: rows.len() + drafts, drafts, pages });
+            step.runs.push(Run {
+                slot: tenancy.slot,
+                phase,
+                start,
+                rows: rows.len() + drafts,
+                drafts,
+                pages,
+            });
             sequence.issued = rows.end + drafts;
-            step.positions.extend((start..sequence.issued).map(|index| sequence.pictures.position(index)));
+            step.positions.extend((start..sequence.issued).map(|index| sequence.images.position(index)));
             let wants = sequence.wants(rows);
-            step.readouts
-                .extend((step.rows() - wants.len()..).zip(wants).map(|(row, want)| Readout { row, want }));
+            step.logits_requests.extend(
+                (step.rows() - wants.len()..)
+                    .zip(wants)
+                    .map(|(row, selection)| LogitsRequest { row, selection }),
+            );
         }
         if !prompt.is_empty() {
             self.inputs.read_ahead(self.excerpts(&self.batcher.later_prompts(&self.seats.running)));
@@ -264,15 +274,15 @@ impl Scheduler {
         Some(step)
     }
 
-    /// The rows' embeddings, with those of pictures in place of their placeholders'.
+    /// The rows' embeddings, with those of images in place of their placeholders'.
     fn read_inputs(&mut self, generated: &[Piece], prompt: &[Piece]) -> Result<Inputs> {
         let mut inputs = self.inputs.read(&self.excerpts(generated), &self.excerpts(prompt))?;
         let (mut own, mut next) = (&mut inputs.embeddings[..], &mut inputs.next_embeddings[..]);
-        for Piece { seat, role, rows } in generated.iter().chain(prompt) {
-            let Sequence { pictures, drafts, .. } = &mut self.seats.running[*seat].sequence;
-            self.encoder.overlay(pictures, rows.start, rows.len() + drafts.len(), &mut own)?;
-            if *role == Role::Prompt && self.draft_head.is_some() {
-                self.encoder.overlay(pictures, rows.start + 1, rows.len(), &mut next)?;
+        for Piece { seat, phase, rows } in generated.iter().chain(prompt) {
+            let Sequence { images, drafts, .. } = &mut self.seats.running[*seat].sequence;
+            self.encoder.overlay(images, rows.start, rows.len() + drafts.len(), &mut own)?;
+            if *phase == Phase::Prefill && self.draft_head.is_some() {
+                self.encoder.overlay(images, rows.start + 1, rows.len(), &mut next)?;
             }
         }
         Ok(inputs)
@@ -281,7 +291,7 @@ impl Scheduler {
     fn excerpts(&self, pieces: &[Piece]) -> Vec<Excerpt> {
         let excerpt = |piece: &Piece| {
             let Sequence { tokens, drafts, .. } = &self.seats.running[piece.seat].sequence;
-            let feeds_head = self.draft_head.is_some() && piece.role == Role::Prompt;
+            let feeds_head = self.draft_head.is_some() && piece.phase == Phase::Prefill;
             self.inputs.excerpt(tokens, piece.rows.clone(), drafts, feeds_head)
         };
         pieces.iter().map(excerpt).collect()
@@ -289,13 +299,18 @@ impl Scheduler {
 
     /// Hands each sequence its part of the oldest step in flight.
     fn finish_oldest(&mut self) -> Result<()> {
-        let Pass { step, readings, counters, failure, busy, .. } = self.pipeline.pop()?;
+        let Pass { step, logits_results, counters, failure, busy, .. } = self.pipeline.pop()?;
         if let Some(failure) = &failure {
             self.discard_state(failure);
-        } else if step.runs.iter().all(|run| run.role == Role::Generated) {
+        } else if step.runs.iter().all(|run| run.phase == Phase::Decode) {
             self.controller.observe_step(step.runs.len(), step.rows(), busy);
         }
-        let mut readings = step.readouts.iter().map(|readout| readout.row).zip(readings).peekable();
+        let mut logits_results = step
+            .logits_requests
+            .iter()
+            .map(|logits_request| logits_request.row)
+            .zip(logits_results)
+            .peekable();
         let mut stepped = Vec::new();
         for (index, (run, rows)) in step.spans().enumerate() {
             let seat = self.seats.running.iter().position(|seat| seat.tenancy.slot == run.slot);
@@ -304,7 +319,7 @@ impl Scheduler {
             for (stage, counters) in counters.iter().enumerate() {
                 sequence.stats.add(stage, counters[index]);
             }
-            let own = std::iter::from_fn(|| readings.next_if(|&(row, _)| row < rows.end));
+            let own = std::iter::from_fn(|| logits_results.next_if(|&(row, _)| row < rows.end));
             let drafts = sequence.complete(run, own.map(|(_, reading)| reading).collect());
             sequence.stats.add(self.pipeline.stages() - 1, drafts);
             stepped.push((seat, run));

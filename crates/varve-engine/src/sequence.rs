@@ -4,17 +4,19 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::time::Instant;
 
-use varve_device::{Counters, DraftCounts, MAX_GENERATED_ROWS, Reading, Role, Run, Stats, Want};
+use varve_device::{
+    Counters, DraftCounts, LogitsResult, LogitsSelection, MAX_DECODE_ROWS, Phase, Run, Stats,
+};
 
 use crate::answer::Answer;
 use crate::cache::Origin;
 use crate::drafts::Guesser;
 use crate::error::require;
-use crate::pictures::Pictures;
+use crate::images::Images;
 use crate::request::Limits;
 use crate::response::Client;
 use crate::{
-    CacheSalt, Error, Event, Feed, Finish, LogitsRequest, Request, Response, Result, SlotStatus, Summary,
+    CacheSalt, Error, Event, Feed, Finish, Request, Response, Result, ScoreRequest, SlotStatus, Summary,
 };
 
 enum Task {
@@ -25,7 +27,7 @@ enum Task {
 pub struct Sequence {
     /// The given tokens, then the generated ones.
     pub tokens: Vec<u32>,
-    pub pictures: Pictures,
+    pub images: Images,
     /// Guesses at the tokens after those, while a step checks them.
     pub drafts: Vec<u32>,
     /// Rows that have been handed to the stages.
@@ -34,9 +36,9 @@ pub struct Sequence {
     pub completed: usize,
     /// Tokens whose residual the draft head has taken in.
     pub drafted: usize,
-    /// Tokens before this go as prompt rows, the others as generated rows.
+    /// Tokens before this go as prefill rows, the others as decode rows.
     pub prompt_end: usize,
-    /// Where a later prompt may depart from this one; `None` if the conversation cache is not used.
+    /// Where a later prompt may depart from this one; `None` if the prefix cache is not used.
     pub hints: Option<Vec<usize>>,
     pub cache_salt: CacheSalt,
     pub stats: Stats,
@@ -46,7 +48,7 @@ pub struct Sequence {
     pub capacity: usize,
     given: usize,
     reused: usize,
-    /// The most known tokens in a run of generated rows.
+    /// The most known tokens in a run of decode rows.
     step: usize,
     window: usize,
     task: Task,
@@ -62,33 +64,33 @@ impl Sequence {
     pub fn generating(mut request: Request, limits: Limits) -> Result<(Self, Response)> {
         limits.check_request(&request)?;
         let hints = request.cache.then_some(std::mem::take(&mut request.checkpoints));
-        let mut pictures =
-            Pictures::new(std::mem::take(&mut request.pictures), &request.prompt, limits.tower)?;
-        pictures.cache_salt = request.cache_salt;
+        let mut images =
+            Images::new(std::mem::take(&mut request.images), &request.prompt, limits.vision_encoder)?;
+        images.cache_salt = request.cache_salt;
         let cache_salt = request.cache_salt;
         let (answer, prompt) = Answer::new(request, limits);
         // The last token is sampled but never fed.
         let capacity = prompt.len().saturating_add(answer.max_tokens.saturating_sub(1)).min(limits.context);
         let (sequence, response) = Self::new(prompt, Task::Generate(Box::new(answer)), limits);
-        Ok((Sequence { capacity, hints, cache_salt, pictures, ..sequence }, response))
+        Ok((Sequence { capacity, hints, cache_salt, images, ..sequence }, response))
     }
 
-    pub fn scoring(request: LogitsRequest, limits: Limits) -> Result<(Self, Response)> {
-        let LogitsRequest { tokens, pictures, feed, first_row, with_drafts } = request;
+    pub fn scoring(request: ScoreRequest, limits: Limits) -> Result<(Self, Response)> {
+        let ScoreRequest { tokens, images, feed, first_row, with_drafts } = request;
         limits.check_prompt(&tokens)?;
         require(limits.has_draft_head || !with_drafts, || {
             "the model has no draft head; --mtp gives it one".to_owned()
         })?;
-        require(pictures.is_empty() || !with_drafts, || {
+        require(images.is_empty() || !with_drafts, || {
             "the draft head's logits are given for text only".to_owned()
         })?;
-        let pictures = Pictures::new(pictures, &tokens, limits.tower)?;
+        let images = Images::new(images, &tokens, limits.vision_encoder)?;
         let (mut sequence, response) = Self::new(tokens, Task::Score { first_row, with_drafts }, limits);
-        sequence.pictures = pictures;
-        if let Feed::Generated(rows) = feed {
-            let most = limits.window.min(MAX_GENERATED_ROWS);
+        sequence.images = images;
+        if let Feed::Decode(rows) = feed {
+            let most = limits.window.min(MAX_DECODE_ROWS);
             require((1..=most).contains(&rows), || {
-                format!("a step holds 1 to {most} generated rows, not {rows}")
+                format!("a step holds 1 to {most} decode rows, not {rows}")
             })?;
             (sequence.prompt_end, sequence.step) = (0, rows);
         }
@@ -100,7 +102,7 @@ impl Sequence {
         let given = tokens.len();
         let sequence = Sequence {
             tokens,
-            pictures: Pictures::default(),
+            images: Images::default(),
             drafts: Vec::new(),
             issued: 0,
             completed: 0,
@@ -143,8 +145,8 @@ impl Sequence {
         (self.tokens.len() + 2 * (self.window - 1)).min(self.capacity)
     }
 
-    /// The known rows that can be issued now: the rest of the prompt, or one run of generated rows.
-    pub fn ready_rows(&self) -> Option<(Role, Range<usize>)> {
+    /// The known rows that can be issued now: the rest of the prompt, or one run of decode rows.
+    pub fn ready_rows(&self) -> Option<(Phase, Range<usize>)> {
         if self.outcome.is_some() || self.issued >= self.tokens.len() {
             return None;
         }
@@ -158,7 +160,7 @@ impl Sequence {
             }
             end = end.min(if self.issued < first_row { first_row } else { self.issued + self.window });
         }
-        Some((if is_prompt { Role::Prompt } else { Role::Generated }, self.issued..end))
+        Some((if is_prompt { Phase::Prefill } else { Phase::Decode }, self.issued..end))
     }
 
     /// From where on the request wants the draft head's logits.
@@ -187,19 +189,21 @@ impl Sequence {
     }
 
     /// What the last stage should return for the last of `rows` and the drafts after them, in order.
-    pub fn wants(&self, rows: &Range<usize>) -> Vec<Want> {
+    pub fn wants(&self, rows: &Range<usize>) -> Vec<LogitsSelection> {
         match &self.task {
             Task::Generate(answer) if rows.end == self.tokens.len() && answer.max_tokens > 0 => {
                 answer.wants(&self.tokens, &self.drafts)
             }
             Task::Generate(_) => Vec::new(),
-            Task::Score { first_row, .. } => vec![Want::Logits; (rows.start.max(*first_row)..rows.end).len()],
+            Task::Score { first_row, .. } => {
+                vec![LogitsSelection::Logits; (rows.start.max(*first_row)..rows.end).len()]
+            }
         }
     }
 
     /// Acts on a run that has left the last stage, with the answers to [`Self::wants`]. A draft stays if it is
     /// the token that was sampled before it. Returns the counts of the drafts.
-    pub fn complete(&mut self, run: &Run, readings: Vec<Reading>) -> Counters {
+    pub fn complete(&mut self, run: &Run, logits_results: Vec<LogitsResult>) -> Counters {
         self.completed += run.rows - run.drafts;
         if self.completed <= self.given && self.outcome.is_none() {
             self.report_progress();
@@ -208,7 +212,7 @@ impl Sequence {
             self.prompt_read_at = Some(Instant::now());
         }
         let certain = self.completed;
-        for (position, reading) in (run.start + run.rows - readings.len()..).zip(readings) {
+        for (position, reading) in (run.start + run.rows - logits_results.len()..).zip(logits_results) {
             if self.outcome.is_some() {
                 break;
             }
@@ -227,16 +231,16 @@ impl Sequence {
         Counters { drafts, ..Counters::default() }
     }
 
-    fn emit(&mut self, position: usize, reading: Reading) -> Result<Option<Finish>> {
+    fn emit(&mut self, position: usize, reading: LogitsResult) -> Result<Option<Finish>> {
         let is_finite = match &reading {
-            Reading::Logits(logits) => logits.iter().all(|logit| logit.is_finite()),
-            Reading::Candidates(candidates) => candidates.log_total.is_finite(),
+            LogitsResult::Logits(logits) => logits.iter().all(|logit| logit.is_finite()),
+            LogitsResult::Candidates(candidates) => candidates.log_total.is_finite(),
         };
         if !is_finite {
             return Err(Error::NonFiniteLogits { position });
         }
         let Task::Generate(answer) = &mut self.task else {
-            if let Reading::Logits(logits) = reading {
+            if let LogitsResult::Logits(logits) = reading {
                 self.send(Event::Logits(logits));
             }
             return Ok(None);
@@ -289,9 +293,9 @@ impl Sequence {
         self.hints.is_some() && self.completed > 0 && !self.has_failed()
     }
 
-    /// What the conversation cache knows its first `length` tokens by.
+    /// What the prefix cache knows its first `length` tokens by.
     pub fn identity(&self, length: usize) -> Cow<'_, [u32]> {
-        self.pictures.identity(&self.tokens[..length])
+        self.images.identity(&self.tokens[..length])
     }
 
     /// The last token of the answer, which was sampled but not read.
@@ -318,7 +322,7 @@ impl Sequence {
                 finish,
                 prompt_tokens: self.given,
                 reused_tokens: self.reused,
-                encoded_pictures: self.pictures.encoded,
+                encoded_images: self.images.encoded,
                 generated_tokens: self.tokens.len() - self.given,
                 queue_time: started_at - self.queued_at,
                 prompt_time: prompt_read_at - started_at,

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use varve_device::{Device, DeviceError, DraftVocabulary, KernelTime, Picture, Reading, Step, StepOutput};
+use varve_device::{Device, DeviceError, DraftVocabulary, Image, KernelTime, LogitsResult, Step, StepOutput};
 use varve_os::MappedFile;
 
 use crate::guard::{catch_panic, reading};
@@ -44,14 +44,14 @@ impl Stage {
         Ok(output)
     }
 
-    pub fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>> {
+    pub fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>> {
         let start = Instant::now();
         self.guarded(|device| device.draft(step, vocabulary)).inspect(|_| self.meter.book_drafting(start))
     }
 
-    pub fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>> {
+    pub fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
         let start = Instant::now();
-        self.guarded(|device| device.encode(picture)).inspect(|_| self.meter.book_encoding(start))
+        self.guarded(|device| device.encode(image)).inspect(|_| self.meter.book_encoding(start))
     }
 
     pub fn publish_residency(&mut self) {

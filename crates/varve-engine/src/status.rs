@@ -22,13 +22,13 @@ pub struct SlotStatus {
     pub prompt_tokens: usize,
     /// Those that have been read, reused ones included.
     pub read_tokens: usize,
-    /// Those that came from the conversation cache.
+    /// Those that came from the prefix cache.
     pub reused_tokens: usize,
     /// Tokens sampled.
     pub generated_tokens: usize,
 }
 
-/// The conversation cache.
+/// The prefix cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CacheStatus {
     /// Histories that are not the start of another one.

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use varve_cpu::Probe;
-use varve_cuda::driver::{self, Capability, CardInfo, Context};
 use varve_device::DeviceError;
-use varve_plan::{Card, CardRates, CpuRates, Gpus, Hardware, Options};
+use varve_gpu::driver::{self, Capability, Context, GpuInfo};
+use varve_plan::{CpuRates, Gpu, GpuRates, GpuSelection, Hardware, Options};
 use varve_quant::Format;
 
 use self::kept_rates::{Kept, Measurement, RatesFile};
@@ -22,34 +22,36 @@ const MANY_ROWS: usize = 32;
 /// When this much more VRAM is free than at the last measurement, a program that used the GPU then has ended.
 const FREED_VRAM_BYTES: u64 = 1 << 30;
 
-/// This PC as it is now, with the cards that the options may use.
+/// This PC as it is now, with the GPUs that the options may use.
 pub fn survey(options: &Options) -> Result<Hardware> {
-    describe(&open_cards(&options.gpus)?, options, true)
+    describe(&open_gpus(&options.gpus)?, options, true)
 }
 
-/// Opens the cards that the options may use: only a context shows how much of a card is left beside it.
-pub(crate) fn open_cards(gpus: &Gpus) -> Result<Vec<Arc<Context>>> {
-    let mut cards =
-        if *gpus == Gpus::None { Vec::new() } else { driver::cards().map_err(DeviceError::from)? };
-    if *gpus == Gpus::Auto && cards.is_empty() && driver::driver_version().is_some() {
+/// Opens the GPUs that the options may use: only a context shows how much of a GPU is left beside it.
+pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
+    let mut gpus = if *selection == GpuSelection::None {
+        Vec::new()
+    } else {
+        driver::gpus().map_err(DeviceError::from)?
+    };
+    if *selection == GpuSelection::Auto && gpus.is_empty() && driver::driver_version().is_some() {
         tracing::warn!(
             "the NVIDIA driver is installed but finds no GPU, so the model runs on the CPU; see what nvidia-smi says"
         );
     }
-    cards.retain(|card| !matches!(gpus, Gpus::List(indices) if !indices.contains(&card.index)));
-    let is_choosing = *gpus == Gpus::Auto && cards.iter().any(|card| card.capability >= Capability::OLDEST);
+    gpus.retain(|gpu| !matches!(selection, GpuSelection::List(indices) if !indices.contains(&gpu.index)));
+    let is_choosing =
+        *selection == GpuSelection::Auto && gpus.iter().any(|gpu| gpu.capability >= Capability::OLDEST);
     let (mut contexts, mut failure) = (Vec::new(), None);
-    for CardInfo { index, name, capability, .. } in cards {
+    for GpuInfo { index, name, capability, .. } in gpus {
         if is_choosing && capability < Capability::OLDEST {
-            tracing::info!(
-                "card {index} ({name}) is left out: the kernels need a V100 or an RTX 20 at least"
-            );
+            tracing::info!("GPU {index} ({name}) is left out: the kernels need a V100 or an RTX 20 at least");
             continue;
         }
         match Context::open(index) {
             Ok(context) => contexts.push(context),
             Err(error) => {
-                tracing::warn!("card {index} ({name}) cannot be used: {error}");
+                tracing::warn!("GPU {index} ({name}) cannot be used: {error}");
                 failure = Some(error);
             }
         }
@@ -64,8 +66,8 @@ pub(crate) fn open_cards(gpus: &Gpus) -> Result<Vec<Arc<Context>>> {
 pub(crate) fn describe(contexts: &[Arc<Context>], options: &Options, measures_cpu: bool) -> Result<Hardware> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let mut file = RatesFile::open(options.rates_file.as_deref());
-    let cards = contexts.iter().map(|context| describe_card(context, &mut file.rates.cards, now));
-    let cards = cards.collect::<driver::Result<_>>().map_err(DeviceError::from)?;
+    let gpus = contexts.iter().map(|context| describe_gpu(context, &mut file.rates.gpus, now));
+    let gpus = gpus.collect::<driver::Result<_>>().map_err(DeviceError::from)?;
 
     let cores = varve_cpu::physical_cores();
     let ram_bytes = varve_os::available_ram_bytes().unwrap_or(u64::MAX);
@@ -76,7 +78,7 @@ pub(crate) fn describe(contexts: &[Arc<Context>], options: &Options, measures_cp
     }
     file.save();
     let cpu = file.rates.cpus.get(&key).map_or_else(CpuRates::typical, |kept| kept.rates.clone());
-    Ok(Hardware { cores, numa_nodes: varve_cpu::numa_nodes(), ram_bytes, cpu, cards })
+    Ok(Hardware { cores, numa_nodes: varve_cpu::numa_nodes(), ram_bytes, cpu, gpus })
 }
 
 /// Measures the CPU if it has no rates, or if they are in doubt and no other program is in the way.
@@ -101,41 +103,35 @@ fn refresh_cpu(
     Ok(())
 }
 
-fn is_gpu_due(kept: &Kept<CardRates>, now: u64, free_bytes: u64) -> bool {
+fn is_gpu_due(kept: &Kept<GpuRates>, now: u64, free_bytes: u64) -> bool {
     let freed_bytes = kept.last.as_ref().map_or(0, |last| free_bytes.saturating_sub(last.free_vram_bytes));
     kept.is_due(now) || freed_bytes >= FREED_VRAM_BYTES
 }
 
-fn describe_card(
+fn describe_gpu(
     context: &Arc<Context>,
-    cards: &mut BTreeMap<String, Kept<CardRates>>,
+    gpus: &mut BTreeMap<String, Kept<GpuRates>>,
     now: u64,
-) -> driver::Result<Card> {
+) -> driver::Result<Gpu> {
     let (info, (free_bytes, total_bytes)) = (context.info(), context.memory()?);
     let [domain, bus, device] = info.pci_address;
     let key = format!("{} at {domain:04x}:{bus:02x}:{device:02x}", info.name);
-    let kept = cards.get(&key);
+    let kept = gpus.get(&key);
     if kept.is_none_or(|kept| is_gpu_due(kept, now, free_bytes)) {
-        let rates = CardRates {
-            vram_bytes_per_s: varve_cuda::vram_rate(context)?,
-            link_bytes_per_s: varve_cuda::link_rate(context)?,
+        let rates = GpuRates {
+            vram_bytes_per_s: varve_gpu::vram_rate(context)?,
+            pcie_bytes_per_s: varve_gpu::pcie_rate(context)?,
             sm_count: info.sm_count,
             clock_hz: 1e3 * f64::from(info.clock_khz),
             capability: info.capability.0,
         };
         let measurement =
             Measurement { rates, unix_seconds: now, cpu_was_busy: false, free_vram_bytes: free_bytes };
-        cards.insert(key.clone(), Kept::after(kept, measurement));
+        gpus.insert(key.clone(), Kept::after(kept, measurement));
     }
     // What other programs hold cannot be told from the context.
-    let context_bytes = (total_bytes - free_bytes).min(Card::usual_context_bytes(info.sm_count));
-    Ok(Card {
-        index: info.index,
-        name: info.name.clone(),
-        free_bytes,
-        context_bytes,
-        rates: cards[&key].rates,
-    })
+    let context_bytes = (total_bytes - free_bytes).min(Gpu::usual_context_bytes(info.sm_count));
+    Ok(Gpu { index: info.index, name: info.name.clone(), free_bytes, context_bytes, rates: gpus[&key].rates })
 }
 
 fn measure_cpu(cores: usize) -> io::Result<CpuRates> {
@@ -195,9 +191,9 @@ mod tests {
 
     #[test]
     fn a_gpu_is_measured_again_when_another_program_has_left_it() {
-        let rates = CardRates {
+        let rates = GpuRates {
             vram_bytes_per_s: 9.0,
-            link_bytes_per_s: 2.0,
+            pcie_bytes_per_s: 2.0,
             sm_count: 2,
             clock_hz: 1e9,
             capability: 86,
@@ -216,7 +212,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("home/rates.json");
         let mut options = Options::default();
-        options.gpus = Gpus::None;
+        options.gpus = GpuSelection::None;
         options.rates_file = Some(path.clone());
         let measured = survey(&options).unwrap().cpu;
         assert!(measured.core_weights_per_s.contains_key("IQ2_S"));

@@ -7,16 +7,16 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use varve_cpu::{CpuDevice, Pool};
 use varve_device::{
-    Device, DeviceError, DraftVocabulary, KernelTime, PAGE_TOKENS, Picture, Reading, Role, StageSpec, Step,
-    StepOutput, Stored,
+    Device, DeviceError, DraftVocabulary, Image, KernelTime, LogitsResult, PAGE_TOKENS, Phase, StageSpec,
+    Step, StepOutput, Stored,
 };
 use varve_model::testing::Blueprint;
 use varve_plan::{Hardware, Options, StagePlan};
 
 use crate::{Engine, Event, Finish, Request, Sampling};
 
-/// A step's runs: role, first token, rows.
-type Runs = Vec<(Role, usize, usize)>;
+/// A step's runs: phase, first token, rows.
+type Runs = Vec<(Phase, usize, usize)>;
 /// Sees each step of a stage before it runs.
 type Hook = Box<dyn FnMut(Runs) -> Result<(), DeviceError> + Send>;
 
@@ -34,17 +34,17 @@ impl Device for Watched {
             }
         }
         if let Some(hook) = &mut self.hook {
-            hook(step.runs.iter().map(|run| (run.role, run.start, run.rows)).collect())?;
+            hook(step.runs.iter().map(|run| (run.phase, run.start, run.rows)).collect())?;
         }
         self.device.run(step)
     }
 
-    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<Reading>, DeviceError> {
+    fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>, DeviceError> {
         self.device.draft(step, vocabulary)
     }
 
-    fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, DeviceError> {
-        self.device.encode(picture)
+    fn encode(&mut self, image: &Image) -> Result<Vec<f32>, DeviceError> {
+        self.device.encode(image)
     }
 
     fn stored_bytes(&mut self, stored: Stored) -> usize {
@@ -75,12 +75,12 @@ struct Setup {
     groups: Option<usize>,
     sequences: usize,
     pages: usize,
-    prompt_rows: usize,
+    prefill_rows: usize,
 }
 
 const LAYERS: usize = 3;
 const MAX_CONTEXT: usize = 3 * PAGE_TOKENS;
-const ROOMY: Setup = Setup { stages: 1, groups: None, sequences: 4, pages: 64, prompt_rows: 40 };
+const ROOMY: Setup = Setup { stages: 1, groups: None, sequences: 4, pages: 64, prefill_rows: 40 };
 
 impl Setup {
     fn hooked(self, hook: Hook) -> Engine {
@@ -89,15 +89,15 @@ impl Setup {
 
     /// With a hook for each of the first stages.
     fn with_hooks(self, hooks: Vec<Hook>) -> Engine {
-        let Setup { stages, groups, sequences, pages, prompt_rows } = self;
+        let Setup { stages, groups, sequences, pages, prefill_rows } = self;
         let model = Blueprint { layers: LAYERS, ..Blueprint::qwen4exp() }.model();
         let hardware = Hardware::typical(1, u64::MAX);
         let mut plan = varve_plan::plan(&model.program, &hardware, &Options::default()).unwrap();
         let stage = |index: usize| {
             let layers = LAYERS * index / stages..LAYERS * (index + 1) / stages;
             let spec =
-                StageSpec { layers, sequences, pages, prompt_rows, max_context: MAX_CONTEXT, window: 1 };
-            StagePlan { spec, card: None }
+                StageSpec { layers, sequences, pages, prefill_rows, max_context: MAX_CONTEXT, window: 1 };
+            StagePlan { spec, gpu: None }
         };
         plan.stages = (0..stages).map(stage).collect();
         plan.batch_groups = groups.unwrap_or(stages);
@@ -141,14 +141,14 @@ fn answers(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Vec<
 
 #[test]
 fn prompts_share_equal_chunks_and_ride_beside_generated_rows() {
-    use Role::{Generated, Prompt};
+    use Phase::{Decode, Prefill};
     let (engine, steps) = ROOMY.recorded();
     answers(&engine, [request(10, 3), request(74, 2)]);
     let expected = [
-        vec![(Prompt, 0, 10), (Prompt, 0, 18)],
-        vec![(Generated, 10, 1), (Prompt, 18, 28)],
-        vec![(Generated, 11, 1), (Prompt, 46, 28)],
-        vec![(Generated, 74, 1)],
+        vec![(Prefill, 0, 10), (Prefill, 0, 18)],
+        vec![(Decode, 10, 1), (Prefill, 18, 28)],
+        vec![(Decode, 11, 1), (Prefill, 46, 28)],
+        vec![(Decode, 74, 1)],
     ];
     assert_eq!(*steps.lock().unwrap(), expected);
 }
@@ -201,16 +201,16 @@ proptest! {
 
 #[test]
 fn a_short_prompt_overtakes_a_long_one_and_answers_get_steps_of_their_own() {
-    use Role::{Generated, Prompt};
-    let (engine, steps) = Setup { prompt_rows: 64, ..ROOMY }.recorded();
+    use Phase::{Decode, Prefill};
+    let (engine, steps) = Setup { prefill_rows: 64, ..ROOMY }.recorded();
     answers(&engine, [request(128, 1), request(5, 6)]);
     let expected = [
-        vec![(Prompt, 0, 5)],
-        vec![(Generated, 5, 1), (Prompt, 0, 64)],
-        vec![(Generated, 6, 1)],
-        vec![(Generated, 7, 1)],
-        vec![(Generated, 8, 1), (Prompt, 64, 64)],
-        vec![(Generated, 9, 1)],
+        vec![(Prefill, 0, 5)],
+        vec![(Decode, 5, 1), (Prefill, 0, 64)],
+        vec![(Decode, 6, 1)],
+        vec![(Decode, 7, 1)],
+        vec![(Decode, 8, 1), (Prefill, 64, 64)],
+        vec![(Decode, 9, 1)],
     ];
     assert_eq!(*steps.lock().unwrap(), expected);
 }
@@ -223,7 +223,7 @@ fn the_oldest_prompt_is_read_however_many_shorter_ones_follow() {
         let (engine, steps) = Setup { sequences, ..ROOMY }.recorded();
         let sizes = [oldest].into_iter().chain(vec![others; 800 / others as usize]);
         answers(&engine, sizes.map(|tokens| Request { cache: false, ..request(tokens, 0) }));
-        let ends_it = |&(_, start, rows): &(Role, usize, usize)| start + rows == oldest as usize;
+        let ends_it = |&(_, start, rows): &(Phase, usize, usize)| start + rows == oldest as usize;
         let steps = steps.lock().unwrap();
         assert_eq!(steps.iter().position(|runs| runs.iter().any(ends_it)), Some(last_step - 1), "{steps:?}");
         assert!(steps.len() > last_step + 2, "others were still waiting");
@@ -232,18 +232,18 @@ fn the_oldest_prompt_is_read_however_many_shorter_ones_follow() {
 
 #[test]
 fn short_requests_pass_one_that_waits_for_pages_and_leave_it_room() {
-    use Role::{Generated, Prompt};
+    use Phase::{Decode, Prefill};
     let (engine, steps) = Setup { pages: 4, ..ROOMY }.recorded();
     // Two pages, three, and then one each. Some short one is always running.
     let short = (0..12).map(|index| Request { cache: false, ..request(4, 6 + index % 3) });
     answers(&engine, [request(70, 20), request(190, 1)].into_iter().chain(short));
     let steps = steps.lock().unwrap();
-    let step_with = |role, end| {
-        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (role, end))).unwrap()
+    let step_with = |phase, end| {
+        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (phase, end))).unwrap()
     };
-    assert_eq!(step_with(Prompt, 4), 0);
-    let is_long = |run: &(Role, usize, usize)| run.0 == Prompt && run.2 > 4;
-    let after_the_first = &steps[step_with(Generated, 89) + 1..];
+    assert_eq!(step_with(Prefill, 4), 0);
+    let is_long = |run: &(Phase, usize, usize)| run.0 == Prefill && run.2 > 4;
+    let after_the_first = &steps[step_with(Decode, 89) + 1..];
     // A short prompt may have one step to itself.
     assert!(after_the_first[..2].iter().flatten().any(is_long), "{steps:?}");
 }
@@ -254,25 +254,25 @@ fn one_that_has_passed_and_grown_makes_way_when_the_older_ones_have_ended() {
     let (engine, steps) = Setup { pages: 4, ..ROOMY }.recorded();
     assert_eq!(answers(&engine, requests()), answers(&ROOMY.start(), requests()));
     let steps = steps.lock().unwrap();
-    let step_with = |role, end| {
-        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (role, end))).unwrap()
+    let step_with = |phase, end| {
+        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (phase, end))).unwrap()
     };
-    assert!(step_with(Role::Generated, 65) < step_with(Role::Prompt, 190), "the third has passed and grown");
-    assert!(step_with(Role::Prompt, 190) < step_with(Role::Generated, 150), "{steps:?}");
+    assert!(step_with(Phase::Decode, 65) < step_with(Phase::Prefill, 190), "the third has passed and grown");
+    assert!(step_with(Phase::Prefill, 190) < step_with(Phase::Decode, 150), "{steps:?}");
 }
 
 #[test]
 fn a_short_request_passes_a_preempted_one() {
-    use Role::{Generated, Prompt};
+    use Phase::{Decode, Prefill};
     let (engine, steps) = Setup { pages: 4, sequences: 2, ..ROOMY }.recorded();
     // The first two fill the slots and the pages. The second is preempted when the first needs a third page.
     let requests = || [request(120, 70), request(100, 80), request(3, 1)];
     assert_eq!(answers(&engine, requests()), answers(&ROOMY.start(), requests()));
     let steps = steps.lock().unwrap();
-    let step_with = |role, end| {
-        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (role, end))).unwrap()
+    let step_with = |phase, end| {
+        steps.iter().position(|runs| runs.iter().any(|run| (run.0, run.1 + run.2) == (phase, end))).unwrap()
     };
-    assert_eq!(step_with(Prompt, 3), step_with(Generated, 129), "{steps:?}");
+    assert_eq!(step_with(Prefill, 3), step_with(Decode, 129), "{steps:?}");
 }
 
 #[test]
@@ -296,7 +296,7 @@ fn answers_that_outgrow_the_pool_make_way_for_older_ones() {
         let rows: usize = steps.iter().flatten().map(|&(.., rows)| rows).sum();
         assert_eq!(rows, 60 + 3 * 129, "nothing is read twice");
         assert!(
-            steps.iter().flatten().take(9).any(|&run| run == (Role::Generated, 30, 1)),
+            steps.iter().flatten().take(9).any(|&run| run == (Phase::Decode, 30, 1)),
             "all start at once"
         );
         let status = engine.status();
@@ -316,7 +316,7 @@ fn two_stages_decode_two_groups() {
 fn the_number_of_groups_is_honoured_whatever_the_stages() {
     for (stages, groups, size) in [(3, 1, 6), (3, 2, 3), (1, 3, 2)] {
         let (engine, steps) =
-            Setup { stages, groups: Some(groups), sequences: 6, prompt_rows: 64, ..ROOMY }.recorded();
+            Setup { stages, groups: Some(groups), sequences: 6, prefill_rows: 64, ..ROOMY }.recorded();
         answers(&engine, (2..8).map(|tokens| request(tokens, 4)));
         let sizes: Vec<usize> = steps.lock().unwrap().iter().map(Vec::len).collect();
         assert_eq!(sizes[1..=2 * groups], vec![size; 2 * groups]);
@@ -354,14 +354,14 @@ fn steps_that_meet(setup: Setup, skipped: usize, requests: Vec<Request>) -> Vec<
 #[test]
 fn three_stages_work_on_three_chunks_of_a_prompt_at_once() {
     let met = steps_that_meet(Setup { stages: 3, ..ROOMY }, 1, vec![request(160, 1)]);
-    assert_eq!(met, [120, 80, 40].map(|start| vec![(Role::Prompt, start, 40)]));
+    assert_eq!(met, [120, 80, 40].map(|start| vec![(Phase::Prefill, start, 40)]));
 }
 
 #[test]
 fn three_stages_work_on_three_groups_of_clients_at_once() {
     let met =
         steps_that_meet(Setup { stages: 3, ..ROOMY }, 1, vec![request(2, 4), request(3, 4), request(4, 4)]);
-    assert_eq!(met, [4, 3, 2].map(|start| vec![(Role::Generated, start, 1)]));
+    assert_eq!(met, [4, 3, 2].map(|start| vec![(Phase::Decode, start, 1)]));
 }
 
 #[test]
@@ -400,10 +400,10 @@ fn a_failed_step_ends_its_requests_and_leaves_no_state() {
         let mut steps = 0;
         let engine = Setup { stages, ..ROOMY }.hooked(Box::new(move |_| {
             steps += 1;
-            if steps == 2 { Err(DeviceError::Failed("the card fell out".to_owned())) } else { Ok(()) }
+            if steps == 2 { Err(DeviceError::Failed("the GPU fell out".to_owned())) } else { Ok(()) }
         }));
         let error = engine.generate(request(150, 4)).unwrap().wait().unwrap_err();
-        assert_eq!(error.to_string(), "the card fell out");
+        assert_eq!(error.to_string(), "the GPU fell out");
         let (tokens, summary) = engine.generate(request(150, 4)).unwrap().wait().unwrap();
         assert_eq!((vec![tokens], summary.reused_tokens), (answers(&ROOMY.start(), [request(150, 4)]), 0));
     }

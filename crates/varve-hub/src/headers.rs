@@ -13,7 +13,7 @@ use crate::{Entry, Error, HeaderCheck, Hub, Name, RemoteFile, Result, import};
 /// The first request's size. Each further one makes what is known four times as long.
 const FIRST_BYTES: u64 = 256 << 10;
 /// Ten times the largest known header.
-const MOST_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 
 impl Hub {
     /// A named model's [outline](Bytes::outline), from range requests for the start of each shard.
@@ -64,7 +64,7 @@ impl Hub {
         is_enough: impl Fn(&[u8]) -> bool,
     ) -> Result<Vec<u8>> {
         let url = self.file_url(entry, &file.name);
-        let limit = file.size.min(MOST_BYTES);
+        let limit = file.size.min(MAX_BYTES);
         let start = RefCell::new(Vec::new());
         let known = || start.borrow().len() as u64;
         while known() < limit && (known() == 0 || !is_enough(&start.borrow())) {

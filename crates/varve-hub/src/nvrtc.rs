@@ -58,9 +58,9 @@ pub struct NvrtcWheel {
 }
 
 impl NvrtcWheel {
-    /// The release for a driver of CUDA `driver_major` and a card of `capability`, such as 86.
+    /// The release for a driver of CUDA `driver_major` and a GPU of `capability`, such as 86.
     pub fn suiting(driver_major: u32, capability: u32) -> Option<Self> {
-        // NVRTC 13 knows no card before Turing.
+        // NVRTC 13 knows no GPU before Turing.
         let major = if driver_major >= 13 && capability >= 75 { 13 } else { 12 };
         let &(.., size, sha256, path) =
             WHEELS.iter().find(|wheel| (wheel.0, wheel.1) == (std::env::consts::OS, major))?;

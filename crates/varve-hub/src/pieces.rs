@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::files::if_found;
 
 /// Bounds the journal of a file of any size.
-const MOST_PIECES: u64 = 1 << 16;
+const MAX_PIECES: u64 = 1 << 16;
 const MAGIC: &[u8; 4] = b"VRDL";
 /// The magic bytes, and the version as a u32.
 const HEADER: &[u8; 8] = b"VRDL\x01\0\0\0";
@@ -68,7 +68,7 @@ impl Pieces {
     /// Takes up an earlier download if its journal fits, and starts afresh if it is damaged. One that cannot be read
     /// is left alone.
     pub fn open(partial: &Path, size: u64, piece_bytes: u64) -> io::Result<Self> {
-        let piece_bytes = piece_bytes.max(size.div_ceil(MOST_PIECES));
+        let piece_bytes = piece_bytes.max(size.div_ceil(MAX_PIECES));
         let (count, mut held) = (size.div_ceil(piece_bytes) as usize, read_journal(partial)?);
         let fits = |(piece, &held): (usize, &u64)| held <= piece_bytes.min(size - piece as u64 * piece_bytes);
         if held.len() != count || !held.iter().enumerate().all(fits) {

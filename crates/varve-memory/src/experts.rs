@@ -1,4 +1,4 @@
-//! A stage's experts on the host: the hottest in RAM for the link and the CPU, the others in the file.
+//! A stage's experts on the host: the hottest in RAM for the PCIe link and the CPU, the others in the file.
 //!
 //! The file is only ever read at positions, never through its mapping. So none of it counts as the process's
 //! memory, and a file that shrinks gives an error rather than a signal.

@@ -9,14 +9,14 @@ use crate::Ranking;
 /// What RAM holds of a stage's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holding {
-    /// The first experts in [`slot_order`], which are left to the card.
-    pub card_only: usize,
+    /// The first experts in [`slot_order`], which are left to the GPU.
+    pub gpu_only: usize,
     /// The most bytes of the others, hottest first.
     pub bytes: u64,
 }
 
 impl Holding {
-    /// The (layer, expert) pairs that are not left to the card, hottest first.
+    /// The (layer, expert) pairs that are not left to the GPU, hottest first.
     pub(crate) fn candidates(
         self,
         program: &Program,
@@ -25,7 +25,7 @@ impl Holding {
     ) -> Vec<(usize, usize)> {
         let ranked: Vec<_> =
             program.with_draft_layer(layers).map(|layer| ranking.hottest_first(program, layer)).collect();
-        let others = slot_order(program, layers).into_iter().skip(self.card_only);
+        let others = slot_order(program, layers).into_iter().skip(self.gpu_only);
         let mut experts: Vec<_> =
             others.map(|(layer, rank)| (layer, ranked[layer - layers.start][rank])).collect();
         let heat = ranking.heat();
@@ -69,13 +69,13 @@ mod tests {
         let bytes = ExpertLayout::of(program.layers[0].moe().unwrap()).bytes as u64;
         let shares = |ranking: &Ranking| {
             let mut stages = [(0..1, 2, 1), (1..3, 4, 5)]
-                .map(|(layers, card_only, experts)| (layers, Holding { card_only, bytes: experts * bytes }));
+                .map(|(layers, gpu_only, experts)| (layers, Holding { gpu_only, bytes: experts * bytes }));
             Holding::share(&mut stages, &program, ranking);
             stages.map(|(_, holding)| holding.bytes / bytes)
         };
         let mut ranking = Ranking::new(&program);
         assert_eq!(shares(&ranking), [2, 4]);
-        // Two of these seven lie on the card.
+        // Two of these seven lie on the GPU.
         ranking.count(0, &[0, 1, 2, 3, 4, 5, 7]);
         assert_eq!(shares(&ranking), [5, 1]);
     }
@@ -87,7 +87,7 @@ mod tests {
         for layer in 0..head {
             ranking.count(layer, &[0, 1, 2, 3, 4, 5, 6, 7, 5, 5, 5]);
         }
-        let order = Holding { card_only: 0, bytes: 0 }.candidates(&program, &ranking, &(0..head));
+        let order = Holding { gpu_only: 0, bytes: 0 }.candidates(&program, &ranking, &(0..head));
         assert!(order[..head].iter().all(|&(_, expert)| expert == 5));
         assert_eq!(order[head..][..8], Vec::from_iter((0..8).map(|expert| (head, expert))));
     }

@@ -1,4 +1,4 @@
-//! Anonymous memory on huge pages, which the CPU reads with fewer TLB misses and a card pins faster.
+//! Anonymous memory on huge pages, which the CPU reads with fewer TLB misses and a GPU pins faster.
 
 use std::io;
 use std::ops::{Deref, DerefMut, Range};

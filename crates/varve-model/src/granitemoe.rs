@@ -35,7 +35,7 @@ pub fn program(source: &Source) -> Result<Program> {
         ngram_table: None,
         layers: (0..layer_count).map(layer).collect::<Result<_>>()?,
         draft: None,
-        tower: None,
+        vision_encoder: None,
         head: shape.head(&top, norm(&top, "output_norm")?, 1.0 / source.factor_or("logit_scale", 1.0)?)?,
     })
 }

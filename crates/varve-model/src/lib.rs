@@ -15,8 +15,8 @@ mod rope;
 mod source;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod tower;
 mod unsupported;
+mod vision_encoder;
 mod weight_sources;
 
 use std::io;
@@ -53,7 +53,7 @@ pub struct Model {
     pub weights: WeightSources,
     /// The same for the vision encoder.
     pub vision_weights: WeightSources,
-    /// The token that stands for a cell of a picture.
+    /// The token that stands for a cell of an image.
     placeholder: Option<u32>,
     unscaled_rope: rope::Unscaled,
 }
@@ -87,7 +87,7 @@ impl Model {
             folder: gguf.paths().first().and_then(|path| path.parent()).map(Path::to_owned),
             weights: WeightSources::of(gguf),
             vision_weights: WeightSources::default(),
-            placeholder: defaults::token_named(metadata, tower::PLACEHOLDER)?,
+            placeholder: defaults::token_named(metadata, vision_encoder::PLACEHOLDER)?,
             program: Arc::new(program),
             unscaled_rope: rope::Unscaled::read(&source)?,
         })

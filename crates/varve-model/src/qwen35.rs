@@ -32,7 +32,7 @@ pub fn program(source: &Source) -> Result<Program> {
         layers: layers.collect::<Result<_>>()?,
         draft: draft.transpose()?,
         head,
-        tower: None,
+        vision_encoder: None,
     })
 }
 

@@ -43,7 +43,7 @@ pub fn program(source: &Source) -> Result<Program> {
         draft: qwen::own_draft_block(source, layer_count)
             .map(|block| builder.draft_head(&block))
             .transpose()?,
-        tower: None,
+        vision_encoder: None,
     })
 }
 

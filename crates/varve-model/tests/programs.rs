@@ -139,7 +139,7 @@ fn an_unused_tensor_is_refused_in_any_part_that_runs() {
         file.tensors.push((info, 2.0_f32.to_le_bytes().to_vec()));
         file
     };
-    let blueprint = Blueprint { draft_head: true, pictures: true, ..Blueprint::qwen4exp() };
+    let blueprint = Blueprint { draft_head: true, images: true, ..Blueprint::qwen4exp() };
     let in_draft_block = format!("blk.{}.attn_q.bias", blueprint.layers);
     for name in [
         "blk.1.attn_output.scale",
@@ -156,8 +156,10 @@ fn an_unused_tensor_is_refused_in_any_part_that_runs() {
     let mut model = blueprint.file().load().unwrap();
     let draft_head = with_tensor(blueprint.file(), &in_draft_block).to_gguf();
     assert!(model.load_draft_head(&draft_head).unwrap_err().to_string().contains(&in_draft_block));
-    let encoder = with_tensor(blueprint.tower_file(), "v.blk.0.ls1.weight").to_gguf();
-    assert!(model.load_tower(&encoder, 1..=64).unwrap_err().to_string().contains("v.blk.0.ls1.weight"));
+    let encoder = with_tensor(blueprint.vision_encoder_file(), "v.blk.0.ls1.weight").to_gguf();
+    assert!(
+        model.load_vision_encoder(&encoder, 1..=64).unwrap_err().to_string().contains("v.blk.0.ls1.weight")
+    );
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use crate::search::{Rated, Search, choose};
 use crate::split::{is_free_to_choose, offered};
-use crate::{Card, Gpus, Options, Predicted};
+use crate::{Gpu, GpuSelection, Options, Predicted};
 
 /// An option that costs this much of a speed gets a note.
 const NOTABLE_LOSS: f64 = 0.05;
 
 pub fn notes(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String> {
     let mut notes = left_out(search, chosen, candidates);
-    notes.extend(slowing_cards(search, chosen));
+    notes.extend(slowing_gpus(search, chosen));
     notes.extend(slow_cuts(search, chosen));
     notes.extend(slow_chunk(search, chosen));
     notes
@@ -19,73 +19,77 @@ pub fn speeds(predicted: &Predicted) -> String {
     format!("{:.0} tok/s generating and {:.0} reading", predicted.decode_tok_s, predicted.prompt_tok_s)
 }
 
-/// What `ask` learns of the plan for other cards or cuts, if there is one.
-fn planned_with<T>(search: &Search, gpus: Gpus, cuts: &[usize], ask: impl FnOnce(Rated) -> T) -> Option<T> {
+/// What `ask` learns of the plan for other GPUs or cuts, if there is one.
+fn planned_with<T>(
+    search: &Search,
+    gpus: GpuSelection,
+    cuts: &[usize],
+    ask: impl FnOnce(Rated) -> T,
+) -> Option<T> {
     let options = Options { gpus, layer_split: cuts.to_vec(), ..search.options.clone() };
     let candidates = search.with(&options).candidates(&offered(search.hardware, &options).ok()?).ok()?;
     choose(&candidates).filter(|other| other.short_bytes == 0).map(ask)
 }
 
 fn left_out(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String> {
-    let unused: Vec<_> = search.hardware.cards.iter().filter(|card| !chosen.layout.uses(card)).collect();
+    let unused: Vec<_> = search.hardware.gpus.iter().filter(|gpu| !chosen.layout.uses(gpu)).collect();
     if unused.is_empty() || !is_free_to_choose(search.options) {
         return Vec::new();
     }
-    let all = planned_with(search, Gpus::All, &search.options.layer_split, |all| speeds(&all.predicted));
+    let all =
+        planned_with(search, GpuSelection::All, &search.options.layer_split, |all| speeds(&all.predicted));
     let without = speeds(&chosen.predicted);
-    let note = |card: &Card| {
-        let with = candidates.iter().filter(|other| other.layout.uses(card) && other.short_bytes == 0);
+    let note = |gpu: &Gpu| {
+        let with = candidates.iter().filter(|other| other.layout.uses(gpu) && other.short_bytes == 0);
         let with = with.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds));
         match (&all, with.map(|with| speeds(&with.predicted))) {
             (Some(all), _) => {
                 format!(
-                    "{card} is left out: without it the estimate is {without}; --gpu all uses it, at {all}"
+                    "{gpu} is left out: without it the estimate is {without}; --gpu all uses it, at {all}"
                 )
             }
             (None, Some(with)) => {
-                format!("{card} is left out: without it the estimate is {without}, with it {with}")
+                format!("{gpu} is left out: without it the estimate is {without}, with it {with}")
             }
-            (None, None) => format!("{card} is left out: it has too little free memory"),
+            (None, None) => format!("{gpu} is left out: it has too little free memory"),
         }
     };
     unused.into_iter().map(note).collect()
 }
 
-/// Cards that are named, or that given cuts call for, are used even if one of them would do better alone.
-fn slowing_cards(search: &Search, chosen: &Rated) -> Option<String> {
+/// GPUs that are named, or that given cuts call for, are used even if one of them would do better alone.
+fn slowing_gpus(search: &Search, chosen: &Rated) -> Option<String> {
     let (options, grants) = (search.options, &chosen.layout.grants);
     let is_own_choice = is_free_to_choose(options) && options.layer_split.is_empty();
-    let is_one_card = grants.iter().all(|grant| grant.card.index == grants[0].card.index);
-    if is_own_choice || is_one_card || options.vram_limit_mib.len() > 1 {
+    let is_one_gpu = grants.iter().all(|grant| grant.gpu.index == grants[0].gpu.index);
+    if is_own_choice || is_one_gpu || options.vram_limit_mib.len() > 1 {
         return None;
     }
     let alone = grants.iter().filter_map(|grant| {
-        planned_with(search, Gpus::List(vec![grant.card.index]), &[], |alone| (grant.card, alone.predicted))
+        planned_with(search, GpuSelection::List(vec![grant.gpu.index]), &[], |alone| {
+            (grant.gpu, alone.predicted)
+        })
     });
-    let (card, alone) = alone.min_by(|a, b| a.1.turn_seconds.total_cmp(&b.1.turn_seconds))?;
+    let (gpu, alone) = alone.min_by(|a, b| a.1.turn_seconds.total_cmp(&b.1.turn_seconds))?;
     (alone.turn_seconds < chosen.predicted.turn_seconds).then(|| {
-        format!(
-            "{card} alone is estimated at {}, this split at {}",
-            speeds(&alone),
-            speeds(&chosen.predicted)
-        )
+        format!("{gpu} alone is estimated at {}, this split at {}", speeds(&alone), speeds(&chosen.predicted))
     })
 }
 
-/// Given cuts also fix the order of the cards, so the planner's own may differ in both.
+/// Given cuts also fix the order of the GPUs, so the planner's own may differ in both.
 fn slow_cuts(search: &Search, chosen: &Rated) -> Option<String> {
     if search.options.layer_split.is_empty() {
         return None;
     }
-    let same_cards = Gpus::List(chosen.layout.grants.iter().map(|grant| grant.card.index).collect());
-    planned_with(search, same_cards, &[], |own| {
+    let same_gpus = GpuSelection::List(chosen.layout.grants.iter().map(|grant| grant.gpu.index).collect());
+    planned_with(search, same_gpus, &[], |own| {
         let loss = 1.0 - own.predicted.turn_seconds / chosen.predicted.turn_seconds;
         (loss > NOTABLE_LOSS).then(|| {
             format!(
                 "--layer-split {} is estimated at {}, and --gpu {} --layer-split {} at {}",
                 chosen.layout.cuts(),
                 speeds(&chosen.predicted),
-                own.layout.cards(),
+                own.layout.gpus(),
                 own.layout.cuts(),
                 speeds(&own.predicted)
             )
@@ -98,7 +102,7 @@ fn slow_chunk(search: &Search, chosen: &Rated) -> Option<String> {
     let own = search.best_chunk(chosen.layout.clone(), None).ok().filter(|own| own.short_bytes == 0)?;
     let loss = 1.0 - chosen.predicted.long_prompt_tok_s / own.predicted.long_prompt_tok_s;
     (loss > NOTABLE_LOSS).then(|| {
-        let (percent, rows) = (100.0 * loss, own.layout.prompt_rows);
+        let (percent, rows) = (100.0 * loss, own.layout.prefill_rows);
         format!(
             "--prefill {given} is estimated to read long prompts {percent:.0}% slower than chunks of {rows}"
         )

@@ -1,6 +1,6 @@
 //! Shares the one RAM budget among the stages.
 
-use crate::card::Fit;
+use crate::gpu::Fit;
 use crate::needs::{Needs, first_where};
 use crate::{GIB, Options, RamBudget};
 
@@ -10,7 +10,7 @@ const HEADROOM_BYTES: u64 = 4 << 30;
 /// What all stages together take of RAM.
 #[derive(Clone, Copy)]
 pub struct RamUse {
-    /// Streamed KV, and a vision tower.
+    /// Streamed KV, and a vision encoder.
     pub fixed_bytes: u64,
     pub conversation_bytes: u64,
     pub expert_bytes: u64,
@@ -26,7 +26,7 @@ impl RamUse {
     }
 }
 
-/// The conversation cache, if its size is given. An automatic one takes part of what the plan leaves.
+/// The prefix cache, if its size is given. An automatic one takes part of what the plan leaves.
 pub fn conversation_bytes(options: &Options) -> u64 {
     // More than any PC has, and still safe to add to.
     options.conversation_cache_mib.map_or(0, |mib| mib.min(1 << 40) << 20)
@@ -57,14 +57,14 @@ pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, options: &Option
         let (all, uncached) = (all(fit), uncached(fit));
         if bytes < least || fit.holds_all() {
             let share = part(bytes, uncached, least);
-            (fit.ram_bytes, fit.file_bytes, fit.card_only) = (share, uncached - share, fit.permanent_slots);
+            (fit.ram_bytes, fit.file_bytes, fit.gpu_only) = (share, uncached - share, fit.permanent_slots);
             continue;
         }
         // Beyond the least, RAM takes copies of cached experts, whose slots can then follow the routing.
         let share = uncached + part(bytes - least, all - uncached, most - least);
         let rest = |count: usize| all - fit.needs.bytes_of(count);
-        let card_only = first_where(fit.permanent_slots, |count| rest(count) <= share);
-        (fit.ram_bytes, fit.card_only) = (rest(card_only), card_only);
+        let gpu_only = first_where(fit.permanent_slots, |count| rest(count) <= share);
+        (fit.ram_bytes, fit.gpu_only) = (rest(gpu_only), gpu_only);
     }
     RamUse { fixed_bytes, conversation_bytes, expert_bytes: bytes }
 }

@@ -3,15 +3,15 @@
 use crate::{Options, Plan};
 
 pub fn prefill(plan: &Plan, options: &Options) -> Option<String> {
-    let rows = plan.stages[0].spec.prompt_rows;
+    let rows = plan.stages[0].spec.prefill_rows;
     let given = options.prefill.filter(|&given| given != rows)?;
     Some(format!("--prefill {given} is more than the contexts hold, so a chunk has {rows} tokens"))
 }
 
 pub fn expert_cache(plan: &Plan, options: &Options) -> Option<String> {
     let given = options.expert_cache?;
-    let fewer = plan.cards().filter(|card| card.expert_slots != given);
-    let fewer: Vec<_> = fewer.map(|card| format!("{} on card {}", card.expert_slots, card.index)).collect();
+    let fewer = plan.gpus().filter(|gpu| gpu.expert_slots != given);
+    let fewer: Vec<_> = fewer.map(|gpu| format!("{} on GPU {}", gpu.expert_slots, gpu.index)).collect();
     (!fewer.is_empty()).then(|| {
         format!("--expert-cache {given} is more than the experts that there are: {}", fewer.join(", "))
     })
@@ -19,14 +19,14 @@ pub fn expert_cache(plan: &Plan, options: &Options) -> Option<String> {
 
 pub fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
     let given = options.prefetch.filter(|&given| given > 0)?;
-    plan.cards().all(|card| card.prefetch == 0).then(|| {
+    plan.gpus().all(|gpu| gpu.prefetch == 0).then(|| {
         format!("--prefetch {given} has no effect: it needs experts in RAM, slots that can take them, and two layers")
     })
 }
 
 pub fn kv_resident(plan: &Plan, options: &Options, is_sparse: bool) -> Option<String> {
     let tokens = plan.kv_tokens();
-    let planned = plan.cards().find_map(|card| card.resident_cells).unwrap_or(tokens);
+    let planned = plan.gpus().find_map(|gpu| gpu.resident_cells).unwrap_or(tokens);
     let given = options.kv_resident.filter(|&given| given != 0 && given != planned)?;
     let cause = match is_sparse {
         false => "dense attention cannot stream its KV",

@@ -1,7 +1,7 @@
 //! What the CPU keeps of its sequences in RAM.
 
-use varve_cuda::cell_bytes;
 use varve_device::{Op, PAGE_TOKENS, Program};
+use varve_gpu::cell_bytes;
 
 use crate::sequences::Room;
 

@@ -16,14 +16,15 @@ pub struct Hardware {
     pub ram_bytes: u64,
     /// How fast the cores and the RAM are.
     pub cpu: CpuRates,
-    /// The cards that the options may use.
-    pub cards: Vec<Card>,
+    /// The GPUs that the options may use.
+    #[serde(rename = "cards")]
+    pub gpus: Vec<Gpu>,
 }
 
 impl Hardware {
-    /// A PC with no card, one socket and typical cores.
+    /// A PC with no GPU, one socket and typical cores.
     pub fn typical(cores: usize, ram_bytes: u64) -> Self {
-        Hardware { cores, numa_nodes: 1, ram_bytes, cpu: CpuRates::typical(), cards: Vec::new() }
+        Hardware { cores, numa_nodes: 1, ram_bytes, cpu: CpuRates::typical(), gpus: Vec::new() }
     }
 }
 
@@ -52,9 +53,9 @@ impl CpuRates {
     }
 }
 
-/// A graphics card.
+/// A GPU.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Card {
+pub struct Gpu {
     /// Its number in nvidia-smi.
     pub index: usize,
     /// Its product name.
@@ -64,29 +65,30 @@ pub struct Card {
     /// VRAM that this process's context takes.
     pub context_bytes: u64,
     /// How fast it is.
-    pub rates: CardRates,
+    pub rates: GpuRates,
 }
 
-impl Card {
-    /// About what a context takes on a card with so many SMs, most of which is room for their threads' stacks.
+impl Gpu {
+    /// About what a context takes on a GPU with so many SMs, most of which is room for their threads' stacks.
     pub fn usual_context_bytes(sm_count: u32) -> u64 {
         (192 << 20) + u64::from(sm_count) * (3 << 20)
     }
 }
 
-impl std::fmt::Display for Card {
+impl std::fmt::Display for Gpu {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "card {} ({})", self.index, self.name)
+        write!(out, "GPU {} ({})", self.index, self.name)
     }
 }
 
-/// How fast a card and its link are.
+/// How fast a GPU and its PCIe link are.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CardRates {
+pub struct GpuRates {
     /// Read and written in a copy within VRAM.
     pub vram_bytes_per_s: f64,
     /// From pinned RAM.
-    pub link_bytes_per_s: f64,
+    #[serde(rename = "link_bytes_per_s")]
+    pub pcie_bytes_per_s: f64,
     /// Streaming multiprocessors.
     pub sm_count: u32,
     /// Their clock.

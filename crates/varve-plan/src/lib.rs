@@ -1,17 +1,17 @@
 //! The hardware description and the planner that places every byte.
 //!
 //! [`plan`] is a pure function of the model's header, the hardware and the options. It searches the ways to lay the
-//! model over the cards for the one that its cost model finds fastest. The engine allocates exactly what the [`Plan`]
+//! model over the GPUs for the one that its cost model finds fastest. The engine allocates exactly what the [`Plan`]
 //! says, once, at start.
 
 mod alternatives;
 mod budget;
-mod card;
 mod ceilings;
 mod cost;
 mod cpu_state;
+mod gpu;
 mod hardware;
-mod known_cards;
+mod known_gpus;
 mod needs;
 mod options;
 mod plan;
@@ -23,9 +23,9 @@ mod shortage;
 mod split;
 
 pub use cost::Predicted;
-pub use hardware::{Card, CardRates, CpuRates, Hardware};
-pub use options::{Gpus, Options, RamBudget};
-pub use plan::{CardPlan, Plan, PlanError, StagePlan};
+pub use hardware::{CpuRates, Gpu, GpuRates, Hardware};
+pub use options::{GpuSelection, Options, RamBudget};
+pub use plan::{GpuPlan, Plan, PlanError, StagePlan};
 pub use planner::plan;
 
 const GIB: f64 = (1u64 << 30) as f64;

@@ -1,20 +1,20 @@
-//! What a stage needs on a card: exactly, or as an estimate that is quick enough to search with.
+//! What a stage needs on a GPU: exactly, or as an estimate that is quick enough to search with.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use varve_cuda::{Footprint, Loan};
 use varve_device::{DeviceError, ExpertLayout, Program, StageSpec};
+use varve_gpu::{Footprint, PrefillScratch};
 
 /// A stage's demands on memory.
 pub trait Needs {
     /// All that it allocates in VRAM besides the cache's arena.
     fn fixed(&self) -> u64;
     /// What its longest prompt chunk borrows from the arena.
-    fn loan(&self) -> Loan;
-    /// RAM for streamed KV and for a vision tower.
+    fn prefill_scratch(&self) -> PrefillScratch;
+    /// RAM for streamed KV and for a vision encoder.
     fn fixed_ram(&self) -> u64;
     fn experts(&self) -> usize;
     /// The bytes of the first `count` experts that the cache takes.
@@ -50,12 +50,12 @@ impl Needs for Footprint {
         self.fixed_bytes() + self.driver_bytes()
     }
 
-    fn loan(&self) -> Loan {
-        Footprint::loan(self)
+    fn prefill_scratch(&self) -> PrefillScratch {
+        Footprint::prefill_scratch(self)
     }
 
     fn fixed_ram(&self) -> u64 {
-        self.host_kv_bytes() + self.host_tower_bytes()
+        self.host_kv_bytes() + self.host_vision_encoder_bytes()
     }
 
     fn experts(&self) -> usize {
@@ -70,7 +70,7 @@ impl Needs for Footprint {
 /// A little above the exact needs, with all experts of the mean size.
 pub struct Estimate {
     fixed: u64,
-    loan: Loan,
+    prefill_scratch: PrefillScratch,
     fixed_ram: u64,
     experts: usize,
     all_bytes: u64,
@@ -81,8 +81,8 @@ impl Needs for Estimate {
         self.fixed
     }
 
-    fn loan(&self) -> Loan {
-        self.loan
+    fn prefill_scratch(&self) -> PrefillScratch {
+        self.prefill_scratch
     }
 
     fn fixed_ram(&self) -> u64 {
@@ -113,11 +113,11 @@ pub struct Ledger {
     before: Vec<Totals>,
     /// The most scratch and tables that any stage has.
     overhead: u64,
-    loans: RefCell<HashMap<usize, Loan>>,
+    prefill_scratches: RefCell<HashMap<usize, PrefillScratch>>,
 }
 
 impl Ledger {
-    /// `spec` gives the room for sequences; its layers and prompt rows do not matter.
+    /// `spec` gives the room for sequences; its layers and prefill rows do not matter.
     pub fn new(
         program: &Arc<Program>,
         spec: &StageSpec,
@@ -126,7 +126,7 @@ impl Ledger {
         let lower = |layers| {
             Footprint::streaming(
                 program,
-                &StageSpec { layers, prompt_rows: 1, ..spec.clone() },
+                &StageSpec { layers, prefill_rows: 1, ..spec.clone() },
                 resident_cells,
             )
         };
@@ -149,24 +149,31 @@ impl Ledger {
             whole,
             before,
             overhead: overhead + Footprint::DRIVER_BASE_BYTES,
-            loans: RefCell::default(),
+            prefill_scratches: RefCell::default(),
         })
     }
 
-    pub fn estimate(&self, layers: &Range<usize>, prompt_rows: usize) -> Estimate {
+    pub fn estimate(&self, layers: &Range<usize>, prefill_rows: usize) -> Estimate {
         let (first, end) = (self.before[layers.start], self.before[layers.end]);
-        let loan =
-            *self.loans.borrow_mut().entry(prompt_rows).or_insert_with(|| self.whole.loan_for(prompt_rows));
+        let prefill_scratch = *self
+            .prefill_scratches
+            .borrow_mut()
+            .entry(prefill_rows)
+            .or_insert_with(|| self.whole.prefill_scratch_for(prefill_rows));
         Estimate {
             fixed: end.vram - first.vram + self.overhead,
-            loan: if layers.start == 0 { loan } else { Loan { picture: 0, ..loan } },
+            prefill_scratch: if layers.start == 0 {
+                prefill_scratch
+            } else {
+                PrefillScratch { image: 0, ..prefill_scratch }
+            },
             fixed_ram: end.fixed_ram - first.fixed_ram,
             experts: end.experts - first.experts,
             all_bytes: end.expert_bytes - first.expert_bytes,
         }
     }
 
-    /// Kernels that a generated row goes through in the mean layer.
+    /// Kernels that a decode row goes through in the mean layer.
     pub fn launches_per_layer(&self) -> f64 {
         self.whole.launches() as f64 / (self.before.len() - 1) as f64
     }

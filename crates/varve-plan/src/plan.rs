@@ -8,19 +8,19 @@ use crate::Predicted;
 /// Where everything lives.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Plan {
-    /// In the order of their layers. They differ only in `spec.layers` and `card`.
+    /// In the order of their layers. They differ only in `spec.layers` and `gpu`.
     pub stages: Vec<StagePlan>,
     /// CPU workers, shared by all stages.
     pub threads: usize,
     /// What the user should know, such as a limit that does not bind.
     pub notes: Vec<String>,
-    /// The most steps with generated rows that are in the stages at once.
+    /// The most steps with decode rows that are in the stages at once.
     pub batch_groups: usize,
     /// Weights that stages on the CPU read through the page cache.
     pub cpu_weight_bytes: u64,
     /// KV and recurrent state of stages on the CPU, once every page and slot is in use.
     pub cpu_state_bytes: u64,
-    /// RAM for the conversation cache, if its size was given.
+    /// RAM for the prefix cache, if its size was given.
     pub conversation_bytes: u64,
     /// The embeddings and the n-gram table, which stay in the file.
     pub table_bytes: u64,
@@ -31,9 +31,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The stages that are on cards.
-    pub fn cards(&self) -> impl Iterator<Item = &CardPlan> {
-        self.stages.iter().filter_map(|stage| stage.card.as_ref())
+    /// The stages that are on GPUs.
+    pub fn gpus(&self) -> impl Iterator<Item = &GpuPlan> {
+        self.stages.iter().filter_map(|stage| stage.gpu.as_ref())
     }
 
     /// Tokens in the pool of KV pages that all sequences share.
@@ -43,12 +43,12 @@ impl Plan {
 
     /// RAM for KV and state. It is taken only as sequences grow, so it looks free after the start.
     pub fn kv_ram_bytes(&self) -> u64 {
-        self.cpu_state_bytes + self.cards().map(|card| card.host_kv_bytes).sum::<u64>()
+        self.cpu_state_bytes + self.gpus().map(|gpu| gpu.host_kv_bytes).sum::<u64>()
     }
 
     /// All RAM that the plan holds, which leaves out the page cache.
     pub(crate) fn held_ram_bytes(&self) -> u64 {
-        let weights: u64 = self.cards().map(|card| card.ram_bytes + card.host_tower_bytes).sum();
+        let weights: u64 = self.gpus().map(|gpu| gpu.ram_bytes + gpu.host_vision_encoder_bytes).sum();
         weights + self.kv_ram_bytes() + self.conversation_bytes
     }
 }
@@ -59,15 +59,16 @@ pub struct StagePlan {
     /// Its layers and room.
     pub spec: StageSpec,
     /// `None` for the CPU.
-    pub card: Option<CardPlan>,
+    #[serde(rename = "card")]
+    pub gpu: Option<GpuPlan>,
 }
 
-/// A stage's use of its card.
+/// A stage's use of its GPU.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct CardPlan {
-    /// The card's number in nvidia-smi.
+pub struct GpuPlan {
+    /// The GPU's number in nvidia-smi.
     pub index: usize,
-    /// The card's product name.
+    /// The GPU's product name.
     pub name: String,
     /// Experts that the cache holds.
     pub expert_slots: usize,
@@ -77,9 +78,9 @@ pub struct CardPlan {
     pub hit_rate: f64,
     /// VRAM for the cache, whose end prompts borrow.
     pub arena_bytes: u64,
-    /// All that the stage takes on the card, with what the driver needs for its code and for pinned RAM.
+    /// All that the stage takes on the GPU, with what the driver needs for its code and for pinned RAM.
     pub vram_bytes: u64,
-    /// The process's context, which comes on top. It counts for the first stage on a card.
+    /// The process's context, which comes on top. It counts for the first stage on a GPU.
     pub context_bytes: u64,
     /// The part of `vram_bytes` for dense weights.
     pub dense_bytes: u64,
@@ -90,7 +91,8 @@ pub struct CardPlan {
     /// Experts held in RAM for this stage.
     pub ram_bytes: u64,
     /// The first experts in the cache, of which RAM has no copy.
-    pub card_only_experts: usize,
+    #[serde(rename = "card_only_experts")]
+    pub gpu_only_experts: usize,
     /// The first slots, whose experts are never evicted.
     pub fixed_slots: usize,
     /// Experts that are read from the file when they are needed.
@@ -99,9 +101,10 @@ pub struct CardPlan {
     pub resident_cells: Option<usize>,
     /// Pinned RAM for streamed KV, once every page is in use.
     pub host_kv_bytes: u64,
-    /// RAM for the vision tower's weights.
-    pub host_tower_bytes: u64,
-    /// The share of misses that crosses the link; measured at start if `None`.
+    /// RAM for the vision encoder's weights.
+    #[serde(rename = "host_tower_bytes")]
+    pub host_vision_encoder_bytes: u64,
+    /// The share of misses that crosses PCIe; measured at start if `None`.
     pub pcie_frac: Option<f32>,
     /// The most experts that are fetched ahead of each layer, on a guess of its routing.
     pub prefetch: usize,
@@ -121,7 +124,7 @@ pub enum PlanError {
     /// The model does not fit the machine.
     #[error("{0}")]
     DoesNotFit(String),
-    /// The card's kernels cannot run the model.
+    /// The GPU's kernels cannot run the model.
     #[error("{0}")]
     Unsupported(String),
 }

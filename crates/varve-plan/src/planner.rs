@@ -2,24 +2,24 @@
 
 use std::sync::Arc;
 
-use varve_cuda::{Footprint, MOST_PREFETCHES};
-use varve_device::{MAX_GENERATED_ROWS, Program};
+use varve_device::{MAX_DECODE_ROWS, Program};
+use varve_gpu::{Footprint, MAX_PREFETCHES};
 
 use crate::budget::{conversation_bytes, spare};
-use crate::card::{Fit, fill};
 use crate::cost::{Cpu, OnCpu, Pipeline, Workload};
 use crate::cpu_state::cpu_state_bytes;
+use crate::gpu::{Fit, fill};
 use crate::needs::Needs;
 use crate::search::{Caching, Layout, Search, choose};
 use crate::sequences::room;
 use crate::split::{borders, offered};
-use crate::{Card, CardPlan, Hardware, Options, Plan, PlanError, StagePlan, reasons, shortage};
+use crate::{Gpu, GpuPlan, Hardware, Options, Plan, PlanError, StagePlan, reasons, shortage};
 
-const MOST_PROMPT_ROWS: usize = 32768;
-const MOST_THREADS: usize = 1024;
-const CPU_PROMPT_ROWS: usize = 512;
+const MAX_PREFILL_ROWS: usize = 32768;
+const MAX_THREADS: usize = 1024;
+const CPU_PREFILL_ROWS: usize = 512;
 /// Other clients wait for a whole step.
-const SHARED_CPU_PROMPT_ROWS: usize = 192;
+const SHARED_CPU_PREFILL_ROWS: usize = 192;
 
 /// Decides where every byte of the model lives.
 pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
@@ -34,14 +34,14 @@ fn attempt(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Re
     check(program, options)?;
     match &offered(hardware, options)?[..] {
         [] => on_cpu(program, hardware, options),
-        cards => on_cards(&Search::new(program, hardware, options), cards),
+        gpus => on_gpus(&Search::new(program, hardware, options), gpus),
     }
 }
 
-fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanError> {
+fn on_gpus<'a>(search: &Search<'a>, gpus: &[&'a Gpu]) -> Result<Plan, PlanError> {
     let Search { program, hardware, options, .. } = *search;
-    let candidates = search.candidates(cards)?;
-    let chosen = choose(&candidates).expect("a card alone is never ruled out");
+    let candidates = search.candidates(gpus)?;
+    let chosen = choose(&candidates).expect("a GPU alone is never ruled out");
     let (predicted, batch_groups, caches) = search.forecast(&chosen.layout)?;
     let mut plan = Plan {
         stages: place(search, &chosen.layout, &caches)?,
@@ -55,7 +55,7 @@ fn on_cards<'a>(search: &Search<'a>, cards: &[&'a Card]) -> Result<Plan, PlanErr
         notes: Vec::new(),
         reasons: Vec::new(),
     };
-    reasons::on_cards(&mut plan, search, &chosen, &candidates);
+    reasons::on_gpus(&mut plan, search, &chosen, &candidates);
     Ok(plan)
 }
 
@@ -71,34 +71,34 @@ fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<Sta
     shortage::check_ram(ram, hardware.ram_bytes, options.ram_budget)?;
 
     let stage_plan = |(stage, fit): (usize, &Fit<Footprint>)| {
-        let (card, needs) = (layout.grants[stage].card, &fit.needs);
-        let is_first_on_card = layout.grants[..stage].iter().all(|grant| grant.card.index != card.index);
+        let (gpu, needs) = (layout.grants[stage].gpu, &fit.needs);
+        let is_first_on_gpu = layout.grants[..stage].iter().all(|grant| grant.gpu.index != gpu.index);
         let can_prefetch = fit.can_prefetch(
             program.layers[layout.layers(stage)].iter().filter_map(|layer| layer.moe()).count(),
         );
-        let card = CardPlan {
-            index: card.index,
-            name: card.name.clone(),
+        let gpu = GpuPlan {
+            index: gpu.index,
+            name: gpu.name.clone(),
             experts: needs.experts(),
             expert_slots: fit.slots,
             hit_rate: caches[stage].hit_rate,
             arena_bytes: fit.arena_bytes,
             vram_bytes: fit.fixed_bytes() + fit.arena_bytes,
-            context_bytes: if is_first_on_card { card.context_bytes } else { 0 },
+            context_bytes: if is_first_on_gpu { gpu.context_bytes } else { 0 },
             dense_bytes: needs.weight_bytes(),
             state_bytes: needs.resident_bytes() - needs.weight_bytes(),
             slot_bytes: needs.bytes_of(fit.slots),
             ram_bytes: fit.ram_bytes,
-            card_only_experts: fit.card_only,
+            gpu_only_experts: fit.gpu_only,
             fixed_slots: fit.fixed_slots(),
             file_bytes: fit.file_bytes,
             resident_cells: layout.resident_cells,
             host_kv_bytes: needs.host_kv_bytes(),
-            host_tower_bytes: needs.host_tower_bytes(),
+            host_vision_encoder_bytes: needs.host_vision_encoder_bytes(),
             pcie_frac: options.pcie_frac,
             prefetch: if can_prefetch { caches[stage].prefetch } else { 0 },
         };
-        StagePlan { spec: layout.spec(stage), card: Some(card) }
+        StagePlan { spec: layout.spec(stage), gpu: Some(gpu) }
     };
     Ok(fits.iter().enumerate().map(stage_plan).collect())
 }
@@ -106,9 +106,9 @@ fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<Sta
 fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
     let (room, layers) = (room(program, &[], options)?, program.layers.len());
     let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
-    let usual_rows = if options.concurrent { SHARED_CPU_PROMPT_ROWS } else { CPU_PROMPT_ROWS };
-    let prompt_rows = options.prefill.unwrap_or(usual_rows).min(room.most_prompt_rows());
-    let stage = |pair: &[usize]| StagePlan { spec: room.spec(pair[0]..pair[1], prompt_rows), card: None };
+    let usual_rows = if options.concurrent { SHARED_CPU_PREFILL_ROWS } else { CPU_PREFILL_ROWS };
+    let prefill_rows = options.prefill.unwrap_or(usual_rows).min(room.max_prefill_rows());
+    let stage = |pair: &[usize]| StagePlan { spec: room.spec(pair[0]..pair[1], prefill_rows), gpu: None };
 
     let (threads, workload) =
         (options.threads.unwrap_or(hardware.cores), Workload::new(program, &hardware.cpu));
@@ -118,7 +118,7 @@ fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<P
     let page_cache = spare(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
     let absent = ((weight_bytes - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
     let stages = [OnCpu { cpu: Cpu::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
-    let (predicted, batch_groups) = Pipeline { stages: &stages, prompt_rows, max_context: room.max_context }
+    let (predicted, batch_groups) = Pipeline { stages: &stages, prefill_rows, max_context: room.max_context }
         .predict_all(room.sequences, options.batch_groups);
     let mut plan = Plan {
         stages: borders.windows(2).map(stage).collect(),
@@ -143,21 +143,21 @@ fn table_bytes(program: &Program) -> u64 {
 
 fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
     let counts = [
-        ("--threads", options.threads, MOST_THREADS),
-        ("--prefill", options.prefill, MOST_PROMPT_ROWS),
-        ("--batch", options.batch, MAX_GENERATED_ROWS),
-        ("--batch-groups", options.batch_groups, MAX_GENERATED_ROWS),
-        ("--spec or --step", options.window, MAX_GENERATED_ROWS),
+        ("--threads", options.threads, MAX_THREADS),
+        ("--prefill", options.prefill, MAX_PREFILL_ROWS),
+        ("--batch", options.batch, MAX_DECODE_ROWS),
+        ("--batch-groups", options.batch_groups, MAX_DECODE_ROWS),
+        ("--spec or --step", options.window, MAX_DECODE_ROWS),
     ];
     for (option, value, most) in counts {
         if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
             return Err(PlanError::refused(option, format!("expected 1 to {most}, got {value}")));
         }
     }
-    if let Some(experts) = options.prefetch.filter(|&experts| experts > MOST_PREFETCHES) {
+    if let Some(experts) = options.prefetch.filter(|&experts| experts > MAX_PREFETCHES) {
         return Err(PlanError::refused(
             "--prefetch",
-            format!("expected 0 to {MOST_PREFETCHES}, got {experts}"),
+            format!("expected 0 to {MAX_PREFETCHES}, got {experts}"),
         ));
     }
     let most = program.context_length;

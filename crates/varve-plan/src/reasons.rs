@@ -5,11 +5,11 @@ use crate::budget::spare;
 use crate::cost::attended_cells;
 use crate::search::{Rated, Search};
 use crate::split::{Grant, is_free_to_choose, is_order_given, limit, unreserved};
-use crate::{CardPlan, Gpus, Hardware, Options, Plan, RamBudget, ceilings, gib};
+use crate::{GpuPlan, GpuSelection, Hardware, Options, Plan, RamBudget, ceilings, gib};
 
 pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
-    if options.gpus == Gpus::Auto {
-        plan.notes.push("no NVIDIA card was found, so the model runs on the CPU".into());
+    if options.gpus == GpuSelection::Auto {
+        plan.notes.push("no NVIDIA GPU was found, so the model runs on the CPU".into());
     }
     if !options.vram_limit_mib.is_empty()
         || options.expert_cache.is_some()
@@ -33,7 +33,7 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
     plan.reasons.push(workers(plan, hardware, options));
 }
 
-pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[Rated]) {
+pub fn on_gpus(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[Rated]) {
     let Search { hardware, options, .. } = *search;
     let is_sparse = attended_cells(search.program).is_some();
     let mut notes = loose_limits(chosen, options);
@@ -47,7 +47,7 @@ pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[
     plan.notes = notes;
 
     let reasons = [
-        Some(cards(chosen, candidates, options)),
+        Some(gpus(chosen, candidates, options)),
         cuts(chosen, options),
         slots(plan, options),
         prefetch(plan, options),
@@ -60,8 +60,8 @@ pub fn on_cards(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[
     plan.reasons = reasons.into_iter().flatten().collect();
 }
 
-fn sum(plan: &Plan, of: fn(&CardPlan) -> u64) -> u64 {
-    plan.cards().map(of).sum()
+fn sum(plan: &Plan, of: fn(&GpuPlan) -> u64) -> u64 {
+    plan.gpus().map(of).sum()
 }
 
 /// "As given" if the user set the option, or else the planner's reason.
@@ -72,8 +72,8 @@ fn because(is_given: bool, reason: &str) -> &str {
 fn loose_limits(chosen: &Rated, options: &Options) -> Vec<String> {
     let note = |(stage, grant): (usize, &Grant)| {
         let limit = limit(stage, options)?;
-        (limit > unreserved(grant.card, options) + grant.card.context_bytes).then(|| {
-            format!("--vram-limit-mib {} is more than card {} has free", limit >> 20, grant.card.index)
+        (limit > unreserved(grant.gpu, options) + grant.gpu.context_bytes).then(|| {
+            format!("--vram-limit-mib {} is more than GPU {} has free", limit >> 20, grant.gpu.index)
         })
     };
     let mut notes: Vec<_> = chosen.layout.grants.iter().enumerate().filter_map(note).collect();
@@ -91,17 +91,17 @@ fn crowded_ram(plan: &Plan, hardware: &Hardware) -> Option<String> {
 /// Streamed KV, and experts that are left to the file.
 fn tiers(plan: &Plan) -> Vec<String> {
     let mut notes = Vec::new();
-    if let Some(cells) = plan.cards().find_map(|card| card.resident_cells) {
+    if let Some(cells) = plan.gpus().find_map(|gpu| gpu.resident_cells) {
         let mib = |bytes: u64| format!("{:.2} MiB", 1024.0 * gib(bytes));
-        let of_stages: Vec<_> = plan.cards().map(|card| mib(card.host_kv_bytes)).collect();
+        let of_stages: Vec<_> = plan.gpus().map(|gpu| mib(gpu.host_kv_bytes)).collect();
         notes.push(format!(
             "KV is streamed: {cells} cells of each sparse-attention layer in VRAM, up to {} of pinned RAM (by stage: {})",
-            mib(sum(plan, |card| card.host_kv_bytes)),
+            mib(sum(plan, |gpu| gpu.host_kv_bytes)),
             of_stages.join(", "),
         ));
     }
-    if plan.cards().any(|card| card.file_bytes > 0) {
-        let [ram, file] = [sum(plan, |card| card.ram_bytes), sum(plan, |card| card.file_bytes)].map(gib);
+    if plan.gpus().any(|gpu| gpu.file_bytes > 0) {
+        let [ram, file] = [sum(plan, |gpu| gpu.ram_bytes), sum(plan, |gpu| gpu.file_bytes)].map(gib);
         notes.push(format!(
             "RAM holds {ram:.1} GiB of experts, and {file:.1} GiB are read from the file as needed"
         ));
@@ -109,23 +109,23 @@ fn tiers(plan: &Plan) -> Vec<String> {
     notes
 }
 
-fn cards(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
+fn gpus(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
     let is_split = chosen.layout.grants.len() > 1;
     let alone = candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
     let reason = match alone.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds)) {
         _ if !is_free_to_choose(options) && is_split && !is_order_given(options) => {
-            "the cards that were named, in the faster order".to_owned()
+            "the GPUs that were named, in the faster order".to_owned()
         }
         _ if !is_free_to_choose(options) => "as given".to_owned(),
-        _ if !options.layer_split.is_empty() => "one card for each stage of --layer-split".to_owned(),
+        _ if !options.layer_split.is_empty() => "one GPU for each stage of --layer-split".to_owned(),
         _ if candidates.len() == 1 => "there is no other choice".to_owned(),
         Some(alone) if is_split => {
-            format!("{} alone would give {}", alone.layout.grants[0].card, speeds(&alone.predicted))
+            format!("{} alone would give {}", alone.layout.grants[0].gpu, speeds(&alone.predicted))
         }
         Some(_) => "the fastest choice".to_owned(),
-        None => "no card holds the dense weights alone".to_owned(),
+        None => "no GPU holds the dense weights alone".to_owned(),
     };
-    format!("--gpu {}: {reason}", chosen.layout.cards())
+    format!("--gpu {}: {reason}", chosen.layout.gpus())
 }
 
 fn cuts(chosen: &Rated, options: &Options) -> Option<String> {
@@ -135,18 +135,17 @@ fn cuts(chosen: &Rated, options: &Options) -> Option<String> {
             "about {} more slots than the fastest split, in case routing is flatter than assumed; \
              --gpu {} --layer-split {} would give {}",
             chosen.slots - fastest.slots,
-            fastest.layout.cards(),
+            fastest.layout.gpus(),
             fastest.layout.cuts(),
             speeds(&fastest.predicted)
         ),
-        None => "the best balance of the cards' speeds, their links and their hit rates".to_owned(),
+        None => "the best balance of the GPUs' speeds, their links and their hit rates".to_owned(),
     };
     (chosen.layout.grants.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
 }
 
 fn slots(plan: &Plan, options: &Options) -> Option<String> {
-    let (slots, experts) =
-        (sum(plan, |card| card.expert_slots as u64), sum(plan, |card| card.experts as u64));
+    let (slots, experts) = (sum(plan, |gpu| gpu.expert_slots as u64), sum(plan, |gpu| gpu.experts as u64));
     let reason = match options.expert_cache {
         Some(_) if ceilings::expert_cache(plan, options).is_none() => "as given",
         _ if slots == experts => "there is room for all",
@@ -157,41 +156,39 @@ fn slots(plan: &Plan, options: &Options) -> Option<String> {
 }
 
 fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
-    let mut counts: Vec<_> = plan.cards().map(|card| card.prefetch).collect();
+    let mut counts: Vec<_> = plan.gpus().map(|gpu| gpu.prefetch).collect();
     counts.dedup();
     let choice = match counts[..] {
         [0] => return no_prefetch(plan, options).map(|reason| format!("--prefetch 0: {reason}")),
         [count] => count.to_string(),
         _ => {
-            let fetching = plan.cards().filter(|card| card.prefetch > 0);
+            let fetching = plan.gpus().filter(|gpu| gpu.prefetch > 0);
             fetching
-                .map(|card| format!("{} on card {}", card.prefetch, card.index))
+                .map(|gpu| format!("{} on GPU {}", gpu.prefetch, gpu.index))
                 .collect::<Vec<_>>()
                 .join(", ")
         }
     };
-    let reason = "the link has time for that many while a layer's dense weights are read";
+    let reason = "the PCIe link has time for that many while a layer's dense weights are read";
     let reason = because(options.prefetch.is_some(), reason);
     Some(format!("--prefetch {choice}: {reason}"))
 }
 
 /// Why the planner did not consider fetching ahead, though experts lie in RAM.
 fn no_prefetch(plan: &Plan, options: &Options) -> Option<&'static str> {
-    if options.prefetch.is_some() || plan.cards().all(|card| card.ram_bytes == 0) {
+    if options.prefetch.is_some() || plan.gpus().all(|gpu| gpu.ram_bytes == 0) {
         None
     } else if options.pcie_frac.is_some_and(|share| share < 1.0) {
         Some("it would exceed the given share of the link")
     } else {
-        plan.cards()
-            .any(|card| card.file_bytes > 0)
-            .then_some("a wrong guess could send an expert to the file")
+        plan.gpus().any(|gpu| gpu.file_bytes > 0).then_some("a wrong guess could send an expert to the file")
     }
 }
 
 fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {
     let tokens = plan.kv_tokens();
     let is_given = options.kv_resident.is_some() && ceilings::kv_resident(plan, options, is_sparse).is_none();
-    match plan.cards().find_map(|card| card.resident_cells) {
+    match plan.gpus().find_map(|gpu| gpu.resident_cells) {
         Some(cells) => {
             let reason = because(is_given, "the VRAM is worth more as expert slots");
             format!("KV for {tokens} tokens in RAM, {cells} of them in VRAM: {reason}")
@@ -208,12 +205,12 @@ fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {
 
 fn ram(plan: &Plan, options: &Options) -> Option<String> {
     let (bytes, has_all) = (
-        sum(plan, |card| card.ram_bytes),
-        plan.cards().all(|card| card.card_only_experts == 0 || card.ram_bytes == 0),
+        sum(plan, |gpu| gpu.ram_bytes),
+        plan.gpus().all(|gpu| gpu.gpu_only_experts == 0 || gpu.ram_bytes == 0),
     );
     let reason = match options.ram_budget {
-        RamBudget::Gib(budget) => format!("within the budget of {budget} GiB for all cards"),
-        RamBudget::Uncached => "just those that no card holds, as given".into(),
+        RamBudget::Gib(budget) => format!("within the budget of {budget} GiB for all GPUs"),
+        RamBudget::Uncached => "just those that no GPU holds, as given".into(),
         RamBudget::Auto if has_all => "cached ones too, so that the cache can follow the conversation".into(),
         RamBudget::Auto => "all that RAM can spare".into(),
     };
@@ -222,20 +219,24 @@ fn ram(plan: &Plan, options: &Options) -> Option<String> {
 
 fn chunk(plan: &Plan, options: &Options) -> String {
     let spec = &plan.stages[0].spec;
-    let reason = if spec.prompt_rows == spec.sequences * spec.max_context {
+    let reason = if spec.prefill_rows == spec.sequences * spec.max_context {
         "all that the contexts hold"
     } else if plan.stages.len() > 1 {
-        "larger chunks overlap less across the cards, and smaller ones cost more for each token"
+        "larger chunks overlap less across the GPUs, and smaller ones cost more for each token"
     } else {
         "larger chunks borrow more of the cache, and smaller ones cost more for each token"
     };
-    format!("--prefill {}: {}", spec.prompt_rows, because(options.prefill == Some(spec.prompt_rows), reason))
+    format!(
+        "--prefill {}: {}",
+        spec.prefill_rows,
+        because(options.prefill == Some(spec.prefill_rows), reason)
+    )
 }
 
 fn groups(plan: &Plan, options: &Options) -> Option<String> {
     let (groups, clients) = (plan.batch_groups, plan.predicted.clients);
     let reason = if groups > 1 {
-        "groups of clients keep the cards busy at once"
+        "groups of clients keep the GPUs busy at once"
     } else {
         "one step for all clients is faster than groups"
     };

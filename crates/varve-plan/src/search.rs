@@ -1,4 +1,4 @@
-//! Looks for the fastest way to lay the model over some cards.
+//! Looks for the fastest way to lay the model over some GPUs.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,12 +9,12 @@ use std::sync::Arc;
 use varve_device::{PAGE_TOKENS, Program, StageSpec};
 
 use crate::budget::spare;
-use crate::card::fill;
-use crate::cost::{Cpu, OnCard, Pipeline, Predicted, Workload, attended_cells};
+use crate::cost::{Cpu, OnGpu, Pipeline, Predicted, Workload, attended_cells};
+use crate::gpu::fill;
 use crate::needs::{Estimate, Ledger};
 use crate::sequences::{Room, room};
-use crate::split::{Grant, borders, card_sets, grants, is_free_to_choose, orders};
-use crate::{Card, Hardware, Options, PlanError};
+use crate::split::{Grant, borders, gpu_sets, grants, is_free_to_choose, orders};
+use crate::{Gpu, Hardware, Options, PlanError};
 
 /// Of streamed KV, per layer: 16 times what a token attends to.
 const RESIDENT_CELLS: usize = 32768;
@@ -35,7 +35,7 @@ pub struct Layout<'a> {
     pub room: Room,
     /// Each stage's first layer, and then the end.
     pub borders: Vec<usize>,
-    pub prompt_rows: usize,
+    pub prefill_rows: usize,
     pub resident_cells: Option<usize>,
 }
 
@@ -45,12 +45,12 @@ impl Layout<'_> {
     }
 
     pub fn spec(&self, stage: usize) -> StageSpec {
-        self.room.spec(self.layers(stage), self.prompt_rows)
+        self.room.spec(self.layers(stage), self.prefill_rows)
     }
 
-    /// The value of `--gpu` that names its cards in their order.
-    pub fn cards(&self) -> String {
-        self.grants.iter().map(|grant| grant.card.index.to_string()).collect::<Vec<_>>().join(",")
+    /// The value of `--gpu` that names its GPUs in their order.
+    pub fn gpus(&self) -> String {
+        self.grants.iter().map(|grant| grant.gpu.index.to_string()).collect::<Vec<_>>().join(",")
     }
 
     /// The value of `--layer-split` that makes its cuts; empty for one stage.
@@ -58,8 +58,8 @@ impl Layout<'_> {
         self.borders[1..self.grants.len()].iter().map(usize::to_string).collect::<Vec<_>>().join(",")
     }
 
-    pub fn uses(&self, card: &Card) -> bool {
-        self.grants.iter().any(|grant| grant.card.index == card.index)
+    pub fn uses(&self, gpu: &Gpu) -> bool {
+        self.grants.iter().any(|grant| grant.gpu.index == gpu.index)
     }
 }
 
@@ -87,17 +87,17 @@ fn best<'a>(candidates: impl IntoIterator<Item = Rated<'a>>, gain: f64) -> Optio
     candidates.into_iter().reduce(|best, next| if next.beats(&best, gain) { next } else { best })
 }
 
-/// The fastest, the first on a tie. A split is out if it generates more slowly than one of its cards alone.
+/// The fastest, the first on a tie. A split is out if it generates more slowly than one of its GPUs alone.
 pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
-    let slows_a_card = |split: &Rated| {
+    let slows_a_gpu = |split: &Rated| {
         let mut alone =
             candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
         alone.any(|alone| {
-            split.layout.uses(alone.layout.grants[0].card)
+            split.layout.uses(alone.layout.grants[0].gpu)
                 && alone.predicted.decode_tok_s > split.predicted.decode_tok_s
         })
     };
-    best(candidates.iter().filter(|candidate| !slows_a_card(candidate)).cloned(), 0.0)
+    best(candidates.iter().filter(|candidate| !slows_a_gpu(candidate)).cloned(), 0.0)
 }
 
 /// By sequences and resident cells.
@@ -129,7 +129,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The same search with other cards or cuts. The `options` must not differ otherwise.
+    /// The same search with other GPUs or cuts. The `options` must not differ otherwise.
     pub fn with<'b>(&self, options: &'b Options) -> Search<'b>
     where
         'a: 'b,
@@ -137,31 +137,31 @@ impl<'a> Search<'a> {
         Search { ledgers: self.ledgers.clone(), ..Search::new(self.program, self.hardware, options) }
     }
 
-    /// The best layout on each set of the `offered` cards that the options allow.
-    pub fn candidates(&self, offered: &[&'a Card]) -> Result<Vec<Rated<'a>>, PlanError> {
-        card_sets(offered, self.options, self.program.layers.len()).iter().map(|set| self.on(set)).collect()
+    /// The best layout on each set of the `offered` GPUs that the options allow.
+    pub fn candidates(&self, offered: &[&'a Gpu]) -> Result<Vec<Rated<'a>>, PlanError> {
+        gpu_sets(offered, self.options, self.program.layers.len()).iter().map(|set| self.on(set)).collect()
     }
 
-    /// The best layout on exactly these cards. It may not fit.
-    fn on(&self, cards: &[&'a Card]) -> Result<Rated<'a>, PlanError> {
+    /// The best layout on exactly these GPUs. It may not fit.
+    fn on(&self, gpus: &[&'a Gpu]) -> Result<Rated<'a>, PlanError> {
         let mut found = Vec::new();
-        for order in orders(cards, self.options) {
+        for order in orders(gpus, self.options) {
             let grants = grants(&order, self.options);
             let weights: Vec<_> = grants.iter().map(|grant| grant.bytes).collect();
             let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
             let room = room(self.program, &grants, self.options)?;
-            let start = Layout { grants, room, borders, prompt_rows: 0, resident_cells: None };
+            let start = Layout { grants, room, borders, prefill_rows: 0, resident_cells: None };
             let with = |resident_cells| {
                 self.best_chunk(Layout { resident_cells, ..start.clone() }, self.options.prefill)
             };
             let residencies = self.residencies(room)?.into_iter().map(with).collect::<Result<Vec<_>, _>>()?;
             found.extend(best(residencies, LEAST_GAIN));
         }
-        let fastest = best(found, 0.0).expect("a set of cards has an order");
+        let fastest = best(found, 0.0).expect("a set of GPUs has an order");
         if is_free_to_choose(self.options) {
             return Ok(fastest);
         }
-        // Cards that were named are put to use: more slots also guard against flatter routing than is assumed.
+        // GPUs that were named are put to use: more slots also guard against flatter routing than is assumed.
         let (ledger, slowest) =
             (self.ledger(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
         let fullest = self.move_cuts(&ledger, fastest.layout.clone(), |new, old| {
@@ -191,7 +191,7 @@ impl<'a> Search<'a> {
     pub fn best_chunk(&self, mut layout: Layout<'a>, given: Option<usize>) -> Result<Rated<'a>, PlanError> {
         let ledger = self.ledger(&layout)?;
         let mut sizes: Vec<_> = given.map_or([&CHUNKS[..], &TINY_CHUNKS].concat(), |rows| vec![rows]);
-        sizes.iter_mut().for_each(|rows| *rows = layout.room.most_prompt_rows().min(*rows));
+        sizes.iter_mut().for_each(|rows| *rows = layout.room.max_prefill_rows().min(*rows));
         sizes.dedup();
         let mut found: Option<Rated> = None;
         for rows in sizes {
@@ -199,7 +199,7 @@ impl<'a> Search<'a> {
                 break;
             }
             let rated = self
-                .move_cuts(&ledger, Layout { prompt_rows: rows, ..layout }, |new, old| new.beats(old, 0.0));
+                .move_cuts(&ledger, Layout { prefill_rows: rows, ..layout }, |new, old| new.beats(old, 0.0));
             layout = rated.layout.clone();
             found = best(found.into_iter().chain([rated]), LEAST_GAIN);
         }
@@ -255,8 +255,7 @@ impl<'a> Search<'a> {
     pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<Caching>), PlanError> {
         let (_, forecast) = self.model(&*self.ledger(layout)?, layout, |pipeline| {
             let (predicted, groups) = pipeline.predict_all(layout.room.sequences, self.options.batch_groups);
-            let caching =
-                |stage: &OnCard<_>| Caching { hit_rate: stage.hit_rate(), prefetch: stage.prefetch };
+            let caching = |stage: &OnGpu<_>| Caching { hit_rate: stage.hit_rate(), prefetch: stage.prefetch };
             (predicted, groups, pipeline.stages.iter().map(caching).collect())
         });
         Ok(forecast)
@@ -267,10 +266,10 @@ impl<'a> Search<'a> {
         &self,
         ledger: &Ledger,
         layout: &Layout,
-        ask: impl FnOnce(Pipeline<OnCard<Estimate>>) -> T,
+        ask: impl FnOnce(Pipeline<OnGpu<Estimate>>) -> T,
     ) -> (u64, T) {
         let Search { hardware, options, workload, .. } = self;
-        let estimate = |stage| ledger.estimate(&layout.layers(stage), layout.prompt_rows);
+        let estimate = |stage| ledger.estimate(&layout.layers(stage), layout.prefill_rows);
         let (fits, ram) = fill(
             (0..layout.grants.len()).map(estimate).collect(),
             &layout.grants,
@@ -284,22 +283,22 @@ impl<'a> Search<'a> {
         let file_bytes = fits.iter().map(|fit| fit.file_bytes).sum();
         let page_cache = spare(hardware.ram_bytes).saturating_sub(ram);
         let cpu = Cpu::new(hardware, options.threads.unwrap_or(hardware.cores), file_bytes, page_cache);
-        let stage = |stage: usize| OnCard {
-            card: layout.grants[stage].card,
+        let stage = |stage: usize| OnGpu {
+            gpu: layout.grants[stage].gpu,
             fit: &fits[stage],
             cpu,
             workload,
             work: workload.of(&layout.layers(stage)),
             launches: ledger.launches_per_layer() * layout.layers(stage).len() as f64,
             neighbours: f64::from(u8::from(stage > 0) + u8::from(stage + 1 < fits.len())),
-            prompt_rows: layout.prompt_rows as f64,
+            prefill_rows: layout.prefill_rows as f64,
             resident_cells: layout.resident_cells,
             pcie_frac: options.pcie_frac,
             prefetch: 0,
         };
         let stages: Vec<_> =
             (0..fits.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
-        let (prompt_rows, max_context) = (layout.prompt_rows, layout.room.max_context);
-        (short_bytes, ask(Pipeline { stages: &stages, prompt_rows, max_context }))
+        let (prefill_rows, max_context) = (layout.prefill_rows, layout.room.max_context);
+        (short_bytes, ask(Pipeline { stages: &stages, prefill_rows, max_context }))
     }
 }

@@ -8,14 +8,14 @@ use crate::split::Grant;
 use crate::{Options, PlanError};
 
 const DEFAULT_CONTEXT: usize = 32768;
-const MOST_AUTOMATIC_SLOTS: usize = 8;
+const MAX_AUTOMATIC_SLOTS: usize = 8;
 /// Slots after the first take at most one part in so many of the VRAM, which the expert cache loses.
 const SLOTS_SHARE_OF_VRAM: u64 = 32;
 /// A shared pool has at least this many tokens, so that short contexts do not make clients wait.
 const LEAST_SHARED_TOKENS: usize = 32768;
 const CPU_WINDOW: usize = 16;
 /// Each further row of a window takes 4 MiB of VRAM in every slot of Qwen3.8-Flash-Next.
-const CARD_WINDOW: usize = 8;
+const GPU_WINDOW: usize = 8;
 
 /// What is the same in every stage.
 #[derive(Clone, Copy)]
@@ -27,13 +27,13 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn spec(self, layers: Range<usize>, prompt_rows: usize) -> StageSpec {
+    pub fn spec(self, layers: Range<usize>, prefill_rows: usize) -> StageSpec {
         let Room { sequences, max_context, pages, window } = self;
-        StageSpec { layers, sequences, max_context, pages, prompt_rows, window }
+        StageSpec { layers, sequences, max_context, pages, prefill_rows, window }
     }
 
     /// No chunk can have more.
-    pub fn most_prompt_rows(self) -> usize {
+    pub fn max_prefill_rows(self) -> usize {
         self.sequences * self.max_context
     }
 }
@@ -52,7 +52,7 @@ pub fn room(program: &Program, grants: &[Grant], options: &Options) -> Result<Ro
         None if options.concurrent => all.min(one.max(LEAST_SHARED_TOKENS / PAGE_TOKENS)),
         None => all,
     };
-    let window = options.window.unwrap_or(if grants.is_empty() { CPU_WINDOW } else { CARD_WINDOW });
+    let window = options.window.unwrap_or(if grants.is_empty() { CPU_WINDOW } else { GPU_WINDOW });
     Ok(Room { sequences, max_context, pages, window })
 }
 
@@ -61,7 +61,7 @@ fn automatic_slots(program: &Program, grants: &[Grant]) -> usize {
     let state_bytes: usize = nets.map(|net| 4 * net.value_heads * net.head_size * net.head_size).sum();
     let spare = grants.iter().map(|grant| grant.bytes).sum::<u64>() / SLOTS_SHARE_OF_VRAM;
     match spare.checked_div(state_bytes as u64) {
-        Some(further) if !grants.is_empty() => (1 + further as usize).clamp(2, MOST_AUTOMATIC_SLOTS),
-        _ => MOST_AUTOMATIC_SLOTS,
+        Some(further) if !grants.is_empty() => (1 + further as usize).clamp(2, MAX_AUTOMATIC_SLOTS),
+        _ => MAX_AUTOMATIC_SLOTS,
     }
 }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use varve_device::KvFormat;
 
 use crate::budget::{RamUse, spare};
-use crate::card::Fit;
+use crate::gpu::Fit;
 use crate::needs::Needs;
 use crate::split::Grant;
-use crate::{Gpus, Options, PlanError, RamBudget, gib};
+use crate::{GpuSelection, Options, PlanError, RamBudget, gib};
 
 /// The contexts that are suggested, in this order.
 const SHORTER_CONTEXTS: [usize; 4] = [131072, 32768, 8192, 2048];
@@ -17,17 +17,17 @@ pub fn check_vram(fit: &Fit<impl Needs>, grant: &Grant, layers: &Range<usize>) -
     if fit.short_bytes == 0 {
         return Ok(());
     }
-    let (needs, card, available) = (&fit.needs, grant.card, grant.bytes >> 20);
-    let least = fit.fixed_bytes() + needs.loan().bytes(true);
+    let (needs, gpu, available) = (&fit.needs, grant.gpu, grant.bytes >> 20);
+    let least = fit.fixed_bytes() + needs.prefill_scratch().bytes(true);
     if least <= grant.bytes {
         let slots = needs.slots_in(grant.bytes - fit.fixed_bytes());
         let asked = if fit.slots == needs.experts() { "all " } else { "" };
-        let reason = format!("card {} has room for {slots} experts, not {asked}{}", card.index, fit.slots);
+        let reason = format!("GPU {} has room for {slots} experts, not {asked}{}", gpu.index, fit.slots);
         return Err(PlanError::refused("--expert-cache", reason));
     }
     let needed = least.div_ceil(1 << 20);
     Err(PlanError::DoesNotFit(format!(
-        "VRAM is {} MiB short: layers {} to {} need {needed} MiB on {card} before any expert is cached, but \
+        "VRAM is {} MiB short: layers {} to {} need {needed} MiB on {gpu} before any expert is cached, but \
          {available} MiB are available",
         needed - available,
         layers.start,
@@ -44,7 +44,7 @@ pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), Pla
         let [short, kv, conversations, free] =
             [fixed - free, wanted.fixed_bytes, wanted.conversation_bytes, free].map(gib);
         return Err(PlanError::DoesNotFit(format!(
-            "RAM is {short:.1} GiB short: streamed KV and any vision tower need {kv:.1} GiB and the conversation \
+            "RAM is {short:.1} GiB short: streamed KV and any vision encoder need {kv:.1} GiB and the conversation \
              cache {conversations:.1} GiB, but {free:.1} GiB are free"
         )));
     }
@@ -70,7 +70,7 @@ pub fn with_remedies(error: PlanError, options: &Options, fits: impl Fn(&Options
     let changes: [(&str, Change); 12] = [
         ("a higher --vram-limit-mib", |options| options.vram_limit_mib.clear()),
         ("--vram-reserve-mib 0", |options| options.vram_reserve_mib = Some(0)),
-        ("--gpu auto", |options| options.gpus = Gpus::Auto),
+        ("--gpu auto", |options| options.gpus = GpuSelection::Auto),
         ("--layer-split auto", |options| options.layer_split.clear()),
         ("--prefill auto", |options| options.prefill = None),
         ("--kv-resident auto", |options| options.kv_resident = None),

@@ -1,67 +1,67 @@
-//! Which cards the stages may run on, and where the search for their layers starts.
+//! Which GPUs the stages may run on, and where the search for their layers starts.
 
-use crate::{Card, Gpus, Hardware, Options, PlanError};
+use crate::{Gpu, GpuSelection, Hardware, Options, PlanError};
 
 const MIB: u64 = 1 << 20;
-/// Left free on a card unless the user says otherwise: a desktop's needs come and go.
+/// Left free on a GPU unless the user says otherwise: a desktop's needs come and go.
 const RESERVE_MIB: u64 = 512;
-/// Every subset of so many cards is tried. Further ones join in the order of their free memory.
-const MOST_COMBINED: usize = 6;
+/// Every subset of so many GPUs is tried. Further ones join in the order of their free memory.
+const MAX_COMBINED: usize = 6;
 
-/// A stage's card, and the VRAM that it may allocate there.
+/// A stage's GPU, and the VRAM that it may allocate there.
 #[derive(Clone, Copy, Debug)]
 pub struct Grant<'a> {
-    pub card: &'a Card,
+    pub gpu: &'a Gpu,
     pub bytes: u64,
-    /// Stages on that card.
+    /// Stages on that GPU.
     pub sharers: u64,
 }
 
-/// Whether the planner may leave cards out.
+/// Whether the planner may leave GPUs out.
 pub fn is_free_to_choose(options: &Options) -> bool {
-    options.gpus == Gpus::Auto && options.vram_limit_mib.len() <= 1
+    options.gpus == GpuSelection::Auto && options.vram_limit_mib.len() <= 1
 }
 
-/// Cuts, and limits for each stage, go by the order in which the cards are named.
+/// Cuts, and limits for each stage, go by the order in which the GPUs are named.
 pub fn is_order_given(options: &Options) -> bool {
     options.vram_limit_mib.len() > 1 || !options.layer_split.is_empty()
 }
 
-/// The cards that the options name or offer; none for the CPU.
-pub fn offered<'a>(hardware: &'a Hardware, options: &Options) -> Result<Vec<&'a Card>, PlanError> {
+/// The GPUs that the options name or offer; none for the CPU.
+pub fn offered<'a>(hardware: &'a Hardware, options: &Options) -> Result<Vec<&'a Gpu>, PlanError> {
     let find = |&index: &usize| {
-        hardware.cards.iter().find(|card| card.index == index).ok_or_else(|| {
-            PlanError::refused("--gpu", format!("there is no card {index}; --gpu none runs on the CPU"))
+        hardware.gpus.iter().find(|gpu| gpu.index == index).ok_or_else(|| {
+            PlanError::refused("--gpu", format!("there is no GPU {index}; --gpu none runs on the CPU"))
         })
     };
-    let cards: Vec<_> = match &options.gpus {
-        Gpus::None => Vec::new(),
-        Gpus::All if hardware.cards.is_empty() => {
-            return Err(PlanError::refused("--gpu", "no card was found"));
+    let gpus: Vec<_> = match &options.gpus {
+        GpuSelection::None => Vec::new(),
+        GpuSelection::All if hardware.gpus.is_empty() => {
+            return Err(PlanError::refused("--gpu", "no GPU was found"));
         }
-        Gpus::Auto | Gpus::All => hardware.cards.iter().collect(),
-        Gpus::List(indices) => indices.iter().map(find).collect::<Result<_, _>>()?,
+        GpuSelection::Auto | GpuSelection::All => hardware.gpus.iter().collect(),
+        GpuSelection::List(indices) => indices.iter().map(find).collect::<Result<_, _>>()?,
     };
     let limits = options.vram_limit_mib.len();
-    if !cards.is_empty() && limits > 1 && limits != cards.len() {
-        let reason = format!("{limits} values for {} stages; give one, or one per stage", cards.len());
+    if !gpus.is_empty() && limits > 1 && limits != gpus.len() {
+        let reason = format!("{limits} values for {} stages; give one, or one per stage", gpus.len());
         return Err(PlanError::refused("--vram-limit-mib", reason));
     }
-    Ok(cards)
+    Ok(gpus)
 }
 
-/// The sets of cards to choose from, the small ones first.
-pub fn card_sets<'a>(offered: &[&'a Card], options: &Options, layers: usize) -> Vec<Vec<&'a Card>> {
+/// The sets of GPUs to choose from, the small ones first.
+pub fn gpu_sets<'a>(offered: &[&'a Gpu], options: &Options, layers: usize) -> Vec<Vec<&'a Gpu>> {
     if !is_free_to_choose(options) {
         return vec![offered.to_vec()];
     }
-    let mut cards = offered.to_vec();
-    cards.sort_by_key(|card| std::cmp::Reverse(card.free_bytes));
-    let combined = cards.len().min(MOST_COMBINED);
-    let subset = |mask: usize| (0..combined).filter(|at| mask >> at & 1 == 1).map(|at| cards[at]).collect();
+    let mut gpus = offered.to_vec();
+    gpus.sort_by_key(|gpu| std::cmp::Reverse(gpu.free_bytes));
+    let combined = gpus.len().min(MAX_COMBINED);
+    let subset = |mask: usize| (0..combined).filter(|at| mask >> at & 1 == 1).map(|at| gpus[at]).collect();
     let mut sets: Vec<Vec<_>> = (1..1 << combined).map(subset).collect();
-    sets.extend((combined..cards.len()).map(|last| cards[..=last].to_vec()));
-    sets.iter_mut().for_each(|set| set.sort_by_key(|card| card.index));
+    sets.extend((combined..gpus.len()).map(|last| gpus[..=last].to_vec()));
+    sets.iter_mut().for_each(|set| set.sort_by_key(|gpu| gpu.index));
     sets.sort_by_key(Vec::len);
     let cuts = options.layer_split.len();
     sets.retain(|set| set.len() <= layers && (cuts == 0 || set.len() == cuts + 1));
@@ -70,7 +70,7 @@ pub fn card_sets<'a>(offered: &[&'a Card], options: &Options, layers: usize) -> 
 }
 
 /// The orders to try a set in. Only the last place is special: it has the head, and any draft head.
-pub fn orders<'a>(set: &[&'a Card], options: &Options) -> Vec<Vec<&'a Card>> {
+pub fn orders<'a>(set: &[&'a Gpu], options: &Options) -> Vec<Vec<&'a Gpu>> {
     if set.len() == 1 || is_order_given(options) {
         return vec![set.to_vec()];
     }
@@ -80,14 +80,14 @@ pub fn orders<'a>(set: &[&'a Card], options: &Options) -> Vec<Vec<&'a Card>> {
     vec![fastest_last, fastest_first]
 }
 
-/// One grant per stage. Stages that share a card share its limit equally.
-pub fn grants<'a>(cards: &[&'a Card], options: &Options) -> Vec<Grant<'a>> {
-    let grant = |(stage, &card): (usize, &&'a Card)| {
-        let sharers = cards.iter().filter(|other| other.index == card.index).count() as u64;
-        let bytes = limit(stage, options).map_or(u64::MAX, |limit| limit.saturating_sub(card.context_bytes));
-        Grant { card, bytes: bytes.min(unreserved(card, options)) / sharers, sharers }
+/// One grant per stage. Stages that share a GPU share its limit equally.
+pub fn grants<'a>(gpus: &[&'a Gpu], options: &Options) -> Vec<Grant<'a>> {
+    let grant = |(stage, &gpu): (usize, &&'a Gpu)| {
+        let sharers = gpus.iter().filter(|other| other.index == gpu.index).count() as u64;
+        let bytes = limit(stage, options).map_or(u64::MAX, |limit| limit.saturating_sub(gpu.context_bytes));
+        Grant { gpu, bytes: bytes.min(unreserved(gpu, options)) / sharers, sharers }
     };
-    cards.iter().enumerate().map(grant).collect()
+    gpus.iter().enumerate().map(grant).collect()
 }
 
 /// A stage's `--vram-limit-mib` in bytes.
@@ -96,8 +96,8 @@ pub fn limit(stage: usize, options: &Options) -> Option<u64> {
     limits.get(stage).or(limits.first()).map(|mib| mib.saturating_mul(MIB))
 }
 
-pub fn unreserved(card: &Card, options: &Options) -> u64 {
-    card.free_bytes.saturating_sub(options.vram_reserve_mib.unwrap_or(RESERVE_MIB).saturating_mul(MIB))
+pub fn unreserved(gpu: &Gpu, options: &Options) -> u64 {
+    gpu.free_bytes.saturating_sub(options.vram_reserve_mib.unwrap_or(RESERVE_MIB).saturating_mul(MIB))
 }
 
 /// Each stage's first layer and then the end: as the user split them, or in proportion to `weights`.

@@ -21,8 +21,8 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     /// Web origins that may call the API besides the server's own; `*` for any.
     pub allowed_origins: Vec<String>,
-    /// Hosts that pictures may be downloaded from; `*` for any.
-    pub picture_hosts: Vec<String>,
+    /// Hosts that images may be downloaded from; `*` for any.
+    pub image_hosts: Vec<String>,
     /// Requests that may wait for a slot.
     pub queue: usize,
     /// The engine is stopped after this long without a request.
@@ -42,7 +42,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// Loopback, with no key, no queue and no host for pictures.
+    /// Loopback, with no key, no queue and no host for images.
     #[cfg(any(test, fuzzing))]
     pub fn for_tests(chat_template: Option<&str>) -> Self {
         Config {
@@ -51,7 +51,7 @@ impl Config {
             is_open: false,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
-            picture_hosts: Vec::new(),
+            image_hosts: Vec::new(),
             queue: 0,
             idle_unload: None,
             drain: Duration::ZERO,

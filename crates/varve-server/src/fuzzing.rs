@@ -89,7 +89,7 @@ impl Server {
             finish,
             prompt_tokens: request.prompt.len(),
             reused_tokens: 0,
-            encoded_pictures: 0,
+            encoded_images: 0,
             generated_tokens: script.len(),
             queue_time: Duration::ZERO,
             prompt_time: Duration::ZERO,

@@ -11,7 +11,7 @@ use varve_engine::{Engine, Loading, Status};
 use crate::error::{ApiError, ApiResult};
 
 #[derive(Clone)]
-pub enum Phase {
+pub enum ModelState {
     Loading(Loading),
     Ready(Arc<Engine>),
     /// It serves no more, and is about to be unloaded.
@@ -22,12 +22,12 @@ pub enum Phase {
     Refused(String),
 }
 
-impl Phase {
-    pub const STARTING: Phase = Phase::Loading(Loading { task: "starting", done: 0, total: 0 });
+impl ModelState {
+    pub const STARTING: ModelState = ModelState::Loading(Loading { task: "starting", done: 0, total: 0 });
 }
 
 struct State {
-    phase: Phase,
+    phase: ModelState,
     /// Requests that hold a [`Lease`].
     users: usize,
     /// Why nothing more is served.
@@ -40,10 +40,10 @@ pub struct Host(watch::Sender<State>);
 
 impl Host {
     pub fn new() -> Self {
-        Host(watch::Sender::new(State { phase: Phase::STARTING, users: 0, end: None }))
+        Host(watch::Sender::new(State { phase: ModelState::STARTING, users: 0, end: None }))
     }
 
-    pub fn enter(&self, phase: Phase) {
+    pub fn enter(&self, phase: ModelState) {
         self.0.send_modify(|state| state.phase = phase);
     }
 
@@ -52,7 +52,7 @@ impl Host {
         let (engine, (alarm, crashed)) = (Arc::new(engine), oneshot::channel());
         engine.on_crash(move || alarm.send(()).unwrap_or_default());
         let (host, identity) = (self.clone(), Arc::downgrade(&engine));
-        self.enter(Phase::Ready(engine));
+        self.enter(ModelState::Ready(engine));
         tokio::spawn(async move {
             if crashed.await.is_ok() {
                 host.give_up(&identity);
@@ -62,17 +62,17 @@ impl Host {
 
     /// How far loading has come, while it goes on.
     pub fn loading(&self) -> Option<Loading> {
-        if let Phase::Loading(loading) = self.0.borrow().phase { Some(loading) } else { None }
+        if let ModelState::Loading(loading) = self.0.borrow().phase { Some(loading) } else { None }
     }
 
     /// What the engine is doing, if it is loaded.
     pub fn status(&self) -> Option<Status> {
-        if let Phase::Ready(engine) = &self.0.borrow().phase { Some(engine.status()) } else { None }
+        if let ModelState::Ready(engine) = &self.0.borrow().phase { Some(engine.status()) } else { None }
     }
 
     /// A brief look at the engine, if it is loaded. Unloading waits for it, but it does not count as a use.
     pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> Option<T> {
-        if let Phase::Ready(engine) = &self.0.borrow().phase { Some(look(engine)) } else { None }
+        if let ModelState::Ready(engine) = &self.0.borrow().phase { Some(look(engine)) } else { None }
     }
 
     pub fn lease(&self) -> Lease {
@@ -107,7 +107,7 @@ impl Host {
     }
 
     /// Takes the engine out once nobody has used it for `patience`.
-    pub async fn take_when_idle(&self, patience: Duration) -> Phase {
+    pub async fn take_when_idle(&self, patience: Duration) -> ModelState {
         let mut changes = self.0.subscribe();
         loop {
             self.unwanted().await;
@@ -115,7 +115,7 @@ impl Host {
             let mut taken = None;
             if time::timeout(patience, changes.changed()).await.is_err() {
                 self.0.send_modify(|state| {
-                    taken = (state.users == 0).then(|| mem::replace(&mut state.phase, Phase::Unloaded));
+                    taken = (state.users == 0).then(|| mem::replace(&mut state.phase, ModelState::Unloaded));
                 });
             }
             if let Some(phase) = taken {
@@ -127,29 +127,29 @@ impl Host {
     /// Makes later requests wait for another engine, unless this one has been replaced already.
     pub fn give_up(&self, broken: &Weak<Engine>) {
         self.0.send_modify(|state| {
-            if let Phase::Ready(engine) = &state.phase
+            if let ModelState::Ready(engine) = &state.phase
                 && Arc::as_ptr(engine) == broken.as_ptr()
             {
-                state.phase = Phase::Broken(Arc::clone(engine));
+                state.phase = ModelState::Broken(Arc::clone(engine));
             }
         });
     }
 
     /// Takes the engine out once it is broken.
-    pub async fn take_when_broken(&self) -> Phase {
+    pub async fn take_when_broken(&self) -> ModelState {
         let broken = self
             .wait(|state| match &state.phase {
-                Phase::Broken(engine) => Some(Arc::clone(engine)),
+                ModelState::Broken(engine) => Some(Arc::clone(engine)),
                 _ => None,
             })
             .await;
-        self.enter(Phase::Unloaded);
-        Phase::Broken(broken)
+        self.enter(ModelState::Unloaded);
+        ModelState::Broken(broken)
     }
 
     /// Stops the engine, and waits until it has saved its conversations.
     pub fn unload(&self) {
-        let mut phase = Phase::Unloaded;
+        let mut phase = ModelState::Unloaded;
         self.0.send_modify(|state| mem::swap(&mut state.phase, &mut phase));
     }
 
@@ -171,11 +171,11 @@ pub struct Lease(Host);
 impl Lease {
     pub async fn engine(&self) -> ApiResult<Arc<Engine>> {
         let look = |state: &State| match &state.phase {
-            Phase::Ready(engine) => Some(Ok(Arc::clone(engine))),
-            Phase::Refused(cause) => {
+            ModelState::Ready(engine) => Some(Ok(Arc::clone(engine))),
+            ModelState::Refused(cause) => {
                 Some(Err(ApiError::unavailable(format!("cannot load the model again: {cause}"))))
             }
-            Phase::Loading(_) | Phase::Broken(_) | Phase::Unloaded => None,
+            ModelState::Loading(_) | ModelState::Broken(_) | ModelState::Unloaded => None,
         };
         self.0.wait(look).await
     }

@@ -15,10 +15,10 @@ pub mod fuzzing;
 mod generation;
 mod host;
 mod http;
+mod images;
 mod job;
 mod metrics;
 pub mod monitor;
-mod pictures;
 mod prepare;
 mod protocols;
 mod reply;
@@ -47,7 +47,7 @@ pub use error::Error;
 use service::Service;
 use signals::Signals;
 
-/// Opens the model's file and loads the model with its vision tower, reporting how far a download has come.
+/// Opens the model's file and loads the model with its vision encoder, reporting how far a download has come.
 pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
 
 /// For the last words of requests that are ended by force to reach their clients.

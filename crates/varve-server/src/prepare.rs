@@ -9,13 +9,13 @@ use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyon
 use crate::Config;
 use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
+use crate::images::{self, Files};
 use crate::job::{Input, Job, ToolChoice};
-use crate::pictures::{self, Files};
 use crate::served::Served;
 use crate::steering::{Demand, Steering};
 use crate::transcript::Transcript;
 
-const MOST_COUNTED: usize = 1 << 20;
+const MAX_COUNTED: usize = 1 << 20;
 
 pub struct Prepared {
     pub request: Request,
@@ -45,14 +45,14 @@ pub async fn prepare(
 ) -> ApiResult<Prepared> {
     let Tokenized { job, mut prompt } = tokenized;
     let tools = callable_tools(&job)?;
-    let mut pictures = Vec::new();
-    if let Some(sight) = served.sight.as_ref().filter(|_| !prompt.pictures.is_empty()) {
+    let mut images = Vec::new();
+    if let Some(sight) = served.sight.as_ref().filter(|_| !prompt.images.is_empty()) {
         let _place = sight.queue.enter()?;
-        let files = Files::fetch(&prompt, sight, &config.picture_hosts, caller).await?;
+        let files = Files::fetch(&prompt, sight, &config.image_hosts, caller).await?;
         if prompt.tokens.len() + files.further_tokens > served.context {
             return Err(ApiError::too_long(prompt.tokens.len() + files.further_tokens, served.context));
         }
-        pictures = files.place(&mut prompt).await?;
+        images = files.place(&mut prompt).await?;
     }
     let format = served.chat.as_ref().map(|chat| &chat.1).filter(|_| matches!(job.input, Input::Chat(_)));
     let style = format.map(|format| format.call_style()).unwrap_or_default();
@@ -90,7 +90,7 @@ pub async fn prepare(
         tools,
     };
     let request = Request {
-        pictures,
+        images,
         sampling,
         stop_tokens: [served.model.stop_tokens.as_slice(), &job.stop_tokens].concat(),
         constraint: steering.map(|steering| Box::new(steering) as _),
@@ -112,17 +112,16 @@ pub async fn count_tokens(
     caller: Caller,
 ) -> ApiResult<usize> {
     let prompt = tokenized.prompt;
-    let Some(sight) = served.sight.as_ref().filter(|_| !prompt.pictures.is_empty()) else {
+    let Some(sight) = served.sight.as_ref().filter(|_| !prompt.images.is_empty()) else {
         return Ok(prompt.tokens.len());
     };
     let _place = sight.queue.enter()?;
-    Ok(prompt.tokens.len()
-        + Files::fetch(&prompt, sight, &config.picture_hosts, caller).await?.further_tokens)
+    Ok(prompt.tokens.len() + Files::fetch(&prompt, sight, &config.image_hosts, caller).await?.further_tokens)
 }
 
 /// A longer text is refused even by the routes that only count or tokenize.
-pub fn most_counted(served: &Served) -> usize {
-    MOST_COUNTED.max(served.context)
+pub fn max_counted(served: &Served) -> usize {
+    MAX_COUNTED.max(served.context)
 }
 
 fn apply_defaults(job: &mut Job, config: &Config) {
@@ -145,7 +144,7 @@ fn prompt(input: &mut Input, served: &Served, limit: usize) -> ApiResult<Prompt>
             let no_template = "the model has no chat template; start the server with --chat-template FILE";
             let (_, format) = served.chat.as_ref().ok_or_else(|| ApiError::bad_request(no_template))?;
             if served.sight.is_none() {
-                pictures::leave_out(conversation)?;
+                images::leave_out(conversation)?;
             }
             return format.prompt(conversation, &served.tokenizer, limit).map_err(|error| match error {
                 varve_text::Error::TooLong { tokens } => ApiError::too_long(tokens, limit),

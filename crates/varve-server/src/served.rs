@@ -7,7 +7,7 @@ use varve_gguf::Metadata;
 use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::Config;
-use crate::pictures::Sight;
+use crate::images::Sight;
 use crate::reply::unix_time;
 use crate::sandbox::{self, Subject};
 use crate::steering::Grammars;
@@ -19,7 +19,7 @@ pub struct Served {
     /// The source of the template and what came of it. Without one, only plain completions are served.
     pub chat: Option<(String, ChatFormat)>,
     pub grammars: Grammars,
-    /// Present with a vision tower.
+    /// Present with a vision encoder.
     pub sight: Option<Sight>,
     /// The most tokens in one sequence.
     pub context: usize,

@@ -10,7 +10,7 @@ use tokio::{select, task, time};
 use varve_engine::{CacheSalt, Engine, Loading, Machine, Model};
 
 use crate::error::{ApiError, ApiResult};
-use crate::host::{Host, Phase};
+use crate::host::{Host, ModelState};
 use crate::metrics::Metrics;
 use crate::served::Served;
 use crate::{Config, Error, Opener};
@@ -114,19 +114,19 @@ impl Service {
         Ok(Machine::open(&self.config.engine)?.with_default_owner(owner))
     }
 
-    /// Another program may have taken the card, so a failure costs only the requests that were waiting.
+    /// Another program may have taken the GPU, so a failure costs only the requests that were waiting.
     async fn reload(self: &Arc<Self>, machine: &Arc<Machine>, model: &Model) {
         loop {
             self.host.wanted().await;
-            self.host.enter(Phase::STARTING);
+            self.host.enter(ModelState::STARTING);
             let machine = Arc::clone(machine);
             let model = model.clone();
             match self.in_background(move |service| service.start(&machine, model)).await {
                 Ok(engine) => return self.host.install(engine),
-                Err(cause) => self.host.enter(Phase::Refused(cause)),
+                Err(cause) => self.host.enter(ModelState::Refused(cause)),
             }
             self.host.unwanted().await;
-            self.host.enter(Phase::Unloaded);
+            self.host.enter(ModelState::Unloaded);
         }
     }
 
@@ -161,6 +161,6 @@ impl Service {
         if self.host.loading().is_none_or(|before| before.task != loading.task) {
             tracing::info!("{}", loading.task);
         }
-        self.host.enter(Phase::Loading(loading));
+        self.host.enter(ModelState::Loading(loading));
     }
 }

@@ -44,8 +44,8 @@ pub struct Message {
     pub role: Role,
     /// What is said.
     pub text: String,
-    /// The pictures within the text, in order. Only a user's message or a result shows any.
-    pub pictures: Vec<Attachment>,
+    /// The images within the text, in order. Only a user's message or a result shows any.
+    pub images: Vec<Attachment>,
     /// What the assistant thought first.
     pub reasoning: String,
     /// What the assistant called afterwards.
@@ -66,7 +66,7 @@ impl Message {
     }
 }
 
-/// A picture in a message, as the client named it.
+/// An image in a message, as the client named it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {
     /// The bytes of the message's text before it.

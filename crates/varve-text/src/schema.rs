@@ -6,13 +6,13 @@ use std::ptr;
 use serde_json::Value;
 
 /// The most schemas looked at for one question.
-const MOST_VISITS: usize = 256;
+const MAX_VISITS: usize = 256;
 const ALL_TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 
 /// The plain schemas that `schema` stands for, with unions spread out and references into `root` followed.
 pub fn branches<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
     let (mut found, mut open, mut seen) = (Vec::new(), vec![schema], HashSet::new());
-    while let Some(schema) = open.pop().filter(|_| seen.len() < MOST_VISITS) {
+    while let Some(schema) = open.pop().filter(|_| seen.len() < MAX_VISITS) {
         if !seen.insert(ptr::from_ref(schema)) {
             continue;
         }

@@ -27,7 +27,7 @@ fn main() -> Result<()> {
         ..Request::new(prompt, MAX_TOKENS)
     };
 
-    // The defaults take the best card, or the CPU if there is none.
+    // The defaults take the best GPU, or the CPU if there is none.
     let engine = Engine::start(model, &Options::default(), &|_progress| {})?;
     let (mut text, mut out) = (Utf8Stream::default(), io::stdout());
     for event in engine.generate(request)? {

@@ -9,7 +9,7 @@ pub fn folder() -> Option<PathBuf> {
     named.map(PathBuf::from).or_else(|| Some(varve_os::data_folder()?.join("varve")))
 }
 
-/// Where the rates of this PC's CPU and cards are kept.
+/// Where the rates of this PC's CPU and GPUs are kept.
 pub fn rates_file() -> Option<PathBuf> {
     Some(folder()?.join("rates.json"))
 }

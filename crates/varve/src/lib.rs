@@ -7,6 +7,7 @@ mod console;
 pub mod fuzzing;
 mod guide;
 mod home;
+mod images;
 mod loading;
 mod log;
 mod machine;
@@ -14,7 +15,6 @@ mod npy;
 mod nvrtc;
 mod options;
 mod outlook;
-mod pictures;
 mod printable;
 mod remote;
 mod saved_text;
@@ -61,7 +61,7 @@ enum Command {
     Connect(connect::Args),
     /// Watch the running server: its speed, where its experts lie, and what limits it
     Monitor(monitor::Args),
-    /// Check the driver, cards, CPU, RAM, disk and models
+    /// Check the driver, GPUs, CPU, RAM, disk and models
     Doctor(doctor::Args),
     /// Describe a model file and check it for damage
     Inspect(inspect::Args),

@@ -45,28 +45,29 @@ impl ModelArg {
         }
     }
 
-    /// Gives the model the vision tower that the options ask for, after a download if that is needed.
-    pub fn load_tower(&self, model: &mut Model, options: &Options) -> Result<()> {
+    /// Gives the model the vision encoder that the options ask for, after a download if that is needed.
+    pub fn load_vision_encoder(&self, model: &mut Model, options: &Options) -> Result<()> {
         let progress = Progress::of_bytes();
-        self.load_tower_with(model, options, &|task, done, total| progress.show(task, done, total))
+        self.load_vision_encoder_with(model, options, &|task, done, total| progress.show(task, done, total))
     }
 
-    /// As [`load_tower`](Self::load_tower), with the progress going to `report`.
-    pub fn load_tower_with(
+    /// As [`load_vision_encoder`](Self::load_tower), with the progress going to `report`.
+    pub fn load_vision_encoder_with(
         &self,
         model: &mut Model,
         options: &Options,
         report: varve_hub::Progress,
     ) -> Result<()> {
         let mut options = options.clone();
-        if let Some(tower) = self.listed_tower(&options) {
-            options.mmproj = Some(store()?.pull(&tower.parse()?, &Hub::from_environment(), report)?);
+        if let Some(vision_encoder) = self.listed_vision_encoder(&options) {
+            options.mmproj =
+                Some(store()?.pull(&vision_encoder.parse()?, &Hub::from_environment(), report)?);
         }
-        Ok(varve_engine::choose_tower(model, &options)?)
+        Ok(varve_engine::choose_vision_encoder(model, &options)?)
     }
 
-    /// The catalogue's name of the model's tower, if the options ask for one and name none.
-    pub fn listed_tower(&self, options: &Options) -> Option<&'static str> {
+    /// The catalogue's name of the model's vision encoder, if the options ask for one and name none.
+    pub fn listed_vision_encoder(&self, options: &Options) -> Option<&'static str> {
         let Ok(Name::Listed(entry)) = self.model.to_string_lossy().parse() else { return None };
         entry.mmproj.as_deref().filter(|_| options.vision && options.mmproj.is_none())
     }

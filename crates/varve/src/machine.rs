@@ -1,25 +1,25 @@
-//! The PC's memory and cards.
+//! The PC's memory and GPUs.
 
 use anyhow::{Context, Result};
-use varve_cuda::driver::{self, CardInfo};
+use varve_gpu::driver::{self, GpuInfo};
 
 pub const GIB: f64 = (1u64 << 30) as f64;
 
 pub struct Machine {
     pub ram_bytes: u64,
     pub available_ram_bytes: u64,
-    pub cards: driver::Result<Vec<CardInfo>>,
+    pub gpus: driver::Result<Vec<GpuInfo>>,
 }
 
 impl Machine {
     pub fn survey() -> Result<Self> {
         let ram_bytes = varve_os::installed_ram_bytes().context("cannot ask the system for its memory")?;
         let available_ram_bytes = varve_os::available_ram_bytes().unwrap_or(ram_bytes);
-        Ok(Machine { ram_bytes, available_ram_bytes, cards: driver::cards() })
+        Ok(Machine { ram_bytes, available_ram_bytes, gpus: driver::gpus() })
     }
 
-    pub fn cards(&self) -> &[CardInfo] {
-        self.cards.as_deref().unwrap_or_default()
+    pub fn gpus(&self) -> &[GpuInfo] {
+        self.gpus.as_deref().unwrap_or_default()
     }
 }
 
@@ -27,12 +27,12 @@ impl std::fmt::Display for Machine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (cores, ram) = (varve_cpu::physical_cores(), self.ram_bytes as f64 / GIB);
         write!(f, "{}, {cores} cores; {ram:.0} GiB of RAM", varve_cpu::cpu_model())?;
-        match &self.cards {
+        match &self.gpus {
             Err(error) => write!(f, "; {error}"),
-            Ok(cards) if cards.is_empty() => write!(f, "; no NVIDIA card"),
-            Ok(cards) => cards
+            Ok(gpus) if gpus.is_empty() => write!(f, "; no NVIDIA GPU"),
+            Ok(gpus) => gpus
                 .iter()
-                .try_for_each(|card| write!(f, "; {}, {:.0} GiB", card.name, card.total_bytes as f64 / GIB)),
+                .try_for_each(|gpu| write!(f, "; {}, {:.0} GiB", gpu.name, gpu.total_bytes as f64 / GIB)),
         }
     }
 }

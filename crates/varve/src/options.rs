@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use varve_engine::{Gpus, KvFormat, Options, RamBudget};
+use varve_engine::{GpuSelection, KvFormat, Options, RamBudget};
 use varve_hub::Name;
 
 use crate::{home, loading};
@@ -13,10 +13,10 @@ use crate::{home, loading};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
-    /// Cards to use: auto, none, all, or numbers such as 0,1 with a stage on each
+    /// GPUs to use: auto, none, all, or numbers such as 0,1 with a stage on each
     #[arg(long, visible_alias = "gpus", value_name = "CARDS", default_value = "auto")]
-    gpu: Gpus,
-    /// All that varve may hold on a card: one value, or one per stage
+    gpu: GpuSelection,
+    /// All that varve may hold on a GPU: one value, or one per stage
     #[arg(long, value_name = "N[,N]", value_delimiter = ',')]
     vram_limit_mib: Vec<u64>,
     /// VRAM to leave free for other programs
@@ -28,10 +28,10 @@ pub struct EngineArgs {
     /// Experts that each stage keeps in VRAM
     #[arg(long, value_name = "auto|N", default_value = "auto")]
     expert_cache: Auto<usize>,
-    /// Share of cache misses that crosses to the card, from 0 to 1; the CPU computes the others
+    /// Share of cache misses that crosses to the GPU, from 0 to 1; the CPU computes the others
     #[arg(long, value_name = "auto|F", default_value = "auto", value_parser = auto_or_share)]
     pcie_frac: Auto<f32>,
-    /// The most experts that cross to the card ahead of each layer, on a guess of its routing; 0 turns that off
+    /// The most experts that cross to the GPU ahead of each layer, on a guess of its routing; 0 turns that off
     #[arg(long, value_name = "auto|N", default_value = "auto")]
     prefetch: Auto<usize>,
     /// The most tokens in one sequence, such as 32768 or 32K
@@ -46,7 +46,7 @@ pub struct EngineArgs {
     /// Sequences that run at once
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive)]
     batch: Auto<usize>,
-    /// Groups of sequences that generate on different cards at once
+    /// Groups of sequences that generate on different GPUs at once
     #[arg(long, value_name = "auto|G", default_value = "auto", value_parser = auto_or_positive)]
     batch_groups: Auto<usize>,
     /// Tokens in the pool of KV pages that all sequences share
@@ -61,16 +61,16 @@ pub struct EngineArgs {
     /// The model's draft (MTP) head, if its own file has none: a GGUF, or a name from `varve list`
     #[arg(long, value_name = "FILE")]
     mtp: Option<PathBuf>,
-    /// Read pictures, with the vision tower that lies beside the model or that the catalogue names
+    /// Read images, with the vision encoder that lies beside the model or that the catalogue names
     #[arg(long)]
     vision: bool,
-    /// The model's vision tower: a GGUF, or a name from `varve list`; implies --vision
+    /// The model's vision encoder: a GGUF, or a name from `varve list`; implies --vision
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
-    /// Enlarge smaller pictures to N tokens of 32 × 32 pixels [default: 64]
+    /// Enlarge smaller images to N tokens of 32 × 32 pixels [default: 64]
     #[arg(long, value_name = "N", value_parser = positive_tokens)]
     image_min_tokens: Option<usize>,
-    /// Shrink larger pictures to N tokens [default: 1024]
+    /// Shrink larger images to N tokens [default: 1024]
     #[arg(long, value_name = "N", value_parser = positive_tokens)]
     image_max_tokens: Option<usize>,
     /// RAM for the states and KV pages of earlier requests
@@ -97,7 +97,7 @@ pub struct EngineArgs {
     /// RAM for experts; the others are read from the file
     #[arg(long, value_name = "auto|N", default_value = "auto")]
     resident_budget_gib: Auto<f64>,
-    /// Keep just the experts that no card holds in RAM
+    /// Keep just the experts that no GPU holds in RAM
     #[arg(long)]
     resident_experts: bool,
     /// Keep no experts in RAM unless one of the two options above asks for it, and rely on the page cache
@@ -109,7 +109,7 @@ pub struct EngineArgs {
     /// Record every row's experts
     #[arg(long, value_name = "FILE")]
     dump_routing: Option<PathBuf>,
-    /// Run the kernels of an older generation of cards, such as 75 for Turing, to test them
+    /// Run the kernels of an older generation of GPUs, such as 75 for Turing, to test them
     #[arg(long, value_name = "N")]
     kernel_generation: Option<u32>,
 }
@@ -123,7 +123,7 @@ impl EngineArgs {
     }
 
     /// The options for the planner; a verb fills in what its job implies and the user left open. A draft head or a
-    /// vision tower of the catalogue is downloaded if it is absent.
+    /// vision encoder of the catalogue is downloaded if it is absent.
     pub fn to_options(&self) -> anyhow::Result<Options> {
         let mut options = self.to_unfetched_options()?;
         for path in [&mut options.mtp, &mut options.mmproj].into_iter().flatten() {
@@ -279,7 +279,8 @@ mod tests {
                 let parse = |count| {
                     crate::command().try_get_matches_from(format!("varve {verb} --{flag} {count}").split(' '))
                 };
-                let (matches, id) = (parse("2K").unwrap(), flag.replace('-', "_"));
+                let (matches, id) =
+                    (parse("2K").unwrap(), flag.replace('-', "_").replace("picture", "image"));
                 let (_, matches) = matches.subcommand().unwrap();
                 let count = match matches.try_get_one::<u32>(&id) {
                     Ok(count) => count.map(|&count| count as usize),

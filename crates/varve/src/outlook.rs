@@ -1,7 +1,7 @@
 //! What the catalogue's models would do on this PC, by the planner's estimate.
 
 use anyhow::Result;
-use varve_engine::{Gpus, Hardware, Model, Options, Plan};
+use varve_engine::{GpuSelection, Hardware, Model, Options, Plan};
 use varve_hub::Entry;
 
 use crate::commands::plan::roughly;
@@ -17,10 +17,10 @@ pub struct Outlook(Hardware);
 /// Where a model would run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fit {
-    Card,
-    CardAndRam,
+    Gpu,
+    GpuAndRam,
     /// So many GiB of experts are left to the file.
-    CardAndDisk(f64),
+    GpuAndDisk(f64),
     Cpu,
     /// On the CPU it needs this many GiB of RAM.
     ShortOfRam(f64),
@@ -37,26 +37,26 @@ impl Outlook {
         let mut options = Options::default();
         options.rates_file = home::rates_file();
         let mut hardware = varve_engine::survey(&options).or_else(|error| {
-            tracing::warn!("the estimates leave the cards out: {error}");
-            options.gpus = Gpus::None;
+            tracing::warn!("the estimates leave the GPUs out: {error}");
+            options.gpus = GpuSelection::None;
             varve_engine::survey(&options)
         })?;
         hardware.ram_bytes = machine.ram_bytes;
-        for card in &mut hardware.cards {
+        for gpu in &mut hardware.gpus {
             let total =
-                machine.cards().iter().find(|info| info.index == card.index).map(|info| info.total_bytes);
-            card.free_bytes = total.map_or(card.free_bytes, |total| total - card.context_bytes);
+                machine.gpus().iter().find(|info| info.index == gpu.index).map(|info| info.total_bytes);
+            gpu.free_bytes = total.map_or(gpu.free_bytes, |total| total - gpu.context_bytes);
         }
         Ok(Outlook(hardware))
     }
 
-    /// As a server with `options`, or on the CPU if the cards are too small. `None` for a model of unknown shape.
+    /// As a server with `options`, or on the CPU if the GPUs are too small. `None` for a model of unknown shape.
     pub fn prospect(&self, entry: &Entry, options: &Options) -> Option<Prospect> {
         let model = Model::load(&entry.outline().filter(|_| !entry.is_extra)?).ok()?;
         let mut options = options.clone();
         options.concurrent = true;
         let plan = varve_engine::plan(model.clone(), &self.0, &options).or_else(|_| {
-            options.gpus = Gpus::None;
+            options.gpus = GpuSelection::None;
             varve_engine::plan(model, &self.0, &options)
         });
         plan.ok().map(|plan| Prospect { fit: self.fit(&plan), plan })
@@ -64,29 +64,29 @@ impl Outlook {
 
     fn fit(&self, plan: &Plan) -> Fit {
         let (on_file, needed) =
-            (plan.cards().map(|card| card.file_bytes).sum::<u64>(), plan.cpu_weight_bytes + SPARE_RAM_BYTES);
-        match plan.cards().count() {
+            (plan.gpus().map(|gpu| gpu.file_bytes).sum::<u64>(), plan.cpu_weight_bytes + SPARE_RAM_BYTES);
+        match plan.gpus().count() {
             0 if needed.min(2 * plan.cpu_weight_bytes) > self.0.ram_bytes => {
                 Fit::ShortOfRam(needed as f64 / GIB)
             }
             0 => Fit::Cpu,
-            _ if on_file > 0 => Fit::CardAndDisk(on_file as f64 / GIB),
-            _ if plan.cards().any(|card| card.ram_bytes > 0) => Fit::CardAndRam,
-            _ => Fit::Card,
+            _ if on_file > 0 => Fit::GpuAndDisk(on_file as f64 / GIB),
+            _ if plan.gpus().any(|gpu| gpu.ram_bytes > 0) => Fit::GpuAndRam,
+            _ => Fit::Gpu,
         }
     }
 }
 
 impl Prospect {
     pub fn is_on_cpu(&self) -> bool {
-        self.plan.cards().count() == 0
+        self.plan.gpus().count() == 0
     }
 
     pub fn verdict(&self) -> String {
         match self.fit {
-            Fit::Card => "fits in VRAM".into(),
-            Fit::CardAndRam => "fits VRAM and RAM".into(),
-            Fit::CardAndDisk(gib) => format!("{:.0} GiB from the SSD", gib.ceil()),
+            Fit::Gpu => "fits in VRAM".into(),
+            Fit::GpuAndRam => "fits VRAM and RAM".into(),
+            Fit::GpuAndDisk(gib) => format!("{:.0} GiB from the SSD", gib.ceil()),
             Fit::Cpu => "runs on the CPU".into(),
             Fit::ShortOfRam(gib) => format!("needs {:.0} GiB of RAM", gib.ceil()),
         }
@@ -105,9 +105,9 @@ mod tests {
     #[test]
     fn a_model_moves_from_vram_to_ram_to_the_disk_as_the_pc_shrinks() {
         let entry = varve_hub::catalogue().iter().find(|entry| entry.name == "iq2_xs").unwrap();
-        let verdict = |(card, vram_gib, ram_gib): (&str, u64, u64)| {
+        let verdict = |(gpu, vram_gib, ram_gib): (&str, u64, u64)| {
             let mut hardware = Hardware::typical(6, ram_gib << 30);
-            hardware.cards.push(varve_engine::Card { free_bytes: vram_gib << 30, ..card.parse().unwrap() });
+            hardware.gpus.push(varve_engine::Gpu { free_bytes: vram_gib << 30, ..gpu.parse().unwrap() });
             Outlook(hardware).prospect(entry, &Options::default()).unwrap().verdict()
         };
         let pcs = [

@@ -1,4 +1,4 @@
-// The plain C++ twin of crates/varve-cuda/kernels/intrinsics.cuh, which documents each function.
+// The plain C++ twin of crates/varve-gpu/kernels/intrinsics.cuh, which documents each function.
 #pragma once
 
 typedef unsigned char u8;

@@ -34,32 +34,32 @@ enum Status {
     CAPTURED_EVENT = 907,
 };
 
-// A card, which is also its primary context.
-struct Card {
+// A GPU, which is also its primary context.
+struct Gpu {
     size_t total_bytes = 0, used_bytes = 0;
 };
 
-// The card bound to this host thread, or null.
-extern thread_local Card* current_card;
+// The GPU bound to this host thread, or null.
+extern thread_local Gpu* current_gpu;
 
 struct Stream;
 using Work = std::function<void()>;
 
 // Queues work, or adds it to the stream's capture.
 Status submit(Stream* stream, Work work);
-Card* card_of(const Stream* stream);
+Gpu* gpu_of(const Stream* stream);
 
 // Whether `FAULT_POINT` asks for this call to fail.
 bool is_chosen(const char* kind);
 // Counts a call, and says whether the environment variable `limit` allows fewer of them.
 bool is_beyond(const char* limit, std::atomic<size_t>& calls);
 
-// For calls that need a working card. Once it is lost, no queued work starts.
+// For calls that need a working GPU. Once it is lost, no queued work starts.
 Status check_alive();
 // For calls that need a context and are forbidden during a capture, which they then invalidate.
 Status check_outside_capture();
-// Waits for every stream of the current card, as freeing does on a real one.
-Status synchronize_card();
+// Waits for every stream of the current GPU, as freeing does on a real one.
+Status synchronize_gpu();
 // Waits for a stream, unless it is being captured.
 void finish_unless_captured(Stream* stream);
 

@@ -1,4 +1,4 @@
-// Allocations, registrations and copies. A card's address is a host address.
+// Allocations, registrations and copies. A GPU's address is a host address.
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -20,7 +20,7 @@ enum class Kind { VRAM, PINNED, REGISTERED };
 struct Range {
     Kind kind;
     size_t bytes;
-    Card* card;
+    Gpu* gpu;
     std::unique_ptr<GuardedPages> pages;
 };
 
@@ -51,25 +51,25 @@ Status allocate(u8** pointer, size_t bytes, Kind kind) {
     if (bytes == 0) return INVALID_VALUE;
     if (is_chosen("allocation")) return OUT_OF_MEMORY;
     std::lock_guard lock(mutex);
-    Card& card = *current_card;
-    const size_t free_bytes = card.total_bytes - card.used_bytes;
+    Gpu& gpu = *current_gpu;
+    const size_t free_bytes = gpu.total_bytes - gpu.used_bytes;
     if (kind == Kind::VRAM && std::max(bytes, rounded(bytes)) > free_bytes) return OUT_OF_MEMORY;
     auto pages = std::make_unique<GuardedPages>(rounded(bytes));
     if (!pages->end()) return OUT_OF_MEMORY;
     *pointer = pages->end() - rounded(bytes);
     memset(*pointer, POISON, rounded(bytes));
-    if (kind == Kind::VRAM) card.used_bytes += rounded(bytes);
-    ranges[*pointer] = {kind, bytes, &card, std::move(pages)};
+    if (kind == Kind::VRAM) gpu.used_bytes += rounded(bytes);
+    ranges[*pointer] = {kind, bytes, &gpu, std::move(pages)};
     return SUCCESS;
 }
 
 Status release(u8* pointer, Kind kind) {
-    if (Status status = synchronize_card()) return status;
+    if (Status status = synchronize_gpu()) return status;
     std::lock_guard lock(mutex);
     const auto found = ranges.find(pointer);
     if (found == ranges.end() || found->second.kind != kind)
         return kind == Kind::REGISTERED ? NOT_REGISTERED : INVALID_VALUE;
-    if (kind == Kind::VRAM) found->second.card->used_bytes -= rounded(found->second.bytes);
+    if (kind == Kind::VRAM) found->second.gpu->used_bytes -= rounded(found->second.bytes);
     ranges.erase(found);
     return SUCCESS;
 }
@@ -105,7 +105,7 @@ API cuMemHostRegister_v2(u8* pointer, size_t bytes, unsigned) {
     auto below = ranges.lower_bound(pointer + bytes);
     if (below != ranges.begin() && (--below, below->first + below->second.bytes > pointer))
         return ALREADY_REGISTERED;
-    ranges[pointer] = {Kind::REGISTERED, bytes, current_card, nullptr};
+    ranges[pointer] = {Kind::REGISTERED, bytes, current_gpu, nullptr};
     return SUCCESS;
 }
 
@@ -115,10 +115,10 @@ API cuMemHostGetDevicePointer_v2(u8** address, u8* pointer, unsigned) {
 }
 
 API cuMemGetInfo_v2(size_t* free_bytes, size_t* total_bytes) {
-    if (!current_card) return INVALID_CONTEXT;
+    if (!current_gpu) return INVALID_CONTEXT;
     std::lock_guard lock(mutex);
-    *total_bytes = current_card->total_bytes;
-    *free_bytes = current_card->total_bytes - current_card->used_bytes;
+    *total_bytes = current_gpu->total_bytes;
+    *free_bytes = current_gpu->total_bytes - current_gpu->used_bytes;
     return SUCCESS;
 }
 

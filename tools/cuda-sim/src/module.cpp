@@ -24,7 +24,7 @@ struct Function {
 };
 
 struct Module {
-    Card* card;
+    Gpu* gpu;
     void* library;
     void* (*touch_shared)();
     size_t shared_bytes;
@@ -32,7 +32,7 @@ struct Module {
     std::deque<Function> functions;
 };
 
-// CUlaunchConfig, without its attributes: an sm_86 card has none that changes a result.
+// CUlaunchConfig, without its attributes: an sm_86 GPU has none that changes a result.
 struct LaunchConfig {
     uint3 grid, block;
     u32 shared_bytes;
@@ -89,12 +89,12 @@ API cuModuleLoadData(Module** module, const ImageHeader* image) {
         return INVALID_IMAGE;
     }
     const auto touch_shared = reinterpret_cast<void* (*)()>(dlsym(library, "sim_touch_shared"));
-    *module = new Module{current_card, library, touch_shared, thread_local_bytes(object), {}, {}};
+    *module = new Module{current_gpu, library, touch_shared, thread_local_bytes(object), {}, {}};
     return SUCCESS;
 }
 
 API cuModuleUnload(Module* module) {
-    if (Status status = synchronize_card()) return status;
+    if (Status status = synchronize_gpu()) return status;
     dlclose(module->library);
     delete module;
     return SUCCESS;
@@ -130,7 +130,7 @@ API cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** para
     const size_t bytes = *static_cast<size_t*>(extra[3]);
     if (bytes != kernel->args_bytes)
         return refuse(*kernel, "the argument's size", bytes, "exactly", kernel->args_bytes);
-    if (module->card != card_of(config->stream)) return INVALID_HANDLE;
+    if (module->gpu != gpu_of(config->stream)) return INVALID_HANDLE;
     if (Status status = check_shape(*config, *function)) return status;
     std::vector<max_align_t> args(bytes / sizeof(max_align_t) + 1);
     memcpy(args.data(), extra[1], bytes);

@@ -175,7 +175,7 @@ API nvrtcCompileProgram(Program* program, int option_count, const char* const* o
         contraction_off |= option == "--fmad=false";
     }
     if (!contraction_off) {
-        program->log = "cuda-sim: results match a card's only with --fmad=false\n";
+        program->log = "cuda-sim: results match a GPU's only with --fmad=false\n";
         return INVALID_OPTION;
     }
     const string key = content_key(*program, defines), path = object_path(key);

@@ -48,7 +48,7 @@ struct Graph {
 };
 
 struct Event {
-    Card* card;
+    Gpu* gpu;
     bool timed;
     std::shared_ptr<Marker> marker;
     // Set instead of `marker` when it was recorded in a capture.
@@ -59,7 +59,7 @@ struct Event {
 }  // namespace
 
 struct Stream {
-    Card* card;
+    Gpu* gpu;
     // The front stays in the queue while it runs.
     std::deque<Entry> queue;
     std::condition_variable changed;
@@ -149,12 +149,12 @@ std::vector<size_t> latest_first(const std::vector<Node>& nodes) {
 
 }  // namespace
 
-Card* card_of(const Stream* stream) { return stream->card; }
+Gpu* gpu_of(const Stream* stream) { return stream->gpu; }
 
 Status check_alive() {
     if (!is_lost && !is_chosen("loss")) return SUCCESS;
     is_lost = true;
-    // A lost card touches no memory, so the work under way must be over before the host hears of it.
+    // A lost GPU touches no memory, so the work under way must be over before the host hears of it.
     Lock lock(mutex);
     std::vector<std::shared_ptr<Marker>> ends;
     for (Stream* stream : streams) ends.push_back(mark(*stream));
@@ -177,18 +177,18 @@ Status submit(Stream* stream, Work work) {
 }
 
 Status check_outside_capture() {
-    if (!current_card) return INVALID_CONTEXT;
+    if (!current_gpu) return INVALID_CONTEXT;
     if (Status status = check_alive()) return status;
     Lock lock(mutex);
     return own_capture ? invalidate(*own_capture, CAPTURE_UNSUPPORTED) : SUCCESS;
 }
 
-Status synchronize_card() {
+Status synchronize_gpu() {
     if (Status status = check_outside_capture()) return status;
     Lock lock(mutex);
     std::vector<std::shared_ptr<Marker>> ends;
     for (Stream* stream : streams)
-        if (stream->card == current_card) ends.push_back(mark(*stream));
+        if (stream->gpu == current_gpu) ends.push_back(mark(*stream));
     for (const auto& end : ends) await(lock, end);
     return SUCCESS;
 }
@@ -201,9 +201,9 @@ void finish_unless_captured(Stream* stream) {
 // ---- Streams ----
 
 API cuStreamCreate(Stream** stream, unsigned) {
-    if (!current_card) return INVALID_CONTEXT;
+    if (!current_gpu) return INVALID_CONTEXT;
     Lock lock(mutex);
-    *stream = *streams.insert(new Stream{current_card, {}, {}, false, {}, {}}).first;
+    *stream = *streams.insert(new Stream{current_gpu, {}, {}, false, {}, {}}).first;
     std::thread(serve, *stream).detach();
     return SUCCESS;
 }
@@ -235,8 +235,8 @@ API cuStreamQuery(Stream* stream) {
 
 API cuEventCreate(Event** event, unsigned flags) {
     constexpr unsigned DISABLE_TIMING = 2;
-    if (!current_card) return INVALID_CONTEXT;
-    *event = new Event{current_card, !(flags & DISABLE_TIMING), {}, {}, {}};
+    if (!current_gpu) return INVALID_CONTEXT;
+    *event = new Event{current_gpu, !(flags & DISABLE_TIMING), {}, {}, {}};
     return SUCCESS;
 }
 
@@ -248,7 +248,7 @@ API cuEventDestroy_v2(Event* event) {
 
 API cuEventRecord(Event* event, Stream* stream) {
     if (Status status = check_alive()) return status;
-    if (event->card != stream->card) return INVALID_HANDLE;
+    if (event->gpu != stream->gpu) return INVALID_HANDLE;
     Lock lock(mutex);
     event->capture = stream->capture;
     event->frontier = stream->frontier;

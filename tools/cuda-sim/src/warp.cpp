@@ -1,4 +1,4 @@
-// Warp-wide operations. Each is one rendezvous, however many shuffles it takes on a card.
+// Warp-wide operations. Each is one rendezvous, however many shuffles it takes on a GPU.
 #include <cstring>
 
 #include "block.h"

@@ -3,7 +3,7 @@
 use varve_quant::GROUP_VALUES;
 
 use super::prefetch;
-use super::vector::{EACH_BYTE, MOST_LANES, Words};
+use super::vector::{EACH_BYTE, MAX_LANES, Words};
 
 /// How a decoder wants its activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub(crate) struct Quantization<'a> {
 /// Each lane takes one group of a row, so that nothing is reduced across lanes.
 #[inline(always)]
 pub(super) fn quantize<V: Words>(Quantization { layout, x, columns, rows, out }: Quantization) {
-    let mut padded = [[0.0; GROUP_VALUES]; MOST_LANES];
+    let mut padded = [[0.0; GROUP_VALUES]; MAX_LANES];
     for (place, row) in rows.iter().enumerate() {
         for (index, mut groups) in x[row * columns..][..columns].as_chunks().0.chunks(V::LANES).enumerate() {
             let count = groups.len();
@@ -55,7 +55,7 @@ pub(super) fn quantize<V: Words>(Quantization { layout, x, columns, rows, out }:
                 padded[..count].copy_from_slice(groups);
                 groups = &padded;
             }
-            let mut lanes = [[0.0; MOST_LANES]; 11];
+            let mut lanes = [[0.0; MAX_LANES]; 11];
             for (field, lanes) in quantize_lanes::<V>(groups, layout).into_iter().zip(&mut lanes) {
                 field.store(lanes);
             }

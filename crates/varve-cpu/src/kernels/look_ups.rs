@@ -8,11 +8,11 @@ use super::codebook_formats::Codebook;
 use super::vector::{Words, index_pairs};
 
 /// The most look-ups in a block.
-pub(super) const MOST_LOOK_UPS: usize = 16;
+pub(super) const MAX_LOOK_UPS: usize = 16;
 
 pub(super) struct LookUps<'a, V> {
     /// The indices of each look-up, and then its entries.
-    notes: &'a mut [[V; 2]; MOST_LOOK_UPS],
+    notes: &'a mut [[V; 2]; MAX_LOOK_UPS],
     /// Look-ups so far in this pass.
     count: usize,
     /// The codebook's entries, which cover every index that is noted.
@@ -22,7 +22,7 @@ pub(super) struct LookUps<'a, V> {
 
 impl<'a, V: Words> LookUps<'a, V> {
     #[inline(always)]
-    pub fn new(notes: &'a mut [[V; 2]; MOST_LOOK_UPS]) -> Self {
+    pub fn new(notes: &'a mut [[V; 2]; MAX_LOOK_UPS]) -> Self {
         LookUps { notes, count: 0, entries: &[], is_noting: false }
     }
 

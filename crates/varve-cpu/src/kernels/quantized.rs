@@ -19,7 +19,7 @@ use super::codebook_formats::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 use super::linear_formats::{
     Iq4Nl, Iq4Xs, Mxfp4, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
 };
-use super::look_ups::{LookUps, MOST_LOOK_UPS};
+use super::look_ups::{LookUps, MAX_LOOK_UPS};
 use super::vector::Words;
 use super::{Isa, LINE_BYTES, PANEL_ROWS, PanelSums, prefetch};
 
@@ -221,7 +221,7 @@ pub(super) fn join<V>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
 pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
     let PanelProduct { weights, upcoming, x, sums, .. } = product;
     let row_bytes = weights.len() / PANEL_ROWS;
-    let notes = &mut [[V::splat(0.0); 2]; MOST_LOOK_UPS];
+    let notes = &mut [[V::splat(0.0); 2]; MAX_LOOK_UPS];
     for first_row in (0..PANEL_ROWS / V::LANES).map(|part| part * V::LANES) {
         let rows = weights[first_row * row_bytes..][..V::LANES * row_bytes].as_ptr();
         let upcoming = Some(upcoming.wrapping_add(first_row * row_bytes));
@@ -251,7 +251,7 @@ pub(super) fn multiply_band<V: Words, D: Decoder, const MOST: usize>(product: Pa
     let (run, block_bytes) = (panels * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
     let stride = weights.len() / V::LANES;
     let row_bytes = stride / run;
-    let notes = &mut [[V::splat(0.0); 2]; MOST_LOOK_UPS];
+    let notes = &mut [[V::splat(0.0); 2]; MAX_LOOK_UPS];
     for row in 0..run {
         let rows = weights.as_ptr().wrapping_add(row * row_bytes);
         let next_rows = if row + 1 < run { rows.wrapping_add(row_bytes) } else { upcoming };

@@ -9,7 +9,7 @@ use std::ops::{BitAnd, BitOr, BitXor, Shl, Shr};
 use super::codebook_formats::Codebook;
 
 /// Lanes in the longest vector.
-pub(crate) const MOST_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 
 /// A vector of `f32`.
 pub(crate) trait Floats: Copy {

@@ -18,7 +18,7 @@ pub(crate) struct DeltaNetState {
     states: Lazy,
     /// For each slot, value head and draft of the last run: key, value, decay and beta.
     logs: Lazy,
-    most_drafts: usize,
+    max_drafts: usize,
 }
 
 /// One token as one value head sees it.
@@ -43,7 +43,7 @@ impl DeltaNetState {
                 spec.sequences,
                 &[op.value_heads, spec.window - 1, 2 * op.head_size + 2],
             )?,
-            most_drafts: spec.window - 1,
+            max_drafts: spec.window - 1,
         })
     }
 
@@ -58,7 +58,7 @@ impl DeltaNetState {
         pool.for_each_chunk(self.states.part_mut(slot), size * size, |head, state| {
             let mut unused = vec![0.0; size];
             for draft in 0..accepted {
-                let logged = row(logs, head * self.most_drafts + draft, 2 * size + 2);
+                let logged = row(logs, head * self.max_drafts + draft, 2 * size + 2);
                 let (key, value, factors) = (row(logged, 0, size), row(logged, 1, size), &logged[2 * size..]);
                 advance(
                     state,
@@ -94,7 +94,7 @@ impl DeltaNetState {
         let parts = Disjoint::new(outputs);
         for (run, rows) in step.spans() {
             let (logs, log_width) =
-                (Disjoint::new(self.logs.part_mut::<f32>(run.slot)), self.most_drafts * (2 * size + 2));
+                (Disjoint::new(self.logs.part_mut::<f32>(run.slot)), self.max_drafts * (2 * size + 2));
             pool.for_each_chunk(self.states.part_mut(run.slot), size * size, |head, state| {
                 if run.start == 0 {
                     state.fill(0.0);

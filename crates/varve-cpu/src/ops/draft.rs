@@ -31,7 +31,7 @@ impl Residuals {
     /// Keeps what the draft head made of each run that is read out, for the token after it.
     pub fn keep_drafted(&mut self, step: &Step, residual: &[f32]) {
         for (run, rows) in step.spans() {
-            if step.readouts.iter().any(|readout| readout.row == rows.end - 1) {
+            if step.logits_requests.iter().any(|logits_request| logits_request.row == rows.end - 1) {
                 let last = row(residual, rows.end - 1, self.width);
                 self.history.at_mut(run.slot, run.start + run.rows).copy_from_slice(last);
             }

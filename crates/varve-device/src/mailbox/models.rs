@@ -31,13 +31,13 @@ fn each_request_is_answered_once_in_its_turn_and_a_failure_reaches_its_own_step(
             assert_eq!(own.replace(100 + layer), layer);
             if layer == 1 { Err(io::Error::other("a failed read")) } else { Ok(()) }
         }));
-        let card = |&layer: &usize| {
+        let gpu = |&layer: &usize| {
             buffer.replace(layer);
             memory.ask(layer as u32);
             assert_eq!(buffer.replace(0), 100 + layer);
         };
         for layers in [&[1, 2][..], &[3]] {
-            server.during(|| layers.iter().for_each(card));
+            server.during(|| layers.iter().for_each(gpu));
             assert_eq!(server.take_failure().is_some(), layers.contains(&1));
         }
     });

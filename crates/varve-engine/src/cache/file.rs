@@ -1,6 +1,6 @@
 //! One file of the prefix cache's folder: its name, its header and its checksum.
 //!
-//! `docs/conversation-cache.md` describes the format.
+//! `docs/prefix-cache.md` describes the format.
 
 use std::fmt;
 use std::fs::{self, File};

@@ -172,7 +172,7 @@ impl Identity {
 
     /// The stamps of the weights that a checkpoint of `tokens` depends on. Text does not depend on the vision encoder.
     pub fn stamps_for(&self, tokens: &[u32]) -> &[Stamp] {
-        if crate::pictures::has_picture(tokens) { &self.stamps } else { &self.stamps[..self.language_stamps] }
+        if crate::images::has_image(tokens) { &self.stamps } else { &self.stamps[..self.language_stamps] }
     }
 
     /// Whether the weights with the `saved` stamps are known to be those that would compute `tokens` now.
@@ -189,7 +189,7 @@ impl Identity {
     pub fn is_older_than(&self, tokens: &[u32], time: SystemTime) -> bool {
         let is_older = |modified: Option<SystemTime>| modified.is_some_and(|modified| modified <= time);
         is_older(self.language_modified)
-            && (!crate::pictures::has_picture(tokens) || is_older(self.vision_modified))
+            && (!crate::images::has_image(tokens) || is_older(self.vision_modified))
     }
 
     /// Whether none of the model's files has been written to since it was opened.

@@ -1,6 +1,6 @@
 //! The contents of an index file, which describes one saved checkpoint.
 //!
-//! `docs/conversation-cache.md` describes the layout. All numbers are little-endian.
+//! `docs/prefix-cache.md` describes the layout. All numbers are little-endian.
 
 use varve_device::PAGE_TOKENS;
 

@@ -1,4 +1,4 @@
-//! The conversation cache: points in earlier sequences from which a request can go on.
+//! The prefix cache: points in earlier sequences from which a request can go on.
 //!
 //! A checkpoint lists its tokens, its KV pages and a recurrent state. Sequences and checkpoints share the
 //! full pages of the prefix that one took from the other. A model with no recurrent state can go on from any

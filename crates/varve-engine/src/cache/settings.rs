@@ -9,7 +9,7 @@ use super::identity::{Identity, short_hash};
 use super::{Cache, Folder, Saver};
 use crate::{Error, Machine, Result};
 
-const MOST_AUTOMATIC_RAM: u64 = 8 << 30;
+const MAX_AUTOMATIC_RAM: u64 = 8 << 30;
 const DEFAULT_DISK_MIB: u64 = 32 << 10;
 
 impl Cache {
@@ -43,12 +43,12 @@ impl Cache {
 
 /// A quarter of what is `available` with the model loaded, less the KV that is yet to be written.
 fn automatic_ram(available: Option<u64>, kv_bytes: u64) -> u64 {
-    available.map_or(1 << 30, |bytes| bytes.saturating_sub(kv_bytes) / 4).min(MOST_AUTOMATIC_RAM)
+    available.map_or(1 << 30, |bytes| bytes.saturating_sub(kv_bytes) / 4).min(MAX_AUTOMATIC_RAM)
 }
 
 /// What the layout and the meaning of a piece depend on. It names stored files, so no release may change it.
 fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
-    let mut numbers = vec![model.fingerprint, plan.cards().next().is_some().into()];
+    let mut numbers = vec![model.fingerprint, plan.gpus().next().is_some().into()];
     numbers.extend(sizes.iter().map(|stages| stages.iter().sum::<usize>() as u64));
     for attention in model.program.layers.iter().filter_map(|layer| layer.attention()) {
         let Rope { frequencies, magnitude, .. } = &attention.rope;

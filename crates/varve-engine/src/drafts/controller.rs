@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use varve_device::MAX_GENERATED_ROWS;
+use varve_device::MAX_DECODE_ROWS;
 
 /// What a further row is taken to cost at first, as a share of a one-row step.
 const PRIOR_ROW_SHARE: f32 = 0.3;
@@ -15,7 +15,7 @@ const PROBE_SHARE: f32 = 0.005;
 /// Drafts must pay even if they cost this much more than estimated.
 const MARGIN: f32 = 1.05;
 /// Rows 2, 3 to 4, 5 to 8, and so on up to the most in a step.
-const SPANS: usize = MAX_GENERATED_ROWS.ilog2() as usize;
+const SPANS: usize = MAX_DECODE_ROWS.ilog2() as usize;
 
 /// A step takes `base` seconds, and a share of that for each further row. It is fitted to whole steps, so the
 /// experts that further rows miss are in it. Each span of rows has its own share, since later rows find more of
@@ -45,7 +45,7 @@ impl Controller {
         1.0 + rows_by_span(rows).iter().zip(self.row_shares).map(|(rows, share)| rows * share).sum::<f32>()
     }
 
-    /// Learns from a step that had only generated rows, of so many sequences.
+    /// Learns from a step that had only decode rows, of so many sequences.
     pub fn observe_step(&mut self, sequences: usize, rows: usize, time: Duration) {
         let cost = self.cost(rows);
         let base = self.base.get_or_insert((time.as_secs_f32() / cost).max(f32::MIN_POSITIVE));
@@ -171,7 +171,7 @@ mod tests {
             let (mut controller, likely) = (trained(row_micros), vec![vec![0.95; 3]; clients]);
             let mut drafts_after = |steps, slowdown| {
                 let step = |_| {
-                    let drafts: usize = controller.widths(&likely, MAX_GENERATED_ROWS - clients).iter().sum();
+                    let drafts: usize = controller.widths(&likely, MAX_DECODE_ROWS - clients).iter().sum();
                     let micros = slowdown * (1000 + row_micros * (clients + drafts - 1) as u64);
                     controller.observe_step(clients, clients + drafts, Duration::from_micros(micros));
                     drafts

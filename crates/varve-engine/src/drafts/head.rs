@@ -8,7 +8,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use varve_device::{DraftVocabulary, MAX_GENERATED_ROWS, Program, Reading, Readout, Role, Run, Step, Want};
+use varve_device::{
+    DraftVocabulary, LogitsRequest, LogitsResult, LogitsSelection, MAX_DECODE_ROWS, Phase, Program, Run, Step,
+};
 
 use super::Controller;
 use crate::inputs::embeddings;
@@ -69,14 +71,14 @@ impl DraftHead {
         for &(seat, run) in stepped {
             let sequence = &mut seats[seat].sequence;
             let wants_logits = sequence.first_draft_row().is_some_and(|first| run.start >= first);
-            if run.role == Role::Prompt && !wants_logits {
+            if run.phase == Phase::Prefill && !wants_logits {
                 // Only the entry of a prompt's last token was made without knowing the next one.
                 sequence.drafted = sequence.completed.min(sequence.prompt_end - 1);
             }
             if sequence.guesser().is_some() {
                 answering.push(seat);
             } else if sequence.first_draft_row().is_some() {
-                self.pass_backlog(seats, seat, 0, wants_logits.then_some(Want::Logits));
+                self.pass_backlog(seats, seat, 0, wants_logits.then_some(LogitsSelection::Logits));
             }
         }
         let mut chains = self.plan(seats, &answering, controller);
@@ -94,14 +96,14 @@ impl DraftHead {
     }
 
     /// Passes over a sequence's backlog until at most `left` entries are missing.
-    fn pass_backlog(&self, seats: &mut [Seat], seat: usize, left: usize, want: Option<Want>) {
+    fn pass_backlog(&self, seats: &mut [Seat], seat: usize, left: usize, selection: Option<LogitsSelection>) {
         while let excess @ 1.. = backlog(&seats[seat].sequence).saturating_sub(left) {
             let chain = Chain::behind(seats, seat, excess.min(self.window));
-            let rows =
-                (0..chain.following.len()).filter_map(|row| Some(Readout { row, want: want.clone()? }));
+            let rows = (0..chain.following.len())
+                .filter_map(|row| Some(LogitsRequest { row, selection: selection.clone()? }));
             match self.pass(seats, &[&chain], rows.collect(), DraftVocabulary::Whole) {
-                Ok(readings) => readings.into_iter().for_each(|reading| {
-                    if let Reading::Logits(logits) = reading {
+                Ok(logits_results) => logits_results.into_iter().for_each(|reading| {
+                    if let LogitsResult::Logits(logits) = reading {
                         seats[seat].sequence.send(Event::DraftLogits(logits));
                     }
                 }),
@@ -121,8 +123,8 @@ impl DraftHead {
             ))
         };
         let (chances, fixed): (Vec<_>, Vec<_>) = answering.iter().filter_map(offer).unzip();
-        let depths = controller.depths(&chances, MAX_GENERATED_ROWS.saturating_sub(answering.len()));
-        let share = (MAX_GENERATED_ROWS / answering.len().max(1)).clamp(1, self.window);
+        let depths = controller.depths(&chances, MAX_DECODE_ROWS.saturating_sub(answering.len()));
+        let share = (MAX_DECODE_ROWS / answering.len().max(1)).clamp(1, self.window);
         let mut chains = Vec::new();
         for ((&seat, depth), fixed) in answering.iter().zip(depths).zip(fixed) {
             let (depth, sequence) = (fixed.unwrap_or(depth), &seats[seat].sequence);
@@ -151,23 +153,27 @@ impl DraftHead {
         };
         let keeps_to_common = chains.iter().all(|chain| chain.is_fixed || is_common(chain));
         let vocabulary = if keeps_to_common { DraftVocabulary::Common } else { DraftVocabulary::Whole };
-        for group in chains.chunks_mut(MAX_GENERATED_ROWS) {
+        for group in chains.chunks_mut(MAX_DECODE_ROWS) {
             let mut open: Vec<&mut Chain> = group.iter_mut().collect();
             while !open.is_empty() {
                 let (started, mut rows) = (Instant::now(), 0);
                 let last_row = |chain: &&mut Chain| {
                     rows += chain.following.len();
-                    Readout {
+                    LogitsRequest {
                         row: rows - 1,
-                        want: Want::Candidates { count: 1, adjustments: Vec::new(), allowed: None },
+                        selection: LogitsSelection::Candidates {
+                            count: 1,
+                            adjustments: Vec::new(),
+                            allowed: None,
+                        },
                     }
                 };
-                let readouts = open.iter().map(last_row).collect();
+                let logits_requests = open.iter().map(last_row).collect();
                 let parts: Vec<&Chain> = open.iter().map(|chain| &**chain).collect();
-                let mut readings = self.pass(seats, &parts, readouts, vocabulary)?.into_iter();
+                let mut logits_results = self.pass(seats, &parts, logits_requests, vocabulary)?.into_iter();
                 controller.observe_pass(started.elapsed());
                 open.retain_mut(|chain| {
-                    readings.next().is_some_and(|reading| self.take_draft(chain, reading))
+                    logits_results.next().is_some_and(|reading| self.take_draft(chain, reading))
                 });
             }
         }
@@ -175,8 +181,8 @@ impl DraftHead {
     }
 
     /// Adds a pass's guess to its chain, and says whether the chain goes on.
-    fn take_draft(&self, chain: &mut Chain, reading: Reading) -> bool {
-        let Reading::Candidates(candidates) = reading else { return false };
+    fn take_draft(&self, chain: &mut Chain, reading: LogitsResult) -> bool {
+        let LogitsResult::Candidates(candidates) = reading else { return false };
         let is_likely =
             |logit: f32| chain.is_fixed || (logit - candidates.log_total).exp() >= self.min_probability;
         let Some(best) = candidates.best.first().filter(|best| is_likely(best.logit)) else { return false };
@@ -190,17 +196,17 @@ impl DraftHead {
         &self,
         seats: &[Seat],
         chains: &[&Chain],
-        readouts: Vec<Readout>,
+        logits_requests: Vec<LogitsRequest>,
         vocabulary: DraftVocabulary,
-    ) -> Result<Vec<Reading>> {
+    ) -> Result<Vec<LogitsResult>> {
         let tokens = chains.iter().flat_map(|chain| &chain.following);
-        let mut step = Step { input: embeddings(&self.program, tokens)?, readouts, ..Step::default() };
+        let mut step = Step { input: embeddings(&self.program, tokens)?, logits_requests, ..Step::default() };
         for &&Chain { seat, start, ref following, .. } in chains {
             let (tenancy, rows) = (&seats[seat].tenancy, following.len());
             let pages = Arc::clone(&tenancy.table);
-            step.runs.push(Run { slot: tenancy.slot, role: Role::Generated, start, rows, drafts: 0, pages });
+            step.runs.push(Run { slot: tenancy.slot, phase: Phase::Decode, start, rows, drafts: 0, pages });
             step.positions
-                .extend((start..start + rows).map(|index| seats[seat].sequence.pictures.position(index)));
+                .extend((start..start + rows).map(|index| seats[seat].sequence.images.position(index)));
         }
         Ok(lock(&self.stage).draft(&step, vocabulary)?)
     }

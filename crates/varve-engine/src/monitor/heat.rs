@@ -1,8 +1,8 @@
-//! Which experts generated rows have used lately. Prompts use nearly all, and the cache does not follow them.
+//! Which experts decode rows have used lately. Prompts use nearly all, and the cache does not follow them.
 
-use varve_device::{Layer, Moe, Role, Step};
+use varve_device::{Layer, Moe, Phase, Step};
 
-/// Generated rows after which a use counts half.
+/// Decode rows after which a use counts half.
 const HALF_LIFE: usize = 256;
 
 pub struct Heat {
@@ -17,10 +17,9 @@ impl Heat {
         Heat { layers, rows_since_halving: 0 }
     }
 
-    /// `routing` holds each layer's experts row by row, and generated rows come first.
+    /// `routing` holds each layer's experts row by row, and decode rows come first.
     pub fn record(&mut self, step: &Step, routing: &[Vec<u16>]) {
-        let rows: usize =
-            step.runs.iter().filter(|run| run.role == Role::Generated).map(|run| run.rows).sum();
+        let rows: usize = step.runs.iter().filter(|run| run.phase == Phase::Decode).map(|run| run.rows).sum();
         if rows == 0 {
             return;
         }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::{AddAssign, Range};
 use std::time::{Duration, Instant};
 
-use varve_device::{Counters, Role, Stats};
+use varve_device::{Counters, Phase, Stats};
 
 const KEPT_INTERVALS: usize = 128;
 /// A longer gap before a prompt's step is taken for idleness, and a shorter one for the host's work.
@@ -15,15 +15,15 @@ const LONGEST_PREPARATION: Duration = Duration::from_millis(100);
 pub struct Interval {
     /// Counted from the engine's start.
     pub second: u64,
-    /// On the clock, since the step before them. A step with both roles counts once here, and fully for each role.
+    /// On the clock, since the step before them. A step with both phases counts once here, and fully for each phase.
     pub time: Duration,
-    /// Generated rows.
+    /// Decode rows.
     pub decode: Work,
-    /// Prompt rows.
+    /// Prefill rows.
     pub prompt: Work,
 }
 
-/// What was done for one role.
+/// What was done for one phase.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Work {
     /// Without rejected drafts. Drafts are booked when their sequence goes on, so those of its last step never are.
@@ -53,7 +53,7 @@ impl AddAssign<&Work> for Work {
     }
 }
 
-/// What one stage did for the rows of one role in one pass.
+/// What one stage did for the rows of one phase in one pass.
 #[derive(Clone, Copy, Default)]
 pub struct Entry {
     pub tokens: u64,
@@ -68,8 +68,8 @@ pub struct Entries {
 }
 
 impl Entries {
-    pub fn of(&mut self, role: Role) -> &mut Entry {
-        if role == Role::Prompt { &mut self.prompt } else { &mut self.decode }.get_or_insert_default()
+    pub fn of(&mut self, phase: Phase) -> &mut Entry {
+        if phase == Phase::Prefill { &mut self.prompt } else { &mut self.decode }.get_or_insert_default()
     }
 }
 
@@ -91,7 +91,7 @@ impl History {
     }
 
     pub fn book(&mut self, stage: usize, pass: Range<Instant>, entries: Entries) {
-        // Generated rows follow an earlier step, so the engine cannot have been idle before them.
+        // Decode rows follow an earlier step, so the engine cannot have been idle before them.
         if entries.decode.is_none() && pass.start - self.booked_until > LONGEST_PREPARATION {
             self.booked_until = pass.start;
         }
@@ -126,13 +126,13 @@ impl History {
 mod tests {
     use super::*;
 
-    /// Books passes of (stage, first and last millisecond, role, tokens).
-    fn booked(passes: impl IntoIterator<Item = (usize, Range<u64>, Role, u64)>) -> VecDeque<Interval> {
+    /// Books passes of (stage, first and last millisecond, phase, tokens).
+    fn booked(passes: impl IntoIterator<Item = (usize, Range<u64>, Phase, u64)>) -> VecDeque<Interval> {
         let start = Instant::now();
         let mut history = History::new(start, 2);
-        for (stage, span, role, tokens) in passes {
+        for (stage, span, phase, tokens) in passes {
             let mut entries = Entries::default();
-            entries.of(role).tokens = tokens;
+            entries.of(phase).tokens = tokens;
             let [from, to] = [span.start, span.end].map(|ms| start + Duration::from_millis(ms));
             history.book(stage, from..to, entries);
         }
@@ -141,7 +141,7 @@ mod tests {
 
     #[test]
     fn idleness_is_left_out_and_the_hosts_time_is_not() {
-        let intervals = booked([(1, 7000..7500, Role::Prompt, 50), (1, 7700..7750, Role::Generated, 1)]);
+        let intervals = booked([(1, 7000..7500, Phase::Prefill, 50), (1, 7700..7750, Phase::Decode, 1)]);
         let Interval { second: 7, decode, prompt, .. } = &intervals[0] else { panic!("{intervals:?}") };
         assert_eq!((prompt.rate(), decode.rate()), (Some(100.0), Some(4.0)));
         assert_eq!(decode.busy, [Duration::ZERO, Duration::from_millis(50)]);
@@ -150,13 +150,14 @@ mod tests {
     #[test]
     fn stages_that_overlap_share_the_clock() {
         let passes = [(0, 0..200, 0), (1, 200..400, 10), (0, 200..390, 0), (1, 400..500, 10)];
-        let intervals = booked(passes.map(|(stage, span, tokens)| (stage, span, Role::Prompt, tokens)));
+        let intervals = booked(passes.map(|(stage, span, tokens)| (stage, span, Phase::Prefill, tokens)));
         assert_eq!((intervals[0].prompt.rate(), intervals[0].decode.rate()), (Some(40.0), None));
     }
 
     #[test]
     fn only_the_last_intervals_are_kept() {
-        let intervals = booked((0..300).map(|second| (0, 1000 * second..1000 * second + 1, Role::Prompt, 1)));
+        let intervals =
+            booked((0..300).map(|second| (0, 1000 * second..1000 * second + 1, Phase::Prefill, 1)));
         assert_eq!((intervals.len(), intervals[KEPT_INTERVALS - 1].second), (KEPT_INTERVALS, 299));
     }
 }

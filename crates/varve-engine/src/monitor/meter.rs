@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use varve_device::{Counters, DraftCounts, Program, Residency, Role, Run, Step, StepOutput};
+use varve_device::{Counters, DraftCounts, Phase, Program, Residency, Run, Step, StepOutput};
 use varve_plan::Plan;
 
 use super::heat::Heat;
@@ -43,7 +43,7 @@ impl Meter {
         let end = run.start + run.rows;
         let earlier = std::mem::replace(&mut self.drafts[run.slot], end - run.drafts..end);
         let mut drafts = DraftCounts::default();
-        if run.role == Role::Generated && (earlier.start..=earlier.end).contains(&run.start) {
+        if run.phase == Phase::Decode && (earlier.start..=earlier.end).contains(&run.start) {
             drafts =
                 DraftCounts { proposed: earlier.len() as u64, accepted: (run.start - earlier.start) as u64 };
         }
@@ -53,7 +53,7 @@ impl Meter {
     pub fn book_step(&mut self, start: Instant, step: &Step, output: &StepOutput) {
         let mut entries = Entries::default();
         for (run, &counters) in step.runs.iter().zip(&output.counters) {
-            let entry = entries.of(run.role);
+            let entry = entries.of(run.phase);
             entry.counters += counters;
             if self.is_last {
                 let (tokens, drafts) = self.progress(run);

@@ -3,7 +3,7 @@
 //! Each stage has a meter, which books its steps as they end. So the recent past is there when somebody
 //! starts to look, and an idle engine does nothing. Nobody who looks ever waits for a step.
 
-mod cards;
+mod gpus;
 mod heat;
 mod history;
 mod meter;
@@ -16,8 +16,8 @@ use varve_plan::Plan;
 
 use crate::stage::SharedStage;
 use crate::threads::lock;
-pub use cards::CardReading;
-use cards::Cards;
+pub use gpus::GpuReading;
+use gpus::Gpus;
 use history::History;
 pub use history::{Interval, Work};
 use meter::Gauges;
@@ -32,8 +32,8 @@ pub struct Observation {
     pub intervals: Vec<Interval>,
     /// One per stage.
     pub stages: Vec<StageReading>,
-    /// The cards in use, each once.
-    pub cards: Vec<CardReading>,
+    /// The GPUs in use, each once.
+    pub gpus: Vec<GpuReading>,
 }
 
 /// The experts of one stage.
@@ -41,14 +41,14 @@ pub struct Observation {
 pub struct StageReading {
     /// `None` on the CPU, which reads the mapped file. While steps run, it is as of just after the last observation.
     pub residency: Option<Residency>,
-    /// `[layer of the stage][expert]`: uses by generated rows, of which older ones count less.
+    /// `[layer of the stage][expert]`: uses by decode rows, of which older ones count less.
     pub heat: Vec<Vec<f32>>,
 }
 
 pub(crate) struct Monitor {
     history: Arc<Mutex<History>>,
     stages: Vec<Arc<Mutex<Gauges>>>,
-    cards: Mutex<Cards>,
+    gpus: Mutex<Gpus>,
 }
 
 impl Monitor {
@@ -58,7 +58,7 @@ impl Monitor {
         let meter = |stage| Meter::new(program, plan, stage, Arc::clone(&history));
         let meters: Vec<_> = (0..plan.stages.len()).map(meter).collect();
         let stages = meters.iter().map(|meter| Arc::clone(&meter.gauges)).collect();
-        (Monitor { history, stages, cards: Mutex::new(Cards::new(plan)) }, meters)
+        (Monitor { history, stages, gpus: Mutex::new(Gpus::new(plan)) }, meters)
     }
 
     pub fn observe(&self, stages: &[SharedStage]) -> Observation {
@@ -72,9 +72,9 @@ impl Monitor {
             StageReading { residency: gauges.residency.clone(), heat: gauges.heat.layers.clone() }
         };
         let stages = self.stages.iter().zip(stages).map(read).collect();
-        let cards = lock(&self.cards).read();
+        let gpus = lock(&self.gpus).read();
         let history = lock(&self.history);
         let intervals = history.intervals.iter().cloned().collect();
-        Observation { second: history.second_of(Instant::now()), intervals, stages, cards }
+        Observation { second: history.second_of(Instant::now()), intervals, stages, gpus }
     }
 }

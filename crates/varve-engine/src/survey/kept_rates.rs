@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
-use varve_plan::{CardRates, CpuRates};
+use varve_plan::{CpuRates, GpuRates};
 
 /// Rises when a field changes its meaning, or the way of measuring changes.
 const VERSION: u32 = 1;
@@ -37,14 +37,14 @@ impl Rates for CpuRates {
     }
 }
 
-impl Rates for CardRates {
+impl Rates for GpuRates {
     fn raise_to(&mut self, other: &Self) {
         self.vram_bytes_per_s = self.vram_bytes_per_s.max(other.vram_bytes_per_s);
-        self.link_bytes_per_s = self.link_bytes_per_s.max(other.link_bytes_per_s);
+        self.pcie_bytes_per_s = self.pcie_bytes_per_s.max(other.pcie_bytes_per_s);
     }
 
     fn bandwidths(&self) -> Vec<f64> {
-        vec![self.vram_bytes_per_s, self.link_bytes_per_s]
+        vec![self.vram_bytes_per_s, self.pcie_bytes_per_s]
     }
 }
 
@@ -98,12 +98,13 @@ impl<R: Rates> Kept<R> {
 pub(super) struct KeptRates {
     version: u32,
     pub cpus: BTreeMap<String, Kept<CpuRates>>,
-    pub cards: BTreeMap<String, Kept<CardRates>>,
+    #[serde(rename = "cards")]
+    pub gpus: BTreeMap<String, Kept<GpuRates>>,
 }
 
 impl Default for KeptRates {
     fn default() -> Self {
-        Self { version: VERSION, cpus: BTreeMap::new(), cards: BTreeMap::new() }
+        Self { version: VERSION, cpus: BTreeMap::new(), gpus: BTreeMap::new() }
     }
 }
 
@@ -131,10 +132,10 @@ impl KeptRates {
         let of_cpus = self.cpus.values().flat_map(|Kept { rates, .. }| {
             rates.core_weights_per_s.values().copied().chain([rates.ram_bytes_per_s, rates.core_macs_per_s])
         });
-        let of_cards = self.cards.values().flat_map(|Kept { rates, .. }| {
-            [rates.vram_bytes_per_s, rates.link_bytes_per_s, rates.clock_hz, rates.sm_count.into()]
+        let of_gpus = self.gpus.values().flat_map(|Kept { rates, .. }| {
+            [rates.vram_bytes_per_s, rates.pcie_bytes_per_s, rates.clock_hz, rates.sm_count.into()]
         });
-        of_cpus.chain(of_cards).all(|rate| rate >= 1.0)
+        of_cpus.chain(of_gpus).all(|rate| rate >= 1.0)
     }
 
     fn write(&self, path: &Path) -> io::Result<()> {
@@ -204,10 +205,10 @@ mod tests {
         let path = folder.path().join("rates.json");
         fs::write(&path, FIRST_RELEASE).unwrap();
         add_a_cpu(&path);
-        let KeptRates { cpus, cards, .. } = KeptRates::read(&path).unwrap();
+        let KeptRates { cpus, gpus, .. } = KeptRates::read(&path).unwrap();
         assert_eq!(cpus["cpu"].rates.core_weights_per_s["Q4_K"], 3.0);
-        assert_eq!(cards["gpu"].rates.link_bytes_per_s, 2.0);
-        assert!(cpus["cpu"].is_due(0) && cards["gpu"].is_due(0));
+        assert_eq!(gpus["gpu"].rates.pcie_bytes_per_s, 2.0);
+        assert!(cpus["cpu"].is_due(0) && gpus["gpu"].is_due(0));
         assert!(!cpus["new"].is_due(0));
     }
 
@@ -236,7 +237,7 @@ mod tests {
     #[cfg(unix)]
     fn a_file_that_cannot_be_read_is_left_alone() {
         let folder = tempfile::tempdir().unwrap();
-        // A link to itself cannot be read, even by root.
+        // A PCIe link to itself cannot be read, even by root.
         let path = folder.path().join("rates.json");
         std::os::unix::fs::symlink(&path, &path).unwrap();
         add_a_cpu(&path);

@@ -9,7 +9,7 @@
 
 mod file;
 mod tensors;
-mod tower;
+mod vision_encoder;
 mod vocabulary;
 
 use varve_quant::Format;
@@ -42,8 +42,8 @@ pub struct Blueprint {
     pub merged: bool,
     /// Whether it has a draft head. The last token then decides so much that the head is often right.
     pub draft_head: bool,
-    /// Whether it reads pictures. The last token is then the placeholder.
-    pub pictures: bool,
+    /// Whether it reads images. The last token is then the placeholder.
+    pub images: bool,
     /// Tokens, at least 259: one per byte, three for ChatML, then fillers.
     pub vocabulary: usize,
     /// Positions.
@@ -112,7 +112,7 @@ impl Blueprint {
             seed: 1,
             merged: false,
             draft_head: false,
-            pictures: false,
+            images: false,
             vocabulary: 300,
             context_length: 1024,
             hidden: 128,
@@ -163,15 +163,17 @@ impl Blueprint {
     /// The metadata and tensors, to be altered or written.
     pub fn file(&self) -> ModelFile {
         let mut file = tensors::build(self);
-        vocabulary::add(&mut file.metadata, self.vocabulary, self.pictures);
+        vocabulary::add(&mut file.metadata, self.vocabulary, self.images);
         file
     }
 
-    /// The model, held in memory, with its tower for pictures of up to 64 tokens if it has one.
+    /// The model, held in memory, with its vision encoder for images of up to 64 tokens if it has one.
     pub fn model(&self) -> Model {
         let mut model = self.file().load().expect("the blueprint describes a valid model");
-        if self.pictures {
-            model.load_tower(&self.tower_file().to_gguf(), 1..=64).expect("the tower suits its model");
+        if self.images {
+            model
+                .load_vision_encoder(&self.vision_encoder_file().to_gguf(), 1..=64)
+                .expect("the vision encoder suits its model");
         }
         model
     }

@@ -2,7 +2,7 @@
 
 use varve_gguf::Metadata;
 
-use crate::tower::PLACEHOLDER;
+use crate::vision_encoder::PLACEHOLDER;
 
 const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 /// The id of `<|endoftext|>`.
@@ -16,7 +16,7 @@ const CONTENT_IN_PARTS: &str = "{% if message.content is string %}{{ message.con
 const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;
 
-pub fn add(metadata: &mut Metadata, size: usize, pictures: bool) {
+pub fn add(metadata: &mut Metadata, size: usize, images: bool) {
     // Byte-level BPE spells the bytes that do not print as the code points from 256 on.
     let mut substitutes = ('\u{100}'..).map(String::from);
     let spell = |byte: u8| match byte {
@@ -30,7 +30,7 @@ pub fn add(metadata: &mut Metadata, size: usize, pictures: bool) {
     tokens.extend((tokens.len()..size).map(|id| format!("[{id}]")));
     types.resize(size, NORMAL);
     let mut template = TEMPLATE.to_owned();
-    if pictures {
+    if images {
         (tokens[size - 1], types[size - 1]) = (PLACEHOLDER.to_owned(), CONTROL);
         template = template.replace("{{ message.content }}", CONTENT_IN_PARTS);
     }

@@ -1,14 +1,14 @@
 //! The cost model: from the time of a step on each stage to the speeds that a user sees. See `docs/planning.md`.
 
-mod on_card;
 mod on_cpu;
+mod on_gpu;
 mod routing;
 mod work;
 
 use serde::Serialize;
 
-pub use on_card::OnCard;
 pub use on_cpu::Cpu;
+pub use on_gpu::OnGpu;
 pub use routing::{hit_rate, skew};
 pub use work::{Work, Workload, attended_cells};
 
@@ -65,29 +65,29 @@ pub struct StepTime {
 
 /// A stage, as far as its speed goes.
 pub trait Timed {
-    /// Stages with the same card, or with none, cannot overlap.
-    fn card(&self) -> Option<usize>;
+    /// Stages with the same GPU, or with none, cannot overlap.
+    fn gpu(&self) -> Option<usize>;
     fn decode(&self, clients: f64, context: f64) -> StepTime;
     fn prompt(&self, chunk: Chunk) -> f64;
     /// What the answer loses to a prompt's chunks of `rows` rows.
     fn refill(&self, rows: f64) -> f64;
 }
 
-impl<N: Needs> Timed for OnCard<'_, N> {
-    fn card(&self) -> Option<usize> {
-        Some(self.card.index)
+impl<N: Needs> Timed for OnGpu<'_, N> {
+    fn gpu(&self) -> Option<usize> {
+        Some(self.gpu.index)
     }
 
     fn decode(&self, clients: f64, context: f64) -> StepTime {
-        OnCard::decode(self, clients, context)
+        OnGpu::decode(self, clients, context)
     }
 
     fn prompt(&self, chunk: Chunk) -> f64 {
-        OnCard::prompt(self, chunk)
+        OnGpu::prompt(self, chunk)
     }
 
     fn refill(&self, rows: f64) -> f64 {
-        OnCard::refill(self, rows)
+        OnGpu::refill(self, rows)
     }
 }
 
@@ -101,7 +101,7 @@ pub struct OnCpu<'a> {
 }
 
 impl Timed for OnCpu<'_> {
-    fn card(&self) -> Option<usize> {
+    fn gpu(&self) -> Option<usize> {
         None
     }
 
@@ -121,26 +121,26 @@ impl Timed for OnCpu<'_> {
 /// Stages that steps pass through in order.
 pub struct Pipeline<'a, S> {
     pub stages: &'a [S],
-    pub prompt_rows: usize,
+    pub prefill_rows: usize,
     pub max_context: usize,
 }
 
 impl<S: Timed> Pipeline<'_, S> {
-    /// The time of the busiest card, given each stage's.
+    /// The time of the busiest GPU, given each stage's.
     fn bottleneck(&self, seconds: &[f64]) -> f64 {
-        let of_card = |stage: &S| -> f64 {
-            let sharers = self.stages.iter().zip(seconds).filter(|(other, _)| other.card() == stage.card());
+        let of_gpu = |stage: &S| -> f64 {
+            let sharers = self.stages.iter().zip(seconds).filter(|(other, _)| other.gpu() == stage.gpu());
             sharers.map(|(_, seconds)| seconds).sum()
         };
-        self.stages.iter().map(of_card).fold(0.0, f64::max)
+        self.stages.iter().map(of_gpu).fold(0.0, f64::max)
     }
 
     /// The rows of each of a prompt's equal chunks.
     fn chunk_rows(&self, tokens: usize) -> f64 {
-        tokens as f64 / tokens.div_ceil(self.prompt_rows) as f64
+        tokens as f64 / tokens.div_ceil(self.prefill_rows) as f64
     }
 
-    /// The first chunk passes every stage, and each further one follows at the pace of the busiest card.
+    /// The first chunk passes every stage, and each further one follows at the pace of the busiest GPU.
     fn prompt_seconds(&self, tokens: usize) -> f64 {
         let (rows, tokens) = (self.chunk_rows(tokens), tokens as f64);
         let chunk = Chunk { rows, context: tokens / 2.0 };
@@ -148,7 +148,7 @@ impl<S: Timed> Pipeline<'_, S> {
         rows * INPUT_SECONDS + seconds.iter().sum::<f64>() + (tokens / rows - 1.0) * self.bottleneck(&seconds)
     }
 
-    /// The time in which each of `clients` gets a token. Groups overlap, as far as the cards and the workers allow.
+    /// The time in which each of `clients` gets a token. Groups overlap, as far as the GPUs and the workers allow.
     fn round_seconds(&self, clients: usize, groups: usize) -> f64 {
         let (size, context) = (clients.div_ceil(groups), self.max_context.min(PROMPT_TOKENS));
         let times: Vec<_> =

@@ -62,7 +62,7 @@ impl<'a> Cpu<'a> {
         let (Chunk { rows, context }, used) = (chunk, work.uses / work.experts.max(1.0));
         let experts = touched(0.0, FIXED_SKEW, rows, used) * work.experts;
         // Attention and the recurrent state are in floats, of which a core multiplies a quarter as many.
-        let floats = rows * (context.min(workload.most_cells) * work.cell_macs + 4.0 * work.state_values);
+        let floats = rows * (context.min(workload.max_cells) * work.cell_macs + 4.0 * work.state_values);
         let seconds = work.layers * LAYER_JOBS * JOB_SECONDS
             + self.multiply(work.dense, 1.0, rows)
             + self.multiply(work.head, 1.0, sampled)

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use varve_cuda::cell_bytes;
 use varve_device::{ExpertLayout, Matrix, Mix, Op, Program};
+use varve_gpu::cell_bytes;
 
 use crate::CpuRates;
 
@@ -127,7 +127,7 @@ pub struct Workload {
     /// Of all layers before each one, and then of all.
     before: Vec<Work>,
     /// The most cells that a row attends to.
-    pub most_cells: f64,
+    pub max_cells: f64,
     pub residual_bytes: f64,
 }
 
@@ -155,7 +155,7 @@ impl Workload {
         }
         Workload {
             before,
-            most_cells: attended_cells(program).map_or(f64::INFINITY, |cells| cells as f64),
+            max_cells: attended_cells(program).map_or(f64::INFINITY, |cells| cells as f64),
             residual_bytes,
         }
     }

@@ -11,18 +11,18 @@ use tokio::time::{self, Instant};
 
 use crate::error::{ApiError, ApiResult};
 
-const MOST_DEPTH: usize = 100;
+const MAX_DEPTH: usize = 100;
 /// A parsed value takes many times the bytes of the shortest spelling.
-const MOST_VALUES: usize = 1 << 20;
+const MAX_VALUES: usize = 1 << 20;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// A body may take this long, and a second more for each `MIN_BYTES_PER_SECOND` that have arrived.
 const BASE_TIME: Duration = Duration::from_secs(120);
 const MIN_BYTES_PER_SECOND: usize = 16 << 10;
 
-pub async fn read(body: Body, most_bytes: usize) -> ApiResult<Vec<u8>> {
+pub async fn read(body: Body, max_bytes: usize) -> ApiResult<Vec<u8>> {
     let too_large =
-        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body exceeds {} MiB", most_bytes >> 20));
-    if body.size_hint().lower() > most_bytes as u64 {
+        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body exceeds {} MiB", max_bytes >> 20));
+    if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
     }
     let start = Instant::now();
@@ -41,7 +41,7 @@ pub async fn read(body: Body, most_bytes: usize) -> ApiResult<Vec<u8>> {
         })?;
         let Some(chunk) = chunk else { return Ok(bytes) };
         let chunk = chunk.map_err(|cause| ApiError::bad_request(format!("cannot read the body: {cause}")))?;
-        if bytes.len() + chunk.len() > most_bytes {
+        if bytes.len() + chunk.len() > max_bytes {
             return Err(too_large());
         }
         bytes.extend_from_slice(&chunk);
@@ -82,9 +82,9 @@ fn survey(text: &str) -> ApiResult<Vec<usize>> {
             (false, b',') => values += 1,
             _ => {}
         }
-        if depth > MOST_DEPTH || values > MOST_VALUES {
+        if depth > MAX_DEPTH || values > MAX_VALUES {
             let limits =
-                format!("the body may nest {MOST_DEPTH} levels deep and hold {MOST_VALUES} values at most");
+                format!("the body may nest {MAX_DEPTH} levels deep and hold {MAX_VALUES} values at most");
             return Err(ApiError::bad_request(limits));
         }
         at += 1;
@@ -120,8 +120,8 @@ mod tests {
     #[test]
     fn only_brackets_outside_strings_count_as_depth() {
         let nested = |depth: usize| format!("{{\"a\":{}{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1));
-        assert!(parse(nested(MOST_DEPTH).as_bytes()).is_ok());
-        assert!(parse(nested(MOST_DEPTH + 1).as_bytes()).unwrap_err().message.contains("100 levels"));
+        assert!(parse(nested(MAX_DEPTH).as_bytes()).is_ok());
+        assert!(parse(nested(MAX_DEPTH + 1).as_bytes()).unwrap_err().message.contains("100 levels"));
         assert!(parse(format!("{{\"a\":\"\\\"{}\"}}", "[".repeat(500)).as_bytes()).is_ok());
     }
 }

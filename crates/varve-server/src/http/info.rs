@@ -12,7 +12,7 @@ use varve_text::Tokenizer;
 use super::{Shared, admitted};
 use crate::Config;
 use crate::error::{ApiError, ApiResult, Dialect};
-use crate::prepare::{check_tokens, encode_within, most_counted};
+use crate::prepare::{check_tokens, encode_within, max_counted};
 use crate::protocols::Field;
 use crate::served::Served;
 
@@ -136,7 +136,7 @@ pub async fn tokenize(State(service): Shared, body: Body) -> ApiResult<Json<Valu
             (_, Some(true)) => Tokenizer::encode_prompt,
             _ => Tokenizer::encode,
         };
-        let tokens = encode_within(body.get("content").needed_text()?, most_counted(served), |text| {
+        let tokens = encode_within(body.get("content").needed_text()?, max_counted(served), |text| {
             encode(tokenizer, text)
         })?;
         if body.get("with_pieces").flag()? != Some(true) {

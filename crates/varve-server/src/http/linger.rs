@@ -15,9 +15,9 @@ use http_body::{Frame, SizeHint};
 use tokio::runtime::Handle;
 use tokio::time;
 
-const MOST_TIME: Duration = Duration::from_secs(30);
+const MAX_TIME: Duration = Duration::from_secs(30);
 /// A client that has read the refusal stops sending.
-const MOST_SILENCE: Duration = Duration::from_secs(1);
+const MAX_SILENCE: Duration = Duration::from_secs(1);
 
 pub async fn linger(request: Request) -> Request {
     request.map(|body| Body::new(Lingering(body)))
@@ -51,8 +51,8 @@ impl Drop for Lingering {
             && let Ok(runtime) = Handle::try_current()
         {
             let mut chunks = mem::take(&mut self.0).into_data_stream();
-            runtime.spawn(time::timeout(MOST_TIME, async move {
-                while let Ok(Some(Ok(_))) = time::timeout(MOST_SILENCE, chunks.next()).await {}
+            runtime.spawn(time::timeout(MAX_TIME, async move {
+                while let Ok(Some(Ok(_))) = time::timeout(MAX_SILENCE, chunks.next()).await {}
             }));
         }
     }

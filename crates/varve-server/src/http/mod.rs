@@ -21,14 +21,14 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
-use crate::prepare::{Tokenized, count_tokens, most_counted, prepare};
+use crate::prepare::{Tokenized, count_tokens, max_counted, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::Reply;
 use crate::served::Served;
 use crate::service::Service;
 use crate::{Config, generation};
 
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 
 pub type Shared = State<Arc<Service>>;
 
@@ -71,7 +71,7 @@ async fn admitted<T: Send + 'static>(
     work: impl FnOnce(&Field, &Served, &Config) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<(T, OwnedSemaphorePermit)> {
     service.served()?;
-    let bytes = body::read(body, MOST_BYTES).await?;
+    let bytes = body::read(body, MAX_BYTES).await?;
     let place = service.admit()?;
     service
         .compute(move |served, config| {
@@ -116,7 +116,7 @@ async fn count<P: Protocol>(
     body: Body,
 ) -> ApiResult<Json<Value>> {
     let work = |body: &Field, served: &Served, config: &Config| {
-        Tokenized::new(P::read(body)?.0, served, config, most_counted(served))
+        Tokenized::new(P::read(body)?.0, served, config, max_counted(served))
     };
     let (tokenized, place) = admitted(&service, body, work).await?;
     drop(place);

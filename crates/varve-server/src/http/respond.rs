@@ -117,7 +117,7 @@ mod tests {
         let (sender, events) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             time::sleep(Duration::from_secs(seconds)).await;
-            sender.send(Err(ApiError::internal("the card is lost"))).unwrap();
+            sender.send(Err(ApiError::internal("the GPU is lost"))).unwrap();
         });
         let protocol = P::read(&Field::root(&body)).unwrap().1;
         let answer = Answer { protocol, reply: Reply::new(String::new(), 1), events };
@@ -143,7 +143,7 @@ mod tests {
                 frames.len() == 4 && frames[..3].iter().all(|frame| frame.starts_with(keep_alive)),
                 "{text}"
             );
-            assert!(frames[3].starts_with(failure) && frames[3].contains("the card is lost"), "{text}");
+            assert!(frames[3].starts_with(failure) && frames[3].contains("the GPU is lost"), "{text}");
         }
     }
 

@@ -1,9 +1,9 @@
 //! Names what limits the speed, and the option that would help, in one sentence.
 //!
-//! A card does not time its waits. So the time lost to misses is estimated from their counts and from the costs
+//! A GPU does not time its waits. So the time lost to misses is estimated from their counts and from the costs
 //! that were measured at start, and the sentence says "about".
 
-use varve_engine::{Gpus, MissCosts, Options, RamBudget, Work};
+use varve_engine::{GpuSelection, MissCosts, Options, RamBudget, Work};
 
 use super::report::{Bottleneck, Limit, Queue};
 
@@ -11,7 +11,7 @@ use super::report::{Bottleneck, Limit, Queue};
 const PROMPT_SHARE: f64 = 0.6;
 /// A read from the file takes tens of times as long as any other miss, so this share of uses is too many.
 const FILE_SHARE: f64 = 0.01;
-/// The least share of the time for which something other than the card's own work is named.
+/// The least share of the time for which something other than the GPU's own work is named.
 const NOTABLE_SHARE: f64 = 0.25;
 /// Below this share, drafts cost about as much as they save.
 const POOR_ACCEPTANCE: f64 = 0.3;
@@ -19,22 +19,22 @@ const POOR_ACCEPTANCE: f64 = 0.3;
 pub struct Evidence<'a> {
     pub options: &'a Options,
     pub queue: &'a Queue,
-    /// The last busy seconds of each role.
+    /// The last busy seconds of each phase.
     pub decode: &'a Work,
     pub prompt: &'a Work,
     /// Of the last busy seconds of either.
     pub prompt_share: f64,
     /// Empty on the CPU.
     pub stages: Vec<StageEvidence>,
-    pub hot_card: Option<usize>,
+    pub hot_gpu: Option<usize>,
     pub threads: usize,
-    pub prompt_rows: usize,
+    pub prefill_rows: usize,
     pub has_draft_head: bool,
 }
 
 #[derive(Clone)]
 pub struct StageEvidence {
-    pub card: usize,
+    pub gpu: usize,
     pub costs: Option<MissCosts>,
     pub expert_bytes: usize,
 }
@@ -43,9 +43,9 @@ pub struct StageEvidence {
 type Finding = (Limit, String, String);
 
 pub fn find(evidence: &Evidence) -> Bottleneck {
-    let rules = [waiting, idle, heat, no_card, file, prompts, unmeasured_misses, costliest_wait];
+    let rules = [waiting, idle, heat, no_gpu, file, prompts, unmeasured_misses, costliest_wait];
     let (kind, cause, remedy) =
-        rules.iter().find_map(|rule| rule(evidence)).unwrap_or_else(|| cards(evidence));
+        rules.iter().find_map(|rule| rule(evidence)).unwrap_or_else(|| gpus(evidence));
     Bottleneck { kind, sentence: format!("{cause}; {remedy}.") }
 }
 
@@ -100,16 +100,16 @@ fn idle(evidence: &Evidence) -> Option<Finding> {
 }
 
 fn heat(evidence: &Evidence) -> Option<Finding> {
-    let cause = format!("Card {} is so hot that it has lowered its clocks", evidence.hot_card?);
+    let cause = format!("GPU {} is so hot that it has lowered its clocks", evidence.hot_gpu?);
     Some((Limit::Heat, cause, "it needs better cooling".into()))
 }
 
-fn no_card(evidence: &Evidence) -> Option<Finding> {
+fn no_gpu(evidence: &Evidence) -> Option<Finding> {
     let threads =
         if evidence.threads == 1 { "1 thread".into() } else { format!("{} threads", evidence.threads) };
     let remedy = match evidence.options.gpus {
-        Gpus::None => "--gpu auto would use an NVIDIA card, if there is one",
-        _ => "no card is in use, and varve doctor says why",
+        GpuSelection::None => "--gpu auto would use an NVIDIA GPU, if there is one",
+        _ => "no GPU is in use, and varve doctor says why",
     };
     evidence
         .stages
@@ -130,9 +130,9 @@ fn file(evidence: &Evidence) -> Option<Finding> {
 
 fn prompts(evidence: &Evidence) -> Option<Finding> {
     let remedy = if evidence.prompt.stats.total.experts.pcie > 0
-        && evidence.prompt.tokens > evidence.prompt_rows as u64
+        && evidence.prompt.tokens > evidence.prefill_rows as u64
     {
-        format!("a --prefill above {} would send the experts over the link less often", evidence.prompt_rows)
+        format!("a --prefill above {} would send the experts over PCIe less often", evidence.prefill_rows)
     } else {
         "prompts that start like earlier ones are read only once, within --conversation-cache-mib".into()
     };
@@ -152,34 +152,34 @@ fn unmeasured_misses(evidence: &Evidence) -> Option<Finding> {
 
 fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
     let Evidence { decode, options, .. } = evidence;
-    let (mut link, mut cpu, mut kv) = (0.0, 0.0, 0.0);
+    let (mut pcie, mut cpu, mut kv) = (0.0, 0.0, 0.0);
     for (stage, counters) in evidence.stages.iter().zip(&decode.stats.stages) {
         let costs = stage.costs.unwrap_or_default();
-        link += counters.experts.pcie as f64 * costs.link;
+        pcie += counters.experts.pcie as f64 * costs.pcie;
         cpu += counters.experts.cpu as f64 * costs.cpu;
-        kv += share(counters.kv.ram_bytes, stage.expert_bytes as u64) * costs.link;
+        kv += share(counters.kv.ram_bytes, stage.expert_bytes as u64) * costs.pcie;
     }
     let host = decode.time.saturating_sub(decode.busy.iter().sum()).as_secs_f64();
     // Link and CPU serve their misses side by side, in shares that aim at equal times. While that holds, the slower
     // of the two means little, and the one that serves more is named.
-    let (uses, is_lopsided) = (decode.stats.total.experts, link.max(cpu) > 2.0 * link.min(cpu));
-    let is_link = if is_lopsided { link > cpu } else { uses.pcie >= uses.cpu };
-    let misses = (if is_link { Limit::Link } else { Limit::Cpu }, link.max(cpu));
+    let (uses, is_lopsided) = (decode.stats.total.experts, pcie.max(cpu) > 2.0 * pcie.min(cpu));
+    let is_pcie = if is_lopsided { pcie > cpu } else { uses.pcie >= uses.cpu };
+    let misses = (if is_pcie { Limit::Pcie } else { Limit::Cpu }, pcie.max(cpu));
     let waits = [misses, (Limit::Kv, kv), (Limit::Host, host)];
     let (kind, seconds) = waits.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
     let time = percent(Some(seconds / decode.time.as_secs_f64()).filter(|&share| share >= NOTABLE_SHARE)?);
 
     let (cause, remedy) = match kind {
-        Limit::Link | Limit::Cpu => {
+        Limit::Pcie | Limit::Cpu => {
             let missed = uses.pcie + uses.cpu;
-            let [of_all, by_link, by_cpu] =
+            let [of_all, by_pcie, by_cpu] =
                 [share(missed, uses.total()), share(uses.pcie, missed), share(uses.cpu, missed)].map(percent);
             let cause = format!(
-                "{of_all} of expert uses miss the card's cache, and serving them, {by_link} over the link and \
+                "{of_all} of expert uses miss the GPU's cache, and serving them, {by_pcie} over PCIe and \
                  {by_cpu} on the CPU, takes about {time} of the time"
             );
             match is_lopsided && options.pcie_frac.is_some() {
-                true => (cause, "--pcie-frac auto would share them between link and CPU".into()),
+                true => (cause, "--pcie-frac auto would share them between PCIe link and CPU".into()),
                 false => (cause, evidence.larger_cache()),
             }
         }
@@ -195,10 +195,10 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
     Some((kind, cause, remedy))
 }
 
-fn cards(evidence: &Evidence) -> Finding {
+fn gpus(evidence: &Evidence) -> Finding {
     let total = evidence.decode.stats.total;
     let slowest = evidence.stages.iter().zip(&evidence.decode.busy).max_by_key(|(_, busy)| **busy);
-    let card = slowest.map_or(0, |(stage, _)| stage.card);
+    let gpu = slowest.map_or(0, |(stage, _)| stage.gpu);
     let hits = match total.experts.total() {
         // A dense model.
         0 => String::new(),
@@ -215,9 +215,9 @@ fn cards(evidence: &Evidence) -> Finding {
             percent(acceptance)
         )
     } else {
-        "only a faster card or a smaller size of the model would help much".into()
+        "only a faster GPU or a smaller size of the model would help much".into()
     };
-    (Limit::Card, format!("Card {card}'s own speed is the limit{hits}"), remedy)
+    (Limit::Gpu, format!("GPU {gpu}'s own speed is the limit{hits}"), remedy)
 }
 
 #[cfg(test)]
@@ -229,7 +229,7 @@ mod tests {
     use super::*;
     use crate::monitor::Running;
 
-    /// A second of generating on two cards, where a miss takes a millisecond either way.
+    /// A second of generating on two GPUs, where a miss takes a millisecond either way.
     #[derive(Default)]
     struct Case {
         options: Options,
@@ -238,13 +238,13 @@ mod tests {
         tokens: u64,
         busy_ms: [u64; 2],
         prompt_share: f64,
-        hot_card: Option<usize>,
+        hot_gpu: Option<usize>,
         stages: Vec<StageEvidence>,
     }
 
     fn check(change: impl FnOnce(&mut Case), kind: Limit, words: [&str; 2]) {
-        let costs = Some(MissCosts { link: 1e-3, cpu: 1e-3 });
-        let stages = [0, 3].map(|card| StageEvidence { card, costs, expert_bytes: 1000 }).into();
+        let costs = Some(MissCosts { pcie: 1e-3, cpu: 1e-3 });
+        let stages = [0, 3].map(|gpu| StageEvidence { gpu, costs, expert_bytes: 1000 }).into();
         let mut case = Case { tokens: 1000, busy_ms: [400, 550], stages, ..Case::default() };
         case.counters.experts.vram = 600;
         change(&mut case);
@@ -259,9 +259,9 @@ mod tests {
             prompt: &work,
             prompt_share: case.prompt_share,
             stages: case.stages,
-            hot_card: case.hot_card,
+            hot_gpu: case.hot_gpu,
             threads: 6,
-            prompt_rows: 512,
+            prefill_rows: 512,
             has_draft_head: true,
         });
         assert!(found.kind == kind && words.iter().all(|words| found.sentence.contains(words)), "{found:?}");
@@ -271,7 +271,7 @@ mod tests {
     fn what_stands_before_the_work_comes_first() {
         check(|case| case.tokens = 0, Limit::Idle, ["No step", "a request"]);
         check(|case| case.stages.clear(), Limit::Cpu, ["6 threads", "varve doctor"]);
-        check(|case| case.hot_card = Some(3), Limit::Heat, ["Card 3", "cooling"]);
+        check(|case| case.hot_gpu = Some(3), Limit::Heat, ["GPU 3", "cooling"]);
         let queue =
             |slots| Queue { slots, running: vec![Running::default()], waiting: 2, ..Queue::default() };
         check(|case| case.queue = queue(1), Limit::Queue, ["2 requests wait", "--batch"]);
@@ -285,7 +285,7 @@ mod tests {
 
     #[test]
     fn the_costliest_miss_is_named_with_the_option_that_binds() {
-        check(|case| case.counters.experts.pcie = 400, Limit::Link, ["40% of expert uses", "--max-context"]);
+        check(|case| case.counters.experts.pcie = 400, Limit::Pcie, ["40% of expert uses", "--max-context"]);
         let limited =
             |case: &mut Case| (case.counters.experts.cpu, case.options.vram_limit_mib) = (300, vec![9]);
         check(limited, Limit::Cpu, ["about 30% of the time", "--vram-limit-mib"]);
@@ -294,9 +294,9 @@ mod tests {
         check(lopsided, Limit::Cpu, ["on the CPU", "--pcie-frac auto"]);
         let balanced = |case: &mut Case| {
             (case.counters.experts.pcie, case.counters.experts.cpu) = (320, 80);
-            case.stages[1].costs = Some(MissCosts { link: 1e-3, cpu: 5e-3 });
+            case.stages[1].costs = Some(MissCosts { pcie: 1e-3, cpu: 5e-3 });
         };
-        check(balanced, Limit::Link, ["80% over the link and 20% on the CPU", "about 40%"]);
+        check(balanced, Limit::Pcie, ["80% over PCIe and 20% on the CPU", "about 40%"]);
         let unpinned = |case: &mut Case| (case.counters.experts.cpu, case.stages[1].costs) = (600, None);
         check(unpinned, Limit::Cpu, ["computes 50%", "--max-context"]);
         let budget = |case: &mut Case| {
@@ -308,16 +308,12 @@ mod tests {
     }
 
     #[test]
-    fn with_few_misses_the_slowest_card_is_the_limit() {
-        check(
-            |case| case.counters.experts.pcie = 150,
-            Limit::Card,
-            ["Card 3's", "80% of expert uses in VRAM"],
-        );
-        check(|case| case.options.window = Some(1), Limit::Card, ["100%", "--spec auto"]);
-        check(|case| case.counters = Counters::default(), Limit::Card, ["the limit;", "faster card"]);
+    fn with_few_misses_the_slowest_gpu_is_the_limit() {
+        check(|case| case.counters.experts.pcie = 150, Limit::Gpu, ["GPU 3's", "80% of expert uses in VRAM"]);
+        check(|case| case.options.window = Some(1), Limit::Gpu, ["100%", "--spec auto"]);
+        check(|case| case.counters = Counters::default(), Limit::Gpu, ["the limit;", "faster GPU"]);
         let rejected =
             |case: &mut Case| (case.counters.drafts.accepted, case.counters.drafts.proposed) = (1, 10);
-        check(rejected, Limit::Card, ["10% of drafts", "--spec-min-p"]);
+        check(rejected, Limit::Gpu, ["10% of drafts", "--spec-min-p"]);
     }
 }

@@ -1,12 +1,12 @@
 //! The plan as a map of what each kind of memory holds.
 
-use varve_engine::{CacheStatus, CardReading, Plan};
+use varve_engine::{CacheStatus, GpuReading, Plan};
 
 use super::report::{Part, Store};
 
-pub fn map(plan: &Plan, cards: &[CardReading], cache: &CacheStatus) -> Vec<Store> {
-    let of_card = |card: &CardReading| {
-        let own = || plan.cards().filter(|seat| seat.index == card.index);
+pub fn map(plan: &Plan, gpus: &[GpuReading], cache: &CacheStatus) -> Vec<Store> {
+    let of_gpu = |gpu: &GpuReading| {
+        let own = || plan.gpus().filter(|seat| seat.index == gpu.index);
         let [experts, dense, state, all]: [u64; 4] = [
             own().map(|seat| seat.slot_bytes).sum(),
             own().map(|seat| seat.dense_bytes).sum(),
@@ -15,24 +15,24 @@ pub fn map(plan: &Plan, cards: &[CardReading], cache: &CacheStatus) -> Vec<Store
         ];
         let other = all.saturating_sub(experts + dense + state);
         let parts = [("Experts", experts), ("Dense", dense), ("KV", state), ("Other", other)];
-        store(format!("Card {}", card.index), Some(card.total_bytes), parts)
+        store(format!("GPU {}", gpu.index), Some(gpu.total_bytes), parts)
     };
     let ram = [
-        ("Experts", plan.cards().map(|seat| seat.ram_bytes).sum()),
+        ("Experts", plan.gpus().map(|seat| seat.ram_bytes).sum()),
         ("Mapped weights", plan.cpu_weight_bytes),
         ("KV", plan.cpu_state_bytes),
-        ("Streamed KV", plan.cards().map(|seat| seat.host_kv_bytes).sum()),
-        ("Vision tower", plan.cards().map(|seat| seat.host_tower_bytes).sum()),
+        ("Streamed KV", plan.gpus().map(|seat| seat.host_kv_bytes).sum()),
+        ("Vision encoder", plan.gpus().map(|seat| seat.host_vision_encoder_bytes).sum()),
         ("Conversations", cache.ram_bytes),
     ];
     let disk = [
-        ("Experts", plan.cards().map(|seat| seat.file_bytes).sum()),
+        ("Experts", plan.gpus().map(|seat| seat.file_bytes).sum()),
         ("Lookup tables", plan.table_bytes),
         ("Conversations", cache.disk_bytes),
     ];
     let host =
         [store("RAM".to_owned(), varve_os::installed_ram_bytes(), ram), store("SSD".to_owned(), None, disk)];
-    cards.iter().map(of_card).chain(host).collect()
+    gpus.iter().map(of_gpu).chain(host).collect()
 }
 
 fn store(

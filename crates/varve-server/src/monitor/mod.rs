@@ -8,7 +8,7 @@ mod report;
 use std::time::Duration;
 
 use varve_engine::{
-    CardReading, Engine, ExpertLayout, Interval, Loading, Observation, Sensors, StageReading, Status, Tier,
+    Engine, ExpertLayout, GpuReading, Interval, Loading, Observation, Sensors, StageReading, Status, Tier,
     Work,
 };
 
@@ -19,7 +19,7 @@ pub use report::*;
 /// The busy seconds that count as the present. They stay while the engine is idle, for one who looks afterwards.
 const WINDOW: usize = 5;
 
-type Role = fn(&Interval) -> &Work;
+type Phase = fn(&Interval) -> &Work;
 
 impl Report {
     pub(crate) fn of(service: &Service) -> Self {
@@ -34,27 +34,27 @@ impl Report {
 
     fn observe(&mut self, engine: &Engine, service: &Service) {
         let (observation, status, plan) = (engine.observe(), engine.status(), engine.plan());
-        let Observation { intervals, stages, cards, .. } = &observation;
-        let (decode, prompt): (Role, Role) = (|interval| &interval.decode, |interval| &interval.prompt);
-        let [decoded, read] = [decode, prompt].map(|role| latest_work(intervals, role));
+        let Observation { intervals, stages, gpus, .. } = &observation;
+        let (decode, prompt): (Phase, Phase) = (|interval| &interval.decode, |interval| &interval.prompt);
+        let [decoded, read] = [decode, prompt].map(|phase| latest_work(intervals, phase));
         for (index, (stage, reading)) in plan.stages.iter().zip(stages).enumerate() {
             self.stages.push(Stage {
-                device: stage.card.as_ref().map_or("CPU".to_owned(), |card| format!("Card {}", card.index)),
+                device: stage.gpu.as_ref().map_or("CPU".to_owned(), |gpu| format!("GPU {}", gpu.index)),
                 first_layer: stage.spec.layers.start,
                 busy: decoded.busy.get(index).map(|busy| busy.div_duration_f64(decoded.time).min(1.0)),
                 layers: heat_map(reading),
             });
         }
-        self.memory = memory::map(plan, cards, &status.cache);
-        self.cards = cards.iter().map(card).collect();
+        self.memory = memory::map(plan, gpus, &status.cache);
+        self.gpus = gpus.iter().map(gpu).collect();
         self.queue = queue(&status);
 
         let present = &intervals[intervals.len().saturating_sub(WINDOW)..];
         let seconds = |time: fn(&Interval) -> Duration| present.iter().map(time).sum::<Duration>();
         let stage_evidence = |(index, reading): (usize, &StageReading)| {
             let stage = &plan.stages[index];
-            stage.card.as_ref().map(|card| StageEvidence {
-                card: card.index,
+            stage.gpu.as_ref().map(|gpu| StageEvidence {
+                gpu: gpu.index,
                 costs: reading.residency.as_ref().and_then(|residency| residency.costs),
                 expert_bytes: engine.model().program.layers[stage.spec.layers.clone()]
                     .iter()
@@ -70,9 +70,9 @@ impl Report {
             prompt_share: seconds(|interval| interval.prompt.time)
                 .div_duration_f64(seconds(|interval| interval.time)),
             stages: stages.iter().enumerate().filter_map(stage_evidence).collect(),
-            hot_card: cards.iter().find(|card| card.sensors.is_too_hot).map(|card| card.index),
+            hot_gpu: gpus.iter().find(|gpu| gpu.sensors.is_too_hot).map(|gpu| gpu.index),
             threads: plan.threads,
-            prompt_rows: engine.spec().prompt_rows,
+            prefill_rows: engine.spec().prefill_rows,
             has_draft_head: engine.model().program.draft.is_some(),
         });
         self.decode = throughput(decoded, &observation, decode);
@@ -93,23 +93,23 @@ fn absence(loading: Option<Loading>) -> String {
     }
 }
 
-fn latest_work(intervals: &[Interval], role: Role) -> Work {
+fn latest_work(intervals: &[Interval], phase: Phase) -> Work {
     let mut sum = Work::default();
     intervals
         .iter()
         .rev()
-        .map(role)
+        .map(phase)
         .filter(|work| !work.time.is_zero())
         .take(WINDOW)
         .for_each(|work| sum += work);
     sum
 }
 
-fn throughput(latest: Work, observation: &Observation, role: Role) -> Throughput {
+fn throughput(latest: Work, observation: &Observation, phase: Phase) -> Throughput {
     let (mut history, mut pending) = (vec![None; HISTORY_SECONDS], Work::default());
     for interval in &observation.intervals {
         // In a split, a step's tokens may leave the last stage seconds after the first one ran.
-        pending += role(interval);
+        pending += phase(interval);
         let Some(rate) = pending.rate() else { continue };
         // A long step fills the seconds that it took.
         let (age, seconds) = (observation.second - interval.second, pending.time.as_secs_f64().ceil());
@@ -140,9 +140,9 @@ fn heat_levels(heat: &[f32]) -> String {
     heat.iter().map(|uses| char::from(b'0' + level(uses))).collect()
 }
 
-fn card(CardReading { index, name, sensors, .. }: &CardReading) -> Card {
+fn gpu(GpuReading { index, name, sensors, .. }: &GpuReading) -> Gpu {
     let Sensors { load, watts, watts_limit, celsius, .. } = *sensors;
-    Card { index: *index, name: name.clone(), load, watts, watts_limit, celsius }
+    Gpu { index: *index, name: name.clone(), load, watts, watts_limit, celsius }
 }
 
 fn queue(status: &Status) -> Queue {

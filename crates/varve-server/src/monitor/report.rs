@@ -13,18 +13,19 @@ pub struct Report {
     pub model: Option<String>,
     /// What limits the speed.
     pub bottleneck: Bottleneck,
-    /// Generated rows.
+    /// Decode rows.
     pub decode: Throughput,
-    /// Prompt rows.
+    /// Prefill rows.
     pub prompt: Throughput,
     /// The sum over all finished requests, as in the log and `/metrics`.
     pub stats: Stats,
     /// Empty while the model is not loaded.
     pub stages: Vec<Stage>,
-    /// Each card, then RAM and the disk.
+    /// Each GPU, then RAM and the disk.
     pub memory: Vec<Store>,
-    /// The cards in use.
-    pub cards: Vec<Card>,
+    /// The GPUs in use.
+    #[serde(rename = "cards")]
+    pub gpus: Vec<Gpu>,
     /// Requests that run or wait.
     pub queue: Queue,
     /// The last finished requests, newest first.
@@ -49,7 +50,7 @@ pub enum Limit {
     Idle,
     /// Requests wait.
     Queue,
-    /// A card is too hot.
+    /// A GPU is too hot.
     Heat,
     /// Reading prompts.
     Prompt,
@@ -57,17 +58,19 @@ pub enum Limit {
     File,
     /// Experts are computed by the CPU.
     Cpu,
-    /// Experts cross the link.
-    Link,
-    /// KV blocks cross the link.
+    /// Experts cross PCIe.
+    #[serde(rename = "link")]
+    Pcie,
+    /// KV blocks cross PCIe.
     Kv,
     /// The work between steps.
     Host,
-    /// The cards' own speed.
-    Card,
+    /// The GPUs' own speed.
+    #[serde(rename = "card")]
+    Gpu,
 }
 
-/// The speed of one role.
+/// The speed of one phase.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Throughput {
     /// Over its last busy seconds, and all clients together.
@@ -81,7 +84,7 @@ pub struct Throughput {
 /// A range of layers on one device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
-    /// `Card 0` or `CPU`.
+    /// `Gpu 0` or `CPU`.
     pub device: String,
     /// The number of `layers[0]` in the model.
     pub first_layer: usize,
@@ -103,7 +106,7 @@ pub struct Layer {
 /// A kind of memory, and what the plan keeps there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Store {
-    /// `Card 0`, `RAM` or `SSD`.
+    /// `Gpu 0`, `RAM` or `SSD`.
     pub name: String,
     /// All of it, where that is known.
     pub capacity_bytes: Option<u64>,
@@ -120,9 +123,9 @@ pub struct Part {
     pub bytes: u64,
 }
 
-/// A card's sensors. Without NVML they are all `None`.
+/// A GPU's sensors. Without NVML they are all `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct Gpu {
     /// Its number in `--gpu`.
     pub index: usize,
     /// Its product name.

@@ -1,4 +1,4 @@
-//! The content of a message: text, and pictures within it.
+//! The content of a message: text, and images within it.
 
 use varve_text::{Attachment, Message, Role};
 
@@ -11,7 +11,7 @@ const STAMP: &str = "x-anthropic-billing-header:";
 #[derive(Default)]
 pub struct Content {
     pub text: String,
-    pictures: Vec<Attachment>,
+    images: Vec<Attachment>,
 }
 
 impl Content {
@@ -23,13 +23,13 @@ impl Content {
     }
 
     pub fn into_message(self, role: Role) -> Message {
-        Message { pictures: self.pictures, ..Message::new(role, self.text) }
+        Message { images: self.images, ..Message::new(role, self.text) }
     }
 
     /// As the result of a call, with `lead` before it.
     pub fn into_result(mut self, call_id: &str, lead: &str) -> Message {
-        self.pictures.iter_mut().for_each(|picture| picture.at += lead.len());
-        Message { pictures: self.pictures, ..Message::result(call_id, lead.to_owned() + &self.text) }
+        self.images.iter_mut().for_each(|image| image.at += lead.len());
+        Message { images: self.images, ..Message::result(call_id, lead.to_owned() + &self.text) }
     }
 
     fn add_all(&mut self, field: &Field, role: Role) -> ApiResult<()> {
@@ -51,35 +51,35 @@ impl Content {
             }
             "search_result" => return self.add_all(&part.get("content"), role),
             "image" | "image_url" | "input_image" if role != Role::Assistant => {
-                return self.add_picture(part, role);
+                return self.add_image(part, role);
             }
             _ if part.value["text"].is_string() => part.get("text").needed_text()?,
             _ if role == Role::Assistant => "",
             _ if role == Role::Tool => &format!("[{kind} left out: this model cannot read it]"),
             _ => {
-                let problem = format!("content of type {kind:?} is not supported; send text or pictures");
+                let problem = format!("content of type {kind:?} is not supported; send text or images");
                 return Err(part.error(problem));
             }
         };
         let is_stamped = role == Role::System && text.starts_with(STAMP);
         let text = if is_stamped { text.split_once('\n').map_or("", |(_, rest)| rest) } else { text };
-        let follows_text = self.text.len() > self.pictures.last().map_or(0, |picture| picture.at);
+        let follows_text = self.text.len() > self.images.last().map_or(0, |image| image.at);
         self.text += if follows_text && !text.is_empty() { "\n" } else { "" };
         self.text += text;
         Ok(())
     }
 
     /// Each API's form is taken in all of them. Whether the URL is any good shows when it is needed.
-    fn add_picture(&mut self, part: &Field, role: Role) -> ApiResult<()> {
+    fn add_image(&mut self, part: &Field, role: Role) -> ApiResult<()> {
         if role == Role::System {
-            return Err(part.error("instructions cannot hold a picture; put it in a user's message"));
+            return Err(part.error("instructions cannot hold an image; put it in a user's message"));
         }
         let source = part.first(&["image_url", "source"]).value;
         let url = match source["data"].as_str() {
             Some(data) => format!("data:;base64,{data}"),
             None => source.as_str().or(source["url"].as_str()).unwrap_or_default().to_owned(),
         };
-        self.pictures.push(Attachment { at: self.text.len(), url: url.into(), origin: part.path.clone() });
+        self.images.push(Attachment { at: self.text.len(), url: url.into(), origin: part.path.clone() });
         Ok(())
     }
 }

@@ -8,14 +8,14 @@ use super::{Content, Field};
 use crate::error::ApiResult;
 use crate::job::{Job, Schema, Settings, ToolChoice};
 
-const MOST_STOPS: usize = 64;
-const MOST_STOP_BYTES: usize = 1024;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
-const MOST_ALTERNATIVES: usize = 20;
-const MOST_TOOLS: usize = 1024;
-const MOST_SCHEMA_BYTES: usize = 256 << 10;
-const MOST_SCHEMA_OBJECTS: usize = 5000;
-const MOST_NAME_BYTES: usize = 256;
+const MAX_ALTERNATIVES: usize = 20;
+const MAX_TOOLS: usize = 1024;
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+const MAX_SCHEMA_OBJECTS: usize = 5000;
+const MAX_NAME_BYTES: usize = 256;
 
 /// A job with all that is spelled alike everywhere. Each API also takes the others' sampling fields.
 pub fn job(body: &Field) -> ApiResult<Job> {
@@ -35,7 +35,7 @@ pub fn job(body: &Field) -> ApiResult<Job> {
         is_single_call: body.get("parallel_tool_calls").flag()? == Some(false),
         reasoning_budget: budget.count_or(usize::MAX)?,
         model: Some(body.get("model").text_or_empty()?)
-            .filter(|name| (1..=MOST_NAME_BYTES).contains(&name.len()))
+            .filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
             .map(str::to_owned),
         is_streamed: body.get("stream").is_set()?,
         ..Job::default()
@@ -88,8 +88,8 @@ fn logit_bias(field: &Field) -> ApiResult<Vec<(u32, f32)>> {
 fn stops(field: &Field) -> ApiResult<Vec<String>> {
     let items = if field.value.is_string() { vec![field.clone()] } else { field.items()? };
     let stops = items.iter().map(|item| Ok(item.needed_text()?.to_owned())).collect::<ApiResult<Vec<_>>>()?;
-    if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
-        return Err(field.error(format!("expected {MOST_STOPS} strings of {MOST_STOP_BYTES} bytes at most")));
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        return Err(field.error(format!("expected {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes at most")));
     }
     Ok(stops)
 }
@@ -105,8 +105,8 @@ fn stop_tokens(field: &Field) -> ApiResult<Vec<u32>> {
 /// How many alternatives each token's log-probability comes with.
 pub fn alternatives(field: &Field) -> ApiResult<Option<usize>> {
     match field.integer(0)?.map(|count| count as usize) {
-        Some(count) if count > MOST_ALTERNATIVES => {
-            Err(field.error(format!("expected {MOST_ALTERNATIVES} at most")))
+        Some(count) if count > MAX_ALTERNATIVES => {
+            Err(field.error(format!("expected {MAX_ALTERNATIVES} at most")))
         }
         count => Ok(count),
     }
@@ -114,8 +114,8 @@ pub fn alternatives(field: &Field) -> ApiResult<Option<usize>> {
 
 /// A conversation with no messages yet. `effort` is where the protocol states it.
 pub fn conversation(body: &Field, effort: &Field, tools: Vec<Tool>) -> ApiResult<Conversation> {
-    if tools.len() > MOST_TOOLS {
-        return Err(body.get("tools").error(format!("expected {MOST_TOOLS} at most")));
+    if tools.len() > MAX_TOOLS {
+        return Err(body.get("tools").error(format!("expected {MAX_TOOLS} at most")));
     }
     let arguments = body.get("chat_template_kwargs");
     let mut variables = arguments.object()?.cloned().unwrap_or_default();
@@ -142,7 +142,7 @@ pub fn role(message: &Field) -> ApiResult<Role> {
     }
 }
 
-/// The text of what cannot hold pictures: instructions, or the assistant's words.
+/// The text of what cannot hold images: instructions, or the assistant's words.
 pub fn text(field: &Field, role: Role) -> ApiResult<String> {
     Ok(Content::read(field, role)?.text)
 }
@@ -151,8 +151,8 @@ pub fn tool_name(definition: &Field) -> ApiResult<String> {
     let field = definition.get("name");
     let name = field.needed_text()?;
     let breaks_tags = |letter: char| letter.is_control() || letter == '<' || letter == '>';
-    if !(1..=MOST_NAME_BYTES).contains(&name.len()) || name.contains(breaks_tags) || name.trim() != name {
-        return Err(field.error(format!("expected 1 to {MOST_NAME_BYTES} bytes on one line, without < or >")));
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(breaks_tags) || name.trim() != name {
+        return Err(field.error(format!("expected 1 to {MAX_NAME_BYTES} bytes on one line, without < or >")));
     }
     Ok(name.to_owned())
 }
@@ -225,10 +225,10 @@ pub fn output_schema(format: &Field) -> ApiResult<Option<Schema>> {
 }
 
 pub fn schema(field: &Field) -> ApiResult<Option<Schema>> {
-    if count_objects(field.value) > MOST_SCHEMA_OBJECTS || field.value.to_string().len() > MOST_SCHEMA_BYTES {
-        let kib = MOST_SCHEMA_BYTES >> 10;
+    if count_objects(field.value) > MAX_SCHEMA_OBJECTS || field.value.to_string().len() > MAX_SCHEMA_BYTES {
+        let kib = MAX_SCHEMA_BYTES >> 10;
         return Err(
-            field.error(format!("a schema may have {MOST_SCHEMA_OBJECTS} objects and {kib} KiB at most"))
+            field.error(format!("a schema may have {MAX_SCHEMA_OBJECTS} objects and {kib} KiB at most"))
         );
     }
     Ok(field.object()?.map(|_| Schema { value: field.value.clone(), param: field.path.clone() }))

@@ -10,7 +10,7 @@ use varve_text::{CallStyle, Tool};
 use super::Demand;
 use super::schemas::{self, Rigour};
 
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 const END_OF_VALUE: &str = "\n</parameter>";
 
 /// `opener_token` is the control token that starts a call, if the vocabulary has one.
@@ -45,8 +45,8 @@ impl Rules {
     /// Gives the rule's name.
     fn add(&mut self, attributes: &str, body: &str) -> Result<String, String> {
         self.bytes += body.len();
-        if self.bytes > MOST_BYTES {
-            return Err(format!("its grammar exceeds {} MiB", MOST_BYTES >> 20));
+        if self.bytes > MAX_BYTES {
+            return Err(format!("its grammar exceeds {} MiB", MAX_BYTES >> 20));
         }
         let next = self.numbers.len();
         let number = self.numbers.entry(format!("{attributes}: {body}")).or_insert_with_key(|definition| {

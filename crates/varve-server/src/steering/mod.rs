@@ -55,7 +55,7 @@ impl Demand {
     }
 }
 
-enum Phase {
+enum ModelState {
     /// With the tokens that it may still take.
     Thinking(usize),
     /// These tokens are forced, to end the reasoning.
@@ -71,7 +71,7 @@ pub struct Steering {
     opener: Option<&'static str>,
     matcher: Option<Matcher>,
     is_forced: bool,
-    phase: Phase,
+    phase: ModelState,
     recent: Vec<u8>,
     mask: Vec<u32>,
 }
@@ -99,7 +99,7 @@ impl Steering {
             opener,
             is_forced,
             matcher,
-            phase: Phase::Free,
+            phase: ModelState::Free,
             recent: Vec::new(),
             mask: vec![0; grammars.compiler.vocabulary.div_ceil(32)],
         };
@@ -108,15 +108,15 @@ impl Steering {
         Ok(Some(steering))
     }
 
-    fn thinking(&self, tokens_left: usize) -> Phase {
+    fn thinking(&self, tokens_left: usize) -> ModelState {
         match tokens_left {
-            0 => Phase::Closing(self.tokenizer.encode(&format!("\n{CLOSE_THOUGHT}")).into()),
-            _ => Phase::Thinking(tokens_left),
+            0 => ModelState::Closing(self.tokenizer.encode(&format!("\n{CLOSE_THOUGHT}")).into()),
+            _ => ModelState::Thinking(tokens_left),
         }
     }
 
-    fn replying(&self) -> Phase {
-        if self.is_forced { Phase::Matching } else { Phase::Free }
+    fn replying(&self) -> ModelState {
+        if self.is_forced { ModelState::Matching } else { ModelState::Free }
     }
 
     /// What followed `tag` in the latest token, if that completed it.
@@ -131,7 +131,7 @@ impl Steering {
     fn watch(&mut self, token: u32) -> Result<(), String> {
         self.recent.drain(..self.recent.len().saturating_sub(RECENT_BYTES));
         self.recent.extend(self.tokenizer.bytes(token));
-        if let Phase::Thinking(tokens_left) = self.phase {
+        if let ModelState::Thinking(tokens_left) = self.phase {
             self.phase = self.thinking(tokens_left - 1);
             if let Some(rest) = self.take_after(CLOSE_THOUGHT) {
                 self.phase = self.replying();
@@ -146,7 +146,7 @@ impl Steering {
         if let Some(opener) = self.opener.filter(|_| !self.is_forced)
             && let Some(rest) = self.take_after(opener)
         {
-            self.phase = if self.matcher.is_some() { Phase::Matching } else { Phase::Free };
+            self.phase = if self.matcher.is_some() { ModelState::Matching } else { ModelState::Free };
             self.feed(&self.tokenizer.encode(&format!("{opener}{rest}")))?;
         }
         Ok(())
@@ -168,12 +168,12 @@ impl Steering {
 impl Constraint for Steering {
     fn mask(&mut self) -> Result<Option<&[u32]>, String> {
         match (&self.phase, &mut self.matcher) {
-            (Phase::Closing(tokens), _) => {
+            (ModelState::Closing(tokens), _) => {
                 self.mask.fill(0);
                 tokens.iter().take(1).for_each(|&token| Self::set(&mut self.mask, token, true));
             }
             // The model may not leave, or call from inside its reasoning, without the reply that it owes.
-            (Phase::Thinking(_), _) if self.is_forced => {
+            (ModelState::Thinking(_), _) if self.is_forced => {
                 self.mask.fill(u32::MAX);
                 let opener = self.opener.and_then(|opener| self.tokenizer.special_token(opener));
                 self.stop_tokens
@@ -181,7 +181,7 @@ impl Constraint for Steering {
                     .chain(&opener)
                     .for_each(|&token| Self::set(&mut self.mask, token, false));
             }
-            (Phase::Matching, Some(matcher)) => {
+            (ModelState::Matching, Some(matcher)) => {
                 let allowed = matcher.compute_mask_or_eos().map_err(limits::explain)?;
                 self.mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
                 let may_stop = self.stop_tokens.first().is_some_and(|&token| allowed.is_allowed(token));
@@ -195,10 +195,10 @@ impl Constraint for Steering {
     fn accept(&mut self, token: u32) -> Result<(), String> {
         match &mut self.phase {
             _ if self.stop_tokens.contains(&token) => {}
-            Phase::Closing(tokens) if tokens.len() > 1 => drop(tokens.pop_front()),
-            Phase::Closing(_) => self.phase = self.replying(),
-            Phase::Matching => self.feed(&[token])?,
-            Phase::Thinking(_) | Phase::Free => self.watch(token)?,
+            ModelState::Closing(tokens) if tokens.len() > 1 => drop(tokens.pop_front()),
+            ModelState::Closing(_) => self.phase = self.replying(),
+            ModelState::Matching => self.feed(&[token])?,
+            ModelState::Thinking(_) | ModelState::Free => self.watch(token)?,
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! Requests and scripted answers go through every layer but the engine and the socket.
 
 mod crashes;
+mod images;
 mod logprobs;
-mod pictures;
 mod requests;
 mod steering;
 mod stops;
@@ -101,7 +101,7 @@ impl Bench {
             events.extend(transcript.push(token, logprobs));
         }
         let (last, outcome) = transcript.finish(Summary {
-            encoded_pictures: 0,
+            encoded_images: 0,
             finish,
             prompt_tokens: request.prompt.len(),
             reused_tokens: CACHED,

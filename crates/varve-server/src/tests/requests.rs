@@ -194,7 +194,7 @@ fn no_field_of_the_wrong_type_causes_a_panic() {
 #[test]
 fn a_text_as_long_as_the_context_can_always_be_counted() {
     let mut served = Bench::thinker().served;
-    assert_eq!(crate::prepare::most_counted(&served), 1 << 20);
+    assert_eq!(crate::prepare::max_counted(&served), 1 << 20);
     served.context = 3 << 20;
-    assert_eq!(crate::prepare::most_counted(&served), 3 << 20);
+    assert_eq!(crate::prepare::max_counted(&served), 3 << 20);
 }

@@ -1,21 +1,21 @@
 //! Parses a model's Markdown into a tree from which the page builds its elements.
 //!
 //! A node is a string, or `[tag, attributes, ...children]`. No markup leaves here and the page parses none, so there
-//! is nothing to sanitise: HTML in the source is text, and a picture is a link, which fetches nothing.
+//! is nothing to sanitise: HTML in the source is text, and an image is a link, which fetches nothing.
 
 use pulldown_cmark::{Alignment, CodeBlockKind, Event, Options, Parser, Tag};
 use serde_json::{Value, json};
 
 /// Deeper elements are left out, and their text is kept.
-const MOST_DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 /// With more than this in all its tables, a text shows them as plain lines.
-const MOST_CELLS: usize = 1 << 17;
+const MAX_CELLS: usize = 1 << 17;
 const SAFE_SCHEMES: [&str; 3] = ["http://", "https://", "mailto:"];
 
 /// The blocks of `text`.
 pub fn parse(text: &str) -> Vec<Value> {
     let mut options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
-    options.set(Options::ENABLE_TABLES, possible_cells(text) <= MOST_CELLS);
+    options.set(Options::ENABLE_TABLES, possible_cells(text) <= MAX_CELLS);
     let mut tree = Tree::default();
     for event in Parser::new_ext(text, options) {
         match event {
@@ -73,7 +73,7 @@ impl Tree {
     }
 
     fn open(&mut self, tag: Tag) {
-        if self.open.len() == MOST_DEPTH {
+        if self.open.len() == MAX_DEPTH {
             self.skipped += 1;
             return;
         }
@@ -168,8 +168,8 @@ mod tests {
                 json!([["p", {}, ["span", {}, "a"], ["span", {}, "b"]]]),
             );
         }
-        let picture = json!(["a", {"href": "HTTPS://example.org/a.png", "is_picture": true}, "a"]);
-        check("![a](HTTPS://example.org/a.png)", json!([["p", {}, picture]]));
+        let image = json!(["a", {"href": "HTTPS://example.org/a.png", "is_picture": true}, "a"]);
+        check("![a](HTTPS://example.org/a.png)", json!([["p", {}, image]]));
     }
 
     #[test]
@@ -190,10 +190,10 @@ mod tests {
 
     #[test]
     fn endless_nesting_is_cut_and_keeps_its_text() {
-        for depth in (MOST_DEPTH - 4..MOST_DEPTH + 2).chain([20_000]) {
+        for depth in (MAX_DEPTH - 4..MAX_DEPTH + 2).chain([20_000]) {
             let text = ["word", "-", "cell"].map(|line| format!("{} |{line}|\n", ">".repeat(depth))).concat();
             let tree = Value::from(parse(&text)).to_string();
-            assert!(tree.matches("blockquote").count() <= MOST_DEPTH && tree.contains("cell"), "{tree}");
+            assert!(tree.matches("blockquote").count() <= MAX_DEPTH && tree.contains("cell"), "{tree}");
         }
     }
 }

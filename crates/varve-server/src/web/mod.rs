@@ -23,7 +23,7 @@ use crate::service::Service;
 pub use assets::is_public;
 
 /// These routes take no place in the queue, so their bodies are kept small.
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 pub fn routes() -> Router<Arc<Service>> {
     let routes = Router::new()
@@ -51,7 +51,7 @@ async fn monitor(State(service): Shared) -> ApiResult<Response> {
 }
 
 async fn markdown(body: Body) -> ApiResult<Response> {
-    let bytes = body::read(body, MOST_BYTES).await?;
+    let bytes = body::read(body, MAX_BYTES).await?;
     in_background(move || markdown::parse(&String::from_utf8_lossy(&bytes))).await
 }
 
@@ -62,7 +62,7 @@ async fn abilities(State(service): Shared) -> ApiResult<Json<Value>> {
 
 /// The page states the address and the key, as only it knows how the server is reached.
 async fn connect(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let (served, body) = (service.served()?, body::parse(&body::read(body, MOST_BYTES).await?)?);
+    let (served, body) = (service.served()?, body::parse(&body::read(body, MAX_BYTES).await?)?);
     let body = Field::root(&body);
     let endpoint = Endpoint {
         url: body.get("url").needed_text()?.trim_end_matches('/').to_owned(),

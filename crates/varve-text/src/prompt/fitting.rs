@@ -90,16 +90,16 @@ impl Fitting<'_> {
         }
     }
 
-    /// The message between two tags: a string, or a list of parts if it has pictures.
+    /// The message between two tags: a string, or a list of parts if it has images.
     fn content(&self, message: &Message, [open, close]: [&str; 2]) -> Value {
         let (mut parts, mut text, mut done) = (Vec::new(), open.to_owned(), 0);
-        for picture in &message.pictures {
-            text += &self.shield.text(&message.text[done..picture.at]);
+        for image in &message.images {
+            text += &self.shield.text(&message.text[done..image.at]);
             parts.extend([
                 json!({"type": "text", "text": std::mem::take(&mut text)}),
                 json!({"type": "image"}),
             ]);
-            done = picture.at;
+            done = image.at;
         }
         text = text + &self.shield.text(&message.text[done..]) + close;
         if parts.is_empty() {
@@ -135,11 +135,11 @@ impl Fitting<'_> {
     }
 }
 
-/// The pictures in the order in which [`Fitting::chat`] shows them.
-pub fn pictures(messages: &[Message]) -> Vec<Attachment> {
+/// The images in the order in which [`Fitting::chat`] shows them.
+pub fn images(messages: &[Message]) -> Vec<Attachment> {
     let showing =
         in_call_order(messages).into_iter().filter(|message| matches!(message.role, Role::User | Role::Tool));
-    showing.flat_map(|message| message.pictures.iter().cloned()).collect()
+    showing.flat_map(|message| message.images.iter().cloned()).collect()
 }
 
 /// Puts each run of results in the order of the calls before it: templates print no ids to match them by.

@@ -30,8 +30,8 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// The number of tokens before each turn but the first; the last turn is the answer's own.
     pub borders: Vec<usize>,
-    /// The pictures in the order in which the template has seen them. It writes one placeholder for each.
-    pub pictures: Vec<Attachment>,
+    /// The images in the order in which the template has seen them. It writes one placeholder for each.
+    pub images: Vec<Attachment>,
     /// Whether the answer starts inside the reasoning.
     pub opens_thought: bool,
 }
@@ -82,8 +82,8 @@ impl ChatFormat {
         }
         let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.abilities.turn_token);
         let borders = turns.skip(1).collect();
-        let pictures = fitting::pictures(messages);
-        Ok(Prompt { tokens, borders, pictures, opens_thought: text.trim_end().ends_with(OPEN_THOUGHT) })
+        let images = fitting::images(messages);
+        Ok(Prompt { tokens, borders, images, opens_thought: text.trim_end().ends_with(OPEN_THOUGHT) })
     }
 }
 

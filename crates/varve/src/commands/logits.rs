@@ -4,14 +4,14 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use varve_engine::{Event, Feed, LogitsRequest, Response, Stats};
+use varve_engine::{Event, Feed, Response, ScoreRequest, Stats};
 use varve_os::WholeFile;
 
 use crate::console::Progress;
+use crate::images::ImageArgs;
 use crate::loading::{self, ModelArg};
 use crate::npy;
 use crate::options::{EngineArgs, positive, positive_tokens};
-use crate::pictures::PictureArgs;
 use crate::saved_text;
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Args {
     /// Where to write the float32 array [tokens, vocabulary]
     #[arg(long, value_name = "OUT.npy")]
     out: PathBuf,
-    /// Feed the tokens as generated rows, N in a step, instead of as a prompt
+    /// Feed the tokens as decode rows, N in a step, instead of as a prompt
     #[arg(long, value_name = "N", value_parser = positive)]
     step: Option<usize>,
     /// Keep only the last N rows
@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "OUT.json")]
     stats: Option<PathBuf>,
     #[command(flatten)]
-    pictures: PictureArgs,
+    images: ImageArgs,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -46,9 +46,9 @@ pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
     let mut tokens = read_tokens(&args.tokens)?;
     let mut model = args.model.load()?;
-    // The token list may have been made for a picture of any size.
+    // The token list may have been made for an image of any size.
     options.image_min_tokens.get_or_insert(1);
-    let pictures = args.pictures.read(&args.model, &mut model, &mut options)?.place(&mut tokens)?;
+    let images = args.images.read(&args.model, &mut model, &mut options)?.place(&mut tokens)?;
     let with_drafts = args.draft_out.is_some();
     if !with_drafts {
         if let Some(head) = options.mtp.take() {
@@ -68,14 +68,9 @@ pub fn run(args: &Args) -> Result<()> {
     loading::require_context(&mut options, &model, tokens.len())?;
     let engine = loading::start_engine(model, &options)?;
 
-    let feed = args.step.map_or(Feed::Prompt, Feed::Generated);
-    let response = engine.logits(LogitsRequest {
-        first_row: tokens.len() - rows,
-        tokens,
-        pictures,
-        feed,
-        with_drafts,
-    })?;
+    let feed = args.step.map_or(Feed::Prefill, Feed::Decode);
+    let response =
+        engine.logits(ScoreRequest { first_row: tokens.len() - rows, tokens, images, feed, with_drafts })?;
     let drafts = args.draft_out.as_deref().map(|path| Array::create(path, rows - 1, columns)).transpose()?;
     let stats = save(response, Array::create(&args.out, rows, columns)?, drafts)?;
     if let Some(path) = &args.stats {

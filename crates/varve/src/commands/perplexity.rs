@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use varve_device::Candidates;
-use varve_engine::{Event, Feed, KvFormat, LogitsRequest, Model, Options};
+use varve_engine::{Event, Feed, KvFormat, Model, Options, ScoreRequest};
 use varve_text::Tokenizer;
 
 use crate::console::Progress;
@@ -82,10 +82,10 @@ fn perplexity(
     for tokens_of_window in tokens.chunks_exact(window) {
         let read = tokens_of_window[..window - 1].to_vec();
         let mut next_tokens = tokens_of_window[first_row + 1..].iter();
-        for event in engine.logits(LogitsRequest {
-            pictures: Vec::new(),
+        for event in engine.logits(ScoreRequest {
+            images: Vec::new(),
             tokens: read,
-            feed: Feed::Prompt,
+            feed: Feed::Prefill,
             first_row,
             with_drafts: false,
         })? {

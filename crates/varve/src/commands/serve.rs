@@ -37,13 +37,13 @@ pub struct Args {
     /// Web origins that may call the API, such as https://chat.example.org; * for any
     #[arg(long, value_name = "URL[,URL]", value_delimiter = ',')]
     allow_origin: Vec<String>,
-    /// Hosts from which a request may have pictures downloaded; * for any, those of your own network included
+    /// Hosts from which a request may have images downloaded; * for any, those of your own network included
     #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',')]
     allow_image_host: Vec<String>,
     /// Requests that may wait for a slot; further ones get status 429
     #[arg(long, value_name = "N", default_value_t = 64)]
     queue: u16,
-    /// Free the card and the RAM after this long without a request; the next one loads the model again
+    /// Free the GPU and the RAM after this long without a request; the next one loads the model again
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     idle_unload: Option<usize>,
     /// How long open requests may go on after SIGTERM or Ctrl-C
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
         is_open: args.no_api_key,
         allowed_hosts: addresses::parse_list("--allow-host", &args.allow_host, addresses::server_name)?,
         allowed_origins: addresses::parse_list("--allow-origin", &args.allow_origin, addresses::origin)?,
-        picture_hosts: addresses::parse_list(
+        image_hosts: addresses::parse_list(
             "--allow-image-host",
             &args.allow_image_host,
             addresses::image_host,
@@ -93,7 +93,7 @@ pub fn run(args: Args) -> Result<()> {
         let opened = args.model.path_with(&report).and_then(|path| {
             let gguf = Gguf::open(path)?;
             let mut model = Model::load(&gguf)?;
-            args.model.load_tower_with(&mut model, &engine, &report)?;
+            args.model.load_vision_encoder_with(&mut model, &engine, &report)?;
             Ok((gguf, model))
         });
         opened.map_err(|error| format!("{error:#}"))

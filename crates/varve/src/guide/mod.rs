@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use varve_engine::{Gpus, Options};
+use varve_engine::{GpuSelection, Options};
 use varve_hub::{Entry, Name, catalogue};
 
 use crate::commands::list;
@@ -45,12 +45,12 @@ pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
     Ok(file)
 }
 
-/// The catalogue's first model that fits the cards and RAM, or else its smallest.
+/// The catalogue's first model that fits the GPUs and RAM, or else its smallest.
 fn recommend(outlook: &Outlook) -> &'static Entry {
     let runnable = catalogue().iter().filter(|entry| !entry.is_extra);
     let fit = |entry| outlook.prospect(entry, &Options::default()).map(|prospect| prospect.fit);
-    let on_card = runnable.clone().find(|entry| matches!(fit(entry), Some(Fit::Card | Fit::CardAndRam)));
-    on_card.or(runnable.min_by_key(|entry| entry.download_bytes())).expect("the catalogue has models")
+    let on_gpu = runnable.clone().find(|entry| matches!(fit(entry), Some(Fit::Gpu | Fit::GpuAndRam)));
+    on_gpu.or(runnable.min_by_key(|entry| entry.download_bytes())).expect("the catalogue has models")
 }
 
 struct Interview {
@@ -91,13 +91,13 @@ impl Interview {
         {
             settings.push(("The draft head: a name from `varve list`, or a GGUF.", "mtp", head.clone()));
         }
-        if let Some(tower) = &entry.mmproj
-            && self.ask("Should it read pictures? That takes another 0.9 GB.", "no", yes_or_no)?
+        if let Some(vision_encoder) = &entry.mmproj
+            && self.ask("Should it read images? That takes another 0.9 GB.", "no", yes_or_no)?
         {
             settings.push((
-                "The vision tower: a name from `varve list`, or a GGUF.",
+                "The vision encoder: a name from `varve list`, or a GGUF.",
                 "mmproj",
-                tower.clone(),
+                vision_encoder.clone(),
             ));
         }
         let context =
@@ -110,23 +110,23 @@ impl Interview {
             context,
         ));
 
-        let is_too_small = !self.machine.cards().is_empty()
+        let is_too_small = !self.machine.gpus().is_empty()
             && self.outlook.prospect(entry, &options).is_some_and(|prospect| prospect.is_on_cpu());
-        let mut cards = if is_too_small { "none" } else { "auto" }.to_owned();
-        if self.machine.cards().len() > 1 || is_too_small {
-            let understand = |answer: &str| answer.parse::<Gpus>().map(|_| answer.to_owned());
-            cards = self.ask(
-                "Cards: auto for the fastest choice, all, none, or numbers such as 0,1",
-                &cards,
+        let mut gpus = if is_too_small { "none" } else { "auto" }.to_owned();
+        if self.machine.gpus().len() > 1 || is_too_small {
+            let understand = |answer: &str| answer.parse::<GpuSelection>().map(|_| answer.to_owned());
+            gpus = self.ask(
+                "GPUs: auto for the fastest choice, all, none, or numbers such as 0,1",
+                &gpus,
                 understand,
             )?;
         }
-        options.gpus = cards.parse().map_err(|complaint: String| anyhow!(complaint))?;
+        options.gpus = gpus.parse().map_err(|complaint: String| anyhow!(complaint))?;
         if let Some(prospect) = self.outlook.prospect(entry, &options) {
             let ([writes, reads], verdict) = (prospect.speeds(), prospect.verdict());
             eprintln!("Estimate: {verdict}; writes {writes} tok/s without drafts, and reads {reads}.");
         }
-        settings.push(("auto, none, all, or card numbers such as 0,1.", "gpu", cards));
+        settings.push(("auto, none, all, or GPU numbers such as 0,1.", "gpu", gpus));
 
         let is_shared = self.ask("May other computers on the network connect?", "no", yes_or_no)?;
         let host = if is_shared { "0.0.0.0" } else { "127.0.0.1" };

@@ -222,7 +222,7 @@ impl<'a> Translation<'a> {
             let flag = match member.to_lowercase().replace('-', "_").as_str() {
                 "mmproj" => "mmproj",
                 "max_tokens" => "image-max-tokens",
-                // The tower always runs where the first layers do.
+                // The vision encoder always runs where the first layers do.
                 "gpu" if *value == false => {
                     self.lacking.push(format!("{name}: false"));
                     continue;
@@ -243,8 +243,8 @@ impl<'a> Translation<'a> {
         Ok(())
     }
 
-    /// Strata's first stage is on the first visible card, and later ones on the next or on `--split-device`.
-    fn choose_cards(&mut self) -> Result<()> {
+    /// Strata's first stage is on the first visible GPU, and later ones on the next or on `--split-device`.
+    fn choose_gpus(&mut self) -> Result<()> {
         let items = |setting: &Setting| {
             setting.value.split(',').map(|item| item.trim().to_owned()).collect::<Vec<_>>()
         };
@@ -255,19 +255,19 @@ impl<'a> Translation<'a> {
                 (split, (1..=items(split).len()).map(|device| device.to_string()).collect())
             }
             (None, Some(split)) if visible.is_none() => {
-                let cards = varve_cuda::driver::cards().map_or(0, |cards| cards.len());
-                (split, (1..cards).map(|device| device.to_string()).collect())
+                let gpus = varve_gpu::driver::gpus().map_or(0, |gpus| gpus.len());
+                (split, (1..gpus).map(|device| device.to_string()).collect())
             }
             _ => return Ok(()),
         };
-        let card = |device: &String| match &visible {
+        let gpu = |device: &String| match &visible {
             Some(visible) => device.parse().ok().and_then(|at: usize| visible.get(at).cloned()),
             None => Some(device.clone()),
         };
-        let cards: Option<Vec<_>> = ["0".to_owned()].iter().chain(&devices).map(card).collect();
-        let cards = cards.with_context(|| format!("{}: `gpu` has no such card", source.origin))?;
-        if cards.len() > 1 {
-            self.set(Setting { flag: "gpu".into(), value: cards.join(","), ..source.clone() });
+        let gpus: Option<Vec<_>> = ["0".to_owned()].iter().chain(&devices).map(gpu).collect();
+        let gpus = gpus.with_context(|| format!("{}: `gpu` has no such GPU", source.origin))?;
+        if gpus.len() > 1 {
+            self.set(Setting { flag: "gpu".into(), value: gpus.join(","), ..source.clone() });
         }
         self.unset("split-device");
         Ok(())
@@ -308,7 +308,7 @@ impl<'a> Translation<'a> {
             self.get(MODEL).is_some(),
             "Strata's settings have no --native: varve reads that GGUF, not the pack"
         );
-        self.choose_cards()?;
+        self.choose_gpus()?;
         self.choose_rope()?;
         if let Ok(value) = std::env::var("STRATA_API_KEY")
             && self.get("api-key").is_none()

@@ -101,16 +101,16 @@ fn stratas_keys_and_flags_become_varves() {
 }
 
 #[test]
-fn stratas_split_chooses_the_cards() {
+fn stratas_split_chooses_the_gpus() {
     let cases = [
         ("", r#""--layer-split", "24,36""#, "--gpu=0,1,2 "),
         ("", r#""--layer-split", "24", "--split-device", "0""#, "--gpu=0,0 "),
         ("", r#""--gpus", "3,2", "--layer-split", "24""#, "--gpu=3,2 "),
         (r#""gpu": [4, 5, 6],"#, r#""--layer-split", "auto", "--split-device", "2""#, "--gpu=4,6 "),
     ];
-    for (keys, split, cards) in cases {
+    for (keys, split, gpus) in cases {
         let flags = flags(format!(r#"{{{keys} "args": ["--native", "m", {split}]}}"#)).unwrap();
-        assert!(flags.starts_with(cards), "{flags}");
+        assert!(flags.starts_with(gpus), "{flags}");
     }
 }
 

@@ -3,17 +3,17 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
-use varve_engine::{Gpus, KvFormat, RamBudget, Request, Script};
+use varve_engine::{GpuSelection, KvFormat, RamBudget, Request, Script};
 use varve_model::testing::Blueprint;
 
 use crate::harness::Backend;
-use crate::pictures::{answers, picture, seeing, showing};
+use crate::images::{answers, image, seeing, showing};
 
 proptest! {
     #![proptest_config(Config { cases: 6, rng_seed: RngSeed::Fixed(1), max_shrink_iters: 0, failure_persistence: None, ..Config::default() })]
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn no_combination_of_options_changes_a_bit(
         (cuts, kv) in (prop::sample::subsequence(vec![1, 2, 3], 0..=2), select(vec![KvFormat::Fp16, KvFormat::Int8])),
         (expert_cache, pcie_frac, prefetch) in (select(vec![0, 3, 7]), select(vec![0.0, 0.5, 1.0]), 0..3usize),
@@ -22,23 +22,23 @@ proptest! {
         (batch, window, hangs_up) in (1..4usize, 1..5usize, any::<bool>()),
     ) {
         let blueprint = Blueprint { draft_head: true, ..seeing() };
-        let plain = Backend::CARD.engine(blueprint.model(), |options| {
+        let plain = Backend::GPU.engine(blueprint.model(), |options| {
             (options.kv, options.window, options.max_context) = (kv, Some(1), Some(128));
         });
-        let combined = Backend::CARD.engine(blueprint.model(), |options| {
-            (options.gpus, options.layer_split) = (Gpus::List(vec![0; cuts.len() + 1]), cuts.clone());
+        let combined = Backend::GPU.engine(blueprint.model(), |options| {
+            (options.gpus, options.layer_split) = (GpuSelection::List(vec![0; cuts.len() + 1]), cuts.clone());
             (options.expert_cache, options.pcie_frac, options.prefetch) = (Some(expert_cache), Some(pcie_frac), Some(prefetch));
             (options.ram_budget, options.kv, options.kv_resident) = (ram_budget, kv, Some(kv_resident));
             (options.prefill, options.batch, options.window) = (Some(prefill), Some(batch), Some(window));
             (options.max_context, options.kv_tokens) = (Some(128), Some(192));
         });
-        let [a, b] = [picture(2, 3, 0), picture(3, 2, 1)];
+        let [a, b] = [image(2, 3, 0), image(3, 2, 1)];
         // The second round continues two conversations of the first.
         for round in [[&[&a][..], &[&b, &a]], [&[&a, &b], &[&b, &a, &a]]] {
-            let drafted = |pictures: &[&_]| Request { script: Some(Script { window, answer: Vec::new() }), ..showing(pictures) };
+            let drafted = |images: &[&_]| Request { script: Some(Script { window, answer: Vec::new() }), ..showing(images) };
             let leaving = hangs_up.then(|| combined.generate(drafted(&[&b, &b])).unwrap().next());
             let got = answers(&combined, round.map(drafted));
-            let expected = answers(&plain, round.map(|pictures| Request { cache: false, ..showing(pictures) }));
+            let expected = answers(&plain, round.map(|images| Request { cache: false, ..showing(images) }));
             prop_assert!(leaving.flatten().is_none_or(|event| event.is_ok()));
             prop_assert!(got.iter().map(|got| &got.0).eq(expected.iter().map(|expected| &expected.0)));
         }

@@ -1,4 +1,4 @@
-//! The conversation cache: a warm request reads only what is new, and gives the bits of a cold one.
+//! The prefix cache: a warm request reads only what is new, and gives the bits of a cold one.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -253,7 +253,7 @@ fn a_request_that_made_way_gets_its_pages_back_from_the_folder(backend: Backend)
     assert_eq!((tokens, summary.reused_tokens), (expected, 69));
 }
 
-/// On the CPU, where the roles of rows round alike, nothing that the cache does may show.
+/// On the CPU, where the phases of rows round alike, nothing that the cache does may show.
 #[test]
 fn random_crowds_in_little_room_equal_cold_runs() {
     let mut state = 1_u64;

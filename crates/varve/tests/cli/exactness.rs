@@ -1,4 +1,4 @@
-//! Logits depend only on the tokens and their roles.
+//! Logits depend only on the tokens and their phases.
 
 use tempfile::TempDir;
 use varve_model::testing::Blueprint;

@@ -18,9 +18,9 @@ use tempfile::{NamedTempFile, TempDir};
 use varve_model::testing::Blueprint;
 
 use crate::harness::{Backend, succeeds};
-use crate::pictures::seeing;
+use crate::images::seeing;
 use crate::serve::client::{PATIENCE, Server};
-use crate::serve::pictures::data_url;
+use crate::serve::images::data_url;
 
 on_every_backend!(a_server_survives_failed_reads_and_mappings, a_thread_that_cannot_start_is_named);
 
@@ -112,11 +112,11 @@ fn output(mut command: Command) -> Output {
     })
 }
 
-/// Drafts and pictures; on a card also two stages, streamed KV, and experts in every tier.
+/// Drafts and images; on a GPU also two stages, streamed KV, and experts in every tier.
 fn with_everything(backend: Backend, verb: &str) -> (TempDir, impl Fn() -> Command) {
     let (folder, blueprint) = (TempDir::new().unwrap(), Blueprint { draft_head: true, ..seeing() });
     let model = blueprint.file().write(folder.path());
-    fs::write(folder.path().join("mmproj.gguf"), blueprint.tower_file().to_bytes()).unwrap();
+    fs::write(folder.path().join("mmproj.gguf"), blueprint.vision_encoder_file().to_bytes()).unwrap();
     let command = move || {
         let mut command = backend.split().command(verb, &model);
         command.args("--vision --image-min-tokens 6 --max-context 128 --batch 1 --spec 2".split(' '));
@@ -129,16 +129,16 @@ fn with_everything(backend: Backend, verb: &str) -> (TempDir, impl Fn() -> Comma
     (folder, command)
 }
 
-/// A picture, another conversation, and the picture again, which then comes from the conversation cache.
+/// An image, another conversation, and the image again, which then comes from the prefix cache.
 fn requests() -> [Value; 3] {
-    let picture = json!([{"type": "image_url", "image_url": {"url": data_url("deep.png")}}]);
-    [picture.clone(), "Hi".into(), picture].map(|content| {
+    let image = json!([{"type": "image_url", "image_url": {"url": data_url("deep.png")}}]);
+    [image.clone(), "Hi".into(), image].map(|content| {
         let messages = json!([{"role": "user", "content": content}]);
         json!({"messages": messages, "temperature": 0, "max_tokens": 3, "ignore_eos": true, "logprobs": true})
     })
 }
 
-/// A fault ends the start, or costs one request. Only a lost card ends a server that is ready.
+/// A fault ends the start, or costs one request. Only a lost GPU ends a server that is ready.
 fn serve_through(backend: Backend, kind: Kind, samples: u64) {
     let ((_folder, command), mut expected) = (with_everything(backend, "serve"), Vec::new());
     sweep(kind, samples, |fault| {
@@ -174,13 +174,13 @@ fn a_server_survives_failed_reads_and_mappings(backend: Backend) {
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]
 fn a_server_survives_failed_allocations_and_pins_in_the_simulator() {
-    serve_through(Backend::CARD, ("allocation", "out of memory"), 3);
+    serve_through(Backend::GPU, ("allocation", "out of memory"), 3);
 }
 
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]
-fn a_card_that_is_lost_in_the_simulator_fails_its_request_and_ends_the_server() {
-    serve_through(Backend::CARD, ("loss", "LAUNCH_FAILED"), 3);
+fn a_gpu_that_is_lost_in_the_simulator_fails_its_request_and_ends_the_server() {
+    serve_through(Backend::GPU, ("loss", "LAUNCH_FAILED"), 3);
 }
 
 fn a_thread_that_cannot_start_is_named(backend: Backend) {

@@ -1,7 +1,7 @@
 //! Generating through the engine's API.
 
 use varve_engine::{
-    Constraint, Engine, Error, Event, Feed, Finish, LogitsRequest, Request, Sampling, Summary,
+    Constraint, Engine, Error, Event, Feed, Finish, Request, Sampling, ScoreRequest, Summary,
 };
 use varve_model::testing::Blueprint;
 
@@ -90,10 +90,10 @@ fn the_device_picks_the_best_adjusted_logit(backend: Backend) {
     let engine = start(backend, &Blueprint::qwen4exp(), 1);
     let prompt = some_tokens(20, 0);
     let events = engine
-        .logits(LogitsRequest {
-            pictures: Vec::new(),
+        .logits(ScoreRequest {
+            images: Vec::new(),
             tokens: prompt.clone(),
-            feed: Feed::Prompt,
+            feed: Feed::Prefill,
             first_row: 19,
             with_drafts: false,
         })

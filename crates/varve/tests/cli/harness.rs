@@ -18,11 +18,11 @@ macro_rules! on_every_backend {
             })*
         }
 
-        mod on_card {
+        mod on_gpu {
             $(#[test]
-            #[ignore = "needs a card or tools/cuda-sim/run"]
+            #[ignore = "needs a GPU or tools/cuda-sim/run"]
             fn $body() {
-                super::$body(crate::harness::Backend::CARD);
+                super::$body(crate::harness::Backend::GPU);
             })*
         }
     };
@@ -37,7 +37,7 @@ pub struct Backend {
 
 impl Backend {
     pub const CPU: Backend = Backend { gpu: "none" };
-    pub const CARD: Backend = Backend { gpu: "0" };
+    pub const GPU: Backend = Backend { gpu: "0" };
 
     /// The same with two stages, for use with a layer split.
     pub fn split(self) -> Backend {

@@ -13,9 +13,9 @@ mod exactness;
 #[cfg(target_os = "linux")]
 mod faults;
 mod generation;
+mod images;
 mod monitor;
 mod oracle;
-mod pictures;
 mod placement;
 mod planning;
 mod qwen35;

@@ -20,9 +20,9 @@ const KEY: &str = "Authorization: Bearer k";
 on_every_backend!(watching_counts_what_the_log_counts_and_changes_no_token);
 
 fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
-    let (blueprint, is_card) = (Blueprint { layers: 2, ..Blueprint::granitemoe() }, backend.gpu != "none");
+    let (blueprint, is_gpu) = (Blueprint { layers: 2, ..Blueprint::granitemoe() }, backend.gpu != "none");
     let engine = backend.split().engine(blueprint.model(), |options| {
-        (options.layer_split, options.expert_cache) = (vec![1], is_card.then_some(3));
+        (options.layer_split, options.expert_cache) = (vec![1], is_gpu.then_some(3));
         options.window = Some(1);
     });
     let answer = |watch: &dyn Fn()| {
@@ -49,9 +49,9 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
         let cached = |tiers: Vec<Tier>| tiers.iter().filter(|&&tier| tier == Tier::Vram).count();
         let cached = stage.residency.as_ref().map(|residency| cached(residency.tiers.concat()));
         // A slot may be in the middle of a background copy.
-        assert!(if is_card { matches!(cached, Some(1..=3)) } else { cached.is_none() }, "{stage:?}");
+        assert!(if is_gpu { matches!(cached, Some(1..=3)) } else { cached.is_none() }, "{stage:?}");
     }
-    assert_eq!((observation.stages.len(), observation.cards.len()), (2, usize::from(is_card)));
+    assert_eq!((observation.stages.len(), observation.gpus.len()), (2, usize::from(is_gpu)));
     assert_eq!(answer(&|| ()).0, watched);
 }
 

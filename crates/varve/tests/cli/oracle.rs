@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use varve_engine::{Model, picture_reader};
+use varve_engine::{Model, image_reader};
 use varve_gguf::Gguf;
 
 use crate::harness::{Backend, Logits, fails, read_json};
 
-on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_a_picture);
+on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_a_image);
 
 fn as_a_prompt(backend: Backend) {
     check_cases(backend, &[]);
@@ -23,17 +23,17 @@ fn seven_rows_a_step(backend: Backend) {
     check_cases(backend, &["--step", "7"]);
 }
 
-/// A real card would need NVRTC 12.
+/// A real GPU would need NVRTC 12.
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]
-fn the_simulator_runs_volta_s_products_and_refuses_a_later_card_s() {
+fn the_simulator_runs_volta_s_products_and_refuses_a_later_gpu_s() {
     let case = cases().into_iter().find(|case| case.ends_with("i-quants")).unwrap();
-    check_case(&case, Backend::CARD, &["--kernel-generation", "70"]);
-    let mut run = Backend::CARD.command("run", &Case::read(&case).model);
-    fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this card runs those from 70 to 86");
+    check_case(&case, Backend::GPU, &["--kernel-generation", "70"]);
+    let mut run = Backend::GPU.command("run", &Case::read(&case).model);
+    fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this GPU runs those from 70 to 86");
 }
 
-fn with_a_picture(backend: Backend) {
+fn with_a_image(backend: Backend) {
     for case in cases().into_iter().filter(|case| case.join("image.png").exists()) {
         let (Case { model, tolerance, outliers }, image) = (Case::read(&case), case.join("image.png"));
         let tokens = read_tokens(&case.join("vision_tokens.txt"));
@@ -49,14 +49,14 @@ fn with_a_picture(backend: Backend) {
             (options.vision, options.image_min_tokens, options.window) = (true, Some(1), Some(1));
         });
         let (program, file) = (&engine.model().program, fs::read(image).unwrap());
-        let picture = picture_reader(program.tower.as_ref().unwrap()).read(&file).unwrap();
-        let rows = engine.encode(&picture).unwrap().chunks(program.hidden).map(<[f32]>::to_vec).collect();
+        let image = image_reader(program.vision_encoder.as_ref().unwrap()).read(&file).unwrap();
+        let rows = engine.encode(&image).unwrap().chunks(program.hidden).map(<[f32]>::to_vec).collect();
         let expected = Logits::read(&case.join("vision_embeddings.npy"));
         // A few products in halves, and no choice that could fall the other way.
         assert_eq!(
             compare(&expected, &Logits { rows }, 2e-3, 0.0),
             Ok(()),
-            "the tower of {}",
+            "the vision encoder of {}",
             case.display()
         );
     }

@@ -1,4 +1,4 @@
-//! Where a byte lives never changes the answer. All of this needs a card, or the simulator.
+//! Where a byte lives never changes the answer. All of this needs a GPU, or the simulator.
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -8,32 +8,32 @@ use varve_quant::Format;
 use crate::exactness::blueprints;
 use crate::harness::{Backend, fails, some_tokens};
 
-/// Which of VRAM, the link and the CPU served any expert.
+/// Which of VRAM, the PCIe link and the CPU served any expert.
 fn routes(counters: &Value) -> [bool; 3] {
     ["vram", "pcie", "cpu"].map(|route| counters["experts"][route].as_u64().unwrap() > 0)
 }
 
-/// Checks that each variant gives the bits of a card that holds everything, by the routes that it names.
-fn check_routes(blueprint: &Blueprint, tokens: usize, role: &[&str], variants: &[(&[&str], [bool; 3])]) {
+/// Checks that each variant gives the bits of a GPU that holds everything, by the routes that it names.
+fn check_routes(blueprint: &Blueprint, tokens: usize, phase: &[&str], variants: &[(&[&str], [bool; 3])]) {
     let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(tokens, 0));
     let model = blueprint.file().write(folder.path());
-    let (expected, stats) = Backend::CARD.logits(&model, &tokens, role);
+    let (expected, stats) = Backend::GPU.logits(&model, &tokens, phase);
     assert_eq!(routes(&stats), [true, false, false]);
     for (variant, expected_routes) in variants {
-        let what = format!("{:?} with {role:?} {variant:?}", blueprint.gate_up_formats);
+        let what = format!("{:?} with {phase:?} {variant:?}", blueprint.gate_up_formats);
         let (got, stats) =
-            Backend::CARD.logits(&model, &tokens, &[role, variant, &["--threads", "2"]].concat());
+            Backend::GPU.logits(&model, &tokens, &[phase, variant, &["--threads", "2"]].concat());
         got.assert_equal(&expected, &what);
         assert_eq!(routes(&stats), *expected_routes, "{what}");
     }
 }
 
-mod on_card {
+mod on_gpu {
     use super::*;
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
-    fn the_cache_and_the_share_of_the_link_change_no_bit() {
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
+    fn the_cache_and_the_share_of_the_pcie_change_no_bit() {
         let variants: [(&[&str], _); 5] = [
             (&["--expert-cache", "0", "--pcie-frac", "0"], [false, false, true]),
             (&["--expert-cache", "0", "--pcie-frac", "1"], [false, true, false]),
@@ -42,15 +42,15 @@ mod on_card {
             (&["--expert-cache", "9", "--pcie-frac", "1"], [true, true, false]),
         ];
         for blueprint in blueprints() {
-            for role in [&[][..], &["--step", "3"]] {
-                check_routes(&blueprint, 40, role, &variants);
+            for phase in [&[][..], &["--step", "3"]] {
+                check_routes(&blueprint, 40, phase, &variants);
             }
         }
     }
 
-    /// With no share for the link, only a right guess can take an expert across it.
+    /// With no share for the PCIe link, only a right guess can take an expert across it.
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn experts_that_are_fetched_ahead_change_no_bit() {
         let ahead = |count| ["--expert-cache", "9", "--pcie-frac", "0", "--prefetch", count];
         let [one, most] = ["1", "16"].map(ahead);
@@ -61,8 +61,8 @@ mod on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
-    fn experts_of_every_format_round_on_the_card_as_on_the_cpu() {
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
+    fn experts_of_every_format_round_on_the_gpu_as_on_the_cpu() {
         let formats: Vec<_> = Format::ALL.into_iter().filter(|&format| format != Format::F8E4m3).collect();
         let blueprint = Blueprint {
             hidden: 256,
@@ -74,18 +74,18 @@ mod on_card {
             down_formats: formats,
             ..Blueprint::granitemoe()
         };
-        for role in [&[][..], &["--step", "3"]] {
+        for phase in [&[][..], &["--step", "3"]] {
             check_routes(
                 &blueprint,
                 4,
-                role,
+                phase,
                 &[(&["--expert-cache", "0", "--pcie-frac", "0"], [false, false, true])],
             );
         }
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn a_long_chunk_streams_experts_ahead_of_its_layers() {
         let blueprint = Blueprint { context_length: 2048, layers: 2, ..Blueprint::qwen4exp() };
         check_routes(
@@ -97,21 +97,21 @@ mod on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn two_stages_give_the_bits_of_one() {
         let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
         let model = Blueprint::qwen4exp().file().write(folder.path());
-        for role in [["--prefill", "16"], ["--step", "3"]] {
-            let (expected, _) = Backend::CARD.logits(&model, &tokens, &role);
+        for phase in [["--prefill", "16"], ["--step", "3"]] {
+            let (expected, _) = Backend::GPU.logits(&model, &tokens, &phase);
             let split = ["--layer-split", "1", "--expert-cache", "3", "--pcie-frac", "0.5", "--threads", "2"];
-            let (got, stats) = Backend { gpu: "0,0" }.logits(&model, &tokens, &[&role[..], &split].concat());
+            let (got, stats) = Backend { gpu: "0,0" }.logits(&model, &tokens, &[&phase[..], &split].concat());
             got.assert_equal(&expected, "a split");
             assert_eq!([routes(&stats["stages"][0]), routes(&stats["stages"][1])], [[true; 3]; 2]);
         }
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn options_that_cannot_be_honoured_are_refused() {
         let folder = TempDir::new().unwrap();
         let model = Blueprint::qwen4exp().file().write(folder.path());
@@ -119,7 +119,7 @@ mod on_card {
             fails(Backend { gpu }.logits_command(&model, &[1, 2], &folder).args(arguments), 1, cause);
         };
         refused("0", &["--vram-limit-mib", "10"], "MiB are available");
-        refused("99", &[], "there is no card 99");
+        refused("99", &[], "there is no GPU 99");
         refused("0", &["--layer-split", "2"], "it makes 2 stages");
         refused("0,0", &["--layer-split", "4"], "rising layer numbers from 1 to 3");
     }

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::{fails, succeeds};
-use crate::pictures::seeing;
+use crate::images::seeing;
 use crate::serve::client::Server;
 
 /// An empty `VARVE_HOME`, with a small model beside it.
@@ -132,12 +132,12 @@ fn the_guided_start_asks_once_and_serves() {
 }
 
 #[test]
-fn the_guided_start_estimates_a_catalogue_model_and_asks_about_pictures() {
+fn the_guided_start_estimates_a_catalogue_model_and_asks_about_images() {
     let pc = Pc::new();
     let mut command = pc.varve(&[]);
     command.env("CUDA_VISIBLE_DEVICES", "");
     let mut terminal = Terminal::start(command);
-    for (question, answer) in [("Model", "qwen3.6"), ("read pictures", "yes"), ("Context", "64k")] {
+    for (question, answer) in [("Model", "qwen3.6"), ("read images", "yes"), ("Context", "64k")] {
         terminal.answer(question, answer);
     }
     assert!(terminal.await_text("tok/s without drafts").contains("Estimate: "));
@@ -172,7 +172,7 @@ fn stratas_file_and_command_line_serve_and_name_what_is_left_out() {
     let (path, text) = (pc.folder.path().join("configs/strata.json"), format!("{file:#}"));
     fs::create_dir(path.parent().unwrap()).unwrap();
     fs::write(&path, &text).unwrap();
-    fs::write(pc.folder.path().join("mmproj.gguf"), seeing().tower_file().to_bytes()).unwrap();
+    fs::write(pc.folder.path().join("mmproj.gguf"), seeing().vision_encoder_file().to_bytes()).unwrap();
     let config = ["--config", "configs/strata.json"];
 
     let mut server = pc.serve(&[&["serve"], &config[..]].concat());
@@ -298,8 +298,8 @@ fn completions_know_the_verbs_and_their_flags() {
 }
 
 #[test]
-#[ignore = "needs a card or tools/cuda-sim/run"]
-fn the_self_test_passes_on_a_card() {
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
+fn the_self_test_passes_on_a_gpu() {
     let report = succeeds(&mut Pc::new().varve(&["doctor", "--self-test"]));
     assert!(report.contains("GB/s from RAM") && report.contains("bit for bit"), "{report}");
 }

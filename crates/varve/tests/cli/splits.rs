@@ -1,23 +1,24 @@
-//! Every cut, over two to four unequal cards or within one card, gives the bits of one stage, with every other feature on.
+//! Every cut, over two to four unequal GPUs or within one GPU, gives the bits of one stage, with every other feature on.
 
 use std::env;
 use std::process::Command;
 use std::sync::Arc;
 
-use varve_cuda::Footprint;
 use varve_device::{ExpertLayout, Program, StageSpec};
 use varve_engine::{
-    Engine, Event, Feed, Gpus, KvFormat, LogitsRequest, Model, Options, RamBudget, Request, Response, Stats,
+    Engine, Event, Feed, GpuSelection, KvFormat, Model, Options, RamBudget, Request, Response, ScoreRequest,
+    Stats,
 };
 use varve_gguf::Gguf;
+use varve_gpu::Footprint;
 use varve_model::testing::Blueprint;
 
 use crate::harness::{Backend, some_tokens, succeeds};
 
 const LAYERS: usize = 4;
-/// A layer's experts take 6 MiB, so each MiB changes a card's slots.
+/// A layer's experts take 6 MiB, so each MiB changes a GPU's slots.
 const EXPERTS: usize = 512;
-const CARDS_MIB: &str = "1024,1027,1025,1026";
+const GPUS_MIB: &str = "1024,1027,1025,1026";
 
 /// Lengths in tokens that take a model through sparse attention, several chunks and more KV than stays resident.
 struct Lengths {
@@ -74,13 +75,13 @@ impl Seen {
 fn converse(engine: &Engine) -> Seen {
     let (mut seen, program) = (Seen::default(), &engine.model().program);
     let shared = Lengths::of(program).shared;
-    for (feed, ending) in [(Feed::Prompt, 5), (Feed::Generated(4), 6)] {
+    for (feed, ending) in [(Feed::Prefill, 5), (Feed::Decode(4), 6)] {
         let request = |seed| Request {
             logprobs: Some(program.vocabulary()),
             checkpoints: vec![shared],
             ..Request::new([some_tokens(shared, seed), some_tokens(4, ending)].concat(), 3)
         };
-        let logits = engine.logits(LogitsRequest::new(some_tokens(12, 9), feed)).unwrap();
+        let logits = engine.logits(ScoreRequest::new(some_tokens(12, 9), feed)).unwrap();
         seen.take(engine.generate_all([1, 2].map(request)).unwrap().into_iter().chain([logits]));
     }
     assert_eq!(seen.reused_tokens, 2 * shared);
@@ -93,51 +94,51 @@ fn small_model() -> Model {
 
 fn start(model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
     let context = Lengths::of(&model.program).context;
-    Backend::CARD.engine(model, |options| {
+    Backend::GPU.engine(model, |options| {
         (options.batch, options.max_context, options.window) = (Some(3), Some(context), Some(4));
         choose(options);
     })
 }
 
-/// The reserve that leaves the smallest card just what the neediest stage cannot do without.
+/// The reserve that leaves the smallest GPU just what the neediest stage cannot do without.
 fn tight_reserve_mib(program: &Arc<Program>, spec: &StageSpec, cuts: &[usize]) -> u64 {
-    let prompt_rows = Lengths::of(program).chunk;
+    let prefill_rows = Lengths::of(program).chunk;
     let least = |pair: &[usize]| {
-        let spec = StageSpec { layers: pair[0]..pair[1], prompt_rows, ..spec.clone() };
+        let spec = StageSpec { layers: pair[0]..pair[1], prefill_rows, ..spec.clone() };
         let stage = Footprint::of(program, &spec).unwrap();
-        stage.fixed_bytes() + stage.driver_bytes() + stage.loan().bytes(true)
+        stage.fixed_bytes() + stage.driver_bytes() + stage.prefill_scratch().bytes(true)
     };
     let most = [&[0], cuts, &[LAYERS]].concat().windows(2).map(least).max().unwrap();
     // One more is for the page tables of pinned RAM.
     1024 - most.div_ceil(1 << 20) - 1
 }
 
-/// A real card takes all the stages.
+/// A real GPU takes all the stages.
 #[test]
-#[ignore = "needs a card or tools/cuda-sim/run"]
-fn every_cut_over_unequal_cards_gives_the_bits_of_one_stage() {
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
+fn every_cut_over_unequal_gpus_gives_the_bits_of_one_stage() {
     let simulated = env::var("CUDA_SIM_VRAM_MIB").ok();
-    if simulated.as_ref().is_some_and(|sizes| sizes != CARDS_MIB) {
-        // The simulator reads its cards once in a process.
+    if simulated.as_ref().is_some_and(|sizes| sizes != GPUS_MIB) {
+        // The simulator reads its GPUs once in a process.
         let mut again = Command::new(env::current_exe().unwrap());
         again
             .args(["--ignored", "splits::every_cut_over"])
-            .env("CUDA_SIM_CARDS", "4")
-            .env("CUDA_SIM_VRAM_MIB", CARDS_MIB);
+            .env("CUDA_SIM_GPUS", "4")
+            .env("CUDA_SIM_VRAM_MIB", GPUS_MIB);
         return assert!(succeeds(&mut again).contains("1 passed"));
     }
     let whole = start(small_model(), |_| {});
     let expected = converse(&whole);
-    // Its memory goes back to the card before the splits are planned.
+    // Its memory goes back to the GPU before the splits are planned.
     let (spec, program) = (whole.spec().clone(), Arc::clone(&whole.model().program));
     drop(whole);
     let lengths = Lengths::of(&program);
     for mask in 1..1 << (LAYERS - 1) {
         let cuts: Vec<usize> = (1..LAYERS).filter(|layer| mask >> (layer - 1) & 1 == 1).collect();
         let engine = start(small_model(), |options| {
-            let card = |stage: usize| if simulated.is_some() { (stage + mask) % 4 } else { 0 };
+            let gpu = |stage: usize| if simulated.is_some() { (stage + mask) % 4 } else { 0 };
             (options.gpus, options.layer_split) =
-                (Gpus::List((0..=cuts.len()).map(card).collect()), cuts.clone());
+                (GpuSelection::List((0..=cuts.len()).map(gpu).collect()), cuts.clone());
             match simulated {
                 Some(_) => options.vram_reserve_mib = Some(tight_reserve_mib(&program, &spec, &cuts)),
                 None => options.expert_cache = Some(EXPERTS / 2),
@@ -153,8 +154,8 @@ fn every_cut_over_unequal_cards_gives_the_bits_of_one_stage() {
 
 /// `VARVE_TEST_MODEL` names a GGUF in place of the small model, and `VARVE_TEST_CUTS` lists some of its cuts.
 #[test]
-#[ignore = "needs a card or tools/cuda-sim/run"]
-fn two_stages_on_one_card_give_the_bits_of_one_request_at_a_time() {
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
+fn two_stages_on_one_gpu_give_the_bits_of_one_request_at_a_time() {
     let file = env::var_os("VARVE_TEST_MODEL").map(|path| Gguf::open(path).unwrap());
     let model = || file.as_ref().map_or_else(small_model, |file| Model::load(file).unwrap());
     let program = model().program;
@@ -179,7 +180,7 @@ fn two_stages_on_one_card_give_the_bits_of_one_request_at_a_time() {
     for cut in cuts {
         let engine = start(model(), |options| {
             in_little_room(options);
-            (options.gpus, options.layer_split) = (Gpus::List(vec![0, 0]), vec![cut]);
+            (options.gpus, options.layer_split) = (GpuSelection::List(vec![0, 0]), vec![cut]);
             (options.kv_resident, options.prefill) = (Some(lengths.resident), Some(lengths.chunk));
             (options.batch_groups, options.prefetch) = (Some(1 + cut % 2), Some(2));
         });

@@ -39,9 +39,9 @@ fn smaller_kv_formats_stay_close_in_their_order(backend: Backend) {
     };
     let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
     let model = blueprint.file().write(folder.path());
-    for role in [&[][..], &["--step", "4"]] {
+    for phase in [&[][..], &["--step", "4"]] {
         let [exact, others @ ..] = KvFormat::ALL.map(|format| {
-            backend.logits(&model, &tokens, &[role, &["--kv", &format.to_string()]].concat()).0
+            backend.logits(&model, &tokens, &[phase, &["--kv", &format.to_string()]].concat()).0
         });
         let [int8, k8v4, q4_0] = others.map(|logits| distance(&exact, &logits));
         // A value's relative error is about 0.5% with 8 bits and 9% with 4.
@@ -67,10 +67,10 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
     drop(engine);
 
     let bytes = fs::read(&trace).unwrap();
-    let (mut rest, mut counted, mut rows_by_role) =
+    let (mut rest, mut counted, mut rows_by_phase) =
         (bytes.strip_prefix(b"VRTR\x01\0\0\0").unwrap(), Ranking::new(&blueprint.model().program), [0; 2]);
     while let Some((header, after)) = rest.split_first_chunk::<24>() {
-        let [layer, _, role, _, rows, used] =
+        let [layer, _, phase, _, rows, used] =
             std::array::from_fn(|at| u32::from_le_bytes(header.as_chunks().0[at]) as usize);
         let experts;
         (experts, rest) = after.split_at(2 * rows * used);
@@ -78,9 +78,9 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
             layer,
             &experts.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)).collect::<Vec<_>>(),
         );
-        rows_by_role[role] += rows;
+        rows_by_phase[phase] += rows;
     }
-    assert_eq!(rows_by_role, [20 * blueprint.layers, 5 * blueprint.layers]);
+    assert_eq!(rows_by_phase, [20 * blueprint.layers, 5 * blueprint.layers]);
     assert_eq!(counted, learned);
     assert_eq!(start().ranking(), learned, "the next start has the ranking");
 
@@ -208,7 +208,7 @@ fn perplexity_is_that_of_the_logits_and_a_format_does_not_diverge_from_itself() 
     }
 }
 
-mod streaming_on_card {
+mod streaming_on_gpu {
     use super::*;
 
     /// Twice the indexer's budget, which is the least, and far fewer than the tokens.
@@ -219,21 +219,21 @@ mod streaming_on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn streaming_kv_changes_no_bit_in_any_format() {
         let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(90, 0));
         let model = Blueprint { layers: 2, ..Blueprint::qwen4exp() }.file().write(folder.path());
         for format in KvFormat::ALL.map(|format| format.to_string()) {
-            for role in [["--prefill", "25"], ["--step", "1"], ["--step", "16"]] {
-                let options = [&role[..], &["--kv", &format]].concat();
-                let (expected, whole) = Backend::CARD.logits(&model, &tokens, &options);
-                let (got, stats) = Backend::CARD.logits(&model, &tokens, &[&options[..], &RESIDENT].concat());
+            for phase in [["--prefill", "25"], ["--step", "1"], ["--step", "16"]] {
+                let options = [&phase[..], &["--kv", &format]].concat();
+                let (expected, whole) = Backend::GPU.logits(&model, &tokens, &options);
+                let (got, stats) = Backend::GPU.logits(&model, &tokens, &[&options[..], &RESIDENT].concat());
                 got.assert_equal(&expected, &format!("{options:?}"));
                 assert_eq!(count(&whole, "kv", "block_reads"), 0);
                 let (reads, hits) = (count(&stats, "kv", "block_reads"), count(&stats, "kv", "vram_hits"));
                 assert!(
                     hits < reads
-                        && (hits > 0 || role[0] == "--prefill")
+                        && (hits > 0 || phase[0] == "--prefill")
                         && count(&stats, "kv", "ram_bytes") > 0,
                     "{stats}"
                 );
@@ -242,12 +242,12 @@ mod streaming_on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn a_first_stage_without_attention_leaves_the_kv_counters_alone() {
         let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(90, 0));
         let model = Blueprint::qwen4exp().file().write(folder.path());
         let options = [&RESIDENT[..], &["--step", "3"]].concat();
-        let (expected, one) = Backend::CARD.logits(&model, &tokens, &options);
+        let (expected, one) = Backend::GPU.logits(&model, &tokens, &options);
         let (got, two) =
             Backend { gpu: "0,0" }.logits(&model, &tokens, &[&options[..], &["--layer-split", "1"]].concat());
         got.assert_equal(&expected, "a split");
@@ -262,7 +262,7 @@ mod streaming_on_card {
                 .plan()
                 .stages
                 .iter()
-                .map(|stage| stage.card.as_ref().unwrap().host_kv_bytes)
+                .map(|stage| stage.gpu.as_ref().unwrap().host_kv_bytes)
                 .collect::<Vec<_>>()
         };
         // Two layers of 1,024 tokens with two KV heads of 32 halves each for key and value.
@@ -270,11 +270,11 @@ mod streaming_on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn clients_drafts_and_reused_pages_share_the_few_resident_cells() {
         let answers = |resident| {
             let engine =
-                Backend::CARD.engine(Blueprint { layers: 2, ..Blueprint::qwen4exp() }.model(), |options| {
+                Backend::GPU.engine(Blueprint { layers: 2, ..Blueprint::qwen4exp() }.model(), |options| {
                     (options.kv_resident, options.batch, options.max_context, options.window) =
                         (Some(resident), Some(2), Some(128), Some(4));
                 });
@@ -303,7 +303,7 @@ mod streaming_on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn any_ram_budget_gives_the_same_bits_and_the_file_serves_only_what_nothing_holds() {
         let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
         let model = Blueprint::qwen4exp().file().write(folder.path());
@@ -314,13 +314,13 @@ mod streaming_on_card {
             (&["--resident-experts"], false),
             (&["--resident-budget-gib", "0.00033"], false),
         ];
-        for role in [&[][..], &["--step", "2"]] {
-            let (expected, _) = Backend::CARD.logits(&model, &tokens, role);
+        for phase in [&[][..], &["--step", "2"]] {
+            let (expected, _) = Backend::GPU.logits(&model, &tokens, phase);
             for (budget, needs_file) in budgets {
-                let (got, stats) = Backend::CARD.logits(
+                let (got, stats) = Backend::GPU.logits(
                     &model,
                     &tokens,
-                    &[role, budget, &["--expert-cache", "12", "--pcie-frac", "0.5"]].concat(),
+                    &[phase, budget, &["--expert-cache", "12", "--pcie-frac", "0.5"]].concat(),
                 );
                 got.assert_equal(&expected, &format!("{budget:?}"));
                 assert_eq!(count(&stats, "experts", "file") > 0, needs_file, "{budget:?}: {stats}");
@@ -329,15 +329,15 @@ mod streaming_on_card {
     }
 
     #[test]
-    #[ignore = "needs a card or tools/cuda-sim/run"]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn a_budget_that_is_one_expert_short_reads_only_that_one() {
         let start = |budget| {
-            Backend::CARD.engine(Blueprint::qwen4exp().model(), |options| {
+            Backend::GPU.engine(Blueprint::qwen4exp().model(), |options| {
                 (options.expert_cache, options.ram_budget, options.pcie_frac) = (Some(12), budget, Some(1.0));
                 options.window = Some(1);
             })
         };
-        let enough = start(RamBudget::Uncached).plan().stages[0].card.as_ref().unwrap().ram_bytes;
+        let enough = start(RamBudget::Uncached).plan().stages[0].gpu.as_ref().unwrap().ram_bytes;
         let engine = start(RamBudget::Gib((enough - 1) as f64 / f64::from(1 << 30)));
         let request = Request { forced: some_tokens(30, 1), ..Request::new(vec![1], 30) };
         let uses = engine.generate(request).unwrap().wait().unwrap().1.stats.total.experts;
@@ -349,12 +349,12 @@ mod streaming_on_card {
     fn a_refused_pin_costs_a_warning_and_no_bit_in_the_simulator() {
         let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(20, 0));
         let model = Blueprint::qwen4exp().file().write(folder.path());
-        for role in [&[][..], &["--step", "2"]] {
-            let mut command = Backend::CARD.logits_command(&model, &tokens, &folder);
-            command.args(role).args(["--expert-cache", "12"]).env("CUDA_SIM_REGISTRATIONS", "2");
+        for phase in [&[][..], &["--step", "2"]] {
+            let mut command = Backend::GPU.logits_command(&model, &tokens, &folder);
+            command.args(phase).args(["--expert-cache", "12"]).env("CUDA_SIM_REGISTRATIONS", "2");
             let log = String::from_utf8(command.output().unwrap().stderr).unwrap();
             assert!(log.contains("only part of the experts could be pinned"), "{log}");
-            let expected = Backend::CARD.logits(&model, &tokens, role).0;
+            let expected = Backend::GPU.logits(&model, &tokens, phase).0;
             Logits::read(&folder.path().join("out.npy")).assert_equal(&expected, "unpinned");
         }
     }

@@ -39,8 +39,8 @@ fn bench_measures_each_setting_and_counts_only_its_own_rows(backend: Backend) {
         }
         let [peak, planned] = ["peak_vram_mib", "planned_vram_mib"].map(|key| report[key].as_u64().unwrap());
         assert_eq!(peak == 0, backend.gpu == "none");
-        // On a real card other programs count too.
-        assert!(peak <= planned || std::env::var_os("CUDA_SIM_CARDS").is_none(), "{peak} of {planned} MiB");
+        // On a real GPU other programs count too.
+        assert!(peak <= planned || std::env::var_os("CUDA_SIM_GPUS").is_none(), "{peak} of {planned} MiB");
     }
 }
 

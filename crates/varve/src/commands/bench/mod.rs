@@ -1,7 +1,7 @@
 //! `varve bench`: speed on random tokens, so that no cache is flattered by a repeat.
 
 mod chart;
-mod picture;
+mod image;
 mod posting;
 mod profile;
 mod report;
@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use varve_device::{MAX_GENERATED_ROWS, PAGE_TOKENS};
+use varve_device::{MAX_DECODE_ROWS, PAGE_TOKENS};
 
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive, positive_tokens, tokens};
@@ -41,9 +41,9 @@ pub struct Args {
     /// Give every step N rows per client, with drafts that are made and then rejected; a list measures each
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
     window: Vec<usize>,
-    /// Time the vision tower on a random picture of N tokens, in place of text; implies --vision
-    #[arg(long, value_name = "N", value_parser = positive_tokens)]
-    picture_tokens: Option<usize>,
+    /// Time the vision encoder on a random image of N tokens, in place of text; implies --vision
+    #[arg(long = "picture-tokens", value_name = "N", value_parser = positive_tokens)]
+    image_tokens: Option<usize>,
     /// Tokens generated before the first measurement, after one prompt chunk [default: as --generate]
     #[arg(long, value_name = "N", value_parser = tokens::<u32>)]
     warmup: Option<u32>,
@@ -92,15 +92,15 @@ pub fn run(args: &Args) -> Result<()> {
     args.report.as_deref().map(posting::create_folder).transpose()?;
     let started = Instant::now();
     let mut model = args.model.load()?;
-    options.vision |= args.picture_tokens.is_some();
-    options.image_max_tokens = options.image_max_tokens.or(args.picture_tokens);
-    args.model.load_tower(&mut model, &options)?;
+    options.vision |= args.image_tokens.is_some();
+    options.image_max_tokens = options.image_max_tokens.or(args.image_tokens);
+    args.model.load_vision_encoder(&mut model, &options)?;
     let settings = args.settings(options.max_context.unwrap_or(model.program.context_length));
     let largest = |size: &dyn Fn(&Setting) -> usize| settings.iter().map(size).max().unwrap_or(1);
     let warmup = args.warmup.unwrap_or(args.generate) as usize;
     let needed = largest(&|setting| setting.prompt + setting.generate);
     let context = loading::require_context(&mut options, &model, needed.max(1 + warmup))?;
-    let batch = *options.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_GENERATED_ROWS));
+    let batch = *options.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_DECODE_ROWS));
     // Long prompts and many clients may come in different settings, which can then share one pool.
     let pool = largest(&|setting| {
         setting.clients.min(batch) * (setting.prompt + setting.generate).next_multiple_of(PAGE_TOKENS)
@@ -118,11 +118,11 @@ pub fn run(args: &Args) -> Result<()> {
     if !args.json {
         writeln!(out, "{machine}")?;
     }
-    if let Some(tokens) = args.picture_tokens {
-        return picture::measure(&engine, tokens, args.profile)?.write(out, args.json);
+    if let Some(tokens) = args.image_tokens {
+        return image::measure(&engine, tokens, args.profile)?.write(out, args.json);
     }
     let mut workload = Workload::new(&engine, args.seed);
-    let prompt = largest(&|setting| setting.prompt).min(engine.spec().prompt_rows).min(context - warmup);
+    let prompt = largest(&|setting| setting.prompt).min(engine.spec().prefill_rows).min(context - warmup);
     workload.measure(Setting { prompt, generate: warmup, clients: 1, window: None })?;
     let mut reports = Vec::new();
     for &setting in &settings {

@@ -23,7 +23,8 @@ pub struct Machine {
     cpu: String,
     threads: usize,
     /// One per stage; empty on the CPU.
-    cards: Vec<String>,
+    #[serde(rename = "cards")]
+    gpus: Vec<String>,
     vram_limit_mib: Vec<u64>,
     expert_slots: usize,
     pcie_frac: Option<f32>,
@@ -36,20 +37,20 @@ pub struct Machine {
 
 impl Machine {
     pub fn of(engine: &Engine, options: &Options, load_time: Duration) -> Self {
-        let cards = engine.plan().cards().collect::<Vec<_>>();
+        let gpus = engine.plan().gpus().collect::<Vec<_>>();
         Machine {
             version: env!("CARGO_PKG_VERSION"),
             system: std::env::consts::OS,
             model: engine.model().name.clone(),
             cpu: varve_cpu::cpu_model(),
             threads: engine.plan().threads,
-            cards: cards.iter().map(|card| card.name.clone()).collect(),
+            gpus: gpus.iter().map(|gpu| gpu.name.clone()).collect(),
             vram_limit_mib: options.vram_limit_mib.clone(),
             pcie_frac: options.pcie_frac,
-            prefetch: cards.iter().map(|card| card.prefetch).collect(),
+            prefetch: gpus.iter().map(|gpu| gpu.prefetch).collect(),
             kv: options.kv.to_string(),
-            expert_slots: cards.iter().map(|card| card.expert_slots).sum(),
-            prefill_chunk: engine.spec().prompt_rows,
+            expert_slots: gpus.iter().map(|gpu| gpu.expert_slots).sum(),
+            prefill_chunk: engine.spec().prefill_rows,
             load_s: load_time.as_secs_f64(),
         }
     }
@@ -60,12 +61,12 @@ impl fmt::Display for Machine {
         writeln!(f, "varve   {} on {}", self.version, self.system)?;
         writeln!(f, "model   {}, loaded in {:.1} s", self.model, self.load_s)?;
         writeln!(f, "cpu     {}, {} threads", self.cpu, self.threads)?;
-        if self.cards.is_empty() {
-            writeln!(f, "card    none")?;
+        if self.gpus.is_empty() {
+            writeln!(f, "GPU    none")?;
         } else {
             let ahead: Vec<_> = self.prefetch.iter().map(usize::to_string).collect();
-            let (cards, slots, ahead) = (self.cards.join(" + "), self.expert_slots, ahead.join(" + "));
-            writeln!(f, "card    {cards}, {slots} experts cached, {ahead} fetched ahead of a layer")?;
+            let (gpus, slots, ahead) = (self.gpus.join(" + "), self.expert_slots, ahead.join(" + "));
+            writeln!(f, "GPU    {gpus}, {slots} experts cached, {ahead} fetched ahead of a layer")?;
         }
         write!(f, "options --kv {} --prefill {}", self.kv, self.prefill_chunk)?;
         if !self.vram_limit_mib.is_empty() {
@@ -111,7 +112,7 @@ impl<'a> Report<'a> {
         };
         let mut stats = prompt.stats.clone();
         stats += &decode.stats;
-        let planned: u64 = engine.plan().cards().map(|card| card.vram_bytes + card.context_bytes).sum();
+        let planned: u64 = engine.plan().gpus().map(|gpu| gpu.vram_bytes + gpu.context_bytes).sum();
         Ok(Report {
             setting,
             prompt_tok_s: speed(setting.prompt, &prompt),

@@ -1,14 +1,14 @@
 //! `varve doctor`: checks the PC, and says what to do about each finding.
 
-mod cards;
 mod disk;
+mod gpus;
 mod self_test;
 
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use varve_cpu::Isa;
-use varve_engine::{Gpus, Model};
+use varve_engine::{GpuSelection, Model};
 use varve_gguf::Gguf;
 
 use crate::machine::{GIB, Machine};
@@ -16,10 +16,10 @@ use crate::{loading, nvrtc};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also run the kernels on each card, and compare with the CPU
+    /// Also run the kernels on each GPU, and compare with the CPU
     #[arg(long)]
     self_test: bool,
-    /// First fetch NVIDIA's compiler NVRTC from PyPI, for each card that lacks it
+    /// First fetch NVIDIA's compiler NVRTC from PyPI, for each GPU that lacks it
     #[arg(long)]
     fetch_nvrtc: bool,
 }
@@ -58,11 +58,11 @@ fn advise_if(applies: bool, advice: &'static str) -> Verdict {
 pub fn run(args: &Args) -> Result<()> {
     nvrtc::use_fetched();
     if args.fetch_nvrtc {
-        nvrtc::provide(&Gpus::Auto, true)?;
+        nvrtc::provide(&GpuSelection::Auto, true)?;
     }
     let (machine, mut report) = (Machine::survey()?, Report::default());
     check_host(&machine, &mut report)?;
-    cards::check(&machine, args.self_test, &mut report)?;
+    gpus::check(&machine, args.self_test, &mut report)?;
     disk::check(&mut report)?;
     check_models(&mut report)?;
     ensure!(report.faults == 0, "faults found: {}", report.faults);

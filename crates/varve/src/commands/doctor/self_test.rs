@@ -1,7 +1,7 @@
-//! Runs small random models on a card and on the CPU.
+//! Runs small random models on a GPU and on the CPU.
 
 use anyhow::{Result, ensure};
-use varve_engine::{Engine, Event, Feed, Gpus, LogitsRequest, Options};
+use varve_engine::{Engine, Event, Feed, GpuSelection, Options, ScoreRequest};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
 
@@ -24,36 +24,32 @@ const SHARED: Misses = Misses { slots: 3, link_share: 0.5, prefetch: 0 };
 const FETCHED_AHEAD: Misses = Misses { slots: 9, link_share: 0.0, prefetch: 2 };
 
 /// Describes the agreement, or fails with the first disagreement.
-pub fn run(card: usize) -> Result<String> {
+pub fn run(gpu: usize) -> Result<String> {
     let gate_up_formats = vec![Format::Iq2S, Format::Q4K];
     let flash_next = Blueprint { hidden: 256, layers: 2, gate_up_formats, ..Blueprint::qwen4exp() };
     let mut worst = 0.0f32;
     for blueprint in [flash_next, Blueprint { layers: 2, ..Blueprint::granitemoe() }] {
-        let (name, on_card) = (blueprint.architecture, || Gpus::List(vec![card]));
-        let all_cached = logits(&blueprint, on_card(), None)?;
+        let (name, on_gpu) = (blueprint.architecture, || GpuSelection::List(vec![gpu]));
+        let all_cached = logits(&blueprint, on_gpu(), None)?;
         ensure!(
-            logits(&blueprint, on_card(), Some(SHARED))? == all_cached,
-            "{name:?}: the card and the CPU compute experts differently"
+            logits(&blueprint, on_gpu(), Some(SHARED))? == all_cached,
+            "{name:?}: the GPU and the CPU compute experts differently"
         );
         ensure!(
-            logits(&blueprint, on_card(), Some(FETCHED_AHEAD))? == all_cached,
+            logits(&blueprint, on_gpu(), Some(FETCHED_AHEAD))? == all_cached,
             "{name:?}: experts that are fetched ahead arrive wrong; --prefetch 0 avoids that"
         );
-        for (got, expected) in all_cached.iter().zip(&logits(&blueprint, Gpus::None, None)?) {
+        for (got, expected) in all_cached.iter().zip(&logits(&blueprint, GpuSelection::None, None)?) {
             let error = median_error(got, expected);
-            ensure!(
-                error <= TOLERANCE,
-                "{name:?}: the card's logits are {:.1}% off the CPU's",
-                100.0 * error
-            );
+            ensure!(error <= TOLERANCE, "{name:?}: the GPU's logits are {:.1}% off the CPU's", 100.0 * error);
             worst = worst.max(error);
         }
     }
     Ok(format!("experts equal the CPU's bit for bit, and logits are within {:.1}%", 100.0 * worst))
 }
 
-/// Of a prompt, and of generated rows.
-fn logits(blueprint: &Blueprint, gpus: Gpus, misses: Option<Misses>) -> Result<[Logits; 2]> {
+/// Of a prompt, and of decode rows.
+fn logits(blueprint: &Blueprint, gpus: GpuSelection, misses: Option<Misses>) -> Result<[Logits; 2]> {
     let mut options = Options::default();
     options.gpus = gpus;
     if let Some(Misses { slots, link_share, prefetch }) = misses {
@@ -66,14 +62,14 @@ fn logits(blueprint: &Blueprint, gpus: Gpus, misses: Option<Misses>) -> Result<[
     let run = |feed| -> Result<Logits> {
         let tokens = (0..TOKENS).map(|index| index * index % 251).collect();
         let mut rows = Vec::new();
-        for event in engine.logits(LogitsRequest::new(tokens, feed))? {
+        for event in engine.logits(ScoreRequest::new(tokens, feed))? {
             if let Event::Logits(row) = event? {
                 rows.push(row);
             }
         }
         Ok(rows)
     };
-    Ok([run(Feed::Prompt)?, run(Feed::Generated(1))?])
+    Ok([run(Feed::Prefill)?, run(Feed::Decode(1))?])
 }
 
 /// The median over the rows, because a rounding now and then changes a row's choice of experts.

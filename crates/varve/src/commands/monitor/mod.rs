@@ -109,7 +109,7 @@ fn as_text(report: &Report, area: Rect) -> String {
 
 #[cfg(test)]
 mod tests {
-    use varve_server::monitor::{Card, Finished, Layer, Part, Stage, Store};
+    use varve_server::monitor::{Finished, Gpu, Layer, Part, Stage, Store};
 
     use super::*;
 
@@ -121,7 +121,7 @@ mod tests {
         let mut report = Report {
             stages: vec![Stage { layers, first_layer: usize::MAX, ..Stage::default() }; 3],
             memory: vec![Store { capacity_bytes: Some(0), parts, ..Store::default() }],
-            cards: vec![Card { celsius: Some(61), ..Card::default() }],
+            gpus: vec![Gpu { celsius: Some(61), ..Gpu::default() }],
             recent: vec![Finished::default(); 20],
             ..Report::default()
         };

@@ -7,15 +7,15 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Paragraph, RenderDirection, Row, Sparkline, Table, Widget, Wrap};
 use varve_engine::{Counters, Stats};
-use varve_server::monitor::{Card, Finished, Limit, Queue, Report, Store, Throughput};
+use varve_server::monitor::{Finished, Gpu, Limit, Queue, Report, Store, Throughput};
 
 use super::heat_map;
 
 const VRAM: Color = Color::Indexed(43);
-const LINK: Color = Color::Indexed(69);
+const PCIE: Color = Color::Indexed(69);
 const RAM: Color = Color::Indexed(214);
 const FILE: Color = Color::Indexed(203);
-const OTHERS: [Color; 3] = [Color::Indexed(103), LINK, Color::Indexed(182)];
+const OTHERS: [Color; 3] = [Color::Indexed(103), PCIE, Color::Indexed(182)];
 
 pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buffer) {
     // On a narrow screen the bars make way for the figures.
@@ -32,7 +32,7 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
 
     let sentence = match (trouble, report.bottleneck.kind) {
         (Some(trouble), _) => trouble.fg(FILE),
-        (None, Limit::Idle | Limit::Card) => report.bottleneck.sentence.as_str().bold(),
+        (None, Limit::Idle | Limit::Gpu) => report.bottleneck.sentence.as_str().bold(),
         (None, _) => report.bottleneck.sentence.as_str().bold().fg(RAM),
     };
     let model = report.model.as_deref().unwrap_or_default();
@@ -41,9 +41,9 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
 
     let [left, right] = Layout::horizontal([Fill(1); 2]).areas(charts);
     chart("Generating", &report.decode, VRAM, left, buffer);
-    chart("Reading prompts", &report.prompt, LINK, right, buffer);
+    chart("Reading prompts", &report.prompt, PCIE, right, buffer);
     Paragraph::new(routes).block(panel("Where expert uses were served")).render(routes_area, buffer);
-    Paragraph::new(hardware).block(panel("Memory and cards")).render(hardware_area, buffer);
+    Paragraph::new(hardware).block(panel("Memory and GPUs")).render(hardware_area, buffer);
 
     let legend = Line::from(vec![
         " ■ VRAM".fg(VRAM),
@@ -114,7 +114,7 @@ fn uses(label: &str, counters: &Counters, note: String, cells: usize) -> Line<'s
     let uses = counters.experts;
     let routes = [
         ("VRAM", uses.vram, VRAM),
-        ("link", uses.pcie, LINK),
+        ("link", uses.pcie, PCIE),
         ("CPU", uses.cpu, RAM),
         ("file", uses.file, FILE),
     ];
@@ -169,18 +169,15 @@ fn hardware(report: &Report, cells: usize) -> Vec<Line<'static>> {
                 .chain(legend),
         )
     };
-    let card = |card: &Card| {
+    let gpu = |gpu: &Gpu| {
         let [watts, limit] =
-            [card.watts, card.watts_limit].map(|watts| shown(watts, |watts| format!("{watts:.0} W")));
-        let heat = shown(card.celsius, |celsius| format!("{celsius} °C"));
-        let text = format!(
-            "{}: load {}, power {watts} of {limit}, temperature {heat}",
-            card.name,
-            percent(card.load)
-        );
-        labelled(&format!("Card {}", card.index), [text.into()])
+            [gpu.watts, gpu.watts_limit].map(|watts| shown(watts, |watts| format!("{watts:.0} W")));
+        let heat = shown(gpu.celsius, |celsius| format!("{celsius} °C"));
+        let text =
+            format!("{}: load {}, power {watts} of {limit}, temperature {heat}", gpu.name, percent(gpu.load));
+        labelled(&format!("GPU {}", gpu.index), [text.into()])
     };
-    report.memory.iter().map(store).chain(report.cards.iter().map(card)).collect()
+    report.memory.iter().map(store).chain(report.gpus.iter().map(gpu)).collect()
 }
 
 fn queue(Queue { slots, running, waiting, pages_in_use, pages }: &Queue) -> String {

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use indicatif::HumanCount;
-use varve_engine::{CardPlan, Hardware, Plan};
+use varve_engine::{GpuPlan, Hardware, Plan};
 
 use crate::machine::GIB;
 
@@ -41,16 +41,16 @@ fn place(out: &mut Formatter, title: &str, parts: &[Part]) -> Result {
 }
 
 impl Map<'_> {
-    fn cards(&self, out: &mut Formatter) -> Result {
-        for (layers, card) in
-            self.plan.stages.iter().filter_map(|stage| Some((&stage.spec.layers, stage.card.as_ref()?)))
+    fn gpus(&self, out: &mut Formatter) -> Result {
+        for (layers, gpu) in
+            self.plan.stages.iter().filter_map(|stage| Some((&stage.spec.layers, stage.gpu.as_ref()?)))
         {
-            let offered = self.hardware.cards.iter().find(|offered| offered.index == card.index);
-            let link = offered.map_or(0.0, |card| card.rates.link_bytes_per_s / 1e9);
-            let CardPlan { index, name, dense_bytes, state_bytes, slot_bytes, .. } = card;
+            let offered = self.hardware.gpus.iter().find(|offered| offered.index == gpu.index);
+            let pcie = offered.map_or(0.0, |gpu| gpu.rates.pcie_bytes_per_s / 1e9);
+            let GpuPlan { index, name, dense_bytes, state_bytes, slot_bytes, .. } = gpu;
             let (slots, experts, percent) =
-                (count(card.expert_slots), count(card.experts), 100.0 * card.hit_rate);
-            let rest = card.vram_bytes + card.context_bytes - dense_bytes - state_bytes - card.arena_bytes;
+                (count(gpu.expert_slots), count(gpu.experts), 100.0 * gpu.hit_rate);
+            let rest = gpu.vram_bytes + gpu.context_bytes - dense_bytes - state_bytes - gpu.arena_bytes;
             let parts = [
                 (
                     "expert cache",
@@ -59,13 +59,13 @@ impl Map<'_> {
                 ),
                 ("dense weights", *dense_bytes, String::new()),
                 ("KV and state", *state_bytes, String::new()),
-                ("prompt scratch", card.arena_bytes - slot_bytes, String::new()),
+                ("prompt scratch", gpu.arena_bytes - slot_bytes, String::new()),
                 ("driver and tables", rest, String::new()),
             ];
             let (first, last) = (layers.start, layers.end - 1);
             place(
                 out,
-                &format!("Card {index}, {name}, {link:.1} GB/s link, layers {first} to {last}"),
+                &format!("GPU {index}, {name}, {pcie:.1} GB/s PCIe link, layers {first} to {last}"),
                 &parts,
             )?;
         }
@@ -73,18 +73,18 @@ impl Map<'_> {
     }
 
     fn host(&self, out: &mut Formatter) -> Result {
-        let sum = |bytes: fn(&CardPlan) -> u64| self.plan.cards().map(bytes).sum();
+        let sum = |bytes: fn(&GpuPlan) -> u64| self.plan.gpus().map(bytes).sum();
         let in_ram = [
             ("weights", self.plan.cpu_weight_bytes, "in the page cache, for the CPU".to_owned()),
             ("KV and state", self.plan.cpu_state_bytes, "once every page is in use".to_owned()),
-            ("experts", sum(|card| card.ram_bytes), String::new()),
-            ("vision tower", sum(|card| card.host_tower_bytes), String::new()),
-            ("streamed KV", sum(|card| card.host_kv_bytes), "once every page is in use".to_owned()),
+            ("experts", sum(|gpu| gpu.ram_bytes), String::new()),
+            ("vision encoder", sum(|gpu| gpu.host_vision_encoder_bytes), String::new()),
+            ("streamed KV", sum(|gpu| gpu.host_kv_bytes), "once every page is in use".to_owned()),
             ("conversations", self.plan.conversation_bytes, "once the cache is full".to_owned()),
         ];
         place(out, "RAM", &in_ram)?;
         let on_disk = [
-            ("experts", sum(|card| card.file_bytes), "the coldest, read when they are used".to_owned()),
+            ("experts", sum(|gpu| gpu.file_bytes), "the coldest, read when they are used".to_owned()),
             ("lookup tables", self.plan.table_bytes, "a token reads a few rows".to_owned()),
         ];
         place(out, "SSD", &on_disk)
@@ -130,7 +130,7 @@ impl Display for Map<'_> {
         if self.is_estimate {
             writeln!(out, "It is not downloaded, so its sizes are estimates.")?;
         }
-        self.cards(out)?;
+        self.gpus(out)?;
         self.host(out)?;
         self.speeds(out)?;
         for (title, lines) in [("Why", &self.plan.reasons), ("Notes", &self.plan.notes)] {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use varve_engine::{Card, CpuRates, Gpus, Hardware, Model, Options, Plan};
+use varve_engine::{CpuRates, Gpu, GpuSelection, Hardware, Model, Options, Plan};
 
 use crate::loading::{self, ModelArg};
 use crate::machine::GIB;
@@ -19,9 +19,9 @@ pub use map::roughly;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Plan for these cards in place of this PC's, such as rtx3090,rtx3060@x4
+    /// Plan for these GPUs in place of this PC's, such as rtx3090,rtx3060@x4
     #[arg(long, value_name = "CARD[@LINK][,..]", value_delimiter = ',')]
-    assume_gpu: Vec<Card>,
+    assume_gpu: Vec<Gpu>,
     /// Plan for this much free RAM
     #[arg(long, value_name = "N", value_parser = gibibytes)]
     assume_ram_gib: Option<f64>,
@@ -48,11 +48,12 @@ pub fn run(args: &Args) -> Result<()> {
         let loaded = loading::header(&head).and_then(|gguf| Ok(model.load_draft_head(&gguf)?));
         loaded.with_context(|| format!("--mtp {}", head.display()))?;
     }
-    let listed_tower = args.model.listed_tower(&options).map(PathBuf::from);
-    if let Some(tower) = options.mmproj.clone().or(listed_tower) {
-        let tokens = varve_engine::picture_tokens(&options)?;
-        let loaded = loading::header(&tower).and_then(|gguf| Ok(model.load_tower(&gguf, tokens)?));
-        loaded.with_context(|| format!("--mmproj {}", tower.display()))?;
+    let listed_vision_encoder = args.model.listed_vision_encoder(&options).map(PathBuf::from);
+    if let Some(vision_encoder) = options.mmproj.clone().or(listed_vision_encoder) {
+        let tokens = varve_engine::image_tokens(&options)?;
+        let loaded =
+            loading::header(&vision_encoder).and_then(|gguf| Ok(model.load_vision_encoder(&gguf, tokens)?));
+        loaded.with_context(|| format!("--mmproj {}", vision_encoder.display()))?;
     }
     let (name, is_estimate) = (model.name.clone(), gguf.paths().is_empty());
     let hardware = hardware(args, &options)?;
@@ -71,12 +72,10 @@ fn hardware(args: &Args, options: &Options) -> Result<Hardware> {
     }
     let mut own = options.clone();
     if !args.assume_gpu.is_empty() {
-        own.gpus = Gpus::None;
+        own.gpus = GpuSelection::None;
     }
     let mut hardware = varve_engine::survey(&own)?;
-    hardware
-        .cards
-        .extend(args.assume_gpu.iter().enumerate().map(|(index, card)| Card { index, ..card.clone() }));
+    hardware.gpus.extend(args.assume_gpu.iter().enumerate().map(|(index, gpu)| Gpu { index, ..gpu.clone() }));
     if let Some(gib) = args.assume_ram_gib {
         hardware.ram_bytes = (gib * GIB) as u64;
     }
@@ -95,17 +94,17 @@ fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> V
     let (mib, gib) =
         (|bytes: u64| bytes.div_ceil(1 << 20), |bytes: u64| (100.0 * bytes as f64 / GIB).round() / 100.0);
     let stages = plan.stages.iter().map(|stage| {
-        let card = stage.card.as_ref();
+        let gpu = stage.gpu.as_ref();
         json!({
-            "device": card.map_or("CPU", |card| &card.name),
-            "gpu": card.map(|card| card.index),
+            "device": gpu.map_or("CPU", |gpu| &gpu.name),
+            "gpu": gpu.map(|gpu| gpu.index),
             "first_layer": stage.spec.layers.start,
             "last_layer": stage.spec.layers.end - 1,
-            "expert_slots": card.map_or(0, |card| card.expert_slots),
-            "vram_mib": card.map_or(0, |card| mib(card.vram_bytes + card.context_bytes)),
-            "context_mib": card.map_or(0, |card| mib(card.context_bytes)),
-            "prefetch": card.map_or(0, |card| card.prefetch),
-            "hit_rate": card.map(|card| card.hit_rate),
+            "expert_slots": gpu.map_or(0, |gpu| gpu.expert_slots),
+            "vram_mib": gpu.map_or(0, |gpu| mib(gpu.vram_bytes + gpu.context_bytes)),
+            "context_mib": gpu.map_or(0, |gpu| mib(gpu.context_bytes)),
+            "prefetch": gpu.map_or(0, |gpu| gpu.prefetch),
+            "hit_rate": gpu.map(|gpu| gpu.hit_rate),
         })
     });
     let spec = &plan.stages[0].spec;
@@ -113,13 +112,13 @@ fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> V
         "model": name,
         "sizes_are_estimates": is_estimate,
         "stages": stages.collect::<Vec<_>>(),
-        "resident_gib": gib(plan.cpu_weight_bytes + plan.cards().map(|card| card.ram_bytes).sum::<u64>()),
-        "file_gib": gib(plan.cards().map(|card| card.file_bytes).sum()),
+        "resident_gib": gib(plan.cpu_weight_bytes + plan.gpus().map(|gpu| gpu.ram_bytes).sum::<u64>()),
+        "file_gib": gib(plan.gpus().map(|gpu| gpu.file_bytes).sum()),
         "kv_ram_gib": gib(plan.kv_ram_bytes()),
         "kv_tokens": plan.kv_tokens(),
-        "kv_resident": plan.cards().find_map(|card| card.resident_cells),
+        "kv_resident": plan.gpus().find_map(|gpu| gpu.resident_cells),
         "max_context": spec.max_context,
-        "prefill_chunk": spec.prompt_rows,
+        "prefill_chunk": spec.prefill_rows,
         "batch": spec.sequences,
         "batch_groups": plan.batch_groups,
         "threads": plan.threads,

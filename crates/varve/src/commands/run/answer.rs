@@ -7,7 +7,7 @@ use varve_engine::{Canceller, Engine, Event, Finish, Request, Summary};
 use varve_text::{TokenKind, Tokenizer, Utf8Stream};
 
 use crate::console::{self, Progress};
-use crate::pictures::Pictures;
+use crate::images::Images;
 use crate::printable;
 
 /// How a prompt ends when the answer starts inside the model's reasoning.
@@ -17,7 +17,7 @@ pub struct Answerer<'a> {
     pub engine: Engine,
     pub tokenizer: &'a Tokenizer,
     /// Those of the first message.
-    pub pictures: Pictures,
+    pub images: Images,
     /// Everything but the prompt.
     pub request: Request,
 }
@@ -30,9 +30,9 @@ impl Answerer<'_> {
         let opening = if ending.ends_with(OPEN_THOUGHT) { OPEN_THOUGHT } else { "" };
         let Request { sampling, max_tokens, stop_tokens, .. } = &self.request;
         let (sampling, stop_tokens) = (sampling.clone(), stop_tokens.clone());
-        let pictures = self.pictures.place(&mut prompt)?;
+        let images = self.images.place(&mut prompt)?;
         let response = self.engine.generate(Request {
-            pictures,
+            images,
             sampling,
             stop_tokens,
             ..Request::new(prompt, *max_tokens)

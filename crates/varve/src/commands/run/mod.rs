@@ -10,9 +10,9 @@ use anyhow::Result;
 use varve_engine::Model;
 use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
+use crate::images::ImageArgs;
 use crate::loading::{self, ModelArg};
 use crate::options::EngineArgs;
-use crate::pictures::PictureArgs;
 use answer::Answerer;
 use settings::{ChatArgs, SamplingArgs};
 use turns::Turns;
@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["system", "no_think", "reasoning_effort"])]
     raw: bool,
     #[command(flatten)]
-    pictures: PictureArgs,
+    images: ImageArgs,
     #[command(flatten)]
     chat: ChatArgs,
     #[command(flatten)]
@@ -46,9 +46,9 @@ pub fn run(args: &Args) -> Result<()> {
 
     let gguf = args.model.open()?;
     let mut model = Model::load(&gguf)?;
-    let pictures = args.pictures.read(&args.model, &mut model, &mut options)?;
+    let images = args.images.read(&args.model, &mut model, &mut options)?;
     let tokenizer = &Tokenizer::load(gguf.metadata())?;
-    let shown = pictures.count();
+    let shown = images.count();
     let turns = || {
         let format = ChatFormat::new(ChatTemplate::load(gguf.metadata())?, tokenizer);
         format.map(|format| Turns::new(format, args.chat.opening(), shown))
@@ -57,10 +57,10 @@ pub fn run(args: &Args) -> Result<()> {
     let Some(message) = message else {
         let turns = turns()?;
         let mut trial = turns.prompt("Hello", tokenizer)?;
-        pictures.place(&mut trial.tokens)?;
+        images.place(&mut trial.tokens)?;
         let request = args.sampling.request(&model, !trial.opens_thought)?;
         let engine = loading::start_engine(model, &options)?;
-        return chat::run(&Answerer { engine, tokenizer, pictures, request }, turns);
+        return chat::run(&Answerer { engine, tokenizer, images, request }, turns);
     };
     let (prompt, is_plain_chat) = if args.raw {
         (tokenizer.encode_prompt(&message), false)
@@ -70,10 +70,10 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let request = args.sampling.request(&model, is_plain_chat)?;
     let mut grown = prompt.clone();
-    pictures.place(&mut grown)?;
+    images.place(&mut grown)?;
     if let Some(max_tokens) = args.sampling.max_tokens {
         loading::fit_context(&mut options, &model, grown.len() + max_tokens);
     }
-    let answerer = Answerer { engine: loading::start_engine(model, &options)?, tokenizer, pictures, request };
+    let answerer = Answerer { engine: loading::start_engine(model, &options)?, tokenizer, images, request };
     answerer.answer(prompt, |_| {}).map(drop)
 }

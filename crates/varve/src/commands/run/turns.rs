@@ -10,16 +10,16 @@ pub struct Turns {
     conversation: Conversation,
     /// The messages that were there before the first turn.
     opening_messages: usize,
-    /// The pictures that go before the text of the first turn.
-    pictures: usize,
+    /// The images that go before the text of the first turn.
+    images: usize,
     /// The last prompt and its answer, as the engine saw them.
     seen: Vec<u32>,
 }
 
 impl Turns {
-    pub fn new(format: ChatFormat, opening: Conversation, pictures: usize) -> Self {
+    pub fn new(format: ChatFormat, opening: Conversation, images: usize) -> Self {
         let opening_messages = opening.messages.len();
-        Turns { format, conversation: opening, opening_messages, pictures, seen: Vec::new() }
+        Turns { format, conversation: opening, opening_messages, images, seen: Vec::new() }
     }
 
     /// The prompt for the user's next message, which is not recorded yet.
@@ -53,8 +53,8 @@ impl Turns {
     }
 
     fn question(&self, text: &str) -> Message {
-        let count = if self.conversation.messages.len() == self.opening_messages { self.pictures } else { 0 };
-        Message { pictures: vec![Attachment::default(); count], ..Message::new(Role::User, text) }
+        let count = if self.conversation.messages.len() == self.opening_messages { self.images } else { 0 };
+        Message { images: vec![Attachment::default(); count], ..Message::new(Role::User, text) }
     }
 
     /// Forgets every turn.

@@ -162,14 +162,14 @@ fn settings_and_rates() {
     // The server that the guided start leads to is refused at once.
     desk.interrupt(1, || {
         let mut command = desk.command("--yes", &desk.model, "--gpu none --chat-template absent");
-        // Measuring a simulated card takes a minute.
-        command.env_remove("CUDA_SIM_CARDS");
+        // Measuring a simulated GPU takes a minute.
+        command.env_remove("CUDA_SIM_GPUS");
         command
     });
 }
 
 #[test]
-#[ignore = "needs a card or tools/cuda-sim/run"]
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
 fn compiled_kernels() {
     let desk = Desk::new();
     fs::write(desk.home.path().join("ids.txt"), "1").unwrap();

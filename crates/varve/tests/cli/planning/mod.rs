@@ -60,9 +60,9 @@ fn check_snapshot(name: &str, rig: &str, more: &str) {
 }
 
 #[test]
-fn rig_a_fills_its_slow_card_if_it_is_named_and_is_never_slower_for_having_it() {
+fn rig_a_fills_its_slow_gpu_if_it_is_named_and_is_never_slower_for_having_it() {
     check_snapshot("rig-a", RIG_A, "--gpu 0,1");
-    let [named, offered, alone] = ["--gpus 0,1", "", "--gpu 0"].map(|cards| planned(RIG_A, cards));
+    let [named, offered, alone] = ["--gpus 0,1", "", "--gpu 0"].map(|gpus| planned(RIG_A, gpus));
     assert!(slots(&named) >= 14_463, "{named}");
     assert!(predicted(&offered, "decode_tok_s") >= predicted(&alone, "decode_tok_s"));
     assert_eq!(
@@ -72,15 +72,15 @@ fn rig_a_fills_its_slow_card_if_it_is_named_and_is_never_slower_for_having_it() 
     let fastest = planned(RIG_A, "--gpu 1,0 --layer-split 1");
     assert!(named["reasons"].to_string().contains(&format!("-split 1 would give {}", speeds(&fastest))));
 
-    for cards in ["", "--gpu 0,1"] {
-        let bad = planned(RIG_A, &format!("{cards} --layer-split 3"));
+    for gpus in ["", "--gpu 0,1"] {
+        let bad = planned(RIG_A, &format!("{gpus} --layer-split 3"));
         assert!(has_note(&bad, &format!("(RTX 3090) alone is estimated at {}", speeds(&alone))), "{bad}");
         assert!(has_note(&bad, "and --gpu 1,0 --layer-split") && has_note(&bad, &speeds(&named)), "{bad}");
     }
 }
 
 #[test]
-fn experts_are_fetched_ahead_only_where_the_link_has_the_time() {
+fn experts_are_fetched_ahead_only_where_the_pcie_has_the_time() {
     let rig = "iq2_xs --assume-ram-gib 64 --assume-cores 6 --assume-gpu";
     let ahead = |more| planned(rig, more)["stages"][0]["prefetch"].as_u64().unwrap();
     assert!(ahead("rtx3060") > 0 && ahead("rtx3060 --pcie-frac 1") > 0);
@@ -103,7 +103,7 @@ fn experts_are_fetched_ahead_only_where_the_link_has_the_time() {
         assert!(reasons.contains(&format!("--prefetch {reason}")), "{reasons}");
     }
     let split = planned(rig, "rtx3060,rtx3090 --gpu 0,1 --layer-split 24 --vram-limit-mib 10000");
-    assert!(split["reasons"].to_string().contains("--prefetch 5 on card 0, 2 on card 1:"), "{split}");
+    assert!(split["reasons"].to_string().contains("--prefetch 5 on GPU 0, 2 on GPU 1:"), "{split}");
 
     let [own, without, too_many] = ["auto", "0", "16"]
         .map(|count| predicted(&planned(rig, &format!("rtx3060 --prefetch {count}")), "decode_tok_s"));
@@ -139,7 +139,7 @@ fn a_value_that_is_planned_otherwise_has_a_note_and_is_not_called_given() {
     let cases = [
         ("iq2_xs --prefill 16384", "so a chunk has 2048 tokens"),
         ("iq2_xs --prefill 16384 --gpu none", "so a chunk has 2048 tokens"),
-        ("iq2_xs --expert-cache 99999", "there are: 24576 on card 0"),
+        ("iq2_xs --expert-cache 99999", "there are: 24576 on GPU 0"),
         ("iq2_xs --prefetch 2", "--prefetch 2 has no effect: it needs experts in RAM"),
         ("iq2_xs --kv-resident 7", "--kv-resident 7 has no effect: so small"),
         ("iq2_xs --kv-resident 9000", "--kv-resident 9000 has no effect: it is more"),
@@ -217,13 +217,13 @@ fn rig_c_overlaps_small_chunks_and_keeps_its_slots_with_a_million_tokens() {
 }
 
 #[test]
-fn a_card_that_only_slows_the_other_is_left_out_with_the_reason() {
+fn a_gpu_that_only_slows_the_other_is_left_out_with_the_reason() {
     let rig = "iq2_xs --assume-gpu rtx2060@x1,rtxpro6000 --assume-ram-gib 64 --assume-cores 8";
     let (offered, named) = (planned(rig, ""), planned(rig, "--gpu all"));
     assert!(offered["stages"][0]["gpu"] == 1 && offered["stages"][0]["last_layer"] == 47);
-    assert!(has_note(&offered, "card 0 (RTX 2060) is left out"));
+    assert!(has_note(&offered, "GPU 0 (RTX 2060) is left out"));
     assert!(has_note(&offered, &format!("--gpu all uses it, at {}", speeds(&named))), "{offered}");
-    assert!(named["stages"][1].is_object() && has_note(&named, "card 1 (RTX PRO 6000) alone"));
+    assert!(named["stages"][1].is_object() && has_note(&named, "GPU 1 (RTX PRO 6000) alone"));
 }
 
 #[test]
@@ -243,7 +243,7 @@ fn a_shortage_is_named_with_the_options_that_help() {
 }
 
 #[test]
-fn a_settings_file_is_planned_with_its_draft_head_and_tower_and_nothing_is_downloaded() {
+fn a_settings_file_is_planned_with_its_draft_head_and_vision_encoder_and_nothing_is_downloaded() {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("config.toml");
     fs::write(
@@ -254,7 +254,7 @@ fn a_settings_file_is_planned_with_its_draft_head_and_tower_and_nothing_is_downl
     let plan = planned("--config", &format!("{} --assume-gpu h100", file.display()));
     assert_eq!([slots(&plan), plan["max_context"].as_u64().unwrap()], [49 * 512, 65_536]);
     let map = succeeds(&mut command("--config", &format!("{} --assume-gpu rtx3060", file.display())));
-    assert!(map.contains("vision tower           0.8"), "{map}");
+    assert!(map.contains("vision encoder         0.8"), "{map}");
     assert!(plan["batch_groups"] == 3 && plan["sizes_are_estimates"] == true);
 }
 
@@ -280,8 +280,10 @@ fn the_catalogues_outlines_are_models_of_the_published_sizes() {
     for entry in catalogue().iter().filter(|entry| !entry.is_extra) {
         let gguf = entry.outline().expect(&entry.name);
         let mut model = Model::load(&gguf).expect(&entry.name);
-        if let Some(tower) = catalogue().iter().find(|tower| entry.mmproj.as_ref() == Some(&tower.name)) {
-            model.load_tower(&tower.outline().unwrap(), 1..=1).expect(&tower.name);
+        if let Some(vision_encoder) =
+            catalogue().iter().find(|vision_encoder| entry.mmproj.as_ref() == Some(&vision_encoder.name))
+        {
+            model.load_vision_encoder(&vision_encoder.outline().unwrap(), 1..=1).expect(&vision_encoder.name);
         }
         let bytes = |part: &str| -> f64 {
             let tensors = gguf.tensors().iter().filter(|tensor| tensor.info.name.contains(part));

@@ -6,7 +6,7 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use varve_engine::{Card, CardPlan, Error, Gpus, Hardware, KvFormat, Model, Options, Plan, RamBudget};
+use varve_engine::{Error, Gpu, GpuPlan, GpuSelection, Hardware, KvFormat, Model, Options, Plan, RamBudget};
 
 const LAYERS: usize = 6;
 const MIB: u64 = 1 << 20;
@@ -27,28 +27,28 @@ fn plan(hardware: &Hardware, options: &Options) -> Option<Plan> {
 }
 
 prop_compose! {
-    fn a_card()(
+    fn a_gpu()(
         name in select(&["v100-32gb", "rtx2080ti", "rtx3060", "rtx3090", "rtx5090"][..]),
-        link in select(&["x1", "x4", "x16"][..]),
+        pcie in select(&["x1", "x4", "x16"][..]),
         free_mib in 1000..5000u64,
-    ) -> Card {
-        Card { free_bytes: free_mib * MIB, ..format!("{name}@{link}").parse().unwrap() }
+    ) -> Gpu {
+        Gpu { free_bytes: free_mib * MIB, ..format!("{name}@{pcie}").parse().unwrap() }
     }
 }
 
 prop_compose! {
-    fn a_pc(least_cards: usize)(
-        cards in prop::collection::vec(a_card(), least_cards..=4),
+    fn a_pc(least_gpus: usize)(
+        gpus in prop::collection::vec(a_gpu(), least_gpus..=4),
         cores in 1..24usize,
         ram_mib in 100..12_000u64,
     ) -> Hardware {
-        let cards = cards.into_iter().enumerate().map(|(index, card)| Card { index, ..card }).collect();
-        Hardware { cards, ..Hardware::typical(cores, ram_mib * MIB) }
+        let gpus = gpus.into_iter().enumerate().map(|(index, gpu)| Gpu { index, ..gpu }).collect();
+        Hardware { gpus, ..Hardware::typical(cores, ram_mib * MIB) }
     }
 }
 
 prop_compose! {
-    /// They leave the cards to the planner.
+    /// They leave the GPUs to the planner.
     fn some_options()(
         limit in weighted(0.2, 2000..5000u64),
         reserve in weighted(0.5, 0..300u64),
@@ -77,12 +77,12 @@ prop_compose! {
 }
 
 fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
-    let sum = |bytes: &dyn Fn(&CardPlan) -> u64| plan.cards().map(bytes).sum::<u64>();
-    for card in &hardware.cards {
-        let held = sum(&|stage| if stage.index == card.index { stage.vram_bytes } else { 0 });
-        assert!(held == 0 || held + options.vram_reserve_mib.unwrap_or(512) * MIB <= card.free_bytes);
+    let sum = |bytes: &dyn Fn(&GpuPlan) -> u64| plan.gpus().map(bytes).sum::<u64>();
+    for gpu in &hardware.gpus {
+        let held = sum(&|stage| if stage.index == gpu.index { stage.vram_bytes } else { 0 });
+        assert!(held == 0 || held + options.vram_reserve_mib.unwrap_or(512) * MIB <= gpu.free_bytes);
         assert!(
-            held == 0 || options.vram_limit_mib.iter().all(|limit| held + card.context_bytes <= limit * MIB)
+            held == 0 || options.vram_limit_mib.iter().all(|limit| held + gpu.context_bytes <= limit * MIB)
         );
     }
     let conversations = options.conversation_cache_mib.unwrap_or(0) * MIB;
@@ -92,7 +92,7 @@ fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
         RamBudget::Uncached => assert_eq!(sum(&|stage| stage.file_bytes), 0),
         RamBudget::Auto => {}
     }
-    assert!(plan.cards().all(|stage| stage.slot_bytes < stage.arena_bytes));
+    assert!(plan.gpus().all(|stage| stage.slot_bytes < stage.arena_bytes));
     // The driver's page tables for pinned RAM have room too.
     let beside_buffers =
         sum(&|stage| stage.vram_bytes - stage.arena_bytes - stage.dense_bytes - stage.state_bytes);
@@ -102,20 +102,19 @@ fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
 fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
     let keeps = |given: Option<usize>, planned: usize| given.is_none_or(|given| given == planned);
     assert!(keeps(options.threads, plan.threads) && keeps(options.batch_groups, plan.batch_groups));
-    for (spec, card) in plan.stages.iter().map(|stage| &stage.spec).zip(plan.cards()) {
+    for (spec, gpu) in plan.stages.iter().map(|stage| &stage.spec).zip(plan.gpus()) {
         assert!(keeps(options.max_context, spec.max_context) && keeps(options.batch, spec.sequences));
-        assert!(keeps(options.window, spec.window) && options.pcie_frac == card.pcie_frac);
-        let can_prefetch =
-            card.ram_bytes > 0 && card.fixed_slots < card.expert_slots && spec.layers.len() > 1;
-        assert!(keeps(options.prefetch.map(|count| if can_prefetch { count } else { 0 }), card.prefetch));
+        assert!(keeps(options.window, spec.window) && options.pcie_frac == gpu.pcie_frac);
+        let can_prefetch = gpu.ram_bytes > 0 && gpu.fixed_slots < gpu.expert_slots && spec.layers.len() > 1;
+        assert!(keeps(options.prefetch.map(|count| if can_prefetch { count } else { 0 }), gpu.prefetch));
         // A number above what there is means all of it.
         assert!(keeps(
             options.prefill.map(|rows| rows.min(spec.sequences * spec.max_context)),
-            spec.prompt_rows
+            spec.prefill_rows
         ));
-        assert!(keeps(options.expert_cache.map(|slots| slots.min(card.experts)), card.expert_slots));
+        assert!(keeps(options.expert_cache.map(|slots| slots.min(gpu.experts)), gpu.expert_slots));
         let streamed = |cells: usize| if cells < 64 * spec.pages { cells } else { 0 };
-        assert!(keeps(options.kv_resident.map(streamed), card.resident_cells.unwrap_or(0)));
+        assert!(keeps(options.kv_resident.map(streamed), gpu.resident_cells.unwrap_or(0)));
     }
     let mut borders = vec![0];
     for stage in &plan.stages {
@@ -125,15 +124,15 @@ fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
     assert_eq!(borders.pop(), Some(LAYERS));
     assert!(options.layer_split.is_empty() || options.layer_split == borders[1..]);
 
-    let mut used: Vec<_> = plan.cards().map(|card| card.index).collect();
+    let mut used: Vec<_> = plan.gpus().map(|gpu| gpu.index).collect();
     let mut named = match &options.gpus {
-        Gpus::List(named) => named.clone(),
-        Gpus::All => Vec::from_iter(0..hardware.cards.len()),
+        GpuSelection::List(named) => named.clone(),
+        GpuSelection::All => Vec::from_iter(0..hardware.gpus.len()),
         _ => return,
     };
     // Without cuts to go by, the order is the planner's.
     if options.layer_split.is_empty() {
-        [&mut used, &mut named].into_iter().for_each(|cards| cards.sort_unstable());
+        [&mut used, &mut named].into_iter().for_each(|gpus| gpus.sort_unstable());
     }
     assert_eq!(used, named);
 }
@@ -154,12 +153,12 @@ proptest! {
         (choice, named) in (0..4, prop::collection::vec(0..4usize, 1..=3)),
         cuts in Just(Vec::from_iter(1..LAYERS)).prop_shuffle(),
     ) {
-        let named: Vec<_> = named.iter().map(|index| index % hardware.cards.len()).collect();
+        let named: Vec<_> = named.iter().map(|index| index % hardware.gpus.len()).collect();
         if choice == 3 {
             options.layer_split = cuts[..named.len() - 1].to_vec();
             options.layer_split.sort_unstable();
         }
-        options.gpus = [Gpus::Auto, Gpus::All].get(choice as usize).cloned().unwrap_or(Gpus::List(named));
+        options.gpus = [GpuSelection::Auto, GpuSelection::All].get(choice as usize).cloned().unwrap_or(GpuSelection::List(named));
         let plan = plan(&hardware, &options);
         prop_assume!(plan.is_some());
         let plan = plan.unwrap();
@@ -169,14 +168,14 @@ proptest! {
     }
 
     #[test]
-    fn one_more_card_is_never_predicted_slower(hardware in a_pc(2), options in some_options(), dropped in 0..4usize) {
+    fn one_more_gpu_is_never_predicted_slower(hardware in a_pc(2), options in some_options(), dropped in 0..4usize) {
         let mut fewer = hardware.clone();
-        fewer.cards.remove(dropped % hardware.cards.len());
+        fewer.gpus.remove(dropped % hardware.gpus.len());
         let before = plan(&fewer, &options);
         prop_assume!(before.is_some());
-        let (before, after) = (before.unwrap(), plan(&hardware, &options).expect("a plan with more cards"));
+        let (before, after) = (before.unwrap(), plan(&hardware, &options).expect("a plan with more GPUs"));
         prop_assert!(after.predicted.turn_seconds <= before.predicted.turn_seconds);
-        if before.stages.len() == 1 && after.cards().any(|card| before.cards().all(|old| old.index == card.index)) {
+        if before.stages.len() == 1 && after.gpus().any(|gpu| before.gpus().all(|old| old.index == gpu.index)) {
             prop_assert!(after.predicted.decode_tok_s >= before.predicted.decode_tok_s);
         }
     }

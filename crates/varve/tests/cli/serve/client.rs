@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::harness::Backend;
 
-/// A wait beyond this is a hang. The first start on a simulated card compiles its kernels.
+/// A wait beyond this is a hang. The first start on a simulated GPU compiles its kernels.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Server {

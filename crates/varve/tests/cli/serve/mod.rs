@@ -1,8 +1,8 @@
 //! `varve serve` as a process: its guards, its queue, its cache and its life.
 
 pub mod client;
+pub mod images;
 mod isolation;
-pub mod pictures;
 mod sandbox;
 
 use std::fs;

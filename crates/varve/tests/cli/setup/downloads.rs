@@ -11,7 +11,7 @@ use varve_model::testing::Blueprint;
 
 use super::Pc;
 use crate::harness::{fails, succeeds};
-use crate::pictures::seeing;
+use crate::images::seeing;
 
 fn one_file(name: &str, bytes: Vec<u8>) -> Files {
     Files::from([(name.into(), bytes)])
@@ -56,7 +56,7 @@ fn a_vision_encoder_and_a_draft_head_can_be_pulled_but_not_run() {
     let name = head.tensors.iter().find_map(|(info, _)| info.name.split_once("nextn.")).unwrap().0.to_owned();
     head.tensors.retain(|(info, _)| info.name.starts_with(&name));
     let files = Files::from([
-        ("mmproj-F16.gguf".into(), seeing().tower_file().to_bytes()),
+        ("mmproj-F16.gguf".into(), seeing().vision_encoder_file().to_bytes()),
         ("mtp-m.gguf".into(), head.to_bytes()),
     ]);
     let pc = Pc::new();

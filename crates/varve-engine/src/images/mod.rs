@@ -1,0 +1,164 @@
+//! Images in prompts. Each cell of one takes a placeholder token, whose embedding the vision encoder's replaces.
+
+mod encoder;
+mod file;
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use varve_device::{Image, VisionEncoder};
+
+use crate::error::require;
+use crate::{CacheSalt, Result};
+pub use encoder::Encoder;
+pub use file::{choose_vision_encoder, image_reader, image_tokens};
+
+/// Sets the words that stand for an image apart from all tokens.
+const IMAGE_BIT: u32 = 1 << 31;
+
+/// An image in a prompt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlacedImage {
+    /// The first of its tokens, which are all the vision encoder's placeholder.
+    pub start: usize,
+    /// What they show.
+    pub image: Arc<Image>,
+}
+
+impl PlacedImage {
+    /// The places of its tokens.
+    pub fn span(&self) -> Range<usize> {
+        self.start..self.start.saturating_add(self.image.grid().tokens())
+    }
+}
+
+/// Gives the images to the placeholders in `tokens`, in order. A lone placeholder, as a chat template writes it,
+/// is repeated for each of its image's cells.
+pub fn place_images(
+    tokens: &mut Vec<u32>,
+    placeholder: u32,
+    images: &[Arc<Image>],
+) -> Result<Vec<PlacedImage>> {
+    let (mut placed, mut grown) = (Vec::new(), Vec::new());
+    for run in tokens.chunk_by(|a, b| a == b) {
+        let Some(image) = images.get(placed.len()).filter(|_| run[0] == placeholder) else {
+            grown.extend(run);
+            continue;
+        };
+        let (number, cells) = (placed.len() + 1, image.grid().tokens());
+        require(run.len() == 1 || run.len() == cells, || {
+            format!(
+                "image {number} takes {cells} tokens, but has {} placeholders; give it as many, or one",
+                run.len()
+            )
+        })?;
+        placed.push(PlacedImage { start: grown.len(), image: Arc::clone(image) });
+        grown.resize(grown.len() + cells, placeholder);
+    }
+    require(placed.len() == images.len(), || {
+        format!("the prompt has no placeholder (token {placeholder}) for image {}", placed.len() + 1)
+    })?;
+    *tokens = grown;
+    Ok(placed)
+}
+
+/// Whether the prefix cache's [`Images::identity`] of some tokens covers a part of an image.
+pub fn has_image(identity: &[u32]) -> bool {
+    identity.iter().any(|word| word & IMAGE_BIT != 0)
+}
+
+/// The images of one sequence.
+#[derive(Default)]
+pub struct Images {
+    /// In order, each with how far rope positions lag behind token counts before it.
+    placed: Vec<(PlacedImage, usize)>,
+    vision_encoder_fingerprint: u64,
+    /// How many have gone through the vision encoder for this sequence.
+    pub encoded: usize,
+    /// Embeddings are shared only under one salt, since a quick answer would tell who else has sent an image.
+    pub cache_salt: CacheSalt,
+}
+
+impl Images {
+    pub fn new(
+        images: Vec<PlacedImage>,
+        prompt: &[u32],
+        vision_encoder: Option<&VisionEncoder>,
+    ) -> Result<Self> {
+        let Some(vision_encoder) = vision_encoder else {
+            require(images.is_empty(), || {
+                "the model has no vision encoder; --vision gives it one".to_owned()
+            })?;
+            return Ok(Images::default());
+        };
+        let (mut placed, mut end, mut lag) = (Vec::new(), 0, 0);
+        for (number, one) in (1..).zip(images) {
+            require(vision_encoder.takes(&one.image), || {
+                format!("image {number} was not sized for this vision encoder")
+            })?;
+            let tokens = prompt.get(one.span()).filter(|_| one.start >= end);
+            require(
+                tokens.is_some_and(|tokens| tokens.iter().all(|&token| token == vision_encoder.placeholder)),
+                || format!("image {number} does not lie on placeholders of its own"),
+            )?;
+            let (grid, lag_before) = (one.image.grid(), lag);
+            (end, lag) = (one.span().end, lag + grid.tokens() - grid.rows.max(grid.columns));
+            placed.push((one, lag_before));
+        }
+        Ok(Images { placed, vision_encoder_fingerprint: vision_encoder.fingerprint, ..Images::default() })
+    }
+
+    /// A token's rope position. An image's cells share a time and spread over rows and columns, and the text
+    /// after it goes on from the longer of those.
+    pub fn position(&self, index: usize) -> [u32; 3] {
+        let begun = self.placed.partition_point(|(one, _)| one.start <= index);
+        let Some((one, lag)) = self.placed[..begun].last() else { return [index as u32; 3] };
+        let (first, offset, grid) = (one.start - lag, index - one.start, one.image.grid());
+        let position = match offset.checked_sub(grid.tokens()) {
+            Some(past) => [first + grid.rows.max(grid.columns) + past; 3],
+            None => [first, first + offset / grid.columns, first + offset % grid.columns],
+        };
+        position.map(|part| part as u32)
+    }
+
+    /// What the prefix cache knows the start of the sequence by: its `tokens`, but with each image's hash
+    /// spelled over its placeholders.
+    pub fn identity<'a>(&self, tokens: &'a [u32]) -> Cow<'a, [u32]> {
+        let mut words = Cow::Borrowed(tokens);
+        let salt = [self.vision_encoder_fingerprint as u32, (self.vision_encoder_fingerprint >> 32) as u32];
+        for (one, _) in self.placed.iter().take_while(|(one, _)| one.start < tokens.len()) {
+            let id = one.image.id();
+            let hash = id.as_chunks().0.iter().cycle().zip(salt.iter().cycle());
+            for (word, (&bytes, salt)) in
+                words.to_mut()[one.start..].iter_mut().zip(hash).take(one.span().len())
+            {
+                *word = u32::from_le_bytes(bytes) ^ salt | IMAGE_BIT;
+            }
+        }
+        words
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use varve_device::Grid;
+
+    use super::*;
+
+    fn image(rows: usize, columns: usize) -> Arc<Image> {
+        Arc::new(Image::new(Grid { rows, columns }, Vec::new()))
+    }
+
+    #[test]
+    fn a_image_takes_one_placeholder_or_one_for_each_cell() {
+        let place = |mut tokens: Vec<u32>| {
+            let placed = place_images(&mut tokens, 9, &[image(1, 3), image(2, 1)]);
+            placed.map(|placed| (placed.iter().map(PlacedImage::span).collect::<Vec<_>>(), tokens))
+        };
+        let expected = (vec![2..5, 6..8], vec![1, 1, 9, 9, 9, 2, 9, 9, 3]);
+        assert_eq!(place(vec![1, 1, 9, 2, 9, 9, 3]).unwrap(), expected);
+        assert!(place(vec![9, 9, 2, 9]).unwrap_err().to_string().contains("image 1 takes 3 tokens"));
+        assert!(place(vec![9, 2]).unwrap_err().to_string().contains("for image 2"));
+    }
+}

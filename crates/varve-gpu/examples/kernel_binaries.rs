@@ -1,0 +1,32 @@
+//! Compiles a model's kernels with no GPU and writes the cubins, for `cuobjdump` and `nvdisasm`.
+//!
+//! `cargo run -p varve-gpu --example kernel_binaries MODEL.gguf 90 FOLDER`
+
+use std::error::Error;
+use std::path::Path;
+use std::{env, fs};
+
+use varve_device::StageSpec;
+use varve_gguf::Gguf;
+use varve_gpu::Footprint;
+use varve_gpu::driver::{Capability, CompilerChain, Target};
+use varve_model::Model;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let [model, capability, folder] = &arguments[..] else {
+        return Err("expected MODEL CAPABILITY FOLDER".into());
+    };
+    let program = Model::load(&Gguf::open(Path::new(model))?)?.program;
+    let layers = 0..program.layers.len();
+    let spec =
+        StageSpec { layers, sequences: 2, max_context: 8192, pages: 256, prefill_rows: 512, window: 1 };
+    let footprint = Footprint::of(&program, &spec)?;
+    let compilers = CompilerChain::new(Target::Cubin(Capability(capability.parse()?)), None);
+    let binaries = compilers.try_each(|compiler| varve_gpu::compile_kernels(compiler, &footprint))?;
+    fs::create_dir_all(folder)?;
+    for (index, binary) in binaries.iter().enumerate() {
+        fs::write(Path::new(folder).join(format!("{index:02}.cubin")), binary)?;
+    }
+    Ok(())
+}

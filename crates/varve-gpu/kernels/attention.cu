@@ -1,0 +1,272 @@
+// Attention over paged keys and values. Each row may see other tokens, so the heads that share a KV head are
+// the rows of the tensor-core tile, and keys and values go straight from memory into its operands.
+//
+// GENERATED_SPLITS: warps that share a decode row's tokens. A prefill row has one.
+#include "attention.cuh"
+
+constexpr int PREPARE_WARPS = 4;
+constexpr int GROUP = HEADS / KV_HEADS, HEAD_TILES = ceil_div(GROUP, 16);
+constexpr int PARTIAL = HEAD + 4;
+
+// A warp norms and turns one head, into `head`.
+template <int SIZE, typename ValueAt> DEVICE void prepare_head(const AttentionArgs& args, ValueAt value_at,
+                                                               const float* norm, const u32* position,
+                                                               float* head) {
+    float values[SIZE / 32], squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < SIZE / 32; ++i)
+        values[i] = value_at(32 * i + lane_id()), squares = fmaf(values[i], values[i], squares);
+    const float factor = rsqrtf(warp_sum(squares) * (1.0f / SIZE) + EPSILON);
+#pragma unroll
+    for (int i = 0, at = lane_id(); i < SIZE / 32; ++i, at += 32)
+        head[at] = norm ? values[i] * factor * norm[at] : values[i];
+    __syncwarp();
+    for (int pair = lane_id(); pair < ROPE_PAIRS; pair += 32) {
+        float sine, cosine;
+        sincosf(float(position[args.rope_parts[pair]]) * args.frequencies[pair], &sine, &cosine);
+        float &a = head[ROPE_ADJACENT ? 2 * pair : pair],
+              &b = head[ROPE_ADJACENT ? 2 * pair + 1 : pair + ROPE_PAIRS];
+        const float turned = (a * cosine - b * sine) * ROPE_MAGNITUDE;
+        b = (b * cosine + a * sine) * ROPE_MAGNITUDE, a = turned;
+    }
+    __syncwarp();
+}
+
+template <int SIZE> DEVICE void store_halves(u16* to, const float* head) {
+    for (int at = lane_id(); at < SIZE / 2; at += 32)
+        reinterpret_cast<u32*>(to)[at] = pack_halves(head[2 * at], head[2 * at + 1]);
+}
+
+// A streamed cell is written to the host, and to its block's slot if it has one.
+template <typename Part>
+DEVICE void store_entry(const AttentionArgs& args, u32 cell, u32 kv_head, const float* head) {
+    if (STREAMED) {
+        Part::store(args.streaming.on_host(cell) + kv_head * ENTRY_BYTES, head);
+        const u32 slot = args.streaming.slot_of[cell / BLOCK_TOKENS];
+        if (slot == 0) return;
+        cell = (slot - 1) * BLOCK_TOKENS + cell % BLOCK_TOKENS;
+    }
+    Part::store(args.cells + u64(cell) * CELL_BYTES + kv_head * ENTRY_BYTES, head);
+}
+
+// A warp per head of the projection. Grid: (heads / PREPARE_WARPS, rows).
+KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
+    __shared__ float heads[PREPARE_WARPS][larger(HEAD, INDEX_HEAD)];
+    const Row& row = args.rows[blockIdx.y];
+    const u32 cell = args.pages.cell(row.slot, row.index);
+    await_predecessor(args.stamp);
+    const float* projected = args.projected + u64(blockIdx.y) * PROJECTED;
+    u16* queries = args.queries + u64(blockIdx.y) * QUERIES;
+    const auto from = [&](int first) { return [=](int at) { return projected[first + at]; }; };
+    float* head = heads[warp_id()];
+
+    int unit = blockIdx.x * PREPARE_WARPS + warp_id();
+    if (unit < HEADS) {
+        prepare_head<HEAD>(args, from(unit * QUERY_STRIDE), args.query_norm, row.position, head);
+        mix_groups(head);
+        for (int at = lane_id(); at < HEAD; at += 32)
+            queries[unit * HEAD + at] = u16(pack_halves(Key::rotate(head[at]), 0.0f));
+        return;
+    }
+    unit -= HEADS;
+    if (unit < KV_HEADS) {
+        prepare_head<HEAD>(args, from(KEYS + unit * HEAD), args.key_norm, row.position, head);
+        mix_groups(head);
+        return store_entry<Key>(args, cell, unit, head);
+    }
+    unit -= KV_HEADS;
+    if (unit < KV_HEADS) return store_entry<Value>(args, cell, unit, projected + VALUES + unit * HEAD);
+    unit -= KV_HEADS;
+    if (INDEX_HEADS == 0 || unit > INDEX_HEADS) return;
+    if (unit < INDEX_HEADS) {
+        prepare_head<INDEX_HEAD>(args, from(INDEX_QUERIES + unit * INDEX_HEAD), args.index_query_norm,
+                                 row.position, head);
+        return store_halves<INDEX_HEAD>(queries + HEADS * HEAD + unit * INDEX_HEAD, head);
+    }
+    const float* raw = projected + INDEX_KEY;
+    for (int at = lane_id(); args.generated && at < INDEX_HEAD; at += 32)
+        args.raw_keys.at(row.slot, row.index)[at] = raw[at];
+    if ((row.index + 1) % BLOCK_TOKENS != 0) return;
+    const auto mean = [&](int at) {
+        float sum = 0.0f;
+        for (int back = BLOCK_TOKENS - 1; back >= 0; --back)
+            sum += args.raw_keys.earlier(row, raw + at, PROJECTED, at, back);
+        return sum * (1.0f / BLOCK_TOKENS);
+    };
+    prepare_head<INDEX_HEAD>(args, mean, args.index_key_norm, row.block_position, head);
+    store_halves<INDEX_HEAD>(args.block_keys + u64(cell / BLOCK_TOKENS) * INDEX_HEAD, head);
+}
+
+// The tokens that a row sees, and how they are shared among warps. Both follow from its index and role alone.
+struct Visible {
+    u32 tokens;
+    u32 per_split;
+
+    DEVICE Visible(const Row& row, u32 splits) {
+        tokens = visible_tokens(row);
+        per_split = (tokens + 16 * splits - 1) / (16 * splits) * 16;
+    }
+};
+
+DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 index, u32 token, u32 kv_head) {
+    if (!STREAMED || !args.generated)
+        return args.cells + u64(visible_cell(args, row, index, token)) * CELL_BYTES + kv_head * ENTRY_BYTES;
+    const u32 cell =
+        args.streaming.placed[index * (BUDGET_BLOCKS + 1) + token / BLOCK_TOKENS] + token % BLOCK_TOKENS;
+    return (cell & ON_HOST ? args.streaming.on_host(cell - ON_HOST) : args.cells + u64(cell) * CELL_BYTES) +
+           kv_head * ENTRY_BYTES;
+}
+
+// The running softmax of the two heads that a lane has a part of.
+struct Softmax {
+    float largest[2] = {-3.402823466e38f, -3.402823466e38f};
+    float total[2] = {};
+
+    // Turns 16 tokens' scores into weights, and gives the factors that rescale the earlier sums.
+    DEVICE void absorb(float (&scores)[2][4], float (&rescale)[2]) {
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+            float top = fmaxf(fmaxf(scores[0][2 * h], scores[0][2 * h + 1]),
+                              fmaxf(scores[1][2 * h], scores[1][2 * h + 1]));
+            top = fmaxf(top, __shfl_xor_sync(FULL_WARP, top, 1));
+            top = fmaxf(fmaxf(top, __shfl_xor_sync(FULL_WARP, top, 2)), largest[h]);
+            rescale[h] = __expf(largest[h] - top);
+            largest[h] = top, total[h] *= rescale[h];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                float& score = scores[i / 2][2 * h + i % 2];
+                score = __expf(score - top), total[h] += score;
+            }
+        }
+    }
+};
+
+// One warp. Grid: (splits, KV heads * HEAD_TILES, rows).
+KERNEL(attend, 32, 8, AttentionArgs) {
+    constexpr int KEY_CHUNKS = HEAD / 32, VALUE_CHUNKS = ceil_div(HEAD, 64);
+    __shared__ uint4 queries[KEY_CHUNKS][2][32];
+    const u32 lane = lane_id(), quad = lane / 4, within = lane % 4;
+    const u32 kv_head = blockIdx.y / HEAD_TILES, first_head = blockIdx.y % HEAD_TILES * 16 + quad;
+    const u32 index = args.first_row + blockIdx.z;
+    const Row row = args.rows[index];
+    const Visible visible(row, gridDim.x);
+    const u32 begin = blockIdx.x * visible.per_split, end = min(begin + visible.per_split, visible.tokens);
+    await_predecessor(args.stamp);
+    if (begin >= end) return;
+    const auto entry_of = [&](u32 token) {
+        return visible_entry(args, row, index, min(token, end - 1), kv_head);
+    };
+    const u8* next_entry = entry_of(begin + lane);
+#pragma unroll
+    for (int i = 0; i < 2 * KEY_CHUNKS; ++i) {
+        const u32 head = kv_head * GROUP + min(first_head + 8 * (i % 2), u32(GROUP - 1));
+        queries[i / 2][i % 2][lane] =
+            eight_halves(args.queries + u64(index) * QUERIES + head * HEAD + 32 * (i / 2) + 8 * within);
+    }
+    if (args.generated) {
+        for (int at = 0; at < ENTRY_BYTES; at += 128) prefetch_l2(next_entry + at);
+    }
+
+    Softmax softmax;
+    float sums[VALUE_CHUNKS][8][4] = {};
+    for (u32 first = begin; first < end; first += 16) {
+        const i64 entry = next_entry - args.cells;
+        next_entry = entry_of(first + 16 + lane);
+        const auto entry_at = [&](u32 token) { return args.cells + __shfl_sync(FULL_WARP, entry, token); };
+        const u8* keys[2] = {entry_at(quad), entry_at(quad + 8)};
+        const u8* values[4] = {entry_at(2 * within), entry_at(2 * within + 1), entry_at(2 * within + 8),
+                               entry_at(2 * within + 9)};
+
+        float scores[2][4] = {}, rescale[2];
+#pragma unroll
+        for (int i = 0; i < 2 * KEY_CHUNKS; ++i) {
+            add_dot32(scores[i % 2], queries[i / 2][0][lane], queries[i / 2][1][lane],
+                      Key::load(keys[i % 2], 32 * (i / 2) + 8 * within));
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            float& score = scores[i / 4][i % 4];
+            score =
+                first + 8 * (i / 4) + 2 * within + i % 2 < end ? score * args.score_scale : minus_infinity();
+        }
+        softmax.absorb(scores, rescale);
+        const u32 weights[4] = {
+            pack_halves(scores[0][0], scores[0][1]), pack_halves(scores[0][2], scores[0][3]),
+            pack_halves(scores[1][0], scores[1][1]), pack_halves(scores[1][2], scores[1][3])};
+
+        // A lane loads eight values of four tokens; product i takes value i of each eight.
+#pragma unroll
+        for (int chunk = 0; chunk < VALUE_CHUNKS; ++chunk) {
+            u32 words[4][4];
+#pragma unroll
+            for (int token = 0; token < 4; ++token) {
+                const uint4 eight = Value::load(values[token], min(64 * chunk + 8 * quad, u32(HEAD - 8)));
+                words[token][0] = eight.x, words[token][1] = eight.y, words[token][2] = eight.z,
+                words[token][3] = eight.w;
+            }
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const u32 halves = i % 2 ? 0x7632 : 0x5410;
+#pragma unroll
+                for (int j = 0; j < 4; ++j) sums[chunk][i][j] *= rescale[j / 2];
+                mma_f16(sums[chunk][i], weights,
+                        {prmt(words[0][i / 2], words[1][i / 2], halves),
+                         prmt(words[2][i / 2], words[3][i / 2], halves)});
+            }
+        }
+    }
+
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+        const float total = lanes_sum<4>(softmax.total[h]);
+        if (first_head + 8 * h >= GROUP) continue;
+        const u32 head = kv_head * GROUP + first_head + 8 * h;
+        float* partial = args.partials + ((u64(index) * HEADS + head) * gridDim.x + blockIdx.x) * PARTIAL;
+        if (within == 0) partial[HEAD] = softmax.largest[h], partial[HEAD + 1] = total;
+#pragma unroll
+        for (int i = 0; i < 4 * VALUE_CHUNKS; ++i) {
+            const int chunk = i / 4, j = 2 * h + i / 2 % 2, at = 4 * (i % 2),
+                      column = 64 * chunk + 16 * within + 4 * (i % 4);
+            const float4 four = make_float4(sums[chunk][at][j], sums[chunk][at + 1][j],
+                                            sums[chunk][at + 2][j], sums[chunk][at + 3][j]);
+            if (column < HEAD) *reinterpret_cast<float4*>(partial + column) = four;
+        }
+    }
+}
+
+// A warp joins the splits of 32 outputs and gates them. Grid: (outputs / threads, rows).
+template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
+    constexpr int OWN = ceil_div(SPLITS, 32);
+    const u32 column = blockIdx.x * blockDim.x + threadIdx.x, head = column / HEAD;
+    const Visible visible(args.rows[blockIdx.y], SPLITS);
+    const int splits = (visible.tokens + visible.per_split - 1) / visible.per_split;
+    await_predecessor(args.stamp);
+    if (head >= HEADS) return;
+    const float* partials = args.partials + (u64(blockIdx.y) * HEADS + head) * SPLITS * PARTIAL;
+    float values[SPLITS], weights[OWN], totals[OWN], largest = minus_infinity(), total = 0.0f, sum = 0.0f;
+    // Unused splits weigh nothing. With a test for each one, NVRTC 12 would take minutes.
+#pragma unroll
+    for (int split = 0; split < SPLITS; ++split)
+        values[split] = partials[min(split, splits - 1) * PARTIAL + column % HEAD];
+    const float gate =
+        GATED ? sigmoid(
+                    args.projected[u64(blockIdx.y) * PROJECTED + head * QUERY_STRIDE + HEAD + column % HEAD])
+              : 1.0f;
+#pragma unroll
+    for (int i = 0, split = lane_id(); i < OWN; ++i, split += 32) {
+        weights[i] = split < splits ? partials[split * PARTIAL + HEAD] : minus_infinity();
+        totals[i] = split < splits ? partials[split * PARTIAL + HEAD + 1] : 0.0f;
+        largest = fmaxf(largest, weights[i]);
+    }
+    largest = warp_max(largest);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i)
+        weights[i] = __expf(weights[i] - largest), total = fmaf(weights[i], totals[i], total);
+#pragma unroll
+    for (int split = 0; split < SPLITS; ++split)
+        sum = fmaf(__shfl_sync(FULL_WARP, weights[split / 32], split % 32), values[split], sum);
+    args.output.store(blockIdx.y, column, Value::rotate(__fdividef(sum, warp_sum(total))) * gate);
+}
+
+KERNEL(merge_decode, 64, 1, AttentionArgs) { merge_splits<DECODE_SPLITS>(args); }
+KERNEL(merge_prefill, 256, 1, AttentionArgs) { merge_splits<1>(args); }

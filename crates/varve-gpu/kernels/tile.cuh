@@ -1,0 +1,150 @@
+// Quantised rows times a few activation rows.
+//
+// A block first copies its rows to shared memory: the whole matrix is then in flight at once, in full lines,
+// however badly its blocks are aligned. A thread takes one segment of one row, and neighbouring lanes take
+// neighbouring rows, so they read the same activations and every offset in a block is a constant.
+#pragma once
+#include "activations.cuh"
+#include "formats.cuh"
+
+constexpr DEVICE int alignment_of(int bytes) { return bytes % 16 == 0 ? 16 : bytes & -bytes; }
+
+// IS_WHOLE: the matrix has no last tile with fewer rows.
+template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THREADS, bool IS_WHOLE = false>
+struct Tile {
+    static constexpr int GROUPS = ROW_VALUES / 32, SEGMENTS = ceil_div(GROUPS, SEGMENT_GROUPS);
+    static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES),
+                         SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
+    // The rows are widened to whole lines at the front, and have slack for reads past their end.
+    static constexpr int STAGE_BYTES = (ROWS * ROW_BYTES + 128 + 32 + 15) / 16 * 16;
+    static constexpr int SHARED_BYTES = STAGE_BYTES + 4 * codebook_words(F);
+    u64 start;           // of the staged bytes in the matrix
+    u32 first_row, end;  // in the stage
+
+    DEVICE static u32 row() { return threadIdx.x % ROWS; }
+    DEVICE static u32 segment() { return threadIdx.x / ROWS; }
+    DEVICE static u32* book() { return reinterpret_cast<u32*>(dynamic_shared() + STAGE_BYTES); }
+    DEVICE static u8* spare_room() { return dynamic_shared() + SHARED_BYTES; }
+
+    DEVICE Tile(u32 first, u32 rows) : start(u64(first) * ROW_BYTES / 128 * 128) {
+        first_row = first * u32(ROW_BYTES) % 128;
+        end = first_row + (IS_WHOLE ? ROWS : min(rows, u32(ROWS))) * ROW_BYTES;
+    }
+
+    // Calls `use(at)` for each 16 bytes that this thread moves, counted from its first.
+    template <typename Use> DEVICE void for_each_vector(Use use) const {
+#pragma unroll
+        for (u32 first = 0; first < ROWS * ROW_BYTES + (ROWS * ROW_BYTES % 128 ? 128 : 0);
+             first += 16 * BLOCK_THREADS) {
+            const bool is_inside = IS_WHOLE && first + 16 * BLOCK_THREADS <= ROWS * ROW_BYTES;
+            if (is_inside || i32(16 * threadIdx.x - end) < -i32(first)) use(first);
+        }
+    }
+
+    // Only reads through L1 ask the PCIe link for whole lines; others get little more than half its rate.
+    DEVICE void fetch(const u8* matrix, bool over_pcie) const {
+        stage_codebook<F, BLOCK_THREADS>(book());
+        const u8* from = matrix + start + 16 * threadIdx.x;
+        u8* to = dynamic_shared() + 16 * threadIdx.x;
+        if (over_pcie) for_each_vector([&](u32 at) { copy_async16_cached(to + at, from + at); });
+        else for_each_vector([&](u32 at) { copy_async16(to + at, from + at); });
+    }
+
+    // Waits for all copies so far.
+    DEVICE static void await_fetch() {
+        copy_async_commit();
+        copy_async_wait<0>();
+        __syncthreads();
+    }
+
+    DEVICE void write_to(u8* matrix) const {
+        const u8* from = dynamic_shared() + 16 * threadIdx.x;
+        u8* to = matrix + start + 16 * threadIdx.x;
+        for_each_vector(
+            [&](u32 at) { *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at); });
+    }
+
+    // Calls `use(i, group)` for each group of the thread's segment.
+    template <typename Use> DEVICE void for_each_group(Use use) const {
+        if (segment() >= SEGMENTS) return;
+        using Cursor = WordCursor<alignment_of(ROW_BYTES | SEGMENT_BYTES)>;
+        const Cursor bytes =
+            Cursor::at(dynamic_shared() + first_row + row() * ROW_BYTES + segment() * SEGMENT_BYTES);
+#pragma unroll
+        for (int i = 0; i < SEGMENT_GROUPS; ++i) {
+            if (has_group(i)) use(i, unpack_group<F>(bytes, i, book()));
+        }
+    }
+
+    DEVICE static bool has_group(int i) {
+        return i <= (GROUPS - 1) % SEGMENT_GROUPS || segment() + 1 < SEGMENTS;
+    }
+};
+
+// Some rows of quants in shared memory. A gap of PAD bytes after each segment puts segments in different
+// banks.
+template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants {
+    static constexpr int GROUPS = VALUES / 32, SEGMENT_BYTES = 32 * SEGMENT_GROUPS + PAD;
+    static constexpr int ROW_BYTES = ceil_div(GROUPS, SEGMENT_GROUPS) * SEGMENT_BYTES;
+    u8* room;
+
+    DEVICE GroupScale* scales() const { return reinterpret_cast<GroupScale*>(room + ROWS * ROW_BYTES); }
+    DEVICE const uint4* quants(int row, u32 segment, int group) const {
+        return reinterpret_cast<const uint4*>(room + segment * SEGMENT_BYTES +
+                                              (row * ROW_BYTES + 32 * group));
+    }
+    DEVICE GroupScale scale(int row, u32 segment, int group) const {
+        return (scales() + segment * SEGMENT_GROUPS)[row * GROUPS + group];
+    }
+
+    // Starts the block's copy of rows of `x`: one trip to L2, where each group of a product would make its
+    // own. It goes through L1, where the blocks on one SM share it.
+    template <int BLOCK_THREADS> DEVICE void fetch(const Activations& x, u32 first_row) const {
+        constexpr int STEPS = ceil_div(ROWS * GROUPS, BLOCK_THREADS);
+        uint2 words[STEPS];
+#pragma unroll
+        for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
+            if (at < ROWS * GROUPS)
+                words[step] = reinterpret_cast<const uint2*>(x.scales)[first_row * GROUPS + at];
+        }
+#pragma unroll
+        for (u32 first = 0; first < VALUES; first += 16 * BLOCK_THREADS) {
+            const u32 at = first + 16 * threadIdx.x;
+            const i8* from = x.quants + (first_row * VALUES + at);
+            u8* to = room + at + at / (32 * SEGMENT_GROUPS) * PAD;
+#pragma unroll
+            for (int row = 0; row < ROWS; ++row) {
+                if (at < VALUES) copy_async16_cached(to + row * ROW_BYTES, from + row * VALUES);
+            }
+        }
+#pragma unroll
+        for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
+            if (at < ROWS * GROUPS) reinterpret_cast<uint2*>(scales())[at] = words[step];
+        }
+    }
+};
+
+// A group's share of a dot product: `codes * code_factor + minima * minima_factor`.
+struct GroupProduct {
+    float codes, code_factor, minima, minima_factor;
+};
+
+template <Format F>
+DEVICE GroupProduct multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
+    const uint4 first = quants[0], second = quants[1];
+    const auto dot = [](const u32* codes, uint4 quants, i32 sum) {
+        sum = dp4a(i32(codes[1]), i32(quants.y), dp4a(i32(codes[0]), i32(quants.x), sum));
+        return dp4a(i32(codes[3]), i32(quants.w), dp4a(i32(codes[2]), i32(quants.z), sum));
+    };
+    const i32 low = dot(group.codes, first, 0);
+    const i32 codes = has_split_scales(F)
+                          ? low * group.scales[0] + dot(group.codes + 4, second, 0) * group.scales[1]
+                          : dot(group.codes + 4, second, low) * group.scales[0];
+    const i32 minima = group.mins[0] * scale.sums[0] + group.mins[1] * scale.sums[1];
+    return {float(codes), group.d * scale.dx, float(minima), group.dmin * scale.dx};
+}
+
+template <Format F> DEVICE float add_product(const GroupProduct& product, float sum) {
+    sum = fmaf(product.codes, product.code_factor, sum);
+    return has_minima(F) ? fmaf(product.minima, product.minima_factor, sum) : sum;
+}

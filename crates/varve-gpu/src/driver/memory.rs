@@ -1,0 +1,144 @@
+//! Memory that a GPU can address: its own, pinned host memory, and registered host memory.
+//!
+//! The driver does not promise that freeing waits for queued work, so each owner waits for its streams first.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::{Context, Result};
+
+/// An uninitialised allocation in VRAM, aligned to 256 bytes.
+#[derive(Debug)]
+pub struct Buffer {
+    context: Arc<Context>,
+    address: u64,
+    len: usize,
+}
+
+impl Buffer {
+    /// Allocates `len` bytes, which may be none.
+    pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        context.bind()?;
+        let mut address = 0;
+        // SAFETY: a context is bound and `address` is writable.
+        unsafe { call!(cuMemAlloc_v2(&mut address, len.max(1)))? };
+        Ok(Self { context: context.clone(), address, len })
+    }
+
+    /// The first byte's address on the GPU.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and its owner has waited for the work that uses it.
+        self.context.release(|| unsafe { call!(cuMemFree_v2(self.address)) });
+    }
+}
+
+/// Zeroed, pinned host memory that every GPU can address and the CPU reads at full speed.
+#[derive(Debug)]
+pub struct HostBuffer {
+    context: Arc<Context>,
+    pointer: *mut c_void,
+    address: u64,
+    len: usize,
+}
+
+// SAFETY: the memory belongs to no thread and is handed out only as a raw pointer.
+unsafe impl Send for HostBuffer {}
+// SAFETY: as above.
+unsafe impl Sync for HostBuffer {}
+
+impl HostBuffer {
+    /// Allocates `len` bytes, which may be none.
+    pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        context.bind()?;
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let mut pointer = std::ptr::null_mut();
+        // SAFETY: a context is bound; on success `pointer` has `len` writable bytes.
+        unsafe {
+            call!(cuMemHostAlloc(&mut pointer, len.max(1), flags))?;
+            pointer.cast::<u8>().write_bytes(0, len);
+        }
+        let mut buffer = Self { context: context.clone(), pointer, address: 0, len };
+        // SAFETY: the memory was allocated as mapped.
+        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut buffer.address, pointer, 0))? };
+        Ok(buffer)
+    }
+
+    /// The first byte as the CPU sees it.
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.pointer.cast()
+    }
+
+    /// The first byte as the GPU sees it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The size in bytes.
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and its owner has waited for the work that uses it.
+        self.context.release(|| unsafe { call!(cuMemFreeHost(self.pointer)) });
+    }
+}
+
+/// Keeps the caller's host memory pinned and addressable by every GPU.
+#[derive(Debug)]
+pub struct Registration {
+    context: Arc<Context>,
+    pointer: *mut c_void,
+    address: u64,
+}
+
+// SAFETY: the pointer only identifies the range to the driver, from any thread.
+unsafe impl Send for Registration {}
+// SAFETY: as above.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    /// Registers `len` bytes at `pointer`. A range that overlaps a registered one is refused.
+    ///
+    /// # Safety
+    /// The range must be mapped writable until the registration is dropped, and the GPU must not write
+    /// to bytes that a Rust reference covers.
+    pub unsafe fn new(context: &Arc<Context>, pointer: *mut u8, len: usize) -> Result<Self> {
+        context.bind()?;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let pointer = pointer.cast();
+        // SAFETY: a context is bound and the caller vouches for the range.
+        unsafe { call!(cuMemHostRegister_v2(pointer, len, flags))? };
+        let mut registration = Self { context: context.clone(), pointer, address: 0 };
+        // SAFETY: the range was registered as mapped.
+        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut registration.address, pointer, 0))? };
+        Ok(registration)
+    }
+
+    /// The first byte as the GPU sees it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the range is registered, and its owner has waited for the work that uses it.
+        self.context.release(|| unsafe { call!(cuMemHostUnregister(self.pointer)) });
+    }
+}

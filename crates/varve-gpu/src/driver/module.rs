@@ -1,0 +1,84 @@
+//! Compiled code on a GPU, and its kernels.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute::*};
+
+use super::{Context, Result};
+
+/// A loaded binary. Clones share it.
+#[derive(Debug, Clone)]
+pub struct Module(Arc<Loaded>);
+
+#[derive(Debug)]
+struct Loaded {
+    context: Arc<Context>,
+    raw: sys::CUmodule,
+}
+
+// SAFETY: the driver lets any thread use a module.
+unsafe impl Send for Loaded {}
+// SAFETY: as above.
+unsafe impl Sync for Loaded {}
+
+impl Module {
+    /// Loads a binary made by [`Compiler`](super::Compiler).
+    pub fn load(context: &Arc<Context>, binary: &[u8]) -> Result<Self> {
+        context.bind()?;
+        // The driver wants ELF headers aligned, and PTX ended by a zero.
+        let mut aligned = vec![0u64; binary.len() / 8 + 8];
+        bytemuck::cast_slice_mut(&mut aligned)[..binary.len()].copy_from_slice(binary);
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: a context is bound, and the binary outlives the call.
+        unsafe { call!(cuModuleLoadData(&mut raw, aligned.as_ptr().cast()))? };
+        Ok(Self(Arc::new(Loaded { context: context.clone(), raw })))
+    }
+
+    /// Finds a kernel, and allows it all the dynamic shared memory that its static use leaves.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        self.find(name).map_err(|error| error.for_kernel(name))
+    }
+
+    fn find(&self, name: &str) -> Result<Kernel> {
+        let context = &self.0.context;
+        context.bind()?;
+        let symbol = CString::new(name).unwrap_or_default();
+        let (mut raw, mut static_bytes) = (std::ptr::null_mut(), 0);
+        // SAFETY: the module is loaded in the bound context, and the outputs are writable.
+        unsafe {
+            call!(cuModuleGetFunction(&mut raw, self.0.raw, symbol.as_ptr()))?;
+            call!(cuFuncGetAttribute(&mut static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw))?;
+            let dynamic_bytes = context.info().max_shared_bytes as i32 - static_bytes;
+            call!(cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes))?;
+        }
+        Ok(Kernel { module: self.clone(), raw, name: name.into() })
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and every `Kernel` of it is gone.
+        self.context.release(|| unsafe { call!(cuModuleUnload(self.raw)) });
+    }
+}
+
+/// An entry point. It keeps its module loaded.
+#[derive(Debug, Clone)]
+pub struct Kernel {
+    pub(super) module: Module,
+    pub(super) raw: sys::CUfunction,
+    name: Arc<str>,
+}
+
+// SAFETY: the driver lets any thread launch a function.
+unsafe impl Send for Kernel {}
+// SAFETY: as above.
+unsafe impl Sync for Kernel {}
+
+impl Kernel {
+    /// The name it was found by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}

@@ -1,0 +1,314 @@
+//! Queues of work: streams, the events that order them, and the graphs captured from them.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use super::api::Status;
+use super::error::check;
+use super::{Capability, Context, Error, Kernel, Module, Result};
+
+/// The shape of one kernel launch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Launch {
+    /// Blocks along x, y and z; none may be zero.
+    pub grid: [u32; 3],
+    /// Threads in a block.
+    pub threads: u32,
+    /// Dynamic shared memory of a block.
+    pub shared_bytes: u32,
+    /// From sm_90 on, lets the kernel start before the one ahead of it ends. It must then call
+    /// `wait_for_inputs()` before it touches anything that one uses.
+    pub overlap: bool,
+}
+
+thread_local! {
+    /// The modules that this thread's open capture has launched from, for its graph to keep loaded.
+    static CAPTURED: RefCell<Option<Vec<Module>>> = const { RefCell::new(None) };
+}
+
+/// An ordered queue of work that never waits for the default stream.
+#[derive(Debug)]
+pub struct Stream {
+    context: Arc<Context>,
+    raw: sys::CUstream,
+}
+
+// SAFETY: the driver lets any thread use a stream, and locks it internally.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// Creates an empty stream.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        context.bind()?;
+        let mut raw = null_mut();
+        // SAFETY: a context is bound and `raw` is writable.
+        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        Ok(Self { context: context.clone(), raw })
+    }
+
+    /// The context that the stream belongs to.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// Queues a copy from the host to the GPU.
+    ///
+    /// # Safety
+    /// `from` must stay readable for `len` bytes until the copy has run, at every replay if captured.
+    pub unsafe fn copy_to_device(&self, to: u64, from: *const u8, len: usize) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the caller vouches for the host range and the driver checks the other.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.cast(), len, self.raw)) }
+    }
+
+    /// Queues a copy from the GPU to the host.
+    ///
+    /// # Safety
+    /// `to` must stay writable for `len` bytes, and unused, until the copy has run, at every replay if
+    /// captured.
+    pub unsafe fn copy_to_host(&self, to: *mut u8, from: u64, len: usize) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the caller vouches for the host range and the driver checks the other.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, len, self.raw)) }
+    }
+
+    /// Queues a copy between two addresses as GPUs see them: VRAM of any GPU, or mapped host memory.
+    pub fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: no Rust reference covers memory that a GPU may write.
+        unsafe { call!(cuMemcpyAsync(to, from, len, self.raw)) }
+    }
+
+    /// Copies `bytes` to the GPU after the queued work, and waits.
+    pub fn upload(&self, to: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `bytes` is borrowed until the wait ends; in a capture the wait fails and voids the graph.
+        unsafe { self.copy_to_device(to, bytes.as_ptr(), bytes.len())? };
+        self.synchronize()
+    }
+
+    /// Fills `bytes` from the GPU after the queued work, and waits.
+    pub fn download(&self, from: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: `bytes` is borrowed until the wait ends; in a capture the wait fails and voids the graph.
+        unsafe { self.copy_to_host(bytes.as_mut_ptr(), from, bytes.len())? };
+        self.synchronize()
+    }
+
+    /// Queues a store of `value` to `words` consecutive 32-bit words.
+    pub fn fill(&self, to: u64, value: u32, words: usize) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: no Rust reference covers memory that a GPU may write.
+        unsafe { call!(cuMemsetD32Async(to, value, words, self.raw)) }
+    }
+
+    /// Queues a kernel. `args` holds the bytes of its one argument, padding included.
+    pub fn launch(&self, kernel: &Kernel, launch: Launch, args: &[u8]) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the attribute is plain data, and zero is its "ignore" id.
+        let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: launch.grid[2],
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            hStream: self.raw,
+            attrs: &mut attribute,
+            numAttrs: u32::from(launch.overlap && self.context.info().capability >= Capability(90)),
+        };
+        // Passed as a sized buffer, so that the driver never reads past `args`.
+        const BUFFER_POINTER: usize = 1;
+        const BUFFER_SIZE: usize = 2;
+        let mut len = args.len();
+        let mut extra: [*mut c_void; 5] = [
+            std::ptr::without_provenance_mut(BUFFER_POINTER),
+            args.as_ptr().cast_mut().cast(),
+            std::ptr::without_provenance_mut(BUFFER_SIZE),
+            (&raw mut len).cast(),
+            null_mut(),
+        ];
+        CAPTURED.with_borrow_mut(|modules| modules.iter_mut().for_each(|m| m.push(kernel.module.clone())));
+        // SAFETY: the driver copies the configuration and the argument before it returns.
+        unsafe { call!(cuLaunchKernelEx(&config, kernel.raw, null_mut(), extra.as_mut_ptr())) }
+            .map_err(|error| error.for_kernel(kernel.name()))
+    }
+
+    /// Makes `event` stand for the work queued so far. Both must belong to one GPU.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuEventRecord(event.raw, self.raw)) }
+    }
+
+    /// Holds later work back until what `event` stands for at this moment is done, on whichever GPU.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+    }
+
+    /// Waits for the queued work.
+    pub fn synchronize(&self) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the handle is alive.
+        unsafe { call!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// Whether the queued work is done.
+    #[cfg(test)]
+    pub fn is_done(&self) -> Result<bool> {
+        self.context.bind()?;
+        // SAFETY: the handle is alive.
+        is_ready(unsafe { status!(cuStreamQuery(self.raw)) }?, "cuStreamQuery")
+    }
+
+    /// Turns what `queue` puts on this stream into a graph, without running it.
+    ///
+    /// Another stream becomes a branch by waiting for an event recorded here, and must be joined the same
+    /// way before `queue` returns. Meanwhile this thread may not allocate, free or wait.
+    pub fn capture<E: From<Error>>(
+        &self,
+        queue: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Graph, E> {
+        self.context.bind()?;
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the handle is alive.
+        unsafe { call!(cuStreamBeginCapture_v2(self.raw, mode))? };
+        let outer = CAPTURED.replace(Some(Vec::new()));
+        let queued = queue();
+        let graph = self.end_capture(CAPTURED.replace(outer).unwrap_or_default());
+        queued?;
+        Ok(graph?)
+    }
+
+    fn end_capture(&self, modules: Vec<Module>) -> Result<Graph> {
+        self.context.bind()?;
+        let (mut template, mut raw) = (null_mut(), null_mut());
+        // SAFETY: this thread began the capture; an executable graph does not need its template.
+        unsafe {
+            call!(cuStreamEndCapture(self.raw, &mut template))?;
+            let instantiated = call!(cuGraphInstantiateWithFlags(&mut raw, template, 0));
+            call!(cuGraphDestroy(template))?;
+            instantiated?;
+        }
+        let graph = Graph { context: self.context.clone(), raw, _modules: modules };
+        // SAFETY: both handles are alive. Uploading here keeps allocation out of the first launch.
+        unsafe { call!(cuGraphUpload(raw, self.raw))? };
+        Ok(graph)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours; the driver finishes its work first.
+        self.context.release(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) });
+    }
+}
+
+/// Work that is pending is the usual answer to a poll, so no error is built for it.
+fn is_ready(status: Status, call: &str) -> Result<bool> {
+    if status == CUresult::CUDA_ERROR_NOT_READY as Status {
+        return Ok(false);
+    }
+    check(call, status).map(|()| true)
+}
+
+/// A point in a stream. One that was never recorded counts as done.
+#[derive(Debug)]
+pub struct Event {
+    context: Arc<Context>,
+    raw: sys::CUevent,
+}
+
+// SAFETY: the driver lets any thread use an event, and locks it internally.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    /// An event for ordering only, which is the cheaper kind.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::create(context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// An event that also notes when the GPU reached it.
+    #[cfg(test)]
+    pub fn timed(context: &Arc<Context>) -> Result<Self> {
+        Self::create(context, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn create(context: &Arc<Context>, flags: sys::CUevent_flags) -> Result<Self> {
+        context.bind()?;
+        let mut raw = null_mut();
+        // SAFETY: a context is bound and `raw` is writable.
+        unsafe { call!(cuEventCreate(&mut raw, flags as u32))? };
+        Ok(Self { context: context.clone(), raw })
+    }
+
+    /// Waits until the GPU has reached the event.
+    pub fn synchronize(&self) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the handle is alive.
+        unsafe { call!(cuEventSynchronize(self.raw)) }
+    }
+
+    /// Whether the GPU has reached the event.
+    pub fn is_done(&self) -> Result<bool> {
+        self.context.bind()?;
+        // SAFETY: the handle is alive.
+        is_ready(unsafe { status!(cuEventQuery(self.raw)) }?, "cuEventQuery")
+    }
+
+    /// Waits for this event and gives the milliseconds since `start`. Both must be timed.
+    #[cfg(test)]
+    pub fn elapsed_ms(&self, start: &Event) -> Result<f32> {
+        self.synchronize()?;
+        let mut elapsed = 0.0;
+        // SAFETY: both handles are alive and `elapsed` is writable.
+        unsafe { call!(cuEventElapsedTime(&mut elapsed, start.raw, self.raw))? };
+        Ok(elapsed)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours; the driver keeps it until pending waits are over.
+        self.context.release(|| unsafe { call!(cuEventDestroy_v2(self.raw)) });
+    }
+}
+
+/// Captured work, ready to replay. It keeps its kernels loaded, but not the buffers that they use.
+#[derive(Debug)]
+pub struct Graph {
+    context: Arc<Context>,
+    raw: sys::CUgraphExec,
+    _modules: Vec<Module>,
+}
+
+// SAFETY: a graph may move between threads. The driver does not lock it, so it is not `Sync`.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    /// Queues one replay.
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuGraphLaunch(self.raw, stream.raw)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours; the driver keeps it until pending replays are over.
+        self.context.release(|| unsafe { call!(cuGraphExecDestroy(self.raw)) });
+    }
+}

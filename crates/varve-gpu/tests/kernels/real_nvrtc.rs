@@ -1,0 +1,159 @@
+//! Every kernel compiles for every generation of GPUs. The simulator's compiler cannot show that.
+
+use std::env;
+use std::path::Path;
+
+use varve_device::{KvFormat, StageSpec};
+use varve_gpu::Footprint;
+use varve_gpu::driver::{self, Capability, Compiler, CompilerChain, Target};
+use varve_model::testing::Blueprint;
+use varve_quant::Format;
+
+use crate::rig::{experts_in, weight_formats};
+
+/// A cubin is an ELF file with this machine number at offset 18.
+const EM_CUDA: [u8; 2] = 190u16.to_le_bytes();
+
+/// Flash-Next's shapes, but two layers, narrow experts and a small vocabulary.
+fn flash_next() -> Blueprint {
+    Blueprint {
+        hidden: 2560,
+        layers: 2,
+        heads: 24,
+        kv_heads: 2,
+        head_size: 256,
+        rope_dimensions: 64,
+        experts: 512,
+        experts_used: 10,
+        expert_width: 64,
+        shared_width: 640,
+        low_rank: 320,
+        key_heads: 16,
+        value_heads: 48,
+        state_size: 128,
+        indexer_heads: 4,
+        indexer_size: 128,
+        indexer_budget: 2048,
+        heads_per_ngram: 8,
+        ngram_row: 160,
+        draft_head: true,
+        images: true,
+        gate_up_formats: vec![Format::Iq2S],
+        ..Blueprint::qwen4exp()
+    }
+}
+
+/// Granite's shapes, with one layer.
+fn granite() -> Blueprint {
+    Blueprint {
+        hidden: 1024,
+        layers: 1,
+        heads: 16,
+        kv_heads: 8,
+        head_size: 64,
+        rope_dimensions: 64,
+        experts: 32,
+        experts_used: 8,
+        expert_width: 512,
+        mixing_format: Format::F32,
+        gate_up_formats: vec![Format::Q8_0],
+        down_formats: vec![Format::Q8_0],
+        ..Blueprint::granitemoe()
+    }
+}
+
+/// The releases that `tools/test` installs.
+const NEWEST_13: (u32, u32) = (13, 0);
+const NEWEST_12: (u32, u32) = (12, 9);
+const OLDEST: (u32, u32) = (12, 0);
+
+/// Exactly this release, so that no other library can make up for its failure.
+fn compiler(version: (u32, u32), capability: u32, cache: Option<&Path>) -> Compiler {
+    let folders =
+        env::var_os("VARVE_TEST_NVRTC").expect("VARVE_TEST_NVRTC lists the folders of the NVRTC releases");
+    env::split_paths(&folders).for_each(driver::add_nvrtc_folder);
+    let found = CompilerChain::new(Target::Cubin(Capability(capability)), cache).try_each(|compiler| {
+        if compiler.version() == version {
+            Ok(compiler.clone())
+        } else {
+            Err(driver::Error::Compile { name: "the test".into(), log: format!("it needs {version:?}") })
+        }
+    });
+    found.unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Each power of two up to `rows` has kernels of its own.
+fn compile(version: (u32, u32), blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFormat) {
+    // A model with sparse attention streams its KV, in the format `kv`.
+    let program = |blueprint: &Blueprint| {
+        let mut model = blueprint.model();
+        if model.program.layers.iter().any(|layer| layer.attention().is_some_and(|own| own.indexer.is_some()))
+        {
+            model.set_kv_format(kv).unwrap();
+        }
+        model.program
+    };
+    let programs: Vec<_> = blueprints.iter().map(program).collect();
+    // Models share most of their kernels.
+    let cache = tempfile::tempdir().unwrap();
+    for &capability in capabilities {
+        let compiler = compiler(version, capability, Some(cache.path()));
+        for program in &programs {
+            let layers = 0..program.layers.len();
+            let spec = StageSpec {
+                layers,
+                sequences: 1,
+                max_context: 8192,
+                pages: 256,
+                prefill_rows: 512,
+                window: rows,
+            };
+            let footprint = Footprint::streaming(program, &spec, Some(4096)).unwrap();
+            let binaries = varve_gpu::compile_kernels(&compiler, &footprint);
+            let binaries = binaries.unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
+            let are_cubins = !binaries.is_empty() && binaries.iter().all(|binary| binary[18..20] == EM_CUDA);
+            assert!(are_cubins, "these are no cubins: run this test outside the simulator");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn both_architectures_compile_for_any_number_of_rows() {
+    compile(NEWEST_13, &[flash_next(), granite()], &[86], 8, KvFormat::K8V4);
+}
+
+/// Generations differ only in `intrinsics.cuh`, which the kernels for one row use as the others do.
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn flash_next_compiles_from_turing_to_blackwell() {
+    compile(NEWEST_13, &[flash_next()], &[75, 89, 90, 120], 1, KvFormat::K8V4);
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn flash_next_compiles_for_volta() {
+    compile(NEWEST_12, &[flash_next()], &[70], 1, KvFormat::Q4_0);
+}
+
+/// Ubuntu 24.04 ships this release. sm_90 takes the most recent instructions that it knows.
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn the_oldest_nvrtc_compiles_both_architectures_and_float_experts() {
+    compile(OLDEST, &[flash_next(), granite(), experts_in(Format::F16)], &[90], 1, KvFormat::K8V4);
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn a_gpu_that_is_newer_than_the_nvrtc_gets_ptx_for_its_newest_target() {
+    let compiler = compiler(OLDEST, 120, None);
+    assert_eq!(compiler.target(), Target::Ptx(Capability(90)));
+    varve_gpu::check_compiler(&compiler, None).unwrap();
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn every_format_compiles() {
+    let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
+    compile(NEWEST_13, &weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
+}

@@ -1,0 +1,186 @@
+//! Runs a few ops as a stage of their own, and compares what comes out with the reference.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use varve_cpu::{CpuDevice, Pool};
+use varve_device::{Device, Layer, LogitsRequest, NgramTable, Op, Phase, Program, Run, StageSpec, Step};
+use varve_gpu::driver::{CompilerChain, Context, Target};
+use varve_gpu::{Footprint, GpuDevice, GpuSpec};
+use varve_memory::{ExpertStore, Holding, Ranking};
+use varve_model::testing::Blueprint;
+use varve_quant::{Format, random_values};
+
+use crate::reference::{Reference, Rows, dot, widen};
+
+/// The largest relative error of one rounding to f16: of an operand of the tensor cores, or of a KV cell.
+pub const F16: f64 = 1.0 / 2048.0;
+/// The rms error of rounding 32 activations to int8, relative to their own rms: even over a step of
+/// `amax / 127`, where `amax` is seldom above 4 times the rms.
+pub const INT8: f64 = 4.0 / 127.0 / 3.464;
+
+/// The formats that a matrix may have; FP8 is for the n-gram table alone.
+pub fn weight_formats() -> impl Iterator<Item = Format> {
+    Format::ALL.into_iter().filter(|&format| format != Format::F8E4m3)
+}
+
+/// The blueprint with f32 weights throughout, so that no int8 rounding blurs a comparison.
+pub fn in_floats(blueprint: Blueprint) -> Blueprint {
+    let (dense_format, mixing_format) = (Format::F32, Format::F32);
+    let (gate_up_formats, down_formats) = (vec![Format::F32], vec![Format::F32]);
+    Blueprint { dense_format, mixing_format, gate_up_formats, down_formats, ..blueprint }
+}
+
+/// One layer whose experts are in `format`. All its rows are whole blocks of any format.
+pub fn experts_in(format: Format) -> Blueprint {
+    Blueprint {
+        hidden: 256,
+        layers: 1,
+        heads: 8,
+        experts: 3,
+        experts_used: 2,
+        expert_width: 256,
+        gate_up_formats: vec![format],
+        down_formats: vec![format],
+        ..in_floats(Blueprint::granitemoe())
+    }
+}
+
+/// A stage on the first GPU, with up to `ram_bytes` of its experts in RAM.
+pub fn gpu(
+    program: &Arc<Program>,
+    spec: &StageSpec,
+    footprint: &Footprint,
+    choices: GpuSpec,
+    ram_bytes: u64,
+) -> GpuDevice {
+    let context = Context::open(0).unwrap();
+    let kernels = Path::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels"));
+    let compiler = CompilerChain::new(Target::Cubin(context.info().capability), Some(kernels));
+    let mut store = ExpertStore::new(program.clone(), Arc::new(Pool::new(1).unwrap()), Ranking::new(program));
+    store.load(&spec.layers, Holding { gpu_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
+    let device = GpuDevice::new(&context, &compiler, footprint, choices, Arc::new(store), &|_, _, _| ());
+    device.unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Backend {
+    Cpu,
+    Gpu,
+}
+
+/// A program of three layers, of which only the second has ops, and one sequence of inputs to that layer.
+pub struct Rig {
+    program: Arc<Program>,
+    positions: Vec<[u32; 3]>,
+    input: Vec<f32>,
+    ngram: Vec<f32>,
+}
+
+impl Rig {
+    pub fn new(model: &Program, ops: &[Op], tokens: usize) -> Self {
+        let layers = [&[], ops, &[]].map(|ops| Layer { ops: ops.to_vec() }).to_vec();
+        let ngram_width = model.ngram_table.as_ref().map_or(0, NgramTable::width);
+        // Whole numbers up to 127, scaled by a power of two, lose nothing as int8 or as f16.
+        let on_grid = |(at, value): (usize, f32)| {
+            let level = if at % 32 == at / 32 % 32 { 127.0 } else { value.round().clamp(-127.0, 127.0) };
+            level / f32::from(32u8 << (at / 32 % 3))
+        };
+        Rig {
+            program: Arc::new(Program { layers, ..model.clone() }),
+            positions: (0..tokens as u32).map(|token| [token, token / 3, 2 * token % 11]).collect(),
+            input: random_values(tokens * model.residual_width(), 1, 1.5),
+            ngram: random_values(tokens * ngram_width, 2, 48.0)
+                .into_iter()
+                .enumerate()
+                .map(on_grid)
+                .collect(),
+        }
+    }
+
+    fn rows(&self, values: &[f32]) -> Rows {
+        values.chunks((values.len() / self.positions.len()).max(1)).map(widen).collect()
+    }
+
+    /// The reference, after the ops.
+    pub fn reference(&self) -> Reference<'_> {
+        let mut reference = Reference {
+            program: &self.program,
+            positions: &self.positions,
+            ngram: self.rows(&self.ngram),
+            residual: self.rows(&self.input),
+            close_calls: Vec::new(),
+        };
+        reference.layer(&self.program.layers[1].ops);
+        reference
+    }
+
+    /// A GPU has room for half of the experts, and shares the misses with the CPU.
+    pub fn device(&self, backend: Backend, layers: Range<usize>) -> Box<dyn Device> {
+        let spec =
+            StageSpec { layers, sequences: 2, max_context: 256, pages: 5, prefill_rows: 160, window: 7 };
+        if let Backend::Cpu = backend {
+            let pool = Arc::new(Pool::new(1).unwrap());
+            return Box::new(CpuDevice::new(Arc::clone(&self.program), spec, pool).unwrap());
+        }
+        let footprint = Footprint::of(&self.program, &spec).unwrap();
+        let expert_slots = footprint.experts().div_ceil(2);
+        let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.prefill_scratch().bytes(true);
+        let choices =
+            GpuSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(0.5), prefetch: 1 };
+        Box::new(gpu(&self.program, &spec, &footprint, choices, u64::MAX))
+    }
+
+    /// The sequence in steps of uneven sizes, on scattered pages, with a readout per row if `logits_request` gives one.
+    pub fn steps(&self, phase: Phase, logits_request: impl Fn(usize) -> Option<LogitsRequest>) -> Vec<Step> {
+        let tokens = self.positions.len();
+        let sizes = if phase == Phase::Prefill { [tokens * 7 / 8, 1, tokens] } else { [1, 7, 2] };
+        let (mut steps, mut start) = (Vec::new(), 0);
+        while start < tokens {
+            let rows = sizes[steps.len() % sizes.len()].min(tokens - start);
+            let share = |all: &[f32]| all[all.len() / tokens * start..][..all.len() / tokens * rows].to_vec();
+            steps.push(Step {
+                runs: vec![Run { slot: 1, phase, start, rows, drafts: 0, pages: [3, 0, 4, 1].into() }],
+                positions: self.positions[start..start + rows].to_vec(),
+                input: share(&self.input),
+                ngram: share(&self.ngram),
+                logits_requests: (0..rows).filter_map(&logits_request).collect(),
+                ..Step::default()
+            });
+            start += rows;
+        }
+        steps
+    }
+
+    /// Checks what the ops add to each row, in both phases. One wrong value in a row of 256 is an error of 0.09.
+    pub fn check(&self, backend: Backend, what: &str, tolerance: f64) {
+        let (reference, inputs) = (self.reference(), self.rows(&self.input));
+        assert!(reference.close_calls.len() <= inputs.len() / 5, "{what}: too many rows hang on a rounding");
+        let mut device = self.device(backend, 1..2);
+        for phase in [Phase::Prefill, Phase::Decode] {
+            let steps = self.steps(phase, |_| None);
+            let residual: Vec<f32> =
+                steps.iter().flat_map(|step| device.run(step).unwrap().residual).collect();
+            assert_eq!(residual.len(), self.input.len());
+            for (token, row) in self.rows(&residual).iter().enumerate() {
+                let [got, expected] = [row, &reference.residual[token]].map(|row| minus(row, &inputs[token]));
+                let error = relative_error(&got, &expected);
+                assert!(
+                    error <= tolerance || reference.close_calls.contains(&token),
+                    "{what}, {phase:?} row {token}: off by {error:.2e}, more than {tolerance:.2e}"
+                );
+            }
+        }
+    }
+}
+
+fn minus(a: &[f64], b: &[f64]) -> Vec<f64> {
+    a.iter().zip(b).map(|(a, b)| a - b).collect()
+}
+
+/// The length of the difference over the length of what is expected.
+pub fn relative_error(got: &[f64], expected: &[f64]) -> f64 {
+    let difference = minus(got, expected);
+    (dot(&difference, &difference) / dot(expected, expected)).sqrt()
+}

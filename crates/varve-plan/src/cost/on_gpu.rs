@@ -1,0 +1,248 @@
+//! The time of one step on one GPU.
+
+use varve_gpu::{MAX_PREFETCH_ROWS, MAX_PREFETCHES};
+
+use super::on_cpu::Cpu;
+use super::routing::{FIXED_SKEW, hit_rate, over_misses, prefetch_yield, skew, touched};
+use super::work::{Work, Workload};
+use super::{Chunk, StepTime};
+use crate::Gpu;
+use crate::gpu::Fit;
+use crate::needs::Needs;
+
+/// Starting a step and waiting for it.
+const STEP_SECONDS: f64 = 100e-6;
+/// What a kernel of a graph takes besides its bytes: its launch, its ramp and its tail.
+const KERNEL_SECONDS: f64 = 2.4e-6;
+/// More on GPUs before sm_90, where a kernel cannot start beside the end of the one before.
+const SERIAL_LAUNCH_SECONDS: f64 = 0.5e-6;
+/// Leaving a graph's line for a branch and joining it again.
+const BRANCH_SECONDS: f64 = 3e-6;
+/// A prompt's launches and its wait for the routing, in one layer.
+const PROMPT_LAYER_SECONDS: f64 = 300e-6;
+/// Multiply-adds of decode rows in a clock of an SM: half of what `dp4a` could do.
+const ROW_MACS_PER_CLOCK: f64 = 128.0;
+/// Scalar operations around each multiply-add of a tensor core: unpacking, and scaling every group's sum.
+const SCALAR_OPS_PER_MAC: f64 = 0.28;
+/// Scalar operations for each value of the recurrent state, in a row.
+const SCALAR_OPS_PER_STATE: f64 = 8.0;
+/// What an expert costs besides its rows, in rows: its unpacking, and the padding of its last tile.
+const EXPERT_EXTRA_ROWS: f64 = 34.0;
+/// Of the cells that a row attends to, those that streamed KV has to fetch.
+const KV_MISS_RATE: f64 = 0.1;
+/// The most rows for which only routed experts are fetched and the CPU helps.
+const SHORT_PREFILL_ROWS: f64 = varve_gpu::SHORT_PREFILL_ROWS as f64;
+/// A prompt's residual is copied on the host too, on its way between two GPUs.
+const HOST_COPY_BYTES_PER_S: f64 = 5e9;
+
+/// A stage with its memory laid out.
+pub struct OnGpu<'a, N> {
+    pub gpu: &'a Gpu,
+    pub fit: &'a Fit<N>,
+    pub cpu: Cpu<'a>,
+    pub workload: &'a Workload,
+    pub work: Work,
+    pub launches: f64,
+    /// Borders with other stages.
+    pub neighbours: f64,
+    pub prefill_rows: f64,
+    pub resident_cells: Option<usize>,
+    pub pcie_frac: Option<f32>,
+    /// The most experts that are fetched ahead of a layer.
+    pub prefetch: usize,
+}
+
+impl<N: Needs> OnGpu<'_, N> {
+    fn clocks_per_s(&self) -> f64 {
+        f64::from(self.gpu.rates.sm_count) * self.gpu.rates.clock_hz
+    }
+
+    /// In a clock of an SM: int8 multiply-adds, and scalar operations.
+    fn units(&self) -> (f64, f64) {
+        match self.gpu.rates.capability {
+            ..75 => (256.0, 64.0),
+            75..80 => (1024.0, 64.0),
+            80 => (2048.0, 64.0),
+            90..120 => (2048.0, 128.0),
+            _ => (1024.0, 128.0),
+        }
+    }
+
+    fn pcie_seconds(&self, bytes: f64) -> f64 {
+        bytes / self.gpu.rates.pcie_bytes_per_s
+    }
+
+    fn launch_seconds(&self) -> f64 {
+        KERNEL_SECONDS + if self.gpu.rates.capability < 90 { SERIAL_LAUNCH_SECONDS } else { 0.0 }
+    }
+
+    /// The time between two layers' experts, in which the PCIe link would be idle.
+    fn dense_layer_seconds(&self) -> f64 {
+        let seconds = self.launches * self.launch_seconds()
+            + self.work.dense.bytes / self.gpu.rates.vram_bytes_per_s
+            + self.work.dense.count / (ROW_MACS_PER_CLOCK * self.clocks_per_s());
+        seconds / self.work.layers
+    }
+
+    /// Sets the number of experts to prefetch to the given one, or else to the fastest for one client.
+    pub fn prefetching(mut self, given: Option<usize>) -> Self {
+        // A wrong guess must not send an expert to the file, nor exceed a share of the PCIe link that the user set.
+        let may_choose = self.fit.file_bytes == 0 && self.pcie_frac.is_none_or(|share| share >= 1.0);
+        if given.is_some() || !may_choose || !self.gains_by_prefetch() {
+            return OnGpu { prefetch: given.unwrap_or(0), ..self };
+        }
+        let in_idle_time = self.dense_layer_seconds() / self.pcie_seconds(self.work.expert().bytes);
+        let most = (in_idle_time.ceil() as usize).min(MAX_PREFETCHES);
+        let timed = [0, most.saturating_sub(1), most].map(|prefetch| {
+            self.prefetch = prefetch;
+            (self.misses(1.0).seconds, prefetch)
+        });
+        let fastest = timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
+        OnGpu { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
+    }
+
+    /// Whether there are misses, and slots besides those that two layers use.
+    fn gains_by_prefetch(&self) -> bool {
+        let (work, movable) = (&self.work, (self.fit.slots - self.fit.fixed_slots()) as f64);
+        self.fit.can_prefetch(work.expert_layers as usize)
+            && self.cached() < 1.0
+            && movable > 2.0 * work.uses / work.expert_layers
+    }
+
+    /// The share of the stage's experts that `bytes` of them are.
+    fn share(&self, bytes: u64) -> f64 {
+        if self.fit.needs.experts() == 0 { 1.0 } else { bytes as f64 / self.fit.needs.all_bytes() as f64 }
+    }
+
+    fn cached(&self) -> f64 {
+        self.share(self.fit.needs.bytes_of(self.fit.slots))
+    }
+
+    /// The share of a layer's experts that a row uses.
+    fn used(&self) -> f64 {
+        self.work.uses / self.work.experts.max(1.0)
+    }
+
+    fn skew(&self, clients: f64) -> f64 {
+        skew(1.0 - self.fit.fixed_slots() as f64 / self.fit.slots.max(1) as f64, clients)
+    }
+
+    pub fn hit_rate(&self) -> f64 {
+        hit_rate(self.cached(), self.skew(1.0))
+    }
+
+    /// Reading the experts that `rows` rows use of those that only the file has.
+    fn file_seconds(&self, rows: f64) -> f64 {
+        if self.fit.file_bytes == 0 {
+            return 0.0;
+        }
+        let read = touched(1.0 - self.share(self.fit.file_bytes), FIXED_SKEW, rows, self.used());
+        read * self.work.routed.bytes / self.cpu.file_bytes_per_s
+    }
+
+    /// One decode row for each of `clients`, after `context` tokens.
+    pub fn decode(&self, clients: f64, context: f64) -> StepTime {
+        let (work, rates, expert) = (&self.work, &self.gpu.rates, self.work.expert());
+        let cells = context.min(self.workload.max_cells);
+        let bytes = work.dense.bytes
+            + work.head.bytes
+            + touched(0.0, FIXED_SKEW, clients, self.used()) * work.routed.bytes
+            + clients * (2.0 * 4.0 * work.state_values + cells * work.cell_bytes);
+        let macs = work.dense.count + work.head.count + work.uses * expert.count + cells * work.cell_macs;
+        let is_streamed = self.resident_cells.is_some_and(|resident| clients * context > resident as f64);
+        let fetched = if is_streamed { KV_MISS_RATE * cells * work.cell_bytes } else { 0.0 };
+        let own = STEP_SECONDS
+            + self.launches * self.launch_seconds()
+            + bytes / rates.vram_bytes_per_s
+            + clients * macs / (ROW_MACS_PER_CLOCK * self.clocks_per_s())
+            + self.pcie_seconds(clients * (fetched + self.neighbours * self.workload.residual_bytes));
+        let misses = self.misses(clients);
+        StepTime { seconds: own + misses.seconds + self.file_seconds(clients), ..misses }
+    }
+
+    /// The PCIe link and the CPU share each layer's misses as whole experts, and the layer waits for the slower.
+    fn misses(&self, clients: f64) -> StepTime {
+        let (work, expert) = (&self.work, self.work.expert());
+        let missed = touched(self.cached(), self.skew(clients), clients, self.used()) * work.experts;
+        if missed == 0.0 {
+            return StepTime::default();
+        }
+        let (pcie, cpu) = (self.pcie_seconds(expert.bytes), self.cpu.experts(expert, 1.0, 1.0));
+        let share = self.pcie_frac.map_or(cpu / (cpu + pcie), f64::from);
+        let on_pcie = |misses: f64| (misses * share).round();
+        let on_cpu = |misses: f64| self.cpu.experts(expert, misses - on_pcie(misses), 1.0);
+        let uses = (clients * work.uses / work.expert_layers).round() as usize;
+        let chance = (missed / (clients * work.uses)).min(1.0);
+        let mean = |cost: &dyn Fn(f64) -> f64| work.expert_layers * over_misses(uses, chance, cost);
+        let wait = |misses: f64| on_cpu(misses).max(pcie * on_pcie(misses));
+        if self.prefetch == 0 || clients > MAX_PREFETCH_ROWS as f64 || !self.gains_by_prefetch() {
+            return StepTime { seconds: mean(&wait), cpu_seconds: mean(&on_cpu) };
+        }
+        let ahead = |misses: f64| misses.min(self.prefetch as f64);
+        let left = |cost: &dyn Fn(f64) -> f64, misses: f64| {
+            cost(misses) - prefetch_yield(chance) * (cost(misses) - cost(misses - ahead(misses)))
+        };
+        let overrun = |misses: f64| (pcie * ahead(misses) - self.dense_layer_seconds()).max(0.0);
+        let guessing =
+            BRANCH_SECONDS + work.router_bytes / work.expert_layers / self.gpu.rates.vram_bytes_per_s;
+        StepTime {
+            seconds: mean(&|misses| guessing + overrun(misses) + left(&wait, misses)),
+            cpu_seconds: mean(&|misses| left(&on_cpu, misses)),
+        }
+    }
+
+    /// The share of the experts that stay cached while `rows` rows have borrowed their scratch.
+    fn cached_beside(&self, rows: f64) -> f64 {
+        if self.fit.holds_all() {
+            return 1.0;
+        }
+        let prefill_scratch = self.fit.needs.prefill_scratch();
+        let lent = prefill_scratch.ring + (prefill_scratch.scratch as f64 * rows / self.prefill_rows) as u64;
+        self.cached().min(self.share(self.fit.arena_bytes.saturating_sub(lent)))
+    }
+
+    pub fn prompt(&self, Chunk { rows, context }: Chunk) -> f64 {
+        let (work, expert, (tensor, scalar)) = (&self.work, self.work.expert(), self.units());
+        let used = touched(0.0, FIXED_SKEW, rows, self.used());
+        let on_tensor_cores =
+            |macs: f64| macs * (1.0 / tensor + SCALAR_OPS_PER_MAC / scalar) / self.clocks_per_s();
+        let dense = work.layers * PROMPT_LAYER_SECONDS
+            + on_tensor_cores(
+                rows * (work.dense.count + context.min(self.workload.max_cells) * work.cell_macs),
+            )
+            + rows * work.state_values * SCALAR_OPS_PER_STATE / (scalar * self.clocks_per_s())
+            + (work.dense.bytes + work.head.bytes + rows * work.activation_bytes)
+                / self.gpu.rates.vram_bytes_per_s;
+        let routed =
+            on_tensor_cores((rows * work.uses + EXPERT_EXTRA_ROWS * used * work.experts) * expert.count)
+                + used * work.routed.bytes / self.gpu.rates.vram_bytes_per_s;
+
+        let cached = self.cached_beside(rows);
+        let seconds = if rows > SHORT_PREFILL_ROWS {
+            // Every uncached expert streams in while the GPU computes; the ring cannot even out all of that.
+            let streaming = self.pcie_seconds((1.0 - cached) * work.routed.bytes);
+            let from_file = self.fit.file_bytes as f64 / self.cpu.file_bytes_per_s;
+            ((dense + routed).powi(8) + streaming.max(from_file).powi(8)).powf(1.0 / 8.0)
+        } else {
+            let missed = touched(cached, FIXED_SKEW, rows, self.used()) * work.experts;
+            let rows_each = (1.0 - hit_rate(cached, FIXED_SKEW)) * rows * work.uses / missed.max(1.0);
+            dense + routed.max(missed * self.shared_miss(rows_each.max(1.0))) + self.file_seconds(rows)
+        };
+        let gathered = if self.resident_cells.is_some() { context * work.cell_bytes } else { 0.0 };
+        let handed = self.neighbours * rows * self.workload.residual_bytes;
+        seconds + self.pcie_seconds(gathered + handed) + handed / HOST_COPY_BYTES_PER_S
+    }
+
+    /// The mean time of a missed expert with `rows` rows, when the PCIe link and the CPU take their turns at many.
+    fn shared_miss(&self, rows: f64) -> f64 {
+        let pcie = self.pcie_seconds(self.work.expert().bytes);
+        let cpu = self.cpu.experts(self.work.expert(), 1.0, rows);
+        if self.pcie_frac == Some(1.0) { pcie } else { pcie * cpu / (pcie + cpu) }
+    }
+
+    /// The answer after a prompt misses the experts whose slots a chunk of `rows` rows took.
+    pub fn refill(&self, rows: f64) -> f64 {
+        let lost = (self.cached() - self.cached_beside(rows)) * self.work.experts;
+        if lost > 0.0 { lost * self.shared_miss(1.0) } else { 0.0 }
+    }
+}

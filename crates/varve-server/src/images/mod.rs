@@ -1,0 +1,136 @@
+//! From the images that a request names to those in its prompt.
+
+mod urls;
+
+use std::sync::Arc;
+
+use varve_engine::{Image, PlacedImage, image_reader, place_images};
+use varve_image::{CacheKey, Reader};
+use varve_text::{Attachment, Conversation, Prompt, Role};
+
+use crate::caller::Caller;
+use crate::error::{ApiError, ApiResult};
+use crate::workers::{Queue, Workers};
+use urls::Fetcher;
+
+const MAX_DOWNLOADS: usize = 32;
+const MAX_INSPECTIONS: usize = 2;
+/// The largest image takes most of a gigabyte to decode.
+const MAX_DECODERS: usize = 1;
+const NO_VISION_ENCODER: &str =
+    "this model reads no images; start the server with --vision, or with --mmproj FILE";
+const LEFT_OUT: &str = "[image left out: this model reads only text]";
+
+/// What a model with a vision encoder needs for its images.
+pub struct Sight {
+    reader: Arc<Reader>,
+    placeholder: u32,
+    pub queue: Queue,
+    downloaders: Workers,
+    /// These undo base64, read headers and hash files, so an image that is cached waits for no download or decoder.
+    inspectors: Workers,
+    decoders: Workers,
+}
+
+impl Sight {
+    pub fn of(model: &varve_engine::Model) -> Option<Self> {
+        let vision_encoder = model.program.vision_encoder.as_ref()?;
+        Some(Sight {
+            reader: Arc::new(image_reader(vision_encoder)),
+            placeholder: vision_encoder.placeholder,
+            queue: Queue::new("images"),
+            downloaders: Workers::new("varve-download", MAX_DOWNLOADS),
+            inspectors: Workers::new("varve-inspect", MAX_INSPECTIONS),
+            decoders: Workers::new("varve-decode", MAX_DECODERS),
+        })
+    }
+}
+
+/// For a model without a vision encoder: refuses a user's image, and tells the model of those in results.
+pub fn leave_out(conversation: &mut Conversation) -> ApiResult<()> {
+    for message in &mut conversation.messages {
+        if let Some(image) = message.images.first().filter(|_| message.role != Role::Tool) {
+            return Err(ApiError::invalid(&image.origin, NO_VISION_ENCODER));
+        }
+        let mut cuts = vec![0];
+        cuts.extend(message.images.drain(..).map(|image| image.at).chain([message.text.len()]));
+        message.text =
+            cuts.windows(2).map(|cut| &message.text[cut[0]..cut[1]]).collect::<Vec<_>>().join(LEFT_OUT);
+    }
+    Ok(())
+}
+
+/// The files of a prompt's images. Only their headers have been read.
+pub struct Files<'a> {
+    sight: &'a Sight,
+    files: Vec<File>,
+    /// What the prompt will grow by.
+    pub further_tokens: usize,
+}
+
+struct File {
+    /// Where it stood in the request.
+    origin: String,
+    bytes: Vec<u8>,
+    key: CacheKey,
+    tokens: usize,
+}
+
+impl<'a> Files<'a> {
+    /// Downloads only from `hosts`, of which `*` is any.
+    pub async fn fetch(
+        prompt: &Prompt,
+        sight: &'a Sight,
+        hosts: &[String],
+        caller: Caller,
+    ) -> ApiResult<Self> {
+        let mut fetcher = Fetcher::new(hosts, &sight.downloaders);
+        let mut files = Vec::new();
+        for Attachment { url, origin, .. } in &prompt.images {
+            let source = fetcher.fetch(url, origin).await?;
+            let origin = origin.clone();
+            let reader = Arc::clone(&sight.reader);
+            let inspect = move |_| {
+                let bytes = source.into_bytes().map_err(|problem| ApiError::invalid(&origin, problem))?;
+                let grid = reader.measure(&bytes).map_err(|problem| ApiError::invalid(&origin, problem))?;
+                Ok(File {
+                    origin,
+                    key: CacheKey::new(caller.key_index, &bytes),
+                    bytes,
+                    tokens: grid.tokens(),
+                })
+            };
+            files.push(sight.inspectors.run(inspect).await?);
+        }
+        Ok(Files { sight, further_tokens: files.iter().map(|file| file.tokens - 1).sum(), files })
+    }
+
+    /// Each image waits for a turn of its own, so requests with many of them do not hold up one with few.
+    async fn decode(sight: &Sight, file: File) -> ApiResult<Arc<Image>> {
+        if let Some(image) = sight.reader.cached(file.key) {
+            return Ok(image);
+        }
+        let reader = Arc::clone(&sight.reader);
+        let decoding = sight.decoders.run(move |cancellation| {
+            let image = reader.read_cancellable(&file.bytes, file.key, &|| cancellation.is_cancelled());
+            image.map_err(|problem| ApiError::invalid(&file.origin, problem))
+        });
+        decoding.await
+    }
+
+    /// Decodes the images, and makes room for them in the prompt.
+    pub async fn place(self, prompt: &mut Prompt) -> ApiResult<Vec<PlacedImage>> {
+        let mut images = Vec::new();
+        for file in self.files {
+            images.push(Self::decode(self.sight, file).await?);
+        }
+        let placed = place_images(&mut prompt.tokens, self.sight.placeholder, &images).map_err(|_| {
+            ApiError::bad_request("the chat template does not write a placeholder for each image")
+        })?;
+        for span in placed.iter().map(PlacedImage::span) {
+            let later = prompt.borders.iter_mut().filter(|border| **border > span.start);
+            later.for_each(|border| *border += span.len() - 1);
+        }
+        Ok(placed)
+    }
+}

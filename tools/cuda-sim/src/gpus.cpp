@@ -1,0 +1,131 @@
+// The pretend GPUs: their number, properties and contexts.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "block.h"
+#include "driver.h"
+
+using namespace sim;
+
+thread_local Gpu* sim::current_gpu = nullptr;
+
+namespace {
+
+// The last size in the list serves for any further GPUs.
+std::vector<Gpu> described_gpus() {
+    const char* count = getenv("CUDA_SIM_GPUS");
+    char* sizes = getenv("CUDA_SIM_VRAM_MIB");
+    std::vector<Gpu> all(count && sizes ? strtoull(count, nullptr, 10) : 0);
+    size_t mib = 0;
+    // In the order of the bus, which is the reverse of the driver's.
+    for (auto gpu = all.rbegin(); gpu != all.rend(); ++gpu) {
+        if (*sizes) mib = strtoull(sizes + (*sizes == ','), &sizes, 10);
+        *gpu = {mib << 20, 0};
+    }
+    return all;
+}
+
+// Never destroyed, as streams may outlive `main`.
+std::vector<Gpu>& gpus() {
+    static auto& all = *new std::vector<Gpu>(described_gpus());
+    return all;
+}
+
+int capability() {
+    const char* asked = getenv("CUDA_SIM_CAPABILITY");
+    return asked ? atoi(asked) : 86;
+}
+
+bool exists(int device) { return size_t(device) < gpus().size(); }
+
+template <typename T> Status answer(T* out, T value) {
+    *out = value;
+    return SUCCESS;
+}
+
+}  // namespace
+
+API cuInit(unsigned) { return gpus().empty() ? NO_DEVICE : SUCCESS; }
+API cuDriverGetVersion(int* version) { return answer(version, 13000); }
+API cuDeviceGetCount(int* count) { return answer(count, int(gpus().size())); }
+API cuDeviceGet(int* device, int ordinal) {
+    return exists(ordinal) ? answer(device, ordinal) : INVALID_DEVICE;
+}
+
+API cuDeviceGetName(char* name, int capacity, int device) {
+    snprintf(name, capacity, "Simulated GPU");
+    return exists(device) ? SUCCESS : INVALID_DEVICE;
+}
+
+API cuDeviceTotalMem_v2(size_t* bytes, int device) {
+    return exists(device) ? answer(bytes, gpus()[device].total_bytes) : INVALID_DEVICE;
+}
+
+API cuDeviceGetAttribute(int* value, int attribute, int device) {
+    enum {
+        CLOCK_KHZ = 13,
+        SM_COUNT = 16,
+        PCI_BUS = 33,
+        PCI_DEVICE = 34,
+        PCI_DOMAIN = 50,
+        MAJOR = 75,
+        MINOR = 76,
+        SHARED_OPT_IN = 97
+    };
+    if (!exists(device)) return INVALID_DEVICE;
+    switch (attribute) {
+    case CLOCK_KHZ: return answer(value, 1000000);
+    case SM_COUNT: return answer(value, 2);
+    // A real driver lists the fastest GPU first, so its order need not be the bus's either.
+    case PCI_BUS: return answer(value, int(gpus().size()) - device);
+    case PCI_DEVICE:
+    case PCI_DOMAIN: return answer(value, 0);
+    case MAJOR: return answer(value, capability() / 10);
+    case MINOR: return answer(value, capability() % 10);
+    case SHARED_OPT_IN: return answer(value, int(MAX_SHARED_BYTES));
+    default: return INVALID_VALUE;
+    }
+}
+
+API cuDevicePrimaryCtxRetain(Gpu** context, int device) {
+    return exists(device) ? answer(context, &gpus()[device]) : INVALID_DEVICE;
+}
+API cuDevicePrimaryCtxRelease_v2(int device) { return exists(device) ? SUCCESS : INVALID_DEVICE; }
+API cuCtxSetCurrent(Gpu* context) { return answer(&current_gpu, context); }
+API cuCtxSynchronize() { return synchronize_gpu(); }
+
+// A real NVRTC asks any driver that it finds for private interfaces, and crashes if this function is missing.
+API cuGetExportTable(const void** table, const void*) {
+    *table = nullptr;
+    return INVALID_VALUE;
+}
+
+API cuGetErrorName(Status status, const char** name) {
+    switch (status) {
+    case SUCCESS: *name = "CUDA_SUCCESS"; break;
+    case INVALID_VALUE: *name = "CUDA_ERROR_INVALID_VALUE"; break;
+    case OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
+    case NO_DEVICE: *name = "CUDA_ERROR_NO_DEVICE"; break;
+    case INVALID_DEVICE: *name = "CUDA_ERROR_INVALID_DEVICE"; break;
+    case INVALID_IMAGE: *name = "CUDA_ERROR_INVALID_IMAGE"; break;
+    case INVALID_CONTEXT: *name = "CUDA_ERROR_INVALID_CONTEXT"; break;
+    case INVALID_HANDLE: *name = "CUDA_ERROR_INVALID_HANDLE"; break;
+    case ILLEGAL_STATE: *name = "CUDA_ERROR_ILLEGAL_STATE"; break;
+    case NOT_FOUND: *name = "CUDA_ERROR_NOT_FOUND"; break;
+    case NOT_READY: *name = "CUDA_ERROR_NOT_READY"; break;
+    case ALREADY_REGISTERED: *name = "CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED"; break;
+    case NOT_REGISTERED: *name = "CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED"; break;
+    case LAUNCH_FAILED: *name = "CUDA_ERROR_LAUNCH_FAILED"; break;
+    case CAPTURE_UNSUPPORTED: *name = "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"; break;
+    case CAPTURE_INVALIDATED: *name = "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"; break;
+    case CAPTURE_UNJOINED: *name = "CUDA_ERROR_STREAM_CAPTURE_UNJOINED"; break;
+    case CAPTURE_ISOLATION: *name = "CUDA_ERROR_STREAM_CAPTURE_ISOLATION"; break;
+    case CAPTURED_EVENT: *name = "CUDA_ERROR_CAPTURED_EVENT"; break;
+    }
+    return SUCCESS;
+}
+
+API cuGetErrorString(Status status, const char** text) {
+    return answer<const char*>(text, status == OUT_OF_MEMORY ? "out of memory" : "refused by the simulator");
+}
