@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use varve_device::DeviceError;
+use varve_device::{DeviceError, StageSpec};
 
 /// Floats in a cache line.
 const LINE: usize = 16;
@@ -28,6 +28,41 @@ impl Arena {
     }
 }
 
+/// Hands out the arrays of a stage's state. The planner's figure comes from the same calls, made while only counting.
+pub(crate) struct StateMemory<'a> {
+    pub spec: &'a StageSpec,
+    /// The sum over the arrays so far.
+    pub bytes: u64,
+    is_counting: bool,
+}
+
+impl<'a> StateMemory<'a> {
+    pub fn reserving(spec: &'a StageSpec) -> Self {
+        StateMemory { spec, bytes: 0, is_counting: false }
+    }
+
+    /// Its arrays have no memory, and must not be read or written.
+    pub fn counting(spec: &'a StageSpec) -> Self {
+        StateMemory { spec, bytes: 0, is_counting: true }
+    }
+
+    /// Reserves `parts` parts, each an array of `T` with the given dimensions. `purpose` is for the error.
+    pub fn reserve<T: Pod>(
+        &mut self,
+        purpose: &str,
+        parts: usize,
+        dimensions: &[usize],
+    ) -> Result<Lazy, DeviceError> {
+        let part_bytes = dimensions.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
+        let bytes = part_bytes.saturating_mul(parts);
+        self.bytes = self.bytes.saturating_add(bytes as u64);
+        let map = MmapMut::map_anon(if self.is_counting { 0 } else { bytes }).map_err(|error| {
+            DeviceError::Failed(format!("cannot reserve {} MiB of RAM for {purpose}: {error}", bytes >> 20))
+        })?;
+        Ok(Lazy { map, part_bytes })
+    }
+}
+
 /// Zeroed memory that takes up RAM only where it has been written.
 pub(crate) struct Lazy {
     map: MmapMut,
@@ -36,16 +71,6 @@ pub(crate) struct Lazy {
 }
 
 impl Lazy {
-    /// Reserves `parts` parts, each an array of `T` with the given dimensions. `purpose` is for the error.
-    pub fn new<T: Pod>(purpose: &str, parts: usize, dimensions: &[usize]) -> Result<Lazy, DeviceError> {
-        let part_bytes = dimensions.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
-        let bytes = part_bytes.saturating_mul(parts);
-        let map = MmapMut::map_anon(bytes).map_err(|error| {
-            DeviceError::Failed(format!("cannot reserve {} MiB of RAM for {purpose}: {error}", bytes >> 20))
-        })?;
-        Ok(Lazy { map, part_bytes })
-    }
-
     /// The bytes of one of the `count` equal pieces of each part.
     pub fn piece_of_each(&mut self, index: usize, count: usize) -> impl Iterator<Item = &mut [u8]> {
         let bytes = self.part_bytes / count;

@@ -1,20 +1,18 @@
 //! A stage that runs on the CPU.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use varve_device::{
-    Counters, Device, DeviceError, DraftVocabulary, Image, KernelTime, LogitsResult, NgramTable, Op,
+    Counters, Device, DeviceError, DraftVocabulary, Image, KernelTime, LayerLayout, LogitsResult, NgramTable,
     OpenDrafts, Phase, Program, StageSpec, Step, StepOutput, Stored,
 };
 
 use crate::Pool;
-use crate::arena::Arena;
-use crate::ops::{
-    AttentionState, Context, DeltaNetState, NgramState, Residuals, add_block, feed_forward, hand_over, head,
-    merge, mix, moe,
-};
+use crate::arena::{Arena, StateMemory};
+use crate::layer::{LayerState, Rows};
+use crate::ops::{Context, Residuals, hand_over, head, merge};
+use crate::profile::Profile;
+use crate::supported::check_stage;
 use crate::vision_encoder::Encoding;
 
 /// Runs a range of a program's layers on a [`Pool`], reading the weights where they lie.
@@ -25,116 +23,51 @@ pub struct CpuDevice {
     spec: StageSpec,
     /// One for each of the stage's layers, and then for the draft head's.
     states: Vec<LayerState>,
+    saved_layout: Vec<LayerLayout>,
     drafts: OpenDrafts,
     /// Present with a draft head.
     residuals: Option<Residuals>,
     context: Context,
-    /// The residual, and what passes between a mix and its block.
+    /// The residual, and what passes between the parts of a block.
     rows: Arena,
     profile: Profile,
 }
 
-/// What a layer's ops keep from step to step.
-#[derive(Default)]
-struct LayerState {
-    ngram: Option<NgramState>,
-    delta_net: Option<DeltaNetState>,
-    attention: Option<AttentionState>,
+/// The state of a stage's layers and of its draft head.
+pub(crate) struct StageState {
+    layers: Vec<LayerState>,
+    residuals: Option<Residuals>,
 }
 
-impl LayerState {
-    fn new(ops: &[Op], spec: &StageSpec) -> Result<Self, DeviceError> {
-        let mut state = LayerState::default();
-        for op in ops {
-            let is_repeated = match op {
-                Op::Ngram(op) => state.ngram.replace(NgramState::new(op, spec)?).is_some(),
-                Op::DeltaNet(op) => state.delta_net.replace(DeltaNetState::new(op, spec)?).is_some(),
-                Op::Attention(op) => state.attention.replace(AttentionState::new(op, spec)?).is_some(),
-                Op::Mix(_) | Op::Moe(_) | Op::FeedForward(_) => false,
-            };
-            if is_repeated {
-                return Err(DeviceError::Unsupported(format!("a layer has two {} ops", name_of(op))));
-            }
-        }
-        Ok(state)
-    }
-
-    fn run(
-        &mut self,
-        context: &mut Context,
-        profile: &mut Profile,
-        ops: &[Op],
-        step: &Step,
-        rows: [&mut [f32]; 4],
-    ) {
-        let [residual, x, y, weights] = rows;
-        for op in ops {
-            profile.time(name_of(op), || {
-                const BUILT: &str = "an op's state is built with its layer";
-                match op {
-                    Op::Ngram(op) => {
-                        return self.ngram.as_mut().expect(BUILT).run(context, op, step, residual);
-                    }
-                    Op::Mix(op) => return mix(context, op, residual, x, weights),
-                    Op::DeltaNet(op) => self.delta_net.as_mut().expect(BUILT).run(context, op, step, x, y),
-                    Op::Attention(op) => self.attention.as_mut().expect(BUILT).run(context, op, step, x, y),
-                    Op::Moe(op) => moe(context, op, x, y),
-                    Op::FeedForward(op) => feed_forward(context, op, x, y),
-                }
-                add_block(context, residual, weights, y);
-            });
-        }
-    }
-}
-
-fn name_of(op: &Op) -> &'static str {
-    match op {
-        Op::Ngram(_) => "n-gram",
-        Op::Mix(_) => "mix",
-        Op::DeltaNet(_) => "DeltaNet",
-        Op::Attention(_) => "attention",
-        Op::Moe(_) => "MoE",
-        Op::FeedForward(_) => "feed-forward",
-    }
-}
-
-#[derive(Default)]
-struct Profile {
-    is_enabled: bool,
-    /// Calls and seconds.
-    totals: BTreeMap<&'static str, (u64, f64)>,
-}
-
-impl Profile {
-    fn time<R>(&mut self, name: &'static str, work: impl FnOnce() -> R) -> R {
-        let start = self.is_enabled.then(Instant::now);
-        let result = work();
-        if let Some(start) = start {
-            let (calls, seconds) = self.totals.entry(name).or_default();
-            *calls += 1;
-            *seconds += start.elapsed().as_secs_f64();
-        }
-        result
+impl StageState {
+    pub fn new(program: &Program, memory: &mut StateMemory) -> Result<Self, DeviceError> {
+        let range = &memory.spec.layers;
+        check_stage(program, range)?;
+        let layers =
+            program.with_draft_layer(range).map(|layer| LayerState::new(program.layer(layer), memory));
+        Ok(StageState {
+            layers: layers.collect::<Result<_, _>>()?,
+            residuals: program.draft_of(range).map(|_| Residuals::new(program, memory)).transpose()?,
+        })
     }
 }
 
 impl CpuDevice {
     /// Reserves the stage's recurrent state and KV pages, which take up RAM only once they are written.
     pub fn new(program: Arc<Program>, spec: StageSpec, pool: Arc<Pool>) -> Result<Self, DeviceError> {
-        let layers = program.layers.get(spec.layers.clone()).ok_or_else(|| {
-            DeviceError::Unsupported(format!(
-                "layers {:?} of a model with {}",
-                spec.layers,
-                program.layers.len()
-            ))
-        })?;
-        let draft = program.draft_of(&spec.layers);
-        let layers = layers.iter().chain(draft.map(|draft| &draft.layer));
-        let states = layers.map(|layer| LayerState::new(&layer.ops, &spec)).collect::<Result<_, _>>()?;
-        let residuals = draft.map(|_| Residuals::new(&program, &spec)).transpose()?;
-        let context = Context::new(&program, pool);
-        let (drafts, rows) = (OpenDrafts::new(spec.sequences), Arena::default());
-        Ok(CpuDevice { program, spec, states, drafts, residuals, context, rows, profile: Profile::default() })
+        let StageState { mut layers, residuals } =
+            StageState::new(&program, &mut StateMemory::reserving(&spec))?;
+        Ok(CpuDevice {
+            saved_layout: layers.iter_mut().map(LayerState::saved_layout).collect(),
+            states: layers,
+            drafts: OpenDrafts::new(spec.sequences),
+            residuals,
+            context: Context::new(&program, pool),
+            rows: Arena::default(),
+            profile: Profile::default(),
+            program,
+            spec,
+        })
     }
 
     fn accept_drafts(&mut self, slot: usize, accepted: usize) {
@@ -148,13 +81,8 @@ impl CpuDevice {
 
     /// The memory that holds `stored`, in the order of its copy.
     fn parts(&mut self, stored: Stored) -> Vec<&mut [u8]> {
-        let mut parts = Vec::new();
-        for LayerState { ngram, delta_net, attention } in &mut self.states {
-            parts.extend(ngram.iter_mut().flat_map(|state| state.stored(stored)));
-            parts.extend(delta_net.iter_mut().flat_map(|state| state.stored(stored)));
-            parts.extend(attention.iter_mut().flat_map(|state| state.stored(stored)));
-        }
-        parts
+        let arrays = self.states.iter_mut().flat_map(|state| state.saved(stored));
+        arrays.flat_map(|(_, pieces)| pieces).collect()
     }
 }
 
@@ -196,7 +124,11 @@ impl Device for CpuDevice {
         let mut routing = Vec::new();
         for (layer, state) in layers.iter().zip(states.iter_mut()) {
             context.routing.clear();
-            state.run(context, profile, &layer.ops, step, [&mut *residual, &mut *x, &mut *y, &mut *weights]);
+            if let Some(ngram) = &layer.ngram {
+                profile.time("n-gram", || state.run_ngram(context, ngram, step, residual));
+            }
+            let mut rows = Rows { residual, x, y, stream_weights: weights };
+            state.run_blocks(context, profile, &layer.blocks, step, &mut rows);
             routing.push(std::mem::take(&mut context.routing));
         }
 
@@ -217,7 +149,7 @@ impl Device for CpuDevice {
             output.residual = residual.to_vec();
         }
         if let (Some(draft), Some(residuals)) = (&program.draft, residuals) {
-            hand_over(context, draft, &program.head.mix, residual);
+            hand_over(context, draft, &program.head.norm, residual);
             residuals.keep(step, residual);
             let prompts = prompts_of(step);
             if prompts.rows() > 0 {
@@ -225,8 +157,9 @@ impl Device for CpuDevice {
                 context.begin_step();
                 merge(context, draft, &step.next_embeddings, residual);
                 let (values, streams) = (prompts.rows() * hidden, prompts.rows() * program.streams);
-                let rows = [residual, &mut x[..values], &mut y[..values], &mut weights[..streams]];
-                states[layers.len()].run(context, profile, draft.caching_ops(), &prompts, rows);
+                let stream_weights = &mut weights[..streams];
+                let mut rows = Rows { residual, x: &mut x[..values], y: &mut y[..values], stream_weights };
+                states[layers.len()].run_blocks(context, profile, draft.kv_blocks(), &prompts, &mut rows);
             }
         }
         Ok(output)
@@ -243,12 +176,13 @@ impl Device for CpuDevice {
         let [residual, x, y, weights] = rows.take(widths.map(|row| step.rows() * row));
         residuals.load(step, residual);
         merge(context, draft, &step.input, residual);
-        let ops = if step.logits_requests.is_empty() { draft.caching_ops() } else { &draft.layer.ops };
-        states[spec.layers.len()].run(context, profile, ops, step, [&mut *residual, x, y, weights]);
+        let blocks = if step.logits_requests.is_empty() { draft.kv_blocks() } else { &draft.layer.blocks };
+        let mut rows = Rows { residual, x, y, stream_weights: weights };
+        states[spec.layers.len()].run_blocks(context, profile, blocks, step, &mut rows);
         let own_head = vocabulary.head(program, draft);
         let logits_results =
             profile.time("draft head", || head(context, &own_head, &step.logits_requests, residual));
-        hand_over(context, draft, &draft.mix, residual);
+        hand_over(context, draft, &draft.head_norm, residual);
         residuals.keep_drafted(step, residual);
         Ok(logits_results)
     }
@@ -261,8 +195,8 @@ impl Device for CpuDevice {
         Ok(self.profile.time("vision encoder", || encoding.run()))
     }
 
-    fn stored_bytes(&mut self, stored: Stored) -> usize {
-        self.parts(stored).iter().map(|part| part.len()).sum()
+    fn saved_layout(&self) -> &[LayerLayout] {
+        &self.saved_layout
     }
 
     fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError> {
@@ -299,14 +233,6 @@ impl Device for CpuDevice {
     }
 
     fn take_profile(&mut self) -> Vec<KernelTime> {
-        let totals = std::mem::take(&mut self.profile.totals).into_iter();
-        totals
-            .map(|(name, (calls, seconds))| KernelTime {
-                name: name.to_owned(),
-                calls,
-                seconds,
-                weight_bytes: 0,
-            })
-            .collect()
+        self.profile.take()
     }
 }

@@ -5,17 +5,22 @@
 //! with the kernels of the best [`Isa`] that the processor has. Nothing here knows CUDA.
 
 mod arena;
+mod backend;
 mod device;
 mod disjoint;
 mod experts;
 mod kernels;
+mod layer;
 mod multiply;
 mod ops;
 mod pool;
 mod probe;
+mod profile;
+mod supported;
 mod topology;
 mod vision_encoder;
 
+pub use backend::CpuBackend;
 pub use device::CpuDevice;
 pub use experts::{ExpertJob, ExpertRunner, ExpertUse};
 pub use kernels::Isa;

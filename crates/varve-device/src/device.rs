@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::{DraftHead, DraftVocabulary, Image, LogitsResult, Program, Step, StepOutput};
+use crate::{DraftHead, DraftVocabulary, Image, LayerLayout, LogitsResult, Program, Step, StepOutput};
 
 /// Tokens in a KV page. A page has the same number in every attention layer of every stage.
 pub const PAGE_TOKENS: usize = 64;
@@ -65,10 +65,10 @@ pub trait Device: Send {
     /// Runs the vision encoder of the first stage, and gives an embedding for each cell of the image.
     fn encode(&mut self, image: &Image) -> Result<Vec<f32>, DeviceError>;
 
-    /// The length of a copy, which is the same for all states and for all pages.
-    fn stored_bytes(&mut self, stored: Stored) -> usize;
+    /// The layout of its copies, for each of the stage's layers and then for the draft head's.
+    fn saved_layout(&self) -> &[LayerLayout];
 
-    /// Fills each copy, layer by layer. Users store these, so a back end's layout must never change.
+    /// Fills each copy, in the [`saved_layout`](Self::saved_layout).
     fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError>;
 
     /// Puts back what [`Self::save`] gave, each to another slot or page.

@@ -21,7 +21,7 @@ impl DraftVocabulary {
     pub fn head(self, program: &Program, draft: &DraftHead) -> Head {
         let Head { output, scale, .. } = &program.head;
         let rows = if self == Self::Common { output.rows.min(Self::COMMON_TOKENS) } else { output.rows };
-        Head { mix: draft.mix.clone(), output: output.slice_rows(0..rows), scale: *scale }
+        Head { norm: draft.head_norm.clone(), output: output.slice_rows(0..rows), scale: *scale }
     }
 }
 

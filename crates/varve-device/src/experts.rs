@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use crate::{Experts, Moe, Program};
+use crate::{ExpertSetId, Experts, Moe, Program};
 
 /// One expert in RAM or in a cache slot: its gate, up and down matrices as stored in the file, in that order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,14 +33,17 @@ impl ExpertLayout {
     }
 }
 
-/// The order in which a stage's cache takes experts: each layer's hottest, then each layer's second, and so on,
-/// as (layer, rank in the layer).
-pub fn slot_order(program: &Program, layers: &Range<usize>) -> Vec<(usize, usize)> {
-    let count = |layer: usize| program.layer(layer).moe().map_or(0, Moe::experts);
-    let layers = program.with_draft_layer(layers);
-    let holders =
-        |rank| layers.clone().filter(move |&layer| rank < count(layer)).map(move |layer| (layer, rank));
-    (0..layers.clone().map(count).max().unwrap_or(0)).flat_map(holders).collect()
+/// The order in which a stage's cache takes experts: each set's hottest, then each set's second, and so on. An entry
+/// is a set, and a rank within it.
+pub fn slot_order(program: &Program, layers: &Range<usize>) -> Vec<(ExpertSetId, usize)> {
+    let sizes: Vec<_> =
+        program.expert_sets(layers).into_iter().map(|set| (set, program.expert_set(set).experts())).collect();
+    let ranks = sizes.iter().map(|&(_, experts)| experts).max().unwrap_or(0);
+    let mut order = Vec::new();
+    for rank in 0..ranks {
+        order.extend(sizes.iter().filter(|&&(_, experts)| rank < experts).map(|&(set, _)| (set, rank)));
+    }
+    order
 }
 
 /// One use of an expert that the GPU leaves to the CPU.
@@ -55,25 +58,25 @@ pub struct ExpertMiss {
     pub output: u32,
 }
 
-/// The experts of a stage as the host holds them. Layers are numbered as in the program.
+/// The experts of a stage as the host holds them.
 pub trait ExpertHost: Send + Sync {
     /// The memory that holds the resident experts, page-aligned, for the GPU to register.
     fn regions(&self) -> Vec<&[u8]>;
 
     /// An expert in its [`ExpertLayout`], if it is in RAM.
-    fn resident(&self, layer: usize, expert: usize) -> Option<&[u8]>;
+    fn resident(&self, set: ExpertSetId, expert: usize) -> Option<&[u8]>;
 
-    /// A layer's experts from the most used to the least. The cache starts with the first ones.
-    fn hottest_first(&self, layer: usize) -> Vec<usize>;
+    /// A set's experts from the most used to the least. The cache starts with the first ones.
+    fn hottest_first(&self, set: ExpertSetId) -> Vec<usize>;
 
     /// Fills `out` with some experts, each in its [`ExpertLayout`], wherever they live.
-    fn read(&self, layer: usize, experts: &[usize], out: &mut [u8]) -> io::Result<()>;
+    fn read(&self, set: ExpertSetId, experts: &[usize], out: &mut [u8]) -> io::Result<()>;
 
     /// Computes the unweighted outputs on the CPU. Misses of one expert are next to each other, and miss `i`
     /// writes output row `i`. Experts that are not in RAM are read from the file.
     fn compute(
         &self,
-        layer: usize,
+        set: ExpertSetId,
         misses: &[ExpertMiss],
         inputs: &[f32],
         outputs: &mut [f32],

@@ -1,34 +1,46 @@
-//! What a model asks of a back end.
+//! The interface between models and hardware.
 //!
-//! A model is a [`Program`]: a list of coarse ops with their weights. A [`Device`] runs a range of its
-//! layers, one [`Step`] at a time. Nothing here knows an architecture or a kind of hardware.
+//! A model is a [`Program`]: layers of coarse ops with their weights. A [`Backend`] states what a range of those
+//! layers, a *stage*, needs on its kind of hardware, and opens a [`Device`] that runs the stage one [`Step`] at a time.
+//! Nothing here knows an architecture or a vendor.
 
+mod backend;
 mod device;
 mod drafts;
 mod experts;
+mod footprint;
+mod ids;
 mod image;
 mod kv;
 pub mod mailbox;
 mod matrix;
+mod ops;
 mod program;
 mod residency;
 mod rope;
+mod saved_layout;
 mod stats;
 mod step;
 mod vision_encoder;
 
+pub use backend::{
+    Backend, Capabilities, DeviceInfo, ExpertCacheSpec, Progress, Sensors, StageSetup, StageShape,
+};
 pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec, Stored};
 pub use drafts::{DraftVocabulary, OpenDrafts};
 pub use experts::{ExpertHost, ExpertLayout, ExpertMiss, slot_order};
+pub use footprint::{ALLOCATION_ALIGNMENT, Footprint, PrefillScratch};
+pub use ids::{ExpertSetId, StateId, WeightId};
 pub use image::{Grid, Image};
 pub use kv::{KV_GROUP, KvFormat, hadamard, mix_groups};
 pub use matrix::{Experts, Matrix, Vector};
+pub use ops::{Attention, DeltaNet, FeedForward, Gate, Indexer, Moe, Ngram, SharedExpert};
 pub use program::{
-    Attention, DeltaNet, DraftHead, Embedding, FeedForward, Gate, Head, HyperConnection, Indexer, Layer, Mix,
-    Moe, Ngram, NgramTable, Op, Program, SharedExpert,
+    Block, Body, DraftHead, Embedding, Head, HyperConnection, Layer, NgramTable, PostStep, PreNorm, Program,
 };
 pub use residency::{MissCosts, Residency, Tier};
 pub use rope::Rope;
+pub use saved_layout::{LayerLayout, SavedArray, SavedPart};
 pub use stats::{Counters, DraftCounts, ExpertUses, KvReads, Stats};
 pub use step::{
     Adjustment, Candidate, Candidates, LogitsRequest, LogitsResult, LogitsSelection, MAX_CANDIDATES,

@@ -19,19 +19,23 @@ use loom::{hint, sync, thread};
 use sync::Mutex;
 use sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use crate::{ExpertHost, ExpertMiss};
+use crate::{ExpertHost, ExpertMiss, ExpertSetId};
 
 /// The start of a mailbox. The two sides write different cache lines.
 #[repr(C)]
 #[derive(Debug, Default)]
-struct Header {
-    request: AtomicU32,
-    layer: AtomicU32,
-    misses: AtomicU32,
+pub struct Header {
+    /// The number of the GPU's latest request.
+    pub request: AtomicU32,
+    /// The [`ExpertSetId`] of its experts.
+    pub expert_set: AtomicU32,
+    /// How many misses it has.
+    pub misses: AtomicU32,
     /// Set by the GPU when it has given up waiting.
-    expired: AtomicU32,
+    pub expired: AtomicU32,
     padding: [u32; 28],
-    response: AtomicU32,
+    /// The number of the latest request that the CPU has answered.
+    pub response: AtomicU32,
 }
 
 /// Where the parts of a mailbox lie, in bytes from its start.
@@ -100,7 +104,7 @@ impl Mailbox {
     pub unsafe fn compute(
         &self,
         host: &dyn ExpertHost,
-        layer: usize,
+        set: ExpertSetId,
         misses: &[ExpertMiss],
     ) -> io::Result<()> {
         let MailboxLayout { inputs, outputs, bytes, .. } = self.layout;
@@ -114,7 +118,7 @@ impl Mailbox {
                 ),
             )
         };
-        host.compute(layer, misses, inputs, outputs)
+        host.compute(set, misses, inputs, outputs)
     }
 
     /// Answers the open request, if there is one. It does so even after a failure, so that the GPU can drain.
@@ -125,10 +129,10 @@ impl Mailbox {
             return false;
         }
         let count = (header.misses.load(Ordering::Relaxed) as usize).min(self.layout.capacity);
-        let layer = header.layer.load(Ordering::Relaxed) as usize;
+        let set = ExpertSetId(header.expert_set.load(Ordering::Relaxed) as usize);
         // SAFETY: an open request makes it the CPU's turn, and the list has room for `capacity` misses.
         let compute = || unsafe {
-            self.compute(host, layer, slice::from_raw_parts(self.start.add(self.layout.misses).cast(), count))
+            self.compute(host, set, slice::from_raw_parts(self.start.add(self.layout.misses).cast(), count))
         };
         let outcome = catch_unwind(AssertUnwindSafe(compute));
         if !matches!(outcome, Ok(Ok(()))) {
@@ -232,7 +236,7 @@ fn serve(mailbox: &Mailbox, host: &dyn ExpertHost, shared: &Shared) {
 mod tests {
     use super::*;
 
-    /// Computes by calling this with the layer.
+    /// Computes by calling this with the number of the expert set.
     pub struct Host<F>(pub F);
 
     impl<F: Fn(usize) -> io::Result<()> + Send + Sync> ExpertHost for Host<F> {
@@ -240,20 +244,20 @@ mod tests {
             Vec::new()
         }
 
-        fn resident(&self, _: usize, _: usize) -> Option<&[u8]> {
+        fn resident(&self, _: ExpertSetId, _: usize) -> Option<&[u8]> {
             None
         }
 
-        fn hottest_first(&self, _: usize) -> Vec<usize> {
+        fn hottest_first(&self, _: ExpertSetId) -> Vec<usize> {
             Vec::new()
         }
 
-        fn read(&self, _: usize, _: &[usize], _: &mut [u8]) -> io::Result<()> {
+        fn read(&self, _: ExpertSetId, _: &[usize], _: &mut [u8]) -> io::Result<()> {
             Ok(())
         }
 
-        fn compute(&self, layer: usize, _: &[ExpertMiss], _: &[f32], _: &mut [f32]) -> io::Result<()> {
-            self.0(layer)
+        fn compute(&self, set: ExpertSetId, _: &[ExpertMiss], _: &[f32], _: &mut [f32]) -> io::Result<()> {
+            self.0(set.0)
         }
 
         fn while_awake(&self, work: &mut dyn FnMut()) {
@@ -278,7 +282,7 @@ mod tests {
         /// What `route.cu` and `mailbox.cuh` do for a layer.
         pub fn ask(&self, layer: u32) {
             let ticket = self.0.request.load(Ordering::Relaxed) + 1;
-            self.0.layer.store(layer, Ordering::Relaxed);
+            self.0.expert_set.store(layer, Ordering::Relaxed);
             self.0.request.store(ticket, Ordering::Release);
             while self.0.response.load(Ordering::Acquire) != ticket {
                 thread::yield_now();

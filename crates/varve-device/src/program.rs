@@ -1,15 +1,18 @@
-//! A model as a list of coarse ops.
+//! A model as a list of layers, each made of blocks.
 //!
-//! Each row carries a residual `R` of `streams` vectors of `hidden` values. A [`Mix`] reads it into an
-//! input `x` and one weight `w[c]` per stream; the block after it computes `y` from `x`, and `R[c] += w[c]·y`.
+//! Each row of a step carries a residual `R` of `streams` vectors of `hidden` values. A [`Block`] has three parts: its
+//! pre-norm reads `R` into an input `x`, its body computes `y` from `x`, and its post-step adds `y` back to `R`.
 //!
-//! Below, `rms(x, w) = x / sqrt(mean(x²) + ε) ⊙ w`, `rms_streams` does that to each stream with its slice of
-//! the weight, and `σ` is the logistic function. Whoever builds a program has checked that all shapes agree.
+//! The formulas use the notation of the ops, such as [`Attention`]. Whoever builds a program has checked that all
+//! shapes agree.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Experts, KV_GROUP, KvFormat, Matrix, Rope, Vector, VisionEncoder};
+use crate::{
+    Attention, DeltaNet, DeviceError, ExpertSetId, FeedForward, KV_GROUP, KvFormat, Matrix, Moe, Ngram,
+    StateId, Vector, VisionEncoder,
+};
 
 /// A whole model.
 #[derive(Clone, Debug)]
@@ -24,7 +27,7 @@ pub struct Program {
     pub context_length: usize,
     /// Looked up on the host; every stream starts as the token's row.
     pub embedding: Embedding,
-    /// Read on the host, for the layers with an [`Op::Ngram`].
+    /// Read on the host, for the layers with an [`Ngram`] op.
     pub ngram_table: Option<NgramTable>,
     /// A stage is a range of these.
     pub layers: Vec<Layer>,
@@ -55,12 +58,30 @@ impl Program {
         self.draft.as_ref().filter(|_| layers.end == self.layers.len())
     }
 
+    /// The MoE of the first layer that uses these experts.
+    ///
+    /// # Panics
+    /// If the id is not one of this program's.
+    pub fn expert_set(&self, id: ExpertSetId) -> &Moe {
+        self.layer(id.0).moe().expect("an expert set is numbered after a layer that has it")
+    }
+
+    /// The distinct expert sets of a stage's layers and of its draft head, in rising order.
+    pub fn expert_sets(&self, layers: &Range<usize>) -> Vec<ExpertSetId> {
+        let moes = self.with_draft_layer(layers).filter_map(|layer| self.layer(layer).moe());
+        let mut sets: Vec<_> = moes.map(|moe| moe.set).collect();
+        sets.sort_unstable();
+        sets.dedup();
+        sets
+    }
+
     /// Every attention, also the draft head's.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
         let layers = self.layers.iter_mut().chain(self.draft.as_mut().map(|draft| &mut draft.layer));
-        layers
-            .flat_map(|layer| &mut layer.ops)
-            .filter_map(|op| if let Op::Attention(op) = op { Some(&mut **op) } else { None })
+        layers.flat_map(|layer| &mut layer.blocks).filter_map(|block| match &mut block.body {
+            Body::Attention(attention) => Some(&mut **attention),
+            Body::DeltaNet(_) | Body::Moe(_) | Body::FeedForward(_) => None,
+        })
     }
 
     /// Stores keys and values in `format`, or gives the size of a head that does not allow it.
@@ -120,65 +141,78 @@ impl NgramTable {
     }
 }
 
-/// Ops in order. Each block follows a [`Op::Mix`], and a layer has at most one op of each block kind.
+/// One layer. It has at most one block of each kind of body.
 #[derive(Clone, Debug)]
 pub struct Layer {
-    /// The ops.
-    pub ops: Vec<Op>,
+    /// Names its KV cache and its recurrent state.
+    pub state: StateId,
+    /// Adds to the residual before the first block.
+    pub ngram: Option<Ngram>,
+    /// In the order in which they run.
+    pub blocks: Vec<Block>,
 }
 
 impl Layer {
     /// The layer's mixture of experts.
     pub fn moe(&self) -> Option<&Moe> {
-        self.ops.iter().find_map(|op| if let Op::Moe(moe) = op { Some(&**moe) } else { None })
+        self.bodies().find_map(|body| if let Body::Moe(moe) = body { Some(&**moe) } else { None })
     }
 
     /// The layer's DeltaNet, whose state cannot be rewound.
     pub fn delta_net(&self) -> Option<&DeltaNet> {
-        self.ops.iter().find_map(|op| if let Op::DeltaNet(net) = op { Some(&**net) } else { None })
+        self.bodies().find_map(|body| if let Body::DeltaNet(net) = body { Some(&**net) } else { None })
     }
 
     /// The layer's attention, which is what owns KV pages.
     pub fn attention(&self) -> Option<&Attention> {
-        self.ops
-            .iter()
-            .find_map(|op| if let Op::Attention(attention) = op { Some(&**attention) } else { None })
+        self.bodies()
+            .find_map(|body| if let Body::Attention(attention) = body { Some(&**attention) } else { None })
+    }
+
+    /// Refuses an arrangement of blocks that no back end runs yet.
+    pub fn check_blocks(&self) -> Result<(), DeviceError> {
+        for (index, block) in self.blocks.iter().enumerate() {
+            let name = block.body.name();
+            if self.bodies().take(index).any(|earlier| earlier.name() == name) {
+                return Err(DeviceError::Unsupported(format!("a layer has two {name} blocks")));
+            }
+            match (&block.pre_norm, &block.post_step) {
+                (PreNorm::Rms(_), PostStep::Add { .. }) | (PreNorm::Hyper(_), PostStep::Inject(_)) => {}
+                (PreNorm::Rms(_), PostStep::Inject(_)) | (PreNorm::Hyper(_), PostStep::Add { .. }) => {
+                    let cause = format!("the post-step of a {name} block does not go with its pre-norm");
+                    return Err(DeviceError::Unsupported(cause));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn bodies(&self) -> impl Iterator<Item = &Body> {
+        self.blocks.iter().map(|block| &block.body)
     }
 }
 
-/// One coarse op.
+/// One read of the residual, one computation, and one write back.
 #[derive(Clone, Debug)]
-pub enum Op {
-    /// Adds to the residual directly.
-    Ngram(Box<Ngram>),
-    /// Reads the residual for the block that follows.
-    Mix(Box<Mix>),
-    /// A block.
-    DeltaNet(Box<DeltaNet>),
-    /// A block.
-    Attention(Box<Attention>),
-    /// A block.
-    Moe(Box<Moe>),
-    /// A block.
-    FeedForward(Box<FeedForward>),
+pub struct Block {
+    /// Gives `x` from `R`.
+    pub pre_norm: PreNorm,
+    /// Gives `y` from `x`.
+    pub body: Body,
+    /// Adds `y` to `R`.
+    pub post_step: PostStep,
 }
 
-/// How a block reads the residual, and how strongly its result is added back.
+/// How a block, or the head, reads the residual.
 #[derive(Clone, Debug)]
-pub enum Mix {
-    /// One stream: `x = rms(R, weight)`, `w = residual_scale`.
-    Norm {
-        /// `[hidden]`.
-        weight: Vector,
-        /// Factor on the block's result.
-        residual_scale: f32,
-    },
-    /// Several streams.
+pub enum PreNorm {
+    /// RMSNorm of a single stream: `x = rms(R, weight)`. The weight is `[hidden]`.
+    Rms(Vector),
+    /// A blend of several streams.
     Hyper(HyperConnection),
 }
 
-/// With `n = rms_streams(R, norm)` and `C` streams: `x = mean over c of σ(up · silu(down · n / C))[c] ⊙ n[c]`
-/// and `w = 2 σ(inject · n / C)`.
+/// With `n = rms_streams(R, norm)` and `C` streams: `x = mean over c of σ(up · silu(down · n / C))[c] ⊙ n[c]`.
 #[derive(Clone, Debug)]
 pub struct HyperConnection {
     /// `[streams * hidden]`.
@@ -187,193 +221,79 @@ pub struct HyperConnection {
     pub down: Matrix,
     /// Low rank to residual.
     pub up: Matrix,
-    /// One row per stream; absent in the head, which adds nothing back.
-    pub inject: Option<Matrix>,
 }
 
-/// With `e` the token's n-gram value: `g[c] = σ(signed_sqrt(key[c] · query[c] / √hidden)) · (value · e)`, where
-/// `key = rms_streams(key · e, key_norm)` and `query = rms_streams(R, query_norm)`; then
-/// `R += g + silu(conv(rms_streams(g, conv_norm)))`.
+/// What a block computes.
 #[derive(Clone, Debug)]
-pub struct Ngram {
-    /// N-gram value to residual width.
-    pub key: Matrix,
-    /// N-gram value to hidden.
-    pub value: Matrix,
-    /// `[streams * hidden]`.
-    pub key_norm: Vector,
-    /// `[streams * hidden]`.
-    pub query_norm: Vector,
-    /// `[streams * hidden]`.
-    pub conv_norm: Vector,
-    /// `[streams * hidden][conv_taps]`, oldest tap first.
-    pub conv: Vector,
-    /// Taps of the causal convolution.
-    pub conv_taps: usize,
-    /// Positions between two taps.
-    pub conv_dilation: usize,
+pub enum Body {
+    /// Linear attention.
+    DeltaNet(Box<DeltaNet>),
+    /// Softmax attention.
+    Attention(Box<Attention>),
+    /// A mixture of experts.
+    Moe(Box<Moe>),
+    /// A dense MLP.
+    FeedForward(Box<FeedForward>),
 }
 
-/// The activation of an output gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gate {
-    /// `σ(z)`.
-    Sigmoid,
-    /// `z σ(z)`.
-    Silu,
-}
-
-/// Gated DeltaNet: linear attention with a square f32 state per value head.
-#[derive(Clone, Debug)]
-pub struct DeltaNet {
-    /// Heads of query and key; value head `h` uses head `h % key_heads`.
-    pub key_heads: usize,
-    /// Heads of the value.
-    pub value_heads: usize,
-    /// Values in a head of query, key or value.
-    pub head_size: usize,
-    /// Gives `[q | k | v]` before the convolution.
-    pub qkv: Matrix,
-    /// Gives the output gate, per value.
-    pub gate: Matrix,
-    /// Applied to the output gate.
-    pub gate_activation: Gate,
-    /// Per value head: the state decays by `exp(decay · softplus(alpha · x + alpha_bias))`.
-    pub alpha: Matrix,
-    /// `[value_heads]`.
-    pub alpha_bias: Vector,
-    /// `[value_heads]`, negative.
-    pub decay: Vector,
-    /// Per value head: the update is weighted by `σ(beta · x)`.
-    pub beta: Matrix,
-    /// `[qkv.rows][conv_taps]`, oldest tap first.
-    pub conv: Vector,
-    /// Taps of the causal convolution.
-    pub conv_taps: usize,
-    /// `[head_size]`, on each head's output.
-    pub norm: Vector,
-    /// Heads to hidden.
-    pub output: Matrix,
-}
-
-/// Grouped-query attention over paged keys and values, sparse if it has an [`Indexer`].
-#[derive(Clone, Debug)]
-pub struct Attention {
-    /// Query heads; head `h` uses KV head `h / (heads / kv_heads)`.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// Values in a head.
-    pub head_size: usize,
-    /// Gives `[q]` per head, or `[q | gate]` if `gated`.
-    pub query: Matrix,
-    /// Whether each head's output is multiplied by `σ(gate)`.
-    pub gated: bool,
-    /// Gives the keys.
-    pub key: Matrix,
-    /// Gives the values.
-    pub value: Matrix,
-    /// `[head_size]`: `rms` on each query head before the rope.
-    pub query_norm: Option<Vector>,
-    /// `[head_size]`: `rms` on each key head before the rope.
-    pub key_norm: Option<Vector>,
-    /// Turns queries and keys, and those of the indexer.
-    pub rope: Rope,
-    /// Factor on `q · k`.
-    pub score_scale: f32,
-    /// How keys and values are stored. Unless as halves, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
-    pub kv_format: KvFormat,
-    /// Chooses the visible blocks.
-    pub indexer: Option<Indexer>,
-    /// Heads to hidden.
-    pub output: Matrix,
-}
-
-/// Scores each complete block by `Σ_heads relu(query · block key)`. A token sees the best `budget_blocks`
-/// of them (ties go to the lower block) and the tokens after the last complete block.
-#[derive(Clone, Debug)]
-pub struct Indexer {
-    /// Query heads; they share one key.
-    pub heads: usize,
-    /// Values in a head.
-    pub head_size: usize,
-    /// Tokens in a block; divides [`PAGE_TOKENS`](crate::PAGE_TOKENS).
-    pub block_tokens: usize,
-    /// Complete blocks that a token sees.
-    pub budget_blocks: usize,
-    /// Gives the queries.
-    pub query: Matrix,
-    /// Gives a token's raw key; a block's key is `rope(rms(mean of raw keys))` at its first token's position.
-    pub key: Matrix,
-    /// `[head_size]`.
-    pub query_norm: Vector,
-    /// `[head_size]`.
-    pub key_norm: Vector,
-}
-
-/// The best `experts_used` experts by `router · x` (ties go to the lower index), weighted by the softmax over
-/// those alone and added best first. An expert is `down · (silu(gate · x) ⊙ up · x)`.
-#[derive(Clone, Debug)]
-pub struct Moe {
-    /// One row per expert.
-    pub router: Matrix,
-    /// Experts that a token uses.
-    pub experts_used: usize,
-    /// Hidden to expert width.
-    pub gate: Experts,
-    /// Hidden to expert width.
-    pub up: Experts,
-    /// Expert width to hidden.
-    pub down: Experts,
-    /// Added after the routed experts.
-    pub shared: Option<SharedExpert>,
-}
-
-impl Moe {
-    /// Routed experts in the layer.
-    pub fn experts(&self) -> usize {
-        self.router.rows
+impl Body {
+    /// What profiles and messages call it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Body::DeltaNet(_) => "DeltaNet",
+            Body::Attention(_) => "attention",
+            Body::Moe(_) => "MoE",
+            Body::FeedForward(_) => "feed-forward",
+        }
     }
 }
 
-/// An expert that every token uses, weighted by `σ(weight · x)`.
+/// How a block's result `y` goes back into the residual: `R[c] += w[c] · y`, with one weight for each stream.
 #[derive(Clone, Debug)]
-pub struct SharedExpert {
-    /// One row.
-    pub weight: Matrix,
-    /// Hidden to its width.
-    pub gate: Matrix,
-    /// Hidden to its width.
-    pub up: Matrix,
-    /// Its width to hidden.
-    pub down: Matrix,
+pub enum PostStep {
+    /// After an RMSNorm: `w = scale`.
+    Add {
+        /// 1 in most models.
+        scale: f32,
+    },
+    /// After a hyper-connection, with its `n` and `C`: `w = 2 σ(matrix · n / C)`. The matrix has a row for each stream.
+    Inject(Matrix),
 }
 
-/// `down · (silu(gate · x) ⊙ up · x)`. Unlike experts, its weights always lie where the layer runs.
-#[derive(Clone, Debug)]
-pub struct FeedForward {
-    /// Hidden to its width.
-    pub gate: Matrix,
-    /// Hidden to its width.
-    pub up: Matrix,
-    /// Its width to hidden.
-    pub down: Matrix,
+impl PostStep {
+    /// The matrix that gives the streams' weights, if they depend on the row.
+    pub fn inject(&self) -> Option<&Matrix> {
+        match self {
+            PostStep::Add { .. } => None,
+            PostStep::Inject(matrix) => Some(matrix),
+        }
+    }
+
+    /// The streams' weight, if it is a constant.
+    pub fn scale(&self) -> Option<f32> {
+        match *self {
+            PostStep::Add { scale } => Some(scale),
+            PostStep::Inject(_) => None,
+        }
+    }
 }
 
-/// `logits = scale · output · x`, with `x` from `mix`.
+/// `logits = scale · output · x`, with `x` from `norm`.
 #[derive(Clone, Debug)]
 pub struct Head {
     /// Reads the final residual.
-    pub mix: Mix,
+    pub norm: PreNorm,
     /// One row per token.
     pub output: Matrix,
     /// Factor on the logits.
     pub scale: f32,
 }
 
-/// From the final residual `R` at one token and the embedding `e` of the next, guesses the token after that.
+/// The multi-token prediction (MTP) head. From the final residual `R` at one token and the embedding `e` of the next,
+/// it drafts the token after that.
+///
 /// `R'[c] = merge · [rms(e, embedding_norm) | rms_streams(R, residual_norm)[c]]` goes through `layer`, and then
-/// through `mix` and the model's output matrix. A further guess takes that `R'` as its `R`.
+/// through `head_norm` and the model's output matrix. A further draft takes that `R'` as its `R`.
 #[derive(Clone, Debug)]
 pub struct DraftHead {
     /// `[hidden]`.
@@ -382,17 +302,18 @@ pub struct DraftHead {
     pub residual_norm: Vector,
     /// Twice hidden to hidden.
     pub merge: Matrix,
-    /// A mix and attention, then a mix and experts or a feed-forward block.
+    /// An attention block, then a MoE or feed-forward block.
     pub layer: Layer,
     /// Reads the layer's residual.
-    pub mix: Mix,
-    /// Whether each `R` is taken after the mix of the head that reads it, the model's or this one. Needs one stream.
-    pub starts_mixed: bool,
+    pub head_norm: PreNorm,
+    /// Whether each `R` is taken after the norm of the head that reads it, the model's or this one. Needs one stream.
+    pub starts_normed: bool,
 }
 
 impl DraftHead {
-    /// The ops that filling its KV cache takes: up to the attention.
-    pub fn caching_ops(&self) -> &[Op] {
-        self.layer.ops.split_inclusive(|op| matches!(op, Op::Attention(_))).next().unwrap_or_default()
+    /// The blocks that must run to fill its KV cache: those up to and including the attention.
+    pub fn kv_blocks(&self) -> &[Block] {
+        let is_attention = |block: &Block| matches!(block.body, Body::Attention(_));
+        self.layer.blocks.split_inclusive(is_attention).next().unwrap_or_default()
     }
 }

@@ -11,7 +11,7 @@ use varve_plan::{Hardware, Options, Plan};
 
 use crate::adapt::adapt;
 use crate::cache::Cache;
-use crate::devices::{Placed, VramGauge};
+use crate::devices::{OpenedDevices, VramGauge};
 use crate::drafts::{DraftHead, choose_draft_head};
 use crate::guard::{Alarm, reading};
 use crate::images::{Encoder, choose_vision_encoder};
@@ -77,8 +77,8 @@ impl Engine {
     ) -> Result<Self> {
         prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
-        let build = || devices::build(&model.program, options, &log.initial, progress);
-        let Placed { plan, devices, vram } = reading(&model.files(), build)??;
+        let open = || devices::open(machine, &model.program, options, &log.initial, progress);
+        let OpenedDevices { plan, devices, vram } = reading(&model.files(), open)??;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
         Ok(Engine { vram, ..Self::with_devices(machine, model, plan, options, log, devices)? })
     }
@@ -89,11 +89,11 @@ impl Engine {
         plan: Plan,
         options: &Options,
         log: RoutingLog,
-        mut devices: Vec<Box<dyn Device>>,
+        devices: Vec<Box<dyn Device>>,
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
-        let cache = Cache::open(machine, &model, &plan, options, &mut devices)?;
-        let (monitor, meters) = Monitor::new(&model.program, &plan);
+        let cache = Cache::open(machine, &model, &plan, options, &devices)?;
+        let (monitor, meters) = Monitor::new(machine, &model.program, &plan);
         let mut stages = Vec::new();
         for (device, meter) in devices.into_iter().zip(meters) {
             stages.push(Stage::shared(device, model.files(), meter));
@@ -231,7 +231,7 @@ impl Engine {
 /// The plan that [`Engine::start`] would make on some hardware. It reads no weights, so an outline will do.
 pub fn plan(mut model: Model, hardware: &Hardware, options: &Options) -> Result<Plan> {
     prepare(&mut model, options)?;
-    Ok(varve_plan::plan(&model.program, hardware, options)?)
+    Ok(varve_plan::plan(&model.program, Machine::default().backends(), hardware, options)?)
 }
 
 fn prepare(model: &mut Model, options: &Options) -> Result<()> {

@@ -71,7 +71,9 @@ impl RoutingLog {
     /// `routing` has the experts of each layer of the model.
     pub fn record(&mut self, step: &Step, routing: &[Vec<u16>]) {
         for (layer, experts) in routing.iter().enumerate() {
-            self.learned.count(layer, experts);
+            if let Some(moe) = self.model.program.layers[layer].moe() {
+                self.learned.count(moe.set.0, experts);
+            }
         }
         let mut trace = lock(&self.trace);
         if let Some(Err(error)) = trace.as_mut().map(|trace| write_records(trace, step, routing)) {

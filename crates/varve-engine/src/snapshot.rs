@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::mem::discriminant;
 use std::sync::{Arc, OnceLock};
 
-use varve_device::{Device, DeviceError, Stored};
+use varve_device::{Device, DeviceError, LayerLayout, Stored};
 
 /// A state or a page, with a part for each stage. Orders run in turn on every stage, so a snapshot may be
 /// restored as soon as its saving has been ordered.
@@ -71,7 +71,10 @@ fn save<'a>(
 ) -> Result<(), DeviceError> {
     // The cache may have let go of some in the meantime.
     let wanted: Vec<_> = batch.filter(|(_, snapshot)| Arc::strong_count(snapshot) > 1).collect();
-    let mut parts: Vec<_> = wanted.iter().map(|&(stored, _)| vec![0; device.stored_bytes(stored)]).collect();
+    let mut parts: Vec<_> = wanted
+        .iter()
+        .map(|&(stored, _)| vec![0; LayerLayout::copy_bytes(device.saved_layout(), stored)])
+        .collect();
     let copies = wanted.iter().zip(&mut parts).map(|(&(stored, _), part)| (stored, &mut part[..]));
     device.save(&mut copies.collect::<Vec<_>>())?;
     for ((_, snapshot), part) in wanted.into_iter().zip(parts) {

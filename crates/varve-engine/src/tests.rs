@@ -47,8 +47,8 @@ impl Device for Watched {
         self.device.encode(image)
     }
 
-    fn stored_bytes(&mut self, stored: Stored) -> usize {
-        self.device.stored_bytes(stored)
+    fn saved_layout(&self) -> &[varve_device::LayerLayout] {
+        self.device.saved_layout()
     }
 
     fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<(), DeviceError> {
@@ -92,7 +92,9 @@ impl Setup {
         let Setup { stages, groups, sequences, pages, prefill_rows } = self;
         let model = Blueprint { layers: LAYERS, ..Blueprint::qwen4exp() }.model();
         let hardware = Hardware::typical(1, u64::MAX);
-        let mut plan = varve_plan::plan(&model.program, &hardware, &Options::default()).unwrap();
+        let machine = crate::Machine::default();
+        let mut plan =
+            varve_plan::plan(&model.program, machine.backends(), &hardware, &Options::default()).unwrap();
         let stage = |index: usize| {
             let layers = LAYERS * index / stages..LAYERS * (index + 1) / stages;
             let spec =
@@ -108,7 +110,6 @@ impl Setup {
         };
         let devices = plan.stages.iter().map(device).collect();
         let log = crate::routing::RoutingLog::open(&model, &Options::default()).unwrap();
-        let machine = crate::Machine::open(&Options::default()).unwrap();
         Engine::with_devices(&machine, model, plan, &Options::default(), log, devices).unwrap()
     }
 

@@ -6,9 +6,8 @@ use std::error::Error;
 use std::path::Path;
 use std::{env, fs};
 
-use varve_device::StageSpec;
+use varve_device::{StageShape, StageSpec};
 use varve_gguf::Gguf;
-use varve_gpu::Footprint;
 use varve_gpu::driver::{Capability, CompilerChain, Target};
 use varve_model::Model;
 
@@ -21,9 +20,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let layers = 0..program.layers.len();
     let spec =
         StageSpec { layers, sequences: 2, max_context: 8192, pages: 256, prefill_rows: 512, window: 1 };
-    let footprint = Footprint::of(&program, &spec)?;
     let compilers = CompilerChain::new(Target::Cubin(Capability(capability.parse()?)), None);
-    let binaries = compilers.try_each(|compiler| varve_gpu::compile_kernels(compiler, &footprint))?;
+    let compiler = compilers.try_each(|compiler| Ok(compiler.clone()))?;
+    let binaries = varve_gpu::compile_kernels(&compiler, StageShape::new(&program, &spec))?;
     fs::create_dir_all(folder)?;
     for (index, binary) in binaries.iter().enumerate() {
         fs::write(Path::new(folder).join(format!("{index:02}.cubin")), binary)?;

@@ -9,7 +9,7 @@ struct __align__(8) GroupScale {
 };
 
 // The input of matrix products, in each form that they need; the others are null.
-struct Activations {
+struct SHARED_WITH_HOST Activations {
     float* values;
     u16* halves;
     i8* quants;
@@ -34,7 +34,7 @@ struct Activations {
 };
 
 // Where a product goes: stored, or added to each stream of the residual with that stream's weight.
-struct Output {
+struct SHARED_WITH_HOST Output {
     float* values;
     const float* stream_weights;  // [row][stream], or null to store
     u32 stride;
@@ -64,7 +64,7 @@ struct Output {
 };
 
 // One expert and the rows that use it: `inputs[first + i]` is read and output row `first + i` is written.
-struct ExpertJob {
+struct SHARED_WITH_HOST ExpertJob {
     const u8* weights;  // in a cache slot, or in host memory
     u8* fill;           // the slot that keeps what is read from the host, or null
     u32 first;

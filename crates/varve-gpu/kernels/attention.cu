@@ -84,7 +84,7 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
         return store_halves<INDEX_HEAD>(queries + HEADS * HEAD + unit * INDEX_HEAD, head);
     }
     const float* raw = projected + INDEX_KEY;
-    for (int at = lane_id(); args.generated && at < INDEX_HEAD; at += 32)
+    for (int at = lane_id(); args.is_decode && at < INDEX_HEAD; at += 32)
         args.raw_keys.at(row.slot, row.index)[at] = raw[at];
     if ((row.index + 1) % BLOCK_TOKENS != 0) return;
     const auto mean = [&](int at) {
@@ -109,7 +109,7 @@ struct Visible {
 };
 
 DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 index, u32 token, u32 kv_head) {
-    if (!STREAMED || !args.generated)
+    if (!STREAMED || !args.is_decode)
         return args.cells + u64(visible_cell(args, row, index, token)) * CELL_BYTES + kv_head * ENTRY_BYTES;
     const u32 cell =
         args.streaming.placed[index * (BUDGET_BLOCKS + 1) + token / BLOCK_TOKENS] + token % BLOCK_TOKENS;
@@ -163,7 +163,7 @@ KERNEL(attend, 32, 8, AttentionArgs) {
         queries[i / 2][i % 2][lane] =
             eight_halves(args.queries + u64(index) * QUERIES + head * HEAD + 32 * (i / 2) + 8 * within);
     }
-    if (args.generated) {
+    if (args.is_decode) {
         for (int at = 0; at < ENTRY_BYTES; at += 128) prefetch_l2(next_entry + at);
     }
 

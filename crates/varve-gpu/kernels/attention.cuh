@@ -18,7 +18,7 @@ constexpr int QUERIES = HEADS * HEAD + INDEX_HEADS * INDEX_HEAD;
 constexpr int CELL_BYTES = KV_HEADS * ENTRY_BYTES;
 
 // A streamed layer has all its cells in host memory, and copies of some blocks in slots in VRAM.
-struct Streaming {
+struct SHARED_WITH_HOST Streaming {
     u8* const* host_pages;
     u32* slot_of;  // per block of the pool: its slot plus one, or 0
     u32* clock;    // see kv_stream.cu
@@ -33,7 +33,7 @@ struct Streaming {
     }
 };
 
-struct AttentionArgs {
+struct SHARED_WITH_HOST AttentionArgs {
     u64* stamp;
     const Row* rows;
     const float* projected;
@@ -42,8 +42,8 @@ struct AttentionArgs {
     u16* block_keys;  // [cell / BLOCK_TOKENS][INDEX_HEAD]
     float* scores;    // [row][score_stride]
     u32* selected;    // [row][BUDGET_BLOCKS]: each block's first cell
-    float*
-        partials;  // [row][head][split][HEAD + 4]: the weighted values, the largest score, the weights' sum
+    // [row][head][split][HEAD + 4]: the weighted values, the largest score, the weights' sum
+    float* partials;
     const float* query_norm;
     const float* key_norm;
     const float* index_query_norm;
@@ -58,7 +58,7 @@ struct AttentionArgs {
     u32 score_stride;
     u32 first_row;  // for kernels that take a batch of the rows
     u32 batch_rows;
-    u32 generated;
+    u32 is_decode;
 };
 
 DEVICE u32 complete_blocks(const Row& row) { return (row.index + 1) / BLOCK_TOKENS; }

@@ -1,37 +1,37 @@
 // Narrows a row of logits to its best few tokens. The best tokens lie in the slices with the best maxima.
 #include "select.cuh"
 
-constexpr int MAX_CANDIDATES = 64;
+SHARED_WITH_HOST constexpr int MAX_CANDIDATES = 64;
 constexpr int SLICE = 64, WARP_SLICES = 4, SCAN_THREADS = 256;
 constexpr int WARP_TOKENS = SLICE * WARP_SLICES, BLOCK_TOKENS = WARP_TOKENS * SCAN_THREADS / 32;
 
-struct Request {
+struct SHARED_WITH_HOST CandidateRequest {
     u32 count;  // 0 leaves the row alone
     u32 adjustments;
     u32 masked;
 };
 
-struct Adjustment {
+struct SHARED_WITH_HOST Adjustment {
     u32 token;
     float repeat_penalty;
     float bias;
 };
 
-struct Picked {
+struct SHARED_WITH_HOST PickedCandidates {
     float log_total;
     u32 tokens[MAX_CANDIDATES];
     float logits[MAX_CANDIDATES];
 };
 
-struct CandidateArgs {
+struct SHARED_WITH_HOST CandidateArgs {
     u64* stamp;
     float* logits;
-    const Request* requests;
+    const CandidateRequest* requests;
     const Adjustment* adjustments;  // [row][max_adjustments]
     const u32* masks;               // [row][blocks * BLOCK_TOKENS / 32]
     u32* slice_keys;                // [row][blocks * BLOCK_TOKENS / SLICE]
     float2* totals;                 // per warp: the largest logit, and the sum of exp(logit - largest)
-    Picked* picked;
+    PickedCandidates* picked;
     u32 vocabulary;
     u32 max_adjustments;
     u32 blocks;
@@ -42,7 +42,7 @@ KERNEL(scan_logits, SCAN_THREADS, 1, CandidateArgs) {
     await_predecessor(args.stamp);
     const u32 row = blockIdx.y, warp = (row * args.blocks + blockIdx.x) * (SCAN_THREADS / 32) + warp_id();
     const u32 first = blockIdx.x * BLOCK_TOKENS + warp_id() * WARP_TOKENS + lane_id();
-    const Request request = args.requests[row];
+    const CandidateRequest request = args.requests[row];
     if (request.count == 0) return;
     float* logits = args.logits + u64(row) * args.vocabulary;
 
@@ -107,7 +107,7 @@ KERNEL(pick_candidates, SELECT_THREADS, 1, CandidateArgs) {
             order_key(token_at(at) < args.vocabulary ? args.logits[u64(row) * args.vocabulary + token_at(at)]
                                                      : minus_infinity());
     }
-    Picked& picked = args.picked[row];
+    PickedCandidates& picked = args.picked[row];
     select_largest([&](u32 at) { return keys[at]; }, kept_slices * SLICE, count,
                    [&](u32 rank, u32 at) {
                        picked.tokens[rank] = token_at(at), picked.logits[rank] = from_order_key(keys[at]);

@@ -1,10 +1,14 @@
-// Types and small functions that all kernels share. The host mirrors the structs in src/args.rs.
+// Types and small functions that all kernels share.
 #pragma once
 #include "intrinsics.cuh"
 
-constexpr u32 PAGE_TOKENS = 64;
+// Marks a struct or a constant that the Rust code uses too. The build script reads its definition here,
+// generates the Rust side from it, and has the kernel compiler assert that both agree on every offset.
+#define SHARED_WITH_HOST
+
+SHARED_WITH_HOST constexpr u32 PAGE_TOKENS = 64;
 // Marks an index into host memory, among those into VRAM.
-constexpr u32 ON_HOST = 0x80000000u;
+SHARED_WITH_HOST constexpr u32 ON_HOST = 0x80000000u;
 
 constexpr DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr DEVICE int larger(int a, int b) { return a > b ? a : b; }
@@ -83,7 +87,7 @@ DEVICE float block_sum(float value) {
 }
 
 // One row of a step.
-struct Row {
+struct SHARED_WITH_HOST Row {
     u32 slot;      // its sequence's state
     u32 index;     // tokens before it in the sequence
     u32 offset;    // rows before it in its run
@@ -96,7 +100,7 @@ struct Row {
 
 // The last few values of a per-token vector, as a ring per sequence that is indexed by the token's index.
 // The ring is longer than its reach by one window, so decode rows write it while others still read.
-struct History {
+struct SHARED_WITH_HOST History {
     float* ring;
     u32 width;
     u32 length;
@@ -113,7 +117,7 @@ struct History {
 };
 
 // Each sequence's pages; null where one sequence's cells lie in order.
-struct PageTable {
+struct SHARED_WITH_HOST PageTable {
     const u32* pages;
     u32 stride;
 

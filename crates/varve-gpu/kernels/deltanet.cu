@@ -13,7 +13,7 @@ constexpr int PREPARED = CHANNELS + 4 * VALUE_HEADS;
 // A draft's update of one head: its key, each column's delta, then (decay, 0, 0, 0).
 constexpr int LOGGED = 2 * HEAD + 4;
 
-struct DeltaNetArgs {
+struct SHARED_WITH_HOST DeltaNetArgs {
     u64* stamp;
     const Row* rows;
     const u32* run_starts;

@@ -5,7 +5,7 @@
 
 constexpr int THREADS = 256;
 
-struct KeepArgs {
+struct SHARED_WITH_HOST KeepArgs {
     u64* stamp;
     const Row* rows;
     const float* residual;
@@ -24,7 +24,7 @@ KERNEL(keep_residuals, THREADS, 1, KeepArgs) {
     for (int column = threadIdx.x; column < HIDDEN; column += THREADS) to[column] = from[column];
 }
 
-struct JoinArgs {
+struct SHARED_WITH_HOST JoinArgs {
     u64* stamp;
     const Row* rows;
     const float* embeddings;

@@ -3,8 +3,8 @@
 #pragma once
 #include "common.cuh"
 
-constexpr u32 NOWHERE = 0xFFFFFFFFu;  // an expert with no slot, or a slot with no expert
-constexpr u32 FILLING = 0xFFFFFFFEu;  // either of the two, while a background copy joins them
+SHARED_WITH_HOST constexpr u32 NOWHERE = 0xFFFFFFFFu;  // an expert with no slot, or a slot with no expert
+SHARED_WITH_HOST constexpr u32 FILLING = 0xFFFFFFFEu;  // either of the two, while a background copy joins them
 
 // Uses of an expert, each fading by half in HALF_LIFE steps.
 struct __align__(8) Heat {
@@ -15,7 +15,7 @@ struct __align__(8) Heat {
     DEVICE float at(u32 now) const { return uses * exp2f(float(now - step) * (-1.0f / HALF_LIFE)); }
 };
 
-struct CacheTable {
+struct SHARED_WITH_HOST CacheTable {
     u32* slot_of;
     Heat* heat;
     u8* const* host_address;  // null where the PCIe link cannot reach the expert
@@ -24,7 +24,7 @@ struct CacheTable {
 };
 
 // The slots whose size fits a layer's experts.
-struct Pool {
+struct SHARED_WITH_HOST SlotPool {
     u32 first;
     u32 slots;
 };
@@ -35,7 +35,7 @@ struct Victim {
 };
 
 // A warp finds the coldest of a sample of slots. The samples for `which` of `wanted` victims do not overlap.
-template <typename InUse> DEVICE Victim find_victim(const CacheTable& cache, Pool pool, u32 now, u32 seed,
+template <typename InUse> DEVICE Victim find_victim(const CacheTable& cache, SlotPool pool, u32 now, u32 seed,
                                                     u32 which, u32 wanted, InUse in_use) {
     constexpr u32 SAMPLES = 128;
     if (which >= pool.slots) return {NOWHERE, 0.0f};
@@ -65,18 +65,19 @@ DEVICE void give_slot(const CacheTable& cache, u32 slot, u32 expert) {
 }
 
 // An expert that the host is to copy into a slot in the background.
-struct Admission {
+struct SHARED_WITH_HOST Admission {
     u32 expert;
     u32 slot;
 };
 
-constexpr u32 MAX_PREFETCHES = 16;
+SHARED_WITH_HOST constexpr u32 MAX_PREFETCHES = 16;
 
 // An expert that has got its slot before its layer is routed. Its bytes arrive before that layer computes.
-struct Prefetch {
+struct SHARED_WITH_HOST Prefetch {
     const u8* from;
     u8* to;      // null in an unused entry
     u32 expert;  // in its layer
+    u32 padding;
 };
 
 struct Prefetches {

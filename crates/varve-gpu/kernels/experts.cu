@@ -92,7 +92,7 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
     }
 };
 
-struct ExpertArgs {
+struct SHARED_WITH_HOST ExpertArgs {
     u64* stamp;
     const ExpertJob* jobs;
     const u32* inputs;

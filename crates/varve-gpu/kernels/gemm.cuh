@@ -16,7 +16,7 @@ DEVICE float sum_at(const Sums& sums, int i, int j) {
     return sums[i / 4][i / 2 % 2][j / 2][2 * (j % 2) + i % 2];
 }
 
-struct GemmArgs {
+struct SHARED_WITH_HOST GemmArgs {
     u64* stamp;
     const ExpertJob* jobs;  // null for a dense matrix
     const u32* inputs;

@@ -11,7 +11,7 @@ constexpr int DOWN_ROWS = 8, DOWN_BATCH = TOKENS > 1 && DOWN_FORMAT != F32 ? 2 :
 // norm is a scalar, so the products need not wait for it.
 constexpr int MIXED = (RANK + STREAMS + 3) / 4 * 4, PARTIALS = MIXED + 4;
 
-struct DownArgs {
+struct SHARED_WITH_HOST DownArgs {
     u64* stamp;
     const float* residual;
     const float* norm;
@@ -111,7 +111,7 @@ KERNEL(hyper_down, DOWN_THREADS, (TOKENS == 1 && DOWN_FORMAT != F32 ? 1024 : 768
                                  row < 0 ? MIXED : row, of_warp);
 }
 
-struct UpArgs {
+struct SHARED_WITH_HOST UpArgs {
     u64* stamp;
     const float* residual;
     const float* norm;

@@ -8,7 +8,7 @@ constexpr int SCORE_WARPS = 4, WARP_BLOCKS = 32, SCORE_ROWS = 64;
 // one decode row, or SCORE_ROWS of one prompt.
 KERNEL(score_blocks, 32 * SCORE_WARPS, 1, AttentionArgs) {
     constexpr int CHUNKS = INDEX_HEAD / 32;
-    const u32 tile_rows = args.generated ? 1 : SCORE_ROWS, first = blockIdx.y * tile_rows;
+    const u32 tile_rows = args.is_decode ? 1 : SCORE_ROWS, first = blockIdx.y * tile_rows;
     const u32 rows = min(tile_rows, args.batch_rows - first), quad = lane_id() / 4, within = lane_id() % 4;
     const Row last = args.rows[args.first_row + first + rows - 1];
     await_predecessor(args.stamp);

@@ -13,6 +13,9 @@ typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
 
+// NVRTC has neither <stddef.h> nor `__builtin_offsetof`.
+#define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
+
 // A kernel has one-dimensional blocks and one argument, a struct named `args`.
 #define KERNEL(name, max_threads, min_blocks_per_sm, Args)                       \
     extern "C" __global__ void __launch_bounds__(max_threads, min_blocks_per_sm) \

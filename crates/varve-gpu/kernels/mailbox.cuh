@@ -2,29 +2,29 @@
 #pragma once
 #include "common.cuh"
 
-struct ExpertMiss {
+struct SHARED_WITH_HOST ExpertMiss {
     u32 expert;
     u32 input;
     u32 output;
 };
 
-struct MailboxHeader {
+struct SHARED_WITH_HOST MailboxHeader {
     u32 request;
-    u32 layer;
+    u32 expert_set;
     u32 misses;
     u32 expired;
     u32 padding[28];
     u32 response;
 };
 
-struct Mailbox {
+struct SHARED_WITH_HOST Mailbox {
     MailboxHeader* header;
     ExpertMiss* misses;
     float* inputs;
 };
 
 // What routing leaves in VRAM for the kernels after it.
-struct Routed {
+struct SHARED_WITH_HOST Routed {
     u32 jobs;
     u32 pcie_jobs;  // the first jobs, whose weights are on the host
     u32 posted;     // whether this layer has a request in the mailbox

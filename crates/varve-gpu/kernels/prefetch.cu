@@ -9,13 +9,13 @@
 
 constexpr int GUESS_THREADS = 512;
 
-struct GuessArgs {
+struct SHARED_WITH_HOST GuessArgs {
     u64* stamp;
     const float* logits;  // of the next layer's router on this layer's input
     const u32* step;
     Prefetches* prefetches;
     CacheTable cache;
-    Pool pool;  // of the next layer, like `first_expert`
+    SlotPool pool;  // of the next layer, like `first_expert`
     u32 first_expert;
     u32 wanted;
     u32 rows;
@@ -70,7 +70,7 @@ KERNEL(guess_misses, GUESS_THREADS, 1, GuessArgs) {
                                    expert};
 }
 
-struct PrefetchArgs {
+struct SHARED_WITH_HOST PrefetchArgs {
     u64* stamp;
     const Prefetches* prefetches;
     u32 wanted;

@@ -6,9 +6,9 @@
 #include "octets.cuh"
 #include "tile.cuh"
 
-constexpr int MAX_PARTS = 6;
+SHARED_WITH_HOST constexpr int MAX_PARTS = 6;
 
-struct Part {
+struct SHARED_WITH_HOST MatrixPart {
     const u8* weights;
     Output output;
     u32 format;
@@ -16,9 +16,9 @@ struct Part {
     u32 first_block;
 };
 
-struct ProjectArgs {
+struct SHARED_WITH_HOST ProjectArgs {
     u64* stamp;
-    Part parts[MAX_PARTS];
+    MatrixPart parts[MAX_PARTS];
     Activations x;
     u32 part_count;
     u32 tokens;
@@ -29,7 +29,7 @@ constexpr int MAX_PARTIALS = larger(THREADS, THREADS / 32 * FLOAT_ROWS);
 using Partials = float[TOKENS][MAX_PARTIALS];
 
 template <int ROWS, int TERMS>
-DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& partials, u32 first_token) {
+DEVICE void finish(const ProjectArgs& args, const MatrixPart& part, const Partials& partials, u32 first_token) {
     __syncthreads();
     const u32 first_row = (blockIdx.x - part.first_block) * ROWS;
     for (u32 item = threadIdx.x; item < TOKENS * ROWS; item += THREADS) {
@@ -47,7 +47,7 @@ DEVICE void finish(const ProjectArgs& args, const Part& part, const Partials& pa
 DEVICE u32 token_count(const ProjectArgs& args) { return REPEATS ? args.tokens : TOKENS; }
 
 template <Format F>
-DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partials& partials) {
+DEVICE void project_quantized(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
     using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8, THREADS>;
     const u32 first_row = (blockIdx.x - part.first_block) * QUANTIZED_ROWS;
     const Rows tile(first_row, part.rows - first_row);
@@ -75,7 +75,7 @@ DEVICE void project_quantized(const ProjectArgs& args, const Part& part, Partial
 }
 
 // The threads share the columns, and hold their weights in registers before the input is ready.
-template <Format F> DEVICE void project_float(const ProjectArgs& args, const Part& part, Partials& partials) {
+template <Format F> DEVICE void project_float(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
     constexpr u32 OCTETS = COLUMNS / 8, STEPS = ceil_div(OCTETS, THREADS), BATCH = TOKENS < 2 ? 1 : 2,
                   SUMS = BATCH * FLOAT_ROWS;
     const u32 first_row = (blockIdx.x - part.first_block) * FLOAT_ROWS;
@@ -117,7 +117,7 @@ template <Format F> DEVICE void project_float(const ProjectArgs& args, const Par
     }
 }
 
-template <Format F> DEVICE void project_part(const ProjectArgs& args, const Part& part, Partials& partials) {
+template <Format F> DEVICE void project_part(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
     if constexpr (is_float(F)) project_float<F>(args, part, partials);
     else project_quantized<F>(args, part, partials);
 }
@@ -126,7 +126,7 @@ KERNEL(project, THREADS, (TOKENS == 1 ? 1280 : 800) / THREADS, ProjectArgs) {
     __shared__ Partials partials;
     u32 index = 0;
     while (index + 1 < args.part_count && blockIdx.x >= args.parts[index + 1].first_block) ++index;
-    const Part& part = args.parts[index];
+    const MatrixPart& part = args.parts[index];
 #define X(F) \
     if (part.format == F) return project_part<F>(args, part, partials);
     FORMATS

@@ -37,7 +37,7 @@ struct Stream {
     }
 };
 
-struct CopyArgs {
+struct SHARED_WITH_HOST CopyArgs {
     u64* stamp;
     uint4* to;
     const uint4* from;
@@ -51,7 +51,7 @@ KERNEL(copy_vectors, THREADS, 1, CopyArgs) {
     if (at < args.vectors) args.to[at] = args.from[at];
 }
 
-struct LoadArgs {
+struct SHARED_WITH_HOST LoadArgs {
     u64* stamp;
     const float* input;
     float* residual;
@@ -66,7 +66,7 @@ KERNEL(load_residual, THREADS, 1, LoadArgs) {
     for (int column = threadIdx.x; column < HIDDEN; column += THREADS) to[column] = from[column];
 }
 
-struct ActivateArgs {
+struct SHARED_WITH_HOST ActivateArgs {
     u64* stamp;
     const float* input;
     const float* factors;  // if given, the result is silu(input) * factor
@@ -88,7 +88,7 @@ KERNEL(activate, THREADS, 1, ActivateArgs) {
     }
 }
 
-struct NormArgs {
+struct SHARED_WITH_HOST NormArgs {
     u64* stamp;
     float* residual;
     const float* pending;  // a block's result that is still to be added, or null
@@ -122,7 +122,7 @@ KERNEL(norm_streams, THREADS, 1, NormArgs) {
     if (threadIdx.x == 0) args.stream_weights[blockIdx.x] = args.stream_weight;
 }
 
-struct SquashArgs {
+struct SHARED_WITH_HOST SquashArgs {
     u64* stamp;
     const float* products;  // [stream][row][rank + STREAMS]: each stream's share of down, then of inject
     float* stream_weights;
@@ -151,7 +151,7 @@ KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
     }
 }
 
-struct BlendArgs {
+struct SHARED_WITH_HOST BlendArgs {
     u64* stamp;
     const float* blends;  // [row][each four streams][HIDDEN]
     Activations x;
@@ -175,7 +175,7 @@ KERNEL(hyper_blend, THREADS, 1, BlendArgs) {
     }
 }
 
-struct NgramGateArgs {
+struct SHARED_WITH_HOST NgramGateArgs {
     u64* stamp;
     float* residual;
     float* products;  // [row][WIDTH + HIDDEN]: key, then value. The key becomes the convolution's input.
@@ -206,7 +206,7 @@ KERNEL(ngram_gate, THREADS, 1, NgramGateArgs) {
     }
 }
 
-struct NgramConvArgs {
+struct SHARED_WITH_HOST NgramConvArgs {
     u64* stamp;
     const Row* rows;
     float* residual;
@@ -235,7 +235,7 @@ KERNEL(ngram_conv, THREADS, 1, NgramConvArgs) {
     if (args.remember) args.history.at(row.slot, row.index)[column] = *current;
 }
 
-struct RememberArgs {
+struct SHARED_WITH_HOST RememberArgs {
     u64* stamp;
     const Row* rows;
     const u32* run_starts;

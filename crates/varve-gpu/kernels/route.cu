@@ -8,7 +8,7 @@
 
 constexpr int ROUTE_THREADS = 512;
 
-struct PickArgs {
+struct SHARED_WITH_HOST PickArgs {
     u64* stamp;
     const float* logits;
     u32* experts;
@@ -26,7 +26,7 @@ KERNEL(pick, 128, 1, PickArgs) {
                      args.weights + row * USED);
 }
 
-struct Policy {
+struct SHARED_WITH_HOST Policy {
     u32 step;
     float pcie_share;  // of the misses
     // Whether each layer may name an expert for a background copy: one that the PCIe link reaches, or one that it
@@ -37,7 +37,7 @@ struct Policy {
 
 enum Place { IN_VRAM, OVER_PCIE, ON_CPU };
 
-struct RouteArgs {
+struct SHARED_WITH_HOST RouteArgs {
     u64* stamp;
     const float* logits;
     const float* x;
@@ -52,9 +52,9 @@ struct RouteArgs {
     const Prefetches* prefetches;  // null if nothing was fetched ahead for this layer
     CacheTable cache;
     Mailbox mailbox;
-    Pool pool;
+    SlotPool pool;
     u32 first_expert;
-    u32 layer;
+    u32 expert_set;
     u32 logit_stride;
     u32 x_stride;
     u32 rows;
@@ -109,7 +109,7 @@ DEVICE void post_misses(const RouteArgs& args, const Layer& layer, u32 ticket) {
             reinterpret_cast<float4*>(args.mailbox.inputs + row * HIDDEN)[at] = from[at];
     }
     if (threadIdx.x == 0)
-        args.mailbox.header->layer = args.layer, args.mailbox.header->misses = layer.cpu_uses;
+        args.mailbox.header->expert_set = args.expert_set, args.mailbox.header->misses = layer.cpu_uses;
     __syncthreads();
     // The last thread, because the first warps go on to look for victims.
     if (threadIdx.x == ROUTE_THREADS - 1) store_release_system(&args.mailbox.header->request, ticket);
@@ -128,7 +128,7 @@ DEVICE void assign_slots(const RouteArgs& args, const Layer& layer, const Policy
                                                                   : layer.ranked_misses[job];
         const u32 numbered = args.first_expert + expert;
         if (layer.slot[expert] == FILLING) continue;
-        const Victim victim = find_victim(args.cache, args.pool, policy.step, policy.step * 251 + args.layer,
+        const Victim victim = find_victim(args.cache, args.pool, policy.step, policy.step * 251 + args.expert_set,
                                           job, wanted, in_use);
         if (lane_id() != 0 || victim.slot == NOWHERE) continue;
         if (job < pcie_jobs) {
@@ -202,7 +202,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
     assign_slots(args, layer, policy, pcie_jobs);
 }
 
-struct PublishArgs {
+struct SHARED_WITH_HOST PublishArgs {
     u64* stamp;
     CacheTable cache;
     const Admission* admissions;
@@ -219,7 +219,7 @@ KERNEL(publish_admissions, 64, 1, PublishArgs) {
     }
 }
 
-struct CombineArgs {
+struct SHARED_WITH_HOST CombineArgs {
     u64* stamp;
     const u32* outputs;
     const float* weights;

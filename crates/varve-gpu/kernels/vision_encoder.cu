@@ -29,7 +29,7 @@ struct Neighbours {
 
 DEVICE float blend(float low, float high, float share) { return fmaf(share, high - low, low); }
 
-struct CutArgs {
+struct SHARED_WITH_HOST CutArgs {
     u64* stamp;
     const u8* rgb;
     const float* positions;
@@ -63,7 +63,7 @@ KERNEL(cut_patches, THREADS, 1, CutArgs) {
     }
 }
 
-struct NormArgs {
+struct SHARED_WITH_HOST NormArgs {
     u64* stamp;
     float* residual;
     const float* products;
@@ -100,7 +100,7 @@ KERNEL(add_and_norm, THREADS, 1, NormArgs) {
     }
 }
 
-struct BiasArgs {
+struct SHARED_WITH_HOST BiasArgs {
     u64* stamp;
     float* products;
     const float* bias;
@@ -141,7 +141,7 @@ KERNEL(add_bias, THREADS, 1, BiasArgs) {
         args.products[u64(blockIdx.x) * args.width + at] += args.bias[at];
 }
 
-struct HeadsArgs {
+struct SHARED_WITH_HOST HeadsArgs {
     u64* stamp;
     const float* products;
     const float* bias;
@@ -175,7 +175,7 @@ KERNEL(split_heads, THREADS, 1, HeadsArgs) {
     }
 }
 
-struct AttendArgs {
+struct SHARED_WITH_HOST AttendArgs {
     u64* stamp;
     const u16* heads;
     u16* out;

@@ -1,14 +1,14 @@
 //! Checks the tables that the GPU keeps by itself: which expert, and which block of KV, each slot holds.
 
 use bytemuck::cast_slice_mut;
-use varve_device::{DeviceError, PAGE_TOKENS, Phase};
+use varve_device::DeviceError;
 
 use crate::Result;
-use crate::args::Address;
-use crate::cache::NOWHERE;
 use crate::driver::Stream;
-use crate::gpu::Gpu;
-use crate::memory::Bump;
+use crate::kernels::Address;
+use crate::kernels::expert_cache::NOWHERE;
+use crate::lower::StreamedKv;
+use crate::stage::LoadedStage;
 
 /// The slots in use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,43 +19,44 @@ pub struct Occupancy {
     pub kv_blocks: Vec<usize>,
 }
 
-pub fn audit(gpu: &mut Gpu) -> Result<Occupancy> {
-    let Gpu { stage, queue, cache, .. } = gpu;
-    cache.finish_admissions(stage, queue)?;
-    let (stream, table) = (&queue.stream, stage.tables.cache);
-    let owners = words(stream, table.owner, cache.slots())?;
-    let experts = count_pairs("expert", &words(stream, table.slot_of, cache.experts.len())?, &owners)?;
+pub fn audit(stage: &mut LoadedStage) -> Result<Occupancy> {
+    let LoadedStage { layout, queue, cache, .. } = stage;
+    cache.finish_admissions(layout, queue)?;
+    let stream = &queue.stream;
+    let owners = cache.read_owners(stream)?;
+    let experts = count_pairs("expert", &cache.read_slots(stream)?, &owners)?;
     let taken = owners.iter().filter(|&&owner| owner != NOWHERE).count();
     if taken != experts {
         return Err(DeviceError::Failed(format!("{taken} slots are taken by {experts} experts")));
     }
 
-    let (program, spec) = (stage.program.clone(), stage.spec.clone());
     let mut kv_blocks = Vec::new();
-    for layer in spec.layers {
-        let Some(attention) = program.layer(layer).attention() else { continue };
-        let streaming = stage.lowering(Phase::Decode, 1, Bump::NO_GPU).streaming_of(layer, attention);
-        let Some((streaming, indexer)) = streaming.zip(attention.indexer.as_ref()) else { continue };
-        // Both tables count from 1, so that 0 becomes `NOWHERE`. `Clock` has four words, then two for each slot.
-        let from_one = |word: &u32| word.wrapping_sub(1);
-        let slot_of = words(stream, streaming.slot_of, spec.pages * PAGE_TOKENS / indexer.block_tokens)?;
-        let clock = words(stream, streaming.clock, 4 + 2 * streaming.slots)?;
-        let slot_of: Vec<_> = slot_of.iter().map(from_one).collect();
-        let owners: Vec<_> = clock[4..].iter().step_by(2).map(from_one).collect();
+    for (_, kv) in layout.state.streamed() {
+        let slot_of = words(stream, kv.slot_of.address, layout.spec.pages * kv.slot_of.item_bytes / 4)?;
+        let clock = words(stream, kv.clock, StreamedKv::clock_words(kv.slots))?;
+        // Both tables count from 1, so subtracting 1 turns their 0 into `NOWHERE`.
+        let from_zero = |word: &u32| word.wrapping_sub(1);
+        let slot_of: Vec<_> = slot_of.iter().map(from_zero).collect();
+        let owners: Vec<_> =
+            clock[StreamedKv::CLOCK_HEADER_WORDS..].iter().step_by(2).map(from_zero).collect();
         kv_blocks.push(count_pairs("KV block", &slot_of, &owners)?);
     }
     Ok(Occupancy { experts, kv_blocks })
 }
 
-/// The things that have a slot, each of which must name its thing in turn.
+/// Counts the items that have a slot, and fails unless each of those slots names its item in turn.
 fn count_pairs(kind: &str, slot_of: &[u32], owners: &[u32]) -> Result<usize> {
-    let mut placed = (0..).zip(slot_of).filter(|(_, slot)| **slot != NOWHERE);
-    placed.try_fold(0, |count, (thing, &slot)| match owners.get(slot as usize) {
-        Some(&owner) if owner == thing => Ok(count + 1),
-        owner => {
-            Err(DeviceError::Failed(format!("{kind} {thing} claims slot {slot}, which holds {owner:?}")))
+    let mut pairs = 0;
+    for (item, &slot) in (0..).zip(slot_of).filter(|&(_, &slot)| slot != NOWHERE) {
+        let owner = owners.get(slot as usize);
+        if owner != Some(&item) {
+            return Err(DeviceError::Failed(format!(
+                "{kind} {item} claims slot {slot}, which holds {owner:?}"
+            )));
         }
-    })
+        pairs += 1;
+    }
+    Ok(pairs)
 }
 
 fn words(stream: &Stream, address: Address, count: usize) -> Result<Vec<u32>> {

@@ -1,172 +1,130 @@
-//! The [`Device`] of one stage on one GPU: it keeps the sequences' tables, and hands each phase its rows.
+//! The [`Device`] of one stage on one GPU. It describes a step's rows to the kernels, and hands them to their phase.
 
 use std::sync::Arc;
 
 use varve_device::{
-    Device, DraftVocabulary, ExpertHost, Image, KernelTime, LogitsResult, OpenDrafts, PAGE_TOKENS, Phase,
-    Step, StepOutput, Stored,
+    Device, DraftVocabulary, ExpertCacheSpec, ExpertHost, Image, KernelTime, Layer, LayerLayout,
+    LogitsResult, MissCosts, OpenDrafts, Phase, Progress, Residency, Step, StepOutput, Stored,
 };
 
-use crate::args::{Row, word};
+use crate::Result;
 use crate::audit::{Occupancy, audit};
-use crate::copier::Parts;
+use crate::decode::DecodeRunner;
 use crate::driver::{CompilerChain, Context};
-use crate::generated::Generated;
-use crate::gpu::{Gpu, Part};
-use crate::host_pages::{HostPages, forget_slots};
-use crate::images::Images;
-use crate::memory::Bump;
-use crate::passes::Purpose;
-use crate::prompt::Prompts;
-use crate::supported::block_tokens;
-use crate::{Footprint, Result, copies};
+use crate::kernels::NULL;
+use crate::kernels::common::Row;
+use crate::kv::{HostPages, Section, Sequences, forget_cached_blocks};
+use crate::lower::{LoweredStage, PassKind, apply_drafts};
+use crate::prefill::PrefillRunner;
+use crate::stage::{LoadedStage, PhaseRows};
+use crate::vision::VisionRunner;
 
-/// The planner's choices for a stage's GPU.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct GpuSpec {
-    /// Experts that the cache holds.
-    pub expert_slots: usize,
-    /// The first slots, whose experts are never evicted. No prompt may borrow them.
-    pub fixed_slots: usize,
-    /// VRAM for the slots and for what prompts borrow from their end.
-    pub arena_bytes: u64,
-    /// The share of misses that crosses PCIe; measured if `None`.
-    pub pcie_frac: Option<f32>,
-    /// The most experts that are fetched ahead of each layer, up to [`MAX_PREFETCHES`](crate::MOST_PREFETCHES).
-    pub prefetch: usize,
-}
-
-/// What the host remembers of a sequence.
-#[derive(Clone)]
-struct Sequence {
-    /// Its page table as the GPU has it.
-    pages: Vec<u32>,
-    /// The rope positions of its last tokens, by their index.
-    positions: [[u32; 3]; 2 * PAGE_TOKENS],
-}
-
-/// A [`Device`] on a CUDA GPU.
+/// A [`Device`] on a GPU. [`GpuBackend`](crate::GpuBackend) opens it.
 pub struct GpuDevice {
-    generated: Generated,
-    prompts: Prompts,
-    /// Present with a vision encoder.
-    images: Option<Images>,
-    gpu: Gpu,
-    sequences: Vec<Sequence>,
+    decode: DecodeRunner,
+    prefill: PrefillRunner,
+    /// Present if the stage has a vision encoder.
+    vision: Option<VisionRunner>,
+    stage: LoadedStage,
+    sequences: Sequences,
     drafts: OpenDrafts,
     host_pages: HostPages,
-    block_tokens: usize,
 }
 
 impl GpuDevice {
-    /// Compiles and loads the stage that `footprint` describes. `progress` gets a task, and its work done and in all.
-    pub fn new(
+    pub(crate) fn new(
         context: &Arc<Context>,
         compilers: &CompilerChain,
-        footprint: &Footprint,
-        spec: GpuSpec,
+        lowered: LoweredStage,
+        cache: ExpertCacheSpec,
         host: Arc<dyn ExpertHost>,
-        progress: &(dyn Fn(&'static str, u64, u64) + Sync),
+        progress: Progress,
     ) -> Result<Self> {
-        let mut gpu = Gpu::new(context, compilers, footprint, spec, host, progress)?;
-        let (generated, prompts) = (Generated::new(&mut gpu, footprint.decode_work)?, Prompts::new(&gpu)?);
-        let sequence = Sequence { pages: Vec::new(), positions: [[0; 3]; 2 * PAGE_TOKENS] };
-        let slots = gpu.stage.spec.sequences;
-        let host_pages = HostPages::new(&gpu.queue.stream, &gpu.stage)?;
-        // After the experts, which have the better use for what the system lets a process pin.
+        let decode_scratch_bytes = lowered.decode_scratch_bytes;
+        let mut stage = LoadedStage::new(context, compilers, lowered, cache, host, progress)?;
+        let decode = DecodeRunner::new(&mut stage, decode_scratch_bytes)?;
+        let prefill = PrefillRunner::new(&stage)?;
+        let layout = &stage.layout;
+        let host_pages = HostPages::new(&stage.queue.stream, layout)?;
+        // The encoder is pinned after the experts, which make better use of a limited amount of pinned memory.
         let loaded = |done, total| progress("loading the vision encoder", done, total);
-        let vision_encoder = gpu.stage.program.vision_encoder_of(&gpu.stage.spec.layers);
-        let images =
-            vision_encoder.map(|vision_encoder| Images::new(context, vision_encoder, &loaded)).transpose()?;
+        let encoder = layout.program.vision_encoder_of(&layout.spec.layers);
+        let vision = encoder.map(|encoder| VisionRunner::new(context, encoder, &loaded)).transpose()?;
         Ok(GpuDevice {
+            decode,
+            prefill,
+            vision,
+            sequences: Sequences::new(layout),
+            drafts: OpenDrafts::new(layout.spec.sequences),
             host_pages,
-            generated,
-            prompts,
-            images,
-            sequences: vec![sequence; slots],
-            drafts: OpenDrafts::new(slots),
-            block_tokens: block_tokens(&gpu.stage.program),
-            gpu,
+            stage,
         })
     }
 
-    /// Reads the GPU's slot tables back, and fails if a slot is owned twice or by nothing that knows of it.
+    /// Reads the GPU's slot tables back, and fails if they contradict each other.
     pub fn audit(&mut self) -> Result<Occupancy> {
-        audit(&mut self.gpu)
+        audit(&mut self.stage)
     }
 
-    /// Applies a slot's accepted drafts where no decode row will.
-    fn settle(&mut self, slot: usize, tokens: usize) -> Result<()> {
-        let accepted = self.drafts.settle(slot, tokens);
-        if accepted == 0 {
-            return Ok(());
+    /// Brings a slot's recurrent state to its first `tokens` tokens. A decode step does that by itself, so this is for
+    /// prefill and for saving.
+    fn apply_accepted_drafts(&mut self, slot: usize, tokens: usize) -> Result<()> {
+        match self.drafts.settle(slot, tokens) {
+            0 => Ok(()),
+            accepted => self.stage.queue.submit(apply_drafts(&self.stage.layout, slot, accepted)),
         }
-        let mut lowering = self.gpu.stage.lowering(Phase::Decode, 1, Bump::NO_GPU);
-        lowering.settle_drafts(slot, accepted);
-        self.gpu.queue.submit(&mut lowering.calls)
     }
 
-    /// The GPU's sections of a copy.
-    fn sections(&mut self, stored: Stored) -> Result<Vec<Parts>> {
-        let Gpu { queue, stage, .. } = &self.gpu;
-        let on_host = match stored {
-            Stored::Page(page) => self.host_pages.commit(&queue.stream, stage, page)?,
-            Stored::State { .. } => 0,
-        };
-        Ok(copies::sections(&stage.resident, stored, on_host))
-    }
-
-    /// The position of the first token of the indexer's open block. It heads each layer's section of a state, so
-    /// that the stages' copies in a row are the same bytes wherever the cuts lie.
-    fn section_header(&mut self, stored: Stored) -> &mut [u8] {
-        match stored {
-            Stored::State { slot, tokens } if self.block_tokens > 1 => {
-                let positions = &mut self.sequences[slot].positions;
-                bytemuck::bytes_of_mut(
-                    &mut positions[(tokens - tokens % self.block_tokens) % (2 * PAGE_TOKENS)],
-                )
+    fn sections(&mut self, stored: Stored) -> Result<Vec<Section>> {
+        let host_page = match stored {
+            Stored::Page(page) => {
+                self.host_pages.commit(&self.stage.queue.stream, &self.stage.layout, page)?
             }
-            _ => &mut [],
+            Stored::State { .. } => NULL,
+        };
+        Ok(self.stage.saved.sections(stored, host_page))
+    }
+
+    /// The bytes behind [`Section::BlockPosition`].
+    fn block_position(&mut self, stored: Stored) -> &mut [u8] {
+        match stored {
+            Stored::State { slot, tokens } => {
+                bytemuck::bytes_of_mut(self.sequences.block_position(slot, tokens))
+            }
+            Stored::Page(_) => unreachable!("a page has no block position"),
         }
     }
 
-    /// Brings the page tables up to date, and describes each row to the kernels.
-    /// In a pass of the draft head, a run's last row counts as a draft if it is read out.
-    fn describe_rows(&mut self, step: &Step, purpose: Purpose) -> Result<Vec<Row>> {
+    /// Brings the block tables up to date, and describes each row to the kernels.
+    fn describe_rows(&mut self, step: &Step, kind: PassKind) -> Result<Vec<Row>> {
         let mut rows = Vec::with_capacity(step.rows());
         for (run, span) in step.spans() {
             if run.phase == Phase::Prefill {
-                self.settle(run.slot, run.start)?;
+                self.apply_accepted_drafts(run.slot, run.start)?;
             }
-            let (drafts, accepted) = match purpose {
-                Purpose::Model => (run.drafts as u32, self.drafts.begin(run) as u32),
-                Purpose::Draft(_) => (
-                    step.logits_requests
-                        .iter()
-                        .any(|logits_request| logits_request.row + 1 == span.end)
-                        .into(),
-                    0,
-                ),
+            let (drafts, accepted) = if kind == PassKind::Model {
+                (run.drafts, self.drafts.begin(run))
+            } else {
+                // For the draft head, a run's last row counts as a draft if its logits are wanted.
+                let wants_last_row = step.logits_requests.iter().any(|request| request.row + 1 == span.end);
+                (usize::from(wants_last_row), 0)
             };
-            let Sequence { pages, positions } = &mut self.sequences[run.slot];
-            let wanted = &run.pages[..(run.start + run.rows).div_ceil(PAGE_TOKENS)];
-            if !pages.starts_with(wanted) {
-                let same = pages.iter().zip(wanted).take_while(|(old, new)| old == new).count();
-                for &page in &wanted[same..] {
-                    self.host_pages.commit(&self.gpu.queue.stream, &self.gpu.stage, page)?;
-                }
-                let table = self.gpu.stage.tables.pages;
-                let to = word(table.pages, run.slot * table.stride + same);
-                self.gpu.queue.stream.upload(to, bytemuck::cast_slice(&wanted[same..]))?;
-                *pages = wanted.to_vec();
-            }
+            let LoadedStage { queue, layout, .. } = &self.stage;
+            self.sequences.update_block_table(&queue.stream, layout, &mut self.host_pages, run)?;
             for (offset, &position) in step.positions[span].iter().enumerate() {
                 let index = run.start + offset;
-                positions[index % positions.len()] = position;
-                let block_position = positions[(index - index % self.block_tokens) % positions.len()];
-                let [slot, index, offset, run_rows] =
-                    [run.slot, index, offset, run.rows].map(|number| number as u32);
-                rows.push(Row { slot, index, offset, run_rows, drafts, accepted, position, block_position });
+                self.sequences.set_position(run.slot, index, position);
+                // `StageSpec::check` has bounded these numbers by the slots, the context and the chunk.
+                rows.push(Row {
+                    slot: run.slot as u32,
+                    index: index as u32,
+                    offset: offset as u32,
+                    run_rows: run.rows as u32,
+                    drafts: drafts as u32,
+                    accepted: accepted as u32,
+                    position,
+                    block_position: *self.sequences.block_position(run.slot, index),
+                });
             }
         }
         Ok(rows)
@@ -175,131 +133,149 @@ impl GpuDevice {
 
 impl Device for GpuDevice {
     fn run(&mut self, step: &Step) -> Result<StepOutput> {
-        let stage = &self.gpu.stage;
-        let (input_width, ngram_width) = (stage.input_width(), stage.ngram_width());
-        stage.spec.check(step, input_width, ngram_width)?;
-        let logits_requests = if stage.has_head() { &step.logits_requests[..] } else { &[] };
-        stage.spec.check_next_embeddings(&stage.program, step)?;
-        let next_embeddings = if stage.has_head() { &step.next_embeddings[..] } else { &[] };
-        let rows = self.describe_rows(step, Purpose::Model)?;
+        let layout = &self.stage.layout;
+        let input_width = layout.input_width();
+        let ngram_width = layout.ngram_width();
+        layout.spec.check(step, input_width, ngram_width)?;
+        layout.spec.check_next_embeddings(&layout.program, step)?;
+        let logits_requests = if layout.has_head() { &step.logits_requests[..] } else { &[] };
+        let next_embeddings = if layout.has_head() { &step.next_embeddings[..] } else { &[] };
+        let mut output =
+            StepOutput { routing: vec![Vec::new(); layout.spec.layers.len()], ..StepOutput::default() };
+        let rows = self.describe_rows(step, PassKind::Model)?;
 
-        let mut output = StepOutput {
-            routing: vec![Vec::new(); self.gpu.stage.spec.layers.len()],
-            ..StepOutput::default()
-        };
+        let requests_before = |row: usize| logits_requests.partition_point(|request| request.row < row);
         let mut first_row = 0;
         for runs in step.runs.chunk_by(|a, b| a.phase == b.phase) {
-            let end = first_row + runs.iter().map(|run| run.rows).sum::<usize>();
-            let [first_readout, end_readout] = [first_row, end]
-                .map(|row| logits_requests.partition_point(|logits_request| logits_request.row < row));
-            let part = Part {
+            let end_row = first_row + runs.iter().map(|run| run.rows).sum::<usize>();
+            let own = PhaseRows {
                 first_row,
                 runs,
-                rows: &rows[first_row..end],
-                input: &step.input[first_row * input_width..end * input_width],
-                ngram: &step.ngram[first_row * ngram_width..end * ngram_width],
+                rows: &rows[first_row..end_row],
+                input: &step.input[first_row * input_width..end_row * input_width],
+                ngram: &step.ngram[first_row * ngram_width..end_row * ngram_width],
                 next_embeddings,
-                logits_requests: &logits_requests[first_readout..end_readout],
+                logits_requests: &logits_requests[requests_before(first_row)..requests_before(end_row)],
             };
-            if runs[0].phase == Phase::Decode {
-                self.generated.run(&mut self.gpu, Purpose::Model, &part, &mut output)?;
-            } else {
-                let residual = self.prompts.run(&mut self.gpu, &part, &mut output)?;
-                output.logits_results.extend(self.generated.read_out(
-                    &mut self.gpu,
-                    residual,
-                    first_row,
-                    part.logits_requests,
-                )?);
+            match runs[0].phase {
+                Phase::Decode => self.decode.run(&mut self.stage, PassKind::Model, &own, &mut output)?,
+                Phase::Prefill => {
+                    let residual = self.prefill.run(&mut self.stage, &own, &mut output)?;
+                    output.logits_results.extend(self.decode.prefill_logits(
+                        &mut self.stage,
+                        &own,
+                        residual,
+                    )?);
+                }
             }
-            first_row = end;
+            first_row = end_row;
         }
         Ok(output)
     }
 
     fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>> {
-        self.gpu.stage.spec.check_draft(&self.gpu.stage.program, step)?;
-        let purpose = Purpose::Draft((!step.logits_requests.is_empty()).then_some(vocabulary));
+        let layout = &self.stage.layout;
+        layout.spec.check_draft(&layout.program, step)?;
+        let kind =
+            if step.logits_requests.is_empty() { PassKind::DraftKv } else { PassKind::Draft(vocabulary) };
+        let own = PhaseRows {
+            first_row: 0,
+            runs: &step.runs,
+            rows: &self.describe_rows(step, kind)?,
+            input: &step.input,
+            ngram: &[],
+            next_embeddings: &[],
+            logits_requests: &step.logits_requests,
+        };
         let mut output = StepOutput::default();
-        let Step { runs, input, logits_requests, .. } = step;
-        let rows = &self.describe_rows(step, purpose)?;
-        let part =
-            Part { first_row: 0, runs, rows, input, ngram: &[], next_embeddings: &[], logits_requests };
-        self.generated.run(&mut self.gpu, purpose, &part, &mut output)?;
+        self.decode.run(&mut self.stage, kind, &own, &mut output)?;
         Ok(output.logits_results)
     }
 
     fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
-        let program = Arc::clone(&self.gpu.stage.program);
-        let vision_encoder = program.check_image(&self.gpu.stage.spec.layers, image)?;
-        let images = self.images.as_ref().expect("a stage with a vision encoder has loaded it");
-        images.encode(&mut self.gpu, vision_encoder, image)
+        let program = Arc::clone(&self.stage.layout.program);
+        let encoder = program.check_image(&self.stage.layout.spec.layers, image)?;
+        let vision = self.vision.as_ref().expect("a stage with a vision encoder has loaded it");
+        vision.encode(&mut self.stage, encoder, image)
     }
 
-    fn stored_bytes(&mut self, stored: Stored) -> usize {
-        let header_bytes = self.section_header(stored).len();
-        copies::stored_bytes(&self.gpu.stage.resident, stored, header_bytes)
+    fn saved_layout(&self) -> &[LayerLayout] {
+        &self.stage.saved.layout
     }
 
     fn save(&mut self, copies: &mut [(Stored, &mut [u8])]) -> Result<()> {
-        let mut from_gpu = Vec::new();
+        let mut downloads = Vec::new();
         for (stored, copy) in copies {
             if let Stored::State { slot, tokens } = *stored {
-                self.settle(slot, tokens)?;
+                self.apply_accepted_drafts(slot, tokens)?;
             }
-            let (sections, header) = (self.sections(*stored)?, self.section_header(*stored));
             let mut rest = &mut **copy;
-            for parts in sections {
-                let section;
-                (section, rest) = rest.split_at_mut(header.len() + copies::length(&parts));
-                let (first, own) = section.split_at_mut(header.len());
-                first.copy_from_slice(header);
-                from_gpu.push((parts, own));
+            for section in self.sections(*stored)? {
+                let bytes;
+                (bytes, rest) = rest.split_at_mut(section.bytes());
+                match section {
+                    Section::BlockPosition => bytes.copy_from_slice(self.block_position(*stored)),
+                    Section::OnGpu(extents) => downloads.push((extents, bytes)),
+                }
             }
         }
-        self.gpu.queue.stream.synchronize()?;
-        self.gpu.copier.save(&mut from_gpu)
+        self.stage.queue.stream.synchronize()?;
+        Ok(self.stage.copier.download(&mut downloads)?)
     }
 
     fn restore(&mut self, copies: &[(Stored, &[u8])]) -> Result<()> {
-        let mut to_gpu = Vec::new();
+        let mut uploads = Vec::new();
         for &(stored, mut rest) in copies {
             match stored {
-                Stored::State { slot, .. } => _ = self.drafts.settle(slot, 0),
-                Stored::Page(page) => {
-                    forget_slots(&self.gpu.queue.stream, &self.gpu.stage, page as usize..page as usize + 1)?
+                Stored::State { slot, .. } => {
+                    // The drafts of the slot's last sequence no longer matter.
+                    self.drafts.settle(slot, 0);
+                }
+                Stored::Page(_) => {
+                    let page = stored.number();
+                    forget_cached_blocks(&self.stage.queue.stream, &self.stage.layout, page..page + 1)?;
                 }
             }
-            let (sections, header) = (self.sections(stored)?, self.section_header(stored));
-            for parts in sections {
-                let section;
-                (section, rest) = rest.split_at(header.len() + copies::length(&parts));
-                let (first, own) = section.split_at(header.len());
-                header.copy_from_slice(first);
-                to_gpu.push((parts, own));
+            for section in self.sections(stored)? {
+                let bytes;
+                (bytes, rest) = rest.split_at(section.bytes());
+                match section {
+                    Section::BlockPosition => self.block_position(stored).copy_from_slice(bytes),
+                    Section::OnGpu(extents) => uploads.push((extents, bytes)),
+                }
             }
         }
-        self.gpu.queue.stream.synchronize()?;
-        self.gpu.copier.restore(&to_gpu)
+        self.stage.queue.stream.synchronize()?;
+        Ok(self.stage.copier.upload(&uploads)?)
     }
 
-    fn residency(&mut self) -> Option<varve_device::Residency> {
+    fn residency(&mut self) -> Option<Residency> {
+        let LoadedStage { layout, queue, cache, miss_policy, .. } = &self.stage;
         // A GPU that is lost fails its next step, which reports it.
-        self.gpu.residency().ok()
+        let tiers = cache.read_tiers(&queue.stream).ok()?;
+        let of_layer = |layer: &Layer| match layer.moe() {
+            Some(moe) => tiers[layout.tables.set(moe.set).first_expert..][..moe.experts()].to_vec(),
+            None => Vec::new(),
+        };
+        let costs = MissCosts { pcie: miss_policy.rates.pcie, cpu: miss_policy.rates.cpu };
+        Some(Residency {
+            tiers: layout.layers().iter().map(of_layer).collect(),
+            costs: cache.has_pinned_experts().then_some(costs),
+        })
     }
 
     fn set_profiling(&mut self, enabled: bool) {
-        self.gpu.queue.profiling = enabled;
+        self.stage.queue.profiling = enabled;
     }
 
     fn take_profile(&mut self) -> Vec<KernelTime> {
-        self.gpu.queue.take_profile()
+        self.stage.queue.take_profile()
     }
 }
 
 impl Drop for GpuDevice {
     fn drop(&mut self) {
         // After a failed step, kernels may still be using what is about to be freed.
-        let _ = self.gpu.queue.stream.synchronize();
+        let _ = self.stage.queue.stream.synchronize();
     }
 }

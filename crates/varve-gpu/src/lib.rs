@@ -1,48 +1,41 @@
-//! The CUDA device: driver, run-time compilation, graphs and kernels.
+//! The GPU back end.
 //!
-//! A program is *lowered* to kernel calls by a pure function. Run without a GPU, the same function gives
-//! the stage's [`Footprint`] and the list of kernels to compile; run with one, it fills the graphs that
-//! decode rows replay, and the stream that prompts go through.
+//! A program is *lowered* to kernel calls by pure functions. Run without a GPU, they give the memory that a stage needs
+//! and the kernels to compile. Run with one, the same functions fill the CUDA graphs that decode replays, and the
+//! stream that prefill runs on, so the plan and the launches cannot disagree.
+//!
+//! Each module uses only those above it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`driver`] | handles over the CUDA driver, NVRTC and NVML |
+//! | `kernels` | the kernels' argument structs, and their compilation |
+//! | `lower` | from a program's ops to kernel calls and addresses |
+//! | `queue` | launches and times calls |
+//! | `expert_cache`, `kv` | the host's side of the two caches in VRAM |
+//! | `stage` | all that is loaded for one stage |
+//! | `decode`, `prefill`, `vision` | run the three kinds of work on a stage |
+//! | `device`, `backend` | the [`Device`](varve_device::Device) and [`Backend`](varve_device::Backend) traits |
 
-mod args;
 mod audit;
-mod bounce;
-mod cache;
-mod candidates;
-mod copier;
-mod copies;
+mod backend;
+mod decode;
 mod device;
 pub mod driver;
-mod footprint;
-mod generated;
-mod gpu;
-mod host_pages;
-mod images;
+mod expert_cache;
+mod kernels;
+mod kv;
 mod lower;
-mod memory;
-mod modules;
-mod nvml;
-mod passes;
-mod pinning;
-mod placement;
-mod probe;
-mod prompt;
+mod prefill;
 mod queue;
-mod rates;
-mod residency;
 mod stage;
-mod step_io;
-mod streamer;
-mod supported;
+mod vision;
 
 pub use audit::Occupancy;
-pub use device::{GpuDevice, GpuSpec};
-pub use footprint::{Footprint, PrefillScratch};
-pub use lower::{MAX_PREFETCH_ROWS, MAX_PREFETCHES, cell_bytes};
-pub use modules::{check_compiler, compile_kernels};
-pub use nvml::{Nvml, Sensors};
-pub use placement::SHORT_PREFILL_ROWS;
-pub use probe::{pcie_rate, vram_rate};
+pub use backend::{GpuBackend, KernelOptions, compile_kernels};
+pub use device::GpuDevice;
+pub use driver::{pcie_rate, vram_rate};
+pub use kernels::check_compiler;
 
 use varve_device::DeviceError;
 

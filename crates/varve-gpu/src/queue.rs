@@ -1,81 +1,96 @@
-//! Puts calls on a stream, and times them when asked to.
+//! Launches calls on a stage's main stream, and times them when a profile is being taken.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use varve_device::KernelTime;
+use varve_device::{DeviceError, KernelTime};
 
 use crate::Result;
 use crate::driver::{Buffer, Capability, Context, Event, Graph, Launch, Stream};
-use crate::lower::{Call, Order};
-use crate::modules::Kernels;
+use crate::kernels::{LoadedKernels, TooLarge};
+use crate::lower::{Call, MAX_PROFILED_CALLS, Order};
 
-/// Calls of one step that a profile can hold.
-const MAX_STAMPS: usize = 1 << 15;
+/// The value of a time stamp that no kernel has written.
+const UNSTAMPED: u64 = u64::MAX;
+/// Programmatic dependent launch, which lets a kernel start before the one before it has ended, came with Hopper.
+const FIRST_WITH_OVERLAP: Capability = Capability(90);
 
 /// A stage's main stream with its kernels.
 pub struct Queue {
     pub stream: Stream,
     pub profiling: bool,
-    kernels: Kernels,
-    /// Whether the kernels wait for their inputs by themselves, so that one may start early.
+    kernels: LoadedKernels,
     can_overlap: bool,
     /// When each call of the step began its work, in nanoseconds.
     stamps: Buffer,
+    /// The calls that have been given a stamp, in the order of their stamps.
     stamped: Vec<KernelTime>,
     times: Vec<KernelTime>,
 }
 
 impl Queue {
-    pub const VRAM_BYTES: usize = 8 * MAX_STAMPS;
-
-    pub fn new(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
-        let (stream, stamps) = (Stream::new(context)?, Buffer::new(context, Self::VRAM_BYTES)?);
-        stream.fill(stamps.address(), u32::MAX, Self::VRAM_BYTES / 4)?;
-        let can_overlap = kernels.target.capability() >= Capability(90);
-        Ok(Queue {
-            stream,
+    pub fn new(context: &Arc<Context>, kernels: LoadedKernels) -> Result<Self> {
+        let queue = Queue {
+            stream: Stream::new(context)?,
             profiling: false,
+            can_overlap: kernels.target.capability() >= FIRST_WITH_OVERLAP,
             kernels,
-            can_overlap,
-            stamps,
+            stamps: Buffer::new(context, MAX_PROFILED_CALLS * size_of::<u64>())?,
             stamped: Vec::new(),
             times: Vec::new(),
-        })
-    }
-
-    /// With `overlap`, a GPU that can will start the call before the one before it has ended.
-    pub fn launch_on(&self, stream: &Stream, call: &Call, overlap: bool) -> Result<()> {
-        let launch = Launch {
-            grid: call.grid.map(|size| size as u32),
-            threads: call.threads as u32,
-            shared_bytes: call.shared_bytes as u32,
-            overlap: overlap && self.can_overlap,
         };
-        Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, &call.args)?)
+        queue.clear_stamps(MAX_PROFILED_CALLS)?;
+        Ok(queue)
     }
 
-    /// Turns the calls into a graph, in which each may overlap the end of the one before. Their [`Order`] forks
-    /// and joins one branch.
+    /// Launches a call that starts once everything before it on `stream` has ended.
+    pub fn launch_on(&self, stream: &Stream, call: &Call) -> Result<()> {
+        self.launch(stream, call, false)
+    }
+
+    /// Launches a call that may start early, on a GPU which can. The kernel then waits for its inputs by itself.
+    fn launch_overlapped(&self, call: &Call) -> Result<()> {
+        self.launch(&self.stream, call, self.can_overlap)
+    }
+
+    fn launch(&self, stream: &Stream, call: &Call, overlap: bool) -> Result<()> {
+        let too_large =
+            |error: TooLarge| DeviceError::Unsupported(format!("kernel {}: {error}", call.kernel));
+        let narrow = |number: usize| TooLarge::check(number).map_err(too_large);
+        let [x, y, z] = call.grid;
+        let launch = Launch {
+            grid: [narrow(x)?, narrow(y)?, narrow(z)?],
+            threads: narrow(call.threads)?,
+            shared_bytes: narrow(call.shared_bytes)?,
+            overlap,
+        };
+        let args = call.args.as_ref().map_err(|&error| too_large(error))?;
+        Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, args)?)
+    }
+
+    /// Turns the calls into a CUDA graph, with the dependencies that their [`Order`] states.
     pub fn capture(&self, calls: &[Call]) -> Result<Graph> {
         let context = self.stream.context();
-        let (branch, fork, mut ends) = (Stream::new(context)?, Event::new(context)?, HashMap::new());
-        for call in calls.iter().filter(|call| call.order == Order::Aside) {
-            if !ends.contains_key(call.kernel) {
-                ends.insert(call.kernel, Event::new(context)?);
+        let branch = Stream::new(context)?;
+        let fork = Event::new(context)?;
+        // For each kernel on the branch, the end of its latest call.
+        let mut branch_ends = HashMap::new();
+        for call in calls.iter().filter(|call| call.order == Order::Branch) {
+            if !branch_ends.contains_key(call.kernel) {
+                branch_ends.insert(call.kernel, Event::new(context)?);
             }
         }
         let launch = |call: &Call| match call.order {
-            Order::InLine => self.launch_on(&self.stream, call, true),
-            Order::Aside => {
+            Order::Main => self.launch_overlapped(call),
+            Order::Branch => {
                 self.stream.record(&fork)?;
                 branch.wait(&fork)?;
-                self.launch_on(&branch, call, false)?;
-                Ok(branch.record(&ends[call.kernel])?)
+                self.launch_on(&branch, call)?;
+                Ok(branch.record(&branch_ends[call.kernel])?)
             }
-            Order::After(kernel) => {
-                self.stream.wait(&ends[kernel])?;
-                self.launch_on(&self.stream, call, true)
+            Order::AfterBranch(kernel) => {
+                self.stream.wait(&branch_ends[kernel])?;
+                self.launch_overlapped(call)
             }
         };
         self.stream.capture(|| calls.iter().try_for_each(launch))
@@ -83,13 +98,17 @@ impl Queue {
 
     /// Gives each call a place for its time stamp, if a profile is being taken.
     pub fn stamp(&mut self, calls: &mut [Call]) {
-        for call in calls.iter_mut().take(if self.profiling { MAX_STAMPS - self.stamped.len() } else { 0 }) {
-            let address = self.stamps.address() + 8 * self.stamped.len() as u64;
-            call.args[..8].copy_from_slice(&address.to_ne_bytes());
-            let name = if call.label.is_empty() {
-                call.kernel.to_owned()
-            } else {
-                format!("{}: {}", call.kernel, call.label)
+        if !self.profiling {
+            return;
+        }
+        for call in calls.iter_mut().take(MAX_PROFILED_CALLS - self.stamped.len()) {
+            let Ok(args) = &mut call.args else { continue };
+            // Every argument struct starts with this pointer.
+            let address = self.stamps.address() + (self.stamped.len() * size_of::<u64>()) as u64;
+            args[..size_of_val(&address)].copy_from_slice(&address.to_ne_bytes());
+            let name = match call.label {
+                "" => call.kernel.to_owned(),
+                label => format!("{}: {label}", call.kernel),
             };
             self.stamped.push(KernelTime {
                 name,
@@ -100,10 +119,10 @@ impl Queue {
         }
     }
 
-    /// Launches the calls one after the other, and empties the list.
-    pub fn submit(&mut self, calls: &mut Vec<Call>) -> Result<()> {
-        self.stamp(calls);
-        calls.drain(..).try_for_each(|call| self.launch_on(&self.stream, &call, false))
+    /// Launches the calls one after the other.
+    pub fn submit(&mut self, mut calls: Vec<Call>) -> Result<()> {
+        self.stamp(&mut calls);
+        calls.iter().try_for_each(|call| self.launch_on(&self.stream, call))
     }
 
     /// Waits for the stream, and charges each stamped call with the time until the next one began.
@@ -114,14 +133,18 @@ impl Queue {
         }
         let mut stamps = vec![0u64; self.stamped.len()];
         self.stream.download(self.stamps.address(), bytemuck::cast_slice_mut(&mut stamps))?;
-        self.stream.fill(self.stamps.address(), u32::MAX, 2 * stamps.len())?;
+        self.clear_stamps(stamps.len())?;
         let begun: Vec<_> =
-            self.stamped.drain(..).zip(stamps).filter(|(_, stamp)| *stamp != u64::MAX).collect();
-        for pair in begun.windows(2) {
-            let seconds = pair[1].1.saturating_sub(pair[0].1) as f64 * 1e-9;
-            KernelTime { seconds, ..pair[0].0.clone() }.add_to(&mut self.times);
+            self.stamped.drain(..).zip(stamps).filter(|(_, stamp)| *stamp != UNSTAMPED).collect();
+        for [(call, start), (_, next_start)] in begun.array_windows() {
+            let seconds = next_start.saturating_sub(*start) as f64 * 1e-9;
+            KernelTime { seconds, ..call.clone() }.add_to(&mut self.times);
         }
         Ok(())
+    }
+
+    fn clear_stamps(&self, count: usize) -> Result<()> {
+        Ok(self.stream.fill(self.stamps.address(), UNSTAMPED as u32, 2 * count)?)
     }
 
     pub fn take_profile(&mut self) -> Vec<KernelTime> {

@@ -1,109 +1,188 @@
-//! What a stage is, apart from its GPU: its program, the layout of its memory, and the sizes that follow.
+//! A stage as it is loaded on its GPU. Decode, prefill and the vision encoder all work on it.
 
 use std::sync::Arc;
 
-use varve_device::mailbox::MailboxLayout;
-use varve_device::{KvReads, MAX_DECODE_ROWS, Moe, PAGE_TOKENS, Phase, Program, StageSpec};
+use varve_device::mailbox::{Mailbox, MailboxLayout, MissServer};
+use varve_device::{DeviceError, ExpertCacheSpec, ExpertHost, LogitsRequest, Progress, Run};
 
-use crate::args::Address;
-use crate::lower::{Lowering, Tables, cell_bytes};
-use crate::memory::{Bump, Resident};
-use crate::placement::{CPU_USES, SHORT_PREFILL_ROWS};
+use crate::Result;
+use crate::driver::{Buffer, CompilerChain, Context, Copier, Mapped, Stream};
+use crate::expert_cache::{BorrowedScratch, ExpertCache, MAX_CPU_USES, MissPolicy, MissRates, read_failed};
+use crate::kernels::common::Row;
+use crate::kernels::{LoadedKernels, mailbox};
+use crate::kv::SavedState;
+use crate::lower::{
+    Contents, LoweredStage, MAX_PREFETCHES, SHORT_PREFILL_ROWS, StageLayout, StageState, Tables, Weights,
+};
+use crate::queue::Queue;
 
-/// The input of every lowering.
-#[derive(Clone, Debug)]
-pub struct Stage {
-    /// Shared, because resident weights are known by their address in it.
-    pub program: Arc<Program>,
-    pub spec: StageSpec,
-    pub resident: Resident,
-    pub tables: Tables,
+/// Dense weights are read from the file and uploaded this much at a time.
+const UPLOAD_BYTES: usize = 4 << 20;
+
+/// Fields are dropped in order: the miss server stops before the memory that it works on is freed.
+pub struct LoadedStage {
+    pub layout: StageLayout,
+    pub queue: Queue,
+    /// Computes decode's misses on the CPU. Absent if every expert is always in VRAM.
+    pub miss_server: Option<MissServer>,
+    pub cache: ExpertCache,
+    pub miss_policy: MissPolicy,
+    pub mailbox: Mailbox,
+    pub saved: SavedState,
+    pub copier: Copier,
+    _mailbox_memory: Mapped,
+    _tables: Buffer,
+    _state_and_weights: Buffer,
 }
 
-impl Stage {
-    pub fn new(program: &Arc<Program>, spec: &StageSpec) -> Self {
-        Stage {
-            program: Arc::clone(program),
-            spec: spec.clone(),
-            resident: Resident::new(),
-            tables: Tables::default(),
+/// The rows of a step that belong to one phase.
+pub struct PhaseRows<'a> {
+    /// The number in the step of the first of them.
+    pub first_row: usize,
+    pub runs: &'a [Run],
+    pub rows: &'a [Row],
+    pub input: &'a [f32],
+    pub ngram: &'a [f32],
+    pub next_embeddings: &'a [f32],
+    pub logits_requests: &'a [LogitsRequest],
+}
+
+impl LoadedStage {
+    /// Compiles the kernels, uploads the weights and fills the expert cache.
+    pub fn new(
+        context: &Arc<Context>,
+        compilers: &CompilerChain,
+        lowered: LoweredStage,
+        cache_spec: ExpertCacheSpec,
+        host: Arc<dyn ExpertHost>,
+        progress: Progress,
+    ) -> Result<Self> {
+        let LoweredStage { mut layout, kernels, footprint, .. } = lowered;
+        let compiled = |done: usize, total: usize| progress("compiling kernels", done as u64, total as u64);
+        let queue = Queue::new(context, LoadedKernels::load(context, compilers, &kernels, &compiled)?)?;
+        let stream = &queue.stream;
+
+        let state_and_weights = Buffer::new(context, layout.state.bytes + layout.weights.buffer_bytes())?;
+        layout.state = StageState::new(layout.shape(), state_and_weights.address());
+        layout.weights.base = state_and_weights.address() + layout.state.bytes as u64;
+        upload_weights(stream, &mut layout.weights, &|done, total| {
+            progress("loading dense weights", done, total)
+        })?;
+
+        let tables = Buffer::new(context, layout.tables.bytes)?;
+        stream.fill(tables.address(), 0, tables.len() / 4)?;
+        layout.tables = Tables::new(layout.shape(), tables.address());
+
+        let mailbox_layout = mailbox_layout(&layout);
+        let mailbox_memory = Mapped::new(context, mailbox_layout.bytes)?;
+        layout.tables.mailbox = mailbox::Mailbox {
+            header: mailbox_memory.address(0),
+            misses: mailbox_memory.address(mailbox_layout.misses),
+            inputs: mailbox_memory.address(mailbox_layout.inputs),
+        };
+        layout.tables.host_outputs = mailbox_memory.address(mailbox_layout.outputs);
+        // SAFETY: the buffer is zeroed and page-aligned, nothing else on the host uses it, and it is dropped after the
+        // miss server has stopped.
+        let mailbox =
+            unsafe { Mailbox::new(mailbox_memory.pointer(0, mailbox_layout.bytes), mailbox_layout) };
+
+        let mut cache = ExpertCache::new(stream, &mut layout, host, cache_spec)?;
+        let rates = MissRates::measure(
+            stream,
+            &*cache.host,
+            &cache.experts,
+            layout.program.hidden,
+            cache.arena_start(),
+        )?;
+        tracing::debug!(
+            "a missed expert takes {:.0} µs over PCIe and {:.0} µs on the CPU",
+            rates.pcie * 1e6,
+            rates.cpu * 1e6
+        );
+        cache.fill(stream, &|done, total| progress("filling the expert cache", done, total))?;
+
+        let can_miss = !footprint.holds_all(cache_spec.slots, cache_spec.arena_bytes);
+        // The plan cannot know whether the system lets any RAM be pinned.
+        let can_prefetch = can_miss && cache.has_pinned_experts();
+        layout.prefetch = if can_prefetch { cache_spec.prefetch.min(MAX_PREFETCHES) } else { 0 };
+        let no_thread =
+            |error| DeviceError::Failed(format!("cannot start the thread for expert misses: {error}"));
+        let start_server = || MissServer::start(mailbox, Arc::clone(&cache.host)).map_err(no_thread);
+        let miss_server = can_miss.then(start_server).transpose()?;
+
+        let saved = SavedState::new(&layout);
+        let residual_bytes = 4 * layout.spec.prefill_rows * layout.program.residual_width();
+        Ok(LoadedStage {
+            copier: Copier::new(context, saved.longest_copy().max(residual_bytes))?,
+            miss_policy: MissPolicy { rates, fixed_share: cache_spec.pcie_frac },
+            layout,
+            queue,
+            miss_server,
+            cache,
+            mailbox,
+            saved,
+            _mailbox_memory: mailbox_memory,
+            _tables: tables,
+            _state_and_weights: state_and_weights,
+        })
+    }
+
+    /// Whether some expert can be absent from VRAM.
+    pub fn can_miss(&self) -> bool {
+        self.miss_server.is_some()
+    }
+
+    /// Takes `bytes` from the end of the expert cache, until the next decode step.
+    pub fn borrow_scratch(&mut self, bytes: usize) -> Result<BorrowedScratch> {
+        self.cache.finish_admissions(&self.layout, &self.queue)?;
+        self.cache.borrow_scratch(&self.queue.stream, bytes)
+    }
+
+    /// Fails if the CPU could not compute a miss of the last step, or the GPU has stopped waiting for one.
+    pub fn check_mailbox(&self) -> Result<()> {
+        if let Some(error) = self.miss_server.as_ref().and_then(MissServer::take_failure) {
+            return Err(read_failed(error));
         }
+        if self.mailbox.has_expired() {
+            return Err(DeviceError::Lost(
+                "the GPU waited a minute for the CPU's experts and gave up".into(),
+            ));
+        }
+        Ok(())
     }
+}
 
-    /// Starts lowering `rows` rows, with scratch from `work` on.
-    pub fn lowering(&mut self, phase: Phase, rows: usize, work: Address) -> Lowering<'_> {
-        Lowering::new(
-            (&self.program, &self.spec, &mut self.resident, &self.tables),
-            phase,
-            rows,
-            Bump::new(work),
-        )
-    }
+/// The mailbox serves decode steps and short prefill chunks.
+fn mailbox_layout(stage: &StageLayout) -> MailboxLayout {
+    let prefill_rows = stage.spec.prefill_rows.min(SHORT_PREFILL_ROWS);
+    let prefill_misses = (prefill_rows * stage.experts_used()).min(MAX_CPU_USES);
+    let decode_misses = stage.decode_rows() * stage.experts_used();
+    MailboxLayout::new(
+        stage.program.hidden,
+        prefill_rows.max(stage.decode_rows()),
+        prefill_misses.max(decode_misses),
+    )
+}
 
-    pub fn has_head(&self) -> bool {
-        self.spec.layers.end == self.program.layers.len()
-    }
-
-    pub fn input_width(&self) -> usize {
-        if self.spec.layers.start == 0 { self.program.hidden } else { self.program.residual_width() }
-    }
-
-    /// Values of a row's n-gram input; 0 if none of the stage's layers reads it.
-    pub fn ngram_width(&self) -> usize {
-        let mut ops = self.program.layers[self.spec.layers.clone()].iter().flat_map(|layer| &layer.ops);
-        ops.find_map(
-            |op| if let varve_device::Op::Ngram(ngram) = op { Some(ngram.key.columns) } else { None },
-        )
-        .unwrap_or(0)
-    }
-
-    /// The most decode rows in a step.
-    pub fn decode_rows(&self) -> usize {
-        (self.spec.sequences * self.spec.window).min(MAX_DECODE_ROWS)
-    }
-
-    /// Entries of one sequence's page table.
-    pub fn sequence_pages(&self) -> usize {
-        self.spec.max_context.div_ceil(PAGE_TOKENS)
-    }
-
-    /// The pinned RAM of streamed KV, once every page is in use.
-    pub fn host_kv_bytes(&self) -> usize {
-        self.spec.pages * self.resident.host_page_bytes(Address::MAX)
-    }
-
-    /// What a prompt's chunk reads of a sequence of `tokens` tokens in the streamed layers: all of it, from RAM.
-    pub fn gathered(&self, tokens: usize) -> KvReads {
-        let mut reads = KvReads::default();
-        let cells =
-            if self.tables.resident_cells.is_some() { tokens.next_multiple_of(PAGE_TOKENS) } else { 0 };
-        for attention in
-            self.program.layers[self.spec.layers.clone()].iter().filter_map(|layer| layer.attention())
-        {
-            if let Some(indexer) = &attention.indexer {
-                reads.block_reads += (cells / indexer.block_tokens) as u64;
-                reads.ram_bytes += (cells * cell_bytes(attention)) as u64;
+/// Matrices are read rather than mapped, so that they do not stay in the process's memory.
+fn upload_weights(stream: &Stream, weights: &mut Weights, progress: &dyn Fn(u64, u64)) -> Result<()> {
+    let read_failed =
+        |error| DeviceError::Failed(format!("cannot read weights from the model file: {error}"));
+    let mut buffer = vec![0; UPLOAD_BYTES];
+    let total = weights.uploads.last().map_or(0, |(offset, _)| *offset);
+    for (offset, contents) in weights.uploads.drain(..) {
+        let address = weights.base + offset;
+        match contents {
+            Contents::Bytes(bytes) => stream.upload(address, &bytes)?,
+            Contents::Matrix(matrix) => {
+                for start in (0..matrix.bytes.len()).step_by(UPLOAD_BYTES) {
+                    let chunk = &mut buffer[..(matrix.bytes.len() - start).min(UPLOAD_BYTES)];
+                    matrix.bytes.read_at(start, chunk).map_err(read_failed)?;
+                    stream.upload(address + start as u64, chunk)?;
+                }
             }
         }
-        reads
+        progress(offset, total);
     }
-
-    /// The stage's layers that have experts, the draft head's included.
-    pub fn moes(&self) -> impl Iterator<Item = (usize, &Moe)> {
-        let layers = self.program.with_draft_layer(&self.spec.layers);
-        layers.filter_map(|layer| Some((layer, self.program.layer(layer).moe()?)))
-    }
-
-    /// The most experts that a row uses in one layer.
-    pub fn experts_used(&self) -> usize {
-        self.moes().map(|(_, moe)| moe.experts_used).max().unwrap_or(0)
-    }
-
-    /// The mailbox serves decode rows and short prompts.
-    pub fn mailbox_layout(&self) -> MailboxLayout {
-        let prefill_rows = self.spec.prefill_rows.min(SHORT_PREFILL_ROWS);
-        let misses =
-            (prefill_rows * self.experts_used()).min(CPU_USES).max(self.decode_rows() * self.experts_used());
-        MailboxLayout::new(self.program.hidden, prefill_rows.max(self.decode_rows()), misses)
-    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, MatrixView, Pool};
-use varve_device::{ExpertHost, ExpertLayout, ExpertMiss, Moe, Program};
+use varve_device::{ExpertHost, ExpertLayout, ExpertMiss, ExpertSetId, Moe, Program};
 
 use crate::pages::HugePages;
 use crate::{Holding, Ranking};
@@ -21,7 +21,7 @@ const FILE_BATCH: usize = 32;
 /// What a worker reads of the file at a time: little enough for all of them to share one expert.
 const PIECE_BYTES: usize = 256 << 10;
 
-/// One layer's experts in RAM, in rising order.
+/// One set's experts in RAM, in rising order.
 struct Held {
     pages: HugePages,
     places: Vec<Option<usize>>,
@@ -37,8 +37,8 @@ struct Worker {
 pub struct ExpertStore {
     program: Arc<Program>,
     ranking: Ranking,
-    /// For each layer of the program.
-    layers: Vec<Option<Held>>,
+    /// By the number of each [`ExpertSetId`].
+    sets: Vec<Option<Held>>,
     pool: Arc<Pool>,
     worker: Mutex<Worker>,
 }
@@ -46,10 +46,10 @@ pub struct ExpertStore {
 impl ExpertStore {
     /// A store that keeps nothing in RAM.
     pub fn new(program: Arc<Program>, pool: Arc<Pool>, ranking: Ranking) -> Self {
-        let layers = program.with_draft_layer(&(0..program.layers.len())).map(|_| None).collect();
+        let sets = program.with_draft_layer(&(0..program.layers.len())).map(|_| None).collect();
         let worker =
             Mutex::new(Worker { runner: ExpertRunner::new(Arc::clone(&pool)), from_file: Vec::new() });
-        ExpertStore { program, ranking, layers, worker, pool }
+        ExpertStore { program, ranking, sets, worker, pool }
     }
 
     /// Reads experts of a stage's layers into RAM. `progress` gets the bytes done and in all.
@@ -61,28 +61,27 @@ impl ExpertStore {
     ) -> io::Result<()> {
         let mut wanted = holding.candidates(&self.program, &self.ranking, layers);
         let (mut done, mut total) = (0, 0);
-        wanted.retain(|&(layer, _)| {
-            let more = total + ExpertLayout::of(self.moe(layer)).bytes as u64;
+        wanted.retain(|&(set, _)| {
+            let more = total + ExpertLayout::of(self.moe(set)).bytes as u64;
             (more <= holding.bytes).then(|| total = more).is_some()
         });
         wanted.sort_unstable();
         for wanted in wanted.chunk_by(|a, b| a.0 == b.0) {
-            let (layer, experts) =
-                (wanted[0].0, wanted.iter().map(|&(_, expert)| expert).collect::<Vec<_>>());
-            let bytes = experts.len() * ExpertLayout::of(self.moe(layer)).bytes;
+            let (set, experts) = (wanted[0].0, wanted.iter().map(|&(_, expert)| expert).collect::<Vec<_>>());
+            let bytes = experts.len() * ExpertLayout::of(self.moe(set)).bytes;
             let mut held =
-                Held { pages: HugePages::new(bytes)?, places: vec![None; self.moe(layer).experts()] };
-            self.read(layer, &experts, &mut held.pages[..bytes])?;
+                Held { pages: HugePages::new(bytes)?, places: vec![None; self.moe(set).experts()] };
+            self.read(set, &experts, &mut held.pages[..bytes])?;
             experts.iter().enumerate().for_each(|(place, &expert)| held.places[expert] = Some(place));
-            self.layers[layer] = Some(held);
+            self.sets[set.0] = Some(held);
             done += bytes as u64;
             progress(done, total);
         }
         Ok(())
     }
 
-    fn moe(&self, layer: usize) -> &Moe {
-        self.program.layer(layer).moe().expect("a layer with experts")
+    fn moe(&self, set: ExpertSetId) -> &Moe {
+        self.program.expert_set(set)
     }
 
     /// The workers read experts from the file, since they would only be waiting for them.
@@ -118,23 +117,23 @@ fn job<'a>(moe: &Moe, bytes: &'a [u8], uses: &'a [ExpertUse]) -> ExpertJob<'a> {
 
 impl ExpertHost for ExpertStore {
     fn regions(&self) -> Vec<&[u8]> {
-        self.layers.iter().flatten().map(|held| &*held.pages).collect()
+        self.sets.iter().flatten().map(|held| &*held.pages).collect()
     }
 
-    fn resident(&self, layer: usize, expert: usize) -> Option<&[u8]> {
-        let (held, bytes) = (self.layers[layer].as_ref()?, ExpertLayout::of(self.moe(layer)).bytes);
+    fn resident(&self, set: ExpertSetId, expert: usize) -> Option<&[u8]> {
+        let (held, bytes) = (self.sets[set.0].as_ref()?, ExpertLayout::of(self.moe(set)).bytes);
         Some(&held.pages[held.places[expert]? * bytes..][..bytes])
     }
 
-    fn hottest_first(&self, layer: usize) -> Vec<usize> {
-        self.ranking.hottest_first(&self.program, layer)
+    fn hottest_first(&self, set: ExpertSetId) -> Vec<usize> {
+        self.ranking.hottest_first(&self.program, set)
     }
 
-    fn read(&self, layer: usize, experts: &[usize], out: &mut [u8]) -> io::Result<()> {
-        let (moe, layout) = (self.moe(layer), ExpertLayout::of(self.moe(layer)));
+    fn read(&self, set: ExpertSetId, experts: &[usize], out: &mut [u8]) -> io::Result<()> {
+        let (moe, layout) = (self.moe(set), ExpertLayout::of(self.moe(set)));
         let read = move |experts: &[usize], out: &mut [u8]| {
             for (&expert, out) in experts.iter().zip(out.chunks_mut(layout.bytes)) {
-                if let Some(bytes) = self.resident(layer, expert) {
+                if let Some(bytes) = self.resident(set, expert) {
                     out.copy_from_slice(bytes);
                     continue;
                 }
@@ -162,18 +161,18 @@ impl ExpertHost for ExpertStore {
 
     fn compute(
         &self,
-        layer: usize,
+        set: ExpertSetId,
         misses: &[ExpertMiss],
         inputs: &[f32],
         outputs: &mut [f32],
     ) -> io::Result<()> {
-        let (moe, hidden) = (self.moe(layer), self.program.hidden);
+        let (moe, hidden) = (self.moe(set), self.program.hidden);
         let uses: Vec<_> =
             misses.iter().map(|miss| ExpertUse { row: miss.input, out: miss.output }).collect();
         let (mut rest, mut jobs, mut filed) = (&uses[..], Vec::new(), Vec::new());
         for misses in misses.chunk_by(|a, b| a.expert == b.expert) {
             let (expert, (own, others)) = (misses[0].expert as usize, rest.split_at(misses.len()));
-            match self.resident(layer, expert) {
+            match self.resident(set, expert) {
                 Some(bytes) => jobs.push(job(moe, bytes, own)),
                 None => filed.push((expert, own)),
             }

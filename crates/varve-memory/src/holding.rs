@@ -1,8 +1,9 @@
 //! Which experts RAM holds when it cannot hold them all.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use varve_device::{ExpertLayout, Program, slot_order};
+use varve_device::{ExpertLayout, ExpertSetId, Program, slot_order};
 
 use crate::Ranking;
 
@@ -16,18 +17,17 @@ pub struct Holding {
 }
 
 impl Holding {
-    /// The (layer, expert) pairs that are not left to the GPU, hottest first.
+    /// The experts that are not left to the GPU, hottest first.
     pub(crate) fn candidates(
         self,
         program: &Program,
         ranking: &Ranking,
         layers: &Range<usize>,
-    ) -> Vec<(usize, usize)> {
-        let ranked: Vec<_> =
-            program.with_draft_layer(layers).map(|layer| ranking.hottest_first(program, layer)).collect();
+    ) -> Vec<(ExpertSetId, usize)> {
+        let sets = program.expert_sets(layers).into_iter();
+        let ranked: HashMap<_, _> = sets.map(|set| (set, ranking.hottest_first(program, set))).collect();
         let others = slot_order(program, layers).into_iter().skip(self.gpu_only);
-        let mut experts: Vec<_> =
-            others.map(|(layer, rank)| (layer, ranked[layer - layers.start][rank])).collect();
+        let mut experts: Vec<_> = others.map(|(set, rank)| (set, ranked[&set][rank])).collect();
         let heat = ranking.heat();
         experts.sort_by(|&a, &b| heat(b).total_cmp(&heat(a)));
         experts
@@ -40,9 +40,9 @@ impl Holding {
         for (stage, (layers, holding)) in stages.iter_mut().enumerate() {
             left += std::mem::take(&mut holding.bytes);
             let experts = holding.candidates(program, ranking, layers);
-            for (place, &(layer, expert)) in experts.iter().enumerate() {
-                let bytes = program.layer(layer).moe().map_or(0, |moe| ExpertLayout::of(moe).bytes as u64);
-                all.push((heat((layer, expert)), place as f32 / experts.len() as f32, stage, bytes));
+            for (place, &(set, expert)) in experts.iter().enumerate() {
+                let bytes = ExpertLayout::of(program.expert_set(set)).bytes as u64;
+                all.push((heat((set, expert)), place as f32 / experts.len() as f32, stage, bytes));
             }
         }
         all.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.total_cmp(&b.1)));
@@ -89,6 +89,6 @@ mod tests {
         }
         let order = Holding { gpu_only: 0, bytes: 0 }.candidates(&program, &ranking, &(0..head));
         assert!(order[..head].iter().all(|&(_, expert)| expert == 5));
-        assert_eq!(order[head..][..8], Vec::from_iter((0..8).map(|expert| (head, expert))));
+        assert_eq!(order[head..][..8], Vec::from_iter((0..8).map(|expert| (ExpertSetId(head), expert))));
     }
 }

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
-use varve_device::{Moe, Program};
+use varve_device::{ExpertSetId, Moe, Program};
 use varve_os::WholeFile;
 
 const MAGIC: [u8; 4] = *b"VRNK";
@@ -48,15 +48,15 @@ impl Ranking {
     }
 
     /// Compares experts across layers. A draft head's uses are not counted, so its experts pass for average ones.
-    pub(crate) fn heat(&self) -> impl Fn((usize, usize)) -> f32 {
+    pub(crate) fn heat(&self) -> impl Fn((ExpertSetId, usize)) -> f32 {
         let (layers, total) = (self.layers().count(), self.uses.iter().copied().map(f64::from).sum::<f64>());
         let mean = (total / self.uses.len().max(1) as f64) as f32;
-        move |(layer, expert)| if layer < layers { self.uses(layer, expert) } else { mean }
+        move |(ExpertSetId(layer), expert)| if layer < layers { self.uses(layer, expert) } else { mean }
     }
 
-    pub(crate) fn hottest_first(&self, program: &Program, layer: usize) -> Vec<usize> {
-        let mut experts: Vec<_> = (0..program.layer(layer).moe().map_or(0, Moe::experts)).collect();
-        experts.sort_by(|&a, &b| self.uses(layer, b).total_cmp(&self.uses(layer, a)));
+    pub(crate) fn hottest_first(&self, program: &Program, set: ExpertSetId) -> Vec<usize> {
+        let mut experts: Vec<_> = (0..program.expert_set(set).experts()).collect();
+        experts.sort_by(|&a, &b| self.uses(set.0, b).total_cmp(&self.uses(set.0, a)));
         experts
     }
 

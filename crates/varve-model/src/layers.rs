@@ -1,6 +1,6 @@
 //! The pieces that architectures share.
 
-use varve_device::{Attention, Embedding, Experts, Head, Matrix, Mix, Moe, Rope};
+use varve_device::{Attention, Embedding, ExpertSetId, Experts, Head, Matrix, Moe, PreNorm, Rope};
 
 use crate::Result;
 use crate::rope::{self, Pairing};
@@ -57,10 +57,14 @@ impl Shape {
         Ok(Embedding { table, scale })
     }
 
+    pub fn rms_norm(&self, weights: &Weights, name: &str) -> Result<PreNorm> {
+        Ok(PreNorm::Rms(weights.vector(name, [self.hidden])?))
+    }
+
     /// A file without `output` ties the head to the embedding.
-    pub fn head(&self, top: &Weights, mix: Mix, scale: f32) -> Result<Head> {
+    pub fn head(&self, top: &Weights, norm: PreNorm, scale: f32) -> Result<Head> {
         let name = if top.has("output") { "output" } else { "token_embd" };
-        Ok(Head { mix, output: top.matrix(name, [self.hidden, top.rows("token_embd")?])?, scale })
+        Ok(Head { norm, output: top.matrix(name, [self.hidden, top.rows("token_embd")?])?, scale })
     }
 
     /// Dense attention without norms, for an architecture to refine.
@@ -89,7 +93,7 @@ impl Shape {
     }
 
     /// The router and the routed experts.
-    pub fn moe(&self, source: &Source, block: &Weights, width_key: &str) -> Result<Moe> {
+    pub fn moe(&self, source: &Source, block: &Weights, set: ExpertSetId, width_key: &str) -> Result<Moe> {
         let (hidden, width, count) = (self.hidden, source.size(width_key)?, source.size("expert_count")?);
         let experts_used = source.within("expert_used_count", 1..=count)?;
         let whole = |name, columns, rows| -> Result<Experts> {
@@ -105,6 +109,7 @@ impl Shape {
             (half("ffn_gate_exps")?, half("ffn_up_exps")?)
         };
         Ok(Moe {
+            set,
             router: block.matrix("ffn_gate_inp", [hidden, count])?,
             experts_used,
             gate,

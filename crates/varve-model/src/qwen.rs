@@ -1,7 +1,7 @@
 //! What Qwen's hybrid models share: DeltaNet and gated attention in turn, a shared expert, and a draft block after
 //! the last layer.
 
-use varve_device::{Attention, DeltaNet, Gate, Layer, Moe, Program, SharedExpert};
+use varve_device::{Attention, DeltaNet, ExpertSetId, Gate, Layer, Moe, Program, SharedExpert};
 
 use crate::layers::{Query, Shape};
 use crate::rope::Pairing;
@@ -120,7 +120,7 @@ pub fn attention(shape: &Shape, block: &Weights) -> Result<Attention> {
 }
 
 /// Routed experts and a shared one.
-pub fn moe(source: &Source, shape: &Shape, block: &Weights) -> Result<Moe> {
+pub fn moe(source: &Source, shape: &Shape, block: &Weights, set: ExpertSetId) -> Result<Moe> {
     let (hidden, width) = (shape.hidden, source.size("expert_shared_feed_forward_length")?);
     let shared = SharedExpert {
         weight: block.matrix("ffn_gate_inp_shexp", [hidden, 1])?,
@@ -128,5 +128,5 @@ pub fn moe(source: &Source, shape: &Shape, block: &Weights) -> Result<Moe> {
         up: block.matrix("ffn_up_shexp", [hidden, width])?,
         down: block.matrix("ffn_down_shexp", [width, hidden])?,
     };
-    Ok(Moe { shared: Some(shared), ..shape.moe(source, block, "expert_feed_forward_length")? })
+    Ok(Moe { shared: Some(shared), ..shape.moe(source, block, set, "expert_feed_forward_length")? })
 }

@@ -1,7 +1,9 @@
 //! Qwen3.5 and Qwen3.6: DeltaNet and gated attention on one pre-norm stream. `qwen35moe` has experts where `qwen35`
 //! has a dense feed-forward block.
 
-use varve_device::{DraftHead, FeedForward, Gate, Layer, Mix, Op, Program};
+use varve_device::{
+    Block, Body, DraftHead, ExpertSetId, FeedForward, Gate, Layer, PostStep, PreNorm, Program, StateId,
+};
 
 use crate::layers::Shape;
 use crate::rope::Pairing;
@@ -15,13 +17,14 @@ pub fn program(source: &Source) -> Result<Program> {
         qwen::recurrent_layers(source, count)?.into_iter().enumerate().map(|(index, is_recurrent)| {
             let block = &source.weights(format!("blk.{index}."));
             let mixer = match is_recurrent {
-                true => Op::DeltaNet(qwen::delta_net(source, shape.hidden, block, Gate::Silu)?.into()),
-                false => Op::Attention(qwen::attention(shape, block)?.into()),
+                true => Body::DeltaNet(qwen::delta_net(source, shape.hidden, block, Gate::Silu)?.into()),
+                false => Body::Attention(qwen::attention(shape, block)?.into()),
             };
-            layer(source, shape, block, mixer)
+            layer(source, shape, block, index, mixer)
         });
-    let head = shape.head(&top, norm(shape, &top, "output_norm")?, 1.0)?;
-    let draft = qwen::own_draft_block(source, count).map(|block| draft_in(source, shape, &block, &head.mix));
+    let head = shape.head(&top, shape.rms_norm(&top, "output_norm")?, 1.0)?;
+    let draft =
+        qwen::own_draft_block(source, count).map(|block| draft_in(source, shape, &block, count, &head.norm));
     Ok(Program {
         hidden: shape.hidden,
         streams: 1,
@@ -39,34 +42,40 @@ pub fn program(source: &Source) -> Result<Program> {
 /// The draft head of a file that is not the model's own. It takes the embedding and the output of `trunk`.
 pub fn draft_head(source: &Source, trunk: &Program) -> Result<DraftHead> {
     let (block, shape) = qwen::separate_draft_block(source, trunk)?;
-    draft_in(source, &shape, &block, &trunk.head.mix)
+    draft_in(source, &shape, &block, trunk.layers.len(), &trunk.head.norm)
 }
 
-fn draft_in(source: &Source, shape: &Shape, block: &Weights, model_mix: &Mix) -> Result<DraftHead> {
+/// The draft head's layer has the number `index`, after the model's.
+fn draft_in(
+    source: &Source,
+    shape: &Shape,
+    block: &Weights,
+    index: usize,
+    model_norm: &PreNorm,
+) -> Result<DraftHead> {
     let (hidden, own_norm) = (shape.hidden, "nextn.shared_head_norm");
     Ok(DraftHead {
         embedding_norm: block.vector("nextn.enorm", [hidden])?,
         residual_norm: block.vector("nextn.hnorm", [hidden])?,
         merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
-        layer: layer(source, shape, block, Op::Attention(qwen::attention(shape, block)?.into()))?,
-        mix: if block.has(own_norm) { norm(shape, block, own_norm)? } else { model_mix.clone() },
-        starts_mixed: true,
+        layer: layer(source, shape, block, index, Body::Attention(qwen::attention(shape, block)?.into()))?,
+        head_norm: if block.has(own_norm) { shape.rms_norm(block, own_norm)? } else { model_norm.clone() },
+        starts_normed: true,
     })
 }
 
-fn layer(source: &Source, shape: &Shape, block: &Weights, mixer: Op) -> Result<Layer> {
+fn layer(source: &Source, shape: &Shape, block: &Weights, index: usize, mixer: Body) -> Result<Layer> {
     let feed_forward = if source.architecture() == "qwen35moe" {
-        Op::Moe(qwen::moe(source, shape, block)?.into())
+        Body::Moe(qwen::moe(source, shape, block, ExpertSetId(index))?.into())
     } else {
         let (hidden, width) = (shape.hidden, source.size("feed_forward_length")?);
         let (gate, up) =
             (block.matrix("ffn_gate", [hidden, width])?, block.matrix("ffn_up", [hidden, width])?);
-        Op::FeedForward(FeedForward { gate, up, down: block.matrix("ffn_down", [width, hidden])? }.into())
+        Body::FeedForward(FeedForward { gate, up, down: block.matrix("ffn_down", [width, hidden])? }.into())
     };
-    let mix = |name| norm(shape, block, name).map(|mix| Op::Mix(mix.into()));
-    Ok(Layer { ops: vec![mix("attn_norm")?, mixer, mix("post_attention_norm")?, feed_forward] })
-}
-
-fn norm(shape: &Shape, weights: &Weights, name: &str) -> Result<Mix> {
-    Ok(Mix::Norm { weight: weights.vector(name, [shape.hidden])?, residual_scale: 1.0 })
+    let with_norm = |name, body| -> Result<Block> {
+        Ok(Block { pre_norm: shape.rms_norm(block, name)?, body, post_step: PostStep::Add { scale: 1.0 } })
+    };
+    let blocks = vec![with_norm("attn_norm", mixer)?, with_norm("post_attention_norm", feed_forward)?];
+    Ok(Layer { state: StateId(index), ngram: None, blocks })
 }

@@ -1,8 +1,8 @@
 //! Qwen3.8-Flash-Next: DeltaNet and sparse attention on hyper-connections, with an n-gram table.
 
 use varve_device::{
-    Attention, DraftHead, Gate, HyperConnection, Indexer, Layer, Mix, Ngram, NgramTable, Op, PAGE_TOKENS,
-    Program,
+    Attention, Block, Body, DraftHead, ExpertSetId, Gate, HyperConnection, Indexer, Layer, Ngram, NgramTable,
+    PAGE_TOKENS, PostStep, PreNorm, Program, StateId,
 };
 use varve_quant::Format;
 
@@ -28,7 +28,7 @@ pub fn program(source: &Source) -> Result<Program> {
     let mut layers = Vec::new();
     for (index, kind) in layer_kinds(source, layer_count)?.into_iter().enumerate() {
         let table = ngram_table.as_ref().filter(|_| ngram_layers.contains(&index));
-        layers.push(builder.layer(&source.weights(format!("blk.{index}.")), kind, table)?);
+        layers.push(builder.layer(&source.weights(format!("blk.{index}.")), index, kind, table)?);
     }
     let (top, shape) = (source.weights(""), &builder.shape);
     Ok(Program {
@@ -39,9 +39,9 @@ pub fn program(source: &Source) -> Result<Program> {
         embedding: shape.embedding(&top, 1.0)?,
         ngram_table,
         layers,
-        head: shape.head(&top, builder.head_mix(&top, "output_hc")?, 1.0)?,
+        head: shape.head(&top, builder.head_norm(&top, "output_hc")?, 1.0)?,
         draft: qwen::own_draft_block(source, layer_count)
-            .map(|block| builder.draft_head(&block))
+            .map(|block| builder.draft_head(&block, layer_count))
             .transpose()?,
         vision_encoder: None,
     })
@@ -53,7 +53,7 @@ pub fn draft_head(source: &Source, trunk: &Program) -> Result<DraftHead> {
     let builder = Builder::new(source, shape)?;
     let rule = format!("{}, as in the model", trunk.streams);
     source.require(builder.streams == trunk.streams, "hyper_connection.count", rule)?;
-    builder.draft_head(&block)
+    builder.draft_head(&block, trunk.layers.len())
 }
 
 #[derive(Clone, Copy)]
@@ -128,7 +128,8 @@ impl<'s, 'a> Builder<'s, 'a> {
         })
     }
 
-    fn draft_head(&self, block: &Weights) -> Result<DraftHead> {
+    /// The draft head's layer has the number `index`, after the model's.
+    fn draft_head(&self, block: &Weights, index: usize) -> Result<DraftHead> {
         let hidden = self.shape.hidden;
         let ratios: Vec<usize> = self.source.optional("attention.compress_ratios")?.unwrap_or_default();
         // Some files give 0 for this block.
@@ -138,9 +139,9 @@ impl<'s, 'a> Builder<'s, 'a> {
             embedding_norm: block.vector("nextn.enorm", [hidden])?,
             residual_norm: block.vector("nextn.hnorm", [self.residual_width()])?,
             merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
-            layer: self.layer(block, kind, None)?,
-            mix: self.head_mix(block, "nextn.hc_head")?,
-            starts_mixed: false,
+            layer: self.layer(block, index, kind, None)?,
+            head_norm: self.head_norm(block, "nextn.hc_head")?,
+            starts_normed: false,
         })
     }
 
@@ -148,45 +149,50 @@ impl<'s, 'a> Builder<'s, 'a> {
         self.streams * self.shape.hidden
     }
 
-    fn layer(&self, block: &Weights, kind: LayerKind, table: Option<&NgramTable>) -> Result<Layer> {
-        let mut ops = Vec::new();
-        if let Some(table) = table {
-            ops.push(Op::Ngram(self.ngram(block, table)?.into()));
-        }
-        ops.push(Op::Mix(self.block_mix(block, "hc_attn")?.into()));
-        ops.push(match kind {
+    fn layer(
+        &self,
+        block: &Weights,
+        index: usize,
+        kind: LayerKind,
+        table: Option<&NgramTable>,
+    ) -> Result<Layer> {
+        let ngram = table.map(|table| self.ngram(block, table)).transpose()?;
+        let mixer = match kind {
             LayerKind::DeltaNet => {
-                Op::DeltaNet(qwen::delta_net(self.source, self.shape.hidden, block, Gate::Sigmoid)?.into())
+                Body::DeltaNet(qwen::delta_net(self.source, self.shape.hidden, block, Gate::Sigmoid)?.into())
             }
             LayerKind::Attention { block_tokens } => {
                 let dense = qwen::attention(&self.shape, block)?;
-                Op::Attention(Attention { indexer: Some(self.indexer(block, block_tokens)?), ..dense }.into())
+                Body::Attention(
+                    Attention { indexer: Some(self.indexer(block, block_tokens)?), ..dense }.into(),
+                )
             }
-        });
-        ops.push(Op::Mix(self.block_mix(block, "hc_ffn")?.into()));
-        ops.push(Op::Moe(qwen::moe(self.source, &self.shape, block)?.into()));
-        Ok(Layer { ops })
+        };
+        let moe = Body::Moe(qwen::moe(self.source, &self.shape, block, ExpertSetId(index))?.into());
+        let blocks =
+            vec![self.hyper_block(block, "hc_attn", mixer)?, self.hyper_block(block, "hc_ffn", moe)?];
+        Ok(Layer { state: StateId(index), ngram, blocks })
     }
 
-    fn block_mix(&self, block: &Weights, name: &str) -> Result<Mix> {
+    /// Puts `body` between the two halves of the hyper-connection called `name`.
+    fn hyper_block(&self, block: &Weights, name: &str, body: Body) -> Result<Block> {
         let width = self.residual_width();
         let parts = [(&*format!("{name}_down"), self.low_rank), (&*format!("{name}_inject"), self.streams)];
         let [down, inject] = block.stacked(&format!("{name}_down_inject"), width, parts)?;
-        Ok(Mix::Hyper(HyperConnection {
+        let pre_norm = PreNorm::Hyper(HyperConnection {
             norm: block.vector(&format!("{name}_norm"), [width])?,
             down,
             up: block.matrix(&format!("{name}_up"), [self.low_rank, width])?,
-            inject: Some(inject),
-        }))
+        });
+        Ok(Block { pre_norm, body, post_step: PostStep::Inject(inject) })
     }
 
-    fn head_mix(&self, weights: &Weights, name: &str) -> Result<Mix> {
+    fn head_norm(&self, weights: &Weights, name: &str) -> Result<PreNorm> {
         let width = self.residual_width();
-        Ok(Mix::Hyper(HyperConnection {
+        Ok(PreNorm::Hyper(HyperConnection {
             norm: weights.vector(&format!("{name}_norm"), [width])?,
             down: weights.matrix(&format!("{name}_down"), [width, self.low_rank])?,
             up: weights.matrix(&format!("{name}_up"), [self.low_rank, width])?,
-            inject: None,
         }))
     }
 

@@ -1,6 +1,6 @@
 //! Irregular files give the right program, and impossible ones an error that names the cause.
 
-use varve_device::{Attention, Mix, Op, Program};
+use varve_device::{Attention, Program};
 use varve_gguf::{Gguf, TensorInfo, Value};
 use varve_model::Model;
 use varve_model::testing::{Blueprint, ModelFile};
@@ -47,8 +47,7 @@ fn merged_matrices_are_slices_of_the_file() {
 #[test]
 fn granite_takes_its_scales_and_ties_its_head() {
     let program = Blueprint::granitemoe().model().program;
-    let Op::Mix(mix) = &program.layers[0].ops[0] else { panic!("a layer starts with its norm") };
-    let Mix::Norm { residual_scale, .. } = **mix else { panic!("Granite has one stream") };
+    let residual_scale = program.layers[0].blocks[0].post_step.scale().unwrap();
     let scales =
         [program.embedding.scale, residual_scale, attention(&program).score_scale, program.head.scale];
     assert_eq!(scales, [3.0, 0.75, 0.125, 2.0]);

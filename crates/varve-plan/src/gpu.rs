@@ -52,9 +52,9 @@ impl<N: Needs> Fit<N> {
     /// Fills `vram_bytes` with as many slots as fit, or with the `wanted` number.
     fn new(needs: N, vram_bytes: u64, page_table_bytes: u64, wanted: Option<usize>) -> Self {
         let (experts, prefill_scratch, fixed) =
-            (needs.experts(), needs.prefill_scratch().bytes(true), needs.fixed() + page_table_bytes);
+            (needs.experts(), needs.prefill_scratch().with_streaming(), needs.fixed() + page_table_bytes);
         let (room, most) = (vram_bytes.saturating_sub(fixed), wanted.unwrap_or(experts).min(experts));
-        let all_resident = needs.cache_bytes(experts) + needs.prefill_scratch().bytes(false);
+        let all_resident = needs.cache_bytes(experts) + needs.prefill_scratch().without_streaming();
 
         let (slots, permanent_slots, arena_bytes, short_bytes) = if most == experts && all_resident <= room {
             (experts, experts, all_resident, 0)

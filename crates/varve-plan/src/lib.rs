@@ -8,7 +8,6 @@ mod alternatives;
 mod budget;
 mod ceilings;
 mod cost;
-mod cpu_state;
 mod gpu;
 mod hardware;
 mod known_gpus;
@@ -26,7 +25,7 @@ pub use cost::Predicted;
 pub use hardware::{CpuRates, Gpu, GpuRates, Hardware};
 pub use options::{GpuSelection, Options, RamBudget};
 pub use plan::{GpuPlan, Plan, PlanError, StagePlan};
-pub use planner::plan;
+pub use planner::{Backends, plan};
 
 const GIB: f64 = (1u64 << 30) as f64;
 

@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use varve_device::{DeviceError, ExpertLayout, Program, StageSpec};
-use varve_gpu::{Footprint, PrefillScratch};
+use varve_device::{Backend, DeviceError, Footprint, PrefillScratch, Program, StageShape, StageSpec};
 
 /// A stage's demands on memory.
 pub trait Needs {
@@ -47,15 +46,15 @@ pub fn first_where(end: usize, holds: impl Fn(usize) -> bool) -> usize {
 
 impl Needs for Footprint {
     fn fixed(&self) -> u64 {
-        self.fixed_bytes() + self.driver_bytes()
+        self.fixed_bytes()
     }
 
     fn prefill_scratch(&self) -> PrefillScratch {
-        Footprint::prefill_scratch(self)
+        self.prefill_scratch
     }
 
     fn fixed_ram(&self) -> u64 {
-        self.host_kv_bytes() + self.host_vision_encoder_bytes()
+        self.host_kv_bytes + self.host_vision_encoder_bytes
     }
 
     fn experts(&self) -> usize {
@@ -107,66 +106,79 @@ struct Totals {
     expert_bytes: u64,
 }
 
-/// Lowers each layer once, and then estimates any range of layers by a subtraction.
-pub struct Ledger {
-    whole: Footprint,
+/// Asks the back end about each layer once, and then estimates any range of layers by a subtraction.
+pub struct Estimator {
+    backend: Arc<dyn Backend>,
+    program: Arc<Program>,
+    /// The whole model as one stage.
+    spec: StageSpec,
+    resident_cells: Option<usize>,
+    /// The totals of the layers before each layer, and then of all.
     before: Vec<Totals>,
-    /// The most scratch and tables that any stage has.
+    /// The most that any stage needs besides its layers.
     overhead: u64,
-    prefill_scratches: RefCell<HashMap<usize, PrefillScratch>>,
+    launches: usize,
+    /// By the rows of a prefill chunk.
+    prefill_scratch: RefCell<HashMap<usize, PrefillScratch>>,
 }
 
-impl Ledger {
+impl Estimator {
     /// `spec` gives the room for sequences; its layers and prefill rows do not matter.
     pub fn new(
+        backend: &Arc<dyn Backend>,
         program: &Arc<Program>,
         spec: &StageSpec,
         resident_cells: Option<usize>,
     ) -> Result<Self, DeviceError> {
-        let lower = |layers| {
-            Footprint::streaming(
-                program,
-                &StageSpec { layers, prefill_rows: 1, ..spec.clone() },
-                resident_cells,
-            )
+        let spec = StageSpec { layers: 0..program.layers.len(), prefill_rows: 1, ..spec.clone() };
+        let footprint_of = |layers| {
+            let spec = &StageSpec { layers, ..spec.clone() };
+            backend.footprint(StageShape { program, spec, resident_cells })
         };
-        let overhead_of = |stage: &Footprint| stage.fixed_bytes() - stage.resident_bytes();
-        let whole = lower(0..program.layers.len())?;
-        let (mut before, mut overhead) = (vec![Totals::default()], overhead_of(&whole));
-        for layer in 0..program.layers.len() {
-            let (own, mut totals) = (lower(layer..layer + 1)?, before[layer]);
-            overhead = overhead.max(overhead_of(&own));
-            totals.vram += own.resident_bytes() + own.driver_bytes() - Footprint::DRIVER_BASE_BYTES;
+        let whole = footprint_of(spec.layers.clone())?;
+        let mut overhead = whole.overhead_bytes;
+        let mut totals = Totals::default();
+        let mut before = vec![totals];
+        for layer in spec.layers.clone() {
+            let own = footprint_of(layer..layer + 1)?;
+            overhead = overhead.max(own.overhead_bytes);
+            totals.vram += own.weight_bytes + own.state_bytes + own.driver_graph_bytes;
             totals.fixed_ram += own.fixed_ram();
-            let layers = program.with_draft_layer(&(layer..layer + 1));
-            for moe in layers.filter_map(|layer| program.layer(layer).moe()) {
-                totals.experts += moe.experts();
-                totals.expert_bytes += (moe.experts() * ExpertLayout::of(moe).bytes) as u64;
-            }
+            totals.experts += own.experts();
+            totals.expert_bytes += own.all_bytes();
             before.push(totals);
         }
-        Ok(Ledger {
-            whole,
+        Ok(Estimator {
+            backend: Arc::clone(backend),
+            program: Arc::clone(program),
+            spec,
+            resident_cells,
             before,
-            overhead: overhead + Footprint::DRIVER_BASE_BYTES,
-            prefill_scratches: RefCell::default(),
+            overhead: overhead + whole.driver_base_bytes,
+            launches: whole.launches,
+            prefill_scratch: RefCell::default(),
         })
     }
 
     pub fn estimate(&self, layers: &Range<usize>, prefill_rows: usize) -> Estimate {
-        let (first, end) = (self.before[layers.start], self.before[layers.end]);
-        let prefill_scratch = *self
-            .prefill_scratches
-            .borrow_mut()
-            .entry(prefill_rows)
-            .or_insert_with(|| self.whole.prefill_scratch_for(prefill_rows));
+        let first = self.before[layers.start];
+        let end = self.before[layers.end];
+        let mut prefill_scratch =
+            *self.prefill_scratch.borrow_mut().entry(prefill_rows).or_insert_with(|| {
+                let spec = &StageSpec { prefill_rows, ..self.spec.clone() };
+                self.backend.prefill_scratch(StageShape {
+                    program: &self.program,
+                    spec,
+                    resident_cells: self.resident_cells,
+                })
+            });
+        // Only the first stage encodes images.
+        if layers.start > 0 {
+            prefill_scratch.image = 0;
+        }
         Estimate {
             fixed: end.vram - first.vram + self.overhead,
-            prefill_scratch: if layers.start == 0 {
-                prefill_scratch
-            } else {
-                PrefillScratch { image: 0, ..prefill_scratch }
-            },
+            prefill_scratch,
             fixed_ram: end.fixed_ram - first.fixed_ram,
             experts: end.experts - first.experts,
             all_bytes: end.expert_bytes - first.expert_bytes,
@@ -175,6 +187,6 @@ impl Ledger {
 
     /// Kernels that a decode row goes through in the mean layer.
     pub fn launches_per_layer(&self) -> f64 {
-        self.whole.launches() as f64 / (self.before.len() - 1) as f64
+        self.launches as f64 / self.spec.layers.len() as f64
     }
 }

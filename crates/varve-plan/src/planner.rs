@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use varve_device::{MAX_DECODE_ROWS, Program};
-use varve_gpu::{Footprint, MAX_PREFETCHES};
+use varve_device::{Backend, Footprint, MAX_DECODE_ROWS, Program, StageShape};
 
 use crate::budget::{conversation_bytes, spare};
 use crate::cost::{Cpu, OnCpu, Pipeline, Workload};
-use crate::cpu_state::cpu_state_bytes;
 use crate::gpu::{Fit, fill};
 use crate::needs::Needs;
 use crate::search::{Caching, Layout, Search, choose};
@@ -21,20 +19,41 @@ const CPU_PREFILL_ROWS: usize = 512;
 /// Other clients wait for a whole step.
 const SHARED_CPU_PREFILL_ROWS: usize = 192;
 
-/// Decides where every byte of the model lives.
-pub fn plan(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
-    let fits = |changed: &Options| {
-        let mut program = Program::clone(program);
-        program.set_kv_format(changed.kv).is_ok() && attempt(&Arc::new(program), hardware, changed).is_ok()
-    };
-    attempt(program, hardware, options).map_err(|error| shortage::with_remedies(error, options, fits))
+/// The back ends that state what a stage needs. The planner never has them probe or open a device.
+#[derive(Clone, Copy)]
+pub struct Backends<'a> {
+    /// For stages on the CPU.
+    pub cpu: &'a dyn Backend,
+    /// For stages on any of the GPUs.
+    pub gpu: &'a Arc<dyn Backend>,
 }
 
-fn attempt(program: &Arc<Program>, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
-    check(program, options)?;
+/// Decides where every byte of the model lives.
+pub fn plan(
+    program: &Arc<Program>,
+    backends: Backends,
+    hardware: &Hardware,
+    options: &Options,
+) -> Result<Plan, PlanError> {
+    let fits = |changed: &Options| {
+        let mut program = Program::clone(program);
+        program.set_kv_format(changed.kv).is_ok()
+            && attempt(&Arc::new(program), backends, hardware, changed).is_ok()
+    };
+    attempt(program, backends, hardware, options)
+        .map_err(|error| shortage::with_remedies(error, options, fits))
+}
+
+fn attempt(
+    program: &Arc<Program>,
+    backends: Backends,
+    hardware: &Hardware,
+    options: &Options,
+) -> Result<Plan, PlanError> {
+    check(program, backends, options)?;
     match &offered(hardware, options)?[..] {
-        [] => on_cpu(program, hardware, options),
-        gpus => on_gpus(&Search::new(program, hardware, options), gpus),
+        [] => on_cpu(program, backends.cpu, hardware, options),
+        gpus => on_gpus(&Search::new(program, backends.gpu, hardware, options), gpus),
     }
 }
 
@@ -62,7 +81,10 @@ fn on_gpus<'a>(search: &Search<'a>, gpus: &[&'a Gpu]) -> Result<Plan, PlanError>
 /// Replaces the search's estimates by each stage's exact needs.
 fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<StagePlan>, PlanError> {
     let Search { program, hardware, options, .. } = *search;
-    let lower = |stage| Footprint::streaming(program, &layout.spec(stage), layout.resident_cells);
+    let lower = |stage| {
+        let spec = &layout.spec(stage);
+        search.backend.footprint(StageShape { program, spec, resident_cells: layout.resident_cells })
+    };
     let footprints = (0..layout.grants.len()).map(lower).collect::<Result<_, _>>()?;
     let (fits, ram) = fill(footprints, &layout.grants, hardware.ram_bytes, options);
     for (stage, fit) in fits.iter().enumerate() {
@@ -85,16 +107,16 @@ fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<Sta
             arena_bytes: fit.arena_bytes,
             vram_bytes: fit.fixed_bytes() + fit.arena_bytes,
             context_bytes: if is_first_on_gpu { gpu.context_bytes } else { 0 },
-            dense_bytes: needs.weight_bytes(),
-            state_bytes: needs.resident_bytes() - needs.weight_bytes(),
+            dense_bytes: needs.weight_bytes,
+            state_bytes: needs.state_bytes,
             slot_bytes: needs.bytes_of(fit.slots),
             ram_bytes: fit.ram_bytes,
             gpu_only_experts: fit.gpu_only,
             fixed_slots: fit.fixed_slots(),
             file_bytes: fit.file_bytes,
             resident_cells: layout.resident_cells,
-            host_kv_bytes: needs.host_kv_bytes(),
-            host_vision_encoder_bytes: needs.host_vision_encoder_bytes(),
+            host_kv_bytes: needs.host_kv_bytes,
+            host_vision_encoder_bytes: needs.host_vision_encoder_bytes,
             pcie_frac: options.pcie_frac,
             prefetch: if can_prefetch { caches[stage].prefetch } else { 0 },
         };
@@ -103,7 +125,12 @@ fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<Sta
     Ok(fits.iter().enumerate().map(stage_plan).collect())
 }
 
-fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<Plan, PlanError> {
+fn on_cpu(
+    program: &Arc<Program>,
+    backend: &dyn Backend,
+    hardware: &Hardware,
+    options: &Options,
+) -> Result<Plan, PlanError> {
     let (room, layers) = (room(program, &[], options)?, program.layers.len());
     let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
     let usual_rows = if options.concurrent { SHARED_CPU_PREFILL_ROWS } else { CPU_PREFILL_ROWS };
@@ -111,10 +138,12 @@ fn on_cpu(program: &Program, hardware: &Hardware, options: &Options) -> Result<P
     let stage = |pair: &[usize]| StagePlan { spec: room.spec(pair[0]..pair[1], prefill_rows), gpu: None };
 
     let (threads, workload) =
-        (options.threads.unwrap_or(hardware.cores), Workload::new(program, &hardware.cpu));
+        (options.threads.unwrap_or(hardware.cores), Workload::new(program, backend, &hardware.cpu));
     let work = workload.of(&(0..layers));
     let weight_bytes = work.dense.bytes + work.head.bytes + work.routed.bytes;
-    let (cpu_state_bytes, conversation_bytes) = (cpu_state_bytes(program, room), conversation_bytes(options));
+    let whole = room.spec(0..layers, prefill_rows);
+    let cpu_state_bytes = backend.footprint(StageShape::new(program, &whole))?.state_bytes;
+    let conversation_bytes = conversation_bytes(options);
     let page_cache = spare(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
     let absent = ((weight_bytes - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
     let stages = [OnCpu { cpu: Cpu::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
@@ -141,7 +170,7 @@ fn table_bytes(program: &Program) -> u64 {
     tables.map(|table| table.bytes.len() as u64).sum()
 }
 
-fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
+fn check(program: &Program, backends: Backends, options: &Options) -> Result<(), PlanError> {
     let counts = [
         ("--threads", options.threads, MAX_THREADS),
         ("--prefill", options.prefill, MAX_PREFILL_ROWS),
@@ -154,10 +183,11 @@ fn check(program: &Program, options: &Options) -> Result<(), PlanError> {
             return Err(PlanError::refused(option, format!("expected 1 to {most}, got {value}")));
         }
     }
-    if let Some(experts) = options.prefetch.filter(|&experts| experts > MAX_PREFETCHES) {
+    let max_prefetches = backends.gpu.capabilities().max_prefetches;
+    if let Some(experts) = options.prefetch.filter(|&experts| experts > max_prefetches) {
         return Err(PlanError::refused(
             "--prefetch",
-            format!("expected 0 to {MAX_PREFETCHES}, got {experts}"),
+            format!("expected 0 to {max_prefetches}, got {experts}"),
         ));
     }
     let most = program.context_length;

@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use varve_device::{PAGE_TOKENS, Program, StageSpec};
+use varve_device::{Backend, PAGE_TOKENS, Program, StageSpec};
 
 use crate::budget::spare;
 use crate::cost::{Cpu, OnGpu, Pipeline, Predicted, Workload, attended_cells};
 use crate::gpu::fill;
-use crate::needs::{Estimate, Ledger};
+use crate::needs::{Estimate, Estimator};
 use crate::sequences::{Room, room};
 use crate::split::{Grant, borders, gpu_sets, grants, is_free_to_choose, orders};
 use crate::{Gpu, Hardware, Options, PlanError};
@@ -101,7 +101,7 @@ pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
 }
 
 /// By sequences and resident cells.
-type Ledgers = HashMap<(usize, Option<usize>), Rc<Ledger>>;
+type Estimators = HashMap<(usize, Option<usize>), Rc<Estimator>>;
 
 /// What the cost model expects of a stage's cache, and chooses for it.
 pub struct Caching {
@@ -112,20 +112,27 @@ pub struct Caching {
 /// A model on a machine, with some options.
 pub struct Search<'a> {
     pub program: &'a Arc<Program>,
+    pub backend: &'a Arc<dyn Backend>,
     pub hardware: &'a Hardware,
     pub options: &'a Options,
     workload: Workload,
-    ledgers: RefCell<Ledgers>,
+    estimators: RefCell<Estimators>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(program: &'a Arc<Program>, hardware: &'a Hardware, options: &'a Options) -> Self {
+    pub fn new(
+        program: &'a Arc<Program>,
+        backend: &'a Arc<dyn Backend>,
+        hardware: &'a Hardware,
+        options: &'a Options,
+    ) -> Self {
         Search {
             program,
+            backend,
             hardware,
             options,
-            workload: Workload::new(program, &hardware.cpu),
-            ledgers: RefCell::default(),
+            workload: Workload::new(program, &**backend, &hardware.cpu),
+            estimators: RefCell::default(),
         }
     }
 
@@ -134,7 +141,10 @@ impl<'a> Search<'a> {
     where
         'a: 'b,
     {
-        Search { ledgers: self.ledgers.clone(), ..Search::new(self.program, self.hardware, options) }
+        Search {
+            estimators: self.estimators.clone(),
+            ..Search::new(self.program, self.backend, self.hardware, options)
+        }
     }
 
     /// The best layout on each set of the `offered` GPUs that the options allow.
@@ -162,9 +172,9 @@ impl<'a> Search<'a> {
             return Ok(fastest);
         }
         // GPUs that were named are put to use: more slots also guard against flatter routing than is assumed.
-        let (ledger, slowest) =
-            (self.ledger(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
-        let fullest = self.move_cuts(&ledger, fastest.layout.clone(), |new, old| {
+        let (estimator, slowest) =
+            (self.estimator(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
+        let fullest = self.move_cuts(&estimator, fastest.layout.clone(), |new, old| {
             new.short_bytes == 0 && new.slots > old.slots && new.predicted.turn_seconds <= slowest
         });
         Ok(Rated { given_up: fastest.beats(&fullest, 0.0).then(|| Box::new(fastest)), ..fullest })
@@ -189,7 +199,7 @@ impl<'a> Search<'a> {
 
     /// Tries the `given` chunk or else all, each with its best cuts.
     pub fn best_chunk(&self, mut layout: Layout<'a>, given: Option<usize>) -> Result<Rated<'a>, PlanError> {
-        let ledger = self.ledger(&layout)?;
+        let estimator = self.estimator(&layout)?;
         let mut sizes: Vec<_> = given.map_or([&CHUNKS[..], &TINY_CHUNKS].concat(), |rows| vec![rows]);
         sizes.iter_mut().for_each(|rows| *rows = layout.room.max_prefill_rows().min(*rows));
         sizes.dedup();
@@ -198,8 +208,9 @@ impl<'a> Search<'a> {
             if TINY_CHUNKS.contains(&rows) && found.as_ref().is_some_and(|found| found.short_bytes == 0) {
                 break;
             }
-            let rated = self
-                .move_cuts(&ledger, Layout { prefill_rows: rows, ..layout }, |new, old| new.beats(old, 0.0));
+            let rated = self.move_cuts(&estimator, Layout { prefill_rows: rows, ..layout }, |new, old| {
+                new.beats(old, 0.0)
+            });
             layout = rated.layout.clone();
             found = best(found.into_iter().chain([rated]), LEAST_GAIN);
         }
@@ -209,12 +220,12 @@ impl<'a> Search<'a> {
     /// Moves layers from one stage to another for as long as the new layout `is_better` than the old.
     fn move_cuts(
         &self,
-        ledger: &Ledger,
+        estimator: &Estimator,
         layout: Layout<'a>,
         is_better: impl Fn(&Rated, &Rated) -> bool,
     ) -> Rated<'a> {
         let stages = if self.options.layer_split.is_empty() { layout.grants.len() } else { 1 };
-        let (mut found, mut has_moved) = (self.rate(ledger, layout), true);
+        let (mut found, mut has_moved) = (self.rate(estimator, layout), true);
         while std::mem::take(&mut has_moved) {
             for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
                 for layers in MOVES {
@@ -225,7 +236,7 @@ impl<'a> Search<'a> {
                     if !moved.borders.is_sorted_by(|a, b| a < b) {
                         continue;
                     }
-                    let rated = self.rate(ledger, moved);
+                    let rated = self.rate(estimator, moved);
                     if is_better(&rated, &found) {
                         (found, has_moved) = (rated, true);
                     }
@@ -235,17 +246,18 @@ impl<'a> Search<'a> {
         found
     }
 
-    fn ledger(&self, layout: &Layout) -> Result<Rc<Ledger>, PlanError> {
-        let (mut ledgers, key) = (self.ledgers.borrow_mut(), (layout.room.sequences, layout.resident_cells));
-        if let Some(ledger) = ledgers.get(&key) {
-            return Ok(Rc::clone(ledger));
+    fn estimator(&self, layout: &Layout) -> Result<Rc<Estimator>, PlanError> {
+        let (mut estimators, key) =
+            (self.estimators.borrow_mut(), (layout.room.sequences, layout.resident_cells));
+        if let Some(estimator) = estimators.get(&key) {
+            return Ok(Rc::clone(estimator));
         }
-        let ledger = Ledger::new(self.program, &layout.spec(0), layout.resident_cells)?;
-        Ok(Rc::clone(ledgers.entry(key).or_insert(Rc::new(ledger))))
+        let estimator = Estimator::new(self.backend, self.program, &layout.spec(0), layout.resident_cells)?;
+        Ok(Rc::clone(estimators.entry(key).or_insert(Rc::new(estimator))))
     }
 
-    fn rate(&self, ledger: &Ledger, layout: Layout<'a>) -> Rated<'a> {
-        let (short_bytes, (slots, predicted)) = self.model(ledger, &layout, |pipeline| {
+    fn rate(&self, estimator: &Estimator, layout: Layout<'a>) -> Rated<'a> {
+        let (short_bytes, (slots, predicted)) = self.model(estimator, &layout, |pipeline| {
             (pipeline.stages.iter().map(|stage| stage.fit.slots).sum(), pipeline.predict())
         });
         Rated { layout, short_bytes, slots, predicted, given_up: None }
@@ -253,7 +265,7 @@ impl<'a> Search<'a> {
 
     /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's cache.
     pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<Caching>), PlanError> {
-        let (_, forecast) = self.model(&*self.ledger(layout)?, layout, |pipeline| {
+        let (_, forecast) = self.model(&*self.estimator(layout)?, layout, |pipeline| {
             let (predicted, groups) = pipeline.predict_all(layout.room.sequences, self.options.batch_groups);
             let caching = |stage: &OnGpu<_>| Caching { hit_rate: stage.hit_rate(), prefetch: stage.prefetch };
             (predicted, groups, pipeline.stages.iter().map(caching).collect())
@@ -264,12 +276,12 @@ impl<'a> Search<'a> {
     /// The bytes that a layout is short of, and what `ask` learns from its pipeline.
     fn model<T>(
         &self,
-        ledger: &Ledger,
+        estimator: &Estimator,
         layout: &Layout,
         ask: impl FnOnce(Pipeline<OnGpu<Estimate>>) -> T,
     ) -> (u64, T) {
         let Search { hardware, options, workload, .. } = self;
-        let estimate = |stage| ledger.estimate(&layout.layers(stage), layout.prefill_rows);
+        let estimate = |stage| estimator.estimate(&layout.layers(stage), layout.prefill_rows);
         let (fits, ram) = fill(
             (0..layout.grants.len()).map(estimate).collect(),
             &layout.grants,
@@ -285,11 +297,12 @@ impl<'a> Search<'a> {
         let cpu = Cpu::new(hardware, options.threads.unwrap_or(hardware.cores), file_bytes, page_cache);
         let stage = |stage: usize| OnGpu {
             gpu: layout.grants[stage].gpu,
+            capabilities: self.backend.capabilities(),
             fit: &fits[stage],
             cpu,
             workload,
             work: workload.of(&layout.layers(stage)),
-            launches: ledger.launches_per_layer() * layout.layers(stage).len() as f64,
+            launches: estimator.launches_per_layer() * layout.layers(stage).len() as f64,
             neighbours: f64::from(u8::from(stage > 0) + u8::from(stage + 1 < fits.len())),
             prefill_rows: layout.prefill_rows as f64,
             resident_cells: layout.resident_cells,

@@ -18,7 +18,7 @@ pub fn check_vram(fit: &Fit<impl Needs>, grant: &Grant, layers: &Range<usize>) -
         return Ok(());
     }
     let (needs, gpu, available) = (&fit.needs, grant.gpu, grant.bytes >> 20);
-    let least = fit.fixed_bytes() + needs.prefill_scratch().bytes(true);
+    let least = fit.fixed_bytes() + needs.prefill_scratch().with_streaming();
     if least <= grant.bytes {
         let slots = needs.slots_in(grant.bytes - fit.fixed_bytes());
         let asked = if fit.slots == needs.experts() { "all " } else { "" };

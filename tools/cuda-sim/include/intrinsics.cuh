@@ -12,6 +12,8 @@ typedef long long i64;
 
 #define DEVICE inline
 
+#define OFFSET_OF(type, field) __builtin_offsetof(type, field)
+
 // The second macro lets `name` be a macro itself.
 #define KERNEL(name, max_threads, min_blocks_per_sm, Args) SIM_KERNEL(name, max_threads, Args)
 #define SIM_KERNEL(name, max_threads, Args)                                                            \

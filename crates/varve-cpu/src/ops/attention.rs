@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, StageSpec, Step, Stored, Vector, mix_groups};
+use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, SavedArray, Step, Stored, Vector, mix_groups};
 
 use super::cache::{Cache, Search};
 use super::indexer::{IndexerState, first_sparse_token};
-use super::{Context, row, row_mut, view};
+use super::{Context, SavedMemory, row, row_mut, view};
 use crate::Isa;
+use crate::arena::StateMemory;
 use crate::disjoint::Disjoint;
 use crate::kernels::attention::Blend;
 use crate::kernels::math::{add_gated, rms_norm, softmax};
@@ -38,28 +39,34 @@ struct Task {
 }
 
 impl AttentionState {
-    pub fn new(op: &Attention, spec: &StageSpec) -> Result<Self, DeviceError> {
-        let [keys, values] = op
-            .kv_format
-            .bits()
-            .map(|bits| Cache::new(op.kv_heads, op.head_size, bits, spec.pages, PAGE_TOKENS));
-        let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, spec)).transpose()?;
+    pub fn new(op: &Attention, memory: &mut StateMemory) -> Result<Self, DeviceError> {
+        let [keys, values] =
+            op.kv_format.bits().map(|bits| Cache::new(op.kv_heads, op.head_size, bits, PAGE_TOKENS, memory));
+        let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, memory)).transpose()?;
         Ok(AttentionState { keys: keys?, values: values?, indexer })
     }
 
-    pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
-        let indexer = self.indexer.iter_mut();
+    /// The arrays that it adds to a copy of `stored`, in order.
+    pub fn saved(&mut self, stored: Stored) -> Vec<SavedMemory<'_>> {
+        let mut arrays = Vec::new();
         match stored {
             Stored::State { slot, tokens } => {
-                indexer.flat_map(|state| state.raw_keys.stored(slot, tokens)).collect()
+                if let Some(indexer) = &mut self.indexer {
+                    let rows = indexer.raw_keys.stored(slot, tokens).collect();
+                    arrays.push((SavedArray::IndexerRawKeysAndPositions, rows));
+                }
             }
             Stored::Page(page) => {
-                let caches = [&mut self.keys, &mut self.values]
-                    .into_iter()
-                    .chain(indexer.map(|state| &mut state.keys));
-                caches.flat_map(|cache| cache.page(page)).collect()
+                arrays.push((
+                    SavedArray::KvByHead,
+                    self.keys.page(page).chain(self.values.page(page)).collect(),
+                ));
+                if let Some(indexer) = &mut self.indexer {
+                    arrays.push((SavedArray::IndexerBlockKeys, indexer.keys.page(page).collect()));
+                }
             }
         }
+        arrays
     }
 
     pub fn run(&mut self, context: &mut Context, op: &Attention, step: &Step, x: &[f32], y: &mut [f32]) {

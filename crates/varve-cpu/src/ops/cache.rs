@@ -8,7 +8,7 @@ use varve_device::{DeviceError, KV_GROUP, hadamard};
 
 use super::row_mut;
 use crate::Isa;
-use crate::arena::Lazy;
+use crate::arena::{Lazy, StateMemory};
 use crate::kernels::attention::{Cells, HEAD_ALIGNMENT, Score, row_bytes};
 
 /// For each head, pages of `page_entries` vectors. An entry is a token or a block of a sequence.
@@ -37,14 +37,16 @@ impl Cache {
         heads: usize,
         head_size: usize,
         bits: usize,
-        pages: usize,
         page_entries: usize,
+        memory: &mut StateMemory,
     ) -> Result<Self, DeviceError> {
+        let pages = memory.spec.pages;
         if u32::try_from(pages.saturating_mul(page_entries)).is_err() {
             return Err(DeviceError::Unsupported(format!("{pages} KV pages are more than can be numbered")));
         }
         let width = head_size.next_multiple_of(HEAD_ALIGNMENT);
-        let heads = Lazy::new::<u8>("the KV cache", heads, &[pages, page_entries, row_bytes(width, bits)])?;
+        let heads =
+            memory.reserve::<u8>("the KV cache", heads, &[pages, page_entries, row_bytes(width, bits)])?;
         Ok(Cache { heads, pages, page_entries, width, bits })
     }
 

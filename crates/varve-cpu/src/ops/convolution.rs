@@ -1,10 +1,11 @@
 //! The causal convolution of DeltaNet and of the n-gram op, followed by SiLU.
 
-use varve_device::{DeviceError, StageSpec, Step};
+use varve_device::{DeviceError, Step};
 
 use super::history::History;
 use super::row;
 use crate::Pool;
+use crate::arena::StateMemory;
 use crate::kernels::math::{add_product, apply_silu};
 
 /// One filter for each channel, and each sequence's last inputs.
@@ -18,13 +19,18 @@ pub(super) struct Convolution {
 
 impl Convolution {
     /// `weights` is `[channel][tap]`, oldest tap first.
-    pub fn new(weights: &[f32], taps: usize, dilation: usize, spec: &StageSpec) -> Result<Self, DeviceError> {
+    pub fn new(
+        weights: &[f32],
+        taps: usize,
+        dilation: usize,
+        memory: &mut StateMemory,
+    ) -> Result<Self, DeviceError> {
         let channels = weights.len() / taps;
         Ok(Convolution {
             weights: (0..taps).rev().flat_map(|tap| weights[tap..].iter().step_by(taps).copied()).collect(),
             channels,
             dilation,
-            history: History::new(channels, (taps - 1) * dilation, spec)?,
+            history: History::new(channels, (taps - 1) * dilation, memory)?,
         })
     }
 

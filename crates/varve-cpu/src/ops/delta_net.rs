@@ -1,11 +1,11 @@
 //! Gated DeltaNet: linear attention with a square state for each value head.
 
-use varve_device::{DeltaNet, DeviceError, Gate, StageSpec, Step, Stored};
+use varve_device::{DeltaNet, DeviceError, Gate, SavedArray, Step, Stored};
 
 use super::convolution::Convolution;
-use super::{Context, row, row_mut, view};
+use super::{Context, SavedMemory, row, row_mut, view};
 use crate::Pool;
-use crate::arena::Lazy;
+use crate::arena::{Lazy, StateMemory};
 use crate::disjoint::Disjoint;
 use crate::kernels::math::{add_gated, rms_norm, set_length, sigmoid, vectorized};
 
@@ -33,23 +33,27 @@ struct Token<'a> {
 }
 
 impl DeltaNetState {
-    pub fn new(op: &DeltaNet, spec: &StageSpec) -> Result<Self, DeviceError> {
+    pub fn new(op: &DeltaNet, memory: &mut StateMemory) -> Result<Self, DeviceError> {
         let shape = [op.value_heads, op.head_size, op.head_size];
         Ok(DeltaNetState {
-            convolution: Convolution::new(&op.conv, op.conv_taps, 1, spec)?,
-            states: Lazy::new::<f32>("DeltaNet state", spec.sequences, &shape)?,
-            logs: Lazy::new::<f32>(
+            convolution: Convolution::new(&op.conv, op.conv_taps, 1, memory)?,
+            states: memory.reserve::<f32>("DeltaNet state", memory.spec.sequences, &shape)?,
+            logs: memory.reserve::<f32>(
                 "drafts",
-                spec.sequences,
-                &[op.value_heads, spec.window - 1, 2 * op.head_size + 2],
+                memory.spec.sequences,
+                &[op.value_heads, memory.spec.window - 1, 2 * op.head_size + 2],
             )?,
-            max_drafts: spec.window - 1,
+            max_drafts: memory.spec.window - 1,
         })
     }
 
-    pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
+    /// The arrays that it adds to a copy of `stored`, in order.
+    pub fn saved(&mut self, stored: Stored) -> Vec<SavedMemory<'_>> {
         let Stored::State { slot, tokens } = stored else { return Vec::new() };
-        self.convolution.history.stored(slot, tokens).chain([self.states.part_mut(slot)]).collect()
+        vec![
+            (SavedArray::ConvolutionInputs, self.convolution.history.stored(slot, tokens).collect()),
+            (SavedArray::DeltaNetStrips, vec![self.states.part_mut(slot)]),
+        ]
     }
 
     /// Applies the first `accepted` drafts of a slot's last run.

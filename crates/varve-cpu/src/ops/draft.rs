@@ -1,9 +1,10 @@
 //! The input of the draft head.
 
-use varve_device::{DeviceError, DraftHead, Mix, Program, StageSpec, Step};
+use varve_device::{DeviceError, DraftHead, PreNorm, Program, Step};
 
 use super::history::History;
-use super::{Context, mix, row, row_mut, view};
+use super::{Context, pre_norm, row, row_mut, view};
+use crate::arena::StateMemory;
 use crate::kernels::math::rms_norm;
 
 /// The final residuals of each sequence's last two windows of tokens.
@@ -14,9 +15,9 @@ pub(crate) struct Residuals {
 }
 
 impl Residuals {
-    pub fn new(program: &Program, spec: &StageSpec) -> Result<Self, DeviceError> {
-        let (width, window) = (program.residual_width(), spec.window);
-        Ok(Residuals { history: History::new(width, window, spec)?, width, window })
+    pub fn new(program: &Program, memory: &mut StateMemory) -> Result<Self, DeviceError> {
+        let (width, window) = (program.residual_width(), memory.spec.window);
+        Ok(Residuals { history: History::new(width, window, memory)?, width, window })
     }
 
     /// Keeps those of the last window of each run.
@@ -47,11 +48,11 @@ impl Residuals {
     }
 }
 
-/// Turns a residual that `head_mix` has read into what the draft head starts from.
-pub(crate) fn hand_over(context: &mut Context, op: &DraftHead, head_mix: &Mix, residual: &mut [f32]) {
-    if op.starts_mixed {
-        let (unmixed, mut weights) = (residual.to_vec(), vec![0.0; residual.len() / context.hidden]);
-        mix(context, head_mix, &unmixed, residual, &mut weights);
+/// Turns a residual that `head_norm` has read into what the draft head starts from.
+pub(crate) fn hand_over(context: &mut Context, op: &DraftHead, head_norm: &PreNorm, residual: &mut [f32]) {
+    if op.starts_normed {
+        let unnormed = residual.to_vec();
+        pre_norm(context, head_norm, None, &unnormed, residual, &mut []);
     }
 }
 

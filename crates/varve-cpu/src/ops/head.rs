@@ -2,7 +2,7 @@
 
 use varve_device::{Candidates, Head, LogitsRequest, LogitsResult, LogitsSelection};
 
-use super::{Context, mix, row, view};
+use super::{Context, pre_norm, row, view};
 
 /// Readouts whose logits are held at once.
 const BATCH: usize = 64;
@@ -22,13 +22,7 @@ pub(crate) fn head(
         let chosen: Vec<&[f32]> =
             logits_requests.iter().map(|logits_request| row(residual, logits_request.row, width)).collect();
         let mut x = vec![0.0; logits_requests.len() * context.hidden];
-        mix(
-            context,
-            &op.mix,
-            &chosen.concat(),
-            &mut x,
-            &mut vec![0.0; logits_requests.len() * context.streams],
-        );
+        pre_norm(context, &op.norm, None, &chosen.concat(), &mut x, &mut []);
 
         let [logits] = context.arena.take([logits_requests.len() * vocabulary]);
         context.runner.multiplier.project(&x, [(view(&op.output), &mut *logits)]);

@@ -1,9 +1,9 @@
 //! The last few values of a vector that every token has.
 
-use varve_device::{DeviceError, StageSpec};
+use varve_device::DeviceError;
 
 use super::{row, row_mut};
-use crate::arena::Lazy;
+use crate::arena::{Lazy, StateMemory};
 
 /// A ring for each slot, indexed by the token. It is longer than its reach by a window, so that drafts which
 /// are taken back overwrite nothing that is still needed. Only rows that the sequence wrote may be read.
@@ -16,9 +16,9 @@ pub(super) struct History {
 }
 
 impl History {
-    pub fn new(width: usize, reach: usize, spec: &StageSpec) -> Result<Self, DeviceError> {
-        let length = reach + spec.window;
-        let rings = Lazy::new::<f32>("recurrent state", spec.sequences, &[length, width])?;
+    pub fn new(width: usize, reach: usize, memory: &mut StateMemory) -> Result<Self, DeviceError> {
+        let length = reach + memory.spec.window;
+        let rings = memory.reserve::<f32>("recurrent state", memory.spec.sequences, &[length, width])?;
         Ok(History { rings, width, reach, length })
     }
 

@@ -1,11 +1,12 @@
 //! The indexer of sparse attention: a key for each block of tokens, and each row's choice of blocks.
 
-use varve_device::{DeviceError, Indexer, PAGE_TOKENS, Rope, Run, StageSpec, Step};
+use varve_device::{DeviceError, Indexer, PAGE_TOKENS, Rope, Run, Step};
 
 use super::cache::{Cache, Search};
 use super::history::History;
 use super::rope::turn_at;
 use super::{choose_best, row};
+use crate::arena::StateMemory;
 use crate::kernels::math::{add_scaled, rms_norm};
 
 pub(super) struct IndexerState {
@@ -16,10 +17,10 @@ pub(super) struct IndexerState {
 }
 
 impl IndexerState {
-    pub fn new(op: &Indexer, spec: &StageSpec) -> Result<Self, DeviceError> {
+    pub fn new(op: &Indexer, memory: &mut StateMemory) -> Result<Self, DeviceError> {
         Ok(IndexerState {
-            keys: Cache::new(1, op.head_size, 16, spec.pages, PAGE_TOKENS / op.block_tokens)?,
-            raw_keys: History::new(op.head_size + 3, op.block_tokens, spec)?,
+            keys: Cache::new(1, op.head_size, 16, PAGE_TOKENS / op.block_tokens, memory)?,
+            raw_keys: History::new(op.head_size + 3, op.block_tokens, memory)?,
         })
     }
 

@@ -9,14 +9,14 @@ mod feed_forward;
 mod head;
 mod history;
 mod indexer;
-mod mix;
 mod moe;
 mod ngram;
+mod residual;
 mod rope;
 
 use std::sync::Arc;
 
-use varve_device::{Matrix, Program};
+use varve_device::{Matrix, Program, SavedArray};
 use varve_quant::MatrixView;
 
 pub(crate) use self::attention::AttentionState;
@@ -24,11 +24,14 @@ pub(crate) use self::delta_net::DeltaNetState;
 pub(crate) use self::draft::{Residuals, hand_over, merge};
 pub(crate) use self::feed_forward::feed_forward;
 pub(crate) use self::head::head;
-pub(crate) use self::mix::{add_block, mix};
 pub(crate) use self::moe::moe;
 pub(crate) use self::ngram::NgramState;
+pub(crate) use self::residual::{add_block, pre_norm};
 use crate::arena::Arena;
 use crate::{ExpertRunner, Pool};
+
+/// An array of a saved copy, and the pieces of memory that hold it, in order.
+pub(crate) type SavedMemory<'a> = (SavedArray, Vec<&'a mut [u8]>);
 
 /// What all ops share: the threads, the model's sizes and temporary memory.
 pub(crate) struct Context {

@@ -1,9 +1,10 @@
 //! Adding a token's n-gram value to the residual.
 
-use varve_device::{DeviceError, Ngram, StageSpec, Step, Stored};
+use varve_device::{DeviceError, Ngram, SavedArray, Step, Stored};
 
 use super::convolution::Convolution;
-use super::{Context, row, view};
+use super::{Context, SavedMemory, row, view};
+use crate::arena::StateMemory;
 use crate::kernels::math::{add_scaled, rms_norm, sigmoid};
 
 /// The smallest score whose root is taken.
@@ -14,15 +15,14 @@ pub(crate) struct NgramState {
 }
 
 impl NgramState {
-    pub fn new(op: &Ngram, spec: &StageSpec) -> Result<Self, DeviceError> {
-        Ok(NgramState { convolution: Convolution::new(&op.conv, op.conv_taps, op.conv_dilation, spec)? })
+    pub fn new(op: &Ngram, memory: &mut StateMemory) -> Result<Self, DeviceError> {
+        Ok(NgramState { convolution: Convolution::new(&op.conv, op.conv_taps, op.conv_dilation, memory)? })
     }
 
-    pub fn stored(&mut self, stored: Stored) -> Vec<&mut [u8]> {
-        match stored {
-            Stored::State { slot, tokens } => self.convolution.history.stored(slot, tokens).collect(),
-            Stored::Page(_) => Vec::new(),
-        }
+    /// The arrays that it adds to a copy of `stored`, in order.
+    pub fn saved(&mut self, stored: Stored) -> Vec<SavedMemory<'_>> {
+        let Stored::State { slot, tokens } = stored else { return Vec::new() };
+        vec![(SavedArray::NgramInputs, self.convolution.history.stored(slot, tokens).collect())]
     }
 
     pub fn run(&mut self, context: &mut Context, op: &Ngram, step: &Step, residual: &mut [f32]) {

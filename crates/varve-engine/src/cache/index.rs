@@ -13,10 +13,12 @@ const NO_TOKEN: u32 = u32::MAX;
 /// Stands for the state of a model that has no recurrent layers.
 const NO_STATE: Id = 0;
 
-/// Whose checkpoint it is, and which weights computed it.
+/// Whose checkpoint it is, how its pieces are laid out, and which weights computed it.
 #[derive(Clone, Debug)]
 pub struct Provenance {
     pub salt: CacheSalt,
+    /// A hash of the layouts that the layers' back ends have declared.
+    pub layout: u64,
     pub weights: Vec<Stamp>,
 }
 
@@ -32,8 +34,9 @@ pub struct Index {
 impl Index {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        if let Some(Provenance { salt, weights }) = &self.provenance {
+        if let Some(Provenance { salt, layout, weights }) = &self.provenance {
             bytes.extend(salt.0);
+            bytes.extend(layout.to_le_bytes());
             bytes.extend((weights.len() as u32).to_le_bytes());
             bytes.extend(weights.iter().flat_map(|stamp| stamp.to_le_bytes()));
         }
@@ -51,8 +54,10 @@ impl Index {
         let mut provenance = None;
         if version >= 2 {
             let salt = CacheSalt(reader.array()?);
+            let layout = u64::from_le_bytes(reader.array()?);
             let files = u32::from_le_bytes(reader.array()?) as usize;
-            provenance = Some(Provenance { salt, weights: reader.numbers(files, u64::from_le_bytes)? });
+            provenance =
+                Some(Provenance { salt, layout, weights: reader.numbers(files, u64::from_le_bytes)? });
         }
         let count = u32::from_le_bytes(reader.array()?) as usize;
         let unread = Some(u32::from_le_bytes(reader.array()?)).filter(|&token| token != NO_TOKEN);

@@ -30,13 +30,14 @@ impl Cache {
                 continue;
             }
             // Version 1 knew its model only by samples of the weights. A file that has not been written since the
-            // checkpoint was saved is the one that computed it.
+            // checkpoint was saved is the one that computed it. Its layers were all on the CPU or all on GPUs, which the
+            // folder's key tells apart, so its layout is this engine's.
             if index.provenance.is_none()
                 && oldest_write(folder, id, &index)
                     .is_some_and(|time| saver.identity.is_older_than(&index.tokens, time))
             {
                 let weights = saver.identity.stamps_for(&index.tokens).to_vec();
-                index.provenance = Some(Provenance { salt: default_owner, weights });
+                index.provenance = Some(Provenance { salt: default_owner, layout: saver.layout, weights });
                 adopted.push(id);
             }
             saver.unmatched.push(SavedCheckpoint { id, index });
@@ -56,7 +57,9 @@ impl Cache {
             else {
                 continue;
             };
-            if !saver.identity.matches(&index.tokens, &provenance.weights) {
+            if provenance.layout != saver.layout
+                || !saver.identity.matches(&index.tokens, &provenance.weights)
+            {
                 saver.unmatched.push(SavedCheckpoint { id, index });
                 continue;
             }

@@ -51,6 +51,8 @@ pub struct SaveBatch {
 pub struct Saver {
     writer: Writer,
     pub identity: Identity,
+    /// As in [`Provenance`].
+    pub layout: u64,
     /// Saved checkpoints that may turn out to be of these weights, once those have been hashed.
     pub unmatched: Vec<SavedCheckpoint>,
     /// The batch that the writer has.
@@ -65,10 +67,11 @@ pub struct Saver {
 }
 
 impl Saver {
-    pub fn new(lease: FolderLease, identity: Identity) -> Result<Self> {
+    pub fn new(lease: FolderLease, identity: Identity, layout: u64) -> Result<Self> {
         Ok(Saver {
             writer: Writer::start(lease.path().to_owned())?,
             identity,
+            layout,
             unmatched: Vec::new(),
             in_flight: None,
             full_disk_failures: 0,
@@ -191,9 +194,10 @@ impl Cache {
     }
 
     fn index_of(&self, checkpoint: &Checkpoint) -> Option<Index> {
-        let weights = self.saver.as_ref()?.identity.stamps_for(&checkpoint.tokens).to_vec();
+        let saver = self.saver.as_ref()?;
+        let weights = saver.identity.stamps_for(&checkpoint.tokens).to_vec();
         Some(Index {
-            provenance: Some(Provenance { salt: checkpoint.salt, weights }),
+            provenance: Some(Provenance { salt: checkpoint.salt, layout: saver.layout, weights }),
             tokens: checkpoint.tokens.clone(),
             unread: checkpoint.unread,
             holding: checkpoint.holding.clone(),

@@ -1,7 +1,7 @@
 //! Sizes the cache, and ties its folder to what the stages compute.
 
 use sha2::{Digest, Sha256};
-use varve_device::{Device, Rope, Stored};
+use varve_device::{Device, LayerLayout, Rope, Stored};
 use varve_model::Model;
 use varve_plan::{Options, Plan};
 
@@ -18,10 +18,14 @@ impl Cache {
         model: &Model,
         plan: &Plan,
         options: &Options,
-        devices: &mut [Box<dyn Device>],
+        devices: &[Box<dyn Device>],
     ) -> Result<Self> {
-        let sizes = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)]
-            .map(|stored| devices.iter_mut().map(|device| device.stored_bytes(stored)).collect::<Vec<_>>());
+        let sizes = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)].map(|stored| {
+            devices
+                .iter()
+                .map(|device| LayerLayout::copy_bytes(device.saved_layout(), stored))
+                .collect::<Vec<_>>()
+        });
         let bytes = |mib: u64| mib.saturating_mul(1 << 20);
         let automatic = || automatic_ram(varve_os::available_ram_bytes(), plan.kv_ram_bytes());
         let ram_budget = options.conversation_cache_mib.map_or_else(automatic, bytes);
@@ -34,7 +38,11 @@ impl Cache {
             cache
                 .pieces
                 .set_folder(Folder::open(path, key, disk_budget).map_err(Error::conversation_folder(path))?);
-            cache.saver = Some(Saver::new(lease, Identity::new(model, path)?)?);
+            cache.saver = Some(Saver::new(
+                lease,
+                Identity::new(model, path)?,
+                layout_hash(devices.iter().flat_map(|device| device.saved_layout())),
+            )?);
             cache.read_folder(machine.default_owner);
         }
         Ok(cache)
@@ -59,9 +67,34 @@ fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
     short_hash(Sha256::new_with_prefix(bytes))
 }
 
+/// Follows each layer's arrays and their order, but not the cuts between stages, which do not change a copy's bytes.
+/// Indexes store it, so no release may change it.
+fn layout_hash<'a>(layers: impl IntoIterator<Item = &'a LayerLayout>) -> u64 {
+    let mut hasher = Sha256::new();
+    for parts in layers.into_iter().flat_map(|layer| [&layer.state, &layer.page]) {
+        hasher.update((parts.len() as u64).to_le_bytes());
+        for part in parts {
+            hasher.update((part.array as u64).to_le_bytes());
+            hasher.update((part.bytes as u64).to_le_bytes());
+        }
+    }
+    short_hash(hasher)
+}
+
 #[cfg(test)]
 mod tests {
+    use varve_device::{SavedArray, SavedPart};
+
     use super::*;
+
+    #[test]
+    fn moving_a_layer_between_the_cpu_and_a_gpu_changes_the_layout_though_not_its_size() {
+        let layer = |array| LayerLayout { state: Vec::new(), page: vec![SavedPart { array, bytes: 4096 }] };
+        let on_gpu = &layer(SavedArray::KvByToken);
+        let on_cpu = &layer(SavedArray::KvByHead);
+        assert_ne!(layout_hash([on_gpu, on_gpu, on_cpu]), layout_hash([on_gpu, on_cpu, on_cpu]));
+        assert_ne!(layout_hash([on_gpu, on_cpu]), layout_hash([on_cpu, on_gpu]));
+    }
 
     #[test]
     fn the_automatic_size_leaves_room_for_kv() {

@@ -1,13 +1,13 @@
 //! The sensors of the GPUs in use.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use varve_gpu::driver::{self, GpuInfo};
-use varve_gpu::{Nvml, Sensors};
+use varve_device::{Backend, Sensors};
 use varve_plan::Plan;
 
 /// A reading serves all who look within this time, because the driver takes locks for it.
-const SHELF_LIFE: Duration = Duration::from_millis(900);
+const MAX_AGE: Duration = Duration::from_millis(900);
 
 /// A GPU at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,36 +22,33 @@ pub struct GpuReading {
     pub sensors: Sensors,
 }
 
-pub struct Gpus {
-    gpus: Vec<GpuInfo>,
-    /// Opened by the first reading, so that only a watched engine loads it.
-    nvml: Option<Nvml>,
-    last: Option<(Instant, Vec<GpuReading>)>,
+pub struct GpuSensors {
+    backend: Arc<dyn Backend>,
+    readings: Vec<GpuReading>,
+    read_at: Option<Instant>,
 }
 
-impl Gpus {
-    pub fn new(plan: &Plan) -> Self {
+impl GpuSensors {
+    pub fn new(backend: Arc<dyn Backend>, plan: &Plan) -> Self {
         let used: Vec<_> = plan.gpus().map(|gpu| gpu.index).collect();
-        // Listing the GPUs starts the driver, which an engine on the CPU must leave alone.
-        let mut gpus = if used.is_empty() { Vec::new() } else { driver::gpus().unwrap_or_default() };
-        gpus.retain(|gpu| used.contains(&gpu.index));
-        Gpus { gpus, nvml: None, last: None }
+        // Probing starts the driver, which an engine on the CPU must leave alone.
+        let all = if used.is_empty() { Vec::new() } else { backend.probe().unwrap_or_default() };
+        let readings = all.into_iter().filter(|gpu| used.contains(&gpu.index)).map(|gpu| GpuReading {
+            index: gpu.index,
+            name: gpu.name,
+            total_bytes: gpu.memory_bytes,
+            sensors: Sensors::default(),
+        });
+        GpuSensors { readings: readings.collect(), backend, read_at: None }
     }
 
     pub fn read(&mut self) -> Vec<GpuReading> {
-        match &self.last {
-            Some((when, readings)) if when.elapsed() < SHELF_LIFE => return readings.clone(),
-            None if !self.gpus.is_empty() => self.nvml = Nvml::open(),
-            _ => {}
+        if self.read_at.is_none_or(|time| time.elapsed() >= MAX_AGE) {
+            for reading in &mut self.readings {
+                reading.sensors = self.backend.sensors(reading.index);
+            }
+            self.read_at = Some(Instant::now());
         }
-        let read = |gpu: &GpuInfo| GpuReading {
-            index: gpu.index,
-            name: gpu.name.clone(),
-            total_bytes: gpu.total_bytes,
-            sensors: self.nvml.as_ref().map(|nvml| nvml.sensors(gpu.pci_address)).unwrap_or_default(),
-        };
-        let readings: Vec<_> = self.gpus.iter().map(read).collect();
-        self.last = Some((Instant::now(), readings.clone()));
-        readings
+        self.readings.clone()
     }
 }

@@ -17,7 +17,7 @@ use varve_plan::Plan;
 use crate::stage::SharedStage;
 use crate::threads::lock;
 pub use gpus::GpuReading;
-use gpus::Gpus;
+use gpus::GpuSensors;
 use history::History;
 pub use history::{Interval, Work};
 use meter::Gauges;
@@ -48,17 +48,17 @@ pub struct StageReading {
 pub(crate) struct Monitor {
     history: Arc<Mutex<History>>,
     stages: Vec<Arc<Mutex<Gauges>>>,
-    gpus: Mutex<Gpus>,
+    gpus: Mutex<GpuSensors>,
 }
 
 impl Monitor {
     /// Also gives each stage's meter.
-    pub fn new(program: &Program, plan: &Plan) -> (Self, Vec<Meter>) {
+    pub fn new(machine: &crate::Machine, program: &Program, plan: &Plan) -> (Self, Vec<Meter>) {
         let history = Arc::new(Mutex::new(History::new(Instant::now(), plan.stages.len())));
         let meter = |stage| Meter::new(program, plan, stage, Arc::clone(&history));
         let meters: Vec<_> = (0..plan.stages.len()).map(meter).collect();
         let stages = meters.iter().map(|meter| Arc::clone(&meter.gauges)).collect();
-        (Monitor { history, stages, gpus: Mutex::new(Gpus::new(plan)) }, meters)
+        (Monitor { history, stages, gpus: Mutex::new(GpuSensors::new(machine.gpu.clone(), plan)) }, meters)
     }
 
     pub fn observe(&self, stages: &[SharedStage]) -> Observation {

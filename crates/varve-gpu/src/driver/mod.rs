@@ -1,8 +1,11 @@
-//! Owned handles over the CUDA driver, and run-time compilation with NVRTC.
+//! Owned handles over the CUDA driver, run-time compilation with NVRTC, and sensors from NVML.
 //!
-//! Both libraries are loaded on first use, so a machine without them gets an error or an empty list of
-//! GPUs. Every call binds its own context to the calling thread. Device addresses are plain `u64`: no Rust
-//! reference points into memory that a GPU can reach, which is why launches are safe to call.
+//! The libraries are loaded on first use, so a machine without them gets an error or an empty list of GPUs. Every call
+//! binds its own context to the calling thread.
+//!
+//! Device addresses are plain `u64`, and launches are safe to call, on this ground: the host memory that a GPU can reach
+//! is either a `HostBuffer`, into which only an `unsafe` method gives a reference, or a range whose `unsafe` registration
+//! promises that the GPU writes nothing which a reference covers.
 
 /// Calls a driver function and gives its status. It is an error if there is no such function.
 macro_rules! status {
@@ -29,25 +32,30 @@ mod api;
 mod cache;
 mod compiler;
 mod context;
+mod copier;
 mod error;
+mod mapped;
 mod memory;
 mod module;
+mod nvml;
 mod nvrtc;
 mod nvrtc_search;
 #[cfg(test)]
 mod on_gpu;
+mod probe;
 mod stream;
 
 pub(crate) use api::open_driver_library;
 pub(crate) use compiler::Source;
 pub use compiler::{Compiler, CompilerChain, Target};
 pub use context::{Capability, Context, GpuInfo, driver_version, gpus};
+pub(crate) use copier::{Copier, Extent};
 pub use error::{Error, Result};
+pub(crate) use mapped::Mapped;
 pub use memory::HostBuffer;
 pub(crate) use memory::{Buffer, Registration};
-pub(crate) use module::{Kernel, Module};
+pub(crate) use module::{Function, Module};
+pub(crate) use nvml::Nvml;
 pub use nvrtc_search::add_nvrtc_folder;
+pub use probe::{pcie_rate, vram_rate};
 pub(crate) use stream::{Event, Graph, Launch, Stream};
-
-/// The header that every kernel includes, as a (name, text) pair for [`Compiler::compile_all`].
-pub(crate) const INTRINSICS: (&str, &str) = ("intrinsics.cuh", include_str!("../../kernels/intrinsics.cuh"));

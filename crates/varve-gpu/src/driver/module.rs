@@ -36,11 +36,11 @@ impl Module {
     }
 
     /// Finds a kernel, and allows it all the dynamic shared memory that its static use leaves.
-    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+    pub fn function(&self, name: &str) -> Result<Function> {
         self.find(name).map_err(|error| error.for_kernel(name))
     }
 
-    fn find(&self, name: &str) -> Result<Kernel> {
+    fn find(&self, name: &str) -> Result<Function> {
         let context = &self.0.context;
         context.bind()?;
         let symbol = CString::new(name).unwrap_or_default();
@@ -52,31 +52,31 @@ impl Module {
             let dynamic_bytes = context.info().max_shared_bytes as i32 - static_bytes;
             call!(cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes))?;
         }
-        Ok(Kernel { module: self.clone(), raw, name: name.into() })
+        Ok(Function { module: self.clone(), raw, name: name.into() })
     }
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        // SAFETY: the module is ours, and every `Kernel` of it is gone.
+        // SAFETY: the module is ours, and every `Function` of it is gone.
         self.context.release(|| unsafe { call!(cuModuleUnload(self.raw)) });
     }
 }
 
 /// An entry point. It keeps its module loaded.
 #[derive(Debug, Clone)]
-pub struct Kernel {
+pub struct Function {
     pub(super) module: Module,
     pub(super) raw: sys::CUfunction,
     name: Arc<str>,
 }
 
 // SAFETY: the driver lets any thread launch a function.
-unsafe impl Send for Kernel {}
+unsafe impl Send for Function {}
 // SAFETY: as above.
-unsafe impl Sync for Kernel {}
+unsafe impl Sync for Function {}
 
-impl Kernel {
+impl Function {
     /// The name it was found by.
     pub fn name(&self) -> &str {
         &self.name

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::api::Status;
 use super::error::check;
-use super::{Capability, Context, Error, Kernel, Module, Result};
+use super::{Capability, Context, Error, Function, Module, Result};
 
 /// The shape of one kernel launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -107,7 +107,7 @@ impl Stream {
     }
 
     /// Queues a kernel. `args` holds the bytes of its one argument, padding included.
-    pub fn launch(&self, kernel: &Kernel, launch: Launch, args: &[u8]) -> Result<()> {
+    pub fn launch(&self, kernel: &Function, launch: Launch, args: &[u8]) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the attribute is plain data, and zero is its "ignore" id.
         let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };

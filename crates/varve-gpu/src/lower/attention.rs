@@ -1,45 +1,222 @@
-//! Attention and its indexer.
+//! Attention, and the indexer that makes it sparse.
+//!
+//! `prepare_attention` applies the norms and the rope and stores the keys and values. With an indexer, `score_blocks`
+//! and `select_blocks` then choose what each row sees. `attend` does the softmax, in decode over several splits of
+//! the tokens as in flash-decoding, and a merge kernel joins the splits and applies the output gate.
 
 use varve_device::{Attention, Indexer, Matrix, PAGE_TOKENS};
 
-use super::{Call, Lowering, cell_bytes};
-use crate::args::{Activations, History, PageTable, args};
-use crate::modules::{Variant, variant};
+use super::call::Call;
+use super::lowering::{ChunkRun, Lowering};
+use super::state::{KvCells, StreamedKv, cell_bytes};
+use crate::kernels::activations::Activations;
+use crate::kernels::attention::{
+    ATTEND, AttentionArgs, MERGE_DECODE, MERGE_PREFILL, PREPARE_ATTENTION, Streaming,
+};
+use crate::kernels::common::PageTable;
+use crate::kernels::indexer::{SCORE_BLOCKS, SELECT_BLOCKS};
+use crate::kernels::kv_stream::{FETCH_BLOCKS, GATHER_PAGES, PLACE_BLOCKS};
+use crate::kernels::{Constants, Kernel, constants};
 
 /// Warps that share a decode row's tokens: 32 tokens each at the usual budget of 2,048.
 const DECODE_SPLITS: usize = 72;
-/// Rows of a prompt that one block scores.
+/// Prefill rows that one thread block scores.
 const SCORE_ROWS: usize = 64;
-/// Indexer scores that a prompt keeps at a time, few enough to stay in a large L2 cache.
+/// Indexer scores that prefill keeps at a time, few enough to stay in a large L2 cache.
 const PREFILL_SCORES: usize = 4 << 20;
+/// Query heads of one KV head that a warp attends with at once.
+const HEADS_PER_WARP: usize = 16;
 
 /// In the order in which the kernels expect their products.
-pub fn projections(attention: &Attention) -> Vec<&Matrix> {
+fn projections(attention: &Attention) -> Vec<&Matrix> {
     let indexer = attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
     [&attention.query, &attention.key, &attention.value].into_iter().chain(indexer).collect()
 }
 
-/// A thread for each block that a row sees.
+/// `place_blocks` has a thread for each block that a row sees.
 fn place_threads(attention: &Attention) -> usize {
-    attention
-        .indexer
-        .as_ref()
-        .map_or(32, |indexer| (indexer.budget_blocks + 1).next_multiple_of(32).min(1024))
+    let blocks = attention.indexer.as_ref().map_or(1, |indexer| indexer.budget_blocks + 1);
+    blocks.next_multiple_of(32).min(1024)
 }
 
-/// Some of the rows, and the most blocks that one of them scores.
-#[derive(Clone, Copy, Default)]
+/// Rows whose indexer scores are computed together.
+#[derive(Clone, Copy)]
 struct ScoreBatch {
     first_row: usize,
     rows: usize,
+    /// The most blocks that one of them scores.
     blocks: usize,
 }
 
+#[derive(Default)]
+struct ScorePlan {
+    batches: Vec<ScoreBatch>,
+    /// The most scores that a batch can have, in any step of this size.
+    max_scores: usize,
+}
+
+/// What all kernels of one attention layer share.
+struct Prepared {
+    constants: Constants,
+    /// For all rows of the step.
+    args: AttentionArgs,
+    score_batches: Vec<ScoreBatch>,
+    is_streamed: bool,
+}
+
+impl Prepared {
+    fn call(
+        &self,
+        kernel: Kernel<AttentionArgs>,
+        grid: [usize; 3],
+        threads: usize,
+        args: AttentionArgs,
+    ) -> Call {
+        Call::new(kernel, self.constants.clone(), grid, threads, args)
+    }
+}
+
 impl Lowering<'_> {
-    fn attention_variant(&self, file: &'static str, attention: &Attention) -> Variant {
+    pub fn attention_input(&mut self, attention: &Attention) -> Activations {
+        self.activations_for(self.rows, &projections(attention))
+    }
+
+    /// Lowers attention only as far as storing the rows' keys and values.
+    pub fn store_kv(&mut self, attention: &Attention, x: Activations) {
+        self.prepare_attention(attention, x);
+    }
+
+    pub fn attention(&mut self, attention: &Attention, x: Activations) {
+        let layer = self.prepare_attention(attention, x);
+        let all_rows = layer.args;
+        // Prefill would thrash the cache of a streamed layer. It gathers one sequence at a time into scratch instead,
+        // where the cells lie in order and need no block table.
+        let gathers = layer.is_streamed && self.is_prefill();
+        let mut seen = all_rows;
+        if gathers {
+            seen.cells =
+                self.scratch.take(self.inputs.context.next_multiple_of(PAGE_TOKENS) * cell_bytes(attention));
+            seen.pages = PageTable::default();
+        }
+
+        for &ScoreBatch { first_row, rows, blocks } in &layer.score_batches {
+            let of_batch = |args| AttentionArgs { score_stride: blocks, first_row, batch_rows: rows, ..args };
+            let row_tiles = if self.is_prefill() { rows.div_ceil(SCORE_ROWS) } else { rows };
+            let grid = [blocks.div_ceil(128).min(512), row_tiles, 1];
+            self.calls.push(layer.call(SCORE_BLOCKS, grid, 128, of_batch(all_rows)));
+            self.calls.push(layer.call(SELECT_BLOCKS, [rows, 1, 1], 512, of_batch(seen)));
+        }
+        if layer.is_streamed && !self.is_prefill() {
+            self.calls.push(layer.call(PLACE_BLOCKS, [1, 1, 1], place_threads(attention), all_rows));
+            self.calls.push(layer.call(FETCH_BLOCKS, [512, 1, 1], 128, all_rows));
+        }
+
+        let head_groups =
+            attention.kv_heads * (attention.heads / attention.kv_heads).div_ceil(HEADS_PER_WARP);
+        let runs =
+            if gathers { self.inputs.runs.clone() } else { vec![ChunkRun { rows: 0..self.rows, start: 0 }] };
+        for ChunkRun { rows, start } in runs {
+            let args = AttentionArgs { first_row: rows.start, batch_rows: rows.len(), ..seen };
+            if gathers {
+                let grid = [(start + rows.len()).div_ceil(PAGE_TOKENS), 1, 1];
+                self.calls.push(layer.call(
+                    GATHER_PAGES,
+                    grid,
+                    128,
+                    AttentionArgs { pages: all_rows.pages, ..args },
+                ));
+            }
+            let grid = [self.attention_splits(), head_groups, rows.len()];
+            self.calls.push(layer.call(ATTEND, grid, self.limits.warp_lanes, args));
+        }
+
+        let (merge, threads) = if self.is_prefill() { (MERGE_PREFILL, 256) } else { (MERGE_DECODE, 64) };
+        let grid = [(attention.heads * attention.head_size).div_ceil(threads), self.rows, 1];
+        self.calls.push(layer.call(merge, grid, threads, all_rows));
+        self.finish_block("attention out", &attention.output, all_rows.output);
+    }
+
+    fn attention_splits(&self) -> usize {
+        if self.is_prefill() { 1 } else { DECODE_SPLITS }
+    }
+
+    /// Takes the layer's scratch, and lowers the projections and `prepare_attention`.
+    fn prepare_attention(&mut self, attention: &Attention, x: Activations) -> Prepared {
+        let Attention { heads, kv_heads, head_size, .. } = *attention;
+        let rows = self.rows;
         let indexer = attention.indexer.as_ref();
-        variant!(
-            file,
+        let index_heads = indexer.map_or(0, |indexer| indexer.heads);
+        let index_head_size = indexer.map_or(0, |indexer| indexer.head_size);
+        let state = self.layer_state();
+        let kv = state.kv.expect("a layer has the state of its ops");
+
+        let projected = self.project("attention in", x, &projections(attention));
+        let mut args = AttentionArgs {
+            rows: self.inputs.rows,
+            projected: projected.address,
+            output: self.activations_for(rows, &[&attention.output]),
+            queries: self.scratch.take(2 * rows * (heads * head_size + index_heads * index_head_size)),
+            partials: self.scratch.words(rows * heads * self.attention_splits() * (head_size + 4)),
+            query_norm: self.weights.optional(attention.query_norm.as_ref()),
+            key_norm: self.weights.optional(attention.key_norm.as_ref()),
+            index_query_norm: self.weights.optional(indexer.map(|indexer| &indexer.query_norm)),
+            index_key_norm: self.weights.optional(indexer.map(|indexer| &indexer.key_norm)),
+            frequencies: self.weights.array(&attention.rope.frequencies),
+            rope_parts: self.weights.array(&attention.rope.parts),
+            pages: self.tables.pages,
+            score_scale: attention.score_scale,
+            batch_rows: rows,
+            is_decode: usize::from(!self.is_prefill()),
+            ..AttentionArgs::default()
+        };
+        match kv {
+            KvCells::Resident(pages) => args.cells = pages.address,
+            KvCells::Streamed(streamed) => {
+                args.cells = streamed.cells;
+                args.streaming = self.streaming(streamed, indexer.map_or(0, |indexer| indexer.budget_blocks));
+            }
+        }
+        let mut plan = ScorePlan::default();
+        if let (Some(indexer), Some(state)) = (indexer, state.indexer) {
+            plan = self.plan_scores(indexer);
+            args.block_keys = state.block_keys.address;
+            args.raw_keys = state.raw_keys.history;
+            args.scores = self.scratch.words(plan.max_scores);
+            args.selected = self.scratch.words(rows * indexer.budget_blocks);
+        }
+        let is_streamed = matches!(kv, KvCells::Streamed(_));
+        let constants = self.attention_constants(attention, kv);
+        let layer = Prepared { constants, args, score_batches: plan.batches, is_streamed };
+
+        // A warp for each query, key, value and indexer head, and one for the indexer's key.
+        let warps = heads + 2 * kv_heads + index_heads + 1;
+        self.calls.push(layer.call(PREPARE_ATTENTION, [warps.div_ceil(4), rows, 1], 128, args));
+        if let Some(state) = state.indexer {
+            // The indexer's key is the last of the projections.
+            self.remember(state.raw_keys, projected.skip_columns(projected.stride - index_head_size));
+        }
+        layer
+    }
+
+    fn streaming(&mut self, kv: StreamedKv, budget_blocks: usize) -> Streaming {
+        // A row sees its chosen blocks and its own unfinished one.
+        let seen_blocks = if self.is_prefill() { 0 } else { self.rows * (budget_blocks + 1) };
+        Streaming {
+            host_pages: self.tables.host_pages,
+            slot_of: kv.slot_of.address,
+            clock: kv.clock,
+            placed: self.scratch.words(seen_blocks),
+            fetches: self.scratch.words(2 * seen_blocks),
+            counts: self.inputs.kv_counts,
+            host_offset: kv.host_offset,
+            slots: kv.slots,
+        }
+    }
+
+    fn attention_constants(&self, attention: &Attention, kv: KvCells) -> Constants {
+        let indexer = attention.indexer.as_ref();
+        let [key_bits, value_bits] = attention.kv_format.bits();
+        constants!(
             HEADS = attention.heads,
             KV_HEADS = attention.kv_heads,
             HEAD = attention.head_size,
@@ -53,131 +230,36 @@ impl Lowering<'_> {
             BLOCK_TOKENS = indexer.map_or(1, |indexer| indexer.block_tokens),
             BUDGET_BLOCKS = indexer.map_or(1, |indexer| indexer.budget_blocks),
             DECODE_SPLITS = DECODE_SPLITS,
-            KEY_BITS = attention.kv_format.bits()[0],
-            VALUE_BITS = attention.kv_format.bits()[1],
-            STREAMED = indexer.is_some() && self.tables.resident_cells.is_some(),
+            KEY_BITS = key_bits,
+            VALUE_BITS = value_bits,
+            STREAMED = matches!(kv, KvCells::Streamed(_)),
             PLACE_THREADS = place_threads(attention),
         )
     }
 
-    /// The batches to score, and the most scores that one of them can have in any step of this size.
-    fn score_batches(&self, indexer: &Indexer) -> (Vec<ScoreBatch>, usize) {
-        let max_blocks = if self.is_prefill() { self.inputs.context } else { self.spec.max_context }
-            / indexer.block_tokens;
+    /// Rows that have no more blocks behind them than the budget see them all, and are not scored.
+    fn plan_scores(&self, indexer: &Indexer) -> ScorePlan {
+        // A decode graph must serve a sequence of any length.
+        let context = if self.is_prefill() { self.inputs.context } else { self.spec.max_context };
+        let max_blocks = context / indexer.block_tokens;
         if max_blocks <= indexer.budget_blocks {
-            return (Vec::new(), 0);
+            return ScorePlan::default();
         }
         if !self.is_prefill() {
-            return (
-                vec![ScoreBatch { first_row: 0, rows: self.rows, blocks: max_blocks }],
-                self.rows * max_blocks,
-            );
+            let batch = ScoreBatch { first_row: 0, rows: self.rows, blocks: max_blocks };
+            return ScorePlan { batches: vec![batch], max_scores: self.rows * max_blocks };
         }
-        let room = (self.rows * max_blocks).min(PREFILL_SCORES.max(4 * SCORE_ROWS * max_blocks));
+        let max_scores = (self.rows * max_blocks).min(PREFILL_SCORES.max(4 * SCORE_ROWS * max_blocks));
+        let first_sparse_token = (indexer.budget_blocks + 1) * indexer.block_tokens - 1;
         let mut batches = Vec::new();
-        for (rows, start) in &self.inputs.runs {
+        for ChunkRun { rows, start } in &self.inputs.runs {
             let blocks = (start + rows.len()) / indexer.block_tokens;
-            let first_sparse =
-                ((indexer.budget_blocks + 1) * indexer.block_tokens - 1).saturating_sub(*start);
-            let step = room / blocks.max(1);
-            for first_row in (rows.start + first_sparse..rows.end).step_by(step) {
-                batches.push(ScoreBatch { first_row, rows: step.min(rows.end - first_row), blocks });
+            let batch_rows = max_scores / blocks.max(1);
+            let first_sparse_row = rows.start + first_sparse_token.saturating_sub(*start);
+            for first_row in (first_sparse_row..rows.end).step_by(batch_rows) {
+                batches.push(ScoreBatch { first_row, rows: batch_rows.min(rows.end - first_row), blocks });
             }
         }
-        (batches, room)
-    }
-
-    pub(super) fn attention(&mut self, attention: &Attention, x: Activations) {
-        let Attention { heads, kv_heads, head_size, .. } = *attention;
-        let (rows, generated, indexer) = (self.rows, !self.is_prefill(), attention.indexer.as_ref());
-        let (index_heads, index_head) = indexer.map_or((0, 0), |indexer| (indexer.heads, indexer.head_size));
-        let splits = if generated { DECODE_SPLITS } else { 1 };
-
-        let (projected, stride) = self.project("attention in", x, &projections(attention));
-        let output = self.activations(rows, &[&attention.output]);
-        let queries = self.work.take(2 * rows * (heads * head_size + index_heads * index_head));
-        let partials = self.work.words(rows * heads * splits * (head_size + 4));
-        let (cells, streaming) = self.cells(attention);
-        let (mut block_keys, mut scores, mut selected) = (0, 0, 0);
-        let (mut raw_keys, mut batches) = (History::default(), Vec::new());
-        if let Some(indexer) = indexer {
-            block_keys = self.paged("block keys", 2 * PAGE_TOKENS / indexer.block_tokens * index_head);
-            // The draft head goes over a prompt's last row again.
-            let reach = indexer.block_tokens - usize::from(!self.is_in_draft_head());
-            raw_keys = self.history("raw keys", index_head, reach);
-            let room;
-            (batches, room) = self.score_batches(indexer);
-            scores = self.work.words(room);
-            selected = self.work.words(rows * indexer.budget_blocks);
-        }
-        let norms = [
-            attention.query_norm.as_ref(),
-            attention.key_norm.as_ref(),
-            indexer.map(|indexer| &indexer.query_norm),
-            indexer.map(|indexer| &indexer.key_norm),
-        ]
-        .map(|norm| self.resident.optional(norm));
-        let rope =
-            [self.resident.array(&attention.rope.frequencies), self.resident.array(&attention.rope.parts)];
-
-        let (step_rows, pages, scale) = (self.inputs.rows, self.tables.pages, attention.score_scale);
-        let [attend, index, stream] = ["attention.cu", "indexer.cu", "kv_stream.cu"]
-            .map(|file| self.attention_variant(file, attention));
-        let call = |variant: &Variant,
-                    kernel,
-                    grid,
-                    threads,
-                    batch: ScoreBatch,
-                    (cells, pages): (u64, PageTable)| {
-            let buffers = [step_rows, projected, queries, cells, block_keys, scores, selected, partials];
-            let (streaming, numbers) =
-                (streaming.unwrap_or_default(), [batch.blocks, batch.first_row, batch.rows]);
-            let args =
-                args![buffers, norms, rope, pages, streaming, raw_keys, output, scale, numbers, generated];
-            Call::new(variant.clone(), kernel, grid, threads, args)
-        };
-        let (all, paged) = (ScoreBatch { first_row: 0, rows, blocks: 0 }, (cells, pages));
-
-        let units = heads + 2 * kv_heads + index_heads + 1;
-        self.calls.push(call(&attend, "prepare_attention", [units.div_ceil(4), rows, 1], 128, all, paged));
-        if indexer.is_some() {
-            self.remember(raw_keys, projected, stride - index_head, stride);
-        }
-        if self.only_caches {
-            return;
-        }
-        // The prompts of a streamed layer take turns with one copy of a sequence, whose cells are in order.
-        let gathers = streaming.is_some() && !generated;
-        let copy_bytes = self.inputs.context.next_multiple_of(PAGE_TOKENS) * cell_bytes(attention);
-        let seen = if gathers { (self.work.take(copy_bytes), PageTable::default()) } else { paged };
-        for batch in batches {
-            let tiles = batch.rows.div_ceil(if generated { 1 } else { SCORE_ROWS });
-            let grid = [batch.blocks.div_ceil(128).min(512), tiles, 1];
-            self.calls.push(call(&index, "score_blocks", grid, 128, batch, paged));
-            self.calls.push(call(&index, "select_blocks", [batch.rows, 1, 1], 512, batch, seen));
-        }
-        if streaming.is_some() && generated {
-            self.calls.push(call(&stream, "place_blocks", [1, 1, 1], place_threads(attention), all, paged));
-            self.calls.push(call(&stream, "fetch_blocks", [512, 1, 1], 128, all, paged));
-        }
-        for (rows, start) in if gathers { self.inputs.runs.clone() } else { vec![(0..rows, 0)] } {
-            let batch = ScoreBatch { first_row: rows.start, rows: rows.len(), blocks: 0 };
-            if gathers {
-                let grid = [(start + rows.len()).div_ceil(PAGE_TOKENS), 1, 1];
-                self.calls.push(call(&stream, "gather_pages", grid, 128, batch, (seen.0, pages)));
-            }
-            let grid = [splits, kv_heads * (heads / kv_heads).div_ceil(16), rows.len()];
-            self.calls.push(call(&attend, "attend", grid, 32, batch, seen));
-        }
-        let (merge, threads) = if generated { ("merge_decode", 64) } else { ("merge_prefill", 256) };
-        self.calls.push(call(
-            &attend,
-            merge,
-            [(heads * head_size).div_ceil(threads), rows, 1],
-            threads,
-            all,
-            paged,
-        ));
-        self.finish_block("attention out", &attention.output, output);
+        ScorePlan { batches, max_scores }
     }
 }

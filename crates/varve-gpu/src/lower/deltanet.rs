@@ -1,89 +1,101 @@
 //! Gated DeltaNet.
 
-use varve_device::{DeltaNet, Gate, Matrix};
+use varve_device::{DeltaNet, Gate, Matrix, Program};
 
-use super::{Call, Lowering};
-use crate::args::{Activations, Address, History, args};
-use crate::memory::Keeping;
-use crate::modules::{Variant, variant};
+use super::call::Call;
+use super::lowering::Lowering;
+use super::stage::StageLayout;
+use crate::kernels::activations::Activations;
+use crate::kernels::deltanet::{
+    DELTANET_FINISH, DELTANET_PREPARE, DELTANET_SCAN, DELTANET_SETTLE, DELTANET_STEP, DeltaNetArgs,
+};
+use crate::kernels::{Constants, NULL, constants};
+
+const HAS_STATE: &str = "a layer has the state of its ops";
 
 /// In the order in which the kernels expect their products.
-pub fn projections(net: &DeltaNet) -> [&Matrix; 4] {
+fn projections(net: &DeltaNet) -> [&Matrix; 4] {
     [&net.qkv, &net.gate, &net.beta, &net.alpha]
 }
 
+fn deltanet_constants(program: &Program, net: &DeltaNet) -> Constants {
+    constants!(
+        KEY_HEADS = net.key_heads,
+        VALUE_HEADS = net.value_heads,
+        HEAD = net.head_size,
+        TAPS = net.conv_taps,
+        EPSILON = program.epsilon,
+        SILU_GATE = net.gate_activation == Gate::Silu,
+    )
+}
+
+/// Applies the logged updates of a slot's first `accepted` drafts to the state of every DeltaNet layer.
+pub fn apply_drafts(stage: &StageLayout, slot: usize, accepted: usize) -> Vec<Call> {
+    let mut calls = Vec::new();
+    for layer in stage.layers() {
+        let Some(net) = layer.delta_net() else { continue };
+        let state = stage.state.layers[&layer.state].delta_net.expect(HAS_STATE);
+        let args = DeltaNetArgs {
+            states: state.matrices.address,
+            logs: state.draft_logs,
+            max_drafts: stage.spec.window - 1,
+            settled_slot: slot,
+            accepted,
+            ..DeltaNetArgs::default()
+        };
+        let constants = deltanet_constants(&stage.program, net);
+        calls.push(Call::new(DELTANET_SETTLE, constants, [net.value_heads, 1, 1], 4 * net.head_size, args));
+    }
+    calls
+}
+
 impl Lowering<'_> {
-    fn deltanet_variant(&self, net: &DeltaNet) -> Variant {
-        variant!(
-            "deltanet.cu",
-            KEY_HEADS = net.key_heads,
-            VALUE_HEADS = net.value_heads,
-            HEAD = net.head_size,
-            TAPS = net.conv_taps,
-            EPSILON = self.program.epsilon,
-            SILU_GATE = net.gate_activation == Gate::Silu,
-        )
+    pub fn deltanet_input(&mut self, net: &DeltaNet) -> Activations {
+        self.activations_for(self.rows, &projections(net))
     }
 
-    /// Each slot's state, and the logged updates of its drafts.
-    fn deltanet_state(&mut self, net: &DeltaNet) -> (Address, Address) {
-        let (slots, heads, head) = (self.spec.sequences, net.value_heads, net.head_size);
-        let log = 4 * heads * (self.spec.window - 1) * (2 * head + 4);
-        (
-            self.resident.state(self.layer, "states", slots, Keeping::Slots(4 * heads * head * head)),
-            self.resident.state(self.layer, "draft logs", slots, Keeping::Passing(log)),
-        )
-    }
-
-    /// Brings every DeltaNet state of a slot up to date with the first `accepted` drafts of its last run.
-    pub fn settle_drafts(&mut self, slot: usize, accepted: usize) {
-        for layer in self.spec.layers.clone() {
-            let Some(net) = self.program.layers[layer].delta_net() else { continue };
-            self.layer = layer;
-            let (states, logs) = self.deltanet_state(net);
-            let numbers = [self.spec.window - 1, slot, accepted];
-            let args =
-                args![[0u64; 7], states, 0u64, History::default(), Activations::default(), logs, numbers];
-            let (variant, grid) = (self.deltanet_variant(net), [net.value_heads, 1, 1]);
-            self.calls.push(Call::new(variant, "deltanet_settle", grid, 4 * net.head_size, args));
-        }
-    }
-
-    pub(super) fn deltanet(&mut self, net: &DeltaNet, x: Activations) {
-        let (rows, head, heads, channels) = (self.rows, net.head_size, net.value_heads, net.qkv.rows);
-        let (projected, stride) = self.project("DeltaNet in", x, &projections(net));
-        let output = self.activations(rows, &[&net.output]);
-        let history = self.history("convolution inputs", channels, net.conv_taps - 1);
-        let (states, logs) = self.deltanet_state(net);
-        let prepared = if self.is_prefill() { self.work.words(rows * (channels + 4 * heads)) } else { 0 };
-        let vectors =
-            [&net.conv, &net.alpha_bias, &net.decay, &net.norm].map(|vector| self.resident.array(vector));
-
-        let variant = self.deltanet_variant(net);
-        let args = args![
-            self.inputs.rows,
-            self.inputs.run_starts,
-            projected,
-            vectors,
-            states,
-            prepared,
-            history,
+    pub fn deltanet(&mut self, net: &DeltaNet, x: Activations) {
+        let DeltaNet { head_size, value_heads, .. } = *net;
+        let rows = self.rows;
+        let channels = net.qkv.rows;
+        let state = self.layer_state().delta_net.expect(HAS_STATE);
+        let projected = self.project("DeltaNet in", x, &projections(net));
+        let output = self.activations_for(rows, &[&net.output]);
+        let args = DeltaNetArgs {
+            rows: self.inputs.rows,
+            run_starts: self.inputs.run_starts,
+            projected: projected.address,
+            conv: self.weights.array(&net.conv),
+            alpha_bias: self.weights.array(&net.alpha_bias),
+            decay: self.weights.array(&net.decay),
+            norm: self.weights.array(&net.norm),
+            states: state.matrices.address,
+            prepared: if self.is_prefill() {
+                self.scratch.words(rows * (channels + 4 * value_heads))
+            } else {
+                NULL
+            },
+            history: state.convolution_inputs.history,
             output,
-            logs,
-            [self.spec.window - 1, 0, 0]
-        ];
-        let call = |kernel, grid, threads| Call::new(variant.clone(), kernel, grid, threads, args.clone());
+            logs: state.draft_logs,
+            max_drafts: self.spec.window - 1,
+            settled_slot: 0,
+            accepted: 0,
+        };
+        let constants = deltanet_constants(self.program, net);
+        let call = |kernel, grid, threads| Call::new(kernel, constants.clone(), grid, threads, args);
         if self.is_prefill() {
             self.calls.extend([
-                call("deltanet_prepare", [(channels / head).div_ceil(8), rows, 1], 256),
-                call("deltanet_scan", [head / 16, heads, self.inputs.runs.len()], 128),
-                call("deltanet_finish", [heads.div_ceil(8), rows, 1], 256),
+                call(DELTANET_PREPARE, [(channels / head_size).div_ceil(8), rows, 1], 256),
+                call(DELTANET_SCAN, [head_size / 16, value_heads, self.inputs.runs.len()], 128),
+                call(DELTANET_FINISH, [value_heads.div_ceil(8), rows, 1], 256),
             ]);
-            self.remember(history, projected, 0, stride);
+            self.remember(state.convolution_inputs, projected);
         } else {
             // A `HeadRow` for each row of a run.
-            let shared_bytes = rows.min(self.spec.window) * 4 * (3 * head + 12);
-            self.calls.push(Call { shared_bytes, ..call("deltanet_step", [heads, rows, 1], 4 * head) });
+            let shared_bytes = rows.min(self.spec.window) * 4 * (3 * head_size + 12);
+            self.calls
+                .push(Call { shared_bytes, ..call(DELTANET_STEP, [value_heads, rows, 1], 4 * head_size) });
         }
         self.finish_block("DeltaNet out", &net.output, output);
     }

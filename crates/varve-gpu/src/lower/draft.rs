@@ -1,55 +1,47 @@
-//! The draft head, whose layer is numbered after the model's.
+//! The draft (MTP) head, whose layer is numbered after the model's.
 
-use std::convert::Infallible;
+use varve_device::{Block, Body, DraftHead, DraftVocabulary, PreNorm};
 
-use varve_device::{DraftHead, DraftVocabulary, Mix, Op, Program};
-
-use super::{Call, Lowering, ROW_THREADS};
-use crate::args::{Address, History, Output, args, word};
-use crate::memory::Keeping;
-use crate::modules::variant;
+use super::dense::Forms;
+use super::lowering::Lowering;
+use crate::kernels::activations::Output;
+use crate::kernels::draft::{JOIN_DRAFT_INPUTS, JoinArgs, KEEP_RESIDUALS, KeepArgs};
+use crate::kernels::{Address, NULL};
 
 impl Lowering<'_> {
-    pub(super) fn is_in_draft_head(&self) -> bool {
-        self.layer == self.program.layers.len()
-    }
-
-    fn draft_kernel(&mut self, kernel: &'static str, depth: usize, args: Vec<u8>) {
-        let Program { hidden, streams, epsilon, .. } = *self.program;
-        let variant = variant!("draft.cu", HIDDEN = hidden, STREAMS = streams, EPSILON = epsilon);
-        self.calls.push(Call::new(variant, kernel, [self.rows, streams, depth], ROW_THREADS, args));
-    }
-
-    /// The final residuals of each sequence's last two windows of tokens.
-    fn kept_residuals(&mut self) -> History {
-        let (width, length) = (self.program.residual_width(), 2 * self.spec.window);
-        let (layer, keeping) = (self.program.layers.len(), Keeping::Passing(4 * width * length));
-        History { ring: self.resident.state(layer, "residuals", self.spec.sequences, keeping), width, length }
-    }
-
-    /// Keeps what the draft head starts from, given the mix of the head that reads the residual. Returns where that is.
-    fn keep_residuals(&mut self, draft: &DraftHead, head_mix: &Mix, window: usize) -> Address {
-        self.work.release_to(self.kept);
-        let mut source = self.residual;
-        if draft.starts_mixed {
-            let mixed = self.activations_as(self.rows, self.program.hidden, [true, false, false]);
-            self.mix(head_mix, mixed);
-            source = mixed.values;
+    /// Keeps the residual of each run's last `window` rows for the draft head, and returns where all rows' lie.
+    /// `head_norm` is that of the head which reads this residual.
+    fn keep_residuals(&mut self, draft: &DraftHead, head_norm: &PreNorm, window: usize) -> Address {
+        self.release_scratch();
+        let mut residual = self.residual;
+        if draft.starts_normed {
+            let normed =
+                self.activations(self.rows, self.program.hidden, Forms { f32: true, ..Forms::default() });
+            self.pre_norm(head_norm, None, normed);
+            residual = normed.values;
         }
-        let kept = self.kept_residuals();
-        self.draft_kernel("keep_residuals", 1, args![self.inputs.rows, source, kept, window]);
-        source
+        let args = KeepArgs { rows: self.inputs.rows, residual, kept: self.state.draft_residuals, window };
+        self.row_kernel(KEEP_RESIDUALS, [self.rows, self.program.streams, 1], args);
+        residual
     }
 
-    /// Starts the head's residual from the model's at `source`, or from the kept ones if that is null.
-    fn merge(&mut self, draft: &DraftHead, embeddings: Address, source: Address) {
-        let (rows, joined_rows) = (self.rows, self.rows * self.program.streams);
-        let x = self.activations(joined_rows, &[&draft.merge]);
-        let norms = [&draft.embedding_norm, &draft.residual_norm].map(|norm| self.resident.array(norm));
-        let kept = self.kept_residuals();
-        let args = args![self.inputs.rows, embeddings, source, norms, kept, x];
-        self.draft_kernel("join_draft_inputs", 2, args);
-        self.rows = joined_rows;
+    /// Starts the draft head's residual from the model's, or from the kept ones if `residual` is null.
+    fn merge(&mut self, draft: &DraftHead, embeddings: Address, residual: Address) {
+        let rows = self.rows;
+        let streams = self.program.streams;
+        let x = self.activations_for(rows * streams, &[&draft.merge]);
+        let args = JoinArgs {
+            rows: self.inputs.rows,
+            embeddings,
+            residual,
+            embedding_norm: self.weights.array(&draft.embedding_norm),
+            residual_norm: self.weights.array(&draft.residual_norm),
+            kept: self.state.draft_residuals,
+            x,
+        };
+        self.row_kernel(JOIN_DRAFT_INPUTS, [rows, streams, 2], args);
+        // In this one product, each stream of each row counts as a row.
+        self.rows = rows * streams;
         self.multiply(
             "draft merge",
             x,
@@ -58,43 +50,42 @@ impl Lowering<'_> {
         self.rows = rows;
     }
 
-    /// After the model's last layer: leaves the draft head, if there is one, what it needs. A prompt fills the
-    /// head's KV cache at once. The residual stays as it is, and must be settled.
+    /// After the model's last layer, leaves the draft head what it needs, if the stage has one. Prefill also fills the
+    /// head's KV cache at once. No result may be pending, and the model's residual stays as it is.
     pub fn feed_draft_head(&mut self) {
         let Some(draft) = self.program.draft_of(&self.spec.layers) else { return };
-        let source = self.keep_residuals(draft, &self.program.head.mix, self.spec.window);
+        let source = self.keep_residuals(draft, &self.program.head.norm, self.spec.window);
         if self.is_prefill() {
-            let own = self.work.words(self.rows * self.program.residual_width());
-            let residual = std::mem::replace(&mut self.residual, own);
-            self.fill_draft_cache(draft, self.inputs.next_embeddings, source);
-            self.residual = residual;
+            let model_residual = self.residual;
+            self.residual = self.scratch.words(self.rows * self.program.residual_width());
+            self.fill_draft_kv(draft, self.inputs.next_embeddings, source);
+            self.residual = model_residual;
         }
     }
 
-    /// The draft head as far as its keys and values.
-    pub fn fill_draft_cache(&mut self, draft: &DraftHead, embeddings: Address, source: Address) {
-        let [Op::Mix(mix), block @ Op::Attention(attention)] = draft.caching_ops() else { return };
-        (self.layer, self.only_caches) = (self.program.layers.len(), true);
-        let used = self.work.used();
-        self.merge(draft, embeddings, source);
-        self.work.release_to(used);
-        let x = self.input_of(Some(block));
-        self.mix(mix, x);
-        self.attention(attention, x);
+    /// Lowers the draft head as far as storing its keys and values. `residual` is as in [`Self::merge`].
+    pub fn fill_draft_kv(&mut self, draft: &DraftHead, embeddings: Address, residual: Address) {
+        let [block @ Block { body: Body::Attention(attention), .. }] = draft.kv_blocks() else {
+            unreachable!("`check_stage` refuses a draft head that does not start with attention")
+        };
+        self.layer = self.program.layers.len();
+        let used = self.scratch.used();
+        self.merge(draft, embeddings, residual);
+        self.scratch.release_to(used);
+        let x = self.block_input(block);
+        self.store_kv(attention, x);
     }
 
-    /// Makes the draft head's mix and `vocabulary` those that [`Self::head`] lowers.
+    /// Makes [`Self::head`] lower the draft head's norm, and the part of the output matrix that `vocabulary` covers.
     pub fn use_draft_head(&mut self, draft: &DraftHead, vocabulary: DraftVocabulary) {
         self.output_head = vocabulary.head(self.program, draft);
-        self.resident.share_start(&self.program.head.output, &self.output_head.output);
+        self.weights.share_first_rows(&self.program.head.output, &self.output_head.output);
     }
 
-    /// A pass of the draft head up to its output, on decode rows whose inputs are embeddings.
+    /// Lowers the draft head's layer, for decode rows whose inputs are embeddings.
     pub fn draft_layer(&mut self, draft: &DraftHead) {
-        self.merge(draft, self.inputs.input, 0);
-        // Its admission takes the place of the stage's first layer's.
-        self.inputs.admissions -= word(0, 2 * self.spec.layers.len());
-        let Ok(()) = self.layer::<Infallible>(self.program.layers.len(), |_, _| Ok(()));
-        self.keep_residuals(draft, &draft.mix, 0);
+        self.merge(draft, self.inputs.input, NULL);
+        self.decode_layer(self.program.layers.len());
+        self.keep_residuals(draft, &draft.head_norm, 0);
     }
 }

@@ -2,14 +2,14 @@
 
 use varve_device::FeedForward;
 
-use super::Lowering;
-use crate::args::Activations;
+use super::lowering::Lowering;
+use crate::kernels::activations::Activations;
 
 impl Lowering<'_> {
-    pub(super) fn feed_forward(&mut self, op: &FeedForward, x: Activations) {
-        let products = self.project("feed-forward in", x, &[&op.gate, &op.up]);
-        let inner = self.activations(self.rows, &[&op.down]);
-        self.activate(inner, self.rows, products, op.gate.rows, true);
-        self.finish_block("feed-forward out", &op.down, inner);
+    pub fn feed_forward(&mut self, op: &FeedForward, x: Activations) {
+        let gate_and_up = self.project("feed-forward in", x, &[&op.gate, &op.up]);
+        let hidden = self.activations_for(self.rows, &[&op.down]);
+        self.swiglu(hidden, self.rows, gate_and_up, op.gate.rows);
+        self.finish_block("feed-forward out", &op.down, hidden);
     }
 }

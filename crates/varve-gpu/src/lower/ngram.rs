@@ -2,35 +2,44 @@
 
 use varve_device::Ngram;
 
-use super::{Lowering, ROW_THREADS};
-use crate::args::args;
+use super::lowering::{FloatRows, Lowering, ROW_THREADS};
+use crate::kernels::residual::{NGRAM_CONV, NGRAM_GATE, NgramConvArgs, NgramGateArgs};
 
 impl Lowering<'_> {
-    pub(super) fn ngram(&mut self, ngram: &Ngram) {
-        self.settle();
-        self.work.release_to(self.kept);
-        let (rows, columns, width) = (self.rows, ngram.key.columns, self.program.residual_width());
-        let value = self.activations(rows, &[&ngram.key, &ngram.value]);
-        self.activate(value, rows, (self.inputs.ngram, columns), columns, false);
-        let (products, stride) = self.project("n-gram", value, &[&ngram.key, &ngram.value]);
+    pub fn ngram(&mut self, ngram: &Ngram) {
+        self.add_pending_result();
+        self.release_scratch();
+        let matrices = [&ngram.key, &ngram.value];
+        let columns = ngram.key.columns;
+        let x = self.activations_for(self.rows, &matrices);
+        self.convert(x, FloatRows { address: self.inputs.ngram, stride: columns }, columns);
+        let products = self.project("n-gram", x, &matrices);
 
-        let norms =
-            [&ngram.key_norm, &ngram.query_norm, &ngram.conv_norm].map(|norm| self.resident.array(norm));
-        self.row_kernel("ngram_gate", [rows, self.program.streams], args![self.residual, products, norms]);
+        let args = NgramGateArgs {
+            residual: self.residual,
+            products: products.address,
+            key_norm: self.weights.array(&ngram.key_norm),
+            query_norm: self.weights.array(&ngram.query_norm),
+            conv_norm: self.weights.array(&ngram.conv_norm),
+        };
+        self.row_kernel(NGRAM_GATE, [self.rows, self.program.streams, 1], args);
 
-        let history = self.history("n-gram inputs", width, (ngram.conv_taps - 1) * ngram.conv_dilation);
-        let (conv, taps, dilation) = (self.resident.array(&ngram.conv), ngram.conv_taps, ngram.conv_dilation);
-        let args = args![
-            self.inputs.rows,
-            self.residual,
-            products,
-            conv,
-            history,
-            taps,
-            dilation,
-            !self.is_prefill()
-        ];
-        self.row_kernel("ngram_conv", [rows, width.div_ceil(ROW_THREADS)], args);
-        self.remember(history, products, 0, stride);
+        let ring = self.layer_state().ngram_inputs.expect("a layer has the state of its ops");
+        let args = NgramConvArgs {
+            rows: self.inputs.rows,
+            residual: self.residual,
+            products: products.address,
+            conv: self.weights.array(&ngram.conv),
+            history: ring.history,
+            taps: ngram.conv_taps,
+            dilation: ngram.conv_dilation,
+            remember: usize::from(!self.is_prefill()),
+        };
+        self.row_kernel(
+            NGRAM_CONV,
+            [self.rows, self.program.residual_width().div_ceil(ROW_THREADS), 1],
+            args,
+        );
+        self.remember(ring, products);
     }
 }

@@ -1,34 +1,27 @@
-//! Fetching a layer's likeliest misses while the GPU works on the dense weights before it.
+//! Prefetches a layer's likeliest misses over PCIe while the GPU works on the dense weights before it.
 //!
 //! The guess is what the next layer's router says to this layer's input. It only moves bytes, so it changes no result.
 
-use varve_device::{ExpertLayout, Matrix, Moe};
+use varve_device::{ExpertLayout, Layer, Moe};
 
-use super::{Call, Lowering, Order};
-use crate::args::{Address, Output, args};
-use crate::modules::{Variant, variant};
+use super::call::{Call, Order};
+use super::dense::Product;
+use super::lowering::{Lowering, PrefetchBuffers};
+use crate::kernels::activations::Output;
+use crate::kernels::expert_cache::{self, Prefetch};
+use crate::kernels::prefetch::{GUESS_MISSES, GuessArgs, PREFETCH_EXPERTS, PrefetchArgs};
+use crate::kernels::{Address, Constants, NULL, constants};
 
-/// The most experts that can be fetched ahead of a layer, as in `expert_cache.cuh`.
-pub const MAX_PREFETCHES: usize = 16;
-/// The most rows in a step that fetches ahead. Larger steps have too many misses for a few to matter, and a graph with a
+/// The most experts that can be prefetched for a layer.
+pub const MAX_PREFETCHES: usize = expert_cache::MAX_PREFETCHES as usize;
+/// The most rows in a step that prefetches. Larger steps have too many misses for a few to matter, and a graph with a
 /// branch takes VRAM.
 pub const MAX_PREFETCH_ROWS: usize = 8;
-/// The size of `Prefetch` in `expert_cache.cuh`.
-const ENTRY_BYTES: usize = 24;
-const GUESS: &str = "guess_misses";
-const COPY: &str = "prefetch_experts";
 
-/// Scratch that every layer uses in turn.
+/// How a layer's calls wait for the prefetch that the layer before has started for it.
 #[derive(Clone, Copy, Debug)]
-pub struct Buffers {
-    logits: Address,
-    list: Address,
-}
-
-/// What a layer's calls need to know of the fetch that was made for it.
-#[derive(Clone, Copy, Debug)]
-pub struct Arrival {
-    /// The experts that were fetched; null if there was no fetch.
+pub struct Prefetched {
+    /// The list of prefetched experts; null if there is no prefetch.
     pub list: Address,
     /// For the first call that touches the slot table or the guess's logits.
     pub after_guess: Order,
@@ -36,62 +29,79 @@ pub struct Arrival {
     pub after_copy: Order,
 }
 
-fn prefetch_variant(moe: &Moe) -> Variant {
-    variant!("prefetch.cu", EXPERTS = moe.experts(), USED = moe.experts_used)
+fn prefetch_constants(moe: &Moe) -> Constants {
+    constants!(EXPERTS = moe.experts(), USED = moe.experts_used)
 }
 
 impl<'a> Lowering<'a> {
-    /// Lets the step's layers fetch ahead, if the stage is to. Call it before the first op.
+    /// Lets the step's layers prefetch, if the stage is to. Call it before the first op.
     pub fn allow_prefetch(&mut self) {
         let layers = &self.program.layers[self.spec.layers.clone()];
-        let experts = layers.iter().filter_map(|layer| layer.moe()).map(Moe::experts).max();
-        if let Some(experts) = experts.filter(|_| self.tables.prefetch > 0) {
-            // Larger steps take it too, so that the largest has the most scratch.
-            let logits = self.keep(4 * MAX_PREFETCH_ROWS * experts);
-            let buffers = Buffers { logits, list: self.keep(ENTRY_BYTES * MAX_PREFETCHES) };
-            self.prefetching = (self.rows <= MAX_PREFETCH_ROWS).then_some(buffers);
+        let experts = layers.iter().filter_map(Layer::moe).map(Moe::experts).max();
+        if let Some(experts) = experts.filter(|_| self.prefetch > 0) {
+            // Larger steps take the room too, so that the largest step is the one with the most scratch.
+            let buffers = PrefetchBuffers {
+                logits: self.keep(4 * MAX_PREFETCH_ROWS * experts),
+                list: self.keep(size_of::<Prefetch>() * MAX_PREFETCHES),
+            };
+            self.prefetch_buffers = (self.rows <= MAX_PREFETCH_ROWS).then_some(buffers);
         }
     }
 
-    /// The experts that `layer` fetches ahead. Their router is like its own, so that the same kernel multiplies both.
-    fn ahead_of(&self, layer: usize) -> Option<(&'a Moe, Buffers)> {
-        let moe_of = |layer| self.spec.layers.contains(&layer).then(|| self.program.layers[layer].moe())?;
-        let (own, next) = (moe_of(layer)?, moe_of(layer + 1)?);
-        let is_alike = (own.router.format, own.experts()) == (next.router.format, next.experts());
-        Some(next).filter(|_| is_alike).zip(self.prefetching)
+    /// The next layer's MoE, if `layer` prefetches for it.
+    fn prefetched_by(&self, layer: usize) -> Option<(&'a Moe, PrefetchBuffers)> {
+        let moe_of =
+            |layer| self.program.layers.get(layer).filter(|_| self.spec.layers.contains(&layer))?.moe();
+        let own = moe_of(layer)?;
+        let next = moe_of(layer + 1)?;
+        // One kernel multiplies both routers, and `guess_misses` spares the experts numbered just before the next set.
+        let is_alike = own.router.format == next.router.format && own.experts() == next.experts();
+        let is_consecutive = next.set.0 == own.set.0 + 1;
+        (is_alike && is_consecutive).then_some((next, self.prefetch_buffers?))
     }
 
-    pub(super) fn arrival(&self) -> Arrival {
-        match self.layer.checked_sub(1).and_then(|layer| self.ahead_of(layer)) {
-            Some((_, Buffers { list, .. })) => {
-                Arrival { list, after_guess: Order::After(GUESS), after_copy: Order::After(COPY) }
-            }
-            None => Arrival { list: 0, after_guess: Order::InLine, after_copy: Order::InLine },
+    pub fn prefetched(&self) -> Prefetched {
+        match self.layer.checked_sub(1).and_then(|layer| self.prefetched_by(layer)) {
+            Some((_, buffers)) => Prefetched {
+                list: buffers.list,
+                after_guess: Order::AfterBranch(GUESS_MISSES.name),
+                after_copy: Order::AfterBranch(PREFETCH_EXPERTS.name),
+            },
+            None => Prefetched { list: NULL, after_guess: Order::Main, after_copy: Order::Main },
         }
     }
 
     /// The next layer's router, and where its product with this layer's input goes.
-    pub(super) fn next_router(&self) -> Option<(&'a Matrix, Output)> {
-        let (next, buffers) = self.ahead_of(self.layer)?;
+    pub fn next_router(&self) -> Option<Product<'a>> {
+        let (next, buffers) = self.prefetched_by(self.layer)?;
         Some((&next.router, Output::stored(buffers.logits, next.experts())))
     }
 
-    /// Follows the routing, which has then taken its own victims.
-    pub(super) fn guess_misses(&mut self) {
-        let Some((next, Buffers { logits, list })) = self.ahead_of(self.layer) else { return };
-        let [first_expert, first_slot, slots] = self.tables.pool(self.layer + 1);
-        let numbers = [first_slot, slots, first_expert, self.tables.prefetch, self.rows];
-        // The policy starts with the step's number.
-        let args = args![logits, self.inputs.policy, list, self.tables.cache, numbers];
-        let call = Call::new(prefetch_variant(next), GUESS, [1, 1, 1], 512, args);
-        self.calls.push(Call { order: Order::Aside, ..call });
+    /// Comes after this layer's routing, which has then evicted what it needs to.
+    pub fn guess_misses(&mut self) {
+        let Some((next, buffers)) = self.prefetched_by(self.layer) else { return };
+        let set = self.tables.set(next.set);
+        let args = GuessArgs {
+            logits: buffers.logits,
+            // The step's number is the first field of the policy.
+            step: self.inputs.policy,
+            prefetches: buffers.list,
+            cache: self.tables.cache,
+            pool: set.pool,
+            first_expert: set.first_expert,
+            wanted: self.prefetch,
+            rows: self.rows,
+        };
+        let call = Call::new(GUESS_MISSES, prefetch_constants(next), [1, 1, 1], 512, args);
+        self.calls.push(Call { order: Order::Branch, ..call });
     }
 
-    /// Follows this layer's gate and up, which take most of what its own misses need of the PCIe link.
-    pub(super) fn prefetch_experts(&mut self) {
-        let Some((next, Buffers { list, .. })) = self.ahead_of(self.layer) else { return };
-        let args = args![list, self.tables.prefetch, ExpertLayout::of(next).bytes / 16];
-        let call = Call::new(prefetch_variant(next), COPY, [32, 1, 1], 128, args);
-        self.calls.push(Call { order: Order::Aside, ..call });
+    /// Comes after this layer's gate and up projections, which make most of its own PCIe traffic.
+    pub fn prefetch_experts(&mut self) {
+        let Some((next, buffers)) = self.prefetched_by(self.layer) else { return };
+        let vectors = ExpertLayout::of(next).bytes / 16;
+        let args = PrefetchArgs { prefetches: buffers.list, wanted: self.prefetch, vectors };
+        let call = Call::new(PREFETCH_EXPERTS, prefetch_constants(next), [32, 1, 1], 128, args);
+        self.calls.push(Call { order: Order::Branch, ..call });
     }
 }

@@ -2,7 +2,7 @@
 
 use varve_device::Matrix;
 
-use crate::modules::codebook_bytes;
+use crate::kernels::codebook_bytes;
 
 const ROW_COUNTS: [usize; 7] = [128, 64, 32, 16, 8, 4, 2];
 /// A segment's products wait in registers.

@@ -1,204 +1,244 @@
-//! The vision encoder. Its weights are not resident: they come in parcels, which take turns with two slots.
+//! The vision encoder. Its weights stay in RAM. They cross PCIe a group at a time, into two buffers that take turns.
 
-use varve_device::{Grid, LayerNorm, Linear, Matrix, VisionEncoder};
+use varve_device::{ALLOCATION_ALIGNMENT, Grid, LayerNorm, Linear, Matrix, VisionEncoder};
 use varve_quant::Format;
 
-use super::dense::{Product, TILE, gemm};
-use super::{Call, ROW_THREADS};
-use crate::args::{Activations, Address, args};
-use crate::memory::{ALIGNMENT, Bump};
-use crate::modules::variant;
+use super::bump::{Bump, UNALLOCATED};
+use super::call::Call;
+use super::gemm::{GemmKind, TILE, gemm};
+use super::lowering::ROW_THREADS;
+use crate::kernels::activations::Activations;
+use crate::kernels::gemm::GemmArgs;
+use crate::kernels::vision_encoder::{
+    ADD_AND_NORM, ADD_BIAS, ATTEND_PATCHES, AttendArgs, BiasArgs, CUT_PATCHES, CutArgs, GELU, GELU_TANH,
+    HeadsArgs, NormArgs, SPLIT_HEADS,
+};
+use crate::kernels::{Address, Argument, Kernel, NULL, constants};
 
-/// `QUERIES` and `KEYS` in the kernel.
+/// The tile of `attend_patches`: `QUERIES` and `KEYS` in the kernel.
 const QUERIES: usize = 128;
 const KEYS: usize = 64;
 
-/// Something that a parcel holds.
 #[derive(Clone, Copy)]
-pub enum Weight<'a> {
-    /// In [`Weight::format_of`].
+pub enum VisionWeight<'a> {
+    /// It is stored in [`VisionWeight::format_of`].
     Matrix(&'a Matrix),
     Floats(&'a [f32]),
 }
 
-impl Weight<'_> {
-    /// The vision encoder's activations have outliers that int8 would hide, so quantised weights travel as halves.
+impl VisionWeight<'_> {
+    /// The encoder's activations have outliers that int8 would hide, so quantized weights are converted to f16.
     pub fn format_of(matrix: &Matrix) -> Format {
         if matches!(matrix.format, Format::F32 | Format::Bf16) { matrix.format } else { Format::F16 }
     }
 
     pub fn bytes(self) -> usize {
         match self {
-            Weight::Matrix(matrix) => matrix.rows * matrix.columns * Self::format_of(matrix).block_bytes(),
-            Weight::Floats(values) => size_of_val(values),
+            Self::Matrix(matrix) => matrix.rows * matrix.columns * Self::format_of(matrix).block_bytes(),
+            Self::Floats(values) => size_of_val(values),
         }
     }
 }
 
 /// Weights that cross PCIe together, and the calls that read them.
 #[derive(Default)]
-pub struct Parcel<'a> {
-    /// Its slot.
+pub struct WeightGroup<'a> {
+    /// The buffer in VRAM that it is copied to.
     pub address: Address,
     pub bytes: usize,
     /// Each with its offset, which is the same for every image.
-    pub weights: Vec<(usize, Weight<'a>)>,
+    pub weights: Vec<(usize, VisionWeight<'a>)>,
     pub calls: Vec<Call>,
 }
 
 /// The calls for one image.
 pub struct VisionEncoderPass<'a> {
-    pub parcels: Vec<Parcel<'a>>,
-    /// Where the image goes.
+    pub groups: Vec<WeightGroup<'a>>,
+    /// Where the caller puts the image.
     pub rgb: Address,
-    /// Every product in turn, and at the end the embeddings.
+    /// Holds every matrix product in turn, and at the end the embeddings.
     pub products: Address,
-    /// Scratch and slots.
-    pub work_bytes: usize,
-    vision_encoder: &'a VisionEncoder,
+    /// Activations and weight buffers together.
+    pub scratch_bytes: usize,
+    encoder: &'a VisionEncoder,
     patches: usize,
     residual: Address,
-    /// Every product's input in turn.
+    /// Holds every product's input in turn, as f16.
     halves: Address,
+    /// The queries, keys and values of the block at hand.
     heads: Address,
-    slots: [Address; 2],
+    weight_buffers: [Address; 2],
 }
 
 impl<'a> VisionEncoderPass<'a> {
-    pub fn lower(vision_encoder: &'a VisionEncoder, grid: Grid, work: Address) -> Self {
-        let parcels = Self::with_slots(vision_encoder, grid, work, 0).parcels;
-        Self::with_slots(
-            vision_encoder,
-            grid,
-            work,
-            parcels.iter().map(|parcel| parcel.bytes).fold(0, usize::max),
-        )
+    pub fn lower(encoder: &'a VisionEncoder, grid: Grid, scratch: Address) -> Self {
+        // A first lowering finds the largest group, which is the size of the buffers.
+        let groups = Self::with_buffers(encoder, grid, scratch, 0).groups;
+        Self::with_buffers(encoder, grid, scratch, groups.iter().map(|group| group.bytes).fold(0, usize::max))
     }
 
     /// The pass that needs the most memory.
-    pub fn largest(vision_encoder: &'a VisionEncoder) -> Self {
-        Self::lower(vision_encoder, Grid { rows: 1, columns: *vision_encoder.tokens.end() }, Bump::NO_GPU)
+    pub fn largest(encoder: &'a VisionEncoder) -> Self {
+        Self::lower(encoder, Grid { rows: 1, columns: *encoder.tokens.end() }, UNALLOCATED)
     }
 
-    /// The bytes of all parcels.
+    /// The bytes of all groups.
     pub fn weight_bytes(&self) -> usize {
-        self.parcels.iter().map(|parcel| parcel.bytes).sum()
+        self.groups.iter().map(|group| group.bytes).sum()
     }
 
-    fn with_slots(vision_encoder: &'a VisionEncoder, grid: Grid, work: Address, slot_bytes: usize) -> Self {
-        let (cells, patches) = (grid.tokens(), grid.tokens() * VisionEncoder::CELL_PATCHES);
-        let of_cells =
-            [&vision_encoder.merge_in, &vision_encoder.merge_out].map(|linear| linear.bias.len().div_ceil(4));
-        let of_patches = vision_encoder.blocks.iter().map(|block| block.up.bias.len());
-        let widest = of_patches.chain(of_cells).fold(3 * vision_encoder.width, usize::max);
-        let pixels = vision_encoder.patch.weights.columns;
-        let mut room = Bump::new(work);
+    fn with_buffers(encoder: &'a VisionEncoder, grid: Grid, scratch: Address, buffer_bytes: usize) -> Self {
+        let cells = grid.tokens();
+        let patches = cells * VisionEncoder::CELL_PATCHES;
+        // The widest product of any layer, in values for each patch.
+        let merger_widths = [&encoder.merge_in, &encoder.merge_out]
+            .map(|linear| linear.bias.len().div_ceil(VisionEncoder::CELL_PATCHES));
+        let mlp_widths = encoder.blocks.iter().map(|block| block.up.bias.len());
+        let widest = mlp_widths.chain(merger_widths).fold(3 * encoder.width, usize::max);
+        let pixels = encoder.patch.weights.columns;
+        let mut room = Bump::new(scratch);
         let mut pass = VisionEncoderPass {
-            parcels: Vec::new(),
+            groups: Vec::new(),
             rgb: room.take(patches * pixels),
             products: room.words(patches * widest),
-            residual: room.words(patches * vision_encoder.width),
+            residual: room.words(patches * encoder.width),
             halves: room.take(2 * patches * widest.max(pixels)),
-            heads: room.take(
-                2 * patches * 3 * vision_encoder.heads * vision_encoder.head_size().next_multiple_of(16),
-            ),
-            slots: [room.take(slot_bytes), room.take(slot_bytes)],
-            work_bytes: room.peak(),
-            vision_encoder,
+            heads: room.take(2 * patches * 3 * encoder.heads * encoder.head_size().next_multiple_of(16)),
+            weight_buffers: [room.take(buffer_bytes), room.take(buffer_bytes)],
+            scratch_bytes: room.peak(),
+            encoder,
             patches,
         };
 
-        pass.open_parcel();
-        let buffers = [pass.rgb, pass.floats(&vision_encoder.positions), pass.halves, pass.residual];
-        let args =
-            args![buffers, vision_encoder.pixel_scale, vision_encoder.pixel_offset, grid.rows, grid.columns];
-        pass.kernel("cut_patches", patches, args);
-        pass.multiply("patches", &vision_encoder.patch, patches);
-        let mut last = &vision_encoder.patch;
-        for block in &vision_encoder.blocks {
-            pass.open_parcel();
-            pass.add_and_norm(last, &block.attention_norm);
+        pass.begin_group();
+        pass.cut_patches(grid);
+        pass.multiply("patches", &encoder.patch, patches);
+        // The layer whose product is yet to be added to the residual.
+        let mut pending = &encoder.patch;
+        for block in &encoder.blocks {
+            pass.begin_group();
+            pass.add_and_norm(pending, &block.attention_norm);
             pass.attend(&block.qkv, grid);
-            pass.multiply("vision encoder attention out", &block.output, patches);
+            pass.multiply("vision attention out", &block.output, patches);
             pass.add_and_norm(&block.output, &block.mlp_norm);
-            pass.multiply("vision encoder up", &block.up, patches);
-            pass.finish("gelu_tanh", &block.up, patches);
-            pass.multiply("vision encoder down", &block.down, patches);
-            last = &block.down;
+            pass.multiply("vision up", &block.up, patches);
+            pass.add_bias(GELU_TANH, &block.up, patches);
+            pass.multiply("vision down", &block.down, patches);
+            pending = &block.down;
         }
-        pass.open_parcel();
-        pass.add_and_norm(last, &vision_encoder.norm);
-        pass.multiply("merge in", &vision_encoder.merge_in, cells);
-        pass.finish("gelu", &vision_encoder.merge_in, cells);
-        pass.open_parcel();
-        pass.multiply("merge out", &vision_encoder.merge_out, cells);
-        pass.finish("add_bias", &vision_encoder.merge_out, cells);
+        pass.begin_group();
+        pass.add_and_norm(pending, &encoder.norm);
+        pass.multiply("merge in", &encoder.merge_in, cells);
+        pass.add_bias(GELU, &encoder.merge_in, cells);
+        pass.begin_group();
+        pass.multiply("merge out", &encoder.merge_out, cells);
+        pass.add_bias(ADD_BIAS, &encoder.merge_out, cells);
         pass
     }
 
-    fn open_parcel(&mut self) {
-        self.parcels.push(Parcel { address: self.slots[self.parcels.len() % 2], ..Parcel::default() });
+    fn begin_group(&mut self) {
+        let address = self.weight_buffers[self.groups.len() % 2];
+        self.groups.push(WeightGroup { address, ..WeightGroup::default() });
     }
 
-    fn parcel(&mut self) -> &mut Parcel<'a> {
-        self.parcels.last_mut().expect("a pass starts by opening a parcel")
+    fn group(&mut self) -> &mut WeightGroup<'a> {
+        self.groups.last_mut().expect("a pass starts by beginning a group")
     }
 
-    fn pack(&mut self, weight: Weight<'a>) -> Address {
-        let parcel = self.parcel();
-        let offset = parcel.bytes;
-        parcel.weights.push((offset, weight));
-        parcel.bytes += weight.bytes().next_multiple_of(ALIGNMENT);
-        parcel.address + offset as u64
+    /// Adds a weight to the group at hand, and returns where it will lie in VRAM.
+    fn place(&mut self, weight: VisionWeight<'a>) -> Address {
+        let group = self.group();
+        let offset = group.bytes;
+        group.weights.push((offset, weight));
+        group.bytes += weight.bytes().next_multiple_of(ALLOCATION_ALIGNMENT);
+        group.address + offset as u64
     }
 
     fn floats(&mut self, values: &'a [f32]) -> Address {
-        self.pack(Weight::Floats(values))
+        self.place(VisionWeight::Floats(values))
     }
 
-    fn kernel(&mut self, kernel: &'static str, blocks: usize, args: Vec<u8>) -> &mut Call {
-        let &VisionEncoder { width, heads, epsilon, patch_side, position_side, .. } = self.vision_encoder;
-        let variant = variant!(
-            "vision_encoder.cu",
+    fn call<A: Argument>(&mut self, kernel: Kernel<A>, blocks: usize, args: A) -> &mut Call {
+        let &VisionEncoder { width, heads, epsilon, patch_side, position_side, .. } = self.encoder;
+        let constants = constants!(
             WIDTH = width,
             HEADS = heads,
             EPSILON = epsilon,
             PATCH_SIDE = patch_side,
             POSITION_SIDE = position_side,
         );
-        self.parcel().calls.push_mut(Call::new(variant, kernel, [blocks, 1, 1], ROW_THREADS, args))
+        self.group().calls.push_mut(Call::new(kernel, constants, [blocks, 1, 1], ROW_THREADS, args))
     }
 
-    /// From the halves to the products. Whatever reads those adds the bias.
-    fn multiply(&mut self, label: &'static str, linear: &'a Linear, count: usize) {
+    fn cut_patches(&mut self, grid: Grid) {
+        let args = CutArgs {
+            rgb: self.rgb,
+            positions: self.floats(&self.encoder.positions),
+            pixels: self.halves,
+            residual: self.residual,
+            scale: self.encoder.pixel_scale,
+            offset: self.encoder.pixel_offset,
+            rows: grid.rows,
+            columns: grid.columns,
+        };
+        self.call(CUT_PATCHES, self.patches, args);
+    }
+
+    /// Multiplies `tokens` rows of `halves` into `products`. The kernel that reads those adds the bias.
+    fn multiply(&mut self, label: &'static str, linear: &'a Linear, tokens: usize) {
         let Matrix { rows, columns, .. } = linear.weights;
-        let x = Activations { halves: self.halves, stride: columns, ..Activations::default() };
-        let weights = self.pack(Weight::Matrix(&linear.weights));
-        let args = args![0u64, 0u64, weights, self.products, x, rows, rows, columns, count];
-        let call =
-            gemm(label, Weight::format_of(&linear.weights), Product::Dense, rows, count.div_ceil(TILE), args);
-        self.parcel().calls.push(call);
+        let args = GemmArgs {
+            jobs: NULL,
+            inputs: NULL,
+            weights: self.place(VisionWeight::Matrix(&linear.weights)),
+            out: self.products,
+            x: Activations { halves: self.halves, stride: columns, ..Activations::default() },
+            out_stride: rows,
+            rows,
+            columns,
+            tokens,
+            normed: NULL,
+        };
+        let format = VisionWeight::format_of(&linear.weights);
+        self.group().calls.push(gemm(label, format, GemmKind::Dense, tokens.div_ceil(TILE), args));
     }
 
-    fn finish(&mut self, kernel: &'static str, linear: &'a Linear, count: usize) {
+    /// Adds the layer's bias to `tokens` rows of `products`, with whatever activation `kernel` applies.
+    fn add_bias(&mut self, kernel: Kernel<BiasArgs>, linear: &'a Linear, tokens: usize) {
         let bias = self.floats(&linear.bias);
-        self.kernel(kernel, count, args![self.products, bias, self.halves, linear.bias.len()]);
+        let args =
+            BiasArgs { products: self.products, bias, activated: self.halves, width: linear.bias.len() };
+        self.call(kernel, tokens, args);
     }
 
     fn add_and_norm(&mut self, added: &'a Linear, norm: &'a LayerNorm) {
-        let vectors = [&added.bias, &norm.weight, &norm.bias].map(|vector| self.floats(vector));
-        self.kernel("add_and_norm", self.patches, args![self.residual, self.products, vectors, self.halves]);
+        let args = NormArgs {
+            residual: self.residual,
+            products: self.products,
+            bias: self.floats(&added.bias),
+            norm_weight: self.floats(&norm.weight),
+            norm_bias: self.floats(&norm.bias),
+            normed: self.halves,
+        };
+        self.call(ADD_AND_NORM, self.patches, args);
     }
 
     fn attend(&mut self, qkv: &'a Linear, grid: Grid) {
-        let (vision_encoder, patches) = (self.vision_encoder, self.patches);
-        self.multiply("vision encoder attention in", qkv, patches);
-        let vectors = [&qkv.bias, &vision_encoder.frequencies].map(|vector| self.floats(vector));
-        self.kernel("split_heads", patches, args![self.products, vectors, self.heads, grid.columns]);
-        let call =
-            self.kernel("attend_patches", patches.div_ceil(QUERIES), args![self.heads, self.halves, patches]);
+        let encoder = self.encoder;
+        let patches = self.patches;
+        self.multiply("vision attention in", qkv, patches);
+        let args = HeadsArgs {
+            products: self.products,
+            bias: self.floats(&qkv.bias),
+            frequencies: self.floats(&encoder.frequencies),
+            heads: self.heads,
+            columns: grid.columns,
+        };
+        self.call(SPLIT_HEADS, patches, args);
+        let args = AttendArgs { heads: self.heads, out: self.halves, patches };
+        let call = self.call(ATTEND_PATCHES, patches.div_ceil(QUERIES), args);
         // Two tiles of keys and two of values.
-        call.shared_bytes = 4 * KEYS * (2 * vision_encoder.head_size().next_multiple_of(16) + 16);
-        call.grid[1] = vision_encoder.heads;
+        call.shared_bytes = 4 * KEYS * (2 * encoder.head_size().next_multiple_of(16) + 16);
+        call.grid[1] = encoder.heads;
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use varve_device::{
-    Adjustment, Candidates, Gate, LogitsRequest, LogitsResult, LogitsSelection, Op, Phase, Program,
+    Adjustment, Block, Body, Candidates, Gate, LogitsRequest, LogitsResult, LogitsSelection, Ngram, Phase,
+    Program,
 };
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
@@ -42,8 +43,8 @@ macro_rules! on_every_backend {
 }
 
 on_every_backend!(
-    norm_mix_and_routed_experts,
-    hyper_mix_and_shared_expert,
+    rms_norm_and_routed_experts,
+    hyper_connection_and_shared_expert,
     feed_forward,
     ngram,
     delta_net,
@@ -62,38 +63,39 @@ fn granitemoe() -> Blueprint {
     Blueprint { layers: 1, ..in_floats(Blueprint::granitemoe()) }
 }
 
-/// The model's first op of a kind, after the mix that it reads if it is a block.
-fn isolate(blueprint: &Blueprint, is_wanted: fn(&Op) -> bool) -> (Arc<Program>, Vec<Op>) {
+/// The model's first block of a kind.
+fn isolate(blueprint: &Blueprint, is_wanted: fn(&Body) -> bool) -> (Arc<Program>, Block) {
     let program = blueprint.model().program;
-    let ops: Vec<Op> = program.layers.iter().flat_map(|layer| layer.ops.clone()).collect();
-    let at = ops.iter().position(is_wanted).unwrap();
-    let first = if matches!(ops[at], Op::Ngram(_)) { at } else { at - 1 };
-    (program, ops[first..=at].to_vec())
+    let mut blocks = program.layers.iter().flat_map(|layer| &layer.blocks);
+    let block = blocks.find(|block| is_wanted(&block.body)).unwrap().clone();
+    (program, block)
 }
 
-fn rig(blueprint: &Blueprint, is_wanted: fn(&Op) -> bool, tokens: usize) -> Rig {
-    let (program, ops) = isolate(blueprint, is_wanted);
-    Rig::new(&program, &ops, tokens)
+fn isolate_ngram(blueprint: &Blueprint) -> (Arc<Program>, Ngram) {
+    let program = blueprint.model().program;
+    let ngram = program.layers.iter().find_map(|layer| layer.ngram.clone()).unwrap();
+    (program, ngram)
 }
 
-fn is_moe(op: &Op) -> bool {
-    matches!(op, Op::Moe(_))
+fn rig(blueprint: &Blueprint, is_wanted: fn(&Body) -> bool, tokens: usize) -> Rig {
+    let (program, block) = isolate(blueprint, is_wanted);
+    Rig::new(&program, None, Some(block), tokens)
 }
 
-fn is_attention(op: &Op) -> bool {
-    matches!(op, Op::Attention(_))
+fn is_moe(body: &Body) -> bool {
+    matches!(body, Body::Moe(_))
 }
 
-fn is_ngram(op: &Op) -> bool {
-    matches!(op, Op::Ngram(_))
+fn is_attention(body: &Body) -> bool {
+    matches!(body, Body::Attention(_))
 }
 
-fn norm_mix_and_routed_experts(backend: Backend) {
+fn rms_norm_and_routed_experts(backend: Backend) {
     // The experts are exact; the router is a product.
     rig(&granitemoe(), is_moe, LONG).check(backend, "routed experts", PRODUCT);
 }
 
-fn hyper_mix_and_shared_expert(backend: Backend) {
+fn hyper_connection_and_shared_expert(backend: Backend) {
     for (streams, merged) in [(4, false), (5, true)] {
         let rig = rig(&Blueprint { streams, merged, ..qwen4exp() }, is_moe, LONG);
         rig.check(backend, &format!("{streams} streams"), HYPER + 3.0 * PRODUCT);
@@ -102,20 +104,25 @@ fn hyper_mix_and_shared_expert(backend: Backend) {
 
 fn feed_forward(backend: Backend) {
     let dense = Blueprint { layers: 1, ..in_floats(Blueprint::qwen35()) };
-    rig(&dense, |op| matches!(op, Op::FeedForward(_)), LONG).check(backend, "feed-forward", 2.0 * PRODUCT);
+    rig(&dense, |body| matches!(body, Body::FeedForward(_)), LONG).check(
+        backend,
+        "feed-forward",
+        2.0 * PRODUCT,
+    );
 }
 
 fn ngram(backend: Backend) {
-    rig(&qwen4exp(), is_ngram, LONG).check(backend, "n-gram", 2.0 * PRODUCT);
+    let (program, ngram) = isolate_ngram(&qwen4exp());
+    Rig::new(&program, Some(ngram), None, LONG).check(backend, "n-gram", 2.0 * PRODUCT);
 }
 
 fn delta_net(backend: Backend) {
     for (state_size, gate) in [(32, Gate::Silu), (128, Gate::Sigmoid)] {
-        let (program, mut ops) =
-            isolate(&Blueprint { state_size, ..qwen4exp() }, |op| matches!(op, Op::DeltaNet(_)));
-        let Op::DeltaNet(net) = &mut ops[1] else { unreachable!() };
+        let (program, mut block) =
+            isolate(&Blueprint { state_size, ..qwen4exp() }, |body| matches!(body, Body::DeltaNet(_)));
+        let Body::DeltaNet(net) = &mut block.body else { unreachable!() };
         net.gate_activation = gate;
-        Rig::new(&program, &ops, LONG).check(
+        Rig::new(&program, None, Some(block.clone()), LONG).check(
             backend,
             &format!("heads of {state_size}"),
             HYPER + 2.0 * PRODUCT,
@@ -124,11 +131,15 @@ fn delta_net(backend: Backend) {
 }
 
 fn dense_attention(backend: Backend) {
-    let (program, mut ops) = isolate(&granitemoe(), is_attention);
-    Rig::new(&program, &ops, LONG).check(backend, "the model's rope", ATTENTION);
-    let Op::Attention(attention) = &mut ops[1] else { unreachable!() };
+    let (program, mut block) = isolate(&granitemoe(), is_attention);
+    Rig::new(&program, None, Some(block.clone()), LONG).check(backend, "the model's rope", ATTENTION);
+    let Body::Attention(attention) = &mut block.body else { unreachable!() };
     (attention.rope.adjacent, attention.rope.magnitude) = (!attention.rope.adjacent, 1.2);
-    Rig::new(&program, &ops, LONG).check(backend, "the other pairing, magnified", ATTENTION);
+    Rig::new(&program, None, Some(block.clone()), LONG).check(
+        backend,
+        "the other pairing, magnified",
+        ATTENTION,
+    );
 }
 
 fn sparse_attention(backend: Backend) {
@@ -150,9 +161,9 @@ fn sparse_attention(backend: Backend) {
 fn dense_matrices_of_every_format(backend: Backend) {
     for dense_format in weight_formats() {
         let blueprint = Blueprint { dense_format, ngram_row: 128, streams: 2, hidden: 96, ..qwen4exp() };
-        let (program, ops) = isolate(&blueprint, is_ngram);
-        assert!(matches!(&ops[0], Op::Ngram(op) if op.key.format == dense_format));
-        Rig::new(&program, &ops, SHORT).check(backend, dense_format.name(), 2.0 * PRODUCT);
+        let (program, ngram) = isolate_ngram(&blueprint);
+        assert_eq!(ngram.key.format, dense_format);
+        Rig::new(&program, Some(ngram), None, SHORT).check(backend, dense_format.name(), 2.0 * PRODUCT);
     }
 }
 
@@ -174,7 +185,7 @@ fn head_and_candidates(backend: Backend) {
     let quantized = Blueprint { dense_format: Format::Q8_0, ..granitemoe() };
     for (blueprint, tolerance) in [(qwen4exp(), HYPER + PRODUCT), (quantized, INT8)] {
         let program = Blueprint { vocabulary: 5003, ..blueprint }.model().program;
-        let rig = Rig::new(&program, &[], SHORT);
+        let rig = Rig::new(&program, None, None, SHORT);
         let (expected, mut device) = (rig.reference().head(&program.head), rig.device(backend, 1..3));
         for phase in [Phase::Prefill, Phase::Decode] {
             let mut read = |selection: LogitsSelection| -> Vec<LogitsResult> {

@@ -3,8 +3,7 @@
 use std::env;
 use std::path::Path;
 
-use varve_device::{KvFormat, StageSpec};
-use varve_gpu::Footprint;
+use varve_device::{KvFormat, StageShape, StageSpec};
 use varve_gpu::driver::{self, Capability, Compiler, CompilerChain, Target};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
@@ -108,8 +107,8 @@ fn compile(version: (u32, u32), blueprints: &[Blueprint], capabilities: &[u32], 
                 prefill_rows: 512,
                 window: rows,
             };
-            let footprint = Footprint::streaming(program, &spec, Some(4096)).unwrap();
-            let binaries = varve_gpu::compile_kernels(&compiler, &footprint);
+            let stage = StageShape { program, spec: &spec, resident_cells: Some(4096) };
+            let binaries = varve_gpu::compile_kernels(&compiler, stage);
             let binaries = binaries.unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
             let are_cubins = !binaries.is_empty() && binaries.iter().all(|binary| binary[18..20] == EM_CUDA);
             assert!(are_cubins, "these are no cubins: run this test outside the simulator");

@@ -1,6 +1,9 @@
 //! The ops as `varve_device::Program` defines them: in f64, over a whole sequence, with no cache.
 
-use varve_device::{Attention, DeltaNet, Gate, Head, Indexer, Matrix, Mix, Moe, Ngram, Op, Program, Rope};
+use varve_device::{
+    Attention, Body, DeltaNet, Gate, Head, Indexer, Layer, Matrix, Moe, Ngram, PostStep, PreNorm, Program,
+    Rope,
+};
 
 /// One vector for each token.
 pub type Rows = Vec<Vec<f64>>;
@@ -97,22 +100,22 @@ fn feed_forward([gate, up, down]: [&Matrix; 3], x: &Rows) -> Rows {
 }
 
 impl Reference<'_> {
-    pub fn layer(&mut self, ops: &[Op]) {
-        let (mut x, mut weights) = (Rows::new(), Rows::new());
-        for op in ops {
-            let y = match op {
-                Op::Ngram(ngram) => {
-                    self.ngram(ngram);
-                    continue;
-                }
-                Op::Mix(mix) => {
-                    (x, weights) = self.mix(mix);
-                    continue;
-                }
-                Op::DeltaNet(net) => self.delta_net(net, &x),
-                Op::Attention(attention) => self.attention(attention, &x),
-                Op::Moe(moe) => self.moe(moe, &x),
-                Op::FeedForward(block) => feed_forward([&block.gate, &block.up, &block.down], &x),
+    pub fn layer(&mut self, layer: &Layer) {
+        if let Some(ngram) = &layer.ngram {
+            self.ngram(ngram);
+        }
+        for block in &layer.blocks {
+            let (x, normed) = self.pre_norm(&block.pre_norm);
+            let y = match &block.body {
+                Body::DeltaNet(net) => self.delta_net(net, &x),
+                Body::Attention(attention) => self.attention(attention, &x),
+                Body::Moe(moe) => self.moe(moe, &x),
+                Body::FeedForward(mlp) => feed_forward([&mlp.gate, &mlp.up, &mlp.down], &x),
+            };
+            let streams = self.program.streams as f64;
+            let weights = match &block.post_step {
+                PostStep::Add { scale } => vec![vec![f64::from(*scale)]; x.len()],
+                PostStep::Inject(matrix) => map(&product(matrix, &normed), |z| 2.0 * sigmoid(z / streams)),
             };
             for ((residual, weights), y) in self.residual.iter_mut().zip(&weights).zip(y) {
                 let streams = residual.chunks_mut(y.len()).zip(weights);
@@ -122,7 +125,7 @@ impl Reference<'_> {
     }
 
     pub fn head(&self, head: &Head) -> Rows {
-        map(&product(&head.output, &self.mix(&head.mix).0), |logit| logit * f64::from(head.scale))
+        map(&product(&head.output, &self.pre_norm(&head.norm).0), |logit| logit * f64::from(head.scale))
     }
 
     fn rms(&self, x: &[f64], weight: &[f32]) -> Vec<f64> {
@@ -154,14 +157,14 @@ impl Reference<'_> {
         order
     }
 
-    /// A block's input, and its weight in each stream.
-    fn mix(&self, mix: &Mix) -> (Rows, Rows) {
+    /// A block's input, and the normed residual from which it comes.
+    fn pre_norm(&self, norm: &PreNorm) -> (Rows, Rows) {
         let (hidden, streams) = (self.program.hidden, self.program.streams as f64);
-        let hyper = match mix {
-            Mix::Hyper(hyper) => hyper,
-            Mix::Norm { weight, residual_scale } => {
-                let weights = vec![vec![f64::from(*residual_scale)]; self.residual.len()];
-                return (self.rms_streams(&self.residual, weight), weights);
+        let hyper = match norm {
+            PreNorm::Hyper(hyper) => hyper,
+            PreNorm::Rms(weight) => {
+                let normed = self.rms_streams(&self.residual, weight);
+                return (normed.clone(), normed);
             }
         };
         let normed = self.rms_streams(&self.residual, &hyper.norm);
@@ -171,8 +174,7 @@ impl Reference<'_> {
             (0..normed.len()).for_each(|at| x[at % hidden] += sigmoid(gates[at]) * normed[at] / streams);
             x
         };
-        let injected = hyper.inject.as_ref().map_or(Rows::new(), |inject| product(inject, &normed));
-        (normed.iter().zip(gates).map(blend).collect(), map(&injected, |z| 2.0 * sigmoid(z / streams)))
+        (normed.iter().zip(gates).map(blend).collect(), normed)
     }
 
     fn ngram(&mut self, op: &Ngram) {

@@ -1,13 +1,14 @@
 //! Runs a few ops as a stage of their own, and compares what comes out with the reference.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 use varve_cpu::{CpuDevice, Pool};
-use varve_device::{Device, Layer, LogitsRequest, NgramTable, Op, Phase, Program, Run, StageSpec, Step};
-use varve_gpu::driver::{CompilerChain, Context, Target};
-use varve_gpu::{Footprint, GpuDevice, GpuSpec};
+use varve_device::{
+    Backend as _, Block, Body, Device, ExpertCacheSpec, ExpertHost, ExpertSetId, Footprint, Layer,
+    LogitsRequest, Ngram, NgramTable, Phase, Program, Run, StageSetup, StageShape, StageSpec, StateId, Step,
+};
+use varve_gpu::{GpuBackend, GpuDevice, KernelOptions};
 use varve_memory::{ExpertStore, Holding, Ranking};
 use varve_model::testing::Blueprint;
 use varve_quant::{Format, random_values};
@@ -47,21 +48,28 @@ pub fn experts_in(format: Format) -> Blueprint {
     }
 }
 
+pub fn footprint(stage: StageShape) -> Footprint {
+    GpuBackend::default().footprint(stage).unwrap()
+}
+
 /// A stage on the first GPU, with up to `ram_bytes` of its experts in RAM.
-pub fn gpu(
-    program: &Arc<Program>,
-    spec: &StageSpec,
-    footprint: &Footprint,
-    choices: GpuSpec,
-    ram_bytes: u64,
-) -> GpuDevice {
-    let context = Context::open(0).unwrap();
-    let kernels = Path::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels"));
-    let compiler = CompilerChain::new(Target::Cubin(context.info().capability), Some(kernels));
-    let mut store = ExpertStore::new(program.clone(), Arc::new(Pool::new(1).unwrap()), Ranking::new(program));
-    store.load(&spec.layers, Holding { gpu_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
-    let device = GpuDevice::new(&context, &compiler, footprint, choices, Arc::new(store), &|_, _, _| ());
-    device.unwrap_or_else(|error| panic!("{error}"))
+pub fn gpu(stage: StageShape, expert_cache: ExpertCacheSpec, ram_bytes: u64) -> GpuDevice {
+    let load_experts = || {
+        let pool = Arc::new(Pool::new(1).unwrap());
+        let mut store = ExpertStore::new(Arc::clone(stage.program), pool, Ranking::new(stage.program));
+        store.load(&stage.spec.layers, Holding { gpu_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
+        Ok(Arc::new(store) as Arc<dyn ExpertHost>)
+    };
+    let setup = StageSetup {
+        device: 0,
+        threads: 1,
+        expert_cache,
+        load_experts: &load_experts,
+        progress: &|_, _, _| (),
+    };
+    let cache = Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels").into());
+    let backend = GpuBackend::new(KernelOptions { cache, generation: None });
+    backend.open_gpu(stage, setup).unwrap_or_else(|error| panic!("{error}"))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,8 +87,12 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(model: &Program, ops: &[Op], tokens: usize) -> Self {
-        let layers = [&[], ops, &[]].map(|ops| Layer { ops: ops.to_vec() }).to_vec();
+    pub fn new(model: &Program, ngram: Option<Ngram>, mut block: Option<Block>, tokens: usize) -> Self {
+        if let Some(Block { body: Body::Moe(moe), .. }) = &mut block {
+            moe.set = ExpertSetId(1);
+        }
+        let empty = |index| Layer { state: StateId(index), ngram: None, blocks: Vec::new() };
+        let layers = vec![empty(0), Layer { ngram, blocks: Vec::from_iter(block), ..empty(1) }, empty(2)];
         let ngram_width = model.ngram_table.as_ref().map_or(0, NgramTable::width);
         // Whole numbers up to 127, scaled by a power of two, lose nothing as int8 or as f16.
         let on_grid = |(at, value): (usize, f32)| {
@@ -112,7 +124,7 @@ impl Rig {
             residual: self.rows(&self.input),
             close_calls: Vec::new(),
         };
-        reference.layer(&self.program.layers[1].ops);
+        reference.layer(&self.program.layers[1]);
         reference
     }
 
@@ -124,12 +136,12 @@ impl Rig {
             let pool = Arc::new(Pool::new(1).unwrap());
             return Box::new(CpuDevice::new(Arc::clone(&self.program), spec, pool).unwrap());
         }
-        let footprint = Footprint::of(&self.program, &spec).unwrap();
-        let expert_slots = footprint.experts().div_ceil(2);
-        let arena_bytes = footprint.cache_bytes(expert_slots) + footprint.prefill_scratch().bytes(true);
-        let choices =
-            GpuSpec { expert_slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(0.5), prefetch: 1 };
-        Box::new(gpu(&self.program, &spec, &footprint, choices, u64::MAX))
+        let stage = StageShape::new(&self.program, &spec);
+        let footprint = footprint(stage);
+        let slots = footprint.experts().div_ceil(2);
+        let arena_bytes = footprint.cache_bytes(slots) + footprint.prefill_scratch.with_streaming();
+        let cache = ExpertCacheSpec { slots, fixed_slots: 0, arena_bytes, pcie_frac: Some(0.5), prefetch: 1 };
+        Box::new(gpu(stage, cache, u64::MAX))
     }
 
     /// The sequence in steps of uneven sizes, on scattered pages, with a readout per row if `logits_request` gives one.

@@ -1,6 +1,6 @@
 //! The time of one step on one GPU.
 
-use varve_gpu::{MAX_PREFETCH_ROWS, MAX_PREFETCHES};
+use varve_device::Capabilities;
 
 use super::on_cpu::Cpu;
 use super::routing::{FIXED_SKEW, hit_rate, over_misses, prefetch_yield, skew, touched};
@@ -31,13 +31,13 @@ const EXPERT_EXTRA_ROWS: f64 = 34.0;
 /// Of the cells that a row attends to, those that streamed KV has to fetch.
 const KV_MISS_RATE: f64 = 0.1;
 /// The most rows for which only routed experts are fetched and the CPU helps.
-const SHORT_PREFILL_ROWS: f64 = varve_gpu::SHORT_PREFILL_ROWS as f64;
 /// A prompt's residual is copied on the host too, on its way between two GPUs.
 const HOST_COPY_BYTES_PER_S: f64 = 5e9;
 
 /// A stage with its memory laid out.
 pub struct OnGpu<'a, N> {
     pub gpu: &'a Gpu,
+    pub capabilities: Capabilities,
     pub fit: &'a Fit<N>,
     pub cpu: Cpu<'a>,
     pub workload: &'a Workload,
@@ -92,7 +92,7 @@ impl<N: Needs> OnGpu<'_, N> {
             return OnGpu { prefetch: given.unwrap_or(0), ..self };
         }
         let in_idle_time = self.dense_layer_seconds() / self.pcie_seconds(self.work.expert().bytes);
-        let most = (in_idle_time.ceil() as usize).min(MAX_PREFETCHES);
+        let most = (in_idle_time.ceil() as usize).min(self.capabilities.max_prefetches);
         let timed = [0, most.saturating_sub(1), most].map(|prefetch| {
             self.prefetch = prefetch;
             (self.misses(1.0).seconds, prefetch)
@@ -175,7 +175,10 @@ impl<N: Needs> OnGpu<'_, N> {
         let chance = (missed / (clients * work.uses)).min(1.0);
         let mean = |cost: &dyn Fn(f64) -> f64| work.expert_layers * over_misses(uses, chance, cost);
         let wait = |misses: f64| on_cpu(misses).max(pcie * on_pcie(misses));
-        if self.prefetch == 0 || clients > MAX_PREFETCH_ROWS as f64 || !self.gains_by_prefetch() {
+        if self.prefetch == 0
+            || clients > self.capabilities.max_prefetch_rows as f64
+            || !self.gains_by_prefetch()
+        {
             return StepTime { seconds: mean(&wait), cpu_seconds: mean(&on_cpu) };
         }
         let ahead = |misses: f64| misses.min(self.prefetch as f64);
@@ -197,7 +200,8 @@ impl<N: Needs> OnGpu<'_, N> {
             return 1.0;
         }
         let prefill_scratch = self.fit.needs.prefill_scratch();
-        let lent = prefill_scratch.ring + (prefill_scratch.scratch as f64 * rows / self.prefill_rows) as u64;
+        let lent =
+            prefill_scratch.ring + (prefill_scratch.activations as f64 * rows / self.prefill_rows) as u64;
         self.cached().min(self.share(self.fit.arena_bytes.saturating_sub(lent)))
     }
 
@@ -218,7 +222,7 @@ impl<N: Needs> OnGpu<'_, N> {
                 + used * work.routed.bytes / self.gpu.rates.vram_bytes_per_s;
 
         let cached = self.cached_beside(rows);
-        let seconds = if rows > SHORT_PREFILL_ROWS {
+        let seconds = if rows > self.capabilities.short_prefill_rows as f64 {
             // Every uncached expert streams in while the GPU computes; the ring cannot even out all of that.
             let streaming = self.pcie_seconds((1.0 - cached) * work.routed.bytes);
             let from_file = self.fit.file_bytes as f64 / self.cpu.file_bytes_per_s;

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use varve_device::{ExpertLayout, Matrix, Mix, Op, Program};
-use varve_gpu::cell_bytes;
+use varve_device::{Backend, Body, ExpertLayout, Matrix, PreNorm, Program};
 
 use crate::CpuRates;
 
@@ -81,24 +80,28 @@ impl Work {
         mean
     }
 
-    /// Counts one op, and returns its dense matrices.
-    fn count<'a>(&mut self, op: &'a Op, hidden: usize, cpu: &CpuRates) -> Vec<&'a Matrix> {
-        match op {
-            Op::Ngram(ngram) => vec![&ngram.key, &ngram.value],
-            Op::Mix(mix) => matrices_of(mix),
-            Op::DeltaNet(net) => {
+    /// Counts the body of one block, and returns its dense matrices.
+    fn count<'a>(
+        &mut self,
+        body: &'a Body,
+        hidden: usize,
+        backend: &dyn Backend,
+        cpu: &CpuRates,
+    ) -> Vec<&'a Matrix> {
+        match body {
+            Body::DeltaNet(net) => {
                 self.state_values += (net.value_heads * net.head_size * net.head_size) as f64;
                 vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output]
             }
-            Op::Attention(attention) => {
-                self.cell_bytes += cell_bytes(attention) as f64;
+            Body::Attention(attention) => {
+                self.cell_bytes += backend.kv_cell_bytes(attention) as f64;
                 self.cell_macs += (2 * attention.heads * attention.head_size) as f64;
                 let indexer = attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
                 let own = [&attention.query, &attention.key, &attention.value, &attention.output];
                 own.into_iter().chain(indexer).collect()
             }
-            Op::FeedForward(block) => vec![&block.gate, &block.up, &block.down],
-            Op::Moe(moe) => {
+            Body::FeedForward(block) => vec![&block.gate, &block.up, &block.down],
+            Body::Moe(moe) => {
                 let (experts, uses) = (moe.experts() as f64, moe.experts_used as f64);
                 let mut expert = Weights::default();
                 for part in [&moe.gate, &moe.up, &moe.down] {
@@ -115,10 +118,10 @@ impl Work {
     }
 }
 
-fn matrices_of(mix: &Mix) -> Vec<&Matrix> {
-    match mix {
-        Mix::Norm { .. } => Vec::new(),
-        Mix::Hyper(hyper) => [&hyper.down, &hyper.up].into_iter().chain(&hyper.inject).collect(),
+fn matrices_of(norm: &PreNorm) -> Vec<&Matrix> {
+    match norm {
+        PreNorm::Rms(_) => Vec::new(),
+        PreNorm::Hyper(hyper) => vec![&hyper.down, &hyper.up],
     }
 }
 
@@ -132,21 +135,26 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(program: &Program, cpu: &CpuRates) -> Self {
+    pub fn new(program: &Program, backend: &dyn Backend, cpu: &CpuRates) -> Self {
         let residual_bytes = 4.0 * program.residual_width() as f64;
         let mut before = vec![Work::default()];
         for (index, layer) in program.layers.iter().enumerate() {
             let mut work =
                 Work { layers: 1.0, activation_bytes: RESIDUAL_PASSES * residual_bytes, ..Work::default() };
-            for op in &layer.ops {
-                for matrix in work.count(op, program.hidden, cpu) {
-                    work.dense.add(Weights::of(matrix, matrix.rows, cpu), 1.0);
-                    // Its output is written and then read.
-                    work.activation_bytes += 2.0 * 4.0 * matrix.rows as f64;
-                }
+            let mut matrices: Vec<_> =
+                layer.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]).collect();
+            for block in &layer.blocks {
+                matrices.extend(matrices_of(&block.pre_norm));
+                matrices.extend(block.post_step.inject());
+                matrices.extend(work.count(&block.body, program.hidden, backend, cpu));
+            }
+            for matrix in matrices {
+                work.dense.add(Weights::of(matrix, matrix.rows, cpu), 1.0);
+                // Its output is written and then read.
+                work.activation_bytes += 2.0 * 4.0 * matrix.rows as f64;
             }
             if index + 1 == program.layers.len() {
-                for matrix in matrices_of(&program.head.mix).into_iter().chain([&program.head.output]) {
+                for matrix in matrices_of(&program.head.norm).into_iter().chain([&program.head.output]) {
                     work.head.add(Weights::of(matrix, matrix.rows, cpu), 1.0);
                 }
             }

@@ -126,8 +126,8 @@ fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backe
         ("index", |bytes| bytes.truncate(3)),
         // The first page stands for the state too, under a right checksum.
         ("index", |bytes| {
-            // The header, the salt and the stamp of one file come before the count of tokens.
-            let count = 40 + 32 + 4 + 8;
+            // The header, the salt, the layout and the stamp of one file come before the count of tokens.
+            let count = 40 + 32 + 8 + 4 + 8;
             let state = count + 8 + 4 * u32::from_le_bytes(*bytes[count..].first_chunk().unwrap()) as usize;
             bytes.copy_within(state + 8..state + 16, state);
             let checksum = crc32fast::hash(&bytes[40..]);

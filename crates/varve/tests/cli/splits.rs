@@ -4,13 +4,14 @@ use std::env;
 use std::process::Command;
 use std::sync::Arc;
 
+use varve_device::{Backend as _, StageShape};
 use varve_device::{ExpertLayout, Program, StageSpec};
 use varve_engine::{
     Engine, Event, Feed, GpuSelection, KvFormat, Model, Options, RamBudget, Request, Response, ScoreRequest,
     Stats,
 };
 use varve_gguf::Gguf;
-use varve_gpu::Footprint;
+use varve_gpu::GpuBackend;
 use varve_model::testing::Blueprint;
 
 use crate::harness::{Backend, some_tokens, succeeds};
@@ -105,8 +106,8 @@ fn tight_reserve_mib(program: &Arc<Program>, spec: &StageSpec, cuts: &[usize]) -
     let prefill_rows = Lengths::of(program).chunk;
     let least = |pair: &[usize]| {
         let spec = StageSpec { layers: pair[0]..pair[1], prefill_rows, ..spec.clone() };
-        let stage = Footprint::of(program, &spec).unwrap();
-        stage.fixed_bytes() + stage.driver_bytes() + stage.prefill_scratch().bytes(true)
+        let stage = GpuBackend::default().footprint(StageShape::new(program, &spec)).unwrap();
+        stage.fixed_bytes() + stage.prefill_scratch.with_streaming()
     };
     let most = [&[0], cuts, &[LAYERS]].concat().windows(2).map(least).max().unwrap();
     // One more is for the page tables of pinned RAM.

@@ -41,7 +41,7 @@ impl Rig {
     }
 
     fn launch(&self, kernel: &str, launch: Launch, args: &[u64]) -> Result<()> {
-        self.stream.launch(&self.module.kernel(kernel)?, launch, bytemuck::cast_slice(args))
+        self.stream.launch(&self.module.function(kernel)?, launch, bytemuck::cast_slice(args))
     }
 }
 
@@ -51,6 +51,8 @@ const STREAMS_CU: &str = include_str!("streams.cu");
 fn affine(from: u64, to: u64, factor: u32, offset: u32) -> [u64; 3] {
     [from, to, u64::from(factor) | u64::from(offset) << 32]
 }
+
+const INTRINSICS: (&str, &str) = ("intrinsics.cuh", include_str!("../../../kernels/intrinsics.cuh"));
 
 fn source(text: &str) -> Source {
     Source { name: "test.cu".into(), text: text.into() }

@@ -61,7 +61,7 @@ fn launches_cover_their_grid_and_are_checked() {
         let error = rig.launch("affine", refused, &args).unwrap_err().to_string();
         assert!(error.contains("cuLaunchKernelEx(affine)"), "{error}");
     }
-    assert!(rig.module.kernel("absent").unwrap_err().to_string().contains("(absent)"));
+    assert!(rig.module.function("absent").unwrap_err().to_string().contains("(absent)"));
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn launches_cover_their_grid_and_are_checked() {
 fn a_graph_with_a_branch_replays_after_its_module_is_dropped() {
     let rig = Rig::new(STREAMS_CU);
     let (side, event) = (Stream::new(&rig.context).unwrap(), Event::new(&rig.context).unwrap());
-    let (words, kernel) = (rig.upload(&[1; 64]), rig.module.kernel("affine").unwrap());
+    let (words, kernel) = (rig.upload(&[1; 64]), rig.module.function("affine").unwrap());
     let step = |stream: &Stream, first: u64, count, factor, offset| {
         let at = words.address() + 4 * first;
         let launch = Launch { overlap: true, ..blocks(1, count) };
@@ -176,7 +176,7 @@ fn the_compiler_caches_by_content_and_reports_its_log() {
     assert_eq!((compiled, stale.exists()), (1, false));
     let word = rig.upload(&[0]);
     for (binary, expected) in binaries.iter().zip([2, 3, 1]) {
-        let kernel = Module::load(&rig.context, binary).unwrap().kernel("put").unwrap();
+        let kernel = Module::load(&rig.context, binary).unwrap().function("put").unwrap();
         rig.stream.launch(&kernel, blocks(1, 1), &word.address().to_ne_bytes()).unwrap();
         assert_eq!(rig.download(&word), [expected]);
     }

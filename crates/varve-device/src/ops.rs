@@ -1,0 +1,177 @@
+//! The coarse ops that a [`Program`](crate::Program) is made of. Their doc comments define the maths.
+//!
+//! `rms(x, w) = x / sqrt(mean(x²) + ε) ⊙ w`, `rms_streams` does that to each residual stream with its slice of the
+//! weight, and `σ` is the logistic function.
+
+use crate::{ExpertSetId, Experts, KvFormat, Matrix, Rope, Vector};
+
+/// With `e` the token's n-gram value: `g[c] = σ(signed_sqrt(key[c] · query[c] / √hidden)) · (value · e)`, where
+/// `key = rms_streams(key · e, key_norm)` and `query = rms_streams(R, query_norm)`; then
+/// `R += g + silu(conv(rms_streams(g, conv_norm)))`.
+#[derive(Clone, Debug)]
+pub struct Ngram {
+    /// N-gram value to residual width.
+    pub key: Matrix,
+    /// N-gram value to hidden.
+    pub value: Matrix,
+    /// `[streams * hidden]`.
+    pub key_norm: Vector,
+    /// `[streams * hidden]`.
+    pub query_norm: Vector,
+    /// `[streams * hidden]`.
+    pub conv_norm: Vector,
+    /// `[streams * hidden][conv_taps]`, oldest tap first.
+    pub conv: Vector,
+    /// Taps of the causal convolution.
+    pub conv_taps: usize,
+    /// Positions between two taps.
+    pub conv_dilation: usize,
+}
+
+/// The activation of an output gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    /// `σ(z)`.
+    Sigmoid,
+    /// `z σ(z)`.
+    Silu,
+}
+
+/// Gated DeltaNet: linear attention with a square f32 state per value head.
+#[derive(Clone, Debug)]
+pub struct DeltaNet {
+    /// Heads of query and key; value head `h` uses head `h % key_heads`.
+    pub key_heads: usize,
+    /// Heads of the value.
+    pub value_heads: usize,
+    /// Values in a head of query, key or value.
+    pub head_size: usize,
+    /// Gives `[q | k | v]` before the convolution.
+    pub qkv: Matrix,
+    /// Gives the output gate, per value.
+    pub gate: Matrix,
+    /// Applied to the output gate.
+    pub gate_activation: Gate,
+    /// Per value head: the state decays by `exp(decay · softplus(alpha · x + alpha_bias))`.
+    pub alpha: Matrix,
+    /// `[value_heads]`.
+    pub alpha_bias: Vector,
+    /// `[value_heads]`, negative.
+    pub decay: Vector,
+    /// Per value head: the update is weighted by `σ(beta · x)`.
+    pub beta: Matrix,
+    /// `[qkv.rows][conv_taps]`, oldest tap first.
+    pub conv: Vector,
+    /// Taps of the causal convolution.
+    pub conv_taps: usize,
+    /// `[head_size]`, on each head's output.
+    pub norm: Vector,
+    /// Heads to hidden.
+    pub output: Matrix,
+}
+
+/// Grouped-query attention over paged keys and values, sparse if it has an [`Indexer`].
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// Query heads; head `h` uses KV head `h / (heads / kv_heads)`.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Values in a head.
+    pub head_size: usize,
+    /// Gives `[q]` per head, or `[q | gate]` if `gated`.
+    pub query: Matrix,
+    /// Whether each head's output is multiplied by `σ(gate)`.
+    pub gated: bool,
+    /// Gives the keys.
+    pub key: Matrix,
+    /// Gives the values.
+    pub value: Matrix,
+    /// `[head_size]`: `rms` on each query head before the rope.
+    pub query_norm: Option<Vector>,
+    /// `[head_size]`: `rms` on each key head before the rope.
+    pub key_norm: Option<Vector>,
+    /// Turns queries and keys, and those of the indexer.
+    pub rope: Rope,
+    /// Factor on `q · k`.
+    pub score_scale: f32,
+    /// How keys and values are stored. Unless as halves, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
+    pub kv_format: KvFormat,
+    /// Chooses the visible blocks.
+    pub indexer: Option<Indexer>,
+    /// Heads to hidden.
+    pub output: Matrix,
+}
+
+/// Scores each complete block by `Σ_heads relu(query · block key)`. A token sees the best `budget_blocks`
+/// of them (ties go to the lower block) and the tokens after the last complete block.
+#[derive(Clone, Debug)]
+pub struct Indexer {
+    /// Query heads; they share one key.
+    pub heads: usize,
+    /// Values in a head.
+    pub head_size: usize,
+    /// Tokens in a block; divides [`PAGE_TOKENS`](crate::PAGE_TOKENS).
+    pub block_tokens: usize,
+    /// Complete blocks that a token sees.
+    pub budget_blocks: usize,
+    /// Gives the queries.
+    pub query: Matrix,
+    /// Gives a token's raw key; a block's key is `rope(rms(mean of raw keys))` at its first token's position.
+    pub key: Matrix,
+    /// `[head_size]`.
+    pub query_norm: Vector,
+    /// `[head_size]`.
+    pub key_norm: Vector,
+}
+
+/// The best `experts_used` experts by `router · x` (ties go to the lower index), weighted by the softmax over
+/// those alone and added best first. An expert is `down · (silu(gate · x) ⊙ up · x)`.
+#[derive(Clone, Debug)]
+pub struct Moe {
+    /// Names `gate`, `up` and `down`. Layers that share those have the same id, and the caches hold them once.
+    pub set: ExpertSetId,
+    /// One row per expert.
+    pub router: Matrix,
+    /// Experts that a token uses.
+    pub experts_used: usize,
+    /// Hidden to expert width.
+    pub gate: Experts,
+    /// Hidden to expert width.
+    pub up: Experts,
+    /// Expert width to hidden.
+    pub down: Experts,
+    /// Added after the routed experts.
+    pub shared: Option<SharedExpert>,
+}
+
+impl Moe {
+    /// Routed experts in the layer.
+    pub fn experts(&self) -> usize {
+        self.router.rows
+    }
+}
+
+/// An expert that every token uses, weighted by `σ(weight · x)`.
+#[derive(Clone, Debug)]
+pub struct SharedExpert {
+    /// One row.
+    pub weight: Matrix,
+    /// Hidden to its width.
+    pub gate: Matrix,
+    /// Hidden to its width.
+    pub up: Matrix,
+    /// Its width to hidden.
+    pub down: Matrix,
+}
+
+/// `down · (silu(gate · x) ⊙ up · x)`. Unlike experts, its weights always lie where the layer runs.
+#[derive(Clone, Debug)]
+pub struct FeedForward {
+    /// Hidden to its width.
+    pub gate: Matrix,
+    /// Hidden to its width.
+    pub up: Matrix,
+    /// Its width to hidden.
+    pub down: Matrix,
+}

@@ -1,0 +1,116 @@
+//! NVIDIA GPUs as a [`Backend`].
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use varve_device::{
+    Attention, Backend, Capabilities, Device, DeviceError, DeviceInfo, Footprint, PrefillScratch, Sensors,
+    StageSetup, StageShape,
+};
+
+use crate::driver::{self, Capability, Compiler, CompilerChain, Context, GpuInfo, Nvml, Target};
+use crate::lower::{self, LoweredStage, MAX_PREFETCH_ROWS, MAX_PREFETCHES, SHORT_PREFILL_ROWS, TargetLimits};
+use crate::{GpuDevice, Result, kernels};
+
+/// How kernels are compiled.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KernelOptions {
+    /// The folder in which compiled kernels are kept between runs.
+    pub cache: Option<PathBuf>,
+    /// The compute capability, such as 75, of an older GPU whose code paths are to run in place of the GPU's own.
+    pub generation: Option<u32>,
+}
+
+/// Opens stages on NVIDIA GPUs. Making one does not load the driver.
+#[derive(Default)]
+pub struct GpuBackend {
+    kernels: KernelOptions,
+    /// Loaded by the first reading of a sensor.
+    nvml: OnceLock<Option<(Nvml, Vec<GpuInfo>)>>,
+}
+
+impl GpuBackend {
+    /// A back end that compiles its kernels as `kernels` says.
+    pub fn new(kernels: KernelOptions) -> Self {
+        GpuBackend { kernels, nvml: OnceLock::new() }
+    }
+
+    /// As [`Backend::open`], for a caller that needs the concrete type.
+    pub fn open_gpu(&self, stage: StageShape, setup: StageSetup) -> Result<GpuDevice> {
+        let context = Context::open(setup.device)?;
+        let lowered = LoweredStage::new(stage, TargetLimits::CUDA)?;
+        let compilers =
+            CompilerChain::new(self.target(context.info().capability)?, self.kernels.cache.as_deref());
+        // Loading the experts can take minutes, so a machine with no compiler at all is told first.
+        compilers.try_each(|_| Ok(()))?;
+        GpuDevice::new(
+            &context,
+            &compilers,
+            lowered,
+            setup.expert_cache,
+            (setup.load_experts)()?,
+            setup.progress,
+        )
+    }
+
+    fn target(&self, own: Capability) -> Result<Target> {
+        match self.kernels.generation.map(Capability) {
+            None => Ok(Target::Cubin(own)),
+            Some(asked) if (Capability::OLDEST..=own).contains(&asked) => Ok(Target::Ptx(asked)),
+            Some(asked) => Err(DeviceError::Unsupported(format!(
+                "--kernel-generation {}: this GPU runs those from {} to {}",
+                asked.0,
+                Capability::OLDEST.0,
+                own.0
+            ))),
+        }
+    }
+}
+
+impl Backend for GpuBackend {
+    fn probe(&self) -> Result<Vec<DeviceInfo>> {
+        let describe = |gpu: GpuInfo| DeviceInfo {
+            index: gpu.index,
+            name: gpu.name,
+            compute_units: gpu.sm_count as usize,
+            memory_bytes: gpu.total_bytes,
+        };
+        Ok(driver::gpus()?.into_iter().map(describe).collect())
+    }
+
+    fn sensors(&self, device: usize) -> Sensors {
+        let open = || Some((Nvml::open()?, driver::gpus().ok()?));
+        let Some((nvml, gpus)) = self.nvml.get_or_init(open) else { return Sensors::default() };
+        gpus.get(device).map(|gpu| nvml.sensors(gpu.pci_address)).unwrap_or_default()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_prefetches: MAX_PREFETCHES,
+            max_prefetch_rows: MAX_PREFETCH_ROWS,
+            short_prefill_rows: SHORT_PREFILL_ROWS,
+        }
+    }
+
+    fn kv_cell_bytes(&self, attention: &Attention) -> usize {
+        lower::cell_bytes(attention)
+    }
+
+    fn footprint(&self, stage: StageShape) -> Result<Footprint> {
+        Ok(LoweredStage::new(stage, TargetLimits::CUDA)?.footprint)
+    }
+
+    fn prefill_scratch(&self, stage: StageShape) -> PrefillScratch {
+        lower::prefill_scratch(stage, TargetLimits::CUDA)
+    }
+
+    fn open(&self, stage: StageShape, setup: StageSetup) -> Result<Box<dyn Device>> {
+        Ok(Box::new(self.open_gpu(stage, setup)?))
+    }
+}
+
+/// Compiles every kernel that a stage can launch, and returns their cubins or PTX. It needs no GPU.
+pub fn compile_kernels(compiler: &Compiler, stage: StageShape) -> Result<Vec<Vec<u8>>> {
+    let lowered = LoweredStage::new(stage, TargetLimits::CUDA)?;
+    Ok(kernels::compile(compiler, &lowered.kernels, &|_, _| ())?)
+}

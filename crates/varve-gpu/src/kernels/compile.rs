@@ -1,0 +1,89 @@
+//! Compiles the variants that a stage needs, and loads them on its GPU.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use varve_device::DeviceError;
+
+use super::codebooks::codebook_header;
+use super::{FILES, Variant, constants, project};
+use crate::driver::{self, Compiler, CompilerChain, Context, Function, Module, Source, Target};
+
+/// Variants, each with the names of the kernels in it that are launched.
+pub type KernelSet = BTreeMap<Variant, BTreeSet<&'static str>>;
+
+/// Returns a cubin or PTX for each variant, in order. It needs no GPU. `progress` gets the variants done and in all.
+pub fn compile(
+    compiler: &Compiler,
+    kernels: &KernelSet,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> driver::Result<Vec<Vec<u8>>> {
+    let codebooks = codebook_header();
+    let mut headers: Vec<_> = FILES.iter().copied().filter(|(name, _)| name.ends_with(".cuh")).collect();
+    headers.push(("codebooks.cuh", &codebooks));
+    let sources: Vec<_> = kernels.keys().map(source).collect();
+    compiler.compile_all(&sources, &headers, progress)
+}
+
+fn source(variant: &Variant) -> Source {
+    let (_, text) =
+        FILES.iter().find(|(name, _)| *name == variant.file).expect("a kernel's file is embedded");
+    // As lines of the source, unlike on the command line, a constant may contain spaces.
+    let defines: String =
+        variant.constants.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
+    Source { name: variant.file.to_owned(), text: format!("{defines}#line 1\n{text}") }
+}
+
+/// Compiles the quantized matrix-vector kernel, which nearly every model needs, and loads it if there is a `context`.
+pub fn check_compiler(compiler: &Compiler, context: Option<&Arc<Context>>) -> driver::Result<()> {
+    let kernel = project::PROJECT;
+    let constants = constants!(
+        COLUMNS = 256,
+        FORMATS = String::from("X(Q8_0)"),
+        THREADS = 128,
+        QUANTIZED_ROWS = 16,
+        FLOAT_ROWS = 4,
+        TOKENS = 1,
+        REPEATS = false,
+    );
+    let kernels = KernelSet::from([(Variant { file: kernel.file, constants }, BTreeSet::new())]);
+    let binaries = compile(compiler, &kernels, &|_, _| ())?;
+    if let Some(context) = context {
+        Module::load(context, &binaries[0])?.function(kernel.name)?;
+    }
+    Ok(())
+}
+
+/// A stage's kernels, loaded on its GPU.
+pub struct LoadedKernels {
+    functions: HashMap<Variant, Vec<Function>>,
+    /// What they were compiled to, which may be older than the GPU.
+    pub target: Target,
+}
+
+impl LoadedKernels {
+    /// All kernels come from one compiler: the first with which they all compile and load.
+    pub fn load(
+        context: &Arc<Context>,
+        compilers: &CompilerChain,
+        kernels: &KernelSet,
+        progress: &(dyn Fn(usize, usize) + Sync),
+    ) -> driver::Result<Self> {
+        compilers.try_each(|compiler| {
+            let binaries = compile(compiler, kernels, progress)?;
+            let mut functions = HashMap::new();
+            for ((variant, names), binary) in kernels.iter().zip(binaries) {
+                let module = Module::load(context, &binary)?;
+                let found = names.iter().map(|name| module.function(name));
+                functions.insert(variant.clone(), found.collect::<driver::Result<_>>()?);
+            }
+            Ok(LoadedKernels { functions, target: compiler.target() })
+        })
+    }
+
+    pub fn get(&self, variant: &Variant, name: &str) -> Result<&Function, DeviceError> {
+        let found =
+            self.functions.get(variant).into_iter().flatten().find(|function| function.name() == name);
+        found.ok_or_else(|| DeviceError::Failed(format!("kernel {name} was not compiled")))
+    }
+}

@@ -1,0 +1,21 @@
+//! What lowering assumes of a GPU.
+
+/// The limits of the GPUs that kernel calls are made for. Lowering reads these, and never a vendor or a generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TargetLimits {
+    /// Threads that run in lockstep: a warp, or a wave.
+    pub warp_lanes: usize,
+    /// The most shared memory of one block, static and dynamic together.
+    pub shared_bytes: usize,
+    /// Weight rows, and tokens, that a block of the tensor-core kernels multiplies.
+    pub gemm_tile: usize,
+}
+
+impl TargetLimits {
+    /// Holds for every NVIDIA GPU from Volta on; Turing has the least shared memory. With one set of limits for all,
+    /// each of them adds a row's products in the same order, and so gives the same bits.
+    pub const CUDA: TargetLimits = TargetLimits { warp_lanes: 32, shared_bytes: 64 << 10, gemm_tile: 128 };
+
+    /// What is set aside of `shared_bytes` for a kernel's static arrays.
+    pub const STATIC_SHARED_BYTES: usize = 1024;
+}
