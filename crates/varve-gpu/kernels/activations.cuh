@@ -1,22 +1,24 @@
-// What goes into a matrix product and what comes out of it.
+// The inputs and outputs of matrix products.
 #pragma once
 #include "common.cuh"
 
-// Goes with 32 quantised activations.
+// The scale of 32 activations that are quantized to int8, as in llama.cpp's Q8_1.
 struct __align__(8) GroupScale {
-    float dx;
-    i16 sums[2];  // of each 16 quants, for formats with minima
+    float dx;     // a value is its quant times this
+    i16 sums[2];  // the sum of each 16 quants, for weight formats with minima
 };
 
-// The input of matrix products, in each form that they need; the others are null.
+// The input of matrix products, as [row][stride] in each form that their weight formats need. The other forms
+// are null.
 struct SHARED_WITH_HOST Activations {
-    float* values;
-    u16* halves;
-    i8* quants;
-    GroupScale* scales;
-    u32 stride;  // values from row to row, a multiple of 32
+    float* values;       // f32
+    u16* halves;         // f16
+    i8* quants;          // int8
+    GroupScale* scales;  // one for each 32 quants
+    u32 stride;          // values from row to row, a multiple of 32
 
-    // A whole warp stores 32 consecutive columns. The rounding is that of varve-quant's `QuantizedGroup`.
+    // Stores a value in every form. A whole warp must call this with 32 consecutive columns. The rounding is
+    // that of varve-quant's `QuantizedGroup`.
     DEVICE void store(u32 row, u32 column, float value) const {
         const u64 at = u64(row) * stride + column;
         if (values) values[at] = value;
@@ -26,6 +28,7 @@ struct SHARED_WITH_HOST Activations {
         const float inverse = __fdiv_rn(127.0f, largest);
         const i32 quant = inverse > 0.0f && inverse <= 3.402823466e38f ? __float2int_rn(value * inverse) : 0;
         quants[at] = i8(quant);
+        // One reduction gives both sums: the upper 16 lanes add in the upper 16 bits.
         const i32 sums = warp_sum(lane_id() < 16 ? quant : quant * 65536);
         if (lane_id() == 0) {
             scales[at / 32] = GroupScale{__fdiv_rn(largest, 127.0f), {i16(sums), i16((sums + 32768) >> 16)}};
@@ -33,14 +36,16 @@ struct SHARED_WITH_HOST Activations {
     }
 };
 
-// Where a product goes: stored, or added to each stream of the residual with that stream's weight.
+// Where the result of a product goes. It is either stored, or added to each stream of the residual with that
+// stream's weight.
 struct SHARED_WITH_HOST Output {
-    float* values;
+    float* values;                // [row][stride]
     const float* stream_weights;  // [row][stream], or null to store
     u32 stride;
     u32 streams;
-    float scale;
+    float scale;  // multiplies a result that is stored
 
+    // `columns` is the width of the result, and so of one stream.
     DEVICE void put(u32 row, u32 column, u32 columns, float value) const {
         float* at = values + u64(row) * stride + column;
         if (!stream_weights) {
@@ -63,10 +68,11 @@ struct SHARED_WITH_HOST Output {
     }
 };
 
-// One expert and the rows that use it: `inputs[first + i]` is read and output row `first + i` is written.
+// One expert and the rows that are routed to it. For each i below `uses`, the job reads the activation row
+// `inputs[first + i]` and writes the output row `first + i`.
 struct SHARED_WITH_HOST ExpertJob {
     const u8* weights;  // in a cache slot, or in host memory
-    u8* fill;           // the slot that keeps what is read from the host, or null
+    u8* fill;           // the cache slot that receives weights read from the host, or null
     u32 first;
     u32 uses;
 };

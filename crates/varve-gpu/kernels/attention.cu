@@ -1,33 +1,48 @@
-// Attention over paged keys and values. Each row may see other tokens, so the heads that share a KV head are
-// the rows of the tensor-core tile, and keys and values go straight from memory into its operands.
+// Attention over the paged KV cache, for decode and prefill.
 //
-// GENERATED_SPLITS: warps that share a decode row's tokens. A prefill row has one.
+// `prepare_attention` stores the keys and values, `attend` computes the softmax over splits of the tokens as
+// in flash-decoding, and a merge kernel joins the splits.
+//
+// In sparse attention each row attends to different tokens, so rows cannot share a tile. Instead, the query
+// heads that share a KV head are the rows of the tensor-core tile, and keys and values go straight from
+// global memory into its operands.
+//
+// Constants, besides those of attention.cuh:
+//   DECODE_SPLITS: the warps that share a decode row's tokens. A prefill row has one.
 #include "attention.cuh"
 
 constexpr int PREPARE_WARPS = 4;
-constexpr int GROUP = HEADS / KV_HEADS, HEAD_TILES = ceil_div(GROUP, 16);
+// The query heads that share a KV head, and the tiles of 16 that they fill.
+constexpr int GROUP = HEADS / KV_HEADS;
+constexpr int HEAD_TILES = ceil_div(GROUP, 16);
+// The floats of one split in `AttentionArgs::partials`.
 constexpr int PARTIAL = HEAD + 4;
 
-// A warp norms and turns one head, into `head`.
+// A warp applies the RMSNorm and RoPE to one head. It reads value i as `value_at(i)`, and writes to `head`.
 template <int SIZE, typename ValueAt> DEVICE void prepare_head(const AttentionArgs& args, ValueAt value_at,
                                                                const float* norm, const u32* position,
                                                                float* head) {
-    float values[SIZE / 32], squares = 0.0f;
+    float values[SIZE / 32];
+    float squares = 0.0f;
 #pragma unroll
-    for (int i = 0; i < SIZE / 32; ++i)
-        values[i] = value_at(32 * i + lane_id()), squares = fmaf(values[i], values[i], squares);
+    for (int i = 0; i < SIZE / 32; ++i) {
+        values[i] = value_at(32 * i + lane_id());
+        squares = fmaf(values[i], values[i], squares);
+    }
     const float factor = rsqrtf(warp_sum(squares) * (1.0f / SIZE) + EPSILON);
 #pragma unroll
     for (int i = 0, at = lane_id(); i < SIZE / 32; ++i, at += 32)
         head[at] = norm ? values[i] * factor * norm[at] : values[i];
     __syncwarp();
     for (int pair = lane_id(); pair < ROPE_PAIRS; pair += 32) {
-        float sine, cosine;
+        float sine;
+        float cosine;
         sincosf(float(position[args.rope_parts[pair]]) * args.frequencies[pair], &sine, &cosine);
-        float &a = head[ROPE_ADJACENT ? 2 * pair : pair],
-              &b = head[ROPE_ADJACENT ? 2 * pair + 1 : pair + ROPE_PAIRS];
-        const float turned = (a * cosine - b * sine) * ROPE_MAGNITUDE;
-        b = (b * cosine + a * sine) * ROPE_MAGNITUDE, a = turned;
+        float& a = head[ROPE_ADJACENT ? 2 * pair : pair];
+        float& b = head[ROPE_ADJACENT ? 2 * pair + 1 : pair + ROPE_PAIRS];
+        const float rotated = (a * cosine - b * sine) * ROPE_MAGNITUDE;
+        b = (b * cosine + a * sine) * ROPE_MAGNITUDE;
+        a = rotated;
     }
     __syncwarp();
 }
@@ -37,7 +52,8 @@ template <int SIZE> DEVICE void store_halves(u16* to, const float* head) {
         reinterpret_cast<u32*>(to)[at] = pack_halves(head[2 * at], head[2 * at + 1]);
 }
 
-// A streamed cell is written to the host, and to its block's slot if it has one.
+// Writes a head's key or value to the KV cache; `Part` is `Key` or `Value`. A streamed layer writes to host
+// memory, and also to the block's slot if the block is in VRAM.
 template <typename Part>
 DEVICE void store_entry(const AttentionArgs& args, u32 cell, u32 kv_head, const float* head) {
     if (STREAMED) {
@@ -49,7 +65,10 @@ DEVICE void store_entry(const AttentionArgs& args, u32 cell, u32 kv_head, const 
     Part::store(args.cells + u64(cell) * CELL_BYTES + kv_head * ENTRY_BYTES, head);
 }
 
-// A warp per head of the projection. Grid: (heads / PREPARE_WARPS, rows).
+// Applies the norms and RoPE to the projection, writes the queries, and stores the keys and values.
+//
+// Each warp takes one head, in this order: queries, keys, values, the indexer's queries, the indexer's key.
+// Grid: (all those heads / PREPARE_WARPS, rows).
 KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
     __shared__ float heads[PREPARE_WARPS][larger(HEAD, INDEX_HEAD)];
     const Row& row = args.rows[blockIdx.y];
@@ -83,6 +102,7 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
                                  row.position, head);
         return store_halves<INDEX_HEAD>(queries + HEADS * HEAD + unit * INDEX_HEAD, head);
     }
+    // The row that completes a block computes the block's key from the mean of its tokens' raw keys.
     const float* raw = projected + INDEX_KEY;
     for (int at = lane_id(); args.is_decode && at < INDEX_HEAD; at += 32)
         args.raw_keys.at(row.slot, row.index)[at] = raw[at];
@@ -97,7 +117,8 @@ KERNEL(prepare_attention, 32 * PREPARE_WARPS, 1, AttentionArgs) {
     store_halves<INDEX_HEAD>(args.block_keys + u64(cell / BLOCK_TOKENS) * INDEX_HEAD, head);
 }
 
-// The tokens that a row sees, and how they are shared among warps. Both follow from its index and role alone.
+// How many tokens a row attends to, and how many each split takes. Both depend only on the row's index and on
+// whether it is prefill or decode, so the result does not depend on the rest of the batch.
 struct Visible {
     u32 tokens;
     u32 per_split;
@@ -108,6 +129,7 @@ struct Visible {
     }
 };
 
+// Returns the address of a KV head of the `token`th token that row `index` attends to.
 DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 index, u32 token, u32 kv_head) {
     if (!STREAMED || !args.is_decode)
         return args.cells + u64(visible_cell(args, row, index, token)) * CELL_BYTES + kv_head * ENTRY_BYTES;
@@ -117,12 +139,12 @@ DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 in
            kv_head * ENTRY_BYTES;
 }
 
-// The running softmax of the two heads that a lane has a part of.
+// The online softmax of the two heads that a lane holds scores of.
 struct Softmax {
     float largest[2] = {-3.402823466e38f, -3.402823466e38f};
     float total[2] = {};
 
-    // Turns 16 tokens' scores into weights, and gives the factors that rescale the earlier sums.
+    // Replaces 16 tokens' scores by their weights, and sets `rescale` to the factors for the earlier sums.
     DEVICE void absorb(float (&scores)[2][4], float (&rescale)[2]) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
@@ -131,26 +153,36 @@ struct Softmax {
             top = fmaxf(top, __shfl_xor_sync(FULL_WARP, top, 1));
             top = fmaxf(fmaxf(top, __shfl_xor_sync(FULL_WARP, top, 2)), largest[h]);
             rescale[h] = __expf(largest[h] - top);
-            largest[h] = top, total[h] *= rescale[h];
+            largest[h] = top;
+            total[h] *= rescale[h];
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float& score = scores[i / 2][2 * h + i % 2];
-                score = __expf(score - top), total[h] += score;
+                score = __expf(score - top);
+                total[h] += score;
             }
         }
     }
 };
 
-// One warp. Grid: (splits, KV heads * HEAD_TILES, rows).
+// Attends to one split of a row's tokens with up to 16 query heads of one KV head, and writes `partials`.
+//
+// A block is one warp. Grid: (splits, KV_HEADS * HEAD_TILES, rows).
 KERNEL(attend, 32, 8, AttentionArgs) {
-    constexpr int KEY_CHUNKS = HEAD / 32, VALUE_CHUNKS = ceil_div(HEAD, 64);
+    constexpr int KEY_CHUNKS = HEAD / 32;
+    constexpr int VALUE_CHUNKS = ceil_div(HEAD, 64);
     __shared__ uint4 queries[KEY_CHUNKS][2][32];
-    const u32 lane = lane_id(), quad = lane / 4, within = lane % 4;
-    const u32 kv_head = blockIdx.y / HEAD_TILES, first_head = blockIdx.y % HEAD_TILES * 16 + quad;
+    const u32 lane = lane_id();
+    // `quad` and `within` are g and t in the tensor-core layout that intrinsics.cuh describes.
+    const u32 quad = lane / 4;
+    const u32 within = lane % 4;
+    const u32 kv_head = blockIdx.y / HEAD_TILES;
+    const u32 first_head = blockIdx.y % HEAD_TILES * 16 + quad;
     const u32 index = args.first_row + blockIdx.z;
     const Row row = args.rows[index];
     const Visible visible(row, gridDim.x);
-    const u32 begin = blockIdx.x * visible.per_split, end = min(begin + visible.per_split, visible.tokens);
+    const u32 begin = blockIdx.x * visible.per_split;
+    const u32 end = min(begin + visible.per_split, visible.tokens);
     await_predecessor(args.stamp);
     if (begin >= end) return;
     const auto entry_of = [&](u32 token) {
@@ -177,7 +209,8 @@ KERNEL(attend, 32, 8, AttentionArgs) {
         const u8* values[4] = {entry_at(2 * within), entry_at(2 * within + 1), entry_at(2 * within + 8),
                                entry_at(2 * within + 9)};
 
-        float scores[2][4] = {}, rescale[2];
+        float scores[2][4] = {};
+        float rescale[2];
 #pragma unroll
         for (int i = 0; i < 2 * KEY_CHUNKS; ++i) {
             add_dot32(scores[i % 2], queries[i / 2][0][lane], queries[i / 2][1][lane],
@@ -194,14 +227,16 @@ KERNEL(attend, 32, 8, AttentionArgs) {
             pack_halves(scores[0][0], scores[0][1]), pack_halves(scores[0][2], scores[0][3]),
             pack_halves(scores[1][0], scores[1][1]), pack_halves(scores[1][2], scores[1][3])};
 
-        // A lane loads eight values of four tokens; product i takes value i of each eight.
+        // A lane loads eight values of each of four tokens. Product i takes the ith of each token's eight.
 #pragma unroll
         for (int chunk = 0; chunk < VALUE_CHUNKS; ++chunk) {
             u32 words[4][4];
 #pragma unroll
             for (int token = 0; token < 4; ++token) {
                 const uint4 eight = Value::load(values[token], min(64 * chunk + 8 * quad, u32(HEAD - 8)));
-                words[token][0] = eight.x, words[token][1] = eight.y, words[token][2] = eight.z,
+                words[token][0] = eight.x;
+                words[token][1] = eight.y;
+                words[token][2] = eight.z;
                 words[token][3] = eight.w;
             }
 #pragma unroll
@@ -222,11 +257,16 @@ KERNEL(attend, 32, 8, AttentionArgs) {
         if (first_head + 8 * h >= GROUP) continue;
         const u32 head = kv_head * GROUP + first_head + 8 * h;
         float* partial = args.partials + ((u64(index) * HEADS + head) * gridDim.x + blockIdx.x) * PARTIAL;
-        if (within == 0) partial[HEAD] = softmax.largest[h], partial[HEAD + 1] = total;
+        if (within == 0) {
+            partial[HEAD] = softmax.largest[h];
+            partial[HEAD + 1] = total;
+        }
 #pragma unroll
         for (int i = 0; i < 4 * VALUE_CHUNKS; ++i) {
-            const int chunk = i / 4, j = 2 * h + i / 2 % 2, at = 4 * (i % 2),
-                      column = 64 * chunk + 16 * within + 4 * (i % 4);
+            const int chunk = i / 4;
+            const int j = 2 * h + i / 2 % 2;
+            const int at = 4 * (i % 2);
+            const int column = 64 * chunk + 16 * within + 4 * (i % 4);
             const float4 four = make_float4(sums[chunk][at][j], sums[chunk][at + 1][j],
                                             sums[chunk][at + 2][j], sums[chunk][at + 3][j]);
             if (column < HEAD) *reinterpret_cast<float4*>(partial + column) = four;
@@ -234,17 +274,26 @@ KERNEL(attend, 32, 8, AttentionArgs) {
     }
 }
 
-// A warp joins the splits of 32 outputs and gates them. Grid: (outputs / threads, rows).
+// Joins the splits of `attend`, applies the output gate, and writes `output`.
+// A thread takes one output value.
+// Grid: (HEADS * HEAD / threads, rows).
 template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
     constexpr int OWN = ceil_div(SPLITS, 32);
-    const u32 column = blockIdx.x * blockDim.x + threadIdx.x, head = column / HEAD;
+    const u32 column = blockIdx.x * blockDim.x + threadIdx.x;
+    const u32 head = column / HEAD;
     const Visible visible(args.rows[blockIdx.y], SPLITS);
     const int splits = (visible.tokens + visible.per_split - 1) / visible.per_split;
     await_predecessor(args.stamp);
     if (head >= HEADS) return;
     const float* partials = args.partials + (u64(blockIdx.y) * HEADS + head) * SPLITS * PARTIAL;
-    float values[SPLITS], weights[OWN], totals[OWN], largest = minus_infinity(), total = 0.0f, sum = 0.0f;
-    // Unused splits weigh nothing. With a test for each one, NVRTC 12 would take minutes.
+    float values[SPLITS];
+    float weights[OWN];
+    float totals[OWN];
+    float largest = minus_infinity();
+    float total = 0.0f;
+    float sum = 0.0f;
+    // An unused split repeats the last used one with weight zero. NVRTC 12 takes minutes to compile a branch
+    // for each split.
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split)
         values[split] = partials[min(split, splits - 1) * PARTIAL + column % HEAD];
@@ -260,8 +309,10 @@ template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
     }
     largest = warp_max(largest);
 #pragma unroll
-    for (int i = 0; i < OWN; ++i)
-        weights[i] = __expf(weights[i] - largest), total = fmaf(weights[i], totals[i], total);
+    for (int i = 0; i < OWN; ++i) {
+        weights[i] = __expf(weights[i] - largest);
+        total = fmaf(weights[i], totals[i], total);
+    }
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split)
         sum = fmaf(__shfl_sync(FULL_WARP, weights[split / 32], split % 32), values[split], sum);

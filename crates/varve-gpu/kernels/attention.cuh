@@ -1,32 +1,44 @@
-// What the attention kernels share.
+// The arguments and layouts that attention.cu, indexer.cu and kv_stream.cu share.
 //
-// HEADS, KV_HEADS, HEAD, GATED, EPSILON; ROPE_PAIRS, ROPE_ADJACENT, ROPE_MAGNITUDE;
-// INDEX_HEADS (0 without an indexer), INDEX_HEAD, BLOCK_TOKENS, BUDGET_BLOCKS; STREAMED.
+// With an indexer, attention is sparse: the tokens are divided into blocks of BLOCK_TOKENS, and a row attends
+// to the BUDGET_BLOCKS blocks that the indexer scores highest, plus the tokens after its last complete block.
+//
+// Constants, besides those of kv_formats.cuh:
+//   HEADS, KV_HEADS, HEAD: the numbers of query and KV heads, and the size of a head.
+//   GATED: whether the query projection also gives a sigmoid gate for the output.
+//   EPSILON: the epsilon of the RMSNorms.
+//   ROPE_PAIRS, ROPE_MAGNITUDE: the number of rotated pairs in a head, and YaRN's factor.
+//   ROPE_ADJACENT: whether pair i is (2i, 2i + 1), rather than NeoX's (i, i + ROPE_PAIRS).
+//   INDEX_HEADS, INDEX_HEAD: the indexer's query heads (0 without an indexer), and their size.
+//   BLOCK_TOKENS, BUDGET_BLOCKS: see above.
+//   STREAMED: whether the layer's KV cache is in host memory; see `Streaming`.
 #pragma once
 #include "activations.cuh"
 #include "kv_formats.cuh"
 
 constexpr int QUERY_STRIDE = GATED ? 2 * HEAD : HEAD;
-// A row of the projection: queries (each with its gate), keys, values, the indexer's queries and its raw key.
-constexpr int KEYS = HEADS * QUERY_STRIDE, VALUES = KEYS + KV_HEADS * HEAD,
-              INDEX_QUERIES = VALUES + KV_HEADS * HEAD;
-constexpr int INDEX_KEY = INDEX_QUERIES + INDEX_HEADS * INDEX_HEAD,
-              PROJECTED = INDEX_KEY + (INDEX_HEADS ? INDEX_HEAD : 0);
-// A prepared row, in halves: the queries, then the indexer's.
+// Offsets in a row of the input projection. It holds the queries (each followed by its gate), the keys, the
+// values, the indexer's queries and the indexer's raw key. PROJECTED is its width.
+constexpr int KEYS = HEADS * QUERY_STRIDE;
+constexpr int VALUES = KEYS + KV_HEADS * HEAD;
+constexpr int INDEX_QUERIES = VALUES + KV_HEADS * HEAD;
+constexpr int INDEX_KEY = INDEX_QUERIES + INDEX_HEADS * INDEX_HEAD;
+constexpr int PROJECTED = INDEX_KEY + (INDEX_HEADS ? INDEX_HEAD : 0);
+// The width of a row of `AttentionArgs::queries`.
 constexpr int QUERIES = HEADS * HEAD + INDEX_HEADS * INDEX_HEAD;
 
 constexpr int CELL_BYTES = KV_HEADS * ENTRY_BYTES;
 
-// A streamed layer has all its cells in host memory, and copies of some blocks in slots in VRAM.
+// A streamed layer keeps its whole KV cache in host memory, and caches some blocks of it in slots in VRAM.
 struct SHARED_WITH_HOST Streaming {
-    u8* const* host_pages;
-    u32* slot_of;  // per block of the pool: its slot plus one, or 0
-    u32* clock;    // see kv_stream.cu
-    u32* placed;   // [row][BUDGET_BLOCKS + 1]: the first cell of each block that a decode row sees
-    uint2* fetches;
-    u32* counts;  // [row]: blocks read, those that were in VRAM, bytes from the host
-    u32 host_offset;
-    u32 slots;
+    u8* const* host_pages;  // for each page, its address in host memory
+    u32* slot_of;           // for each block of the KV cache: its slot plus one, or 0
+    u32* clock;             // a `Clock`; see kv_stream.cu
+    u32* placed;            // [row][BUDGET_BLOCKS + 1]: the first cell of each block that a decode row sees
+    uint2* fetches;         // the (block, slot) pairs that `fetch_blocks` is to copy
+    u32* counts;            // [row][3]: blocks read, blocks found in VRAM, bytes read from the host
+    u32 host_offset;        // of this layer's cells in a host page, in bytes
+    u32 slots;              // how many blocks fit in VRAM
 
     DEVICE u8* on_host(u32 cell) const {
         return host_pages[cell / PAGE_TOKENS] + host_offset + cell % PAGE_TOKENS * CELL_BYTES;
@@ -36,50 +48,51 @@ struct SHARED_WITH_HOST Streaming {
 struct SHARED_WITH_HOST AttentionArgs {
     u64* stamp;
     const Row* rows;
-    const float* projected;
-    u16* queries;
-    u8* cells;        // [cell][KV head]; if streamed, the slots or a copy of one sequence
-    u16* block_keys;  // [cell / BLOCK_TOKENS][INDEX_HEAD]
-    float* scores;    // [row][score_stride]
-    u32* selected;    // [row][BUDGET_BLOCKS]: each block's first cell
-    // [row][head][split][HEAD + 4]: the weighted values, the largest score, the weights' sum
+    const float* projected;  // [row][PROJECTED]
+    u16* queries;            // [row][QUERIES] in f16: the prepared queries, then the indexer's
+    u8* cells;               // the KV cache as [cell][KV head]; if streamed, the slots or a gathered sequence
+    u16* block_keys;         // [cell / BLOCK_TOKENS][INDEX_HEAD] in f16: the indexer's key of each block
+    float* scores;           // [row of the batch][score_stride]: the indexer's score of each block
+    u32* selected;           // [row][BUDGET_BLOCKS]: the first cell of each selected block
+    // [row][head][split][HEAD + 4]: a split's weighted sum of values, its largest score, and its softmax sum.
     float* partials;
-    const float* query_norm;
+    const float* query_norm;  // RMSNorm weights, like the next three; null for no norm
     const float* key_norm;
     const float* index_query_norm;
     const float* index_key_norm;
-    const float* frequencies;
-    const u8* rope_parts;
+    const float* frequencies;  // for each RoPE pair, radians per position
+    const u8* rope_parts;      // for each RoPE pair, the index into `Row::position` that rotates it
     PageTable pages;
     Streaming streaming;
-    History raw_keys;
-    Activations output;
-    float score_scale;
+    History raw_keys;    // the indexer's keys of the latest tokens, which a block's key is the mean of
+    Activations output;  // the input of the output projection
+    float score_scale;   // multiplies q . k before the softmax
     u32 score_stride;
-    u32 first_row;  // for kernels that take a batch of the rows
+    u32 first_row;  // with `batch_rows`, the rows of the step that this launch covers
     u32 batch_rows;
     u32 is_decode;
 };
 
 DEVICE u32 complete_blocks(const Row& row) { return (row.index + 1) / BLOCK_TOKENS; }
 
-// Whether the row sees only chosen blocks, rather than every token.
+// Whether the row attends only to selected blocks, rather than to every token.
 DEVICE bool is_sparse(const Row& row) { return INDEX_HEADS > 0 && complete_blocks(row) > BUDGET_BLOCKS; }
 
-// How many tokens a row sees: those of the chosen blocks, then those after its last complete block.
+// How many tokens a row attends to: those of the selected blocks, then those after its last complete block.
 DEVICE u32 visible_tokens(const Row& row) {
     return is_sparse(row) ? BUDGET_BLOCKS * BLOCK_TOKENS + (row.index + 1) % BLOCK_TOKENS : row.index + 1;
 }
 
-// The cell of one of those, for row `index` of the step.
+// Returns the cell of the `token`th of those tokens. `index` is the row's index in the step.
 DEVICE u32 visible_cell(const AttentionArgs& args, const Row& row, u32 index, u32 token) {
     if (is_sparse(row) && token < BUDGET_BLOCKS * BLOCK_TOKENS)
         return args.selected[u64(index) * BUDGET_BLOCKS + token / BLOCK_TOKENS] + token % BLOCK_TOKENS;
     return args.pages.cell(row.slot, row.index + 1 - visible_tokens(row) + token);
 }
 
-// Two tensor-core steps over 32 values, of which each lane holds eight consecutive ones. That is not the
-// instruction's order, but both operands share it.
+// Adds the dot products over 32 values, in two tensor-core steps. Each lane holds eight consecutive values.
+// That is not the order that the instruction defines, but both operands use it, so the
+// dot products are right.
 DEVICE void add_dot32(float (&sums)[4], uint4 upper_rows, uint4 lower_rows, uint4 columns) {
     mma_f16(sums, {upper_rows.x, lower_rows.x, upper_rows.y, lower_rows.y}, {columns.x, columns.y});
     mma_f16(sums, {upper_rows.z, lower_rows.z, upper_rows.w, lower_rows.w}, {columns.z, columns.w});

@@ -1,4 +1,15 @@
 // Types and small functions that all kernels share.
+//
+// The kernels use these terms:
+//   row: one token of a step, or one row of a weight matrix where weights are meant.
+//   run: the consecutive rows of one sequence in a step.
+//   slot: the place of one sequence's state, of one expert in the expert cache, or of one cached KV block.
+//   cell: the place of one token in the paged KV cache.
+//   stream: one of the parallel residuals of a model with hyper-connections. Other models have one stream.
+//   group: 32 consecutive weights or activations, which share a scale when quantized.
+//
+// Each file's header lists the constants that the host defines when it compiles the file for a model. Every
+// argument struct starts with `stamp`, which `await_predecessor` explains. Strides count values, not bytes.
 #pragma once
 #include "intrinsics.cuh"
 
@@ -6,21 +17,26 @@
 // generates the Rust side from it, and has the kernel compiler assert that both agree on every offset.
 #define SHARED_WITH_HOST
 
+// Cells in one page of the KV cache.
 SHARED_WITH_HOST constexpr u32 PAGE_TOKENS = 64;
-// Marks an index into host memory, among those into VRAM.
+// This bit is set in an index that refers to host memory instead of VRAM.
 SHARED_WITH_HOST constexpr u32 ON_HOST = 0x80000000u;
 
 constexpr DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr DEVICE int larger(int a, int b) { return a > b ? a : b; }
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
-// The same from all lanes together. The compiler then knows that a branch on it does not split the warp.
+// Returns `warp_id()` through a shuffle, so all lanes must call it. The compiler then knows that a branch on
+// the result does not diverge.
 DEVICE int uniform_warp_id() { return __shfl_sync(FULL_WARP, warp_id(), 0); }
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 
-// Until this call a kernel may overlap its predecessor, so it may only read what is older than that.
-// Releasing the successor after the wait keeps at most two kernels in flight.
-// When profiling, `stamp` receives the time, so a kernel is charged for what it adds to the critical path.
+// Waits for the previous kernel in the stream (programmatic dependent launch). Until this call a kernel may
+// overlap the previous one, so it may read only what was written before that one started. The next kernel is
+// released only after the wait, which keeps at most two kernels in flight.
+//
+// When profiling, `stamp` receives the time, so that a kernel is charged for what it adds to the critical
+// path. Otherwise it is null.
 DEVICE void await_predecessor(u64* stamp) {
     wait_for_inputs();
     let_next_kernel_start();
@@ -42,7 +58,7 @@ DEVICE float exp_poly(float x) {
 
 DEVICE float silu(float x) { return __fdiv_rn(x, 1.0f + exp_poly(-x)); }
 
-// Maps floats to integers of the same order; both zeros get one key.
+// Maps floats to unsigned integers that sort in the same order. Both zeros get the same key.
 DEVICE u32 order_key(float value) {
     const u32 bits = __float_as_uint(value + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -50,7 +66,7 @@ DEVICE u32 order_key(float value) {
 
 DEVICE float from_order_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFu : ~key); }
 
-// Sums over the lanes whose numbers differ only in the bits from STRIDE up to STRIDE * LANES.
+// Sums over LANES lanes that lie STRIDE apart, and gives each of them the total.
 template <int LANES, int STRIDE = 1> DEVICE float lanes_sum(float value) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) {
@@ -59,8 +75,8 @@ template <int LANES, int STRIDE = 1> DEVICE float lanes_sum(float value) {
     return value;
 }
 
-// The warp's totals of N values, in far fewer shuffles than N warp sums but with their bits. Total i ends up
-// in the lanes from `i * 32 / N` on.
+// Sums each of N values over the warp. The totals equal those of N calls of `warp_sum` bit for bit, but take
+// far fewer shuffles. The `32 / N` lanes from lane `i * 32 / N` on return total i.
 template <int N> DEVICE float warp_sums(float (&values)[N]) {
 #pragma unroll
     for (int half = N / 2; half > 0; half /= 2) {
@@ -68,15 +84,15 @@ template <int N> DEVICE float warp_sums(float (&values)[N]) {
 #pragma unroll
         for (int i = 0; i < N / 2; ++i) {
             if (i >= half) break;
-            const float sent = upper ? values[i] : values[i + half],
-                        kept = upper ? values[i + half] : values[i];
+            const float sent = upper ? values[i] : values[i + half];
+            const float kept = upper ? values[i + half] : values[i];
             values[i] = kept + __shfl_xor_sync(FULL_WARP, sent, half * 32 / N);
         }
     }
     return lanes_sum<32 / N>(values[0]);
 }
 
-// Every thread of the block calls this and gets the total.
+// Sums over the thread block. Every thread must call this, and every thread gets the total.
 DEVICE float block_sum(float value) {
     __shared__ float of_warp[32];
     value = warp_sum(value);
@@ -86,22 +102,23 @@ DEVICE float block_sum(float value) {
     return warp_sum(lane_id() < int(blockDim.x / 32) ? of_warp[lane_id()] : 0.0f);
 }
 
-// One row of a step.
+// One token of a step.
 struct SHARED_WITH_HOST Row {
-    u32 slot;      // its sequence's state
-    u32 index;     // tokens before it in the sequence
-    u32 offset;    // rows before it in its run
-    u32 run_rows;  // rows in its run
-    u32 drafts;    // the last rows of its run, which may be taken back
-    u32 accepted;  // drafts of the sequence's previous run that the DeltaNet state has yet to take in
-    u32 position[3];
-    u32 block_position[3];  // of the first token of its indexer block
+    u32 slot;               // where its sequence's state is
+    u32 index;              // tokens before it in the sequence
+    u32 offset;             // rows before it in its run
+    u32 run_rows;           // rows in its run
+    u32 drafts;             // how many of its run's last rows are draft tokens, which may be rejected
+    u32 accepted;           // accepted drafts of the previous step that the DeltaNet state lacks
+    u32 position[3];        // for M-RoPE: time, image row and image column
+    u32 block_position[3];  // the position of the first token of its indexer block
 };
 
-// The last few values of a per-token vector, as a ring per sequence that is indexed by the token's index.
-// The ring is longer than its reach by one window, so decode rows write it while others still read.
+// The last few values of a per-token vector, such as a convolution's input. Each sequence has a ring buffer,
+// indexed by the token's index. The ring is one decode run longer than its readers look back, so some rows of
+// a run can write it while others still read.
 struct SHARED_WITH_HOST History {
-    float* ring;
+    float* ring;  // [slot][length][width]
     u32 width;
     u32 length;
 
@@ -109,18 +126,20 @@ struct SHARED_WITH_HOST History {
         return ring + (u64(slot) * length + index % length) * width;
     }
 
-    // A value `back` tokens before `row`, whose own value is at `current`; zero before the sequence starts.
+    // Returns the value in `column` of the token `back` places before `row`, or zero before the start of the
+    // sequence. `current` points at the row's own value in the step's buffer, whose rows are `stride` apart.
     DEVICE float earlier(const Row& row, const float* current, u32 stride, u32 column, u32 back) const {
         if (back <= row.offset) return *(current - u64(back) * stride);
         return back > row.index ? 0.0f : at(row.slot, row.index - back)[column];
     }
 };
 
-// Each sequence's pages; null where one sequence's cells lie in order.
+// The block table of paged attention.
 struct SHARED_WITH_HOST PageTable {
-    const u32* pages;
+    const u32* pages;  // [slot][stride]; null if the cells are one sequence's tokens in order
     u32 stride;
 
+    // Returns the cell that holds token `index` of the sequence in `slot`.
     DEVICE u32 cell(u32 slot, u32 index) const {
         return pages ? pages[slot * stride + index / PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS : index;
     }

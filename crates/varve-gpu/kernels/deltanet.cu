@@ -1,41 +1,57 @@
-// Gated DeltaNet. A head's state is stored as [key / 4][value column][key % 4].
+// Gated DeltaNet: a causal convolution, the delta-rule recurrence, and a gated RMSNorm.
 //
-// KEY_HEADS, VALUE_HEADS, HEAD, TAPS, EPSILON, SILU_GATE.
+// Decode does all of it in `deltanet_step`. Prefill runs `deltanet_prepare`, `deltanet_scan` and
+// `deltanet_finish`. A head's state is a HEAD x HEAD matrix, stored as [key / 4][value column][key % 4].
+//
+// Draft tokens may be rejected, so their updates are not applied to the stored state. They are logged, and
+// the next step replays those that were accepted.
+//
+// Constants:
+//   KEY_HEADS, VALUE_HEADS, HEAD: the numbers of q/k heads and of v heads, and the size of a head.
+//   TAPS: the length of the convolution.
+//   EPSILON: the epsilon of the output's RMSNorm.
+//   SILU_GATE: whether the output gate is a SiLU, rather than a sigmoid.
 #include "activations.cuh"
 
-constexpr int KEYS = KEY_HEADS * HEAD, VALUES = VALUE_HEADS * HEAD, CHANNELS = 2 * KEYS + VALUES;
-// A row of the projection: q, k and v before the convolution, then the gate, beta and alpha.
-constexpr int GATE = CHANNELS, BETA = GATE + VALUES, ALPHA = BETA + VALUE_HEADS,
-              PROJECTED = ALPHA + VALUE_HEADS;
-// A prepared row of a prompt: q, k and v, then (decay, beta, 0, 0) per head.
+constexpr int KEYS = KEY_HEADS * HEAD;
+constexpr int VALUES = VALUE_HEADS * HEAD;
+constexpr int CHANNELS = 2 * KEYS + VALUES;
+// Offsets in a row of the input projection. It holds q, k and v before the convolution, then the gate, beta
+// and alpha. PROJECTED is its width.
+constexpr int GATE = CHANNELS;
+constexpr int BETA = GATE + VALUES;
+constexpr int ALPHA = BETA + VALUE_HEADS;
+constexpr int PROJECTED = ALPHA + VALUE_HEADS;
+// The width of a row of `DeltaNetArgs::prepared`: q, k and v, then (decay, beta, 0, 0) for each head.
 constexpr int PREPARED = CHANNELS + 4 * VALUE_HEADS;
 
-// A draft's update of one head: its key, each column's delta, then (decay, 0, 0, 0).
+// The log of a draft token's update of one head: the key, each column's delta, then (decay, 0, 0, 0).
 constexpr int LOGGED = 2 * HEAD + 4;
 
 struct SHARED_WITH_HOST DeltaNetArgs {
     u64* stamp;
     const Row* rows;
-    const u32* run_starts;
-    const float* projected;
-    const float* conv;
-    const float* alpha_bias;
-    const float* decay;
-    const float* norm;
-    float* states;
-    float* prepared;
-    History history;
-    Activations output;
-    float* logs;  // [slot][value head][most_drafts][LOGGED]
+    const u32* run_starts;    // for prefill: the first row of each run
+    const float* projected;   // [row][PROJECTED]
+    const float* conv;        // [CHANNELS][TAPS]
+    const float* alpha_bias;  // [value head]: dt_bias
+    const float* decay;       // [value head]: -exp(A_log)
+    const float* norm;        // [HEAD]: the weights of the output's RMSNorm
+    float* states;            // [slot][value head][HEAD * HEAD]
+    float* prepared;          // for prefill: [row][PREPARED]
+    History history;          // the convolution's earlier inputs
+    Activations output;       // the input of the output projection
+    float* logs;              // [slot][value head][max_drafts][LOGGED]
     u32 max_drafts;
-    u32 settled_slot;  // for deltanet_settle
-    u32 accepted;
+    u32 settled_slot;  // for `deltanet_settle`: the slot to bring up to date
+    u32 accepted;      // for `deltanet_settle`: how many logged drafts to apply
 
     DEVICE float* log(u32 slot, u32 head) const {
         return logs + (u64(slot) * VALUE_HEADS + head) * max_drafts * LOGGED;
     }
 };
 
+// The causal convolution of one channel, followed by SiLU.
 DEVICE float convolve(const DeltaNetArgs& args, const Row& row, const float* projected, u32 channel) {
     float sum = 0.0f;
 #pragma unroll
@@ -48,19 +64,22 @@ DEVICE float convolve(const DeltaNetArgs& args, const Row& row, const float* pro
 }
 
 struct HeadConstants {
-    float alpha_bias, decay;
+    float alpha_bias;
+    float decay;
 
     DEVICE HeadConstants(const DeltaNetArgs& args, u32 head)
         : alpha_bias(args.alpha_bias[head]), decay(args.decay[head]) {}
 
-    // The factors of the head's state and of its update.
+    // Returns the factor by which the head's state decays, and the factor of its update.
     DEVICE float2 decay_and_beta(const float* projected, u32 head) const {
-        const float alpha = projected[ALPHA + head] + alpha_bias, beta = projected[BETA + head];
+        const float alpha = projected[ALPHA + head] + alpha_bias;
+        const float beta = projected[BETA + head];
         return make_float2(expf(decay * (alpha > 20.0f ? alpha : log1pf(expf(alpha)))), sigmoid(beta));
     }
 };
 
-DEVICE float unit_factor(float squares, bool is_query) {
+// The factor of the L2 norm of q or k. That of q includes 1 / sqrt(HEAD).
+DEVICE float l2_norm_factor(float squares, bool is_query) {
     return rsqrtf((squares + 1e-6f) * (is_query ? HEAD : 1));
 }
 
@@ -81,7 +100,8 @@ DEVICE float gated_output(float value, float squares, float norm, float gate) {
 // One column of a head's state, spread over LANES lanes. Neighbouring lanes hold the same keys of different
 // columns, so their reads of q and k merge.
 template <int LANES> struct StateColumn {
-    static constexpr int WARP_COLUMNS = 32 / LANES, QUADS = HEAD / LANES / 4;
+    static constexpr int WARP_COLUMNS = 32 / LANES;
+    static constexpr int QUADS = HEAD / LANES / 4;
     float4 quads[QUADS];
 
     DEVICE static int column() { return warp_id() * WARP_COLUMNS + lane_id() % WARP_COLUMNS; }
@@ -106,7 +126,8 @@ template <int LANES> struct StateColumn {
         float4 sum = make_float4(0, 0, 0, 0);
 #pragma unroll
         for (int i = 0; i < QUADS; ++i) {
-            const float4 s = quads[i], v = reinterpret_cast<const float4*>(vector)[i * LANES + part()];
+            const float4 s = quads[i];
+            const float4 v = reinterpret_cast<const float4*>(vector)[i * LANES + part()];
             sum = make_float4(fmaf(s.x, v.x, sum.x), fmaf(s.y, v.y, sum.y), fmaf(s.z, v.z, sum.z),
                               fmaf(s.w, v.w, sum.w));
         }
@@ -116,7 +137,8 @@ template <int LANES> struct StateColumn {
     DEVICE void update(const float* key, float decay, float delta) {
 #pragma unroll
         for (int i = 0; i < QUADS; ++i) {
-            const float4 s = quads[i], k = reinterpret_cast<const float4*>(key)[i * LANES + part()];
+            const float4 s = quads[i];
+            const float4 k = reinterpret_cast<const float4*>(key)[i * LANES + part()];
             quads[i] = make_float4(fmaf(k.x, delta, s.x * decay), fmaf(k.y, delta, s.y * decay),
                                    fmaf(k.z, delta, s.z * decay), fmaf(k.w, delta, s.w * decay));
         }
@@ -128,26 +150,32 @@ template <int LANES> struct StateColumn {
     }
 };
 
-// A decode row on its way through one head. Each output replaces its v.
+// One head of one decode row, in shared memory. The outputs overwrite v.
 struct __align__(16) HeadRow {
     float qkv[3][HEAD];
     float squares[2][4];  // of each 32 values of q and k
-    float2 factors;
+    float2 factors;       // decay and beta
 };
 
-// Everything between the two projections, for decode rows. Grid: (value heads, rows); a run's first row
-// does the whole run. The stored state stops before the run's drafts, whose updates are logged instead.
+// Does everything between the input and output projections for decode rows.
+//
+// Grid: (VALUE_HEADS, rows). The block of a run's first row processes the whole run, and the other blocks
+// return at once. Dynamic shared memory holds a `HeadRow` for each row of a run.
 KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     using State = StateColumn<4>;
     HeadRow* rows = reinterpret_cast<HeadRow*>(dynamic_shared());
-    // A quarter of the threads each makes q, k and v; the last one makes the factors.
-    const u32 head = blockIdx.x, role = uniform_warp_id() / (HEAD / 32), within = threadIdx.x % HEAD;
-    const u32 channel = (role < 2 ? role * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + within;
+    const u32 head = blockIdx.x;
+    // The first three quarters of the block compute q, k and v. The last quarter computes decay and beta.
+    const u32 quarter = uniform_warp_id() / (HEAD / 32);
+    const u32 within = threadIdx.x % HEAD;
+    const u32 channel =
+        (quarter < 2 ? quarter * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + within;
     const Row row = args.rows[blockIdx.y];
     if (row.offset != 0) return;
     State state;
     state.load(State::in(args, row.slot, head, State::column()), row.index == 0);
-    float taps[TAPS], inputs[TAPS];
+    float taps[TAPS];
+    float inputs[TAPS];
 #pragma unroll
     for (u32 tap = 0, back = TAPS - 1; tap < TAPS; ++tap, --back) {
         taps[tap] = args.conv[channel * TAPS + tap];
@@ -163,11 +191,11 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     const auto gate_of = [&](u32 offset) {
         return projected[min(offset, row.run_rows - 1) * PROJECTED + GATE + head * HEAD + within];
     };
-    float gate = gate_of(role);
-    if (role == 3 && within < row.run_rows)
+    float gate = gate_of(quarter);
+    if (quarter == 3 && within < row.run_rows)
         rows[within].factors = constants.decay_and_beta(projected + within * PROJECTED, head);
 #pragma unroll 1
-    for (u32 first = 0; role < 3 && first < row.run_rows; first += 4) {
+    for (u32 first = 0; quarter < 3 && first < row.run_rows; first += 4) {
         float raw[4];
 #pragma unroll
         for (u32 i = 0; i < 4; ++i)
@@ -178,27 +206,33 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
             float sum = 0.0f;
             inputs[TAPS - 1] = raw[i];
 #pragma unroll
-            for (int tap = 0; tap < TAPS; ++tap)
-                sum = fmaf(taps[tap], inputs[tap], sum), inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
-            const float value = rows[offset].qkv[role][within] = sum * sigmoid(sum),
-                        square = warp_sum(value * value);
-            if (role < 2 && lane_id() == 0) rows[offset].squares[role][within / 32] = square;
-            if (role == 2 || head < KEY_HEADS)
+            for (int tap = 0; tap < TAPS; ++tap) {
+                sum = fmaf(taps[tap], inputs[tap], sum);
+                inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
+            }
+            const float value = rows[offset].qkv[quarter][within] = sum * sigmoid(sum);
+            const float square = warp_sum(value * value);
+            if (quarter < 2 && lane_id() == 0) rows[offset].squares[quarter][within / 32] = square;
+            if (quarter == 2 || head < KEY_HEADS)
                 args.history.at(row.slot, row.index + offset)[channel] = raw[i];
         }
     }
     __syncthreads();
 
     // Each warp takes its columns through all rows without waiting for the others.
-    const u32 certain = row.run_rows - row.drafts;
+    const u32 committed_rows = row.run_rows - row.drafts;
 #pragma unroll 1
     for (u32 offset = 0; offset < row.run_rows; ++offset) {
         HeadRow& own = rows[offset];
-        float query_squares = 0.0f, key_squares = 0.0f;
+        float query_squares = 0.0f;
+        float key_squares = 0.0f;
 #pragma unroll
-        for (int i = 0; i < HEAD / 32; ++i)
-            query_squares += own.squares[0][i], key_squares += own.squares[1][i];
-        const float key_factor = unit_factor(key_squares, false), decay = own.factors.x;
+        for (int i = 0; i < HEAD / 32; ++i) {
+            query_squares += own.squares[0][i];
+            key_squares += own.squares[1][i];
+        }
+        const float key_factor = l2_norm_factor(key_squares, false);
+        const float decay = own.factors.x;
         const float delta = own.factors.y *
                             (own.qkv[2][State::column()] - state.dot(own.qkv[1]) * key_factor * decay) *
                             key_factor;
@@ -206,19 +240,19 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
         __syncwarp();
         state.update(own.qkv[1], decay, delta);
         __syncwarp();
-        const float output = state.dot(own.qkv[0]) * unit_factor(query_squares, true);
+        const float output = state.dot(own.qkv[0]) * l2_norm_factor(query_squares, true);
         if (State::part() == 0) own.qkv[2][State::column()] = output;
-        if (offset >= certain) {
-            float* log = args.log(row.slot, head) + (offset - certain) * LOGGED;
-            if (role == 1) log[within] = own.qkv[1][within];
+        if (offset >= committed_rows) {
+            float* log = args.log(row.slot, head) + (offset - committed_rows) * LOGGED;
+            if (quarter == 1) log[within] = own.qkv[1][within];
             if (State::part() == 0) log[HEAD + State::column()] = delta;
             if (threadIdx.x == 0) log[2 * HEAD] = decay;
         }
-        if (offset + 1 == certain) state.store(State::in(args, row.slot, head, State::column()));
+        if (offset + 1 == committed_rows) state.store(State::in(args, row.slot, head, State::column()));
     }
     __syncthreads();
 
-    for (u32 offset = role; offset < row.run_rows; offset += 4) {
+    for (u32 offset = quarter; offset < row.run_rows; offset += 4) {
         if (offset >= 4) gate = gate_of(offset);
         const float* outputs = rows[offset].qkv[2];
         args.output.store(blockIdx.y + offset, head * HEAD + within,
@@ -226,7 +260,8 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     }
 }
 
-// Applies a slot's accepted drafts, before a prompt or a copy. Grid: (value heads).
+// Applies a slot's accepted drafts to its stored state, before a prefill or a copy of that state.
+// Grid: VALUE_HEADS.
 KERNEL(deltanet_settle, 4 * HEAD, 1, DeltaNetArgs) {
     await_predecessor(args.stamp);
     using State = StateColumn<4>;
@@ -239,7 +274,8 @@ KERNEL(deltanet_settle, 4 * HEAD, 1, DeltaNetArgs) {
 
 constexpr int ROW_WARPS = 8;
 
-// The convolution and the norms of a prompt, a warp per head of q, k or v. Grid: (heads / ROW_WARPS, rows).
+// Prefill: computes the convolution, the L2 norms, decay and beta, and writes `prepared`.
+// A warp takes one head of q, k or v. Grid: (all those heads / ROW_WARPS, rows).
 KERNEL(deltanet_prepare, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     await_predecessor(args.stamp);
     const u32 unit = blockIdx.x * ROW_WARPS + warp_id();
@@ -247,13 +283,14 @@ KERNEL(deltanet_prepare, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     const Row row = args.rows[blockIdx.y];
     const float* projected = args.projected + u64(blockIdx.y) * PROJECTED;
     float* prepared = args.prepared + u64(blockIdx.y) * PREPARED;
-    float values[HEAD / 32], squares = 0.0f;
+    float values[HEAD / 32];
+    float squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < HEAD / 32; ++i) {
         values[i] = convolve(args, row, projected, unit * HEAD + 32 * i + lane_id());
         squares = fmaf(values[i], values[i], squares);
     }
-    const float factor = unit < 2 * KEY_HEADS ? unit_factor(warp_sum(squares), unit < KEY_HEADS) : 1.0f;
+    const float factor = unit < 2 * KEY_HEADS ? l2_norm_factor(warp_sum(squares), unit < KEY_HEADS) : 1.0f;
 #pragma unroll
     for (int i = 0; i < HEAD / 32; ++i) prepared[unit * HEAD + 32 * i + lane_id()] = values[i] * factor;
     if (unit > 0) return;
@@ -263,16 +300,25 @@ KERNEL(deltanet_prepare, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     }
 }
 
-constexpr int SCAN_COLUMNS = 16, SCAN_THREADS = 8 * SCAN_COLUMNS, SCAN_TOKENS = 8;
+constexpr int SCAN_COLUMNS = 16;
+constexpr int SCAN_THREADS = 8 * SCAN_COLUMNS;
+constexpr int SCAN_TOKENS = 8;
 
-// The recurrence over a prompt, token by token, so that chunk borders leave no trace. Each output replaces
-// its v. Grid: (HEAD / SCAN_COLUMNS, value heads, runs).
+// Prefill: runs the recurrence token by token, so that the result does not depend on how the prompt is
+// chunked. The outputs overwrite v in `prepared`.
+//
+// A block takes SCAN_COLUMNS columns of one head's state, and double-buffers SCAN_TOKENS tokens at a time.
+// Grid: (HEAD / SCAN_COLUMNS, VALUE_HEADS, runs).
 KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
     await_predecessor(args.stamp);
     using State = StateColumn<8>;
-    constexpr int V = 2 * HEAD, FACTORS = V + SCAN_COLUMNS, TOKEN = FACTORS + 4;
+    // Offsets in a staged token: q, k, the block's columns of v, then decay and beta.
+    constexpr int V = 2 * HEAD;
+    constexpr int FACTORS = V + SCAN_COLUMNS;
+    constexpr int TOKEN = FACTORS + 4;
     __shared__ __align__(16) float staged[2][SCAN_TOKENS][TOKEN];
-    const u32 head = blockIdx.y, start = args.run_starts[blockIdx.z];
+    const u32 head = blockIdx.y;
+    const u32 start = args.run_starts[blockIdx.z];
     const u32 first_value = 2 * KEYS + head * HEAD + blockIdx.x * SCAN_COLUMNS;
     const Row row = args.rows[start];
     float* prepared = args.prepared + u64(start) * PREPARED;
@@ -303,13 +349,14 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
         float kept = 0.0f;
         const auto advance = [&](int token) {
             const float* inputs = staged[first / SCAN_TOKENS % 2][token];
-            const float decay = inputs[FACTORS], beta = inputs[FACTORS + 1];
+            const float decay = inputs[FACTORS];
+            const float beta = inputs[FACTORS + 1];
             state.update(inputs + HEAD, decay,
                          beta * (inputs[V + State::column()] - state.dot(inputs + HEAD) * decay));
             const float output = state.dot(inputs);
             if (token == State::part()) kept = output;
         };
-        // Unrolled without tests, one token's output overlaps the next one's update.
+        // With no branch between tokens, one token's output overlaps the next one's update.
         if (first + SCAN_TOKENS <= row.run_rows) {
 #pragma unroll
             for (int token = 0; token < SCAN_TOKENS; ++token) advance(token);
@@ -322,7 +369,8 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
     state.store(stored);
 }
 
-// Norms and gates a prompt's outputs, a warp per head. Grid: (value heads / ROW_WARPS, rows).
+// Prefill: applies the gated RMSNorm and writes `output`.
+// A warp takes one head. Grid: (VALUE_HEADS / ROW_WARPS, rows).
 KERNEL(deltanet_finish, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     await_predecessor(args.stamp);
     const u32 head = blockIdx.x * ROW_WARPS + warp_id();

@@ -1,6 +1,8 @@
-// The input of the draft head, and the residuals that it is made from.
+// Builds the input of the draft (MTP) head from a token's embedding and the residual of the token before it.
 //
-// HIDDEN, STREAMS, EPSILON.
+// Constants:
+//   HIDDEN, STREAMS: the width of one residual stream, and the number of streams.
+//   EPSILON: the epsilon of the RMSNorms.
 #include "activations.cuh"
 
 constexpr int THREADS = 256;
@@ -8,13 +10,15 @@ constexpr int THREADS = 256;
 struct SHARED_WITH_HOST KeepArgs {
     u64* stamp;
     const Row* rows;
-    const float* residual;
+    const float* residual;  // [row][STREAMS][HIDDEN]
     History kept;
-    u32 window;  // 0 in a pass of the draft head
+    u32 window;  // how many of each run's last rows to keep; 0 in a pass of the draft head
 };
 
-// The model keeps the last window of each run. The draft head keeps the rows marked as drafts, each for the
-// token after it. Grid: (rows, streams).
+// Saves residuals in `kept`, for a later pass of the draft head.
+//
+// A pass of the model saves the last `window` rows of each run. A pass of the draft head saves the rows that
+// are marked as drafts, each at the index of the token after it. Grid: (rows, STREAMS).
 KERNEL(keep_residuals, THREADS, 1, KeepArgs) {
     await_predecessor(args.stamp);
     const Row& row = args.rows[blockIdx.x];
@@ -27,15 +31,16 @@ KERNEL(keep_residuals, THREADS, 1, KeepArgs) {
 struct SHARED_WITH_HOST JoinArgs {
     u64* stamp;
     const Row* rows;
-    const float* embeddings;
-    const float* residual;  // null to take the kept ones
+    const float* embeddings;  // [row][HIDDEN]
+    const float* residual;    // [row][STREAMS][HIDDEN], or null to read `kept`
     const float* embedding_norm;
     const float* residual_norm;
     History kept;
-    Activations x;  // a row for each stream of each row: the normed embedding, then the normed stream
+    Activations x;  // [row * STREAMS][2 * HIDDEN]: the normed embedding, then the normed stream
 };
 
-// Grid: (rows, streams, the two halves).
+// Applies an RMSNorm to the embedding and to each stream, and concatenates the two.
+// Grid: (rows, STREAMS, 2), where z is 0 for the embedding and 1 for the stream.
 KERNEL(join_draft_inputs, THREADS, 1, JoinArgs) {
     await_predecessor(args.stamp);
     const Row& row = args.rows[blockIdx.x];

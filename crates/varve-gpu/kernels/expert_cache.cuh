@@ -1,29 +1,30 @@
-// The table of the expert cache. During generated steps the GPU owns it; experts are numbered through all
-// layers.
+// The slot table of the expert cache in VRAM, and its eviction policy, which is sampled LFU with decay.
+//
+// During decode the GPU updates the table without the host. An expert's number counts through all layers.
 #pragma once
 #include "common.cuh"
 
 SHARED_WITH_HOST constexpr u32 NOWHERE = 0xFFFFFFFFu;  // an expert with no slot, or a slot with no expert
-SHARED_WITH_HOST constexpr u32 FILLING = 0xFFFFFFFEu;  // either of the two, while a background copy joins them
+SHARED_WITH_HOST constexpr u32 FILLING = 0xFFFFFFFEu;  // an expert and its slot during a background copy
 
-// Uses of an expert, each fading by half in HALF_LIFE steps.
+// How often an expert has been used. The count halves every HALF_LIFE steps.
 struct __align__(8) Heat {
     static constexpr float HALF_LIFE = 48.0f;
-    float uses;
+    float uses;  // the count as it was at `step`
     u32 step;
 
     DEVICE float at(u32 now) const { return uses * exp2f(float(now - step) * (-1.0f / HALF_LIFE)); }
 };
 
 struct SHARED_WITH_HOST CacheTable {
-    u32* slot_of;
-    Heat* heat;
-    u8* const* host_address;  // null where the PCIe link cannot reach the expert
-    u32* owner;
-    u8* const* slot_address;
+    u32* slot_of;             // [expert]: its slot, NOWHERE or FILLING
+    Heat* heat;               // [expert]
+    u8* const* host_address;  // [expert]: null if it is not in pinned memory
+    u32* owner;               // [slot]: its expert, NOWHERE or FILLING
+    u8* const* slot_address;  // [slot]
 };
 
-// The slots whose size fits a layer's experts.
+// The range of slots whose size fits a layer's experts.
 struct SHARED_WITH_HOST SlotPool {
     u32 first;
     u32 slots;
@@ -34,23 +35,33 @@ struct Victim {
     float heat;
 };
 
-// A warp finds the coldest of a sample of slots. The samples for `which` of `wanted` victims do not overlap.
+// A warp samples the pool and returns the least used slot.
+// It skips experts for which `in_use(expert)` is true.
+//
+// `wanted` warps search at once with the same `seed`, and this one is number `which`. Their samples do not
+// overlap, so they find different slots.
 template <typename InUse> DEVICE Victim find_victim(const CacheTable& cache, SlotPool pool, u32 now, u32 seed,
                                                     u32 which, u32 wanted, InUse in_use) {
     constexpr u32 SAMPLES = 128;
     if (which >= pool.slots) return {NOWHERE, 0.0f};
-    const u32 samples = min(SAMPLES, pool.slots / min(wanted, pool.slots)), stride = pool.slots / samples;
+    const u32 samples = min(SAMPLES, pool.slots / min(wanted, pool.slots));
+    const u32 stride = pool.slots / samples;
     const u32 start = (seed * 0x9E3779B1u >> 8) % pool.slots + which;
-    u32 best_key = 0, best_slot = NOWHERE;
+    u32 best_key = 0;
+    u32 best_slot = NOWHERE;
 #pragma unroll
     for (u32 i = 0; i < SAMPLES / 32; ++i) {
         const u32 slot = pool.first + (start + min(32 * i + lane_id(), samples - 1) * stride) % pool.slots;
         const u32 owner = cache.owner[slot];
         const float heat = owner >= FILLING ? -1.0f : cache.heat[owner].at(now);
         const u32 key = owner == FILLING || in_use(owner) ? 0 : order_key(-heat);
-        if (key > best_key) best_key = key, best_slot = slot;
+        if (key > best_key) {
+            best_key = key;
+            best_slot = slot;
+        }
     }
-    const u32 key = warp_max(best_key), winner = __ffs(__ballot_sync(FULL_WARP, key == best_key)) - 1;
+    const u32 key = warp_max(best_key);
+    const u32 winner = __ffs(__ballot_sync(FULL_WARP, key == best_key)) - 1;
     return {__shfl_sync(FULL_WARP, best_slot, winner), -from_order_key(key)};
 }
 
@@ -61,7 +72,8 @@ DEVICE void evict(const CacheTable& cache, u32 slot) {
 
 DEVICE void give_slot(const CacheTable& cache, u32 slot, u32 expert) {
     evict(cache, slot);
-    cache.owner[slot] = expert, cache.slot_of[expert] = slot;
+    cache.owner[slot] = expert;
+    cache.slot_of[expert] = slot;
 }
 
 // An expert that the host is to copy into a slot in the background.
@@ -72,11 +84,12 @@ struct SHARED_WITH_HOST Admission {
 
 SHARED_WITH_HOST constexpr u32 MAX_PREFETCHES = 16;
 
-// An expert that has got its slot before its layer is routed. Its bytes arrive before that layer computes.
+// An expert that was given a slot before its layer was routed.
+// Its weights arrive before that layer needs them.
 struct SHARED_WITH_HOST Prefetch {
     const u8* from;
     u8* to;      // null in an unused entry
-    u32 expert;  // in its layer
+    u32 expert;  // counted within its layer
     u32 padding;
 };
 

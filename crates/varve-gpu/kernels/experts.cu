@@ -1,20 +1,27 @@
-// Experts on a few rows each, in the arithmetic of varve-quant's exact.rs.
+// The expert FFNs as matrix-vector products, for experts that have few rows. The arithmetic is that of
+// varve-quant's exact.rs, so the CPU and the GPU give the same bits.
 //
-// A job's weights may lie in host memory. The blocks then pull them over PCIe as they would from VRAM,
-// and write what they staged into the job's cache slot: a miss needs no copy kernel and overlaps the hits.
+// A job's weights may lie in host memory. The thread blocks then read them over PCIe as they would from VRAM,
+// and copy what they staged into the job's cache slot. So a miss needs no copy kernel, and overlaps the hits.
 //
-// HIDDEN, WIDTH, SHARED_WIDTH; GATE_FORMAT, UP_FORMAT, DOWN_FORMAT, SHARED_FORMAT; UP_OFFSET, DOWN_OFFSET;
-// GATE_THREADS, DOWN_THREADS; GATE_ROWS, DOWN_ROWS, SHARED_ROWS: rows of a block; DOWN_GROUPS, SHARED_GROUPS:
-// groups of a segment.
+// Constants:
+//   HIDDEN, WIDTH, SHARED_WIDTH: the model's width, and the FFN widths of a routed and of the shared expert.
+//   GATE_FORMAT, UP_FORMAT, DOWN_FORMAT: the formats of a routed expert's matrices.
+//   SHARED_FORMAT: the format of the shared expert's down matrix.
+//   UP_OFFSET, DOWN_OFFSET: where those matrices start in an expert's weights, in bytes.
+//   GATE_THREADS, DOWN_THREADS: the block sizes of the two kernels.
+//   GATE_ROWS, DOWN_ROWS, SHARED_ROWS: the weight rows of one thread block.
+//   DOWN_GROUPS, SHARED_GROUPS: the groups in a segment of a row; see tile.cuh.
 #include "mailbox.cuh"
 #include "tile.cuh"
 
-// A block's rows of one matrix.
+// The rows of one expert matrix that this thread block multiplies. The constructor starts to fetch them.
 template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int THREADS> struct ExpertRows {
     using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS, THREADS, ALL_ROWS % ROWS == 0>;
     using Quants = SharedQuants<COLUMNS, 1, SEGMENT_GROUPS, 0>;
     const u8* matrix;
-    u32 first, rows;
+    u32 first;
+    u32 rows;
     Staged tile;
 
     DEVICE ExpertRows(const u8* matrix, u32 index, bool over_pcie)
@@ -22,7 +29,7 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         if constexpr (!is_float(F)) tile.fetch(matrix, over_pcie);
     }
 
-    DEVICE static u8* spare_room() { return is_float(F) ? dynamic_shared() : Staged::spare_room(); }
+    DEVICE static u8* free_shared() { return is_float(F) ? dynamic_shared() : Staged::free_shared(); }
 
     DEVICE void write_to(u8* fill) const {
         if constexpr (is_float(F)) {
@@ -35,10 +42,11 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         }
     }
 
-    // The segments' integer sums are parallel. Then the float sum passes through them in order.
+    // The segments compute their integer sums in parallel. The float sum is then passed from segment to
+    // segment, which keeps the order of summation that exact.rs defines.
     DEVICE void multiply_quantized(float* out) const {
         __shared__ float passed[ROWS];
-        const Quants x = {spare_room()};
+        const Quants x = {free_shared()};
         const u32 segment = Staged::segment();
         GroupProduct products[SEGMENT_GROUPS] = {};
         float sum = 0.0f;
@@ -78,7 +86,9 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         __syncthreads();
     }
 
-    // Use i writes row i of `out`. `input(i)` puts its quants in the spare room, or returns its floats.
+    // Multiplies the rows by each of `uses` inputs, and writes result i to row i of `out`. `input(i)` puts
+    // input i in the free shared memory as quants, or returns it as floats. Afterwards the weights are copied
+    // to `fill`, unless that is null.
     template <typename Input>
     DEVICE void multiply(u32 uses, Input input, float* out, u32 stride, u8* fill) const {
 #pragma unroll 1
@@ -95,22 +105,23 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
 struct SHARED_WITH_HOST ExpertArgs {
     u64* stamp;
     const ExpertJob* jobs;
-    const u32* inputs;
-    Routed* routed;  // null for a prompt, whose grid has no idle jobs
+    const u32* inputs;  // for each output row, the row of `x` that it is computed from
+    Routed* routed;     // null in prefill, where the grid has exactly the jobs that exist
     MailboxHeader* mailbox;
-    float* products;  // [output row][gate, up][WIDTH]
-    float* outputs;
-    const u8* shared_down;  // null if there is none, or if it is done elsewhere
-    const float* shared_products;
-    float* shared_outputs;
+    float* products;               // [output row][gate, up][WIDTH]
+    float* outputs;                // [output row][HIDDEN]
+    const u8* shared_down;         // null without a shared expert, and in prefill
+    const float* shared_products;  // [row][shared_stride]: the shared expert's gate, then its up
+    float* shared_outputs;         // [row][HIDDEN]
     Activations x;
     u32 shared_stride;
     u32 rows;
 };
 
-// The jobs that have work, of which the first ones read the host's memory.
+// How many jobs exist. The first `pcie_jobs` of them read their weights from host memory.
 struct JobCounts {
-    u32 jobs, pcie_jobs;
+    u32 jobs;
+    u32 pcie_jobs;
 
     DEVICE static JobCounts of(const ExpertArgs& args) {
         return args.routed ? JobCounts{args.routed->jobs, args.routed->pcie_jobs} : JobCounts{~0u, 0};
@@ -120,14 +131,14 @@ struct JobCounts {
 template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, JobCounts counts,
                                            u32 offset, u32 column) {
     using Rows = ExpertRows<F, WIDTH, HIDDEN, GATE_ROWS, 8, GATE_THREADS>;
-    // Asked for ahead of the weights, so that they do not queue behind them.
+    // This load is issued before those of the weights, so that it does not queue behind them.
     const u32 first_input = args.rows == 1 ? 0 : args.inputs[job.first];
     const Rows rows(job.weights + offset, blockIdx.x / 2, blockIdx.y < counts.pcie_jobs);
     const auto input = [&](u32 use) {
         const u32 row = use == 0 ? first_input : args.inputs[job.first + use];
         if constexpr (!is_float(F)) {
             // NVRTC 12.0 cannot parse a temporary here when the branch is discarded.
-            typename Rows::Quants quants{rows.spare_room()};
+            typename Rows::Quants quants{rows.free_shared()};
             quants.template fetch<GATE_THREADS>(args.x, row);
         }
         return args.x.values + u64(row) * args.x.stride;
@@ -136,32 +147,41 @@ template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJ
     rows.multiply(job.uses, input, out, 2 * WIDTH, job.fill ? job.fill + offset : nullptr);
 }
 
-// A segment's products wait in registers, twice as many with minima.
+// The occupancy to compile for. A segment's products stay in registers, and formats
+// with minima have twice as many.
 constexpr DEVICE int blocks_per_sm(int threads, Format f) { return (has_minima(f) ? 960 : 1280) / threads; }
 
-// Grid: (2 * tiles, jobs).
+// Computes the gate and up products of each job.
+// Grid: (2 * WIDTH / GATE_ROWS, jobs). Even blocks take a tile of the gate matrix, and
+// odd blocks of the up matrix.
 KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), ExpertArgs) {
     await_predecessor(args.stamp);
     const JobCounts counts = JobCounts::of(args);
     const ExpertJob job = args.jobs[blockIdx.y];
     const bool is_up = blockIdx.x % 2;
-    // A test of both makes their loads share one trip to L2.
+    // `|` does not short-circuit, so the two loads from L2 overlap.
     if ((blockIdx.y >= counts.jobs) | (job.uses == 0)) return;
     if (GATE_FORMAT != UP_FORMAT && is_up) gate_or_up<UP_FORMAT>(args, job, counts, UP_OFFSET, WIDTH);
     else gate_or_up<GATE_FORMAT>(args, job, counts, is_up * UP_OFFSET, is_up * WIDTH);
 }
 
-// Each block makes a use's hidden values for itself, which is cheaper than another launch.
+// Computes silu(gate) * up into shared memory. Every block repeats this, which is
+// cheaper than another launch.
 template <Format F, typename Rows, int COLUMNS> DEVICE const float* hidden_values(const float* products) {
-    constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32), STEPS = ceil_div(PADDED, DOWN_THREADS);
-    u8* room = Rows::spare_room();
+    constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32);
+    constexpr u32 STEPS = ceil_div(PADDED, DOWN_THREADS);
+    u8* memory = Rows::free_shared();
     Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
-    if constexpr (is_float(F)) hidden.values = reinterpret_cast<float*>(room);
-    else hidden.quants = reinterpret_cast<i8*>(room), hidden.scales = typename Rows::Quants{room}.scales();
-    float gates[STEPS], ups[STEPS];
+    if constexpr (is_float(F)) hidden.values = reinterpret_cast<float*>(memory);
+    else {
+        hidden.quants = reinterpret_cast<i8*>(memory);
+        hidden.scales = typename Rows::Quants{memory}.scales();
+    }
+    float gates[STEPS];
+    float ups[STEPS];
 #pragma unroll
     for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
-        gates[step] = at < COLUMNS ? products[at] : 0.0f,
+        gates[step] = at < COLUMNS ? products[at] : 0.0f;
         ups[step] = at < COLUMNS ? products[COLUMNS + at] : 0.0f;
     }
 #pragma unroll
@@ -173,7 +193,8 @@ template <Format F, typename Rows, int COLUMNS> DEVICE const float* hidden_value
     return hidden.values;
 }
 
-// The shared expert's input is older than the predecessor, so it does not wait.
+// The shared expert's input was written before the previous kernel started, so this
+// does not wait for that one.
 DEVICE void shared_down(const ExpertArgs& args, u32 row, u32 tile) {
     using Rows = ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, SHARED_GROUPS, DOWN_THREADS>;
     const auto input = [&](u32) {
@@ -197,10 +218,15 @@ DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
                   job.fill ? job.fill + DOWN_OFFSET : nullptr);
 }
 
-// Grid: one block that waits for the CPU, the shared expert's tiles for each decode row, then each job's.
+// Applies SwiGLU and the down projection of each job and, in decode, of the shared expert.
+//
+// The grid is one-dimensional. Block 0 waits until the CPU has computed its experts. Then come the shared
+// expert's tiles for each row, and then the tiles of each job.
 KERNEL(experts_down, DOWN_THREADS, 3, ExpertArgs) {
-    constexpr u32 SHARED_TILES = ceil_div(HIDDEN, SHARED_ROWS), TILES = ceil_div(HIDDEN, DOWN_ROWS);
-    const u32 block = blockIdx.x - 1, shared_blocks = args.shared_down ? args.rows * SHARED_TILES : 0;
+    constexpr u32 SHARED_TILES = ceil_div(HIDDEN, SHARED_ROWS);
+    constexpr u32 TILES = ceil_div(HIDDEN, DOWN_ROWS);
+    const u32 block = blockIdx.x - 1;
+    const u32 shared_blocks = args.shared_down ? args.rows * SHARED_TILES : 0;
     if (blockIdx.x == 0) {
         await_predecessor(args.stamp);
         if (threadIdx.x == 0 && args.routed) await_response(args.routed, args.mailbox);

@@ -1,9 +1,13 @@
-// Unpacks GGUF blocks in groups of 32 weights, exactly as varve-quant's group.rs does (the layouts are
-// there).
+// Unpacks GGUF's quantized blocks in groups of 32 weights, exactly as varve-quant's group.rs does. That file
+// describes the layout of each format.
+//
+// In the functions below, `block` points at a block, `g` is the index of a group in it, and `book` is the
+// format's codebook (the "grid" in ggml).
 #pragma once
 #include "bytes.cuh"
 #include "codebooks.cuh"
 
+// The values are those of `ggml_type`.
 enum Format {
     F32 = 0,
     F16 = 1,
@@ -75,7 +79,7 @@ constexpr DEVICE int block_bytes(Format f) {
     case IQ4_XS: return 136;
     case Q4_K: return 144;
     case Q5_K: return 176;
-    default: return 210;
+    default: return 210;  // Q6_K
     }
 }
 
@@ -88,8 +92,8 @@ constexpr DEVICE int codebook_words(Format f) {
     return f == IQ3_S ? 512 : f == IQ3_XXS ? 256 : 0;
 }
 
-// IQ4's is its 16 levels: as constants they would be rebuilt for every use. An IQ3 entry is four magnitudes.
-// The others are eight nibbles, each choosing one of three levels.
+// The codebook of IQ4 is its 16 levels; as literals, the compiler would rebuild them for every use. An IQ3
+// entry is four magnitudes. An IQ1 or IQ2 entry is eight nibbles, each of which selects one of three levels.
 template <Format F> DEVICE const u32* codebook() {
     if (F == IQ4_NL || F == IQ4_XS) return IQ4_CODEBOOK;
     if (F == IQ2_XXS) return IQ2_XXS_CODEBOOK;
@@ -99,7 +103,7 @@ template <Format F> DEVICE const u32* codebook() {
     return F == IQ3_S ? IQ3_S_CODEBOOK : IQ1_CODEBOOK;
 }
 
-// Starts the block's copy of a codebook to shared memory, where scattered reads are cheap.
+// The whole block starts to copy the codebook to shared memory, where scattered reads are cheap.
 template <Format F, int BLOCK_THREADS> DEVICE void stage_codebook(u32* shared) {
 #pragma unroll
     for (int first = 0; first < codebook_words(F); first += 4 * BLOCK_THREADS) {
@@ -119,9 +123,11 @@ struct Group {
 
 namespace unpack {
 
+// Multiplying by this repeats a byte in all four bytes of a word.
 constexpr u32 BYTES = 0x01010101u;
 
-// A table for `prmt`. If the compiler knew that all lanes have the same, it would copy it for every use.
+// Returns `table` unchanged, but hides from the compiler that it is uniform. A uniform value would be copied
+// to a register for every `prmt` that uses it.
 DEVICE u32 in_register(u32 table) { return table + threadIdx.x / 1024; }
 
 template <typename P> DEVICE float half_at(P p) { return half_to_float(u16(u16_at(p))); }
@@ -132,30 +138,34 @@ DEVICE u32 centre(u32 bytes, u32 bias) { return (bytes + (0x80 - bias) * BYTES) 
 // Bit i of the low four goes to bit 0 of byte i.
 DEVICE u32 spread_to_bytes(u32 bits) { return (bits & 15) * 0x00204081u & BYTES; }
 
-// 16 bytes: the low nibbles are the first half of the group.
+// Reads 32 codes from 16 bytes. The low nibbles are the first half of the group.
 template <int ALIGN, typename P> DEVICE void nibbles(Group& group, P p) {
     u32 words[4];
     words_at<ALIGN>(words, p);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-        group.codes[i] = words[i] & 15 * BYTES, group.codes[i + 4] = words[i] >> 4 & 15 * BYTES;
+    for (int i = 0; i < 4; ++i) {
+        group.codes[i] = words[i] & 15 * BYTES;
+        group.codes[i + 4] = words[i] >> 4 & 15 * BYTES;
+    }
 }
 
-// The same, each nibble choosing one of the 16 bytes of `levels`.
+// Like `nibbles`, but each nibble selects one of the 16 bytes of `levels`.
 template <int ALIGN, typename P> DEVICE void nibble_levels(Group& group, P p, uint4 levels) {
     u32 words[4];
     words_at<ALIGN>(words, p);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        const u32 low_bits = words[i] & 0x77777777u, upper = 0x32103210u | (words[i] >> 1 & 0x44444444u);
+        const u32 low_bits = words[i] & 0x77777777u;
+        const u32 upper = 0x32103210u | (words[i] >> 1 & 0x44444444u);
         const u32 first = prmt(prmt(levels.x, levels.y, low_bits), prmt(levels.z, levels.w, low_bits), upper);
         const u32 second = prmt(prmt(levels.x, levels.y, low_bits >> 16),
                                 prmt(levels.z, levels.w, low_bits >> 16), upper >> 16);
-        group.codes[i] = prmt(first, second, 0x6420), group.codes[i + 4] = prmt(first, second, 0x7531);
+        group.codes[i] = prmt(first, second, 0x6420);
+        group.codes[i + 4] = prmt(first, second, 0x7531);
     }
 }
 
-// ORs a field of each of 32 bytes into the codes, at bit `to`.
+// Reads 32 bytes, and ORs `byte >> shift & mask` of each into its code at bit `to`.
 template <int ALIGN, typename P> DEVICE void add_field(Group& group, P p, u32 shift, u32 mask, u32 to) {
     u32 words[8];
     words_at<ALIGN>(words, p);
@@ -173,24 +183,28 @@ DEVICE void add_fifth_bits(Group& group, u32 bits) {
     for (int i = 0; i < 8; ++i) group.codes[i] |= spread_to_bytes(bits >> 4 * i) << 4;
 }
 
-// Seven stored signs; the eighth makes their number even.
+// Extends seven stored sign bits by an eighth, which makes the number of set bits even.
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | __popc(bits & 127) << 7; }
 
-// A byte of signs for each octet, from the seven in its low bits.
+// Does the same as `even_signs` for each of four bytes.
 DEVICE u32 even_sign_bytes(u32 sevens) {
-    const u32 fours = sevens ^ sevens * 16, twos = fours ^ fours * 4;
+    const u32 fours = sevens ^ sevens * 16;
+    const u32 twos = fours ^ fours * 4;
     return sevens | ((twos ^ twos * 2) & 0x80808080u);
 }
 
-// A group of IQ2 codes. An octet's sign i goes to bit 2 of its entry's nibble i, where it chooses the negated
-// levels; each two signs look up a byte of such bits.
+// Looks up a group of IQ2 codes, eight (an octet) for each index. Sign i of an octet is put in bit 2 of
+// nibble i of its codebook entry, where it makes `prmt` select the negated level. The signs are moved there
+// two at a time, by a lookup in `sign_bits`.
 DEVICE void iq2_codes(Group& group, const u32 (&indices)[4], u32 signs, const u32* book) {
-    const u32 levels = in_register(0x002B1908u), sign_bits = in_register(0x44400400u);
-    const u32 first_pairs = signs & 0x33333333u, second_pairs = signs >> 2 & 0x33333333u;
+    const u32 levels = in_register(0x002B1908u);
+    const u32 sign_bits = in_register(0x44400400u);
+    const u32 first_pairs = signs & 0x33333333u;
+    const u32 second_pairs = signs >> 2 & 0x33333333u;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const u32 firsts = prmt(sign_bits, 0, first_pairs >> 16 * half),
-                  seconds = prmt(sign_bits, 0, second_pairs >> 16 * half);
+        const u32 firsts = prmt(sign_bits, 0, first_pairs >> 16 * half);
+        const u32 seconds = prmt(sign_bits, 0, second_pairs >> 16 * half);
 #pragma unroll
         for (int octet = 2 * half; octet < 2 * half + 2; ++octet) {
             const u32 selectors = book[indices[octet]] | prmt(firsts, seconds, octet % 2 ? 0x7362 : 0x5140);
@@ -206,17 +220,19 @@ DEVICE u32 with_signs(u32 magnitudes, u32 signs) {
     return (magnitudes ^ ones * 255) + ones;
 }
 
-// Eight IQ1 codes, 8g + 1 or 8g - 1.
+// Looks up eight IQ1 codes. For a grid value v the code is 8v + 1, or 8v - 1 if `lowered`.
 DEVICE void iq1_octet(Group& group, int octet, u32 entry, bool lowered) {
     const u32 levels = lowered ? 0x0007FFF7u : 0x000901F9u;
-    group.codes[2 * octet] = prmt(levels, 0, entry),
-                    group.codes[2 * octet + 1] = prmt(levels, 0, entry >> 16);
+    group.codes[2 * octet] = prmt(levels, 0, entry);
+    group.codes[2 * octet + 1] = prmt(levels, 0, entry >> 16);
 }
 
 DEVICE void set_scales(Group& group, i32 first, i32 second) {
-    group.scales[0] = first, group.scales[1] = second;
+    group.scales[0] = first;
+    group.scales[1] = second;
 }
 
+// The formats whose blocks have 32 or 64 weights.
 template <Format F, typename P> DEVICE void small_block(Group& group, P block, u32 g, const u32* book) {
     if constexpr (F == MXFP4) {
         group.d = __uint_as_float(block[0] < 2 ? 0x00200000u << block[0] : u32(block[0] - 1) << 23);
@@ -225,37 +241,52 @@ template <Format F, typename P> DEVICE void small_block(Group& group, P block, u
     } else {
         group.d = half_at(block);
     }
-    if constexpr (has_minima(F)) group.dmin = half_at(block + 2), group.mins[0] = group.mins[1] = 1;
+    if constexpr (has_minima(F)) {
+        group.dmin = half_at(block + 2);
+        group.mins[0] = group.mins[1] = 1;
+    }
     if constexpr (F == Q8_0) words_at<2>(group.codes, block + 2);
-    if constexpr (F == Q4_0) nibbles<2>(group, block + 2), centre_codes(group, 8);
+    if constexpr (F == Q4_0) {
+        nibbles<2>(group, block + 2);
+        centre_codes(group, 8);
+    }
     if constexpr (F == Q4_1) nibbles<4>(group, block + 4);
     if constexpr (F == Q5_0) {
-        nibbles<2>(group, block + 6), add_fifth_bits(group, word_at<2>(block + 2)), centre_codes(group, 16);
+        nibbles<2>(group, block + 6);
+        add_fifth_bits(group, word_at<2>(block + 2));
+        centre_codes(group, 16);
     }
-    if constexpr (F == Q5_1) nibbles<8>(group, block + 8), add_fifth_bits(group, word_at<4>(block + 4));
+    if constexpr (F == Q5_1) {
+        nibbles<8>(group, block + 8);
+        add_fifth_bits(group, word_at<4>(block + 4));
+    }
     if constexpr (F == IQ4_NL) nibble_levels<2>(group, block + 2, *reinterpret_cast<const uint4*>(book));
     if constexpr (F == Q2_0) {
         const u32 levels = in_register(0x020100FFu);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const u32 bits = word_at<2>(block + 2 + 8 * g + i / 2 * 4);
-            const u32 even = prmt(levels, 0, (bits & 0x33333333u) >> i % 2 * 16),
-                      odd = prmt(levels, 0, (bits >> 2 & 0x33333333u) >> i % 2 * 16);
-            group.codes[2 * i] = prmt(even, odd, 0x5140), group.codes[2 * i + 1] = prmt(even, odd, 0x7362);
+            const u32 even = prmt(levels, 0, (bits & 0x33333333u) >> i % 2 * 16);
+            const u32 odd = prmt(levels, 0, (bits >> 2 & 0x33333333u) >> i % 2 * 16);
+            group.codes[2 * i] = prmt(even, odd, 0x5140);
+            group.codes[2 * i + 1] = prmt(even, odd, 0x7362);
         }
     }
 }
 
+// The k-quants, Q2_K to Q6_K.
 template <Format F, typename P> DEVICE void k_block(Group& group, P block, u32 g) {
     if constexpr (F == Q2_K) {
         const u32 pair = u16_at(block + 2 * g);
-        group.d = half_at(block + 80), group.dmin = -half_at(block + 82);
+        group.d = half_at(block + 80);
+        group.dmin = -half_at(block + 82);
         set_scales(group, pair & 15, pair >> 8 & 15);
-        group.mins[0] = pair >> 4 & 15, group.mins[1] = pair >> 12;
+        group.mins[0] = pair >> 4 & 15;
+        group.mins[1] = pair >> 12;
         add_field<4>(group, block + 16 + 32 * (g / 4), 2 * (g % 4), 3, 0);
     } else if constexpr (F == Q3_K) {
-        const u32 low = u16_at(block + 96 + 2 * (g % 4)) >> 4 * (g / 4),
-                  high = u16_at(block + 104 + 2 * (g % 2)) >> 2 * (g / 2);
+        const u32 low = u16_at(block + 96 + 2 * (g % 4)) >> 4 * (g / 4);
+        const u32 high = u16_at(block + 104 + 2 * (g % 2)) >> 2 * (g / 2);
         const u32 pair = (low & 0x0F0F) | (high & 0x0303) << 4;
         group.d = half_at(block + 108);
         set_scales(group, i32(pair & 63) - 32, i32(pair >> 8) - 32);
@@ -277,7 +308,8 @@ template <Format F, typename P> DEVICE void k_block(Group& group, P block, u32 g
             g < 4 ? head[1] & 63 * BYTES : (head[3] & 15 * BYTES) | (head[1] >> 2 & 48 * BYTES);
         const u32 mins =
             g < 4 ? head[2] & 63 * BYTES : (head[3] >> 4 & 15 * BYTES) | (head[2] >> 2 & 48 * BYTES);
-        group.d = factors.x, group.dmin = -factors.y;
+        group.d = factors.x;
+        group.dmin = -factors.y;
         group.scales[0] = group.scales[1] = scales >> 8 * (g % 4) & 63;
         group.mins[0] = group.mins[1] = mins >> 8 * (g % 4) & 63;
         add_field<16>(group, block + (F == Q4_K ? 16 : 48) + 32 * (g / 2), 4 * (g % 2), 15, 0);
@@ -286,12 +318,13 @@ template <Format F, typename P> DEVICE void k_block(Group& group, P block, u32 g
 }
 
 template <Format F, typename P> DEVICE void iq2_block(Group& group, P block, u32 g, const u32* book) {
-    u32 indices[4], signs;
+    u32 indices[4];
+    u32 signs;
     group.d = half_at(block) * 0.125f;
     if constexpr (F == IQ2_S) {
         // Each octet's two high bits go to a byte of their own, whose clear top bit also supplies the zeros.
-        const u32 low = word_at<2>(block + 2 + 4 * g),
-                  high = (block[66 + g] * 0x1001u & 0x000F000Fu) * 0x41 & 3 * BYTES;
+        const u32 low = word_at<2>(block + 2 + 4 * g);
+        const u32 high = (block[66 + g] * 0x1001u & 0x000F000Fu) * 0x41 & 3 * BYTES;
 #pragma unroll
         for (int i = 0; i < 4; ++i) indices[i] = prmt(low, high, 0xCC40 + 0x11 * i);
         signs = word_at<2>(block + 34 + 4 * g);
@@ -316,8 +349,8 @@ template <Format F, typename P> DEVICE void iq2_block(Group& group, P block, u32
 template <Format F, typename P> DEVICE void iq3_block(Group& group, P block, u32 g, const u32* book) {
     u32 low[2];
     words_at<2>(low, block + 2 + 8 * g);
-    const u32 signs = word_at<2>(block + (F == IQ3_S ? 74 : 66) + 4 * g),
-              high = F == IQ3_S ? block[66 + g] : 0;
+    const u32 signs = word_at<2>(block + (F == IQ3_S ? 74 : 66) + 4 * g);
+    const u32 high = F == IQ3_S ? block[66 + g] : 0;
     group.d = F == IQ3_S ? half_at(block) : half_at(block) * 0.25f;
     group.scales[0] = group.scales[1] =
         2 * (F == IQ3_S ? block[106 + g / 2] >> 4 * (g % 2) & 15 : signs >> 28) + 1;
@@ -331,7 +364,8 @@ template <Format F, typename P> DEVICE void iq3_block(Group& group, P block, u32
 
 template <Format F, typename P> DEVICE void iq1_block(Group& group, P block, u32 g, const u32* book) {
     if constexpr (F == IQ1_S) {
-        const u32 low = word_at<2>(block + 2 + 4 * g), high = u16_at(block + 34 + 2 * g);
+        const u32 low = word_at<2>(block + 2 + 4 * g);
+        const u32 high = u16_at(block + 34 + 2 * g);
         group.d = half_at(block) * 0.125f;
         group.scales[0] = group.scales[1] = 2 * (high >> 12 & 7) + 1;
 #pragma unroll
@@ -340,7 +374,8 @@ template <Format F, typename P> DEVICE void iq1_block(Group& group, P block, u32
     } else {
         u32 tail[2];
         words_at<8>(tail, block + 48);
-        const u32 low = word_at<4>(block + 4 * g), high = u16_at(block + 32 + 2 * g);
+        const u32 low = word_at<4>(block + 4 * g);
+        const u32 high = u16_at(block + 32 + 2 * g);
         const u32 pair = (g < 4 ? tail[0] : tail[1]) >> (16 * (g / 2 % 2) + 6 * (g % 2));
         const u32 d =
             (tail[0] >> 12 & 15) | (tail[0] >> 24 & 0xF0) | (tail[1] >> 4 & 0xF00) | (tail[1] >> 16 & 0xF000);
@@ -364,8 +399,8 @@ template <typename P> DEVICE void iq4_xs_block(Group& group, P block, u32 g, con
 
 }  // namespace unpack
 
-// Group `index` of a row, which is a pointer or a WordCursor. Rows keep their alignment in the file's matrix,
-// modulo 16.
+// Unpacks group `index` of a row. `row` is a pointer or a `WordCursor`. Its address modulo 16 must be the
+// same as the row's offset in its matrix.
 template <Format F, typename P> DEVICE Group unpack_group(P row, u32 index, const u32* book) {
     constexpr u32 GROUPS = block_values(F) / 32;
     const P block = row + index / GROUPS * block_bytes(F);

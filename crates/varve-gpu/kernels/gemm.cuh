@@ -1,16 +1,24 @@
-// What the tensor-core products of a prompt share: a block multiplies 128 weight rows by up to 128 tokens.
+// What gemm_float.cu and gemm_quantized.cu share. These tensor-core products serve prefill and the vision
+// encoder. A thread block multiplies TILE weight rows by up to TILE tokens.
 //
-// BLENDED_STREAMS: if not 0, the products are the gates of so many streams, and their blend is stored.
+// Constants:
+//   BLENDED_STREAMS: 0 for a plain product. For the up projection of a hyper-connection it is the number of
+//       streams. The products are then gates, and the epilogue stores the sum of sigmoid(gate) * normed
+//       stream.
 #pragma once
 #include "activations.cuh"
 #include "operand.cuh"
 
-constexpr int THREADS = 256, TILE = 128;
-// A warp has 32 weight rows and every other 16 tokens, so the warps share a part-filled tile evenly.
-constexpr int ROW_TILES = 2, TOKEN_PAIRS = 4;
+constexpr int THREADS = 256;
+constexpr int TILE = 128;
+// A warp takes 32 weight rows and every other 16 tokens, so the warps share a partly filled tile evenly. The
+// rows are two tensor-core tiles of 16, and each 16 tokens are a pair of tiles of 8.
+constexpr int ROW_TILES = 2;
+constexpr int TOKEN_PAIRS = 4;
 using Sums = float[TOKEN_PAIRS][2][ROW_TILES][4];
 
-// A thread's sums are of 16 tokens i, which lie this far from its first, and of four rows j, eight apart.
+// A thread holds the sums of 16 tokens i and four weight rows j. The rows lie eight apart, and this is the
+// distance of token i from the thread's first token.
 constexpr DEVICE int token_of_sum(int i) { return i / 4 * 32 + i / 2 % 2 * 8 + i % 2; }
 DEVICE float sum_at(const Sums& sums, int i, int j) {
     return sums[i / 4][i / 2 % 2][j / 2][2 * (j % 2) + i % 2];
@@ -19,39 +27,49 @@ DEVICE float sum_at(const Sums& sums, int i, int j) {
 struct SHARED_WITH_HOST GemmArgs {
     u64* stamp;
     const ExpertJob* jobs;  // null for a dense matrix
-    const u32* inputs;
-    const u8* weights;  // with jobs, an offset into each job's
-    float* out;
+    const u32* inputs;      // for each output row, the row of `x` to read; null for the same row
+    const u8* weights;      // the matrix, or with jobs its offset in each job's weights
+    float* out;             // [split][token][out_stride]
     Activations x;
     u32 out_stride;
-    u32 rows;
+    u32 rows;  // of the weight matrix, like `columns`
     u32 columns;
     u32 tokens;
-    const u16* normed;  // the streams to blend
+    const u16* normed;  // with BLENDED_STREAMS: the normed streams in f16, as [token][rows]
 };
 
-// Grid: (tiles of weight rows, jobs or tiles of tokens, splits). Each split of the columns has its own
-// output.
+// The part of the product that this thread block computes.
+//
+// Grid: (tiles of weight rows, jobs or tiles of tokens, splits of the columns).
+// Each split writes its own output.
 struct GemmBlock {
     const u8* weights;
-    u32 warp, first_row, first_token, tokens, first_column, end_column;
+    u32 warp;
+    u32 first_row;
+    u32 first_token;
+    u32 tokens;
+    u32 first_column;
+    u32 end_column;
 
     DEVICE GemmBlock(const GemmArgs& args) : warp(uniform_warp_id()), first_row(blockIdx.x * TILE) {
-        first_column = args.columns / gridDim.z * blockIdx.z,
+        first_column = args.columns / gridDim.z * blockIdx.z;
         end_column = first_column + args.columns / gridDim.z;
         if (args.jobs) {
             const ExpertJob job = args.jobs[blockIdx.y];
-            weights = job.weights + u64(args.weights), first_token = job.first, tokens = job.uses;
+            weights = job.weights + u64(args.weights);
+            first_token = job.first;
+            tokens = job.uses;
         } else {
-            weights = args.weights, first_token = blockIdx.y * TILE,
+            weights = args.weights;
+            first_token = blockIdx.y * TILE;
             tokens = min(args.tokens - first_token, u32(TILE));
         }
         for (u32 at = threadIdx.x; BLENDED_STREAMS > 0 && at < 4 * tokens; at += THREADS)
             prefetch_l2(args.normed + u64(first_token + at / 4) * args.rows + weight_row(args, 8 * (at % 4)));
     }
 
-    // Which of the weights a row of the tile holds; those past the end repeat the last one. To blend, a tile
-    // has 32 columns of four streams, and each thread one column.
+    // Returns the weight row that a row of the tile holds. Rows past the end repeat the last one. When
+    // blending, a tile holds 32 columns of four streams, and a thread holds all four gates of one column.
     DEVICE u32 weight_row(const GemmArgs& args, u32 row) const {
         if constexpr (BLENDED_STREAMS == 0) {
             return min(first_row + row, args.rows - 1);
@@ -78,7 +96,8 @@ struct GemmBlock {
     DEVICE u32 rows_offset() const { return warp_row() * PITCH + Operand::offset_in_rows(); }
     DEVICE u32 tokens_offset() const { return warp_token(0) * PITCH + Operand::offset_in_tokens(); }
 
-    // Each four streams have their own columns of the output.
+    // Stores the gated sum of four streams. With more than four, each four get their own HIDDEN columns of
+    // the output.
     DEVICE void store_blend(const GemmArgs& args, const Sums& sums) const {
         const u32 own_token = warp_token(0) + 2 * (lane_id() % 4);
         const u16* normed = args.normed + u64(first_token) * args.rows;
@@ -109,8 +128,8 @@ struct GemmBlock {
 
     DEVICE void store(const GemmArgs& args, const Sums& sums) const {
         if (BLENDED_STREAMS > 0) return store_blend(args, sums);
-        const u32 row = first_row + warp_row() + lane_id() / 4,
-                  own_token = warp_token(0) + 2 * (lane_id() % 4);
+        const u32 row = first_row + warp_row() + lane_id() / 4;
+        const u32 own_token = warp_token(0) + 2 * (lane_id() % 4);
         float* own =
             args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
         const int rows_left = args.rows - row;

@@ -1,10 +1,12 @@
-// Dense float weights times activations on tensor cores, both as halves, summed in f32.
+// The tensor-core GEMM for dense float weights. Both operands are f16, and the sums are f32.
 //
-// FORMAT.
+// Constants, besides that of gemm.cuh:
+//   FORMAT: the weights' format, which is F32, F16 or BF16.
 #include "gemm.cuh"
 #include "octets.cuh"
 
-constexpr int STEP_OCTETS = STEP_BYTES / 16, OWN_ROWS = TILE * STEP_OCTETS / THREADS;
+constexpr int STEP_OCTETS = STEP_BYTES / 16;
+constexpr int OWN_ROWS = TILE * STEP_OCTETS / THREADS;
 
 DEVICE uint4 as_halves(const Octet<FORMAT>& w) {
     if (FORMAT == F16) return make_uint4(w.words[0], w.words[1], w.words[2], w.words[3]);
@@ -12,15 +14,17 @@ DEVICE uint4 as_halves(const Octet<FORMAT>& w) {
                       pack_halves(w[6], w[7]));
 }
 
-// The next step's operands travel while this one is multiplied: weights to registers, activations to the
-// other half of their buffer.
+// The next step's operands are loaded while this step's are multiplied: the weights into registers, and the
+// activations into the other half of a double buffer. `GemmBlock` describes the grid.
 KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     await_predecessor(args.stamp);
     u8* weights = dynamic_shared();
     const GemmBlock block(args);
-    const u32 octets = block.end_column / 8, bytes = row_bytes(FORMAT, args.columns),
-              x_bytes = 2 * args.x.stride;
-    const u32 own_octet = threadIdx.x % STEP_OCTETS, own = threadIdx.x / STEP_OCTETS;
+    const u32 octets = block.end_column / 8;
+    const u32 bytes = row_bytes(FORMAT, args.columns);
+    const u32 x_bytes = 2 * args.x.stride;
+    const u32 own_octet = threadIdx.x % STEP_OCTETS;
+    const u32 own = threadIdx.x / STEP_OCTETS;
     const u8* tokens = reinterpret_cast<const u8*>(args.x.halves) + u64(block.first_token) * x_bytes;
     const auto activations = [&](u32 first) {
         return weights + (1 + first / STEP_OCTETS % 2) * TILE * PITCH;
@@ -54,11 +58,12 @@ KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
         __syncthreads();
         if (first + STEP_OCTETS < octets) fetch(first + STEP_OCTETS);
         if (BLENDED_STREAMS == 0 && block.first_row + block.warp_row() >= args.rows) continue;
-        const u8 *own_rows = weights + block.rows_offset(),
-                 *own_tokens = activations(first) + block.tokens_offset();
+        const u8* own_rows = weights + block.rows_offset();
+        const u8* own_tokens = activations(first) + block.tokens_offset();
 #pragma unroll(HAS_MMA ? STEP_BYTES / 32 : 1)
         for (int chunk = 0; chunk < STEP_BYTES; chunk += 32) {
-            Operand a[ROW_TILES], b[TOKEN_PAIRS];
+            Operand a[ROW_TILES];
+            Operand b[TOKEN_PAIRS];
 #pragma unroll
             for (int tile = 0; tile < ROW_TILES; ++tile) a[tile].load(own_rows + 16 * tile * PITCH + chunk);
 #pragma unroll
@@ -66,7 +71,9 @@ KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
                 b[pair].load(own_tokens + 32 * pair * PITCH + chunk);
 #pragma unroll
             for (int i = 0; i < 4 * TOKEN_PAIRS; ++i) {
-                const int pair = i / 4, half = i / 2 % 2, tile = i % 2;
+                const int pair = i / 4;
+                const int half = i / 2 % 2;
+                const int tile = i % 2;
                 a[tile].add_halves(sums[pair][half][tile], b[pair], half);
             }
         }

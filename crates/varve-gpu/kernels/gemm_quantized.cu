@@ -1,22 +1,28 @@
-// Quantised weights times int8 activations on tensor cores. One instruction gives a group's integer sums, so
-// the chain along the row is that of varve-quant's exact.rs. The work on each sum, not the tensor cores, sets
-// the speed.
+// The tensor-core GEMM for quantized weights and int8 activations, like llama.cpp's MMQ.
 //
-// FORMAT; EXACT: whether to round as an expert must, or to fold a group's sub-scale into its factor.
+// One instruction gives the integer sums of one group, so the floats are added along the row in the order of
+// varve-quant's exact.rs. Scaling each sum limits the speed, not the tensor cores.
+//
+// Constants, besides that of gemm.cuh:
+//   FORMAT: the weights' format.
+//   EXACT: whether to round exactly as exact.rs does, which experts must. Otherwise a group's sub-scale is
+//       folded into its scale, which is faster.
 #include "formats.cuh"
 #include "gemm.cuh"
 
 constexpr int STEP_GROUPS = STEP_BYTES / 32;
-constexpr bool SPLIT = has_split_scales(FORMAT), MINIMA = has_minima(FORMAT);
+constexpr bool SPLIT = has_split_scales(FORMAT);
+constexpr bool MINIMA = has_minima(FORMAT);
 // The parts of a group that have a sub-scale each.
 constexpr int PARTS = SPLIT ? 2 : 1;
-// An integer sum that starts from this float's bits is the float BIAS + sum, and needs no conversion. The
-// exact sum of two scaled parts is too large for that.
+// BIAS is 1.5 * 2^23. An integer sum that starts from its bits can be read as the float BIAS + sum, which
+// saves a conversion. The exact sum of two scaled parts is too large for that.
 constexpr float BIAS = 12582912.0f;
 constexpr bool BIASED = !(EXACT && SPLIT);
 constexpr i32 START = BIASED ? 0x4B400000 : 0;
 
-// A number for each row or token of each group, so ordered that a thread's four are neighbours.
+// One float for each group of each weight row, or of each token. The order puts the four floats that a thread
+// needs next to each other.
 struct Plane {
     float values[STEP_GROUPS][TILE + 4];
 
@@ -38,7 +44,8 @@ struct Four {
     DEVICE float operator[](int i) const { return values[i]; }
 };
 
-// The planes. Unless EXACT, SCALES include D, MINS include DMIN, and SUMS include DX.
+// The indices of the planes. D, SCALES, DMIN and MINS are the fields of a weight `Group`, and DX and SUMS
+// those of a token's `GroupScale`. Unless EXACT, SCALES is multiplied by D, MINS by DMIN, and SUMS by DX.
 enum { D, SCALES, DX = SCALES + 2, DMIN, MINS, SUMS = MINS + 2, PLANES = MINIMA ? SUMS + 2 : DMIN };
 
 struct Shared {
@@ -55,7 +62,8 @@ struct Shared {
         if (EXACT && MINIMA) planes[DMIN].of_row(group, row) = weights.dmin;
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
-            const float scale = float(weights.scales[part]), min = float(weights.mins[part]);
+            const float scale = float(weights.scales[part]);
+            const float min = float(weights.mins[part]);
             if (!EXACT) planes[SCALES + part].of_row(group, row) = weights.d * scale;
             else if (has_sub_scales(FORMAT))
                 planes[SCALES + part].of_row(group, row) =
@@ -64,7 +72,7 @@ struct Shared {
         }
     }
 
-    // `scale` has the words of a GroupScale.
+    // `scale` holds the two words of a `GroupScale`.
     DEVICE void put_token(u32 token, u32 group, uint2 scale) {
         const float dx = planes[DX].of_token(group, token) = __uint_as_float(scale.x);
         const i32 halves[2] = {i16(scale.y), i32(scale.y) >> 16};
@@ -76,7 +84,8 @@ struct Shared {
     }
 };
 
-// Adds a group's product of one row and one token. `entry(plane)` is their entry in that plane.
+// Adds to `sum` one group's product of one row and one token.
+// `entry(plane)` returns their value in that plane.
 template <typename Entry> DEVICE float add_product(const i32 (&parts)[2], Entry entry, float sum) {
     // BIAS times a scale is exact, so this rounds only once.
     const auto scaled = [&](int part) {
@@ -107,15 +116,16 @@ template <typename Entry> DEVICE float add_product(const i32 (&parts)[2], Entry 
 
 constexpr DEVICE bool is_of_tokens(int plane) { return plane == DX || plane >= SUMS; }
 
-// A warp multiplies its first PAIRS pairs of token tiles. With no tests between them, their work interleaves.
+// A warp multiplies its first PAIRS pairs of token tiles. PAIRS is a constant so that there are no branches
+// between the pairs, and the compiler can interleave them.
 template <int PAIRS>
 DEVICE void add_groups(Sums& sums, const Shared& shared, const GemmBlock& block, u32 groups) {
-    u32 rows_at = block.rows_offset(), tokens_at = block.tokens_offset();
-    u32 row_entries = block.warp_row() + lane_id() / 4 * 4,
-        token_entries = block.warp_token(0) + lane_id() % 4 * 4;
+    u32 rows_at = block.rows_offset();
+    u32 tokens_at = block.tokens_offset();
+    u32 row_entries = block.warp_row() + lane_id() / 4 * 4;
+    u32 token_entries = block.warp_token(0) + lane_id() % 4 * 4;
 #pragma unroll 1
-    for (; groups > 0;
-         --groups, rows_at += 32, tokens_at += 32, row_entries += TILE + 4, token_entries += TILE + 4) {
+    for (; groups > 0; --groups) {
         Operand a[ROW_TILES];
         Four entries[PLANES];
 #pragma unroll
@@ -135,7 +145,8 @@ DEVICE void add_groups(Sums& sums, const Shared& shared, const GemmBlock& block,
             }
 #pragma unroll
             for (int i = 0; i < 2 * ROW_TILES; ++i) {
-                const int half = i / ROW_TILES, tile = i % ROW_TILES;
+                const int half = i / ROW_TILES;
+                const int tile = i % ROW_TILES;
                 i32 parts[PARTS][4];
                 a[tile].multiply_bytes(parts, b, half, START);
 #pragma unroll
@@ -148,17 +159,25 @@ DEVICE void add_groups(Sums& sums, const Shared& shared, const GemmBlock& block,
                 }
             }
         }
+        rows_at += 32;
+        tokens_at += 32;
+        row_entries += TILE + 4;
+        token_entries += TILE + 4;
     }
 }
 
+// Each step unpacks STEP_GROUPS groups of every row into shared memory, and multiplies them. `GemmBlock`
+// describes the grid. Dynamic shared memory holds a `Shared`.
 KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     await_predecessor(args.stamp);
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     const GemmBlock block(args);
-    const u32 groups = block.end_column / 32, bytes = row_bytes(FORMAT, args.columns);
+    const u32 groups = block.end_column / 32;
+    const u32 bytes = row_bytes(FORMAT, args.columns);
     // A thread fetches one group of two rows and of two tokens.
     const u8* weights = block.weights;
-    u32 rows[2], inputs[2];
+    u32 rows[2];
+    u32 inputs[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
         const u32 own = threadIdx.x / STEP_GROUPS + i * TILE / 2;
@@ -173,16 +192,18 @@ KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     Sums sums = {};
     const u32 pairs = (block.tokens + 31 - block.warp_token(0)) / 32;
     for (u32 first = block.first_column / 32; first < groups; first += STEP_GROUPS) {
-        // Hidden from the compiler, which would keep a dozen addresses for all steps and spill them.
+        // The empty asm stops the compiler from hoisting a dozen addresses out of the loop and spilling them.
         u32 thread = threadIdx.x;
         asm volatile("" : "+r"(thread));
-        const u32 own_group = thread % STEP_GROUPS, own = thread / STEP_GROUPS % (TILE / 2);
+        const u32 own_group = thread % STEP_GROUPS;
+        const u32 own = thread / STEP_GROUPS % (TILE / 2);
         const u32 group = min(first + own_group, groups - 1);
         __syncthreads();
-        // Neighbours copy neighbouring bytes. What follows a row's last group is read but never used.
+        // The copies are coalesced. Bytes after a row's last group are read but never used.
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const u32 token = own + i / 2 * TILE / 2, at = 64 * (i % 2) + 16 * own_group;
+            const u32 token = own + i / 2 * TILE / 2;
+            const u32 at = 64 * (i % 2) + 16 * own_group;
             if (token / 16 * 16 < block.tokens)
                 copy_async16(shared.quants + token * PITCH + at,
                              args.x.quants + u64(inputs[i / 2] + first) * 32 + at);

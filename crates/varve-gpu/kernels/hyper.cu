@@ -1,32 +1,47 @@
-// The hyper-connection mix of decode rows, in two launches.
+// The hyper-connection pre-norm for decode rows, in two launches. residual.cu has the one for prefill.
 //
-// HIDDEN, STREAMS, RANK, EPSILON; DOWN_FORMAT, INJECT_FORMAT, UP_FORMAT; DOWN_THREADS; UP_LANES: lanes per
-// row; TOKENS: rows that share an unpacking, which changes no result.
+//   normed = the RMSNorm of each stream
+//   low = silu(down * normed / STREAMS)
+//   x = the mean over the streams of sigmoid(up * low) * normed
+//   stream_weights = 2 * sigmoid(inject * normed / STREAMS)
+//
+// Constants:
+//   HIDDEN, STREAMS, RANK: the width of one stream, the number of streams, and the width of `low`.
+//   EPSILON: the epsilon of the RMSNorm.
+//   DOWN_FORMAT, INJECT_FORMAT, UP_FORMAT: the formats of the three matrices.
+//   DOWN_THREADS: the block size of `hyper_down`.
+//   UP_LANES: the lanes that share a weight row in `hyper_up`.
+//   TOKENS: the tokens that are multiplied at once (1, 2 or 4). It does not change the result.
 #include "activations.cuh"
 #include "octets.cuh"
 
 constexpr int MAX_ROWS = TOKENS < 4 ? TOKENS : 32;
-constexpr int DOWN_ROWS = 8, DOWN_BATCH = TOKENS > 1 && DOWN_FORMAT != F32 ? 2 : 1;
-// Per token and stream: the products with down and with inject, then the stream's sum of squares. A stream's
-// norm is a scalar, so the products need not wait for it.
-constexpr int MIXED = (RANK + STREAMS + 3) / 4 * 4, PARTIALS = MIXED + 4;
+constexpr int DOWN_ROWS = 8;
+constexpr int DOWN_BATCH = TOKENS > 1 && DOWN_FORMAT != F32 ? 2 : 1;
+// `partials` holds PARTIALS floats for each token and stream: the products with down, those with inject, and
+// at MIXED the stream's sum of squares. The RMSNorm's factor is a scalar, so it can be
+// applied after the products.
+constexpr int MIXED = (RANK + STREAMS + 3) / 4 * 4;
+constexpr int PARTIALS = MIXED + 4;
 
 struct SHARED_WITH_HOST DownArgs {
     u64* stamp;
-    const float* residual;
-    const float* norm;
-    const u8* down;
-    const u8* inject;  // null in the head
-    float* partials;
+    const float* residual;  // [token][STREAMS][HIDDEN]
+    const float* norm;      // [STREAMS][HIDDEN]
+    const u8* down;         // [RANK][STREAMS * HIDDEN]
+    const u8* inject;       // [STREAMS][STREAMS * HIDDEN]; null for the output head
+    float* partials;        // [token][STREAMS][PARTIALS]
     u32 tokens;
 };
 
 using WarpSums = float[MAX_ROWS][DOWN_THREADS / 32][DOWN_ROWS];
 
-// Up to eight rows times one stream; with no rows, the stream's sum of squares.
+// Multiplies up to DOWN_ROWS weight rows by the stream `blockIdx.y` of each token. If `rows` is 0, it
+// computes the stream's sum of squares instead.
 template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* matrix, int rows,
                                                 int first_partial, WarpSums& of_warp) {
-    constexpr int OCTETS = HIDDEN / 8, STEPS = ceil_div(OCTETS, DOWN_THREADS);
+    constexpr int OCTETS = HIDDEN / 8;
+    constexpr int STEPS = ceil_div(OCTETS, DOWN_THREADS);
     const int stream = blockIdx.y;
     Octet<F> weights[STEPS][DOWN_ROWS] = {};
     EightFloats norm[STEPS];
@@ -87,7 +102,8 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     }
     __syncthreads();
     for (u32 item = threadIdx.x; item < args.tokens * DOWN_ROWS; item += DOWN_THREADS) {
-        const int token = item / DOWN_ROWS, row = item % DOWN_ROWS;
+        const int token = item / DOWN_ROWS;
+        const int row = item % DOWN_ROWS;
         float sum = 0.0f;
 #pragma unroll
         for (int warp = 0; warp < DOWN_THREADS / 32; ++warp) sum += of_warp[token][warp][row];
@@ -96,11 +112,12 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     }
 }
 
-// Grid: (one for the squares, then eights of down's rows, then eights of inject's if it exists; streams).
+// Computes `partials`. Grid: (blocks, STREAMS). Block 0 sums the squares. Each further block takes DOWN_ROWS
+// rows of down, and then of inject if there is one.
 KERNEL(hyper_down, DOWN_THREADS, (TOKENS == 1 && DOWN_FORMAT != F32 ? 1024 : 768) / DOWN_THREADS, DownArgs) {
     __shared__ WarpSums of_warp;
-    const int row = (int(blockIdx.x) - 1) * DOWN_ROWS,
-              inject_row = row - ceil_div(RANK, DOWN_ROWS) * DOWN_ROWS;
+    const int row = (int(blockIdx.x) - 1) * DOWN_ROWS;
+    const int inject_row = row - ceil_div(RANK, DOWN_ROWS) * DOWN_ROWS;
     if (inject_row >= 0) {
         const u8* matrix = args.inject + u64(inject_row) * row_bytes(INJECT_FORMAT, STREAMS * HIDDEN);
         return multiply_stream<INJECT_FORMAT>(args, matrix, min(DOWN_ROWS, STREAMS - inject_row),
@@ -115,10 +132,10 @@ struct SHARED_WITH_HOST UpArgs {
     u64* stamp;
     const float* residual;
     const float* norm;
-    const u8* up;
+    const u8* up;  // [STREAMS * HIDDEN][RANK]
     const float* partials;
-    float* stream_weights;
-    Activations x;
+    float* stream_weights;  // [token][STREAMS]: the weights with which the block's result is added
+    Activations x;          // the block's input
     u32 tokens;
 };
 
@@ -128,21 +145,23 @@ DEVICE float inverse_rms(const float* partials) {
     return rsqrtf(partials[MIXED] * (1.0f / HIDDEN) + EPSILON);
 }
 
-// The first fours of all octets come before the second ones, so that neighbouring lanes read different banks.
+// Where a value of `low` is in shared memory. The first four values of every octet come before all the second
+// fours, which avoids bank conflicts.
 DEVICE int place_in_low(int row) { return row / 4 % 2 * (RANK / 2) + row / 8 * 4 + row % 4; }
 
-// Joins the streams' partial products of some tokens into the low-rank input and the streams' weights.
-DEVICE void squash(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]) {
+// Adds up the streams' partial products of some tokens, and computes `low` and `stream_weights` from them.
+DEVICE void reduce_partials(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]) {
 #pragma unroll 1
     for (int item = threadIdx.x; item < tokens * (MIXED / 4); item += UP_THREADS) {
-        const int token = item / (MIXED / 4), first_row = item % (MIXED / 4) * 4;
+        const int token = item / (MIXED / 4);
+        const int first_row = item % (MIXED / 4) * 4;
         float sums[4] = {};
 #pragma unroll
         for (int c = 0; c < STREAMS; ++c) {
             const float* partials = args.partials + ((first + token) * STREAMS + c) * PARTIALS;
             const float4 four = *reinterpret_cast<const float4*>(partials + first_row);
-            const float factor = inverse_rms(partials) * (1.0f / STREAMS),
-                        values[4] = {four.x, four.y, four.z, four.w};
+            const float factor = inverse_rms(partials) * (1.0f / STREAMS);
+            const float values[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
             for (int i = 0; i < 4; ++i) sums[i] = fmaf(values[i], factor, sums[i]);
         }
@@ -155,14 +174,20 @@ DEVICE void squash(const UpArgs& args, u32 first, int tokens, float (*low)[RANK]
     }
 }
 
-// A block makes 32 columns of x, which is one group of quants. UP_LANES lanes share two of its rows.
+// Computes `x` and `stream_weights` from `partials`. A block computes 32 columns of `x`, which is one group
+// of quants, and UP_LANES lanes share two weight rows. Grid: HIDDEN / 32.
 KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 1 ? 2 : 1, UpArgs) {
-    constexpr int OCTETS = RANK / 8, STEPS = ceil_div(OCTETS, UP_LANES), BATCH = TOKENS < 4 ? TOKENS : 8;
+    constexpr int OCTETS = RANK / 8;
+    constexpr int STEPS = ceil_div(OCTETS, UP_LANES);
+    constexpr int BATCH = TOKENS < 4 ? TOKENS : 8;
     __shared__ __align__(16) float low[BATCH][RANK];
-    __shared__ float normed[BATCH][STREAMS][32], products[BATCH][STREAMS][32];
-    // Each two neighbours have the same octets of different rows, so their reads of `low` merge.
-    const int lane = threadIdx.x / 2 % UP_LANES, pair = threadIdx.x / (2 * UP_LANES) * 2 + threadIdx.x % 2;
-    const int column = pair % 16 * 2, stream = pair / 16;
+    __shared__ float normed[BATCH][STREAMS][32];
+    __shared__ float products[BATCH][STREAMS][32];
+    // Two neighbouring lanes take the same octets of different rows, so their reads of `low` are a broadcast.
+    const int lane = threadIdx.x / 2 % UP_LANES;
+    const int pair = threadIdx.x / (2 * UP_LANES) * 2 + threadIdx.x % 2;
+    const int column = pair % 16 * 2;
+    const int stream = pair / 16;
     Octet<UP_FORMAT> weights[STEPS][2];
 #pragma unroll
     for (int i = 0; i < 2 * STEPS; ++i) {
@@ -170,21 +195,22 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
             args.up + u64(stream * HIDDEN + blockIdx.x * 32 + column + i % 2) * row_bytes(UP_FORMAT, RANK);
         weights[i / 2][i % 2].load(row, min(i / 2 * UP_LANES + lane, OCTETS - 1));
     }
-    // Counted from the last warp, so that the first ones are free to squash.
-    const int finished = UP_THREADS / 32 - 1 - uniform_warp_id(), own = blockIdx.x * 32 + lane_id();
-    if (finished < STREAMS) prefetch_l2(args.norm + finished * HIDDEN + own);
+    // The last warps take the norms and the stores, which leaves the first ones free for `reduce_partials`.
+    const int warp_from_end = UP_THREADS / 32 - 1 - uniform_warp_id();
+    const int own = blockIdx.x * 32 + lane_id();
+    if (warp_from_end < STREAMS) prefetch_l2(args.norm + warp_from_end * HIDDEN + own);
     await_predecessor(args.stamp);
 
     for (u32 first = 0; first < (TOKENS < 4 ? 1 : args.tokens); first += BATCH) {
         const int tokens = TOKENS == 1 ? 1 : min(args.tokens - first, u32(BATCH));
 #pragma unroll 1
-        for (int item = finished; item < tokens * STREAMS; item += UP_THREADS / 32) {
+        for (int item = warp_from_end; item < tokens * STREAMS; item += UP_THREADS / 32) {
             const int at = first * STREAMS + item;
             const float factor =
                 inverse_rms(args.partials + at * PARTIALS) * args.norm[item % STREAMS * HIDDEN + own];
             normed[item / STREAMS][item % STREAMS][lane_id()] = args.residual[at * HIDDEN + own] * factor;
         }
-        squash(args, first, tokens, low);
+        reduce_partials(args, first, tokens, low);
         __syncthreads();
 #pragma unroll 1
         for (int token = 0; token < tokens; token += TOKENS) {
@@ -192,18 +218,19 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
 #pragma unroll
             for (int step = 0, octet = lane; step < STEPS; ++step, octet += UP_LANES) {
                 if (OCTETS % UP_LANES != 0 && octet >= OCTETS) break;
-                weights[step][0].keep_packed(), weights[step][1].keep_packed();
+                weights[step][0].keep_packed();
+                weights[step][1].keep_packed();
 #pragma unroll
                 for (int t = 0; t < TOKENS; ++t) {
                     const EightFloats x = EightFloats::at(low[token + t] + 4 * octet, RANK / 2);
-                    sums[t][0] = add_products(weights[step][0], x, sums[t][0]),
+                    sums[t][0] = add_products(weights[step][0], x, sums[t][0]);
                     sums[t][1] = add_products(weights[step][1], x, sums[t][1]);
                 }
             }
 #pragma unroll
             for (int t = 0; t < TOKENS; ++t) {
-                const float kept = lane % 2 ? sums[t][1] : sums[t][0],
-                            sent = lane % 2 ? sums[t][0] : sums[t][1];
+                const float kept = lane % 2 ? sums[t][1] : sums[t][0];
+                const float sent = lane % 2 ? sums[t][0] : sums[t][1];
                 const float sum = lanes_sum<UP_LANES / 2, 4>(kept + __shfl_xor_sync(FULL_WARP, sent, 2));
                 if (lane < 2)
                     products[token + t][stream][column + lane] =
@@ -211,7 +238,7 @@ KERNEL(hyper_up, UP_THREADS, UP_THREADS <= 512 && UP_FORMAT != F32 && TOKENS == 
             }
         }
         __syncthreads();
-        for (int token = finished; token < tokens; token += UP_THREADS / 32) {
+        for (int token = warp_from_end; token < tokens; token += UP_THREADS / 32) {
             float sum = 0.0f;
 #pragma unroll
             for (int c = 0; c < STREAMS; ++c) sum += products[token][c][lane_id()];

@@ -1,15 +1,24 @@
-// Chooses the blocks that a row of sparse attention sees.
+// The indexer of sparse attention, which selects the blocks of tokens that each row attends to.
+//
+// attention.cuh lists the constants.
 #include "attention.cuh"
 #include "select.cuh"
 
-constexpr int SCORE_WARPS = 4, WARP_BLOCKS = 32, SCORE_ROWS = 64;
+constexpr int SCORE_WARPS = 4;
+constexpr int WARP_BLOCKS = 32;
+constexpr int SCORE_ROWS = 64;
 
-// A warp keeps 32 block keys in registers and passes the rows by them. Grid: (any, tiles of rows); a tile is
-// one decode row, or SCORE_ROWS of one prompt.
+// Scores each complete block for each row, as the sum over the indexer's heads of relu(query . block key).
+//
+// A warp keeps WARP_BLOCKS block keys in registers, and loops over the rows. Grid: (any, tiles of rows). A
+// tile is one decode row, or up to SCORE_ROWS rows of one prefill run.
 KERNEL(score_blocks, 32 * SCORE_WARPS, 1, AttentionArgs) {
     constexpr int CHUNKS = INDEX_HEAD / 32;
-    const u32 tile_rows = args.is_decode ? 1 : SCORE_ROWS, first = blockIdx.y * tile_rows;
-    const u32 rows = min(tile_rows, args.batch_rows - first), quad = lane_id() / 4, within = lane_id() % 4;
+    const u32 tile_rows = args.is_decode ? 1 : SCORE_ROWS;
+    const u32 first = blockIdx.y * tile_rows;
+    const u32 rows = min(tile_rows, args.batch_rows - first);
+    const u32 quad = lane_id() / 4;
+    const u32 within = lane_id() % 4;
     const Row last = args.rows[args.first_row + first + rows - 1];
     await_predecessor(args.stamp);
     if (!is_sparse(last)) return;
@@ -46,7 +55,8 @@ KERNEL(score_blocks, 32 * SCORE_WARPS, 1, AttentionArgs) {
             }
 #pragma unroll
             for (int i = 0; i < WARP_BLOCKS / 4; ++i) {
-                const u32 block = base + 8 * (i / 2) + quad, own = row + 2 * within + i % 2;
+                const u32 block = base + 8 * (i / 2) + quad;
+                const u32 own = row + 2 * within + i % 2;
                 if (block < blocks && own < rows)
                     args.scores[u64(first + own) * args.score_stride + block] = scores[i / 4][i % 4];
             }
@@ -54,13 +64,14 @@ KERNEL(score_blocks, 32 * SCORE_WARPS, 1, AttentionArgs) {
     }
 }
 
-// Grid: rows of the batch.
+// Writes the BUDGET_BLOCKS best blocks of each row to `selected`, in the order of their tokens.
+// Grid: batch_rows.
 KERNEL(select_blocks, SELECT_THREADS, 2, AttentionArgs) {
     __shared__ u32 chosen[BUDGET_BLOCKS];
     const Row row = args.rows[args.first_row + blockIdx.x];
     await_predecessor(args.stamp);
     if (!is_sparse(row)) return;
-    // Scores are not negative, so their bits are in order.
+    // Scores are never negative, so their bits sort as unsigned integers.
     const u32* scores = reinterpret_cast<const u32*>(args.scores) + u64(blockIdx.x) * args.score_stride;
     select_largest([&](u32 block) { return scores[block]; }, complete_blocks(row), BUDGET_BLOCKS,
                    [&](u32 rank, u32 block) { chosen[rank] = block; });

@@ -105,7 +105,7 @@ DEVICE i32 warp_sum(i32 value) {
 #endif
 }
 
-// Like fmaxf, it passes over NaN.
+// Like fmaxf, it ignores NaN.
 DEVICE float warp_max(float value) {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2)
@@ -131,7 +131,7 @@ DEVICE u32 warp_max(u32 value) {
 //   b[0], b[1]: words t and t + 4 of column g
 //   d[0], d[1]: row g, columns 2t and 2t + 1     d[2], d[3]: row g + 8, the same columns
 
-// Volta has none of these instructions. Its products of halves are imitated, and it has no int8 ones.
+// Volta has none of these instructions. Its f16 products are emulated, and it has no int8 ones.
 #define HAS_MMA (__CUDA_ARCH__ >= 750)
 
 #if HAS_MMA
@@ -202,7 +202,10 @@ __device__ __noinline__ float4 shuffled_product(float4 c, u32 a0, u32 a1, u32 b)
 
 DEVICE void accumulate_f16_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
     const float4 sums = shuffled_product(make_float4(c[0], c[1], c[2], c[3]), a0, a1, b);
-    c[0] = sums.x, c[1] = sums.y, c[2] = sums.z, c[3] = sums.w;
+    c[0] = sums.x;
+    c[1] = sums.y;
+    c[2] = sums.z;
+    c[3] = sums.w;
 }
 #endif
 
@@ -282,7 +285,7 @@ DEVICE void copy_async16(void* shared, const void* global) {
 #endif
 }
 
-// The same through L1.
+// Like copy_async16, but the load goes through L1.
 DEVICE void copy_async16_cached(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
@@ -310,7 +313,7 @@ template <int PENDING> DEVICE void copy_async_wait() {
 
 DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// Loads 16 aligned bytes past L1. Nothing may write them while the kernel runs.
+// Loads 16 aligned bytes, bypassing L1. Nothing may write them while the kernel runs.
 // It is volatile so that it stays behind the branch or the wait_for_inputs that guards it.
 DEVICE uint4 load_streaming16(const void* global) {
     uint4 words;

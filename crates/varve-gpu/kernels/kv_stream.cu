@@ -1,21 +1,25 @@
-// Brings the blocks that sparse attention has chosen from host memory into VRAM.
+// KV streaming: copies the blocks that sparse attention has selected from host memory into VRAM.
 //
-// Replacement is CLOCK, a whole block of threads at a time, and takes the rows in order: the same steps
-// always give the same hits. PLACE_THREADS.
+// The slots in VRAM are replaced by the CLOCK algorithm. One thread block runs it, and takes the rows in
+// order, so the same steps always give the same hits.
+//
+// Constants, besides those of attention.cuh:
+//   PLACE_THREADS: the block size of `place_blocks`.
 #include "attention.cuh"
 
-constexpr int ROW_BLOCKS = BUDGET_BLOCKS + 1, BLOCK_VECTORS = BLOCK_TOKENS * CELL_BYTES / 16;
+constexpr int ROW_BLOCKS = BUDGET_BLOCKS + 1;
+constexpr int BLOCK_VECTORS = BLOCK_TOKENS * CELL_BYTES / 16;
 
-// `Streaming::clock`. All of it starts as zeros.
+// What `Streaming::clock` points at. It starts as zeros.
 struct Clock {
-    u32 tick;
-    u32 hand;
-    u32 fetches;
+    u32 tick;     // counts the launches of `place_blocks`
+    u32 hand;     // the next slot to consider for eviction
+    u32 fetches;  // the length of `Streaming::fetches`
     u32 padding;
     struct {
-        u32 block;  // plus one; out of date unless `slot_of` agrees
+        u32 block;  // the cached block plus one; stale unless `slot_of` points back at this slot
         u32 used;   // the tick of the last use, until the hand clears it
-    } slots[1];
+    } slots[1];     // really `Streaming::slots` long
 };
 
 struct Count {
@@ -23,6 +27,7 @@ struct Count {
     u32 all;
 };
 
+// Counts the threads of the block for which `holds` is true. Every thread must call this.
 DEVICE Count count_threads(bool holds) {
     __shared__ u32 of_warp[32];
     const u32 lanes = __ballot_sync(FULL_WARP, holds);
@@ -41,10 +46,12 @@ DEVICE u32 find_victims(Slot* slots, u32 size, u32 tick, u32& hand, u32 wanted, 
     const u32 window = min(size, u32(PLACE_THREADS));
     u32 found = 0;
     for (u32 scanned = 0; found < wanted && scanned < 2 * size; scanned += window) {
-        const u32 slot = (hand + threadIdx.x) % size, used = threadIdx.x < window ? slots[slot].used : tick;
+        const u32 slot = (hand + threadIdx.x) % size;
+        const u32 used = threadIdx.x < window ? slots[slot].used : tick;
         const Count free = count_threads(used == 0);
         if (used == 0 && found + free.before < wanted) {
-            victims[found + free.before] = slot, slots[slot].used = tick;
+            victims[found + free.before] = slot;
+            slots[slot].used = tick;
             if (found + free.before + 1 == wanted) last_taken = threadIdx.x;
         }
         found = min(found + free.all, wanted);
@@ -57,14 +64,16 @@ DEVICE u32 find_victims(Slot* slots, u32 size, u32 tick, u32& hand, u32 wanted, 
     return found;
 }
 
-// For decode rows. A block that gets no slot is read from the host where it is. One block of threads.
+// Decode: finds a slot for each block that a row attends to, and writes `placed` and `fetches`. If a block
+// gets no slot, `attend` reads it from host memory. Grid: one block.
 KERNEL(place_blocks, PLACE_THREADS, 1, AttentionArgs) {
     __shared__ u32 victims[PLACE_THREADS];
     const Streaming& stream = args.streaming;
     Clock& clock = *reinterpret_cast<Clock*>(stream.clock);
     auto* slots = clock.slots;
     const u32 tick = max(clock.tick + 1, 1u);
-    u32 hand = clock.hand, fetches = 0;
+    u32 hand = clock.hand;
+    u32 fetches = 0;
     await_predecessor(args.stamp);
 
     const auto blocks_of = [&](u32 index) {
@@ -72,8 +81,8 @@ KERNEL(place_blocks, PLACE_THREADS, 1, AttentionArgs) {
     };
     for (u32 index = 0; index < args.batch_rows; ++index) {
         for (u32 at = threadIdx.x; at < blocks_of(index); at += PLACE_THREADS) {
-            const u32 cell = visible_cell(args, args.rows[index], index, at * BLOCK_TOKENS),
-                      slot = stream.slot_of[cell / BLOCK_TOKENS];
+            const u32 cell = visible_cell(args, args.rows[index], index, at * BLOCK_TOKENS);
+            const u32 slot = stream.slot_of[cell / BLOCK_TOKENS];
             stream.placed[index * ROW_BLOCKS + at] = cell;
             if (slot != 0) slots[slot - 1].used = tick;
         }
@@ -92,19 +101,24 @@ KERNEL(place_blocks, PLACE_THREADS, 1, AttentionArgs) {
                 slot = victims[misses.before] + 1;
                 const u32 old = slots[slot - 1].block;
                 if (old != 0 && stream.slot_of[old - 1] == slot) stream.slot_of[old - 1] = 0;
-                slots[slot - 1].block = block + 1, stream.slot_of[block] = slot;
+                slots[slot - 1].block = block + 1;
+                stream.slot_of[block] = slot;
                 stream.fetches[fetches + misses.before] = make_uint2(block, slot - 1);
             }
             if (is_seen) placed = slot != 0 ? (slot - 1) * BLOCK_TOKENS : placed | ON_HOST;
             fetches += found;
             if (threadIdx.x != 0) continue;
             const u32 seen = min(blocks - first, u32(PLACE_THREADS));
-            atomicAdd(&stream.counts[3 * index], seen),
-                atomicAdd(&stream.counts[3 * index + 1], seen - misses.all);
+            atomicAdd(&stream.counts[3 * index], seen);
+            atomicAdd(&stream.counts[3 * index + 1], seen - misses.all);
             atomicAdd(&stream.counts[3 * index + 2], misses.all * BLOCK_VECTORS * 16);
         }
     }
-    if (threadIdx.x == 0) clock.tick = tick, clock.hand = hand, clock.fetches = fetches;
+    if (threadIdx.x == 0) {
+        clock.tick = tick;
+        clock.hand = hand;
+        clock.fetches = fetches;
+    }
 }
 
 constexpr int COPY_THREADS = 128;
@@ -124,7 +138,7 @@ template <int VECTORS> DEVICE void copy_cells(u8* to, const u8* from) {
     }
 }
 
-// Grid: any.
+// Decode: copies the blocks that `place_blocks` has listed into their slots. Grid: any.
 KERNEL(fetch_blocks, COPY_THREADS, 1, AttentionArgs) {
     await_predecessor(args.stamp);
     const u32 fetches = reinterpret_cast<const Clock*>(args.streaming.clock)->fetches;
@@ -135,10 +149,12 @@ KERNEL(fetch_blocks, COPY_THREADS, 1, AttentionArgs) {
     }
 }
 
-// A chunk of a prompt chooses nearly every block, so it gets a copy of its whole sequence. Grid: pages.
+// Prefill: copies one whole sequence from host memory to `cells`, because the rows of a chunk together select
+// nearly every block. Grid: the sequence's pages.
 KERNEL(gather_pages, COPY_THREADS, 1, AttentionArgs) {
     await_predecessor(args.stamp);
-    const u32 index = blockIdx.x * PAGE_TOKENS, cell = args.pages.cell(args.rows[args.first_row].slot, index);
+    const u32 index = blockIdx.x * PAGE_TOKENS;
+    const u32 cell = args.pages.cell(args.rows[args.first_row].slot, index);
     copy_cells<PAGE_TOKENS * CELL_BYTES / 16>(args.cells + u64(index) * CELL_BYTES,
                                               args.streaming.on_host(cell));
 }

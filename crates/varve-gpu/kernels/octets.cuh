@@ -1,31 +1,36 @@
-// Eight consecutive weights in any format, for products with float activations. They stay packed in
-// registers, so a kernel can load them while it waits for its input.
+// An octet is eight consecutive weights in any format, for products with float activations. The weights stay
+// packed in registers, so a kernel can load them while it waits for its input.
 #pragma once
 #include "formats.cuh"
 
 template <Format F> struct Octet {
-    u32 words[F == F32 ? 8 : 4];  // of a quantised format: two words of codes, their scale and their offset
+    u32 words[F == F32 ? 8 : 4];  // if quantized: two words of codes, their scale and their offset
 
     DEVICE void load(const u8* row, u32 octet) {
         if constexpr (is_float(F)) {
 #pragma unroll
             for (int i = 0; i < (F == F32 ? 2 : 1); ++i) {
                 const uint4 four = load_streaming16(row + octet * 8 * block_bytes(F) + 16 * i);
-                words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z,
-                          words[4 * i + 3] = four.w;
+                words[4 * i] = four.x;
+                words[4 * i + 1] = four.y;
+                words[4 * i + 2] = four.z;
+                words[4 * i + 3] = four.w;
             }
         } else if constexpr (F == Q8_0) {
             const u8* block = row + octet / 4 * block_bytes(F);
             u32 codes[2];
             words_at<2>(codes, block + 2 + octet % 4 * 8);
-            words[0] = codes[0], words[1] = codes[1], words[2] = __float_as_uint(unpack::half_at(block)),
+            words[0] = codes[0];
+            words[1] = codes[1];
+            words[2] = __float_as_uint(unpack::half_at(block));
             words[3] = 0;
         } else {
             const Group group = unpack_group<F>(row, octet / 4, codebook<F>());
 #pragma unroll
             for (u32 i = 0; i < 4; ++i) {
                 if (i != octet % 4) continue;
-                words[0] = group.codes[2 * i], words[1] = group.codes[2 * i + 1];
+                words[0] = group.codes[2 * i];
+                words[1] = group.codes[2 * i + 1];
                 words[2] = __float_as_uint(group.d * float(group.scales[i / 2]));
                 words[3] = __float_as_uint(group.dmin * float(group.mins[i / 2]));
             }
@@ -52,9 +57,10 @@ template <Format F> struct Octet {
 struct EightFloats {
     float values[8];
 
-    // The second four lie `apart` from the first.
+    // Loads four floats from `p`, and four from `p + apart`.
     DEVICE static EightFloats at(const float* p, int apart = 4) {
-        const float4 a = *reinterpret_cast<const float4*>(p), b = *reinterpret_cast<const float4*>(p + apart);
+        const float4 a = *reinterpret_cast<const float4*>(p);
+        const float4 b = *reinterpret_cast<const float4*>(p + apart);
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
 };

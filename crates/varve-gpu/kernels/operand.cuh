@@ -1,19 +1,21 @@
-// What a warp of a prompt's product multiplies at a time, with tensor cores or without.
+// The fragments that a warp of a GEMM multiplies, with tensor cores or, on Volta, without.
 #pragma once
 #include "common.cuh"
 
-// A step's 128 bytes of each row, padded so that the eight rows of a matrix load fall in different banks.
-constexpr int STEP_BYTES = 128, PITCH = STEP_BYTES + 16;
+// Each step of a GEMM stages STEP_BYTES of every row in shared memory. Rows lie PITCH apart, so that the
+// eight rows of an `ldmatrix` fall in different banks.
+constexpr int STEP_BYTES = 128;
+constexpr int PITCH = STEP_BYTES + 16;
 
-// 32 bytes of 16 weight rows or of 16 tokens, in shared memory. A product takes the rows and `half` of the
-// tokens, and its sums are laid out as those of `mma_f16`.
+// An `Operand` is 32 bytes of each of 16 weight rows or 16 tokens. One product multiplies the rows by the
+// first or the second eight tokens, as `half` says. Its sums are laid out like those of `mma_f16`.
 #if HAS_MMA
 constexpr int BLOCKS_PER_SM = 2;
 
 struct Operand {
     u32 words[4];
 
-    // Where each lane points when it loads.
+    // The byte offset from which this lane loads.
     DEVICE static u32 offset_in_rows() { return lane_id() % 16 * PITCH + 16 * (lane_id() / 16); }
     DEVICE static u32 offset_in_tokens() {
         return (lane_id() % 8 + 8 * (lane_id() / 16)) * PITCH + 16 * (lane_id() / 8 % 2);
@@ -50,16 +52,21 @@ struct Operand {
     template <typename Add> DEVICE void for_each_word(const Operand& tokens, int half, Add add) const {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            const int part = i / 4, j = i % 4;
+            const int part = i / 4;
+            const int j = i % 4;
             const uint4 a = reinterpret_cast<const uint4*>(own + j / 2 * 8 * PITCH)[part];
             const uint4 b = reinterpret_cast<const uint4*>(tokens.own + (8 * half + j % 2) * PITCH)[part];
-            add(j, part, a.x, b.x), add(j, part, a.y, b.y), add(j, part, a.z, b.z), add(j, part, a.w, b.w);
+            add(j, part, a.x, b.x);
+            add(j, part, a.y, b.y);
+            add(j, part, a.z, b.z);
+            add(j, part, a.w, b.w);
         }
     }
 
     DEVICE void add_halves(float (&sums)[4], const Operand& tokens, int half) const {
         for_each_word(tokens, half, [&](int j, int, u32 a, u32 b) {
-            const float2 p = unpack_halves(a), q = unpack_halves(b);
+            const float2 p = unpack_halves(a);
+            const float2 q = unpack_halves(b);
             sums[j] = fmaf(p.y, q.y, fmaf(p.x, q.x, sums[j]));
         });
     }

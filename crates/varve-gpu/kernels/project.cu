@@ -1,19 +1,24 @@
-// Several dense matrices times the same few rows, in one launch.
+// Dense matrix-vector products for decode: several matrices times the same few tokens, in one launch.
 //
-// COLUMNS: the input's width. FORMATS: `X(F)` for each format F that occurs. THREADS; QUANTIZED_ROWS,
-// FLOAT_ROWS: rows of a block. TOKENS: activation rows that share an unpacking, which changes no result.
-// REPEATS: whether a step may have more rows than that.
+// Constants:
+//   COLUMNS: the width of the input.
+//   FORMATS: `X(F)` for each weight format F that occurs.
+//   THREADS: the block size.
+//   QUANTIZED_ROWS, FLOAT_ROWS: the weight rows of one thread block, for each kind of format.
+//   TOKENS: the tokens that are multiplied at once. It does not change the result.
+//   REPEATS: whether a step may have more tokens than TOKENS.
 #include "octets.cuh"
 #include "tile.cuh"
 
 SHARED_WITH_HOST constexpr int MAX_PARTS = 6;
 
+// One matrix of a launch.
 struct SHARED_WITH_HOST MatrixPart {
     const u8* weights;
     Output output;
-    u32 format;
+    u32 format;  // a `Format`
     u32 rows;
-    u32 first_block;
+    u32 first_block;  // the first thread block that works on this matrix
 };
 
 struct SHARED_WITH_HOST ProjectArgs {
@@ -28,12 +33,14 @@ struct SHARED_WITH_HOST ProjectArgs {
 constexpr int MAX_PARTIALS = larger(THREADS, THREADS / 32 * FLOAT_ROWS);
 using Partials = float[TOKENS][MAX_PARTIALS];
 
-template <int ROWS, int TERMS>
-DEVICE void finish(const ProjectArgs& args, const MatrixPart& part, const Partials& partials, u32 first_token) {
+// Adds up the TERMS partial sums of each row and token, and writes the results.
+template <int ROWS, int TERMS> DEVICE void finish(const ProjectArgs& args, const MatrixPart& part,
+                                                  const Partials& partials, u32 first_token) {
     __syncthreads();
     const u32 first_row = (blockIdx.x - part.first_block) * ROWS;
     for (u32 item = threadIdx.x; item < TOKENS * ROWS; item += THREADS) {
-        const u32 token = item / ROWS, row = item % ROWS;
+        const u32 token = item / ROWS;
+        const u32 row = item % ROWS;
         float sum = 0.0f;
 #pragma unroll
         for (int term = 0; term < TERMS; ++term) sum += partials[token][term * ROWS + row];
@@ -43,7 +50,7 @@ DEVICE void finish(const ProjectArgs& args, const MatrixPart& part, const Partia
     if (first_token + TOKENS < args.tokens) __syncthreads();
 }
 
-// Only the widest variants take more than one batch of rows.
+// Without REPEATS this is a constant, so the loops over the tokens compile to a single pass.
 DEVICE u32 token_count(const ProjectArgs& args) { return REPEATS ? args.tokens : TOKENS; }
 
 template <Format F>
@@ -51,12 +58,12 @@ DEVICE void project_quantized(const ProjectArgs& args, const MatrixPart& part, P
     using Rows = Tile<F, COLUMNS, QUANTIZED_ROWS, 8, THREADS>;
     const u32 first_row = (blockIdx.x - part.first_block) * QUANTIZED_ROWS;
     const Rows tile(first_row, part.rows - first_row);
-    const SharedQuants<COLUMNS, TOKENS, 8, 16> x = {Rows::spare_room()};
+    const SharedQuants<COLUMNS, TOKENS, 8, 16> x = {Rows::free_shared()};
     tile.fetch(part.weights, false);
     await_predecessor(args.stamp);
 
     for (u32 token = 0; token < token_count(args); token += TOKENS) {
-        // Rows past the last one are there, but hold anything.
+        // `x` is padded to whole batches of TOKENS. The padding holds garbage, and its results are dropped.
         x.template fetch<THREADS>(args.x, token);
         Rows::await_fetch();
         float sums[TOKENS] = {};
@@ -74,10 +81,13 @@ DEVICE void project_quantized(const ProjectArgs& args, const MatrixPart& part, P
     }
 }
 
-// The threads share the columns, and hold their weights in registers before the input is ready.
-template <Format F> DEVICE void project_float(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
-    constexpr u32 OCTETS = COLUMNS / 8, STEPS = ceil_div(OCTETS, THREADS), BATCH = TOKENS < 2 ? 1 : 2,
-                  SUMS = BATCH * FLOAT_ROWS;
+// The threads divide the columns among them, and load their weights into registers before the input is ready.
+template <Format F>
+DEVICE void project_float(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
+    constexpr u32 OCTETS = COLUMNS / 8;
+    constexpr u32 STEPS = ceil_div(OCTETS, THREADS);
+    constexpr u32 BATCH = TOKENS < 2 ? 1 : 2;
+    constexpr u32 SUMS = BATCH * FLOAT_ROWS;
     const u32 first_row = (blockIdx.x - part.first_block) * FLOAT_ROWS;
     Octet<F> weights[STEPS][FLOAT_ROWS];
 #pragma unroll
@@ -117,11 +127,13 @@ template <Format F> DEVICE void project_float(const ProjectArgs& args, const Mat
     }
 }
 
-template <Format F> DEVICE void project_part(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
+template <Format F>
+DEVICE void project_part(const ProjectArgs& args, const MatrixPart& part, Partials& partials) {
     if constexpr (is_float(F)) project_float<F>(args, part, partials);
     else project_quantized<F>(args, part, partials);
 }
 
+// Grid: the thread blocks of each part, one part after the other.
 KERNEL(project, THREADS, (TOKENS == 1 ? 1280 : 800) / THREADS, ProjectArgs) {
     __shared__ Partials partials;
     u32 index = 0;

@@ -1,13 +1,17 @@
-// Row-wise work on the residual, and the moves at a step's two ends.
+// Row-wise kernels on the residual: loading it, RMSNorm, the prefill form of the hyper-connection, and the
+// n-gram embedding. Also the small copies at the start and end of a step.
 //
-// HIDDEN, STREAMS, EPSILON.
+// Constants:
+//   HIDDEN, STREAMS: the width of one stream, and the number of streams. The residual is
+//       [row][STREAMS][HIDDEN].
+//   EPSILON: the epsilon of the RMSNorms.
 #include "activations.cuh"
 
 constexpr int THREADS = 256;
 constexpr int WIDTH = STREAMS * HIDDEN;
 constexpr int STEPS = ceil_div(HIDDEN, THREADS);
 
-// One stream of one row, spread over a block.
+// One stream of one row, held in the registers of a thread block.
 struct Stream {
     float values[STEPS];
 
@@ -41,10 +45,11 @@ struct SHARED_WITH_HOST CopyArgs {
     u64* stamp;
     uint4* to;
     const uint4* from;
-    u32 vectors;
+    u32 vectors;  // the size, in units of 16 bytes
 };
 
-// Small moves to and from mapped memory. Unlike a DMA they do not queue behind streamed experts.
+// Copies a small buffer to or from mapped host memory. Unlike a DMA, it does not queue behind expert uploads.
+// Grid: vectors / THREADS.
 KERNEL(copy_vectors, THREADS, 1, CopyArgs) {
     await_predecessor(args.stamp);
     const u32 at = blockIdx.x * THREADS + threadIdx.x;
@@ -53,12 +58,12 @@ KERNEL(copy_vectors, THREADS, 1, CopyArgs) {
 
 struct SHARED_WITH_HOST LoadArgs {
     u64* stamp;
-    const float* input;
+    const float* input;  // [row][width]
     float* residual;
-    u32 width;  // HIDDEN for embeddings, which start every stream
+    u32 width;  // WIDTH for a residual, or HIDDEN for embeddings, which go to every stream
 };
 
-// Grid: (rows, streams).
+// Initializes the residual from embeddings, or from the previous stage's residual. Grid: (rows, STREAMS).
 KERNEL(load_residual, THREADS, 1, LoadArgs) {
     await_predecessor(args.stamp);
     const float* from = args.input + u64(blockIdx.x) * args.width + blockIdx.y * HIDDEN % args.width;
@@ -68,13 +73,14 @@ KERNEL(load_residual, THREADS, 1, LoadArgs) {
 
 struct SHARED_WITH_HOST ActivateArgs {
     u64* stamp;
-    const float* input;
-    const float* factors;  // if given, the result is silu(input) * factor
+    const float* input;    // [row][stride]
+    const float* factors;  // [row][stride], or null
     Activations x;
     u32 stride;
-    u32 width;
+    u32 width;  // the columns in use
 };
 
+// Converts `input` to the forms of `x`. With `factors` it applies SwiGLU first: silu(input) * factor.
 // Grid: rows.
 KERNEL(activate, THREADS, 1, ActivateArgs) {
     await_predecessor(args.stamp);
@@ -91,17 +97,20 @@ KERNEL(activate, THREADS, 1, ActivateArgs) {
 struct SHARED_WITH_HOST NormArgs {
     u64* stamp;
     float* residual;
-    const float* pending;  // a block's result that is still to be added, or null
-    const float* weight;   // null to add only
-    float* stream_weights;
+    // [row][HIDDEN]: the previous block's result if it is still to be added, or null.
+    const float* pending;
+    const float* weight;    // [WIDTH]: the RMSNorm's weights, or null to skip the norm
+    float* stream_weights;  // [row][STREAMS]: the weights with which a block's result is added
     Activations x;
-    float stream_weight;
+    float stream_weight;  // what `stream_weights` is set to for the next block
 };
 
-// Grid: rows * streams.
+// Fused add and RMSNorm: adds `pending` to a stream, and writes the normed stream to `x`.
+// Grid: rows * STREAMS.
 KERNEL(norm_streams, THREADS, 1, NormArgs) {
     await_predecessor(args.stamp);
-    const u32 row = blockIdx.x / STREAMS, first = blockIdx.x % STREAMS * HIDDEN;
+    const u32 row = blockIdx.x / STREAMS;
+    const u32 first = blockIdx.x % STREAMS * HIDDEN;
     float* residual = args.residual + u64(blockIdx.x) * HIDDEN;
     Stream stream = Stream::at(residual);
     if (args.pending) {
@@ -130,7 +139,8 @@ struct SHARED_WITH_HOST SquashArgs {
     u32 rank;
 };
 
-// Between the two products of a prompt's hyper-connection. Grid: rows.
+// Prefill: computes `low` and `stream_weights` between the two GEMMs of a hyper-connection. hyper.cu has the
+// formulas. Grid: rows.
 KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
     await_predecessor(args.stamp);
     const auto mean = [&](u32 column) {
@@ -153,11 +163,11 @@ KERNEL(hyper_squash, THREADS, 1, SquashArgs) {
 
 struct SHARED_WITH_HOST BlendArgs {
     u64* stamp;
-    const float* blends;  // [row][each four streams][HIDDEN]
+    const float* blends;  // [row][STREAMS / 4][HIDDEN]: the gated sum of each four streams
     Activations x;
 };
 
-// The end of a prompt's hyper-connection. Grid: rows.
+// Prefill: ends a hyper-connection by taking the mean of the gated streams. Grid: rows.
 KERNEL(hyper_blend, THREADS, 1, BlendArgs) {
     await_predecessor(args.stamp);
     constexpr int PARTS = ceil_div(STREAMS, 4);
@@ -184,13 +194,15 @@ struct SHARED_WITH_HOST NgramGateArgs {
     const float* conv_norm;
 };
 
-// Grid: (rows, streams).
+// Adds the n-gram value to each stream, gated by the dot product of the normed key and the normed stream. The
+// RMSNorm of the gated value then overwrites the key. Grid: (rows, STREAMS).
 KERNEL(ngram_gate, THREADS, 1, NgramGateArgs) {
     await_predecessor(args.stamp);
     const u32 first = blockIdx.y * HIDDEN;
     float* residual = args.residual + u64(blockIdx.x) * WIDTH + first;
     float* products = args.products + u64(blockIdx.x) * (WIDTH + HIDDEN);
-    const Stream before = Stream::at(residual), key = Stream::at(products + first);
+    const Stream before = Stream::at(residual);
+    const Stream key = Stream::at(products + first);
     Stream gated = Stream::at(products + WIDTH);
     const float score =
         key.normed(args.key_norm + first).dot(before.normed(args.query_norm + first)) * rsqrtf(float(HIDDEN));
@@ -210,14 +222,15 @@ struct SHARED_WITH_HOST NgramConvArgs {
     u64* stamp;
     const Row* rows;
     float* residual;
-    const float* products;
-    const float* conv;
-    History history;
+    const float* products;  // as `ngram_gate` has left them
+    const float* conv;      // [WIDTH][taps]
+    History history;        // the convolution's earlier inputs
     u32 taps;
     u32 dilation;
-    u32 remember;
+    u32 remember;  // whether to write `history`; prefill launches `remember` instead
 };
 
+// Adds the SiLU of a dilated causal convolution of the gated n-gram values to the residual.
 // Grid: (rows, WIDTH / THREADS).
 KERNEL(ngram_conv, THREADS, 1, NgramConvArgs) {
     await_predecessor(args.stamp);
@@ -238,16 +251,18 @@ KERNEL(ngram_conv, THREADS, 1, NgramConvArgs) {
 struct SHARED_WITH_HOST RememberArgs {
     u64* stamp;
     const Row* rows;
-    const u32* run_starts;
-    const float* values;
+    const u32* run_starts;  // the first row of each run
+    const float* values;    // [row][stride]
     History history;
     u32 stride;
 };
 
-// Writes a prompt's last rows to a history, once nothing reads the older ones. Grid: (runs, rows to keep).
+// Prefill: saves each run's last rows in a `History`. It runs after every kernel that reads the older
+// entries. Grid: (runs, rows to keep).
 KERNEL(remember, THREADS, 1, RememberArgs) {
     await_predecessor(args.stamp);
-    const u32 start = args.run_starts[blockIdx.x], run_rows = args.rows[start].run_rows;
+    const u32 start = args.run_starts[blockIdx.x];
+    const u32 run_rows = args.rows[start].run_rows;
     if (blockIdx.y >= run_rows) return;
     const u32 index = start + run_rows - 1 - blockIdx.y;
     float* to = args.history.at(args.rows[index].slot, args.rows[index].index);

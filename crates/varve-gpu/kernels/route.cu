@@ -1,6 +1,11 @@
-// Picks each row's experts, decides where each one is computed, and adds up their outputs.
+// MoE routing: picks each row's experts, decides where each expert is computed, and adds up their outputs.
 //
-// HIDDEN, EXPERTS, USED.
+// A use is one row going through one expert, numbered `row * USED + rank`. A job is one expert with its
+// uses. In decode, an expert that misses the cache is either read by the GPU over PCIe or computed by the
+// CPU. It is reachable if it lies in pinned memory, where the GPU can read it.
+//
+// Constants, besides those of routing.cuh:
+//   HIDDEN: the model's width.
 #include "activations.cuh"
 #include "expert_cache.cuh"
 #include "mailbox.cuh"
@@ -10,14 +15,15 @@ constexpr int ROUTE_THREADS = 512;
 
 struct SHARED_WITH_HOST PickArgs {
     u64* stamp;
-    const float* logits;
-    u32* experts;
-    float* weights;
+    const float* logits;  // [row][stride]
+    u32* experts;         // [row][USED]
+    float* weights;       // [row][USED]
     u32 stride;
     u32 rows;
 };
 
-// For a prompt, whose experts the host places. A warp per row.
+// Prefill: picks each row's experts, and leaves their placement to the host. A warp takes one row.
+// Grid: rows / 4.
 KERNEL(pick, 128, 1, PickArgs) {
     await_predecessor(args.stamp);
     const u32 row = blockIdx.x * 4 + warp_id();
@@ -26,57 +32,65 @@ KERNEL(pick, 128, 1, PickArgs) {
                      args.weights + row * USED);
 }
 
+// How this step treats cache misses. The host writes it before each step.
 struct SHARED_WITH_HOST Policy {
-    u32 step;
-    float pcie_share;  // of the misses
-    // Whether each layer may name an expert for a background copy: one that the PCIe link reaches, or one that it
-    // does not.
+    u32 step;          // the step's number, which is the clock of `Heat`
+    float pcie_share;  // the fraction of the reachable misses that the GPU reads over PCIe
+    // Whether each layer may admit one more expert to the cache by a background copy: a reachable one, or an
+    // unreachable one.
     u32 admit_reachable;
     u32 admit_unreachable;
 };
 
+// Where an expert's weights are read from, or that the CPU computes it.
 enum Place { IN_VRAM, OVER_PCIE, ON_CPU };
 
 struct SHARED_WITH_HOST RouteArgs {
     u64* stamp;
-    const float* logits;
-    const float* x;
+    const float* logits;  // [row][logit_stride]
+    const float* x;       // [row][x_stride]: the experts' input, which is sent to the CPU for its misses
     const Policy* policy;
     Routed* routed;
     ExpertJob* jobs;
-    u32* inputs;   // per output row of the GPU: the row that it is for
-    u32* outputs;  // per use: its output row
-    float* weights;
-    u16* routing;  // per use, for the host: its expert, and its Place from bit 14 on
-    Admission* admission;
+    u32* inputs;     // for each output row of the GPU: the row of `x` that it is computed from
+    u32* outputs;    // for each use: its output row, with ON_HOST if the CPU computes it
+    float* weights;  // for each use: its routing weight
+    // For each use, for the host's counters: its expert, with its `Place` from bit 14 on.
+    u16* routing;
+    Admission* admission;          // receives the expert to copy in the background, if any
     const Prefetches* prefetches;  // null if nothing was fetched ahead for this layer
     CacheTable cache;
     Mailbox mailbox;
     SlotPool pool;
-    u32 first_expert;
-    u32 expert_set;
+    u32 first_expert;  // the number of this layer's first expert in `cache`
+    u32 expert_set;    // names this layer's experts to the CPU
     u32 logit_stride;
     u32 x_stride;
     u32 rows;
 };
 
-// One layer's experts, as one step sees them.
+// The state of routing one layer, in shared memory.
 struct Layer {
     u8* address[EXPERTS];  // in its slot, or else on the host
     float heat[EXPERTS];
     u32 slot[EXPERTS];
-    u32 rows[EXPERTS];  // a bit for each row that uses it
-    u16 first_output[EXPERTS];
+    u32 rows[EXPERTS];          // a bit for each row that uses it
+    u16 first_output[EXPERTS];  // the output row of its first use
     u8 place[EXPERTS];
     bool is_prefetched[EXPERTS];
-    u32 chosen[MAX_USES];
-    u16 misses[MAX_USES];
-    u16 ranked_misses[MAX_USES];
-    u32 hit_count, reachable, gpu_uses, cpu_uses, cpu_rows;
+    u32 chosen[MAX_USES];         // for each use: its expert
+    u16 misses[MAX_USES];         // the reachable misses, in any order
+    u16 ranked_misses[MAX_USES];  // the same, hottest first
+    u32 hit_count;                // the chosen experts that are cached
+    u32 reachable;                // the length of `misses`
+    u32 gpu_uses;
+    u32 cpu_uses;
+    u32 cpu_rows;             // a bit for each row whose input the CPU needs
     u32 hottest_unreachable;  // its heat, with the expert in the low ten bits
 };
 
-// The hottest misses cross PCIe. They get the first jobs, so that the PCIe link starts at once.
+// Decides where a chosen expert is computed, and writes its job unless the CPU computes it. The hottest
+// `pcie_jobs` misses are read over PCIe. They get the first jobs, so that their transfers start at once.
 DEVICE void place_expert(const RouteArgs& args, Layer& layer, u32 expert, u32 pcie_jobs) {
     Place place = IN_VRAM;
     u32 job = 0;
@@ -94,13 +108,15 @@ DEVICE void place_expert(const RouteArgs& args, Layer& layer, u32 expert, u32 pc
         place = ON_CPU;
         atomicMax(&layer.hottest_unreachable, (order_key(layer.heat[expert]) & ~1023u) | expert);
     }
-    const u32 uses = __popc(layer.rows[expert]),
-              first = atomicAdd(place == ON_CPU ? &layer.cpu_uses : &layer.gpu_uses, uses);
-    layer.place[expert] = place, layer.first_output[expert] = first;
+    const u32 uses = __popc(layer.rows[expert]);
+    const u32 first = atomicAdd(place == ON_CPU ? &layer.cpu_uses : &layer.gpu_uses, uses);
+    layer.place[expert] = place;
+    layer.first_output[expert] = first;
     if (place == ON_CPU) atomicOr(&layer.cpu_rows, layer.rows[expert]);
     else args.jobs[job] = {layer.address[expert], nullptr, first, uses};
 }
 
+// Copies the inputs that the CPU needs to the mailbox, and posts the request.
 DEVICE void post_misses(const RouteArgs& args, const Layer& layer, u32 ticket) {
     for (u32 rows = layer.cpu_rows; rows != 0; rows &= rows - 1) {
         const u32 row = __ffs(rows) - 1;
@@ -108,14 +124,17 @@ DEVICE void post_misses(const RouteArgs& args, const Layer& layer, u32 ticket) {
         for (u32 at = threadIdx.x; at < HIDDEN / 4; at += ROUTE_THREADS)
             reinterpret_cast<float4*>(args.mailbox.inputs + row * HIDDEN)[at] = from[at];
     }
-    if (threadIdx.x == 0)
-        args.mailbox.header->expert_set = args.expert_set, args.mailbox.header->misses = layer.cpu_uses;
+    if (threadIdx.x == 0) {
+        args.mailbox.header->expert_set = args.expert_set;
+        args.mailbox.header->misses = layer.cpu_uses;
+    }
     __syncthreads();
-    // The last thread, because the first warps go on to look for victims.
+    // The last thread does this slow store, because the first warps go on to `assign_slots`.
     if (threadIdx.x == ROUTE_THREADS - 1) store_release_system(&args.mailbox.header->request, ticket);
 }
 
-// Gives slots to the experts that cross PCIe, and to the hottest one that does not.
+// Gives cache slots to the experts that are read over PCIe. If the policy allows, the hottest other miss gets
+// a slot too, for the host to fill in the background.
 DEVICE void assign_slots(const RouteArgs& args, const Layer& layer, const Policy& policy, u32 pcie_jobs) {
     const bool admits_unreachable = policy.admit_unreachable && layer.hottest_unreachable != 0;
     const u32 wanted =
@@ -126,33 +145,38 @@ DEVICE void assign_slots(const RouteArgs& args, const Layer& layer, const Policy
     for (u32 job = warp_id(); job < wanted; job += ROUTE_THREADS / 32) {
         const u32 expert = job == pcie_jobs && admits_unreachable ? layer.hottest_unreachable % 1024
                                                                   : layer.ranked_misses[job];
-        const u32 numbered = args.first_expert + expert;
+        const u32 global_id = args.first_expert + expert;
         if (layer.slot[expert] == FILLING) continue;
-        const Victim victim = find_victim(args.cache, args.pool, policy.step, policy.step * 251 + args.expert_set,
-                                          job, wanted, in_use);
+        const Victim victim = find_victim(args.cache, args.pool, policy.step,
+                                          policy.step * 251 + args.expert_set, job, wanted, in_use);
         if (lane_id() != 0 || victim.slot == NOWHERE) continue;
         if (job < pcie_jobs) {
             args.jobs[job].fill = args.cache.slot_address[victim.slot];
-            give_slot(args.cache, victim.slot, numbered);
+            give_slot(args.cache, victim.slot, global_id);
         } else if (victim.heat < layer.heat[expert]) {
             evict(args.cache, victim.slot);
-            args.cache.owner[victim.slot] = args.cache.slot_of[numbered] = FILLING;
-            *args.admission = {numbered, victim.slot};
+            args.cache.owner[victim.slot] = args.cache.slot_of[global_id] = FILLING;
+            *args.admission = {global_id, victim.slot};
         }
     }
 }
 
-// For decode rows. One block.
+// Decode: picks each row's experts, writes the GPU's jobs, posts the CPU's share to the mailbox, and updates
+// the expert cache. Grid: one block.
 KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
     __shared__ Layer layer;
     const Policy policy = *args.policy;
-    const u32 ticket = args.routed->ticket + 1, uses = args.rows * USED;
+    const u32 ticket = args.routed->ticket + 1;
+    const u32 uses = args.rows * USED;
     for (u32 expert = threadIdx.x; expert < EXPERTS; expert += ROUTE_THREADS) {
-        const u32 numbered = args.first_expert + expert, slot = args.cache.slot_of[numbered];
-        layer.heat[expert] = args.cache.heat[numbered].at(policy.step);
+        const u32 global_id = args.first_expert + expert;
+        const u32 slot = args.cache.slot_of[global_id];
+        layer.heat[expert] = args.cache.heat[global_id].at(policy.step);
         layer.address[expert] =
-            slot < FILLING ? args.cache.slot_address[slot] : args.cache.host_address[numbered];
-        layer.slot[expert] = slot, layer.rows[expert] = 0, layer.is_prefetched[expert] = false;
+            slot < FILLING ? args.cache.slot_address[slot] : args.cache.host_address[global_id];
+        layer.slot[expert] = slot;
+        layer.rows[expert] = 0;
+        layer.is_prefetched[expert] = false;
     }
     if (threadIdx.x == 0)
         layer.hit_count = layer.reachable = layer.gpu_uses = layer.cpu_uses = layer.cpu_rows =
@@ -182,9 +206,11 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
     }
     __syncthreads();
     for (u32 use = threadIdx.x; use < uses; use += ROUTE_THREADS) {
-        const u32 expert = layer.chosen[use], row = use / USED,
-                  earlier = __popc(layer.rows[expert] & ((1u << row) - 1));
-        const u32 output = layer.first_output[expert] + earlier, place = layer.place[expert];
+        const u32 expert = layer.chosen[use];
+        const u32 row = use / USED;
+        const u32 earlier = __popc(layer.rows[expert] & ((1u << row) - 1));
+        const u32 output = layer.first_output[expert] + earlier;
+        const u32 place = layer.place[expert];
         if (place == ON_CPU) args.mailbox.misses[output] = {expert, row, output};
         else args.inputs[output] = row;
         args.outputs[use] = place == ON_CPU ? output | ON_HOST : output;
@@ -195,7 +221,8 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
     }
     if (threadIdx.x == 0) {
         args.routed->pcie_jobs = pcie_jobs;
-        args.routed->jobs = pcie_jobs + layer.hit_count, args.routed->posted = layer.cpu_uses > 0;
+        args.routed->jobs = pcie_jobs + layer.hit_count;
+        args.routed->posted = layer.cpu_uses > 0;
         if (layer.cpu_uses > 0) args.routed->ticket = ticket;
     }
     if (layer.cpu_uses > 0) post_misses(args, layer, ticket);
@@ -209,7 +236,8 @@ struct SHARED_WITH_HOST PublishArgs {
     u32 count;
 };
 
-// Follows the background copies in their stream. A step that runs meanwhile may see either state of a word.
+// Enters experts in the slot table after their background copies, in the same stream as those. A step that
+// runs meanwhile may see the old or the new value of each word. Grid: one block.
 KERNEL(publish_admissions, 64, 1, PublishArgs) {
     for (u32 i = threadIdx.x; i < args.count; i += 64) {
         const Admission admission = args.admissions[i];
@@ -221,21 +249,26 @@ KERNEL(publish_admissions, 64, 1, PublishArgs) {
 
 struct SHARED_WITH_HOST CombineArgs {
     u64* stamp;
-    const u32* outputs;
+    const u32* outputs;  // see `RouteArgs`, as for `weights`
     const float* weights;
-    const float* gpu_outputs;
-    const float* host_outputs;
+    const float* gpu_outputs;     // [output row][HIDDEN]
+    const float* host_outputs;    // [output row][HIDDEN], in host memory
     const float* shared_outputs;  // null without a shared expert
+    // [row][shared_stride]: the logit of the shared expert's sigmoid gate.
     const float* shared_logits;
     Output residual;
     u32 shared_stride;
 };
 
-// Adds the experts in routing order, wherever they were computed. Grid: (HIDDEN / 128, rows).
+// Adds up each row's weighted expert outputs and the shared expert's. The order is that of the routing, so
+// the result does not depend on where an expert was computed. Grid: (HIDDEN / 128, rows).
 KERNEL(combine, 128, 1, CombineArgs) {
-    const u32 row = blockIdx.y, column = min(blockIdx.x * 128 + threadIdx.x, u32(HIDDEN - 1));
+    const u32 row = blockIdx.y;
+    const u32 column = min(blockIdx.x * 128 + threadIdx.x, u32(HIDDEN - 1));
     const float* sources[USED];
-    float weights[USED], values[USED], sum = 0.0f;
+    float weights[USED];
+    float values[USED];
+    float sum = 0.0f;
 #pragma unroll
     for (int rank = 0; rank < USED; ++rank) {
         const u32 output = args.outputs[row * USED + rank];

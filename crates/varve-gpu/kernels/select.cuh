@@ -1,4 +1,4 @@
-// The largest few of many keys, by radix selection.
+// Top-k selection by radix select, with one thread block of SELECT_THREADS.
 #pragma once
 #include "common.cuh"
 
@@ -9,8 +9,11 @@ struct Threshold {
     u32 ties;  // how many keys equal to it are chosen
 };
 
+// Finds the `count`th largest of `size` keys, with histograms of 11, 11 and 10 bits.
+// `key_at(i)` returns key i.
 template <typename KeyAt> DEVICE Threshold find_threshold(KeyAt key_at, u32 size, u32 count) {
-    constexpr int BINS = 2048, OWN = BINS / SELECT_THREADS;
+    constexpr int BINS = 2048;
+    constexpr int OWN = BINS / SELECT_THREADS;
     __shared__ u32 bins[BINS];
     __shared__ u32 of_warp[SELECT_THREADS / 32];
     __shared__ Threshold found;
@@ -51,36 +54,44 @@ template <typename KeyAt> DEVICE Threshold find_threshold(KeyAt key_at, u32 size
     return threshold;
 }
 
-// A whole block calls `emit(rank, index)` for the `count <= size` largest keys, ranked by index. Of equal
-// keys the lower indices are chosen.
+// Calls `emit(rank, index)` for each of the `count` largest keys, where `count <= size`. The ranks are in the
+// order of the indices. Of equal keys, those with lower indices are chosen. Every thread must call this.
 template <typename KeyAt, typename Emit>
 DEVICE void select_largest(KeyAt key_at, u32 size, u32 count, Emit emit) {
     __shared__ uint2 of_warp[SELECT_THREADS / 32];
     const Threshold threshold = find_threshold(key_at, size, count);
     const u32 share = (size + SELECT_THREADS - 1) / SELECT_THREADS * 32;
-    const u32 begin = min(warp_id() * share, size), end = min(begin + share, size);
-    i32 greater = 0, equal = 0;
+    const u32 begin = min(warp_id() * share, size);
+    const u32 end = min(begin + share, size);
+    i32 greater = 0;
+    i32 equal = 0;
 #pragma unroll 4
     for (u32 at = begin + lane_id(); at < end; at += 32) {
         const u32 key = key_at(at);
-        greater += key > threshold.key, equal += key == threshold.key;
+        greater += key > threshold.key;
+        equal += key == threshold.key;
     }
-    greater = warp_sum(greater), equal = warp_sum(equal);
+    greater = warp_sum(greater);
+    equal = warp_sum(equal);
     if (lane_id() == 0) of_warp[warp_id()] = make_uint2(greater, equal);
     __syncthreads();
     const uint2 earlier = lane_id() < warp_id() ? of_warp[lane_id()] : make_uint2(0, 0);
-    u32 greater_before = warp_sum(i32(earlier.x)), equal_before = warp_sum(i32(earlier.y));
+    u32 greater_before = warp_sum(i32(earlier.x));
+    u32 equal_before = warp_sum(i32(earlier.y));
     const u32 lower_lanes = (1u << lane_id()) - 1;
     for (u32 first = begin; first < end; first += 32) {
-        const u32 at = first + lane_id(), key = key_at(min(at, end - 1));
-        const bool is_greater = at < end && key > threshold.key, is_equal = at < end && key == threshold.key;
-        const u32 greater_lanes = __ballot_sync(FULL_WARP, is_greater),
-                  equal_lanes = __ballot_sync(FULL_WARP, is_equal);
+        const u32 at = first + lane_id();
+        const u32 key = key_at(min(at, end - 1));
+        const bool is_greater = at < end && key > threshold.key;
+        const bool is_equal = at < end && key == threshold.key;
+        const u32 greater_lanes = __ballot_sync(FULL_WARP, is_greater);
+        const u32 equal_lanes = __ballot_sync(FULL_WARP, is_equal);
         const u32 ties = equal_before + __popc(equal_lanes & lower_lanes);
         if (is_greater || (is_equal && ties < threshold.ties)) {
             emit(greater_before + __popc(greater_lanes & lower_lanes) + min(ties, threshold.ties), at);
         }
-        greater_before += __popc(greater_lanes), equal_before += __popc(equal_lanes);
+        greater_before += __popc(greater_lanes);
+        equal_before += __popc(equal_lanes);
     }
     __syncthreads();
 }

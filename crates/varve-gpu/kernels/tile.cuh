@@ -1,37 +1,44 @@
-// Quantised rows times a few activation rows.
+// The core of the quantized matrix-vector products: some weight rows times a few rows of int8 activations.
 //
-// A block first copies its rows to shared memory: the whole matrix is then in flight at once, in full lines,
-// however badly its blocks are aligned. A thread takes one segment of one row, and neighbouring lanes take
-// neighbouring rows, so they read the same activations and every offset in a block is a constant.
+// A thread block first copies its weight rows to shared memory. The whole matrix is then in flight at once,
+// in full cache lines, however badly its quantized blocks are aligned.
+//
+// Each row is divided into segments of SEGMENT_GROUPS groups, and a thread takes one segment of one row.
+// Neighbouring lanes take neighbouring rows, so they read the same activations, and every offset within a
+// quantized block is a constant.
 #pragma once
 #include "activations.cuh"
 #include "formats.cuh"
 
 constexpr DEVICE int alignment_of(int bytes) { return bytes % 16 == 0 ? 16 : bytes & -bytes; }
 
-// IS_WHOLE: the matrix has no last tile with fewer rows.
+// ROWS rows of ROW_VALUES weights, staged in dynamic shared memory. IS_WHOLE says that the matrix's rows are
+// a multiple of ROWS, so that no tile is short.
 template <Format F, int ROW_VALUES, int ROWS, int SEGMENT_GROUPS, int BLOCK_THREADS, bool IS_WHOLE = false>
 struct Tile {
-    static constexpr int GROUPS = ROW_VALUES / 32, SEGMENTS = ceil_div(GROUPS, SEGMENT_GROUPS);
-    static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES),
-                         SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
-    // The rows are widened to whole lines at the front, and have slack for reads past their end.
+    static constexpr int GROUPS = ROW_VALUES / 32;
+    static constexpr int SEGMENTS = ceil_div(GROUPS, SEGMENT_GROUPS);
+    static constexpr int ROW_BYTES = row_bytes(F, ROW_VALUES);
+    static constexpr int SEGMENT_BYTES = row_bytes(F, 32 * SEGMENT_GROUPS);
+    // The copy starts at a multiple of 128 bytes, and is followed by slack for reads past the last row.
     static constexpr int STAGE_BYTES = (ROWS * ROW_BYTES + 128 + 32 + 15) / 16 * 16;
     static constexpr int SHARED_BYTES = STAGE_BYTES + 4 * codebook_words(F);
-    u64 start;           // of the staged bytes in the matrix
-    u32 first_row, end;  // in the stage
+    u64 start;      // the byte of the matrix at which the copy starts
+    u32 first_row;  // the byte of the copy at which the first row starts
+    u32 end;        // the byte of the copy at which the last row ends
 
     DEVICE static u32 row() { return threadIdx.x % ROWS; }
     DEVICE static u32 segment() { return threadIdx.x / ROWS; }
     DEVICE static u32* book() { return reinterpret_cast<u32*>(dynamic_shared() + STAGE_BYTES); }
-    DEVICE static u8* spare_room() { return dynamic_shared() + SHARED_BYTES; }
+    // The dynamic shared memory after the rows and the codebook.
+    DEVICE static u8* free_shared() { return dynamic_shared() + SHARED_BYTES; }
 
     DEVICE Tile(u32 first, u32 rows) : start(u64(first) * ROW_BYTES / 128 * 128) {
         first_row = first * u32(ROW_BYTES) % 128;
         end = first_row + (IS_WHOLE ? ROWS : min(rows, u32(ROWS))) * ROW_BYTES;
     }
 
-    // Calls `use(at)` for each 16 bytes that this thread moves, counted from its first.
+    // Calls `use(at)` for each 16 bytes that this thread copies. `at` counts bytes from the first of them.
     template <typename Use> DEVICE void for_each_vector(Use use) const {
 #pragma unroll
         for (u32 first = 0; first < ROWS * ROW_BYTES + (ROWS * ROW_BYTES % 128 ? 128 : 0);
@@ -41,7 +48,8 @@ struct Tile {
         }
     }
 
-    // Only reads through L1 ask the PCIe link for whole lines; others get little more than half its rate.
+    // Starts to copy the rows. Only loads through L1 request whole cache lines over PCIe; others reach little
+    // more than half its bandwidth.
     DEVICE void fetch(const u8* matrix, bool over_pcie) const {
         stage_codebook<F, BLOCK_THREADS>(book());
         const u8* from = matrix + start + 16 * threadIdx.x;
@@ -57,6 +65,7 @@ struct Tile {
         __syncthreads();
     }
 
+    // Copies the staged rows to the same place in another copy of the matrix.
     DEVICE void write_to(u8* matrix) const {
         const u8* from = dynamic_shared() + 16 * threadIdx.x;
         u8* to = matrix + start + 16 * threadIdx.x;
@@ -81,24 +90,24 @@ struct Tile {
     }
 };
 
-// Some rows of quants in shared memory. A gap of PAD bytes after each segment puts segments in different
-// banks.
+// ROWS rows of int8 activations in shared memory. PAD bytes after each segment avoid bank conflicts.
 template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants {
-    static constexpr int GROUPS = VALUES / 32, SEGMENT_BYTES = 32 * SEGMENT_GROUPS + PAD;
+    static constexpr int GROUPS = VALUES / 32;
+    static constexpr int SEGMENT_BYTES = 32 * SEGMENT_GROUPS + PAD;
     static constexpr int ROW_BYTES = ceil_div(GROUPS, SEGMENT_GROUPS) * SEGMENT_BYTES;
-    u8* room;
+    u8* memory;
 
-    DEVICE GroupScale* scales() const { return reinterpret_cast<GroupScale*>(room + ROWS * ROW_BYTES); }
+    DEVICE GroupScale* scales() const { return reinterpret_cast<GroupScale*>(memory + ROWS * ROW_BYTES); }
     DEVICE const uint4* quants(int row, u32 segment, int group) const {
-        return reinterpret_cast<const uint4*>(room + segment * SEGMENT_BYTES +
+        return reinterpret_cast<const uint4*>(memory + segment * SEGMENT_BYTES +
                                               (row * ROW_BYTES + 32 * group));
     }
     DEVICE GroupScale scale(int row, u32 segment, int group) const {
         return (scales() + segment * SEGMENT_GROUPS)[row * GROUPS + group];
     }
 
-    // Starts the block's copy of rows of `x`: one trip to L2, where each group of a product would make its
-    // own. It goes through L1, where the blocks on one SM share it.
+    // Starts to copy rows of `x`. That is one round trip to L2, where reading them in the product would make
+    // one for each group. The copy goes through L1, so the thread blocks on one SM share it.
     template <int BLOCK_THREADS> DEVICE void fetch(const Activations& x, u32 first_row) const {
         constexpr int STEPS = ceil_div(ROWS * GROUPS, BLOCK_THREADS);
         uint2 words[STEPS];
@@ -111,7 +120,7 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
         for (u32 first = 0; first < VALUES; first += 16 * BLOCK_THREADS) {
             const u32 at = first + 16 * threadIdx.x;
             const i8* from = x.quants + (first_row * VALUES + at);
-            u8* to = room + at + at / (32 * SEGMENT_GROUPS) * PAD;
+            u8* to = memory + at + at / (32 * SEGMENT_GROUPS) * PAD;
 #pragma unroll
             for (int row = 0; row < ROWS; ++row) {
                 if (at < VALUES) copy_async16_cached(to + row * ROW_BYTES, from + row * VALUES);
@@ -126,12 +135,16 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
 
 // A group's share of a dot product: `codes * code_factor + minima * minima_factor`.
 struct GroupProduct {
-    float codes, code_factor, minima, minima_factor;
+    float codes;
+    float code_factor;
+    float minima;
+    float minima_factor;
 };
 
 template <Format F>
 DEVICE GroupProduct multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
-    const uint4 first = quants[0], second = quants[1];
+    const uint4 first = quants[0];
+    const uint4 second = quants[1];
     const auto dot = [](const u32* codes, uint4 quants, i32 sum) {
         sum = dp4a(i32(codes[1]), i32(quants.y), dp4a(i32(codes[0]), i32(quants.x), sum));
         return dp4a(i32(codes[3]), i32(quants.w), dp4a(i32(codes[2]), i32(quants.z), sum));
