@@ -58,7 +58,7 @@ pub fn shrunk(blueprint: Blueprint) -> Blueprint {
 /// One thread and no GPU.
 pub fn on_cpu(context: usize) -> Options {
     let mut options = Options::default();
-    (options.gpus, options.threads, options.max_context) = (GpuSelection::None, Some(1), Some(context));
+    (options.plan.gpus, options.plan.threads, options.plan.max_context) = (GpuSelection::None, Some(1), Some(context));
     options
 }
 

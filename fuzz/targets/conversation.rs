@@ -33,7 +33,7 @@ static SAVED: LazyLock<[Saved; 2]> =
 /// Answers prompts of these lengths, each the start of the longer ones. Gives the tokens that were reused.
 fn converse(model: &Model, folder: &Path, lengths: &[usize]) -> usize {
     let mut options = on_cpu(CONTEXT);
-    (options.conversation_dir, options.conversation_cache_mib) = (Some(folder.to_owned()), Some(8));
+    (options.machine.conversation_dir, options.plan.conversation_cache_mib) = (Some(folder.to_owned()), Some(8));
     let engine = Engine::start(model.clone(), &options, &|_| {}).unwrap();
     let answer = |&length: &usize| match engine.generate(Request::new(vec![7; length], 2)).unwrap().wait() {
         Ok((_, summary)) => summary.reused_tokens,

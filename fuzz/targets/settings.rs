@@ -54,7 +54,7 @@ fn init() {
 fuzz_target!(init: init(), |data: &[u8]| {
     let Some(mut options) = options(data) else { return };
     // No file that the input names is opened.
-    (options.mtp, options.mmproj, options.vision, options.conversation_dir) = (None, None, false, None);
+    (options.model.mtp, options.model.mmproj, options.model.vision, options.machine.conversation_dir) = (None, None, false, None);
     if is_new(format!("{options:?}")) {
         let _ = varve_engine::plan(MODEL.clone(), &two_gpus(), &options);
     }

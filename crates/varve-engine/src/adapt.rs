@@ -1,24 +1,25 @@
 //! Applies the options that change the model itself.
 
 use varve_model::Model;
-use varve_plan::{Options, PlanError};
+use varve_plan::PlanError;
 
 use crate::Result;
+use crate::options::Options;
 
 /// The longest context that Qwen3.8-Flash-Next's makers vouch for; YaRN is not chosen for more.
 const MAX_AUTOMATIC_CONTEXT: usize = 1 << 20;
 
 /// Sets the KV format, and YaRN if the options ask for it or for a context that needs it.
 pub fn adapt(model: &mut Model, options: &Options) -> Result<()> {
-    model.set_kv_format(options.kv)?;
+    model.set_kv_format(options.plan.kv)?;
     let beyond = model.program.context_length + 1..=MAX_AUTOMATIC_CONTEXT;
     let most = model.program.context_length.max(MAX_AUTOMATIC_CONTEXT);
-    if let Some(factor) = options.rope_scale {
+    if let Some(factor) = options.model.rope_scale {
         model.set_yarn(factor)?;
-    } else if let Some(context) = options.max_context.filter(|&context| context > most) {
+    } else if let Some(context) = options.plan.max_context.filter(|&context| context > most) {
         let reason = format!("expected 1 to {most}, got {context}; a longer context needs --rope-scale");
         return Err(PlanError::Refused { option: "--max-context", reason }.into());
-    } else if let Some(context) = options.max_context.filter(|context| beyond.contains(context)) {
+    } else if let Some(context) = options.plan.max_context.filter(|context| beyond.contains(context)) {
         let trained = model.trained_context();
         let factor = context.div_ceil(trained);
         model.set_yarn(factor as f64)?;

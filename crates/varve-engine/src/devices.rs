@@ -7,8 +7,9 @@ use varve_device::{
 };
 use varve_gpu::driver::Context;
 use varve_memory::{ExpertStore, Holding, Ranking};
-use varve_plan::{GpuPlan, Options, Plan, StagePlan};
+use varve_plan::{GpuPlan, Plan, StagePlan};
 
+use crate::options::Options;
 use crate::{Loading, Machine, Result, survey};
 
 /// A model that has been loaded on this machine.
@@ -26,10 +27,10 @@ pub fn open(
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<OpenedDevices> {
-    let contexts = survey::open_gpus(&options.gpus)?;
+    let contexts = survey::open_gpus(&options.plan.gpus)?;
     // Without a GPU no choice depends on the CPU's rates.
     let hardware = survey::describe(&contexts, options, !contexts.is_empty())?;
-    let mut plan = varve_plan::plan(program, machine.backends(), &hardware, options)?;
+    let mut plan = varve_plan::plan(program, machine.backends(), &hardware, &options.plan)?;
     share_ram(&mut plan, program, ranking);
 
     // The contexts of the GPUs that the plan leaves out are closed here.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use varve_device::{Device, Image, KernelTime, PAGE_TOKENS, StageSpec};
 use varve_gguf::Gguf;
 use varve_model::Model;
-use varve_plan::{Hardware, Options, Plan};
+use varve_plan::{Hardware, Plan};
 
 use crate::adapt::adapt;
 use crate::cache::Cache;
@@ -16,6 +16,7 @@ use crate::drafts::{DraftHead, choose_draft_head};
 use crate::guard::{Alarm, reading};
 use crate::images::{Encoder, choose_vision_encoder};
 use crate::monitor::{Monitor, Observation};
+use crate::options::Options;
 use crate::pipeline::Pipeline;
 use crate::request::Limits;
 use crate::routing::RoutingLog;
@@ -231,7 +232,7 @@ impl Engine {
 /// The plan that [`Engine::start`] would make on some hardware. It reads no weights, so an outline will do.
 pub fn plan(mut model: Model, hardware: &Hardware, options: &Options) -> Result<Plan> {
     prepare(&mut model, options)?;
-    Ok(varve_plan::plan(&model.program, Machine::default().backends(), hardware, options)?)
+    Ok(varve_plan::plan(&model.program, Machine::default().backends(), hardware, &options.plan)?)
 }
 
 fn prepare(model: &mut Model, options: &Options) -> Result<()> {

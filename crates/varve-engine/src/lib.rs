@@ -35,6 +35,7 @@ mod images;
 mod inputs;
 mod machine;
 mod monitor;
+mod options;
 mod pipeline;
 mod request;
 mod response;
@@ -54,12 +55,12 @@ mod threads;
 
 pub use cache::CacheSalt;
 pub use constraint::Constraint;
-pub use drafts::STRATA_HEAD_ADVICE;
 pub use engine::{Engine, Loading, plan};
 pub use error::{Error, Result};
 pub use images::{PlacedImage, choose_vision_encoder, image_reader, image_tokens, place_images};
 pub use machine::Machine;
 pub use monitor::{GpuReading, Interval, Observation, StageReading, Work};
+pub use options::{ExpertProfile, MachineOptions, ModelOptions, Options, RoutingOptions};
 pub use request::{Feed, Request, ScoreRequest, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
 pub use sampling::Sampling;
@@ -71,4 +72,6 @@ pub use varve_device::{Grid, Image, KernelTime, Sensors, Stats};
 pub use varve_image::Reader as ImageReader;
 pub use varve_memory::Ranking;
 pub use varve_model::{Model, PartialSampling};
-pub use varve_plan::{CpuRates, Gpu, GpuPlan, GpuSelection, Hardware, Options, Plan, Predicted, RamBudget};
+pub use varve_plan::{
+    CpuRates, Gpu, GpuPlan, GpuSelection, Hardware, Plan, PlanOptions, Predicted, RamBudget,
+};

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use varve_cpu::CpuBackend;
 use varve_device::Backend;
 use varve_gpu::{GpuBackend, KernelOptions};
-use varve_plan::{Backends, Options};
+use varve_plan::Backends;
 
 use crate::cache::LockedFolder;
+use crate::options::Options;
 use crate::{CacheSalt, Error, Result};
 
 /// The one owner of what engines must share: the back ends, with the CPU's worker pool, and the prefix cache's folder.
@@ -37,11 +38,13 @@ impl Machine {
     /// Locks the folder that the options name for the prefix cache, if any.
     pub fn open(options: &Options) -> Result<Self> {
         let lock = |path: &_| LockedFolder::open(path).map_err(Error::conversation_folder(path));
-        let kernels =
-            KernelOptions { cache: options.kernel_cache.clone(), generation: options.kernel_generation };
+        let kernels = KernelOptions {
+            cache: options.machine.kernel_cache.clone(),
+            generation: options.machine.kernel_generation,
+        };
         Ok(Machine {
             gpu: Arc::new(GpuBackend::new(kernels)),
-            cache_folder: options.conversation_dir.as_deref().map(lock).transpose()?,
+            cache_folder: options.machine.conversation_dir.as_deref().map(lock).transpose()?,
             ..Machine::default()
         })
     }

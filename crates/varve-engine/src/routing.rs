@@ -8,17 +8,16 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use varve_device::{Phase, Step};
+use varve_device::{Phase, Program, Step};
 use varve_memory::Ranking;
 use varve_model::Model;
-use varve_plan::{Options, PlanError};
+use varve_plan::PlanError;
 
+use crate::options::{ExpertProfile, Options};
 use crate::threads::lock;
 use crate::{Error, Result};
 
 const TRACE_HEADER: &[u8; 8] = b"VRTR\x01\0\0\0";
-/// How the names of Strata's rankings start. Its settings name one in its own folder, which may be gone.
-const STRATA_PROFILE: &str = "expert-profile";
 
 /// `None` after a failed write, since nothing can be read behind a broken record.
 type Trace = Arc<Mutex<Option<BufWriter<File>>>>;
@@ -40,18 +39,18 @@ pub struct RoutingLog {
 impl RoutingLog {
     /// Starts from the user's profile, or else from what earlier runs learned. A file that cannot be read is ignored.
     pub fn open(model: &Model, options: &Options) -> Result<Self> {
-        options.expert_profile.as_deref().map_or(Ok(()), check_profile)?;
-        let has_experts = model.program.layers.iter().any(|layer| layer.moe().is_some());
-        let folder = options.ranking_folder.as_ref().filter(|_| has_experts);
-        let file = folder.map(|folder| folder.join(format!("{:016x}.bin", model.fingerprint)));
-        let read = |path: &PathBuf| {
-            let warn =
-                |error: &_| tracing::warn!("the expert ranking {} is ignored: {error}", path.display());
-            Ranking::read(path, &model.program).inspect_err(warn).ok()
+        let profile = match &options.routing.expert_profile {
+            Some(profile) => load_profile(profile, &model.program)?,
+            None => None,
         };
-        let mut sources = options.expert_profile.iter().chain(file.iter().filter(|file| file.exists()));
-        let initial = sources.find_map(read).unwrap_or_else(|| Ranking::new(&model.program));
-        let trace = options.dump_routing.as_deref().map_or_else(|| Ok(Trace::default()), open_trace);
+        let has_experts = model.program.layers.iter().any(|layer| layer.moe().is_some());
+        let folder = options.routing.ranking_folder.as_ref().filter(|_| has_experts);
+        let file = folder.map(|folder| folder.join(format!("{:016x}.bin", model.fingerprint)));
+        let earlier_runs = file.as_deref().filter(|file| file.exists());
+        let initial = profile
+            .or_else(|| read_ranking(earlier_runs?, &model.program))
+            .unwrap_or_else(|| Ranking::new(&model.program));
+        let trace = options.routing.dump_routing.as_deref().map_or_else(|| Ok(Trace::default()), open_trace);
         Ok(RoutingLog {
             initial,
             learned: Ranking::new(&model.program),
@@ -83,14 +82,30 @@ impl RoutingLog {
     }
 }
 
-/// Refuses a missing file, unless it is Strata's.
-fn check_profile(path: &Path) -> Result<()> {
-    let is_stratas = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(STRATA_PROFILE));
-    if path.exists() || is_stratas {
-        return Ok(());
+/// A missing file is an error. A profile that cannot be used gives `None` and a warning.
+fn load_profile(profile: &ExpertProfile, program: &Program) -> Result<Option<Ranking>> {
+    match profile {
+        ExpertProfile::File(path) if !path.exists() => {
+            let reason = format!("there is no file {}", path.display());
+            Err(PlanError::Refused { option: "--expert-profile", reason }.into())
+        }
+        ExpertProfile::File(path) => Ok(read_ranking(path, program)),
+        ExpertProfile::Imported { path, ranking } => match ranking.check_shape(program) {
+            Ok(()) => Ok(Some(ranking.clone())),
+            Err(error) => {
+                warn_ignored(path, &error);
+                Ok(None)
+            }
+        },
     }
-    let reason = format!("there is no file {}", path.display());
-    Err(PlanError::Refused { option: "--expert-profile", reason }.into())
+}
+
+fn read_ranking(path: &Path, program: &Program) -> Option<Ranking> {
+    Ranking::read(path, program).inspect_err(|error| warn_ignored(path, error)).ok()
+}
+
+fn warn_ignored(path: &Path, error: &io::Error) {
+    tracing::warn!("the expert ranking {} is ignored: {error}", path.display());
 }
 
 /// Goes on with this process's trace if its file is still there, and otherwise begins one in place of any file.

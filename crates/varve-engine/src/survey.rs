@@ -11,10 +11,11 @@ use std::time::SystemTime;
 use varve_cpu::Probe;
 use varve_device::DeviceError;
 use varve_gpu::driver::{self, Capability, Context, GpuInfo};
-use varve_plan::{CpuRates, Gpu, GpuRates, GpuSelection, Hardware, Options};
+use varve_plan::{CpuRates, Gpu, GpuRates, GpuSelection, Hardware};
 use varve_quant::Format;
 
 use self::kept_rates::{Kept, Measurement, RatesFile};
+use crate::options::Options;
 use crate::{Error, Result};
 
 /// Rows in the measurement of a core with many.
@@ -24,7 +25,7 @@ const FREED_VRAM_BYTES: u64 = 1 << 30;
 
 /// This PC as it is now, with the GPUs that the options may use.
 pub fn survey(options: &Options) -> Result<Hardware> {
-    describe(&open_gpus(&options.gpus)?, options, true)
+    describe(&open_gpus(&options.plan.gpus)?, options, true)
 }
 
 /// Opens the GPUs that the options may use: only a context shows how much of a GPU is left beside it.
@@ -34,6 +35,7 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
     } else {
         driver::gpus().map_err(DeviceError::from)?
     };
+    let selection = &selection.resolve(gpus.len());
     if *selection == GpuSelection::Auto && gpus.is_empty() && driver::driver_version().is_some() {
         tracing::warn!(
             "the NVIDIA driver is installed but finds no GPU, so the model runs on the CPU; see what nvidia-smi says"
@@ -65,7 +67,7 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
 /// Unless `measures_cpu`, a CPU that has never been measured counts as a typical one.
 pub(crate) fn describe(contexts: &[Arc<Context>], options: &Options, measures_cpu: bool) -> Result<Hardware> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let mut file = RatesFile::open(options.rates_file.as_deref());
+    let mut file = RatesFile::open(options.machine.rates_file.as_deref());
     let gpus = contexts.iter().map(|context| describe_gpu(context, &mut file.rates.gpus, now));
     let gpus = gpus.collect::<driver::Result<_>>().map_err(DeviceError::from)?;
 
@@ -212,8 +214,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("home/rates.json");
         let mut options = Options::default();
-        options.gpus = GpuSelection::None;
-        options.rates_file = Some(path.clone());
+        options.plan.gpus = GpuSelection::None;
+        options.machine.rates_file = Some(path.clone());
         let measured = survey(&options).unwrap().cpu;
         assert!(measured.core_weights_per_s.contains_key("IQ2_S"));
         // A start with no GPU never measures, so this comes from the file.

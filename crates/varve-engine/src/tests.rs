@@ -11,8 +11,9 @@ use varve_device::{
     Step, StepOutput, Stored,
 };
 use varve_model::testing::Blueprint;
-use varve_plan::{Hardware, Options, StagePlan};
+use varve_plan::{Hardware, StagePlan};
 
+use crate::options::Options;
 use crate::{Engine, Event, Finish, Request, Sampling};
 
 /// A step's runs: phase, first token, rows.
@@ -94,7 +95,7 @@ impl Setup {
         let hardware = Hardware::typical(1, u64::MAX);
         let machine = crate::Machine::default();
         let mut plan =
-            varve_plan::plan(&model.program, machine.backends(), &hardware, &Options::default()).unwrap();
+            varve_plan::plan(&model.program, machine.backends(), &hardware, &Default::default()).unwrap();
         let stage = |index: usize| {
             let layers = LAYERS * index / stages..LAYERS * (index + 1) / stages;
             let spec =

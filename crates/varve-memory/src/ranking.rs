@@ -1,6 +1,6 @@
 //! How much each expert is used, kept between runs so that the next one starts with the right ones at hand.
 //!
-//! docs/memory.md has the file's layout. Strata's `expert-profile.bin` is read too.
+//! docs/memory.md has the file's layout.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -10,7 +10,7 @@ use varve_device::{ExpertSetId, Moe, Program};
 use varve_os::WholeFile;
 
 const MAGIC: [u8; 4] = *b"VRNK";
-const STRATA_MAGIC: [u8; 4] = *b"STRP";
+
 const VERSION: u32 = 1;
 /// All counts are halved when one passes this. That keeps them where an f32 can still count, and lets old habits fade.
 const MAX_USES: f32 = 1e6;
@@ -23,6 +23,23 @@ pub struct Ranking {
     uses: Vec<f32>,
 }
 
+fn invalid(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}
+
+fn experts_per_layer(program: &Program) -> usize {
+    program.layers.iter().filter_map(|layer| layer.moe()).map(Moe::experts).max().unwrap_or(0)
+}
+
+fn check_shape(layers: usize, experts: usize, program: &Program) -> io::Result<()> {
+    if layers == program.layers.len() && experts == experts_per_layer(program) {
+        Ok(())
+    } else {
+        Err(invalid("it ranks the experts of another model"))
+    }
+}
+
+/// 64-bit FNV-1a.
 fn hash(bytes: &[u8]) -> u64 {
     bytes
         .iter()
@@ -32,9 +49,18 @@ fn hash(bytes: &[u8]) -> u64 {
 impl Ranking {
     /// No expert has been used.
     pub fn new(program: &Program) -> Self {
-        let experts =
-            program.layers.iter().filter_map(|layer| layer.moe()).map(Moe::experts).max().unwrap_or(0);
+        let experts = experts_per_layer(program);
         Ranking { experts, uses: vec![0.0; program.layers.len() * experts] }
+    }
+
+    /// A ranking with given counts, which are laid out as `[layer][expert]`.
+    pub fn from_uses(experts_per_layer: usize, uses: Vec<f32>) -> Self {
+        Ranking { experts: experts_per_layer, uses }
+    }
+
+    /// Fails with `InvalidData` unless this has a count for each expert of `program`, and for no other.
+    pub fn check_shape(&self, program: &Program) -> io::Result<()> {
+        check_shape(self.uses.len().checked_div(self.experts).unwrap_or(0), self.experts, program)
     }
 
     /// Each layer's uses of each expert.
@@ -89,14 +115,13 @@ impl Ranking {
     /// Reads a file for `program`. One that is damaged or of another model is an error of kind `InvalidData`, and one
     /// of an unknown version is of kind `Unsupported`.
     pub fn read(path: &Path, program: &Program) -> io::Result<Self> {
-        let invalid = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
         let mut ranking = Ranking::new(program);
         let max_bytes = 64 + 8 * ranking.uses.len();
         let mut bytes = Vec::new();
         File::open(path)?.take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
         let (words, _) = bytes.as_chunks::<4>();
         let [magic, version, words @ ..] = words else { return Err(invalid("it is truncated")) };
-        if ![MAGIC, STRATA_MAGIC].contains(magic) {
+        if *magic != MAGIC {
             return Err(invalid("it is not an expert ranking"));
         }
         if u32::from_le_bytes(*version) != VERSION {
@@ -109,26 +134,7 @@ impl Ranking {
             return Err(invalid("it is too large to be a ranking of this model's experts"));
         }
         let [layers, experts, body @ ..] = words else { return Err(invalid("it is truncated")) };
-        if [layers, experts].map(|word| u32::from_le_bytes(*word) as usize)
-            != [program.layers.len(), ranking.experts]
-        {
-            return Err(invalid("it ranks the experts of another model"));
-        }
-        if *magic == STRATA_MAGIC {
-            let [_, count, pairs @ ..] = body else { return Err(invalid("it is truncated")) };
-            let pairs =
-                pairs.get(..u32::from_le_bytes(*count) as usize).ok_or_else(|| invalid("it is truncated"))?;
-            for (rank, &[a, b, c, d]) in pairs.iter().enumerate() {
-                let [layer, expert] = [[a, b], [c, d]].map(|half| usize::from(u16::from_le_bytes(half)));
-                let uses = ranking
-                    .uses
-                    .get_mut(layer * ranking.experts + expert)
-                    .filter(|_| expert < ranking.experts);
-                *uses.ok_or_else(|| invalid("it names an expert that does not exist"))? =
-                    100.0 * (1.0 - rank as f32 / pairs.len() as f32);
-            }
-            return Ok(ranking);
-        }
+        check_shape(u32::from_le_bytes(*layers) as usize, u32::from_le_bytes(*experts) as usize, program)?;
         let end = 16 + 4 * ranking.uses.len();
         if bytes.len() != end + 8 || bytes[end..] != hash(&bytes[..end]).to_le_bytes() {
             return Err(invalid("it is damaged"));

@@ -2,7 +2,7 @@
 
 use crate::search::{Rated, Search, choose};
 use crate::split::{is_free_to_choose, offered};
-use crate::{Gpu, GpuSelection, Options, Predicted};
+use crate::{Gpu, GpuSelection, PlanOptions, Predicted};
 
 /// An option that costs this much of a speed gets a note.
 const NOTABLE_LOSS: f64 = 0.05;
@@ -26,7 +26,7 @@ fn planned_with<T>(
     cuts: &[usize],
     ask: impl FnOnce(Rated) -> T,
 ) -> Option<T> {
-    let options = Options { gpus, layer_split: cuts.to_vec(), ..search.options.clone() };
+    let options = PlanOptions { gpus, layer_split: cuts.to_vec(), ..search.options.clone() };
     let candidates = search.with(&options).candidates(&offered(search.hardware, &options).ok()?).ok()?;
     choose(&candidates).filter(|other| other.short_bytes == 0).map(ask)
 }

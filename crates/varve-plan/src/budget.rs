@@ -2,7 +2,7 @@
 
 use crate::gpu::Fit;
 use crate::needs::{Needs, first_where};
-use crate::{GIB, Options, RamBudget};
+use crate::{GIB, PlanOptions, RamBudget};
 
 /// Left to the system, the page cache and the engine's own buffers.
 const HEADROOM_BYTES: u64 = 4 << 30;
@@ -27,7 +27,7 @@ impl RamUse {
 }
 
 /// The prefix cache, if its size is given. An automatic one takes part of what the plan leaves.
-pub fn conversation_bytes(options: &Options) -> u64 {
+pub fn conversation_bytes(options: &PlanOptions) -> u64 {
     // More than any PC has, and still safe to add to.
     options.conversation_cache_mib.map_or(0, |mib| mib.min(1 << 40) << 20)
 }
@@ -38,7 +38,7 @@ pub fn spare(free: u64) -> u64 {
 }
 
 /// Decides what RAM and the file hold of each stage's experts. The use exceeds `ram_bytes` if the options demand it.
-pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, options: &Options) -> RamUse {
+pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, options: &PlanOptions) -> RamUse {
     let all = |fit: &Fit<N>| if fit.holds_all() { 0 } else { fit.needs.all_bytes() };
     let uncached = |fit: &Fit<N>| all(fit).saturating_sub(fit.needs.bytes_of(fit.permanent_slots));
     let (most, least) = (fits.iter().map(all).sum::<u64>(), fits.iter().map(uncached).sum::<u64>());

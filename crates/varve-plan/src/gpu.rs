@@ -1,6 +1,6 @@
 //! Shares a GPU's memory between a stage's fixed needs, its expert cache and its prompts.
 
-use crate::Options;
+use crate::PlanOptions;
 use crate::budget::{RamUse, share_ram};
 use crate::cost::{hit_rate, skew};
 use crate::needs::Needs;
@@ -30,7 +30,7 @@ pub fn fill<N: Needs>(
     mut needs: Vec<N>,
     grants: &[Grant],
     ram_bytes: u64,
-    options: &Options,
+    options: &PlanOptions,
 ) -> (Vec<Fit<N>>, RamUse) {
     let mut tables = 0;
     // What is pinned takes VRAM, and less VRAM may pin more. This settles in a round or two.

@@ -23,7 +23,7 @@ mod split;
 
 pub use cost::Predicted;
 pub use hardware::{CpuRates, Gpu, GpuRates, Hardware};
-pub use options::{GpuSelection, Options, RamBudget};
+pub use options::{GpuSelection, PlanOptions, RamBudget};
 pub use plan::{GpuPlan, Plan, PlanError, StagePlan};
 pub use planner::{Backends, plan};
 

@@ -1,6 +1,5 @@
-//! What the user may set. `None` leaves a choice to the planner.
+//! The options that the planner reads. `None` leaves a choice to the planner.
 
-use std::path::PathBuf;
 use std::str::FromStr;
 
 use varve_device::KvFormat;
@@ -15,8 +14,22 @@ pub enum GpuSelection {
     None,
     /// One stage on every GPU.
     All,
+    /// As [`All`](Self::All) on a PC with several GPUs, and as [`Auto`](Self::Auto) on any other.
+    Spread,
     /// One stage per entry, in nvidia-smi's numbering; a GPU may appear more than once.
     List(Vec<usize>),
+}
+
+impl GpuSelection {
+    /// What this selection means on a PC with `gpu_count` GPUs. The result is never [`Spread`](Self::Spread).
+    #[must_use]
+    pub fn resolve(&self, gpu_count: usize) -> Self {
+        match self {
+            GpuSelection::Spread if gpu_count > 1 => GpuSelection::All,
+            GpuSelection::Spread => GpuSelection::Auto,
+            other => other.clone(),
+        }
+    }
 }
 
 impl FromStr for GpuSelection {
@@ -27,6 +40,7 @@ impl FromStr for GpuSelection {
             "auto" => Ok(GpuSelection::Auto),
             "none" => Ok(GpuSelection::None),
             "all" => Ok(GpuSelection::All),
+            "spread" => Ok(GpuSelection::Spread),
             list => list
                 .split(',')
                 .map(|index| index.trim().parse())
@@ -49,10 +63,11 @@ pub enum RamBudget {
     Gib(f64),
 }
 
-/// Engine options. One that is set is honoured, or refused with the reason.
+/// Where the model may lie, and how much work it must have room for. An option that is set is
+/// honoured, or refused with the reason.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Options {
+pub struct PlanOptions {
     /// Which GPUs to use.
     pub gpus: GpuSelection,
     /// All that the process may hold on a GPU, in MiB: one value for all GPUs, or one per stage.
@@ -69,18 +84,10 @@ pub struct Options {
     pub prefetch: Option<usize>,
     /// RAM for experts.
     pub ram_budget: RamBudget,
-    /// A ranking of the experts to start from, which is only read.
-    pub expert_profile: Option<PathBuf>,
-    /// Where the ranking that the engine learns is kept between runs.
-    pub ranking_folder: Option<PathBuf>,
-    /// A file that records every row's experts.
-    pub dump_routing: Option<PathBuf>,
     /// How keys and values are stored.
     pub kv: KvFormat,
     /// Cells that each sparse-attention layer keeps in VRAM, the others being streamed from RAM; 0 keeps all.
     pub kv_resident: Option<usize>,
-    /// The factor of YaRN; 1 turns off the file's scaling. Chosen from `max_context` if `None`.
-    pub rope_scale: Option<f64>,
     /// The most tokens in one sequence.
     pub max_context: Option<usize>,
     /// Prefill rows in one step.
@@ -97,28 +104,19 @@ pub struct Options {
     pub kv_tokens: Option<usize>,
     /// Decode rows that one sequence may bring to a step: its last token and its drafts.
     pub window: Option<usize>,
-    /// The draft head stops before a draft that it finds less likely than this.
-    pub spec_min_p: Option<f32>,
-    /// A GGUF with a draft head, in place of the model's own.
-    pub mtp: Option<PathBuf>,
-    /// Whether the model reads images, with the vision encoder that lies beside its file.
-    pub vision: bool,
-    /// A GGUF with the vision encoder, in place of that one. It implies `vision`.
-    pub mmproj: Option<PathBuf>,
-    /// Smaller images are enlarged to this many tokens.
-    pub image_min_tokens: Option<usize>,
-    /// Larger images are shrunk to this many tokens.
-    pub image_max_tokens: Option<usize>,
-    /// RAM for the states and pages of earlier requests, in MiB.
+    /// RAM for the prefix cache, in MiB.
     pub conversation_cache_mib: Option<u64>,
-    /// Where those are kept between runs.
-    pub conversation_dir: Option<PathBuf>,
-    /// The most that this folder holds, in MiB.
-    pub conversation_dir_mib: Option<u64>,
-    /// The compute capability, such as 75, whose kernels a later GPU is to run in place of its own.
-    pub kernel_generation: Option<u32>,
-    /// Where compiled kernels are kept between runs.
-    pub kernel_cache: Option<PathBuf>,
-    /// Where the measured rates of the CPU and the GPUs are kept between runs.
-    pub rates_file: Option<PathBuf>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spreading_forces_a_split_only_over_several_gpus() {
+        let spread: GpuSelection = "spread".parse().unwrap();
+        assert_eq!(spread.resolve(0), GpuSelection::Auto);
+        assert_eq!(spread.resolve(1), GpuSelection::Auto);
+        assert_eq!(spread.resolve(2), GpuSelection::All);
+    }
 }

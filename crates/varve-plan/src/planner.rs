@@ -11,7 +11,7 @@ use crate::needs::Needs;
 use crate::search::{Caching, Layout, Search, choose};
 use crate::sequences::room;
 use crate::split::{borders, offered};
-use crate::{Gpu, GpuPlan, Hardware, Options, Plan, PlanError, StagePlan, reasons, shortage};
+use crate::{Gpu, GpuPlan, Hardware, Plan, PlanError, PlanOptions, StagePlan, reasons, shortage};
 
 const MAX_PREFILL_ROWS: usize = 32768;
 const MAX_THREADS: usize = 1024;
@@ -33,9 +33,10 @@ pub fn plan(
     program: &Arc<Program>,
     backends: Backends,
     hardware: &Hardware,
-    options: &Options,
+    options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
-    let fits = |changed: &Options| {
+    let options = &PlanOptions { gpus: options.gpus.resolve(hardware.gpus.len()), ..options.clone() };
+    let fits = |changed: &PlanOptions| {
         let mut program = Program::clone(program);
         program.set_kv_format(changed.kv).is_ok()
             && attempt(&Arc::new(program), backends, hardware, changed).is_ok()
@@ -48,7 +49,7 @@ fn attempt(
     program: &Arc<Program>,
     backends: Backends,
     hardware: &Hardware,
-    options: &Options,
+    options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     check(program, backends, options)?;
     match &offered(hardware, options)?[..] {
@@ -129,7 +130,7 @@ fn on_cpu(
     program: &Arc<Program>,
     backend: &dyn Backend,
     hardware: &Hardware,
-    options: &Options,
+    options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     let (room, layers) = (room(program, &[], options)?, program.layers.len());
     let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
@@ -170,7 +171,7 @@ fn table_bytes(program: &Program) -> u64 {
     tables.map(|table| table.bytes.len() as u64).sum()
 }
 
-fn check(program: &Program, backends: Backends, options: &Options) -> Result<(), PlanError> {
+fn check(program: &Program, backends: Backends, options: &PlanOptions) -> Result<(), PlanError> {
     let counts = [
         ("--threads", options.threads, MAX_THREADS),
         ("--prefill", options.prefill, MAX_PREFILL_ROWS),

@@ -5,9 +5,9 @@ use crate::budget::spare;
 use crate::cost::attended_cells;
 use crate::search::{Rated, Search};
 use crate::split::{Grant, is_free_to_choose, is_order_given, limit, unreserved};
-use crate::{GpuPlan, GpuSelection, Hardware, Options, Plan, RamBudget, ceilings, gib};
+use crate::{GpuPlan, GpuSelection, Hardware, Plan, PlanOptions, RamBudget, ceilings, gib};
 
-pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &Options) {
+pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
     if options.gpus == GpuSelection::Auto {
         plan.notes.push("no NVIDIA GPU was found, so the model runs on the CPU".into());
     }
@@ -69,7 +69,7 @@ fn because(is_given: bool, reason: &str) -> &str {
     if is_given { "as given" } else { reason }
 }
 
-fn loose_limits(chosen: &Rated, options: &Options) -> Vec<String> {
+fn loose_limits(chosen: &Rated, options: &PlanOptions) -> Vec<String> {
     let note = |(stage, grant): (usize, &Grant)| {
         let limit = limit(stage, options)?;
         (limit > unreserved(grant.gpu, options) + grant.gpu.context_bytes).then(|| {
@@ -109,7 +109,7 @@ fn tiers(plan: &Plan) -> Vec<String> {
     notes
 }
 
-fn gpus(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
+fn gpus(chosen: &Rated, candidates: &[Rated], options: &PlanOptions) -> String {
     let is_split = chosen.layout.grants.len() > 1;
     let alone = candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
     let reason = match alone.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds)) {
@@ -128,7 +128,7 @@ fn gpus(chosen: &Rated, candidates: &[Rated], options: &Options) -> String {
     format!("--gpu {}: {reason}", chosen.layout.gpus())
 }
 
-fn cuts(chosen: &Rated, options: &Options) -> Option<String> {
+fn cuts(chosen: &Rated, options: &PlanOptions) -> Option<String> {
     let reason = match &chosen.given_up {
         _ if !options.layer_split.is_empty() => "as given".to_owned(),
         Some(fastest) => format!(
@@ -144,7 +144,7 @@ fn cuts(chosen: &Rated, options: &Options) -> Option<String> {
     (chosen.layout.grants.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
 }
 
-fn slots(plan: &Plan, options: &Options) -> Option<String> {
+fn slots(plan: &Plan, options: &PlanOptions) -> Option<String> {
     let (slots, experts) = (sum(plan, |gpu| gpu.expert_slots as u64), sum(plan, |gpu| gpu.experts as u64));
     let reason = match options.expert_cache {
         Some(_) if ceilings::expert_cache(plan, options).is_none() => "as given",
@@ -155,7 +155,7 @@ fn slots(plan: &Plan, options: &Options) -> Option<String> {
     (experts > 0).then(|| format!("{slots} of {experts} experts in VRAM: {reason}"))
 }
 
-fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
+fn prefetch(plan: &Plan, options: &PlanOptions) -> Option<String> {
     let mut counts: Vec<_> = plan.gpus().map(|gpu| gpu.prefetch).collect();
     counts.dedup();
     let choice = match counts[..] {
@@ -175,7 +175,7 @@ fn prefetch(plan: &Plan, options: &Options) -> Option<String> {
 }
 
 /// Why the planner did not consider fetching ahead, though experts lie in RAM.
-fn no_prefetch(plan: &Plan, options: &Options) -> Option<&'static str> {
+fn no_prefetch(plan: &Plan, options: &PlanOptions) -> Option<&'static str> {
     if options.prefetch.is_some() || plan.gpus().all(|gpu| gpu.ram_bytes == 0) {
         None
     } else if options.pcie_frac.is_some_and(|share| share < 1.0) {
@@ -185,7 +185,7 @@ fn no_prefetch(plan: &Plan, options: &Options) -> Option<&'static str> {
     }
 }
 
-fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {
+fn kv(plan: &Plan, options: &PlanOptions, is_sparse: bool) -> String {
     let tokens = plan.kv_tokens();
     let is_given = options.kv_resident.is_some() && ceilings::kv_resident(plan, options, is_sparse).is_none();
     match plan.gpus().find_map(|gpu| gpu.resident_cells) {
@@ -203,7 +203,7 @@ fn kv(plan: &Plan, options: &Options, is_sparse: bool) -> String {
     }
 }
 
-fn ram(plan: &Plan, options: &Options) -> Option<String> {
+fn ram(plan: &Plan, options: &PlanOptions) -> Option<String> {
     let (bytes, has_all) = (
         sum(plan, |gpu| gpu.ram_bytes),
         plan.gpus().all(|gpu| gpu.gpu_only_experts == 0 || gpu.ram_bytes == 0),
@@ -217,7 +217,7 @@ fn ram(plan: &Plan, options: &Options) -> Option<String> {
     (bytes > 0).then(|| format!("{:.1} GiB of experts in RAM: {reason}", gib(bytes)))
 }
 
-fn chunk(plan: &Plan, options: &Options) -> String {
+fn chunk(plan: &Plan, options: &PlanOptions) -> String {
     let spec = &plan.stages[0].spec;
     let reason = if spec.prefill_rows == spec.sequences * spec.max_context {
         "all that the contexts hold"
@@ -233,7 +233,7 @@ fn chunk(plan: &Plan, options: &Options) -> String {
     )
 }
 
-fn groups(plan: &Plan, options: &Options) -> Option<String> {
+fn groups(plan: &Plan, options: &PlanOptions) -> Option<String> {
     let (groups, clients) = (plan.batch_groups, plan.predicted.clients);
     let reason = if groups > 1 {
         "groups of clients keep the GPUs busy at once"
@@ -245,7 +245,7 @@ fn groups(plan: &Plan, options: &Options) -> Option<String> {
         .then(|| format!("--batch-groups {groups}: {reason}"))
 }
 
-fn workers(plan: &Plan, hardware: &Hardware, options: &Options) -> String {
+fn workers(plan: &Plan, hardware: &Hardware, options: &PlanOptions) -> String {
     let reason =
         format!("--threads {}: {}", plan.threads, because(options.threads.is_some(), "one for each core"));
     match hardware.numa_nodes {

@@ -14,7 +14,7 @@ use crate::gpu::fill;
 use crate::needs::{Estimate, Estimator};
 use crate::sequences::{Room, room};
 use crate::split::{Grant, borders, gpu_sets, grants, is_free_to_choose, orders};
-use crate::{Gpu, Hardware, Options, PlanError};
+use crate::{Gpu, Hardware, PlanError, PlanOptions};
 
 /// Of streamed KV, per layer: 16 times what a token attends to.
 const RESIDENT_CELLS: usize = 32768;
@@ -114,7 +114,7 @@ pub struct Search<'a> {
     pub program: &'a Arc<Program>,
     pub backend: &'a Arc<dyn Backend>,
     pub hardware: &'a Hardware,
-    pub options: &'a Options,
+    pub options: &'a PlanOptions,
     workload: Workload,
     estimators: RefCell<Estimators>,
 }
@@ -124,7 +124,7 @@ impl<'a> Search<'a> {
         program: &'a Arc<Program>,
         backend: &'a Arc<dyn Backend>,
         hardware: &'a Hardware,
-        options: &'a Options,
+        options: &'a PlanOptions,
     ) -> Self {
         Search {
             program,
@@ -137,7 +137,7 @@ impl<'a> Search<'a> {
     }
 
     /// The same search with other GPUs or cuts. The `options` must not differ otherwise.
-    pub fn with<'b>(&self, options: &'b Options) -> Search<'b>
+    pub fn with<'b>(&self, options: &'b PlanOptions) -> Search<'b>
     where
         'a: 'b,
     {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use varve_device::{PAGE_TOKENS, Program, StageSpec};
 
 use crate::split::Grant;
-use crate::{Options, PlanError};
+use crate::{PlanError, PlanOptions};
 
 const DEFAULT_CONTEXT: usize = 32768;
 const MAX_AUTOMATIC_SLOTS: usize = 8;
@@ -38,7 +38,7 @@ impl Room {
     }
 }
 
-pub fn room(program: &Program, grants: &[Grant], options: &Options) -> Result<Room, PlanError> {
+pub fn room(program: &Program, grants: &[Grant], options: &PlanOptions) -> Result<Room, PlanError> {
     let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
     let sequences =
         options.batch.unwrap_or(if options.concurrent { automatic_slots(program, grants) } else { 1 });

@@ -8,7 +8,7 @@ use crate::budget::{RamUse, spare};
 use crate::gpu::Fit;
 use crate::needs::Needs;
 use crate::split::Grant;
-use crate::{GpuSelection, Options, PlanError, RamBudget, gib};
+use crate::{GpuSelection, PlanError, PlanOptions, RamBudget, gib};
 
 /// The contexts that are suggested, in this order.
 const SHORTER_CONTEXTS: [usize; 4] = [131072, 32768, 8192, 2048];
@@ -59,14 +59,18 @@ pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), Pla
 }
 
 /// Adds to a shortage each change of one option with which the model `fits`.
-pub fn with_remedies(error: PlanError, options: &Options, fits: impl Fn(&Options) -> bool) -> PlanError {
+pub fn with_remedies(
+    error: PlanError,
+    options: &PlanOptions,
+    fits: impl Fn(&PlanOptions) -> bool,
+) -> PlanError {
     let PlanError::DoesNotFit(shortage) = error else { return error };
-    let helps = |change: &dyn Fn(&mut Options)| {
+    let helps = |change: &dyn Fn(&mut PlanOptions)| {
         let mut changed = options.clone();
         change(&mut changed);
         changed != *options && fits(&changed)
     };
-    type Change = fn(&mut Options);
+    type Change = fn(&mut PlanOptions);
     let changes: [(&str, Change); 12] = [
         ("a higher --vram-limit-mib", |options| options.vram_limit_mib.clear()),
         ("--vram-reserve-mib 0", |options| options.vram_reserve_mib = Some(0)),

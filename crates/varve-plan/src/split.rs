@@ -1,6 +1,6 @@
 //! Which GPUs the stages may run on, and where the search for their layers starts.
 
-use crate::{Gpu, GpuSelection, Hardware, Options, PlanError};
+use crate::{Gpu, GpuSelection, Hardware, PlanError, PlanOptions};
 
 const MIB: u64 = 1 << 20;
 /// Left free on a GPU unless the user says otherwise: a desktop's needs come and go.
@@ -18,17 +18,17 @@ pub struct Grant<'a> {
 }
 
 /// Whether the planner may leave GPUs out.
-pub fn is_free_to_choose(options: &Options) -> bool {
+pub fn is_free_to_choose(options: &PlanOptions) -> bool {
     options.gpus == GpuSelection::Auto && options.vram_limit_mib.len() <= 1
 }
 
 /// Cuts, and limits for each stage, go by the order in which the GPUs are named.
-pub fn is_order_given(options: &Options) -> bool {
+pub fn is_order_given(options: &PlanOptions) -> bool {
     options.vram_limit_mib.len() > 1 || !options.layer_split.is_empty()
 }
 
 /// The GPUs that the options name or offer; none for the CPU.
-pub fn offered<'a>(hardware: &'a Hardware, options: &Options) -> Result<Vec<&'a Gpu>, PlanError> {
+pub fn offered<'a>(hardware: &'a Hardware, options: &PlanOptions) -> Result<Vec<&'a Gpu>, PlanError> {
     let find = |&index: &usize| {
         hardware.gpus.iter().find(|gpu| gpu.index == index).ok_or_else(|| {
             PlanError::refused("--gpu", format!("there is no GPU {index}; --gpu none runs on the CPU"))
@@ -39,7 +39,7 @@ pub fn offered<'a>(hardware: &'a Hardware, options: &Options) -> Result<Vec<&'a 
         GpuSelection::All if hardware.gpus.is_empty() => {
             return Err(PlanError::refused("--gpu", "no GPU was found"));
         }
-        GpuSelection::Auto | GpuSelection::All => hardware.gpus.iter().collect(),
+        GpuSelection::Auto | GpuSelection::All | GpuSelection::Spread => hardware.gpus.iter().collect(),
         GpuSelection::List(indices) => indices.iter().map(find).collect::<Result<_, _>>()?,
     };
     let limits = options.vram_limit_mib.len();
@@ -51,7 +51,7 @@ pub fn offered<'a>(hardware: &'a Hardware, options: &Options) -> Result<Vec<&'a 
 }
 
 /// The sets of GPUs to choose from, the small ones first.
-pub fn gpu_sets<'a>(offered: &[&'a Gpu], options: &Options, layers: usize) -> Vec<Vec<&'a Gpu>> {
+pub fn gpu_sets<'a>(offered: &[&'a Gpu], options: &PlanOptions, layers: usize) -> Vec<Vec<&'a Gpu>> {
     if !is_free_to_choose(options) {
         return vec![offered.to_vec()];
     }
@@ -70,7 +70,7 @@ pub fn gpu_sets<'a>(offered: &[&'a Gpu], options: &Options, layers: usize) -> Ve
 }
 
 /// The orders to try a set in. Only the last place is special: it has the head, and any draft head.
-pub fn orders<'a>(set: &[&'a Gpu], options: &Options) -> Vec<Vec<&'a Gpu>> {
+pub fn orders<'a>(set: &[&'a Gpu], options: &PlanOptions) -> Vec<Vec<&'a Gpu>> {
     if set.len() == 1 || is_order_given(options) {
         return vec![set.to_vec()];
     }
@@ -81,7 +81,7 @@ pub fn orders<'a>(set: &[&'a Gpu], options: &Options) -> Vec<Vec<&'a Gpu>> {
 }
 
 /// One grant per stage. Stages that share a GPU share its limit equally.
-pub fn grants<'a>(gpus: &[&'a Gpu], options: &Options) -> Vec<Grant<'a>> {
+pub fn grants<'a>(gpus: &[&'a Gpu], options: &PlanOptions) -> Vec<Grant<'a>> {
     let grant = |(stage, &gpu): (usize, &&'a Gpu)| {
         let sharers = gpus.iter().filter(|other| other.index == gpu.index).count() as u64;
         let bytes = limit(stage, options).map_or(u64::MAX, |limit| limit.saturating_sub(gpu.context_bytes));
@@ -91,12 +91,12 @@ pub fn grants<'a>(gpus: &[&'a Gpu], options: &Options) -> Vec<Grant<'a>> {
 }
 
 /// A stage's `--vram-limit-mib` in bytes.
-pub fn limit(stage: usize, options: &Options) -> Option<u64> {
+pub fn limit(stage: usize, options: &PlanOptions) -> Option<u64> {
     let limits = &options.vram_limit_mib;
     limits.get(stage).or(limits.first()).map(|mib| mib.saturating_mul(MIB))
 }
 
-pub fn unreserved(gpu: &Gpu, options: &Options) -> u64 {
+pub fn unreserved(gpu: &Gpu, options: &PlanOptions) -> u64 {
     gpu.free_bytes.saturating_sub(options.vram_reserve_mib.unwrap_or(RESERVE_MIB).saturating_mul(MIB))
 }
 

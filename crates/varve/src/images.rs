@@ -19,7 +19,7 @@ pub struct ImageArgs {
 impl ImageArgs {
     /// Gives the model its vision encoder, if it needs one, and reads the images for that.
     pub fn read(&self, name: &ModelArg, model: &mut Model, options: &mut Options) -> Result<Images> {
-        options.vision |= !self.image.is_empty();
+        options.model.vision |= !self.image.is_empty();
         name.load_vision_encoder(model, options)?;
         let Some(vision_encoder) = &model.program.vision_encoder else { return Ok(Images::default()) };
         let reader = varve_engine::image_reader(vision_encoder);

@@ -19,6 +19,7 @@ mod printable;
 mod remote;
 mod saved_text;
 mod settings;
+mod strata_files;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -60,7 +60,7 @@ impl ModelArg {
     ) -> Result<()> {
         let mut options = options.clone();
         if let Some(vision_encoder) = self.listed_vision_encoder(&options) {
-            options.mmproj =
+            options.model.mmproj =
                 Some(store()?.pull(&vision_encoder.parse()?, &Hub::from_environment(), report)?);
         }
         Ok(varve_engine::choose_vision_encoder(model, &options)?)
@@ -69,7 +69,7 @@ impl ModelArg {
     /// The catalogue's name of the model's vision encoder, if the options ask for one and name none.
     pub fn listed_vision_encoder(&self, options: &Options) -> Option<&'static str> {
         let Ok(Name::Listed(entry)) = self.model.to_string_lossy().parse() else { return None };
-        entry.mmproj.as_deref().filter(|_| options.vision && options.mmproj.is_none())
+        entry.mmproj.as_deref().filter(|_| options.model.vision && options.model.mmproj.is_none())
     }
 
     /// The model if it is here, or else its outline. Nothing is downloaded.
@@ -161,8 +161,8 @@ pub fn start_engine(model: Model, options: &Options) -> Result<Engine> {
 pub fn fit_context(options: &mut Options, model: &Model, tokens: usize) -> usize {
     // A factor below 1 is left to the engine, which says what is wrong with it.
     let stretched = |factor: f64| (model.trained_context() as f64 * factor.max(1.0)) as usize;
-    let reach = options.rope_scale.map_or(model.program.context_length, stretched);
-    *options.max_context.get_or_insert(tokens.min(reach).max(1))
+    let reach = options.model.rope_scale.map_or(model.program.context_length, stretched);
+    *options.plan.max_context.get_or_insert(tokens.min(reach).max(1))
 }
 
 /// As [`fit_context`], but a job that does not fit is refused, before any weights are loaded.

@@ -34,7 +34,7 @@ pub fn provide(gpus: &GpuSelection, says_yes: bool) -> Result<()> {
     use_fetched();
     let is_used = |gpu: &&GpuInfo| match gpus {
         GpuSelection::List(indices) => indices.contains(&gpu.index),
-        GpuSelection::Auto => gpu.capability >= Capability::OLDEST,
+        GpuSelection::Auto | GpuSelection::Spread => gpu.capability >= Capability::OLDEST,
         _ => true,
     };
     // A driver that fails is the engine's to report.

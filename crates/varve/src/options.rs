@@ -7,14 +7,14 @@ use std::str::FromStr;
 use varve_engine::{GpuSelection, KvFormat, Options, RamBudget};
 use varve_hub::Name;
 
-use crate::{home, loading};
+use crate::{home, loading, strata_files};
 
 /// The engine's options as the command line gives them.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
-    /// GPUs to use: auto, none, all, or numbers such as 0,1 with a stage on each
-    #[arg(long, visible_alias = "gpus", value_name = "CARDS", default_value = "auto")]
+    /// GPUs to use: auto, none, all, spread (all if there are several, else auto), or numbers such as 0,1 with a stage on each
+    #[arg(long, visible_alias = "gpus", value_name = "GPUS", default_value = "auto")]
     gpu: GpuSelection,
     /// All that varve may hold on a GPU: one value, or one per stage
     #[arg(long, value_name = "N[,N]", value_delimiter = ',')]
@@ -118,7 +118,7 @@ impl EngineArgs {
     /// The options of a verb that serves real text, and so learns a ranking of the experts for the next start.
     pub fn to_learning_options(&self) -> anyhow::Result<Options> {
         let mut options = self.to_options()?;
-        options.ranking_folder = home::folder().map(|home| home.join("rankings"));
+        options.routing.ranking_folder = home::folder().map(|home| home.join("rankings"));
         Ok(options)
     }
 
@@ -126,7 +126,7 @@ impl EngineArgs {
     /// vision encoder of the catalogue is downloaded if it is absent.
     pub fn to_options(&self) -> anyhow::Result<Options> {
         let mut options = self.to_unfetched_options()?;
-        for path in [&mut options.mtp, &mut options.mmproj].into_iter().flatten() {
+        for path in [&mut options.model.mtp, &mut options.model.mmproj].into_iter().flatten() {
             if let Ok(name @ Name::Listed(entry)) = path.to_string_lossy().parse()
                 && entry.is_extra
             {
@@ -139,51 +139,57 @@ impl EngineArgs {
     /// As [`to_options`](Self::to_options), with the catalogue's names left as they are.
     pub fn to_unfetched_options(&self) -> anyhow::Result<Options> {
         let mut options = Options::default();
-        options.gpus = self.gpu.clone();
-        options.vram_limit_mib = self.vram_limit_mib.clone();
-        options.vram_reserve_mib = self.vram_reserve_mib;
-        options.kv = self.kv;
-        options.kv_resident = self.kv_resident.0;
-        options.rope_scale = match (self.rope_scaling.as_deref(), self.rope_scale) {
+        options.plan.gpus = self.gpu.clone();
+        options.plan.vram_limit_mib = self.vram_limit_mib.clone();
+        options.plan.vram_reserve_mib = self.vram_reserve_mib;
+        options.plan.kv = self.kv;
+        options.plan.kv_resident = self.kv_resident.0;
+        options.model.rope_scale = match (self.rope_scaling.as_deref(), self.rope_scale) {
             (Some("none"), Some(factor)) if factor != 1.0 => {
                 anyhow::bail!("--rope-scale {factor} contradicts --rope-scaling none")
             }
             (Some("none"), _) => Some(1.0),
             (_, factor) => factor,
         };
-        options.ram_budget = match self.resident_budget_gib.0 {
+        options.plan.ram_budget = match self.resident_budget_gib.0 {
             Some(gib) if gib >= 0.0 => RamBudget::Gib(gib),
             Some(gib) => anyhow::bail!("--resident-budget-gib: expected 0 or more, got {gib}"),
             None if self.resident_experts => RamBudget::Uncached,
             None if self.mmap_experts => RamBudget::Gib(0.0),
             None => RamBudget::Auto,
         };
-        options.expert_profile = self.expert_profile.clone();
-        options.dump_routing = self.dump_routing.clone();
-        options.threads = self.threads.0;
-        options.expert_cache = self.expert_cache.0;
-        options.pcie_frac = self.pcie_frac.0;
-        options.prefetch = self.prefetch.0;
-        options.max_context = self.max_context.0;
-        options.prefill = self.prefill.0;
-        options.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();
-        options.batch = self.batch.0;
-        options.batch_groups = self.batch_groups.0;
-        options.kv_tokens = self.kv_tokens.0;
-        options.window = self.spec.0.map(|rows| rows.max(1));
+        options.routing.expert_profile =
+            self.expert_profile.as_deref().and_then(strata_files::expert_profile);
+        options.routing.dump_routing = self.dump_routing.clone();
+        options.plan.threads = self.threads.0;
+        options.plan.expert_cache = self.expert_cache.0;
+        options.plan.pcie_frac = self.pcie_frac.0;
+        options.plan.prefetch = self.prefetch.0;
+        options.plan.max_context = self.max_context.0;
+        options.plan.prefill = self.prefill.0;
+        options.plan.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();
+        options.plan.batch = self.batch.0;
+        options.plan.batch_groups = self.batch_groups.0;
+        options.plan.kv_tokens = self.kv_tokens.0;
+        options.plan.window = self.spec.0.map(|rows| rows.max(1));
         options.spec_min_p = self.spec_min_p.0;
-        options.mtp = self.mtp.clone();
-        options.vision = self.vision;
-        options.mmproj = self.mmproj.clone();
-        options.image_min_tokens = self.image_min_tokens;
-        options.image_max_tokens = self.image_max_tokens;
-        options.conversation_cache_mib = self.conversation_cache_mib.0;
-        options.conversation_dir = self.conversation_dir.clone();
-        options.conversation_dir_mib = self.conversation_dir_mib;
-        options.kernel_cache = home::folder().map(|home| home.join("kernels"));
-        options.kernel_generation = self.kernel_generation;
-        options.rates_file = home::rates_file();
-        let is_mixed = self.layer_split.len() > options.layer_split.len().max(1);
+        match &self.mtp {
+            Some(path) if strata_files::is_packed_draft_head(path) => {
+                tracing::warn!("--mtp {}: {}", path.display(), strata_files::PACKED_HEAD_ADVICE);
+            }
+            head => options.model.mtp = head.clone(),
+        }
+        options.model.vision = self.vision;
+        options.model.mmproj = self.mmproj.clone();
+        options.model.image_min_tokens = self.image_min_tokens;
+        options.model.image_max_tokens = self.image_max_tokens;
+        options.plan.conversation_cache_mib = self.conversation_cache_mib.0;
+        options.machine.conversation_dir = self.conversation_dir.clone();
+        options.machine.conversation_dir_mib = self.conversation_dir_mib;
+        options.machine.kernel_cache = home::folder().map(|home| home.join("kernels"));
+        options.machine.kernel_generation = self.kernel_generation;
+        options.machine.rates_file = home::rates_file();
+        let is_mixed = self.layer_split.len() > options.plan.layer_split.len().max(1);
         anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");
         Ok(options)
     }
@@ -261,7 +267,12 @@ mod tests {
         let words = "varve --max-context 1M --kv-tokens 2m --prefill 8K --kv-resident 32k".split(' ');
         let matches = EngineArgs::augment_args(Command::new("")).get_matches_from(words);
         let options = EngineArgs::from_arg_matches(&matches).unwrap().to_options().unwrap();
-        let counts = [options.max_context, options.kv_tokens, options.prefill, options.kv_resident];
+        let counts = [
+            options.plan.max_context,
+            options.plan.kv_tokens,
+            options.plan.prefill,
+            options.plan.kv_resident,
+        ];
         assert_eq!(counts, [1 << 20, 2 << 20, 8192, 32768].map(Some));
     }
 

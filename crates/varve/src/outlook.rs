@@ -35,10 +35,10 @@ pub struct Prospect {
 impl Outlook {
     pub fn of(machine: &Machine) -> Result<Self> {
         let mut options = Options::default();
-        options.rates_file = home::rates_file();
+        options.machine.rates_file = home::rates_file();
         let mut hardware = varve_engine::survey(&options).or_else(|error| {
             tracing::warn!("the estimates leave the GPUs out: {error}");
-            options.gpus = GpuSelection::None;
+            options.plan.gpus = GpuSelection::None;
             varve_engine::survey(&options)
         })?;
         hardware.ram_bytes = machine.ram_bytes;
@@ -54,9 +54,9 @@ impl Outlook {
     pub fn prospect(&self, entry: &Entry, options: &Options) -> Option<Prospect> {
         let model = Model::load(&entry.outline().filter(|_| !entry.is_extra)?).ok()?;
         let mut options = options.clone();
-        options.concurrent = true;
+        options.plan.concurrent = true;
         let plan = varve_engine::plan(model.clone(), &self.0, &options).or_else(|_| {
-            options.gpus = GpuSelection::None;
+            options.plan.gpus = GpuSelection::None;
             varve_engine::plan(model, &self.0, &options)
         });
         plan.ok().map(|plan| Prospect { fit: self.fit(&plan), plan })

@@ -3,10 +3,11 @@
 use sha2::{Digest, Sha256};
 use varve_device::{Device, LayerLayout, Rope, Stored};
 use varve_model::Model;
-use varve_plan::{Options, Plan};
+use varve_plan::Plan;
 
 use super::identity::{Identity, short_hash};
 use super::{Cache, Folder, Saver};
+use crate::options::Options;
 use crate::{Error, Machine, Result};
 
 const MAX_AUTOMATIC_RAM: u64 = 8 << 30;
@@ -28,8 +29,8 @@ impl Cache {
         });
         let bytes = |mib: u64| mib.saturating_mul(1 << 20);
         let automatic = || automatic_ram(varve_os::available_ram_bytes(), plan.kv_ram_bytes());
-        let ram_budget = options.conversation_cache_mib.map_or_else(automatic, bytes);
-        let disk_budget = bytes(options.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
+        let ram_budget = options.plan.conversation_cache_mib.map_or_else(automatic, bytes);
+        let disk_budget = bytes(options.machine.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
         let key = key(model, plan, &sizes);
         let mut cache = Cache::new(&plan.stages[0].spec, sizes, ram_budget);
         if let Some(locked) = &machine.cache_folder {

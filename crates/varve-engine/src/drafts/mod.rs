@@ -6,7 +6,7 @@ mod head;
 mod lookup;
 
 pub use controller::Controller;
-pub use file::{STRATA_HEAD_ADVICE, choose_draft_head};
+pub use file::choose_draft_head;
 pub use head::DraftHead;
 use lookup::Lookup;
 

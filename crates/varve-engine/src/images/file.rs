@@ -9,8 +9,9 @@ use varve_device::VisionEncoder;
 use varve_gguf::Gguf;
 use varve_image::Reader;
 use varve_model::Model;
-use varve_plan::{Options, PlanError};
+use varve_plan::PlanError;
 
+use crate::options::Options;
 use crate::{Error, Result};
 
 /// The least is that of Qwen's own processor.
@@ -21,10 +22,10 @@ const MAX_TOKENS: usize = 16384;
 /// Gives the model the vision encoder that the options name or ask for, unless it has one.
 pub fn choose_vision_encoder(model: &mut Model, options: &Options) -> Result<()> {
     let tokens = image_tokens(options)?;
-    if model.program.vision_encoder.is_some() || !options.vision && options.mmproj.is_none() {
+    if model.program.vision_encoder.is_some() || !options.model.vision && options.model.mmproj.is_none() {
         return Ok(());
     }
-    let paths = options.mmproj.clone().map_or_else(|| beside(model), |path| vec![path]);
+    let paths = options.model.mmproj.clone().map_or_else(|| beside(model), |path| vec![path]);
     let mut refusal = None;
     for path in paths {
         match Gguf::open(&path)
@@ -50,7 +51,7 @@ pub fn image_reader(vision_encoder: &VisionEncoder) -> Reader {
 
 /// The tokens that an image is resized to have.
 pub fn image_tokens(options: &Options) -> Result<RangeInclusive<usize>> {
-    let (least, most) = (options.image_min_tokens, options.image_max_tokens);
+    let (least, most) = (options.model.image_min_tokens, options.model.image_max_tokens);
     let most = most.unwrap_or(least.unwrap_or(0).clamp(*DEFAULT_TOKENS.end(), MAX_TOKENS));
     let least = least.unwrap_or(most.min(*DEFAULT_TOKENS.start()));
     for (option, value, limit) in

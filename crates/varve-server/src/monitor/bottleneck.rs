@@ -66,11 +66,11 @@ impl Evidence<'_> {
     /// The way to a larger expert cache, beginning with the limits that the user set.
     fn larger_cache(&self) -> String {
         let options = self.options;
-        let way = if options.expert_cache.is_some() {
+        let way = if options.plan.expert_cache.is_some() {
             "a higher --expert-cache"
-        } else if !options.vram_limit_mib.is_empty() {
+        } else if !options.plan.vram_limit_mib.is_empty() {
             "a higher --vram-limit-mib"
-        } else if options.vram_reserve_mib.is_some_and(|mib| mib > 0) {
+        } else if options.plan.vram_reserve_mib.is_some_and(|mib| mib > 0) {
             "a lower --vram-reserve-mib"
         } else {
             "a lower --max-context or --batch"
@@ -107,7 +107,7 @@ fn heat(evidence: &Evidence) -> Option<Finding> {
 fn no_gpu(evidence: &Evidence) -> Option<Finding> {
     let threads =
         if evidence.threads == 1 { "1 thread".into() } else { format!("{} threads", evidence.threads) };
-    let remedy = match evidence.options.gpus {
+    let remedy = match evidence.options.plan.gpus {
         GpuSelection::None => "--gpu auto would use an NVIDIA GPU, if there is one",
         _ => "no GPU is in use, and varve doctor says why",
     };
@@ -121,7 +121,7 @@ fn file(evidence: &Evidence) -> Option<Finding> {
     let uses =
         if evidence.is_mostly_reading() { evidence.prompt } else { evidence.decode }.stats.total.experts;
     let from_file = Some(share(uses.file, uses.total())).filter(|&share| share >= FILE_SHARE)?;
-    let remedy = match evidence.options.ram_budget {
+    let remedy = match evidence.options.plan.ram_budget {
         RamBudget::Auto => "more free RAM, or a smaller size of the model, would keep them in memory",
         _ => "a higher --resident-budget-gib would keep them in RAM",
     };
@@ -178,7 +178,7 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
                 "{of_all} of expert uses miss the GPU's cache, and serving them, {by_pcie} over PCIe and \
                  {by_cpu} on the CPU, takes about {time} of the time"
             );
-            match is_lopsided && options.pcie_frac.is_some() {
+            match is_lopsided && options.plan.pcie_frac.is_some() {
                 true => (cause, "--pcie-frac auto would share them between PCIe link and CPU".into()),
                 false => (cause, evidence.larger_cache()),
             }
@@ -205,7 +205,7 @@ fn gpus(evidence: &Evidence) -> Finding {
         uses => format!(", with {} of expert uses in VRAM", percent(share(total.experts.vram, uses))),
     };
     let acceptance = share(total.drafts.accepted, total.drafts.proposed);
-    let remedy = if evidence.options.window == Some(1) {
+    let remedy = if evidence.options.plan.window == Some(1) {
         "--spec auto would get several tokens from a step".into()
     } else if !evidence.has_draft_head {
         "a draft head (--mtp), if the model has one, would get several tokens from a step".into()
@@ -287,10 +287,10 @@ mod tests {
     fn the_costliest_miss_is_named_with_the_option_that_binds() {
         check(|case| case.counters.experts.pcie = 400, Limit::Pcie, ["40% of expert uses", "--max-context"]);
         let limited =
-            |case: &mut Case| (case.counters.experts.cpu, case.options.vram_limit_mib) = (300, vec![9]);
+            |case: &mut Case| (case.counters.experts.cpu, case.options.plan.vram_limit_mib) = (300, vec![9]);
         check(limited, Limit::Cpu, ["about 30% of the time", "--vram-limit-mib"]);
         let lopsided =
-            |case: &mut Case| (case.counters.experts.cpu, case.options.pcie_frac) = (300, Some(0.0));
+            |case: &mut Case| (case.counters.experts.cpu, case.options.plan.pcie_frac) = (300, Some(0.0));
         check(lopsided, Limit::Cpu, ["on the CPU", "--pcie-frac auto"]);
         let balanced = |case: &mut Case| {
             (case.counters.experts.pcie, case.counters.experts.cpu) = (320, 80);
@@ -300,7 +300,7 @@ mod tests {
         let unpinned = |case: &mut Case| (case.counters.experts.cpu, case.stages[1].costs) = (600, None);
         check(unpinned, Limit::Cpu, ["computes 50%", "--max-context"]);
         let budget = |case: &mut Case| {
-            (case.counters.experts.file, case.options.ram_budget) = (12, RamBudget::Gib(1.0))
+            (case.counters.experts.file, case.options.plan.ram_budget) = (12, RamBudget::Gib(1.0))
         };
         check(budget, Limit::File, ["2% of expert uses", "--resident-budget-gib"]);
         check(|case| case.counters.kv.ram_bytes = 500_000, Limit::Kv, ["about 50%", "--kv-resident"]);
@@ -310,7 +310,7 @@ mod tests {
     #[test]
     fn with_few_misses_the_slowest_gpu_is_the_limit() {
         check(|case| case.counters.experts.pcie = 150, Limit::Gpu, ["GPU 3's", "80% of expert uses in VRAM"]);
-        check(|case| case.options.window = Some(1), Limit::Gpu, ["100%", "--spec auto"]);
+        check(|case| case.options.plan.window = Some(1), Limit::Gpu, ["100%", "--spec auto"]);
         check(|case| case.counters = Counters::default(), Limit::Gpu, ["the limit;", "faster GPU"]);
         let rejected =
             |case: &mut Case| (case.counters.drafts.accepted, case.counters.drafts.proposed) = (1, 10);

@@ -32,7 +32,7 @@ impl Drop for Bomb {
 #[tokio::test]
 async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
     let mut bench = Bench::new(BARE, "<|pad|>");
-    (bench.config.engine.gpus, bench.config.engine.threads) = (GpuSelection::None, Some(1));
+    (bench.config.engine.plan.gpus, bench.config.engine.plan.threads) = (GpuSelection::None, Some(1));
     let (service, blueprint) = (Arc::new(Service::new(bench.config.clone())), Blueprint::qwen4exp());
     let ask = async |constraint| {
         let job = Completions::read(&Field::root(&json!({"prompt": "a", "max_tokens": 1})))?.0;

@@ -47,24 +47,24 @@ pub fn run(args: &Args) -> Result<()> {
     let mut tokens = read_tokens(&args.tokens)?;
     let mut model = args.model.load()?;
     // The token list may have been made for an image of any size.
-    options.image_min_tokens.get_or_insert(1);
+    options.model.image_min_tokens.get_or_insert(1);
     let images = args.images.read(&args.model, &mut model, &mut options)?.place(&mut tokens)?;
     let with_drafts = args.draft_out.is_some();
     if !with_drafts {
-        if let Some(head) = options.mtp.take() {
+        if let Some(head) = options.model.mtp.take() {
             tracing::warn!("--mtp {} is not read without --draft-out", head.display());
         }
         model.remove_draft_head();
     }
     let rows = args.last.map_or(tokens.len(), |last| last.min(tokens.len()));
     let columns = model.program.vocabulary();
-    if options.window.is_some_and(|rows| rows > 1 || with_drafts) || options.spec_min_p.is_some() {
+    if options.plan.window.is_some_and(|rows| rows > 1 || with_drafts) || options.spec_min_p.is_some() {
         tracing::warn!(
             "--spec and --spec-min-p have no effect on given tokens; --step sets the rows in a step"
         );
     }
     // A window of one row would leave the draft head out.
-    options.window = Some(args.step.unwrap_or(1).max(if with_drafts { 4 } else { 1 }));
+    options.plan.window = Some(args.step.unwrap_or(1).max(if with_drafts { 4 } else { 1 }));
     loading::require_context(&mut options, &model, tokens.len())?;
     let engine = loading::start_engine(model, &options)?;
 

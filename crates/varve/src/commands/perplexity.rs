@@ -40,11 +40,11 @@ pub fn run(args: &Args) -> Result<()> {
     let (model, tokens) = (Model::load(&gguf)?, Tokenizer::load(gguf.metadata())?.encode_prompt(&text));
     let window = args.window.min(tokens.len());
     ensure!(window >= 4, "a window needs at least 4 tokens, but {} gives {window}", args.file.display());
-    let has_head = options.mtp.take().is_some();
-    if has_head || options.window.is_some_and(|rows| rows > 1) || options.spec_min_p.is_some() {
+    let has_head = options.model.mtp.take().is_some();
+    if has_head || options.plan.window.is_some_and(|rows| rows > 1) || options.spec_min_p.is_some() {
         tracing::warn!("--spec, --spec-min-p and --mtp have no effect on given tokens");
     }
-    options.window = Some(1);
+    options.plan.window = Some(1);
     loading::require_context(&mut options, &model, window)?;
 
     let out = &mut io::stdout().lock();
@@ -52,9 +52,9 @@ pub fn run(args: &Args) -> Result<()> {
     let baseline = perplexity(&model, &options, &tokens, window, |_, best| reference.push(best))?;
     writeln!(out, "{} tokens scored in {} windows of {window}", reference.len(), tokens.len() / window)?;
     writeln!(out, "kv     perplexity    change   KL divergence   same top token")?;
-    writeln!(out, "{:<6} {baseline:10.4}", options.kv)?;
+    writeln!(out, "{:<6} {baseline:10.4}", options.plan.kv)?;
     for &format in &args.against {
-        options.kv = format;
+        options.plan.kv = format;
         let (mut expected, mut total, mut agreements) = (reference.iter(), 0.0, 0);
         let measured = perplexity(&model, &options, &tokens, window, |logits, own| {
             let Some(expected) = expected.next() else { return };

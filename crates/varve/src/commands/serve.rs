@@ -67,7 +67,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let mut engine = args.engine.to_learning_options()?;
-    engine.concurrent = true;
+    engine.plan.concurrent = true;
     let config = Config {
         address: SocketAddr::new(args.host, args.port),
         api_keys: args.api_key,

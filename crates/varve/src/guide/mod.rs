@@ -103,7 +103,7 @@ impl Interview {
         let context =
             self.ask("Context in tokens, such as 128K; auto is up to 32K", "auto", understand_context)?;
         let mut options = Options::default();
-        options.max_context = token_count(&context).map(|tokens| tokens as usize);
+        options.plan.max_context = token_count(&context).map(|tokens| tokens as usize);
         settings.push((
             "The most tokens in one conversation: auto, or a number such as 128K.",
             "max-context",
@@ -121,7 +121,7 @@ impl Interview {
                 understand,
             )?;
         }
-        options.gpus = gpus.parse().map_err(|complaint: String| anyhow!(complaint))?;
+        options.plan.gpus = gpus.parse().map_err(|complaint: String| anyhow!(complaint))?;
         if let Some(prospect) = self.outlook.prospect(entry, &options) {
             let ([writes, reads], verdict) = (prospect.speeds(), prospect.verdict());
             eprintln!("Estimate: {verdict}; writes {writes} tok/s without drafts, and reads {reads}.");

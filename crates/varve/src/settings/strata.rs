@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use serde_json::Value;
-use varve_engine::STRATA_HEAD_ADVICE;
+
 use varve_hub::{Name, redact_urls};
 
 use super::document::Key;
 use super::{MODEL, Setting, expand_home, find_arg, flag_of, flags_of, suggestion};
 use crate::options::token_count;
+use crate::strata_files::PACKED_HEAD_ADVICE;
 
 /// Strata's flags and varve's, where they differ.
 const RENAMED_FLAGS: [(&str, &str); 3] = [("native", MODEL), ("pool-workers", "threads"), ("slots", "batch")];
@@ -147,7 +148,7 @@ impl<'a> Translation<'a> {
             }
             ("prefill" | "batch", _) if value == "0" => "1".into(),
             ("mtp", _) if !lower.ends_with(".gguf") && !matches!(value.parse(), Ok(Name::Listed(_))) => {
-                tracing::warn!("--mtp {}: {STRATA_HEAD_ADVICE}", redact_urls(value));
+                tracing::warn!("--mtp {}: {PACKED_HEAD_ADVICE}", redact_urls(value));
                 return Ok(());
             }
             _ => value.to_owned(),
@@ -255,8 +256,9 @@ impl<'a> Translation<'a> {
                 (split, (1..=items(split).len()).map(|device| device.to_string()).collect())
             }
             (None, Some(split)) if visible.is_none() => {
-                let gpus = varve_gpu::driver::gpus().map_or(0, |gpus| gpus.len());
-                (split, (1..gpus).map(|device| device.to_string()).collect())
+                // The engine counts the GPUs when it starts.
+                self.set(Setting { flag: "gpu".into(), value: "spread".into(), ..split.clone() });
+                return Ok(());
             }
             _ => return Ok(()),
         };

@@ -23,14 +23,14 @@ proptest! {
     ) {
         let blueprint = Blueprint { draft_head: true, ..seeing() };
         let plain = Backend::GPU.engine(blueprint.model(), |options| {
-            (options.kv, options.window, options.max_context) = (kv, Some(1), Some(128));
+            (options.plan.kv, options.plan.window, options.plan.max_context) = (kv, Some(1), Some(128));
         });
         let combined = Backend::GPU.engine(blueprint.model(), |options| {
-            (options.gpus, options.layer_split) = (GpuSelection::List(vec![0; cuts.len() + 1]), cuts.clone());
-            (options.expert_cache, options.pcie_frac, options.prefetch) = (Some(expert_cache), Some(pcie_frac), Some(prefetch));
-            (options.ram_budget, options.kv, options.kv_resident) = (ram_budget, kv, Some(kv_resident));
-            (options.prefill, options.batch, options.window) = (Some(prefill), Some(batch), Some(window));
-            (options.max_context, options.kv_tokens) = (Some(128), Some(192));
+            (options.plan.gpus, options.plan.layer_split) = (GpuSelection::List(vec![0; cuts.len() + 1]), cuts.clone());
+            (options.plan.expert_cache, options.plan.pcie_frac, options.plan.prefetch) = (Some(expert_cache), Some(pcie_frac), Some(prefetch));
+            (options.plan.ram_budget, options.plan.kv, options.plan.kv_resident) = (ram_budget, kv, Some(kv_resident));
+            (options.plan.prefill, options.plan.batch, options.plan.window) = (Some(prefill), Some(batch), Some(window));
+            (options.plan.max_context, options.plan.kv_tokens) = (Some(128), Some(192));
         });
         let [a, b] = [image(2, 3, 0), image(3, 2, 1)];
         // The second round continues two conversations of the first.

@@ -32,7 +32,8 @@ fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Optio
 
 fn start_model(backend: Backend, model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
     backend.engine(model, |options| {
-        (options.prefill, options.max_context, options.window) = (Some(32), Some(128), Some(2));
+        (options.plan.prefill, options.plan.max_context, options.plan.window) =
+            (Some(32), Some(128), Some(2));
         choose(options);
     })
 }
@@ -82,7 +83,7 @@ fn interleaved_and_edited_conversations_equal_cold_runs(backend: Backend) {
         // One slot and two pages, so that every turn parks another conversation; then room for all on two stages.
         let tight = start(backend, &blueprint, |_| {});
         let split = start(backend.split(), &blueprint, |options| {
-            (options.layer_split, options.batch) = (vec![1], Some(6))
+            (options.plan.layer_split, options.plan.batch) = (vec![1], Some(6))
         });
         for warm in [tight, split] {
             assert_eq!(check_turns(&warm, &cold, &turns), [0, 2, 0, 3, 1, 3, 4, 5]);
@@ -96,7 +97,7 @@ fn the_cache_stays_within_its_ram(backend: Backend) {
     let blueprint = Blueprint { state_size: 64, ..Blueprint::qwen4exp() };
     let cold = start(backend, &blueprint, |_| {});
     for mib in [0, 1] {
-        let warm = start(backend, &blueprint, |options| options.conversation_cache_mib = Some(mib));
+        let warm = start(backend, &blueprint, |options| options.plan.conversation_cache_mib = Some(mib));
         let long = [1, 2, 3, 4, 5];
         check_turns(&warm, &cold, &[&long]);
         for seed in 10..15 {
@@ -136,8 +137,11 @@ fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backe
     ];
     for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
         let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
-        let restart =
-            || start(backend, &blueprint, |options| options.conversation_dir = Some(folder.path().into()));
+        let restart = || {
+            start(backend, &blueprint, |options| {
+                options.machine.conversation_dir = Some(folder.path().into())
+            })
+        };
         assert_eq!(check_turns(&restart(), &cold, &[&[1, 2], &[1, 2, 3], &[7]]), [0, 2, 0]);
         assert_eq!(check_turns(&restart(), &cold, &[&[1, 2, 3, 4], &[1, 2, 9], &[7, 8]]), [3, 2, 1]);
         for (extension, damage) in damages {
@@ -158,15 +162,22 @@ fn saved_conversations_follow_the_layers_to_any_split_and_residency(backend: Bac
     let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
     let restart = |cuts: &[usize], choose: fn(&mut Options)| {
         start(if cuts.is_empty() { backend } else { backend.split() }, &blueprint, |options| {
-            (options.conversation_dir, options.layer_split) = (Some(folder.path().into()), cuts.to_vec());
+            (options.machine.conversation_dir, options.plan.layer_split) =
+                (Some(folder.path().into()), cuts.to_vec());
             choose(options);
         })
     };
     assert_eq!(check_turns(&restart(&[1], |_| {}), &cold, &[&[1]]), [0]);
-    assert_eq!(check_turns(&restart(&[], |options| options.kv_resident = Some(32)), &cold, &[&[1, 2]]), [1]);
-    assert_eq!(check_turns(&restart(&[3], |options| options.window = Some(4)), &cold, &[&[1, 2, 3]]), [2]);
+    assert_eq!(
+        check_turns(&restart(&[], |options| options.plan.kv_resident = Some(32)), &cold, &[&[1, 2]]),
+        [1]
+    );
+    assert_eq!(
+        check_turns(&restart(&[3], |options| options.plan.window = Some(4)), &cold, &[&[1, 2, 3]]),
+        [2]
+    );
     assert_eq!(check_turns(&restart(&[], |_| {}), &cold, &[&[1, 2, 3, 4]]), [3]);
-    let stretched = restart(&[], |options| options.rope_scale = Some(2.0));
+    let stretched = restart(&[], |options| options.model.rope_scale = Some(2.0));
     assert_eq!(turn(&stretched, &[1, 2], true).1, 0);
 }
 
@@ -196,7 +207,7 @@ fn conversations_saved_in_version_1_go_on(backend: Backend) {
     }
     for kv in [KvFormat::Fp16, KvFormat::K8V4, KvFormat::Q4_0] {
         let engine = start_model(backend, model.clone(), |options| {
-            (options.kv, options.conversation_dir) = (kv, Some(folder.path().into()));
+            (options.plan.kv, options.machine.conversation_dir) = (kv, Some(folder.path().into()));
         });
         let [cold, warm] = [false, true].map(|cache| {
             let request = Request::new(some_tokens(MESSAGE + 1, 1), 1);
@@ -215,7 +226,8 @@ fn the_folder_stays_within_its_size_and_serves_one_model(backend: Backend) {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("notes.piece"), "").unwrap();
     let in_folder = |options: &mut Options| {
-        (options.conversation_dir, options.conversation_dir_mib) = (Some(folder.path().into()), Some(1));
+        (options.machine.conversation_dir, options.machine.conversation_dir_mib) =
+            (Some(folder.path().into()), Some(1));
     };
     for seed in [1, 2] {
         let blueprint = Blueprint { seed, state_size: 64, ..Blueprint::qwen4exp() };
@@ -224,7 +236,7 @@ fn the_folder_stays_within_its_size_and_serves_one_model(backend: Backend) {
         assert_eq!(reused, [0; 5], "another model's conversations are not used");
 
         let mut options = Options::default();
-        options.gpus = "none".parse().unwrap();
+        options.plan.gpus = "none".parse().unwrap();
         in_folder(&mut options);
         let refusal = Engine::start(blueprint.model(), &options, &|_| {}).err().unwrap();
         assert!(refusal.to_string().contains("another process is using it"));
@@ -239,8 +251,9 @@ fn a_request_that_made_way_gets_its_pages_back_from_the_folder(backend: Backend)
     let (blueprint, folder) = (Blueprint::granitemoe(), TempDir::new().unwrap());
     let restart = || {
         start(backend, &blueprint, |options| {
-            (options.batch, options.kv_tokens, options.max_context) = (Some(2), Some(192), Some(192));
-            (options.conversation_dir, options.conversation_cache_mib) =
+            (options.plan.batch, options.plan.kv_tokens, options.plan.max_context) =
+                (Some(2), Some(192), Some(192));
+            (options.machine.conversation_dir, options.plan.conversation_cache_mib) =
                 (Some(folder.path().into()), Some(0));
         })
     };
@@ -268,15 +281,17 @@ fn random_crowds_in_little_room_equal_cold_runs() {
         };
         let folder = TempDir::new().unwrap();
         let cold = start(Backend::CPU, &blueprint, |options| {
-            (options.max_context, options.window) = (Some(256), Some(1))
+            (options.plan.max_context, options.plan.window) = (Some(256), Some(1))
         });
         let mut texts = vec![some_tokens(70, 0)];
         for _restart in 0..2 {
             let warm = start(Backend::CPU, &blueprint, |options| {
-                (options.max_context, options.kv_tokens, options.batch) = (Some(256), Some(320), Some(3));
-                (options.window, options.layer_split) = (Some(4), vec![1; round / 2]);
-                (options.conversation_cache_mib, options.conversation_dir_mib) = (Some(1), Some(2));
-                options.conversation_dir = Some(folder.path().into());
+                (options.plan.max_context, options.plan.kv_tokens, options.plan.batch) =
+                    (Some(256), Some(320), Some(3));
+                (options.plan.window, options.plan.layer_split) = (Some(4), vec![1; round / 2]);
+                (options.plan.conversation_cache_mib, options.machine.conversation_dir_mib) =
+                    (Some(1), Some(2));
+                options.machine.conversation_dir = Some(folder.path().into());
             });
             for _ in 0..4 {
                 let mut branch = || {

@@ -30,7 +30,8 @@ fn start(
     choose: impl FnOnce(&mut Options),
 ) -> Engine {
     backend.engine(blueprint.model(), |options| {
-        (options.window, options.max_context, options.prefill) = (Some(window), Some(128), Some(32));
+        (options.plan.window, options.plan.max_context, options.plan.prefill) =
+            (Some(window), Some(128), Some(32));
         choose(options);
     })
 }
@@ -99,7 +100,7 @@ fn every_accept_length_gives_the_tokens_of_no_drafts(backend: Backend) {
         };
         let alone = start(backend, &blueprint, WINDOW, |_| {});
         let split = start(backend.split(), &blueprint, WINDOW, |options| {
-            (options.batch, options.layer_split) = (Some(8), vec![1])
+            (options.plan.batch, options.plan.layer_split) = (Some(8), vec![1])
         });
         for engine in [alone, split] {
             let mut got = run(&engine, (0..8).map(drafted));
@@ -161,8 +162,9 @@ fn the_draft_head_is_accepted_and_changes_no_token(backend: Backend) {
         |kind| Request { script: Some(Script { window: WINDOW, answer: Vec::new() }), ..varied(kind) };
     let alone = start(backend, &with_head(), WINDOW, |_| {});
     let split = start(backend.split(), &with_head(), WINDOW, |options| {
-        (options.batch, options.layer_split, options.kv_tokens) = (Some(8), vec![1], Some(5 * 64));
-        (options.expert_cache, options.pcie_frac) = (Some(5), Some(0.5));
+        (options.plan.batch, options.plan.layer_split, options.plan.kv_tokens) =
+            (Some(8), vec![1], Some(5 * 64));
+        (options.plan.expert_cache, options.plan.pcie_frac) = (Some(5), Some(0.5));
     });
     let greedy_counts = |engine: &Engine| {
         // The controller drafts until it has timed a step, so the automatic ones go first.

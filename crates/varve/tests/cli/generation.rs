@@ -20,10 +20,10 @@ const CONTEXT: usize = 200;
 
 fn start(backend: Backend, blueprint: &Blueprint, batch: usize) -> Engine {
     backend.engine(blueprint.model(), |options| {
-        options.batch = Some(batch);
-        options.window = Some(1);
-        options.prefill = Some(32);
-        options.max_context = Some(CONTEXT);
+        options.plan.batch = Some(batch);
+        options.plan.window = Some(1);
+        options.plan.prefill = Some(32);
+        options.plan.max_context = Some(CONTEXT);
     })
 }
 

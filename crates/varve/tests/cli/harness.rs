@@ -54,11 +54,11 @@ impl Backend {
     /// Starts an engine on this back end, with the options that `choose` sets.
     pub fn engine(self, model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
         let mut options = Options::default();
-        options.gpus = self.gpu.parse().unwrap();
-        options.kernel_cache = Some(Path::new(HOME).join("kernels"));
-        options.rates_file = Some(Path::new(HOME).join("rates.json"));
+        options.plan.gpus = self.gpu.parse().unwrap();
+        options.machine.kernel_cache = Some(Path::new(HOME).join("kernels"));
+        options.machine.rates_file = Some(Path::new(HOME).join("rates.json"));
         // Tests run side by side.
-        options.threads = Some(1);
+        options.plan.threads = Some(1);
         choose(&mut options);
         Engine::start(model, &options, &|_| {}).unwrap()
     }

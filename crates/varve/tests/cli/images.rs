@@ -75,7 +75,7 @@ pub fn answers(
 
 fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Options)) -> Engine {
     backend.engine(blueprint.model(), |options| {
-        (options.max_context, options.window) = (Some(128), Some(2));
+        (options.plan.max_context, options.plan.window) = (Some(128), Some(2));
         choose(options);
     })
 }
@@ -84,13 +84,13 @@ fn chunks_splits_drafts_and_other_clients_change_no_bit(backend: Backend) {
     let (wide, tall) = (image(2, 5, 0), image(4, 3, 0));
     let requests = || [showing(&[&wide, &tall]), showing(&[]), showing(&[&tall])];
     let blueprint = Blueprint { draft_head: true, ..seeing() };
-    let plain = start(backend, &blueprint, |options| options.window = Some(1));
+    let plain = start(backend, &blueprint, |options| options.plan.window = Some(1));
     let expected =
         requests().map(|request| answers(&plain, [Request { cache: false, ..request }]).remove(0).0);
 
     let crowded = start(backend.split(), &blueprint, |options| {
-        (options.layer_split, options.batch, options.prefill) = (vec![1], Some(3), Some(7));
-        (options.threads, options.expert_cache) = (Some(2), Some(5));
+        (options.plan.layer_split, options.plan.batch, options.plan.prefill) = (vec![1], Some(3), Some(7));
+        (options.plan.threads, options.plan.expert_cache) = (Some(2), Some(5));
     });
     let drafting = |request| Request { script: Some(Script { window: 2, answer: Vec::new() }), ..request };
     for ((answer, summary), expected) in answers(&crowded, requests().map(drafting)).into_iter().zip(expected)

@@ -22,8 +22,8 @@ on_every_backend!(watching_counts_what_the_log_counts_and_changes_no_token);
 fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
     let (blueprint, is_gpu) = (Blueprint { layers: 2, ..Blueprint::granitemoe() }, backend.gpu != "none");
     let engine = backend.split().engine(blueprint.model(), |options| {
-        (options.layer_split, options.expert_cache) = (vec![1], is_gpu.then_some(3));
-        options.window = Some(1);
+        (options.plan.layer_split, options.plan.expert_cache) = (vec![1], is_gpu.then_some(3));
+        options.plan.window = Some(1);
     });
     let answer = |watch: &dyn Fn()| {
         let request = Request { cache: false, ..Request::new((1..=9).collect(), 6) };
@@ -57,7 +57,8 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
 
 #[test]
 fn drafts_are_booked_once_their_sequence_goes_on() {
-    let engine = Backend::CPU.engine(Blueprint::granitemoe().model(), |options| options.window = Some(4));
+    let engine =
+        Backend::CPU.engine(Blueprint::granitemoe().model(), |options| options.plan.window = Some(4));
     // The first step's last draft is wrong, and the second step ends the answer.
     let (forced, script) =
         ((1..=8).collect(), Some(Script { window: 4, answer: vec![1, 2, 3, 0, 5, 6, 7, 8] }));

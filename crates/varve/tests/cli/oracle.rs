@@ -46,7 +46,8 @@ fn with_a_image(backend: Backend) {
 
         let loaded = Model::load(&Gguf::open(model).unwrap()).unwrap();
         let engine = backend.engine(loaded, |options| {
-            (options.vision, options.image_min_tokens, options.window) = (true, Some(1), Some(1));
+            (options.model.vision, options.model.image_min_tokens, options.plan.window) =
+                (true, Some(1), Some(1));
         });
         let (program, file) = (&engine.model().program, fs::read(image).unwrap());
         let image = image_reader(program.vision_encoder.as_ref().unwrap()).read(&file).unwrap();

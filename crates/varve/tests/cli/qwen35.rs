@@ -37,7 +37,8 @@ fn drafts_and_other_clients_change_no_bit(backend: Backend) {
     for model in models() {
         let [plain, drafting] = [(1, 1), (3, 2)].map(|(window, batch)| {
             let engine = backend.engine(Model::load(&Gguf::open(&model).unwrap()).unwrap(), |options| {
-                (options.window, options.batch, options.max_context) = (Some(window), Some(batch), Some(64));
+                (options.plan.window, options.plan.batch, options.plan.max_context) =
+                    (Some(window), Some(batch), Some(64));
             });
             let request = |seed: u32| Request {
                 script: Some(Script { window, answer: Vec::new() }),

@@ -46,8 +46,8 @@ impl Setup {
 
     fn start_with(&self, backend: Backend, choose: impl FnOnce(&mut Options)) -> Engine {
         backend.engine(self.load(), |options| {
-            options.conversation_dir = Some(self.folder.clone());
-            options.max_context = Some(256);
+            options.machine.conversation_dir = Some(self.folder.clone());
+            options.plan.max_context = Some(256);
             choose(options);
         })
     }
@@ -58,9 +58,9 @@ impl Setup {
 
     fn start_for(&self, default_owner: CacheSalt) -> Engine {
         let mut options = Options::default();
-        options.gpus = "none".parse().unwrap();
-        options.threads = Some(1);
-        options.conversation_dir = Some(self.folder.clone());
+        options.plan.gpus = "none".parse().unwrap();
+        options.plan.threads = Some(1);
+        options.machine.conversation_dir = Some(self.folder.clone());
         let machine = Machine::open(&options).unwrap().with_default_owner(default_owner);
         Engine::start_on(&machine, self.load(), &options, &|_| {}).unwrap()
     }
@@ -112,8 +112,8 @@ fn set_modified(path: &Path, time: SystemTime) {
 fn a_finished_conversation_is_saved_while_another_request_runs(backend: Backend) {
     let setup = Setup::new(&Blueprint { context_length: 1 << 16, ..Blueprint::qwen4exp() }.file());
     let engine = setup.start_with(backend, |options| {
-        options.batch = Some(2);
-        options.max_context = Some(1 << 16);
+        options.plan.batch = Some(2);
+        options.plan.max_context = Some(1 << 16);
     });
     let endless = engine.generate(Request::new(some_tokens(3, 9), usize::MAX)).unwrap();
     begin(&engine, 1);
@@ -178,8 +178,9 @@ fn a_full_folder_drops_the_oldest_conversations_of_any_model() {
     let setup = Setup::new(&blueprint.file());
     let other =
         Setup { folder: setup.folder.clone(), ..Setup::new(&Blueprint { seed: 5, ..blueprint }.file()) };
-    let start =
-        |setup: &Setup| setup.start_with(Backend::CPU, |options| options.conversation_dir_mib = Some(2));
+    let start = |setup: &Setup| {
+        setup.start_with(Backend::CPU, |options| options.machine.conversation_dir_mib = Some(2))
+    };
     begin(&start(&setup), 0);
     let each: usize = setup.files().values().map(Vec::len).sum();
     let room = ((2 << 20) / each) as u32;
@@ -290,7 +291,7 @@ fn a_ranking_of_the_first_release_opens() {
     let setup = released_setup();
     let rankings = PathBuf::from(format!("{TEST_DATA}/released/0.1.0/rankings"));
     // It learns nothing, so it writes nothing there.
-    let engine = setup.start_with(Backend::CPU, |options| options.ranking_folder = Some(rankings));
+    let engine = setup.start_with(Backend::CPU, |options| options.routing.ranking_folder = Some(rankings));
     let used = engine.model().program.layers[0].moe().unwrap().experts_used;
     let ranking: Ranking = engine.ranking();
     assert!(ranking.layers().all(|layer| layer.iter().sum::<f32>() == (40 * used) as f32), "{ranking:?}");
@@ -304,7 +305,8 @@ fn a_model_that_is_overwritten_fails_its_requests_and_saves_nothing(backend: Bac
         // Writes within one tick of the system's clock would get the same time.
         set_modified(&setup.model, SystemTime::UNIX_EPOCH);
         let rankings = setup.home.path().join("rankings");
-        let engine = setup.start_with(backend, |options| options.ranking_folder = Some(rankings.clone()));
+        let engine =
+            setup.start_with(backend, |options| options.routing.ranking_folder = Some(rankings.clone()));
         engine.generate(Request { cache: false, ..Request::new(vec![1], 1) }).unwrap().wait().unwrap();
         fs::write(&setup.model, bytes).unwrap();
         for _ in 0..2 {

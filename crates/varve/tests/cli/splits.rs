@@ -96,7 +96,8 @@ fn small_model() -> Model {
 fn start(model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
     let context = Lengths::of(&model.program).context;
     Backend::GPU.engine(model, |options| {
-        (options.batch, options.max_context, options.window) = (Some(3), Some(context), Some(4));
+        (options.plan.batch, options.plan.max_context, options.plan.window) =
+            (Some(3), Some(context), Some(4));
         choose(options);
     })
 }
@@ -138,15 +139,15 @@ fn every_cut_over_unequal_gpus_gives_the_bits_of_one_stage() {
         let cuts: Vec<usize> = (1..LAYERS).filter(|layer| mask >> (layer - 1) & 1 == 1).collect();
         let engine = start(small_model(), |options| {
             let gpu = |stage: usize| if simulated.is_some() { (stage + mask) % 4 } else { 0 };
-            (options.gpus, options.layer_split) =
+            (options.plan.gpus, options.plan.layer_split) =
                 (GpuSelection::List((0..=cuts.len()).map(gpu).collect()), cuts.clone());
             match simulated {
-                Some(_) => options.vram_reserve_mib = Some(tight_reserve_mib(&program, &spec, &cuts)),
-                None => options.expert_cache = Some(EXPERTS / 2),
+                Some(_) => options.plan.vram_reserve_mib = Some(tight_reserve_mib(&program, &spec, &cuts)),
+                None => options.plan.expert_cache = Some(EXPERTS / 2),
             }
-            (options.kv_resident, options.ram_budget, options.prefill) =
+            (options.plan.kv_resident, options.plan.ram_budget, options.plan.prefill) =
                 (Some(lengths.resident), RamBudget::Gib(0.002), Some(lengths.chunk));
-            (options.pcie_frac, options.prefetch, options.batch_groups) =
+            (options.plan.pcie_frac, options.plan.prefetch, options.plan.batch_groups) =
                 (Some(0.5), Some(2), Some(1 + mask % 3));
         });
         converse(&engine).assert_equal(&expected, &cuts);
@@ -168,22 +169,23 @@ fn two_stages_on_one_gpu_give_the_bits_of_one_request_at_a_time() {
     let experts: usize = moes().map(|moe| moe.experts()).sum();
     let bytes: usize = moes().map(|moe| moe.experts() * ExpertLayout::of(moe).bytes).sum();
     let in_little_room = |options: &mut Options| {
-        (options.expert_cache, options.ram_budget) =
+        (options.plan.expert_cache, options.plan.ram_budget) =
             (Some(experts / 8), RamBudget::Gib(bytes as f64 / 8.0 / f64::from(1 << 30)));
-        (options.kv, options.pcie_frac, options.threads) = (KvFormat::Int8, Some(0.5), Some(4));
+        (options.plan.kv, options.plan.pcie_frac, options.plan.threads) =
+            (KvFormat::Int8, Some(0.5), Some(4));
     };
 
     let expected = converse(&start(model(), |options| {
         in_little_room(options);
-        (options.batch, options.kv_resident) = (Some(1), Some(0));
+        (options.plan.batch, options.plan.kv_resident) = (Some(1), Some(0));
     }));
     let lengths = Lengths::of(&program);
     for cut in cuts {
         let engine = start(model(), |options| {
             in_little_room(options);
-            (options.gpus, options.layer_split) = (GpuSelection::List(vec![0, 0]), vec![cut]);
-            (options.kv_resident, options.prefill) = (Some(lengths.resident), Some(lengths.chunk));
-            (options.batch_groups, options.prefetch) = (Some(1 + cut % 2), Some(2));
+            (options.plan.gpus, options.plan.layer_split) = (GpuSelection::List(vec![0, 0]), vec![cut]);
+            (options.plan.kv_resident, options.plan.prefill) = (Some(lengths.resident), Some(lengths.chunk));
+            (options.plan.batch_groups, options.plan.prefetch) = (Some(1 + cut % 2), Some(2));
         });
         converse(&engine).assert_equal(&expected, &[cut]);
         println!("cut {cut} gives the same bits");

@@ -57,7 +57,7 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
     let (trace, rankings) = (folder.path().join("trace"), folder.path().join("rankings"));
     let start = || {
         backend.engine(blueprint.model(), |options| {
-            (options.dump_routing, options.ranking_folder, options.window) =
+            (options.routing.dump_routing, options.routing.ranking_folder, options.plan.window) =
                 (Some(trace.clone()), Some(rankings.clone()), Some(1));
         })
     };
@@ -97,8 +97,9 @@ fn rankings_of_engines_that_overlap_merge_and_a_profile_replaces_none() {
     let model = Blueprint::granitemoe().model();
     let start = |profile: Option<&Path>| {
         Backend::CPU.engine(model.clone(), |options| {
-            options.ranking_folder = Some(folder.path().join("rankings"));
-            options.expert_profile = profile.map(Path::to_owned);
+            options.routing.ranking_folder = Some(folder.path().join("rankings"));
+            options.routing.expert_profile =
+                profile.map(|path| varve_engine::ExpertProfile::File(path.to_owned()));
         })
     };
     let profile = folder.path().join("profile.bin");
@@ -118,8 +119,9 @@ fn rankings_of_engines_that_overlap_merge_and_a_profile_replaces_none() {
 #[test]
 fn a_dense_model_keeps_no_ranking() {
     let folder = TempDir::new().unwrap();
-    let engine = Backend::CPU
-        .engine(Blueprint::qwen35().model(), |options| options.ranking_folder = Some(folder.path().into()));
+    let engine = Backend::CPU.engine(Blueprint::qwen35().model(), |options| {
+        options.routing.ranking_folder = Some(folder.path().into())
+    });
     engine.generate(Request::new(some_tokens(5, 0), 1)).unwrap().wait().unwrap();
     drop(engine);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
@@ -130,8 +132,9 @@ fn a_trace_replaces_an_older_file_and_goes_on_through_later_engines() {
     let folder = TempDir::new().unwrap();
     let trace = folder.path().join("trace");
     let run = || {
-        let engine = Backend::CPU
-            .engine(Blueprint::qwen4exp().model(), |options| options.dump_routing = Some(trace.clone()));
+        let engine = Backend::CPU.engine(Blueprint::qwen4exp().model(), |options| {
+            options.routing.dump_routing = Some(trace.clone())
+        });
         engine.generate(Request::new(some_tokens(20, 0), 1)).unwrap().wait().unwrap();
         drop(engine);
         fs::read(&trace).unwrap()
@@ -143,23 +146,6 @@ fn a_trace_replaces_an_older_file_and_goes_on_through_later_engines() {
     assert_eq!(run(), [&first, records].concat());
     fs::remove_file(&trace).unwrap();
     assert_eq!(run(), first, "a trace that was taken away is begun again");
-}
-
-#[test]
-fn stratas_profile_is_read_as_a_ranking() {
-    let (folder, program) = (TempDir::new().unwrap(), Blueprint::qwen4exp().model().program);
-    let header = [1u32, 4, 8, 2, 2].map(u32::to_le_bytes);
-    let read = |pairs: [u16; 4]| {
-        fs::write(
-            folder.path().join("p"),
-            [b"STRP", header.as_flattened(), pairs.map(u16::to_le_bytes).as_flattened()].concat(),
-        )
-        .unwrap();
-        Ranking::read(&folder.path().join("p"), &program)
-    };
-    let ranking = read([3, 7, 0, 2]).unwrap();
-    assert!(ranking.uses(3, 7) > ranking.uses(0, 2) && ranking.uses(0, 2) > ranking.uses(0, 0));
-    assert!(read([3, 8, 0, 2]).unwrap_err().to_string().contains("does not exist"));
 }
 
 #[test]
@@ -256,7 +242,7 @@ mod streaming_on_gpu {
 
         let pinned = |gpu, split: &[usize]| {
             let engine = Backend { gpu }.engine(Blueprint::qwen4exp().model(), |options| {
-                (options.kv_resident, options.layer_split) = (Some(32), split.to_vec())
+                (options.plan.kv_resident, options.plan.layer_split) = (Some(32), split.to_vec())
             });
             engine
                 .plan()
@@ -275,8 +261,12 @@ mod streaming_on_gpu {
         let answers = |resident| {
             let engine =
                 Backend::GPU.engine(Blueprint { layers: 2, ..Blueprint::qwen4exp() }.model(), |options| {
-                    (options.kv_resident, options.batch, options.max_context, options.window) =
-                        (Some(resident), Some(2), Some(128), Some(4));
+                    (
+                        options.plan.kv_resident,
+                        options.plan.batch,
+                        options.plan.max_context,
+                        options.plan.window,
+                    ) = (Some(resident), Some(2), Some(128), Some(4));
                 });
             let rounds = [[1, 2], [3, 4], [1, 3]].map(|seeds| {
                 let requests = seeds.map(|seed| {
@@ -333,8 +323,9 @@ mod streaming_on_gpu {
     fn a_budget_that_is_one_expert_short_reads_only_that_one() {
         let start = |budget| {
             Backend::GPU.engine(Blueprint::qwen4exp().model(), |options| {
-                (options.expert_cache, options.ram_budget, options.pcie_frac) = (Some(12), budget, Some(1.0));
-                options.window = Some(1);
+                (options.plan.expert_cache, options.plan.ram_budget, options.plan.pcie_frac) =
+                    (Some(12), budget, Some(1.0));
+                options.plan.window = Some(1);
             })
         };
         let enough = start(RamBudget::Uncached).plan().stages[0].gpu.as_ref().unwrap().ram_bytes;

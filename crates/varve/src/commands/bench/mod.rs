@@ -92,25 +92,25 @@ pub fn run(args: &Args) -> Result<()> {
     args.report.as_deref().map(posting::create_folder).transpose()?;
     let started = Instant::now();
     let mut model = args.model.load()?;
-    options.vision |= args.image_tokens.is_some();
-    options.image_max_tokens = options.image_max_tokens.or(args.image_tokens);
+    options.model.vision |= args.image_tokens.is_some();
+    options.model.image_max_tokens = options.model.image_max_tokens.or(args.image_tokens);
     args.model.load_vision_encoder(&mut model, &options)?;
-    let settings = args.settings(options.max_context.unwrap_or(model.program.context_length));
+    let settings = args.settings(options.plan.max_context.unwrap_or(model.program.context_length));
     let largest = |size: &dyn Fn(&Setting) -> usize| settings.iter().map(size).max().unwrap_or(1);
     let warmup = args.warmup.unwrap_or(args.generate) as usize;
     let needed = largest(&|setting| setting.prompt + setting.generate);
     let context = loading::require_context(&mut options, &model, needed.max(1 + warmup))?;
-    let batch = *options.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_DECODE_ROWS));
+    let batch = *options.plan.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_DECODE_ROWS));
     // Long prompts and many clients may come in different settings, which can then share one pool.
     let pool = largest(&|setting| {
         setting.clients.min(batch) * (setting.prompt + setting.generate).next_multiple_of(PAGE_TOKENS)
     });
     if pool < batch * context {
-        options.kv_tokens.get_or_insert(context.max(pool));
+        options.plan.kv_tokens.get_or_insert(context.max(pool));
     }
-    options.window = options.window.or(args.window.iter().copied().max());
+    options.plan.window = options.plan.window.or(args.window.iter().copied().max());
     // No text comes twice, so parking one would only take time from the next.
-    options.conversation_cache_mib.get_or_insert(0);
+    options.plan.conversation_cache_mib.get_or_insert(0);
     let engine = loading::start_engine(model, &options)?;
     let machine = Machine::of(&engine, &options, started.elapsed());
 

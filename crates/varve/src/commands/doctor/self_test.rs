@@ -51,13 +51,13 @@ pub fn run(gpu: usize) -> Result<String> {
 /// Of a prompt, and of decode rows.
 fn logits(blueprint: &Blueprint, gpus: GpuSelection, misses: Option<Misses>) -> Result<[Logits; 2]> {
     let mut options = Options::default();
-    options.gpus = gpus;
+    options.plan.gpus = gpus;
     if let Some(Misses { slots, link_share, prefetch }) = misses {
-        (options.expert_cache, options.pcie_frac, options.prefetch) =
+        (options.plan.expert_cache, options.plan.pcie_frac, options.plan.prefetch) =
             (Some(slots), Some(link_share), Some(prefetch));
     }
-    (options.max_context, options.window) = (Some(TOKENS as usize), Some(1));
-    options.kernel_cache = home::folder().map(|home| home.join("kernels"));
+    (options.plan.max_context, options.plan.window) = (Some(TOKENS as usize), Some(1));
+    options.machine.kernel_cache = home::folder().map(|home| home.join("kernels"));
     let engine = Engine::start(blueprint.model(), &options, &|_| {})?;
     let run = |feed| -> Result<Logits> {
         let tokens = (0..TOKENS).map(|index| index * index % 251).collect();

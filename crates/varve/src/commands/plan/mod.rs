@@ -41,15 +41,15 @@ pub struct Args {
 /// The plan is the one that `varve serve` would make.
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_unfetched_options()?;
-    options.concurrent = true;
+    options.plan.concurrent = true;
     let gguf = args.model.header()?;
     let mut model = Model::load(&gguf)?;
-    if let Some(head) = options.mtp.take_if(|head| !head.exists()) {
+    if let Some(head) = options.model.mtp.take_if(|head| !head.exists()) {
         let loaded = loading::header(&head).and_then(|gguf| Ok(model.load_draft_head(&gguf)?));
         loaded.with_context(|| format!("--mtp {}", head.display()))?;
     }
     let listed_vision_encoder = args.model.listed_vision_encoder(&options).map(PathBuf::from);
-    if let Some(vision_encoder) = options.mmproj.clone().or(listed_vision_encoder) {
+    if let Some(vision_encoder) = options.model.mmproj.clone().or(listed_vision_encoder) {
         let tokens = varve_engine::image_tokens(&options)?;
         let loaded =
             loading::header(&vision_encoder).and_then(|gguf| Ok(model.load_vision_encoder(&gguf, tokens)?));
@@ -67,12 +67,12 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// This PC, with what is assumed in place of its own parts.
 fn hardware(args: &Args, options: &Options) -> Result<Hardware> {
-    if let Some(file) = options.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
+    if let Some(file) = options.machine.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
         fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
     }
     let mut own = options.clone();
     if !args.assume_gpu.is_empty() {
-        own.gpus = GpuSelection::None;
+        own.plan.gpus = GpuSelection::None;
     }
     let mut hardware = varve_engine::survey(&own)?;
     hardware.gpus.extend(args.assume_gpu.iter().enumerate().map(|(index, gpu)| Gpu { index, ..gpu.clone() }));

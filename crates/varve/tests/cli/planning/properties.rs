@@ -67,11 +67,11 @@ prop_compose! {
         (threads, window, concurrent) in (weighted(0.3, 1..32usize), weighted(0.3, 1..9usize), any::<bool>()),
     ) -> Options {
         let mut options = Options::default();
-        (options.vram_limit_mib, options.vram_reserve_mib) = (Vec::from_iter(limit), reserve);
-        (options.expert_cache, options.pcie_frac, options.ram_budget) = (expert_cache, pcie_frac, ram_budget);
-        (options.kv, options.kv_resident, options.max_context, options.prefill) = (kv, kv_resident, max_context, prefill);
-        (options.batch, options.batch_groups, options.threads, options.prefetch) = (batch, batch_groups, threads, prefetch);
-        (options.window, options.concurrent, options.conversation_cache_mib) = (window, concurrent, conversations);
+        (options.plan.vram_limit_mib, options.plan.vram_reserve_mib) = (Vec::from_iter(limit), reserve);
+        (options.plan.expert_cache, options.plan.pcie_frac, options.plan.ram_budget) = (expert_cache, pcie_frac, ram_budget);
+        (options.plan.kv, options.plan.kv_resident, options.plan.max_context, options.plan.prefill) = (kv, kv_resident, max_context, prefill);
+        (options.plan.batch, options.plan.batch_groups, options.plan.threads, options.plan.prefetch) = (batch, batch_groups, threads, prefetch);
+        (options.plan.window, options.plan.concurrent, options.plan.conversation_cache_mib) = (window, concurrent, conversations);
         options
     }
 }
@@ -80,14 +80,15 @@ fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
     let sum = |bytes: &dyn Fn(&GpuPlan) -> u64| plan.gpus().map(bytes).sum::<u64>();
     for gpu in &hardware.gpus {
         let held = sum(&|stage| if stage.index == gpu.index { stage.vram_bytes } else { 0 });
-        assert!(held == 0 || held + options.vram_reserve_mib.unwrap_or(512) * MIB <= gpu.free_bytes);
+        assert!(held == 0 || held + options.plan.vram_reserve_mib.unwrap_or(512) * MIB <= gpu.free_bytes);
         assert!(
-            held == 0 || options.vram_limit_mib.iter().all(|limit| held + gpu.context_bytes <= limit * MIB)
+            held == 0
+                || options.plan.vram_limit_mib.iter().all(|limit| held + gpu.context_bytes <= limit * MIB)
         );
     }
-    let conversations = options.conversation_cache_mib.unwrap_or(0) * MIB;
+    let conversations = options.plan.conversation_cache_mib.unwrap_or(0) * MIB;
     assert!(sum(&|stage| stage.ram_bytes + stage.host_kv_bytes) + conversations <= hardware.ram_bytes);
-    match options.ram_budget {
+    match options.plan.ram_budget {
         RamBudget::Gib(gib) => assert!(sum(&|stage| stage.ram_bytes) as f64 <= gib * (1024 * MIB) as f64),
         RamBudget::Uncached => assert_eq!(sum(&|stage| stage.file_bytes), 0),
         RamBudget::Auto => {}
@@ -101,20 +102,22 @@ fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
 
 fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
     let keeps = |given: Option<usize>, planned: usize| given.is_none_or(|given| given == planned);
-    assert!(keeps(options.threads, plan.threads) && keeps(options.batch_groups, plan.batch_groups));
+    assert!(keeps(options.plan.threads, plan.threads) && keeps(options.plan.batch_groups, plan.batch_groups));
     for (spec, gpu) in plan.stages.iter().map(|stage| &stage.spec).zip(plan.gpus()) {
-        assert!(keeps(options.max_context, spec.max_context) && keeps(options.batch, spec.sequences));
-        assert!(keeps(options.window, spec.window) && options.pcie_frac == gpu.pcie_frac);
+        assert!(
+            keeps(options.plan.max_context, spec.max_context) && keeps(options.plan.batch, spec.sequences)
+        );
+        assert!(keeps(options.plan.window, spec.window) && options.plan.pcie_frac == gpu.pcie_frac);
         let can_prefetch = gpu.ram_bytes > 0 && gpu.fixed_slots < gpu.expert_slots && spec.layers.len() > 1;
-        assert!(keeps(options.prefetch.map(|count| if can_prefetch { count } else { 0 }), gpu.prefetch));
+        assert!(keeps(options.plan.prefetch.map(|count| if can_prefetch { count } else { 0 }), gpu.prefetch));
         // A number above what there is means all of it.
         assert!(keeps(
-            options.prefill.map(|rows| rows.min(spec.sequences * spec.max_context)),
+            options.plan.prefill.map(|rows| rows.min(spec.sequences * spec.max_context)),
             spec.prefill_rows
         ));
-        assert!(keeps(options.expert_cache.map(|slots| slots.min(gpu.experts)), gpu.expert_slots));
+        assert!(keeps(options.plan.expert_cache.map(|slots| slots.min(gpu.experts)), gpu.expert_slots));
         let streamed = |cells: usize| if cells < 64 * spec.pages { cells } else { 0 };
-        assert!(keeps(options.kv_resident.map(streamed), gpu.resident_cells.unwrap_or(0)));
+        assert!(keeps(options.plan.kv_resident.map(streamed), gpu.resident_cells.unwrap_or(0)));
     }
     let mut borders = vec![0];
     for stage in &plan.stages {
@@ -122,16 +125,16 @@ fn check_options(plan: &Plan, hardware: &Hardware, options: &Options) {
         borders.push(stage.spec.layers.end);
     }
     assert_eq!(borders.pop(), Some(LAYERS));
-    assert!(options.layer_split.is_empty() || options.layer_split == borders[1..]);
+    assert!(options.plan.layer_split.is_empty() || options.plan.layer_split == borders[1..]);
 
     let mut used: Vec<_> = plan.gpus().map(|gpu| gpu.index).collect();
-    let mut named = match &options.gpus {
+    let mut named = match &options.plan.gpus {
         GpuSelection::List(named) => named.clone(),
         GpuSelection::All => Vec::from_iter(0..hardware.gpus.len()),
         _ => return,
     };
     // Without cuts to go by, the order is the planner's.
-    if options.layer_split.is_empty() {
+    if options.plan.layer_split.is_empty() {
         [&mut used, &mut named].into_iter().for_each(|gpus| gpus.sort_unstable());
     }
     assert_eq!(used, named);
@@ -155,10 +158,10 @@ proptest! {
     ) {
         let named: Vec<_> = named.iter().map(|index| index % hardware.gpus.len()).collect();
         if choice == 3 {
-            options.layer_split = cuts[..named.len() - 1].to_vec();
-            options.layer_split.sort_unstable();
+            options.plan.layer_split = cuts[..named.len() - 1].to_vec();
+            options.plan.layer_split.sort_unstable();
         }
-        options.gpus = [GpuSelection::Auto, GpuSelection::All].get(choice as usize).cloned().unwrap_or(GpuSelection::List(named));
+        options.plan.gpus = [GpuSelection::Auto, GpuSelection::All].get(choice as usize).cloned().unwrap_or(GpuSelection::List(named));
         let plan = plan(&hardware, &options);
         prop_assume!(plan.is_some());
         let plan = plan.unwrap();
