@@ -40,7 +40,7 @@ fn start(template: Option<&str>) -> Server {
     let mut engine = on_cpu(CONTEXT);
     engine.prefill = Some(32);
     let config = Config { queue: 64, engine, ..Config::for_tests(template) };
-    let open: varve_server::Opener = Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
+    let open: varve_server::ModelOpener = Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
     RUNTIME.block_on(Server::start(config, open))
 }
 

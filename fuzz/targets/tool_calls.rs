@@ -7,8 +7,8 @@
 use libfuzzer_sys::fuzz_target;
 use serde_json::Value;
 use varve_fuzz::sow;
-use varve_text::Piece::{self, Arguments, Call, CallEnd, Reasoning, Text};
-use varve_text::{AnswerParser, AnswerShape, CallStyle, Tool};
+use varve_text::AnswerDelta::{self, Arguments, Call, CallEnd, Reasoning, Text};
+use varve_text::{AnswerParser, AnswerOptions, CallStyle, Tool};
 
 const STYLES: [CallStyle; 3] = [CallStyle::Xml, CallStyle::Json, CallStyle::JsonList];
 const SCHEMA: &str = r##"{"properties":{"s":{"type":"string"},"n":{"type":["integer","null"]},"b":{"type":"boolean"},
@@ -28,7 +28,7 @@ const ANSWERS: [(u8, &str); 6] = [
     (2, r#"<|tool_call|>[{"name": "free", "arguments": {"input": "\n\u0009\ud83c\udf0a"}}, {"name": "g"}]"#),
 ];
 
-fn parse(shape: &AnswerShape, answer: &[char], cut: usize, is_finished: bool) -> Vec<Piece> {
+fn parse(shape: &AnswerOptions, answer: &[char], cut: usize, is_finished: bool) -> Vec<AnswerDelta> {
     let mut parser = AnswerParser::new(shape.clone());
     let mut pieces: Vec<_> =
         answer.chunks(cut).flat_map(|part| parser.push(&String::from_iter(part))).collect();
@@ -55,7 +55,7 @@ fuzz_target!(init: sow("tool_calls", seeds()), |data: &[u8]| {
     let [is_finished, may_think, starts_thinking, is_forced, calls_only_first, only_own_opener] =
         std::array::from_fn(|bit| switches >> bit & 1 == 1);
     let (style, tools) = (STYLES[usize::from(form % 3)], vec![tool, Tool::free_text("free".into(), "".into())]);
-    let shape = AnswerShape { starts_thinking, may_think, is_forced, calls_only_first, only_own_opener, style, tools };
+    let shape = AnswerOptions { starts_thinking, may_think, is_forced, calls_only_first, only_own_opener, style, tools };
 
     let answer: Vec<char> = answer.chars().collect();
     let whole = parse(&shape, &answer, usize::MAX, is_finished);

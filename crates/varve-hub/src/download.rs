@@ -12,8 +12,8 @@ use reqwest::StatusCode;
 use reqwest::blocking::Response;
 
 use crate::files::{move_file, sha256};
-use crate::http::{Attempt, CHECK_ROUTE, Failure, passing, text_of};
-use crate::pieces::{self, Pieces};
+use crate::http::{Attempt, CONNECTION_ADVICE, Failure, header_text, transient};
+use crate::partial_file::{self, PartialFile};
 use crate::{Error, Hub, Progress, RemoteFile, Result};
 
 const CONNECTIONS: usize = 6;
@@ -30,27 +30,27 @@ impl Hub {
         progress: Progress,
     ) -> Result<()> {
         loop {
-            let pieces =
-                Pieces::open(partial, file.size, self.piece_bytes).map_err(Error::file("open", partial))?;
-            let is_resumed = pieces.held() > 0;
+            let chunks = PartialFile::open(partial, file.size, self.chunk_bytes)
+                .map_err(Error::file("open", partial))?;
+            let is_resumed = chunks.downloaded() > 0;
             let stop = AtomicBool::new(false);
-            Transfer { hub: self, url, size: file.size, partial, pieces, stop }.run(progress)?;
+            Transfer { hub: self, url, size: file.size, partial, chunks, stop }.run(progress)?;
             let Some(expected) = &file.sha256 else { break };
             let hash = sha256(partial, progress).map_err(Error::file("read", partial))?;
             if hash == *expected {
                 break;
             }
-            pieces::discard(partial);
+            partial_file::discard(partial);
             if !is_resumed {
                 return Err(Error::download(
                     url,
-                    format!("its SHA-256 is {hash} instead of {expected}; {CHECK_ROUTE}"),
+                    format!("its SHA-256 is {hash} instead of {expected}; {CONNECTION_ADVICE}"),
                 ));
             }
             tracing::warn!("the part of {} from an earlier run is damaged; downloading all of it", file.name);
         }
         move_file(partial, target)?;
-        pieces::discard(partial);
+        partial_file::discard(partial);
         Ok(())
     }
 }
@@ -61,19 +61,19 @@ struct Transfer<'a> {
     url: &'a str,
     size: u64,
     partial: &'a Path,
-    pieces: Pieces,
+    chunks: PartialFile,
     /// Set when a connection has failed for good, or has found that the server ignores ranges.
     stop: AtomicBool,
 }
 
 impl Transfer<'_> {
     fn run(self, progress: Progress) -> Result<()> {
-        let count = self.pieces.count();
-        self.in_parallel(&Vec::from_iter((0..count).map(|piece| piece..piece + 1)), progress)?;
+        let count = self.chunks.count();
+        self.in_parallel(&Vec::from_iter((0..count).map(|chunk| chunk..chunk + 1)), progress)?;
         if self.stop.swap(false, Ordering::Relaxed) {
             self.in_parallel(std::slice::from_ref(&(0..count)), progress)?;
         }
-        self.pieces.sync().map_err(Error::file("write", self.partial))
+        self.chunks.sync().map_err(Error::file("write", self.partial))
     }
 
     /// Fetches each span of pieces with a request of its own. Taking them in order keeps the file's holes small.
@@ -85,7 +85,7 @@ impl Transfer<'_> {
                 scope.spawn(move || {
                     while let Some(span) = spans.get(next.fetch_add(1, Ordering::Relaxed)) {
                         if let Err(error) =
-                            self.hub.retry(self.url, || self.pieces.held(), || self.fetch(span))
+                            self.hub.retry(self.url, || self.chunks.downloaded(), || self.fetch(span))
                         {
                             self.stop.store(true, Ordering::Relaxed);
                             return drop(errors.send(error));
@@ -94,7 +94,7 @@ impl Transfer<'_> {
                 });
             }
             loop {
-                progress("downloading", self.pieces.held(), self.size);
+                progress("downloading", self.chunks.downloaded(), self.size);
                 match first_error.recv_timeout(REPORT_EVERY) {
                     Ok(error) => return Err(error),
                     Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -110,29 +110,29 @@ impl Transfer<'_> {
 
     fn fetch(&self, span: &Range<usize>) -> Attempt<()> {
         let wanted: Vec<usize> =
-            span.clone().filter(|&piece| !self.pieces.missing(piece).is_empty()).collect();
+            span.clone().filter(|&chunk| !self.chunks.missing(chunk).is_empty()).collect();
         let (Some(&first), false) = (wanted.first(), self.is_stopped()) else { return Ok(()) };
         let (mut body, mut at) =
-            self.request(self.pieces.missing(first).start..self.pieces.missing(span.end - 1).end)?;
-        if body.status() == StatusCode::OK && span.len() < self.pieces.count() {
+            self.request(self.chunks.missing(first).start..self.chunks.missing(span.end - 1).end)?;
+        if body.status() == StatusCode::OK && span.len() < self.chunks.count() {
             self.stop.store(true, Ordering::Relaxed);
         }
         let mut buffer = vec![0; BUFFER_BYTES];
-        for piece in wanted {
-            let missing = self.pieces.missing(piece);
+        for chunk in wanted {
+            let missing = self.chunks.missing(chunk);
             while at < missing.end && !self.is_stopped() {
                 let end = if at < missing.start { missing.start } else { missing.end };
                 let room = (end - at).min(BUFFER_BYTES as u64) as usize;
-                let count = body.read(&mut buffer[..room]).map_err(passing)?;
+                let count = body.read(&mut buffer[..room]).map_err(transient)?;
                 if count == 0 {
-                    return Err(passing(io::Error::other(format!(
+                    return Err(transient(io::Error::other(format!(
                         "it ends after {at} of {} bytes",
                         self.size
                     ))));
                 }
                 if at >= missing.start {
-                    self.pieces
-                        .append(piece, &buffer[..count])
+                    self.chunks
+                        .append(chunk, &buffer[..count])
                         .map_err(Error::file("write", self.partial))?;
                 }
                 at += count as u64;
@@ -146,10 +146,13 @@ impl Transfer<'_> {
         let range = format!("{}-{}", bytes.start, bytes.end - 1);
         let response = self.hub.get(self.url, Some(bytes.clone()))?;
         let refuse = |offer: String| {
-            Failure::from(Error::download(self.url, format!("the server offers {offer}; {CHECK_ROUTE}")))
+            Failure::from(Error::download(
+                self.url,
+                format!("the server offers {offer}; {CONNECTION_ADVICE}"),
+            ))
         };
         if response.status() == StatusCode::PARTIAL_CONTENT {
-            let offered = text_of(&response, "content-range").unwrap_or("an unnamed range");
+            let offered = header_text(&response, "content-range").unwrap_or("an unnamed range");
             if !offered.starts_with(&format!("bytes {}-", bytes.start))
                 || !offered.ends_with(&format!("/{}", self.size))
             {

@@ -37,7 +37,7 @@ pub enum Error {
     },
     /// The store has no model of this name.
     #[error("no model named {0:?} has been pulled; `varve list` shows those that have")]
-    NotHeld(String),
+    NotStored(String),
     /// A download would fill the disk.
     #[error(
         "{} needs {:.1} GB more, but its disk has {:.1} GB free; make room, or set VARVE_HOME to a larger disk",

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use reqwest::StatusCode;
 use varve_gguf::{Bytes, Gguf};
 
-use crate::http::{Attempt, CHECK_ROUTE, passing, text_of};
+use crate::http::{Attempt, CONNECTION_ADVICE, header_text, transient};
 use crate::{Entry, Error, HeaderCheck, Hub, Name, RemoteFile, Result, import};
 
 /// The first request's size. Each further one makes what is known four times as long.
@@ -80,14 +80,16 @@ impl Hub {
         let mut response = self.get(url, Some(known..end))?;
         // A server that ignores the range starts at 0, and is hung up on.
         let first = if response.status() == StatusCode::PARTIAL_CONTENT { known } else { 0 };
-        let offered = text_of(&response, "content-range").unwrap_or("bytes 0-");
+        let offered = header_text(&response, "content-range").unwrap_or("bytes 0-");
         if !offered.starts_with(&format!("bytes {first}-")) {
-            return Err(Error::download(url, format!("the server offers {offered}; {CHECK_ROUTE}")).into());
+            return Err(
+                Error::download(url, format!("the server offers {offered}; {CONNECTION_ADVICE}")).into()
+            );
         }
-        io::copy(&mut response.by_ref().take(known - first), &mut io::sink()).map_err(passing)?;
-        response.take(end - known).read_to_end(start).map_err(passing)?;
+        io::copy(&mut response.by_ref().take(known - first), &mut io::sink()).map_err(transient)?;
+        response.take(end - known).read_to_end(start).map_err(transient)?;
         if (start.len() as u64) < end {
-            return Err(passing(io::Error::other(format!("it ends after {} bytes", start.len()))));
+            return Err(transient(io::Error::other(format!("it ends after {} bytes", start.len()))));
         }
         Ok(())
     }

@@ -15,26 +15,26 @@ use crate::proxy::{proxy_for, unusable_proxy_variable};
 use crate::{BaseUrl, Error, Hub, Result, redact_urls};
 
 /// The longest wait for a connection or for more bytes; a download as a whole has no limit.
-const SILENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// Attempts in a row that may fail without gaining a byte.
-const ATTEMPTS: u32 = 5;
+const MAX_ATTEMPTS: u32 = 5;
 /// The longest wait that is obeyed, in seconds: one window of Hugging Face's limits.
-const LONGEST_WAIT: u64 = 300;
+const MAX_WAIT_SECONDS: u64 = 300;
 const MAX_REDIRECTS: usize = 10;
 const MAX_REASON_CHARS: usize = 500;
-pub(crate) const CHECK_ROUTE: &str = "check the name, HF_ENDPOINT and any proxy";
+pub(crate) const CONNECTION_ADVICE: &str = "check the name, HF_ENDPOINT and any proxy";
 
 pub(crate) enum Failure {
     /// Trying again may help, though not before the given time.
-    Passing(String, Duration),
-    Lasting(Error),
+    Transient(String, Duration),
+    Permanent(Error),
 }
 
 pub(crate) type Attempt<T> = std::result::Result<T, Failure>;
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Failure::Lasting(error)
+        Failure::Permanent(error)
     }
 }
 
@@ -56,7 +56,7 @@ impl Clients {
         }
         let builder = || {
             let agent = concat!("varve/", env!("CARGO_PKG_VERSION"));
-            Client::builder().user_agent(agent).timeout(SILENCE).redirect(Policy::none())
+            Client::builder().user_agent(agent).timeout(READ_TIMEOUT).redirect(Policy::none())
         };
         let client = if is_local(url) {
             self.local.get_or_init(|| builder().no_proxy().build())
@@ -99,7 +99,7 @@ impl Hub {
         mut is_enough: impl FnMut(&Response) -> bool,
     ) -> Attempt<Response> {
         let endpoint = self.checked_endpoint()?;
-        let refuse = |cause: &str| Error::download(url, format!("{cause}; {CHECK_ROUTE}"));
+        let refuse = |cause: &str| Error::download(url, format!("{cause}; {CONNECTION_ADVICE}"));
         let mut hop = Url::parse(url).map_err(|cause| refuse(&cause.to_string()))?;
         for _ in 0..=MAX_REDIRECTS {
             let client = self.clients.for_url(&hop)?;
@@ -114,7 +114,7 @@ impl Hub {
                 let proxy = proxy_for(&hop).map(|proxy| format!(" through {proxy}"));
                 let server = hop.origin().ascii_serialization();
                 let cause = format!("{} (asking {server}{})", root_cause(&error), proxy.unwrap_or_default());
-                Failure::Passing(cause, Duration::ZERO)
+                Failure::Transient(cause, Duration::ZERO)
             })?;
             let status = response.status();
             if !status.is_success() && !status.is_redirection() {
@@ -153,20 +153,20 @@ impl Hub {
             cause.extend(reason.trim_end_matches('.').chars().take(MAX_REASON_CHARS));
         }
         if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
-            return Failure::Passing(cause, asked_wait(status, response.headers()));
+            return Failure::Transient(cause, asked_wait(status, response.headers()));
         }
         let advice = match status {
-            _ if text_of(response, "x-error-code") == Some("GatedRepo") => {
+            _ if header_text(response, "x-error-code") == Some("GatedRepo") => {
                 "ask for access on the repository's page, and set HF_TOKEN to a token of that account"
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 "check the name, or set HF_TOKEN to a token that may read this repository"
             }
             StatusCode::PROXY_AUTHENTICATION_REQUIRED => "check the proxy's user name and password",
-            _ => CHECK_ROUTE,
+            _ => CONNECTION_ADVICE,
         };
         let cause = format!("{cause}; {advice}");
-        Failure::Lasting(match status {
+        Failure::Permanent(match status {
             StatusCode::NOT_FOUND | StatusCode::GONE => Error::NotFound { url: url.to_owned(), cause },
             _ => Error::download(url, cause),
         })
@@ -184,11 +184,11 @@ impl Hub {
             let before = gained();
             let (cause, wait) = match attempt() {
                 Ok(value) => return Ok(value),
-                Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(cause, wait)) => (cause, wait),
+                Err(Failure::Permanent(error)) => return Err(error),
+                Err(Failure::Transient(cause, wait)) => (cause, wait),
             };
             failures = if gained() > before { 1 } else { failures + 1 };
-            if failures == ATTEMPTS {
+            if failures == MAX_ATTEMPTS {
                 let advice = "once that has passed, run the command again to resume";
                 return Err(Error::download(url, format!("{cause}; {advice}")));
             }
@@ -207,15 +207,15 @@ fn asked_wait(status: StatusCode, headers: &HeaderMap) -> Duration {
     let reset =
         limit.and_then(|limit| limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
     let seconds = [text("retry-after"), reset].into_iter().flatten().find_map(|text| text.parse().ok());
-    Duration::from_secs(seconds.unwrap_or(0).min(LONGEST_WAIT))
+    Duration::from_secs(seconds.unwrap_or(0).min(MAX_WAIT_SECONDS))
 }
 
-pub(crate) fn text_of<'a>(response: &'a Response, header: &str) -> Option<&'a str> {
+pub(crate) fn header_text<'a>(response: &'a Response, header: &str) -> Option<&'a str> {
     response.headers().get(header)?.to_str().ok()
 }
 
-pub(crate) fn passing(error: impl std::error::Error) -> Failure {
-    Failure::Passing(root_cause(&error), Duration::ZERO)
+pub(crate) fn transient(error: impl std::error::Error) -> Failure {
+    Failure::Transient(root_cause(&error), Duration::ZERO)
 }
 
 /// The outer errors of an HTTP client only say that a request failed.
@@ -241,6 +241,6 @@ mod tests {
             (503, "retry-after", "7"),
             (429, "retry-after", "999"),
         ];
-        assert_eq!(answers.map(wait), [55, 0, 7, LONGEST_WAIT]);
+        assert_eq!(answers.map(wait), [55, 0, 7, MAX_WAIT_SECONDS]);
     }
 }

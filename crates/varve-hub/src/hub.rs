@@ -9,7 +9,7 @@ use reqwest::blocking::Response;
 use serde_json::Value;
 
 use crate::checksums::is_sha256;
-use crate::http::{CHECK_ROUTE, Clients, passing, text_of};
+use crate::http::{CONNECTION_ADVICE, Clients, header_text, transient};
 use crate::repository::{choose_files, is_plain};
 use crate::{BaseUrl, Entry, Error, RemoteFile, Result};
 
@@ -27,7 +27,7 @@ pub struct Hub {
     /// The wait after the first failure. It doubles with each further one.
     pub(crate) backoff: Duration,
     /// What one request asks for.
-    pub(crate) piece_bytes: u64,
+    pub(crate) chunk_bytes: u64,
 }
 
 impl Hub {
@@ -39,7 +39,7 @@ impl Hub {
             clients: Clients::default(),
             cache: None,
             backoff: Duration::from_millis(500),
-            piece_bytes: 64 << 20,
+            chunk_bytes: 64 << 20,
         }
     }
 
@@ -69,12 +69,15 @@ impl Hub {
     /// The model that `quant` names in a repository, at its present commit.
     pub(crate) fn look_up(&self, name: String, repository: &str, quant: Option<&str>) -> Result<Entry> {
         let url = self.url(&format!("api/models/{repository}/revision/{MAIN_BRANCH}"));
-        let listing = self.retry(&url, || 0, || self.get(&url, None)?.bytes().map_err(passing))?;
+        let listing = self.retry(&url, || 0, || self.get(&url, None)?.bytes().map_err(transient))?;
         let listing: Value = serde_json::from_slice(&listing).unwrap_or_default();
         let (Some(revision), Some(files)) =
             (listing["sha"].as_str().filter(|sha| is_plain(sha)), listing["siblings"].as_array())
         else {
-            return Err(Error::download(&url, format!("the answer is no list of files; {CHECK_ROUTE}")));
+            return Err(Error::download(
+                &url,
+                format!("the answer is no list of files; {CONNECTION_ADVICE}"),
+            ));
         };
         let paths: Vec<&str> = files.iter().filter_map(|file| file["rfilename"].as_str()).collect();
         let chosen = choose_files(&paths, quant, listing["config"]["model_type"].as_str());
@@ -118,14 +121,14 @@ impl Hub {
 
 /// The hub describes a large file in the redirect to its storage. A redirect's own length is that of its body.
 fn stated_size(response: &Response) -> Option<u64> {
-    let own = text_of(response, "content-length").filter(|_| response.status().is_success());
-    text_of(response, "x-linked-size").or(own)?.parse().ok()
+    let own = header_text(response, "content-length").filter(|_| response.status().is_success());
+    header_text(response, "x-linked-size").or(own)?.parse().ok()
 }
 
 /// A plain `ETag` is a SHA-256 only at a hub's or a mirror's own address for the file. That of the storage behind it
 /// may look like one, but is a Xet hash or something else.
 fn stated_sha256(response: &Response) -> Option<String> {
-    let tag = |name| Some(text_of(response, name)?.trim_start_matches("W/").trim_matches('"'));
+    let tag = |name| Some(header_text(response, name)?.trim_start_matches("W/").trim_matches('"'));
     let is_hub_address = response.url().path().contains("/resolve/");
     let own = tag("etag").filter(|own| is_hub_address && Some(*own) != tag("x-xet-hash"));
     tag("x-linked-etag").or(own).filter(|tag| is_sha256(tag)).map(str::to_lowercase)

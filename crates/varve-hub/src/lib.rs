@@ -15,7 +15,7 @@ mod hub;
 mod import;
 mod nvrtc;
 mod outlines;
-mod pieces;
+mod partial_file;
 mod proxy;
 mod repository;
 mod store;
@@ -32,7 +32,7 @@ pub use hub::Hub;
 pub use import::is_checkpoint;
 pub use nvrtc::NvrtcWheel;
 pub use repository::Name;
-pub use store::{HeaderCheck, Held, Store};
+pub use store::{HeaderCheck, Store, StoredModel};
 
 /// Is told a task's name, the bytes done and the bytes in all.
 pub type Progress<'a> = &'a dyn Fn(&'static str, u64, u64);

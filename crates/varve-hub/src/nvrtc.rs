@@ -59,7 +59,7 @@ pub struct NvrtcWheel {
 
 impl NvrtcWheel {
     /// The release for a driver of CUDA `driver_major` and a GPU of `capability`, such as 86.
-    pub fn suiting(driver_major: u32, capability: u32) -> Option<Self> {
+    pub fn for_driver(driver_major: u32, capability: u32) -> Option<Self> {
         // NVRTC 13 knows no GPU before Turing.
         let major = if driver_major >= 13 && capability >= 75 { 13 } else { 12 };
         let &(.., size, sha256, path) =

@@ -17,7 +17,7 @@ pub struct Config {
     pub api_keys: Vec<String>,
     /// Allows an address beyond loopback without a key.
     pub is_open: bool,
-    /// Names accepted in the `Host` header besides `localhost` and addresses; `*` for any.
+    /// Names accepted in the `EngineHolder` header besides `localhost` and addresses; `*` for any.
     pub allowed_hosts: Vec<String>,
     /// Web origins that may call the API besides the server's own; `*` for any.
     pub allowed_origins: Vec<String>,

@@ -41,14 +41,14 @@ pub type ApiResult<T> = Result<T, ApiError>;
 
 /// Whose error shape a client expects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
+pub enum ErrorFormat {
     OpenAi,
     Anthropic,
 }
 
-impl Dialect {
+impl ErrorFormat {
     pub fn of_path(path: &str) -> Self {
-        if path.starts_with("/v1/messages") { Dialect::Anthropic } else { Dialect::OpenAi }
+        if path.starts_with("/v1/messages") { ErrorFormat::Anthropic } else { ErrorFormat::OpenAi }
     }
 }
 
@@ -92,29 +92,29 @@ impl ApiError {
         ApiError { code: Some(code), ..self }
     }
 
-    pub fn body(&self, dialect: Dialect) -> Value {
-        let kind = match (self.status.as_u16(), dialect) {
+    pub fn body(&self, format: ErrorFormat) -> Value {
+        let kind = match (self.status.as_u16(), format) {
             (401, _) => "authentication_error",
             (403, _) => "permission_error",
             (404, _) => "not_found_error",
-            (413, Dialect::Anthropic) => "request_too_large",
+            (413, ErrorFormat::Anthropic) => "request_too_large",
             (429, _) => "rate_limit_error",
-            (503, Dialect::Anthropic) => "overloaded_error",
-            (500.., Dialect::Anthropic) => "api_error",
-            (500.., Dialect::OpenAi) => "server_error",
+            (503, ErrorFormat::Anthropic) => "overloaded_error",
+            (500.., ErrorFormat::Anthropic) => "api_error",
+            (500.., ErrorFormat::OpenAi) => "server_error",
             _ => "invalid_request_error",
         };
         let message = &self.message;
-        match dialect {
-            Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
-            Dialect::OpenAi => {
+        match format {
+            ErrorFormat::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
+            ErrorFormat::OpenAi => {
                 json!({"error": {"message": message, "type": kind, "param": self.param, "code": self.code}})
             }
         }
     }
 
-    pub fn response(&self, dialect: Dialect) -> Response {
-        let mut response = (self.status, axum::Json(self.body(dialect))).into_response();
+    pub fn response(&self, format: ErrorFormat) -> Response {
+        let mut response = (self.status, axum::Json(self.body(format))).into_response();
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("2"));
         }

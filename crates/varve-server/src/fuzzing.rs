@@ -10,11 +10,11 @@ use varve_engine::{Finish, Logprobs, Summary};
 use crate::caller::Caller;
 use crate::error::ApiResult;
 use crate::http::{self, body};
-use crate::prepare::{Prepared, Tokenized, prepare};
+use crate::prepare::{PreparedRequest, TokenizedJob, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::{Event, Progress, Reply};
-use crate::service::Service;
-use crate::{Config, Opener};
+use crate::state::ServerState;
+use crate::{Config, ModelOpener};
 
 /// Runs a future from code that has no runtime.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -22,22 +22,22 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
 }
 
 /// A server whose model is loaded.
-pub struct Server(Arc<Service>);
+pub struct Server(Arc<ServerState>);
 
 impl Server {
     /// Panics if the model cannot be loaded.
-    pub async fn start(config: Config, open: Opener) -> Self {
-        let service = Arc::new(Service::new(config));
+    pub async fn start(config: Config, open: ModelOpener) -> Self {
+        let server = Arc::new(ServerState::new(config));
         let ready = async {
-            while service.served().is_err() {
+            while server.served().is_err() {
                 time::sleep(Duration::from_millis(10)).await;
             }
         };
         select! {
-            error = service.keep_model(open) => panic!("{error}"),
+            error = server.manage_engine(open) => panic!("{error}"),
             () = ready => {}
         }
-        Server(service)
+        Server(server)
     }
 
     /// All its routes.
@@ -59,8 +59,8 @@ impl Server {
 
     fn answer<P: Protocol>(&self, body: &Field) -> ApiResult<()> {
         let (served, (job, mut protocol)) = (self.0.served()?, P::read(body)?);
-        let tokenized = Tokenized::new(job, &served, &self.0.config, served.context)?;
-        let Prepared { mut request, mut transcript } =
+        let tokenized = TokenizedJob::new(job, &served, &self.0.config, served.context)?;
+        let PreparedRequest { mut request, mut output } =
             block_on(prepare(tokenized, &served, &self.0.config, Caller::default()))?;
         let vocabulary = served.model.program.vocabulary() as u32;
         let (mut events, mut finish) =
@@ -83,9 +83,9 @@ impl Server {
             }
             let logprobs =
                 request.logprobs.map(|count| Logprobs { chosen: -0.5, best: vec![(token, -0.5); count] });
-            events.extend(transcript.push(token, logprobs));
+            events.extend(output.push(token, logprobs));
         }
-        let (last, outcome) = transcript.finish(Summary {
+        let (last, outcome) = output.finish(Summary {
             finish,
             prompt_tokens: request.prompt.len(),
             reused_tokens: 0,

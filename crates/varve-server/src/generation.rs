@@ -9,9 +9,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use crate::error::{ApiError, ApiResult};
-use crate::prepare::Prepared;
+use crate::prepare::PreparedRequest;
 use crate::reply::{Event, Outcome, Progress};
-use crate::service::Service;
+use crate::state::ServerState;
 
 /// Ends with [`Event::Finished`] or an error. Dropping it cancels the request.
 ///
@@ -20,9 +20,9 @@ pub type Events = UnboundedReceiver<ApiResult<Event>>;
 
 /// `route` names the request in the log.
 pub fn start(
-    service: Arc<Service>,
-    prepared: Prepared,
-    place: OwnedSemaphorePermit,
+    server: Arc<ServerState>,
+    prepared: PreparedRequest,
+    permit: OwnedSemaphorePermit,
     route: &'static str,
 ) -> Events {
     let (sender, events) = mpsc::unbounded_channel();
@@ -30,19 +30,19 @@ pub fn start(
         let client = Client(sender);
         client.send([Event::Queued]);
         let outcome = select! {
-            outcome = run(&service, prepared, &client) => outcome,
-            cause = service.host.ended() => Err(ApiError::unavailable(cause)),
+            outcome = run(&server, prepared, &client) => outcome,
+            cause = server.engine_holder.ended() => Err(ApiError::unavailable(cause)),
         };
-        drop(place);
-        service.freed.notify_one();
+        drop(permit);
+        server.freed.notify_one();
         match outcome {
             Ok(Some(outcome)) => {
-                service.metrics.finished(route, &outcome);
+                server.metrics.finished(route, &outcome);
                 client.send([Event::Finished(outcome)]);
             }
             Ok(None) => tracing::info!("{route}: abandoned while the model was loading"),
             Err(error) => {
-                service.metrics.failed(route, &error);
+                server.metrics.failed(route, &error);
                 drop(client.0.send(Err(error)));
             }
         }
@@ -60,9 +60,9 @@ impl Client {
 }
 
 /// Gives `None` if the client left before there was an engine.
-async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResult<Option<Outcome>> {
-    let Prepared { request, mut transcript } = prepared;
-    let lease = service.host.lease();
+async fn run(server: &ServerState, prepared: PreparedRequest, client: &Client) -> ApiResult<Option<Outcome>> {
+    let PreparedRequest { request, mut output } = prepared;
+    let lease = server.engine_holder.lease();
     let engine = select! {
         // With an engine at hand, a client that has already left is logged and counted like one that leaves later.
         biased;
@@ -72,9 +72,9 @@ async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResul
     let identity = Arc::downgrade(&engine);
     let failure = |error: varve_engine::Error| {
         if error.is_lost_device() {
-            service.host.end(error.to_string());
+            server.engine_holder.end(error.to_string());
         } else if error.is_fatal() {
-            service.host.give_up(&identity);
+            server.engine_holder.give_up(&identity);
         }
         ApiError::from(error)
     };
@@ -97,13 +97,13 @@ async fn run(service: &Service, prepared: Prepared, client: &Client) -> ApiResul
                 client.send([Event::Progress(Progress { cached, done, elapsed: since.elapsed() })]);
             }
             varve_engine::Event::Token { token, logprobs } => {
-                client.send(transcript.push(token, logprobs));
-                if transcript.is_over() {
+                client.send(output.push(token, logprobs));
+                if output.is_over() {
                     canceller.cancel();
                 }
             }
             varve_engine::Event::Finished(summary) => {
-                let (events, outcome) = transcript.finish(summary);
+                let (events, outcome) = output.finish(summary);
                 client.send(events);
                 return Ok(Some(outcome));
             }

@@ -7,7 +7,7 @@ use varve_text::Conversation;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
     pub input: Input,
-    pub settings: Settings,
+    pub settings: SamplingSettings,
     /// `None` for as many as the context holds.
     pub max_tokens: Option<usize>,
     pub stops: Vec<String>,
@@ -72,7 +72,7 @@ impl ToolChoice {
 
 /// How tokens are chosen. What is not stated has the model's default.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Settings {
+pub struct SamplingSettings {
     pub sampling: PartialSampling,
     pub logit_bias: Vec<(u32, f32)>,
     pub seed: Option<u64>,

@@ -1,35 +1,35 @@
 //! The OpenAI, Anthropic and llama.cpp HTTP APIs over the engine.
 //!
 //! A request flows one way. A module under `protocols` reads it into a `Job`; `prepare` turns that into
-//! tokens and a constraint; `generation` runs it on the engine; `transcript` turns the tokens into events; and
+//! tokens and a constraint; `generation` runs it on the engine; `output` turns the tokens into events; and
 //! the same protocol writes those out. A plain reply is the sum of the events that a stream would have sent.
 
-mod alignment;
 mod caller;
+pub mod client_settings;
 mod config;
-pub mod connect;
 mod connections;
+mod constrained;
+mod engine_holder;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod generation;
-mod host;
 mod http;
 mod images;
 mod job;
+mod logprob_alignment;
 mod metrics;
 pub mod monitor;
+mod output_processor;
 mod prepare;
 mod protocols;
 mod reply;
 pub mod sandbox;
-mod served;
-mod service;
+mod served_model;
 mod signals;
-mod steering;
+mod state;
 #[cfg(test)]
 mod tests;
-mod transcript;
 mod web;
 mod workers;
 
@@ -44,43 +44,43 @@ use varve_gguf::Gguf;
 
 pub use config::Config;
 pub use error::Error;
-use service::Service;
 use signals::Signals;
+use state::ServerState;
 
 /// Opens the model's file and loads the model with its vision encoder, reporting how far a download has come.
-pub type Opener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
+pub type ModelOpener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
 
 /// For the last words of requests that are ended by force to reach their clients.
-const FAREWELL: Duration = Duration::from_secs(1);
+const FINAL_FLUSH_TIME: Duration = Duration::from_secs(1);
 
 /// Opens the port at once, loads the model, and serves until a signal comes or the engine is lost.
-pub fn serve(config: Config, open: Opener) -> Result<(), Error> {
+pub fn serve(config: Config, open: ModelOpener) -> Result<(), Error> {
     config.check()?;
     // Requests are prepared on blocking threads, so two are enough to move bytes.
     let mut builder = runtime::Builder::new_multi_thread();
     let runtime =
         builder.worker_threads(2).max_blocking_threads(8).enable_all().build().map_err(Error::System)?;
-    let service = Arc::new(Service::new(config));
-    let outcome = runtime.block_on(run(&service, open));
-    service.host.unload();
+    let server = Arc::new(ServerState::new(config));
+    let outcome = runtime.block_on(run(&server, open));
+    server.engine_holder.unload();
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
-    let address = service.config.address;
+async fn run(server: &Arc<ServerState>, open: ModelOpener) -> Result<(), Error> {
+    let address = server.config.address;
     let mut signals = Signals::new().map_err(Error::System)?;
     let listener = connections::listen(address).map_err(|cause| Error::Listen { address, cause })?;
     tracing::info!("listening on http://{}", listener.local_addr().map_err(Error::System)?);
     let (close, closed) = watch::channel(());
-    let mut server = tokio::spawn(connections::serve(listener, Arc::clone(service), closed));
-    tokio::spawn(Arc::clone(service).return_memory());
+    let mut acceptor = tokio::spawn(connections::serve(listener, Arc::clone(server), closed));
+    tokio::spawn(Arc::clone(server).return_memory());
 
     // This goes on during the drain, in which a request may be waiting for the model to come back.
     let mut fault = pin!(async {
         select! {
-            error = service.keep_model(open) => error,
-            cause = service.host.ended() => Error::Engine(cause),
+            error = server.manage_engine(open) => error,
+            cause = server.engine_holder.ended() => Error::Engine(cause),
         }
     });
     let mut outcome = select! {
@@ -89,16 +89,16 @@ async fn run(service: &Arc<Service>, open: Opener) -> Result<(), Error> {
     };
     drop(close);
     if outcome.is_ok() {
-        tracing::info!("stopping: open requests have {} s to finish", service.config.drain.as_secs());
+        tracing::info!("stopping: open requests have {} s to finish", server.config.drain.as_secs());
         select! {
             biased;
             error = fault => outcome = Err(error),
-            _ = &mut server => return Ok(()),
-            () = time::sleep(service.config.drain) => {}
+            _ = &mut acceptor => return Ok(()),
+            () = time::sleep(server.config.drain) => {}
             () = signals.next() => {}
         }
     }
-    service.host.end("the server is shutting down".to_owned());
-    drop(time::timeout(FAREWELL, server).await);
+    server.engine_holder.end("the server is shutting down".to_owned());
+    drop(time::timeout(FINAL_FLUSH_TIME, acceptor).await);
     outcome
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use varve_engine::{Stats, Status};
 
 use crate::error::ApiError;
-use crate::monitor::Finished;
+use crate::monitor::FinishedRequest;
 use crate::monitor::recent::Recent;
 use crate::reply::Outcome;
 
@@ -53,13 +53,13 @@ impl Histogram {
 }
 
 impl Metrics {
-    pub fn finished(&self, route: &str, outcome @ Outcome { ending, summary, .. }: &Outcome) {
+    pub fn finished(&self, route: &str, outcome @ Outcome { finish_reason, summary, .. }: &Outcome) {
         let shown = |rate: Option<f64>| rate.map_or("n/a".to_owned(), |rate| format!("{rate:.1}"));
         let counters = summary.stats.total;
         tracing::info!(
             "{route}: finish={} queued_ms={} prompt={} cached={} prompt_tok_s={} generated={} decode_tok_s={} \
              experts_vram/pcie/cpu/file={}/{}/{}/{} kv=[{}] drafts={}/{}",
-            ending.label(),
+            finish_reason.label(),
             summary.queue_time.as_millis(),
             summary.prompt_tokens,
             summary.reused_tokens,
@@ -75,7 +75,7 @@ impl Metrics {
             counters.drafts.proposed,
         );
         let mut totals = self.totals();
-        *totals.requests.entry(ending.label()).or_default() += 1;
+        *totals.requests.entry(finish_reason.label()).or_default() += 1;
         totals.stats += &summary.stats;
         totals.recent.finished(route, outcome);
         if let Some(read) = summary.read_tokens() {
@@ -105,7 +105,7 @@ impl Metrics {
     }
 
     /// The sum of their counters, and the last few.
-    pub fn finished_requests(&self) -> (Stats, Vec<Finished>) {
+    pub fn finished_requests(&self) -> (Stats, Vec<FinishedRequest>) {
         let totals = self.totals();
         (totals.stats.clone(), totals.recent.list())
     }

@@ -4,62 +4,62 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use varve_engine::{Request, Sampling};
-use varve_text::{AnswerShape, Conversation, Effort, Prompt, Tool, estimate_beyond};
+use varve_text::{AnswerOptions, Conversation, Effort, Prompt, Tool, estimate_beyond};
 
 use crate::Config;
 use crate::caller::Caller;
+use crate::constrained::{ConstrainedDecoder, GrammarSpec};
 use crate::error::{ApiError, ApiResult};
-use crate::images::{self, Files};
+use crate::images::{self, ImageFiles};
 use crate::job::{Input, Job, ToolChoice};
-use crate::served::Served;
-use crate::steering::{Demand, Steering};
-use crate::transcript::Transcript;
+use crate::output_processor::OutputProcessor;
+use crate::served_model::ServedModel;
 
 const MAX_COUNTED: usize = 1 << 20;
 
-pub struct Prepared {
+pub struct PreparedRequest {
     pub request: Request,
-    pub transcript: Transcript,
+    pub output: OutputProcessor,
 }
 
 /// A job with its prompt in tokens. Its images and its grammar, which can take long, are still to come.
-pub struct Tokenized {
+pub struct TokenizedJob {
     job: Job,
     prompt: Prompt,
 }
 
-impl Tokenized {
+impl TokenizedJob {
     /// Blocks while it renders the template and encodes the text. Refuses a prompt of more than `limit` tokens.
-    pub fn new(mut job: Job, served: &Served, config: &Config, limit: usize) -> ApiResult<Self> {
+    pub fn new(mut job: Job, served: &ServedModel, config: &Config, limit: usize) -> ApiResult<Self> {
         apply_defaults(&mut job, config);
         let prompt = prompt(&mut job.input, served, limit)?;
-        Ok(Tokenized { job, prompt })
+        Ok(TokenizedJob { job, prompt })
     }
 }
 
 pub async fn prepare(
-    tokenized: Tokenized,
-    served: &Served,
+    tokenized: TokenizedJob,
+    served: &ServedModel,
     config: &Config,
     caller: Caller,
-) -> ApiResult<Prepared> {
-    let Tokenized { job, mut prompt } = tokenized;
+) -> ApiResult<PreparedRequest> {
+    let TokenizedJob { job, mut prompt } = tokenized;
     let tools = callable_tools(&job)?;
     let mut images = Vec::new();
-    if let Some(sight) = served.sight.as_ref().filter(|_| !prompt.images.is_empty()) {
-        let _place = sight.queue.enter()?;
-        let files = Files::fetch(&prompt, sight, &config.image_hosts, caller).await?;
-        if prompt.tokens.len() + files.further_tokens > served.context {
-            return Err(ApiError::too_long(prompt.tokens.len() + files.further_tokens, served.context));
+    if let Some(image_loader) = served.image_loader.as_ref().filter(|_| !prompt.images.is_empty()) {
+        let _permit = image_loader.request_limit.enter()?;
+        let files = ImageFiles::fetch(&prompt, image_loader, &config.image_hosts, caller).await?;
+        if prompt.tokens.len() + files.extra_tokens > served.context {
+            return Err(ApiError::too_long(prompt.tokens.len() + files.extra_tokens, served.context));
         }
         images = files.place(&mut prompt).await?;
     }
     let format = served.chat.as_ref().map(|chat| &chat.1).filter(|_| matches!(job.input, Input::Chat(_)));
     let style = format.map(|format| format.call_style()).unwrap_or_default();
 
-    let demand = Demand::of(&job, &tools, style, prompt.opens_thought);
-    let (has_grammar, is_forced) = (demand.is_some(), demand.as_ref().is_some_and(|demand| demand.is_forced));
-    let is_plain_chat = format.is_some() && !prompt.opens_thought;
+    let spec = GrammarSpec::of(&job, &tools, style, prompt.opens_reasoning);
+    let (has_grammar, is_forced) = (spec.is_some(), spec.as_ref().is_some_and(|spec| spec.is_forced));
+    let is_plain_chat = format.is_some() && !prompt.opens_reasoning;
     let mut sampling = Sampling {
         logit_bias: job.settings.logit_bias.clone(),
         seed: job.settings.seed,
@@ -78,10 +78,11 @@ pub async fn prepare(
     sampling.logit_bias.extend(banned.into_iter().map(|token| (token, f32::NEG_INFINITY)));
 
     let opener = Some(style.opener()).filter(|_| !tools.is_empty());
-    let steering =
-        Steering::new(&served.grammars, demand, prompt.opens_thought, job.reasoning_budget, opener).await?;
-    let shape = AnswerShape {
-        starts_thinking: prompt.opens_thought,
+    let decoder =
+        ConstrainedDecoder::new(&served.grammars, spec, prompt.opens_reasoning, job.reasoning_budget, opener)
+            .await?;
+    let options = AnswerOptions {
+        starts_thinking: prompt.opens_reasoning,
         may_think: !is_forced && format.is_some_and(|format| format.thinks()),
         is_forced,
         calls_only_first: job.schema.is_some(),
@@ -93,34 +94,35 @@ pub async fn prepare(
         images,
         sampling,
         stop_tokens: [served.model.stop_tokens.as_slice(), &job.stop_tokens].concat(),
-        constraint: steering.map(|steering| Box::new(steering) as _),
+        constraint: decoder.map(|decoder| Box::new(decoder) as _),
         logprobs: job.logprobs,
-        checkpoints: prompt.borders,
+        checkpoints: prompt.turn_starts,
         cache: !job.settings.skips_cache,
         cache_salt: caller.cache_salt,
         ..Request::new(prompt.tokens, job.max_tokens.unwrap_or(usize::MAX))
     };
-    let transcript = Transcript::new(Arc::clone(&served.tokenizer), shape, job.stops, job.is_single_call);
-    Ok(Prepared { request, transcript })
+    let output = OutputProcessor::new(Arc::clone(&served.tokenizer), options, job.stops, job.is_single_call);
+    Ok(PreparedRequest { request, output })
 }
 
 /// The tokens in the job's prompt, whether or not the context holds them.
 pub async fn count_tokens(
-    tokenized: Tokenized,
-    served: &Served,
+    tokenized: TokenizedJob,
+    served: &ServedModel,
     config: &Config,
     caller: Caller,
 ) -> ApiResult<usize> {
     let prompt = tokenized.prompt;
-    let Some(sight) = served.sight.as_ref().filter(|_| !prompt.images.is_empty()) else {
+    let Some(image_loader) = served.image_loader.as_ref().filter(|_| !prompt.images.is_empty()) else {
         return Ok(prompt.tokens.len());
     };
-    let _place = sight.queue.enter()?;
-    Ok(prompt.tokens.len() + Files::fetch(&prompt, sight, &config.image_hosts, caller).await?.further_tokens)
+    let _permit = image_loader.request_limit.enter()?;
+    Ok(prompt.tokens.len()
+        + ImageFiles::fetch(&prompt, image_loader, &config.image_hosts, caller).await?.extra_tokens)
 }
 
 /// A longer text is refused even by the routes that only count or tokenize.
-pub fn max_counted(served: &Served) -> usize {
+pub fn max_counted(served: &ServedModel) -> usize {
     MAX_COUNTED.max(served.context)
 }
 
@@ -138,12 +140,12 @@ fn apply_defaults(job: &mut Job, config: &Config) {
     }
 }
 
-fn prompt(input: &mut Input, served: &Served, limit: usize) -> ApiResult<Prompt> {
+fn prompt(input: &mut Input, served: &ServedModel, limit: usize) -> ApiResult<Prompt> {
     let tokens = match input {
         Input::Chat(conversation) => {
             let no_template = "the model has no chat template; start the server with --chat-template FILE";
             let (_, format) = served.chat.as_ref().ok_or_else(|| ApiError::bad_request(no_template))?;
-            if served.sight.is_none() {
+            if served.image_loader.is_none() {
                 images::leave_out(conversation)?;
             }
             return format.prompt(conversation, &served.tokenizer, limit).map_err(|error| match error {
@@ -171,7 +173,11 @@ pub fn encode_within(text: &str, limit: usize, encode: impl Fn(&str) -> Vec<u32>
     if tokens.len() > limit { Err(ApiError::too_long(tokens.len(), limit)) } else { Ok(tokens) }
 }
 
-pub fn check_tokens(param: &str, mut tokens: impl Iterator<Item = u32>, served: &Served) -> ApiResult<()> {
+pub fn check_tokens(
+    param: &str,
+    mut tokens: impl Iterator<Item = u32>,
+    served: &ServedModel,
+) -> ApiResult<()> {
     let size = served.model.program.vocabulary();
     match tokens.find(|&token| token as usize >= size) {
         Some(token) => {

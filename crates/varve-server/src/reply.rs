@@ -12,9 +12,9 @@ pub enum Event {
     Queued,
     /// It has left the queue, or more of its prompt has been read.
     Progress(Progress),
-    Open(Kind),
+    Open(BlockKind),
     /// More of the open block. Only text has log-probabilities.
-    Delta(String, Vec<Pick>),
+    Delta(String, Vec<LogprobEntry>),
     /// Whether the block is whole, and not cut off by a limit.
     Close(bool),
     Finished(Outcome),
@@ -29,7 +29,7 @@ pub struct Progress {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum BlockKind {
     Reasoning,
     Text,
     /// A call of this tool; the block's text is its arguments.
@@ -37,7 +37,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Candidate {
+pub struct TokenLogprob {
     pub token: u32,
     pub bytes: Vec<u8>,
     pub logprob: f32,
@@ -45,16 +45,16 @@ pub struct Candidate {
 
 /// A token that was chosen, and the likeliest ones at its place.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pick {
+pub struct LogprobEntry {
     /// The characters of the reply that end in this token.
     pub text: String,
     /// It has only the bytes that the reply shows.
-    pub chosen: Candidate,
-    pub best: Vec<Candidate>,
+    pub chosen: TokenLogprob,
+    pub best: Vec<TokenLogprob>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum FinishReason {
     /// The model ended its turn.
     Natural,
     /// It did so after calling tools.
@@ -66,24 +66,24 @@ pub enum Ending {
     Abandoned,
 }
 
-impl Ending {
+impl FinishReason {
     pub fn is_cut(&self) -> bool {
-        matches!(self, Ending::TokenLimit | Ending::ContextFull | Ending::Abandoned)
+        matches!(self, FinishReason::TokenLimit | FinishReason::ContextFull | FinishReason::Abandoned)
     }
 
     pub fn label(&self) -> &'static str {
         match self {
-            Ending::Natural | Ending::StopString(_) => "stop",
-            Ending::Calls => "tool_calls",
-            Ending::TokenLimit | Ending::ContextFull => "length",
-            Ending::Abandoned => "abandoned",
+            FinishReason::Natural | FinishReason::StopString(_) => "stop",
+            FinishReason::Calls => "tool_calls",
+            FinishReason::TokenLimit | FinishReason::ContextFull => "length",
+            FinishReason::Abandoned => "abandoned",
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome {
-    pub ending: Ending,
+    pub finish_reason: FinishReason,
     /// Up to the ending: the engine may have gone a little past a stop string.
     pub output_tokens: usize,
     pub reasoning_tokens: usize,
@@ -91,11 +91,11 @@ pub struct Outcome {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Block {
+pub struct ContentBlock {
     pub id: String,
-    pub kind: Kind,
+    pub kind: BlockKind,
     pub text: String,
-    pub picks: Vec<Pick>,
+    pub logprob_entries: Vec<LogprobEntry>,
     /// `None` while it is open.
     pub is_whole: Option<bool>,
 }
@@ -109,7 +109,7 @@ pub struct Reply {
     pub model: String,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<ContentBlock>,
     pub outcome: Option<Outcome>,
 }
 
@@ -122,16 +122,16 @@ impl Reply {
     pub fn apply(&mut self, event: &Event) {
         match (event, self.blocks.last_mut()) {
             (Event::Progress(progress), _) => self.cached_tokens = progress.cached,
-            (Event::Open(kind), _) => self.blocks.push(Block {
+            (Event::Open(kind), _) => self.blocks.push(ContentBlock {
                 id: fresh_id(),
                 kind: kind.clone(),
                 text: String::new(),
-                picks: Vec::new(),
+                logprob_entries: Vec::new(),
                 is_whole: None,
             }),
-            (Event::Delta(text, picks), Some(block)) => {
+            (Event::Delta(text, logprob_entries), Some(block)) => {
                 block.text.push_str(text);
-                block.picks.extend_from_slice(picks);
+                block.logprob_entries.extend_from_slice(logprob_entries);
             }
             (Event::Close(is_whole), Some(block)) => block.is_whole = Some(*is_whole),
             (Event::Finished(outcome), _) => {
@@ -143,24 +143,24 @@ impl Reply {
     }
 
     /// The text of all blocks of one kind.
-    pub fn text(&self, kind: &Kind) -> String {
+    pub fn text(&self, kind: &BlockKind) -> String {
         self.blocks.iter().filter(|block| block.kind == *kind).map(|block| block.text.as_str()).collect()
     }
 
-    pub fn picks(&self) -> Vec<Pick> {
-        self.blocks.iter().flat_map(|block| block.picks.iter().cloned()).collect()
+    pub fn logprob_entries(&self) -> Vec<LogprobEntry> {
+        self.blocks.iter().flat_map(|block| block.logprob_entries.iter().cloned()).collect()
     }
 
     /// Each call with its tool's name.
-    pub fn calls(&self) -> impl Iterator<Item = (&str, &Block)> {
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &ContentBlock)> {
         self.blocks.iter().filter_map(|block| match &block.kind {
-            Kind::Call(name) => Some((name.as_str(), block)),
+            BlockKind::Call(name) => Some((name.as_str(), block)),
             _ => None,
         })
     }
 
-    pub fn ending(&self) -> Option<&Ending> {
-        self.outcome.as_ref().map(|outcome| &outcome.ending)
+    pub fn finish_reason(&self) -> Option<&FinishReason> {
+        self.outcome.as_ref().map(|outcome| &outcome.finish_reason)
     }
 
     pub fn output_tokens(&self) -> usize {

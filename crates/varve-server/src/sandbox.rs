@@ -12,7 +12,7 @@ use std::{env, thread};
 
 use varve_text::{Chat, ChatTemplate};
 
-use crate::steering::{COMPILER_STACK_BYTES, explore};
+use crate::constrained::{COMPILER_STACK_BYTES, explore};
 
 /// A program that calls [`serve`](crate::serve) must call [`main`] instead when this is its first argument.
 pub const ARGUMENT: &str = "--sandbox";

@@ -16,7 +16,7 @@ const MAX_REQUESTS: usize = 96;
 pub struct Workers {
     name: &'static str,
     stack_bytes: usize,
-    turns: Arc<Semaphore>,
+    thread_permits: Arc<Semaphore>,
 }
 
 /// Tells a task whether its result is still wanted.
@@ -35,7 +35,7 @@ impl Cancellation {
 
 impl Workers {
     pub fn new(name: &'static str, threads: usize) -> Self {
-        Workers { name, stack_bytes: DEFAULT_STACK_BYTES, turns: Arc::new(Semaphore::new(threads)) }
+        Workers { name, stack_bytes: DEFAULT_STACK_BYTES, thread_permits: Arc::new(Semaphore::new(threads)) }
     }
 
     pub fn with_stack(self, stack_bytes: usize) -> Self {
@@ -47,12 +47,13 @@ impl Workers {
         &self,
         task: impl FnOnce(Cancellation) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let turn = Arc::clone(&self.turns).acquire_owned().await.expect("the semaphore is never closed");
+        let permit =
+            Arc::clone(&self.thread_permits).acquire_owned().await.expect("the semaphore is never closed");
         let (_wanted, cancellation) = watch::channel(());
         let (sender, outcome) = oneshot::channel();
         let work = move || {
             drop(sender.send(task(Cancellation(cancellation))));
-            drop(turn);
+            drop(permit);
         };
         let builder = thread::Builder::new().name(self.name.to_owned()).stack_size(self.stack_bytes);
         builder
@@ -65,19 +66,19 @@ impl Workers {
 }
 
 /// Bounds the requests that are at one kind of slow work. They hold no place in the engine's queue meanwhile.
-pub struct Queue {
+pub struct RequestLimit {
     /// What they wait for, in the plural.
     subject: &'static str,
-    places: Semaphore,
+    permits: Semaphore,
 }
 
-impl Queue {
+impl RequestLimit {
     pub fn new(subject: &'static str) -> Self {
-        Queue { subject, places: Semaphore::new(MAX_REQUESTS) }
+        RequestLimit { subject, permits: Semaphore::new(MAX_REQUESTS) }
     }
 
     pub fn enter(&self) -> ApiResult<SemaphorePermit<'_>> {
-        self.places.try_acquire().map_err(|_| {
+        self.permits.try_acquire().map_err(|_| {
             let message = format!("too many requests wait for their {}; try again shortly", self.subject);
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
         })
@@ -117,10 +118,10 @@ mod tests {
 
     #[test]
     fn a_full_queue_refuses_until_a_request_leaves() {
-        let queue = Queue::new("images");
-        let mut places: Vec<_> = (0..MAX_REQUESTS).map(|_| queue.enter().unwrap()).collect();
-        assert_eq!(queue.enter().unwrap_err().status, 429);
-        places.clear();
-        assert!(queue.enter().is_ok());
+        let request_limit = RequestLimit::new("images");
+        let mut permits: Vec<_> = (0..MAX_REQUESTS).map(|_| request_limit.enter().unwrap()).collect();
+        assert_eq!(request_limit.enter().unwrap_err().status, 429);
+        permits.clear();
+        assert!(request_limit.enter().is_ok());
     }
 }

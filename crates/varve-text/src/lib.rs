@@ -6,23 +6,23 @@
 //! For text from strangers, a [`ChatFormat`] makes any [`Conversation`] fit the template and keeps its
 //! messages from spelling control tokens, and an [`AnswerParser`] tells reasoning, text and tool calls apart.
 
-mod alphabet;
 mod answer;
+mod byte_alphabet;
 mod conversation;
 mod error;
-mod json;
 mod merges;
+mod pre_tokenizer;
 mod prompt;
 pub mod schema;
-mod split;
-mod stream;
 mod template;
+mod tojson;
 mod tokenizer;
+mod utf8_stream;
 
-pub use answer::{AnswerParser, AnswerShape, CLOSE_THOUGHT, CallStyle, Piece, StopStrings};
+pub use answer::{AnswerDelta, AnswerOptions, AnswerParser, CallStyle, StopStrings, THINK_END};
 pub use conversation::{Attachment, Conversation, Effort, Message, Role, Tool, ToolCall};
 pub use error::{Error, Result};
 pub use prompt::{ChatFormat, Prompt, estimate_beyond};
-pub use stream::Utf8Stream;
 pub use template::{Chat, ChatTemplate};
 pub use tokenizer::{TokenKind, Tokenizer};
+pub use utf8_stream::Utf8Stream;

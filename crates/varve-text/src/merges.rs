@@ -11,7 +11,7 @@ pub struct Merges(HashMap<(u32, u32), (u32, u32)>);
 
 /// One token of a word, in a list linked by position. A merge keeps the left position.
 #[derive(Clone, Copy)]
-struct Link {
+struct Node {
     token: Option<u32>,
     previous: usize,
     next: usize,
@@ -20,7 +20,7 @@ struct Link {
 /// Buffers that last from word to word.
 #[derive(Default)]
 pub struct Scratch {
-    links: Vec<Link>,
+    nodes: Vec<Node>,
     /// (rank, left position). A heap keeps a word of a million bytes from taking quadratic time.
     candidates: BinaryHeap<Reverse<(u32, usize)>>,
 }
@@ -46,36 +46,36 @@ impl Merges {
 
     /// Appends what remains of one word's `tokens` when no pair merges any more.
     pub fn apply(&self, tokens: impl Iterator<Item = u32>, scratch: &mut Scratch, out: &mut Vec<u32>) {
-        let Scratch { links, candidates } = scratch;
-        links.clear();
-        let link = |(at, token): (usize, u32)| Link {
+        let Scratch { nodes, candidates } = scratch;
+        nodes.clear();
+        let node = |(at, token): (usize, u32)| Node {
             token: Some(token),
             previous: at.wrapping_sub(1),
             next: at + 1,
         };
-        links.extend(tokens.enumerate().map(link));
-        let candidate = |links: &[Link], at| Some(Reverse((self.merge_at(links, at)?.0, at)));
-        candidates.extend((0..links.len()).filter_map(|at| candidate(links, at)));
+        nodes.extend(tokens.enumerate().map(node));
+        let candidate = |nodes: &[Node], at| Some(Reverse((self.merge_at(nodes, at)?.0, at)));
+        candidates.extend((0..nodes.len()).filter_map(|at| candidate(nodes, at)));
         while let Some(Reverse((rank, at))) = candidates.pop() {
             // A merge nearby may have changed the pair since it was queued.
-            let Some((_, merged)) = self.merge_at(links, at).filter(|merge| merge.0 == rank) else {
+            let Some((_, merged)) = self.merge_at(nodes, at).filter(|merge| merge.0 == rank) else {
                 continue;
             };
-            let Link { previous, next: right, .. } = links[at];
-            let next = links[right].next;
-            links[right].token = None;
-            links[at] = Link { token: Some(merged), previous, next };
-            if let Some(follower) = links.get_mut(next) {
+            let Node { previous, next: right, .. } = nodes[at];
+            let next = nodes[right].next;
+            nodes[right].token = None;
+            nodes[at] = Node { token: Some(merged), previous, next };
+            if let Some(follower) = nodes.get_mut(next) {
                 follower.previous = at;
             }
-            candidates.extend([previous, at].into_iter().filter_map(|at| candidate(links, at)));
+            candidates.extend([previous, at].into_iter().filter_map(|at| candidate(nodes, at)));
         }
-        out.extend(links.iter().filter_map(|link| link.token));
+        out.extend(nodes.iter().filter_map(|node| node.token));
     }
 
-    fn merge_at(&self, links: &[Link], at: usize) -> Option<(u32, u32)> {
-        let left = links.get(at)?;
-        self.0.get(&(left.token?, links.get(left.next)?.token?)).copied()
+    fn merge_at(&self, nodes: &[Node], at: usize) -> Option<(u32, u32)> {
+        let left = nodes.get(at)?;
+        self.0.get(&(left.token?, nodes.get(left.next)?.token?)).copied()
     }
 }
 

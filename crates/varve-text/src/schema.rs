@@ -97,7 +97,7 @@ impl Conversions {
         let start = start.trim();
         let begins = |words: &[&str]| words.iter().any(|word| word.starts_with(start));
         self.0.iter().any(|&name| match name {
-            "number" => start.chars().all(|letter| "0123456789+-.eE".contains(letter)),
+            "number" => start.chars().all(|character| "0123456789+-.eE".contains(character)),
             "boolean" => begins(&["true", "false", "True", "False"]),
             "null" => begins(&["null", "None"]),
             "array" => start.is_empty() || start.starts_with('['),

@@ -8,11 +8,11 @@ use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 use varve_gguf::Metadata;
 
 use crate::merges::{Merges, Scratch};
-use crate::split::Splitter;
-use crate::{Error, Result, alphabet};
+use crate::pre_tokenizer::PreTokenizer;
+use crate::{Error, Result, byte_alphabet};
 
 /// A longer word is merged in parts of this many bytes, since merging takes 40 bytes of memory for each.
-const LONGEST_WORD: usize = 1 << 20;
+const MAX_WORD_BYTES: usize = 1 << 20;
 
 /// What `tokenizer.ggml.token_type` says of a token; the values are the file's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +50,7 @@ pub struct Tokenizer {
     /// Empty unless the splitter's rule prefers whole words.
     whole_words: HashMap<Vec<u8>, u32>,
     merges: Merges,
-    splitter: Splitter,
+    pre_tokenizer: PreTokenizer,
     /// Finds control and markup tokens; a pattern's index is its place in `special_tokens`.
     specials: AhoCorasick,
     special_tokens: Vec<u32>,
@@ -65,7 +65,7 @@ impl Tokenizer {
         if model != "gpt2" {
             return Err(Error::Unsupported(format!("`tokenizer.ggml.model` is {model:?}, not \"gpt2\"")));
         }
-        let splitter = Splitter::named(metadata.get("tokenizer.ggml.pre")?)?;
+        let pre_tokenizer = PreTokenizer::named(metadata.get("tokenizer.ggml.pre")?)?;
         let spellings: Vec<&str> = metadata.get("tokenizer.ggml.tokens")?;
         let kinds = read_kinds(metadata, spellings.len())?;
         let (mut bytes, mut bounds, mut special_tokens) = (Vec::new(), vec![0], Vec::new());
@@ -73,22 +73,22 @@ impl Tokenizer {
         for ((&spelling, kind), token) in spellings.iter().zip(&kinds).zip(0..) {
             let start = bytes.len();
             match kind {
-                TokenKind::Normal => alphabet::decode_into(spelling, &mut bytes),
+                TokenKind::Normal => byte_alphabet::decode_into(spelling, &mut bytes),
                 TokenKind::Control | TokenKind::Markup if !spelling.is_empty() => {
                     bytes.extend(spelling.bytes());
                     special_tokens.push(token);
                 }
                 _ => {}
             }
-            if splitter.rule.prefers_whole_words && *kind == TokenKind::Normal {
+            if pre_tokenizer.rule.ignores_merges && *kind == TokenKind::Normal {
                 whole_words.insert(bytes[start..].to_vec(), token);
             }
             bounds.push(bytes.len());
             ids.entry(spelling).or_insert(token);
         }
         let mut byte_tokens = [None; 256];
-        for (letter, byte) in alphabet::letters() {
-            byte_tokens[usize::from(byte)] = ids.get(&*letter.encode_utf8(&mut [0; 4])).copied();
+        for (character, byte) in byte_alphabet::characters() {
+            byte_tokens[usize::from(byte)] = ids.get(&*character.encode_utf8(&mut [0; 4])).copied();
         }
         let specials = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
@@ -106,7 +106,7 @@ impl Tokenizer {
             byte_tokens,
             whole_words,
             merges,
-            splitter,
+            pre_tokenizer,
             specials,
             special_tokens,
             start_token,
@@ -155,12 +155,13 @@ impl Tokenizer {
     }
 
     fn encode_plain(&self, text: &str, scratch: &mut Scratch, out: &mut Vec<u32>) {
-        let composes = self.splitter.rule.composes && is_nfc_quick(text.chars()) != IsNormalized::Yes;
-        let text = if composes { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
-        self.splitter.split(&text, &mut |word| match self.whole_words.get(word.as_bytes()) {
+        let normalizes_nfc =
+            self.pre_tokenizer.rule.normalizes_nfc && is_nfc_quick(text.chars()) != IsNormalized::Yes;
+        let text = if normalizes_nfc { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
+        self.pre_tokenizer.split(&text, &mut |word| match self.whole_words.get(word.as_bytes()) {
             Some(&token) => out.push(token),
             // Some vocabularies lack a few rare bytes; the models were trained with those left out.
-            None => word.as_bytes().chunks(LONGEST_WORD).for_each(|part| {
+            None => word.as_bytes().chunks(MAX_WORD_BYTES).for_each(|part| {
                 let tokens = part.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
                 self.merges.apply(tokens, scratch, out);
             }),
@@ -214,9 +215,9 @@ mod tests {
 
     /// Ids 0-255 are the bytes, then: ab 256, bc 257, abc 258, Ġa 259, <s> 260, <s>> 261, padding 262.
     fn vocabulary(rule: &str) -> Metadata {
-        let mut letters: Vec<_> = alphabet::letters().collect();
-        letters.sort_by_key(|&(_, byte)| byte);
-        let mut tokens: Vec<String> = letters.iter().map(|(letter, _)| letter.to_string()).collect();
+        let mut characters: Vec<_> = byte_alphabet::characters().collect();
+        characters.sort_by_key(|&(_, byte)| byte);
+        let mut tokens: Vec<String> = characters.iter().map(|(character, _)| character.to_string()).collect();
         tokens.extend(["ab", "bc", "abc", "Ġa", "<s>", "<s>>", "[PAD]"].map(String::from));
         let mut metadata = Metadata::default();
         metadata.set("tokenizer.ggml.model", "gpt2");
@@ -248,8 +249,8 @@ mod tests {
 
     #[test]
     fn an_endless_word_is_merged_in_parts() {
-        let tokens = encode("gpt-2", &("x".repeat(LONGEST_WORD - 1) + "abab"));
-        assert_eq!(tokens[LONGEST_WORD - 2..], [120, 97, 98, 256]);
+        let tokens = encode("gpt-2", &("x".repeat(MAX_WORD_BYTES - 1) + "abab"));
+        assert_eq!(tokens[MAX_WORD_BYTES - 2..], [120, 97, 98, 256]);
     }
 
     #[test]

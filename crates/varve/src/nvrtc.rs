@@ -52,7 +52,8 @@ pub fn provide(gpus: &GpuSelection, says_yes: bool) -> Result<()> {
 }
 
 fn fetch(gpu: &GpuInfo, says_yes: bool, missing: driver::Error) -> Result<Compiler> {
-    let wheel = driver::driver_version().and_then(|(major, _)| NvrtcWheel::suiting(major, gpu.capability.0));
+    let wheel =
+        driver::driver_version().and_then(|(major, _)| NvrtcWheel::for_driver(major, gpu.capability.0));
     let wheel = wheel.ok_or_else(|| missing.clone())?;
     if let driver::Error::NoCompiler { reasons, .. } = missing {
         tracing::info!("no usable NVRTC is installed: {reasons}");

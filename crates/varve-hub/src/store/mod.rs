@@ -15,7 +15,7 @@ use varve_gguf::{Bytes, Fault, Gguf};
 
 use crate::catalogue::gguf_stem;
 use crate::files::{create_folder, if_found, lock, sha256, short_hash, write_whole};
-use crate::{Entry, Error, Name, Progress, RemoteFile, Result, catalogue, checksums, import, pieces};
+use crate::{Entry, Error, Name, Progress, RemoteFile, Result, catalogue, checksums, import, partial_file};
 
 const TRANSFERS: &str = ".transfers";
 const IMPORT_PREFIX: &str = "imported-";
@@ -32,7 +32,7 @@ pub struct Store {
 
 /// A model of which the store has all or a part.
 #[derive(Clone, Debug)]
-pub struct Held {
+pub struct StoredModel {
     /// What it is.
     pub entry: Entry,
     /// Its GGUF, once that is complete.
@@ -108,13 +108,14 @@ impl Store {
     }
 
     /// Every model that has been pulled or begun.
-    pub fn list(&self) -> Vec<Held> {
+    pub fn list(&self) -> Vec<StoredModel> {
         let describe = |entry: Entry| {
             let whole =
                 self.own_files(&entry).into_iter().filter_map(|path| Some(fs::metadata(path).ok()?.len()));
-            let begun = entry.files.iter().map(|file| pieces::held_in(&self.partial(&entry, file)));
+            let begun =
+                entry.files.iter().map(|file| partial_file::downloaded_bytes(&self.partial(&entry, file)));
             let bytes = whole.chain(begun).fold(0, u64::saturating_add);
-            Held { path: self.complete(&entry).ok().flatten(), entry, bytes }
+            StoredModel { path: self.complete(&entry).ok().flatten(), entry, bytes }
         };
         self.entries().into_iter().map(describe).collect()
     }
@@ -228,7 +229,7 @@ impl Store {
         let [shared, beside_model, spare] = self.possible_partials(entry, file);
         let is_elsewhere = self.folder(&entry.name).is_symlink();
         let usual = if is_elsewhere && !shared.exists() { beside_model } else { shared };
-        if pieces::is_of_other_version(&usual) { spare } else { usual }
+        if partial_file::is_of_other_version(&usual) { spare } else { usual }
     }
 
     fn possible_partials(&self, entry: &Entry, file: &RemoteFile) -> [PathBuf; 3] {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::{Store, is_whole, manifest};
 use crate::files::{create_folder, link, move_file, require_reachable, require_space, sha256};
 use crate::hub::MAIN_BRANCH;
-use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, checksums, pieces};
+use crate::{Entry, Error, Hub, Name, Progress, RemoteFile, Result, checksums, partial_file};
 
 impl Store {
     /// The GGUF of a named model. The hub is asked only for what the store lacks.
@@ -123,15 +123,16 @@ impl Store {
             }
         }
         let is_remote =
-            |file: &&RemoteFile| self.twins(file).is_empty() && hub.cached(entry, file).is_empty();
+            |file: &&RemoteFile| self.identical_files(file).is_empty() && hub.cached(entry, file).is_empty();
         let remote: Vec<_> = absent.iter().filter(is_remote).collect();
         // Before the space, so that nobody clears a disk for a download that cannot start.
         if !remote.is_empty() {
             hub.checked_endpoint()?;
             self.header_check.map_or(Ok(()), |check| hub.check_headers(&source, check))?;
         }
-        let lacking =
-            |file: &RemoteFile| file.size.saturating_sub(pieces::held_in(&self.partial(entry, file)));
+        let lacking = |file: &RemoteFile| {
+            file.size.saturating_sub(partial_file::downloaded_bytes(&self.partial(entry, file)))
+        };
         let remote_bytes = remote.into_iter().map(lacking).fold(0, u64::saturating_add);
         // Q8_0 takes 34 bytes where a checkpoint takes 64.
         let converted_bytes = if entry.is_checkpoint() { entry.download_bytes() / 64 * 35 } else { 0 };
@@ -182,15 +183,15 @@ impl Store {
         let kept_hash = file.sha256.as_ref().filter(|_| !entry.is_checkpoint());
         kept_hash.map_or(Ok(()), |hash| checksums::record(&target, hash))?;
 
-        let twins = self.twins(file);
+        let identical_files = self.identical_files(file);
         let mut verified: Vec<PathBuf> =
-            twins.iter().filter(|twin| checksums::verified(twin) == file.sha256).cloned().collect();
+            identical_files.iter().filter(|copy| checksums::verified(copy) == file.sha256).cloned().collect();
         let is_intact = |path: &PathBuf| sha256(path, progress).ok() == file.sha256;
-        let hash_others = || twins.into_iter().chain(hub.cached(entry, file)).find(is_intact);
+        let hash_others = || identical_files.into_iter().chain(hub.cached(entry, file)).find(is_intact);
         match verified.first().cloned().or_else(hash_others) {
-            Some(twin) => {
-                link(&twin, &target)?;
-                pieces::discard(&partial);
+            Some(copy) => {
+                link(&copy, &target)?;
+                partial_file::discard(&partial);
             }
             None => hub.download(url, file, [&partial, &target], progress)?,
         }
@@ -201,14 +202,14 @@ impl Store {
     }
 
     /// Other models' copies of a file, going by their manifests and sizes.
-    fn twins(&self, file: &RemoteFile) -> Vec<PathBuf> {
-        let twin_in = |entry: &Entry| {
-            let twin =
+    fn identical_files(&self, file: &RemoteFile) -> Vec<PathBuf> {
+        let copy_in = |entry: &Entry| {
+            let copy =
                 entry.files.iter().find(|other| other.sha256.is_some() && other.sha256 == file.sha256)?;
-            Some(self.target(entry, twin))
+            Some(self.target(entry, copy))
                 .filter(|path| fs::metadata(path).is_ok_and(|found| found.len() == file.size))
         };
-        self.entries().iter().filter_map(twin_in).collect()
+        self.entries().iter().filter_map(copy_in).collect()
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Store, manifest, transfer_key};
 use crate::files::{copy, if_found, link, require_reachable};
-use crate::{Entry, Error, Name, RemoteFile, Result, checksums, pieces, redact_urls};
+use crate::{Entry, Error, Name, RemoteFile, Result, checksums, partial_file, redact_urls};
 
 /// Linux follows no more links than this in one path.
 const MAX_LINK_HOPS: usize = 40;
@@ -15,14 +15,14 @@ impl Store {
     pub fn remove(&self, name: &str) -> Result<()> {
         let name = name.parse().map_or(name.to_owned(), |name: Name| name.to_string());
         let folder = self.folder(&name);
-        let not_held = || Error::NotHeld(redact_urls(&name));
+        let not_stored = || Error::NotStored(redact_urls(&name));
         require_reachable(&folder)?;
         if !folder.is_dir() {
-            return Err(not_held());
+            return Err(not_stored());
         }
         let _lock = self.lock_model(&name)?;
         manifest::read_any(&folder)?;
-        let entry = self.find(&name).ok_or_else(not_held)?;
+        let entry = self.find(&name).ok_or_else(not_stored)?;
         for file in &entry.files {
             self.remove_download(&entry, file)?;
         }
@@ -57,11 +57,11 @@ impl Store {
             Err(_) => true,
         };
         let [shared, beside_model, spare] = self.possible_partials(entry, file);
-        if !self.model_folders()?.iter().any(may_want_it) && !pieces::is_of_other_version(&shared) {
-            pieces::discard(&shared);
+        if !self.model_folders()?.iter().any(may_want_it) && !partial_file::is_of_other_version(&shared) {
+            partial_file::discard(&shared);
         }
-        pieces::discard(&beside_model);
-        pieces::discard(&spare);
+        partial_file::discard(&beside_model);
+        partial_file::discard(&spare);
         Ok(())
     }
 

@@ -38,7 +38,7 @@ impl Setup {
 
     fn in_pieces(script: Vec<Answer>) -> Self {
         let mut setup = Self::new(script);
-        setup.hub.piece_bytes = PIECE;
+        setup.hub.chunk_bytes = PIECE;
         setup
     }
 
@@ -178,6 +178,6 @@ fn only_the_libraries_and_the_licence_come_out_of_a_wheel() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn volta_and_older_drivers_get_nvrtc_12() {
-    let major = |(driver, gpu)| NvrtcWheel::suiting(driver, gpu).unwrap().major;
+    let major = |(driver, gpu)| NvrtcWheel::for_driver(driver, gpu).unwrap().major;
     assert_eq!([(13, 86), (14, 120), (13, 70), (12, 120)].map(major), [13, 13, 12, 12]);
 }

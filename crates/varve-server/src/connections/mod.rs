@@ -20,7 +20,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::{select, time};
 
 use crate::http;
-use crate::service::Service;
+use crate::state::ServerState;
 use registry::{Connection, Registry};
 use tracking::{ResponseBody, Socket, UploadBody};
 
@@ -50,27 +50,27 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Serves until the sender of `stop` is dropped. Then closes the port, and returns when the last connection has ended.
-pub async fn serve(listener: TcpListener, service: Arc<Service>, mut stop: watch::Receiver<()>) {
-    let capacity = capacity(MAX_CONNECTIONS + service.config.queue);
-    let server = Server {
-        router: http::router(&service),
-        registry: Arc::new(Registry::new(service.config.queue)),
-        room: Arc::new(Semaphore::new(capacity)),
+pub async fn serve(listener: TcpListener, state: Arc<ServerState>, mut stop: watch::Receiver<()>) {
+    let capacity = capacity(MAX_CONNECTIONS + state.config.queue);
+    let acceptor = Acceptor {
+        router: http::router(&state),
+        registry: Arc::new(Registry::new(state.config.queue)),
+        permits: Arc::new(Semaphore::new(capacity)),
         stop: stop.clone(),
-        service,
+        state,
     };
     let accept_and_drain = async {
         select! {
-            () = server.accept(listener) => {}
+            () = acceptor.accept(listener) => {}
             _ = stop.changed() => {}
         }
-        server.registry.stop();
-        drop(server.room.acquire_many(capacity as u32).await);
+        acceptor.registry.stop();
+        drop(acceptor.permits.acquire_many(capacity as u32).await);
     };
     let sweep = async {
         loop {
             time::sleep(SWEEP_INTERVAL).await;
-            server.registry.sweep();
+            acceptor.registry.sweep();
         }
     };
     select! {
@@ -88,16 +88,16 @@ fn capacity(wanted: usize) -> usize {
 }
 
 #[derive(Clone)]
-struct Server {
-    service: Arc<Service>,
+struct Acceptor {
+    state: Arc<ServerState>,
     router: Router,
     registry: Arc<Registry>,
     /// Has a permit for each connection that may still be opened.
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     stop: watch::Receiver<()>,
 }
 
-impl Server {
+impl Acceptor {
     async fn accept(&self, listener: TcpListener) {
         loop {
             // An error concerns one client that has left, or a shortage that passes.
@@ -107,9 +107,9 @@ impl Server {
             };
             let permit = self.make_room().await;
             let connection = self.registry.open();
-            let server = self.clone();
+            let acceptor = self.clone();
             tokio::spawn(async move {
-                server.serve_connection(stream, connection).await;
+                acceptor.serve_connection(stream, connection).await;
                 drop(permit);
             });
         }
@@ -117,11 +117,11 @@ impl Server {
 
     async fn make_room(&self) -> OwnedSemaphorePermit {
         loop {
-            if self.room.available_permits() == 0 {
+            if self.permits.available_permits() == 0 {
                 self.registry.close_most_silent();
             }
             if let Ok(Ok(permit)) =
-                time::timeout(RETRY_INTERVAL, Arc::clone(&self.room).acquire_owned()).await
+                time::timeout(RETRY_INTERVAL, Arc::clone(&self.permits).acquire_owned()).await
             {
                 return permit;
             }
@@ -157,7 +157,7 @@ impl Server {
         }
         if connection.is_blocked() {
             // A response that was not read may have been large.
-            self.service.freed.notify_one();
+            self.state.freed.notify_one();
         }
         self.registry.remove(&connection);
     }

@@ -24,7 +24,7 @@ const UPLOAD_GRACE: Duration = Duration::from_secs(2);
 const MIN_SILENCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ModelState {
+enum Activity {
     /// The next request's headers are not complete.
     Idle { since: Instant },
     /// The request's body is not complete.
@@ -37,7 +37,7 @@ enum ModelState {
 
 #[derive(Clone, Copy)]
 struct State {
-    phase: ModelState,
+    activity: Activity,
     /// Since when the socket has accepted none of the bytes that wait for it.
     blocked_since: Option<Instant>,
 }
@@ -50,11 +50,11 @@ pub struct Connection {
 
 impl Connection {
     pub fn start_upload(&self) {
-        self.state().phase = ModelState::Uploading { last_byte: Instant::now(), bytes: 0 };
+        self.state().activity = Activity::Uploading { last_byte: Instant::now(), bytes: 0 };
     }
 
     pub fn count_upload(&self, more: usize) {
-        if let ModelState::Uploading { last_byte, bytes } = &mut self.state().phase {
+        if let Activity::Uploading { last_byte, bytes } = &mut self.state().activity {
             *last_byte = Instant::now();
             *bytes += more;
         }
@@ -63,20 +63,20 @@ impl Connection {
     /// The request is whole, or has been answered without the rest of its body.
     pub fn end_upload(&self) {
         let mut state = self.state();
-        if matches!(state.phase, ModelState::Uploading { .. }) {
-            state.phase = ModelState::Serving;
+        if matches!(state.activity, Activity::Uploading { .. }) {
+            state.activity = Activity::Serving;
         }
     }
 
     pub fn end_response(&self) {
-        self.state().phase = ModelState::Flushing;
+        self.state().activity = Activity::Flushing;
     }
 
     /// All that hyper had to send is with the kernel.
     pub fn flushed(&self) {
         let mut state = self.state();
-        if state.phase == ModelState::Flushing {
-            state.phase = ModelState::Idle { since: Instant::now() };
+        if state.activity == Activity::Flushing {
+            state.activity = Activity::Idle { since: Instant::now() };
         }
     }
 
@@ -123,7 +123,7 @@ impl Registry {
 
     pub fn open(&self) -> Arc<Connection> {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        let state = State { phase: ModelState::Idle { since: Instant::now() }, blocked_since: None };
+        let state = State { activity: Activity::Idle { since: Instant::now() }, blocked_since: None };
         let connection = Arc::new(Connection { id, state: Mutex::new(state), close: Notify::new() });
         self.connections().insert(id, Arc::clone(&connection));
         connection
@@ -141,9 +141,9 @@ impl Registry {
 
     /// Of the connections without a whole request, closes the one that has been silent for longest.
     pub fn close_most_silent(&self) {
-        let silent = self.states().into_iter().filter_map(|(id, state)| match state.phase {
-            ModelState::Idle { since } | ModelState::Uploading { last_byte: since, .. } => Some((since, id)),
-            ModelState::Serving | ModelState::Flushing => None,
+        let silent = self.states().into_iter().filter_map(|(id, state)| match state.activity {
+            Activity::Idle { since } | Activity::Uploading { last_byte: since, .. } => Some((since, id)),
+            Activity::Serving | Activity::Flushing => None,
         });
         if let Some((_, id)) = silent.min().filter(|(since, _)| since.elapsed() >= MIN_SILENCE) {
             self.close(id);
@@ -157,12 +157,12 @@ impl Registry {
         let mut uploads = Vec::new();
         let mut blocked = Vec::new();
         for (id, state) in self.states() {
-            match state.phase {
-                ModelState::Idle { since } if stopped_for.is_some() || since.elapsed() >= MAX_IDLE_TIME => {
+            match state.activity {
+                Activity::Idle { since } if stopped_for.is_some() || since.elapsed() >= MAX_IDLE_TIME => {
                     self.close(id)
                 }
-                ModelState::Uploading { .. } if stopped_for >= Some(UPLOAD_GRACE) => self.close(id),
-                ModelState::Uploading { bytes, .. } => uploads.push((bytes, id)),
+                Activity::Uploading { .. } if stopped_for >= Some(UPLOAD_GRACE) => self.close(id),
+                Activity::Uploading { bytes, .. } => uploads.push((bytes, id)),
                 _ => {}
             }
             blocked.extend(state.blocked_since.map(|since| (since.elapsed(), id)));

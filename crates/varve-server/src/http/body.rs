@@ -52,7 +52,7 @@ pub async fn read(body: Body, max_bytes: usize) -> ApiResult<Vec<u8>> {
 /// every later turn.
 pub fn parse(bytes: &[u8]) -> ApiResult<Value> {
     let mut text = String::from_utf8_lossy(bytes);
-    for at in survey(&text)? {
+    for at in scan(&text)? {
         Cow::to_mut(&mut text).replace_range(at..at + 6, "\\ufffd");
     }
     match serde_json::from_str(&text) {
@@ -63,7 +63,7 @@ pub fn parse(bytes: &[u8]) -> ApiResult<Value> {
 }
 
 /// Checks the depth and the number of values, and finds the escapes that are half of a surrogate pair.
-fn survey(text: &str) -> ApiResult<Vec<usize>> {
+fn scan(text: &str) -> ApiResult<Vec<usize>> {
     let unit = |at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let (mut at, mut depth, mut values, mut in_string, mut halves) = (0, 0usize, 0, false, Vec::new());
     while let Some(&byte) = text.as_bytes().get(at) {

@@ -12,15 +12,15 @@ use sha2::{Digest, Sha256};
 
 use super::Shared;
 use crate::caller::Caller;
-use crate::error::{ApiError, ApiResult, Dialect};
+use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::{Config, web};
 
 pub const KEYLESS_ROUTES: [&str; 2] = ["/health", "/v1/health"];
 const MAX_LOGGED_SEGMENTS: usize = 8;
 const MAX_LOGGED_LETTERS: usize = 100;
 
-pub async fn guard(State(service): Shared, mut request: Request, next: Next) -> Response {
-    let config = &service.config;
+pub async fn guard(State(server): Shared, mut request: Request, next: Next) -> Response {
+    let config = &server.config;
     let caller = identify(request.headers(), config);
     if let Some(caller) = caller {
         request.extensions_mut().insert(caller);
@@ -41,8 +41,8 @@ pub async fn guard(State(service): Shared, mut request: Request, next: Next) -> 
         }
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        service.metrics.refused(&loggable(path, config), &error);
-        response = error.response(Dialect::of_path(path));
+        server.metrics.refused(&loggable(path, config), &error);
+        response = error.response(ErrorFormat::of_path(path));
     }
     if let Ok(Some(origin)) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);

@@ -11,26 +11,26 @@ use varve_text::Tokenizer;
 
 use super::{Shared, admitted};
 use crate::Config;
-use crate::error::{ApiError, ApiResult, Dialect};
+use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::prepare::{check_tokens, encode_within, max_counted};
 use crate::protocols::Field;
-use crate::served::Served;
+use crate::served_model::ServedModel;
 
 /// A server whose model is unloaded or coming back takes requests, so it counts as healthy. One whose model file was
 /// overwritten does not.
-pub async fn health(State(service): Shared) -> Response {
-    let loading = service.host.loading();
+pub async fn health(State(server): Shared) -> Response {
+    let loading = server.engine_holder.loading();
     let progress =
         loading.map(|Loading { task, done, total }| json!({"task": task, "done": done, "total": total}));
     let unhealthy = |status: &str, error: ApiError| {
-        let mut body = error.body(Dialect::OpenAi);
+        let mut body = error.body(ErrorFormat::OpenAi);
         body["status"] = status.into();
         body["loaded"] = false.into();
         body["progress"] = progress.clone().into();
-        let (head, _) = error.response(Dialect::OpenAi).into_parts();
+        let (head, _) = error.response(ErrorFormat::OpenAi).into_parts();
         (head, Json(body)).into_response()
     };
-    let served = match service.served() {
+    let served = match server.served() {
         Ok(served) => served,
         Err(error) => return unhealthy("loading", error),
     };
@@ -43,15 +43,15 @@ pub async fn health(State(service): Shared) -> Response {
         "status": "ok",
         "model": served.name,
         "max_context": served.context,
-        "images": served.sight.is_some(),
-        "loaded": service.host.status().is_some(),
+        "images": served.image_loader.is_some(),
+        "loaded": server.engine_holder.status().is_some(),
         "progress": progress,
     }))
     .into_response()
 }
 
 /// Holds the fields of OpenAI's and of Anthropic's model object, and each name under which clients seek the context.
-fn describe(served: &Served) -> Value {
+fn describe(served: &ServedModel) -> Value {
     let program = &served.model.program;
     let created_at = jiff::Timestamp::from_second(served.created as i64).unwrap_or_default();
     json!({
@@ -70,19 +70,19 @@ fn describe(served: &Served) -> Value {
     })
 }
 
-pub async fn models(State(service): Shared) -> ApiResult<Json<Value>> {
-    let served = service.served()?;
+pub async fn models(State(server): Shared) -> ApiResult<Json<Value>> {
+    let served = server.served()?;
     let (data, id) = ([describe(&served)], &served.name);
     Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": id, "last_id": id})))
 }
 
 /// Every name stands for the one model.
-pub async fn model(State(service): Shared) -> ApiResult<Json<Value>> {
-    Ok(Json(describe(&*service.served()?)))
+pub async fn model(State(server): Shared) -> ApiResult<Json<Value>> {
+    Ok(Json(describe(&*server.served()?)))
 }
 
-pub async fn props(State(service): Shared) -> ApiResult<Json<Value>> {
-    let served = service.served()?;
+pub async fn props(State(server): Shared) -> ApiResult<Json<Value>> {
+    let served = server.served()?;
     let sampling = Sampling::from(served.model.sampling);
     let params = json!({
         "temperature": sampling.temperature,
@@ -101,15 +101,15 @@ pub async fn props(State(service): Shared) -> ApiResult<Json<Value>> {
         "model_alias": served.name,
         "model_path": served.name,
         "chat_template": served.chat.as_ref().map_or("", |(source, _)| source),
-        "modalities": {"vision": served.sight.is_some(), "audio": false},
-        "is_sleeping": service.host.status().is_none(),
+        "modalities": {"vision": served.image_loader.is_some(), "audio": false},
+        "is_sleeping": server.engine_holder.status().is_none(),
         "build_info": concat!("varve ", env!("CARGO_PKG_VERSION")),
     })))
 }
 
-pub async fn slots(State(service): Shared) -> ApiResult<Json<Value>> {
-    let served = service.served()?;
-    let slots = service.host.status().map_or_else(|| vec![None; served.slots], |status| status.slots);
+pub async fn slots(State(server): Shared) -> ApiResult<Json<Value>> {
+    let served = server.served()?;
+    let slots = server.engine_holder.status().map_or_else(|| vec![None; served.slots], |status| status.slots);
     let describe = |(id, slot): (usize, Option<SlotStatus>)| {
         let mut entry = json!({"id": id, "n_ctx": served.context, "is_processing": slot.is_some()});
         if let Some(slot) = slot {
@@ -123,20 +123,20 @@ pub async fn slots(State(service): Shared) -> ApiResult<Json<Value>> {
     Ok(Json(slots.into_iter().enumerate().map(describe).collect()))
 }
 
-pub async fn metrics(State(service): Shared) -> Response {
-    let text = service.metrics.render(service.host.status());
+pub async fn metrics(State(server): Shared) -> Response {
+    let text = server.metrics.render(server.engine_holder.status());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
 }
 
-pub async fn tokenize(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let work = |body: &Field, served: &Served, _: &Config| {
+pub async fn tokenize(State(server): Shared, body: Body) -> ApiResult<Json<Value>> {
+    let work = |body: &Field, served: &ServedModel, _: &Config| {
         let tokenizer = &served.tokenizer;
         let encode = match (body.get("parse_special").flag()?, body.get("add_special").flag()?) {
             (Some(false), _) => Tokenizer::encode_text,
             (_, Some(true)) => Tokenizer::encode_prompt,
             _ => Tokenizer::encode,
         };
-        let tokens = encode_within(body.get("content").needed_text()?, max_counted(served), |text| {
+        let tokens = encode_within(body.get("content").required_text()?, max_counted(served), |text| {
             encode(tokenizer, text)
         })?;
         if body.get("with_pieces").flag()? != Some(true) {
@@ -148,14 +148,14 @@ pub async fn tokenize(State(service): Shared, body: Body) -> ApiResult<Json<Valu
         };
         Ok(json!({"tokens": tokens.iter().map(piece).collect::<Value>()}))
     };
-    Ok(Json(admitted(&service, body, work).await?.0))
+    Ok(Json(admitted(&server, body, work).await?.0))
 }
 
-pub async fn detokenize(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let work = |body: &Field, served: &Served, _: &Config| {
+pub async fn detokenize(State(server): Shared, body: Body) -> ApiResult<Json<Value>> {
+    let work = |body: &Field, served: &ServedModel, _: &Config| {
         let tokens = body.get("tokens").tokens()?;
         check_tokens("tokens", tokens.iter().copied(), served)?;
         Ok(json!({"content": served.tokenizer.decode(&tokens)}))
     };
-    Ok(Json(admitted(&service, body, work).await?.0))
+    Ok(Json(admitted(&server, body, work).await?.0))
 }

@@ -21,18 +21,18 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
-use crate::prepare::{Tokenized, count_tokens, max_counted, prepare};
+use crate::prepare::{TokenizedJob, count_tokens, max_counted, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::Reply;
-use crate::served::Served;
-use crate::service::Service;
+use crate::served_model::ServedModel;
+use crate::state::ServerState;
 use crate::{Config, generation};
 
 const MAX_BYTES: usize = 32 << 20;
 
-pub type Shared = State<Arc<Service>>;
+pub type Shared = State<Arc<ServerState>>;
 
-pub fn router(service: &Arc<Service>) -> Router {
+pub fn router(server: &Arc<ServerState>) -> Router {
     let routes = Router::new()
         .route(ChatCompletions::ROUTE, post(generate::<ChatCompletions>))
         .route("/chat/completions", post(generate::<ChatCompletions>))
@@ -58,68 +58,68 @@ pub fn router(service: &Arc<Service>) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
         })
-        .layer(middleware::from_fn_with_state(Arc::clone(service), guard::guard))
+        .layer(middleware::from_fn_with_state(Arc::clone(server), guard::guard))
         .layer(middleware::map_request(linger::linger))
-        .with_state(Arc::clone(service))
+        .with_state(Arc::clone(server))
 }
 
 /// Reads a request's body, admits the request and does `work` on the body. An upload holds no place, or stalled ones
 /// would fill the queue; `connections` bounds their memory. The place goes with the work, which a hang-up does not stop.
 async fn admitted<T: Send + 'static>(
-    service: &Arc<Service>,
+    server: &Arc<ServerState>,
     body: Body,
-    work: impl FnOnce(&Field, &Served, &Config) -> ApiResult<T> + Send + 'static,
+    work: impl FnOnce(&Field, &ServedModel, &Config) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<(T, OwnedSemaphorePermit)> {
-    service.served()?;
+    server.served()?;
     let bytes = body::read(body, MAX_BYTES).await?;
-    let place = service.admit()?;
-    service
+    let permit = server.admit()?;
+    server
         .compute(move |served, config| {
-            Ok((work(&Field::root(&body::parse(&bytes)?), served, config)?, place))
+            Ok((work(&Field::root(&body::parse(&bytes)?), served, config)?, permit))
         })
         .await
 }
 
 async fn generate<P: Protocol>(
-    State(service): Shared,
+    State(server): Shared,
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> ApiResult<Response> {
-    let work = |body: &Field, served: &Served, config: &Config| {
+    let work = |body: &Field, served: &ServedModel, config: &Config| {
         let (job, protocol) = P::read(body)?;
         let (model, is_streamed) =
             (job.model.clone().unwrap_or_else(|| served.name.clone()), job.is_streamed);
-        Ok((model, protocol, is_streamed, Tokenized::new(job, served, config, served.context)?))
+        Ok((model, protocol, is_streamed, TokenizedJob::new(job, served, config, served.context)?))
     };
-    let ((model, protocol, is_streamed, tokenized), place) = admitted(&service, body, work).await?;
-    let served = service.served()?;
-    let mut preparing = pin!(prepare(tokenized, &served, &service.config, caller));
-    let (prepared, place) = match preparing.as_mut().now_or_never() {
-        Some(prepared) => (prepared?, place),
+    let ((model, protocol, is_streamed, tokenized), permit) = admitted(&server, body, work).await?;
+    let served = server.served()?;
+    let mut preparing = pin!(prepare(tokenized, &served, &server.config, caller));
+    let (prepared, permit) = match preparing.as_mut().now_or_never() {
+        Some(prepared) => (prepared?, permit),
         // The request waits for images or a grammar, in their own queues. Others can use its place meanwhile.
         None => {
-            drop(place);
+            drop(permit);
             let prepared = preparing.await;
-            service.freed.notify_one();
-            (prepared?, service.admit()?)
+            server.freed.notify_one();
+            (prepared?, server.admit()?)
         }
     };
     let reply = Reply::new(model, prepared.request.prompt.len());
-    let events = generation::start(Arc::clone(&service), prepared, place, P::ROUTE);
+    let events = generation::start(Arc::clone(&server), prepared, permit, P::ROUTE);
     let answer = respond::Answer { protocol, reply, events };
     Ok(if is_streamed { answer.stream() } else { answer.whole().await })
 }
 
 async fn count<P: Protocol>(
-    State(service): Shared,
+    State(server): Shared,
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> ApiResult<Json<Value>> {
-    let work = |body: &Field, served: &Served, config: &Config| {
-        Tokenized::new(P::read(body)?.0, served, config, max_counted(served))
+    let work = |body: &Field, served: &ServedModel, config: &Config| {
+        TokenizedJob::new(P::read(body)?.0, served, config, max_counted(served))
     };
-    let (tokenized, place) = admitted(&service, body, work).await?;
-    drop(place);
-    let tokens = count_tokens(tokenized, &*service.served()?, &service.config, caller).await?;
+    let (tokenized, permit) = admitted(&server, body, work).await?;
+    drop(permit);
+    let tokens = count_tokens(tokenized, &*server.served()?, &server.config, caller).await?;
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
 }

@@ -11,7 +11,7 @@ use futures_util::stream;
 use serde_json::Value;
 use tokio::time::{self, Instant};
 
-use crate::error::{ApiError, ApiResult, Dialect};
+use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::generation::Events;
 use crate::protocols::Protocol;
 use crate::reply::{Event, Reply};
@@ -19,7 +19,7 @@ use crate::reply::{Event, Reply};
 /// The longest that a client hears nothing.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// How long a plain reply keeps its status open. Gateways commonly give up on the headers after 60 s.
-const STATUS_PATIENCE: Duration = Duration::from_secs(45);
+const MAX_HEADER_DELAY: Duration = Duration::from_secs(45);
 
 pub struct Answer<P> {
     pub protocol: P,
@@ -47,9 +47,9 @@ impl<P: Protocol> Answer<P> {
 
     /// A slow reply starts with status 200 and blanks, which JSON ignores; an error then shows only in the body.
     pub async fn whole(mut self) -> Response {
-        match time::timeout(STATUS_PATIENCE, self.sum()).await {
+        match time::timeout(MAX_HEADER_DELAY, self.sum()).await {
             Ok(Ok(body)) => Json(body).into_response(),
-            Ok(Err(error)) => error.response(Dialect::of_path(P::ROUTE)),
+            Ok(Err(error)) => error.response(ErrorFormat::of_path(P::ROUTE)),
             Err(_) => {
                 let chunks = stream::unfold(Some(self), async |answer| {
                     let mut answer = answer?;
@@ -81,7 +81,7 @@ impl<P: Protocol> Answer<P> {
     async fn next_blank(&mut self) -> Chunk {
         match time::timeout(KEEP_ALIVE, self.sum()).await {
             Ok(body) => {
-                (body.unwrap_or_else(|error| error.body(Dialect::of_path(P::ROUTE))).to_string(), true)
+                (body.unwrap_or_else(|error| error.body(ErrorFormat::of_path(P::ROUTE))).to_string(), true)
             }
             Err(_) => (" ".to_owned(), false),
         }

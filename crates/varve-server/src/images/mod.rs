@@ -10,7 +10,7 @@ use varve_text::{Attachment, Conversation, Prompt, Role};
 
 use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult};
-use crate::workers::{Queue, Workers};
+use crate::workers::{RequestLimit, Workers};
 use urls::Fetcher;
 
 const MAX_DOWNLOADS: usize = 32;
@@ -22,23 +22,23 @@ const NO_VISION_ENCODER: &str =
 const LEFT_OUT: &str = "[image left out: this model reads only text]";
 
 /// What a model with a vision encoder needs for its images.
-pub struct Sight {
+pub struct ImageLoader {
     reader: Arc<Reader>,
     placeholder: u32,
-    pub queue: Queue,
+    pub request_limit: RequestLimit,
     downloaders: Workers,
     /// These undo base64, read headers and hash files, so an image that is cached waits for no download or decoder.
     inspectors: Workers,
     decoders: Workers,
 }
 
-impl Sight {
+impl ImageLoader {
     pub fn of(model: &varve_engine::Model) -> Option<Self> {
         let vision_encoder = model.program.vision_encoder.as_ref()?;
-        Some(Sight {
+        Some(ImageLoader {
             reader: Arc::new(image_reader(vision_encoder)),
             placeholder: vision_encoder.placeholder,
-            queue: Queue::new("images"),
+            request_limit: RequestLimit::new("images"),
             downloaders: Workers::new("varve-download", MAX_DOWNLOADS),
             inspectors: Workers::new("varve-inspect", MAX_INSPECTIONS),
             decoders: Workers::new("varve-decode", MAX_DECODERS),
@@ -61,14 +61,14 @@ pub fn leave_out(conversation: &mut Conversation) -> ApiResult<()> {
 }
 
 /// The files of a prompt's images. Only their headers have been read.
-pub struct Files<'a> {
-    sight: &'a Sight,
-    files: Vec<File>,
+pub struct ImageFiles<'a> {
+    image_loader: &'a ImageLoader,
+    files: Vec<ImageFile>,
     /// What the prompt will grow by.
-    pub further_tokens: usize,
+    pub extra_tokens: usize,
 }
 
-struct File {
+struct ImageFile {
     /// Where it stood in the request.
     origin: String,
     bytes: Vec<u8>,
@@ -76,42 +76,42 @@ struct File {
     tokens: usize,
 }
 
-impl<'a> Files<'a> {
+impl<'a> ImageFiles<'a> {
     /// Downloads only from `hosts`, of which `*` is any.
     pub async fn fetch(
         prompt: &Prompt,
-        sight: &'a Sight,
+        image_loader: &'a ImageLoader,
         hosts: &[String],
         caller: Caller,
     ) -> ApiResult<Self> {
-        let mut fetcher = Fetcher::new(hosts, &sight.downloaders);
+        let mut fetcher = Fetcher::new(hosts, &image_loader.downloaders);
         let mut files = Vec::new();
         for Attachment { url, origin, .. } in &prompt.images {
             let source = fetcher.fetch(url, origin).await?;
             let origin = origin.clone();
-            let reader = Arc::clone(&sight.reader);
+            let reader = Arc::clone(&image_loader.reader);
             let inspect = move |_| {
                 let bytes = source.into_bytes().map_err(|problem| ApiError::invalid(&origin, problem))?;
                 let grid = reader.measure(&bytes).map_err(|problem| ApiError::invalid(&origin, problem))?;
-                Ok(File {
+                Ok(ImageFile {
                     origin,
                     key: CacheKey::new(caller.key_index, &bytes),
                     bytes,
                     tokens: grid.tokens(),
                 })
             };
-            files.push(sight.inspectors.run(inspect).await?);
+            files.push(image_loader.inspectors.run(inspect).await?);
         }
-        Ok(Files { sight, further_tokens: files.iter().map(|file| file.tokens - 1).sum(), files })
+        Ok(ImageFiles { image_loader, extra_tokens: files.iter().map(|file| file.tokens - 1).sum(), files })
     }
 
     /// Each image waits for a turn of its own, so requests with many of them do not hold up one with few.
-    async fn decode(sight: &Sight, file: File) -> ApiResult<Arc<Image>> {
-        if let Some(image) = sight.reader.cached(file.key) {
+    async fn decode(image_loader: &ImageLoader, file: ImageFile) -> ApiResult<Arc<Image>> {
+        if let Some(image) = image_loader.reader.cached(file.key) {
             return Ok(image);
         }
-        let reader = Arc::clone(&sight.reader);
-        let decoding = sight.decoders.run(move |cancellation| {
+        let reader = Arc::clone(&image_loader.reader);
+        let decoding = image_loader.decoders.run(move |cancellation| {
             let image = reader.read_cancellable(&file.bytes, file.key, &|| cancellation.is_cancelled());
             image.map_err(|problem| ApiError::invalid(&file.origin, problem))
         });
@@ -122,13 +122,14 @@ impl<'a> Files<'a> {
     pub async fn place(self, prompt: &mut Prompt) -> ApiResult<Vec<PlacedImage>> {
         let mut images = Vec::new();
         for file in self.files {
-            images.push(Self::decode(self.sight, file).await?);
+            images.push(Self::decode(self.image_loader, file).await?);
         }
-        let placed = place_images(&mut prompt.tokens, self.sight.placeholder, &images).map_err(|_| {
-            ApiError::bad_request("the chat template does not write a placeholder for each image")
-        })?;
+        let placed =
+            place_images(&mut prompt.tokens, self.image_loader.placeholder, &images).map_err(|_| {
+                ApiError::bad_request("the chat template does not write a placeholder for each image")
+            })?;
         for span in placed.iter().map(PlacedImage::span) {
-            let later = prompt.borders.iter_mut().filter(|border| **border > span.start);
+            let later = prompt.turn_starts.iter_mut().filter(|border| **border > span.start);
             later.for_each(|border| *border += span.len() - 1);
         }
         Ok(placed)

@@ -5,10 +5,10 @@
 
 use varve_engine::{GpuSelection, MissCosts, Options, RamBudget, Work};
 
-use super::report::{Bottleneck, Limit, Queue};
+use super::report::{Bottleneck, BottleneckKind, QueueReport};
 
 /// From this share of the time, prompts matter more than answers.
-const PROMPT_SHARE: f64 = 0.6;
+const PREFILL_SHARE: f64 = 0.6;
 /// A read from the file takes tens of times as long as any other miss, so this share of uses is too many.
 const FILE_SHARE: f64 = 0.01;
 /// The least share of the time for which something other than the GPU's own work is named.
@@ -18,12 +18,12 @@ const POOR_ACCEPTANCE: f64 = 0.3;
 
 pub struct Evidence<'a> {
     pub options: &'a Options,
-    pub queue: &'a Queue,
+    pub queue: &'a QueueReport,
     /// The last busy seconds of each phase.
     pub decode: &'a Work,
-    pub prompt: &'a Work,
+    pub prefill: &'a Work,
     /// Of the last busy seconds of either.
-    pub prompt_share: f64,
+    pub prefill_share: f64,
     /// Empty on the CPU.
     pub stages: Vec<StageEvidence>,
     pub hot_gpu: Option<usize>,
@@ -40,10 +40,10 @@ pub struct StageEvidence {
 }
 
 /// A cause, and what to do about it.
-type Finding = (Limit, String, String);
+type Finding = (BottleneckKind, String, String);
 
 pub fn find(evidence: &Evidence) -> Bottleneck {
-    let rules = [waiting, idle, heat, no_gpu, file, prompts, unmeasured_misses, costliest_wait];
+    let rules = [waiting, idle, heat, no_gpu, file, prefill, unmeasured_misses, costliest_wait];
     let (kind, cause, remedy) =
         rules.iter().find_map(|rule| rule(evidence)).unwrap_or_else(|| gpus(evidence));
     Bottleneck { kind, sentence: format!("{cause}; {remedy}.") }
@@ -59,8 +59,8 @@ fn share(part: u64, whole: u64) -> f64 {
 }
 
 impl Evidence<'_> {
-    fn is_mostly_reading(&self) -> bool {
-        self.prompt_share >= PROMPT_SHARE || self.decode.tokens == 0
+    fn is_mostly_prefill(&self) -> bool {
+        self.prefill_share >= PREFILL_SHARE || self.decode.tokens == 0
     }
 
     /// The way to a larger expert cache, beginning with the limits that the user set.
@@ -90,18 +90,26 @@ fn waiting(&Evidence { queue, .. }: &Evidence) -> Option<Finding> {
     } else {
         ("a free slot", "--batch")
     };
-    Some((Limit::Queue, format!("{who} for {what}"), format!("a higher {option} would run more at once")))
+    Some((
+        BottleneckKind::Queue,
+        format!("{who} for {what}"),
+        format!("a higher {option} would run more at once"),
+    ))
 }
 
 fn idle(evidence: &Evidence) -> Option<Finding> {
-    (evidence.decode.tokens + evidence.prompt.tokens == 0).then(|| {
-        (Limit::Idle, "No step has finished yet".into(), "a request will show what limits the speed".into())
+    (evidence.decode.tokens + evidence.prefill.tokens == 0).then(|| {
+        (
+            BottleneckKind::Idle,
+            "No step has finished yet".into(),
+            "a request will show what limits the speed".into(),
+        )
     })
 }
 
 fn heat(evidence: &Evidence) -> Option<Finding> {
     let cause = format!("GPU {} is so hot that it has lowered its clocks", evidence.hot_gpu?);
-    Some((Limit::Heat, cause, "it needs better cooling".into()))
+    Some((BottleneckKind::Heat, cause, "it needs better cooling".into()))
 }
 
 fn no_gpu(evidence: &Evidence) -> Option<Finding> {
@@ -114,30 +122,34 @@ fn no_gpu(evidence: &Evidence) -> Option<Finding> {
     evidence
         .stages
         .is_empty()
-        .then(|| (Limit::Cpu, format!("The CPU does all the work, on {threads}"), remedy.into()))
+        .then(|| (BottleneckKind::Cpu, format!("The CPU does all the work, on {threads}"), remedy.into()))
 }
 
 fn file(evidence: &Evidence) -> Option<Finding> {
     let uses =
-        if evidence.is_mostly_reading() { evidence.prompt } else { evidence.decode }.stats.total.experts;
+        if evidence.is_mostly_prefill() { evidence.prefill } else { evidence.decode }.stats.total.experts;
     let from_file = Some(share(uses.file, uses.total())).filter(|&share| share >= FILE_SHARE)?;
     let remedy = match evidence.options.plan.ram_budget {
         RamBudget::Auto => "more free RAM, or a smaller size of the model, would keep them in memory",
         _ => "a higher --resident-budget-gib would keep them in RAM",
     };
-    Some((Limit::File, format!("{} of expert uses wait for the SSD", percent(from_file)), remedy.into()))
+    Some((
+        BottleneckKind::File,
+        format!("{} of expert uses wait for the SSD", percent(from_file)),
+        remedy.into(),
+    ))
 }
 
-fn prompts(evidence: &Evidence) -> Option<Finding> {
-    let remedy = if evidence.prompt.stats.total.experts.pcie > 0
-        && evidence.prompt.tokens > evidence.prefill_rows as u64
+fn prefill(evidence: &Evidence) -> Option<Finding> {
+    let remedy = if evidence.prefill.stats.total.experts.pcie > 0
+        && evidence.prefill.tokens > evidence.prefill_rows as u64
     {
         format!("a --prefill above {} would send the experts over PCIe less often", evidence.prefill_rows)
     } else {
         "prompts that start like earlier ones are read only once, within --conversation-cache-mib".into()
     };
-    let cause = format!("Reading prompts takes {} of the time", percent(evidence.prompt_share));
-    evidence.is_mostly_reading().then_some((Limit::Prompt, cause, remedy))
+    let cause = format!("Reading prompts takes {} of the time", percent(evidence.prefill_share));
+    evidence.is_mostly_prefill().then_some((BottleneckKind::Prefill, cause, remedy))
 }
 
 /// Where no RAM could be pinned, the CPU takes every miss and its cost is unknown.
@@ -147,7 +159,7 @@ fn unmeasured_misses(evidence: &Evidence) -> Option<Finding> {
     let on_cpu =
         share(unmeasured.map(|(_, counters)| counters.experts.cpu).sum(), stats.total.experts.total());
     let cause = format!("The CPU computes {} of expert uses", percent(on_cpu));
-    (on_cpu >= NOTABLE_SHARE).then(|| (Limit::Cpu, cause, evidence.larger_cache()))
+    (on_cpu >= NOTABLE_SHARE).then(|| (BottleneckKind::Cpu, cause, evidence.larger_cache()))
 }
 
 fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
@@ -164,13 +176,13 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
     // of the two means little, and the one that serves more is named.
     let (uses, is_lopsided) = (decode.stats.total.experts, pcie.max(cpu) > 2.0 * pcie.min(cpu));
     let is_pcie = if is_lopsided { pcie > cpu } else { uses.pcie >= uses.cpu };
-    let misses = (if is_pcie { Limit::Pcie } else { Limit::Cpu }, pcie.max(cpu));
-    let waits = [misses, (Limit::Kv, kv), (Limit::Host, host)];
+    let misses = (if is_pcie { BottleneckKind::Pcie } else { BottleneckKind::Cpu }, pcie.max(cpu));
+    let waits = [misses, (BottleneckKind::Kv, kv), (BottleneckKind::Host, host)];
     let (kind, seconds) = waits.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
     let time = percent(Some(seconds / decode.time.as_secs_f64()).filter(|&share| share >= NOTABLE_SHARE)?);
 
     let (cause, remedy) = match kind {
-        Limit::Pcie | Limit::Cpu => {
+        BottleneckKind::Pcie | BottleneckKind::Cpu => {
             let missed = uses.pcie + uses.cpu;
             let [of_all, by_pcie, by_cpu] =
                 [share(missed, uses.total()), share(uses.pcie, missed), share(uses.cpu, missed)].map(percent);
@@ -183,7 +195,7 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
                 false => (cause, evidence.larger_cache()),
             }
         }
-        Limit::Kv => (
+        BottleneckKind::Kv => (
             format!("Fetching KV blocks from RAM takes about {time} of the time"),
             "a higher --kv-resident or a smaller --kv format would fetch less".into(),
         ),
@@ -217,7 +229,7 @@ fn gpus(evidence: &Evidence) -> Finding {
     } else {
         "only a faster GPU or a smaller size of the model would help much".into()
     };
-    (Limit::Gpu, format!("GPU {gpu}'s own speed is the limit{hits}"), remedy)
+    (BottleneckKind::Gpu, format!("GPU {gpu}'s own speed is the limit{hits}"), remedy)
 }
 
 #[cfg(test)]
@@ -227,22 +239,22 @@ mod tests {
     use varve_engine::Counters;
 
     use super::*;
-    use crate::monitor::Running;
+    use crate::monitor::RunningRequest;
 
     /// A second of generating on two GPUs, where a miss takes a millisecond either way.
     #[derive(Default)]
     struct Case {
         options: Options,
-        queue: Queue,
+        queue: QueueReport,
         counters: Counters,
         tokens: u64,
         busy_ms: [u64; 2],
-        prompt_share: f64,
+        prefill_share: f64,
         hot_gpu: Option<usize>,
         stages: Vec<StageEvidence>,
     }
 
-    fn check(change: impl FnOnce(&mut Case), kind: Limit, words: [&str; 2]) {
+    fn check(change: impl FnOnce(&mut Case), kind: BottleneckKind, words: [&str; 2]) {
         let costs = Some(MissCosts { pcie: 1e-3, cpu: 1e-3 });
         let stages = [0, 3].map(|gpu| StageEvidence { gpu, costs, expert_bytes: 1000 }).into();
         let mut case = Case { tokens: 1000, busy_ms: [400, 550], stages, ..Case::default() };
@@ -256,8 +268,8 @@ mod tests {
             options: &case.options,
             queue: &case.queue,
             decode: &work,
-            prompt: &work,
-            prompt_share: case.prompt_share,
+            prefill: &work,
+            prefill_share: case.prefill_share,
             stages: case.stages,
             hot_gpu: case.hot_gpu,
             threads: 6,
@@ -269,51 +281,67 @@ mod tests {
 
     #[test]
     fn what_stands_before_the_work_comes_first() {
-        check(|case| case.tokens = 0, Limit::Idle, ["No step", "a request"]);
-        check(|case| case.stages.clear(), Limit::Cpu, ["6 threads", "varve doctor"]);
-        check(|case| case.hot_gpu = Some(3), Limit::Heat, ["GPU 3", "cooling"]);
-        let queue =
-            |slots| Queue { slots, running: vec![Running::default()], waiting: 2, ..Queue::default() };
-        check(|case| case.queue = queue(1), Limit::Queue, ["2 requests wait", "--batch"]);
-        check(|case| case.queue = queue(4), Limit::Queue, ["KV pages", "--kv-tokens"]);
+        check(|case| case.tokens = 0, BottleneckKind::Idle, ["No step", "a request"]);
+        check(|case| case.stages.clear(), BottleneckKind::Cpu, ["6 threads", "varve doctor"]);
+        check(|case| case.hot_gpu = Some(3), BottleneckKind::Heat, ["GPU 3", "cooling"]);
+        let queue = |slots| QueueReport {
+            slots,
+            running: vec![RunningRequest::default()],
+            waiting: 2,
+            ..QueueReport::default()
+        };
+        check(|case| case.queue = queue(1), BottleneckKind::Queue, ["2 requests wait", "--batch"]);
+        check(|case| case.queue = queue(4), BottleneckKind::Queue, ["KV pages", "--kv-tokens"]);
         check(
-            |case| (case.prompt_share, case.counters.experts.pcie) = (0.9, 9),
-            Limit::Prompt,
+            |case| (case.prefill_share, case.counters.experts.pcie) = (0.9, 9),
+            BottleneckKind::Prefill,
             ["90%", "above 512"],
         );
     }
 
     #[test]
     fn the_costliest_miss_is_named_with_the_option_that_binds() {
-        check(|case| case.counters.experts.pcie = 400, Limit::Pcie, ["40% of expert uses", "--max-context"]);
+        check(
+            |case| case.counters.experts.pcie = 400,
+            BottleneckKind::Pcie,
+            ["40% of expert uses", "--max-context"],
+        );
         let limited =
             |case: &mut Case| (case.counters.experts.cpu, case.options.plan.vram_limit_mib) = (300, vec![9]);
-        check(limited, Limit::Cpu, ["about 30% of the time", "--vram-limit-mib"]);
+        check(limited, BottleneckKind::Cpu, ["about 30% of the time", "--vram-limit-mib"]);
         let lopsided =
             |case: &mut Case| (case.counters.experts.cpu, case.options.plan.pcie_frac) = (300, Some(0.0));
-        check(lopsided, Limit::Cpu, ["on the CPU", "--pcie-frac auto"]);
+        check(lopsided, BottleneckKind::Cpu, ["on the CPU", "--pcie-frac auto"]);
         let balanced = |case: &mut Case| {
             (case.counters.experts.pcie, case.counters.experts.cpu) = (320, 80);
             case.stages[1].costs = Some(MissCosts { pcie: 1e-3, cpu: 5e-3 });
         };
-        check(balanced, Limit::Pcie, ["80% over PCIe and 20% on the CPU", "about 40%"]);
+        check(balanced, BottleneckKind::Pcie, ["80% over PCIe and 20% on the CPU", "about 40%"]);
         let unpinned = |case: &mut Case| (case.counters.experts.cpu, case.stages[1].costs) = (600, None);
-        check(unpinned, Limit::Cpu, ["computes 50%", "--max-context"]);
+        check(unpinned, BottleneckKind::Cpu, ["computes 50%", "--max-context"]);
         let budget = |case: &mut Case| {
             (case.counters.experts.file, case.options.plan.ram_budget) = (12, RamBudget::Gib(1.0))
         };
-        check(budget, Limit::File, ["2% of expert uses", "--resident-budget-gib"]);
-        check(|case| case.counters.kv.ram_bytes = 500_000, Limit::Kv, ["about 50%", "--kv-resident"]);
-        check(|case| case.busy_ms = [300, 300], Limit::Host, ["40% of the time", "slow disk"]);
+        check(budget, BottleneckKind::File, ["2% of expert uses", "--resident-budget-gib"]);
+        check(
+            |case| case.counters.kv.ram_bytes = 500_000,
+            BottleneckKind::Kv,
+            ["about 50%", "--kv-resident"],
+        );
+        check(|case| case.busy_ms = [300, 300], BottleneckKind::Host, ["40% of the time", "slow disk"]);
     }
 
     #[test]
     fn with_few_misses_the_slowest_gpu_is_the_limit() {
-        check(|case| case.counters.experts.pcie = 150, Limit::Gpu, ["GPU 3's", "80% of expert uses in VRAM"]);
-        check(|case| case.options.plan.window = Some(1), Limit::Gpu, ["100%", "--spec auto"]);
-        check(|case| case.counters = Counters::default(), Limit::Gpu, ["the limit;", "faster GPU"]);
+        check(
+            |case| case.counters.experts.pcie = 150,
+            BottleneckKind::Gpu,
+            ["GPU 3's", "80% of expert uses in VRAM"],
+        );
+        check(|case| case.options.plan.window = Some(1), BottleneckKind::Gpu, ["100%", "--spec auto"]);
+        check(|case| case.counters = Counters::default(), BottleneckKind::Gpu, ["the limit;", "faster GPU"]);
         let rejected =
             |case: &mut Case| (case.counters.drafts.accepted, case.counters.drafts.proposed) = (1, 10);
-        check(rejected, Limit::Gpu, ["10% of drafts", "--spec-min-p"]);
+        check(rejected, BottleneckKind::Gpu, ["10% of drafts", "--spec-min-p"]);
     }
 }

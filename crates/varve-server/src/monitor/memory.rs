@@ -2,9 +2,9 @@
 
 use varve_engine::{CacheStatus, GpuReading, Plan};
 
-use super::report::{Part, Store};
+use super::report::{MemoryTier, MemoryUse};
 
-pub fn map(plan: &Plan, gpus: &[GpuReading], cache: &CacheStatus) -> Vec<Store> {
+pub fn map(plan: &Plan, gpus: &[GpuReading], cache: &CacheStatus) -> Vec<MemoryTier> {
     let of_gpu = |gpu: &GpuReading| {
         let own = || plan.gpus().filter(|seat| seat.index == gpu.index);
         let [experts, dense, state, all]: [u64; 4] = [
@@ -39,11 +39,11 @@ fn store(
     name: String,
     capacity_bytes: Option<u64>,
     parts: impl IntoIterator<Item = (&'static str, u64)>,
-) -> Store {
+) -> MemoryTier {
     let parts = parts.into_iter().filter(|&(_, bytes)| bytes > 0);
-    Store {
+    MemoryTier {
         name,
         capacity_bytes,
-        parts: parts.map(|(name, bytes)| Part { name: name.to_owned(), bytes }).collect(),
+        parts: parts.map(|(name, bytes)| MemoryUse { name: name.to_owned(), bytes }).collect(),
     }
 }

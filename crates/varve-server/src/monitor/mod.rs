@@ -12,7 +12,7 @@ use varve_engine::{
     Work,
 };
 
-use crate::service::Service;
+use crate::state::ServerState;
 use bottleneck::{Evidence, StageEvidence};
 pub use report::*;
 
@@ -22,23 +22,23 @@ const WINDOW: usize = 5;
 type Phase = fn(&Interval) -> &Work;
 
 impl Report {
-    pub(crate) fn of(service: &Service) -> Self {
-        let (stats, recent) = service.metrics.finished_requests();
-        let model = service.served().ok().map(|served| served.name.clone());
+    pub(crate) fn of(server: &ServerState) -> Self {
+        let (stats, recent) = server.metrics.finished_requests();
+        let model = server.served().ok().map(|served| served.name.clone());
         let mut report = Report { model, stats, recent, ..Report::default() };
-        if service.host.inspect(|engine| report.observe(engine, service)).is_none() {
-            report.bottleneck.sentence = absence(service.host.loading());
+        if server.engine_holder.inspect(|engine| report.observe(engine, server)).is_none() {
+            report.bottleneck.sentence = absence(server.engine_holder.loading());
         }
         report
     }
 
-    fn observe(&mut self, engine: &Engine, service: &Service) {
+    fn observe(&mut self, engine: &Engine, server: &ServerState) {
         let (observation, status, plan) = (engine.observe(), engine.status(), engine.plan());
         let Observation { intervals, stages, gpus, .. } = &observation;
         let (decode, prompt): (Phase, Phase) = (|interval| &interval.decode, |interval| &interval.prompt);
         let [decoded, read] = [decode, prompt].map(|phase| latest_work(intervals, phase));
         for (index, (stage, reading)) in plan.stages.iter().zip(stages).enumerate() {
-            self.stages.push(Stage {
+            self.stages.push(StageReport {
                 device: stage.gpu.as_ref().map_or("CPU".to_owned(), |gpu| format!("GPU {}", gpu.index)),
                 first_layer: stage.spec.layers.start,
                 busy: decoded.busy.get(index).map(|busy| busy.div_duration_f64(decoded.time).min(1.0)),
@@ -63,11 +63,11 @@ impl Report {
             })
         };
         self.bottleneck = bottleneck::find(&Evidence {
-            options: &service.config.engine,
+            options: &server.config.engine,
             queue: &self.queue,
             decode: &decoded,
-            prompt: &read,
-            prompt_share: seconds(|interval| interval.prompt.time)
+            prefill: &read,
+            prefill_share: seconds(|interval| interval.prompt.time)
                 .div_duration_f64(seconds(|interval| interval.time)),
             stages: stages.iter().enumerate().filter_map(stage_evidence).collect(),
             hot_gpu: gpus.iter().find(|gpu| gpu.sensors.is_too_hot).map(|gpu| gpu.index),
@@ -121,7 +121,7 @@ fn throughput(latest: Work, observation: &Observation, phase: Phase) -> Throughp
     Throughput { tok_s: latest.rate(), stats: latest.stats, history }
 }
 
-fn heat_map(StageReading { residency, heat }: &StageReading) -> Vec<Layer> {
+fn heat_map(StageReading { residency, heat }: &StageReading) -> Vec<LayerHeat> {
     let letter = |tier: &Tier| match tier {
         Tier::Vram => 'v',
         Tier::Ram => 'r',
@@ -129,7 +129,7 @@ fn heat_map(StageReading { residency, heat }: &StageReading) -> Vec<Layer> {
     };
     let row = |(layer, heat): (usize, &Vec<f32>)| {
         let tiers = residency.as_ref().map(|residency| residency.tiers[layer].iter().map(letter).collect());
-        Layer { tiers: tiers.unwrap_or_else(|| "r".repeat(heat.len())), heat: heat_levels(heat) }
+        LayerHeat { tiers: tiers.unwrap_or_else(|| "r".repeat(heat.len())), heat: heat_levels(heat) }
     };
     heat.iter().enumerate().map(row).collect()
 }
@@ -140,19 +140,19 @@ fn heat_levels(heat: &[f32]) -> String {
     heat.iter().map(|uses| char::from(b'0' + level(uses))).collect()
 }
 
-fn gpu(GpuReading { index, name, sensors, .. }: &GpuReading) -> Gpu {
+fn gpu(GpuReading { index, name, sensors, .. }: &GpuReading) -> GpuSensors {
     let Sensors { load, watts, watts_limit, celsius, .. } = *sensors;
-    Gpu { index: *index, name: name.clone(), load, watts, watts_limit, celsius }
+    GpuSensors { index: *index, name: name.clone(), load, watts, watts_limit, celsius }
 }
 
-fn queue(status: &Status) -> Queue {
-    let running = status.slots.iter().flatten().map(|slot| Running {
+fn queue(status: &Status) -> QueueReport {
+    let running = status.slots.iter().flatten().map(|slot| RunningRequest {
         prompt_tokens: slot.prompt_tokens,
         read_tokens: slot.read_tokens,
         generated_tokens: slot.generated_tokens,
     });
     let Status { queued: waiting, pages_in_use, pages, .. } = *status;
-    Queue { slots: status.slots.len(), running: running.collect(), waiting, pages_in_use, pages }
+    QueueReport { slots: status.slots.len(), running: running.collect(), waiting, pages_in_use, pages }
 }
 
 #[cfg(test)]

@@ -20,23 +20,23 @@ pub struct Report {
     /// The sum over all finished requests, as in the log and `/metrics`.
     pub stats: Stats,
     /// Empty while the model is not loaded.
-    pub stages: Vec<Stage>,
+    pub stages: Vec<StageReport>,
     /// Each GPU, then RAM and the disk.
-    pub memory: Vec<Store>,
+    pub memory: Vec<MemoryTier>,
     /// The GPUs in use.
     #[serde(rename = "cards")]
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<GpuSensors>,
     /// Requests that run or wait.
-    pub queue: Queue,
+    pub queue: QueueReport,
     /// The last finished requests, newest first.
-    pub recent: Vec<Finished>,
+    pub recent: Vec<FinishedRequest>,
 }
 
 /// Why it is not faster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Bottleneck {
     /// For programs.
-    pub kind: Limit,
+    pub kind: BottleneckKind,
     /// For people: the cause, and the option that would help.
     pub sentence: String,
 }
@@ -44,7 +44,7 @@ pub struct Bottleneck {
 /// The kinds of [`Bottleneck`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Limit {
+pub enum BottleneckKind {
     /// Nothing has run, or the model is not loaded.
     #[default]
     Idle,
@@ -53,7 +53,8 @@ pub enum Limit {
     /// A GPU is too hot.
     Heat,
     /// Reading prompts.
-    Prompt,
+    #[serde(rename = "prompt")]
+    Prefill,
     /// Experts are read from the file.
     File,
     /// Experts are computed by the CPU.
@@ -83,20 +84,20 @@ pub struct Throughput {
 
 /// A range of layers on one device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stage {
-    /// `Gpu 0` or `CPU`.
+pub struct StageReport {
+    /// `GPU 0` or `CPU`.
     pub device: String,
     /// The number of `layers[0]` in the model.
     pub first_layer: usize,
     /// The share of the last seconds of generating in which it ran.
     pub busy: Option<f64>,
     /// Its rows of the heat map.
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerHeat>,
 }
 
 /// A layer's experts, with one character for each.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Layer {
+pub struct LayerHeat {
     /// `v` for VRAM, `r` for RAM and `f` for the file.
     pub tiers: String,
     /// `0` for no recent use, `5` for the layer's mean, and one more or less for each factor of two, up to `9`.
@@ -105,18 +106,18 @@ pub struct Layer {
 
 /// A kind of memory, and what the plan keeps there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Store {
-    /// `Gpu 0`, `RAM` or `SSD`.
+pub struct MemoryTier {
+    /// `GPU 0`, `RAM` or `SSD`.
     pub name: String,
     /// All of it, where that is known.
     pub capacity_bytes: Option<u64>,
     /// None is empty.
-    pub parts: Vec<Part>,
+    pub parts: Vec<MemoryUse>,
 }
 
-/// One use of a [`Store`].
+/// One use of a [`MemoryTier`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Part {
+pub struct MemoryUse {
     /// For display.
     pub name: String,
     /// Its size.
@@ -125,7 +126,7 @@ pub struct Part {
 
 /// A GPU's sensors. Without NVML they are all `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Gpu {
+pub struct GpuSensors {
     /// Its number in `--gpu`.
     pub index: usize,
     /// Its product name.
@@ -142,11 +143,11 @@ pub struct Gpu {
 
 /// The requests that are open.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Queue {
+pub struct QueueReport {
     /// The most that can run.
     pub slots: usize,
     /// Those in a slot.
-    pub running: Vec<Running>,
+    pub running: Vec<RunningRequest>,
     /// Those that wait for a slot or for KV pages.
     pub waiting: usize,
     /// KV pages that running requests use.
@@ -157,7 +158,7 @@ pub struct Queue {
 
 /// A request in a slot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Running {
+pub struct RunningRequest {
     /// Tokens in its prompt.
     pub prompt_tokens: usize,
     /// Those that have been read or came from the cache.
@@ -168,7 +169,7 @@ pub struct Running {
 
 /// The figures of a request's log line. Nothing of its text is kept.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Finished {
+pub struct FinishedRequest {
     /// Seconds since it ended.
     pub age_s: u64,
     /// The API that it used.

@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use varve_text::{Conversation, Message, Role, ToolCall};
 
-use super::writing::{self, Envelope};
-use super::{Content, Field, Protocol, reading};
+use super::response_fields::{self, Envelope};
+use super::{Content, Field, Protocol, request_fields};
 use crate::error::{ApiError, ApiResult};
 use crate::job::{Input, Job};
-use crate::reply::{Block, Event, Kind, Pick, Reply};
+use crate::reply::{BlockKind, ContentBlock, Event, LogprobEntry, Reply};
 
 pub struct ChatCompletions {
     envelope: Envelope,
@@ -24,9 +24,11 @@ impl Protocol for ChatCompletions {
         }
         let mut tools = Vec::new();
         for tool in body.get("tools").items()? {
-            match reading::typed(&tool)? {
-                ("function", definition) => tools.push(reading::function_tool(&definition, "parameters")?),
-                ("custom", definition) => tools.push(reading::custom_tool(&definition)?),
+            match request_fields::typed(&tool)? {
+                ("function", definition) => {
+                    tools.push(request_fields::function_tool(&definition, "parameters")?)
+                }
+                ("custom", definition) => tools.push(request_fields::custom_tool(&definition)?),
                 _ => {}
             }
         }
@@ -40,24 +42,24 @@ impl Protocol for ChatCompletions {
                 .collect(),
         };
         let conversation = Conversation {
-            messages: body.get("messages").needed_items()?.iter().map(message).collect::<ApiResult<_>>()?,
+            messages: body.get("messages").required_items()?.iter().map(message).collect::<ApiResult<_>>()?,
             continues: body.get("continue_final_message").is_set()?,
-            ..reading::conversation(body, &body.get("reasoning").get("effort"), tools)?
+            ..request_fields::conversation(body, &body.get("reasoning").get("effort"), tools)?
         };
-        let alternatives = reading::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
-        let name_of = |tool: &Field| Ok(tool.get("name").needed_text()?.to_owned());
+        let alternatives = request_fields::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
+        let name_of = |tool: &Field| Ok(tool.get("name").required_text()?.to_owned());
         let job = Job {
             input: Input::Chat(conversation),
-            tool_choice: reading::tool_choice(&body.get("tool_choice"), name_of)?,
+            tool_choice: request_fields::tool_choice(&body.get("tool_choice"), name_of)?,
             schema: Envelope::schema(body)?,
             logprobs: protocol.reports_logprobs.then_some(alternatives),
-            ..reading::job(body)?
+            ..request_fields::job(body)?
         };
         Ok((job, protocol))
     }
 
     fn body(&self, reply: &Reply) -> Value {
-        let (text, reasoning) = (reply.text(&Kind::Text), reply.text(&Kind::Reasoning));
+        let (text, reasoning) = (reply.text(&BlockKind::Text), reply.text(&BlockKind::Reasoning));
         let calls: Vec<_> = reply.calls().map(|(name, block)| self.call(name, block)).collect();
         let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
@@ -67,23 +69,24 @@ impl Protocol for ChatCompletions {
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
-        self.envelope.whole(reply, json!({"message": message, "logprobs": self.logprobs(&reply.picks())}))
+        self.envelope
+            .whole(reply, json!({"message": message, "logprobs": self.logprobs(&reply.logprob_entries())}))
     }
 
     fn frames(&mut self, reply: &Reply, event: &Event) -> String {
-        let call = |fields: Value| json!({"delta": {"tool_calls": [writing::merged(json!({"index": reply.calls().count() - 1}), fields)]}});
+        let call = |fields: Value| json!({"delta": {"tool_calls": [response_fields::merged(json!({"index": reply.calls().count() - 1}), fields)]}});
         let choice = match (event, reply.blocks.last().map(|block| (&block.kind, block))) {
             (Event::Queued, _) => json!({"delta": {"role": "assistant", "content": ""}}),
-            (Event::Open(_), Some((Kind::Call(name), block))) => call(self.call(name, block)),
-            (Event::Delta(text, _), Some((Kind::Call(name), _))) => {
+            (Event::Open(_), Some((BlockKind::Call(name), block))) => call(self.call(name, block)),
+            (Event::Delta(text, _), Some((BlockKind::Call(name), _))) => {
                 let (kind, key) = self.spelling(name);
                 call(json!({ kind: { key: text } }))
             }
-            (Event::Delta(text, _), Some((Kind::Reasoning, _))) => {
+            (Event::Delta(text, _), Some((BlockKind::Reasoning, _))) => {
                 json!({"delta": {"reasoning_content": text}})
             }
-            (Event::Delta(text, picks), _) => {
-                json!({"delta": {"content": text}, "logprobs": self.logprobs(picks)})
+            (Event::Delta(text, logprob_entries), _) => {
+                json!({"delta": {"content": text}, "logprobs": self.logprobs(logprob_entries)})
             }
             _ => return self.envelope.frames(reply, event, json!({"delta": {}})),
         };
@@ -105,21 +108,22 @@ impl ChatCompletions {
         }
     }
 
-    fn call(&self, name: &str, block: &Block) -> Value {
+    fn call(&self, name: &str, block: &ContentBlock) -> Value {
         let (kind, key) = self.spelling(name);
         json!({"id": format!("call_{}", block.id), "type": kind, kind: {"name": name, key: block.text}})
     }
 
-    fn logprobs(&self, picks: &[Pick]) -> Option<Value> {
-        self.reports_logprobs.then(|| json!({"content": writing::logprobs(picks), "refusal": null}))
+    fn logprobs(&self, logprob_entries: &[LogprobEntry]) -> Option<Value> {
+        self.reports_logprobs
+            .then(|| json!({"content": response_fields::logprobs(logprob_entries), "refusal": null}))
     }
 }
 
 fn message(field: &Field) -> ApiResult<Message> {
-    let role = reading::role(field)?;
+    let role = request_fields::role(field)?;
     let content = field.get("content");
     if role == Role::User {
-        content.needed()?;
+        content.required()?;
     }
     let reasoning = field.first(&["reasoning_content", "reasoning"]).value.as_str().unwrap_or_default();
     Ok(Message {
@@ -131,8 +135,8 @@ fn message(field: &Field) -> ApiResult<Message> {
 }
 
 fn past_call(field: &Field) -> ApiResult<ToolCall> {
-    let (id, (kind, call)) = (field.get("id").text_or_empty()?, reading::typed(field)?);
-    let name = call.get("name").needed_text()?;
+    let (id, (kind, call)) = (field.get("id").text_or_empty()?, request_fields::typed(field)?);
+    let name = call.get("name").required_text()?;
     Ok(match kind {
         "custom" => ToolCall::free_text(id, name, call.get("input").text_or_empty()?),
         _ => ToolCall::new(id, name, call.get("arguments").value),

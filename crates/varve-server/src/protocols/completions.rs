@@ -4,11 +4,11 @@ use std::mem;
 
 use serde_json::{Map, Value, json};
 
-use super::writing::Envelope;
-use super::{Field, Protocol, reading};
+use super::response_fields::Envelope;
+use super::{Field, Protocol, request_fields};
 use crate::error::{ApiError, ApiResult};
 use crate::job::{Input, Job};
-use crate::reply::{Event, Kind, Pick, Reply};
+use crate::reply::{BlockKind, Event, LogprobEntry, Reply};
 
 pub struct Completions {
     envelope: Envelope,
@@ -32,7 +32,7 @@ impl Protocol for Completions {
         let logprobs = if logprobs.value.is_boolean() {
             logprobs.is_set()?.then_some(0)
         } else {
-            reading::alternatives(&logprobs)?
+            request_fields::alternatives(&logprobs)?
         };
         let echo = match (body.get("echo").is_set()?, &input) {
             (false, _) => String::new(),
@@ -40,13 +40,13 @@ impl Protocol for Completions {
             _ => return Err(body.get("echo").error("it needs a prompt of text, and no logprobs")),
         };
         let envelope = Envelope::read(body, ["cmpl", "text_completion", "text_completion"])?;
-        let job = Job { input, logprobs, schema: Envelope::schema(body)?, ..reading::job(body)? };
+        let job = Job { input, logprobs, schema: Envelope::schema(body)?, ..request_fields::job(body)? };
         Ok((job, Completions { envelope, reports_logprobs: logprobs.is_some(), echo, offset: 0 }))
     }
 
     fn body(&self, reply: &Reply) -> Value {
-        let text = self.echo.clone() + &reply.text(&Kind::Text);
-        let logprobs = self.reports_logprobs.then(|| logprobs(&reply.picks(), &mut 0));
+        let text = self.echo.clone() + &reply.text(&BlockKind::Text);
+        let logprobs = self.reports_logprobs.then(|| logprobs(&reply.logprob_entries(), &mut 0));
         self.envelope.whole(reply, json!({"text": text, "logprobs": logprobs}))
     }
 
@@ -55,8 +55,8 @@ impl Protocol for Completions {
             Event::Queued if !self.echo.is_empty() => {
                 self.envelope.chunk(reply, json!({"text": mem::take(&mut self.echo)}))
             }
-            Event::Delta(text, picks) => {
-                let logprobs = self.reports_logprobs.then(|| logprobs(picks, &mut self.offset));
+            Event::Delta(text, logprob_entries) => {
+                let logprobs = self.reports_logprobs.then(|| logprobs(logprob_entries, &mut self.offset));
                 self.envelope.chunk(reply, json!({"text": text, "logprobs": logprobs}))
             }
             _ => self.envelope.frames(reply, event, json!({"text": ""})),
@@ -69,7 +69,7 @@ impl Protocol for Completions {
 }
 
 fn prompt(field: &Field) -> ApiResult<Input> {
-    let field = match field.needed()?.value.as_array().map(Vec::as_slice) {
+    let field = match field.required()?.value.as_array().map(Vec::as_slice) {
         Some([Value::String(_) | Value::Array(_)]) => &field.items()?[0],
         Some([Value::String(_) | Value::Array(_), ..]) => {
             return Err(field.error("send a request for each prompt"));
@@ -78,21 +78,21 @@ fn prompt(field: &Field) -> ApiResult<Input> {
     };
     match field.value {
         Value::Array(_) => Ok(Input::Tokens(field.tokens()?)),
-        _ => Ok(Input::Text(field.needed_text()?.to_owned())),
+        _ => Ok(Input::Text(field.required_text()?.to_owned())),
     }
 }
 
-fn logprobs(picks: &[Pick], offset: &mut usize) -> Value {
-    let tokens: Vec<_> = picks.iter().map(|pick| &pick.text).collect();
+fn logprobs(logprob_entries: &[LogprobEntry], offset: &mut usize) -> Value {
+    let tokens: Vec<_> = logprob_entries.iter().map(|entry| &entry.text).collect();
     let offsets: Vec<_> =
         tokens.iter().map(|token| mem::replace(offset, *offset + token.chars().count())).collect();
-    let best = |pick: &Pick| {
+    let best = |entry: &LogprobEntry| {
         let mut best = Map::new();
         // Parts of different characters all print as U+FFFD; the likeliest stands for them.
-        for candidate in &pick.best {
-            if candidate.token == pick.chosen.token {
+        for candidate in &entry.best {
+            if candidate.token == entry.chosen.token {
                 // Clients look the chosen token up by the text under which it is listed.
-                best.insert(pick.text.clone(), candidate.logprob.into());
+                best.insert(entry.text.clone(), candidate.logprob.into());
             } else {
                 best.entry(String::from_utf8_lossy(&candidate.bytes)).or_insert(candidate.logprob.into());
             }
@@ -101,8 +101,8 @@ fn logprobs(picks: &[Pick], offset: &mut usize) -> Value {
     };
     json!({
         "tokens": tokens,
-        "token_logprobs": picks.iter().map(|pick| pick.chosen.logprob).collect::<Value>(),
-        "top_logprobs": picks.iter().map(best).collect::<Value>(),
+        "token_logprobs": logprob_entries.iter().map(|entry| entry.chosen.logprob).collect::<Value>(),
+        "top_logprobs": logprob_entries.iter().map(best).collect::<Value>(),
         "text_offset": offsets,
     })
 }

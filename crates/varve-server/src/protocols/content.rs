@@ -6,7 +6,7 @@ use super::Field;
 use crate::error::ApiResult;
 
 /// Claude Code starts its system text with a line that changes with every request, and so would spoil the cache.
-const STAMP: &str = "x-anthropic-billing-header:";
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 #[derive(Default)]
 pub struct Content {
@@ -42,18 +42,18 @@ impl Content {
     pub fn add(&mut self, part: &Field, role: Role) -> ApiResult<()> {
         let kind = part.value["type"].as_str().unwrap_or("text");
         let text = match kind {
-            _ if part.value.is_string() => part.needed_text()?,
-            "text" | "input_text" | "output_text" => part.get("text").needed_text()?,
+            _ if part.value.is_string() => part.required_text()?,
+            "text" | "input_text" | "output_text" => part.get("text").required_text()?,
             "refusal" => part.get("refusal").text_or_empty()?,
             "tool_reference" => part.get("tool_name").text_or_empty()?,
             "document" if part.value["source"]["type"] == "text" => {
-                part.get("source").get("data").needed_text()?
+                part.get("source").get("data").required_text()?
             }
             "search_result" => return self.add_all(&part.get("content"), role),
             "image" | "image_url" | "input_image" if role != Role::Assistant => {
                 return self.add_image(part, role);
             }
-            _ if part.value["text"].is_string() => part.get("text").needed_text()?,
+            _ if part.value["text"].is_string() => part.get("text").required_text()?,
             _ if role == Role::Assistant => "",
             _ if role == Role::Tool => &format!("[{kind} left out: this model cannot read it]"),
             _ => {
@@ -61,7 +61,7 @@ impl Content {
                 return Err(part.error(problem));
             }
         };
-        let is_stamped = role == Role::System && text.starts_with(STAMP);
+        let is_stamped = role == Role::System && text.starts_with(BILLING_HEADER);
         let text = if is_stamped { text.split_once('\n').map_or("", |(_, rest)| rest) } else { text };
         let follows_text = self.text.len() > self.images.last().map_or(0, |image| image.at);
         self.text += if follows_text && !text.is_empty() { "\n" } else { "" };

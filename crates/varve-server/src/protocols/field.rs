@@ -45,7 +45,7 @@ impl<'a> Field<'a> {
     }
 
     /// Fails if the field is absent.
-    pub fn needed(&self) -> ApiResult<&Self> {
+    pub fn required(&self) -> ApiResult<&Self> {
         if self.is_absent() { Err(self.error("this field is required")) } else { Ok(self) }
     }
 
@@ -57,8 +57,8 @@ impl<'a> Field<'a> {
         Ok(self.text()?.unwrap_or_default())
     }
 
-    pub fn needed_text(&self) -> ApiResult<&'a str> {
-        self.needed()?.text_or_empty()
+    pub fn required_text(&self) -> ApiResult<&'a str> {
+        self.required()?.text_or_empty()
     }
 
     pub fn flag(&self) -> ApiResult<Option<bool>> {
@@ -98,8 +98,8 @@ impl<'a> Field<'a> {
     }
 
     /// The items of an array that must have some.
-    pub fn needed_items(&self) -> ApiResult<Vec<Field<'a>>> {
-        Some(self.needed()?.items()?)
+    pub fn required_items(&self) -> ApiResult<Vec<Field<'a>>> {
+        Some(self.required()?.items()?)
             .filter(|items| !items.is_empty())
             .ok_or_else(|| self.error("it is empty"))
     }
@@ -107,6 +107,6 @@ impl<'a> Field<'a> {
     pub fn tokens(&self) -> ApiResult<Vec<u32>> {
         let read =
             |value: &Value| value.as_array()?.iter().map(|id| u32::try_from(id.as_u64()?).ok()).collect();
-        Ok(self.needed()?.optional("an array of token ids", read)?.unwrap_or_default())
+        Ok(self.required()?.optional("an array of token ids", read)?.unwrap_or_default())
     }
 }

@@ -5,9 +5,9 @@ mod completions;
 mod content;
 mod field;
 mod messages;
-mod reading;
+mod request_fields;
+pub mod response_fields;
 mod responses;
-pub mod writing;
 
 use serde_json::Value;
 

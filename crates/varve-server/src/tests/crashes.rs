@@ -8,7 +8,7 @@ use varve_engine::{Constraint, GpuSelection, Request};
 use super::*;
 use crate::generation;
 use crate::protocols::Completions;
-use crate::service::Service;
+use crate::state::ServerState;
 
 /// The scheduler drops it, outside the calls in which it expects a panic.
 struct Bomb;
@@ -33,25 +33,25 @@ impl Drop for Bomb {
 async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
     let mut bench = Bench::new(BARE, "<|pad|>");
     (bench.config.engine.plan.gpus, bench.config.engine.plan.threads) = (GpuSelection::None, Some(1));
-    let (service, blueprint) = (Arc::new(Service::new(bench.config.clone())), Blueprint::qwen4exp());
+    let (server, blueprint) = (Arc::new(ServerState::new(bench.config.clone())), Blueprint::qwen4exp());
     let ask = async |constraint| {
         let job = Completions::read(&Field::root(&json!({"prompt": "a", "max_tokens": 1})))?.0;
-        let tokenized = Tokenized::new(job, &bench.served, &bench.config, bench.served.context)?;
+        let tokenized = TokenizedJob::new(job, &bench.served, &bench.config, bench.served.context)?;
         let mut prepared = prepare(tokenized, &bench.served, &bench.config, Caller::default()).await?;
         prepared.request.constraint = constraint;
-        let mut events = generation::start(Arc::clone(&service), prepared, service.admit()?, "");
+        let mut events = generation::start(Arc::clone(&server), prepared, server.admit()?, "");
         while !matches!(events.recv().await.unwrap()?, Event::Finished(_)) {}
         ApiResult::Ok(())
     };
     let requests = async {
-        while service.served().is_err() {
+        while server.served().is_err() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         for _ in 0..2 {
-            let engine = service.host.lease().engine().await.unwrap();
+            let engine = server.engine_holder.lease().engine().await.unwrap();
             // Its own answer is complete by then.
             ask(Some(Box::new(Bomb))).await.unwrap();
-            while service.host.status().is_some() {
+            while server.engine_holder.status().is_some() {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
             let late = engine.generate(Request::new(vec![1], 1)).unwrap().wait();
@@ -63,6 +63,6 @@ async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
     select! {
         () = requests => {}
         () = tokio::time::sleep(Duration::from_secs(120)) => panic!("the crash went unnoticed"),
-        error = service.keep_model(Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())))) => panic!("{error}"),
+        error = server.manage_engine(Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())))) => panic!("{error}"),
     }
 }

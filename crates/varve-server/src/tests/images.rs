@@ -10,9 +10,9 @@ use varve_model::testing::Blueprint;
 use super::Bench;
 use crate::caller::Caller;
 use crate::fuzzing::block_on;
-use crate::prepare::{Tokenized, count_tokens};
+use crate::prepare::{TokenizedJob, count_tokens};
 use crate::protocols::{ChatCompletions, Field, Messages, Protocol, Responses};
-use crate::served::Served;
+use crate::served_model::ServedModel;
 
 const PLACEHOLDER: &str = "<|image_pad|>";
 /// Of 6 and of 15 tokens.
@@ -23,7 +23,10 @@ fn seeing() -> Bench {
     let (blueprint, mut config) =
         (Blueprint { images: true, ..Blueprint::qwen4exp() }, Bench::thinker().config);
     config.chat_template = None;
-    Bench { served: Served::new(blueprint.model(), &blueprint.file().metadata, &config).unwrap(), config }
+    Bench {
+        served: ServedModel::new(blueprint.model(), &blueprint.file().metadata, &config).unwrap(),
+        config,
+    }
 }
 
 fn base64(name: &str) -> String {
@@ -47,7 +50,7 @@ fn from(role: &str, content: Value) -> Value {
 fn shown<P: Protocol>(bench: &Bench, body: &Value) -> String {
     let request = bench.prepare::<P>(body).unwrap().0.request;
     let job = P::read(&Field::root(body)).unwrap().0;
-    let tokenized = Tokenized::new(job, &bench.served, &bench.config, bench.served.context).unwrap();
+    let tokenized = TokenizedJob::new(job, &bench.served, &bench.config, bench.served.context).unwrap();
     let count = block_on(count_tokens(tokenized, &bench.served, &bench.config, Caller::default()));
     assert_eq!(count, Ok(request.prompt.len()));
     let decode = |tokens: &[u32]| bench.served.tokenizer.decode(tokens);

@@ -1,10 +1,10 @@
 //! Requests and scripted answers go through every layer but the engine and the socket.
 
+mod constrained;
 mod crashes;
 mod images;
 mod logprobs;
 mod requests;
-mod steering;
 mod stops;
 mod streams;
 
@@ -18,10 +18,10 @@ use crate::Config;
 use crate::caller::Caller;
 use crate::error::ApiResult;
 use crate::fuzzing::block_on;
-use crate::prepare::{Prepared, Tokenized, prepare};
-use crate::protocols::{Field, Protocol, writing::merged};
+use crate::prepare::{PreparedRequest, TokenizedJob, prepare};
+use crate::protocols::{Field, Protocol, response_fields::merged};
 use crate::reply::{Event, Progress, Reply};
-use crate::served::Served;
+use crate::served_model::ServedModel;
 
 /// Thinks and writes calls as XML.
 const THINKER: &str = include_str!("thinker.jinja");
@@ -33,7 +33,7 @@ const WORD: &str = " wörd\n";
 const CACHED: usize = 3;
 
 struct Bench {
-    served: Served,
+    served: ServedModel,
     config: Config,
 }
 
@@ -69,16 +69,16 @@ impl Bench {
         file.metadata.set("tokenizer.ggml.tokens", tokens);
         file.metadata.set("tokenizer.ggml.token_type", kinds);
         let config = Config::for_tests(Some(template));
-        Bench { served: Served::new(file.load().unwrap(), &file.metadata, &config).unwrap(), config }
+        Bench { served: ServedModel::new(file.load().unwrap(), &file.metadata, &config).unwrap(), config }
     }
 
     fn thinker() -> Self {
         Self::new(THINKER, "<|pad|>")
     }
 
-    fn prepare<P: Protocol>(&self, body: &Value) -> ApiResult<(Prepared, P)> {
+    fn prepare<P: Protocol>(&self, body: &Value) -> ApiResult<(PreparedRequest, P)> {
         let (job, protocol) = P::read(&Field::root(body))?;
-        let tokenized = Tokenized::new(job, &self.served, &self.config, self.served.context)?;
+        let tokenized = TokenizedJob::new(job, &self.served, &self.config, self.served.context)?;
         Ok((block_on(prepare(tokenized, &self.served, &self.config, Caller::default()))?, protocol))
     }
 
@@ -92,15 +92,15 @@ impl Bench {
     }
 
     fn answer_tokens<P: Protocol>(&self, body: &Value, tokens: &[u32], finish: Finish) -> Answer {
-        let (Prepared { request, mut transcript }, mut protocol) = self.prepare::<P>(body).unwrap();
+        let (PreparedRequest { request, mut output }, mut protocol) = self.prepare::<P>(body).unwrap();
         let mut events =
             vec![Event::Queued, Event::Progress(Progress { cached: CACHED, ..Progress::default() })];
         for &token in tokens {
             let logprobs =
                 request.logprobs.map(|count| Logprobs { chosen: -0.5, best: vec![(token, -0.5); count] });
-            events.extend(transcript.push(token, logprobs));
+            events.extend(output.push(token, logprobs));
         }
-        let (last, outcome) = transcript.finish(Summary {
+        let (last, outcome) = output.finish(Summary {
             encoded_images: 0,
             finish,
             prompt_tokens: request.prompt.len(),

@@ -47,7 +47,7 @@ fn stop_token_ids_reach_the_engine_from_every_api_and_outrank_ignore_eos() {
         bench.prepare::<Responses>(&body).unwrap().0,
         bench.prepare::<Messages>(&body).unwrap().0,
     ];
-    for Prepared { request, .. } in prepared {
+    for PreparedRequest { request, .. } in prepared {
         assert!(request.stop_tokens.contains(&7) && request.stop_tokens.contains(&256));
         assert_eq!(request.sampling.logit_bias, [(256, f32::NEG_INFINITY)]);
     }

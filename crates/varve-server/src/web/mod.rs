@@ -14,18 +14,18 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 use tokio::task;
 
-use crate::connect::{Client, Endpoint, Shell};
+use crate::client_settings::{Client, Endpoint, Shell};
 use crate::error::{ApiError, ApiResult};
 use crate::http::{Shared, body};
 use crate::monitor::Report;
 use crate::protocols::Field;
-use crate::service::Service;
+use crate::state::ServerState;
 pub use assets::is_public;
 
 /// These routes take no place in the queue, so their bodies are kept small.
 const MAX_BYTES: usize = 1 << 20;
 
-pub fn routes() -> Router<Arc<Service>> {
+pub fn routes() -> Router<Arc<ServerState>> {
     let routes = Router::new()
         .route("/monitor", get(monitor))
         .route("/web/abilities", get(abilities))
@@ -46,8 +46,8 @@ async fn in_background<T: serde::Serialize>(
 }
 
 /// Takes no lease: watching must not keep an idle model loaded.
-async fn monitor(State(service): Shared) -> ApiResult<Response> {
-    in_background(move || Report::of(&service)).await
+async fn monitor(State(server): Shared) -> ApiResult<Response> {
+    in_background(move || Report::of(&server)).await
 }
 
 async fn markdown(body: Body) -> ApiResult<Response> {
@@ -55,17 +55,17 @@ async fn markdown(body: Body) -> ApiResult<Response> {
     in_background(move || markdown::parse(&String::from_utf8_lossy(&bytes))).await
 }
 
-async fn abilities(State(service): Shared) -> ApiResult<Json<Value>> {
-    let thinks = service.served()?.chat.as_ref().is_some_and(|(_, format)| format.thinks());
+async fn abilities(State(server): Shared) -> ApiResult<Json<Value>> {
+    let thinks = server.served()?.chat.as_ref().is_some_and(|(_, format)| format.thinks());
     Ok(Json(json!({"thinks": thinks})))
 }
 
 /// The page states the address and the key, as only it knows how the server is reached.
-async fn connect(State(service): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let (served, body) = (service.served()?, body::parse(&body::read(body, MAX_BYTES).await?)?);
+async fn connect(State(server): Shared, body: Body) -> ApiResult<Json<Value>> {
+    let (served, body) = (server.served()?, body::parse(&body::read(body, MAX_BYTES).await?)?);
     let body = Field::root(&body);
     let endpoint = Endpoint {
-        url: body.get("url").needed_text()?.trim_end_matches('/').to_owned(),
+        url: body.get("url").required_text()?.trim_end_matches('/').to_owned(),
         key: body.get("key").text()?.filter(|key| !key.is_empty()).map(str::to_owned),
         model: served.name.clone(),
         context: served.context as u64,

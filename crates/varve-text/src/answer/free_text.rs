@@ -20,28 +20,28 @@ enum Place {
 impl FreeText {
     pub fn push(&mut self, json: &str) -> String {
         let mut text = String::new();
-        for letter in json.chars() {
-            match (&self.place, letter) {
+        for character in json.chars() {
+            match (&self.place, character) {
                 (Place::BeforeColon, ':') => self.place = Place::BeforeValue,
                 (Place::BeforeValue, '"') => self.place = Place::Inside,
-                (Place::Inside, _) => self.decode(letter, &mut text),
+                (Place::Inside, _) => self.decode(character, &mut text),
                 _ => {}
             }
         }
         text
     }
 
-    fn decode(&mut self, letter: char, text: &mut String) {
+    fn decode(&mut self, character: char, text: &mut String) {
         // Only a lone first half of a pair is six letters long.
-        if self.escape.len() == 6 && letter != '\\' {
+        if self.escape.len() == 6 && character != '\\' {
             self.escape.clear();
             text.push(char::REPLACEMENT_CHARACTER);
         }
-        match letter {
+        match character {
             '"' if self.escape.is_empty() => self.place = Place::After,
-            _ if self.escape.is_empty() && letter != '\\' => text.push(letter),
+            _ if self.escape.is_empty() && character != '\\' => text.push(character),
             _ => {
-                self.escape.push(letter);
+                self.escape.push(character);
                 let is_unicode = self.escape.starts_with("\\u");
                 let unit = self.escape.get(2..6).and_then(|digits| u16::from_str_radix(digits, 16).ok());
                 let is_pair = is_unicode && matches!(unit, Some(0xD800..0xDC00));

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{CLOSE_CALL, CallParser, End, Match, Piece, Progress, tag_at};
+use super::{AnswerDelta, CLOSE_CALL, CallParser, End, Match, ParseStatus, tag_at};
 use crate::Tool;
 
 #[derive(Default)]
@@ -33,56 +33,62 @@ struct Object {
 }
 
 impl CallParser for JsonCalls {
-    fn read(&mut self, text: &mut String, end: Option<End>, _: &[Tool], out: &mut Vec<Piece>) -> Progress {
+    fn read(
+        &mut self,
+        text: &mut String,
+        end: Option<End>,
+        _: &[Tool],
+        out: &mut Vec<AnswerDelta>,
+    ) -> ParseStatus {
         while !self.is_over
-            && let Some(letter) = text[self.scanned..].chars().next()
+            && let Some(character) = text[self.scanned..].chars().next()
         {
-            if self.scan(letter, out) {
-                self.scanned += letter.len_utf8();
+            if self.scan(character, out) {
+                self.scanned += character.len_utf8();
             }
         }
         if let Some(object) = &mut self.object {
             object.give_arguments(out);
-            if end == Some(End::Chosen) {
+            if end == Some(End::StopToken) {
                 object.abandon(out);
                 (self.has_called, self.object) = (self.has_called || object.name.is_some(), None);
             }
         }
-        self.is_over |= end == Some(End::Chosen);
+        self.is_over |= end == Some(End::StopToken);
         if !self.has_called {
-            return if self.is_over { Progress::NoCall } else { Progress::NeedsMore };
+            return if self.is_over { ParseStatus::NoCall } else { ParseStatus::NeedsMore };
         }
         text.drain(..mem::take(&mut self.scanned));
         match tag_at(text.trim_start(), CLOSE_CALL) {
-            _ if !self.is_over => return Progress::NeedsMore,
+            _ if !self.is_over => return ParseStatus::NeedsMore,
             Match::Whole(rest) => *text = rest.to_owned(),
-            Match::Partial if end.is_none() => return Progress::NeedsMore,
+            Match::Partial if end.is_none() => return ParseStatus::NeedsMore,
             Match::Partial => text.clear(),
             Match::None => {}
         }
-        Progress::Done
+        ParseStatus::Done
     }
 }
 
 impl JsonCalls {
     /// Returns whether the letter belongs to the calls.
-    fn scan(&mut self, letter: char, out: &mut Vec<Piece>) -> bool {
+    fn scan(&mut self, character: char, out: &mut Vec<AnswerDelta>) -> bool {
         if let Some(object) = &mut self.object {
-            let is_whole = object.scan(letter, out);
+            let is_whole = object.scan(character, out);
             self.has_called |= object.name.is_some();
             if is_whole {
                 (self.object, self.is_over) = (None, !self.is_list);
             }
             return true;
         }
-        match letter {
+        match character {
             '{' => self.object = Some(Object::default()),
             '[' if !self.is_list => self.is_list = true,
             ',' if self.is_list => {}
-            _ if letter.is_whitespace() => {}
+            _ if character.is_whitespace() => {}
             _ => {
                 self.is_over = true;
-                return letter == ']';
+                return character == ']';
             }
         }
         true
@@ -91,30 +97,30 @@ impl JsonCalls {
 
 impl Object {
     /// Returns whether the object has ended.
-    fn scan(&mut self, letter: char, out: &mut Vec<Piece>) -> bool {
+    fn scan(&mut self, character: char, out: &mut Vec<AnswerDelta>) -> bool {
         let is_outside = !self.in_string && self.nesting.is_empty();
-        match letter {
+        match character {
             ':' if is_outside => {
                 self.key = Some(string_in(&mem::take(&mut self.member)));
                 self.skip_further_arguments();
             }
             ',' | '}' if is_outside => {
                 self.end_member(out);
-                if letter == '}' {
+                if character == '}' {
                     self.end(out);
                     return true;
                 }
             }
-            _ if is_outside && letter.is_whitespace() => {}
-            _ => self.add(letter),
+            _ if is_outside && character.is_whitespace() => {}
+            _ => self.add(character),
         }
         false
     }
 
-    fn add(&mut self, letter: char) {
-        let is_raw_control = self.in_string && letter < ' ';
+    fn add(&mut self, character: char) {
+        let is_raw_control = self.in_string && character < ' ';
         let was_nested = !self.nesting.is_empty();
-        match letter {
+        match character {
             _ if mem::take(&mut self.is_escaped) => {}
             '\\' if self.in_string => self.is_escaped = true,
             '"' => self.in_string = !self.in_string,
@@ -129,9 +135,9 @@ impl Object {
         let target = if streams { &mut self.arguments } else { &mut self.member };
         // Models write line breaks into strings as they are, which JSON forbids.
         if is_raw_control {
-            target.push_str(&format!("\\u{:04x}", u32::from(letter)));
+            target.push_str(&format!("\\u{:04x}", u32::from(character)));
         } else {
-            target.push(letter);
+            target.push(character);
         }
         if self.nesting.is_empty() {
             self.skip_further_arguments();
@@ -149,10 +155,10 @@ impl Object {
         matches!(self.key.as_deref(), Some("arguments" | "parameters"))
     }
 
-    fn end_member(&mut self, out: &mut Vec<Piece>) {
+    fn end_member(&mut self, out: &mut Vec<AnswerDelta>) {
         let value = string_in(&mem::take(&mut self.member));
         if self.key.as_deref() == Some("name") && self.name.is_none() && !value.is_empty() {
-            out.push(Piece::Call(value.clone()));
+            out.push(AnswerDelta::Call(value.clone()));
             self.name = Some(value);
         } else if self.is_at_arguments() && !value.is_empty() {
             // The arguments came as a string of JSON.
@@ -161,22 +167,22 @@ impl Object {
         self.key = None;
     }
 
-    fn give_arguments(&mut self, out: &mut Vec<Piece>) {
+    fn give_arguments(&mut self, out: &mut Vec<AnswerDelta>) {
         if self.name.is_some() && !self.arguments.is_empty() {
-            out.push(Piece::Arguments(mem::take(&mut self.arguments)));
+            out.push(AnswerDelta::Arguments(mem::take(&mut self.arguments)));
         }
     }
 
-    fn end(&mut self, out: &mut Vec<Piece>) {
+    fn end(&mut self, out: &mut Vec<AnswerDelta>) {
         if !self.has_arguments {
             self.arguments.push_str("{}");
         }
         self.give_arguments(out);
-        out.extend(self.name.is_some().then_some(Piece::CallEnd));
+        out.extend(self.name.is_some().then_some(AnswerDelta::CallEnd));
     }
 
     /// Supplies the quote and the brackets that the model left out.
-    fn abandon(&mut self, out: &mut Vec<Piece>) {
+    fn abandon(&mut self, out: &mut Vec<AnswerDelta>) {
         if self.is_escaped {
             self.add('\\');
         }

@@ -20,9 +20,9 @@ use json_calls::JsonCalls;
 pub use stops::StopStrings;
 use xml_calls::XmlCall;
 
-pub(crate) const OPEN_THOUGHT: &str = "<think>";
+pub(crate) const THINK_START: &str = "<think>";
 /// Ends a model's reasoning.
-pub const CLOSE_THOUGHT: &str = "</think>";
+pub const THINK_END: &str = "</think>";
 const OPEN_CALL: &str = "<tool_call>";
 const CLOSE_CALL: &str = "</tool_call>";
 
@@ -60,7 +60,7 @@ impl CallStyle {
 
 /// One stretch of an answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum AnswerDelta {
     /// More reasoning.
     Reasoning(String),
     /// More of the reply.
@@ -75,7 +75,7 @@ pub enum Piece {
 
 /// What an answer may hold. The default is text alone.
 #[derive(Clone, Debug, Default)]
-pub struct AnswerShape {
+pub struct AnswerOptions {
     /// Whether the prompt has opened the reasoning.
     pub starts_thinking: bool,
     /// Whether the answer may open it.
@@ -103,27 +103,32 @@ enum State {
 /// Why no more text will come.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
-    Chosen,
+    StopToken,
     Cut,
 }
 
 /// Reads what follows an opener.
 trait CallParser: Send {
     /// Takes what it can from the front of `text`.
-    fn read(&mut self, text: &mut String, end: Option<End>, tools: &[Tool], out: &mut Vec<Piece>)
-    -> Progress;
+    fn read(
+        &mut self,
+        text: &mut String,
+        end: Option<End>,
+        tools: &[Tool],
+        out: &mut Vec<AnswerDelta>,
+    ) -> ParseStatus;
 }
 
-enum Progress {
+enum ParseStatus {
     NeedsMore,
     Done,
     /// The opener was only talk. Nothing has been taken from the text.
     NoCall,
 }
 
-/// Turns the text of an answer into [`Piece`]s.
+/// Turns the text of an answer into [`AnswerDelta`]s.
 pub struct AnswerParser {
-    shape: AnswerShape,
+    options: AnswerOptions,
     state: State,
     /// Text that is not settled yet.
     pending: String,
@@ -134,7 +139,7 @@ pub struct AnswerParser {
     /// The opener of the latest call, and whether it came inside the reasoning.
     opened: (&'static str, bool),
     /// Whether a call ended the reasoning, so that the tag which closes that may still come.
-    is_thought_open: bool,
+    is_reasoning_open: bool,
     has_replied: bool,
     free_text: Option<FreeText>,
     /// The number of bytes that have been pushed.
@@ -145,20 +150,20 @@ pub struct AnswerParser {
 
 impl AnswerParser {
     /// A parser at the start of an answer.
-    pub fn new(shape: AnswerShape) -> Self {
-        let state = match (shape.starts_thinking, shape.may_think) {
+    pub fn new(options: AnswerOptions) -> Self {
+        let state = match (options.starts_thinking, options.may_think) {
             (true, _) => State::Thinking,
             (_, true) => State::Start,
             _ => State::Replying,
         };
         AnswerParser {
-            follows_tag: shape.starts_thinking,
-            shape,
+            follows_tag: options.starts_thinking,
+            options,
             state,
             pending: String::new(),
             space: String::new(),
             opened: ("", false),
-            is_thought_open: false,
+            is_reasoning_open: false,
             has_replied: false,
             free_text: None,
             length: 0,
@@ -167,36 +172,36 @@ impl AnswerParser {
     }
 
     /// Takes more text, and gives the pieces that later text cannot change.
-    pub fn push(&mut self, text: &str) -> Vec<Piece> {
+    pub fn push(&mut self, text: &str) -> Vec<AnswerDelta> {
         self.pending.push_str(text);
         self.length += text.len();
         self.parse(None)
     }
 
     /// Gives the rest of an answer that the model ended. An open call is closed.
-    pub fn finish(&mut self) -> Vec<Piece> {
-        self.parse(Some(End::Chosen))
+    pub fn finish(&mut self) -> Vec<AnswerDelta> {
+        self.parse(Some(End::StopToken))
     }
 
     /// Gives the rest of an answer that a limit ended. An open call stays open, so that nobody runs half of it.
-    pub fn cut(&mut self) -> Vec<Piece> {
+    pub fn cut(&mut self) -> Vec<AnswerDelta> {
         self.parse(Some(End::Cut))
     }
 
     /// Gives the reply text that is held back because a tag might follow it. Returns `None` inside reasoning or a call.
-    pub fn release_text(&mut self) -> Option<Vec<Piece>> {
+    pub fn release_text(&mut self) -> Option<Vec<AnswerDelta>> {
         if !matches!(self.state, State::Start | State::Replying) {
             return None;
         }
         self.text_offsets.clear();
-        let mut pieces = Vec::new();
+        let mut deltas = Vec::new();
         let prose = mem::take(&mut self.pending);
-        self.say(&prose, &mut pieces);
-        self.release_space(&mut pieces);
-        Some(pieces)
+        self.emit_prose(&prose, &mut deltas);
+        self.release_space(&mut deltas);
+        Some(deltas)
     }
 
-    /// For each [`Piece::Text`] that the latest call gave, its byte offset in all the text that has been pushed.
+    /// For each [`AnswerDelta::Text`] that the latest call gave, its byte offset in all the text that has been pushed.
     pub fn text_offsets(&self) -> &[usize] {
         &self.text_offsets
     }
@@ -206,17 +211,17 @@ impl AnswerParser {
         matches!(self.state, State::Thinking)
     }
 
-    fn parse(&mut self, end: Option<End>) -> Vec<Piece> {
+    fn parse(&mut self, end: Option<End>) -> Vec<AnswerDelta> {
         self.text_offsets.clear();
-        let mut pieces = Vec::new();
-        while self.step(end, &mut pieces) {}
-        pieces.into_iter().filter_map(|piece| self.unwrap_free_text(piece)).collect()
+        let mut deltas = Vec::new();
+        while self.step(end, &mut deltas) {}
+        deltas.into_iter().filter_map(|delta| self.unwrap_free_text(delta)).collect()
     }
 
     /// Returns whether the state changed.
-    fn step(&mut self, end: Option<End>, out: &mut Vec<Piece>) -> bool {
+    fn step(&mut self, end: Option<End>, out: &mut Vec<AnswerDelta>) -> bool {
         match &mut self.state {
-            State::Start => match tag_at(self.pending.trim_start(), OPEN_THOUGHT) {
+            State::Start => match tag_at(self.pending.trim_start(), THINK_START) {
                 Match::Whole(rest) => {
                     (self.pending, self.state, self.follows_tag) = (rest.to_owned(), State::Thinking, true);
                 }
@@ -224,41 +229,41 @@ impl AnswerParser {
                 _ => self.state = State::Replying,
             },
             State::Thinking | State::Replying => return self.read_prose(end, out),
-            State::Calling(call) => match call.read(&mut self.pending, end, &self.shape.tools, out) {
-                Progress::NeedsMore => return false,
-                Progress::Done => (self.state, self.follows_tag) = (State::Replying, true),
-                Progress::NoCall => {
+            State::Calling(call) => match call.read(&mut self.pending, end, &self.options.tools, out) {
+                ParseStatus::NeedsMore => return false,
+                ParseStatus::Done => (self.state, self.follows_tag) = (State::Replying, true),
+                ParseStatus::NoCall => {
                     let (opener, was_thinking) = self.opened;
                     self.state = if was_thinking { State::Thinking } else { State::Replying };
-                    self.say(opener, out);
+                    self.emit_prose(opener, out);
                 }
             },
         }
         true
     }
 
-    fn read_prose(&mut self, end: Option<End>, out: &mut Vec<Piece>) -> bool {
+    fn read_prose(&mut self, end: Option<End>, out: &mut Vec<AnswerDelta>) -> bool {
         let is_thinking = self.is_thinking();
-        let openers = self.shape.style.openers();
-        let openers = if self.shape.only_own_opener { &openers[..1] } else { openers };
+        let openers = self.options.style.openers();
+        let openers = if self.options.only_own_opener { &openers[..1] } else { openers };
         let mut tags = Vec::new();
-        tags.extend((is_thinking || self.is_thought_open).then_some(CLOSE_THOUGHT));
-        if self.shape.calls_only_first && !is_thinking && !self.has_replied {
+        tags.extend((is_thinking || self.is_reasoning_open).then_some(THINK_END));
+        if self.options.calls_only_first && !is_thinking && !self.has_replied {
             let start = self.pending.trim_start();
             self.has_replied = openers.iter().all(|opener| matches!(tag_at(start, opener), Match::None));
         }
-        let is_too_early = is_thinking && self.shape.is_forced;
-        let is_too_late = self.shape.calls_only_first && self.has_replied;
-        if !self.shape.tools.is_empty() && !is_too_early && !is_too_late {
+        let is_too_early = is_thinking && self.options.is_forced;
+        let is_too_late = self.options.calls_only_first && self.has_replied;
+        if !self.options.tools.is_empty() && !is_too_early && !is_too_late {
             tags.extend(openers);
         }
 
         let first = tags.iter().filter_map(|&tag| Some((self.pending.find(tag)?, tag))).min();
-        let is_tag_cut = end == Some(End::Cut) && self.shape.is_forced && !is_thinking;
+        let is_tag_cut = end == Some(End::Cut) && self.options.is_forced && !is_thinking;
         let open_end = if end.is_some() && !is_tag_cut { 0 } else { unfinished_tag(&self.pending, &tags) };
         let settled = first.map_or(self.pending.len() - open_end, |(at, _)| at);
         let prose: String = self.pending.drain(..settled).collect();
-        self.say(&prose, out);
+        self.emit_prose(&prose, out);
         let Some((_, tag)) = first else {
             if !is_thinking && (end.is_some() || tags.is_empty()) {
                 self.release_space(out);
@@ -266,13 +271,13 @@ impl AnswerParser {
             return false;
         };
         self.pending.drain(..tag.len());
-        if tag == CLOSE_THOUGHT {
+        if tag == THINK_END {
             self.space.clear();
-            (self.state, self.follows_tag, self.is_thought_open) = (State::Replying, true, false);
+            (self.state, self.follows_tag, self.is_reasoning_open) = (State::Replying, true, false);
         } else {
             self.opened = (tag, is_thinking);
-            self.is_thought_open |= is_thinking;
-            self.state = State::Calling(match self.shape.style {
+            self.is_reasoning_open |= is_thinking;
+            self.state = State::Calling(match self.options.style {
                 CallStyle::Xml => Box::new(XmlCall::default()),
                 CallStyle::Json | CallStyle::JsonList => Box::new(JsonCalls::default()),
             });
@@ -281,7 +286,7 @@ impl AnswerParser {
     }
 
     /// Gives out reasoning or text, less the white space around tags.
-    fn say(&mut self, mut prose: &str, out: &mut Vec<Piece>) {
+    fn emit_prose(&mut self, mut prose: &str, out: &mut Vec<AnswerDelta>) {
         if self.follows_tag {
             self.space.clear();
             prose = prose.trim_start();
@@ -290,7 +295,7 @@ impl AnswerParser {
         if !words.is_empty() {
             let text = mem::take(&mut self.space) + words;
             if self.is_thinking() {
-                out.push(Piece::Reasoning(text));
+                out.push(AnswerDelta::Reasoning(text));
             } else {
                 self.push_text(text, prose.len() - words.len(), out);
             }
@@ -299,7 +304,7 @@ impl AnswerParser {
         self.space.push_str(&prose[words.len()..]);
     }
 
-    fn release_space(&mut self, out: &mut Vec<Piece>) {
+    fn release_space(&mut self, out: &mut Vec<AnswerDelta>) {
         let space = mem::take(&mut self.space);
         if !space.is_empty() {
             self.push_text(space, 0, out);
@@ -307,24 +312,26 @@ impl AnswerParser {
     }
 
     /// `gap` is the number of bytes between the end of `text` and the start of the pending text.
-    fn push_text(&mut self, text: String, gap: usize, out: &mut Vec<Piece>) {
+    fn push_text(&mut self, text: String, gap: usize, out: &mut Vec<AnswerDelta>) {
         self.text_offsets.push(self.length - self.pending.len() - gap - text.len());
-        out.push(Piece::Text(text));
+        out.push(AnswerDelta::Text(text));
     }
 
-    fn unwrap_free_text(&mut self, piece: Piece) -> Option<Piece> {
-        match (&piece, &mut self.free_text) {
-            (Piece::Call(name), _) => {
+    fn unwrap_free_text(&mut self, delta: AnswerDelta) -> Option<AnswerDelta> {
+        match (&delta, &mut self.free_text) {
+            (AnswerDelta::Call(name), _) => {
                 let is_free_text =
-                    self.shape.tools.iter().any(|tool| tool.name == *name && tool.is_free_text);
+                    self.options.tools.iter().any(|tool| tool.name == *name && tool.is_free_text);
                 self.free_text = is_free_text.then(FreeText::default);
             }
-            (Piece::Arguments(json), Some(free_text)) => {
-                return Some(free_text.push(json)).filter(|text| !text.is_empty()).map(Piece::Arguments);
+            (AnswerDelta::Arguments(json), Some(free_text)) => {
+                return Some(free_text.push(json))
+                    .filter(|text| !text.is_empty())
+                    .map(AnswerDelta::Arguments);
             }
             _ => {}
         }
-        Some(piece)
+        Some(delta)
     }
 }
 

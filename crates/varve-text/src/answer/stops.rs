@@ -107,9 +107,9 @@ impl StopStrings {
             if let Some(control) = self.controls.get(controls).filter(|control| control.at == shown) {
                 spelled += &control.spelling;
                 controls += 1;
-            } else if let Some(letter) = self.pending[shown..].chars().next() {
-                spelled.push(letter);
-                shown += letter.len_utf8();
+            } else if let Some(character) = self.pending[shown..].chars().next() {
+                spelled.push(character);
+                shown += character.len_utf8();
             } else {
                 return (spelled, starts);
             }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::json;
 
-use super::Piece::{Arguments, Call, CallEnd, Reasoning, Text};
+use super::AnswerDelta::{Arguments, Call, CallEnd, Reasoning, Text};
 use super::*;
 
 fn tools() -> Vec<Tool> {
@@ -29,29 +29,33 @@ fn tools() -> Vec<Tool> {
     ]
 }
 
-fn shape(style: CallStyle, starts_thinking: bool) -> AnswerShape {
-    AnswerShape { starts_thinking, style, tools: tools(), ..AnswerShape::default() }
+fn options(style: CallStyle, starts_thinking: bool) -> AnswerOptions {
+    AnswerOptions { starts_thinking, style, tools: tools(), ..AnswerOptions::default() }
 }
 
-fn joined(pieces: impl IntoIterator<Item = Piece>) -> Vec<Piece> {
-    let mut whole: Vec<Piece> = Vec::new();
-    for piece in pieces {
-        match (whole.last_mut(), piece) {
+fn joined(deltas: impl IntoIterator<Item = AnswerDelta>) -> Vec<AnswerDelta> {
+    let mut whole: Vec<AnswerDelta> = Vec::new();
+    for delta in deltas {
+        match (whole.last_mut(), delta) {
             (Some(Reasoning(sum)), Reasoning(more))
             | (Some(Text(sum)), Text(more))
             | (Some(Arguments(sum)), Arguments(more)) => *sum += &more,
-            (_, piece) => whole.push(piece),
+            (_, delta) => whole.push(delta),
         }
     }
     whole
 }
 
 /// The pieces of `answer`, which must be the same however it is cut.
-fn parse(shape: &AnswerShape, answer: &str, end: fn(&mut AnswerParser) -> Vec<Piece>) -> Vec<Piece> {
+fn parse(
+    options: &AnswerOptions,
+    answer: &str,
+    end: fn(&mut AnswerParser) -> Vec<AnswerDelta>,
+) -> Vec<AnswerDelta> {
     let feed = |parts: Vec<&str>| {
-        let mut parser = AnswerParser::new(shape.clone());
-        let pieces: Vec<_> = parts.into_iter().flat_map(|part| parser.push(part)).collect();
-        joined(pieces.into_iter().chain(end(&mut parser)))
+        let mut parser = AnswerParser::new(options.clone());
+        let deltas: Vec<_> = parts.into_iter().flat_map(|part| parser.push(part)).collect();
+        joined(deltas.into_iter().chain(end(&mut parser)))
     };
     let whole = feed(vec![answer]);
     for (at, _) in answer.char_indices() {
@@ -61,11 +65,11 @@ fn parse(shape: &AnswerShape, answer: &str, end: fn(&mut AnswerParser) -> Vec<Pi
     whole
 }
 
-fn finished(shape: &AnswerShape, answer: &str) -> Vec<Piece> {
-    parse(shape, answer, AnswerParser::finish)
+fn finished(options: &AnswerOptions, answer: &str) -> Vec<AnswerDelta> {
+    parse(options, answer, AnswerParser::finish)
 }
 
-fn call(name: &str, arguments: &str) -> Vec<Piece> {
+fn call(name: &str, arguments: &str) -> Vec<AnswerDelta> {
     vec![Call(name.into()), Arguments(arguments.into()), CallEnd]
 }
 
@@ -76,16 +80,16 @@ fn xml(name: &str, parameters: &[(&str, &str)]) -> String {
 }
 
 fn xml_argument(key: &str, text: &str) -> Value {
-    let pieces = finished(&shape(CallStyle::Xml, false), &xml("f", &[(key, text)]));
-    let [Call(_), Arguments(json), CallEnd] = &pieces[..] else { panic!("{pieces:?}") };
+    let deltas = finished(&options(CallStyle::Xml, false), &xml("f", &[(key, text)]));
+    let [Call(_), Arguments(json), CallEnd] = &deltas[..] else { panic!("{deltas:?}") };
     serde_json::from_str::<Value>(json).unwrap()[key].take()
 }
 
 #[test]
 fn reasoning_and_text_come_apart_without_their_frame() {
     let expected = [Reasoning("Hm, é <b>.".into()), Text("Yes </think>.\n".into())];
-    assert_eq!(finished(&shape(CallStyle::Xml, true), "Hm, é <b>.\n</think>\n\nYes </think>.\n"), expected);
-    let may_think = AnswerShape { may_think: true, ..AnswerShape::default() };
+    assert_eq!(finished(&options(CallStyle::Xml, true), "Hm, é <b>.\n</think>\n\nYes </think>.\n"), expected);
+    let may_think = AnswerOptions { may_think: true, ..AnswerOptions::default() };
     assert_eq!(finished(&may_think, "<think>\nHm, é <b>.\n</think>\n\nYes </think>.\n"), expected);
     assert_eq!(finished(&may_think, " <thin"), [Text(" <thin".into())]);
 }
@@ -93,7 +97,7 @@ fn reasoning_and_text_come_apart_without_their_frame() {
 #[test]
 fn reasoning_that_never_closes_stays_reasoning() {
     for end in [AnswerParser::cut, AnswerParser::finish] {
-        assert_eq!(parse(&shape(CallStyle::Xml, true), "So </thi", end), [Reasoning("So </thi".into())]);
+        assert_eq!(parse(&options(CallStyle::Xml, true), "So </thi", end), [Reasoning("So </thi".into())]);
     }
 }
 
@@ -101,7 +105,7 @@ fn reasoning_that_never_closes_stays_reasoning() {
 fn xml_calls_follow_text_and_each_other() {
     let answer = format!("Look.\n\n{}\n{}", xml("f", &[("text", "a"), ("count", "2")]), xml("g", &[]));
     let expected = [vec![Text("Look.".into())], call("f", r#"{"text":"a","count":2}"#), call("g", "{}")];
-    assert_eq!(finished(&shape(CallStyle::Xml, false), &answer), expected.concat());
+    assert_eq!(finished(&options(CallStyle::Xml, false), &answer), expected.concat());
 }
 
 #[test]
@@ -153,9 +157,9 @@ fn long_strings_stream_before_their_call_ends() {
     ];
     for (style, start, arguments) in starts {
         let expected = [Call("f".into()), Arguments(arguments.into())];
-        assert_eq!(joined(AnswerParser::new(shape(style, false)).push(start)), expected);
-        assert_eq!(parse(&shape(style, false), start, AnswerParser::cut), expected);
-        assert_eq!(finished(&shape(style, false), start), call("f", &format!("{arguments}\"}}")));
+        assert_eq!(joined(AnswerParser::new(options(style, false)).push(start)), expected);
+        assert_eq!(parse(&options(style, false), start, AnswerParser::cut), expected);
+        assert_eq!(finished(&options(style, false), start), call("f", &format!("{arguments}\"}}")));
     }
 }
 
@@ -164,7 +168,7 @@ fn a_call_inside_open_reasoning_is_a_call() {
     let expected = [vec![Reasoning("Hm.".into())], call("f", "{}")].concat();
     for ending in ["", "\n</think>\n"] {
         assert_eq!(
-            finished(&shape(CallStyle::Xml, true), &format!("Hm.\n{}{ending}", xml("f", &[]))),
+            finished(&options(CallStyle::Xml, true), &format!("Hm.\n{}{ending}", xml("f", &[]))),
             expected
         );
     }
@@ -174,11 +178,11 @@ fn a_call_inside_open_reasoning_is_a_call() {
 fn an_opener_with_no_call_after_it_is_talk() {
     for style in [CallStyle::Xml, CallStyle::Json] {
         let expected = [Reasoning("Use <tool_call> tags".into()), Text("A <tool_call>".into())];
-        assert_eq!(finished(&shape(style, true), "Use <tool_call> tags</think>A <tool_call>"), expected);
+        assert_eq!(finished(&options(style, true), "Use <tool_call> tags</think>A <tool_call>"), expected);
     }
     let answer = xml("f", &[]);
-    assert_eq!(finished(&AnswerShape::default(), &answer), [Text(answer.clone())]);
-    let json_reply = AnswerShape { calls_only_first: true, ..shape(CallStyle::Xml, false) };
+    assert_eq!(finished(&AnswerOptions::default(), &answer), [Text(answer.clone())]);
+    let json_reply = AnswerOptions { calls_only_first: true, ..options(CallStyle::Xml, false) };
     assert_eq!(finished(&json_reply, &format!("\"{answer}\"")), [Text(format!("\"{answer}\""))]);
     assert_eq!(finished(&json_reply, &answer), call("f", "{}"));
 }
@@ -186,10 +190,10 @@ fn an_opener_with_no_call_after_it_is_talk() {
 #[test]
 fn a_forced_call_that_is_cut_anywhere_leaves_no_markup_as_text() {
     let (forced, answer) =
-        (AnswerShape { is_forced: true, ..shape(CallStyle::Xml, false) }, xml("f", &[]).repeat(2));
+        (AnswerOptions { is_forced: true, ..options(CallStyle::Xml, false) }, xml("f", &[]).repeat(2));
     for length in 0..answer.len() {
-        let pieces = parse(&forced, &answer[..length], AnswerParser::cut);
-        assert!(!pieces.iter().any(|piece| matches!(piece, Text(_))), "{pieces:?}");
+        let deltas = parse(&forced, &answer[..length], AnswerParser::cut);
+        assert!(!deltas.iter().any(|delta| matches!(delta, Text(_))), "{deltas:?}");
     }
 }
 
@@ -204,7 +208,7 @@ fn missing_closing_tags_are_forgiven() {
         "</parameter></function>",
     ] {
         assert_eq!(
-            finished(&shape(CallStyle::Xml, false), &format!("{start}{ending}")),
+            finished(&options(CallStyle::Xml, false), &format!("{start}{ending}")),
             call("f", r#"{"count":3}"#)
         );
     }
@@ -214,17 +218,17 @@ fn missing_closing_tags_are_forgiven() {
 fn json_calls_come_alone_or_in_a_list_with_keys_in_any_order() {
     let list = r#"<|tool_call|>[{"name": "f", "arguments": {"text": "]}\"", "list": [{}]}}, {"arguments": {}, "name": "g"}, {"name": "h"}]"#;
     let expected = [call("f", r#"{"text": "]}\"", "list": [{}]}"#), call("g", "{}"), call("h", "{}")];
-    assert_eq!(finished(&shape(CallStyle::JsonList, false), list), expected.concat());
+    assert_eq!(finished(&options(CallStyle::JsonList, false), list), expected.concat());
     let single = "<tool_call>\n{\"name\": \"f\", \"arguments\": \"{\\\"count\\\": 1}\"}\n</tool_call>\nDone.";
     let expected = [call("f", r#"{"count": 1}"#), vec![Text("Done.".into())]];
-    assert_eq!(finished(&shape(CallStyle::Json, false), single), expected.concat());
+    assert_eq!(finished(&options(CallStyle::Json, false), single), expected.concat());
 }
 
 #[test]
 fn of_arguments_that_come_twice_the_first_count() {
     for more in [r#", "parameters": {"b": 2}"#, r#", "arguments": "{}""#, r#" {"b": 2}"#, r#" "{}""#] {
         let answer = format!(r#"<tool_call>{{"name": "f", "arguments": {{"a": 1}}{more}}}"#);
-        assert_eq!(finished(&shape(CallStyle::Json, false), &answer), call("f", r#"{"a": 1}"#));
+        assert_eq!(finished(&options(CallStyle::Json, false), &answer), call("f", r#"{"a": 1}"#));
     }
 }
 
@@ -232,11 +236,11 @@ fn of_arguments_that_come_twice_the_first_count() {
 fn a_free_text_tool_gets_bare_text() {
     let input = "*** \"a\"\\\n\t🌊";
     assert_eq!(
-        finished(&shape(CallStyle::Xml, false), &xml("patch", &[("input", input)])),
+        finished(&options(CallStyle::Xml, false), &xml("patch", &[("input", input)])),
         call("patch", input)
     );
     let json = r#"<tool_call>{"name": "patch", "arguments": {"input": "*** \"a\"\\\n\u0009\ud83c\udf0a"}}"#;
-    assert_eq!(finished(&shape(CallStyle::Json, false), json), call("patch", input));
+    assert_eq!(finished(&options(CallStyle::Json, false), json), call("patch", input));
 }
 
 #[test]
@@ -248,11 +252,11 @@ fn any_jumble_of_tags_parses_the_same_however_it_is_cut() {
     let starts = r#"(<tool_call><function=f><parameter=text>|<tool_call>\[\{"name":"f",|)"#;
     let answers = proptest::string::string_regex(&format!("{starts}({words}){{0,10}}")).unwrap();
     let outcome = TestRunner::new(config).run(&(answers, any::<bool>()), |(answer, thinks)| {
-        parse(&shape(CallStyle::Json, thinks), &answer, AnswerParser::cut);
-        finished(&shape(CallStyle::Json, thinks), &answer);
-        parse(&shape(CallStyle::Xml, thinks), &answer, AnswerParser::cut);
-        for piece in finished(&shape(CallStyle::Xml, thinks), &answer) {
-            if let Arguments(json) = piece {
+        parse(&options(CallStyle::Json, thinks), &answer, AnswerParser::cut);
+        finished(&options(CallStyle::Json, thinks), &answer);
+        parse(&options(CallStyle::Xml, thinks), &answer, AnswerParser::cut);
+        for delta in finished(&options(CallStyle::Xml, thinks), &answer) {
+            if let Arguments(json) = delta {
                 prop_assert!(serde_json::from_str::<Value>(&json).is_ok(), "{json}");
             }
         }

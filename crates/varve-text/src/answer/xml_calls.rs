@@ -4,7 +4,7 @@ use std::mem;
 
 use serde_json::Value;
 
-use super::{CLOSE_CALL, CallParser, End, Match, Piece, Progress, tag_at, unfinished_tag};
+use super::{AnswerDelta, CLOSE_CALL, CallParser, End, Match, ParseStatus, tag_at, unfinished_tag};
 use crate::Tool;
 use crate::schema::Conversions;
 
@@ -12,7 +12,7 @@ const OPEN_FUNCTION: &str = "<function=";
 const CLOSE_FUNCTION: &str = "</function>";
 const OPEN_PARAMETER: &str = "<parameter=";
 const CLOSE_PARAMETER: &str = "</parameter>";
-const LONGEST_NAME: usize = 1024;
+const MAX_NAME_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub struct XmlCall {
@@ -37,18 +37,18 @@ impl CallParser for XmlCall {
         text: &mut String,
         end: Option<End>,
         tools: &[Tool],
-        out: &mut Vec<Piece>,
-    ) -> Progress {
+        out: &mut Vec<AnswerDelta>,
+    ) -> ParseStatus {
         if self.schema.is_none() {
             match named_tag(text.trim_start(), OPEN_FUNCTION) {
                 Named::Whole { name, rest } => {
                     let tool = tools.iter().find(|tool| tool.name == name);
                     self.schema = Some(tool.map(|tool| tool.parameters.clone()).unwrap_or_default());
-                    out.push(Piece::Call(name.to_owned()));
+                    out.push(AnswerDelta::Call(name.to_owned()));
                     *text = rest.to_owned();
                 }
-                Named::Partial if end != Some(End::Chosen) => return Progress::NeedsMore,
-                _ => return Progress::NoCall,
+                Named::Partial if end != Some(End::StopToken) => return ParseStatus::NeedsMore,
+                _ => return ParseStatus::NoCall,
             }
         }
         while !self.is_closed {
@@ -57,22 +57,22 @@ impl CallParser for XmlCall {
                 None => self.read_element(text, end, out),
             };
             if !goes_on {
-                return Progress::NeedsMore;
+                return ParseStatus::NeedsMore;
             }
         }
         match tag_at(text.trim_start(), CLOSE_CALL) {
             Match::Whole(rest) => *text = rest.to_owned(),
-            Match::Partial if end.is_none() => return Progress::NeedsMore,
+            Match::Partial if end.is_none() => return ParseStatus::NeedsMore,
             Match::Partial => text.clear(),
             Match::None => {}
         }
-        Progress::Done
+        ParseStatus::Done
     }
 }
 
 impl XmlCall {
     /// Reads the start of a parameter or the end of the call, past anything else. Returns whether it found one.
-    fn read_element(&mut self, text: &mut String, end: Option<End>, out: &mut Vec<Piece>) -> bool {
+    fn read_element(&mut self, text: &mut String, end: Option<End>, out: &mut Vec<AnswerDelta>) -> bool {
         for (at, _) in text.match_indices('<') {
             let here = &text[at..];
             if let Some(rest) =
@@ -83,7 +83,7 @@ impl XmlCall {
             }
             if let Named::Whole { name, rest } = named_tag(here, OPEN_PARAMETER) {
                 let lead = if self.parameters == 0 { "{" } else { "," };
-                out.push(Piece::Arguments(format!("{lead}{}:", Value::from(name))));
+                out.push(AnswerDelta::Arguments(format!("{lead}{}:", Value::from(name))));
                 let conversions = Conversions::of(self.schema.as_ref().unwrap_or(&Value::Null), name);
                 self.value = Some(Argument { conversions, has_begun: false, held: Some(String::new()) });
                 self.parameters += 1;
@@ -97,13 +97,13 @@ impl XmlCall {
                 || matches!(named_tag(here, OPEN_PARAMETER), Named::Partial)
         };
         let open = text.match_indices('<').map(|(at, _)| at).find(|&at| may_become_tag(&text[at..]));
-        text.drain(..open.filter(|_| end != Some(End::Chosen)).unwrap_or(text.len()));
-        end == Some(End::Chosen) && self.close(out)
+        text.drain(..open.filter(|_| end != Some(End::StopToken)).unwrap_or(text.len()));
+        end == Some(End::StopToken) && self.close(out)
     }
 
-    fn close(&mut self, out: &mut Vec<Piece>) -> bool {
+    fn close(&mut self, out: &mut Vec<AnswerDelta>) -> bool {
         let ending = if self.parameters == 0 { "{}" } else { "}" };
-        out.extend([Piece::Arguments(ending.to_owned()), Piece::CallEnd]);
+        out.extend([AnswerDelta::Arguments(ending.to_owned()), AnswerDelta::CallEnd]);
         self.is_closed = true;
         true
     }
@@ -111,7 +111,7 @@ impl XmlCall {
 
 impl Argument {
     /// Returns whether the value is whole.
-    fn read(&mut self, text: &mut String, end: Option<End>, out: &mut Vec<Piece>) -> bool {
+    fn read(&mut self, text: &mut String, end: Option<End>, out: &mut Vec<AnswerDelta>) -> bool {
         if !text.is_empty() && !mem::replace(&mut self.has_begun, true) && text.starts_with('\n') {
             text.remove(0);
         }
@@ -123,7 +123,7 @@ impl Argument {
         if is_whole {
             json += &self.held.take().map_or("\"".to_owned(), |held| self.conversions.apply(&held));
         }
-        out.extend((!json.is_empty()).then_some(Piece::Arguments(json)));
+        out.extend((!json.is_empty()).then_some(AnswerDelta::Arguments(json)));
         is_whole
     }
 
@@ -148,7 +148,7 @@ fn unquoted(text: &str) -> String {
 /// A value may hold text that looks like a closing tag. The real one is told by what follows it: another
 /// parameter, or the end of the call.
 fn value_length(text: &str, end: Option<End>) -> (usize, bool) {
-    let is_last = end == Some(End::Chosen);
+    let is_last = end == Some(End::StopToken);
     let endings: [&[&str]; 4] = [
         &[CLOSE_PARAMETER, OPEN_PARAMETER],
         &[CLOSE_PARAMETER, CLOSE_FUNCTION, CLOSE_CALL],
@@ -189,10 +189,10 @@ fn named_tag<'a>(text: &'a str, start: &str) -> Named<'a> {
         Match::None => return Named::None,
     };
     match after.find(['>', '\n']) {
-        Some(at @ 1..=LONGEST_NAME) if after[at..].starts_with('>') => {
+        Some(at @ 1..=MAX_NAME_BYTES) if after[at..].starts_with('>') => {
             Named::Whole { name: after[..at].trim(), rest: &after[at + 1..] }
         }
-        None if after.len() <= LONGEST_NAME => Named::Partial,
+        None if after.len() <= MAX_NAME_BYTES => Named::Partial,
         _ => Named::None,
     }
 }

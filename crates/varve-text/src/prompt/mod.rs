@@ -1,16 +1,16 @@
 //! From any conversation to the tokens of a prompt.
 
-mod abilities;
-mod fitting;
-mod shield;
+mod adapter;
+mod capabilities;
+mod escaping;
 #[cfg(test)]
 mod tests;
 
-use crate::answer::OPEN_THOUGHT;
+use crate::answer::THINK_START;
 use crate::{Attachment, CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer};
-use abilities::Abilities;
-use fitting::Fitting;
-use shield::Shield;
+use adapter::TemplateAdapter;
+use capabilities::TemplateCapabilities;
+use escaping::SpecialTokenEscaper;
 
 /// Variables that the conversation itself decides.
 const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -19,8 +19,8 @@ const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prom
 #[derive(Debug)]
 pub struct ChatFormat {
     template: ChatTemplate,
-    abilities: Abilities,
-    shield: Shield,
+    capabilities: TemplateCapabilities,
+    escaper: SpecialTokenEscaper,
 }
 
 /// A conversation as the model reads it.
@@ -29,28 +29,28 @@ pub struct Prompt {
     /// Up to where the answer starts.
     pub tokens: Vec<u32>,
     /// The number of tokens before each turn but the first; the last turn is the answer's own.
-    pub borders: Vec<usize>,
+    pub turn_starts: Vec<usize>,
     /// The images in the order in which the template has seen them. It writes one placeholder for each.
     pub images: Vec<Attachment>,
     /// Whether the answer starts inside the reasoning.
-    pub opens_thought: bool,
+    pub opens_reasoning: bool,
 }
 
 impl ChatFormat {
     /// Tries the template out, and fails if it cannot render a single message.
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Result<Self> {
-        let abilities = Abilities::probe(&template, tokenizer)?;
-        Ok(ChatFormat { template, abilities, shield: Shield::new(tokenizer) })
+        let capabilities = TemplateCapabilities::probe(&template, tokenizer)?;
+        Ok(ChatFormat { template, capabilities, escaper: SpecialTokenEscaper::new(tokenizer) })
     }
 
     /// How the model writes tool calls.
     pub fn call_style(&self) -> CallStyle {
-        self.abilities.style
+        self.capabilities.style
     }
 
     /// Whether the model can reason before it replies.
     pub fn thinks(&self) -> bool {
-        self.abilities.thinks
+        self.capabilities.thinks
     }
 
     /// The prompt for the next answer. Fails with [`Error::TooLong`] beyond `limit` tokens.
@@ -64,15 +64,15 @@ impl ChatFormat {
         };
         // An answer that has begun is past its reasoning.
         let effort = if begun.is_empty() { *effort } else { Some(Effort::NONE) };
-        let mut chat =
-            Fitting { abilities: &self.abilities, shield: &self.shield }.chat(messages, tools, effort);
+        let mut chat = TemplateAdapter { capabilities: &self.capabilities, escaper: &self.escaper }
+            .chat(messages, tools, effort);
         for (name, value) in variables.iter().filter(|(name, _)| !RESERVED_VARIABLES.contains(&name.as_str()))
         {
-            chat.options.entry(name).or_insert_with(|| self.shield.value(value));
+            chat.options.entry(name).or_insert_with(|| self.escaper.escape_json(value));
         }
-        let text = self.template.render(&chat)? + &self.shield.text(begun);
+        let text = self.template.render(&chat)? + &self.escaper.escape(begun);
 
-        let encode = |text: &str| tokenizer.encode_between(text, &|plain| self.shield.remove(plain));
+        let encode = |text: &str| tokenizer.encode_between(text, &|plain| self.escaper.unescape(plain));
         if let Some(tokens) = estimate_beyond(&text, limit, encode) {
             return Err(Error::TooLong { tokens });
         }
@@ -80,10 +80,10 @@ impl ChatFormat {
         if tokens.len() > limit {
             return Err(Error::TooLong { tokens: tokens.len() });
         }
-        let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.abilities.turn_token);
-        let borders = turns.skip(1).collect();
-        let images = fitting::images(messages);
-        Ok(Prompt { tokens, borders, images, opens_thought: text.trim_end().ends_with(OPEN_THOUGHT) })
+        let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.capabilities.turn_token);
+        let turn_starts = turns.skip(1).collect();
+        let images = adapter::images(messages);
+        Ok(Prompt { tokens, turn_starts, images, opens_reasoning: text.trim_end().ends_with(THINK_START) })
     }
 }
 

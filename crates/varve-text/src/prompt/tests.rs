@@ -7,7 +7,7 @@ use serde_json::json;
 use varve_gguf::Metadata;
 
 use super::*;
-use crate::{AnswerParser, AnswerShape, Message, Piece, Tool, ToolCall, alphabet};
+use crate::{AnswerDelta, AnswerOptions, AnswerParser, Message, Tool, ToolCall, byte_alphabet};
 
 const CONTROL: [&str; 3] = ["<|im_start|>", "<|im_end|>", "<|tool_call|>"];
 const MARKUP: [&str; 6] =
@@ -21,7 +21,8 @@ const THREE_EFFORTS: &str = "{% set effort = reasoning_effort | default('xhigh')
 const THOUGHT: &str = "<think>{{ '</think>' if enable_thinking is false }}";
 
 fn tokenizer() -> Tokenizer {
-    let mut tokens: Vec<String> = alphabet::letters().map(|(letter, _)| letter.to_string()).collect();
+    let mut tokens: Vec<String> =
+        byte_alphabet::characters().map(|(character, _)| character.to_string()).collect();
     tokens.extend(CONTROL.into_iter().chain(MARKUP).map(String::from));
     let mut metadata = Metadata::default();
     metadata.set("tokenizer.ggml.model", "gpt2");
@@ -109,9 +110,9 @@ fn a_longer_history_renders_as_the_shorter_one_and_a_suffix() {
         for length in [3, 6, 7] {
             let mut shorter = agent("w");
             shorter.messages.truncate(length);
-            let Prompt { tokens, borders, .. } = prompt(&format, &shorter);
-            assert!(whole.tokens.starts_with(&tokens[..*borders.last().unwrap()]), "{length} messages");
-            assert!(whole.borders.starts_with(&borders));
+            let Prompt { tokens, turn_starts, .. } = prompt(&format, &shorter);
+            assert!(whole.tokens.starts_with(&tokens[..*turn_starts.last().unwrap()]), "{length} messages");
+            assert!(whole.turn_starts.starts_with(&turn_starts));
         }
         let text = text(&format, &agent("w"));
         let places = ["One w.\n\nTwo.", "First w.", "Second.", "Late w.", "Go on."]
@@ -146,12 +147,12 @@ fn a_rendered_call_parses_back_to_its_arguments() {
             text.split("<|im_start|>assistant\n").nth(1).unwrap().split("<|im_end|>").next().unwrap();
         let style = format.call_style();
         let shape =
-            AnswerShape { may_think: true, style, tools: conversation.tools, ..AnswerShape::default() };
+            AnswerOptions { may_think: true, style, tools: conversation.tools, ..AnswerOptions::default() };
         let (mut parser, mut calls) = (AnswerParser::new(shape), Vec::<String>::new());
         for piece in parser.push(answer).into_iter().chain(parser.finish()) {
             match piece {
-                Piece::Call(_) => calls.push(String::new()),
-                Piece::Arguments(json) => *calls.last_mut().unwrap() += &json,
+                AnswerDelta::Call(_) => calls.push(String::new()),
+                AnswerDelta::Arguments(json) => *calls.last_mut().unwrap() += &json,
                 _ => {}
             }
         }
@@ -170,7 +171,7 @@ fn every_effort_maps_to_one_that_qwen_knows() {
         for (effort, level) in levels {
             assert!(text(&format, &with(effort)).contains(&format!("effort is set to {level}.")), "{effort}");
         }
-        let opens = ["none", "medium", "unset"].map(|effort| prompt(&format, &with(effort)).opens_thought);
+        let opens = ["none", "medium", "unset"].map(|effort| prompt(&format, &with(effort)).opens_reasoning);
         assert_eq!(opens, [false, true, true]);
     }
     assert!(qwen_formats().iter().all(|format| format.call_style() == CallStyle::Xml));
@@ -182,14 +183,14 @@ fn an_answer_can_be_begun_and_a_user_can_be_absent() {
     let conversation = Conversation { messages, continues: true, ..Conversation::default() };
     for format in all_formats() {
         assert!(text(&format, &conversation).ends_with("\nIt is <think>"));
-        assert!(!prompt(&format, &conversation).opens_thought);
+        assert!(!prompt(&format, &conversation).opens_reasoning);
     }
 }
 
 #[test]
 fn a_prompt_beyond_the_limit_is_counted_or_estimated() {
-    let count = |letters: usize| {
-        let messages = vec![Message::new(Role::User, "a".repeat(letters))];
+    let count = |characters: usize| {
+        let messages = vec![Message::new(Role::User, "a".repeat(characters))];
         match format(BARE).prompt(&Conversation { messages, ..Conversation::default() }, &tokenizer(), 100) {
             Err(Error::TooLong { tokens }) => tokens,
             other => panic!("{other:?}"),

@@ -10,7 +10,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use regex_automata::meta::Regex;
 use varve_gguf::Metadata;
 
-use crate::{Error, Result, json};
+use crate::{Error, Result, tojson};
 
 const NAME: &str = "chat_template";
 
@@ -70,7 +70,7 @@ impl ChatTemplate {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         limits::install(&mut environment);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", json::tojson);
+        environment.add_filter("tojson", tojson::tojson);
         environment.add_filter("trim", trim);
         // In Python `None` cannot be iterated, and strings and dicts are sequences.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

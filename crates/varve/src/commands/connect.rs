@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, bail, ensure};
 use clap::builder::PossibleValue;
 use serde_json::Value;
-use varve_server::connect::{Client, Endpoint, Shell};
+use varve_server::client_settings::{Client, Endpoint, Shell};
 
 use crate::remote::ServerArgs;
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use varve_engine::Options;
-use varve_hub::{Entry, Held, catalogue};
+use varve_hub::{Entry, StoredModel, catalogue};
 
 use crate::loading;
 use crate::machine::Machine;
@@ -21,8 +21,8 @@ pub fn table(machine: &Machine, outlook: &Outlook) -> Result<String> {
     let entries = catalogue().iter().chain(held.iter().map(|held| &held.entry).filter(is_unlisted));
     let row = |entry: &Entry| {
         let (state, bytes) = match held.iter().find(|held| held.entry.name == entry.name) {
-            Some(Held { path: Some(_), bytes, .. }) => ("pulled".into(), *bytes),
-            Some(Held { bytes, .. }) => (
+            Some(StoredModel { path: Some(_), bytes, .. }) => ("pulled".into(), *bytes),
+            Some(StoredModel { bytes, .. }) => (
                 format!("{:.0}%", 100.0 * *bytes as f64 / entry.download_bytes().max(1) as f64),
                 entry.download_bytes(),
             ),

@@ -6,11 +6,11 @@ use std::mem;
 
 use serde_json::{Value, json};
 
-use super::writing::{extras, merged, named_frame};
+use super::response_fields::{extras, merged, named_frame};
 use super::{Field, Protocol};
-use crate::error::{ApiError, ApiResult, Dialect};
+use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::job::Job;
-use crate::reply::{Block, Ending, Event, Kind, Reply};
+use crate::reply::{BlockKind, ContentBlock, Event, FinishReason, Reply};
 
 pub struct Messages {
     has_started: bool,
@@ -48,11 +48,11 @@ impl Protocol for Messages {
                 vec![json!({"type": "content_block_start", "index": index, "content_block": content(block)})]
             }
             (Event::Delta(text, _), Some(block)) => vec![delta(match block.kind {
-                Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
-                Kind::Text => json!({"type": "text_delta", "text": text}),
-                Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
+                BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+                BlockKind::Text => json!({"type": "text_delta", "text": text}),
+                BlockKind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
             })],
-            (Event::Close(_), Some(Block { kind: Kind::Reasoning, id, .. })) => {
+            (Event::Close(_), Some(ContentBlock { kind: BlockKind::Reasoning, id, .. })) => {
                 vec![delta(json!({"type": "signature_delta", "signature": id})), stop]
             }
             (Event::Close(_), _) => vec![stop],
@@ -67,7 +67,7 @@ impl Protocol for Messages {
     }
 
     fn failure(&mut self, _: &Reply, error: &ApiError) -> String {
-        named_frame(&error.body(Dialect::Anthropic))
+        named_frame(&error.body(ErrorFormat::Anthropic))
     }
 
     fn keep_alive(&mut self, _: &Reply) -> String {
@@ -75,15 +75,15 @@ impl Protocol for Messages {
     }
 }
 
-fn content(block: &Block) -> Value {
+fn content(block: &ContentBlock) -> Value {
     match &block.kind {
         // Clients drop reasoning that has no signature. Nothing checks it when it comes back.
-        Kind::Reasoning => {
+        BlockKind::Reasoning => {
             let signature = if block.is_whole.is_some() { block.id.as_str() } else { "" };
             json!({"type": "thinking", "thinking": block.text, "signature": signature})
         }
-        Kind::Text => json!({"type": "text", "text": block.text}),
-        Kind::Call(name) => {
+        BlockKind::Text => json!({"type": "text", "text": block.text}),
+        BlockKind::Call(name) => {
             let input =
                 serde_json::from_str(&block.text).ok().filter(Value::is_object).unwrap_or_else(|| json!({}));
             json!({"type": "tool_use", "id": format!("toolu_{}", block.id), "name": name, "input": input})
@@ -92,13 +92,13 @@ fn content(block: &Block) -> Value {
 }
 
 fn stop_fields(reply: &Reply) -> Value {
-    let (reason, sequence) = match reply.ending() {
+    let (reason, sequence) = match reply.finish_reason() {
         None => (None, None),
-        Some(Ending::Natural) => (Some("end_turn"), None),
-        Some(Ending::Calls) => (Some("tool_use"), None),
-        Some(Ending::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
-        Some(Ending::TokenLimit | Ending::Abandoned) => (Some("max_tokens"), None),
-        Some(Ending::ContextFull) => (Some("model_context_window_exceeded"), None),
+        Some(FinishReason::Natural) => (Some("end_turn"), None),
+        Some(FinishReason::Calls) => (Some("tool_use"), None),
+        Some(FinishReason::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
+        Some(FinishReason::TokenLimit | FinishReason::Abandoned) => (Some("max_tokens"), None),
+        Some(FinishReason::ContextFull) => (Some("model_context_window_exceeded"), None),
     };
     json!({"stop_reason": reason, "stop_sequence": sequence})
 }

@@ -4,18 +4,19 @@ use varve_text::{Conversation, Effort, Message, Role, ToolCall};
 
 use crate::error::ApiResult;
 use crate::job::{Input, Job, ToolChoice};
-use crate::protocols::{Content, Field, reading};
+use crate::protocols::{Content, Field, request_fields};
 
 pub fn read(body: &Field) -> ApiResult<Job> {
     let mut tools = Vec::new();
     for tool in body.get("tools").items()? {
         // The other types are run by Anthropic, or have schemas that only its models know.
         if matches!(tool.get("type").text()?, None | Some("custom")) {
-            tools.push(reading::function_tool(&tool, "input_schema")?);
+            tools.push(request_fields::function_tool(&tool, "input_schema")?);
         }
     }
-    let mut messages = vec![Message::new(Role::System, reading::text(&body.get("system"), Role::System)?)];
-    for message in body.get("messages").needed_items()? {
+    let mut messages =
+        vec![Message::new(Role::System, request_fields::text(&body.get("system"), Role::System)?)];
+    for message in body.get("messages").required_items()? {
         read_message(&message, &mut messages)?;
     }
 
@@ -24,11 +25,11 @@ pub fn read(body: &Field) -> ApiResult<Job> {
     let mut conversation = Conversation {
         messages,
         continues: true,
-        ..reading::conversation(body, &output.get("effort"), tools)?
+        ..request_fields::conversation(body, &output.get("effort"), tools)?
     };
     // In this API a model thinks only if it is asked to.
     let is_asked = conversation.effort.is_some() || conversation.variables.contains_key("enable_thinking");
-    match thinking.object()?.map(|_| thinking.get("type").needed_text()).transpose()? {
+    match thinking.object()?.map(|_| thinking.get("type").required_text()).transpose()? {
         Some("disabled") => conversation.effort = Some(Effort::NONE),
         Some(_) => drop(conversation.variables.insert("enable_thinking".to_owned(), true.into())),
         None if is_asked => {}
@@ -36,39 +37,39 @@ pub fn read(body: &Field) -> ApiResult<Job> {
     }
     let format =
         Some(output.get("format")).filter(|format| !format.is_absent()).unwrap_or(body.get("output_format"));
-    let job = reading::job(body)?;
+    let job = request_fields::job(body)?;
     Ok(Job {
         input: Input::Chat(conversation),
         // Here 0 is no lack of a limit: it asks only that the prompt be cached.
         max_tokens: if body.value["max_tokens"] == 0.0 { Some(0) } else { job.max_tokens },
         tool_choice: tool_choice(&choice)?,
         is_single_call: choice.get("disable_parallel_tool_use").is_set()?,
-        schema: reading::output_schema(&format)?,
+        schema: request_fields::output_schema(&format)?,
         reasoning_budget: thinking.get("budget_tokens").count_or(usize::MAX)?.or(job.reasoning_budget),
         ..job
     })
 }
 
 fn tool_choice(field: &Field) -> ApiResult<ToolChoice> {
-    match field.object()?.map(|_| field.get("type").needed_text()).transpose()? {
+    match field.object()?.map(|_| field.get("type").required_text()).transpose()? {
         None | Some("auto") => Ok(ToolChoice::Auto),
         Some("none") => Ok(ToolChoice::None),
         Some("any") => Ok(ToolChoice::Required),
-        Some("tool") => Ok(ToolChoice::named(field.get("name").needed_text()?.to_owned())),
+        Some("tool") => Ok(ToolChoice::named(field.get("name").required_text()?.to_owned())),
         Some(_) => Err(field.get("type").error("expected auto, none, any or tool")),
     }
 }
 
 /// The results in a user's message become messages of their own, ahead of the rest.
 fn read_message(field: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
-    let (role, content) = (reading::role(field)?, field.get("content"));
-    let blocks = if content.needed()?.value.is_string() { vec![content] } else { content.items()? };
+    let (role, content) = (request_fields::role(field)?, field.get("content"));
+    let blocks = if content.required()?.value.is_string() { vec![content] } else { content.items()? };
     let (mut own, mut thoughts, mut calls, mut results) = (None, Vec::new(), Vec::new(), Vec::new());
     for block in blocks {
         match block.value["type"].as_str() {
             Some("thinking") => thoughts.push(block.get("thinking").text_or_empty()?.to_owned()),
             Some("tool_use") => {
-                let (id, name) = (block.get("id").text_or_empty()?, block.get("name").needed_text()?);
+                let (id, name) = (block.get("id").text_or_empty()?, block.get("name").required_text()?);
                 calls.push(ToolCall::new(id, name, block.get("input").value));
             }
             Some("tool_result") => {

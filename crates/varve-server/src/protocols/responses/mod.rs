@@ -6,11 +6,11 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::writing::{extras, logprobs, merged, named_frame};
+use super::response_fields::{extras, logprobs, merged, named_frame};
 use super::{Field, Protocol};
 use crate::error::{ApiError, ApiResult};
 use crate::job::Job;
-use crate::reply::{Block, Event, Kind, Reply};
+use crate::reply::{BlockKind, ContentBlock, Event, Reply};
 
 /// Marks `encrypted_content` as this server's. The reasoning follows in the clear: some clients send only that
 /// field back.
@@ -51,7 +51,7 @@ impl Protocol for Responses {
     }
 
     fn body(&self, reply: &Reply) -> Value {
-        let is_whole = reply.ending().map(|ending| !ending.is_cut());
+        let is_whole = reply.finish_reason().map(|finish_reason| !finish_reason.is_cut());
         let usage = json!({
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
@@ -78,7 +78,7 @@ impl Protocol for Responses {
         let whole = |name: &str| (name.to_owned(), json!({"response": self.body(reply)}));
         let events = match (event, reply.blocks.last()) {
             (Event::Queued, _) => vec![whole("created"), whole("in_progress")],
-            (Event::Finished(outcome), _) => vec![whole(status(Some(!outcome.ending.is_cut())))],
+            (Event::Finished(outcome), _) => vec![whole(status(Some(!outcome.finish_reason.is_cut())))],
             (_, Some(block)) => self.block_events(reply.blocks.len() - 1, block, event),
             _ => Vec::new(),
         };
@@ -108,7 +108,7 @@ impl Responses {
         named_frame(&merged(head, fields))
     }
 
-    fn block_events(&self, output_index: usize, block: &Block, event: &Event) -> Vec<(String, Value)> {
+    fn block_events(&self, output_index: usize, block: &ContentBlock, event: &Event) -> Vec<(String, Value)> {
         let channel = self.channel(&block.kind);
         let mut place = json!({"item_id": self.item_id(block), "output_index": output_index});
         if let Some((_, index)) = channel.part {
@@ -124,19 +124,23 @@ impl Responses {
             let fields = merged(place.clone(), json!({"part": self.part(block)}));
             channel.part.map(|(name, _)| (format!("{name}.{verb}"), fields))
         };
-        let text = |verb: &str, key: &str, text: &str, picks| {
+        let text = |verb: &str, key: &str, text: &str, logprob_entries| {
             let more = match &block.kind {
-                Kind::Text => json!({key: text, "logprobs": logprobs(picks)}),
-                Kind::Call(name) if verb == "done" => json!({key: text, "name": self.own_name(name)}),
+                BlockKind::Text => json!({key: text, "logprobs": logprobs(logprob_entries)}),
+                BlockKind::Call(name) if verb == "done" => json!({key: text, "name": self.own_name(name)}),
                 _ => json!({key: text}),
             };
             Some((format!("{}.{verb}", channel.name), merged(place.clone(), more)))
         };
         let events = match event {
             Event::Open(_) => vec![item("added"), part("added")],
-            Event::Delta(delta, picks) => vec![text("delta", "delta", delta, picks)],
+            Event::Delta(delta, logprob_entries) => vec![text("delta", "delta", delta, logprob_entries)],
             Event::Close(_) => {
-                vec![text("done", channel.key, &block.text, &block.picks), part("done"), item("done")]
+                vec![
+                    text("done", channel.key, &block.text, &block.logprob_entries),
+                    part("done"),
+                    item("done"),
+                ]
             }
             _ => Vec::new(),
         };
@@ -151,52 +155,52 @@ impl Responses {
         self.targets.get(name).map_or(name, |target| &target.name)
     }
 
-    fn channel(&self, kind: &Kind) -> Channel {
+    fn channel(&self, kind: &BlockKind) -> Channel {
         let content = Some(("content_part", "content_index"));
         let (name, key, part) = match kind {
-            Kind::Text => ("output_text", "text", content),
-            Kind::Reasoning if self.summarises => {
+            BlockKind::Text => ("output_text", "text", content),
+            BlockKind::Reasoning if self.summarises => {
                 ("reasoning_summary_text", "text", Some(("reasoning_summary_part", "summary_index")))
             }
-            Kind::Reasoning => ("reasoning_text", "text", content),
-            Kind::Call(name) if self.is_custom(name) => ("custom_tool_call_input", "input", None),
-            Kind::Call(_) => ("function_call_arguments", "arguments", None),
+            BlockKind::Reasoning => ("reasoning_text", "text", content),
+            BlockKind::Call(name) if self.is_custom(name) => ("custom_tool_call_input", "input", None),
+            BlockKind::Call(_) => ("function_call_arguments", "arguments", None),
         };
         Channel { name, key, part }
     }
 
-    fn item_id(&self, block: &Block) -> String {
+    fn item_id(&self, block: &ContentBlock) -> String {
         let prefix = match &block.kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call(name) if self.is_custom(name) => "ctc",
-            Kind::Call(_) => "fc",
+            BlockKind::Reasoning => "rs",
+            BlockKind::Text => "msg",
+            BlockKind::Call(name) if self.is_custom(name) => "ctc",
+            BlockKind::Call(_) => "fc",
         };
         format!("{prefix}_{}", block.id)
     }
 
-    fn part(&self, block: &Block) -> Value {
+    fn part(&self, block: &ContentBlock) -> Value {
         let text = &block.text;
         match block.kind {
-            Kind::Reasoning if self.summarises => json!({"type": "summary_text", "text": text}),
-            Kind::Reasoning => json!({"type": "reasoning_text", "text": text}),
+            BlockKind::Reasoning if self.summarises => json!({"type": "summary_text", "text": text}),
+            BlockKind::Reasoning => json!({"type": "reasoning_text", "text": text}),
             _ => {
-                json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs(&block.picks)})
+                json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs(&block.logprob_entries)})
             }
         }
     }
 
-    fn item(&self, block: &Block) -> Value {
+    fn item(&self, block: &ContentBlock) -> Value {
         // A new item is empty; its part comes in an event of its own.
         let parts = Vec::from_iter((!block.text.is_empty()).then(|| self.part(block)));
         let fields = match &block.kind {
-            Kind::Text => json!({"type": "message", "role": "assistant", "content": parts}),
-            Kind::Reasoning => {
+            BlockKind::Text => json!({"type": "message", "role": "assistant", "content": parts}),
+            BlockKind::Reasoning => {
                 let (summary, content) = if self.summarises { (parts, vec![]) } else { (vec![], parts) };
                 let carried = self.carries_reasoning.then(|| format!("{REASONING_PREFIX}{}", block.text));
                 json!({"type": "reasoning", "summary": summary, "content": content, "encrypted_content": carried})
             }
-            Kind::Call(name) => {
+            BlockKind::Call(name) => {
                 let mut call = json!({
                     "type": if self.is_custom(name) { "custom_tool_call" } else { "function_call" },
                     "call_id": format!("call_{}", block.id),

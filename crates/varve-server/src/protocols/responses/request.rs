@@ -9,7 +9,7 @@ use varve_text::{Conversation, Message, Role, Tool, ToolCall};
 use super::{REASONING_PREFIX, Responses, Target};
 use crate::error::ApiResult;
 use crate::job::{Input, Job};
-use crate::protocols::{Content, Field, reading};
+use crate::protocols::{Content, Field, request_fields};
 
 const STATELESS: &str = "this server stores no responses; send the whole history as input";
 
@@ -27,13 +27,13 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
     let (mut tools, mut targets) = (Vec::new(), HashMap::new());
     read_tools(&body.get("tools"), None, &mut tools, &mut targets)?;
     let mut messages =
-        vec![Message::new(Role::System, reading::text(&body.get("instructions"), Role::System)?)];
+        vec![Message::new(Role::System, request_fields::text(&body.get("instructions"), Role::System)?)];
     let (input, reasoning) = (body.get("input"), body.get("reasoning"));
     let mut effort = reasoning.get("effort");
     if let Value::String(text) = input.value {
         messages.push(Message::new(Role::User, text));
     } else {
-        for item in input.needed_items()? {
+        for item in input.required_items()? {
             match item.get("type").text()? {
                 Some("additional_tools") => read_tools(&item.get("tools"), None, &mut tools, &mut targets)?,
                 Some("configuration_update") => effort = updated_effort(&item)?.unwrap_or(effort),
@@ -44,13 +44,14 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
 
     let includes =
         |what: &str| body.value["include"].as_array().is_some_and(|list| list.contains(&what.into()));
-    let alternatives = reading::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
-    let (job, only_caches) = (reading::job(body)?, body.get("prompt_cache_options").get("prewarm").is_set()?);
+    let alternatives = request_fields::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
+    let (job, only_caches) =
+        (request_fields::job(body)?, body.get("prompt_cache_options").get("prewarm").is_set()?);
     let job = Job {
-        input: Input::Chat(Conversation { messages, ..reading::conversation(body, &effort, tools)? }),
+        input: Input::Chat(Conversation { messages, ..request_fields::conversation(body, &effort, tools)? }),
         max_tokens: if only_caches { Some(0) } else { job.max_tokens },
-        tool_choice: reading::tool_choice(&body.get("tool_choice"), mentioned_name)?,
-        schema: reading::output_schema(&body.get("text").get("format"))?,
+        tool_choice: request_fields::tool_choice(&body.get("tool_choice"), mentioned_name)?,
+        schema: request_fields::output_schema(&body.get("text").get("format"))?,
         logprobs: (alternatives > 0 || includes("message.output_text.logprobs")).then_some(alternatives),
         ..job
     };
@@ -103,7 +104,7 @@ fn flat_name(namespace: Option<&str>, name: &str) -> String {
 }
 
 fn mentioned_name(mention: &Field) -> ApiResult<String> {
-    Ok(flat_name(mention.get("namespace").text()?, mention.get("name").needed_text()?))
+    Ok(flat_name(mention.get("namespace").text()?, mention.get("name").required_text()?))
 }
 
 /// Hosted tools are passed over, and so is a name that comes again.
@@ -114,11 +115,11 @@ fn read_tools(
     targets: &mut HashMap<String, Target>,
 ) -> ApiResult<()> {
     for entry in list.items()? {
-        let tool = match reading::typed(&entry)? {
-            ("function", definition) => reading::function_tool(&definition, "parameters")?,
-            ("custom", definition) => reading::custom_tool(&definition)?,
+        let tool = match request_fields::typed(&entry)? {
+            ("function", definition) => request_fields::function_tool(&definition, "parameters")?,
+            ("custom", definition) => request_fields::custom_tool(&definition)?,
             ("namespace", group) => {
-                read_tools(&group.get("tools"), Some(&reading::tool_name(&group)?), tools, targets)?;
+                read_tools(&group.get("tools"), Some(&request_fields::tool_name(&group)?), tools, targets)?;
                 continue;
             }
             _ => continue,
@@ -142,8 +143,8 @@ fn read_item(item: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
     let call_id = item.get("call_id").text_or_empty()?;
     match item.get("type").text()?.unwrap_or("message") {
         "message" => {
-            let role = reading::role(item)?;
-            let content = Content::read(item.get("content").needed()?, role)?;
+            let role = request_fields::role(item)?;
+            let content = Content::read(item.get("content").required()?, role)?;
             if role == Role::Assistant {
                 answer(messages, |last| last.text.is_empty()).text = content.text;
             } else {
@@ -186,6 +187,6 @@ fn reasoning(item: &Field) -> ApiResult<String> {
     if let Some(text) = item.get("encrypted_content").text_or_empty()?.strip_prefix(REASONING_PREFIX) {
         return Ok(text.to_owned());
     }
-    let text = reading::text(&item.get("content"), Role::Assistant)?;
-    if text.is_empty() { reading::text(&item.get("summary"), Role::Assistant) } else { Ok(text) }
+    let text = request_fields::text(&item.get("content"), Role::Assistant)?;
+    if text.is_empty() { request_fields::text(&item.get("summary"), Role::Assistant) } else { Ok(text) }
 }

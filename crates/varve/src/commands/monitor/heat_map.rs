@@ -3,13 +3,13 @@
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::Color;
-use varve_server::monitor::{Layer, Stage};
+use varve_server::monitor::{LayerHeat, StageReport};
 
 /// Each tier's letter, and its shades of the terminal's 256 colours from cold to hot.
 const HUES: [(u8, [u8; 5]); 3] =
     [(b'v', [23, 30, 36, 43, 86]), (b'r', [94, 130, 172, 214, 221]), (b'f', [52, 88, 124, 167, 203])];
 
-pub fn draw(stages: &[Stage], area: Rect, buffer: &mut Buffer) {
+pub fn draw(stages: &[StageReport], area: Rect, buffer: &mut Buffer) {
     let rows: Vec<_> =
         stages.iter().flat_map(|stage| &stage.layers).map(sorted).filter(|row| !row.is_empty()).collect();
     if rows.is_empty() {
@@ -26,7 +26,7 @@ pub fn draw(stages: &[Stage], area: Rect, buffer: &mut Buffer) {
 }
 
 /// A layer's (tier, heat) pairs by tier and then hottest first, so that a sample of them keeps the proportions.
-fn sorted(layer: &Layer) -> Vec<(usize, u8)> {
+fn sorted(layer: &LayerHeat) -> Vec<(usize, u8)> {
     let tier = |letter| HUES.iter().position(|hue| hue.0 == letter).unwrap_or(HUES.len() - 1);
     let heat = layer.heat.bytes().map(|digit| digit.saturating_sub(b'0').min(9));
     let mut experts: Vec<_> = layer.tiers.bytes().map(tier).zip(heat).collect();

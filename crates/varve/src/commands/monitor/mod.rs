@@ -109,20 +109,20 @@ fn as_text(report: &Report, area: Rect) -> String {
 
 #[cfg(test)]
 mod tests {
-    use varve_server::monitor::{Finished, Gpu, Layer, Part, Stage, Store};
+    use varve_server::monitor::{FinishedRequest, GpuSensors, LayerHeat, MemoryTier, MemoryUse, StageReport};
 
     use super::*;
 
     #[test]
     fn any_report_is_drawn_on_any_screen() {
-        let layer = |tiers: &str, heat: &str| Layer { tiers: tiers.into(), heat: heat.into() };
+        let layer = |tiers: &str, heat: &str| LayerHeat { tiers: tiers.into(), heat: heat.into() };
         let layers = vec![layer(&"vrf".repeat(170), &"09".repeat(256)), layer("", ""), layer("é?", "x")];
-        let parts = vec![Part { name: "Experts".into(), bytes: u64::MAX }; 2];
+        let parts = vec![MemoryUse { name: "Experts".into(), bytes: u64::MAX }; 2];
         let mut report = Report {
-            stages: vec![Stage { layers, first_layer: usize::MAX, ..Stage::default() }; 3],
-            memory: vec![Store { capacity_bytes: Some(0), parts, ..Store::default() }],
-            gpus: vec![Gpu { celsius: Some(61), ..Gpu::default() }],
-            recent: vec![Finished::default(); 20],
+            stages: vec![StageReport { layers, first_layer: usize::MAX, ..StageReport::default() }; 3],
+            memory: vec![MemoryTier { capacity_bytes: Some(0), parts, ..MemoryTier::default() }],
+            gpus: vec![GpuSensors { celsius: Some(61), ..GpuSensors::default() }],
+            recent: vec![FinishedRequest::default(); 20],
             ..Report::default()
         };
         report.decode.history = vec![Some(f64::MAX), None, Some(-1.0)];

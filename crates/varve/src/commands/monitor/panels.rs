@@ -7,7 +7,9 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Paragraph, RenderDirection, Row, Sparkline, Table, Widget, Wrap};
 use varve_engine::{Counters, Stats};
-use varve_server::monitor::{Finished, Gpu, Limit, Queue, Report, Store, Throughput};
+use varve_server::monitor::{
+    BottleneckKind, FinishedRequest, GpuSensors, MemoryTier, QueueReport, Report, Throughput,
+};
 
 use super::heat_map;
 
@@ -32,7 +34,7 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
 
     let sentence = match (trouble, report.bottleneck.kind) {
         (Some(trouble), _) => trouble.fg(FILE),
-        (None, Limit::Idle | Limit::Gpu) => report.bottleneck.sentence.as_str().bold(),
+        (None, BottleneckKind::Idle | BottleneckKind::Gpu) => report.bottleneck.sentence.as_str().bold(),
         (None, _) => report.bottleneck.sentence.as_str().bold().fg(RAM),
     };
     let model = report.model.as_deref().unwrap_or_default();
@@ -146,7 +148,7 @@ fn routes(report: &Report, cells: usize) -> Vec<Line<'static>> {
 fn hardware(report: &Report, cells: usize) -> Vec<Line<'static>> {
     // The scale for a store of unknown size.
     let largest = report.memory.iter().filter_map(|store| store.capacity_bytes).max().unwrap_or(0);
-    let store = |Store { name, capacity_bytes, parts }: &Store| {
+    let store = |MemoryTier { name, capacity_bytes, parts }: &MemoryTier| {
         // Experts have their tier's colour here too.
         let tier = match name.as_str() {
             "RAM" => RAM,
@@ -169,7 +171,7 @@ fn hardware(report: &Report, cells: usize) -> Vec<Line<'static>> {
                 .chain(legend),
         )
     };
-    let gpu = |gpu: &Gpu| {
+    let gpu = |gpu: &GpuSensors| {
         let [watts, limit] =
             [gpu.watts, gpu.watts_limit].map(|watts| shown(watts, |watts| format!("{watts:.0} W")));
         let heat = shown(gpu.celsius, |celsius| format!("{celsius} °C"));
@@ -180,13 +182,13 @@ fn hardware(report: &Report, cells: usize) -> Vec<Line<'static>> {
     report.memory.iter().map(store).chain(report.gpus.iter().map(gpu)).collect()
 }
 
-fn queue(Queue { slots, running, waiting, pages_in_use, pages }: &Queue) -> String {
+fn queue(QueueReport { slots, running, waiting, pages_in_use, pages }: &QueueReport) -> String {
     let pages = share(*pages_in_use as u64, *pages as u64);
     format!("Requests: {} of {slots} running, {waiting} waiting, KV pages in use {pages}", running.len())
 }
 
-fn recent(requests: &[Finished]) -> Table<'static> {
-    let row = |request: &Finished| {
+fn recent(requests: &[FinishedRequest]) -> Table<'static> {
+    let row = |request: &FinishedRequest| {
         Row::new([
             format!("{} s", request.age_s),
             request.route.clone(),

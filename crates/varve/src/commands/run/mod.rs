@@ -58,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
         let turns = turns()?;
         let mut trial = turns.prompt("Hello", tokenizer)?;
         images.place(&mut trial.tokens)?;
-        let request = args.sampling.request(&model, !trial.opens_thought)?;
+        let request = args.sampling.request(&model, !trial.opens_reasoning)?;
         let engine = loading::start_engine(model, &options)?;
         return chat::run(&Answerer { engine, tokenizer, images, request }, turns);
     };
@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<()> {
         (tokenizer.encode_prompt(&message), false)
     } else {
         let prompt = turns()?.prompt(&message, tokenizer)?;
-        (prompt.tokens, !prompt.opens_thought)
+        (prompt.tokens, !prompt.opens_reasoning)
     };
     let request = args.sampling.request(&model, is_plain_chat)?;
     let mut grown = prompt.clone();

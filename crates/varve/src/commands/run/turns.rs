@@ -1,8 +1,8 @@
 //! The turns so far, and the prompt for the next one.
 
 use varve_text::{
-    AnswerParser, AnswerShape, Attachment, ChatFormat, Conversation, Message, Piece, Prompt, Result, Role,
-    Tokenizer,
+    AnswerDelta, AnswerOptions, AnswerParser, Attachment, ChatFormat, Conversation, Message, Prompt, Result,
+    Role, Tokenizer,
 };
 
 pub struct Turns {
@@ -37,15 +37,15 @@ impl Turns {
 
     /// Records a turn: the `message`, the `prompt` made for it, and the tokens of the `answer`.
     pub fn record(&mut self, message: &str, prompt: Prompt, answer: &[u32], tokenizer: &Tokenizer) {
-        let (starts_thinking, may_think) = (prompt.opens_thought, self.format.thinks());
+        let (starts_thinking, may_think) = (prompt.opens_reasoning, self.format.thinks());
         let mut parser =
-            AnswerParser::new(AnswerShape { starts_thinking, may_think, ..AnswerShape::default() });
+            AnswerParser::new(AnswerOptions { starts_thinking, may_think, ..AnswerOptions::default() });
         let mut reply = Message::new(Role::Assistant, "");
         for piece in [parser.push(&tokenizer.decode(answer)), parser.finish()].concat() {
             match piece {
-                Piece::Reasoning(text) => reply.reasoning += &text,
-                Piece::Text(text) => reply.text += &text,
-                Piece::Call(_) | Piece::Arguments(_) | Piece::CallEnd => {}
+                AnswerDelta::Reasoning(text) => reply.reasoning += &text,
+                AnswerDelta::Text(text) => reply.text += &text,
+                AnswerDelta::Call(_) | AnswerDelta::Arguments(_) | AnswerDelta::CallEnd => {}
             }
         }
         self.conversation.messages.extend([self.question(message), reply]);

@@ -1,7 +1,7 @@
 //! Hostile text stays text in the snippets of `varve connect`. `tools/check-web` pastes them into bash and zsh.
 
 use serde_json::Value;
-use varve_server::connect::{Client, Endpoint, Shell};
+use varve_server::client_settings::{Client, Endpoint, Shell};
 
 const HOSTILE: &str = "a\"b\\c $(d) `e` !f {file:/g} 'h' \u{2019}i\u{201d} \n\r\t\u{1b}\u{7f}\u{85} é🙂";
 

@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::answer::OPEN_THOUGHT;
+use crate::answer::THINK_START;
 use crate::{CallStyle, Chat, ChatTemplate, Effort, Result, Tokenizer};
 
 /// A word that no template says by itself.
 const PROBE: &str = "probe_4711";
 
 #[derive(Debug)]
-pub struct Abilities {
+pub struct TemplateCapabilities {
     pub style: CallStyle,
     pub lists_tools: bool,
     /// Whether it says how to write a call, even beside a system message of the client's.
@@ -25,7 +25,7 @@ pub struct Abilities {
     pub turn_token: Option<u32>,
 }
 
-impl Abilities {
+impl TemplateCapabilities {
     /// Fails if the template cannot render even one message of the user's.
     pub fn probe(template: &ChatTemplate, tokenizer: &Tokenizer) -> Result<Self> {
         let turn = |role: &str, content: &str| json!({"role": role, "content": content});
@@ -65,9 +65,9 @@ impl Abilities {
 
         let unopened = with("add_generation_prompt", false.into()).unwrap_or_default();
         let opening_tokens = tokenizer.encode(plain.strip_prefix(&unopened).unwrap_or_default());
-        let opens_thought =
-            |on: bool| with("enable_thinking", on.into()).is_ok_and(|text| text.contains(OPEN_THOUGHT));
-        Ok(Abilities {
+        let opens_reasoning =
+            |on: bool| with("enable_thinking", on.into()).is_ok_and(|text| text.contains(THINK_START));
+        Ok(TemplateCapabilities {
             style,
             lists_tools: listing.contains(PROBE),
             explains_calls: listing.contains(style.opener()),
@@ -75,7 +75,7 @@ impl Abilities {
             has_tool_role: render(vec![user(), call("f"), turn("tool", PROBE)], vec![]).contains(PROBE),
             has_system_role,
             has_late_system_role: render(vec![user(), turn("system", PROBE), user()], vec![]).contains(PROBE),
-            thinks: opens_thought(true) || opens_thought(false),
+            thinks: opens_reasoning(true) || opens_reasoning(false),
             efforts: Effort::thinking_levels()
                 .filter(|effort| with("reasoning_effort", effort.name().into()).is_ok())
                 .collect(),

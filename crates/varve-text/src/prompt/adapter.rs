@@ -6,27 +6,27 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::abilities::Abilities;
-use super::shield::Shield;
-use crate::json::python_json;
+use super::capabilities::TemplateCapabilities;
+use super::escaping::SpecialTokenEscaper;
+use crate::tojson::python_json;
 use crate::{Attachment, CallStyle, Chat, Effort, Message, Role, Tool};
 
-pub struct Fitting<'a> {
-    pub abilities: &'a Abilities,
-    pub shield: &'a Shield,
+pub struct TemplateAdapter<'a> {
+    pub capabilities: &'a TemplateCapabilities,
+    pub escaper: &'a SpecialTokenEscaper,
 }
 
-impl Fitting<'_> {
+impl TemplateAdapter<'_> {
     pub fn chat(&self, messages: &[Message], tools: &[Tool], effort: Option<Effort>) -> Chat {
         let mut chat = Chat { tools: tools.iter().map(|tool| self.tool(tool)).collect(), ..Chat::default() };
         let (leading, turns) =
             messages.split_at(messages.iter().take_while(|message| message.role == Role::System).count());
         let mut instructions: Vec<_> =
-            leading.iter().map(|message| self.shield.text(&message.text)).collect();
+            leading.iter().map(|message| self.escaper.escape(&message.text)).collect();
         instructions.extend(self.tool_instructions(&chat.tools));
         instructions.retain(|text| !text.is_empty());
         if !instructions.is_empty() {
-            let role = if self.abilities.has_system_role { "system" } else { "user" };
+            let role = if self.capabilities.has_system_role { "system" } else { "user" };
             chat.push(role, &instructions.join("\n\n"));
         }
         if turns.iter().all(|message| message.role != Role::User) {
@@ -36,7 +36,7 @@ impl Fitting<'_> {
 
         if let Some(effort) = effort {
             chat.options.insert("enable_thinking".into(), (effort != Effort::NONE).into());
-            if let Some(level) = self.abilities.nearest_effort(effort).filter(|_| effort != Effort::NONE) {
+            if let Some(level) = self.capabilities.nearest_effort(effort).filter(|_| effort != Effort::NONE) {
                 chat.options.insert("reasoning_effort".into(), level.name().into());
             }
         }
@@ -46,17 +46,17 @@ impl Fitting<'_> {
     fn tool(&self, tool: &Tool) -> Value {
         let function =
             json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
-        json!({"type": "function", "function": self.shield.value(&function)})
+        json!({"type": "function", "function": self.escaper.escape_json(&function)})
     }
 
     fn tool_instructions(&self, tools: &[Value]) -> Vec<String> {
         let mut paragraphs = Vec::new();
-        if !tools.is_empty() && !self.abilities.lists_tools {
+        if !tools.is_empty() && !self.capabilities.lists_tools {
             let lines: Vec<_> = tools.iter().map(python_json).collect();
             paragraphs.push(format!("You have these tools:\n{}", lines.join("\n")));
         }
-        if !tools.is_empty() && !self.abilities.explains_calls {
-            let example = match self.abilities.style {
+        if !tools.is_empty() && !self.capabilities.explains_calls {
+            let example = match self.capabilities.style {
                 CallStyle::Xml => {
                     "\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>"
                 }
@@ -65,23 +65,23 @@ impl Fitting<'_> {
             };
             paragraphs.push(format!(
                 "When you need a tool, respond with {}{example}",
-                self.abilities.style.opener()
+                self.capabilities.style.opener()
             ));
         }
         paragraphs
     }
 
     fn message(&self, message: &Message) -> Value {
-        let text = || self.shield.text(&message.text);
+        let text = || self.escaper.escape(&message.text);
         match message.role {
-            Role::System if self.abilities.has_late_system_role => {
+            Role::System if self.capabilities.has_late_system_role => {
                 json!({"role": "system", "content": text()})
             }
             Role::System => json!({"role": "user", "content": text()}),
             Role::User => json!({"role": "user", "content": self.content(message, ["", ""])}),
-            Role::Tool if self.abilities.has_tool_role => {
+            Role::Tool if self.capabilities.has_tool_role => {
                 let content = self.content(message, ["", ""]);
-                json!({"role": "tool", "content": content, "tool_call_id": self.shield.text(&message.call_id)})
+                json!({"role": "tool", "content": content, "tool_call_id": self.escaper.escape(&message.call_id)})
             }
             Role::Tool => {
                 json!({"role": "user", "content": self.content(message, ["<tool_response>\n", "\n</tool_response>"])})
@@ -94,14 +94,14 @@ impl Fitting<'_> {
     fn content(&self, message: &Message, [open, close]: [&str; 2]) -> Value {
         let (mut parts, mut text, mut done) = (Vec::new(), open.to_owned(), 0);
         for image in &message.images {
-            text += &self.shield.text(&message.text[done..image.at]);
+            text += &self.escaper.escape(&message.text[done..image.at]);
             parts.extend([
                 json!({"type": "text", "text": std::mem::take(&mut text)}),
                 json!({"type": "image"}),
             ]);
             done = image.at;
         }
-        text = text + &self.shield.text(&message.text[done..]) + close;
+        text = text + &self.escaper.escape(&message.text[done..]) + close;
         if parts.is_empty() {
             return text.into();
         }
@@ -112,17 +112,17 @@ impl Fitting<'_> {
     fn answer(&self, message: &Message, mut text: String) -> Value {
         let mut turn = json!({"role": "assistant"});
         if !message.reasoning.is_empty() {
-            turn["reasoning_content"] = self.shield.text(&message.reasoning).into();
+            turn["reasoning_content"] = self.escaper.escape(&message.reasoning).into();
         }
-        if !message.calls.is_empty() && self.abilities.writes_calls {
+        if !message.calls.is_empty() && self.capabilities.writes_calls {
             let calls = message.calls.iter().map(|call| {
                 json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
             });
-            turn["tool_calls"] = self.shield.value(&calls.collect());
+            turn["tool_calls"] = self.escaper.escape_json(&calls.collect());
         } else if !message.calls.is_empty() {
-            let style = self.abilities.style;
+            let style = self.capabilities.style;
             for body in style.bodies(&message.calls) {
-                let (opener, json) = (style.opener(), self.shield.text(&python_json(&body)));
+                let (opener, json) = (style.opener(), self.escaper.escape(&python_json(&body)));
                 text += if text.is_empty() { "" } else { "\n" };
                 text += &match style {
                     CallStyle::JsonList => format!("{opener}{json}"),
@@ -135,7 +135,7 @@ impl Fitting<'_> {
     }
 }
 
-/// The images in the order in which [`Fitting::chat`] shows them.
+/// The images in the order in which [`TemplateAdapter::chat`] shows them.
 pub fn images(messages: &[Message]) -> Vec<Attachment> {
     let showing =
         in_call_order(messages).into_iter().filter(|message| matches!(message.role, Role::User | Role::Tool));

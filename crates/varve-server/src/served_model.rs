@@ -7,12 +7,12 @@ use varve_gguf::Metadata;
 use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::Config;
-use crate::images::Sight;
+use crate::constrained::Grammars;
+use crate::images::ImageLoader;
 use crate::reply::unix_time;
 use crate::sandbox::{self, Subject};
-use crate::steering::Grammars;
 
-pub struct Served {
+pub struct ServedModel {
     pub model: Model,
     pub name: String,
     pub tokenizer: Arc<Tokenizer>,
@@ -20,7 +20,7 @@ pub struct Served {
     pub chat: Option<(String, ChatFormat)>,
     pub grammars: Grammars,
     /// Present with a vision encoder.
-    pub sight: Option<Sight>,
+    pub image_loader: Option<ImageLoader>,
     /// The most tokens in one sequence.
     pub context: usize,
     pub slots: usize,
@@ -28,7 +28,7 @@ pub struct Served {
     pub created: u64,
 }
 
-impl Served {
+impl ServedModel {
     /// With the room that the model itself has; the engine's plan decides on less.
     pub fn new(model: Model, metadata: &Metadata, config: &Config) -> varve_text::Result<Self> {
         let tokenizer = Arc::new(Tokenizer::load(metadata)?);
@@ -42,11 +42,11 @@ impl Served {
             }
             None => None,
         };
-        Ok(Served {
+        Ok(ServedModel {
             name: config.model_name.clone().unwrap_or_else(|| model.name.clone()),
             grammars: Grammars::new(Arc::clone(&tokenizer), &model),
             context: model.program.context_length,
-            sight: Sight::of(&model),
+            image_loader: ImageLoader::of(&model),
             slots: 1,
             created: unix_time(),
             model,

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use varve_engine::{Finish, Logprobs, Summary};
-use varve_text::{AnswerParser, AnswerShape, Piece, StopStrings, TokenKind, Tokenizer, Utf8Stream};
+use varve_text::{AnswerDelta, AnswerOptions, AnswerParser, StopStrings, TokenKind, Tokenizer, Utf8Stream};
 
-use crate::alignment::{AlignedText, Alignment, ScoredToken};
-use crate::reply::{Ending, Event, Kind, Outcome};
+use crate::logprob_alignment::{AlignedText, LogprobAlignment, ScoredToken};
+use crate::reply::{BlockKind, Event, FinishReason, Outcome};
 
-pub struct Transcript {
+pub struct OutputProcessor {
     tokenizer: Arc<Tokenizer>,
     /// The one control token that the parser must see.
     call_opener: Option<u32>,
@@ -18,39 +18,41 @@ pub struct Transcript {
     characters: Utf8Stream,
     parser: AnswerParser,
     stops: StopStrings,
-    alignment: Alignment,
+    alignment: LogprobAlignment,
     /// The number of bytes that `characters` has given out.
     decoded_bytes: usize,
     /// The offset in those of the first byte that `stops` holds back, and of the byte after its last.
     held: Range<usize>,
-    open: Option<Kind>,
+    open: Option<BlockKind>,
     has_called: bool,
     /// Set when the text itself ends the reply; later tokens do not count.
-    ending: Option<Ending>,
+    finish_reason: Option<FinishReason>,
     output_tokens: usize,
     reasoning_tokens: usize,
 }
 
-impl Transcript {
+impl OutputProcessor {
     pub fn new(
         tokenizer: Arc<Tokenizer>,
-        shape: AnswerShape,
+        options: AnswerOptions,
         stops: Vec<String>,
         is_single_call: bool,
     ) -> Self {
-        Transcript {
-            call_opener: tokenizer.special_token(shape.style.opener()).filter(|_| !shape.tools.is_empty()),
-            alignment: Alignment::new(Arc::clone(&tokenizer)),
+        OutputProcessor {
+            call_opener: tokenizer
+                .special_token(options.style.opener())
+                .filter(|_| !options.tools.is_empty()),
+            alignment: LogprobAlignment::new(Arc::clone(&tokenizer)),
             tokenizer,
             is_single_call,
             characters: Utf8Stream::default(),
-            parser: AnswerParser::new(shape),
+            parser: AnswerParser::new(options),
             stops: StopStrings::new(stops),
             decoded_bytes: 0,
             held: 0..0,
             open: None,
             has_called: false,
-            ending: None,
+            finish_reason: None,
             output_tokens: 0,
             reasoning_tokens: 0,
         }
@@ -58,7 +60,7 @@ impl Transcript {
 
     /// Whether the reply has ended, so that the engine should stop.
     pub fn is_over(&self) -> bool {
-        self.ending.is_some()
+        self.finish_reason.is_some()
     }
 
     pub fn push(&mut self, token: u32, logprobs: Option<Logprobs>) -> Vec<Event> {
@@ -79,8 +81,8 @@ impl Transcript {
             }
         }
         let text = self.decode(token, logprobs);
-        let pieces = self.parser.push(&text);
-        events.extend(self.events(pieces));
+        let deltas = self.parser.push(&text);
+        events.extend(self.events(deltas));
         events
     }
 
@@ -102,12 +104,12 @@ impl Transcript {
 
     /// Matches the stop strings against a control token, unless it stands in reasoning or in a call.
     fn match_control(&mut self, spelling: &str) -> Vec<Event> {
-        let Some(pieces) = self.parser.release_text() else { return Vec::new() };
-        let mut events = self.events(pieces);
+        let Some(deltas) = self.parser.release_text() else { return Vec::new() };
+        let mut events = self.events(deltas);
         if !self.is_over() {
             let (text, stop) = self.stops.push_control(spelling);
             self.write_text(&text, &mut events);
-            self.ending = stop.map(Ending::StopString);
+            self.finish_reason = stop.map(FinishReason::StopString);
         }
         events
     }
@@ -115,39 +117,43 @@ impl Transcript {
     pub fn finish(mut self, summary: Summary) -> (Vec<Event>, Outcome) {
         let is_chosen = matches!(summary.finish, Finish::Stop(_));
         self.output_tokens += usize::from(is_chosen && !self.is_over());
-        let pieces = self.parser.push(&mem::take(&mut self.characters).finish());
-        let mut events = self.events(pieces);
+        let deltas = self.parser.push(&mem::take(&mut self.characters).finish());
+        let mut events = self.events(deltas);
         if let Finish::Stop(token) = summary.finish {
             let spelling = self.tokenizer.decode(&[token]);
             if self.stops.contains(&spelling) && !self.has_called {
                 events.extend(self.match_control(&spelling));
             }
         }
-        let pieces = if is_chosen { self.parser.finish() } else { self.parser.cut() };
-        events.extend(self.events(pieces));
+        let deltas = if is_chosen { self.parser.finish() } else { self.parser.cut() };
+        events.extend(self.events(deltas));
         self.release_text(&mut events);
-        let ending = self.ending.take().unwrap_or(match summary.finish {
-            Finish::Stop(_) if self.has_called => Ending::Calls,
-            Finish::Stop(_) => Ending::Natural,
-            Finish::Length => Ending::TokenLimit,
-            Finish::ContextFull => Ending::ContextFull,
-            Finish::Cancelled => Ending::Abandoned,
+        let finish_reason = self.finish_reason.take().unwrap_or(match summary.finish {
+            Finish::Stop(_) if self.has_called => FinishReason::Calls,
+            Finish::Stop(_) => FinishReason::Natural,
+            Finish::Length => FinishReason::TokenLimit,
+            Finish::ContextFull => FinishReason::ContextFull,
+            Finish::Cancelled => FinishReason::Abandoned,
         });
-        events.extend(self.open.map(|_| Event::Close(!ending.is_cut())));
-        let Transcript { output_tokens, reasoning_tokens, .. } = self;
-        (events, Outcome { ending, output_tokens, reasoning_tokens, summary })
+        events.extend(self.open.map(|_| Event::Close(!finish_reason.is_cut())));
+        let OutputProcessor { output_tokens, reasoning_tokens, .. } = self;
+        (events, Outcome { finish_reason, output_tokens, reasoning_tokens, summary })
     }
 
-    fn events(&mut self, pieces: Vec<Piece>) -> Vec<Event> {
+    fn events(&mut self, deltas: Vec<AnswerDelta>) -> Vec<Event> {
         let mut events = Vec::new();
         let mut offsets = self.parser.text_offsets().to_vec().into_iter();
-        for piece in pieces {
-            match piece {
+        for delta in deltas {
+            match delta {
                 _ if self.is_over() => break,
-                Piece::Reasoning(text) => {
-                    self.write(Kind::Reasoning, AlignedText { text, picks: Vec::new() }, &mut events);
+                AnswerDelta::Reasoning(text) => {
+                    self.write(
+                        BlockKind::Reasoning,
+                        AlignedText { text, logprob_entries: Vec::new() },
+                        &mut events,
+                    );
                 }
-                Piece::Text(text) => {
+                AnswerDelta::Text(text) => {
                     let offset = offsets.next().expect("every text piece has an offset");
                     if offset != self.held.end {
                         self.release_text(&mut events);
@@ -156,15 +162,17 @@ impl Transcript {
                     self.held.end = offset + text.len();
                     let (text, stop) = self.stops.push(&text);
                     self.write_text(&text, &mut events);
-                    self.ending = stop.map(Ending::StopString);
+                    self.finish_reason = stop.map(FinishReason::StopString);
                 }
-                Piece::Call(_) if self.is_single_call && self.has_called => self.ending = Some(Ending::Calls),
-                Piece::Call(name) => {
+                AnswerDelta::Call(_) if self.is_single_call && self.has_called => {
+                    self.finish_reason = Some(FinishReason::Calls)
+                }
+                AnswerDelta::Call(name) => {
                     self.release_text(&mut events);
-                    self.begin(Kind::Call(name), &mut events);
+                    self.begin(BlockKind::Call(name), &mut events);
                 }
-                Piece::Arguments(text) => events.push(Event::Delta(text, Vec::new())),
-                Piece::CallEnd => {
+                AnswerDelta::Arguments(text) => events.push(Event::Delta(text, Vec::new())),
+                AnswerDelta::CallEnd => {
                     (self.open, self.has_called) = (None, true);
                     events.push(Event::Close(true));
                 }
@@ -178,27 +186,32 @@ impl Transcript {
         let text = self.stops.flush();
         self.write_text(&text, events);
         let rest = self.alignment.flush();
-        self.write(Kind::Text, rest, events);
+        self.write(BlockKind::Text, rest, events);
     }
 
     /// Writes what `stops` has let through.
     fn write_text(&mut self, text: &str, events: &mut Vec<Event>) {
         let aligned = self.alignment.push(text, self.held.start);
         self.held.start += text.len();
-        self.write(Kind::Text, aligned, events);
+        self.write(BlockKind::Text, aligned, events);
     }
 
-    fn write(&mut self, kind: Kind, AlignedText { text, picks }: AlignedText, events: &mut Vec<Event>) {
+    fn write(
+        &mut self,
+        kind: BlockKind,
+        AlignedText { text, logprob_entries }: AlignedText,
+        events: &mut Vec<Event>,
+    ) {
         if text.is_empty() {
             return;
         }
         if self.open.as_ref() != Some(&kind) {
             self.begin(kind, events);
         }
-        events.push(Event::Delta(text, picks));
+        events.push(Event::Delta(text, logprob_entries));
     }
 
-    fn begin(&mut self, kind: Kind, events: &mut Vec<Event>) {
+    fn begin(&mut self, kind: BlockKind, events: &mut Vec<Event>) {
         events.extend(self.open.replace(kind.clone()).map(|_| Event::Close(true)));
         events.push(Event::Open(kind));
     }

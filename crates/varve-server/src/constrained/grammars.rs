@@ -9,16 +9,16 @@ use varve_engine::Model;
 use varve_text::{TokenKind, Tokenizer};
 
 use super::limits::{self, COMPILER_STACK_BYTES, explain};
-use super::schemas::Rigour;
-use super::{Demand, lark, trial};
+use super::schemas::Strictness;
+use super::{GrammarSpec, lark, trial};
 use crate::error::{ApiError, ApiResult};
-use crate::workers::{Cancellation, Queue, Workers};
+use crate::workers::{Cancellation, RequestLimit, Workers};
 
 const MAX_COMPILERS: usize = 2;
 
 pub struct Grammars {
     pub(super) compiler: Arc<Compiler>,
-    queue: Queue,
+    request_limit: RequestLimit,
     workers: Workers,
 }
 
@@ -35,48 +35,51 @@ impl Grammars {
         let (stop_tokens, vocabulary) = (model.stop_tokens.clone(), model.program.vocabulary());
         Grammars {
             compiler: Arc::new(Compiler { tokenizer, stop_tokens, vocabulary, factory: OnceLock::new() }),
-            queue: Queue::new("schemas"),
+            request_limit: RequestLimit::new("schemas"),
             workers: Workers::new("varve-grammar", MAX_COMPILERS).with_stack(COMPILER_STACK_BYTES),
         }
     }
 
-    pub(super) async fn compile(&self, demand: Demand) -> ApiResult<Matcher> {
-        let _place = self.queue.enter()?;
+    pub(super) async fn compile(&self, spec: GrammarSpec) -> ApiResult<Matcher> {
+        let _permit = self.request_limit.enter()?;
         let compiler = Arc::clone(&self.compiler);
-        self.workers.run(move |cancellation| compiler.strictest(&demand, &cancellation)).await
+        self.workers.run(move |cancellation| compiler.strictest(&spec, &cancellation)).await
     }
 }
 
 impl Compiler {
     /// An output schema and strict tools are enforced in full or refused. A call that is required gets as much
     /// as can be had, and one of the model's own choice keeps its freedom.
-    fn strictest(&self, demand: &Demand, cancellation: &Cancellation) -> ApiResult<Matcher> {
+    fn strictest(&self, spec: &GrammarSpec, cancellation: &Cancellation) -> ApiResult<Matcher> {
         let refusal =
             |param, cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
-        if let Some(schema) = &demand.schema {
-            let alone =
-                self.attempt(&Demand { tools: Vec::new(), ..demand.clone() }, Rigour::Full, cancellation)?;
+        if let Some(schema) = &spec.schema {
+            let alone = self.attempt(
+                &GrammarSpec { tools: Vec::new(), ..spec.clone() },
+                Strictness::Full,
+                cancellation,
+            )?;
             let alone = alone.map_err(|cause| refusal(&schema.param, cause))?;
-            if demand.tools.is_empty() {
+            if spec.tools.is_empty() {
                 return Ok(alone);
             }
         }
         // Strict tools have the same grammar on every rung, and a costly one should be refused only once.
-        if demand.needs_call && demand.tools.iter().any(|tool| !tool.is_strict) {
-            for rigour in [Rigour::Full, Rigour::NoPatterns] {
-                if let Ok(matcher) = self.attempt(demand, rigour, cancellation)? {
+        if spec.needs_call && spec.tools.iter().any(|tool| !tool.is_strict) {
+            for strictness in [Strictness::Full, Strictness::NoPatterns] {
+                if let Ok(matcher) = self.attempt(spec, strictness, cancellation)? {
                     return Ok(matcher);
                 }
             }
         }
-        self.attempt(demand, Rigour::AnyObject, cancellation)?.map_err(|cause| refusal("tools", cause))
+        self.attempt(spec, Strictness::AnyObject, cancellation)?.map_err(|cause| refusal("tools", cause))
     }
 
     /// The outer error ends the request, and the inner one says why this grammar cannot be used.
     fn attempt(
         &self,
-        demand: &Demand,
-        rigour: Rigour,
+        spec: &GrammarSpec,
+        strictness: Strictness,
         cancellation: &Cancellation,
     ) -> ApiResult<Result<Matcher, String>> {
         let factory = self.factory.get_or_init(|| self.build_factory());
@@ -84,14 +87,14 @@ impl Compiler {
             .as_ref()
             .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
         // The trial has no vocabulary, so its grammar spells the opener out.
-        let verdict = match lark::grammar(demand, rigour, None) {
+        let verdict = match lark::grammar(spec, strictness, None) {
             Ok(grammar) => trial::run(grammar, cancellation)?,
             Err(cause) => Err(cause),
         };
-        let opener = self.tokenizer.special_token(demand.style.opener());
+        let opener = self.tokenizer.special_token(spec.style.opener());
         let opener = opener.filter(|&token| self.tokenizer.kind(token) == TokenKind::Control);
         Ok(verdict.and_then(|()| {
-            let grammar = TopLevelGrammar::from_lark(lark::grammar(demand, rigour, opener)?);
+            let grammar = TopLevelGrammar::from_lark(lark::grammar(spec, strictness, opener)?);
             let mut matcher = Matcher::new(factory.create_parser(grammar));
             matcher.compute_mask().map_err(explain)?;
             Ok(matcher)

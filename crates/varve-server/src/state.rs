@@ -9,41 +9,41 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::{select, task, time};
 use varve_engine::{CacheSalt, Engine, Loading, Machine, Model};
 
+use crate::engine_holder::{EngineHolder, ModelState};
 use crate::error::{ApiError, ApiResult};
-use crate::host::{Host, ModelState};
 use crate::metrics::Metrics;
-use crate::served::Served;
-use crate::{Config, Error, Opener};
+use crate::served_model::ServedModel;
+use crate::{Config, Error, ModelOpener};
 
 /// Memory that is returned must be faulted in again, so a busy server returns it only this often.
 const RETURN_MEMORY_AFTER: Duration = Duration::from_secs(2);
 
-pub struct Service {
+pub struct ServerState {
     pub config: Config,
-    pub host: Host,
+    pub engine_holder: EngineHolder,
     pub metrics: Metrics,
     /// Told when some work has ended and freed its memory.
     pub freed: Notify,
     /// Set when the first load is over.
-    served: OnceLock<Arc<Served>>,
+    served: OnceLock<Arc<ServedModel>>,
     /// One for each request that may run or wait.
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
-impl Service {
+impl ServerState {
     pub fn new(config: Config) -> Self {
-        let places = Arc::new(Semaphore::new(0));
-        Service {
+        let permits = Arc::new(Semaphore::new(0));
+        ServerState {
             config,
-            host: Host::new(),
+            engine_holder: EngineHolder::new(),
             metrics: Metrics::default(),
             served: OnceLock::new(),
-            places,
+            permits,
             freed: Notify::new(),
         }
     }
 
-    pub fn served(&self) -> ApiResult<Arc<Served>> {
+    pub fn served(&self) -> ApiResult<Arc<ServedModel>> {
         self.served
             .get()
             .cloned()
@@ -54,16 +54,16 @@ impl Service {
     pub fn admit(&self) -> ApiResult<OwnedSemaphorePermit> {
         self.served()?;
         let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
-        Arc::clone(&self.places).try_acquire_owned().map_err(full)
+        Arc::clone(&self.permits).try_acquire_owned().map_err(full)
     }
 
     /// Runs heavy work off the threads that serve connections. A panic there costs one request.
     pub async fn compute<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Served, &Config) -> ApiResult<T> + Send + 'static,
+        work: impl FnOnce(&ServedModel, &Config) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let (service, served) = (Arc::clone(self), self.served()?);
-        let outcome = task::spawn_blocking(move || work(&served, &service.config)).await;
+        let (server, served) = (Arc::clone(self), self.served()?);
+        let outcome = task::spawn_blocking(move || work(&served, &server.config)).await;
         self.freed.notify_one();
         outcome
             .unwrap_or_else(|panic| Err(ApiError::internal(format!("cannot prepare the request: {panic}"))))
@@ -81,24 +81,24 @@ impl Service {
 
     /// Loads the model, then unloads and loads it as requests go and come, and after a crash of its engine.
     /// Returns only if the first load fails.
-    pub async fn keep_model(self: &Arc<Self>, open: Opener) -> Error {
+    pub async fn manage_engine(self: &Arc<Self>, open: ModelOpener) -> Error {
         let machine = match self.open_machine() {
             Ok(machine) => Arc::new(machine),
             Err(error) => return Error::Load(error.to_string()),
         };
         let first_machine = Arc::clone(&machine);
-        let model = match self.in_background(move |service| service.load(&first_machine, open)).await {
+        let model = match self.in_background(move |server| server.load(&first_machine, open)).await {
             Ok(model) => model,
             Err(cause) => return Error::Load(cause),
         };
         loop {
             let idle = async {
-                let Some(patience) = self.config.idle_unload else { return future::pending().await };
-                self.host.take_when_idle(patience).await
+                let Some(idle_time) = self.config.idle_unload else { return future::pending().await };
+                self.engine_holder.take_when_idle(idle_time).await
             };
             let (engine, reason) = select! {
                 engine = idle => (engine, "was idle"),
-                engine = self.host.take_when_broken() => (engine, "had failed"),
+                engine = self.engine_holder.take_when_broken() => (engine, "had failed"),
             };
             drop(task::spawn_blocking(|| drop(engine)).await);
             self.freed.notify_one();
@@ -117,37 +117,37 @@ impl Service {
     /// Another program may have taken the GPU, so a failure costs only the requests that were waiting.
     async fn reload(self: &Arc<Self>, machine: &Arc<Machine>, model: &Model) {
         loop {
-            self.host.wanted().await;
-            self.host.enter(ModelState::STARTING);
+            self.engine_holder.wanted().await;
+            self.engine_holder.enter(ModelState::STARTING);
             let machine = Arc::clone(machine);
             let model = model.clone();
-            match self.in_background(move |service| service.start(&machine, model)).await {
-                Ok(engine) => return self.host.install(engine),
-                Err(cause) => self.host.enter(ModelState::Refused(cause)),
+            match self.in_background(move |server| server.start(&machine, model)).await {
+                Ok(engine) => return self.engine_holder.install(engine),
+                Err(cause) => self.engine_holder.enter(ModelState::Refused(cause)),
             }
-            self.host.unwanted().await;
-            self.host.enter(ModelState::Unloaded);
+            self.engine_holder.unwanted().await;
+            self.engine_holder.enter(ModelState::Unloaded);
         }
     }
 
     async fn in_background<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Service) -> Result<T, String> + Send + 'static,
+        work: impl FnOnce(&ServerState) -> Result<T, String> + Send + 'static,
     ) -> Result<T, String> {
-        let service = Arc::clone(self);
-        task::spawn_blocking(move || work(&service)).await.unwrap_or_else(|panic| Err(panic.to_string()))
+        let server = Arc::clone(self);
+        task::spawn_blocking(move || work(&server)).await.unwrap_or_else(|panic| Err(panic.to_string()))
     }
 
-    fn load(&self, machine: &Machine, open: Opener) -> Result<Model, String> {
+    fn load(&self, machine: &Machine, open: ModelOpener) -> Result<Model, String> {
         let (gguf, model) = open(&|loading| self.report(loading))?;
         // First, so that a faulty template shows before minutes of loading.
-        let served =
-            Served::new(model.clone(), gguf.metadata(), &self.config).map_err(|error| error.to_string())?;
+        let served = ServedModel::new(model.clone(), gguf.metadata(), &self.config)
+            .map_err(|error| error.to_string())?;
         let engine = self.start(machine, model.clone())?;
         let (context, slots) = (engine.max_context(), engine.spec().sequences);
-        self.places.add_permits(slots + self.config.queue);
-        self.host.install(engine);
-        let served = self.served.get_or_init(|| Arc::new(Served { context, slots, ..served }));
+        self.permits.add_permits(slots + self.config.queue);
+        self.engine_holder.install(engine);
+        let served = self.served.get_or_init(|| Arc::new(ServedModel { context, slots, ..served }));
         tracing::info!("ready: {}, {context} tokens of context, {slots} at a time", served.name);
         Ok(model)
     }
@@ -158,9 +158,9 @@ impl Service {
     }
 
     fn report(&self, loading: Loading) {
-        if self.host.loading().is_none_or(|before| before.task != loading.task) {
+        if self.engine_holder.loading().is_none_or(|before| before.task != loading.task) {
             tracing::info!("{}", loading.task);
         }
-        self.host.enter(ModelState::Loading(loading));
+        self.engine_holder.enter(ModelState::Loading(loading));
     }
 }

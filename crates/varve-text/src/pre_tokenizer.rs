@@ -14,23 +14,23 @@ pub struct Rule {
     /// Each digit is cut out before the pattern applies.
     isolates_digits: bool,
     /// Text is composed to NFC first.
-    pub composes: bool,
+    pub normalizes_nfc: bool,
     /// A word that is a token stays whole, whatever the merges say.
-    pub prefers_whole_words: bool,
+    pub ignores_merges: bool,
 }
 
 const GPT2: Rule = Rule {
     names: &["gpt-2", "phi-2", "olmo", "mpt", "granite-docling"],
     pattern: r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+",
     isolates_digits: false,
-    composes: false,
-    prefers_whole_words: false,
+    normalizes_nfc: false,
+    ignores_merges: false,
 };
 
 const LLAMA3: Rule = Rule {
     names: &["llama3", "llama-v3", "llama-bpe"],
     pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
-    prefers_whole_words: true,
+    ignores_merges: true,
     ..GPT2
 };
 
@@ -38,30 +38,30 @@ const RULES: [Rule; 6] = [
     Rule {
         names: &["qwen35"],
         pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+",
-        composes: true,
+        normalizes_nfc: true,
         ..GPT2
     },
     Rule {
         names: &["qwen2", "deepseek-r1-qwen"],
         pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
-        composes: true,
+        normalizes_nfc: true,
         ..GPT2
     },
     Rule { names: &["refact", "starcoder", "smollm"], isolates_digits: true, ..GPT2 },
-    Rule { names: &["dbrx", "smaug-bpe"], prefers_whole_words: false, ..LLAMA3 },
+    Rule { names: &["dbrx", "smaug-bpe"], ignores_merges: false, ..LLAMA3 },
     GPT2,
     LLAMA3,
 ];
 
 /// A compiled [`Rule`].
 #[derive(Debug)]
-pub struct Splitter {
+pub struct PreTokenizer {
     pub rule: &'static Rule,
     /// The rule's pattern, then a run of whitespace. Without look-ahead, matching takes linear time.
     words: Regex,
 }
 
-impl Splitter {
+impl PreTokenizer {
     pub fn named(name: &str) -> Result<Self> {
         let rule = RULES.iter().find(|rule| rule.names.contains(&name)).ok_or_else(|| {
             let known: Vec<&str> = RULES.iter().flat_map(|rule| rule.names).copied().collect();
@@ -103,7 +103,7 @@ mod tests {
 
     fn words(rule: &str, text: &str) -> String {
         let mut words = Vec::new();
-        Splitter::named(rule).unwrap().split(text, &mut |word| words.push(word));
+        PreTokenizer::named(rule).unwrap().split(text, &mut |word| words.push(word));
         words.join("|")
     }
 
@@ -119,6 +119,6 @@ mod tests {
 
     #[test]
     fn an_unknown_rule_is_named() {
-        assert!(Splitter::named("zz9").unwrap_err().to_string().contains("zz9"));
+        assert!(PreTokenizer::named("zz9").unwrap_err().to_string().contains("zz9"));
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use llguidance::Matcher;
 use varve_engine::Constraint;
-use varve_text::{CLOSE_THOUGHT, CallStyle, Tokenizer, Tool};
+use varve_text::{CallStyle, THINK_END, Tokenizer, Tool};
 
 use crate::error::ApiResult;
 use crate::job::{Job, Schema, ToolChoice};
@@ -24,7 +24,7 @@ const RECENT_BYTES: usize = 16;
 
 /// What a grammar must guarantee.
 #[derive(Clone)]
-pub struct Demand {
+pub struct GrammarSpec {
     /// Whether it holds for the whole reply, and not only from where the model begins a call.
     pub is_forced: bool,
     /// A reply may be JSON that fits this,
@@ -34,28 +34,28 @@ pub struct Demand {
     needs_call: bool,
     style: CallStyle,
     is_single_call: bool,
-    follows_thought: bool,
+    follows_reasoning: bool,
 }
 
-impl Demand {
+impl GrammarSpec {
     /// `tools` are those that the job's choice allows.
-    pub fn of(job: &Job, tools: &[Tool], style: CallStyle, follows_thought: bool) -> Option<Self> {
+    pub fn of(job: &Job, tools: &[Tool], style: CallStyle, follows_reasoning: bool) -> Option<Self> {
         let needs_call = job.tool_choice.is_required();
         let is_forced = needs_call || job.schema.is_some();
         let is_narrowed = matches!(job.tool_choice, ToolChoice::Among { .. }) && !tools.is_empty();
-        (is_forced || is_narrowed || tools.iter().any(|tool| tool.is_strict)).then(|| Demand {
+        (is_forced || is_narrowed || tools.iter().any(|tool| tool.is_strict)).then(|| GrammarSpec {
             is_forced,
             schema: job.schema.clone().filter(|_| !needs_call),
             tools: tools.to_vec(),
             needs_call,
             style,
             is_single_call: job.is_single_call,
-            follows_thought,
+            follows_reasoning,
         })
     }
 }
 
-enum ModelState {
+enum Mode {
     /// With the tokens that it may still take.
     Thinking(usize),
     /// These tokens are forced, to end the reasoning.
@@ -64,59 +64,59 @@ enum ModelState {
     Matching,
 }
 
-pub struct Steering {
+pub struct ConstrainedDecoder {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<u32>,
     /// What starts a call, if there are tools.
     opener: Option<&'static str>,
     matcher: Option<Matcher>,
     is_forced: bool,
-    phase: ModelState,
+    mode: Mode,
     recent: Vec<u8>,
     mask: Vec<u32>,
 }
 
-impl Steering {
+impl ConstrainedDecoder {
     /// `None` if there is nothing to enforce.
     pub async fn new(
         grammars: &Grammars,
-        demand: Option<Demand>,
+        spec: Option<GrammarSpec>,
         is_thinking: bool,
         budget: Option<usize>,
         opener: Option<&'static str>,
     ) -> ApiResult<Option<Self>> {
-        if demand.is_none() && !(is_thinking && budget.is_some()) {
+        if spec.is_none() && !(is_thinking && budget.is_some()) {
             return Ok(None);
         }
-        let is_forced = demand.as_ref().is_some_and(|demand| demand.is_forced);
-        let matcher = match demand {
-            Some(demand) => Some(grammars.compile(demand).await?),
+        let is_forced = spec.as_ref().is_some_and(|spec| spec.is_forced);
+        let matcher = match spec {
+            Some(spec) => Some(grammars.compile(spec).await?),
             None => None,
         };
-        let mut steering = Steering {
+        let mut decoder = ConstrainedDecoder {
             tokenizer: Arc::clone(&grammars.compiler.tokenizer),
             stop_tokens: grammars.compiler.stop_tokens.clone(),
             opener,
             is_forced,
             matcher,
-            phase: ModelState::Free,
+            mode: Mode::Free,
             recent: Vec::new(),
             mask: vec![0; grammars.compiler.vocabulary.div_ceil(32)],
         };
-        steering.phase =
-            if is_thinking { steering.thinking(budget.unwrap_or(usize::MAX)) } else { steering.replying() };
-        Ok(Some(steering))
+        decoder.mode =
+            if is_thinking { decoder.thinking(budget.unwrap_or(usize::MAX)) } else { decoder.replying() };
+        Ok(Some(decoder))
     }
 
-    fn thinking(&self, tokens_left: usize) -> ModelState {
+    fn thinking(&self, tokens_left: usize) -> Mode {
         match tokens_left {
-            0 => ModelState::Closing(self.tokenizer.encode(&format!("\n{CLOSE_THOUGHT}")).into()),
-            _ => ModelState::Thinking(tokens_left),
+            0 => Mode::Closing(self.tokenizer.encode(&format!("\n{THINK_END}")).into()),
+            _ => Mode::Thinking(tokens_left),
         }
     }
 
-    fn replying(&self) -> ModelState {
-        if self.is_forced { ModelState::Matching } else { ModelState::Free }
+    fn replying(&self) -> Mode {
+        if self.is_forced { Mode::Matching } else { Mode::Free }
     }
 
     /// What followed `tag` in the latest token, if that completed it.
@@ -128,15 +128,15 @@ impl Steering {
     }
 
     /// Follows text that no grammar holds, for the tags that change the phase.
-    fn watch(&mut self, token: u32) -> Result<(), String> {
+    fn scan_for_tags(&mut self, token: u32) -> Result<(), String> {
         self.recent.drain(..self.recent.len().saturating_sub(RECENT_BYTES));
         self.recent.extend(self.tokenizer.bytes(token));
-        if let ModelState::Thinking(tokens_left) = self.phase {
-            self.phase = self.thinking(tokens_left - 1);
-            if let Some(rest) = self.take_after(CLOSE_THOUGHT) {
-                self.phase = self.replying();
+        if let Mode::Thinking(tokens_left) = self.mode {
+            self.mode = self.thinking(tokens_left - 1);
+            if let Some(rest) = self.take_after(THINK_END) {
+                self.mode = self.replying();
                 return if self.is_forced {
-                    self.feed(&self.tokenizer.encode(rest.trim_start()))
+                    self.advance_grammar(&self.tokenizer.encode(rest.trim_start()))
                 } else {
                     Ok(())
                 };
@@ -146,46 +146,46 @@ impl Steering {
         if let Some(opener) = self.opener.filter(|_| !self.is_forced)
             && let Some(rest) = self.take_after(opener)
         {
-            self.phase = if self.matcher.is_some() { ModelState::Matching } else { ModelState::Free };
-            self.feed(&self.tokenizer.encode(&format!("{opener}{rest}")))?;
+            self.mode = if self.matcher.is_some() { Mode::Matching } else { Mode::Free };
+            self.advance_grammar(&self.tokenizer.encode(&format!("{opener}{rest}")))?;
         }
         Ok(())
     }
 
-    fn feed(&mut self, tokens: &[u32]) -> Result<(), String> {
+    fn advance_grammar(&mut self, tokens: &[u32]) -> Result<(), String> {
         self.matcher
             .as_mut()
             .map_or(Ok(()), |matcher| matcher.consume_tokens(tokens).map_err(limits::explain))
     }
 
-    fn set(mask: &mut [u32], token: u32, is_allowed: bool) {
+    fn set_allowed(mask: &mut [u32], token: u32, is_allowed: bool) {
         if let Some(word) = mask.get_mut(token as usize / 32) {
             *word = *word & !(1 << (token % 32)) | u32::from(is_allowed) << (token % 32);
         }
     }
 }
 
-impl Constraint for Steering {
+impl Constraint for ConstrainedDecoder {
     fn mask(&mut self) -> Result<Option<&[u32]>, String> {
-        match (&self.phase, &mut self.matcher) {
-            (ModelState::Closing(tokens), _) => {
+        match (&self.mode, &mut self.matcher) {
+            (Mode::Closing(tokens), _) => {
                 self.mask.fill(0);
-                tokens.iter().take(1).for_each(|&token| Self::set(&mut self.mask, token, true));
+                tokens.iter().take(1).for_each(|&token| Self::set_allowed(&mut self.mask, token, true));
             }
             // The model may not leave, or call from inside its reasoning, without the reply that it owes.
-            (ModelState::Thinking(_), _) if self.is_forced => {
+            (Mode::Thinking(_), _) if self.is_forced => {
                 self.mask.fill(u32::MAX);
                 let opener = self.opener.and_then(|opener| self.tokenizer.special_token(opener));
                 self.stop_tokens
                     .iter()
                     .chain(&opener)
-                    .for_each(|&token| Self::set(&mut self.mask, token, false));
+                    .for_each(|&token| Self::set_allowed(&mut self.mask, token, false));
             }
-            (ModelState::Matching, Some(matcher)) => {
+            (Mode::Matching, Some(matcher)) => {
                 let allowed = matcher.compute_mask_or_eos().map_err(limits::explain)?;
                 self.mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
                 let may_stop = self.stop_tokens.first().is_some_and(|&token| allowed.is_allowed(token));
-                self.stop_tokens.iter().for_each(|&token| Self::set(&mut self.mask, token, may_stop));
+                self.stop_tokens.iter().for_each(|&token| Self::set_allowed(&mut self.mask, token, may_stop));
             }
             _ => return Ok(None),
         }
@@ -193,12 +193,12 @@ impl Constraint for Steering {
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
-        match &mut self.phase {
+        match &mut self.mode {
             _ if self.stop_tokens.contains(&token) => {}
-            ModelState::Closing(tokens) if tokens.len() > 1 => drop(tokens.pop_front()),
-            ModelState::Closing(_) => self.phase = self.replying(),
-            ModelState::Matching => self.feed(&[token])?,
-            ModelState::Thinking(_) | ModelState::Free => self.watch(token)?,
+            Mode::Closing(tokens) if tokens.len() > 1 => drop(tokens.pop_front()),
+            Mode::Closing(_) => self.mode = self.replying(),
+            Mode::Matching => self.advance_grammar(&[token])?,
+            Mode::Thinking(_) | Mode::Free => self.scan_for_tags(token)?,
         }
         Ok(())
     }

@@ -12,14 +12,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::files::if_found;
 
 /// Bounds the journal of a file of any size.
-const MAX_PIECES: u64 = 1 << 16;
+const MAX_CHUNKS: u64 = 1 << 16;
 const MAGIC: &[u8; 4] = b"VRDL";
 /// The magic bytes, and the version as a u32.
 const HEADER: &[u8; 8] = b"VRDL\x01\0\0\0";
 
-pub(crate) struct Pieces {
+pub(crate) struct PartialFile {
     size: u64,
-    piece_bytes: u64,
+    chunk_bytes: u64,
     state: Mutex<State>,
 }
 
@@ -28,7 +28,7 @@ struct State {
     /// The header, and one little-endian u64 for each piece.
     journal: File,
     /// The bytes at the start of each piece.
-    held: Vec<u64>,
+    downloaded: Vec<u64>,
 }
 
 fn journal_of(partial: &Path) -> PathBuf {
@@ -55,7 +55,7 @@ pub(crate) fn is_of_other_version(partial: &Path) -> bool {
 }
 
 /// The bytes that a partial file is known to hold.
-pub(crate) fn held_in(partial: &Path) -> u64 {
+pub(crate) fn downloaded_bytes(partial: &Path) -> u64 {
     read_journal(partial).unwrap_or_default().into_iter().fold(0, u64::saturating_add)
 }
 
@@ -64,28 +64,30 @@ pub(crate) fn discard(partial: &Path) {
     let _ = (fs::remove_file(journal_of(partial)), fs::remove_file(partial));
 }
 
-impl Pieces {
+impl PartialFile {
     /// Takes up an earlier download if its journal fits, and starts afresh if it is damaged. One that cannot be read
     /// is left alone.
-    pub fn open(partial: &Path, size: u64, piece_bytes: u64) -> io::Result<Self> {
-        let piece_bytes = piece_bytes.max(size.div_ceil(MAX_PIECES));
-        let (count, mut held) = (size.div_ceil(piece_bytes) as usize, read_journal(partial)?);
-        let fits = |(piece, &held): (usize, &u64)| held <= piece_bytes.min(size - piece as u64 * piece_bytes);
-        if held.len() != count || !held.iter().enumerate().all(fits) {
+    pub fn open(partial: &Path, size: u64, chunk_bytes: u64) -> io::Result<Self> {
+        let chunk_bytes = chunk_bytes.max(size.div_ceil(MAX_CHUNKS));
+        let (count, mut downloaded) = (size.div_ceil(chunk_bytes) as usize, read_journal(partial)?);
+        let fits = |(chunk, &downloaded): (usize, &u64)| {
+            downloaded <= chunk_bytes.min(size - chunk as u64 * chunk_bytes)
+        };
+        if downloaded.len() != count || !downloaded.iter().enumerate().all(fits) {
             discard(partial);
-            held = vec![0; count];
+            downloaded = vec![0; count];
         }
         let open = |path: &Path| File::options().write(true).create(true).truncate(false).open(path);
         let (data, mut journal) = (open(partial)?, open(&journal_of(partial))?);
         // A partial file that was cut short has lost bytes that its journal counts.
         let length = data.metadata()?.len();
         let mut contents = HEADER.to_vec();
-        for (piece, held) in held.iter_mut().enumerate() {
-            *held = length.saturating_sub(piece as u64 * piece_bytes).min(*held);
-            contents.extend(held.to_le_bytes());
+        for (chunk, downloaded) in downloaded.iter_mut().enumerate() {
+            *downloaded = length.saturating_sub(chunk as u64 * chunk_bytes).min(*downloaded);
+            contents.extend(downloaded.to_le_bytes());
         }
         journal.write_all(&contents)?;
-        Ok(Pieces { size, piece_bytes, state: Mutex::new(State { data, journal, held }) })
+        Ok(PartialFile { size, chunk_bytes, state: Mutex::new(State { data, journal, downloaded }) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -93,26 +95,26 @@ impl Pieces {
     }
 
     pub fn count(&self) -> usize {
-        self.state().held.len()
+        self.state().downloaded.len()
     }
 
-    pub fn held(&self) -> u64 {
-        self.state().held.iter().sum()
+    pub fn downloaded(&self) -> u64 {
+        self.state().downloaded.iter().sum()
     }
 
     /// The bytes of the file that a piece still lacks.
-    pub fn missing(&self, piece: usize) -> Range<u64> {
-        let start = piece as u64 * self.piece_bytes;
-        start + self.state().held[piece]..self.size.min(start + self.piece_bytes)
+    pub fn missing(&self, chunk: usize) -> Range<u64> {
+        let start = chunk as u64 * self.chunk_bytes;
+        start + self.state().downloaded[chunk]..self.size.min(start + self.chunk_bytes)
     }
 
-    pub fn append(&self, piece: usize, bytes: &[u8]) -> io::Result<()> {
-        let State { data, journal, held } = &mut *self.state();
-        data.seek(SeekFrom::Start(piece as u64 * self.piece_bytes + held[piece]))?;
+    pub fn append(&self, chunk: usize, bytes: &[u8]) -> io::Result<()> {
+        let State { data, journal, downloaded } = &mut *self.state();
+        data.seek(SeekFrom::Start(chunk as u64 * self.chunk_bytes + downloaded[chunk]))?;
         data.write_all(bytes)?;
-        held[piece] += bytes.len() as u64;
-        journal.seek(SeekFrom::Start((HEADER.len() + 8 * piece) as u64))?;
-        journal.write_all(&held[piece].to_le_bytes())
+        downloaded[chunk] += bytes.len() as u64;
+        journal.seek(SeekFrom::Start((HEADER.len() + 8 * chunk) as u64))?;
+        journal.write_all(&downloaded[chunk].to_le_bytes())
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -128,7 +130,7 @@ mod tests {
     fn a_journal_that_cannot_be_read_costs_no_bytes() {
         let folder = tempfile::tempdir().unwrap();
         let partial = folder.path().join("a.part");
-        let open = || Pieces::open(&partial, 10, 4);
+        let open = || PartialFile::open(&partial, 10, 4);
         open().unwrap().append(1, b"abc").unwrap();
         let mut journal = fs::read(journal_of(&partial)).unwrap();
         journal[4] = 2;
@@ -146,7 +148,7 @@ mod tests {
     fn bytes_that_the_partial_file_has_lost_are_missing_again() {
         let folder = tempfile::tempdir().unwrap();
         let partial = folder.path().join("a.part");
-        let open = || Pieces::open(&partial, 10, 4).unwrap();
+        let open = || PartialFile::open(&partial, 10, 4).unwrap();
         open().append(1, b"abc").unwrap();
         assert_eq!(open().missing(1), 7..8);
         File::options().write(true).open(&partial).unwrap().set_len(5).unwrap();

@@ -7,23 +7,27 @@ use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
 use varve_text::{CallStyle, Tool};
 
-use super::Demand;
-use super::schemas::{self, Rigour};
+use super::GrammarSpec;
+use super::schemas::{self, Strictness};
 
 const MAX_BYTES: usize = 4 << 20;
 const END_OF_VALUE: &str = "\n</parameter>";
 
 /// `opener_token` is the control token that starts a call, if the vocabulary has one.
-pub fn grammar(demand: &Demand, rigour: Rigour, opener_token: Option<u32>) -> Result<String, String> {
+pub fn grammar(
+    spec: &GrammarSpec,
+    strictness: Strictness,
+    opener_token: Option<u32>,
+) -> Result<String, String> {
     let mut rules = Rules::default();
     let mut replies = Vec::new();
-    if let Some(schema) = &demand.schema {
+    if let Some(schema) = &spec.schema {
         replies.push(rules.add("", &schemas::json_term(&schema.value, true))?);
     }
-    if !demand.tools.is_empty() {
-        replies.push(rules.calls(demand, rigour, opener_token)?);
+    if !spec.tools.is_empty() {
+        replies.push(rules.calls(spec, strictness, opener_token)?);
     }
-    let lead = if demand.follows_thought { r"/\n\n?/? " } else { "" };
+    let lead = if spec.follows_reasoning { r"/\n\n?/? " } else { "" };
     let any_text = r#"any_text[suffix="</parameter>"]: /(?s:.*)/"#;
     Ok(format!("start: {lead}({})\n{any_text}\n{}", replies.join(" | "), rules.text))
 }
@@ -58,14 +62,14 @@ impl Rules {
 
     fn calls(
         &mut self,
-        demand: &Demand,
-        rigour: Rigour,
+        spec: &GrammarSpec,
+        strictness: Strictness,
         opener_token: Option<u32>,
     ) -> Result<String, String> {
         let mut each = Vec::new();
-        for tool in &demand.tools {
-            let schema = schemas::arguments(tool, rigour);
-            each.push(match demand.style {
+        for tool in &spec.tools {
+            let schema = schemas::arguments(tool, strictness);
+            each.push(match spec.style {
                 CallStyle::Xml => self.xml_call(tool, &schema)?,
                 CallStyle::Json | CallStyle::JsonList => self.json_call(tool, &schema)?,
             });
@@ -73,13 +77,13 @@ impl Rules {
         let call = self.add("", &each.join(" | "))?;
         let opener = match opener_token {
             Some(token) => format!("<[{token}]>"),
-            None => literal(demand.style.opener()),
+            None => literal(spec.style.opener()),
         };
-        let several = |item: &str, separator: &str| match demand.is_single_call {
+        let several = |item: &str, separator: &str| match spec.is_single_call {
             true => item.to_owned(),
             false => format!("{item} ({} {item})*", literal(separator)),
         };
-        Ok(match demand.style {
+        Ok(match spec.style {
             CallStyle::JsonList => format!(r#"{opener} "[" {} "]""#, several(&call, ", ")),
             CallStyle::Xml | CallStyle::Json => {
                 several(&format!(r#"{opener} "\n" {call} "\n</tool_call>""#), "\n")

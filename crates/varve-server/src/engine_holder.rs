@@ -27,7 +27,7 @@ impl ModelState {
 }
 
 struct State {
-    phase: ModelState,
+    model_state: ModelState,
     /// Requests that hold a [`Lease`].
     users: usize,
     /// Why nothing more is served.
@@ -36,43 +36,47 @@ struct State {
 
 /// One lock guards the engine and its users together, so that it is never unloaded under a request.
 #[derive(Clone)]
-pub struct Host(watch::Sender<State>);
+pub struct EngineHolder(watch::Sender<State>);
 
-impl Host {
+impl EngineHolder {
     pub fn new() -> Self {
-        Host(watch::Sender::new(State { phase: ModelState::STARTING, users: 0, end: None }))
+        EngineHolder(watch::Sender::new(State { model_state: ModelState::STARTING, users: 0, end: None }))
     }
 
-    pub fn enter(&self, phase: ModelState) {
-        self.0.send_modify(|state| state.phase = phase);
+    pub fn enter(&self, model_state: ModelState) {
+        self.0.send_modify(|state| state.model_state = model_state);
     }
 
     /// Serves with this engine, and gives it up as soon as it crashes, even with no request to notice that.
     pub fn install(&self, engine: Engine) {
         let (engine, (alarm, crashed)) = (Arc::new(engine), oneshot::channel());
         engine.on_crash(move || alarm.send(()).unwrap_or_default());
-        let (host, identity) = (self.clone(), Arc::downgrade(&engine));
+        let (holder, identity) = (self.clone(), Arc::downgrade(&engine));
         self.enter(ModelState::Ready(engine));
         tokio::spawn(async move {
             if crashed.await.is_ok() {
-                host.give_up(&identity);
+                holder.give_up(&identity);
             }
         });
     }
 
     /// How far loading has come, while it goes on.
     pub fn loading(&self) -> Option<Loading> {
-        if let ModelState::Loading(loading) = self.0.borrow().phase { Some(loading) } else { None }
+        if let ModelState::Loading(loading) = self.0.borrow().model_state { Some(loading) } else { None }
     }
 
     /// What the engine is doing, if it is loaded.
     pub fn status(&self) -> Option<Status> {
-        if let ModelState::Ready(engine) = &self.0.borrow().phase { Some(engine.status()) } else { None }
+        if let ModelState::Ready(engine) = &self.0.borrow().model_state {
+            Some(engine.status())
+        } else {
+            None
+        }
     }
 
     /// A brief look at the engine, if it is loaded. Unloading waits for it, but it does not count as a use.
     pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> Option<T> {
-        if let ModelState::Ready(engine) = &self.0.borrow().phase { Some(look(engine)) } else { None }
+        if let ModelState::Ready(engine) = &self.0.borrow().model_state { Some(look(engine)) } else { None }
     }
 
     pub fn lease(&self) -> Lease {
@@ -106,20 +110,21 @@ impl Host {
         self.wait(|state| (state.users == 0).then_some(())).await;
     }
 
-    /// Takes the engine out once nobody has used it for `patience`.
-    pub async fn take_when_idle(&self, patience: Duration) -> ModelState {
+    /// Takes the engine out once nobody has used it for `idle_time`.
+    pub async fn take_when_idle(&self, idle_time: Duration) -> ModelState {
         let mut changes = self.0.subscribe();
         loop {
             self.unwanted().await;
             changes.mark_unchanged();
             let mut taken = None;
-            if time::timeout(patience, changes.changed()).await.is_err() {
+            if time::timeout(idle_time, changes.changed()).await.is_err() {
                 self.0.send_modify(|state| {
-                    taken = (state.users == 0).then(|| mem::replace(&mut state.phase, ModelState::Unloaded));
+                    taken = (state.users == 0)
+                        .then(|| mem::replace(&mut state.model_state, ModelState::Unloaded));
                 });
             }
-            if let Some(phase) = taken {
-                return phase;
+            if let Some(model_state) = taken {
+                return model_state;
             }
         }
     }
@@ -127,10 +132,10 @@ impl Host {
     /// Makes later requests wait for another engine, unless this one has been replaced already.
     pub fn give_up(&self, broken: &Weak<Engine>) {
         self.0.send_modify(|state| {
-            if let ModelState::Ready(engine) = &state.phase
+            if let ModelState::Ready(engine) = &state.model_state
                 && Arc::as_ptr(engine) == broken.as_ptr()
             {
-                state.phase = ModelState::Broken(Arc::clone(engine));
+                state.model_state = ModelState::Broken(Arc::clone(engine));
             }
         });
     }
@@ -138,7 +143,7 @@ impl Host {
     /// Takes the engine out once it is broken.
     pub async fn take_when_broken(&self) -> ModelState {
         let broken = self
-            .wait(|state| match &state.phase {
+            .wait(|state| match &state.model_state {
                 ModelState::Broken(engine) => Some(Arc::clone(engine)),
                 _ => None,
             })
@@ -149,8 +154,8 @@ impl Host {
 
     /// Stops the engine, and waits until it has saved its conversations.
     pub fn unload(&self) {
-        let mut phase = ModelState::Unloaded;
-        self.0.send_modify(|state| mem::swap(&mut state.phase, &mut phase));
+        let mut model_state = ModelState::Unloaded;
+        self.0.send_modify(|state| mem::swap(&mut state.model_state, &mut model_state));
     }
 
     async fn wait<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
@@ -166,11 +171,11 @@ impl Host {
 }
 
 /// Keeps the engine loaded, or has it loaded.
-pub struct Lease(Host);
+pub struct Lease(EngineHolder);
 
 impl Lease {
     pub async fn engine(&self) -> ApiResult<Arc<Engine>> {
-        let look = |state: &State| match &state.phase {
+        let look = |state: &State| match &state.model_state {
             ModelState::Ready(engine) => Some(Ok(Arc::clone(engine))),
             ModelState::Refused(cause) => {
                 Some(Err(ApiError::unavailable(format!("cannot load the model again: {cause}"))))

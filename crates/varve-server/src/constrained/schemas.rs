@@ -12,7 +12,7 @@ const FORMATS: [&str; 10] =
 
 /// How much of a tool's schema is enforced, unless the tool is strict.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Rigour {
+pub enum Strictness {
     /// Every keyword that the compiler knows.
     Full,
     /// Less regular expressions, of which it knows only some.
@@ -21,13 +21,13 @@ pub enum Rigour {
 }
 
 /// The schema that a tool's arguments are held to.
-pub fn arguments(tool: &Tool, rigour: Rigour) -> Value {
+pub fn arguments(tool: &Tool, strictness: Strictness) -> Value {
     let mut schema = tool.parameters.clone();
-    match rigour {
+    match strictness {
         _ if tool.is_strict || tool.is_free_text => {}
-        Rigour::Full => {}
-        Rigour::NoPatterns => edit_strings(&mut schema, "pattern", &mut |_| None),
-        Rigour::AnyObject => schema = json!({}),
+        Strictness::Full => {}
+        Strictness::NoPatterns => edit_strings(&mut schema, "pattern", &mut |_| None),
+        Strictness::AnyObject => schema = json!({}),
     }
     schema["type"] = "object".into();
     schema

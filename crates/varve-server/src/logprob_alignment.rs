@@ -10,9 +10,9 @@ use std::sync::Arc;
 use varve_engine::Logprobs;
 use varve_text::Tokenizer;
 
-use crate::reply::{Candidate, Pick};
+use crate::reply::{LogprobEntry, TokenLogprob};
 
-pub struct Alignment {
+pub struct LogprobAlignment {
     tokenizer: Arc<Tokenizer>,
     /// The tokens that have been neither listed nor passed over.
     tokens: VecDeque<ScoredToken>,
@@ -31,12 +31,12 @@ pub struct ScoredToken {
 #[derive(Default)]
 pub struct AlignedText {
     pub text: String,
-    pub picks: Vec<Pick>,
+    pub logprob_entries: Vec<LogprobEntry>,
 }
 
-impl Alignment {
+impl LogprobAlignment {
     pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
-        Alignment { tokenizer, tokens: VecDeque::new(), held: String::new(), held_offset: 0 }
+        LogprobAlignment { tokenizer, tokens: VecDeque::new(), held: String::new(), held_offset: 0 }
     }
 
     pub fn add_token(&mut self, token: ScoredToken) {
@@ -77,7 +77,7 @@ impl Alignment {
         }
         let text: String = self.held.drain(..shown.len()).collect();
         self.held_offset = end;
-        let mut picks = Vec::new();
+        let mut logprob_entries = Vec::new();
         let mut start = 0;
         while let Some(scored) = self.tokens.pop_front_if(|scored| scored.offsets[0] < end) {
             let bytes = self.tokenizer.bytes(scored.token).iter().zip(&scored.offsets);
@@ -88,15 +88,18 @@ impl Alignment {
             }
             // A token's text runs up to the next token's first character, so a split character goes to its last token.
             let next = self.tokens.front().map_or(end, |next| next.offsets[0].min(end)) - shown.start;
-            let alternative =
-                |(token, logprob)| Candidate { token, bytes: self.tokenizer.bytes(token).to_vec(), logprob };
-            picks.push(Pick {
+            let alternative = |(token, logprob)| TokenLogprob {
+                token,
+                bytes: self.tokenizer.bytes(token).to_vec(),
+                logprob,
+            };
+            logprob_entries.push(LogprobEntry {
                 text: text[start..next].to_owned(),
-                chosen: Candidate { token: scored.token, bytes, logprob: scored.logprobs.chosen },
+                chosen: TokenLogprob { token: scored.token, bytes, logprob: scored.logprobs.chosen },
                 best: scored.logprobs.best.into_iter().map(alternative).collect(),
             });
             start = next;
         }
-        AlignedText { text, picks }
+        AlignedText { text, logprob_entries }
     }
 }

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Field, reading};
-use crate::error::{ApiError, ApiResult, Dialect};
+use super::{Field, request_fields};
+use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::job::Schema;
-use crate::reply::{Candidate, Ending, Event, Pick, Reply};
+use crate::reply::{Event, FinishReason, LogprobEntry, Reply, TokenLogprob};
 
 /// A server-sent event that is named after its `type`.
 pub fn named_frame(data: &Value) -> String {
@@ -43,11 +43,13 @@ pub fn extras(reply: &Reply) -> Value {
 }
 
 /// Log-probabilities as Chat Completions and Responses list them.
-pub fn logprobs(picks: &[Pick]) -> Value {
-    let entry = |text: &str, candidate: &Candidate| json!({"token": text, "logprob": candidate.logprob, "bytes": candidate.bytes});
-    let alternative = |candidate: &Candidate| entry(&String::from_utf8_lossy(&candidate.bytes), candidate);
-    let best = |pick: &Pick| json!({"top_logprobs": pick.best.iter().map(alternative).collect::<Value>()});
-    picks.iter().map(|pick| merged(entry(&pick.text, &pick.chosen), best(pick))).collect()
+pub fn logprobs(logprob_entries: &[LogprobEntry]) -> Value {
+    let describe = |text: &str, candidate: &TokenLogprob| json!({"token": text, "logprob": candidate.logprob, "bytes": candidate.bytes});
+    let alternative =
+        |candidate: &TokenLogprob| describe(&String::from_utf8_lossy(&candidate.bytes), candidate);
+    let best =
+        |entry: &LogprobEntry| json!({"top_logprobs": entry.best.iter().map(alternative).collect::<Value>()});
+    logprob_entries.iter().map(|entry| merged(describe(&entry.text, &entry.chosen), best(entry))).collect()
 }
 
 /// What both of OpenAI's completion APIs wrap around their one choice.
@@ -66,13 +68,12 @@ impl Envelope {
 
     /// `response_format`, or llama.cpp's `json_schema`.
     pub fn schema(body: &Field) -> ApiResult<Option<Schema>> {
-        Ok(reading::output_schema(&body.get("response_format"))?
-            .or(reading::schema(&body.get("json_schema"))?))
+        Ok(request_fields::output_schema(&body.get("response_format"))?
+            .or(request_fields::schema(&body.get("json_schema"))?))
     }
 
     fn wrap(&self, object: &str, reply: &Reply, choice: Option<Value>) -> Value {
-        let common =
-            json!({"index": 0, "logprobs": null, "finish_reason": reply.ending().map(Ending::label)});
+        let common = json!({"index": 0, "logprobs": null, "finish_reason": reply.finish_reason().map(FinishReason::label)});
         json!({
             "id": format!("{}-{}", self.names[0], reply.id),
             "object": object,
@@ -112,7 +113,7 @@ impl Envelope {
     }
 
     pub fn failure(error: &ApiError) -> String {
-        frame(&error.body(Dialect::OpenAi))
+        frame(&error.body(ErrorFormat::OpenAi))
     }
 }
 

@@ -6,7 +6,7 @@ use varve_text::{Conversation, Effort, Role, Tool};
 
 use super::{Content, Field};
 use crate::error::ApiResult;
-use crate::job::{Job, Schema, Settings, ToolChoice};
+use crate::job::{Job, SamplingSettings, Schema, ToolChoice};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -42,7 +42,7 @@ pub fn job(body: &Field) -> ApiResult<Job> {
     })
 }
 
-fn settings(body: &Field) -> ApiResult<Settings> {
+fn settings(body: &Field) -> ApiResult<SamplingSettings> {
     let seed = body.get("seed");
     let sampling = PartialSampling {
         temperature: body.get("temperature").number(PartialSampling::TEMPERATURES)?,
@@ -56,7 +56,7 @@ fn settings(body: &Field) -> ApiResult<Settings> {
         presence_penalty: body.get("presence_penalty").number(PartialSampling::PENALTIES)?,
         frequency_penalty: body.get("frequency_penalty").number(PartialSampling::PENALTIES)?,
     };
-    Ok(Settings {
+    Ok(SamplingSettings {
         sampling,
         logit_bias: logit_bias(&body.get("logit_bias"))?,
         // As in llama.cpp, -1 asks for a fresh seed.
@@ -87,7 +87,8 @@ fn logit_bias(field: &Field) -> ApiResult<Vec<(u32, f32)>> {
 
 fn stops(field: &Field) -> ApiResult<Vec<String>> {
     let items = if field.value.is_string() { vec![field.clone()] } else { field.items()? };
-    let stops = items.iter().map(|item| Ok(item.needed_text()?.to_owned())).collect::<ApiResult<Vec<_>>>()?;
+    let stops =
+        items.iter().map(|item| Ok(item.required_text()?.to_owned())).collect::<ApiResult<Vec<_>>>()?;
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         return Err(field.error(format!("expected {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes at most")));
     }
@@ -127,13 +128,13 @@ pub fn conversation(body: &Field, effort: &Field, tools: Vec<Tool>) -> ApiResult
     let places = [effort.clone(), body.get("reasoning_effort"), arguments.get("reasoning_effort")];
     let effort = places.iter().find(|place| !place.is_absent());
     let effort =
-        effort.map(|place| place.needed_text()?.parse::<Effort>().map_err(|cause| place.error(cause)));
+        effort.map(|place| place.required_text()?.parse::<Effort>().map_err(|cause| place.error(cause)));
     Ok(Conversation { tools, effort: effort.transpose()?, variables, ..Conversation::default() })
 }
 
 pub fn role(message: &Field) -> ApiResult<Role> {
     let field = message.get("role");
-    match field.needed_text()? {
+    match field.required_text()? {
         "system" | "developer" => Ok(Role::System),
         "user" => Ok(Role::User),
         "assistant" => Ok(Role::Assistant),
@@ -149,7 +150,7 @@ pub fn text(field: &Field, role: Role) -> ApiResult<String> {
 
 pub fn tool_name(definition: &Field) -> ApiResult<String> {
     let field = definition.get("name");
-    let name = field.needed_text()?;
+    let name = field.required_text()?;
     let breaks_tags = |letter: char| letter.is_control() || letter == '<' || letter == '>';
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(breaks_tags) || name.trim() != name {
         return Err(field.error(format!("expected 1 to {MAX_NAME_BYTES} bytes on one line, without < or >")));
@@ -181,7 +182,7 @@ pub fn custom_tool(definition: &Field) -> ApiResult<Tool> {
 
 /// Chat Completions nests a typed object's fields under the type's name, and Responses does not.
 pub fn typed<'a>(field: &Field<'a>) -> ApiResult<(&'a str, Field<'a>)> {
-    field.needed()?.object()?;
+    field.required()?.object()?;
     let kind = field.get("type").text()?.unwrap_or("function");
     Ok((kind, if field.value[kind].is_object() { field.get(kind) } else { field.clone() }))
 }
@@ -218,7 +219,7 @@ pub fn output_schema(format: &Field) -> ApiResult<Option<Schema>> {
     let field = match typed(format)? {
         ("text", _) => return Ok(None),
         ("json_object", format) => format.get("schema"),
-        ("json_schema", format) => format.get("schema").needed()?.clone(),
+        ("json_schema", format) => format.get("schema").required()?.clone(),
         _ => return Err(format.get("type").error("expected text, json_object or json_schema")),
     };
     Ok(Some(schema(&field)?.unwrap_or(Schema { value: json!({"type": "object"}), param: field.path })))

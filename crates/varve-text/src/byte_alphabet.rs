@@ -19,16 +19,16 @@ const BYTES: [Option<u8>; FIRST_SUBSTITUTE + 68] = {
 };
 
 /// Every character of the alphabet with its byte.
-pub fn letters() -> impl Iterator<Item = (char, u8)> {
-    ('\0'..).zip(BYTES).filter_map(|(letter, byte)| Some((letter, byte?)))
+pub fn characters() -> impl Iterator<Item = (char, u8)> {
+    ('\0'..).zip(BYTES).filter_map(|(character, byte)| Some((character, byte?)))
 }
 
 /// Appends the bytes that `spelling` stands for. A character outside the alphabet stands for itself.
 pub fn decode_into(spelling: &str, out: &mut Vec<u8>) {
-    for letter in spelling.chars() {
-        match BYTES.get(letter as usize) {
+    for character in spelling.chars() {
+        match BYTES.get(character as usize) {
             Some(&Some(byte)) => out.push(byte),
-            _ => out.extend(letter.encode_utf8(&mut [0; 4]).bytes()),
+            _ => out.extend(character.encode_utf8(&mut [0; 4]).bytes()),
         }
     }
 }
