@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod console;
+mod fit_estimate;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod guide;
@@ -10,16 +11,15 @@ mod home;
 mod images;
 mod loading;
 mod log;
-mod machine;
 mod npy;
 mod nvrtc;
 mod options;
-mod outlook;
 mod printable;
-mod remote;
-mod saved_text;
+mod server_client;
 mod settings;
 mod strata_files;
+mod system_info;
+mod text_file;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -118,7 +118,7 @@ pub fn header(path: &Path) -> Result<Gguf> {
 
 pub fn store() -> Result<Store> {
     let home = home::folder().context("there is no folder for models; set VARVE_HOME")?;
-    Ok(Store::new(home.join("models")).with_header_check(check_model_or_addition))
+    Ok(Store::new(home.join("models")).with_header_check(check_model_or_auxiliary))
 }
 
 /// Whether the header is that of a model that varve can run, on a large enough PC.
@@ -127,7 +127,7 @@ fn check_model(header: &Gguf) -> Result<(), String> {
 }
 
 /// Also passes a vision encoder or a draft head, whose tensors can be checked only together with their model.
-fn check_model_or_addition(header: &Gguf) -> Result<(), String> {
+fn check_model_or_auxiliary(header: &Gguf) -> Result<(), String> {
     if matches!(header.metadata().get("general.architecture"), Ok("clip")) {
         return Ok(());
     }

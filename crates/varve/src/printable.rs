@@ -6,7 +6,7 @@
 use std::io::{self, IsTerminal, Write};
 
 /// An unfinished sequence hides no more than this many characters, and never the next line.
-const LONGEST_SEQUENCE: usize = 256;
+const MAX_SEQUENCE_CHARS: usize = 256;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
@@ -33,7 +33,7 @@ impl Filter {
     }
 
     fn shows(&mut self, character: char) -> bool {
-        let state = if self.hidden < LONGEST_SEQUENCE { self.state } else { State::Text };
+        let state = if self.hidden < MAX_SEQUENCE_CHARS { self.state } else { State::Text };
         let (next, is_shown) = match (state, character) {
             (_, '\x1b') => (State::Escape, false),
             (_, '\u{9b}') | (State::Escape, '[') => (State::Parameters, false),
@@ -100,6 +100,6 @@ mod tests {
 
     #[test]
     fn an_unfinished_sequence_hides_little() {
-        assert_eq!(printable(&format!("\x1b]{}", "a".repeat(1000))).len(), 1002 - LONGEST_SEQUENCE);
+        assert_eq!(printable(&format!("\x1b]{}", "a".repeat(1000))).len(), 1002 - MAX_SEQUENCE_CHARS);
     }
 }

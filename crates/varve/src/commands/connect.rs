@@ -7,7 +7,7 @@ use clap::builder::PossibleValue;
 use serde_json::Value;
 use varve_server::client_settings::{Client, Endpoint, Shell};
 
-use crate::remote::ServerArgs;
+use crate::server_client::ServerArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,9 +19,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let remote = args.server.remote()?;
-    let health: Value = serde_json::from_slice(&remote.get("/health")?).unwrap_or_default();
-    let url = remote.url.clone();
+    let server = args.server.client()?;
+    let health: Value = serde_json::from_slice(&server.get("/health")?).unwrap_or_default();
+    let url = server.url.clone();
     let (Some(model), Some(context)) = (health["model"].as_str(), health["max_context"].as_u64()) else {
         ensure!(
             health["status"] != "loading",
@@ -30,8 +30,8 @@ pub fn run(args: &Args) -> Result<()> {
         bail!("what answers at {url} is no varve server");
     };
     // Health is told to anybody, and settings with the wrong key would not work.
-    remote.get("/v1/models")?;
-    let endpoint = Endpoint { url, key: remote.key, model: model.into(), context };
+    server.get("/v1/models")?;
+    let endpoint = Endpoint { url, key: server.key, model: model.into(), context };
     let shell = if cfg!(windows) { Shell::PowerShell } else { Shell::Posix };
     let is_wanted =
         |client: &Client| args.client.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(client.name()));

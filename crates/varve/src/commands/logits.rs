@@ -12,7 +12,7 @@ use crate::images::ImageArgs;
 use crate::loading::{self, ModelArg};
 use crate::npy;
 use crate::options::{EngineArgs, positive, positive_tokens};
-use crate::saved_text;
+use crate::text_file;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn read_tokens(path: &Path) -> Result<Vec<u32>> {
-    let text = saved_text::read(Some(path))?;
+    let text = text_file::read(Some(path))?;
     let words = text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty());
     let parse = |word: &str| {
         word.parse().ok().with_context(|| format!("{}: {word:?} is not a token id", path.display()))

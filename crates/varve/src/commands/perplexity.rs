@@ -11,7 +11,7 @@ use varve_text::Tokenizer;
 use crate::console::Progress;
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive_tokens};
-use crate::saved_text;
+use crate::text_file;
 
 /// Tokens of a reference distribution that are kept. The others count as one, since all would take gigabytes.
 const KEPT_TOKENS: usize = 256;
@@ -35,7 +35,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
-    let text = saved_text::read(Some(&args.file))?;
+    let text = text_file::read(Some(&args.file))?;
     let gguf = args.model.open()?;
     let (model, tokens) = (Model::load(&gguf)?, Tokenizer::load(gguf.metadata())?.encode_prompt(&text));
     let window = args.window.min(tokens.len());
@@ -68,17 +68,17 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Over the second half of each whole window. `see` gets each scored row's logits and its best tokens.
+/// Over the second half of each whole window. `on_row` gets each scored row's logits and its best tokens.
 fn perplexity(
     model: &Model,
     options: &Options,
     tokens: &[u32],
     window: usize,
-    mut see: impl FnMut(&[f32], Candidates),
+    mut on_row: impl FnMut(&[f32], Candidates),
 ) -> Result<f64> {
     let engine = loading::start_engine(model.clone(), options)?;
     let (progress, first_row) = (Progress::new(), window / 2 - 1);
-    let (mut surprise, mut count) = (0.0, 0);
+    let (mut negative_log_likelihood, mut count) = (0.0, 0);
     for tokens_of_window in tokens.chunks_exact(window) {
         let read = tokens_of_window[..window - 1].to_vec();
         let mut next_tokens = tokens_of_window[first_row + 1..].iter();
@@ -92,13 +92,13 @@ fn perplexity(
             let Event::Logits(logits) = event? else { continue };
             let Some(&next) = next_tokens.next() else { break };
             let best = Candidates::pick(&logits, KEPT_TOKENS, &[], None);
-            surprise += f64::from(best.log_total - logits[next as usize]);
+            negative_log_likelihood += f64::from(best.log_total - logits[next as usize]);
             count += 1;
             progress.show("scoring tokens", count, (tokens.len() / window * (window - 1 - first_row)) as u64);
-            see(&logits, best);
+            on_row(&logits, best);
         }
     }
-    Ok((surprise / count as f64).exp())
+    Ok((negative_log_likelihood / count as f64).exp())
 }
 
 /// KL(reference ‖ other) in nats, over the reference's best tokens and one bin for the rest.

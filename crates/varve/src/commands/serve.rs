@@ -12,8 +12,8 @@ use varve_text::Effort;
 
 use crate::loading::ModelArg;
 use crate::options::{EngineArgs, positive, tokens};
-use crate::saved_text;
 use crate::settings::addresses;
+use crate::text_file;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -83,7 +83,7 @@ pub fn run(args: Args) -> Result<()> {
         idle_unload: args.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
         drain: Duration::from_secs(args.drain.into()),
         model_name: args.model_name,
-        chat_template: args.chat_template.map(|path| saved_text::read(Some(&path))).transpose()?,
+        chat_template: args.chat_template.map(|path| text_file::read(Some(&path))).transpose()?,
         effort: args.reasoning_effort,
         reasoning_budget: args.reasoning_budget,
         engine: engine.clone(),

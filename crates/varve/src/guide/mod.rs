@@ -10,10 +10,10 @@ use varve_engine::{GpuSelection, Options};
 use varve_hub::{Entry, Name, catalogue};
 
 use crate::commands::list;
+use crate::fit_estimate::{FitEstimator, Placement};
 use crate::home;
-use crate::machine::Machine;
 use crate::options::token_count;
-use crate::outlook::{Fit, Outlook};
+use crate::system_info::SystemInfo;
 use questions::yes_or_no;
 pub use questions::{can_ask, confirm};
 
@@ -30,57 +30,51 @@ pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
         return Ok(file);
     }
     varve_hub::create_folder(file.parent().unwrap_or(&file))?;
-    let machine = Machine::survey()?;
-    let outlook = Outlook::of(&machine)?;
-    let recommended = recommend(&outlook);
-    eprintln!("{}\nRecommended: {}", list::table(&machine, &outlook)?, recommended.name);
+    let system = SystemInfo::probe()?;
+    let estimator = FitEstimator::of(&system)?;
+    let recommended = recommend(&estimator);
+    eprintln!("{}\nRecommended: {}", list::table(&system, &estimator)?, recommended.name);
     if !says_yes && !can_ask() {
         bail!(
             "there is no terminal to ask on; `varve --yes` takes the recommendations, `varve --yes MODEL` another model"
         );
     }
-    let text = Interview { machine, outlook, says_yes }.run(model, recommended)?;
+    let text = Interview { system, estimator, says_yes }.run(model, recommended)?;
     write_new(&file, &text).with_context(|| format!("cannot write {}", file.display()))?;
     eprintln!("The settings are in {}.\n`varve connect` prints those for a client.", file.display());
     Ok(file)
 }
 
 /// The catalogue's first model that fits the GPUs and RAM, or else its smallest.
-fn recommend(outlook: &Outlook) -> &'static Entry {
+fn recommend(estimator: &FitEstimator) -> &'static Entry {
     let runnable = catalogue().iter().filter(|entry| !entry.is_extra);
-    let fit = |entry| outlook.prospect(entry, &Options::default()).map(|prospect| prospect.fit);
-    let on_gpu = runnable.clone().find(|entry| matches!(fit(entry), Some(Fit::Gpu | Fit::GpuAndRam)));
+    let fit = |entry| estimator.estimate(entry, &Options::default()).map(|estimate| estimate.fit);
+    let on_gpu =
+        runnable.clone().find(|entry| matches!(fit(entry), Some(Placement::Gpu | Placement::GpuAndRam)));
     on_gpu.or(runnable.min_by_key(|entry| entry.download_bytes())).expect("the catalogue has models")
 }
 
 struct Interview {
-    machine: Machine,
-    outlook: Outlook,
+    system: SystemInfo,
+    estimator: FitEstimator,
     says_yes: bool,
 }
 
 impl Interview {
-    fn ask<T>(
-        &self,
-        question: &str,
-        default: &str,
-        understand: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<T> {
+    fn ask<T>(&self, question: &str, default: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
         if !self.says_yes {
-            return questions::ask(question, default, understand);
+            return questions::ask(question, default, parse);
         }
         eprintln!("{question} [{default}]");
-        understand(default).map_err(|complaint| anyhow!(complaint))
+        parse(default).map_err(|complaint| anyhow!(complaint))
     }
 
     /// The text of the settings file.
     fn run(&self, model: Option<&Path>, recommended: &Entry) -> Result<String> {
         let model = match model {
-            Some(model) => {
-                understand_model(&model.to_string_lossy()).map_err(|complaint| anyhow!(complaint))?
-            }
+            Some(model) => parse_model(&model.to_string_lossy()).map_err(|complaint| anyhow!(complaint))?,
             None => {
-                self.ask("Model: a name, owner/repo[:QUANT] or a file", &recommended.name, understand_model)?
+                self.ask("Model: a name, owner/repo[:QUANT] or a file", &recommended.name, parse_model)?
             }
         };
         let entry = if let Ok(Name::Listed(entry)) = model.parse() { entry } else { &Entry::default() };
@@ -101,7 +95,7 @@ impl Interview {
             ));
         }
         let context =
-            self.ask("Context in tokens, such as 128K; auto is up to 32K", "auto", understand_context)?;
+            self.ask("Context in tokens, such as 128K; auto is up to 32K", "auto", parse_context)?;
         let mut options = Options::default();
         options.plan.max_context = token_count(&context).map(|tokens| tokens as usize);
         settings.push((
@@ -110,21 +104,21 @@ impl Interview {
             context,
         ));
 
-        let is_too_small = !self.machine.gpus().is_empty()
-            && self.outlook.prospect(entry, &options).is_some_and(|prospect| prospect.is_on_cpu());
+        let is_too_small = !self.system.gpus().is_empty()
+            && self.estimator.estimate(entry, &options).is_some_and(|estimate| estimate.is_on_cpu());
         let mut gpus = if is_too_small { "none" } else { "auto" }.to_owned();
-        if self.machine.gpus().len() > 1 || is_too_small {
-            let understand = |answer: &str| answer.parse::<GpuSelection>().map(|_| answer.to_owned());
+        if self.system.gpus().len() > 1 || is_too_small {
+            let parse = |answer: &str| answer.parse::<GpuSelection>().map(|_| answer.to_owned());
             gpus = self.ask(
                 "GPUs: auto for the fastest choice, all, none, or numbers such as 0,1",
                 &gpus,
-                understand,
+                parse,
             )?;
         }
         options.plan.gpus = gpus.parse().map_err(|complaint: String| anyhow!(complaint))?;
-        if let Some(prospect) = self.outlook.prospect(entry, &options) {
-            let ([writes, reads], verdict) = (prospect.speeds(), prospect.verdict());
-            eprintln!("Estimate: {verdict}; writes {writes} tok/s without drafts, and reads {reads}.");
+        if let Some(estimate) = self.estimator.estimate(entry, &options) {
+            let ([decode, prefill], verdict) = (estimate.speeds(), estimate.verdict());
+            eprintln!("Estimate: {verdict}; writes {decode} tok/s without drafts, and reads {prefill}.");
         }
         settings.push(("auto, none, all, or GPU numbers such as 0,1.", "gpu", gpus));
 
@@ -154,7 +148,7 @@ impl Interview {
     }
 }
 
-fn understand_model(answer: &str) -> Result<String, String> {
+fn parse_model(answer: &str) -> Result<String, String> {
     // A terminal quotes a file that is dropped on it.
     let answer = answer.trim_matches(['"', '\'']);
     match (answer.parse(), std::path::absolute(answer)) {
@@ -167,7 +161,7 @@ fn understand_model(answer: &str) -> Result<String, String> {
     }
 }
 
-fn understand_context(answer: &str) -> Result<String, String> {
+fn parse_context(answer: &str) -> Result<String, String> {
     let is_valid =
         answer.eq_ignore_ascii_case("auto") || token_count(answer).is_some_and(|tokens| tokens > 0);
     if is_valid {

@@ -9,15 +9,15 @@ pub fn can_ask() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
-/// Asks until `understand` takes the answer. An empty answer is `default`.
-pub fn ask<T>(question: &str, default: &str, understand: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+/// Asks until `parse` takes the answer. An empty answer is `default`.
+pub fn ask<T>(question: &str, default: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
     loop {
         eprint!("{question} [{default}] ");
         let mut line = Vec::new();
         let length = io::stdin().lock().read_until(b'\n', &mut line)?;
         ensure!(length > 0, "the input ended before the question was answered");
         let line = String::from_utf8_lossy(&line);
-        match understand(if line.trim().is_empty() { default } else { line.trim() }) {
+        match parse(if line.trim().is_empty() { default } else { line.trim() }) {
             Ok(answer) => return Ok(answer),
             Err(complaint) => eprintln!("{complaint}"),
         }

@@ -16,7 +16,7 @@ use clap::error::ContextKind;
 use clap::{Arg, Command};
 use varve_hub::{Name, redact_urls};
 
-use crate::saved_text;
+use crate::text_file;
 use document::Key;
 
 /// The positional argument, which a file sets like a flag.
@@ -43,7 +43,7 @@ pub struct Setting {
 /// Reads varve's TOML, or Strata's JSON, and never writes to it.
 pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
     let path = &expand_home(&path.to_string_lossy());
-    let text = saved_text::read(Some(path))?;
+    let text = text_file::read(Some(path))?;
     let (keys, folder) = (document::keys(path, &text)?, path.parent().unwrap_or(path));
     if document::is_json(path, &text) {
         return strata::from_file(&keys, folder, serve);

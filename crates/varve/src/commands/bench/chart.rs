@@ -3,7 +3,7 @@
 const WIDTH: usize = 720;
 const LINE: usize = 26;
 const BARS_LEFT: usize = 200;
-const LONGEST_BAR: f64 = 430.0;
+const MAX_BAR_LENGTH: f64 = 430.0;
 
 /// Bars on one scale, which starts at zero.
 pub struct Panel {
@@ -17,7 +17,7 @@ pub fn chart(title: &str, panels: &[Panel]) -> String {
     for Panel { title, bars } in panels {
         lines.extend([String::new(), heading(title)]);
         let largest = bars.iter().map(|bar| bar.1).fold(f64::MIN_POSITIVE, f64::max);
-        lines.extend(bars.iter().map(|(label, value)| bar(label, *value, LONGEST_BAR * value / largest)));
+        lines.extend(bars.iter().map(|(label, value)| bar(label, *value, MAX_BAR_LENGTH * value / largest)));
     }
     let place = |(index, line)| format!("<g transform=\"translate(0 {})\">{line}</g>\n", (index + 1) * LINE);
     format!(

@@ -2,9 +2,9 @@
 
 mod chart;
 mod image;
-mod posting;
 mod profile;
 mod report;
+mod report_files;
 mod workload;
 
 use std::io::{self, Write};
@@ -17,8 +17,8 @@ use varve_device::{MAX_DECODE_ROWS, PAGE_TOKENS};
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive, positive_tokens, tokens};
 use profile::Profile;
-use report::{Machine, Report};
-use workload::{Setting, Workload};
+use report::{Report, RunInfo};
+use workload::{BenchCase, Workload};
 
 const DEFAULT_PROMPT: usize = 512;
 /// What `--report` measures besides one client with the default prompt.
@@ -65,7 +65,7 @@ pub struct Args {
 
 impl Args {
     /// What to measure. A ladder keeps to the prompts that `context` holds.
-    fn settings(&self, context: usize) -> Vec<Setting> {
+    fn cases(&self, context: usize) -> Vec<BenchCase> {
         let generate = self.generate as usize;
         let or = |given: &[usize], default| if given.is_empty() { vec![default] } else { given.to_vec() };
         let sizes: Vec<_> = if self.report.is_some() && self.prompt.is_empty() && self.clients.is_empty() {
@@ -81,7 +81,7 @@ impl Args {
         let windows: Vec<_> =
             if self.window.is_empty() { vec![None] } else { self.window.iter().copied().map(Some).collect() };
         let with_windows = |(prompt, clients)| {
-            windows.iter().map(move |&window| Setting { prompt, generate, clients, window })
+            windows.iter().map(move |&window| BenchCase { prompt, generate, clients, window })
         };
         sizes.into_iter().flat_map(with_windows).collect()
     }
@@ -89,21 +89,21 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
-    args.report.as_deref().map(posting::create_folder).transpose()?;
+    args.report.as_deref().map(report_files::create_folder).transpose()?;
     let started = Instant::now();
     let mut model = args.model.load()?;
     options.model.vision |= args.image_tokens.is_some();
     options.model.image_max_tokens = options.model.image_max_tokens.or(args.image_tokens);
     args.model.load_vision_encoder(&mut model, &options)?;
-    let settings = args.settings(options.plan.max_context.unwrap_or(model.program.context_length));
-    let largest = |size: &dyn Fn(&Setting) -> usize| settings.iter().map(size).max().unwrap_or(1);
+    let cases = args.cases(options.plan.max_context.unwrap_or(model.program.context_length));
+    let largest = |size: &dyn Fn(&BenchCase) -> usize| cases.iter().map(size).max().unwrap_or(1);
     let warmup = args.warmup.unwrap_or(args.generate) as usize;
-    let needed = largest(&|setting| setting.prompt + setting.generate);
+    let needed = largest(&|case| case.prompt + case.generate);
     let context = loading::require_context(&mut options, &model, needed.max(1 + warmup))?;
-    let batch = *options.plan.batch.get_or_insert(largest(&|setting| setting.clients).min(MAX_DECODE_ROWS));
+    let batch = *options.plan.batch.get_or_insert(largest(&|case| case.clients).min(MAX_DECODE_ROWS));
     // Long prompts and many clients may come in different settings, which can then share one pool.
-    let pool = largest(&|setting| {
-        setting.clients.min(batch) * (setting.prompt + setting.generate).next_multiple_of(PAGE_TOKENS)
+    let pool = largest(&|case| {
+        case.clients.min(batch) * (case.prompt + case.generate).next_multiple_of(PAGE_TOKENS)
     });
     if pool < batch * context {
         options.plan.kv_tokens.get_or_insert(context.max(pool));
@@ -112,24 +112,24 @@ pub fn run(args: &Args) -> Result<()> {
     // No text comes twice, so parking one would only take time from the next.
     options.plan.conversation_cache_mib.get_or_insert(0);
     let engine = loading::start_engine(model, &options)?;
-    let machine = Machine::of(&engine, &options, started.elapsed());
+    let run_info = RunInfo::of(&engine, &options, started.elapsed());
 
     let out = &mut io::stdout().lock();
     if !args.json {
-        writeln!(out, "{machine}")?;
+        writeln!(out, "{run_info}")?;
     }
     if let Some(tokens) = args.image_tokens {
         return image::measure(&engine, tokens, args.profile)?.write(out, args.json);
     }
     let mut workload = Workload::new(&engine, args.seed);
-    let prompt = largest(&|setting| setting.prompt).min(engine.spec().prefill_rows).min(context - warmup);
-    workload.measure(Setting { prompt, generate: warmup, clients: 1, window: None })?;
+    let prompt = largest(&|case| case.prompt).min(engine.spec().prefill_rows).min(context - warmup);
+    workload.measure(BenchCase { prompt, generate: warmup, clients: 1, window: None })?;
     let mut reports = Vec::new();
-    for &setting in &settings {
-        let mut report = Report::new(&engine, &machine, setting, workload.measure(setting)?)?;
+    for &case in &cases {
+        let mut report = Report::new(&engine, &run_info, case, workload.measure(case)?)?;
         if args.profile {
             engine.set_profiling(true);
-            report.profile = Some(Profile::new(setting, workload.measure(setting)?));
+            report.profile = Some(Profile::new(case, workload.measure(case)?));
             engine.set_profiling(false);
         }
         if args.json {
@@ -140,7 +140,7 @@ pub fn run(args: &Args) -> Result<()> {
         reports.push(report);
     }
     if let Some(folder) = &args.report {
-        posting::write(folder, &machine, &reports)?;
+        report_files::write(folder, &run_info, &reports)?;
         tracing::info!("the report is in {}", folder.display());
     }
     Ok(())

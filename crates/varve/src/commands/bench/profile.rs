@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use varve_engine::KernelTime;
 
-use super::workload::{Measurement, Phase, Setting};
+use super::workload::{BenchCase, Measurement, PhaseResult};
 
 /// Kernel times from a pass of their own, since timing them slows the device down.
 #[derive(Serialize)]
@@ -15,10 +15,10 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub fn new(setting: Setting, Measurement { prompt, decode }: Measurement) -> Self {
+    pub fn new(case: BenchCase, Measurement { prompt, decode }: Measurement) -> Self {
         Profile {
-            prompt: KernelTable::new(prompt, setting.prompt * setting.clients),
-            decode: KernelTable::new(decode, setting.generate * setting.clients),
+            prompt: KernelTable::new(prompt, case.prompt * case.clients),
+            decode: KernelTable::new(decode, case.generate * case.clients),
         }
     }
 }
@@ -38,7 +38,7 @@ struct KernelTable {
 }
 
 impl KernelTable {
-    fn new(phase: Phase, tokens: usize) -> Self {
+    fn new(phase: PhaseResult, tokens: usize) -> Self {
         let mut kernels = Vec::new();
         phase.kernels.into_iter().for_each(|kernel| kernel.add_to(&mut kernels));
         kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));

@@ -8,14 +8,14 @@ use serde::Serialize;
 use varve_engine::{Engine, Options, Stats};
 
 use super::profile::Profile;
-use super::workload::{Measurement, Phase, Setting};
+use super::workload::{BenchCase, Measurement, PhaseResult};
 use crate::console::expert_routes;
 
 const MIB: u64 = 1 << 20;
 
 /// What all measurements of one run have in common.
 #[derive(Serialize)]
-pub struct Machine {
+pub struct RunInfo {
     version: &'static str,
     system: &'static str,
     /// The name in the file's metadata, never its path.
@@ -35,10 +35,10 @@ pub struct Machine {
     load_s: f64,
 }
 
-impl Machine {
+impl RunInfo {
     pub fn of(engine: &Engine, options: &Options, load_time: Duration) -> Self {
         let gpus = engine.plan().gpus().collect::<Vec<_>>();
-        Machine {
+        RunInfo {
             version: env!("CARGO_PKG_VERSION"),
             system: std::env::consts::OS,
             model: engine.model().name.clone(),
@@ -56,7 +56,7 @@ impl Machine {
     }
 }
 
-impl fmt::Display for Machine {
+impl fmt::Display for RunInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "varve   {} on {}", self.version, self.system)?;
         writeln!(f, "model   {}, loaded in {:.1} s", self.model, self.load_s)?;
@@ -81,7 +81,7 @@ impl fmt::Display for Machine {
 #[derive(Serialize)]
 pub struct Report<'a> {
     #[serde(flatten)]
-    pub setting: Setting,
+    pub case: BenchCase,
     pub prompt_tok_s: Option<f64>,
     pub decode_tok_s: Option<f64>,
     /// The time of a step with its draft passes, if the window is fixed.
@@ -91,7 +91,7 @@ pub struct Report<'a> {
     planned_vram_mib: u64,
     pub peak_ram_mib: Option<u64>,
     #[serde(flatten)]
-    machine: &'a Machine,
+    run_info: &'a RunInfo,
     /// The sum of the two below.
     stats: Stats,
     prompt_stats: Stats,
@@ -103,26 +103,26 @@ pub struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn new(
         engine: &Engine,
-        machine: &'a Machine,
-        setting: Setting,
+        run_info: &'a RunInfo,
+        case: BenchCase,
         Measurement { prompt, decode }: Measurement,
     ) -> Result<Self> {
-        let speed = |tokens: usize, phase: &Phase| {
-            (tokens > 0).then(|| (tokens * setting.clients) as f64 / phase.time.as_secs_f64())
+        let speed = |tokens: usize, phase: &PhaseResult| {
+            (tokens > 0).then(|| (tokens * case.clients) as f64 / phase.time.as_secs_f64())
         };
         let mut stats = prompt.stats.clone();
         stats += &decode.stats;
         let planned: u64 = engine.plan().gpus().map(|gpu| gpu.vram_bytes + gpu.context_bytes).sum();
         Ok(Report {
-            setting,
-            prompt_tok_s: speed(setting.prompt, &prompt),
-            decode_tok_s: speed(setting.generate, &decode),
-            window_ms: (setting.window.filter(|_| setting.generate > 0))
-                .map(|_| 1e3 * decode.time.as_secs_f64() / setting.generate as f64),
+            case,
+            prompt_tok_s: speed(case.prompt, &prompt),
+            decode_tok_s: speed(case.generate, &decode),
+            window_ms: (case.window.filter(|_| case.generate > 0))
+                .map(|_| 1e3 * decode.time.as_secs_f64() / case.generate as f64),
             peak_vram_mib: engine.vram_bytes()?.div_ceil(MIB),
             planned_vram_mib: planned.div_ceil(MIB),
             peak_ram_mib: varve_os::peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
-            machine,
+            run_info,
             stats,
             prompt_stats: prompt.stats,
             decode_stats: decode.stats,
@@ -133,7 +133,7 @@ impl<'a> Report<'a> {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Setting { prompt, generate, clients, window } = self.setting;
+        let BenchCase { prompt, generate, clients, window } = self.case;
         let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "n/a".to_owned());
         writeln!(f, "\n{clients} × ({prompt} prompt tokens + {generate} generated)")?;
         let phases = [

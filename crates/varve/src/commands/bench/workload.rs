@@ -8,7 +8,7 @@ use varve_engine::{Engine, KernelTime, Request, Sampling, Script, Stats, Summary
 
 /// The size of one measurement.
 #[derive(Clone, Copy, Serialize)]
-pub struct Setting {
+pub struct BenchCase {
     pub prompt: usize,
     pub generate: usize,
     pub clients: usize,
@@ -19,7 +19,7 @@ pub struct Setting {
 
 /// What reading the prompts, or generating, took.
 #[derive(Default)]
-pub struct Phase {
+pub struct PhaseResult {
     pub time: Duration,
     pub stats: Stats,
     /// Of all stages; empty unless the engine is profiling.
@@ -27,8 +27,8 @@ pub struct Phase {
 }
 
 pub struct Measurement {
-    pub prompt: Phase,
-    pub decode: Phase,
+    pub prompt: PhaseResult,
+    pub decode: PhaseResult,
 }
 
 /// A source of requests in which no run of tokens comes twice.
@@ -43,8 +43,11 @@ impl<'a> Workload<'a> {
     }
 
     /// More clients than the engine has slots take their turns in groups.
-    pub fn measure(&mut self, Setting { prompt, generate, clients, window }: Setting) -> Result<Measurement> {
-        let mut measurement = Measurement { prompt: Phase::default(), decode: Phase::default() };
+    pub fn measure(
+        &mut self,
+        BenchCase { prompt, generate, clients, window }: BenchCase,
+    ) -> Result<Measurement> {
+        let mut measurement = Measurement { prompt: PhaseResult::default(), decode: PhaseResult::default() };
         let slots = self.engine.spec().sequences;
         for first in (0..clients).step_by(slots) {
             let texts: Vec<_> =
@@ -67,7 +70,7 @@ impl<'a> Workload<'a> {
         given: usize,
         count: usize,
         window: Option<usize>,
-        phase: &mut Phase,
+        phase: &mut PhaseResult,
     ) -> Result<Vec<Summary>> {
         let vocabulary = self.engine.model().program.vocabulary() as u32;
         // Every draft differs from the token that is fed, and no step sees the drafts of the one before.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::{Report, Verdict, advise_if};
+use super::{Findings, Verdict, advise_if};
 use crate::home;
 
 const PAGE_BYTES: usize = 4096;
@@ -17,11 +17,11 @@ const SCATTERED_READS: usize = 100;
 const SLOW_READ_MS: f64 = 1.0;
 const LARGE_MODEL_GB: f64 = 75.0;
 
-pub fn check(report: &mut Report) -> Result<()> {
+pub fn check(findings: &mut Findings) -> Result<()> {
     let folder = home::folder().context("there is no folder for models; set VARVE_HOME")?;
     let free = varve_hub::free_bytes(&folder).unwrap_or(0) as f64 / 1e9;
     let small = "Flash-Next takes 58 to 111 GB: make room, or set VARVE_HOME to a larger disk";
-    report.add(
+    findings.add(
         "disk",
         format!("{free:.0} GB free for {}", folder.display()),
         advise_if(free < LARGE_MODEL_GB, small),
@@ -29,19 +29,19 @@ pub fn check(report: &mut Report) -> Result<()> {
 
     let outcome = write_probe(&folder).map(|probe| probe.and_then(time_reads));
     match outcome {
-        Err(error) => report.add(
+        Err(error) => findings.add(
             "  writing",
             error,
             Verdict::Fault("set VARVE_HOME to a folder that you may write to".into()),
         ),
-        Ok(Err(error)) => report.add(
+        Ok(Err(error)) => findings.add(
             "  speed",
             error,
             Verdict::Advice("this file system cannot be timed; a local SSD is best"),
         ),
         Ok(Ok((rate, wait))) => {
             let slow = "every token reads Flash-Next's n-gram table: set VARVE_HOME to an SSD";
-            report.add(
+            findings.add(
                 "  speed",
                 format!("{rate:.2} GB/s, {wait:.2} ms for a scattered read"),
                 advise_if(wait > SLOW_READ_MS, slow),

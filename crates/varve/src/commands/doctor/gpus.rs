@@ -3,8 +3,8 @@
 use anyhow::Result;
 use varve_gpu::driver::{self, Capability, CompilerChain, Context, GpuInfo, HostBuffer, Target};
 
-use super::{Report, Verdict, advise_if, self_test};
-use crate::machine::{GIB, Machine};
+use super::{Findings, Verdict, advise_if, self_test};
+use crate::system_info::{GIB, SystemInfo};
 
 const CHUNK_BYTES: usize = 64 << 20;
 /// Pinning stops here: past WSL's limit of 1 GiB, and short of troubling the system.
@@ -12,34 +12,36 @@ const PROBED_BYTES: u64 = 2 << 30;
 /// Below PCIe 3.0 x16 and 4.0 x8, in GB/s.
 const SLOW_PCIE: f64 = 9.0;
 
-pub fn check(machine: &Machine, with_self_test: bool, report: &mut Report) -> Result<()> {
+pub fn check(system: &SystemInfo, with_self_test: bool, findings: &mut Findings) -> Result<()> {
     let no_gpu = || match with_self_test {
         true => Verdict::Fault("--self-test needs a GPU".into()),
         false => Verdict::Advice("models run on the CPU; if the PC has an NVIDIA GPU, install its driver"),
     };
-    match (driver::driver_version(), &machine.gpus) {
+    match (driver::driver_version(), &system.gpus) {
         (_, Err(error)) => {
-            return report.add(
+            return findings.add(
                 "driver",
                 error,
                 Verdict::Fault("update the driver and restart the PC".into()),
             );
         }
-        (None, _) => return report.add("driver", driver::Error::NoDriver, no_gpu()),
-        (_, Ok(gpus)) if gpus.is_empty() => return report.add("driver", "it finds no GPU", no_gpu()),
-        (Some((major, minor)), _) => report.add("driver", format!("CUDA {major}.{minor}"), Verdict::Fine)?,
+        (None, _) => return findings.add("driver", driver::Error::NoDriver, no_gpu()),
+        (_, Ok(gpus)) if gpus.is_empty() => return findings.add("driver", "it finds no GPU", no_gpu()),
+        (Some((major, minor)), _) => {
+            findings.add("driver", format!("CUDA {major}.{minor}"), Verdict::Fine)?
+        }
     }
-    for gpu in machine.gpus() {
+    for gpu in system.gpus() {
         let topic = format!("GPU {}", gpu.index);
         if gpu.capability < Capability::OLDEST {
             let remedy = "the kernels need a V100 or an RTX 20 at least: use --gpu none";
-            report.add(
+            findings.add(
                 &topic,
                 format!("{}, capability {}", gpu.name, gpu.capability),
                 Verdict::Fault(remedy.into()),
             )?;
-        } else if let Err(error) = check_gpu(machine, gpu, &topic, with_self_test, report) {
-            report.add(
+        } else if let Err(error) = check_gpu(system, gpu, &topic, with_self_test, findings) {
+            findings.add(
                 &topic,
                 error,
                 Verdict::Fault("close other programs that use the GPU, and see what nvidia-smi says".into()),
@@ -50,16 +52,16 @@ pub fn check(machine: &Machine, with_self_test: bool, report: &mut Report) -> Re
 }
 
 fn check_gpu(
-    machine: &Machine,
+    system: &SystemInfo,
     gpu: &GpuInfo,
     topic: &str,
     with_self_test: bool,
-    report: &mut Report,
+    findings: &mut Findings,
 ) -> Result<()> {
     let context = Context::open(gpu.index)?;
     let [free, total] = <[u64; 2]>::from(context.memory()?).map(|bytes| bytes as f64 / GIB);
     let fact = format!("{}, capability {}, {free:.1} of {total:.1} GiB free", gpu.name, gpu.capability);
-    report.add(
+    findings.add(
         topic,
         fact,
         advise_if(total - free > 2.0, "what other programs hold is lost to the expert cache: close them"),
@@ -67,9 +69,9 @@ fn check_gpu(
 
     let rate = varve_gpu::pcie_rate(&context)? / 1e9;
     let slow = "a narrow PCIe link slows long prompts: put the GPU in the x16 slot next to the CPU";
-    report.add("  link", format!("{rate:.1} GB/s from RAM"), advise_if(rate < SLOW_PCIE, slow))?;
+    findings.add("  link", format!("{rate:.1} GB/s from RAM"), advise_if(rate < SLOW_PCIE, slow))?;
 
-    let wanted = (PROBED_BYTES.min(machine.available_ram_bytes / 2) as usize).div_ceil(CHUNK_BYTES);
+    let wanted = (PROBED_BYTES.min(system.available_ram_bytes / 2) as usize).div_ceil(CHUNK_BYTES);
     let pinned =
         (0..wanted).map_while(|_| HostBuffer::new(&context, CHUNK_BYTES).ok()).collect::<Vec<_>>().len();
     let fact = format!(
@@ -79,7 +81,7 @@ fn check_gpu(
     );
     let limited =
         "the GPU cannot fetch experts from the rest of RAM by itself; WSL has this limit, Linux does not";
-    report.add("  pinnable", fact, advise_if(pinned < wanted, limited))?;
+    findings.add("  pinnable", fact, advise_if(pinned < wanted, limited))?;
 
     // There is no cache here, so the compiler really runs.
     let compilers = CompilerChain::new(Target::Cubin(gpu.capability), None);
@@ -90,18 +92,22 @@ fn check_gpu(
     let compiler = match working {
         Ok(compiler) => compiler,
         Err(driver::Error::NoCompiler { reasons, .. }) => {
-            return report.add("  nvrtc", reasons, Verdict::Fault("run `varve doctor --fetch-nvrtc`".into()));
+            return findings.add(
+                "  nvrtc",
+                reasons,
+                Verdict::Fault("run `varve doctor --fetch-nvrtc`".into()),
+            );
         }
         Err(error) => return Err(error.into()),
     };
     let is_ptx = matches!(compiler.target(), Target::Ptx(_));
     let older =
         "this NVRTC is older than the GPU, so the driver translates PTX; a newer one may give faster kernels";
-    report.add("  nvrtc", format!("{compiler} compiles a kernel"), advise_if(is_ptx, older))?;
+    findings.add("  nvrtc", format!("{compiler} compiles a kernel"), advise_if(is_ptx, older))?;
     match with_self_test.then(|| self_test::run(gpu.index)) {
         None => Ok(()),
-        Some(Ok(fact)) => report.add("  self-test", fact, Verdict::Fine),
-        Some(Err(error)) => report.add(
+        Some(Ok(fact)) => findings.add("  self-test", fact, Verdict::Fine),
+        Some(Err(error)) => findings.add(
             "  self-test",
             error,
             Verdict::Fault("undo any overclocking; if it stays, report it with this output".into()),

@@ -11,7 +11,7 @@ use varve_cpu::Isa;
 use varve_engine::{GpuSelection, Model};
 use varve_gguf::Gguf;
 
-use crate::machine::{GIB, Machine};
+use crate::system_info::{GIB, SystemInfo};
 use crate::{loading, nvrtc};
 
 #[derive(clap::Args)]
@@ -34,11 +34,11 @@ enum Verdict {
 
 /// Prints findings as they come, since some take a while.
 #[derive(Default)]
-struct Report {
+struct Findings {
     faults: usize,
 }
 
-impl Report {
+impl Findings {
     fn add(&mut self, topic: &str, fact: impl std::fmt::Display, verdict: Verdict) -> Result<()> {
         let (mark, remedy) = match &verdict {
             Verdict::Fine => ("ok", None),
@@ -60,32 +60,32 @@ pub fn run(args: &Args) -> Result<()> {
     if args.fetch_nvrtc {
         nvrtc::provide(&GpuSelection::Auto, true)?;
     }
-    let (machine, mut report) = (Machine::survey()?, Report::default());
-    check_host(&machine, &mut report)?;
-    gpus::check(&machine, args.self_test, &mut report)?;
-    disk::check(&mut report)?;
-    check_models(&mut report)?;
-    ensure!(report.faults == 0, "faults found: {}", report.faults);
+    let (system, mut findings) = (SystemInfo::probe()?, Findings::default());
+    check_host(&system, &mut findings)?;
+    gpus::check(&system, args.self_test, &mut findings)?;
+    disk::check(&mut findings)?;
+    check_models(&mut findings)?;
+    ensure!(findings.faults == 0, "faults found: {}", findings.faults);
     Ok(())
 }
 
-fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
+fn check_host(system: &SystemInfo, findings: &mut Findings) -> Result<()> {
     let cpu = format!("{}, {} cores, {}", varve_cpu::cpu_model(), varve_cpu::physical_cores(), Isa::best());
     let slow = "without AVX2 the CPU's experts are slow: use --pcie-frac 1, and in a virtual machine pass the host's CPU through";
-    report.add("cpu", cpu, advise_if(Isa::supported().len() == 1, slow))?;
-    let [total, available] = [machine.ram_bytes, machine.available_ram_bytes].map(|bytes| bytes as f64 / GIB);
+    findings.add("cpu", cpu, advise_if(Isa::supported().len() == 1, slow))?;
+    let [total, available] = [system.ram_bytes, system.available_ram_bytes].map(|bytes| bytes as f64 / GIB);
     let crowded = "other programs hold over half of it: close them before a large model starts";
-    report.add(
+    findings.add(
         "ram",
         format!("{total:.0} GiB, {available:.0} available"),
         advise_if(available < total / 2.0, crowded),
     )
 }
 
-fn check_models(report: &mut Report) -> Result<()> {
+fn check_models(findings: &mut Findings) -> Result<()> {
     let models = loading::store()?.list();
     if models.is_empty() {
-        report.add(
+        findings.add(
             "models",
             "none has been pulled",
             Verdict::Advice("`varve list` shows which fit this PC"),
@@ -94,7 +94,7 @@ fn check_models(report: &mut Report) -> Result<()> {
     for held in models {
         let name = &held.entry.name;
         let Some(path) = &held.path else {
-            report.add(
+            findings.add(
                 "model",
                 format!("{name} is incomplete"),
                 Verdict::Advice("`varve pull` resumes it, `varve rm` removes it"),
@@ -109,8 +109,8 @@ fn check_models(report: &mut Report) -> Result<()> {
             Ok(())
         };
         match open() {
-            Ok(()) => report.add("model", format!("{name} opens"), Verdict::Fine)?,
-            Err(error) => report.add(
+            Ok(()) => findings.add("model", format!("{name} opens"), Verdict::Fine)?,
+            Err(error) => findings.add(
                 "model",
                 format!("{name}: {error}"),
                 Verdict::Fault(format!("`varve rm {name}`, then pull it again")),

@@ -16,12 +16,12 @@ type Logits = Vec<Vec<f32>>;
 /// A cache that is too small, and the routes of its misses.
 struct Misses {
     slots: usize,
-    link_share: f32,
+    pcie_frac: f32,
     prefetch: usize,
 }
 
-const SHARED: Misses = Misses { slots: 3, link_share: 0.5, prefetch: 0 };
-const FETCHED_AHEAD: Misses = Misses { slots: 9, link_share: 0.0, prefetch: 2 };
+const SHARED: Misses = Misses { slots: 3, pcie_frac: 0.5, prefetch: 0 };
+const FETCHED_AHEAD: Misses = Misses { slots: 9, pcie_frac: 0.0, prefetch: 2 };
 
 /// Describes the agreement, or fails with the first disagreement.
 pub fn run(gpu: usize) -> Result<String> {
@@ -52,12 +52,12 @@ pub fn run(gpu: usize) -> Result<String> {
 fn logits(blueprint: &Blueprint, gpus: GpuSelection, misses: Option<Misses>) -> Result<[Logits; 2]> {
     let mut options = Options::default();
     options.plan.gpus = gpus;
-    if let Some(Misses { slots, link_share, prefetch }) = misses {
+    if let Some(Misses { slots, pcie_frac, prefetch }) = misses {
         (options.plan.expert_cache, options.plan.pcie_frac, options.plan.prefetch) =
-            (Some(slots), Some(link_share), Some(prefetch));
+            (Some(slots), Some(pcie_frac), Some(prefetch));
     }
     (options.plan.max_context, options.plan.window) = (Some(TOKENS as usize), Some(1));
-    options.machine.kernel_cache = home::folder().map(|home| home.join("kernels"));
+    options.system.kernel_cache = home::folder().map(|home| home.join("kernels"));
     let engine = Engine::start(blueprint.model(), &options, &|_| {})?;
     let run = |feed| -> Result<Logits> {
         let tokens = (0..TOKENS).map(|index| index * index % 251).collect();

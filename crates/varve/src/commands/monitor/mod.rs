@@ -17,11 +17,11 @@ use serde_json::Value;
 use varve_server::monitor::Report;
 
 use crate::printable::printable;
-use crate::remote::{Remote, ServerArgs};
+use crate::server_client::{ServerArgs, ServerClient};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// How long a new report may wait for the keyboard's turn to end.
-const PATIENCE: Duration = Duration::from_millis(100);
+const KEY_POLL_TIME: Duration = Duration::from_millis(100);
 /// Of the one frame that a pipe gets.
 const PRINTED_AREA: Rect = Rect::new(0, 0, 110, 44);
 
@@ -32,15 +32,15 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let remote = args.server.remote()?;
-    let report = fetch(&remote)?;
+    let client = args.server.client()?;
+    let report = fetch(&client)?;
     if !io::stdout().is_terminal() {
         return Ok(io::stdout().write_all(as_text(&report, PRINTED_AREA).as_bytes())?);
     }
     // On a thread, so that the keys work while a server is slow to answer.
     let (sender, reports) = mpsc::channel();
     thread::spawn(move || {
-        while sender.send(fetch(&remote)).is_ok() {
+        while sender.send(fetch(&client)).is_ok() {
             thread::sleep(PERIOD);
         }
     });
@@ -49,10 +49,10 @@ pub fn run(args: &Args) -> Result<()> {
     outcome.context("cannot use the terminal")
 }
 
-fn fetch(remote: &Remote) -> Result<Report> {
-    let (url, body) = (&remote.url, remote.get("/monitor")?);
+fn fetch(client: &ServerClient) -> Result<Report> {
+    let (url, body) = (&client.url, client.get("/monitor")?);
     let mut body: Value = serde_json::from_slice(&body).unwrap_or_default();
-    disarm(&mut body);
+    strip_control_characters(&mut body);
     if let Some(message) = body["error"]["message"].as_str() {
         bail!("the server at {url} refuses /monitor: {message}");
     }
@@ -61,11 +61,11 @@ fn fetch(remote: &Remote) -> Result<Report> {
 }
 
 /// Names come from a model's file, by way of a server.
-fn disarm(value: &mut Value) {
+fn strip_control_characters(value: &mut Value) {
     match value {
         Value::String(text) => *text = printable(text).replace(['\n', '\t'], " "),
-        Value::Array(items) => items.iter_mut().for_each(disarm),
-        Value::Object(fields) => fields.values_mut().for_each(disarm),
+        Value::Array(items) => items.iter_mut().for_each(strip_control_characters),
+        Value::Object(fields) => fields.values_mut().for_each(strip_control_characters),
         _ => {}
     }
 }
@@ -85,7 +85,7 @@ fn watch(
             terminal
                 .draw(|frame| panels::draw(&report, trouble.as_deref(), frame.area(), frame.buffer_mut()))?;
         }
-        if event::poll(PATIENCE)? {
+        if event::poll(KEY_POLL_TIME)? {
             match event::read()? {
                 Event::Key(key) if matches!(key.code, KeyCode::Char('q') | KeyCode::Esc) => return Ok(()),
                 Event::Key(key)

@@ -5,11 +5,11 @@ use std::fmt::{Display, Formatter, Result};
 use indicatif::HumanCount;
 use varve_engine::{GpuPlan, Hardware, Plan};
 
-use crate::machine::GIB;
+use crate::system_info::GIB;
 
 /// Characters of a bar for all of a place.
 const BAR_WIDTH: usize = 20;
-const LEAST_SHOWN_BYTES: u64 = 50 << 20;
+const MIN_SHOWN_BYTES: u64 = 50 << 20;
 
 pub struct Map<'a> {
     pub name: &'a str,
@@ -20,19 +20,19 @@ pub struct Map<'a> {
 }
 
 /// Something in a place: its name, its bytes and a remark.
-type Part = (&'static str, u64, String);
+type MapRow = (&'static str, u64, String);
 
 fn count(number: usize) -> HumanCount {
     HumanCount(number as u64)
 }
 
 /// Tiny parts are left out.
-fn place(out: &mut Formatter, title: &str, parts: &[Part]) -> Result {
+fn write_tier(out: &mut Formatter, title: &str, parts: &[MapRow]) -> Result {
     let total: u64 = parts.iter().map(|part| part.1).sum();
     if total > 0 {
         writeln!(out, "\n{title}: {:.1} GiB", total as f64 / GIB)?;
     }
-    for (name, bytes, remark) in parts.iter().filter(|part| part.1 > LEAST_SHOWN_BYTES.min(total / 100)) {
+    for (name, bytes, remark) in parts.iter().filter(|part| part.1 > MIN_SHOWN_BYTES.min(total / 100)) {
         let bar = "█".repeat(((*bytes as f64 / total as f64 * BAR_WIDTH as f64).round() as usize).max(1));
         let line = format!("  {name:20}{:6.1}  {bar:BAR_WIDTH$}  {remark}", *bytes as f64 / GIB);
         writeln!(out, "{}", line.trim_end())?;
@@ -63,7 +63,7 @@ impl Map<'_> {
                 ("driver and tables", rest, String::new()),
             ];
             let (first, last) = (layers.start, layers.end - 1);
-            place(
+            write_tier(
                 out,
                 &format!("GPU {index}, {name}, {pcie:.1} GB/s PCIe link, layers {first} to {last}"),
                 &parts,
@@ -82,12 +82,12 @@ impl Map<'_> {
             ("streamed KV", sum(|gpu| gpu.host_kv_bytes), "once every page is in use".to_owned()),
             ("conversations", self.plan.conversation_bytes, "once the cache is full".to_owned()),
         ];
-        place(out, "RAM", &in_ram)?;
+        write_tier(out, "RAM", &in_ram)?;
         let on_disk = [
             ("experts", sum(|gpu| gpu.file_bytes), "the coldest, read when they are used".to_owned()),
             ("lookup tables", self.plan.table_bytes, "a token reads a few rows".to_owned()),
         ];
-        place(out, "SSD", &on_disk)
+        write_tier(out, "SSD", &on_disk)
     }
 
     fn speeds(&self, out: &mut Formatter) -> Result {

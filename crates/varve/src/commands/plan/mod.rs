@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use varve_engine::{CpuRates, Gpu, GpuSelection, Hardware, Model, Options, Plan};
 
 use crate::loading::{self, ModelArg};
-use crate::machine::GIB;
 use crate::options::{EngineArgs, positive};
+use crate::system_info::GIB;
 pub use map::roughly;
 
 #[derive(clap::Args)]
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// This PC, with what is assumed in place of its own parts.
 fn hardware(args: &Args, options: &Options) -> Result<Hardware> {
-    if let Some(file) = options.machine.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
+    if let Some(file) = options.system.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
         fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
     }
     let mut own = options.clone();

@@ -11,9 +11,9 @@ use crate::images::Images;
 use crate::printable;
 
 /// How a prompt ends when the answer starts inside the model's reasoning.
-const OPEN_THOUGHT: &str = "<think>\n";
+const THINK_START: &str = "<think>\n";
 
-pub struct Answerer<'a> {
+pub struct AnswerPrinter<'a> {
     pub engine: Engine,
     pub tokenizer: &'a Tokenizer,
     /// Those of the first message.
@@ -22,12 +22,12 @@ pub struct Answerer<'a> {
     pub request: Request,
 }
 
-impl Answerer<'_> {
+impl AnswerPrinter<'_> {
     /// Gives the answer's tokens. `started` is handed the means to cut the answer short.
     pub fn answer(&self, mut prompt: Vec<u32>, started: impl FnOnce(Canceller)) -> Result<Vec<u32>> {
         // The tag that the prompt opened is shown, so that the reader knows reasoning from reply.
-        let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(OPEN_THOUGHT.len())..]);
-        let opening = if ending.ends_with(OPEN_THOUGHT) { OPEN_THOUGHT } else { "" };
+        let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(THINK_START.len())..]);
+        let opening = if ending.ends_with(THINK_START) { THINK_START } else { "" };
         let Request { sampling, max_tokens, stop_tokens, .. } = &self.request;
         let (sampling, stop_tokens) = (sampling.clone(), stop_tokens.clone());
         let images = self.images.place(&mut prompt)?;
@@ -39,16 +39,19 @@ impl Answerer<'_> {
         })?;
         started(response.canceller());
 
-        let (mut tokens, mut text, mut reading) = (Vec::new(), Utf8Stream::default(), Some(Progress::new()));
+        let (mut tokens, mut text, mut prefill_bar) =
+            (Vec::new(), Utf8Stream::default(), Some(Progress::new()));
         let mut out = printable::stdout();
         let mut print = |text: &str| out.write_all(text.as_bytes()).and_then(|()| out.flush());
         for event in response {
             match event? {
                 Event::Prompt { done, total } => {
-                    reading.iter().for_each(|bar| bar.show("reading the prompt", done as u64, total as u64));
+                    prefill_bar
+                        .iter()
+                        .for_each(|bar| bar.show("reading the prompt", done as u64, total as u64));
                 }
                 Event::Token { token, .. } => {
-                    if reading.take().is_some() {
+                    if prefill_bar.take().is_some() {
                         print(opening)?;
                     }
                     if self.tokenizer.kind(token) != TokenKind::Control {
@@ -57,7 +60,7 @@ impl Answerer<'_> {
                     tokens.push(token);
                 }
                 Event::Finished(summary) => {
-                    drop(reading);
+                    drop(prefill_bar);
                     print(&(text.finish() + "\n"))?;
                     report(&summary);
                     return Ok(tokens);

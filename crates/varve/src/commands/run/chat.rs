@@ -10,8 +10,8 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use varve_engine::{Canceller, Error};
 
-use super::answer::Answerer;
-use super::turns::Turns;
+use super::answer::AnswerPrinter;
+use super::history::ChatHistory;
 
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves.";
 /// What a shell reports for a process that Ctrl-C ended.
@@ -26,7 +26,7 @@ fn swap_canceller(canceller: Option<Canceller>) -> Option<Canceller> {
     std::mem::replace(&mut CANCELLER.lock().unwrap_or_else(PoisonError::into_inner), canceller)
 }
 
-pub fn run(answerer: &Answerer, mut turns: Turns) -> Result<()> {
+pub fn run(printer: &AnswerPrinter, mut history: ChatHistory) -> Result<()> {
     let interrupt = || match swap_canceller(None) {
         Some(canceller) => canceller.cancel(),
         None => std::process::exit(INTERRUPTED),
@@ -37,7 +37,7 @@ pub fn run(answerer: &Answerer, mut turns: Turns) -> Result<()> {
     let mut editor = DefaultEditor::with_config(config).context("cannot use the terminal")?;
     // There is nothing to complete, and a tab in pasted text must not be lost.
     editor.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "\t".into()));
-    tracing::info!("{}. {HELP}", answerer.engine.model().name);
+    tracing::info!("{}. {HELP}", printer.engine.model().name);
     loop {
         let line = match editor.readline("> ") {
             Ok(line) => line,
@@ -54,9 +54,9 @@ pub fn run(answerer: &Answerer, mut turns: Turns) -> Result<()> {
         match line.trim() {
             "" => {}
             "/exit" | "/quit" | "/bye" => return Ok(()),
-            "/clear" => turns.clear(),
+            "/clear" => history.clear(),
             "/help" => tracing::info!("{HELP}"),
-            _ => take_turn(answerer, &mut turns, &line)?,
+            _ => take_turn(printer, &mut history, &line)?,
         }
     }
 }
@@ -67,8 +67,8 @@ fn discard_pending_input() -> io::Result<()> {
     terminal::disable_raw_mode()
 }
 
-fn take_turn(answerer: &Answerer, turns: &mut Turns, message: &str) -> Result<()> {
-    let prompt = match turns.prompt(message, answerer.tokenizer) {
+fn take_turn(printer: &AnswerPrinter, history: &mut ChatHistory, message: &str) -> Result<()> {
+    let prompt = match history.prompt(message, printer.tokenizer) {
         Ok(prompt) => prompt,
         // One message that the template refuses should not cost the conversation.
         Err(error) => {
@@ -76,10 +76,10 @@ fn take_turn(answerer: &Answerer, turns: &mut Turns, message: &str) -> Result<()
             return Ok(());
         }
     };
-    let answer = answerer.answer(prompt.tokens.clone(), |canceller| drop(swap_canceller(Some(canceller))));
+    let answer = printer.answer(prompt.tokens.clone(), |canceller| drop(swap_canceller(Some(canceller))));
     swap_canceller(None);
     match answer {
-        Ok(answer) => turns.record(message, prompt, &answer, answerer.tokenizer),
+        Ok(answer) => history.record(message, prompt, &answer, printer.tokenizer),
         Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
             tracing::error!("{error}, or /clear the conversation");
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::saved_text;
+use crate::text_file;
 
 /// A pipe that stays open for longer than this may have been inherited by accident.
 const EXPLAIN_WAIT_AFTER: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ pub fn message(prompt: Option<&str>) -> Result<Option<String>> {
 
 /// All of standard input, which must not be empty.
 pub fn whole_input() -> Result<String> {
-    let text = saved_text::read(None)?;
+    let text = text_file::read(None)?;
     ensure!(!text.is_empty(), "standard input is empty; give a PROMPT, or start a chat from a terminal");
     Ok(text)
 }
@@ -41,7 +41,7 @@ fn read_pipe() -> Result<String> {
             );
         }
     });
-    let text = saved_text::read(None);
+    let text = text_file::read(None);
     drop(done);
     text
 }

@@ -2,9 +2,9 @@
 
 mod answer;
 mod chat;
+mod chat_args;
+mod history;
 mod input;
-mod settings;
-mod turns;
 
 use anyhow::Result;
 use varve_engine::Model;
@@ -13,9 +13,9 @@ use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 use crate::images::ImageArgs;
 use crate::loading::{self, ModelArg};
 use crate::options::EngineArgs;
-use answer::Answerer;
-use settings::{ChatArgs, SamplingArgs};
-use turns::Turns;
+use answer::AnswerPrinter;
+use chat_args::{ChatArgs, SamplingArgs};
+use history::ChatHistory;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,23 +49,23 @@ pub fn run(args: &Args) -> Result<()> {
     let images = args.images.read(&args.model, &mut model, &mut options)?;
     let tokenizer = &Tokenizer::load(gguf.metadata())?;
     let shown = images.count();
-    let turns = || {
+    let history = || {
         let format = ChatFormat::new(ChatTemplate::load(gguf.metadata())?, tokenizer);
-        format.map(|format| Turns::new(format, args.chat.opening(), shown))
+        format.map(|format| ChatHistory::new(format, args.chat.opening(), shown))
     };
 
     let Some(message) = message else {
-        let turns = turns()?;
-        let mut trial = turns.prompt("Hello", tokenizer)?;
+        let history = history()?;
+        let mut trial = history.prompt("Hello", tokenizer)?;
         images.place(&mut trial.tokens)?;
         let request = args.sampling.request(&model, !trial.opens_reasoning)?;
         let engine = loading::start_engine(model, &options)?;
-        return chat::run(&Answerer { engine, tokenizer, images, request }, turns);
+        return chat::run(&AnswerPrinter { engine, tokenizer, images, request }, history);
     };
     let (prompt, is_plain_chat) = if args.raw {
         (tokenizer.encode_prompt(&message), false)
     } else {
-        let prompt = turns()?.prompt(&message, tokenizer)?;
+        let prompt = history()?.prompt(&message, tokenizer)?;
         (prompt.tokens, !prompt.opens_reasoning)
     };
     let request = args.sampling.request(&model, is_plain_chat)?;
@@ -74,6 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(max_tokens) = args.sampling.max_tokens {
         loading::fit_context(&mut options, &model, grown.len() + max_tokens);
     }
-    let answerer = Answerer { engine: loading::start_engine(model, &options)?, tokenizer, images, request };
-    answerer.answer(prompt, |_| {}).map(drop)
+    let printer =
+        AnswerPrinter { engine: loading::start_engine(model, &options)?, tokenizer, images, request };
+    printer.answer(prompt, |_| {}).map(drop)
 }

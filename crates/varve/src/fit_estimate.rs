@@ -6,17 +6,17 @@ use varve_hub::Entry;
 
 use crate::commands::plan::roughly;
 use crate::home;
-use crate::machine::{GIB, Machine};
+use crate::system_info::{GIB, SystemInfo};
 
 /// RAM for the system and for varve's own buffers, beside a model on the CPU.
 const SPARE_RAM_BYTES: u64 = 4 << 30;
 
 /// The PC with nothing else running, so that an open browser or a running server changes no verdict.
-pub struct Outlook(Hardware);
+pub struct FitEstimator(Hardware);
 
 /// Where a model would run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fit {
+pub enum Placement {
     Gpu,
     GpuAndRam,
     /// So many GiB of experts are left to the file.
@@ -27,31 +27,31 @@ pub enum Fit {
 }
 
 /// What is expected of one model.
-pub struct Prospect {
-    pub fit: Fit,
+pub struct FitEstimate {
+    pub fit: Placement,
     plan: Plan,
 }
 
-impl Outlook {
-    pub fn of(machine: &Machine) -> Result<Self> {
+impl FitEstimator {
+    pub fn of(system: &SystemInfo) -> Result<Self> {
         let mut options = Options::default();
-        options.machine.rates_file = home::rates_file();
+        options.system.rates_file = home::rates_file();
         let mut hardware = varve_engine::survey(&options).or_else(|error| {
             tracing::warn!("the estimates leave the GPUs out: {error}");
             options.plan.gpus = GpuSelection::None;
             varve_engine::survey(&options)
         })?;
-        hardware.ram_bytes = machine.ram_bytes;
+        hardware.ram_bytes = system.ram_bytes;
         for gpu in &mut hardware.gpus {
             let total =
-                machine.gpus().iter().find(|info| info.index == gpu.index).map(|info| info.total_bytes);
+                system.gpus().iter().find(|info| info.index == gpu.index).map(|info| info.total_bytes);
             gpu.free_bytes = total.map_or(gpu.free_bytes, |total| total - gpu.context_bytes);
         }
-        Ok(Outlook(hardware))
+        Ok(FitEstimator(hardware))
     }
 
     /// As a server with `options`, or on the CPU if the GPUs are too small. `None` for a model of unknown shape.
-    pub fn prospect(&self, entry: &Entry, options: &Options) -> Option<Prospect> {
+    pub fn estimate(&self, entry: &Entry, options: &Options) -> Option<FitEstimate> {
         let model = Model::load(&entry.outline().filter(|_| !entry.is_extra)?).ok()?;
         let mut options = options.clone();
         options.plan.concurrent = true;
@@ -59,36 +59,36 @@ impl Outlook {
             options.plan.gpus = GpuSelection::None;
             varve_engine::plan(model, &self.0, &options)
         });
-        plan.ok().map(|plan| Prospect { fit: self.fit(&plan), plan })
+        plan.ok().map(|plan| FitEstimate { fit: self.fit(&plan), plan })
     }
 
-    fn fit(&self, plan: &Plan) -> Fit {
+    fn fit(&self, plan: &Plan) -> Placement {
         let (on_file, needed) =
             (plan.gpus().map(|gpu| gpu.file_bytes).sum::<u64>(), plan.cpu_weight_bytes + SPARE_RAM_BYTES);
         match plan.gpus().count() {
             0 if needed.min(2 * plan.cpu_weight_bytes) > self.0.ram_bytes => {
-                Fit::ShortOfRam(needed as f64 / GIB)
+                Placement::ShortOfRam(needed as f64 / GIB)
             }
-            0 => Fit::Cpu,
-            _ if on_file > 0 => Fit::GpuAndDisk(on_file as f64 / GIB),
-            _ if plan.gpus().any(|gpu| gpu.ram_bytes > 0) => Fit::GpuAndRam,
-            _ => Fit::Gpu,
+            0 => Placement::Cpu,
+            _ if on_file > 0 => Placement::GpuAndDisk(on_file as f64 / GIB),
+            _ if plan.gpus().any(|gpu| gpu.ram_bytes > 0) => Placement::GpuAndRam,
+            _ => Placement::Gpu,
         }
     }
 }
 
-impl Prospect {
+impl FitEstimate {
     pub fn is_on_cpu(&self) -> bool {
         self.plan.gpus().count() == 0
     }
 
     pub fn verdict(&self) -> String {
         match self.fit {
-            Fit::Gpu => "fits in VRAM".into(),
-            Fit::GpuAndRam => "fits VRAM and RAM".into(),
-            Fit::GpuAndDisk(gib) => format!("{:.0} GiB from the SSD", gib.ceil()),
-            Fit::Cpu => "runs on the CPU".into(),
-            Fit::ShortOfRam(gib) => format!("needs {:.0} GiB of RAM", gib.ceil()),
+            Placement::Gpu => "fits in VRAM".into(),
+            Placement::GpuAndRam => "fits VRAM and RAM".into(),
+            Placement::GpuAndDisk(gib) => format!("{:.0} GiB from the SSD", gib.ceil()),
+            Placement::Cpu => "runs on the CPU".into(),
+            Placement::ShortOfRam(gib) => format!("needs {:.0} GiB of RAM", gib.ceil()),
         }
     }
 
@@ -108,7 +108,7 @@ mod tests {
         let verdict = |(gpu, vram_gib, ram_gib): (&str, u64, u64)| {
             let mut hardware = Hardware::typical(6, ram_gib << 30);
             hardware.gpus.push(varve_engine::Gpu { free_bytes: vram_gib << 30, ..gpu.parse().unwrap() });
-            Outlook(hardware).prospect(entry, &Options::default()).unwrap().verdict()
+            FitEstimator(hardware).estimate(entry, &Options::default()).unwrap().verdict()
         };
         let pcs = [
             ("h100", 79, 16),

@@ -5,7 +5,7 @@ use varve_text::{
     Role, Tokenizer,
 };
 
-pub struct Turns {
+pub struct ChatHistory {
     format: ChatFormat,
     conversation: Conversation,
     /// The messages that were there before the first turn.
@@ -16,10 +16,10 @@ pub struct Turns {
     seen: Vec<u32>,
 }
 
-impl Turns {
+impl ChatHistory {
     pub fn new(format: ChatFormat, opening: Conversation, images: usize) -> Self {
         let opening_messages = opening.messages.len();
-        Turns { format, conversation: opening, opening_messages, images, seen: Vec::new() }
+        ChatHistory { format, conversation: opening, opening_messages, images, seen: Vec::new() }
     }
 
     /// The prompt for the user's next message, which is not recorded yet.
@@ -41,8 +41,8 @@ impl Turns {
         let mut parser =
             AnswerParser::new(AnswerOptions { starts_thinking, may_think, ..AnswerOptions::default() });
         let mut reply = Message::new(Role::Assistant, "");
-        for piece in [parser.push(&tokenizer.decode(answer)), parser.finish()].concat() {
-            match piece {
+        for delta in [parser.push(&tokenizer.decode(answer)), parser.finish()].concat() {
+            match delta {
                 AnswerDelta::Reasoning(text) => reply.reasoning += &text,
                 AnswerDelta::Text(text) => reply.text += &text,
                 AnswerDelta::Call(_) | AnswerDelta::Arguments(_) | AnswerDelta::CallEnd => {}
@@ -84,12 +84,12 @@ mod tests {
 
     const TURNS: &str = "{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}";
 
-    fn start(template: &str) -> (Turns, Tokenizer) {
+    fn start(template: &str) -> (ChatHistory, Tokenizer) {
         let opening =
             Conversation { messages: vec![Message::new(Role::System, "S")], ..Conversation::default() };
         let tokenizer = Tokenizer::load(&Blueprint::granitemoe().file().metadata).unwrap();
         let format = ChatFormat::new(ChatTemplate::parse(template).unwrap(), &tokenizer).unwrap();
-        (Turns::new(format, opening, 0), tokenizer)
+        (ChatHistory::new(format, opening, 0), tokenizer)
     }
 
     #[test]

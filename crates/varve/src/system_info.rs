@@ -5,17 +5,17 @@ use varve_gpu::driver::{self, GpuInfo};
 
 pub const GIB: f64 = (1u64 << 30) as f64;
 
-pub struct Machine {
+pub struct SystemInfo {
     pub ram_bytes: u64,
     pub available_ram_bytes: u64,
     pub gpus: driver::Result<Vec<GpuInfo>>,
 }
 
-impl Machine {
-    pub fn survey() -> Result<Self> {
+impl SystemInfo {
+    pub fn probe() -> Result<Self> {
         let ram_bytes = varve_os::installed_ram_bytes().context("cannot ask the system for its memory")?;
         let available_ram_bytes = varve_os::available_ram_bytes().unwrap_or(ram_bytes);
-        Ok(Machine { ram_bytes, available_ram_bytes, gpus: driver::gpus() })
+        Ok(SystemInfo { ram_bytes, available_ram_bytes, gpus: driver::gpus() })
     }
 
     pub fn gpus(&self) -> &[GpuInfo] {
@@ -23,7 +23,7 @@ impl Machine {
     }
 }
 
-impl std::fmt::Display for Machine {
+impl std::fmt::Display for SystemInfo {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (cores, ram) = (varve_cpu::physical_cores(), self.ram_bytes as f64 / GIB);
         write!(f, "{}, {cores} cores; {ram:.0} GiB of RAM", varve_cpu::cpu_model())?;

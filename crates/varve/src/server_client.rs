@@ -27,7 +27,7 @@ pub struct ServerArgs {
     config: Option<PathBuf>,
 }
 
-pub struct Remote {
+pub struct ServerClient {
     /// Without any password or query, so that it may be shown.
     pub url: String,
     pub key: Option<String>,
@@ -36,7 +36,7 @@ pub struct Remote {
 }
 
 impl ServerArgs {
-    pub fn remote(&self) -> Result<Remote> {
+    pub fn client(&self) -> Result<ServerClient> {
         let (base, saved_keys) = match &self.url {
             Some(url) => (
                 server_url(url)
@@ -49,7 +49,7 @@ impl ServerArgs {
             let key = keys.split(',').map(str::trim).find(|key| !key.is_empty());
             key.map(str::to_owned).context("an API key cannot be empty")
         };
-        Ok(Remote {
+        Ok(ServerClient {
             url: base.to_string(),
             key: self.api_key.clone().or(saved_keys).map(first_key).transpose()?,
             base,
@@ -87,7 +87,7 @@ fn server_url(text: &str) -> Result<BaseUrl, String> {
     BaseUrl::new(url)
 }
 
-impl Remote {
+impl ServerClient {
     /// The body, whatever the status, unless the key is refused.
     pub fn get(&self, path: &str) -> Result<Vec<u8>> {
         let mut request = self.client.get(self.base.with_secrets(self.base.join(path)));

@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::chart::{Panel, chart};
-use super::report::{Machine, Report};
-use super::workload::Setting;
+use super::report::{Report, RunInfo};
+use super::workload::BenchCase;
 use crate::console::expert_routes;
 
 const FORMAT_VERSION: u32 = 1;
@@ -16,10 +16,10 @@ pub fn create_folder(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {}", folder.display()))
 }
 
-pub fn write(folder: &Path, machine: &Machine, reports: &[Report]) -> Result<()> {
+pub fn write(folder: &Path, run_info: &RunInfo, reports: &[Report]) -> Result<()> {
     let panel = |title, speed: fn(&Report) -> Option<f64>| Panel {
         title,
-        bars: reports.iter().filter_map(|report| Some((label(report.setting), speed(report)?))).collect(),
+        bars: reports.iter().filter_map(|report| Some((label(report.case), speed(report)?))).collect(),
     };
     let panels = [
         panel("Prompt, tok/s", |report| report.prompt_tok_s),
@@ -27,9 +27,9 @@ pub fn write(folder: &Path, machine: &Machine, reports: &[Report]) -> Result<()>
     ];
     let json = serde_json::json!({ "format_version": FORMAT_VERSION, "measurements": reports });
     let files = [
-        ("report.md", markdown(machine, reports)),
+        ("report.md", markdown(run_info, reports)),
         ("report.json", format!("{json:#}\n")),
-        ("report.svg", chart(&format!("varve: {}", machine.model), &panels)),
+        ("report.svg", chart(&format!("varve: {}", run_info.model), &panels)),
     ];
     files.into_iter().try_for_each(|(name, text)| {
         let path = folder.join(name);
@@ -37,18 +37,18 @@ pub fn write(folder: &Path, machine: &Machine, reports: &[Report]) -> Result<()>
     })
 }
 
-fn label(Setting { prompt, clients, window, .. }: Setting) -> String {
+fn label(BenchCase { prompt, clients, window, .. }: BenchCase) -> String {
     let window = window.map(|rows| format!(", {rows} rows")).unwrap_or_default();
     format!("{clients} × {prompt} tokens{window}")
 }
 
-fn markdown(machine: &Machine, reports: &[Report]) -> String {
+fn markdown(run_info: &RunInfo, reports: &[Report]) -> String {
     let speed = |speed: Option<f64>| speed.map_or("n/a".to_owned(), |speed| format!("{speed:.1}"));
     let row = |report: &Report| {
         format!(
             "| {} | {} | {} | {} | {} | {} | {} |\n",
-            label(report.setting),
-            report.setting.generate,
+            label(report.case),
+            report.case.generate,
             speed(report.prompt_tok_s),
             speed(report.decode_tok_s),
             expert_routes(&report.decode_stats),
@@ -57,7 +57,7 @@ fn markdown(machine: &Machine, reports: &[Report]) -> String {
         )
     };
     format!(
-        "# varve benchmark\n\n```text\n{machine}\n```\n\n\
+        "# varve benchmark\n\n```text\n{run_info}\n```\n\n\
          | Clients × prompt | Generated | Prompt tok/s | Decode tok/s | Experts in decode | VRAM MiB | RAM MiB |\n\
          |---|--:|--:|--:|---|--:|--:|\n{}\n\
          The tokens are random, so no draft is accepted. Speeds are totals over the clients.\n\n\
