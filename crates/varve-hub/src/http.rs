@@ -1,21 +1,18 @@
 //! Requests to a hub: credentials, redirects, refusals and retries.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+
 use std::thread;
 use std::time::Duration;
 
-use reqwest::blocking::{Client, Response};
+use reqwest::blocking::Response;
 use reqwest::header::{self, HeaderMap};
-use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 
-use crate::address::is_local;
-use crate::proxy::{proxy_for, unusable_proxy_variable};
+use crate::clients::root_cause;
+use crate::proxy::proxy_for;
 use crate::{BaseUrl, Error, Hub, Result, redact_urls};
 
-/// The longest wait for a connection or for more bytes; a download as a whole has no limit.
-const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// Attempts in a row that may fail without gaining a byte.
 const MAX_ATTEMPTS: u32 = 5;
 /// The longest wait that is obeyed, in seconds: one window of Hugging Face's limits.
@@ -35,35 +32,6 @@ pub(crate) type Attempt<T> = std::result::Result<T, Failure>;
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Failure::Permanent(error)
-    }
-}
-
-/// Each client is built on first use, because that loads the system's certificates.
-#[derive(Default)]
-pub(crate) struct Clients {
-    /// For this computer, which is never reached through a proxy.
-    local: OnceLock<reqwest::Result<Client>>,
-    remote: OnceLock<reqwest::Result<Client>>,
-}
-
-impl Clients {
-    fn for_url(&self, url: &Url) -> Result<&Client> {
-        if let Some(variable) = unusable_proxy_variable(url) {
-            return Err(Error::Setting(format!(
-                "{variable} must be a proxy's address that starts with http://, https://, socks5://, socks5h://, \
-                 socks4:// or socks4a://"
-            )));
-        }
-        let builder = || {
-            let agent = concat!("varve/", env!("CARGO_PKG_VERSION"));
-            Client::builder().user_agent(agent).timeout(READ_TIMEOUT).redirect(Policy::none())
-        };
-        let client = if is_local(url) {
-            self.local.get_or_init(|| builder().no_proxy().build())
-        } else {
-            self.remote.get_or_init(|| builder().build())
-        };
-        client.as_ref().map_err(|cause| Error::download(url.as_str(), root_cause(cause)))
     }
 }
 
@@ -216,11 +184,6 @@ pub(crate) fn header_text<'a>(response: &'a Response, header: &str) -> Option<&'
 
 pub(crate) fn transient(error: impl std::error::Error) -> Failure {
     Failure::Transient(root_cause(&error), Duration::ZERO)
-}
-
-/// The outer errors of an HTTP client only say that a request failed.
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| redact_urls(&error.to_string()), root_cause)
 }
 
 #[cfg(test)]

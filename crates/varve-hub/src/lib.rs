@@ -6,6 +6,7 @@
 mod address;
 mod catalogue;
 mod checksums;
+mod clients;
 mod download;
 mod error;
 mod files;
@@ -13,6 +14,7 @@ mod headers;
 mod http;
 mod hub;
 mod import;
+mod lookup;
 mod nvrtc;
 mod outlines;
 mod partial_file;

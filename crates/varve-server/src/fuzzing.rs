@@ -9,12 +9,12 @@ use varve_engine::{Finish, Logprobs, Summary};
 
 use crate::caller::Caller;
 use crate::error::ApiResult;
-use crate::http::{self, body};
 use crate::prepare::{PreparedRequest, TokenizedJob, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::{Event, Progress, Reply};
 use crate::state::ServerState;
 use crate::{Config, ModelOpener};
+use crate::{http, request_body};
 
 /// Runs a future from code that has no runtime.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -47,7 +47,7 @@ impl Server {
 
     /// Answers a body in each API as if the model wrote its member `answer`. Gives the number that accept it.
     pub fn rehearse(&self, bytes: &[u8]) -> usize {
-        let Ok(body) = body::parse(bytes) else { return 0 };
+        let Ok(body) = request_body::parse(bytes) else { return 0 };
         let apis = [
             Self::answer::<ChatCompletions>,
             Self::answer::<Completions>,

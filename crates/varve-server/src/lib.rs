@@ -14,6 +14,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod generation;
+mod grammar_limits;
 mod http;
 mod images;
 mod job;
@@ -23,7 +24,9 @@ pub mod monitor;
 mod output_processor;
 mod prepare;
 mod protocols;
+mod recent_requests;
 mod reply;
+mod request_body;
 pub mod sandbox;
 mod served_model;
 mod signals;
@@ -39,16 +42,12 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::{runtime, select, time};
-use varve_engine::{Loading, Model};
-use varve_gguf::Gguf;
 
 pub use config::Config;
 pub use error::Error;
 use signals::Signals;
+pub use state::ModelOpener;
 use state::ServerState;
-
-/// Opens the model's file and loads the model with its vision encoder, reporting how far a download has come.
-pub type ModelOpener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
 
 /// For the last words of requests that are ended by force to reach their clients.
 const FINAL_FLUSH_TIME: Duration = Duration::from_secs(1);

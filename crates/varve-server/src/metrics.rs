@@ -8,8 +8,7 @@ use std::time::Duration;
 use varve_engine::{Stats, Status};
 
 use crate::error::ApiError;
-use crate::monitor::FinishedRequest;
-use crate::monitor::recent::Recent;
+use crate::recent_requests::{FinishedRequest, Recent};
 use crate::reply::Outcome;
 
 /// Upper bounds of the histograms' buckets, in seconds.

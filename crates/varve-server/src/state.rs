@@ -4,16 +4,24 @@ use std::future;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use axum::extract::State;
 use axum::http::StatusCode;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::{select, task, time};
 use varve_engine::{CacheSalt, Engine, Loading, Machine, Model};
+use varve_gguf::Gguf;
 
 use crate::engine_holder::{EngineHolder, ModelState};
 use crate::error::{ApiError, ApiResult};
 use crate::metrics::Metrics;
 use crate::served_model::ServedModel;
-use crate::{Config, Error, ModelOpener};
+use crate::{Config, Error};
+
+/// Opens the model's file and loads the model with its vision encoder, reporting how far a download has come.
+pub type ModelOpener = Box<dyn FnOnce(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send>;
+
+/// The extractor through which a route gets the state.
+pub type SharedState = State<Arc<ServerState>>;
 
 /// Memory that is returned must be faulted in again, so a busy server returns it only this often.
 const RETURN_MEMORY_AFTER: Duration = Duration::from_secs(2);

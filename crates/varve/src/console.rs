@@ -1,6 +1,6 @@
 //! The terminal, apart from results and the log: progress bars, and numbers for people.
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use varve_engine::Stats;
 
 /// A bar on stderr that shows only on a terminal, and goes away when it is dropped.
@@ -47,4 +47,13 @@ pub fn expert_routes(stats: &Stats) -> String {
         .map(|(route, count)| format!("{route} {:.1}%", 100.0 * count as f64 / uses.total() as f64))
         .collect();
     shares.join(", ")
+}
+
+/// To two digits, which is more than an estimate deserves.
+pub fn roughly(rate: f64) -> String {
+    if rate < 9.95 {
+        return format!("{rate:.1}");
+    }
+    let unit = 10f64.powf((rate.log10().floor() - 1.0).max(0.0));
+    HumanCount(((rate / unit).round() * unit) as u64).to_string()
 }

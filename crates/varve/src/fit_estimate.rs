@@ -4,7 +4,7 @@ use anyhow::Result;
 use varve_engine::{GpuSelection, Hardware, Model, Options, Plan};
 use varve_hub::Entry;
 
-use crate::commands::plan::roughly;
+use crate::console::roughly;
 use crate::home;
 use crate::system_info::{GIB, SystemInfo};
 

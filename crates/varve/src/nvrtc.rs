@@ -8,7 +8,7 @@ use varve_gpu::driver::{self, Capability, Compiler, CompilerChain, GpuInfo, Targ
 use varve_hub::NvrtcWheel;
 
 use crate::console::Progress;
-use crate::{guide, home};
+use crate::{home, questions};
 
 fn folder() -> Option<PathBuf> {
     Some(home::folder()?.join("nvrtc"))
@@ -63,7 +63,7 @@ fn fetch(gpu: &GpuInfo, says_yes: bool, missing: driver::Error) -> Result<Compil
         format!("{name} needs NVIDIA's compiler NVRTC {}, which does not come with the driver", wheel.major);
     let question = format!("{need}.\nFetch it from PyPI ({megabytes} MB, under NVIDIA's licence)?");
     ensure!(
-        says_yes || guide::can_ask() && guide::confirm(&question)?,
+        says_yes || questions::can_ask() && questions::confirm(&question)?,
         "{need}: `varve doctor --fetch-nvrtc` fetches it ({megabytes} MB), and --gpu none runs on the CPU"
     );
     let (folder, progress) =

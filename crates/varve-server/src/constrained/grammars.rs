@@ -8,10 +8,12 @@ use llguidance::{Matcher, ParserFactory};
 use varve_engine::Model;
 use varve_text::{TokenKind, Tokenizer};
 
-use super::limits::{self, COMPILER_STACK_BYTES, explain};
+use super::lark;
 use super::schemas::Strictness;
-use super::{GrammarSpec, lark, trial};
+use super::spec::GrammarSpec;
 use crate::error::{ApiError, ApiResult};
+use crate::grammar_limits::{self, COMPILER_STACK_BYTES, explain};
+use crate::sandbox::{self, Subject};
 use crate::workers::{Cancellation, RequestLimit, Workers};
 
 const MAX_COMPILERS: usize = 2;
@@ -88,7 +90,7 @@ impl Compiler {
             .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
         // The trial has no vocabulary, so its grammar spells the opener out.
         let verdict = match lark::grammar(spec, strictness, None) {
-            Ok(grammar) => trial::run(grammar, cancellation)?,
+            Ok(grammar) => try_in_sandbox(grammar, cancellation)?,
             Err(cause) => Err(cause),
         };
         let opener = self.tokenizer.special_token(spec.style.opener());
@@ -116,7 +118,13 @@ impl Compiler {
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, stop), &words);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment).map_err(explain)?;
-        *factory.quiet().limits_mut() = limits::for_decoding();
+        *factory.quiet().limits_mut() = grammar_limits::for_decoding();
         Ok(factory)
     }
+}
+
+/// The outer error ends the request, and the inner one says why the grammar cannot be used.
+fn try_in_sandbox(grammar: String, cancellation: &Cancellation) -> ApiResult<Result<(), String>> {
+    sandbox::check(Subject::Grammar, grammar, &|| cancellation.is_cancelled())
+        .map_err(|cause| ApiError::unavailable(format!("cannot try the schema out: {cause}")))
 }

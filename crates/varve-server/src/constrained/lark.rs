@@ -7,8 +7,8 @@ use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
 use varve_text::{CallStyle, Tool};
 
-use super::GrammarSpec;
 use super::schemas::{self, Strictness};
+use super::spec::GrammarSpec;
 
 const MAX_BYTES: usize = 4 << 20;
 const END_OF_VALUE: &str = "\n</parameter>";

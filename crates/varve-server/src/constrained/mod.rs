@@ -2,58 +2,23 @@
 
 mod grammars;
 mod lark;
-mod limits;
 mod schemas;
-mod trial;
+mod spec;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use llguidance::Matcher;
 use varve_engine::Constraint;
-use varve_text::{CallStyle, THINK_END, Tokenizer, Tool};
+use varve_text::{THINK_END, Tokenizer};
 
 use crate::error::ApiResult;
-use crate::job::{Job, Schema, ToolChoice};
+use crate::grammar_limits;
 pub use grammars::Grammars;
-pub use limits::COMPILER_STACK_BYTES;
-pub use trial::explore;
+pub use spec::GrammarSpec;
 
 /// Bytes kept to find a tag that spans tokens; more than any tag has.
 const RECENT_BYTES: usize = 16;
-
-/// What a grammar must guarantee.
-#[derive(Clone)]
-pub struct GrammarSpec {
-    /// Whether it holds for the whole reply, and not only from where the model begins a call.
-    pub is_forced: bool,
-    /// A reply may be JSON that fits this,
-    schema: Option<Schema>,
-    /// or calls of these.
-    tools: Vec<Tool>,
-    needs_call: bool,
-    style: CallStyle,
-    is_single_call: bool,
-    follows_reasoning: bool,
-}
-
-impl GrammarSpec {
-    /// `tools` are those that the job's choice allows.
-    pub fn of(job: &Job, tools: &[Tool], style: CallStyle, follows_reasoning: bool) -> Option<Self> {
-        let needs_call = job.tool_choice.is_required();
-        let is_forced = needs_call || job.schema.is_some();
-        let is_narrowed = matches!(job.tool_choice, ToolChoice::Among { .. }) && !tools.is_empty();
-        (is_forced || is_narrowed || tools.iter().any(|tool| tool.is_strict)).then(|| GrammarSpec {
-            is_forced,
-            schema: job.schema.clone().filter(|_| !needs_call),
-            tools: tools.to_vec(),
-            needs_call,
-            style,
-            is_single_call: job.is_single_call,
-            follows_reasoning,
-        })
-    }
-}
 
 enum Mode {
     /// With the tokens that it may still take.
@@ -155,7 +120,7 @@ impl ConstrainedDecoder {
     fn advance_grammar(&mut self, tokens: &[u32]) -> Result<(), String> {
         self.matcher
             .as_mut()
-            .map_or(Ok(()), |matcher| matcher.consume_tokens(tokens).map_err(limits::explain))
+            .map_or(Ok(()), |matcher| matcher.consume_tokens(tokens).map_err(grammar_limits::explain))
     }
 
     fn set_allowed(mask: &mut [u32], token: u32, is_allowed: bool) {
@@ -182,7 +147,7 @@ impl Constraint for ConstrainedDecoder {
                     .for_each(|&token| Self::set_allowed(&mut self.mask, token, false));
             }
             (Mode::Matching, Some(matcher)) => {
-                let allowed = matcher.compute_mask_or_eos().map_err(limits::explain)?;
+                let allowed = matcher.compute_mask_or_eos().map_err(grammar_limits::explain)?;
                 self.mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
                 let may_stop = self.stop_tokens.first().is_some_and(|&token| allowed.is_allowed(token));
                 self.stop_tokens.iter().for_each(|&token| Self::set_allowed(&mut self.mask, token, may_stop));

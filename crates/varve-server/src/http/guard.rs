@@ -10,16 +10,16 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 
-use super::Shared;
 use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult, ErrorFormat};
+use crate::state::SharedState;
 use crate::{Config, web};
 
 pub const KEYLESS_ROUTES: [&str; 2] = ["/health", "/v1/health"];
 const MAX_LOGGED_SEGMENTS: usize = 8;
 const MAX_LOGGED_LETTERS: usize = 100;
 
-pub async fn guard(State(server): Shared, mut request: Request, next: Next) -> Response {
+pub async fn guard(State(server): SharedState, mut request: Request, next: Next) -> Response {
     let config = &server.config;
     let caller = identify(request.headers(), config);
     if let Some(caller) = caller {

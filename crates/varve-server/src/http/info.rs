@@ -9,16 +9,17 @@ use serde_json::{Value, json};
 use varve_engine::{Loading, Sampling, SlotStatus};
 use varve_text::Tokenizer;
 
-use super::{Shared, admitted};
+use super::admitted;
 use crate::Config;
 use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::prepare::{check_tokens, encode_within, max_counted};
 use crate::protocols::Field;
 use crate::served_model::ServedModel;
+use crate::state::SharedState;
 
 /// A server whose model is unloaded or coming back takes requests, so it counts as healthy. One whose model file was
 /// overwritten does not.
-pub async fn health(State(server): Shared) -> Response {
+pub async fn health(State(server): SharedState) -> Response {
     let loading = server.engine_holder.loading();
     let progress =
         loading.map(|Loading { task, done, total }| json!({"task": task, "done": done, "total": total}));
@@ -70,18 +71,18 @@ fn describe(served: &ServedModel) -> Value {
     })
 }
 
-pub async fn models(State(server): Shared) -> ApiResult<Json<Value>> {
+pub async fn models(State(server): SharedState) -> ApiResult<Json<Value>> {
     let served = server.served()?;
     let (data, id) = ([describe(&served)], &served.name);
     Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": id, "last_id": id})))
 }
 
 /// Every name stands for the one model.
-pub async fn model(State(server): Shared) -> ApiResult<Json<Value>> {
+pub async fn model(State(server): SharedState) -> ApiResult<Json<Value>> {
     Ok(Json(describe(&*server.served()?)))
 }
 
-pub async fn props(State(server): Shared) -> ApiResult<Json<Value>> {
+pub async fn props(State(server): SharedState) -> ApiResult<Json<Value>> {
     let served = server.served()?;
     let sampling = Sampling::from(served.model.sampling);
     let params = json!({
@@ -107,7 +108,7 @@ pub async fn props(State(server): Shared) -> ApiResult<Json<Value>> {
     })))
 }
 
-pub async fn slots(State(server): Shared) -> ApiResult<Json<Value>> {
+pub async fn slots(State(server): SharedState) -> ApiResult<Json<Value>> {
     let served = server.served()?;
     let slots = server.engine_holder.status().map_or_else(|| vec![None; served.slots], |status| status.slots);
     let describe = |(id, slot): (usize, Option<SlotStatus>)| {
@@ -123,12 +124,12 @@ pub async fn slots(State(server): Shared) -> ApiResult<Json<Value>> {
     Ok(Json(slots.into_iter().enumerate().map(describe).collect()))
 }
 
-pub async fn metrics(State(server): Shared) -> Response {
+pub async fn metrics(State(server): SharedState) -> Response {
     let text = server.metrics.render(server.engine_holder.status());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
 }
 
-pub async fn tokenize(State(server): Shared, body: Body) -> ApiResult<Json<Value>> {
+pub async fn tokenize(State(server): SharedState, body: Body) -> ApiResult<Json<Value>> {
     let work = |body: &Field, served: &ServedModel, _: &Config| {
         let tokenizer = &served.tokenizer;
         let encode = match (body.get("parse_special").flag()?, body.get("add_special").flag()?) {
@@ -151,7 +152,7 @@ pub async fn tokenize(State(server): Shared, body: Body) -> ApiResult<Json<Value
     Ok(Json(admitted(&server, body, work).await?.0))
 }
 
-pub async fn detokenize(State(server): Shared, body: Body) -> ApiResult<Json<Value>> {
+pub async fn detokenize(State(server): SharedState, body: Body) -> ApiResult<Json<Value>> {
     let work = |body: &Field, served: &ServedModel, _: &Config| {
         let tokens = body.get("tokens").tokens()?;
         check_tokens("tokens", tokens.iter().copied(), served)?;

@@ -1,6 +1,5 @@
 //! The routes.
 
-pub mod body;
 mod guard;
 mod info;
 mod linger;
@@ -25,12 +24,10 @@ use crate::prepare::{TokenizedJob, count_tokens, max_counted, prepare};
 use crate::protocols::{ChatCompletions, Completions, Field, Messages, Protocol, Responses};
 use crate::reply::Reply;
 use crate::served_model::ServedModel;
-use crate::state::ServerState;
-use crate::{Config, generation};
+use crate::state::{ServerState, SharedState};
+use crate::{Config, generation, request_body};
 
 const MAX_BYTES: usize = 32 << 20;
-
-pub type Shared = State<Arc<ServerState>>;
 
 pub fn router(server: &Arc<ServerState>) -> Router {
     let routes = Router::new()
@@ -71,17 +68,17 @@ async fn admitted<T: Send + 'static>(
     work: impl FnOnce(&Field, &ServedModel, &Config) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<(T, OwnedSemaphorePermit)> {
     server.served()?;
-    let bytes = body::read(body, MAX_BYTES).await?;
+    let bytes = request_body::read(body, MAX_BYTES).await?;
     let permit = server.admit()?;
     server
         .compute(move |served, config| {
-            Ok((work(&Field::root(&body::parse(&bytes)?), served, config)?, permit))
+            Ok((work(&Field::root(&request_body::parse(&bytes)?), served, config)?, permit))
         })
         .await
 }
 
 async fn generate<P: Protocol>(
-    State(server): Shared,
+    State(server): SharedState,
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> ApiResult<Response> {
@@ -111,7 +108,7 @@ async fn generate<P: Protocol>(
 }
 
 async fn count<P: Protocol>(
-    State(server): Shared,
+    State(server): SharedState,
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> ApiResult<Json<Value>> {

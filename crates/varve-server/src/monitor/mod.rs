@@ -2,7 +2,7 @@
 
 mod bottleneck;
 mod memory;
-pub(crate) mod recent;
+
 mod report;
 
 use std::time::Duration;
@@ -12,6 +12,7 @@ use varve_engine::{
     Work,
 };
 
+pub use crate::recent_requests::FinishedRequest;
 use crate::state::ServerState;
 use bottleneck::{Evidence, StageEvidence};
 pub use report::*;

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use varve_engine::Stats;
 
+use crate::recent_requests::FinishedRequest;
+
 /// Seconds in a chart.
 pub const HISTORY_SECONDS: usize = 120;
 
@@ -165,27 +167,4 @@ pub struct RunningRequest {
     pub read_tokens: usize,
     /// Tokens sampled.
     pub generated_tokens: usize,
-}
-
-/// The figures of a request's log line. Nothing of its text is kept.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FinishedRequest {
-    /// Seconds since it ended.
-    pub age_s: u64,
-    /// The API that it used.
-    pub route: String,
-    /// How it ended. For `error` the figures are all zero or `None`.
-    pub finish: String,
-    /// Its wait for a slot.
-    pub queued_ms: u64,
-    /// Tokens in its prompt.
-    pub prompt_tokens: usize,
-    /// Those that came from the cache.
-    pub cached_tokens: usize,
-    /// Tokens sampled.
-    pub generated_tokens: usize,
-    /// The rate of reading.
-    pub prompt_tok_s: Option<f64>,
-    /// The rate of generating.
-    pub decode_tok_s: Option<f64>,
 }

@@ -16,10 +16,10 @@ use tokio::task;
 
 use crate::client_settings::{Client, Endpoint, Shell};
 use crate::error::{ApiError, ApiResult};
-use crate::http::{Shared, body};
 use crate::monitor::Report;
 use crate::protocols::Field;
-use crate::state::ServerState;
+use crate::request_body;
+use crate::state::{ServerState, SharedState};
 pub use assets::is_public;
 
 /// These routes take no place in the queue, so their bodies are kept small.
@@ -46,23 +46,24 @@ async fn in_background<T: serde::Serialize>(
 }
 
 /// Takes no lease: watching must not keep an idle model loaded.
-async fn monitor(State(server): Shared) -> ApiResult<Response> {
+async fn monitor(State(server): SharedState) -> ApiResult<Response> {
     in_background(move || Report::of(&server)).await
 }
 
 async fn markdown(body: Body) -> ApiResult<Response> {
-    let bytes = body::read(body, MAX_BYTES).await?;
+    let bytes = request_body::read(body, MAX_BYTES).await?;
     in_background(move || markdown::parse(&String::from_utf8_lossy(&bytes))).await
 }
 
-async fn abilities(State(server): Shared) -> ApiResult<Json<Value>> {
+async fn abilities(State(server): SharedState) -> ApiResult<Json<Value>> {
     let thinks = server.served()?.chat.as_ref().is_some_and(|(_, format)| format.thinks());
     Ok(Json(json!({"thinks": thinks})))
 }
 
 /// The page states the address and the key, as only it knows how the server is reached.
-async fn connect(State(server): Shared, body: Body) -> ApiResult<Json<Value>> {
-    let (served, body) = (server.served()?, body::parse(&body::read(body, MAX_BYTES).await?)?);
+async fn connect(State(server): SharedState, body: Body) -> ApiResult<Json<Value>> {
+    let (served, body) =
+        (server.served()?, request_body::parse(&request_body::read(body, MAX_BYTES).await?)?);
     let body = Field::root(&body);
     let endpoint = Endpoint {
         url: body.get("url").required_text()?.trim_end_matches('/').to_owned(),

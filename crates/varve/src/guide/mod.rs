@@ -1,7 +1,5 @@
 //! The guided start: looks at the PC, asks a few questions, and writes the answers down once.
 
-mod questions;
-
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +7,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use varve_engine::{GpuSelection, Options};
 use varve_hub::{Entry, Name, catalogue};
 
-use crate::commands::list;
 use crate::fit_estimate::{FitEstimator, Placement};
 use crate::home;
+use crate::model_table;
 use crate::options::token_count;
+use crate::questions::{self, can_ask, yes_or_no};
 use crate::system_info::SystemInfo;
-use questions::yes_or_no;
-pub use questions::{can_ask, confirm};
 
 /// The file that a bare `varve` reads.
 pub fn saved_file() -> Result<PathBuf> {
@@ -33,7 +30,7 @@ pub fn settings_file(model: Option<&Path>, says_yes: bool) -> Result<PathBuf> {
     let system = SystemInfo::probe()?;
     let estimator = FitEstimator::of(&system)?;
     let recommended = recommend(&estimator);
-    eprintln!("{}\nRecommended: {}", list::table(&system, &estimator)?, recommended.name);
+    eprintln!("{}\nRecommended: {}", model_table::table(&system, &estimator)?, recommended.name);
     if !says_yes && !can_ask() {
         bail!(
             "there is no terminal to ask on; `varve --yes` takes the recommendations, `varve --yes MODEL` another model"

@@ -5,6 +5,7 @@ use std::fmt::{Display, Formatter, Result};
 use indicatif::HumanCount;
 use varve_engine::{GpuPlan, Hardware, Plan};
 
+use crate::console::roughly;
 use crate::system_info::GIB;
 
 /// Characters of a bar for all of a place.
@@ -106,15 +107,6 @@ impl Map<'_> {
         writeln!(out, "\nEstimated speed, without drafts")?;
         rows.iter().try_for_each(|(what, rate)| writeln!(out, "  {what:20}{:>6}  tok/s", roughly(*rate)))
     }
-}
-
-/// To two digits, which is more than an estimate deserves.
-pub fn roughly(rate: f64) -> String {
-    if rate < 9.95 {
-        return format!("{rate:.1}");
-    }
-    let unit = 10f64.powf((rate.log10().floor() - 1.0).max(0.0));
-    count(((rate / unit).round() * unit) as usize).to_string()
 }
 
 impl Display for Map<'_> {

@@ -13,7 +13,6 @@ use varve_engine::{CpuRates, Gpu, GpuSelection, Hardware, Model, Options, Plan};
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive};
 use crate::system_info::GIB;
-pub use map::roughly;
 
 #[derive(clap::Args)]
 pub struct Args {

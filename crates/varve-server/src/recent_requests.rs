@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::report::FinishedRequest;
+use serde::{Deserialize, Serialize};
+
 use crate::reply::Outcome;
 
 const KEPT: usize = 20;
@@ -46,4 +47,27 @@ impl Recent {
             .map(|(end, request)| FinishedRequest { age_s: end.elapsed().as_secs(), ..request.clone() })
             .collect()
     }
+}
+
+/// The figures of a request's log line. Nothing of its text is kept.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FinishedRequest {
+    /// Seconds since it ended.
+    pub age_s: u64,
+    /// The API that it used.
+    pub route: String,
+    /// How it ended. For `error` the figures are all zero or `None`.
+    pub finish: String,
+    /// Its wait for a slot.
+    pub queued_ms: u64,
+    /// Tokens in its prompt.
+    pub prompt_tokens: usize,
+    /// Those that came from the cache.
+    pub cached_tokens: usize,
+    /// Tokens sampled.
+    pub generated_tokens: usize,
+    /// The rate of reading.
+    pub prompt_tok_s: Option<f64>,
+    /// The rate of generating.
+    pub decode_tok_s: Option<f64>,
 }

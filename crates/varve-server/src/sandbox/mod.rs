@@ -4,6 +4,8 @@
 //! What the child has compiled within the limits is safe to compile again in the server. The child is this same
 //! program, started with [`ARGUMENT`]. It reads its input from stdin, and writes its objection, if any, to stdout.
 
+mod grammar_trial;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
@@ -12,7 +14,8 @@ use std::{env, thread};
 
 use varve_text::{Chat, ChatTemplate};
 
-use crate::constrained::{COMPILER_STACK_BYTES, explore};
+use crate::grammar_limits::COMPILER_STACK_BYTES;
+use grammar_trial::explore;
 
 /// A program that calls [`serve`](crate::serve) must call [`main`] instead when this is its first argument.
 pub const ARGUMENT: &str = "--sandbox";

@@ -4,10 +4,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities};
 use llguidance::{Matcher, ParserFactory};
 
-use super::limits::{self, COSTLY_PATTERNS, TOO_MANY_CHOICES, explain};
-use crate::error::{ApiError, ApiResult};
-use crate::sandbox::{self, Subject};
-use crate::workers::Cancellation;
+use crate::grammar_limits::{self, COSTLY_PATTERNS, TOO_MANY_CHOICES, explain};
 
 const WALKS: usize = 4;
 const BYTES_PER_WALK: usize = 96;
@@ -15,18 +12,12 @@ const QUOTE: u32 = b'"' as u32;
 /// llguidance marks special tokens with this byte, and the special tokens come after it.
 const END_OF_BYTES: u32 = 0xFF;
 
-/// The outer error ends the request, and the inner one says why the grammar cannot be used.
-pub fn run(grammar: String, cancellation: &Cancellation) -> ApiResult<Result<(), String>> {
-    sandbox::check(Subject::Grammar, grammar, &|| cancellation.is_cancelled())
-        .map_err(|cause| ApiError::unavailable(format!("cannot try the schema out: {cause}")))
-}
-
 /// Compiles the grammar for a vocabulary of single bytes, and follows some random paths through it. The paths are the
 /// same every time, and so is the verdict.
 pub fn explore(grammar: String) -> Result<(), String> {
     let bytes = ApproximateTokEnv::single_byte_env();
     let mut factory = ParserFactory::new(&bytes, InferenceCapabilities::default(), &[]).map_err(explain)?;
-    *factory.quiet().limits_mut() = limits::for_trial();
+    *factory.quiet().limits_mut() = grammar_limits::for_trial();
     let mut start = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar)));
     start.compute_mask().map_err(explain)?;
     let mut random = Random(1);
