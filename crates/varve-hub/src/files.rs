@@ -64,7 +64,7 @@ pub(crate) fn move_file(source: &Path, target: &Path) -> Result<()> {
 
 /// Makes `target` hold the bytes of `source` for good: as a hard link on the same disk, or else as a copy.
 pub(crate) fn copy(source: &Path, target: &Path) -> Result<()> {
-    write_whole(target, |partial| {
+    replace_by_rename(target, |partial| {
         let source = &source.canonicalize().map_err(Error::file("read", source))?;
         if fs::hard_link(source, partial).is_ok() {
             return Ok(());
@@ -77,8 +77,10 @@ pub(crate) fn copy(source: &Path, target: &Path) -> Result<()> {
     })
 }
 
-/// Makes `target` appear whole or not at all. For that to outlast a power cut, `write` must sync what it wrote.
-pub(crate) fn write_whole(target: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// Lets `write` create a file or a link beside `target`, and renames that into place. `write` must sync what it wrote.
+/// This is not a `WholeFile`, which can only write bytes and follows a link at `target`: here the new entry may be a
+/// link, and a link at `target` must be replaced, since it leads to another model's file.
+pub(crate) fn replace_by_rename(target: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let partial = target.with_added_extension("part");
     // What an interrupted run left may be a link, which must not be written through.
     let _ = fs::remove_file(&partial);
@@ -90,7 +92,7 @@ pub(crate) fn write_whole(target: &Path, write: impl FnOnce(&Path) -> Result<()>
 }
 
 /// Returns once the disk has the file.
-pub(crate) fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()> {
+fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()> {
     let mut file = File::create(path)?;
     io::copy(&mut content, &mut file)?;
     file.sync_all()
@@ -98,7 +100,7 @@ pub(crate) fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()
 
 /// Gives `source` a second name, or copies it where the file systems allow no link.
 pub(crate) fn link(source: &Path, target: &Path) -> Result<()> {
-    write_whole(target, |partial| {
+    replace_by_rename(target, |partial| {
         let linked = source
             .canonicalize()
             .and_then(|source| fs::hard_link(&source, partial).or_else(|_| symlink(&source, partial)));

@@ -1,12 +1,14 @@
 //! NVIDIA's run-time compiler, which does not come with the driver, from NVIDIA's own wheels on PyPI.
 
 use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::Path;
 
+use varve_os::WholeFile;
 use zip::ZipArchive;
 
 use crate::catalogue::last_part;
-use crate::files::{lock, require_space, write_synced, write_whole};
+use crate::files::{lock, require_space};
 use crate::repository::is_plain;
 use crate::{Error, Hub, Progress, RemoteFile, Result};
 
@@ -98,11 +100,18 @@ impl NvrtcWheel {
             .sort_by_key(|path| last_part(path).contains("nvrtc") && !last_part(path).contains("builtins"));
         for path in members {
             let member = archive.by_name(&path).map_err(|error| unreadable(error.into()))?;
-            write_whole(&folder.join(last_part(&path)), |partial| {
-                write_synced(partial, member).map_err(Error::file("write", partial))
-            })?;
+            let target = folder.join(last_part(&path));
+            // An interrupted install may have left this.
+            let _ = fs::remove_file(target.with_added_extension("part"));
+            unpack(member, &target).map_err(Error::file("write", &target))?;
         }
         drop(archive);
         fs::remove_file(&wheel).map_err(Error::file("remove", &wheel))
     }
+}
+
+fn unpack(mut member: impl Read, target: &Path) -> io::Result<()> {
+    let mut file = WholeFile::create(target)?;
+    io::copy(&mut member, &mut file)?;
+    file.finish()
 }

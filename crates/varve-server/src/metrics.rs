@@ -1,10 +1,14 @@
 //! The log line of each request, and the totals behind `/metrics`.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
 use varve_engine::{Stats, Status};
 
 use crate::error::ApiError;
@@ -17,37 +21,36 @@ const BUCKETS: [f64; 12] = [0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.
 #[derive(Default)]
 pub struct Metrics(Mutex<Totals>);
 
+type LabelledCounter = Family<Vec<(&'static str, String)>, Counter>;
+
 #[derive(Default)]
 struct Totals {
-    /// By how they ended.
-    requests: BTreeMap<&'static str, u64>,
-    /// By status.
-    refusals: BTreeMap<u16, u64>,
-    read_tokens: usize,
+    /// Accepted requests, by their finish reason.
+    requests: LabelledCounter,
+    /// Refused requests, by HTTP status.
+    refusals: LabelledCounter,
+    prefill_tokens: usize,
     cached_tokens: usize,
     generated_tokens: usize,
-    prompt_time: Duration,
+    prefill_time: Duration,
     decode_time: Duration,
-    first_token: Histogram,
-    duration: Histogram,
+    first_token: Latency,
+    duration: Latency,
     stats: Stats,
     recent: Recent,
 }
 
-#[derive(Default)]
-struct Histogram {
-    /// Each counts everything up to its bound.
-    buckets: [u64; BUCKETS.len()],
-    count: u64,
-    sum: f64,
+struct Latency(Histogram);
+
+impl Default for Latency {
+    fn default() -> Self {
+        Latency(Histogram::new(BUCKETS))
+    }
 }
 
-impl Histogram {
-    fn add(&mut self, time: Duration) {
-        let seconds = time.as_secs_f64();
-        self.buckets.iter_mut().zip(BUCKETS).for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        self.count += 1;
-        self.sum += seconds;
+impl Latency {
+    fn add(&self, time: Duration) {
+        self.0.observe(time.as_secs_f64());
     }
 }
 
@@ -74,14 +77,14 @@ impl Metrics {
             counters.drafts.proposed,
         );
         let mut totals = self.totals();
-        *totals.requests.entry(finish_reason.label()).or_default() += 1;
+        totals.requests.get_or_create(&vec![("finish", finish_reason.label().to_owned())]).inc();
         totals.stats += &summary.stats;
         totals.recent.finished(route, outcome);
         if let Some(read) = summary.read_tokens() {
-            totals.read_tokens += read;
+            totals.prefill_tokens += read;
             totals.cached_tokens += summary.reused_tokens;
             totals.generated_tokens += summary.generated_tokens;
-            totals.prompt_time += summary.prompt_time;
+            totals.prefill_time += summary.prompt_time;
             totals.decode_time += summary.decode_time;
             totals.first_token.add(summary.queue_time + summary.prompt_time);
         }
@@ -92,7 +95,7 @@ impl Metrics {
     pub fn failed(&self, route: &str, error: &ApiError) {
         tracing::error!("{route}: {}", error.message);
         let mut totals = self.totals();
-        *totals.requests.entry("error").or_default() += 1;
+        totals.requests.get_or_create(&vec![("finish", "error".to_owned())]).inc();
         totals.recent.failed(route);
     }
 
@@ -100,10 +103,11 @@ impl Metrics {
         // A message may quote the client, who must not be able to write lines of the log.
         let message: String = error.message.chars().take(300).flat_map(char::escape_debug).collect();
         tracing::warn!("{route}: {} {message}", error.status.as_u16());
-        *self.totals().refusals.entry(error.status.as_u16()).or_default() += 1;
+        let totals = self.totals();
+        totals.refusals.get_or_create(&vec![("status", error.status.as_str().to_owned())]).inc();
     }
 
-    /// The sum of their counters, and the last few.
+    /// Returns the summed counters of all finished requests, and the most recent of those requests.
     pub fn finished_requests(&self) -> (Stats, Vec<FinishedRequest>) {
         let totals = self.totals();
         (totals.stats.clone(), totals.recent.list())
@@ -113,91 +117,81 @@ impl Metrics {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Prometheus's text format. `status` is absent while the engine is.
+    /// The metrics in the OpenMetrics text format. `status` is `None` while the model is not loaded.
     pub fn render(&self, status: Option<Status>) -> String {
-        let (totals, mut page) = (self.totals(), Page::default());
-        page.family("requests_total", "counter", "Accepted requests, by how they ended");
-        totals.requests.iter().for_each(|(end, count)| page.sample(&format!("{{finish=\"{end}\"}}"), count));
-        page.family("refusals_total", "counter", "Requests refused before they reached the engine");
-        totals
-            .refusals
-            .iter()
-            .for_each(|(code, count)| page.sample(&format!("{{status=\"{code}\"}}"), count));
-        page.counter("prompt_tokens_total", "Prompt tokens that were read", totals.read_tokens);
-        page.counter("cached_tokens_total", "Prompt tokens that the cache supplied", totals.cached_tokens);
-        page.counter("generated_tokens_total", "Tokens generated", totals.generated_tokens);
-        page.counter("prompt_seconds_total", "Time spent on prompts", totals.prompt_time.as_secs_f64());
-        page.counter("decode_seconds_total", "Time spent generating", totals.decode_time.as_secs_f64());
-        page.histogram("first_token_seconds", "From the queue to the first token", &totals.first_token);
-        page.histogram("request_seconds", "From the queue to the last token", &totals.duration);
-        page.stats(&totals.stats);
-
-        page.gauge("loaded", "Whether the model is loaded", u8::from(status.is_some()));
-        if let Some(Status { slots, queued, pages_in_use, pages, cache, .. }) = status {
-            page.gauge("slots", "Requests that can run at once", slots.len());
-            page.gauge("requests_running", "Requests in a slot", slots.iter().flatten().count());
-            page.gauge("requests_waiting", "Requests in the queue", queued);
-            page.gauge("kv_pages", "KV pages in all", pages);
-            page.gauge("kv_pages_in_use", "KV pages that are taken", pages_in_use);
-            page.gauge("cache_conversations", "Conversations in the cache", cache.conversations);
-            page.gauge("cache_tokens", "Tokens in the cache", cache.tokens);
-            page.gauge("cache_ram_bytes", "RAM that the cache holds", cache.ram_bytes);
-            page.gauge("cache_disk_bytes", "Disk that the cache holds", cache.disk_bytes);
-        }
-        page.text
+        let mut registry = Registry::with_prefix("varve");
+        // Held until the text is written, so that the labelled counters agree with the others.
+        let totals = self.totals();
+        register_totals(&mut registry, &totals);
+        register_engine_stats(&mut registry, &totals.stats);
+        register_status(&mut registry, status);
+        let mut text = String::new();
+        text::encode(&mut text, &registry).expect("writing to a string cannot fail");
+        // The library writes a bucket's bound as `le="1.0"`. Prometheus 2 compares labels as text, and the stored
+        // series and dashboards of varve's users have `le="1"`.
+        text.replace(".0\"}", "\"}")
     }
 }
 
-#[derive(Default)]
-struct Page {
-    text: String,
-    /// Of the family that is being written.
-    name: &'static str,
+/// The library adds `_total` to the name of each counter.
+fn register_totals(registry: &mut Registry, totals: &Totals) {
+    registry.register("requests", "Accepted requests, by how they ended", totals.requests.clone());
+    registry.register("refusals", "Requests refused before they reached the engine", totals.refusals.clone());
+    for (name, help, tokens) in [
+        ("prompt_tokens", "Prompt tokens that were prefilled", totals.prefill_tokens),
+        ("cached_tokens", "Prompt tokens that the prefix cache supplied", totals.cached_tokens),
+        ("generated_tokens", "Tokens generated", totals.generated_tokens),
+    ] {
+        registry.register(name, help, ConstCounter::new(tokens));
+    }
+    for (name, help, time) in [
+        ("prompt_seconds", "Time spent in prefill", totals.prefill_time),
+        ("decode_seconds", "Time spent in decode", totals.decode_time),
+    ] {
+        registry.register(name, help, ConstCounter::new(time.as_secs_f64()));
+    }
+    registry.register(
+        "first_token_seconds",
+        "From the queue to the first token",
+        totals.first_token.0.clone(),
+    );
+    registry.register("request_seconds", "From the queue to the last token", totals.duration.0.clone());
 }
 
-impl Page {
-    fn family(&mut self, name: &'static str, kind: &str, help: &str) {
-        self.name = name;
-        self.text += &format!("# HELP varve_{name} {help}.\n# TYPE varve_{name} {kind}\n");
-    }
-
-    /// `suffix` goes after the family's name, and holds any labels.
-    fn sample(&mut self, suffix: &str, value: impl Display) {
-        self.text += &format!("varve_{}{suffix} {value}\n", self.name);
-    }
-
-    fn counter(&mut self, name: &'static str, help: &str, value: impl Display) {
-        self.family(name, "counter", help);
-        self.sample("", value);
-    }
-
-    fn gauge(&mut self, name: &'static str, help: &str, value: impl Display) {
-        self.family(name, "gauge", help);
-        self.sample("", value);
-    }
-
-    fn histogram(&mut self, name: &'static str, help: &str, histogram: &Histogram) {
-        self.family(name, "histogram", help);
-        for (bound, count) in BUCKETS.iter().zip(histogram.buckets) {
-            self.sample(&format!("_bucket{{le=\"{bound}\"}}"), count);
+fn register_engine_stats(registry: &mut Registry, stats: &Stats) {
+    let expert_uses = LabelledCounter::default();
+    for (stage, counters) in stats.stages.iter().enumerate() {
+        for (route, count) in counters.experts.by_route() {
+            let labels = vec![("stage", stage.to_string()), ("route", route.to_string())];
+            expert_uses.get_or_create(&labels).inc_by(count);
         }
-        self.sample("_bucket{le=\"+Inf\"}", histogram.count);
-        self.sample("_sum", histogram.sum);
-        self.sample("_count", histogram.count);
     }
+    registry.register("expert_uses", "Uses of routed experts, by where they were served", expert_uses);
+    let kv = stats.total.kv;
+    let drafts = stats.total.drafts;
+    for (name, help, count) in [
+        ("kv_block_reads", "Reads of streamed KV blocks", kv.block_reads),
+        ("kv_vram_hits", "Reads of streamed KV blocks that were in VRAM", kv.vram_hits),
+        ("kv_ram_bytes", "Bytes of KV fetched from RAM", kv.ram_bytes),
+        ("drafts_proposed", "Draft tokens that were proposed", drafts.proposed),
+        ("drafts_accepted", "Draft tokens that were accepted", drafts.accepted),
+    ] {
+        registry.register(name, help, ConstCounter::new(count));
+    }
+}
 
-    fn stats(&mut self, stats: &Stats) {
-        self.family("expert_uses_total", "counter", "Uses of routed experts, by where they were served");
-        for (stage, counters) in stats.stages.iter().enumerate() {
-            for (route, count) in counters.experts.by_route() {
-                self.sample(&format!("{{stage=\"{stage}\",route=\"{route}\"}}"), count);
-            }
-        }
-        let (kv, drafts) = (stats.total.kv, stats.total.drafts);
-        self.counter("kv_block_reads_total", "Reads of streamed KV blocks", kv.block_reads);
-        self.counter("kv_vram_hits_total", "Those that were in VRAM", kv.vram_hits);
-        self.counter("kv_ram_bytes_total", "Bytes of KV fetched from RAM", kv.ram_bytes);
-        self.counter("drafts_proposed_total", "Drafted tokens", drafts.proposed);
-        self.counter("drafts_accepted_total", "Drafted tokens that were right", drafts.accepted);
-    }
+fn register_status(registry: &mut Registry, status: Option<Status>) {
+    let mut gauge =
+        |name: &str, help: &str, value: u64| registry.register(name, help, ConstGauge::new(value));
+    gauge("loaded", "Whether the model is loaded", status.is_some().into());
+    let Some(Status { slots, queued, pages_in_use, pages, cache, .. }) = status else { return };
+    gauge("slots", "Requests that can run at once", slots.len() as u64);
+    gauge("requests_running", "Requests in a slot", slots.iter().flatten().count() as u64);
+    gauge("requests_waiting", "Requests in the queue", queued as u64);
+    gauge("kv_pages", "KV pages in all", pages as u64);
+    gauge("kv_pages_in_use", "KV pages that are taken", pages_in_use as u64);
+    gauge("cache_conversations", "Conversations in the prefix cache", cache.conversations as u64);
+    gauge("cache_tokens", "Tokens in the prefix cache", cache.tokens as u64);
+    gauge("cache_ram_bytes", "RAM that the prefix cache holds", cache.ram_bytes);
+    gauge("cache_disk_bytes", "Disk space that the prefix cache holds", cache.disk_bytes);
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::Value;
 use tokio::time::{self, Instant};
 
@@ -26,7 +27,7 @@ pub async fn read(body: Body, max_bytes: usize) -> ApiResult<Vec<u8>> {
         return Err(too_large());
     }
     let start = Instant::now();
-    let mut chunks = body.into_data_stream();
+    let mut chunks = Limited::new(body, max_bytes).into_data_stream();
     let mut bytes = Vec::new();
     loop {
         let allowed = BASE_TIME + Duration::from_secs((bytes.len() / MIN_BYTES_PER_SECOND) as u64);
@@ -40,10 +41,10 @@ pub async fn read(body: Body, max_bytes: usize) -> ApiResult<Vec<u8>> {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, problem)
         })?;
         let Some(chunk) = chunk else { return Ok(bytes) };
-        let chunk = chunk.map_err(|cause| ApiError::bad_request(format!("cannot read the body: {cause}")))?;
-        if bytes.len() + chunk.len() > max_bytes {
-            return Err(too_large());
-        }
+        let chunk = chunk.map_err(|cause| match cause.downcast_ref::<LengthLimitError>() {
+            Some(_) => too_large(),
+            None => ApiError::bad_request(format!("cannot read the body: {cause}")),
+        })?;
         bytes.extend_from_slice(&chunk);
     }
 }

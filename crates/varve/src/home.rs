@@ -3,7 +3,9 @@
 use std::env;
 use std::path::PathBuf;
 
-/// `VARVE_HOME`, or `varve` in the user's data folder; `None` for a user without a home.
+/// Returns `VARVE_HOME`, or else `varve` in the user's data folder; `None` for a user without a home. The crates `dirs`
+/// and `etcetera` would look elsewhere for some users' models: `dirs` ignores `LOCALAPPDATA`, and both ignore a
+/// relative `XDG_DATA_HOME`.
 pub fn folder() -> Option<PathBuf> {
     let named = env::var_os("VARVE_HOME").filter(|value| !value.is_empty());
     named.map(PathBuf::from).or_else(|| Some(varve_os::data_folder()?.join("varve")))

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
+use encoding_rs::UTF_8;
 
 /// The text of a file, or of standard input, with `\n` between its lines.
 pub fn read(file: Option<&Path>) -> Result<String> {
@@ -16,15 +17,13 @@ pub fn read(file: Option<&Path>) -> Result<String> {
     read.map_err(Into::into).and_then(|()| decode(&bytes)).with_context(|| format!("cannot read {name}"))
 }
 
+/// A byte order mark selects UTF-16, and is removed.
 fn decode(bytes: &[u8]) -> Result<String> {
-    let text = match bytes {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes)?,
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
-            Ok(text) => text.to_owned(),
-            Err(error) => bail!("line {} is not UTF-8; {ADVICE}", line_at(rest, error.valid_up_to())),
-        },
-    };
+    let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+    if is_malformed {
+        let at = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+        bail!("line {} is not {}; {ADVICE}", line_at(text.as_bytes(), at), encoding.name());
+    }
     // UTF-16 without a mark passes for UTF-8, with a zero beside every letter.
     if let Some(at) = text.find('\0') {
         bail!("line {} holds a zero byte; {ADVICE}", line_at(text.as_bytes(), at));
@@ -36,12 +35,6 @@ const ADVICE: &str = "save the text as UTF-8";
 
 fn line_at(text: &[u8], offset: usize) -> usize {
     text[..offset].split(|&byte| byte == b'\n').count()
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-    text.ok().filter(|_| rest.is_empty()).with_context(|| format!("its UTF-16 is damaged; {ADVICE}"))
 }
 
 #[cfg(test)]

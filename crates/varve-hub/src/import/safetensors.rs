@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use serde::Deserialize;
+use safetensors::tensor::{Dtype, Metadata};
 use varve_quant::{Format, decode};
 
 use super::{files, has_extension};
@@ -28,13 +28,6 @@ pub struct Source {
     value_bytes: usize,
     offset: u64,
     file: Rc<(File, PathBuf)>,
-}
-
-#[derive(Deserialize)]
-struct Row {
-    dtype: String,
-    shape: Vec<usize>,
-    data_offsets: [u64; 2],
 }
 
 type Cause = Box<dyn std::error::Error>;
@@ -66,25 +59,26 @@ fn parse_table(file_start: &[u8], file_bytes: u64) -> std::result::Result<BTreeM
     let table = table_bytes(file_start).and_then(|bytes| file_start.get(8..8 + bytes as usize));
     let table = table.ok_or("it is truncated, or not a safetensors file")?;
     let data_start = 8 + table.len() as u64;
-    let mut table: BTreeMap<String, serde_json::Value> = serde_json::from_slice(table)?;
-    table.remove("__metadata__");
+    // `SafeTensors::read_metadata` wants the whole file in memory, but before a download only its start is known.
+    // Parsing the table checks that the tensors are contiguous, and that each one's size fits its shape.
+    let metadata: Metadata = serde_json::from_slice(table)?;
+    if metadata.data_len() as u64 > file_bytes.saturating_sub(data_start) {
+        return Err("it is truncated before the end of its last tensor".into());
+    }
     let mut rows = BTreeMap::new();
-    for (name, row) in table {
-        let Row { dtype, shape, data_offsets: [start, end] } = serde_json::from_value(row)?;
-        let (format, value_bytes) = match dtype.as_str() {
-            "F32" => (Format::F32, 4),
-            "F16" => (Format::F16, 2),
-            "BF16" => (Format::Bf16, 2),
-            _ => return Err(format!("tensor `{name}` is {dtype}, not F32, F16 or BF16").into()),
+    for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
+        let format = match info.dtype {
+            Dtype::F32 => Format::F32,
+            Dtype::F16 => Format::F16,
+            Dtype::BF16 => Format::Bf16,
+            other => return Err(format!("tensor `{name}` is {other:?}, not F32, F16 or BF16").into()),
         };
-        let bytes = shape.iter().try_fold(value_bytes as u64, |bytes, &size| bytes.checked_mul(size as u64));
-        if bytes.is_none_or(|bytes| bytes == 0 || end.checked_sub(start) != Some(bytes)) {
-            return Err(format!("the size of tensor `{name}` does not fit its shape {shape:?}").into());
+        if info.shape.contains(&0) {
+            return Err(format!("tensor `{name}` is empty").into());
         }
-        if end > file_bytes.saturating_sub(data_start) {
-            return Err(format!("it is truncated before the end of tensor `{name}`").into());
-        }
-        rows.insert(name, TableRow { shape, format, value_bytes, offset: data_start + start });
+        let value_bytes = info.dtype.bitsize() / 8;
+        let offset = data_start + info.data_offsets.0 as u64;
+        rows.insert(name, TableRow { shape: info.shape.clone(), format, value_bytes, offset });
     }
     Ok(rows)
 }

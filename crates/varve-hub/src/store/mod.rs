@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use varve_gguf::{Bytes, Fault, Gguf};
 
 use crate::catalogue::gguf_stem;
-use crate::files::{create_folder, if_found, lock, sha256, short_hash, write_whole};
+use crate::files::{create_folder, if_found, lock, replace_by_rename, sha256, short_hash};
 use crate::{Entry, Error, Name, Progress, RemoteFile, Result, catalogue, checksums, import, partial_file};
 
 const TRANSFERS: &str = ".transfers";
@@ -134,7 +134,7 @@ impl Store {
     /// Makes the model's GGUF from a folder of safetensors.
     fn convert(&self, entry: &Entry, checkpoint: &Path, progress: Progress) -> Result<()> {
         let model = &self.model_files(entry)[0];
-        write_whole(model, |partial| {
+        replace_by_rename(model, |partial| {
             import::convert(checkpoint, entry.title(), partial, progress)?;
             checksums::record(model, &sha256(partial, progress).map_err(Error::file("read", partial))?)
         })?;

@@ -1,6 +1,5 @@
 //! Stands before every route: checks the host, the origin and the key, and gives errors their API's shape.
 
-use std::hint::black_box;
 use std::net::IpAddr;
 
 use axum::extract::{Request, State};
@@ -9,6 +8,7 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header}
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
 
 use crate::caller::Caller;
 use crate::error::{ApiError, ApiResult, ErrorFormat};
@@ -132,8 +132,7 @@ fn identify(headers: &HeaderMap, config: &Config) -> Option<Caller> {
     caller
 }
 
-/// Compares digests to their end, so the time says nothing of how near an offer is.
+/// Compares in constant time. The digests have one length, so the time does not reveal the key's length either.
 fn is_same(offer: &str, key: &str) -> bool {
-    let pairs = Sha256::digest(offer).into_iter().zip(Sha256::digest(key));
-    pairs.fold(0, |difference, (offered, wanted)| black_box(difference | (offered ^ wanted))) == 0
+    Sha256::digest(offer)[..].ct_eq(&Sha256::digest(key)[..]).into()
 }

@@ -126,7 +126,8 @@ pub async fn slots(State(server): SharedState) -> ApiResult<Json<Value>> {
 
 pub async fn metrics(State(server): SharedState) -> Response {
     let text = server.metrics.render(server.engine_holder.status());
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+        .into_response()
 }
 
 pub async fn tokenize(State(server): SharedState, body: Body) -> ApiResult<Json<Value>> {

@@ -6,9 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::alphabet::STANDARD;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use data_url::DataUrl;
 use reqwest::redirect::{Attempt, Policy};
 use reqwest::{Client, Url};
 use tokio::time::{self, Instant};
@@ -21,10 +19,6 @@ use crate::workers::{Cancellation, Workers};
 const MAX_BYTES: usize = 64 << 20;
 const MAX_TIME: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
 
 pub enum Source {
     /// Its base64 has not been decoded yet.
@@ -136,11 +130,10 @@ impl Download {
 }
 
 fn decode(url: &str) -> Result<Vec<u8>, String> {
-    let parts = url.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"));
-    let (_, text) = parts.ok_or("expected a data URL in base64, such as data:image/png;base64,…")?;
-    // Many encoders break their lines.
-    let digits: String = text.split_ascii_whitespace().collect();
-    BASE64.decode(digits).map_err(|cause| format!("the image's base64 is damaged: {cause}"))
+    let url = DataUrl::process(url).map_err(|_| "expected a data URL, such as data:image/png;base64,…")?;
+    let (bytes, _fragment) =
+        url.decode_to_vec().map_err(|cause| format!("the image's base64 is damaged: {cause}"))?;
+    Ok(bytes)
 }
 
 fn is_allowed(hosts: &[String], url: &Url) -> bool {

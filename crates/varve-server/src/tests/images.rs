@@ -112,7 +112,7 @@ fn a_bad_image_is_refused_with_its_place_and_the_cause() {
     let cases = [
         ("user", &whole[..22 + 400], "damaged"),
         ("tool", "data:image/png;base64,!", "base64"),
-        ("user", "data:image/svg+xml,<svg/>", "in base64"),
+        ("user", "data:image/svg+xml,<svg/>", "no PNG"),
         ("user", "data:text/plain;base64,SGk=", "no PNG"),
         ("user", "", "data URL"),
         ("system", &whole, "instructions"),

@@ -35,10 +35,7 @@ pub fn keys(path: &Path, text: &str) -> Result<Vec<Key>> {
     } else {
         // The parser's own message quotes the line, which may hold a key.
         toml::from_str(text).map_err(|error| {
-            let line = error
-                .span()
-                .and_then(|span| text.get(..span.start))
-                .map_or(1, |before| before.split('\n').count());
+            let line = error.span().map_or(1, |span| line_at(text, span.start));
             let value = text.lines().nth(line - 1).and_then(|line| line.split_once('='));
             let is_bare = value.is_some_and(|(_, value)| !value.contains(['"', '\'']));
             let advice = if is_bare { r#"; text needs quotes, as in key = "text""# } else { "" };
@@ -49,39 +46,52 @@ pub fn keys(path: &Path, text: &str) -> Result<Vec<Key>> {
     let mut sources = if is_json(path, text) { json_sources(text) } else { toml_sources(text) };
     let mut keys: Vec<Key> = Vec::new();
     for (spelling, value) in pairs {
-        let starts_with_key = |line: &str| {
-            let rest = line.trim_start_matches([' ', '\t', '[']).strip_prefix(&spelling);
-            rest.is_some_and(|rest| rest.trim_start().starts_with(['=', ']', '.']))
-        };
-        let line =
-            text.lines().position(|line| line.contains(&format!("\"{spelling}\"")) || starts_with_key(line));
-        let origin = format!("{}, line {}: {spelling}", path.display(), line.unwrap_or(0) + 1);
+        let Source { offset, written } = sources.remove(&spelling).unwrap_or_default();
+        let origin = format!("{}, line {}: {spelling}", path.display(), line_at(text, offset));
         let name = spelling.to_lowercase().replace('_', "-");
         ensure!(keys.iter().all(|key| key.name != name), "{origin} is set twice");
-        let written = sources.remove(&spelling).unwrap_or_default();
         keys.push(Key { name, spelling, value, written, origin });
     }
     Ok(keys)
 }
 
-fn json_sources(text: &str) -> HashMap<String, Vec<String>> {
-    let items = |value: &RawValue| {
-        let items = serde_json::from_str::<Vec<&RawValue>>(value.get()).unwrap_or_else(|_| vec![value]);
-        items.iter().map(|item| item.get().to_owned()).collect()
-    };
-    let members: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap_or_default();
-    members.into_iter().map(|(key, value)| (key, items(value))).collect()
+/// Where a key stands in the file, and how its value is written there.
+#[derive(Default)]
+struct Source {
+    /// The byte offset of the key, or in JSON of the value's start.
+    offset: usize,
+    /// The source text of the value, or of each item of a list.
+    written: Vec<String>,
 }
 
-fn toml_sources(text: &str) -> HashMap<String, Vec<String>> {
+fn line_at(text: &str, offset: usize) -> usize {
+    text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
+}
+
+fn json_sources(text: &str) -> HashMap<String, Source> {
+    let source = |value: &RawValue| {
+        let items = serde_json::from_str::<Vec<&RawValue>>(value.get()).unwrap_or_else(|_| vec![value]);
+        Source {
+            // A raw value is a slice of `text`.
+            offset: value.get().as_ptr().addr() - text.as_ptr().addr(),
+            written: items.iter().map(|item| item.get().to_owned()).collect(),
+        }
+    };
+    let members: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap_or_default();
+    members.into_iter().map(|(key, value)| (key, source(value))).collect()
+}
+
+/// The keys and values of a `DeTable` are `toml::Spanned`.
+fn toml_sources(text: &str) -> HashMap<String, Source> {
     let mut sources = HashMap::new();
     for (key, value) in DeTable::parse(text).into_iter().flat_map(|table| table.into_inner()) {
         let spans = match value.get_ref() {
             DeValue::Array(items) => items.iter().map(|item| item.span()).collect(),
             _ => vec![value.span()],
         };
-        let items = spans.into_iter().filter_map(|span| text.get(span)).map(String::from).collect();
-        sources.insert(key.into_inner().into_owned(), items);
+        let written = spans.into_iter().filter_map(|span| text.get(span)).map(String::from).collect();
+        let offset = key.span().start;
+        sources.insert(key.into_inner().into_owned(), Source { offset, written });
     }
     sources
 }

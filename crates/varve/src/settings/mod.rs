@@ -94,8 +94,7 @@ fn suggestion<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> String
 }
 
 fn expand_home(path: &str) -> PathBuf {
-    let rest = path.strip_prefix("~/").or(path.strip_prefix("~\\")).or((path == "~").then_some(""));
-    rest.zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
+    shellexpand::path::tilde_with_context(path, std::env::home_dir).into_owned()
 }
 
 impl Setting {
