@@ -39,7 +39,8 @@ pub fn parse(text: &str) -> Vec<Value> {
 
 /// An upper bound. Short rows are filled up to the head's width, so a small text can stand for millions of cells.
 fn possible_cells(text: &str) -> usize {
-    let (mut bars, mut cells) = (0, 0_usize);
+    let mut bars = 0;
+    let mut cells = 0_usize;
     for line in text.lines() {
         let ends_table = line.trim_matches([' ', '\t']).is_empty();
         bars = if ends_table { 0 } else { line.matches('|').count().max(bars) };
@@ -102,7 +103,7 @@ impl Tree {
             Tag::Strikethrough => plain("del"),
             Tag::Link { dest_url, .. } if is_safe(&dest_url) => ("a".into(), json!({"href": &*dest_url})),
             Tag::Image { dest_url, .. } if is_safe(&dest_url) => {
-                ("a".into(), json!({"href": &*dest_url, "is_picture": true}))
+                ("a".into(), json!({"href": &*dest_url, "is_image": true}))
             }
             _ => plain("span"),
         };
@@ -111,7 +112,8 @@ impl Tree {
 
     fn cell(&mut self) -> (String, Value) {
         let row = self.children();
-        let (name, column) = (if row[1]["is_head"] == true { "th" } else { "td" }, row.len() - 2);
+        let name = if row[1]["is_head"] == true { "th" } else { "td" };
+        let column = row.len() - 2;
         let attributes = match self.columns.get(column) {
             Some(Alignment::Center) => json!({"align": "center"}),
             Some(Alignment::Right) => json!({"align": "right"}),
@@ -168,7 +170,7 @@ mod tests {
                 json!([["p", {}, ["span", {}, "a"], ["span", {}, "b"]]]),
             );
         }
-        let image = json!(["a", {"href": "HTTPS://example.org/a.png", "is_picture": true}, "a"]);
+        let image = json!(["a", {"href": "HTTPS://example.org/a.png", "is_image": true}, "a"]);
         check("![a](HTTPS://example.org/a.png)", json!([["p", {}, image]]));
     }
 

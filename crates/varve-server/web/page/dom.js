@@ -117,7 +117,8 @@ export function copyButton(label, text) {
 async function copy(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
   // A server that is reached over plain HTTP from another machine has no such API.
-  const [focused, field] = [document.activeElement, element("textarea", { className: "unseen", value: text })];
+  const focused = document.activeElement;
+  const field = element("textarea", { className: "unseen", value: text });
   document.body.append(field);
   field.select();
   const isCopied = document.execCommand("copy");

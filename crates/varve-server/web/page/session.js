@@ -11,7 +11,7 @@ export const session = {
   phase: "connecting",
   model: "",
   context: 0,
-  sees: false,
+  hasVision: false,
   thinks: false,
   /** @type {Record<string, number>} The model's sampling settings. */
   defaults: {},
@@ -62,10 +62,12 @@ async function check() {
   // A refused key is not tried again and again, as each try writes a line to the server's log.
   if (session.phase === "locked") return;
   if (session.phase !== "ready" || session.model !== health.model || session.context !== health.max_context) {
-    const [props, { thinks }] = [await json("props"), await json("web/abilities")];
-    const [sees, defaults] = [props.modalities.vision, props.default_generation_settings.params];
+    const props = await json("props");
+    const { thinks } = await json("web/abilities");
+    const hasVision = props.modalities.vision;
+    const defaults = props.default_generation_settings.params;
     const { model, max_context: context } = health;
-    Object.assign(session, { phase: "connecting", model, context, sees, thinks, defaults });
+    Object.assign(session, { phase: "connecting", model, context, hasVision, thinks, defaults });
   }
   enter("ready", bar);
 }

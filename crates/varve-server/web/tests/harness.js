@@ -14,7 +14,7 @@ export const KEY = "test-key";
 export const VARVE = process.env.VARVE ?? assert.fail("run these tests with tools/check-web");
 const MODEL = fileURLToPath(new URL("../../../../tests/data/oracle/cases/k-quants/model.gguf", import.meta.url));
 
-/** Steering for an answer that goes on until it is stopped. */
+/** Overrides for an answer that goes on until it is stopped. */
 export const ENDLESS = { ignore_eos: true, reasoning_effort: "none" };
 
 /** Resolves once the model is ready. `awaitLog` resolves with the next line that holds some words. */
@@ -49,11 +49,11 @@ export function startBrowser() {
 
 /**
  * Opens the page in a fresh profile. The test fails if the page throws, breaks its policy or asks another host.
- * Random weights stop at random, so `steering` goes into each request for an answer; `sent` lists those requests.
+ * Random weights stop at random, so `overrides` goes into each request for an answer; `sent` lists those requests.
  */
 export async function visit(test, browser, server, { key = KEY, view = "", ...options } = {}) {
   const context = await browser.newContext({ permissions: ["clipboard-read", "clipboard-write"], ...options });
-  const tab = { page: await context.newPage(), steering: { max_tokens: 12, ignore_eos: true }, sent: [] };
+  const tab = { page: await context.newPage(), overrides: { max_tokens: 12, ignore_eos: true }, sent: [] };
   const faults = [];
   test.after(async () => {
     await context.close();
@@ -70,7 +70,7 @@ export async function visit(test, browser, server, { key = KEY, view = "", ...op
   );
   await context.route("**/v1/chat/completions", (route) => {
     tab.sent.push(route.request().postDataJSON());
-    return route.continue({ postData: { ...tab.sent.at(-1), ...tab.steering } });
+    return route.continue({ postData: { ...tab.sent.at(-1), ...tab.overrides } });
   });
   await tab.page.goto(`${server.url}#${view}`);
   if (key) await unlock(tab.page, key);

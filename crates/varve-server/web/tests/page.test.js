@@ -17,7 +17,8 @@ import {
   visit,
 } from "./harness.js";
 
-let [browser, server] = [];
+let browser;
+let server;
 before(async () => {
   browser = await startBrowser();
   server = await startServer();
@@ -53,7 +54,7 @@ test("a wrong key is refused, and the right one is asked for once", async (t) =>
 test("an answer streams, stops, and is still there after a reload", async (t) => {
   const tab = await visit(t, browser, server);
   const { page } = tab;
-  tab.steering = ENDLESS;
+  tab.overrides = ENDLESS;
   await send(page, "Tell me of lakes");
   await grown(page, await grown(page, 0));
   await page.keyboard.press("Escape");
@@ -78,7 +79,7 @@ test("settings and files reach the server, and editing and regenerating lose not
   const wide = Buffer.from("\ufeffsilt é", "utf16le");
   const files = [file("a.bin", [0, 255]), file("a.png", "", "image/png"), file("notes.txt", wide)];
   await page.locator("#attach-file").setInputFiles(files);
-  for (const words of ["neither a picture nor text", "--vision", "notes.txt"]) await page.getByText(words).waitFor();
+  for (const words of ["neither an image nor text", "--vision", "notes.txt"]) await page.getByText(words).waitFor();
   await send(page, "First");
 
   const answer = await finished(page);
@@ -102,7 +103,7 @@ test("settings and files reach the server, and editing and regenerating lose not
   assert.match(await (await finished(page)).locator(".error").innerText(), /4096/);
 });
 
-test("a pasted picture is shrunk and sent as a data URL to a server that sees", async (t) => {
+test("a pasted image is shrunk and sent as a data URL to a server with a vision encoder", async (t) => {
   const { page, sent } = await visit(t, browser, server, { key: "" });
   await page.route("**/props", async (route) => {
     const response = await route.fetch();
@@ -111,7 +112,8 @@ test("a pasted picture is shrunk and sent as a data URL to a server that sees", 
   await unlock(page, KEY);
   await page.locator(".dot.ready").waitFor();
   await page.evaluate(async () => {
-    const [canvas, clipboardData] = [new OffscreenCanvas(4096, 64), new DataTransfer()];
+    const canvas = new OffscreenCanvas(4096, 64);
+    const clipboardData = new DataTransfer();
     canvas.getContext("2d");
     clipboardData.items.add(new File([await canvas.convertToBlob()], "wide.png", { type: "image/png" }));
     document.getElementById("draft").dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
@@ -119,28 +121,28 @@ test("a pasted picture is shrunk and sent as a data URL to a server that sees", 
   await page.getByAltText("wide.png").waitFor();
   await send(page, "What is it?");
   await finished(page);
-  const [{ image_url: picture }, words] = sent[0].messages[0].content;
-  const png = Buffer.from(picture.url.replace("data:image/png;base64,", ""), "base64");
+  const [{ image_url: image }, words] = sent[0].messages[0].content;
+  const png = Buffer.from(image.url.replace("data:image/png;base64,", ""), "base64");
   assert.deepEqual([png.readUInt32BE(16), png.readUInt32BE(20), words.text], [2048, 32, "What is it?"]);
 });
 
-test("Markdown is rendered, and its scripts and pictures stay text", async (t) => {
+test("Markdown is rendered, and its scripts and images stay text", async (t) => {
   const tab = await visit(t, browser, server);
   const { page } = tab;
   const markup = "<script>window.ran=1</script><img src=x onerror=window.ran=1>";
-  const picture = "http://127.0.0.1:9/a.png";
-  const line = `**bold** ${markup} [link](javascript:window.ran=1) ![far](${picture})`;
+  const image = "http://127.0.0.1:9/a.png";
+  const line = `**bold** ${markup} [link](javascript:window.ran=1) ![far](${image})`;
   // A schema makes the model write it.
-  tab.steering = { json_schema: { const: line }, reasoning_effort: "none" };
+  tab.overrides = { json_schema: { const: line }, reasoning_effort: "none" };
   await send(page, markup);
   const answer = await finished(page);
-  await answer.getByRole("link", { name: "Picture: far" }).waitFor();
+  await answer.getByRole("link", { name: "Image: far" }).waitFor();
   assert((await answer.innerText()).includes(`bold ${markup} link`));
 
   const code = 'fn main() { print!("</pre>"); }\n';
   const blocks = `${markup}\n\n| a | b |\n|-|-:|\n| ${line} | 2 |\n\n\`\`\`rust\n${code}\`\`\``;
   const checkHarmless = async () => {
-    assert.equal(await page.locator(`#messages :is(script, img, a:not([href="${picture}"]))`).count(), 0);
+    assert.equal(await page.locator(`#messages :is(script, img, a:not([href="${image}"]))`).count(), 0);
     assert.equal(await page.evaluate(() => window.ran), undefined);
   };
   await checkHarmless();
@@ -193,7 +195,7 @@ test("the monitor shows a request without its text, and Connect shows what `varv
   await page.getByText("The CPU does all the work, on 1 thread").waitFor();
   const text = await page.locator("#view-monitor").innerText();
   for (const pattern of [
-    /Generating\s+[\d.,]+ tok\/s/,
+    /Decode\s+[\d.,]+ tok\/s/,
     /CPU 100%/,
     /12 in RAM/,
     /Streamed KV\s+n\/a/,
@@ -213,8 +215,8 @@ test("the monitor shows a request without its text, and Connect shows what `varv
 
 test("when the server goes away the answer so far is kept, and the page goes on when it is back", async (t) => {
   const tab = await visit(t, browser, server);
-  const { page, steering: brief } = tab;
-  tab.steering = ENDLESS;
+  const { page, overrides: brief } = tab;
+  tab.overrides = ENDLESS;
   await send(page, "Go on");
   await grown(page, 5);
   await server.kill();
@@ -227,7 +229,7 @@ test("when the server goes away the answer so far is kept, and the page goes on 
 
   server = await startServer(server.url.port);
   await page.locator("#banner").waitFor({ state: "hidden" });
-  tab.steering = brief;
+  tab.overrides = brief;
   await page.keyboard.press("Enter");
   await (await finished(page)).getByText("12 tokens").waitFor();
   const roles = tab.sent.at(-1).messages.map(({ role }) => role);

@@ -19,7 +19,8 @@ import {
 
 /** @typedef {import("playwright-core").Page} Page */
 
-let [browser, server] = [];
+let browser;
+let server;
 before(async () => {
   browser = await startBrowser();
   server = await startServer();
@@ -121,7 +122,7 @@ test("a chat that is deleted while another tab answers stays deleted, until the 
   const tab = await visit(t, browser, server);
   const a = tab.page;
   const b = await secondTab(a);
-  tab.steering = ENDLESS;
+  tab.overrides = ENDLESS;
   await send(a, "Doomed");
   await grown(a, 0);
   await button(b, "Doomed").hover();

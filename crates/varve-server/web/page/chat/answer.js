@@ -24,8 +24,8 @@ function toApi({ role, text, reasoning, attachments }) {
   const files = attachments.filter(({ kind }) => kind === "text");
   const quoted = files.map(({ name, data }) => `<file name=${JSON.stringify(name)}>\n${data}\n</file>\n\n`);
   const whole = quoted.join("") + text;
-  const pictures = attachments.filter(({ kind }) => kind === "picture");
-  const parts = pictures.map(({ data }) => ({ type: "image_url", image_url: { url: data } }));
+  const images = attachments.filter(({ kind }) => kind === "picture");
+  const parts = images.map(({ data }) => ({ type: "image_url", image_url: { url: data } }));
   return { role, content: parts.length > 0 ? [...parts, { type: "text", text: whole }] : whole };
 }
 

@@ -6,10 +6,10 @@ import { session } from "../session.js";
 
 /** @typedef {import("./chats.js").Attachment} Attachment */
 
-const MOST_TEXT_BYTES = 4 << 20;
-/** Every request carries all pictures of its chat, so larger ones are shrunk. */
-const LONGEST_SIDE = 2048;
-const MOST_LOSSLESS_BYTES = 1 << 20;
+const MAX_TEXT_BYTES = 4 << 20;
+/** Every request carries all images of its chat, so larger ones are shrunk. */
+const MAX_SIDE = 2048;
+const MAX_LOSSLESS_BYTES = 1 << 20;
 
 /**
  * Throws the reason why a file cannot be attached.
@@ -18,32 +18,34 @@ const MOST_LOSSLESS_BYTES = 1 << 20;
  */
 export async function readAttachment(file) {
   if (file.type.startsWith("image/") && file.type !== "image/svg+xml") {
-    if (!session.sees) throw new Error("the model was not started with a picture encoder (--vision)");
-    return { kind: "picture", name: file.name, data: await readPicture(file) };
+    if (!session.hasVision) throw new Error("the model was not started with a vision encoder (--vision)");
+    return { kind: "picture", name: file.name, data: await readImage(file) };
   }
   return { kind: "text", name: file.name, data: await readText(file) };
 }
 
 /** @param {File} file */
-async function readPicture(file) {
-  const picture = await createImageBitmap(file).catch(() => Promise.reject(new Error("the browser cannot decode it")));
-  const scale = Math.min(1, LONGEST_SIDE / Math.max(picture.width, picture.height));
-  const [width, height] = [Math.ceil(picture.width * scale), Math.ceil(picture.height * scale)];
+async function readImage(file) {
+  const image = await createImageBitmap(file).catch(() => Promise.reject(new Error("the browser cannot decode it")));
+  const scale = Math.min(1, MAX_SIDE / Math.max(image.width, image.height));
+  const width = Math.ceil(image.width * scale);
+  const height = Math.ceil(image.height * scale);
   // Drawing also turns a photo upright, and drops what it says of where it was taken.
   const canvas = element("canvas", { width, height });
   const context = canvas.getContext("2d");
   if (!context) throw new Error("the browser cannot draw it");
   context.fillStyle = "white";
   context.fillRect(0, 0, width, height);
-  context.drawImage(picture, 0, 0, width, height);
-  const staysLossless = file.type !== "image/jpeg" && file.size <= MOST_LOSSLESS_BYTES;
+  context.drawImage(image, 0, 0, width, height);
+  const staysLossless = file.type !== "image/jpeg" && file.size <= MAX_LOSSLESS_BYTES;
   return canvas.toDataURL(staysLossless ? "image/png" : "image/jpeg", 0.92);
 }
 
 /** @param {File} file */
 async function readText(file) {
-  if (file.size > MOST_TEXT_BYTES) throw new Error(`a text may have ${bytes(MOST_TEXT_BYTES)} at most`);
+  if (file.size > MAX_TEXT_BYTES) throw new Error(`a text may have ${bytes(MAX_TEXT_BYTES)} at most`);
   const content = new Uint8Array(await file.arrayBuffer());
+  // A TextDecoder removes a byte order mark, but does not choose the encoding by it.
   const marked = { "255,254": "utf-16le", "254,255": "utf-16be" }[content.slice(0, 2).join()];
   let text;
   try {
@@ -51,7 +53,7 @@ async function readText(file) {
   } catch {
     text = "\0";
   }
-  if (text.includes("\0")) throw new Error("it is neither a picture nor text in UTF-8 or UTF-16");
+  if (text.includes("\0")) throw new Error("it is neither an image nor text in UTF-8 or UTF-16");
   return text;
 }
 
@@ -60,6 +62,6 @@ async function readText(file) {
  * @param {import("../dom.js").Child} [control]
  */
 export function attachmentChip({ kind, name, data }, control) {
-  if (kind === "picture") return element("li", "picture", element("img", { src: data, alt: name }), control);
+  if (kind === "picture") return element("li", "image", element("img", { src: data, alt: name }), control);
   return element("li", {}, element("span", {}, name), element("small", {}, bytes(data.length)), control);
 }

@@ -5,9 +5,9 @@
 
 /**
  * @typedef {object} Attachment
- * @property {"picture" | "text"} kind
+ * @property {"picture" | "text"} kind An image is stored and exported as "picture".
  * @property {string} name
- * @property {string} data A picture's data URL, or the text.
+ * @property {string} data An image's data URL, or the text.
  *
  * @typedef {{tokens: number, rate: number | null, used: number, context: number}} Figures
  *
@@ -35,7 +35,7 @@
 export const ROOT = -1;
 const VERSION = 1;
 const FORMAT = "varve-chats";
-const PICTURE = /^data:image\/(png|jpeg|webp|gif);base64,/;
+const IMAGE_DATA_URL = /^data:image\/(png|jpeg|webp|gif);base64,/;
 
 export function newId() {
   return crypto.getRandomValues(new BigUint64Array(1)).join("");
@@ -119,7 +119,7 @@ function hasFields(value, types) {
 /** @param {any} file */
 export function isAttachment(file) {
   if (!hasFields(file, { name: "string", data: "string" })) return false;
-  return file.kind === "text" || (file.kind === "picture" && PICTURE.test(file.data));
+  return file.kind === "text" || (file.kind === "picture" && IMAGE_DATA_URL.test(file.data));
 }
 
 /**

@@ -77,7 +77,7 @@ export function startComposer(onSend) {
   new ResizeObserver(() => draft.value && requestAnimationFrame(fitDraft)).observe(find("view-chat"));
   draft.onkeydown = (event) => submitOnEnter(event, form);
   draft.onpaste = (event) => {
-    // Office programs put a picture of the text beside the text.
+    // Office programs put an image of the text beside the text.
     if (!event.clipboardData?.files.length || event.clipboardData.getData("text/plain")) return;
     event.preventDefault();
     attach(event.clipboardData.files);

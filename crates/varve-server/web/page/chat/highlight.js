@@ -3,7 +3,7 @@
 import { copyButton, element } from "../dom.js";
 
 /** Longer code is left plain. */
-const MOST_CHARACTERS = 100_000;
+const MAX_CHARACTERS = 100_000;
 
 const SLASHES = String.raw`\/\/.*|\/\*[^]*?(?:\*\/|$)`;
 const HASH = String.raw`(?<!\S)#.*`;
@@ -82,7 +82,7 @@ const FAMILIES = [
  */
 function highlight(code, language) {
   const known = FAMILIES.find(({ names }) => names.includes(language.toLowerCase()));
-  if (!known || code.length > MOST_CHARACTERS) return code;
+  if (!known || code.length > MAX_CHARACTERS) return code;
   const pieces = new DocumentFragment();
   let done = 0;
   for (const { 0: text, 1: comment, 2: string, 3: number, 4: call, index } of code.matchAll(known.pattern)) {

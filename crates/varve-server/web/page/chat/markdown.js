@@ -6,7 +6,7 @@ import { session } from "../session.js";
 import { codeBlock } from "./highlight.js";
 
 /**
- * @typedef {{href?: string, is_picture?: boolean, language?: string, start?: number, align?: string}} Attributes
+ * @typedef {{href?: string, is_image?: boolean, language?: string, start?: number, align?: string}} Attributes
  * @typedef {string | [string, Attributes, ...any[]]} Tree
  */
 
@@ -39,7 +39,7 @@ const TAGS = [
  */
 function build(tree) {
   if (typeof tree === "string") return new Text(tree);
-  const [tag, { href, is_picture: isPicture, language, start, align }, ...branches] = tree;
+  const [tag, { href, is_image: isImage, language, start, align }, ...branches] = tree;
   if (tag === "pre") return codeBlock(branches.join(""), language ?? "");
   const children = new DocumentFragment();
   for (const branch of branches) children.append(build(branch));
@@ -48,7 +48,7 @@ function build(tree) {
       return element(
         "a",
         { href, title: href, target: "_blank", rel: "noopener noreferrer" },
-        isPicture && "Picture: ",
+        isImage && "Image: ",
         children,
       );
     case "ol":

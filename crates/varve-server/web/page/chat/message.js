@@ -26,7 +26,7 @@ function figuresText({ tokens, rate: speed, used, context }) {
 function waiting(progress) {
   if (!progress) return progressBar("Waiting for the model", 0, 0);
   const { processed, total } = progress;
-  return progressBar(`Reading the prompt: ${count(processed)} of ${count(total)} tokens`, processed, total);
+  return progressBar(`Prefill: ${count(processed)} of ${count(total)} tokens`, processed, total);
 }
 
 export class MessageView {

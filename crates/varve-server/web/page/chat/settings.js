@@ -16,7 +16,8 @@ const FIELDS = [
 ];
 
 export function startSettings() {
-  const [dialog, system] = [find("settings-dialog", HTMLDialogElement), find("system", HTMLTextAreaElement)];
+  const dialog = find("settings-dialog", HTMLDialogElement);
+  const system = find("system", HTMLTextAreaElement);
   const fields = FIELDS.map(({ label, ...rules }) => ({
     label,
     input: element("input", { type: "number", ...rules }),

@@ -1,4 +1,4 @@
-// Keeps the chats in IndexedDB, which has room for pictures, and in step between tabs.
+// Keeps the chats in IndexedDB, which has room for images, and in step between tabs.
 //
 // Each tab has its own copy of a chat. A save merges that copy into the stored record within one transaction, and
 // then tells the other tabs, which merge the record into theirs. So no tab can overwrite another's messages.

@@ -46,7 +46,9 @@ function keepInSight(message) {
 }
 
 function show() {
-  const [running, list, earlier] = [answers.get(chat.id), find("messages"), views];
+  const running = answers.get(chat.id);
+  const list = find("messages");
+  const earlier = views;
   // Another tab may have turned to a different version, which must not hide an answer that is running here.
   if (running) keepInSight(running.message);
   views = new Map(

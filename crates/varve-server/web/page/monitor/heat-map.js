@@ -51,12 +51,14 @@ function grid(parts, pixels) {
  */
 function paint(canvas, stage) {
   const rows = stage.layers.map(cells);
-  const [width, height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+  const width = canvas.clientWidth * devicePixelRatio;
+  const height = canvas.clientHeight * devicePixelRatio;
   const context = Object.assign(canvas, { width, height }).getContext("2d");
   if (!context) return;
   const colours = TIERS.map(({ tone }) => getComputedStyle(canvas).getPropertyValue(`--${tone}`));
   rows.forEach((row, layer) => {
-    const [across, down] = [grid(row.length, width), grid(rows.length, height)];
+    const across = grid(row.length, width);
+    const down = grid(rows.length, height);
     const top = down.edge(layer);
     let first = 0;
     row.forEach(({ tier, heat }, place) => {

@@ -11,7 +11,7 @@
  * @typedef {{tiers: string, heat: string}} Layer
  * @typedef {{device: string, first_layer: number, busy: number | null, layers: Layer[]}} Stage
  * @typedef {{name: string, capacity_bytes: number | null, parts: {name: string, bytes: number}[]}} Store
- * @typedef {Record<"load" | "watts" | "watts_limit" | "celsius", number | null> & {index: number, name: string}} Card
+ * @typedef {Record<"load" | "watts" | "watts_limit" | "celsius", number | null> & {index: number, name: string}} Gpu
  * @typedef {{prompt_tokens: number, read_tokens: number, generated_tokens: number}} Running
  * @typedef {{slots: number, running: Running[], waiting: number, pages_in_use: number, pages: number}} Queue
  *
@@ -33,7 +33,7 @@
  * @property {Stats} stats
  * @property {Stage[]} stages
  * @property {Store[]} memory
- * @property {Card[]} cards
+ * @property {Gpu[]} cards The GPUs; the key keeps its documented name.
  * @property {Queue} queue
  * @property {Finished[]} recent
  */

@@ -22,7 +22,7 @@ function uses(title, counters, note) {
   const whole = vram + pcie + cpu + file;
   const parts = [
     { tone: "vram", label: "VRAM", amount: vram },
-    { tone: "link", label: "Link", amount: pcie },
+    { tone: "pcie", label: "PCIe", amount: pcie },
     { tone: "ram", label: "CPU", amount: cpu },
     { tone: "file", label: "File", amount: file },
   ].map((part) => ({ ...part, label: `${part.label} ${percent(part.amount, whole)}` }));
@@ -37,9 +37,9 @@ function routes({ decode, prompt, stats, stages }) {
     return uses(`Stage ${index}, ${device}`, counters, `busy ${percent(busy)}${kv}`);
   });
   return [
-    uses("Generating", decode.stats, "last seconds"),
+    uses("Decode", decode.stats, "last seconds"),
     stages.length > 1 && element("div", "stages", ...ofStages),
-    uses("Reading prompts", prompt.stats, "last seconds"),
+    uses("Prefill", prompt.stats, "last seconds"),
     uses("Finished requests", stats, "since the start"),
   ];
 }
@@ -52,7 +52,7 @@ function memory({ name, capacity_bytes: capacity, parts }, scale) {
   const used = parts.reduce((sum, part) => sum + part.bytes, 0);
   // Experts have their tier's colour here too.
   const tier = { RAM: "ram", SSD: "file" }[name] ?? "vram";
-  const others = ["link", "lilac", "slate"];
+  const others = ["pcie", "lilac", "slate"];
   const toned = parts.map((part) => ({
     tone: (part.name.startsWith("Expert") ? tier : others.shift()) ?? "slate",
     label: `${part.name} ${bytes(part.bytes)}`,
@@ -73,15 +73,15 @@ function tile(title, figure, unit, note) {
   return element("article", {}, element("h2", {}, title), headline, element("p", "quiet", note));
 }
 
-/** @param {import("./report.js").Card} card */
-function cardTile({ index, name, load, watts, watts_limit: limit, celsius }) {
+/** @param {import("./report.js").Gpu} gpu */
+function gpuTile({ index, name, load, watts, watts_limit: limit, celsius }) {
   const power = watts !== null && `${Math.round(watts)}${limit === null ? "" : ` of ${Math.round(limit)}`} W`;
   const readings = [power, celsius !== null && `${celsius} °C`].filter(Boolean).join(" · ");
-  return tile(`Card ${index}: ${name}`, percent(load), "load", readings || "The driver gives no sensor readings");
+  return tile(`GPU ${index}: ${name}`, percent(load), "load", readings || "The driver gives no sensor readings");
 }
 
 /** @param {Report} report */
-function tiles({ decode, stats, queue, cards }) {
+function tiles({ decode, stats, queue, cards: gpus }) {
   const { kv, drafts } = decode.stats;
   const fetched = kv.block_reads > 0 ? `${bytes(kv.ram_bytes)} fetched from RAM` : "No blocks were streamed";
   const { accepted, proposed } = stats.drafts;
@@ -92,14 +92,14 @@ function tiles({ decode, stats, queue, cards }) {
     tile("Queue", `${queue.running.length} of ${queue.slots}`, "running", `${queue.waiting} waiting · ${pages}`),
     tile("Drafts", percent(drafts.accepted, drafts.proposed), "accepted", overall),
     tile("Streamed KV", percent(kv.vram_hits, kv.block_reads), "in VRAM", fetched),
-    ...cards.map(cardTile),
+    ...gpus.map(gpuTile),
   ];
 }
 
 /** @param {import("./report.js").Running} request */
 function running({ prompt_tokens: prompt, read_tokens: read, generated_tokens: generated }) {
-  if (read < prompt) return progressBar(`Reading ${count(read)} of ${count(prompt)} tokens`, read, prompt);
-  return element("p", "progress", `Generating: ${count(generated)} tokens after a prompt of ${count(prompt)}`);
+  if (read < prompt) return progressBar(`Prefill: ${count(read)} of ${count(prompt)} tokens`, read, prompt);
+  return element("p", "progress", `Decode: ${count(generated)} tokens after a prompt of ${count(prompt)}`);
 }
 
 /** @param {Report["recent"]} requests */
@@ -145,8 +145,8 @@ function draw(report) {
   // Left alone while it stands, so that an option can be selected and copied.
   if (find("bottleneck").textContent !== sentence) fill(find("bottleneck"), ...pieces);
   find("bottleneck").dataset.kind = kind;
-  fill(find("decode"), ...rateChart("Generating", "vram", report.decode));
-  fill(find("prompt"), ...rateChart("Reading prompts", "link", report.prompt));
+  fill(find("decode"), ...rateChart("Decode", "vram", report.decode));
+  fill(find("prompt"), ...rateChart("Prefill", "pcie", report.prompt));
   fill(find("routes"), ...routes(report));
   const largest = Math.max(...report.memory.map((store) => store.capacity_bytes ?? 0));
   fill(find("memory"), ...report.memory.map((store) => memory(store, largest)));
