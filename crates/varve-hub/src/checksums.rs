@@ -23,8 +23,8 @@ pub(crate) fn record(file: &Path, hash: &str) -> Result<()> {
     WholeFile::save(&path, format!("{hash}  {name}\n")).map_err(Error::file("write", &path))
 }
 
-/// States that the file has the recorded hash, as it is now or as an earlier `state` describes it. Where the file system
-/// refuses, the file only has to be hashed again.
+/// States that the file has the recorded hash, as it is now or as an earlier `state` describes it. Where the file
+/// system refuses, the file only has to be hashed again.
 pub(crate) fn mark_verified(file: &Path, state: Option<Metadata>) {
     let mark = || {
         let state = state.map_or_else(|| fs::metadata(file), Ok)?;

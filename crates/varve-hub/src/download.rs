@@ -26,7 +26,8 @@ impl Hub {
         &self,
         url: &str,
         file: &RemoteFile,
-        [partial, target]: [&Path; 2],
+        partial: &Path,
+        target: &Path,
         progress: Progress,
     ) -> Result<()> {
         loop {
@@ -70,13 +71,14 @@ impl Transfer<'_> {
     fn run(self, progress: Progress) -> Result<()> {
         let count = self.chunks.count();
         self.in_parallel(&Vec::from_iter((0..count).map(|chunk| chunk..chunk + 1)), progress)?;
+        // The server ignores ranges, so one request has to fetch the whole file.
         if self.stop.swap(false, Ordering::Relaxed) {
             self.in_parallel(std::slice::from_ref(&(0..count)), progress)?;
         }
         self.chunks.sync().map_err(Error::file("write", self.partial))
     }
 
-    /// Fetches each span of pieces with a request of its own. Taking them in order keeps the file's holes small.
+    /// Fetches each span of chunks with a request of its own. Taking them in order keeps the file's holes small.
     fn in_parallel(&self, spans: &[Range<usize>], progress: Progress) -> Result<()> {
         let next = AtomicUsize::new(0);
         let (errors, first_error) = mpsc::channel();
@@ -111,7 +113,10 @@ impl Transfer<'_> {
     fn fetch(&self, span: &Range<usize>) -> Attempt<()> {
         let wanted: Vec<usize> =
             span.clone().filter(|&chunk| !self.chunks.missing(chunk).is_empty()).collect();
-        let (Some(&first), false) = (wanted.first(), self.is_stopped()) else { return Ok(()) };
+        let Some(&first) = wanted.first() else { return Ok(()) };
+        if self.is_stopped() {
+            return Ok(());
+        }
         let (mut body, mut at) =
             self.request(self.chunks.missing(first).start..self.chunks.missing(span.end - 1).end)?;
         if body.status() == StatusCode::OK && span.len() < self.chunks.count() {

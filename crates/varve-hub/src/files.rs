@@ -121,7 +121,10 @@ pub(crate) fn require_space(folder: &Path, needed: u64) -> Result<()> {
 }
 
 pub(crate) fn sha256(path: &Path, progress: Progress) -> io::Result<String> {
-    let (mut file, mut hash, mut buffer, mut done) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20], 0);
+    let mut file = File::open(path)?;
+    let mut hash = Sha256::new();
+    let mut buffer = vec![0; 1 << 20];
+    let mut done = 0;
     let size = file.metadata()?.len();
     while let count @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..count]);

@@ -140,7 +140,7 @@ impl Hub {
         })
     }
 
-    /// Repeats `attempt`, for as long as its failures pass and the count of `gained` bytes rises now and then.
+    /// Repeats `attempt` after transient failures. The count of failures restarts whenever the `gained` bytes rise.
     pub(crate) fn retry<T>(
         &self,
         url: &str,

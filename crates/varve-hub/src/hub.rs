@@ -21,7 +21,7 @@ pub struct Hub {
     pub(crate) cache: Option<PathBuf>,
     /// The wait after the first failure. It doubles with each further one.
     pub(crate) backoff: Duration,
-    /// What one request asks for.
+    /// The size of the range that one request downloads.
     pub(crate) chunk_bytes: u64,
 }
 

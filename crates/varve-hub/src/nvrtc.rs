@@ -82,7 +82,8 @@ impl NvrtcWheel {
         index.download(
             &index.url(&self.file.name),
             &self.file,
-            [&wheel.with_extension("part"), &wheel],
+            &wheel.with_extension("part"),
+            &wheel,
             progress,
         )?;
 

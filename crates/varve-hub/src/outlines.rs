@@ -89,7 +89,7 @@ fn format_in(mix: &str, block: usize) -> Format {
         let format = Format::ALL.into_iter().find(|format| format.name() == name).expect("a known format");
         deck.extend(vec![format; count.parse().expect("a number of blocks")]);
     }
-    // A prime, so that each GPU of the deck is dealt once.
+    // The step is a prime, so that each entry is used once.
     deck[block * 29 % deck.len()]
 }
 

@@ -1,4 +1,4 @@
-//! A partial file, and a journal beside it that says how much of each piece is there.
+//! A partial download, and a journal beside it that records how many bytes of each chunk have arrived.
 //!
 //! Bytes are written before the journal counts them, so the pair survives any end of the process. What a
 //! loss of power tears is caught by the hash.
@@ -27,7 +27,7 @@ struct State {
     data: File,
     /// The header, and one little-endian u64 for each piece.
     journal: File,
-    /// The bytes at the start of each piece.
+    /// How many bytes of each chunk have been written, from its start.
     downloaded: Vec<u64>,
 }
 
@@ -61,15 +61,17 @@ pub(crate) fn downloaded_bytes(partial: &Path) -> u64 {
 
 /// Removes a partial file and its journal, as far as they exist.
 pub(crate) fn discard(partial: &Path) {
-    let _ = (fs::remove_file(journal_of(partial)), fs::remove_file(partial));
+    let _ = fs::remove_file(journal_of(partial));
+    let _ = fs::remove_file(partial);
 }
 
 impl PartialFile {
-    /// Takes up an earlier download if its journal fits, and starts afresh if it is damaged. One that cannot be read
-    /// is left alone.
+    /// Resumes an earlier download if its journal fits, and starts afresh if the journal is damaged. A journal that
+    /// cannot be read is an error, and is left alone.
     pub fn open(partial: &Path, size: u64, chunk_bytes: u64) -> io::Result<Self> {
         let chunk_bytes = chunk_bytes.max(size.div_ceil(MAX_CHUNKS));
-        let (count, mut downloaded) = (size.div_ceil(chunk_bytes) as usize, read_journal(partial)?);
+        let count = size.div_ceil(chunk_bytes) as usize;
+        let mut downloaded = read_journal(partial)?;
         let fits = |(chunk, &downloaded): (usize, &u64)| {
             downloaded <= chunk_bytes.min(size - chunk as u64 * chunk_bytes)
         };
@@ -78,7 +80,8 @@ impl PartialFile {
             downloaded = vec![0; count];
         }
         let open = |path: &Path| File::options().write(true).create(true).truncate(false).open(path);
-        let (data, mut journal) = (open(partial)?, open(&journal_of(partial))?);
+        let data = open(partial)?;
+        let mut journal = open(&journal_of(partial))?;
         // A partial file that was cut short has lost bytes that its journal counts.
         let length = data.metadata()?.len();
         let mut contents = HEADER.to_vec();

@@ -2,7 +2,8 @@
 
 use varve_engine::CacheSalt;
 
-/// The holder of one API key. Callers share no cache. The default is everybody, on a server without keys.
+/// The holder of one API key. Each caller has its own part of the prefix cache and of the image cache. On a server
+/// without keys, every request comes from the default caller.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Caller {
     /// The key's place among the server's keys.

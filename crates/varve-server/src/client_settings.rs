@@ -119,7 +119,8 @@ impl Endpoint {
         let Endpoint { url, model, context, .. } = self;
         // Clients insist on a key even where the server wants none.
         let key = self.key.as_deref().unwrap_or("none");
-        let (api, answer) = (format!("{url}/v1"), (context / 4).min(32_000));
+        let api = format!("{url}/v1");
+        let answer = (context / 4).min(32_000);
         match client {
             Client::ClaudeCode => {
                 let pairs = [

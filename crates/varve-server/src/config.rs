@@ -33,11 +33,11 @@ pub struct Config {
     pub model_name: Option<String>,
     /// The source of a template, in place of the file's.
     pub chat_template: Option<String>,
-    /// For requests that state none.
+    /// The reasoning effort for requests that do not set one.
     pub effort: Option<Effort>,
-    /// The most tokens of reasoning, for requests that state none.
+    /// The limit on reasoning tokens for requests that do not set one.
     pub reasoning_budget: Option<usize>,
-    /// For the engine.
+    /// The options with which the engine is started.
     pub engine: Options,
 }
 

@@ -1,4 +1,4 @@
-//! Holds the engine, which comes and goes, for the requests that use it.
+//! Shares the engine between requests. The engine may be absent: still loading, unloaded when idle, or crashed.
 
 use std::mem;
 use std::sync::{Arc, Weak};
@@ -14,7 +14,7 @@ use crate::error::{ApiError, ApiResult};
 pub enum ModelState {
     Loading(Loading),
     Ready(Arc<Engine>),
-    /// It serves no more, and is about to be unloaded.
+    /// The engine has failed, and is about to be unloaded.
     Broken(Arc<Engine>),
     /// The next request loads it again.
     Unloaded,
@@ -30,7 +30,7 @@ struct State {
     model_state: ModelState,
     /// Requests that hold a [`Lease`].
     users: usize,
-    /// Why nothing more is served.
+    /// Set once the server is shutting down or has lost a GPU. Every request then fails with this message.
     end: Option<String>,
 }
 
@@ -47,11 +47,13 @@ impl EngineHolder {
         self.0.send_modify(|state| state.model_state = model_state);
     }
 
-    /// Serves with this engine, and gives it up as soon as it crashes, even with no request to notice that.
+    /// Makes the engine available to requests, and marks it as broken as soon as it crashes, even while it is idle.
     pub fn install(&self, engine: Engine) {
-        let (engine, (alarm, crashed)) = (Arc::new(engine), oneshot::channel());
+        let engine = Arc::new(engine);
+        let (alarm, crashed) = oneshot::channel();
         engine.on_crash(move || alarm.send(()).unwrap_or_default());
-        let (holder, identity) = (self.clone(), Arc::downgrade(&engine));
+        let holder = self.clone();
+        let identity = Arc::downgrade(&engine);
         self.enter(ModelState::Ready(engine));
         tokio::spawn(async move {
             if crashed.await.is_ok() {
@@ -74,7 +76,7 @@ impl EngineHolder {
         }
     }
 
-    /// A brief look at the engine, if it is loaded. Unloading waits for it, but it does not count as a use.
+    /// Calls `look` if the engine is loaded. This delays an unload, but does not restart the idle timer.
     pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> Option<T> {
         if let ModelState::Ready(engine) = &self.0.borrow().model_state { Some(look(engine)) } else { None }
     }
@@ -84,7 +86,7 @@ impl EngineHolder {
         Lease(self.clone())
     }
 
-    /// Only the first to come and the last to go are news, since every open request listens.
+    /// Wakes the watchers only when the count leaves or reaches zero, since every open request is a watcher.
     fn count_user(&self, change: isize) {
         self.0.send_if_modified(|state| {
             let was_wanted = state.users > 0;
@@ -93,19 +95,23 @@ impl EngineHolder {
         });
     }
 
-    /// Fails every request from here on. The first cause stands.
+    /// Makes every open and later request fail with `cause`. Only the first cause is kept.
     pub fn end(&self, cause: String) {
-        self.0.send_modify(|state| state.end = state.end.take().or(Some(cause)));
+        self.0.send_modify(|state| {
+            state.end.get_or_insert(cause);
+        });
     }
 
     pub async fn ended(&self) -> String {
         self.wait(|state| state.end.clone()).await
     }
 
+    /// Waits until a request holds a lease.
     pub async fn wanted(&self) {
         self.wait(|state| (state.users > 0).then_some(())).await;
     }
 
+    /// Waits until no request holds a lease.
     pub async fn unwanted(&self) {
         self.wait(|state| (state.users == 0).then_some(())).await;
     }
@@ -129,7 +135,7 @@ impl EngineHolder {
         }
     }
 
-    /// Makes later requests wait for another engine, unless this one has been replaced already.
+    /// Marks the engine as broken, so that later requests wait for a new one. Does nothing if it was already replaced.
     pub fn give_up(&self, broken: &Weak<Engine>) {
         self.0.send_modify(|state| {
             if let ModelState::Ready(engine) = &state.model_state
@@ -170,7 +176,7 @@ impl EngineHolder {
     }
 }
 
-/// Keeps the engine loaded, or has it loaded.
+/// While a lease exists the engine is not unloaded, and an unloaded one is loaded again.
 pub struct Lease(EngineHolder);
 
 impl Lease {

@@ -82,7 +82,7 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    /// Agents compact their history only on this code or these words.
+    /// Coding agents compact their history only if they see this error code or this exact wording.
     pub fn too_long(tokens: usize, limit: usize) -> Self {
         let message = format!("prompt is too long: {tokens} tokens > {limit} maximum");
         Self::bad_request(message).with_code("context_length_exceeded")
@@ -122,7 +122,7 @@ impl ApiError {
     }
 }
 
-/// Leaves the body to the guard, which knows the dialect and sees every response.
+/// Attaches the error to the response. The `guard` middleware writes the body, in the error format of the route.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.status, axum::Extension(self)).into_response()

@@ -58,13 +58,14 @@ impl Server {
     }
 
     fn answer<P: Protocol>(&self, body: &Field) -> ApiResult<()> {
-        let (served, (job, mut protocol)) = (self.0.served()?, P::read(body)?);
+        let served = self.0.served()?;
+        let (job, mut protocol) = P::read(body)?;
         let tokenized = TokenizedJob::new(job, &served, &self.0.config, served.context)?;
         let PreparedRequest { mut request, mut output } =
             block_on(prepare(tokenized, &served, &self.0.config, Caller::default()))?;
         let vocabulary = served.model.program.vocabulary() as u32;
-        let (mut events, mut finish) =
-            (vec![Event::Queued, Event::Progress(Progress::default())], Finish::Length);
+        let mut events = vec![Event::Queued, Event::Progress(Progress::default())];
+        let mut finish = Finish::Length;
         let script = served.tokenizer.encode(body.get("answer").text_or_empty()?);
         for &(mut token) in script.iter().take(request.max_tokens) {
             if let Some(constraint) = &mut request.constraint {

@@ -1,4 +1,4 @@
-//! Runs one prepared request on the engine, whatever its client does.
+//! Submits one prepared request to the engine, forwards its events, and cancels it if the client disconnects.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::state::ServerState;
 /// It has no bound, so that a slow reader never holds a slot; the context limits what can pile up.
 pub type Events = UnboundedReceiver<ApiResult<Event>>;
 
-/// `route` names the request in the log.
+/// Starts the request in a task of its own, which holds the queue's `permit` until the end. `route` is for the log.
 pub fn start(
     server: Arc<ServerState>,
     prepared: PreparedRequest,
@@ -59,7 +59,7 @@ impl Client {
     }
 }
 
-/// Gives `None` if the client left before there was an engine.
+/// Returns `None` if the client disconnected while the model was loading.
 async fn run(server: &ServerState, prepared: PreparedRequest, client: &Client) -> ApiResult<Option<Outcome>> {
     let PreparedRequest { request, mut output } = prepared;
     let lease = server.engine_holder.lease();
@@ -79,9 +79,11 @@ async fn run(server: &ServerState, prepared: PreparedRequest, client: &Client) -
         ApiError::from(error)
     };
     let mut response = engine.generate(request).map_err(failure)?;
-    // Unloading waits for its last holder.
+    // The engine cannot be unloaded while a reference to it is held.
     drop(engine);
-    let (canceller, mut has_left, mut admission) = (response.canceller(), false, None);
+    let canceller = response.canceller();
+    let mut has_left = false;
+    let mut admission = None;
     loop {
         let event = select! {
             event = poll_fn(|context| response.poll_next(context)) => event,
@@ -93,6 +95,7 @@ async fn run(server: &ServerState, prepared: PreparedRequest, client: &Client) -
         };
         match event.unwrap_or(Err(varve_engine::Error::Stopped)).map_err(failure)? {
             varve_engine::Event::Prompt { done, .. } => {
+                // The first report comes at admission, when only the tokens from the prefix cache are done.
                 let &mut (cached, since) = admission.get_or_insert((done, Instant::now()));
                 client.send([Event::Progress(Progress { cached, done, elapsed: since.elapsed() })]);
             }

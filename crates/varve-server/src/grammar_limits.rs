@@ -1,4 +1,4 @@
-//! How much work llguidance may do for a grammar, and the words for passing that.
+//! How much work llguidance may do for a grammar, and the messages for a grammar that needs more.
 
 use std::fmt::Display;
 
@@ -27,7 +27,7 @@ pub fn for_decoding() -> ParserLimits {
     }
 }
 
-/// The cause alone, and in the terms of a schema where llguidance speaks of its own workings.
+/// Rewrites an error of llguidance in the terms of the user's schema.
 pub fn explain(error: impl Display) -> String {
     let text = error.to_string();
     let line = text.lines().next().unwrap_or_default();

@@ -20,7 +20,7 @@ pub struct Job {
     pub reasoning_budget: Option<usize>,
     /// Asks for each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
-    /// The name to answer under; any will do.
+    /// The model name to repeat in the response. Any name is accepted.
     pub model: Option<String>,
     pub is_streamed: bool,
 }
@@ -28,7 +28,7 @@ pub struct Job {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
     Chat(Conversation),
-    /// A prompt as it is: what spells a control token is one.
+    /// A raw prompt, with no chat template. Special tokens in it are parsed as such.
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -53,7 +53,7 @@ pub enum ToolChoice {
     None,
     /// A call of any tool.
     Required,
-    /// Only these tools, and perhaps at least one call.
+    /// Only these tools may be called. With `is_required`, at least one must be.
     Among {
         names: Vec<String>,
         is_required: bool,

@@ -1,8 +1,8 @@
 //! The OpenAI, Anthropic and llama.cpp HTTP APIs over the engine.
 //!
-//! A request flows one way. A module under `protocols` reads it into a `Job`; `prepare` turns that into
-//! tokens and a constraint; `generation` runs it on the engine; `output` turns the tokens into events; and
-//! the same protocol writes those out. A plain reply is the sum of the events that a stream would have sent.
+//! A request flows one way. A module under `protocols` parses it into a `Job`. `prepare` tokenizes it and compiles its
+//! grammar, `generation` submits it to the engine, and `output_processor` turns the sampled tokens into reply events,
+//! which the same protocol writes out. A response that is not streamed is the sum of those events.
 
 mod caller;
 pub mod client_settings;
@@ -49,7 +49,7 @@ use signals::Signals;
 pub use state::ModelOpener;
 use state::ServerState;
 
-/// For the last words of requests that are ended by force to reach their clients.
+/// How long the errors of requests that are ended at shutdown get to reach their clients.
 const FINAL_FLUSH_TIME: Duration = Duration::from_secs(1);
 
 /// Opens the port at once, loads the model, and serves until a signal comes or the engine is lost.

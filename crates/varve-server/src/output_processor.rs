@@ -1,4 +1,5 @@
-//! Turns the engine's tokens into the events of a reply.
+//! Turns sampled tokens into reply events: detokenizes them, separates reasoning, text and tool calls, matches stop
+//! strings, and attaches log-probabilities.
 
 use std::mem;
 use std::ops::Range;
@@ -21,7 +22,7 @@ pub struct OutputProcessor {
     alignment: LogprobAlignment,
     /// The number of bytes that `characters` has given out.
     decoded_bytes: usize,
-    /// The offset in those of the first byte that `stops` holds back, and of the byte after its last.
+    /// The range of the decoded bytes that `stops` holds back.
     held: Range<usize>,
     open: Option<BlockKind>,
     has_called: bool,
@@ -173,7 +174,8 @@ impl OutputProcessor {
                 }
                 AnswerDelta::Arguments(text) => events.push(Event::Delta(text, Vec::new())),
                 AnswerDelta::CallEnd => {
-                    (self.open, self.has_called) = (None, true);
+                    self.open = None;
+                    self.has_called = true;
                     events.push(Event::Close(true));
                 }
             }

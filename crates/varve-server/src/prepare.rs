@@ -1,4 +1,5 @@
-//! From a job to a request for the engine. All that can be wrong with a job shows here, before a stream starts.
+//! Turns a job into an engine request: renders the template, tokenizes, loads images and compiles the grammar. Every
+//! invalid request is refused here, before a stream starts.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -37,6 +38,7 @@ impl TokenizedJob {
     }
 }
 
+/// Loads the job's images, checks its sampling settings and compiles its grammar.
 pub async fn prepare(
     tokenized: TokenizedJob,
     served: &ServedModel,
@@ -58,7 +60,8 @@ pub async fn prepare(
     let style = format.map(|format| format.call_style()).unwrap_or_default();
 
     let spec = GrammarSpec::of(&job, &tools, style, prompt.opens_reasoning);
-    let (has_grammar, is_forced) = (spec.is_some(), spec.as_ref().is_some_and(|spec| spec.is_forced));
+    let has_grammar = spec.is_some();
+    let is_forced = spec.as_ref().is_some_and(|spec| spec.is_forced);
     let is_plain_chat = format.is_some() && !prompt.opens_reasoning;
     let mut sampling = Sampling {
         logit_bias: job.settings.logit_bias.clone(),
@@ -135,7 +138,7 @@ fn apply_defaults(job: &mut Job, config: &Config) {
         let is_on = variables.get("enable_thinking") == Some(&true.into());
         let default = config.effort.filter(|&effort| !(is_on && effort == Effort::NONE));
         *effort = if is_off { Some(Effort::NONE) } else { effort.or(default) };
-        // A grammar holds for a whole answer, so it cannot take up half of one.
+        // A grammar applies from the first token of an answer, so a constrained answer cannot continue a prefilled one.
         *continues &= !is_forced;
     }
 }

@@ -66,8 +66,8 @@ pub struct FinishedRequest {
     pub cached_tokens: usize,
     /// Tokens sampled.
     pub generated_tokens: usize,
-    /// The rate of reading.
+    /// Its prefill speed.
     pub prompt_tok_s: Option<f64>,
-    /// The rate of generating.
+    /// Its decode speed.
     pub decode_tok_s: Option<f64>,
 }

@@ -10,7 +10,7 @@ use varve_engine::Summary;
 pub enum Event {
     /// The request is valid and waits for a slot.
     Queued,
-    /// It has left the queue, or more of its prompt has been read.
+    /// It has left the queue, or more of its prompt has been prefilled.
     Progress(Progress),
     Open(BlockKind),
     /// More of the open block. Only text has log-probabilities.
@@ -115,7 +115,8 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(model: String, prompt_tokens: usize) -> Self {
-        let (id, created) = (fresh_id(), unix_time());
+        let id = fresh_id();
+        let created = unix_time();
         Reply { id, created, model, prompt_tokens, cached_tokens: 0, blocks: Vec::new(), outcome: None }
     }
 

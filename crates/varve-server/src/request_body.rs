@@ -13,7 +13,7 @@ use tokio::time::{self, Instant};
 use crate::error::{ApiError, ApiResult};
 
 const MAX_DEPTH: usize = 100;
-/// A parsed value takes many times the bytes of the shortest spelling.
+/// Bounds the memory of the parsed body, since a value takes many times the bytes of its JSON.
 const MAX_VALUES: usize = 1 << 20;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// A body may take this long, and a second more for each `MIN_BYTES_PER_SECOND` that have arrived.
@@ -66,7 +66,11 @@ pub fn parse(bytes: &[u8]) -> ApiResult<Value> {
 /// Checks the depth and the number of values, and finds the escapes that are half of a surrogate pair.
 fn scan(text: &str) -> ApiResult<Vec<usize>> {
     let unit = |at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
-    let (mut at, mut depth, mut values, mut in_string, mut halves) = (0, 0usize, 0, false, Vec::new());
+    let mut at = 0;
+    let mut depth = 0usize;
+    let mut values = 0;
+    let mut in_string = false;
+    let mut halves = Vec::new();
     while let Some(&byte) = text.as_bytes().get(at) {
         match (in_string, byte) {
             (_, b'"') => in_string = !in_string,
@@ -78,7 +82,10 @@ fn scan(text: &str) -> ApiResult<Vec<usize>> {
                 }
                 at += 1;
             }
-            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b'[' | b'{') => {
+                depth = depth + 1;
+                values = values + 1;
+            }
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
             (false, b',') => values += 1,
             _ => {}

@@ -16,10 +16,10 @@ pub struct ServedModel {
     pub model: Model,
     pub name: String,
     pub tokenizer: Arc<Tokenizer>,
-    /// The source of the template and what came of it. Without one, only plain completions are served.
+    /// The chat template's source, and its parsed form. Without a template, only plain completions are served.
     pub chat: Option<(String, ChatFormat)>,
     pub grammars: Grammars,
-    /// Present with a vision encoder.
+    /// `None` if the model has no vision encoder.
     pub image_loader: Option<ImageLoader>,
     /// The most tokens in one sequence.
     pub context: usize,
@@ -29,7 +29,7 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
-    /// With the room that the model itself has; the engine's plan decides on less.
+    /// `context` starts as the model's own limit and `slots` as 1. The caller sets both once the engine has its plan.
     pub fn new(model: Model, metadata: &Metadata, config: &Config) -> varve_text::Result<Self> {
         let tokenizer = Arc::new(Tokenizer::load(metadata)?);
         let chat = match config.chat_template.as_deref().or(metadata.optional("tokenizer.chat_template")?) {

@@ -30,11 +30,11 @@ pub struct ServerState {
     pub config: Config,
     pub engine_holder: EngineHolder,
     pub metrics: Metrics,
-    /// Told when some work has ended and freed its memory.
+    /// Notified when a piece of work has freed its memory. See [`Self::return_memory`].
     pub freed: Notify,
     /// Set when the first load is over.
     served: OnceLock<Arc<ServedModel>>,
-    /// One for each request that may run or wait.
+    /// One permit for each request that may run or wait: the engine's slots plus `--queue`.
     permits: Arc<Semaphore>,
 }
 
@@ -58,7 +58,7 @@ impl ServerState {
             .ok_or_else(|| ApiError::unavailable("the model is loading").with_code("loading"))
     }
 
-    /// A place in the queue, held until the request's work is over.
+    /// Takes a permit, which the request holds until it ends. Fails with 429 if the queue is full.
     pub fn admit(&self) -> ApiResult<OwnedSemaphorePermit> {
         self.served()?;
         let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
@@ -70,15 +70,16 @@ impl ServerState {
         self: &Arc<Self>,
         work: impl FnOnce(&ServedModel, &Config) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let (server, served) = (Arc::clone(self), self.served()?);
+        let server = Arc::clone(self);
+        let served = self.served()?;
         let outcome = task::spawn_blocking(move || work(&served, &server.config)).await;
         self.freed.notify_one();
         outcome
             .unwrap_or_else(|panic| Err(ApiError::internal(format!("cannot prepare the request: {panic}"))))
     }
 
-    /// Keeps the process at the size of what it uses. Conversations and prompts of all sizes pass through the heap, and
-    /// the gaps that they leave would add up.
+    /// Periodically returns free heap memory to the system. Prompts of all sizes pass through the heap, and
+    /// fragmentation would otherwise make the process grow.
     pub async fn return_memory(self: Arc<Self>) {
         loop {
             self.freed.notified().await;
@@ -148,11 +149,12 @@ impl ServerState {
 
     fn load(&self, machine: &Machine, open: ModelOpener) -> Result<Model, String> {
         let (gguf, model) = open(&|loading| self.report(loading))?;
-        // First, so that a faulty template shows before minutes of loading.
+        // This comes first, so that a faulty chat template is reported before minutes of loading.
         let served = ServedModel::new(model.clone(), gguf.metadata(), &self.config)
             .map_err(|error| error.to_string())?;
         let engine = self.start(machine, model.clone())?;
-        let (context, slots) = (engine.max_context(), engine.spec().sequences);
+        let context = engine.max_context();
+        let slots = engine.spec().sequences;
         self.permits.add_permits(slots + self.config.queue);
         self.engine_holder.install(engine);
         let served = self.served.get_or_init(|| Arc::new(ServedModel { context, slots, ..served }));

@@ -42,7 +42,8 @@ impl Workers {
         Workers { stack_bytes, ..self }
     }
 
-    /// Dropping the future, as a hang-up does, cancels the task. One that has started keeps its turn until it returns.
+    /// Dropping the future, as a disconnect does, cancels the task. One that has started keeps its thread until it
+    /// returns.
     pub async fn run<T: Send + 'static>(
         &self,
         task: impl FnOnce(Cancellation) -> ApiResult<T> + Send + 'static,
@@ -65,7 +66,7 @@ impl Workers {
     }
 }
 
-/// Bounds the requests that are at one kind of slow work. They hold no place in the engine's queue meanwhile.
+/// Limits the requests that wait for one kind of slow work. They hold no permit of the engine's queue meanwhile.
 pub struct RequestLimit {
     /// What they wait for, in the plural.
     subject: &'static str,

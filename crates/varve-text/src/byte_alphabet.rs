@@ -5,7 +5,9 @@ const FIRST_SUBSTITUTE: usize = 256;
 
 /// The byte of each character of the alphabet, by code point.
 const BYTES: [Option<u8>; FIRST_SUBSTITUTE + 68] = {
-    let (mut bytes, mut byte, mut substitute) = ([None; _], 0, FIRST_SUBSTITUTE);
+    let mut bytes = [None; _];
+    let mut byte = 0;
+    let mut substitute = FIRST_SUBSTITUTE;
     while byte < 256 {
         if matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..) {
             bytes[byte] = Some(byte as u8);

@@ -3,8 +3,8 @@
 //! A [`Chat`] becomes a prompt through the model's own [`ChatTemplate`], the [`Tokenizer`] turns that into
 //! ids, and a [`Utf8Stream`] turns the bytes of the answer's tokens back into text as they arrive.
 //!
-//! For text from strangers, a [`ChatFormat`] makes any [`Conversation`] fit the template and keeps its
-//! messages from spelling control tokens, and an [`AnswerParser`] tells reasoning, text and tool calls apart.
+//! For untrusted input, a [`ChatFormat`] adapts any [`Conversation`] to the template and escapes the special tokens in
+//! its messages. An [`AnswerParser`] splits the streamed answer into reasoning, text and tool calls.
 
 mod answer;
 mod byte_alphabet;

@@ -1,4 +1,4 @@
-//! Cuts text into the words within which merges apply. `tokenizer.ggml.pre` names the rule.
+//! The pre-tokenizer: splits text into the words within which BPE merges apply. `tokenizer.ggml.pre` names the rule.
 
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};

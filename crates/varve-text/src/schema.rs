@@ -11,7 +11,9 @@ const ALL_TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "o
 
 /// The plain schemas that `schema` stands for, with unions spread out and references into `root` followed.
 pub fn branches<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
-    let (mut found, mut open, mut seen) = (Vec::new(), vec![schema], HashSet::new());
+    let mut found = Vec::new();
+    let mut open = vec![schema];
+    let mut seen = HashSet::new();
     while let Some(schema) = open.pop().filter(|_| seen.len() < MAX_VISITS) {
         if !seen.insert(ptr::from_ref(schema)) {
             continue;
@@ -92,7 +94,7 @@ impl Conversions {
         Conversions(ALL_TYPES[1..].iter().copied().filter(converts).collect())
     }
 
-    /// Whether a text that starts so may yet turn out to be something else than a string.
+    /// Whether a text that begins with `start` may still turn out to be a value other than a string.
     pub fn may_apply(&self, start: &str) -> bool {
         let start = start.trim();
         let begins = |words: &[&str]| words.iter().any(|word| word.starts_with(start));

@@ -68,8 +68,11 @@ impl Tokenizer {
         let pre_tokenizer = PreTokenizer::named(metadata.get("tokenizer.ggml.pre")?)?;
         let spellings: Vec<&str> = metadata.get("tokenizer.ggml.tokens")?;
         let kinds = read_kinds(metadata, spellings.len())?;
-        let (mut bytes, mut bounds, mut special_tokens) = (Vec::new(), vec![0], Vec::new());
-        let (mut ids, mut whole_words) = (HashMap::with_capacity(spellings.len()), HashMap::new());
+        let mut bytes = Vec::new();
+        let mut bounds = vec![0];
+        let mut special_tokens = Vec::new();
+        let mut ids = HashMap::with_capacity(spellings.len());
+        let mut whole_words = HashMap::new();
         for ((&spelling, kind), token) in spellings.iter().zip(&kinds).zip(0..) {
             let start = bytes.len();
             match kind {
@@ -131,7 +134,9 @@ impl Tokenizer {
         text: &'a str,
         edit: &dyn Fn(&'a str) -> Cow<'a, str>,
     ) -> Vec<u32> {
-        let (mut tokens, mut scratch, mut done) = (Vec::new(), Scratch::default(), 0);
+        let mut tokens = Vec::new();
+        let mut scratch = Scratch::default();
+        let mut done = 0;
         for special in self.specials.find_iter(text) {
             self.encode_plain(&edit(&text[done..special.start()]), &mut scratch, &mut tokens);
             tokens.push(self.special_tokens[special.pattern()]);

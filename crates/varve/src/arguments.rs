@@ -48,7 +48,8 @@ pub fn parse(command: &Command, mut words: Vec<OsString>) -> Result<ArgMatches> 
     let is_flag = |word: &OsString| word.as_encoded_bytes().starts_with(b"-");
     let is_own_flag = |word: &OsString| ["-h", "--help", "-V", "--version"].iter().any(|flag| word == flag);
     let has_no_verb = words.get(1).is_none_or(|word| is_flag(word) && !is_own_flag(word));
-    let (mut says_yes, mut given) = (false, Vec::new());
+    let mut says_yes = false;
+    let mut given = Vec::new();
     if has_no_verb {
         says_yes = words.extract_if(1.., |word| word == "--yes" || word == "-y").count() > 0;
         if words.iter().any(|word| word == "--serve") {

@@ -49,7 +49,7 @@ pub fn expert_routes(stats: &Stats) -> String {
     shares.join(", ")
 }
 
-/// To two digits, which is more than an estimate deserves.
+/// Rounds an estimated speed to two significant digits.
 pub fn roughly(rate: f64) -> String {
     if rate < 9.95 {
         return format!("{rate:.1}");

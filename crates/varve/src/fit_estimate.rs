@@ -11,7 +11,7 @@ use crate::system_info::{GIB, SystemInfo};
 /// RAM for the system and for varve's own buffers, beside a model on the CPU.
 const SPARE_RAM_BYTES: u64 = 4 << 30;
 
-/// The PC with nothing else running, so that an open browser or a running server changes no verdict.
+/// Plans for the PC as if nothing else ran on it, so that an open browser or a running server changes no verdict.
 pub struct FitEstimator(Hardware);
 
 /// Where a model would run.
@@ -35,7 +35,7 @@ pub struct FitEstimate {
 impl FitEstimator {
     pub fn of(system: &SystemInfo) -> Result<Self> {
         let mut options = Options::default();
-        options.system.rates_file = home::rates_file();
+        options.machine.rates_file = home::rates_file();
         let mut hardware = varve_engine::survey(&options).or_else(|error| {
             tracing::warn!("the estimates leave the GPUs out: {error}");
             options.plan.gpus = GpuSelection::None;
@@ -50,7 +50,8 @@ impl FitEstimator {
         Ok(FitEstimator(hardware))
     }
 
-    /// As a server with `options`, or on the CPU if the GPUs are too small. `None` for a model of unknown shape.
+    /// Plans the model as a server with `options`, or on the CPU if the GPUs are too small. Returns `None` if the
+    /// catalogue does not know its tensors.
     pub fn estimate(&self, entry: &Entry, options: &Options) -> Option<FitEstimate> {
         let model = Model::load(&entry.outline().filter(|_| !entry.is_extra)?).ok()?;
         let mut options = options.clone();
@@ -63,8 +64,8 @@ impl FitEstimator {
     }
 
     fn fit(&self, plan: &Plan) -> Placement {
-        let (on_file, needed) =
-            (plan.gpus().map(|gpu| gpu.file_bytes).sum::<u64>(), plan.cpu_weight_bytes + SPARE_RAM_BYTES);
+        let on_file = plan.gpus().map(|gpu| gpu.file_bytes).sum::<u64>();
+        let needed = plan.cpu_weight_bytes + SPARE_RAM_BYTES;
         match plan.gpus().count() {
             0 if needed.min(2 * plan.cpu_weight_bytes) > self.0.ram_bytes => {
                 Placement::ShortOfRam(needed as f64 / GIB)
@@ -92,7 +93,7 @@ impl FitEstimate {
         }
     }
 
-    /// Generating and reading, in tok/s.
+    /// The decode speed and the prefill speed, rounded, in tok/s.
     pub fn speeds(&self) -> [String; 2] {
         [self.plan.predicted.decode_tok_s, self.plan.predicted.prompt_tok_s].map(roughly)
     }

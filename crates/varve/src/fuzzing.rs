@@ -15,7 +15,8 @@ pub fn options(file: &Path) -> Result<Options> {
     static COMMAND: LazyLock<Command> = LazyLock::new(crate::command);
     let serve = COMMAND.find_subcommand("serve").context("serve is a verb")?;
     let saved = settings::read(file, serve)?;
-    let (mut parser, typed) = (serve.clone(), ["serve".into(), "--config=-".into()]);
+    let mut parser = serve.clone();
+    let typed = ["serve".into(), "--config=-".into()];
     let flags = arguments::flags_for(serve, &parser.try_get_matches_from_mut(typed.clone())?, &saved)?;
     let matches = parser.try_get_matches_from(typed.into_iter().chain(flags))?;
     EngineArgs::from_arg_matches(&matches)?.to_unfetched_options()

@@ -52,7 +52,7 @@ enum Command {
     Run(run::Args),
     /// Serve the OpenAI and Anthropic APIs
     Serve(serve::Args),
-    /// Show where a model would lie and how fast it would run, without downloading it
+    /// Show where a model would be placed and how fast it would run, without downloading it
     Plan(plan::Args),
     /// Download a model, and print its path
     Pull(pull::Args),
@@ -62,13 +62,13 @@ enum Command {
     Rm(remove::Args),
     /// Print a client's settings for the running server
     Connect(connect::Args),
-    /// Watch the running server: its speed, where its experts lie, and what limits it
+    /// Watch the running server: its speed, where its experts are, and what limits it
     Monitor(monitor::Args),
     /// Check the driver, GPUs, CPU, RAM, disk and models
     Doctor(doctor::Args),
     /// Describe a model file and check it for damage
     Inspect(inspect::Args),
-    /// Measure the speed of reading a prompt and of generating
+    /// Measure the speed of prefill and decode
     Bench(bench::Args),
     /// Write the logits after each of some tokens to a NumPy file
     Logits(logits::Args),

@@ -13,7 +13,8 @@ use crate::home;
 /// The model that a verb works on.
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A catalogue name such as granite; owner/repo[:QUANT]; a GGUF file, any shard or their folder; or a folder of safetensors
+    /// A catalogue name such as granite; owner/repo[:QUANT]; a GGUF file, any shard or their folder; or a folder of
+    /// safetensors
     model: PathBuf,
 }
 
@@ -51,7 +52,7 @@ impl ModelArg {
         self.load_vision_encoder_with(model, options, &|task, done, total| progress.show(task, done, total))
     }
 
-    /// As [`load_vision_encoder`](Self::load_tower), with the progress going to `report`.
+    /// As [`load_vision_encoder`](Self::load_vision_encoder), with the progress going to `report`.
     pub fn load_vision_encoder_with(
         &self,
         model: &mut Model,

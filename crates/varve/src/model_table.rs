@@ -34,15 +34,16 @@ pub fn table(system: &SystemInfo, estimator: &FitEstimator) -> Result<String> {
             entry.summary.clone(),
         ]
     };
-    let heading = ["NAME", "SIZE", "STATE", "ON THIS PC", "WRITES", "READS", "WHAT"].map(String::from);
+    let heading = ["NAME", "SIZE", "STATE", "ON THIS PC", "DECODE", "PREFILL", "WHAT"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(entries.map(row)).collect();
     let width = rows.iter().map(|row| row[0].len()).max().unwrap_or(0);
     let line = |[name, size, state, verdict, decode, prefill, summary]: &[String; 7]| {
-        format!("{name:width$}  {size:>8}  {state:6}  {verdict:19}  {decode:>6}  {prefill:>6}  {summary}")
+        format!("{name:width$}  {size:>8}  {state:6}  {verdict:19}  {decode:>6}  {prefill:>7}  {summary}")
             .trim_end()
             .to_owned()
             + "\n"
     };
-    let legend = "WRITES and READS are estimates in tok/s, without drafts; `varve plan NAME` explains them.";
+    let legend =
+        "DECODE and PREFILL are estimates in tok/s, without drafts; `varve plan NAME` explains them.";
     Ok(format!("This PC: {system}\n\n{}\n{legend}\n", rows.iter().map(line).collect::<String>()))
 }

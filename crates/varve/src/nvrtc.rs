@@ -58,7 +58,8 @@ fn fetch(gpu: &GpuInfo, says_yes: bool, missing: driver::Error) -> Result<Compil
     if let driver::Error::NoCompiler { reasons, .. } = missing {
         tracing::info!("no usable NVRTC is installed: {reasons}");
     }
-    let (name, megabytes) = (&gpu.name, wheel.file.size / 1_000_000);
+    let name = &gpu.name;
+    let megabytes = wheel.file.size / 1_000_000;
     let need =
         format!("{name} needs NVIDIA's compiler NVRTC {}, which does not come with the driver", wheel.major);
     let question = format!("{need}.\nFetch it from PyPI ({megabytes} MB, under NVIDIA's licence)?");
@@ -66,8 +67,8 @@ fn fetch(gpu: &GpuInfo, says_yes: bool, missing: driver::Error) -> Result<Compil
         says_yes || questions::can_ask() && questions::confirm(&question)?,
         "{need}: `varve doctor --fetch-nvrtc` fetches it ({megabytes} MB), and --gpu none runs on the CPU"
     );
-    let (folder, progress) =
-        (folder().context("there is no folder for NVRTC; set VARVE_HOME")?, Progress::of_bytes());
+    let folder = folder().context("there is no folder for NVRTC; set VARVE_HOME")?;
+    let progress = Progress::of_bytes();
     tracing::info!("fetching NVRTC {} into {}", wheel.major, folder.display());
     wheel.install(&folder, &|task, done, total| progress.show(task, done, total))?;
     Ok(find(gpu)?)

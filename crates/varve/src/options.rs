@@ -184,11 +184,11 @@ impl EngineArgs {
         options.model.image_min_tokens = self.image_min_tokens;
         options.model.image_max_tokens = self.image_max_tokens;
         options.plan.conversation_cache_mib = self.conversation_cache_mib.0;
-        options.system.conversation_dir = self.conversation_dir.clone();
-        options.system.conversation_dir_mib = self.conversation_dir_mib;
-        options.system.kernel_cache = home::folder().map(|home| home.join("kernels"));
-        options.system.kernel_generation = self.kernel_generation;
-        options.system.rates_file = home::rates_file();
+        options.machine.conversation_dir = self.conversation_dir.clone();
+        options.machine.conversation_dir_mib = self.conversation_dir_mib;
+        options.machine.kernel_cache = home::folder().map(|home| home.join("kernels"));
+        options.machine.kernel_generation = self.kernel_generation;
+        options.machine.rates_file = home::rates_file();
         let is_mixed = self.layer_split.len() > options.plan.layer_split.len().max(1);
         anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");
         Ok(options)

@@ -29,7 +29,13 @@ pub struct Filter {
 
 impl Filter {
     pub fn push(&mut self, text: &str) -> String {
-        text.chars().filter(|&character| self.shows(character)).collect()
+        let mut shown = String::new();
+        for character in text.chars() {
+            if self.shows(character) {
+                shown.push(character);
+            }
+        }
+        shown
     }
 
     fn shows(&mut self, character: char) -> bool {
@@ -45,7 +51,8 @@ impl Filter {
             (State::Escape | State::Parameters, '0'..='~') => (State::Text, false),
             _ => (State::Text, true),
         };
-        (self.state, self.hidden) = (next, if next == State::Text { 0 } else { self.hidden + 1 });
+        self.state = next;
+        self.hidden = if next == State::Text { 0 } else { self.hidden + 1 };
         is_shown
     }
 }

@@ -25,7 +25,8 @@ impl SystemInfo {
 
 impl std::fmt::Display for SystemInfo {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (cores, ram) = (varve_cpu::physical_cores(), self.ram_bytes as f64 / GIB);
+        let cores = varve_cpu::physical_cores();
+        let ram = self.ram_bytes as f64 / GIB;
         write!(f, "{}, {cores} cores; {ram:.0} GiB of RAM", varve_cpu::cpu_model())?;
         match &self.gpus {
             Err(error) => write!(f, "; {error}"),

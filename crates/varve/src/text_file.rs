@@ -8,13 +8,15 @@ use encoding_rs::UTF_8;
 
 /// The text of a file, or of standard input, with `\n` between its lines.
 pub fn read(file: Option<&Path>) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = match file {
-        Some(path) => fs::read(path).map(|all| bytes = all),
-        None => io::Read::read_to_end(&mut io::stdin(), &mut bytes).map(drop),
+    let bytes = match file {
+        Some(path) => fs::read(path),
+        None => {
+            let mut bytes = Vec::new();
+            io::Read::read_to_end(&mut io::stdin(), &mut bytes).map(|_| bytes)
+        }
     };
     let name = file.map_or("standard input".into(), Path::to_string_lossy);
-    read.map_err(Into::into).and_then(|()| decode(&bytes)).with_context(|| format!("cannot read {name}"))
+    bytes.map_err(Into::into).and_then(|bytes| decode(&bytes)).with_context(|| format!("cannot read {name}"))
 }
 
 /// A byte order mark selects UTF-16, and is removed.

@@ -125,14 +125,11 @@ impl Config {
     }
 
     fn layer(&self, layer: u32, checkpoint: &mut Checkpoint) -> Result<[Conversion; 10], String> {
-        let [hidden, width, experts, head_size, kv_heads] = [
-            self.hidden_size,
-            self.intermediate_size,
-            self.num_local_experts,
-            self.head_size(),
-            self.num_key_value_heads,
-        ]
-        .map(|size| size as usize);
+        let hidden = self.hidden_size as usize;
+        let width = self.intermediate_size as usize;
+        let experts = self.num_local_experts as usize;
+        let head_size = self.head_size() as usize;
+        let kv_heads = self.num_key_value_heads as usize;
         let mut take = |name: &str, shape: &[usize]| {
             checkpoint.take(&format!("model.layers.{layer}.{name}.weight"), shape)
         };

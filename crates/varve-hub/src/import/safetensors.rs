@@ -130,7 +130,8 @@ impl Source {
     /// Some consecutive values, all finite.
     pub fn read(&self, range: Range<usize>) -> Result<Vec<f32>> {
         let (file, path) = &*self.file;
-        let (mut file, mut bytes) = (file, vec![0; range.len() * self.value_bytes]);
+        let mut file = file;
+        let mut bytes = vec![0; range.len() * self.value_bytes];
         let start = self.offset + (range.start * self.value_bytes) as u64;
         let read = file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(&mut bytes));
         read.map_err(Error::file("read", path))?;

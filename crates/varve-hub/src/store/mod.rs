@@ -55,7 +55,8 @@ impl Store {
 
     /// The GGUF of a named model, if the store has all of it.
     pub fn held(&self, name: &Name) -> Option<PathBuf> {
-        self.complete(&self.find(&name.to_string())?).ok()?
+        let entry = self.find(&name.to_string())?;
+        self.complete(&entry).ok().flatten()
     }
 
     /// Hashes those files of a stored model that are not known to be unchanged. A wrong one is reported and kept.
@@ -206,7 +207,7 @@ impl Store {
         self.download_folder(entry).join(file.base_name())
     }
 
-    /// Never empty.
+    /// The paths of the model's GGUF shards. There is always at least one.
     fn model_files(&self, entry: &Entry) -> Vec<PathBuf> {
         if entry.is_checkpoint() {
             return vec![self.folder(&entry.name).join(format!("{}-Q8_0.gguf", entry.title()))];

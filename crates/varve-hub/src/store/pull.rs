@@ -102,7 +102,7 @@ impl Store {
             }
         }
         if old.is_checkpoint() && old.revision != new.revision {
-            // A folder that still holds something refuses.
+            // This fails, as it should, if the folder still holds something.
             let _ = fs::remove_dir(self.download_folder(old));
         }
         manifest::write(&self.folder(&new.name), new)
@@ -125,7 +125,7 @@ impl Store {
         let is_remote =
             |file: &&RemoteFile| self.identical_files(file).is_empty() && hub.cached(entry, file).is_empty();
         let remote: Vec<_> = absent.iter().filter(is_remote).collect();
-        // Before the space, so that nobody clears a disk for a download that cannot start.
+        // This is checked before the free space, so that nobody clears a disk for a download that cannot start.
         if !remote.is_empty() {
             hub.checked_endpoint()?;
             self.header_check.map_or(Ok(()), |check| hub.check_headers(&source, check))?;
@@ -193,7 +193,7 @@ impl Store {
                 link(&copy, &target)?;
                 partial_file::discard(&partial);
             }
-            None => hub.download(url, file, [&partial, &target], progress)?,
+            None => hub.download(url, file, &partial, &target, progress)?,
         }
         // A new hard link counts as a change of the file under each of its names.
         verified.extend(kept_hash.map(|_| target));

@@ -74,7 +74,8 @@ impl Store {
         Ok(())
     }
 
-    /// Across disks, models share a file by symbolic links. This makes those that lead through `path` independent of it.
+    /// Across disks, models share a file by symbolic links. This makes those that lead through `path` independent of
+    /// it.
     pub(super) fn detach_links_to(&self, path: &Path) -> Result<()> {
         if if_found(fs::metadata(path)).map_err(Error::file("read", path))?.is_none() {
             return Ok(());

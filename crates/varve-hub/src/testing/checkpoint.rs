@@ -69,9 +69,11 @@ impl Checkpoint {
 
     /// Every value of row r is r + 1, as BF16.
     fn safetensors(&self) -> Vec<u8> {
-        let (mut table, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
+        let mut table = json!({"__metadata__": {"format": "pt"}});
+        let mut data = Vec::new();
         for (name, shape) in &self.shapes {
-            let (start, width) = (data.len(), shape[shape.len() - 1]);
+            let start = data.len();
+            let width = shape[shape.len() - 1];
             for index in 0..shape.iter().product() {
                 data.extend(&((index / width + 1) as f32).to_le_bytes()[2..]);
             }

@@ -47,7 +47,8 @@ fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
 
 #[test]
 fn a_folder_is_imported_again_only_when_it_changes() {
-    let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut checkpoint = Checkpoint::default();
     checkpoint.write(folder.path());
     let first = import(folder.path()).unwrap();
     for hidden in
@@ -70,7 +71,8 @@ fn a_folder_is_imported_again_only_when_it_changes() {
 
 #[test]
 fn the_older_and_the_newer_names_of_ropes_settings_may_stand_together() {
-    let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut checkpoint = Checkpoint::default();
     checkpoint.config["rope_parameters"] =
         json!({"type": "default", "rope_type": "default", "rope_theta": 500});
     checkpoint.write(folder.path());
@@ -96,7 +98,8 @@ fn what_cannot_be_imported_is_named() {
         (|c| c.tokenizer["pre_tokenizer"] = json!({"type": "Metaspace"}), "pre-tokenizer"),
     ];
     for (change, cause) in cases {
-        let (folder, mut checkpoint) = (tempfile::tempdir().unwrap(), Checkpoint::default());
+        let folder = tempfile::tempdir().unwrap();
+        let mut checkpoint = Checkpoint::default();
         change(&mut checkpoint);
         checkpoint.write(folder.path());
         let error = import(folder.path()).unwrap_err().to_string();

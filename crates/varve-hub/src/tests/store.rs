@@ -31,8 +31,8 @@ fn names(store: &Store) -> Vec<(String, bool)> {
 
 #[test]
 fn pulls_at_once_download_once_and_leave_only_the_model() {
-    let (home, server) =
-        (tempfile::tempdir().unwrap(), MockHub::start(Checkpoint::default().files(), Vec::new()));
+    let home = tempfile::tempdir().unwrap();
+    let server = MockHub::start(Checkpoint::default().files(), Vec::new());
     let pull = || {
         Store::new(home.path().into()).pull(&"owner/tiny".parse().unwrap(), &server.client(), &quiet).unwrap()
     };
@@ -50,7 +50,8 @@ fn pulls_at_once_download_once_and_leave_only_the_model() {
 
 #[test]
 fn a_shared_shard_is_fetched_once_and_outlives_either_model() {
-    let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
+    let home = tempfile::tempdir().unwrap();
+    let server = MockHub::start(sizes(), Vec::new());
     let store = Store::new(home.path().into());
     let pull = |name: &str, hub: &Hub| store.pull(&name.parse().unwrap(), hub, &quiet).unwrap();
     let [small, large] = std::thread::scope(|scope| {
@@ -76,10 +77,8 @@ fn a_shared_shard_is_fetched_once_and_outlives_either_model() {
 #[test]
 fn a_begun_download_is_listed_and_can_be_removed() {
     let files = Files::from([("m.gguf".into(), SHARED.to_vec())]);
-    let (home, server) = (
-        tempfile::tempdir().unwrap(),
-        MockHub::start(files.clone(), vec![Answer::Cut(7), Answer::Status(403)]),
-    );
+    let home = tempfile::tempdir().unwrap();
+    let server = MockHub::start(files.clone(), vec![Answer::Cut(7), Answer::Status(403)]);
     let store = Store::new(home.path().into());
     store.pull_entry(&entry("t", &files), &server.client(), &quiet).unwrap_err();
     assert_eq!((names(&store), store.list()[0].bytes), (vec![("t".into(), false)], 7));
@@ -95,7 +94,8 @@ fn a_store_of_version_1_opens() {
         "revision": "abc", "quant": null, "mtp": null, "mmproj": null, "is_extra": false,
         "files": [{"name": "Q2_0/m.gguf", "size": 5, "sha256": null}]}"#;
     let home = tempfile::tempdir().unwrap();
-    let (store, folder) = (Store::new(home.path().into()), home.path().join("owner--tiny--q2_0"));
+    let store = Store::new(home.path().into());
+    let folder = home.path().join("owner--tiny--q2_0");
     fs::create_dir(&folder).unwrap();
     fs::write(folder.join("manifest.json"), manifest).unwrap();
     fs::write(folder.join("m.gguf"), "model").unwrap();
@@ -104,7 +104,8 @@ fn a_store_of_version_1_opens() {
 
 #[test]
 fn a_model_with_a_manifest_of_another_version_is_left_alone() {
-    let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
+    let home = tempfile::tempdir().unwrap();
+    let server = MockHub::start(sizes(), Vec::new());
     let store = Store::new(home.path().into());
     let model = store.pull(&"owner/tiny:Q2_0".parse().unwrap(), &server.client(), &quiet).unwrap();
     let manifest = model.with_file_name("manifest.json");
@@ -116,12 +117,14 @@ fn a_model_with_a_manifest_of_another_version_is_left_alone() {
 #[test]
 fn hugging_faces_cache_is_used_where_it_is_intact_and_is_never_changed() {
     for (cached, requests) in [(SHARED.to_vec(), 1), (SHARED.to_ascii_uppercase(), 2)] {
-        let (home, server) = (tempfile::tempdir().unwrap(), MockHub::start(sizes(), Vec::new()));
+        let home = tempfile::tempdir().unwrap();
+        let server = MockHub::start(sizes(), Vec::new());
         let blob =
             home.path().join("hf/models--some--other/blobs").join(describe("", SHARED).sha256.unwrap());
         fs::create_dir_all(blob.parent().unwrap()).unwrap();
         fs::write(&blob, &cached).unwrap();
-        let (store, mut hub) = (Store::new(home.path().join("models")), server.client());
+        let store = Store::new(home.path().join("models"));
+        let mut hub = server.client();
         hub.cache = Some(home.path().join("hf"));
         let model = store.pull(&"owner/tiny:Q2_0".parse().unwrap(), &hub, &quiet).unwrap();
         assert_eq!((second_shard(&model), server.seen().len()), (SHARED.to_vec(), requests));

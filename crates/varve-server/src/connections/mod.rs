@@ -25,7 +25,7 @@ use registry::{Connection, Registry};
 use tracking::{ResponseBody, Socket, UploadBody};
 
 const BACKLOG: u32 = 1024;
-/// The connections that may be open besides one for each place in the queue.
+/// How many connections may be open in addition to `--queue`.
 const MAX_CONNECTIONS: usize = 4096;
 /// Connections leave this many descriptors to the model, the driver, saved conversations and downloads of images.
 const SPARE_DESCRIPTORS: usize = 256;

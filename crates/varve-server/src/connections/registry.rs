@@ -14,9 +14,9 @@ use tokio::time::Instant;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 /// How long a client may accept no byte of a response that is waiting for it.
 const MAX_BLOCKED_TIME: Duration = Duration::from_secs(60);
-/// The same while too many responses are blocked, since each of them holds memory.
+/// Replaces [`MAX_BLOCKED_TIME`] while too many responses are blocked, since each of them holds memory.
 const MAX_BLOCKED_TIME_WHEN_CROWDED: Duration = Duration::from_secs(3);
-/// For all unfinished request bodies together.
+/// The limit on the bytes of all unfinished request bodies together.
 const MAX_UPLOAD_BYTES: usize = 512 << 20;
 /// How long a body that is on its way may still take once the server is stopping.
 const UPLOAD_GRACE: Duration = Duration::from_secs(2);
@@ -105,7 +105,7 @@ impl Connection {
 pub struct Registry {
     connections: Mutex<HashMap<u64, Arc<Connection>>>,
     next_id: AtomicU64,
-    /// More blocked responses than this are a crowd.
+    /// Blocked responses beyond this number get the shorter deadline.
     max_blocked: usize,
     stopped_at: OnceLock<Instant>,
 }
@@ -150,8 +150,8 @@ impl Registry {
         }
     }
 
-    /// Closes the connections that are past a deadline or a bound. `http::body` has the deadlines of one upload, because
-    /// it can answer with 408.
+    /// Closes the connections that are past a deadline or a bound. `request_body` has the deadlines of one upload,
+    /// because it can answer with 408.
     pub fn sweep(&self) {
         let stopped_for = self.stopped_at.get().map(Instant::elapsed);
         let mut uploads = Vec::new();

@@ -34,7 +34,8 @@ pub(super) struct Compiler {
 
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, model: &Model) -> Self {
-        let (stop_tokens, vocabulary) = (model.stop_tokens.clone(), model.program.vocabulary());
+        let stop_tokens = model.stop_tokens.clone();
+        let vocabulary = model.program.vocabulary();
         Grammars {
             compiler: Arc::new(Compiler { tokenizer, stop_tokens, vocabulary, factory: OnceLock::new() }),
             request_limit: RequestLimit::new("schemas"),
@@ -50,8 +51,9 @@ impl Grammars {
 }
 
 impl Compiler {
-    /// An output schema and strict tools are enforced in full or refused. A call that is required gets as much
-    /// as can be had, and one of the model's own choice keeps its freedom.
+    /// Compiles the strictest grammar that works. An output schema and strict tools are enforced in full, or the
+    /// request is refused. For other tools, a required call falls back to ever looser schemas, and an optional call may
+    /// have any object as its arguments.
     fn strictest(&self, spec: &GrammarSpec, cancellation: &Cancellation) -> ApiResult<Matcher> {
         let refusal =
             |param, cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
@@ -66,7 +68,7 @@ impl Compiler {
                 return Ok(alone);
             }
         }
-        // Strict tools have the same grammar on every rung, and a costly one should be refused only once.
+        // Strict tools have the same grammar at every strictness, so a costly one is tried only once.
         if spec.needs_call && spec.tools.iter().any(|tool| !tool.is_strict) {
             for strictness in [Strictness::Full, Strictness::NoPatterns] {
                 if let Ok(matcher) = self.attempt(spec, strictness, cancellation)? {
@@ -88,7 +90,7 @@ impl Compiler {
         let factory = factory
             .as_ref()
             .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
-        // The trial has no vocabulary, so its grammar spells the opener out.
+        // The sandbox has no vocabulary, so its grammar has the text that starts a call in place of the token.
         let verdict = match lark::grammar(spec, strictness, None) {
             Ok(grammar) => try_in_sandbox(grammar, cancellation)?,
             Err(cause) => Err(cause),

@@ -39,7 +39,8 @@ fn literal(text: &str) -> String {
 #[derive(Default)]
 struct Rules {
     text: String,
-    /// By their definitions. The compiler takes only so many symbols, and most parameters are of a few kinds.
+    /// Each rule's number, by its definition. Equal rules are shared, because the compiler limits the number of
+    /// symbols.
     numbers: HashMap<String, usize>,
     /// Repeated definitions count too, which bounds the work.
     bytes: usize,
@@ -154,7 +155,8 @@ fn string_shape(schema: &Value) -> Option<String> {
         let (pattern, after) = anchored.map_or((pattern, "(?s:.*)"), |rest| (rest, ""));
         shapes.push(format!("/{before}(?:{}){after}/", regex_to_lark(pattern, "dw")));
     }
-    let (least, most) = (schema["minLength"].as_u64(), schema["maxLength"].as_u64());
+    let least = schema["minLength"].as_u64();
+    let most = schema["maxLength"].as_u64();
     if least.or(most).is_some() {
         let most = most.map(|most| most.to_string()).unwrap_or_default();
         shapes.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));

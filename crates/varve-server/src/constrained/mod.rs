@@ -1,4 +1,4 @@
-//! Decides which tokens the model may choose: ends its reasoning at the budget, and holds it to a grammar after.
+//! Constrained decoding: token masks that end the reasoning at its budget, and then make the reply follow a grammar.
 
 mod grammars;
 mod lark;
@@ -21,7 +21,7 @@ pub use spec::GrammarSpec;
 const RECENT_BYTES: usize = 16;
 
 enum Mode {
-    /// With the tokens that it may still take.
+    /// The model is reasoning, and has this many tokens of its budget left.
     Thinking(usize),
     /// These tokens are forced, to end the reasoning.
     Closing(VecDeque<u32>),
@@ -29,6 +29,7 @@ enum Mode {
     Matching,
 }
 
+/// The token masks of one request. The engine asks for a mask before each token, and reports the one it sampled.
 pub struct ConstrainedDecoder {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<u32>,
@@ -84,7 +85,7 @@ impl ConstrainedDecoder {
         if self.is_forced { Mode::Matching } else { Mode::Free }
     }
 
-    /// What followed `tag` in the latest token, if that completed it.
+    /// If the latest token completed `tag`, returns the text of that token after the tag.
     fn take_after(&mut self, tag: &str) -> Option<String> {
         let at = self.recent.windows(tag.len()).position(|window| window == tag.as_bytes())?;
         let rest = String::from_utf8_lossy(&self.recent[at + tag.len()..]).into_owned();
@@ -92,7 +93,8 @@ impl ConstrainedDecoder {
         Some(rest)
     }
 
-    /// Follows text that no grammar holds, for the tags that change the phase.
+    /// Scans unconstrained output for the tags that change the mode: the end of reasoning, and the start of a tool
+    /// call.
     fn scan_for_tags(&mut self, token: u32) -> Result<(), String> {
         self.recent.drain(..self.recent.len().saturating_sub(RECENT_BYTES));
         self.recent.extend(self.tokenizer.bytes(token));
@@ -137,7 +139,7 @@ impl Constraint for ConstrainedDecoder {
                 self.mask.fill(0);
                 tokens.iter().take(1).for_each(|&token| Self::set_allowed(&mut self.mask, token, true));
             }
-            // The model may not leave, or call from inside its reasoning, without the reply that it owes.
+            // The reply must follow the grammar, so the model may neither stop nor call a tool while it is reasoning.
             (Mode::Thinking(_), _) if self.is_forced => {
                 self.mask.fill(u32::MAX);
                 let opener = self.opener.and_then(|opener| self.tokenizer.special_token(opener));

@@ -15,7 +15,7 @@ const FORMATS: [&str; 10] =
 pub enum Strictness {
     /// Every keyword that the compiler knows.
     Full,
-    /// Less regular expressions, of which it knows only some.
+    /// Without `pattern`, since the compiler supports only some regular expressions.
     NoPatterns,
     AnyObject,
 }
@@ -35,7 +35,8 @@ pub fn arguments(tool: &Tool, strictness: Strictness) -> Value {
 
 /// A part of `root` as a schema of its own, with the parts that its references lead to and no others.
 pub fn excerpt(root: &Value, part: &Value) -> Value {
-    let (mut numbers, mut open) = (HashMap::new(), VecDeque::from([part]));
+    let mut numbers = HashMap::new();
+    let mut open = VecDeque::from([part]);
     // The part, and then each target in the order of their numbers.
     let mut copies = Vec::new();
     while let Some(mut copy) = open.pop_front().cloned() {
@@ -90,7 +91,7 @@ fn edit_objects(value: &mut Value, edit: &mut dyn FnMut(&mut Map<String, Value>)
 pub fn json_term(schema: &Value, is_exact: bool) -> String {
     let mut schema = schema.clone();
     edit_strings(&mut schema, "format", &mut |format| FORMATS.contains(&format).then(|| format.to_owned()));
-    // Without their prose many schemas are equal, and share a rule.
+    // Without titles and descriptions many schemas are equal, and share a rule.
     for key in ["title", "description"] {
         edit_strings(&mut schema, key, &mut |_| None);
     }
@@ -102,7 +103,7 @@ pub fn json_term(schema: &Value, is_exact: bool) -> String {
             members.shift_remove("propertyNames");
         }
     });
-    // With free white space a model can go on for ever without a word.
+    // If any white space were allowed, a model could generate it for ever.
     schema["x-guidance"] = json!({
         "whitespace_flexible": false,
         "item_separator": ", ?",

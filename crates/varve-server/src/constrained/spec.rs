@@ -9,9 +9,9 @@ use crate::job::{Job, Schema, ToolChoice};
 pub struct GrammarSpec {
     /// Whether it holds for the whole reply, and not only from where the model begins a call.
     pub is_forced: bool,
-    /// A reply may be JSON that fits this,
+    /// If set, the reply may be JSON that fits this schema.
     pub schema: Option<Schema>,
-    /// or calls of these.
+    /// The tools that the reply may call.
     pub tools: Vec<Tool>,
     pub needs_call: bool,
     pub style: CallStyle,

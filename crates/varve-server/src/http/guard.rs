@@ -1,4 +1,4 @@
-//! Stands before every route: checks the host, the origin and the key, and gives errors their API's shape.
+//! The middleware of every route: checks the host, the origin and the API key, and writes errors in the route's format.
 
 use std::net::IpAddr;
 

@@ -73,7 +73,8 @@ fn describe(served: &ServedModel) -> Value {
 
 pub async fn models(State(server): SharedState) -> ApiResult<Json<Value>> {
     let served = server.served()?;
-    let (data, id) = ([describe(&served)], &served.name);
+    let data = [describe(&served)];
+    let id = &served.name;
     Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": id, "last_id": id})))
 }
 

@@ -1,4 +1,4 @@
-//! Reads the rest of a body that nobody wants.
+//! Lingering close: reads and discards the rest of a refused request's body.
 //!
 //! Many clients send their whole request before they look for an answer. If the connection closed under them, they
 //! would see a broken pipe in place of a refusal and its cause.

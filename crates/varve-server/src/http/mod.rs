@@ -60,8 +60,9 @@ pub fn router(server: &Arc<ServerState>) -> Router {
         .with_state(Arc::clone(server))
 }
 
-/// Reads a request's body, admits the request and does `work` on the body. An upload holds no place, or stalled ones
-/// would fill the queue; `connections` bounds their memory. The place goes with the work, which a hang-up does not stop.
+/// Reads a request's body, takes a permit of the queue, and runs `work` on a blocking thread. The permit is taken only
+/// after the upload, or stalled uploads would fill the queue. It moves into the blocking task, which keeps running if
+/// the client disconnects.
 async fn admitted<T: Send + 'static>(
     server: &Arc<ServerState>,
     body: Body,
@@ -84,8 +85,8 @@ async fn generate<P: Protocol>(
 ) -> ApiResult<Response> {
     let work = |body: &Field, served: &ServedModel, config: &Config| {
         let (job, protocol) = P::read(body)?;
-        let (model, is_streamed) =
-            (job.model.clone().unwrap_or_else(|| served.name.clone()), job.is_streamed);
+        let model = job.model.clone().unwrap_or_else(|| served.name.clone());
+        let is_streamed = job.is_streamed;
         Ok((model, protocol, is_streamed, TokenizedJob::new(job, served, config, served.context)?))
     };
     let ((model, protocol, is_streamed, tokenized), permit) = admitted(&server, body, work).await?;
@@ -93,7 +94,8 @@ async fn generate<P: Protocol>(
     let mut preparing = pin!(prepare(tokenized, &served, &server.config, caller));
     let (prepared, permit) = match preparing.as_mut().now_or_never() {
         Some(prepared) => (prepared?, permit),
-        // The request waits for images or a grammar, in their own queues. Others can use its place meanwhile.
+        // The request has to wait for images or a grammar, which have limits of their own. Its permit is free
+        // meanwhile.
         None => {
             drop(permit);
             let prepared = preparing.await;

@@ -16,9 +16,9 @@ use crate::generation::Events;
 use crate::protocols::Protocol;
 use crate::reply::{Event, Reply};
 
-/// The longest that a client hears nothing.
+/// The interval between keep-alives while there is nothing to send.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
-/// How long a plain reply keeps its status open. Gateways commonly give up on the headers after 60 s.
+/// How long a response that is not streamed holds back its status. Gateways commonly time out after 60 s.
 const MAX_HEADER_DELAY: Duration = Duration::from_secs(45);
 
 pub struct Answer<P> {
@@ -45,7 +45,8 @@ impl<P: Protocol> Answer<P> {
         (headers, Body::from_stream(chunks)).into_response()
     }
 
-    /// A slow reply starts with status 200 and blanks, which JSON ignores; an error then shows only in the body.
+    /// Sends the reply as one JSON body. A slow one starts with status 200 and white space, which JSON parsers ignore;
+    /// a later error then shows only in the body.
     pub async fn whole(mut self) -> Response {
         match time::timeout(MAX_HEADER_DELAY, self.sum()).await {
             Ok(Ok(body)) => Json(body).into_response(),

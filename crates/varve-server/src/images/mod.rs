@@ -1,4 +1,4 @@
-//! From the images that a request names to those in its prompt.
+//! Fetches and decodes a request's images, and expands their placeholders in the prompt.
 
 mod urls;
 
@@ -21,7 +21,7 @@ const NO_VISION_ENCODER: &str =
     "this model reads no images; start the server with --vision, or with --mmproj FILE";
 const LEFT_OUT: &str = "[image left out: this model reads only text]";
 
-/// What a model with a vision encoder needs for its images.
+/// The image preprocessor of a model with a vision encoder, and the threads that run it.
 pub struct ImageLoader {
     reader: Arc<Reader>,
     placeholder: u32,
@@ -46,7 +46,7 @@ impl ImageLoader {
     }
 }
 
-/// For a model without a vision encoder: refuses a user's image, and tells the model of those in results.
+/// For a model without a vision encoder: refuses an image from the user, and replaces one in a tool's result by a note.
 pub fn leave_out(conversation: &mut Conversation) -> ApiResult<()> {
     for message in &mut conversation.messages {
         if let Some(image) = message.images.first().filter(|_| message.role != Role::Tool) {
@@ -64,7 +64,7 @@ pub fn leave_out(conversation: &mut Conversation) -> ApiResult<()> {
 pub struct ImageFiles<'a> {
     image_loader: &'a ImageLoader,
     files: Vec<ImageFile>,
-    /// What the prompt will grow by.
+    /// How many tokens the prompt gains when each placeholder is expanded.
     pub extra_tokens: usize,
 }
 
@@ -105,7 +105,7 @@ impl<'a> ImageFiles<'a> {
         Ok(ImageFiles { image_loader, extra_tokens: files.iter().map(|file| file.tokens - 1).sum(), files })
     }
 
-    /// Each image waits for a turn of its own, so requests with many of them do not hold up one with few.
+    /// Each image queues for the decoder separately, so a request with many images does not hold up one with few.
     async fn decode(image_loader: &ImageLoader, file: ImageFile) -> ApiResult<Arc<Image>> {
         if let Some(image) = image_loader.reader.cached(file.key) {
             return Ok(image);
@@ -118,7 +118,7 @@ impl<'a> ImageFiles<'a> {
         decoding.await
     }
 
-    /// Decodes the images, and makes room for them in the prompt.
+    /// Decodes the images, and expands each placeholder in the prompt to its image's number of tokens.
     pub async fn place(self, prompt: &mut Prompt) -> ApiResult<Vec<PlacedImage>> {
         let mut images = Vec::new();
         for file in self.files {

@@ -7,7 +7,7 @@ use varve_engine::{GpuSelection, MissCosts, Options, RamBudget, Work};
 
 use super::report::{Bottleneck, BottleneckKind, QueueReport};
 
-/// From this share of the time, prompts matter more than answers.
+/// Prefill is named as the bottleneck from this share of the time.
 const PREFILL_SHARE: f64 = 0.6;
 /// A read from the file takes tens of times as long as any other miss, so this share of uses is too many.
 const FILE_SHARE: f64 = 0.01;
@@ -22,7 +22,7 @@ pub struct Evidence<'a> {
     /// The last busy seconds of each phase.
     pub decode: &'a Work,
     pub prefill: &'a Work,
-    /// Of the last busy seconds of either.
+    /// Prefill's share of the last busy seconds.
     pub prefill_share: f64,
     /// Empty on the CPU.
     pub stages: Vec<StageEvidence>,
@@ -53,7 +53,7 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share.min(1.0))
 }
 
-/// 0 of nothing is 0.
+/// Returns 0 if `whole` is 0.
 fn share(part: u64, whole: u64) -> f64 {
     part as f64 / whole.max(1) as f64
 }
@@ -146,9 +146,9 @@ fn prefill(evidence: &Evidence) -> Option<Finding> {
     {
         format!("a --prefill above {} would send the experts over PCIe less often", evidence.prefill_rows)
     } else {
-        "prompts that start like earlier ones are read only once, within --conversation-cache-mib".into()
+        "prompts that start like earlier ones are prefilled only once, within --conversation-cache-mib".into()
     };
-    let cause = format!("Reading prompts takes {} of the time", percent(evidence.prefill_share));
+    let cause = format!("Prefill takes {} of the time", percent(evidence.prefill_share));
     evidence.is_mostly_prefill().then_some((BottleneckKind::Prefill, cause, remedy))
 }
 
@@ -164,7 +164,9 @@ fn unmeasured_misses(evidence: &Evidence) -> Option<Finding> {
 
 fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
     let Evidence { decode, options, .. } = evidence;
-    let (mut pcie, mut cpu, mut kv) = (0.0, 0.0, 0.0);
+    let mut pcie = 0.0;
+    let mut cpu = 0.0;
+    let mut kv = 0.0;
     for (stage, counters) in evidence.stages.iter().zip(&decode.stats.stages) {
         let costs = stage.costs.unwrap_or_default();
         pcie += counters.experts.pcie as f64 * costs.pcie;
@@ -172,9 +174,10 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
         kv += share(counters.kv.ram_bytes, stage.expert_bytes as u64) * costs.pcie;
     }
     let host = decode.time.saturating_sub(decode.busy.iter().sum()).as_secs_f64();
-    // Link and CPU serve their misses side by side, in shares that aim at equal times. While that holds, the slower
-    // of the two means little, and the one that serves more is named.
-    let (uses, is_lopsided) = (decode.stats.total.experts, pcie.max(cpu) > 2.0 * pcie.min(cpu));
+    // Misses are served over PCIe and on the CPU at the same time, in shares that aim at equal times. Unless one takes
+    // twice as long as the other, the one that serves more misses is named.
+    let uses = decode.stats.total.experts;
+    let is_lopsided = pcie.max(cpu) > 2.0 * pcie.min(cpu);
     let is_pcie = if is_lopsided { pcie > cpu } else { uses.pcie >= uses.cpu };
     let misses = (if is_pcie { BottleneckKind::Pcie } else { BottleneckKind::Cpu }, pcie.max(cpu));
     let waits = [misses, (BottleneckKind::Kv, kv), (BottleneckKind::Host, host)];
@@ -184,14 +187,15 @@ fn costliest_wait(evidence: &Evidence) -> Option<Finding> {
     let (cause, remedy) = match kind {
         BottleneckKind::Pcie | BottleneckKind::Cpu => {
             let missed = uses.pcie + uses.cpu;
-            let [of_all, by_pcie, by_cpu] =
-                [share(missed, uses.total()), share(uses.pcie, missed), share(uses.cpu, missed)].map(percent);
+            let of_all = percent(share(missed, uses.total()));
+            let by_pcie = percent(share(uses.pcie, missed));
+            let by_cpu = percent(share(uses.cpu, missed));
             let cause = format!(
                 "{of_all} of expert uses miss the GPU's cache, and serving them, {by_pcie} over PCIe and \
                  {by_cpu} on the CPU, takes about {time} of the time"
             );
             match is_lopsided && options.plan.pcie_frac.is_some() {
-                true => (cause, "--pcie-frac auto would share them between PCIe link and CPU".into()),
+                true => (cause, "--pcie-frac auto would share them between PCIe and the CPU".into()),
                 false => (cause, evidence.larger_cache()),
             }
         }
@@ -313,7 +317,8 @@ mod tests {
             |case: &mut Case| (case.counters.experts.cpu, case.options.plan.pcie_frac) = (300, Some(0.0));
         check(lopsided, BottleneckKind::Cpu, ["on the CPU", "--pcie-frac auto"]);
         let balanced = |case: &mut Case| {
-            (case.counters.experts.pcie, case.counters.experts.cpu) = (320, 80);
+            case.counters.experts.pcie = 320;
+            case.counters.experts.cpu = 80;
             case.stages[1].costs = Some(MissCosts { pcie: 1e-3, cpu: 5e-3 });
         };
         check(balanced, BottleneckKind::Pcie, ["80% over PCIe and 20% on the CPU", "about 40%"]);

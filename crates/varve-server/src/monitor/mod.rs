@@ -17,10 +17,10 @@ use crate::state::ServerState;
 use bottleneck::{Evidence, StageEvidence};
 pub use report::*;
 
-/// The busy seconds that count as the present. They stay while the engine is idle, for one who looks afterwards.
+/// How many of the latest busy seconds the rates cover. They are kept while the engine is idle.
 const WINDOW: usize = 5;
 
-type Phase = fn(&Interval) -> &Work;
+type PhaseSelector = fn(&Interval) -> &Work;
 
 impl Report {
     pub(crate) fn of(server: &ServerState) -> Self {
@@ -34,10 +34,14 @@ impl Report {
     }
 
     fn observe(&mut self, engine: &Engine, server: &ServerState) {
-        let (observation, status, plan) = (engine.observe(), engine.status(), engine.plan());
+        let observation = engine.observe();
+        let status = engine.status();
+        let plan = engine.plan();
         let Observation { intervals, stages, gpus, .. } = &observation;
-        let (decode, prompt): (Phase, Phase) = (|interval| &interval.decode, |interval| &interval.prompt);
-        let [decoded, read] = [decode, prompt].map(|phase| latest_work(intervals, phase));
+        let (decode, prompt): (PhaseSelector, PhaseSelector) =
+            (|interval| &interval.decode, |interval| &interval.prompt);
+        let decoded = latest_work(intervals, decode);
+        let prefilled = latest_work(intervals, prompt);
         for (index, (stage, reading)) in plan.stages.iter().zip(stages).enumerate() {
             self.stages.push(StageReport {
                 device: stage.gpu.as_ref().map_or("CPU".to_owned(), |gpu| format!("GPU {}", gpu.index)),
@@ -67,7 +71,7 @@ impl Report {
             options: &server.config.engine,
             queue: &self.queue,
             decode: &decoded,
-            prefill: &read,
+            prefill: &prefilled,
             prefill_share: seconds(|interval| interval.prompt.time)
                 .div_duration_f64(seconds(|interval| interval.time)),
             stages: stages.iter().enumerate().filter_map(stage_evidence).collect(),
@@ -77,7 +81,7 @@ impl Report {
             has_draft_head: engine.model().program.draft.is_some(),
         });
         self.decode = throughput(decoded, &observation, decode);
-        self.prompt = throughput(read, &observation, prompt);
+        self.prompt = throughput(prefilled, &observation, prompt);
     }
 }
 
@@ -94,7 +98,7 @@ fn absence(loading: Option<Loading>) -> String {
     }
 }
 
-fn latest_work(intervals: &[Interval], phase: Phase) -> Work {
+fn latest_work(intervals: &[Interval], phase: PhaseSelector) -> Work {
     let mut sum = Work::default();
     intervals
         .iter()
@@ -106,14 +110,16 @@ fn latest_work(intervals: &[Interval], phase: Phase) -> Work {
     sum
 }
 
-fn throughput(latest: Work, observation: &Observation, phase: Phase) -> Throughput {
-    let (mut history, mut pending) = (vec![None; HISTORY_SECONDS], Work::default());
+fn throughput(latest: Work, observation: &Observation, phase: PhaseSelector) -> Throughput {
+    let mut history = vec![None; HISTORY_SECONDS];
+    let mut pending = Work::default();
     for interval in &observation.intervals {
         // In a split, a step's tokens may leave the last stage seconds after the first one ran.
         pending += phase(interval);
         let Some(rate) = pending.rate() else { continue };
         // A long step fills the seconds that it took.
-        let (age, seconds) = (observation.second - interval.second, pending.time.as_secs_f64().ceil());
+        let age = observation.second - interval.second;
+        let seconds = pending.time.as_secs_f64().ceil();
         for point in history.iter_mut().rev().skip(age as usize).take(seconds as usize) {
             point.get_or_insert(rate);
         }

@@ -54,7 +54,7 @@ pub enum BottleneckKind {
     Queue,
     /// A GPU is too hot.
     Heat,
-    /// Reading prompts.
+    /// Prefill takes most of the time.
     #[serde(rename = "prompt")]
     Prefill,
     /// Experts are read from the file.
@@ -91,7 +91,7 @@ pub struct StageReport {
     pub device: String,
     /// The number of `layers[0]` in the model.
     pub first_layer: usize,
-    /// The share of the last seconds of generating in which it ran.
+    /// The share of the last seconds of decode in which it ran.
     pub busy: Option<f64>,
     /// Its rows of the heat map.
     pub layers: Vec<LayerHeat>,
@@ -113,7 +113,7 @@ pub struct MemoryTier {
     pub name: String,
     /// All of it, where that is known.
     pub capacity_bytes: Option<u64>,
-    /// None is empty.
+    /// What it holds. Uses of zero bytes are left out.
     pub parts: Vec<MemoryUse>,
 }
 
@@ -163,7 +163,7 @@ pub struct QueueReport {
 pub struct RunningRequest {
     /// Tokens in its prompt.
     pub prompt_tokens: usize,
-    /// Those that have been read or came from the cache.
+    /// Those that have been prefilled or came from the prefix cache.
     pub read_tokens: usize,
     /// Tokens sampled.
     pub generated_tokens: usize,

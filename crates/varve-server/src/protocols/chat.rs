@@ -59,7 +59,8 @@ impl Protocol for ChatCompletions {
     }
 
     fn body(&self, reply: &Reply) -> Value {
-        let (text, reasoning) = (reply.text(&BlockKind::Text), reply.text(&BlockKind::Reasoning));
+        let text = reply.text(&BlockKind::Text);
+        let reasoning = reply.text(&BlockKind::Reasoning);
         let calls: Vec<_> = reply.calls().map(|(name, block)| self.call(name, block)).collect();
         let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
@@ -135,7 +136,8 @@ fn message(field: &Field) -> ApiResult<Message> {
 }
 
 fn past_call(field: &Field) -> ApiResult<ToolCall> {
-    let (id, (kind, call)) = (field.get("id").text_or_empty()?, request_fields::typed(field)?);
+    let id = field.get("id").text_or_empty()?;
+    let (kind, call) = request_fields::typed(field)?;
     let name = call.get("name").required_text()?;
     Ok(match kind {
         "custom" => ToolCall::free_text(id, name, call.get("input").text_or_empty()?),

@@ -28,7 +28,8 @@ impl Protocol for Completions {
                 .get("suffix")
                 .error("filling in is not supported; write the model's markers in the prompt"));
         }
-        let (input, logprobs) = (prompt(&body.get("prompt"))?, body.get("logprobs"));
+        let input = prompt(&body.get("prompt"))?;
+        let logprobs = body.get("logprobs");
         let logprobs = if logprobs.value.is_boolean() {
             logprobs.is_set()?.then_some(0)
         } else {

@@ -26,7 +26,7 @@ impl Content {
         Message { images: self.images, ..Message::new(role, self.text) }
     }
 
-    /// As the result of a call, with `lead` before it.
+    /// Converts the content to the result of a tool call, with `lead` before its text.
     pub fn into_result(mut self, call_id: &str, lead: &str) -> Message {
         self.images.iter_mut().for_each(|image| image.at += lead.len());
         Message { images: self.images, ..Message::result(call_id, lead.to_owned() + &self.text) }
@@ -37,8 +37,8 @@ impl Content {
         parts.iter().try_for_each(|part| self.add(part, role))
     }
 
-    /// A user who sends what the model cannot read should hear of it. An agent cannot take a tool's result back, so
-    /// there the model hears it instead.
+    /// Adds one content part. An unsupported part is an error in a user's message. In a tool's result it becomes a note
+    /// to the model, because the agent would send that result again with every turn.
     pub fn add(&mut self, part: &Field, role: Role) -> ApiResult<()> {
         let kind = part.value["type"].as_str().unwrap_or("text");
         let text = match kind {
@@ -69,7 +69,7 @@ impl Content {
         Ok(())
     }
 
-    /// Each API's form is taken in all of them. Whether the URL is any good shows when it is needed.
+    /// Accepts the image part of any of the APIs. The URL is checked later, when it is fetched.
     fn add_image(&mut self, part: &Field, role: Role) -> ApiResult<()> {
         if role == Role::System {
             return Err(part.error("instructions cannot hold an image; put it in a user's message"));

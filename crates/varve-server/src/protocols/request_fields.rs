@@ -17,7 +17,7 @@ const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_SCHEMA_OBJECTS: usize = 5000;
 const MAX_NAME_BYTES: usize = 256;
 
-/// A job with all that is spelled alike everywhere. Each API also takes the others' sampling fields.
+/// Parses the fields that the APIs have in common. Each API also accepts the others' sampling fields.
 pub fn job(body: &Field) -> ApiResult<Job> {
     if body.get("n").integer(1)?.is_some_and(|choices| choices > 1) {
         return Err(body.get("n").error("only one choice is generated; send a request for each"));
@@ -123,7 +123,7 @@ pub fn conversation(body: &Field, effort: &Field, tools: Vec<Tool>) -> ApiResult
     if let Some(is_on) = body.get("enable_thinking").flag()? {
         variables.insert("enable_thinking".to_owned(), is_on.into());
     }
-    // The template may know other words for it, so it never goes there as it came.
+    // The effort is not passed on as it came: it is mapped to the nearest level that the template knows.
     variables.shift_remove("reasoning_effort");
     let places = [effort.clone(), body.get("reasoning_effort"), arguments.get("reasoning_effort")];
     let effort = places.iter().find(|place| !place.is_absent());

@@ -1,8 +1,8 @@
 //! Tries a grammar or a chat template in a child process, which can be stopped at a limit of time or memory.
 //!
-//! A few hundred bytes of schema can keep llguidance busy for hours and take all memory, and a thread cannot be stopped.
-//! What the child has compiled within the limits is safe to compile again in the server. The child is this same
-//! program, started with [`ARGUMENT`]. It reads its input from stdin, and writes its objection, if any, to stdout.
+//! A few hundred bytes of schema can keep llguidance busy for hours and take all memory, and a thread cannot be
+//! stopped. What the child has compiled within the limits is safe to compile again in the server. The child is this
+//! same program, started with [`ARGUMENT`]. It reads its input from stdin, and writes its objection, if any, to stdout.
 
 mod grammar_trial;
 

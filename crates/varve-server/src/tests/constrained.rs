@@ -27,7 +27,9 @@ impl Bench {
 
     /// The tokens of a model that stops as soon as it may, and else takes any allowed token.
     fn babble(&self, request: &Value, seed: u64) -> Vec<u32> {
-        let (mut constraint, mut tokens, mut state) = (self.constraint(request), Vec::new(), seed);
+        let mut constraint = self.constraint(request);
+        let mut tokens = Vec::new();
+        let mut state = seed;
         loop {
             let allowed = self.allowed(&mut *constraint);
             if allowed.contains(&STOP) {
@@ -95,8 +97,8 @@ fn keywords_that_rule_nothing_out_are_passed_over() {
     let values = json!({"anyOf": [{"type": "string", "format": "path"}, {"const": {"format": "own"}}]});
     let schema =
         json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": values});
-    let (bench, request) =
-        (Bench::thinker(), hello(json!({"json_schema": schema, "reasoning_effort": "none"})));
+    let bench = Bench::thinker();
+    let request = hello(json!({"json_schema": schema, "reasoning_effort": "none"}));
     let scripts = [r#"{"a": "b", "c": {"format":"own"}}"#, r#"{"a": {}}"#];
     assert_eq!(scripts.map(|script| bench.permits(&request, script)), [true, false]);
 }
@@ -164,7 +166,8 @@ fn the_longest_chain_of_references_does_not_overflow_the_stack() {
 
 #[test]
 fn a_grammar_grows_with_the_schema_and_not_with_its_square() {
-    let (mut properties, mut definitions) = (json!({}), json!({}));
+    let mut properties = json!({});
+    let mut definitions = json!({});
     for number in 0..300 {
         let name = format!("p{number}");
         properties[&name] = json!({"$ref": format!("#/$defs/{name}")});
@@ -172,7 +175,8 @@ fn a_grammar_grows_with_the_schema_and_not_with_its_square() {
         let inner = if number == 0 { "#/$defs/a%20b" } else { "#/$defs/seven" };
         definitions[name] = json!({"properties": {"enum": {"$ref": inner}}, "description": "x".repeat(50)});
     }
-    (definitions["a b"], definitions["seven"]) = (json!({"const": 6}), json!({"const": 7}));
+    definitions["a b"] = json!({"const": 6});
+    definitions["seven"] = json!({"const": 7});
     let parameters = json!({"properties": properties, "$defs": definitions});
     let mut bench = Bench::thinker();
     bench.served.context = usize::MAX;

@@ -32,8 +32,10 @@ impl Drop for Bomb {
 #[tokio::test]
 async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
     let mut bench = Bench::new(BARE, "<|pad|>");
-    (bench.config.engine.plan.gpus, bench.config.engine.plan.threads) = (GpuSelection::None, Some(1));
-    let (server, blueprint) = (Arc::new(ServerState::new(bench.config.clone())), Blueprint::qwen4exp());
+    bench.config.engine.plan.gpus = GpuSelection::None;
+    bench.config.engine.plan.threads = Some(1);
+    let server = Arc::new(ServerState::new(bench.config.clone()));
+    let blueprint = Blueprint::qwen4exp();
     let ask = async |constraint| {
         let job = Completions::read(&Field::root(&json!({"prompt": "a", "max_tokens": 1})))?.0;
         let tokenized = TokenizedJob::new(job, &bench.served, &bench.config, bench.served.context)?;

@@ -20,8 +20,8 @@ const SMALL: &str = "deep.png";
 const LARGE: &str = "rounded.png";
 
 fn seeing() -> Bench {
-    let (blueprint, mut config) =
-        (Blueprint { images: true, ..Blueprint::qwen4exp() }, Bench::thinker().config);
+    let blueprint = Blueprint { images: true, ..Blueprint::qwen4exp() };
+    let mut config = Bench::thinker().config;
     config.chat_template = None;
     Bench {
         served: ServedModel::new(blueprint.model(), &blueprint.file().metadata, &config).unwrap(),
@@ -55,7 +55,8 @@ fn shown<P: Protocol>(bench: &Bench, body: &Value) -> String {
     assert_eq!(count, Ok(request.prompt.len()));
     let decode = |tokens: &[u32]| bench.served.tokenizer.decode(tokens);
     assert!(request.checkpoints.iter().all(|&at| decode(&request.prompt[at..=at]) == "<|im_start|>"));
-    let (mut text, mut done) = (String::new(), 0);
+    let mut text = String::new();
+    let mut done = 0;
     for span in request.images.iter().map(|placed| placed.span()) {
         assert_eq!(decode(&request.prompt[span.clone()]), PLACEHOLDER.repeat(span.len()));
         text += &format!("{}[{}]", decode(&request.prompt[done..span.start]), span.len());
@@ -66,7 +67,8 @@ fn shown<P: Protocol>(bench: &Bench, body: &Value) -> String {
 
 #[test]
 fn all_three_apis_put_images_where_they_stand() {
-    let (bench, text) = (seeing(), |text: &str| json!({"type": "text", "text": text}));
+    let bench = seeing();
+    let text = |text: &str| json!({"type": "text", "text": text});
     let content = |part: &dyn Fn(&str) -> Value| {
         json!([text(PLACEHOLDER), part(SMALL), part(LARGE), text("b"), text("c")])
     };
@@ -107,7 +109,8 @@ fn images_follow_their_results_into_the_order_of_the_calls() {
 
 #[test]
 fn a_bad_image_is_refused_with_its_place_and_the_cause() {
-    let (bench, whole) = (seeing(), url(SMALL));
+    let bench = seeing();
+    let whole = url(SMALL);
     let refusal = |body: Value| bench.prepare::<ChatCompletions>(&body).err().unwrap();
     let cases = [
         ("user", &whole[..22 + 400], "damaged"),

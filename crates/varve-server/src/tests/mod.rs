@@ -64,7 +64,8 @@ impl Bench {
             (WORD, 4),
         ];
         for (id, (text, kind)) in (STOP as usize + 1..).zip(added) {
-            (tokens[id], kinds[id]) = (text.to_owned(), kind);
+            tokens[id] = text.to_owned();
+            kinds[id] = kind;
         }
         file.metadata.set("tokenizer.ggml.tokens", tokens);
         file.metadata.set("tokenizer.ggml.token_type", kinds);
@@ -111,7 +112,8 @@ impl Bench {
             decode_time: Duration::ZERO,
             stats: Stats::default(),
         });
-        let (mut reply, mut stream) = (Reply::new("m".to_owned(), request.prompt.len()), String::new());
+        let mut reply = Reply::new("m".to_owned(), request.prompt.len());
+        let mut stream = String::new();
         for event in events.into_iter().chain(last).chain([Event::Finished(outcome)]) {
             reply.apply(&event);
             stream += &protocol.frames(&reply, &event);

@@ -91,7 +91,8 @@ fn thinking_follows_the_request_and_then_the_servers_default() {
 
 #[test]
 fn a_request_that_only_fills_the_cache_generates_nothing() {
-    let (bench, zero) = (Bench::thinker(), hello(json!({"max_tokens": 0})));
+    let bench = Bench::thinker();
+    let zero = hello(json!({"max_tokens": 0}));
     let prewarm = hello(json!({"prompt_cache_options": {"prewarm": true}}));
     let prepared = [
         bench.prepare::<Messages>(&zero).unwrap().0,
@@ -104,7 +105,8 @@ fn a_request_that_only_fills_the_cache_generates_nothing() {
 
 #[test]
 fn items_may_bring_tools_and_an_effort_and_what_else_they_demand_is_refused() {
-    let (bench, user) = (Bench::thinker(), json!({"role": "user", "content": "Hi"}));
+    let bench = Bench::thinker();
+    let user = json!({"role": "user", "content": "Hi"});
     let tools = json!([{"type": "function", "name": "count", "parameters": count_schema()}]);
     let added = json!({"type": "additional_tools", "role": "developer", "tools": tools});
     let update = |more| merged(json!({"type": "configuration_update"}), more);

@@ -20,7 +20,8 @@ fn chat_streams_what_its_plain_reply_holds_however_tags_are_split() {
     let tokenizer = &bench.served.tokenizer;
     for tokens in [tokenizer.encode(&script()), tokenizer.encode_text(&script())] {
         let answer = bench.answer_tokens::<ChatCompletions>(&chat_with_tool(json!({})), &tokens, DONE);
-        let (message, usage) = (&answer.body["choices"][0]["message"], &answer.body["usage"]);
+        let message = &answer.body["choices"][0]["message"];
+        let usage = &answer.body["usage"];
         assert_eq!([&message["reasoning_content"], &message["content"]], ["Hm 🌊.", "Well."]);
         assert_eq!(message["tool_calls"][1]["function"], json!({"name": "count", "arguments": "{\"n\":2}"}));
         assert_eq!(answer.streamed("/choices/0/delta/reasoning_content"), "Hm 🌊.");

@@ -62,8 +62,8 @@ async fn abilities(State(server): SharedState) -> ApiResult<Json<Value>> {
 
 /// The page states the address and the key, as only it knows how the server is reached.
 async fn connect(State(server): SharedState, body: Body) -> ApiResult<Json<Value>> {
-    let (served, body) =
-        (server.served()?, request_body::parse(&request_body::read(body, MAX_BYTES).await?)?);
+    let served = server.served()?;
+    let body = request_body::parse(&request_body::read(body, MAX_BYTES).await?)?;
     let body = Field::root(&body);
     let endpoint = Endpoint {
         url: body.get("url").required_text()?.trim_end_matches('/').to_owned(),

@@ -45,8 +45,13 @@ impl FreeText {
                 let is_unicode = self.escape.starts_with("\\u");
                 let unit = self.escape.get(2..6).and_then(|digits| u16::from_str_radix(digits, 16).ok());
                 let is_pair = is_unicode && matches!(unit, Some(0xD800..0xDC00));
-                let length =
-                    [(is_pair, 12), (is_unicode, 6)].iter().find(|kind| kind.0).map_or(2, |kind| kind.1);
+                let length = if is_pair {
+                    12
+                } else if is_unicode {
+                    6
+                } else {
+                    2
+                };
                 if self.escape.len() >= length {
                     let decoded = serde_json::from_str::<String>(&format!("\"{}\"", self.escape));
                     text.push_str(decoded.as_ref().unwrap_or(&self.escape));

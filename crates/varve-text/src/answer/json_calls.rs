@@ -51,7 +51,8 @@ impl CallParser for JsonCalls {
             object.give_arguments(out);
             if end == Some(End::StopToken) {
                 object.abandon(out);
-                (self.has_called, self.object) = (self.has_called || object.name.is_some(), None);
+                self.has_called = self.has_called || object.name.is_some();
+                self.object = None;
             }
         }
         self.is_over |= end == Some(End::StopToken);
@@ -77,7 +78,8 @@ impl JsonCalls {
             let is_whole = object.scan(character, out);
             self.has_called |= object.name.is_some();
             if is_whole {
-                (self.object, self.is_over) = (None, !self.is_list);
+                self.object = None;
+                self.is_over = !self.is_list;
             }
             return true;
         }
@@ -162,7 +164,8 @@ impl Object {
             self.name = Some(value);
         } else if self.is_at_arguments() && !value.is_empty() {
             // The arguments came as a string of JSON.
-            (self.arguments, self.has_arguments) = (value, true);
+            self.arguments = value;
+            self.has_arguments = true;
         }
         self.key = None;
     }

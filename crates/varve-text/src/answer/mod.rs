@@ -39,7 +39,7 @@ pub enum CallStyle {
 }
 
 impl CallStyle {
-    /// What every call starts with.
+    /// The tag that starts every tool call.
     pub fn opener(self) -> &'static str {
         self.openers()[0]
     }
@@ -58,7 +58,7 @@ impl CallStyle {
     }
 }
 
-/// One stretch of an answer.
+/// An increment of a streamed answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AnswerDelta {
     /// More reasoning.
@@ -80,7 +80,8 @@ pub struct AnswerOptions {
     pub starts_thinking: bool,
     /// Whether the answer may open it.
     pub may_think: bool,
-    /// Whether a grammar holds the whole reply. A call then does not end the reasoning, and half an opener is no text.
+    /// Whether a grammar constrains the whole reply. A call then does not end the reasoning, and an opening tag that a
+    /// limit cuts off is dropped.
     pub is_forced: bool,
     /// Whether calls come only at the start of the reply, so that a tag later on is text.
     pub calls_only_first: bool,
@@ -122,7 +123,7 @@ trait CallParser: Send {
 enum ParseStatus {
     NeedsMore,
     Done,
-    /// The opener was only talk. Nothing has been taken from the text.
+    /// The opening tag turned out to be plain text. Nothing has been taken from the text.
     NoCall,
 }
 
@@ -144,7 +145,7 @@ pub struct AnswerParser {
     free_text: Option<FreeText>,
     /// The number of bytes that have been pushed.
     length: usize,
-    /// Where each text piece of the latest call starts.
+    /// The offset of each text delta that the latest `push`, `finish` or `cut` returned.
     text_offsets: Vec<usize>,
 }
 
@@ -201,7 +202,7 @@ impl AnswerParser {
         Some(deltas)
     }
 
-    /// For each [`AnswerDelta::Text`] that the latest call gave, its byte offset in all the text that has been pushed.
+    /// For each [`AnswerDelta::Text`] that was last returned, its byte offset in all the text that has been pushed.
     pub fn text_offsets(&self) -> &[usize] {
         &self.text_offsets
     }
@@ -223,7 +224,9 @@ impl AnswerParser {
         match &mut self.state {
             State::Start => match tag_at(self.pending.trim_start(), THINK_START) {
                 Match::Whole(rest) => {
-                    (self.pending, self.state, self.follows_tag) = (rest.to_owned(), State::Thinking, true);
+                    self.pending = rest.to_owned();
+                    self.state = State::Thinking;
+                    self.follows_tag = true;
                 }
                 Match::Partial if end.is_none() => return false,
                 _ => self.state = State::Replying,
@@ -231,7 +234,10 @@ impl AnswerParser {
             State::Thinking | State::Replying => return self.read_prose(end, out),
             State::Calling(call) => match call.read(&mut self.pending, end, &self.options.tools, out) {
                 ParseStatus::NeedsMore => return false,
-                ParseStatus::Done => (self.state, self.follows_tag) = (State::Replying, true),
+                ParseStatus::Done => {
+                    self.state = State::Replying;
+                    self.follows_tag = true;
+                }
                 ParseStatus::NoCall => {
                     let (opener, was_thinking) = self.opened;
                     self.state = if was_thinking { State::Thinking } else { State::Replying };
@@ -273,7 +279,9 @@ impl AnswerParser {
         self.pending.drain(..tag.len());
         if tag == THINK_END {
             self.space.clear();
-            (self.state, self.follows_tag, self.is_reasoning_open) = (State::Replying, true, false);
+            self.state = State::Replying;
+            self.follows_tag = true;
+            self.is_reasoning_open = false;
         } else {
             self.opened = (tag, is_thinking);
             self.is_reasoning_open |= is_thinking;
@@ -285,7 +293,7 @@ impl AnswerParser {
         true
     }
 
-    /// Gives out reasoning or text, less the white space around tags.
+    /// Emits reasoning or reply text, without the white space around tags.
     fn emit_prose(&mut self, mut prose: &str, out: &mut Vec<AnswerDelta>) {
         if self.follows_tag {
             self.space.clear();

@@ -189,8 +189,8 @@ fn an_opener_with_no_call_after_it_is_talk() {
 
 #[test]
 fn a_forced_call_that_is_cut_anywhere_leaves_no_markup_as_text() {
-    let (forced, answer) =
-        (AnswerOptions { is_forced: true, ..options(CallStyle::Xml, false) }, xml("f", &[]).repeat(2));
+    let forced = AnswerOptions { is_forced: true, ..options(CallStyle::Xml, false) };
+    let answer = xml("f", &[]).repeat(2);
     for length in 0..answer.len() {
         let deltas = parse(&forced, &answer[..length], AnswerParser::cut);
         assert!(!deltas.iter().any(|delta| matches!(delta, Text(_))), "{deltas:?}");
@@ -273,7 +273,8 @@ fn stop_strings_match_across_pieces_and_never_show() {
         let (mut shown, mut stop) = stops.push(&text[..at]);
         if stop.is_none() {
             let rest = stops.push(&text[at..]);
-            (shown, stop) = (shown + &rest.0, rest.1);
+            shown = shown + &rest.0;
+            stop = rest.1;
         }
         assert_eq!((shown.as_str(), stop.as_deref()), ("aé-ab-", Some("abc")));
     }

@@ -53,7 +53,13 @@ impl CallParser for XmlCall {
         }
         while !self.is_closed {
             let goes_on = match &mut self.value {
-                Some(value) => value.read(text, end, out).then(|| self.value = None).is_some(),
+                Some(value) => {
+                    let is_whole = value.read(text, end, out);
+                    if is_whole {
+                        self.value = None;
+                    }
+                    is_whole
+                }
                 None => self.read_element(text, end, out),
             };
             if !goes_on {
@@ -127,7 +133,7 @@ impl Argument {
         is_whole
     }
 
-    /// The JSON that more of the value's text settles.
+    /// Adds text to the value, and returns the JSON that later text can no longer change.
     fn add(&mut self, text: &str) -> String {
         let Some(held) = &mut self.held else { return unquoted(text) };
         held.push_str(text);

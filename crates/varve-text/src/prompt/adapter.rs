@@ -92,7 +92,9 @@ impl TemplateAdapter<'_> {
 
     /// The message between two tags: a string, or a list of parts if it has images.
     fn content(&self, message: &Message, [open, close]: [&str; 2]) -> Value {
-        let (mut parts, mut text, mut done) = (Vec::new(), open.to_owned(), 0);
+        let mut parts = Vec::new();
+        let mut text = open.to_owned();
+        let mut done = 0;
         for image in &message.images {
             text += &self.escaper.escape(&message.text[done..image.at]);
             parts.extend([
@@ -122,7 +124,8 @@ impl TemplateAdapter<'_> {
         } else if !message.calls.is_empty() {
             let style = self.capabilities.style;
             for body in style.bodies(&message.calls) {
-                let (opener, json) = (style.opener(), self.escaper.escape(&python_json(&body)));
+                let opener = style.opener();
+                let json = self.escaper.escape(&python_json(&body));
                 text += if text.is_empty() { "" } else { "\n" };
                 text += &match style {
                     CallStyle::JsonList => format!("{opener}{json}"),

@@ -19,7 +19,7 @@ pub struct TemplateCapabilities {
     pub has_system_role: bool,
     pub has_late_system_role: bool,
     pub thinks: bool,
-    /// The levels that it accepts, in rising order.
+    /// The reasoning efforts that the template accepts, in rising order.
     pub efforts: Vec<Effort>,
     /// The token that starts every turn.
     pub turn_token: Option<u32>,

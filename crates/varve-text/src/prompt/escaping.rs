@@ -1,7 +1,8 @@
-//! Keeps the text of messages from becoming control or markup tokens.
+//! Special-token escaping: keeps the text of messages from being tokenized as control or markup tokens.
 //!
-//! Before the template sees a text, a mark goes after each letter that such a token can start with, so only
-//! the template's own words spell one. The marks come out again before the text between them is encoded.
+//! Before the template sees a text, a marker is inserted after each character that can start a special token. So only
+//! the template's own text can match one. The markers are removed again before the text between special tokens is
+//! encoded.
 
 use std::borrow::Cow;
 
@@ -22,7 +23,8 @@ impl SpecialTokenEscaper {
         let first_character = |&token: &u32| tokenizer.decode(&[token]).chars().next();
         let mut first_characters: Vec<char> =
             tokenizer.special_tokens().iter().filter_map(first_character).collect();
-        // Some vocabularies have runs of spaces or common words among their markup; those frame nothing.
+        // Some vocabularies have runs of spaces or common words as added tokens. They delimit nothing, so they need no
+        // escape.
         first_characters.retain(|character| !character.is_whitespace() && !character.is_alphanumeric());
         first_characters.sort_unstable();
         first_characters.dedup();

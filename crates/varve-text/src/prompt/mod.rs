@@ -28,7 +28,7 @@ pub struct ChatFormat {
 pub struct Prompt {
     /// Up to where the answer starts.
     pub tokens: Vec<u32>,
-    /// The number of tokens before each turn but the first; the last turn is the answer's own.
+    /// The token offset of each turn but the first. The last is that of the turn to be generated.
     pub turn_starts: Vec<usize>,
     /// The images in the order in which the template has seen them. It writes one placeholder for each.
     pub images: Vec<Attachment>,
@@ -62,7 +62,7 @@ impl ChatFormat {
             }
             _ => (messages.as_slice(), ""),
         };
-        // An answer that has begun is past its reasoning.
+        // A prefilled answer continues after its reasoning, so thinking is turned off.
         let effort = if begun.is_empty() { *effort } else { Some(Effort::NONE) };
         let mut chat = TemplateAdapter { capabilities: &self.capabilities, escaper: &self.escaper }
             .chat(messages, tools, effort);
@@ -87,14 +87,15 @@ impl ChatFormat {
     }
 }
 
-/// About how many tokens `text` has, if that is far beyond `limit`. This takes a time that depends on the
-/// limit, where counting them all would take seconds for a text of many megabytes.
+/// Estimates the number of tokens in `text` if that is far beyond `limit`, and otherwise returns `None`. The time
+/// depends only on the limit, where encoding many megabytes would take seconds.
 pub fn estimate_beyond(text: &str, limit: usize, encode: impl Fn(&str) -> Vec<u32>) -> Option<usize> {
     const STRIDE: usize = 1 << 16;
     if text.len() / 8 <= limit {
         return None;
     }
-    let (mut done, mut tokens) = (0, 0);
+    let mut done = 0;
+    let mut tokens = 0;
     while done < text.len() {
         let end = text.ceil_char_boundary(done + STRIDE);
         tokens += encode(&text[done..end]).len();

@@ -148,7 +148,8 @@ fn a_rendered_call_parses_back_to_its_arguments() {
         let style = format.call_style();
         let shape =
             AnswerOptions { may_think: true, style, tools: conversation.tools, ..AnswerOptions::default() };
-        let (mut parser, mut calls) = (AnswerParser::new(shape), Vec::<String>::new());
+        let mut parser = AnswerParser::new(shape);
+        let mut calls = Vec::<String>::new();
         for piece in parser.push(answer).into_iter().chain(parser.finish()) {
             match piece {
                 AnswerDelta::Call(_) => calls.push(String::new()),

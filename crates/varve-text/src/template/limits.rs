@@ -1,8 +1,8 @@
 //! Bounds on the size, depth, memory and time of a chat template, which may come from any model file.
 //!
-//! minijinja's fuel bounds the time and memory of a rendering, and its parser limits the nesting of brackets and blocks.
-//! But it recurses without a limit along a chain of operators, filters or `elif`s, and into a nested value. So the source
-//! is checked before it is parsed, and each assignment gets a filter that checks the value's depth.
+//! minijinja's fuel bounds the time and memory of a rendering, and its parser limits the nesting of brackets and
+//! blocks. But it recurses without a limit along a chain of operators, filters or `elif`s, and into a nested value. So
+//! the source is checked before it is parsed, and each assignment gets a filter that checks the value's depth.
 
 use std::{panic, thread};
 
@@ -45,8 +45,8 @@ pub fn install(environment: &mut Environment) {
     environment.add_filter(CHECK_DEPTH, check_depth);
 }
 
-/// Refuses a source that is too large or too deep. Otherwise returns it with a filter at the end of each assignment. The
-/// filter returns its operand, so the meaning stays the same.
+/// Refuses a source that is too large or too deep. Otherwise returns it with a filter at the end of each assignment.
+/// The filter returns its operand, so the meaning stays the same.
 pub fn with_checks(source: &str, syntax: &SyntaxConfig) -> Result<String> {
     if source.len() > MAX_SOURCE_BYTES {
         return Err(Error::Template(format!("it is larger than {} MiB", MAX_SOURCE_BYTES >> 20)));

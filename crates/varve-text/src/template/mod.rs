@@ -115,7 +115,8 @@ impl From<minijinja::Error> for Error {
 /// `generation` blocks mark the assistant's text for training. As `with` blocks they print the same.
 fn without_generation_tags(source: &str) -> String {
     let tags = Regex::new(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}").expect("the pattern is valid");
-    let (mut out, mut done) = (String::new(), 0);
+    let mut out = String::new();
+    let mut done = 0;
     for tag in tags.find_iter(source) {
         out.extend([&source[done..tag.start()], &source[tag.range()].replace("generation", "with")]);
         done = tag.end();

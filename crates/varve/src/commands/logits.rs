@@ -118,7 +118,7 @@ fn save(response: Response, mut logits: Array, mut drafts: Option<Array>) -> Res
     let progress = Progress::new();
     for event in response {
         match event? {
-            Event::Prompt { done, total } => progress.show("reading tokens", done as u64, total as u64),
+            Event::Prompt { done, total } => progress.show("evaluating tokens", done as u64, total as u64),
             Event::Logits(row) => logits.push(&row)?,
             Event::DraftLogits(row) => drafts.iter_mut().try_for_each(|drafts| drafts.push(&row))?,
             Event::Finished(summary) => {

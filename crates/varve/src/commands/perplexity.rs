@@ -37,7 +37,8 @@ pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_options()?;
     let text = text_file::read(Some(&args.file))?;
     let gguf = args.model.open()?;
-    let (model, tokens) = (Model::load(&gguf)?, Tokenizer::load(gguf.metadata())?.encode_prompt(&text));
+    let model = Model::load(&gguf)?;
+    let tokens = Tokenizer::load(gguf.metadata())?.encode_prompt(&text);
     let window = args.window.min(tokens.len());
     ensure!(window >= 4, "a window needs at least 4 tokens, but {} gives {window}", args.file.display());
     let has_head = options.model.mtp.take().is_some();
@@ -55,14 +56,18 @@ pub fn run(args: &Args) -> Result<()> {
     writeln!(out, "{:<6} {baseline:10.4}", options.plan.kv)?;
     for &format in &args.against {
         options.plan.kv = format;
-        let (mut expected, mut total, mut agreements) = (reference.iter(), 0.0, 0);
+        let mut expected = reference.iter();
+        let mut total = 0.0;
+        let mut agreements = 0;
         let measured = perplexity(&model, &options, &tokens, window, |logits, own| {
             let Some(expected) = expected.next() else { return };
             total += divergence(expected, logits, own.log_total);
             agreements += usize::from(expected.best[0].token == own.best[0].token);
         })?;
-        let (change, count) = (100.0 * (measured / baseline - 1.0), reference.len() as f64);
-        let (mean, agreement) = (total / count, 100.0 * agreements as f64 / count);
+        let change = 100.0 * (measured / baseline - 1.0);
+        let count = reference.len() as f64;
+        let mean = total / count;
+        let agreement = 100.0 * agreements as f64 / count;
         writeln!(out, "{format:<6} {measured:10.4} {change:+8.2}% {mean:15.5} {agreement:15.1}%")?;
     }
     Ok(())
@@ -77,8 +82,10 @@ fn perplexity(
     mut on_row: impl FnMut(&[f32], Candidates),
 ) -> Result<f64> {
     let engine = loading::start_engine(model.clone(), options)?;
-    let (progress, first_row) = (Progress::new(), window / 2 - 1);
-    let (mut negative_log_likelihood, mut count) = (0.0, 0);
+    let progress = Progress::new();
+    let first_row = window / 2 - 1;
+    let mut negative_log_likelihood = 0.0;
+    let mut count = 0;
     for tokens_of_window in tokens.chunks_exact(window) {
         let read = tokens_of_window[..window - 1].to_vec();
         let mut next_tokens = tokens_of_window[first_row + 1..].iter();
@@ -103,7 +110,8 @@ fn perplexity(
 
 /// KL(reference ‖ other) in nats, over the reference's best tokens and one bin for the rest.
 fn divergence(reference: &Candidates, logits: &[f32], log_total: f32) -> f64 {
-    let (mut sum, mut rest) = (0.0, [1.0, 1.0]);
+    let mut sum = 0.0;
+    let mut rest = [1.0, 1.0];
     for candidate in &reference.best {
         let logs = [candidate.logit - reference.log_total, logits[candidate.token as usize] - log_total]
             .map(f64::from);

@@ -114,8 +114,9 @@ impl Interview {
         }
         options.plan.gpus = gpus.parse().map_err(|complaint: String| anyhow!(complaint))?;
         if let Some(estimate) = self.estimator.estimate(entry, &options) {
-            let ([decode, prefill], verdict) = (estimate.speeds(), estimate.verdict());
-            eprintln!("Estimate: {verdict}; writes {decode} tok/s without drafts, and reads {prefill}.");
+            let [decode, prefill] = estimate.speeds();
+            let verdict = estimate.verdict();
+            eprintln!("Estimate: {verdict}; decode {decode} tok/s without drafts, prefill {prefill} tok/s.");
         }
         settings.push(("auto, none, all, or GPU numbers such as 0,1.", "gpu", gpus));
 

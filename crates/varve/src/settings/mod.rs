@@ -44,7 +44,8 @@ pub struct Setting {
 pub fn read(path: &Path, serve: &Command) -> Result<Vec<Setting>> {
     let path = &expand_home(&path.to_string_lossy());
     let text = text_file::read(Some(path))?;
-    let (keys, folder) = (document::keys(path, &text)?, path.parent().unwrap_or(path));
+    let keys = document::keys(path, &text)?;
+    let folder = path.parent().unwrap_or(path);
     if document::is_json(path, &text) {
         return strata::from_file(&keys, folder, serve);
     }
@@ -104,7 +105,8 @@ impl Setting {
     }
 
     fn spell(&self, arg: &Arg) -> Result<Option<OsString>> {
-        let (flag, value) = (self.flag.as_str(), self.value.trim());
+        let flag = self.flag.as_str();
+        let value = self.value.trim();
         // "C:\new" is valid TOML and JSON, with a line break in it.
         ensure!(
             !self.value.contains(char::is_control),

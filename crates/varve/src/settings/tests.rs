@@ -6,8 +6,10 @@ use super::{document, find_arg, read};
 
 /// The flags that a file stands for, with `@` for its folder.
 fn flags(saved: impl AsRef<[u8]>) -> Result<String> {
-    let (folder, command) = (tempfile::tempdir()?, crate::command());
-    let (path, serve) = (folder.path().join("settings"), command.find_subcommand("serve").unwrap());
+    let folder = tempfile::tempdir()?;
+    let command = crate::command();
+    let path = folder.path().join("settings");
+    let serve = command.find_subcommand("serve").unwrap();
     fs::write(&path, saved)?;
     let mut words = Vec::new();
     for setting in read(&path, serve)? {

@@ -20,8 +20,9 @@ pub fn read(body: &Field) -> ApiResult<Job> {
         read_message(&message, &mut messages)?;
     }
 
-    let (output, thinking, choice) =
-        (body.get("output_config"), body.get("thinking"), body.get("tool_choice"));
+    let output = body.get("output_config");
+    let thinking = body.get("thinking");
+    let choice = body.get("tool_choice");
     let mut conversation = Conversation {
         messages,
         continues: true,
@@ -40,7 +41,7 @@ pub fn read(body: &Field) -> ApiResult<Job> {
     let job = request_fields::job(body)?;
     Ok(Job {
         input: Input::Chat(conversation),
-        // Here 0 is no lack of a limit: it asks only that the prompt be cached.
+        // In this API, 0 does not mean unlimited: it asks only to prefill the prompt into the prefix cache.
         max_tokens: if body.value["max_tokens"] == 0.0 { Some(0) } else { job.max_tokens },
         tool_choice: tool_choice(&choice)?,
         is_single_call: choice.get("disable_parallel_tool_use").is_set()?,
@@ -62,14 +63,19 @@ fn tool_choice(field: &Field) -> ApiResult<ToolChoice> {
 
 /// The results in a user's message become messages of their own, ahead of the rest.
 fn read_message(field: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
-    let (role, content) = (request_fields::role(field)?, field.get("content"));
+    let role = request_fields::role(field)?;
+    let content = field.get("content");
     let blocks = if content.required()?.value.is_string() { vec![content] } else { content.items()? };
-    let (mut own, mut thoughts, mut calls, mut results) = (None, Vec::new(), Vec::new(), Vec::new());
+    let mut own = None;
+    let mut thoughts = Vec::new();
+    let mut calls = Vec::new();
+    let mut results = Vec::new();
     for block in blocks {
         match block.value["type"].as_str() {
             Some("thinking") => thoughts.push(block.get("thinking").text_or_empty()?.to_owned()),
             Some("tool_use") => {
-                let (id, name) = (block.get("id").text_or_empty()?, block.get("name").required_text()?);
+                let id = block.get("id").text_or_empty()?;
+                let name = block.get("name").required_text()?;
                 calls.push(ToolCall::new(id, name, block.get("input").value));
             }
             Some("tool_result") => {

@@ -33,7 +33,7 @@ struct Target {
     is_custom: bool,
 }
 
-/// The words in which a block's text is streamed.
+/// The event and field names under which a block's text is streamed.
 struct Channel {
     /// The events are `response.{name}.delta` and `.done`.
     name: &'static str,

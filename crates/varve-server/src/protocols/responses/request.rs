@@ -24,11 +24,13 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
     if !body.get("prompt").get("id").is_absent() {
         return Err(body.get("prompt").error("this server stores no prompts; send the text as instructions"));
     }
-    let (mut tools, mut targets) = (Vec::new(), HashMap::new());
+    let mut tools = Vec::new();
+    let mut targets = HashMap::new();
     read_tools(&body.get("tools"), None, &mut tools, &mut targets)?;
     let mut messages =
         vec![Message::new(Role::System, request_fields::text(&body.get("instructions"), Role::System)?)];
-    let (input, reasoning) = (body.get("input"), body.get("reasoning"));
+    let input = body.get("input");
+    let reasoning = body.get("reasoning");
     let mut effort = reasoning.get("effort");
     if let Value::String(text) = input.value {
         messages.push(Message::new(Role::User, text));
@@ -45,8 +47,8 @@ pub fn read(body: &Field) -> ApiResult<(Job, Responses)> {
     let includes =
         |what: &str| body.value["include"].as_array().is_some_and(|list| list.contains(&what.into()));
     let alternatives = request_fields::alternatives(&body.get("top_logprobs"))?.unwrap_or(0);
-    let (job, only_caches) =
-        (request_fields::job(body)?, body.get("prompt_cache_options").get("prewarm").is_set()?);
+    let job = request_fields::job(body)?;
+    let only_caches = body.get("prompt_cache_options").get("prewarm").is_set()?;
     let job = Job {
         input: Input::Chat(Conversation { messages, ..request_fields::conversation(body, &effort, tools)? }),
         max_tokens: if only_caches { Some(0) } else { job.max_tokens },
@@ -176,7 +178,8 @@ fn read_item(item: &Field, messages: &mut Vec<Message>) -> ApiResult<()> {
     Ok(())
 }
 
-/// One answer is spread over several items. Gives the last message if it is an answer that `has_room`, or a new one.
+/// One assistant message is spread over several items. Returns the last message if it is the assistant's and `has_room`
+/// for the item, and otherwise appends a new one.
 fn answer(messages: &mut Vec<Message>, has_room: impl Fn(&Message) -> bool) -> &mut Message {
     let open = messages.pop_if(|last| last.role == Role::Assistant && has_room(last));
     messages.push_mut(open.unwrap_or_else(|| Message::new(Role::Assistant, "")))

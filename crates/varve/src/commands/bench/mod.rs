@@ -109,7 +109,7 @@ pub fn run(args: &Args) -> Result<()> {
         options.plan.kv_tokens.get_or_insert(context.max(pool));
     }
     options.plan.window = options.plan.window.or(args.window.iter().copied().max());
-    // No text comes twice, so parking one would only take time from the next.
+    // No prompt comes twice, so swapping one out to the prefix cache would only take time from the next.
     options.plan.conversation_cache_mib.get_or_insert(0);
     let engine = loading::start_engine(model, &options)?;
     let run_info = RunInfo::of(&engine, &options, started.elapsed());

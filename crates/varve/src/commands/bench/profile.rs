@@ -52,8 +52,10 @@ impl fmt::Display for KernelTable {
         writeln!(f, "kernels: {:.1} ms of {:.1} ms", total * 1e3, self.wall_s * 1e3)?;
         write!(f, "  share         ms   µs/token    µs/call     calls   MB/call     GB/s  kernel")?;
         for KernelTime { name, calls, seconds, weight_bytes } in &self.kernels {
-            let (share, micros) = (100.0 * seconds / total, seconds * 1e6);
-            let (per_token, per_call) = (micros / self.tokens as f64, micros / *calls as f64);
+            let share = 100.0 * seconds / total;
+            let micros = seconds * 1e6;
+            let per_token = micros / self.tokens as f64;
+            let per_call = micros / *calls as f64;
             write!(f, "\n{share:6.1}% {:10.2} {per_token:10.2} {per_call:10.1} {calls:9} ", micros / 1e3)?;
             match *weight_bytes as f64 {
                 0.0 => write!(f, "{:18}  {name}", "")?,

@@ -62,11 +62,13 @@ impl fmt::Display for RunInfo {
         writeln!(f, "model   {}, loaded in {:.1} s", self.model, self.load_s)?;
         writeln!(f, "cpu     {}, {} threads", self.cpu, self.threads)?;
         if self.gpus.is_empty() {
-            writeln!(f, "GPU    none")?;
+            writeln!(f, "GPU     none")?;
         } else {
             let ahead: Vec<_> = self.prefetch.iter().map(usize::to_string).collect();
-            let (gpus, slots, ahead) = (self.gpus.join(" + "), self.expert_slots, ahead.join(" + "));
-            writeln!(f, "GPU    {gpus}, {slots} experts cached, {ahead} fetched ahead of a layer")?;
+            let gpus = self.gpus.join(" + ");
+            let slots = self.expert_slots;
+            let ahead = ahead.join(" + ");
+            writeln!(f, "GPU     {gpus}, {slots} experts cached, {ahead} fetched ahead of a layer")?;
         }
         write!(f, "options --kv {} --prefill {}", self.kv, self.prefill_chunk)?;
         if !self.vram_limit_mib.is_empty() {
@@ -151,7 +153,8 @@ impl fmt::Display for Report<'_> {
             writeln!(f, "window  {ms:>9.2} ms      {rows} rows, every draft rejected")?;
         }
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
-        let (vram, planned) = (self.peak_vram_mib, self.planned_vram_mib);
+        let vram = self.peak_vram_mib;
+        let planned = self.planned_vram_mib;
         write!(f, "peak    {vram} MiB of VRAM ({planned} planned), {ram} MiB of RAM")?;
         if let Some(profile) = &self.profile {
             write!(f, "\n\n{profile}")?;

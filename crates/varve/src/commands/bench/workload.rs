@@ -17,7 +17,7 @@ pub struct BenchCase {
     pub window: Option<usize>,
 }
 
-/// What reading the prompts, or generating, took.
+/// The time and the counters of prefill or of decode.
 #[derive(Default)]
 pub struct PhaseResult {
     pub time: Duration,

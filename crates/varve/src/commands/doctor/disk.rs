@@ -54,7 +54,8 @@ pub fn check(findings: &mut Findings) -> Result<()> {
 fn write_probe(folder: &Path) -> io::Result<io::Result<File>> {
     fs::create_dir_all(folder)?;
     let path = folder.join("disk-probe.part");
-    let (mut file, probe) = (File::create(&path)?, varve_os::open_uncached(&path));
+    let mut file = File::create(&path)?;
+    let probe = varve_os::open_uncached(&path);
     // Without a name, it is gone however the process ends.
     let _ = fs::remove_file(path);
     // A file system that compresses would not store a pattern.
@@ -74,7 +75,8 @@ fn time_reads(mut file: File) -> io::Result<(f64, f64)> {
         file.seek(SeekFrom::Start((read * 7919 * PAGE_BYTES % PROBE_BYTES) as u64))?;
         file.read_exact(&mut buffer[..PAGE_BYTES])?;
     }
-    let (wait, start) = (1e3 * start.elapsed().as_secs_f64() / SCATTERED_READS as f64, Instant::now());
+    let wait = 1e3 * start.elapsed().as_secs_f64() / SCATTERED_READS as f64;
+    let start = Instant::now();
     file.rewind()?;
     file.read_exact(buffer)?;
     Ok((PROBE_BYTES as f64 / 1e9 / start.elapsed().as_secs_f64(), wait))

@@ -69,7 +69,7 @@ fn check_gpu(
 
     let rate = varve_gpu::pcie_rate(&context)? / 1e9;
     let slow = "a narrow PCIe link slows long prompts: put the GPU in the x16 slot next to the CPU";
-    findings.add("  link", format!("{rate:.1} GB/s from RAM"), advise_if(rate < SLOW_PCIE, slow))?;
+    findings.add("  pcie", format!("{rate:.1} GB/s from RAM"), advise_if(rate < SLOW_PCIE, slow))?;
 
     let wanted = (PROBED_BYTES.min(system.available_ram_bytes / 2) as usize).div_ceil(CHUNK_BYTES);
     let pinned =

@@ -60,7 +60,8 @@ pub fn run(args: &Args) -> Result<()> {
     if args.fetch_nvrtc {
         nvrtc::provide(&GpuSelection::Auto, true)?;
     }
-    let (system, mut findings) = (SystemInfo::probe()?, Findings::default());
+    let system = SystemInfo::probe()?;
+    let mut findings = Findings::default();
     check_host(&system, &mut findings)?;
     gpus::check(&system, args.self_test, &mut findings)?;
     disk::check(&mut findings)?;
@@ -73,7 +74,8 @@ fn check_host(system: &SystemInfo, findings: &mut Findings) -> Result<()> {
     let cpu = format!("{}, {} cores, {}", varve_cpu::cpu_model(), varve_cpu::physical_cores(), Isa::best());
     let slow = "without AVX2 the CPU's experts are slow: use --pcie-frac 1, and in a virtual machine pass the host's CPU through";
     findings.add("cpu", cpu, advise_if(Isa::supported().len() == 1, slow))?;
-    let [total, available] = [system.ram_bytes, system.available_ram_bytes].map(|bytes| bytes as f64 / GIB);
+    let total = system.ram_bytes as f64 / GIB;
+    let available = system.available_ram_bytes as f64 / GIB;
     let crowded = "other programs hold over half of it: close them before a large model starts";
     findings.add(
         "ram",

@@ -29,7 +29,8 @@ pub fn run(gpu: usize) -> Result<String> {
     let flash_next = Blueprint { hidden: 256, layers: 2, gate_up_formats, ..Blueprint::qwen4exp() };
     let mut worst = 0.0f32;
     for blueprint in [flash_next, Blueprint { layers: 2, ..Blueprint::granitemoe() }] {
-        let (name, on_gpu) = (blueprint.architecture, || GpuSelection::List(vec![gpu]));
+        let name = blueprint.architecture;
+        let on_gpu = || GpuSelection::List(vec![gpu]);
         let all_cached = logits(&blueprint, on_gpu(), None)?;
         ensure!(
             logits(&blueprint, on_gpu(), Some(SHARED))? == all_cached,
@@ -48,16 +49,18 @@ pub fn run(gpu: usize) -> Result<String> {
     Ok(format!("experts equal the CPU's bit for bit, and logits are within {:.1}%", 100.0 * worst))
 }
 
-/// Of a prompt, and of decode rows.
+/// Returns the logits of the same tokens, first through prefill and then through decode.
 fn logits(blueprint: &Blueprint, gpus: GpuSelection, misses: Option<Misses>) -> Result<[Logits; 2]> {
     let mut options = Options::default();
     options.plan.gpus = gpus;
     if let Some(Misses { slots, pcie_frac, prefetch }) = misses {
-        (options.plan.expert_cache, options.plan.pcie_frac, options.plan.prefetch) =
-            (Some(slots), Some(pcie_frac), Some(prefetch));
+        options.plan.expert_cache = Some(slots);
+        options.plan.pcie_frac = Some(pcie_frac);
+        options.plan.prefetch = Some(prefetch);
     }
-    (options.plan.max_context, options.plan.window) = (Some(TOKENS as usize), Some(1));
-    options.system.kernel_cache = home::folder().map(|home| home.join("kernels"));
+    options.plan.max_context = Some(TOKENS as usize);
+    options.plan.window = Some(1);
+    options.machine.kernel_cache = home::folder().map(|home| home.join("kernels"));
     let engine = Engine::start(blueprint.model(), &options, &|_| {})?;
     let run = |feed| -> Result<Logits> {
         let tokens = (0..TOKENS).map(|index| index * index % 251).collect();

@@ -16,7 +16,8 @@ pub fn draw(stages: &[StageReport], area: Rect, buffer: &mut Buffer) {
         return;
     }
     for position in area.positions() {
-        let (x, y) = (usize::from(position.x - area.x), usize::from(position.y - area.y));
+        let x = usize::from(position.x - area.x);
+        let y = usize::from(position.y - area.y);
         let pixel = |y: usize| {
             let row = &rows[y * rows.len() / (2 * usize::from(area.height))];
             row[x * row.len() / usize::from(area.width)]

@@ -20,7 +20,7 @@ use crate::printable::printable;
 use crate::server_client::{ServerArgs, ServerClient};
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// How long a new report may wait for the keyboard's turn to end.
+/// How long the loop waits for a key before it looks for a new report.
 const KEY_POLL_TIME: Duration = Duration::from_millis(100);
 /// Of the one frame that a pipe gets.
 const PRINTED_AREA: Rect = Rect::new(0, 0, 110, 44);
@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn fetch(client: &ServerClient) -> Result<Report> {
-    let (url, body) = (&client.url, client.get("/monitor")?);
+    let url = &client.url;
+    let body = client.get("/monitor")?;
     let mut body: Value = serde_json::from_slice(&body).unwrap_or_default();
     strip_control_characters(&mut body);
     if let Some(message) = body["error"]["message"].as_str() {
@@ -60,7 +61,7 @@ fn fetch(client: &ServerClient) -> Result<Report> {
         .with_context(|| format!("what answers at {url} is no varve server of this version"))
 }
 
-/// Names come from a model's file, by way of a server.
+/// Makes every string safe to print, since names come from a model's file by way of the server.
 fn strip_control_characters(value: &mut Value) {
     match value {
         Value::String(text) => *text = printable(text).replace(['\n', '\t'], " "),
@@ -75,10 +76,17 @@ fn watch(
     mut report: Report,
     reports: &Receiver<Result<Report>>,
 ) -> io::Result<()> {
-    let (mut trouble, mut is_stale) = (None, true);
+    let mut trouble = None;
+    let mut is_stale = true;
     loop {
         for outcome in reports.try_iter() {
-            trouble = outcome.map(|fresh| report = fresh).err().map(|error| format!("Trying again: {error}"));
+            match outcome {
+                Ok(fresh) => {
+                    report = fresh;
+                    trouble = None;
+                }
+                Err(error) => trouble = Some(format!("Trying again: {error}")),
+            }
             is_stale = true;
         }
         if std::mem::take(&mut is_stale) {

@@ -22,12 +22,13 @@ const OTHERS: [Color; 3] = [Color::Indexed(103), PCIE, Color::Indexed(182)];
 pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buffer) {
     // On a narrow screen the bars make way for the figures.
     let [use_cells, memory_cells] = if area.width < 104 { [11, 0] } else { [24, 24] };
-    let (routes, hardware) = (routes(report, use_cells), hardware(report, memory_cells));
+    let routes = routes(report, use_cells);
+    let hardware = hardware(report, memory_cells);
     let [routes_height, hardware_height] =
         [&routes, &hardware].map(|lines| Length(lines.len().min(20) as u16 + 2));
     // A short screen gives up its charts first, and then the heat map.
-    let (charts_height, map_weight) =
-        (if area.height < 34 { 2 } else { 6 }, if area.height < 30 { 0 } else { 2 });
+    let charts_height = if area.height < 34 { 2 } else { 6 };
+    let map_weight = if area.height < 30 { 0 } else { 2 };
     let heights =
         [Length(3), Length(charts_height), routes_height, hardware_height, Fill(map_weight), Fill(1)];
     let [head, charts, routes_area, hardware_area, map, requests] = Layout::vertical(heights).areas(area);
@@ -42,8 +43,8 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
     Paragraph::new(vec![title, sentence.into()]).wrap(Wrap { trim: true }).render(head, buffer);
 
     let [left, right] = Layout::horizontal([Fill(1); 2]).areas(charts);
-    chart("Generating", &report.decode, VRAM, left, buffer);
-    chart("Reading prompts", &report.prompt, PCIE, right, buffer);
+    chart("Decode", &report.decode, VRAM, left, buffer);
+    chart("Prefill", &report.prompt, PCIE, right, buffer);
     Paragraph::new(routes).block(panel("Where expert uses were served")).render(routes_area, buffer);
     Paragraph::new(hardware).block(panel("Memory and GPUs")).render(hardware_area, buffer);
 
@@ -97,7 +98,9 @@ fn chart(title: &str, throughput: &Throughput, colour: Color, area: Rect, buffer
 
 /// Each part's cells are cut from the running sum, so that the bar has its width whatever the rounding.
 fn bar(parts: impl IntoIterator<Item = (u64, Color)>, whole: f64, cells: usize) -> Vec<Span<'static>> {
-    let (mut sum, mut drawn, mut spans) = (0.0, 0, Vec::new());
+    let mut sum = 0.0;
+    let mut drawn = 0;
+    let mut spans = Vec::new();
     for (amount, colour) in parts {
         sum += amount as f64;
         let end = ((sum / whole * cells as f64).round() as usize).clamp(drawn, cells);
@@ -116,7 +119,7 @@ fn uses(label: &str, counters: &Counters, note: String, cells: usize) -> Line<'s
     let uses = counters.experts;
     let routes = [
         ("VRAM", uses.vram, VRAM),
-        ("link", uses.pcie, PCIE),
+        ("PCIe", uses.pcie, PCIE),
         ("CPU", uses.cpu, RAM),
         ("file", uses.file, FILE),
     ];
@@ -128,14 +131,14 @@ fn uses(label: &str, counters: &Counters, note: String, cells: usize) -> Line<'s
 }
 
 fn routes(report: &Report, cells: usize) -> Vec<Line<'static>> {
-    let mut lines = vec![uses("Generating", &report.decode.stats.total, String::new(), cells)];
+    let mut lines = vec![uses("Decode", &report.decode.stats.total, String::new(), cells)];
     for (index, stage) in report.stages.iter().enumerate().filter(|_| report.stages.len() > 1) {
         let counters = report.decode.stats.stages.get(index).copied().unwrap_or_default();
         let kv_hits = share(counters.kv.vram_hits, counters.kv.block_reads);
         let note = format!(" busy {}, KV hits {kv_hits}", percent(stage.busy));
         lines.push(uses(&format!("  Stage {index}, {}", stage.device), &counters, note, cells));
     }
-    lines.push(uses("Reading prompts", &report.prompt.stats.total, String::new(), cells));
+    lines.push(uses("Prefill", &report.prompt.stats.total, String::new(), cells));
     lines.push(uses("Finished requests", &report.stats.total, String::new(), cells));
     let drafts = |stats: &Stats| share(stats.total.drafts.accepted, stats.total.drafts.proposed);
     let accepted =

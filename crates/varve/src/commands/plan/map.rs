@@ -49,8 +49,9 @@ impl Map<'_> {
             let offered = self.hardware.gpus.iter().find(|offered| offered.index == gpu.index);
             let pcie = offered.map_or(0.0, |gpu| gpu.rates.pcie_bytes_per_s / 1e9);
             let GpuPlan { index, name, dense_bytes, state_bytes, slot_bytes, .. } = gpu;
-            let (slots, experts, percent) =
-                (count(gpu.expert_slots), count(gpu.experts), 100.0 * gpu.hit_rate);
+            let slots = count(gpu.expert_slots);
+            let experts = count(gpu.experts);
+            let percent = 100.0 * gpu.hit_rate;
             let rest = gpu.vram_bytes + gpu.context_bytes - dense_bytes - state_bytes - gpu.arena_bytes;
             let parts = [
                 (
@@ -63,7 +64,8 @@ impl Map<'_> {
                 ("prompt scratch", gpu.arena_bytes - slot_bytes, String::new()),
                 ("driver and tables", rest, String::new()),
             ];
-            let (first, last) = (layers.start, layers.end - 1);
+            let first = layers.start;
+            let last = layers.end - 1;
             write_tier(
                 out,
                 &format!("GPU {index}, {name}, {pcie:.1} GB/s PCIe link, layers {first} to {last}"),

@@ -19,7 +19,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// Plan for these GPUs in place of this PC's, such as rtx3090,rtx3060@x4
-    #[arg(long, value_name = "CARD[@LINK][,..]", value_delimiter = ',')]
+    #[arg(long, value_name = "GPU[@PCIE][,..]", value_delimiter = ',')]
     assume_gpu: Vec<Gpu>,
     /// Plan for this much free RAM
     #[arg(long, value_name = "N", value_parser = gibibytes)]
@@ -54,7 +54,8 @@ pub fn run(args: &Args) -> Result<()> {
             loading::header(&vision_encoder).and_then(|gguf| Ok(model.load_vision_encoder(&gguf, tokens)?));
         loaded.with_context(|| format!("--mmproj {}", vision_encoder.display()))?;
     }
-    let (name, is_estimate) = (model.name.clone(), gguf.paths().is_empty());
+    let name = model.name.clone();
+    let is_estimate = gguf.paths().is_empty();
     let hardware = hardware(args, &options)?;
     let plan = varve_engine::plan(model, &hardware, &options)?;
     let text = match args.json {
@@ -66,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// This PC, with what is assumed in place of its own parts.
 fn hardware(args: &Args, options: &Options) -> Result<Hardware> {
-    if let Some(file) = options.system.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
+    if let Some(file) = options.machine.rates_file.as_ref().filter(|file| args.measure && file.exists()) {
         fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
     }
     let mut own = options.clone();
@@ -79,7 +80,9 @@ fn hardware(args: &Args, options: &Options) -> Result<Hardware> {
         hardware.ram_bytes = (gib * GIB) as u64;
     }
     if let Some(cores) = args.assume_cores {
-        (hardware.cores, hardware.numa_nodes, hardware.cpu) = (cores, 1, CpuRates::typical());
+        hardware.cores = cores;
+        hardware.numa_nodes = 1;
+        hardware.cpu = CpuRates::typical();
     }
     Ok(hardware)
 }
@@ -90,8 +93,8 @@ fn gibibytes(text: &str) -> Result<f64, String> {
 }
 
 fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> Value {
-    let (mib, gib) =
-        (|bytes: u64| bytes.div_ceil(1 << 20), |bytes: u64| (100.0 * bytes as f64 / GIB).round() / 100.0);
+    let mib = |bytes: u64| bytes.div_ceil(1 << 20);
+    let gib = |bytes: u64| (100.0 * bytes as f64 / GIB).round() / 100.0;
     let stages = plan.stages.iter().map(|stage| {
         let gpu = stage.gpu.as_ref();
         json!({

@@ -29,7 +29,8 @@ impl AnswerPrinter<'_> {
         let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(THINK_START.len())..]);
         let opening = if ending.ends_with(THINK_START) { THINK_START } else { "" };
         let Request { sampling, max_tokens, stop_tokens, .. } = &self.request;
-        let (sampling, stop_tokens) = (sampling.clone(), stop_tokens.clone());
+        let sampling = sampling.clone();
+        let stop_tokens = stop_tokens.clone();
         let images = self.images.place(&mut prompt)?;
         let response = self.engine.generate(Request {
             images,
@@ -39,16 +40,15 @@ impl AnswerPrinter<'_> {
         })?;
         started(response.canceller());
 
-        let (mut tokens, mut text, mut prefill_bar) =
-            (Vec::new(), Utf8Stream::default(), Some(Progress::new()));
+        let mut tokens = Vec::new();
+        let mut text = Utf8Stream::default();
+        let mut prefill_bar = Some(Progress::new());
         let mut out = printable::stdout();
         let mut print = |text: &str| out.write_all(text.as_bytes()).and_then(|()| out.flush());
         for event in response {
             match event? {
                 Event::Prompt { done, total } => {
-                    prefill_bar
-                        .iter()
-                        .for_each(|bar| bar.show("reading the prompt", done as u64, total as u64));
+                    prefill_bar.iter().for_each(|bar| bar.show("prefill", done as u64, total as u64));
                 }
                 Event::Token { token, .. } => {
                     if prefill_bar.take().is_some() {

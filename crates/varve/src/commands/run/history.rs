@@ -27,8 +27,8 @@ impl ChatHistory {
         let mut conversation = self.conversation.clone();
         conversation.messages.push(self.question(message));
         let mut prompt = self.format.prompt(&conversation, tokenizer, usize::MAX)?;
-        // A model may spell its answer in other tokens than the tokenizer would. Keeping its own lets the
-        // engine go on from its state instead of reading the whole conversation again.
+        // A model may generate other tokens for its text than the tokenizer would. Keeping its own tokens lets the
+        // prefix cache match, so the conversation is not prefilled again.
         if let Some(count) = count_spelling(&prompt.tokens, &self.seen, tokenizer) {
             prompt.tokens.splice(..count, self.seen.iter().copied());
         }
@@ -37,7 +37,8 @@ impl ChatHistory {
 
     /// Records a turn: the `message`, the `prompt` made for it, and the tokens of the `answer`.
     pub fn record(&mut self, message: &str, prompt: Prompt, answer: &[u32], tokenizer: &Tokenizer) {
-        let (starts_thinking, may_think) = (prompt.opens_reasoning, self.format.thinks());
+        let starts_thinking = prompt.opens_reasoning;
+        let may_think = self.format.thinks();
         let mut parser =
             AnswerParser::new(AnswerOptions { starts_thinking, may_think, ..AnswerOptions::default() });
         let mut reply = Message::new(Role::Assistant, "");
@@ -64,10 +65,11 @@ impl ChatHistory {
     }
 }
 
-/// How many of the first `tokens` spell just what `others` do.
+/// Returns how many of the first `tokens` decode to the same bytes as `others`, if some number does.
 fn count_spelling(tokens: &[u32], others: &[u32], tokenizer: &Tokenizer) -> Option<usize> {
     let bytes: Vec<u8> = others.iter().flat_map(|&token| tokenizer.bytes(token)).copied().collect();
-    let (mut rest, mut count) = (&bytes[..], 0);
+    let mut rest = &bytes[..];
+    let mut count = 0;
     while !rest.is_empty() {
         rest = rest.strip_prefix(tokenizer.bytes(*tokens.get(count)?))?;
         count += 1;
