@@ -29,7 +29,7 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
         let request = Request { cache: false, ..Request::new((1..=9).collect(), 6) };
         let events = engine.generate(request).unwrap().map(Result::unwrap).inspect(|_| watch());
         let mut events: Vec<_> = events.collect();
-        let Some(Event::FinishedRequest(summary)) = events.pop() else { panic!("{events:?}") };
+        let Some(Event::Finished(summary)) = events.pop() else { panic!("{events:?}") };
         (events, summary)
     };
     let (watched, summary) = answer(&|| drop(engine.observe()));

@@ -61,7 +61,7 @@ impl Map<'_> {
                 ),
                 ("dense weights", *dense_bytes, String::new()),
                 ("KV and state", *state_bytes, String::new()),
-                ("prompt scratch", gpu.arena_bytes - slot_bytes, String::new()),
+                ("prefill scratch", gpu.arena_bytes - slot_bytes, String::new()),
                 ("driver and tables", rest, String::new()),
             ];
             let first = layers.start;
@@ -95,7 +95,7 @@ impl Map<'_> {
 
     fn speeds(&self, out: &mut Formatter) -> Result {
         let predicted = &self.plan.predicted;
-        let mut rows = vec![("generating".to_owned(), predicted.decode_tok_s)];
+        let mut rows = vec![("decode".to_owned(), predicted.decode_tok_s)];
         if predicted.clients > 1 {
             rows.push((format!("{} clients, in total", predicted.clients), predicted.clients_tok_s));
         }
@@ -104,7 +104,7 @@ impl Map<'_> {
             (predicted.prompt_tokens, predicted.prompt_tok_s),
             (predicted.long_prompt_tokens, predicted.long_prompt_tok_s),
         ];
-        rows.extend(prompts.map(|(tokens, rate)| (format!("a prompt of {}", count(tokens)), rate)));
+        rows.extend(prompts.map(|(tokens, rate)| (format!("prefill of {}", count(tokens)), rate)));
         rows.dedup();
         writeln!(out, "\nEstimated speed, without drafts")?;
         rows.iter().try_for_each(|(what, rate)| writeln!(out, "  {what:20}{:>6}  tok/s", roughly(*rate)))
