@@ -34,11 +34,12 @@ fn what_cannot_run_is_refused_from_its_header() {
     let mut other_type = Checkpoint::default().files();
     let weights = other_type.get_mut("model.safetensors").unwrap();
     let at = weights.windows(4).position(|word| word == b"BF16").unwrap();
-    weights[at..at + 4].copy_from_slice(b"BOOL");
+    // The same size of value and of header, so that the file stays valid.
+    weights[at..at + 5].copy_from_slice(b"I16\" ");
     let repositories = [
         (one_file("m.gguf", unheard.to_bytes()), "`unheard` is not supported"),
         (one_file("m.gguf", sound[..sound.len() - 4096].to_vec()), "truncated"),
-        (other_type, "is BOOL"),
+        (other_type, "is I16"),
     ];
     for (files, cause) in repositories {
         let pc = Pc::new();
