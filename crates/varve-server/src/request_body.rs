@@ -83,8 +83,8 @@ fn scan(text: &str) -> ApiResult<Vec<usize>> {
                 at += 1;
             }
             (false, b'[' | b'{') => {
-                depth = depth + 1;
-                values = values + 1;
+                depth += 1;
+                values += 1;
             }
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
             (false, b',') => values += 1,

@@ -51,7 +51,7 @@ impl CallParser for JsonCalls {
             object.give_arguments(out);
             if end == Some(End::StopToken) {
                 object.abandon(out);
-                self.has_called = self.has_called || object.name.is_some();
+                self.has_called |= object.name.is_some();
                 self.object = None;
             }
         }

@@ -34,8 +34,8 @@ impl Server {
     pub fn spawn(mut command: Command) -> Self {
         command.env_remove("VARVE_API_KEY").args(["--port", "0", "--threads", "1"]);
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let (mut lines, (sender, log)) =
-            (BufReader::new(process.stderr.take().unwrap()).lines(), mpsc::channel());
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
+        let (sender, log) = mpsc::channel();
         thread::spawn(move || lines.try_for_each(|line| sender.send(line.unwrap())));
         let mut server = Server { process, log, address: String::new() };
         server.address = server.await_log("listening on").rsplit('/').next().unwrap().to_owned();
@@ -107,7 +107,8 @@ impl Server {
     }
 
     pub fn request(&self, method_and_path: &str, headers: &[&str], body: &str) -> Response {
-        let (mut body, mut head) = (BufReader::new(self.send(method_and_path, headers, body)), String::new());
+        let mut body = BufReader::new(self.send(method_and_path, headers, body));
+        let mut head = String::new();
         while body.read_line(&mut head).unwrap() > 2 {}
         Response { status: head[9..12].parse().unwrap(), head: head.to_lowercase(), body }
     }

@@ -48,7 +48,8 @@ fn a_warm_follow_up_equals_a_cold_one_also_after_a_restart(backend: Backend) {
     let (folder, model) = model();
     let conversations = folder.path().join("conversations");
     let arguments = ["--conversation-dir", conversations.to_str().unwrap(), "--batch", "1"];
-    let (long, other) = ("Layers of silt. ".repeat(40), "Rings of wood. ".repeat(40));
+    let long = "Layers of silt. ".repeat(40);
+    let other = "Rings of wood. ".repeat(40);
     let ask = |server: &Server, request: &Value| {
         let mut reply = server.post(CHAT, request).json();
         (
@@ -95,7 +96,8 @@ fn the_port_is_open_while_the_model_loads() {
         .env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
     command.env("NO_PROXY", "*").env_remove("HF_TOKEN");
     let server = Server::spawn(command);
-    let (health, refusal) = (server.get("/health"), server.post("/v1/messages", &chat(&["Hi"])));
+    let health = server.get("/health");
+    let refusal = server.post("/v1/messages", &chat(&["Hi"]));
     assert_eq!([health.status, refusal.status], [503, 503]);
     assert!(refusal.head.contains("retry-after"));
     assert!(health.json()["progress"]["task"].is_string());
@@ -155,7 +157,8 @@ fn a_client_that_is_still_sending_hears_why_it_is_refused() {
     let (_folder, model) = model();
     let server = Server::start(Backend::CPU, &model, &["--api-key", "secret"]);
     // More than the sockets' buffers hold.
-    let (key, body) = (["X-Api-Key: secret"], " ".repeat(33 << 20));
+    let key = ["X-Api-Key: secret"];
+    let body = " ".repeat(33 << 20);
     let cases =
         [(CHAT, &key[..0], 401), (CHAT, &key, 413), ("/web/markdown", &key, 413), ("/absent", &key, 404)];
     for (path, headers, status) in cases {
@@ -195,7 +198,8 @@ fn a_signal_lets_requests_finish_and_a_second_ends_them() {
     let mut server = Server::start(Backend::CPU, &model, &["--batch", "2", "--drain", "600"]);
     let mut short = endless(true);
     short["max_tokens"] = 100.into();
-    let (long, short) = (server.post(TEXT, &endless(true)), server.post(TEXT, &short));
+    let long = server.post(TEXT, &endless(true));
+    let short = server.post(TEXT, &short);
     server.terminate();
     server.await_log("stopping");
     assert!(short.text().ends_with("data: [DONE]\n\n"));
@@ -209,7 +213,8 @@ fn an_unloaded_model_comes_back_for_a_request_that_is_open_at_a_signal() {
     let (_folder, model) = model();
     let mut server = Server::start(Backend::CPU, &model, &["--idle-unload", "1"]);
     server.await_log("unloaded");
-    let (mut stream, body) = (TcpStream::connect(&server.address).unwrap(), chat(&["Hi"]).to_string());
+    let mut stream = TcpStream::connect(&server.address).unwrap();
+    let body = chat(&["Hi"]).to_string();
     let length = body.len();
     write!(stream, "POST {CHAT} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {length}\r\n\r\n")
         .unwrap();
@@ -246,7 +251,8 @@ fn a_limit_of_no_tokens_fills_the_cache_for_the_next_message() {
             .post("/v1/messages", &json!({"system": system, "messages": messages, "max_tokens": limit}))
             .json()
     };
-    let (empty, next) = (ask(0), ask(1));
+    let empty = ask(0);
+    let next = ask(1);
     assert_eq!((&empty["content"], &empty["stop_reason"]), (&json!([]), &json!("max_tokens")));
     assert_eq!(empty["timings"]["prompt_n"], empty["usage"]["input_tokens"]);
     assert!(next["usage"]["cache_read_input_tokens"].as_u64() > Some(320), "{next}");
@@ -262,7 +268,8 @@ fn llama_cpp_routes_describe_the_model_and_its_tokens() {
         &model,
         &["--max-context", "512", "--batch", "2", "--model-name", "silt"],
     );
-    let (listed, props) = (server.get("/v1/models").json()["data"][0].take(), server.get("/props").json());
+    let listed = server.get("/v1/models").json()["data"][0].take();
+    let props = server.get("/props").json();
     assert_eq!(listed["id"], "silt");
     assert_eq!(
         [&listed["context_length"], &props["default_generation_settings"]["n_ctx"], &props["total_slots"]],
