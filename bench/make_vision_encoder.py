@@ -12,7 +12,7 @@ from gguf.gguf_writer import GGUFWriter
 WIDTH, HEADS, MLP_WIDTH, PATCH_SIDE, POSITIONS = 1152, 16, 4304, 16, 48 * 48
 
 
-class Tower:
+class VisionEncoder:
     """An mmproj file whose weights keep activations near 1."""
 
     def __init__(self, path: Path, seed: int) -> None:
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=27)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    Tower(args.out, args.seed).write(args.blocks, args.hidden)
+    VisionEncoder(args.out, args.seed).write(args.blocks, args.hidden)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 DEFAULT_RECORD = Path(__file__).with_name("granite.json")
 REQUIRED_SHARE = (92, 96)
-ROLES = {"prompt": [], "generated": ["--step", "1"]}
+PHASES = {"prefill": [], "decode": ["--step", "1"]}
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Varve:
         output = subprocess.check_output([self.binary, "tokenize", self.model], input=text.encode())
         return [int(word) for word in output.split()]
 
-    def last_logits(self, tokens: list[int], rows: int, role: list[str]) -> NDArray[np.float32]:
+    def last_logits(self, tokens: list[int], rows: int, phase: list[str]) -> NDArray[np.float32]:
         with tempfile.TemporaryDirectory() as folder:
             ids, out = Path(folder, "ids.txt"), Path(folder, "logits.npy")
             ids.write_text(" ".join(map(str, tokens)))
             files = ["--tokens", str(ids), "--out", str(out), "--last", str(rows)]
-            subprocess.check_call([self.binary, "logits", self.model, *files, *role, *self.options])
+            subprocess.check_call([self.binary, "logits", self.model, *files, *phase, *self.options])
             logits: NDArray[np.float32] = np.load(out)
             return logits
 
@@ -69,17 +69,17 @@ def take_record(words: list[str]) -> Path:
     return DEFAULT_RECORD
 
 
-def check_picks(varve: Varve, records: list[Record], role: str) -> bool:
+def check_picks(varve: Varve, records: list[Record], phase: str) -> bool:
     agreed, steps, worst = 0, 0, 0.0
     for record in records:
         tokens = record.prompt_tokens + record.answer_tokens[:-1]
-        logits = varve.last_logits(tokens, len(record.answer_tokens), ROLES[role])
+        logits = varve.last_logits(tokens, len(record.answer_tokens), PHASES[phase])
         for row, token, logprob in zip(logits, record.answer_tokens, record.logprobs, strict=True):
             shifted = row - row.max()
             agreed += int(row.argmax()) == token
             steps += 1
             worst = max(worst, abs(float(shifted[token]) - math.log(np.exp(shifted).sum()) - logprob))
-    print(f"as {role}: {agreed} of {steps} picks agree; logprobs are off by at most {worst:.3f}")
+    print(f"{phase}: {agreed} of {steps} picks agree; logprobs are off by at most {worst:.3f}")
     required, of = REQUIRED_SHARE
     return steps > 0 and agreed * of >= required * steps
 
@@ -95,7 +95,7 @@ def main() -> int:
     varve = Varve(args.binary, args.model, options)
     tokenized = sum(varve.tokenize(record.prompt) == record.prompt_tokens for record in records)
     print(f"{tokenized} of {len(records)} prompts tokenize as recorded")
-    picks = [check_picks(varve, records, role) for role in ROLES]
+    picks = [check_picks(varve, records, phase) for phase in PHASES]
     passed = tokenized == len(records) and all(picks)
     print("PASS" if passed else "FAIL")
     return 0 if passed else 1

@@ -23,13 +23,13 @@ from serving import Listener, expect, resident_mib, send, serve
 
 Json = dict[str, Any]
 STALL_SECONDS = 120
-PICTURE_SIDE = 256
+IMAGE_SIDE = 256
 
 
-def post(port: int, path: str, body: Json, most_lines: int | None = None) -> list[bytes]:
-    """The reply's lines. With `most_lines` the client hangs up after so many."""
+def post(port: int, path: str, body: Json, max_lines: int | None = None) -> list[bytes]:
+    """The reply's lines. With `max_lines` the client hangs up after so many."""
     with send(port, path, body, STALL_SECONDS) as response:
-        return response.readlines() if most_lines is None else [response.readline() for _ in range(most_lines)]
+        return response.readlines() if max_lines is None else [response.readline() for _ in range(max_lines)]
 
 
 def answer(port: int, body: Json) -> str:
@@ -39,42 +39,42 @@ def answer(port: int, body: Json) -> str:
     return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
 
 
-def random_picture(dice: random.Random) -> Json:
+def random_image(rng: random.Random) -> Json:
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    rows = b"".join(b"\0" + dice.randbytes(3 * PICTURE_SIDE) for _ in range(PICTURE_SIDE))
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", PICTURE_SIDE, PICTURE_SIDE, 8, 2, 0, 0, 0))
+    rows = b"".join(b"\0" + rng.randbytes(3 * IMAGE_SIDE) for _ in range(IMAGE_SIDE))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", IMAGE_SIDE, IMAGE_SIDE, 8, 2, 0, 0, 0))
     png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}}
 
 
 def converse(port: int, seed: int, args: argparse.Namespace) -> list[tuple[Json, str]]:
     """One client's requests and answers. Its histories hold no text of the model's, whose reuse may round otherwise."""
-    dice, deadline = random.Random(seed), time.monotonic() + args.seconds
+    rng, deadline = random.Random(seed), time.monotonic() + args.seconds
 
     def message(role: str, tokens: int) -> Json:
-        text = "".join(dice.choices("abcdefghijklmnopqrstuvwxyz ", k=4 * tokens))
+        text = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz ", k=4 * tokens))
         ids = json.loads(post(port, "/tokenize", {"content": text})[0])["tokens"][:tokens]
         parts = [{"type": "text", "text": json.loads(post(port, "/detokenize", {"tokens": ids})[0])["content"]}]
-        if args.images and role == "user" and dice.random() < 0.3:
-            parts.append(random_picture(dice))
+        if args.images and role == "user" and rng.random() < 0.3:
+            parts.append(random_image(rng))
         return {"role": role, "content": parts}
 
     answers: list[tuple[Json, str]] = []
     while time.monotonic() < deadline:
-        time.sleep(dice.random())
-        messages = [message("user", dice.randrange(args.history // 4, args.history))]
-        for _ in range(dice.randrange(2, 7)):
-            body = {"messages": messages, "max_tokens": dice.randrange(8, 48), "seed": dice.randrange(1000)}
+        time.sleep(rng.random())
+        messages = [message("user", rng.randrange(args.history // 4, args.history))]
+        for _ in range(rng.randrange(2, 7)):
+            body = {"messages": messages, "max_tokens": rng.randrange(8, 48), "seed": rng.randrange(1000)}
             body |= {"temperature": 1, "stream": True, "ignore_eos": True, "reasoning_effort": "none"}
-            if dice.random() < 0.25:
-                post(port, "/v1/chat/completions", body, dice.randrange(8))
+            if rng.random() < 0.25:
+                post(port, "/v1/chat/completions", body, rng.randrange(8))
             else:
                 answers.append((body, answer(port, body)))
             if time.monotonic() > deadline:
                 break
-            kept = messages if dice.random() < 0.8 else messages[: 1 + len(messages) // 4 * 2]
+            kept = messages if rng.random() < 0.8 else messages[: 1 + len(messages) // 4 * 2]
             messages = [*kept, message("assistant", 20), message("user", 50)]
     return answers
 
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, metavar="N")
     parser.add_argument("--clients", type=int, default=8, metavar="N")
     parser.add_argument("--history", type=int, default=16384, metavar="N", help="the most tokens in a first message")
-    parser.add_argument("--images", action="store_true", help="the model needs a tower for this")
+    parser.add_argument("--images", action="store_true", help="the model needs a vision encoder for this")
     args, options = parser.parse_known_args()
     context = ["--max-context", str(args.history + 2048)]
     with serve(args.varve, args.model, [*context, *options]) as server, ThreadPoolExecutor(args.clients) as pool:

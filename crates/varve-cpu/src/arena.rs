@@ -52,25 +52,25 @@ impl<'a> StateMemory<'a> {
         purpose: &str,
         parts: usize,
         dimensions: &[usize],
-    ) -> Result<Lazy, DeviceError> {
+    ) -> Result<LazyZeroed, DeviceError> {
         let part_bytes = dimensions.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
         let bytes = part_bytes.saturating_mul(parts);
         self.bytes = self.bytes.saturating_add(bytes as u64);
         let map = MmapMut::map_anon(if self.is_counting { 0 } else { bytes }).map_err(|error| {
             DeviceError::Failed(format!("cannot reserve {} MiB of RAM for {purpose}: {error}", bytes >> 20))
         })?;
-        Ok(Lazy { map, part_bytes })
+        Ok(LazyZeroed { map, part_bytes })
     }
 }
 
 /// Zeroed memory that takes up RAM only where it has been written.
-pub(crate) struct Lazy {
+pub(crate) struct LazyZeroed {
     map: MmapMut,
     /// Bytes in each of its equal parts.
     part_bytes: usize,
 }
 
-impl Lazy {
+impl LazyZeroed {
     /// The bytes of one of the `count` equal pieces of each part.
     pub fn piece_of_each(&mut self, index: usize, count: usize) -> impl Iterator<Item = &mut [u8]> {
         let bytes = self.part_bytes / count;

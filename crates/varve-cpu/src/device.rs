@@ -9,8 +9,8 @@ use varve_device::{
 
 use crate::Pool;
 use crate::arena::{Arena, StateMemory};
-use crate::layer::{LayerState, Rows};
-use crate::ops::{Context, Residuals, hand_over, head, merge};
+use crate::layer::{LayerState, StepBuffers};
+use crate::ops::{Context, Residuals, head, merge, norm_for_draft_head};
 use crate::profile::Profile;
 use crate::supported::check_stage;
 use crate::vision_encoder::Encoding;
@@ -87,7 +87,7 @@ impl CpuDevice {
 }
 
 /// The runs and positions of a step's prefill rows.
-fn prompts_of(step: &Step) -> Step {
+fn prefill_part(step: &Step) -> Step {
     let runs: Vec<_> = step.runs.iter().filter(|run| run.phase == Phase::Prefill).cloned().collect();
     let rows: usize = runs.iter().map(|run| run.rows).sum();
     Step { runs, positions: step.positions[step.rows() - rows..].to_vec(), ..Step::default() }
@@ -127,7 +127,7 @@ impl Device for CpuDevice {
             if let Some(ngram) = &layer.ngram {
                 profile.time("n-gram", || state.run_ngram(context, ngram, step, residual));
             }
-            let mut rows = Rows { residual, x, y, stream_weights: weights };
+            let mut rows = StepBuffers { residual, x, y, stream_weights: weights };
             state.run_blocks(context, profile, &layer.blocks, step, &mut rows);
             routing.push(std::mem::take(&mut context.routing));
         }
@@ -149,17 +149,18 @@ impl Device for CpuDevice {
             output.residual = residual.to_vec();
         }
         if let (Some(draft), Some(residuals)) = (&program.draft, residuals) {
-            hand_over(context, draft, &program.head.norm, residual);
+            norm_for_draft_head(context, draft, &program.head.norm, residual);
             residuals.keep(step, residual);
-            let prompts = prompts_of(step);
-            if prompts.rows() > 0 {
-                let residual = &mut residual[(step.rows() - prompts.rows()) * width..];
+            let prefill = prefill_part(step);
+            if prefill.rows() > 0 {
+                let residual = &mut residual[(step.rows() - prefill.rows()) * width..];
                 context.begin_step();
                 merge(context, draft, &step.next_embeddings, residual);
-                let (values, streams) = (prompts.rows() * hidden, prompts.rows() * program.streams);
+                let (values, streams) = (prefill.rows() * hidden, prefill.rows() * program.streams);
                 let stream_weights = &mut weights[..streams];
-                let mut rows = Rows { residual, x: &mut x[..values], y: &mut y[..values], stream_weights };
-                states[layers.len()].run_blocks(context, profile, draft.kv_blocks(), &prompts, &mut rows);
+                let mut rows =
+                    StepBuffers { residual, x: &mut x[..values], y: &mut y[..values], stream_weights };
+                states[layers.len()].run_blocks(context, profile, draft.kv_blocks(), &prefill, &mut rows);
             }
         }
         Ok(output)
@@ -177,21 +178,21 @@ impl Device for CpuDevice {
         residuals.load(step, residual);
         merge(context, draft, &step.input, residual);
         let blocks = if step.logits_requests.is_empty() { draft.kv_blocks() } else { &draft.layer.blocks };
-        let mut rows = Rows { residual, x, y, stream_weights: weights };
+        let mut rows = StepBuffers { residual, x, y, stream_weights: weights };
         states[spec.layers.len()].run_blocks(context, profile, blocks, step, &mut rows);
         let own_head = vocabulary.head(program, draft);
         let logits_results =
             profile.time("draft head", || head(context, &own_head, &step.logits_requests, residual));
-        hand_over(context, draft, &draft.head_norm, residual);
+        norm_for_draft_head(context, draft, &draft.head_norm, residual);
         residuals.keep_drafted(step, residual);
         Ok(logits_results)
     }
 
     fn encode(&mut self, image: &Image) -> Result<Vec<f32>, DeviceError> {
-        let vision_encoder = self.program.check_image(&self.spec.layers, image)?;
+        let encoder = self.program.check_image(&self.spec.layers, image)?;
         let Context { pool, runner, .. } = &mut self.context;
         let _hot = pool.keep_hot();
-        let encoding = Encoding { pool, multiplier: &mut runner.multiplier, vision_encoder, image };
+        let encoding = Encoding { pool, multiplier: &mut runner.multiplier, encoder, image };
         Ok(self.profile.time("vision encoder", || encoding.run()))
     }
 

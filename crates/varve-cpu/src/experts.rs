@@ -6,7 +6,7 @@ use varve_quant::MatrixView;
 
 use crate::arena::Arena;
 use crate::disjoint::Disjoint;
-use crate::multiply::{Multiplier, Product, Rows};
+use crate::multiply::{Multiplier, Product, RowMap};
 use crate::{Isa, Pool};
 
 /// One application of an expert.
@@ -73,10 +73,10 @@ impl ExpertRunner {
             gate: Some(jobs[index].gate),
             count: jobs[index].uses.len(),
             x,
-            x_rows: Rows::Inputs(jobs[index].uses),
+            x_rows: RowMap::Inputs(jobs[index].uses),
             out: parts,
             out_start: starts[index],
-            out_rows: Rows::Leading,
+            out_rows: RowMap::Leading,
         };
         // SAFETY: each job's rows end where the next one's start.
         unsafe { self.multiplier.run(jobs.len(), widen) };
@@ -87,10 +87,10 @@ impl ExpertRunner {
             gate: None,
             count: jobs[index].uses.len(),
             x: &hidden[starts[index]..],
-            x_rows: Rows::Leading,
+            x_rows: RowMap::Leading,
             out,
             out_start: 0,
-            out_rows: Rows::Outputs(jobs[index].uses),
+            out_rows: RowMap::Outputs(jobs[index].uses),
         };
         // SAFETY: `check` has seen that all output rows have one length and that none is named twice.
         unsafe { self.multiplier.run(jobs.len(), narrow) };

@@ -11,7 +11,7 @@ use crate::profile::Profile;
 const HAS_STATE: &str = "an op's state is built with its layer";
 
 /// The activations of a step's rows.
-pub(crate) struct Rows<'a> {
+pub(crate) struct StepBuffers<'a> {
     pub residual: &'a mut [f32],
     /// A block's input.
     pub x: &'a mut [f32],
@@ -47,9 +47,9 @@ impl LayerState {
         profile: &mut Profile,
         blocks: &[Block],
         step: &Step,
-        rows: &mut Rows,
+        rows: &mut StepBuffers,
     ) {
-        let Rows { residual, x, y, stream_weights } = rows;
+        let StepBuffers { residual, x, y, stream_weights } = rows;
         for block in blocks {
             let post_step = Some(&block.post_step);
             profile.time("pre-norm", || {

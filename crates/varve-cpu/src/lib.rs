@@ -6,6 +6,7 @@
 
 mod arena;
 mod backend;
+mod benchmark;
 mod device;
 mod disjoint;
 mod experts;
@@ -14,17 +15,16 @@ mod layer;
 mod multiply;
 mod ops;
 mod pool;
-mod probe;
 mod profile;
 mod supported;
 mod topology;
 mod vision_encoder;
 
 pub use backend::CpuBackend;
+pub use benchmark::Probe;
 pub use device::CpuDevice;
 pub use experts::{ExpertJob, ExpertRunner, ExpertUse};
 pub use kernels::Isa;
 pub use pool::{HotGuard, Pool};
-pub use probe::Probe;
 pub use topology::{cpu_model, numa_nodes, physical_cores, spread_over_nodes};
 pub use varve_quant::MatrixView;

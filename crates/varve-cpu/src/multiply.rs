@@ -1,6 +1,6 @@
 //! Matrix products spread over the pool.
 //!
-//! A task is a few panels of weights times a batch of activation rows. Each thread quantises the batch that
+//! A task is a few panels of weights times a batch of activation rows. Each thread quantizes the batch that
 //! it works on for itself and keeps it for its next task: that costs less than a pass of its own followed by a
 //! barrier, and leaves the activations in the cache that needs them.
 
@@ -12,7 +12,7 @@ use varve_quant::{GROUP_VALUES, MatrixView};
 use crate::disjoint::Disjoint;
 use crate::kernels::activations::{ActivationGroup, Layout, Quantization};
 use crate::kernels::float::FloatProduct;
-use crate::kernels::math::gate_linear;
+use crate::kernels::math::swiglu;
 use crate::kernels::packed_float::{PackedInputs, PackedProduct, is_worth_packing, pack_inputs};
 use crate::kernels::quantized::{BAND_INPUTS, PanelProduct, QuantizedKernel};
 use crate::kernels::{PANEL_ROWS, PanelSums, prefetch};
@@ -32,7 +32,7 @@ const BANDS_PER_THREAD: usize = 4;
 
 /// Which rows of a buffer a product reads or writes.
 #[derive(Clone, Copy)]
-pub(crate) enum Rows<'a> {
+pub(crate) enum RowMap<'a> {
     /// The first ones.
     Leading,
     /// Each use's `row`.
@@ -41,12 +41,12 @@ pub(crate) enum Rows<'a> {
     Outputs(&'a [ExpertUse]),
 }
 
-impl Rows<'_> {
+impl RowMap<'_> {
     fn get(self, index: usize) -> usize {
         match self {
-            Rows::Leading => index,
-            Rows::Inputs(uses) => uses[index].row as usize,
-            Rows::Outputs(uses) => uses[index].out as usize,
+            RowMap::Leading => index,
+            RowMap::Inputs(uses) => uses[index].row as usize,
+            RowMap::Outputs(uses) => uses[index].out as usize,
         }
     }
 }
@@ -59,11 +59,11 @@ pub(crate) struct Product<'a> {
     pub gate: Option<MatrixView<'a>>,
     pub count: usize,
     pub x: &'a [f32],
-    pub x_rows: Rows<'a>,
+    pub x_rows: RowMap<'a>,
     pub out: Disjoint<'a, f32>,
     /// Where row 0 starts in `out`.
     pub out_start: usize,
-    pub out_rows: Rows<'a>,
+    pub out_rows: RowMap<'a>,
 }
 
 /// Some of a product's activation rows, and the tasks that they make.
@@ -104,10 +104,10 @@ impl Multiplier {
             gate: None,
             count: x.len() / weights.columns,
             x,
-            x_rows: Rows::Leading,
+            x_rows: RowMap::Leading,
             out: Disjoint::new(out),
             out_start: 0,
-            out_rows: Rows::Leading,
+            out_rows: RowMap::Leading,
         };
         let products: Vec<_> = targets.into_iter().map(product).collect();
         // SAFETY: each product has a buffer of its own, in which it writes each row once.
@@ -227,7 +227,7 @@ struct Inputs {
 }
 
 impl Scratch {
-    /// Turns to a batch, keeping the quantised activations if it has the same ones as the last.
+    /// Turns to a batch, keeping the quantized activations if it has the same ones as the last.
     fn select(&mut self, call: u64, batch: usize, product: &Product, rows: Range<usize>) {
         let inputs = &mut self.inputs;
         if inputs.batch == (call, batch) {
@@ -257,7 +257,7 @@ impl Scratch {
         self.inputs.multiply(isa, product.weights, rows.clone(), upcoming[0], product.x, sums);
         let Some(gate) = product.gate else { return sums };
         self.inputs.multiply(isa, gate, rows, upcoming[1], product.x, gated);
-        gate_linear(isa, gated, sums);
+        swiglu(isa, gated, sums);
         gated
     }
 }

@@ -56,7 +56,7 @@ struct Job<'a> {
 struct Padded<T>(T);
 
 #[derive(Default)]
-struct Seat {
+struct ThreadState {
     /// Tasks taken from this thread's share.
     taken: AtomicUsize,
     /// Set while the thread may touch the job.
@@ -64,7 +64,7 @@ struct Seat {
 }
 
 #[derive(Default)]
-struct Board {
+struct JobState {
     /// Rises when a job opens and when it closes, so it is odd while one is open.
     epoch: AtomicU64,
     /// The open [`Job`], on its caller's stack.
@@ -75,9 +75,9 @@ struct Board {
 }
 
 struct Shared {
-    board: Padded<Board>,
-    /// Seat 0 is the caller's.
-    seats: Vec<Padded<Seat>>,
+    job_state: Padded<JobState>,
+    /// ThreadState 0 is the caller's.
+    thread_states: Vec<Padded<ThreadState>>,
     polls_per_yield: u32,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -88,38 +88,40 @@ impl Pool {
     /// Workers are pinned, physical cores first, unless there are more threads than processors. The first
     /// core is left to the caller, whose affinity is not touched.
     pub fn new(threads: usize) -> io::Result<Pool> {
-        let crowded = cfg!(loom) || threads > parallelism();
+        let is_oversubscribed = cfg!(loom) || threads > parallelism();
         let shared = Arc::new(Shared {
-            board: Padded::default(),
-            seats: (0..threads.max(1)).map(|_| Padded::default()).collect(),
-            polls_per_yield: if crowded { 1 } else { POLLS_PER_YIELD },
+            job_state: Padded::default(),
+            thread_states: (0..threads.max(1)).map(|_| Padded::default()).collect(),
+            polls_per_yield: if is_oversubscribed { 1 } else { POLLS_PER_YIELD },
             panic: Mutex::new(None),
         });
-        let processors = if crowded { Vec::new() } else { Topology::detect().processors };
+        let processors = if is_oversubscribed { Vec::new() } else { Topology::detect().processors };
         let pinned = processors.into_iter().take(threads).skip(1).collect();
         let mut pool = Pool { shared, workers: Vec::new(), pinned, turn: Mutex::new(()) };
-        for seat in 1..threads {
-            let (shared, processor) = (pool.shared.clone(), pool.pinned.get(seat - 1).copied());
-            pool.workers.push(thread::Builder::new().name(format!("varve-cpu-{seat}")).spawn(move || {
-                if let Some(processor) = processor {
-                    pin_to(processor);
-                }
-                shared.serve(seat);
-            })?);
+        for thread_index in 1..threads {
+            let (shared, processor) = (pool.shared.clone(), pool.pinned.get(thread_index - 1).copied());
+            pool.workers.push(thread::Builder::new().name(format!("varve-cpu-{thread_index}")).spawn(
+                move || {
+                    if let Some(processor) = processor {
+                        pin_to(processor);
+                    }
+                    shared.serve(thread_index);
+                },
+            )?);
         }
         Ok(pool)
     }
 
     /// Threads that work on a job, the caller included.
     pub fn threads(&self) -> usize {
-        self.shared.seats.len()
+        self.shared.thread_states.len()
     }
 
     /// Wakes the workers and keeps them polling, so that a job starts within about a microsecond.
     pub fn keep_hot(&self) -> HotGuard<'_> {
         // A caller that woke on a sleeping worker's processor would share it until the system noticed.
         move_off(&self.pinned);
-        self.shared.board.0.guards.fetch_add(1, Relaxed);
+        self.shared.job_state.0.guards.fetch_add(1, Relaxed);
         self.wake();
         HotGuard(&self.shared)
     }
@@ -156,19 +158,19 @@ impl Pool {
             return (0..job.tasks).for_each(|task| (job.work)(task, 0));
         }
         let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let (shared, board) = (&*self.shared, &self.shared.board.0);
-        for seat in &shared.seats {
-            seat.0.taken.store(0, Relaxed);
+        let (shared, job_state) = (&*self.shared, &self.shared.job_state.0);
+        for state in &shared.thread_states {
+            state.0.taken.store(0, Relaxed);
         }
-        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        let epoch = board.epoch.load(Relaxed);
-        board.epoch.store(epoch + 1, Release);
+        job_state.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        let epoch = job_state.epoch.load(Relaxed);
+        job_state.epoch.store(epoch + 1, Release);
         self.wake();
         shared.work_on(&job, 0);
-        board.epoch.store(epoch + 2, Relaxed);
+        job_state.epoch.store(epoch + 2, Relaxed);
         fence(SeqCst);
-        for seat in &shared.seats {
-            while !shared.poll(|| !seat.0.joined.load(Acquire)) {}
+        for state in &shared.thread_states {
+            while !shared.poll(|| !state.0.joined.load(Acquire)) {}
         }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         drop(turn);
@@ -180,7 +182,7 @@ impl Pool {
     fn wake(&self) {
         // A worker counts itself a sleeper and then looks for a reason to stay up; this thread does the reverse.
         fence(SeqCst);
-        if self.shared.board.0.sleepers.load(Relaxed) > 0 {
+        if self.shared.job_state.0.sleepers.load(Relaxed) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
     }
@@ -188,19 +190,19 @@ impl Pool {
 
 impl Shared {
     /// A worker's life.
-    fn serve(&self, seat: usize) {
-        let (board, joined) = (&self.board.0, &self.seats[seat].0.joined);
+    fn serve(&self, thread_index: usize) {
+        let (job_state, joined) = (&self.job_state.0, &self.thread_states[thread_index].0.joined);
         let mut done = 0;
         while self.wait_for_job(done) {
             // The caller closes the job and then reads `joined`; this thread does the reverse. With a fence
             // between on each side, either it sees the job closed or the caller sees it joined.
             joined.store(true, Relaxed);
             fence(SeqCst);
-            done = board.epoch.load(Acquire);
+            done = job_state.epoch.load(Acquire);
             if done % 2 == 1 {
                 // SAFETY: the job was open after this thread joined, so its caller is still in `dispatch`
                 // and stays there until `joined` is cleared.
-                self.work_on(unsafe { &*board.job.load(Relaxed).cast::<Job>() }, seat);
+                self.work_on(unsafe { &*job_state.job.load(Relaxed).cast::<Job>() }, thread_index);
             }
             joined.store(false, Release);
         }
@@ -208,26 +210,26 @@ impl Shared {
 
     /// Waits for an open job other than the one of epoch `done`; false once the pool stops.
     fn wait_for_job(&self, done: u64) -> bool {
-        let board = &self.board.0;
+        let job_state = &self.job_state.0;
         let is_called = || {
-            let epoch = board.epoch.load(Relaxed);
-            epoch % 2 == 1 && epoch != done || board.stopping.load(Relaxed)
+            let epoch = job_state.epoch.load(Relaxed);
+            epoch % 2 == 1 && epoch != done || job_state.stopping.load(Relaxed)
         };
         let mut idle_since = None;
         while !self.poll(is_called) {
-            if board.guards.load(Relaxed) > 0 {
+            if job_state.guards.load(Relaxed) > 0 {
                 idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() >= LINGER {
-                board.sleepers.fetch_add(1, Relaxed);
+                job_state.sleepers.fetch_add(1, Relaxed);
                 fence(SeqCst);
-                if !is_called() && board.guards.load(Relaxed) == 0 {
+                if !is_called() && job_state.guards.load(Relaxed) == 0 {
                     thread::park();
                 }
-                board.sleepers.fetch_sub(1, Relaxed);
+                job_state.sleepers.fetch_sub(1, Relaxed);
                 idle_since = None;
             }
         }
-        !board.stopping.load(Relaxed)
+        !job_state.stopping.load(Relaxed)
     }
 
     /// Spins for a while until `is_ready`; if that does not happen, lets other threads run and returns false.
@@ -242,18 +244,18 @@ impl Shared {
         false
     }
 
-    /// Takes tasks until none is left, starting with the share of `seat`.
-    fn work_on(&self, job: &Job, seat: usize) {
-        let threads = self.seats.len();
+    /// Takes tasks until none is left, starting with the share of `thread_index`.
+    fn work_on(&self, job: &Job, thread_index: usize) {
+        let threads = self.thread_states.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for owner in (seat..threads).chain(0..seat) {
+            for owner in (thread_index..threads).chain(0..thread_index) {
                 let [first, end] = [owner, owner + 1].map(|border| (job.tasks * border).div_ceil(threads));
-                let taken = &self.seats[owner].0.taken;
+                let taken = &self.thread_states[owner].0.taken;
                 // Looking first keeps the line of a finished share from bouncing between the threads.
                 while first + taken.load(Relaxed) < end {
                     let task = first + taken.fetch_add(1, Relaxed);
                     if task < end {
-                        (job.work)(task, seat);
+                        (job.work)(task, thread_index);
                     }
                 }
             }
@@ -266,7 +268,7 @@ impl Shared {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.board.0.stopping.store(true, Relaxed);
+        self.shared.job_state.0.stopping.store(true, Relaxed);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             // Panics in tasks have been caught and passed on, so there is nothing to learn here.
@@ -277,7 +279,7 @@ impl Drop for Pool {
 
 impl Drop for HotGuard<'_> {
     fn drop(&mut self) {
-        self.0.board.0.guards.fetch_sub(1, Relaxed);
+        self.0.job_state.0.guards.fetch_sub(1, Relaxed);
     }
 }
 
@@ -310,7 +312,7 @@ mod tests {
     fn idle_workers_sleep_and_all_wake_for_a_job() {
         let pool = Pool::new(3).unwrap();
         drop(pool.keep_hot());
-        while pool.shared.board.0.sleepers.load(SeqCst) < 2 {
+        while pool.shared.job_state.0.sleepers.load(SeqCst) < 2 {
             thread::sleep(LINGER);
         }
         let (everyone, mut tasks_run) = (Barrier::new(3), [0; 3]);

@@ -6,7 +6,7 @@ use varve_device::{Grid, Image, LayerNorm, Linear, VisionEncoder};
 
 use crate::arena::Arena;
 use crate::disjoint::Disjoint;
-use crate::kernels::attention::{Blend, CELL_BATCH, Cells, HEAD_ALIGNMENT, Score};
+use crate::kernels::attention::{CELL_BATCH, Cells, HEAD_ALIGNMENT, Score, WeightedValues};
 use crate::kernels::math::{add_scaled, gelu, gelu_tanh, layer_norm, softmax};
 use crate::multiply::Multiplier;
 use crate::ops::{row, view};
@@ -19,42 +19,42 @@ const QUERY_BATCH: usize = 16;
 pub(crate) struct Encoding<'a> {
     pub pool: &'a Pool,
     pub multiplier: &'a mut Multiplier,
-    pub vision_encoder: &'a VisionEncoder,
+    pub encoder: &'a VisionEncoder,
     pub image: &'a Image,
 }
 
 impl Encoding<'_> {
     pub fn run(mut self) -> Vec<f32> {
-        let (vision_encoder, patches) = (self.vision_encoder, self.patches());
+        let (encoder, patches) = (self.encoder, self.patches());
         let mut residual = self.embed();
         let mut add = |encoding: &mut Self, linear: &Linear, x: &[f32], norm: &LayerNorm| {
             let mut sums = encoding.apply(linear, x, |_| ());
             add_scaled(&mut residual, 1.0, &sums);
-            encoding.pool.for_each_chunk(&mut sums, vision_encoder.width, |patch, normed| {
+            encoding.pool.for_each_chunk(&mut sums, encoder.width, |patch, normed| {
                 layer_norm(
                     normed,
-                    row(&residual, patch, vision_encoder.width),
+                    row(&residual, patch, encoder.width),
                     &norm.weight,
                     &norm.bias,
-                    vision_encoder.epsilon,
+                    encoder.epsilon,
                 );
             });
             sums
         };
         let angles: Vec<_> =
-            (0..patches).flat_map(|patch| angles(vision_encoder, self.image.grid(), patch)).collect();
+            (0..patches).flat_map(|patch| angles(encoder, self.image.grid(), patch)).collect();
         // Each part's result is added as the next part reads the residual.
-        let (mut last, mut x) = (&vision_encoder.patch, self.cut());
-        for block in &vision_encoder.blocks {
+        let (mut last, mut x) = (&encoder.patch, self.cut());
+        for block in &encoder.blocks {
             x = add(&mut self, last, &x, &block.attention_norm);
             x = self.apply(&block.qkv, &x, |_| ());
             x = self.attend(&mut x, &angles);
             x = add(&mut self, &block.output, &x, &block.mlp_norm);
             (last, x) = (&block.down, self.apply(&block.up, &x, gelu_tanh));
         }
-        x = add(&mut self, last, &x, &vision_encoder.norm);
-        x = self.apply(&vision_encoder.merge_in, &x, gelu);
-        self.apply(&vision_encoder.merge_out, &x, |_| ())
+        x = add(&mut self, last, &x, &encoder.norm);
+        x = self.apply(&encoder.merge_in, &x, gelu);
+        self.apply(&encoder.merge_out, &x, |_| ())
     }
 
     fn patches(&self) -> usize {
@@ -72,18 +72,17 @@ impl Encoding<'_> {
         out
     }
 
-    /// Each patch's normalised pixels.
+    /// Each patch's normalized pixels.
     fn cut(&self) -> Vec<f32> {
-        let (vision_encoder, image, side) = (self.vision_encoder, self.image, self.vision_encoder.patch_side);
-        let line = image.grid().columns * vision_encoder.cell_side();
+        let (encoder, image, side) = (self.encoder, self.image, self.encoder.patch_side);
+        let line = image.grid().columns * encoder.cell_side();
         let mut pixels = vec![0.0; image.rgb().len()];
         self.pool.for_each_chunk(&mut pixels, 3 * side * side, |patch, values| {
             let [top, left] = VisionEncoder::place_of(image.grid(), patch).map(|place| place * side);
             for (at, value) in values.iter_mut().enumerate() {
                 let (channel, y, x) = (at / (side * side), at / side % side, at % side);
                 let byte = image.rgb()[3 * ((top + y) * line + left + x) + channel];
-                *value = f32::from(byte)
-                    .mul_add(vision_encoder.pixel_scale[channel], vision_encoder.pixel_offset[channel]);
+                *value = f32::from(byte).mul_add(encoder.pixel_scale[channel], encoder.pixel_offset[channel]);
             }
         });
         pixels
@@ -91,22 +90,17 @@ impl Encoding<'_> {
 
     /// Each patch's position embedding.
     fn embed(&self) -> Vec<f32> {
-        let (vision_encoder, grid, side) =
-            (self.vision_encoder, self.image.grid(), self.vision_encoder.position_side);
+        let (encoder, grid, side) = (self.encoder, self.image.grid(), self.encoder.position_side);
         let neighbours = |place: usize, cells: usize| {
             let at = (place * (side - 1)) as f32 / (2 * cells - 1) as f32;
             [(at as usize, 1.0 - at.fract()), ((at as usize + 1).min(side - 1), at.fract())]
         };
-        let mut embeddings = vec![0.0; self.patches() * vision_encoder.width];
-        self.pool.for_each_chunk(&mut embeddings, vision_encoder.width, |patch, sum| {
+        let mut embeddings = vec![0.0; self.patches() * encoder.width];
+        self.pool.for_each_chunk(&mut embeddings, encoder.width, |patch, sum| {
             let [top, left] = VisionEncoder::place_of(grid, patch);
             for (y, y_share) in neighbours(top, grid.rows) {
                 for (x, x_share) in neighbours(left, grid.columns) {
-                    add_scaled(
-                        sum,
-                        y_share * x_share,
-                        row(&vision_encoder.positions, y * side + x, vision_encoder.width),
-                    );
+                    add_scaled(sum, y_share * x_share, row(&encoder.positions, y * side + x, encoder.width));
                 }
             }
         });
@@ -115,9 +109,8 @@ impl Encoding<'_> {
 
     /// Turns the queries and keys in `qkv`, and lets every patch attend to all.
     fn attend(&self, qkv: &mut [f32], angles: &[(f32, f32)]) -> Vec<f32> {
-        let (pool, patches, VisionEncoder { width, heads, .. }) =
-            (self.pool, self.patches(), self.vision_encoder);
-        let (width, heads, size) = (*width, *heads, self.vision_encoder.head_size());
+        let (pool, patches, VisionEncoder { width, heads, .. }) = (self.pool, self.patches(), self.encoder);
+        let (width, heads, size) = (*width, *heads, self.encoder.head_size());
         pool.for_each_chunk(qkv, 3 * width, |patch, qkv| {
             for head in qkv[..2 * width].chunks_exact_mut(size) {
                 let (low, high) = head.split_at_mut(size / 2);
@@ -148,7 +141,7 @@ impl Encoding<'_> {
         pool.run_with(&mut arenas, heads * batches, |task, arena| {
             let (head, first) = (task / batches, task % batches * QUERY_BATCH);
             let count = QUERY_BATCH.min(patches - first);
-            let [queries, scores, blended] = arena.take([count * padded, count * stride, count * padded]);
+            let [queries, scores, attended] = arena.take([count * padded, count * stride, count * padded]);
             for (patch, query) in (first..).zip(queries.chunks_exact_mut(padded)) {
                 query[..size].copy_from_slice(head_of(patch, head));
                 query[size..].fill(0.0);
@@ -157,10 +150,10 @@ impl Encoding<'_> {
             for scores in scores.chunks_exact_mut(stride) {
                 softmax(&mut scores[..patches], 1.0 / (size as f32).sqrt());
             }
-            Isa::best().run(Blend { values: cells(heads + head), weights: scores, out: blended });
-            for (patch, blended) in (first..).zip(blended.chunks_exact(padded)) {
+            Isa::best().run(WeightedValues { values: cells(heads + head), weights: scores, out: attended });
+            for (patch, attended) in (first..).zip(attended.chunks_exact(padded)) {
                 // SAFETY: one task alone has this head of this patch.
-                unsafe { parts.part(patch * width + head * size, size) }.copy_from_slice(&blended[..size]);
+                unsafe { parts.part(patch * width + head * size, size) }.copy_from_slice(&attended[..size]);
             }
         });
         out
@@ -168,9 +161,8 @@ impl Encoding<'_> {
 }
 
 /// The sine and cosine for each pair of a head.
-fn angles(vision_encoder: &VisionEncoder, grid: Grid, patch: usize) -> impl Iterator<Item = (f32, f32)> {
-    let turn = |place: usize| {
-        vision_encoder.frequencies.iter().map(move |frequency| (place as f32 * frequency).sin_cos())
-    };
+fn angles(encoder: &VisionEncoder, grid: Grid, patch: usize) -> impl Iterator<Item = (f32, f32)> {
+    let turn =
+        |place: usize| encoder.frequencies.iter().map(move |frequency| (place as f32 * frequency).sin_cos());
     VisionEncoder::place_of(grid, patch).into_iter().flat_map(turn)
 }

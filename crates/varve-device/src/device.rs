@@ -167,11 +167,11 @@ impl StageSpec {
             "prompt runs come first",
         )?;
         require(
-            step.logits_requests.is_sorted_by_key(|logits_request| logits_request.row),
+            step.logits_requests.is_sorted_by_key(|request| request.row),
             "its readouts are out of order",
         )?;
         require(
-            step.logits_requests.iter().all(|logits_request| logits_request.row < step.rows()),
+            step.logits_requests.iter().all(|request| request.row < step.rows()),
             "a readout has no row",
         )?;
         for (index, run) in step.runs.iter().enumerate() {

@@ -67,7 +67,7 @@ pub enum Fault {
     #[error("the header is damaged: {0}")]
     Header(String),
     /// A tensor is stored in a format that is not known.
-    #[error("tensor `{tensor}` has the unknown or unsupported quantisation type {id}")]
+    #[error("tensor `{tensor}` has the unknown or unsupported quantization type {id}")]
     UnknownFormat {
         /// The tensor's name.
         tensor: String,

@@ -23,7 +23,7 @@ impl Gguf {
         let total: usize = tensors.iter().map(|tensor| tensor.data.len()).sum();
         let stride = LONG_RUN.max(total / PROBES);
         // Every matrix before this one lies in, or before, a run of zeros that has been found sound.
-        let mut unchecked = Matrix { tensor: 0, index: 0 };
+        let mut unchecked = MatrixIndex { tensor: 0, index: 0 };
         for (position, tensor) in tensors.iter().enumerate() {
             let len = tensor.data.len();
             if tensor.data.is_outline() || len < SMALLEST_SAMPLED || tensor.info.shape.len() < 2 {
@@ -33,7 +33,7 @@ impl Gguf {
             // A run over half of a tensor covers its middle.
             let last = if limit < LONG_RUN { len / 2 } else { len - PROBE_BYTES };
             for at in (last % stride..=last).step_by(stride) {
-                let matrix = Matrix { tensor: position, index: at / matrix_bytes(tensor) };
+                let matrix = MatrixIndex { tensor: position, index: at / matrix_bytes(tensor) };
                 if matrix < unchecked || zero_run(tensor, at, limit)? < limit {
                     continue;
                 }
@@ -82,7 +82,7 @@ fn matrix_bytes(tensor: &Tensor) -> usize {
 
 /// One matrix of a model. They are ordered as in the file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Matrix {
+struct MatrixIndex {
     tensor: usize,
     index: usize,
 }
@@ -94,25 +94,25 @@ struct Zeros {
     throughout: bool,
 }
 
-impl Matrix {
+impl MatrixIndex {
     fn count_in(tensor: &Tensor) -> usize {
         (tensor.data.len() / matrix_bytes(tensor)).max(1)
     }
 
     fn previous(self, tensors: &[Tensor]) -> Option<Self> {
         if self.index > 0 {
-            return Some(Matrix { index: self.index - 1, ..self });
+            return Some(MatrixIndex { index: self.index - 1, ..self });
         }
         let tensor = self.tensor.checked_sub(1)?;
-        Some(Matrix { tensor, index: Self::count_in(&tensors[tensor]) - 1 })
+        Some(MatrixIndex { tensor, index: Self::count_in(&tensors[tensor]) - 1 })
     }
 
     /// After the last matrix comes one whose tensor does not exist.
     fn next(self, tensors: &[Tensor]) -> Self {
         if self.index + 1 < Self::count_in(&tensors[self.tensor]) {
-            Matrix { index: self.index + 1, ..self }
+            MatrixIndex { index: self.index + 1, ..self }
         } else {
-            Matrix { tensor: self.tensor + 1, index: 0 }
+            MatrixIndex { tensor: self.tensor + 1, index: 0 }
         }
     }
 
@@ -135,7 +135,7 @@ impl Matrix {
 }
 
 /// If the run of zeros through `matrix` fills whole matrices and covers no norm, the first matrix after it.
-fn end_of_whole_zero_matrices(tensors: &[Tensor], matrix: Matrix) -> Result<Option<Matrix>> {
+fn end_of_whole_zero_matrices(tensors: &[Tensor], matrix: MatrixIndex) -> Result<Option<MatrixIndex>> {
     let mut end = matrix;
     while end.tensor < tensors.len() {
         let zeros = end.zeros(tensors)?;

@@ -17,12 +17,12 @@ impl From<ImageError> for Error {
 }
 
 /// A file whose header has been read and accepted. No memory is taken for its pixels yet.
-pub struct Opened<'a> {
+pub struct EncodedImage<'a> {
     decoder: Box<dyn ImageDecoder + 'a>,
     orientation: Orientation,
 }
 
-impl<'a> Opened<'a> {
+impl<'a> EncodedImage<'a> {
     /// The content decides the format: clients often state the wrong media type.
     pub fn new(file: &'a [u8]) -> Result<Self> {
         let format =
@@ -42,7 +42,7 @@ impl<'a> Opened<'a> {
             return Err(Error::Damaged("the file is cut short".to_owned()));
         }
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        Ok(Opened { decoder: Box::new(decoder), orientation })
+        Ok(EncodedImage { decoder: Box::new(decoder), orientation })
     }
 
     /// Width and height, once it is upright.

@@ -1,8 +1,8 @@
 //! Decodes image files and resizes them for a vision encoder, as transformers' processor does.
 
 mod decode;
-mod recent;
 mod resize;
+mod sized_lru;
 mod sizing;
 #[cfg(test)]
 mod tests;
@@ -13,8 +13,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use sha2::{Digest, Sha256};
 use varve_device::{Grid, Image};
 
-use decode::Opened;
-pub use recent::Recent;
+use decode::EncodedImage;
+pub use sized_lru::SizedLru;
 
 /// The most pixels in a file. Cameras in phones give up to 50 million by default.
 const MAX_PIXELS: u64 = 64 << 20;
@@ -64,18 +64,18 @@ pub struct Reader {
     cell_side: usize,
     tokens: RangeInclusive<usize>,
     /// By their files' hashes: a client sends all its images again with every turn.
-    recent: Mutex<Recent<Image, CacheKey>>,
+    recent: Mutex<SizedLru<Image, CacheKey>>,
 }
 
 impl Reader {
     /// For cells of `cell_side` pixels square, and images of so many `tokens`, which start at 1 or more.
     pub fn new(cell_side: usize, tokens: RangeInclusive<usize>) -> Self {
-        Reader { cell_side, tokens, recent: Mutex::new(Recent::new(RECENT_BYTES)) }
+        Reader { cell_side, tokens, recent: Mutex::new(SizedLru::new(RECENT_BYTES)) }
     }
 
     /// The size that [`Self::read`] would give, from the file's header alone.
     pub fn measure(&self, file: &[u8]) -> Result<Grid> {
-        Ok(self.grid_for(&Opened::new(file)?))
+        Ok(self.grid_for(&EncodedImage::new(file)?))
     }
 
     /// The image in a file, or the first frame of an animation.
@@ -100,7 +100,7 @@ impl Reader {
             return Ok(image);
         }
         let check = || if is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
-        let opened = Opened::new(file)?;
+        let opened = EncodedImage::new(file)?;
         let (grid, size) = (self.grid_for(&opened), opened.size());
         let wanted = [grid.columns, grid.rows].map(|cells| cells * self.cell_side);
         let rgb = opened.into_rgb(&check)?;
@@ -108,11 +108,11 @@ impl Reader {
         Ok(self.recent().insert(key, image.rgb().len(), image))
     }
 
-    fn recent(&self) -> MutexGuard<'_, Recent<Image, CacheKey>> {
+    fn recent(&self) -> MutexGuard<'_, SizedLru<Image, CacheKey>> {
         self.recent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn grid_for(&self, opened: &Opened) -> Grid {
+    fn grid_for(&self, opened: &EncodedImage) -> Grid {
         sizing::grid_for(opened.size(), self.cell_side, &self.tokens)
     }
 }

@@ -3,11 +3,11 @@
 //! Every metadata value and tensor shape is checked here, so a back end can trust a program. Matrices
 //! stay where they are in the file. Nothing here knows a back end or a memory tier.
 
-mod adapt;
 mod defaults;
 mod error;
 mod granitemoe;
 mod layers;
+mod overrides;
 mod qwen;
 mod qwen35;
 mod qwen4exp;

@@ -215,9 +215,9 @@ impl<'s, 'a> Builder<'s, 'a> {
         let (source, hidden) = (self.source, self.shape.hidden);
         let heads = source.size("attention.indexer.head_count")?;
         let head_size = source.size("attention.indexer.key_length")?;
-        let turned = 2 * self.shape.rope.frequencies.len();
-        let rule = format!("at least the rope's {turned} dimensions");
-        source.require(head_size >= turned, "attention.indexer.key_length", rule)?;
+        let rotated = 2 * self.shape.rope.frequencies.len();
+        let rule = format!("at least the rope's {rotated} dimensions");
+        source.require(head_size >= rotated, "attention.indexer.key_length", rule)?;
         let budget_blocks = source.size("attention.indexer.top_k")? / block_tokens;
         source.require(budget_blocks > 0, "attention.indexer.top_k", format!("at least {block_tokens}"))?;
         Ok(Indexer {

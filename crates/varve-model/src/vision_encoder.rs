@@ -71,7 +71,7 @@ fn vision_encoder(
         })
     };
     let top = source.weights("");
-    let (position_side, turned) = (top.rows("v.position_embd")?.isqrt(), width / heads / 4);
+    let (position_side, rotated) = (top.rows("v.position_embd")?.isqrt(), width / heads / 4);
     let merge_out = if top.has("mm.1") { "mm.1" } else { "mm.2" };
     Ok(VisionEncoder {
         width,
@@ -83,7 +83,9 @@ fn vision_encoder(
         patch: patch_embedding(&top, patch_side, width)?,
         positions: top.vector("v.position_embd", [width, position_side * position_side])?,
         position_side,
-        frequencies: (0..turned).map(|pair| ROPE_BASE.powf(-(pair as f64) / turned as f64) as f32).collect(),
+        frequencies: (0..rotated)
+            .map(|pair| ROPE_BASE.powf(-(pair as f64) / rotated as f64) as f32)
+            .collect(),
         blocks: (0..source.size("vision.block_count")?).map(block).collect::<Result<_>>()?,
         norm: layer_norm(&top, "v.post_ln", width)?,
         merge_in: linear(&top, "mm.0", [cell_width, cell_width])?,

@@ -24,39 +24,39 @@ struct Entry {
 
 static FIRST: OnceLock<Box<Entry>> = OnceLock::new();
 /// Whoever handled the signal before.
-static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
+static PREVIOUS_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Keeps a mapping in the handler's list.
 pub struct Watch {
     entry: &'static Entry,
     /// The faults after which the file has been mapped again.
-    mended: Mutex<u64>,
+    remapped: Mutex<u64>,
 }
 
 impl Watch {
     /// # Safety
     /// `map` must be a read-only mapping of a file from its start, and outlive the watch.
     pub unsafe fn new(map: &[u8]) -> Self {
-        static ENLISTING: Mutex<()> = Mutex::new(());
-        let _turn = ENLISTING.lock().unwrap_or_else(PoisonError::into_inner);
-        EARLIER.get_or_init(install);
+        static REGISTERING: Mutex<()> = Mutex::new(());
+        let _turn = REGISTERING.lock().unwrap_or_else(PoisonError::into_inner);
+        PREVIOUS_ACTION.get_or_init(install);
         let mut entry = FIRST.get_or_init(Box::default);
         while !entry.end.load(SeqCst).is_null() {
             entry = entry.next.get_or_init(Box::default);
         }
         entry.start.store(map.as_ptr().cast_mut(), SeqCst);
         entry.end.store(map.as_ptr_range().end.cast_mut(), SeqCst);
-        Watch { entry, mended: Mutex::new(entry.ended.load(SeqCst)) }
+        Watch { entry, remapped: Mutex::new(entry.ended.load(SeqCst)) }
     }
 
     /// Maps the file again if zeros have taken its place. Gives a number that rises with each fault.
-    pub fn mend(&self, file: &File) -> io::Result<u64> {
-        let mut mended = self.mended.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn remap_after_fault(&self, file: &File) -> io::Result<u64> {
+        let mut remapped = self.remapped.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
             let ended = self.entry.ended.load(SeqCst);
-            if *mended != ended {
+            if *remapped != ended {
                 self.entry.replace(libc::MAP_SHARED, file.as_raw_fd())?;
-                *mended = ended;
+                *remapped = ended;
             }
             if self.entry.begun.load(SeqCst) == ended {
                 return Ok(ended);
@@ -114,7 +114,7 @@ extern "C" fn on_bus_error(signal: c_int, info: &libc::siginfo_t, _context: *mut
             return;
         }
     }
-    if let Some(earlier) = EARLIER.get() {
+    if let Some(earlier) = PREVIOUS_ACTION.get() {
         // SAFETY: the action came from the system. The faulting instruction runs again, and meets it.
         unsafe { libc::sigaction(signal, earlier, ptr::null_mut()) };
     }

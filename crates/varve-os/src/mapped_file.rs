@@ -62,8 +62,8 @@ impl MappedFile {
     pub fn checked<T>(files: &[impl AsRef<MappedFile>], work: impl FnOnce() -> T) -> io::Result<T> {
         let Some((first, others)) = files.split_first() else { return Ok(work()) };
         let first = first.as_ref();
-        let (faults, result) = (first.mend()?, Self::checked(others, work)?);
-        if first.mend()? != faults {
+        let (faults, result) = (first.remap_after_fault()?, Self::checked(others, work)?);
+        if first.remap_after_fault()? != faults {
             let cause = format!("a part of {} was gone, or its disk failed", first.path.display());
             return Err(io::Error::other(cause));
         }
@@ -71,10 +71,10 @@ impl MappedFile {
     }
 
     /// Makes the mapping show the whole file again, and counts its faults so far.
-    fn mend(&self) -> io::Result<u64> {
+    fn remap_after_fault(&self) -> io::Result<u64> {
         // The rest of a page that the file ends in reads as zeros without any fault.
         self.check_unchanged()?;
-        self.watch.mend(&self.file)
+        self.watch.remap_after_fault(&self.file)
     }
 
     /// Fails if the file has been written to since it was opened. Moving another file to its path does it no harm.

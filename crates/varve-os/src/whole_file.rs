@@ -26,7 +26,7 @@ impl WholeFile {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         options.write(true);
         let old = if_found(fs::metadata(target))?;
-        let target = behind_links(target)?;
+        let target = resolve_symlinks(target)?;
         let is_file = old.as_ref().is_none_or(fs::Metadata::is_file);
         if !is_file || is_descriptor(&target) {
             // Whoever opened the descriptor has emptied its file, or wants it continued.
@@ -121,7 +121,7 @@ fn target_of(name: &str) -> Option<&str> {
 }
 
 /// Where links that form no circle lead, whether or not a file is there. Writing to that place keeps them links.
-fn behind_links(path: &Path) -> io::Result<PathBuf> {
+fn resolve_symlinks(path: &Path) -> io::Result<PathBuf> {
     let mut path = std::path::absolute(path)?;
     while !is_descriptor(&path)
         && let Ok(next) = fs::read_link(&path)

@@ -20,7 +20,7 @@ pub struct QuantizedGroup {
 }
 
 impl QuantizedGroup {
-    /// Quantises to `dx = amax / 127` and `q = round_even(x · (127 / amax))`. Every `q` is zero unless
+    /// Quantizes to `dx = amax / 127` and `q = round_even(x · (127 / amax))`. Every `q` is zero unless
     /// `0 < 127 / amax < ∞`: when `amax` is zero, tiny, infinite or NaN.
     #[inline(always)]
     pub fn new(x: &[f32; GROUP_VALUES]) -> QuantizedGroup {
@@ -37,7 +37,7 @@ impl QuantizedGroup {
     }
 }
 
-/// The nearest integer, ties to even, for magnitudes below 2²². Unlike a cast, this vectorises.
+/// The nearest integer, ties to even, for magnitudes below 2²². Unlike a cast, this vectorizes.
 #[inline(always)]
 fn round_to_integer(x: f32) -> i32 {
     const UNIT_SPACING: f32 = (3 << 22) as f32;
@@ -58,7 +58,7 @@ pub fn accumulate(format: Format, w: &Group, x: &QuantizedGroup, acc: f32) -> f3
     if format.has_minima() { (minima as f32).mul_add(w.dmin * x.dx, acc) } else { acc }
 }
 
-/// A row of quantised weights times quantised activations: their groups accumulated in order, from zero.
+/// A row of quantized weights times quantized activations: their groups accumulated in order, from zero.
 pub fn dot_quantized(format: Format, row: &[u8], x: &[QuantizedGroup]) -> f32 {
     x.iter()
         .enumerate()

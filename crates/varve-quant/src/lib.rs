@@ -1,6 +1,6 @@
 //! The formats in which weights are stored, and the arithmetic that every back end does with them.
 //!
-//! [`Format`] names a layout, [`unpack_group`] reads any quantised one, [`decode`] gives floats, and
+//! [`Format`] names a layout, [`unpack_group`] reads any quantized one, [`decode`] gives floats, and
 //! [`exact`] specifies products with them. This crate is the plain reference: it knows no files and no
 //! devices, and nothing in it is tuned for speed.
 

@@ -28,7 +28,7 @@ pub(crate) struct ActivationGroup {
     pub sums: [i32; 2],
 }
 
-/// Some rows of activations to be quantised as [`varve_quant::exact::QuantizedGroup`] specifies.
+/// Some rows of activations to be quantized as [`varve_quant::exact::QuantizedGroup`] specifies.
 pub(crate) struct Quantization<'a> {
     pub layout: Layout,
     pub x: &'a [f32],

@@ -144,7 +144,7 @@ impl Score<'_> {
 }
 
 /// `out[query] = Σ weights[query][cell] · values[cell]`, in the order of the cells.
-pub(crate) struct Blend<'a> {
+pub(crate) struct WeightedValues<'a> {
     pub values: Cells<'a>,
     /// `[query][padded count]`.
     pub weights: &'a [f32],
@@ -152,7 +152,7 @@ pub(crate) struct Blend<'a> {
     pub out: &'a mut [f32],
 }
 
-impl FloatKernel for Blend<'_> {
+impl FloatKernel for WeightedValues<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -165,33 +165,33 @@ impl FloatKernel for Blend<'_> {
     }
 }
 
-impl Blend<'_> {
+impl WeightedValues<'_> {
     #[inline(always)]
     fn all_queries<V: Floats, const BITS: usize>(&mut self) {
         let (mut done, count) = (0, self.out.len() / self.values.width);
         while done < count {
             done += match (V::LANES, count - done) {
-                (16, 4..) => self.blend::<V, BITS, 4>(done),
-                (_, 2..) => self.blend::<V, BITS, 2>(done),
-                _ => self.blend::<V, BITS, 1>(done),
+                (16, 4..) => self.weighted_sums::<V, BITS, 4>(done),
+                (_, 2..) => self.weighted_sums::<V, BITS, 2>(done),
+                _ => self.weighted_sums::<V, BITS, 1>(done),
             };
         }
     }
 
     #[inline(always)]
-    fn blend<V: Floats, const BITS: usize, const QUERIES: usize>(&mut self, first: usize) -> usize {
+    fn weighted_sums<V: Floats, const BITS: usize, const QUERIES: usize>(&mut self, first: usize) -> usize {
         let mut column = 0;
         while column < self.values.width {
             column += match (self.values.width - column) / V::LANES {
-                4.. => self.blend_columns::<V, BITS, QUERIES, 4>(first, column),
-                _ => self.blend_columns::<V, BITS, QUERIES, 1>(first, column),
+                4.. => self.sum_columns::<V, BITS, QUERIES, 4>(first, column),
+                _ => self.sum_columns::<V, BITS, QUERIES, 1>(first, column),
             };
         }
         QUERIES
     }
 
     #[inline(always)]
-    fn blend_columns<V: Floats, const BITS: usize, const QUERIES: usize, const VECTORS: usize>(
+    fn sum_columns<V: Floats, const BITS: usize, const QUERIES: usize, const VECTORS: usize>(
         &mut self,
         first: usize,
         column: usize,

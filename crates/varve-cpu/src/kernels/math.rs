@@ -1,4 +1,4 @@
-//! Loops over `f32` that the compiler vectorises. Sums have a fixed order, whatever the instruction set.
+//! Loops over `f32` that the compiler vectorizes. Sums have a fixed order, whatever the instruction set.
 
 use varve_quant::exact::{FLOAT_LANES, exp_poly, silu, sum_lanes};
 
@@ -49,7 +49,7 @@ fn inverse_root(mean_square: f32, epsilon: f32) -> f32 {
 }
 
 /// `gate = silu(gate) ⊙ up`.
-pub(crate) fn gate_linear(isa: Isa, gate: &mut [super::PanelSums], up: &[super::PanelSums]) {
+pub(crate) fn swiglu(isa: Isa, gate: &mut [super::PanelSums], up: &[super::PanelSums]) {
     isa.vectorize(
         #[inline(always)]
         || {
@@ -63,7 +63,7 @@ pub(crate) fn gate_linear(isa: Isa, gate: &mut [super::PanelSums], up: &[super::
 }
 
 vectorized! {
-    /// Normalises each `width` values of `x` to a root mean square of 1 and multiplies by `weight`.
+    /// Normalizes each `width` values of `x` to a root mean square of 1 and multiplies by `weight`.
     pub(crate) fn rms_norm(x: &mut [f32], width: usize, weight: &[f32], epsilon: f32) {
         for (x, weight) in x.chunks_exact_mut(width).zip(weight.chunks_exact(width)) {
             let factor = inverse_root(sum_of_squares(x) / width as f32, epsilon);
@@ -102,7 +102,7 @@ vectorized! {
     }
 
     /// Scales `x` to the given Euclidean length.
-    pub(crate) fn set_length(x: &mut [f32], length: f32, epsilon: f32) {
+    pub(crate) fn l2_normalize(x: &mut [f32], length: f32, epsilon: f32) {
         let factor = length * inverse_root(sum_of_squares(x), epsilon);
         for x in x {
             *x *= factor;

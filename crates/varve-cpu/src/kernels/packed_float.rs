@@ -14,15 +14,15 @@ use super::{PANEL_ROWS, PanelSums, prefetch};
 const INPUTS: usize = 6;
 
 /// The smallest product that repays the packing of both operands.
-const FEWEST_INPUTS: usize = 12;
-const FEWEST_ROWS: usize = 64;
+const MIN_INPUTS: usize = 12;
+const MIN_ROWS: usize = 64;
 
 /// Whether [`PackedProduct`] can multiply these weights with so many rows of activations, and should.
 pub(crate) fn is_worth_packing(weights: MatrixView, inputs: usize) -> bool {
     matches!(weights.format, Format::F32 | Format::F16 | Format::Bf16)
         && weights.columns.is_multiple_of(FLOAT_LANES)
-        && weights.rows >= FEWEST_ROWS
-        && inputs >= FEWEST_INPUTS
+        && weights.rows >= MIN_ROWS
+        && inputs >= MIN_INPUTS
 }
 
 /// The chosen `rows` of `x` as `[tile][strand][step]`. A tile that passes the last row repeats it.

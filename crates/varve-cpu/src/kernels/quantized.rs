@@ -1,4 +1,4 @@
-//! Products of quantised weights and 8-bit activations, equal to [`varve_quant::exact::dot_quantized`].
+//! Products of quantized weights and 8-bit activations, equal to [`varve_quant::exact::dot_quantized`].
 //!
 //! Each lane of a vector works on its own row of weights. The stored bytes are transposed as they are
 //! loaded, while they are still packed; from then on nothing crosses lanes. So scales are unpacked for all
@@ -39,7 +39,7 @@ pub(crate) struct PanelProduct<'a> {
     pub sums: &'a mut [PanelSums],
 }
 
-/// The kernel of one quantised format.
+/// The kernel of one quantized format.
 #[derive(Clone, Copy)]
 pub(crate) struct QuantizedKernel {
     pub layout: Layout,
@@ -242,11 +242,11 @@ pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
     }
 }
 
-/// For up to `MOST` rows of activations. Lane `l` takes the `l`th of as many equal runs of rows as there are lanes.
+/// For up to `MAX_INPUTS` rows of activations. Lane `l` takes the `l`th of as many equal runs of rows as there are lanes.
 #[inline(always)]
-pub(super) fn multiply_band<V: Words, D: Decoder, const MOST: usize>(product: PanelProduct) {
+pub(super) fn multiply_band<V: Words, D: Decoder, const MAX_INPUTS: usize>(product: PanelProduct) {
     let PanelProduct { weights, upcoming, inputs, x, sums: out } = product;
-    let inputs = if MOST == 1 { 1 } else { inputs };
+    let inputs = if MAX_INPUTS == 1 { 1 } else { inputs };
     let panels = out.len() / inputs;
     let (run, block_bytes) = (panels * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
     let stride = weights.len() / V::LANES;
@@ -255,7 +255,7 @@ pub(super) fn multiply_band<V: Words, D: Decoder, const MOST: usize>(product: Pa
     for row in 0..run {
         let rows = weights.as_ptr().wrapping_add(row * row_bytes);
         let next_rows = if row + 1 < run { rows.wrapping_add(row_bytes) } else { upcoming };
-        let (sums, mut fetched) = (&mut [PanelSums::default(); MOST][..inputs], 0);
+        let (sums, mut fetched) = (&mut [PanelSums::default(); MAX_INPUTS][..inputs], 0);
         let mut block = Block::<V, D> {
             start: rows,
             stride,

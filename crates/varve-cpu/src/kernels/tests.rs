@@ -7,7 +7,7 @@ use std::sync::Arc;
 use half::f16;
 use varve_quant::{Format, MatrixView, exact, random_blocks, random_values};
 
-use super::attention::{Blend, Cells, Score};
+use super::attention::{Cells, Score, WeightedValues};
 use crate::multiply::Multiplier;
 use crate::{ExpertJob, ExpertRunner, ExpertUse, Isa, Pool};
 
@@ -190,7 +190,7 @@ fn attention_products_equal_plain_sums() {
             (cells.padded_count(), |index: usize| &stored[rows[index] as usize * width..][..width]);
         let (mut scores, mut out) = (vec![0.0; count * stride], vec![0.0; count * width]);
         isa.run(Score { keys: cells, queries: &queries, scores: &mut scores });
-        isa.run(Blend { values: cells, weights: &scores, out: &mut out });
+        isa.run(WeightedValues { values: cells, weights: &scores, out: &mut out });
 
         for (index, query) in queries.chunks(width).enumerate() {
             let dot = |key: usize| cell(key).iter().zip(query).map(|(k, q)| k * q).sum();

@@ -4,26 +4,26 @@ use std::ops::Range;
 
 use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, SavedArray, Step, Stored, Vector, mix_groups};
 
-use super::cache::{Cache, Search};
 use super::indexer::{IndexerState, first_sparse_token};
+use super::paged_cache::{PagedCache, ScoreScratch};
 use super::{Context, SavedMemory, row, row_mut, view};
 use crate::Isa;
 use crate::arena::StateMemory;
 use crate::disjoint::Disjoint;
-use crate::kernels::attention::Blend;
+use crate::kernels::attention::WeightedValues;
 use crate::kernels::math::{add_gated, rms_norm, softmax};
 
 /// The most queries that share one pass over the keys and values.
 const TASK_QUERIES: usize = 4;
 
 pub(crate) struct AttentionState {
-    keys: Cache,
-    values: Cache,
+    keys: PagedCache,
+    values: PagedCache,
     indexer: Option<IndexerState>,
 }
 
 /// A row of the step.
-struct Place<'a> {
+struct StepRow<'a> {
     run: &'a Run,
     /// Its index in its sequence.
     token: usize,
@@ -40,8 +40,10 @@ struct Task {
 
 impl AttentionState {
     pub fn new(op: &Attention, memory: &mut StateMemory) -> Result<Self, DeviceError> {
-        let [keys, values] =
-            op.kv_format.bits().map(|bits| Cache::new(op.kv_heads, op.head_size, bits, PAGE_TOKENS, memory));
+        let [keys, values] = op
+            .kv_format
+            .bits()
+            .map(|bits| PagedCache::new(op.kv_heads, op.head_size, bits, PAGE_TOKENS, memory));
         let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, memory)).transpose()?;
         Ok(AttentionState { keys: keys?, values: values?, indexer })
     }
@@ -76,7 +78,7 @@ impl AttentionState {
             ref mut runner,
             ref mut arena,
             ref mut angles,
-            ref mut searches,
+            ref mut score_scratch,
             ..
         } = *context;
         let (rows, size, width, group) = (step.rows(), op.head_size, self.keys.width, op.heads / op.kv_heads);
@@ -100,14 +102,14 @@ impl AttentionState {
         runner.multiplier.project(x, matrices.zip(targets));
 
         angles.prepare(pool, &op.rope, step);
-        let orient = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
+        let norm_and_rope = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
             if let Some(weight) = norm {
                 rms_norm(head, head.len(), weight, epsilon);
             }
-            angles.turn(&op.rope, index, head);
+            angles.rotate(&op.rope, index, head);
         };
         let prepare = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
-            orient(head, norm, index);
+            norm_and_rope(head, norm, index);
             if let [4, _] = op.kv_format.bits() {
                 mix_groups(head);
             }
@@ -115,32 +117,39 @@ impl AttentionState {
         pool.for_each_chunk(keys, op.key.rows, |index, keys| {
             keys.chunks_exact_mut(size).for_each(|key| prepare(key, op.key_norm.as_ref(), index));
         });
-        let places = places(op, step);
+        let step_rows = step_rows(op, step);
         // One thread each, since runs may name the same page.
         pool.for_each_chunk(&mut [(&mut self.keys, &*keys), (&mut self.values, &*values)], 1, |_, pair| {
             let (cache, vectors) = &mut pair[0];
             for (at, vector) in vectors.chunks_exact(size).enumerate() {
-                let place = &places[at / op.kv_heads];
-                cache.store(at % op.kv_heads, &place.run.pages, place.token, vector);
+                let step_row = &step_rows[at / op.kv_heads];
+                cache.store(at % op.kv_heads, &step_row.run.pages, step_row.token, vector);
             }
         });
 
         let mut chosen = Vec::new();
         if let Some((indexer, state)) = op.indexer.as_ref().zip(self.indexer.as_mut()) {
             state.append(indexer, &op.rope, epsilon, step, index_keys);
-            let sparse: Vec<usize> = (0..rows).filter(|&index| places[index].sparse.is_some()).collect();
+            let sparse: Vec<usize> = (0..rows).filter(|&index| step_rows[index].sparse.is_some()).collect();
             chosen.resize(sparse.len() * indexer.budget_blocks, 0);
             let parts = Disjoint::new(&mut chosen);
-            pool.run_with(searches, sparse.len(), |task, search| {
+            pool.run_with(score_scratch, sparse.len(), |task, scratch| {
                 let (index, size) = (sparse[task], indexer.head_size);
                 let mut queries = vec![0.0; indexer.heads * state.keys.width];
                 for (head, query) in queries.chunks_exact_mut(state.keys.width).enumerate() {
                     query[..size].copy_from_slice(row(index_queries, index * indexer.heads + head, size));
-                    orient(&mut query[..size], Some(&indexer.query_norm), index);
+                    norm_and_rope(&mut query[..size], Some(&indexer.query_norm), index);
                 }
                 // SAFETY: each task takes its own row of choices.
                 let chosen = unsafe { parts.part(task * indexer.budget_blocks, indexer.budget_blocks) };
-                state.choose(indexer, places[index].run, places[index].token, &queries, search, chosen);
+                state.choose(
+                    indexer,
+                    step_rows[index].run,
+                    step_rows[index].token,
+                    &queries,
+                    scratch,
+                    chosen,
+                );
             });
         }
 
@@ -148,7 +157,7 @@ impl AttentionState {
         let (tasks, parts) = (tasks(op, step), Disjoint::new(heads));
         let projection =
             |index: usize, head: usize| row(projected, index * op.heads + head, op.query.rows / op.heads);
-        pool.run_with(searches, tasks.len(), |task, search| {
+        pool.run_with(score_scratch, tasks.len(), |task, scratch| {
             let Task { kv_head, queries } = &tasks[task];
             // SAFETY: no two tasks have the same query of the same KV head.
             let vectors = unsafe {
@@ -160,7 +169,7 @@ impl AttentionState {
                 prepare(vector, op.query_norm.as_ref(), query / group);
                 padding.fill(0.0);
             }
-            self.attend(op, &tasks[task], &places, &chosen, vectors, search);
+            self.attend(op, &tasks[task], &step_rows, &chosen, vectors, scratch);
         });
 
         pool.for_each_chunk(joined, op.heads * size, |index, joined| {
@@ -183,36 +192,36 @@ impl AttentionState {
         &self,
         op: &Attention,
         task: &Task,
-        places: &[Place],
+        step_rows: &[StepRow],
         chosen: &[u32],
         vectors: &mut [f32],
-        search: &mut Search,
+        scratch: &mut ScoreScratch,
     ) {
-        let place_of = |query: usize| &places[query / (op.heads / op.kv_heads)];
-        let Place { run, token, sparse } = *place_of(task.queries.end - 1);
+        let row_of = |query: usize| &step_rows[query / (op.heads / op.kv_heads)];
+        let StepRow { run, token, sparse } = *row_of(task.queries.end - 1);
         let mut tail = 0..token + 1;
-        search.cells.clear();
+        scratch.cells.clear();
         if let Some((indexer, sparse)) = op.indexer.as_ref().zip(sparse) {
             for first in row(chosen, sparse, indexer.budget_blocks)
                 .iter()
                 .map(|&block| block as usize * indexer.block_tokens)
             {
-                self.keys.locate(&run.pages, first..first + indexer.block_tokens, &mut search.cells);
+                self.keys.locate(&run.pages, first..first + indexer.block_tokens, &mut scratch.cells);
             }
             tail.start = tail.end - tail.end % indexer.block_tokens;
         }
-        self.keys.locate(&run.pages, tail, &mut search.cells);
+        self.keys.locate(&run.pages, tail, &mut scratch.cells);
 
         self.keys.rotate(vectors);
-        let stride = self.keys.score(task.kv_head, vectors, search);
+        let stride = self.keys.score(task.kv_head, vectors, scratch);
         for (number, query) in task.queries.clone().enumerate() {
-            let visible = search.cells.len() - (token - place_of(query).token);
-            let (past, future) = row_mut(&mut search.scores, number, stride).split_at_mut(visible);
+            let visible = scratch.cells.len() - (token - row_of(query).token);
+            let (past, future) = row_mut(&mut scratch.scores, number, stride).split_at_mut(visible);
             softmax(past, op.score_scale);
             future.fill(0.0);
         }
-        let values = self.values.cells(task.kv_head, &search.cells);
-        Isa::best().run(Blend { values, weights: &search.scores, out: vectors });
+        let values = self.values.cells(task.kv_head, &scratch.cells);
+        Isa::best().run(WeightedValues { values, weights: &scratch.scores, out: vectors });
         self.values.rotate(vectors);
     }
 }
@@ -221,12 +230,12 @@ fn dense_tokens(op: &Attention) -> usize {
     op.indexer.as_ref().map_or(usize::MAX, first_sparse_token)
 }
 
-fn places<'a>(op: &Attention, step: &'a Step) -> Vec<Place<'a>> {
+fn step_rows<'a>(op: &Attention, step: &'a Step) -> Vec<StepRow<'a>> {
     let mut sparse_rows = 0..;
     let tokens =
         step.runs.iter().flat_map(|run| (run.start..run.start + run.rows).map(move |token| (run, token)));
     tokens
-        .map(|(run, token)| Place {
+        .map(|(run, token)| StepRow {
             run,
             token,
             sparse: if token < dense_tokens(op) { None } else { sparse_rows.next() },

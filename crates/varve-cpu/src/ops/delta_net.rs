@@ -5,19 +5,19 @@ use varve_device::{DeltaNet, DeviceError, Gate, SavedArray, Step, Stored};
 use super::convolution::Convolution;
 use super::{Context, SavedMemory, row, row_mut, view};
 use crate::Pool;
-use crate::arena::{Lazy, StateMemory};
+use crate::arena::{LazyZeroed, StateMemory};
 use crate::disjoint::Disjoint;
-use crate::kernels::math::{add_gated, rms_norm, set_length, sigmoid, vectorized};
+use crate::kernels::math::{add_gated, l2_normalize, rms_norm, sigmoid, vectorized};
 
-/// Added to the squared length of a query or a key before it is normalised.
-const LENGTH_EPSILON: f32 = 1e-6;
+/// Added to the squared length of a query or a key before it is normalized.
+const L2_NORM_EPSILON: f32 = 1e-6;
 
 pub(crate) struct DeltaNetState {
     convolution: Convolution,
     /// For each slot and value head, the state in strips of value columns, each `[key][column]`.
-    states: Lazy,
+    states: LazyZeroed,
     /// For each slot, value head and draft of the last run: key, value, decay and beta.
-    logs: Lazy,
+    logs: LazyZeroed,
     max_drafts: usize,
 }
 
@@ -87,10 +87,10 @@ impl DeltaNetState {
         self.convolution.run(pool, step, projected, qkv);
         pool.for_each_chunk(qkv, channels, |_, qkv| {
             for (head, vector) in qkv.chunks_exact_mut(size).take(2 * op.key_heads).enumerate() {
-                set_length(
+                l2_normalize(
                     vector,
                     if head < op.key_heads { 1.0 / (size as f32).sqrt() } else { 1.0 },
-                    LENGTH_EPSILON,
+                    L2_NORM_EPSILON,
                 );
             }
         });

@@ -32,7 +32,7 @@ impl Residuals {
     /// Keeps what the draft head made of each run that is read out, for the token after it.
     pub fn keep_drafted(&mut self, step: &Step, residual: &[f32]) {
         for (run, rows) in step.spans() {
-            if step.logits_requests.iter().any(|logits_request| logits_request.row == rows.end - 1) {
+            if step.logits_requests.iter().any(|request| request.row == rows.end - 1) {
                 let last = row(residual, rows.end - 1, self.width);
                 self.history.at_mut(run.slot, run.start + run.rows).copy_from_slice(last);
             }
@@ -49,7 +49,12 @@ impl Residuals {
 }
 
 /// Turns a residual that `head_norm` has read into what the draft head starts from.
-pub(crate) fn hand_over(context: &mut Context, op: &DraftHead, head_norm: &PreNorm, residual: &mut [f32]) {
+pub(crate) fn norm_for_draft_head(
+    context: &mut Context,
+    op: &DraftHead,
+    head_norm: &PreNorm,
+    residual: &mut [f32],
+) {
     if op.starts_normed {
         let unnormed = residual.to_vec();
         pre_norm(context, head_norm, None, &unnormed, residual, &mut []);

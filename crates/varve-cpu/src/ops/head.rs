@@ -11,25 +11,23 @@ const BATCH: usize = 64;
 pub(crate) fn head(
     context: &mut Context,
     op: &Head,
-    logits_requests: &[LogitsRequest],
+    requests: &[LogitsRequest],
     residual: &[f32],
 ) -> Vec<LogitsResult> {
     let (width, vocabulary) = (context.streams * context.hidden, op.output.rows);
-    let mut logits_results = vec![LogitsResult::Logits(Vec::new()); logits_requests.len()];
-    for (logits_requests, logits_results) in
-        logits_requests.chunks(BATCH).zip(logits_results.chunks_mut(BATCH))
-    {
+    let mut results = vec![LogitsResult::Logits(Vec::new()); requests.len()];
+    for (requests, results) in requests.chunks(BATCH).zip(results.chunks_mut(BATCH)) {
         let chosen: Vec<&[f32]> =
-            logits_requests.iter().map(|logits_request| row(residual, logits_request.row, width)).collect();
-        let mut x = vec![0.0; logits_requests.len() * context.hidden];
+            requests.iter().map(|logits_request| row(residual, logits_request.row, width)).collect();
+        let mut x = vec![0.0; requests.len() * context.hidden];
         pre_norm(context, &op.norm, None, &chosen.concat(), &mut x, &mut []);
 
-        let [logits] = context.arena.take([logits_requests.len() * vocabulary]);
+        let [logits] = context.arena.take([requests.len() * vocabulary]);
         context.runner.multiplier.project(&x, [(view(&op.output), &mut *logits)]);
-        context.pool.for_each_chunk(logits_results, 1, |index, reading| {
+        context.pool.for_each_chunk(results, 1, |index, result| {
             let logits: Vec<f32> =
                 row(logits, index, vocabulary).iter().map(|logit| op.scale * logit).collect();
-            reading[0] = match &logits_requests[index].selection {
+            result[0] = match &requests[index].selection {
                 LogitsSelection::Logits => LogitsResult::Logits(logits),
                 LogitsSelection::Candidates { count, adjustments, allowed } => LogitsResult::Candidates(
                     Candidates::pick(&logits, *count, adjustments, allowed.as_deref()),
@@ -37,5 +35,5 @@ pub(crate) fn head(
             };
         });
     }
-    logits_results
+    results
 }

@@ -3,12 +3,12 @@
 use varve_device::DeviceError;
 
 use super::{row, row_mut};
-use crate::arena::{Lazy, StateMemory};
+use crate::arena::{LazyZeroed, StateMemory};
 
 /// A ring for each slot, indexed by the token. It is longer than its reach by a window, so that drafts which
 /// are taken back overwrite nothing that is still needed. Only rows that the sequence wrote may be read.
 pub(super) struct History {
-    rings: Lazy,
+    rings: LazyZeroed,
     width: usize,
     /// How many tokens back it is read.
     reach: usize,

@@ -2,16 +2,16 @@
 
 use varve_device::{DeviceError, Indexer, PAGE_TOKENS, Rope, Run, Step};
 
-use super::cache::{Cache, Search};
 use super::history::History;
-use super::rope::turn_at;
+use super::paged_cache::{PagedCache, ScoreScratch};
+use super::rope::rotate_at;
 use super::{choose_best, row};
 use crate::arena::StateMemory;
 use crate::kernels::math::{add_scaled, rms_norm};
 
 pub(super) struct IndexerState {
     /// One entry for each complete block.
-    pub keys: Cache,
+    pub keys: PagedCache,
     /// Each token's raw key, then the bits of its position.
     pub raw_keys: History,
 }
@@ -19,7 +19,7 @@ pub(super) struct IndexerState {
 impl IndexerState {
     pub fn new(op: &Indexer, memory: &mut StateMemory) -> Result<Self, DeviceError> {
         Ok(IndexerState {
-            keys: Cache::new(1, op.head_size, 16, PAGE_TOKENS / op.block_tokens, memory)?,
+            keys: PagedCache::new(1, op.head_size, 16, PAGE_TOKENS / op.block_tokens, memory)?,
             raw_keys: History::new(op.head_size + 3, op.block_tokens, memory)?,
         })
     }
@@ -45,35 +45,35 @@ impl IndexerState {
                 }
                 rms_norm(&mut mean, size, &op.key_norm, epsilon);
                 let position = &self.raw_keys.at(run.slot, first)[size..];
-                turn_at(rope, std::array::from_fn(|part| position[part].to_bits()), &mut mean);
+                rotate_at(rope, std::array::from_fn(|part| position[part].to_bits()), &mut mean);
                 self.keys.store(0, &run.pages, token / op.block_tokens, &mean);
             }
         }
     }
 
     /// Fills `chosen` with the best of the blocks that are complete at `token`, in rising order. `queries` are
-    /// the token's, normalised, turned and padded.
+    /// the token's, normalized, turned and padded.
     pub fn choose(
         &self,
         op: &Indexer,
         run: &Run,
         token: usize,
         queries: &[f32],
-        search: &mut Search,
+        scratch: &mut ScoreScratch,
         chosen: &mut [u32],
     ) {
         let blocks = (token + 1) / op.block_tokens;
-        search.cells.clear();
-        self.keys.locate(&run.pages, 0..blocks, &mut search.cells);
-        let stride = self.keys.score(0, queries, search);
+        scratch.cells.clear();
+        self.keys.locate(&run.pages, 0..blocks, &mut scratch.cells);
+        let stride = self.keys.score(0, queries, scratch);
 
-        let (totals, others) = search.scores.split_at_mut(stride);
+        let (totals, others) = scratch.scores.split_at_mut(stride);
         totals.iter_mut().for_each(|score| *score = score.max(0.0));
         for scores in others.chunks_exact(stride) {
             totals.iter_mut().zip(scores).for_each(|(total, score)| *total += score.max(0.0));
         }
-        choose_best(&totals[..blocks], chosen.len(), &mut search.order);
-        chosen.iter_mut().zip(&search.order).for_each(|(chosen, &block)| *chosen = block as u32);
+        choose_best(&totals[..blocks], chosen.len(), &mut scratch.order);
+        chosen.iter_mut().zip(&scratch.order).for_each(|(chosen, &block)| *chosen = block as u32);
         chosen.sort_unstable();
     }
 }

@@ -1,7 +1,6 @@
 //! The ops of a [`Program`], one to a file. Buffers hold the step's rows one after the other.
 
 mod attention;
-mod cache;
 mod convolution;
 mod delta_net;
 mod draft;
@@ -11,6 +10,7 @@ mod history;
 mod indexer;
 mod moe;
 mod ngram;
+mod paged_cache;
 mod residual;
 mod rope;
 
@@ -21,7 +21,7 @@ use varve_quant::MatrixView;
 
 pub(crate) use self::attention::AttentionState;
 pub(crate) use self::delta_net::DeltaNetState;
-pub(crate) use self::draft::{Residuals, hand_over, merge};
+pub(crate) use self::draft::{Residuals, merge, norm_for_draft_head};
 pub(crate) use self::feed_forward::feed_forward;
 pub(crate) use self::head::head;
 pub(crate) use self::moe::moe;
@@ -45,7 +45,7 @@ pub(crate) struct Context {
     arena: Arena,
     angles: rope::Angles,
     /// One for each thread.
-    searches: Vec<cache::Search>,
+    score_scratch: Vec<paged_cache::ScoreScratch>,
 }
 
 impl Context {
@@ -58,7 +58,7 @@ impl Context {
             runner: ExpertRunner::new(pool.clone()),
             arena: Arena::default(),
             angles: rope::Angles::default(),
-            searches: (0..pool.threads()).map(|_| cache::Search::default()).collect(),
+            score_scratch: (0..pool.threads()).map(|_| paged_cache::ScoreScratch::default()).collect(),
             pool,
         }
     }

@@ -32,13 +32,13 @@ impl NgramState {
         runner.multiplier.project(embeddings, [(view(&op.key), &mut *keys), (view(&op.value), &mut *values)]);
 
         // From here on, a chunk is one stream of one row.
-        let normalise = |x: &mut [f32], weight: &[f32], chunk: usize| {
+        let normalize = |x: &mut [f32], weight: &[f32], chunk: usize| {
             rms_norm(x, hidden, row(weight, chunk % streams, hidden), epsilon);
         };
-        pool.for_each_chunk(keys, hidden, |chunk, key| normalise(key, &op.key_norm, chunk));
+        pool.for_each_chunk(keys, hidden, |chunk, key| normalize(key, &op.key_norm, chunk));
         pool.for_each_chunk(gated, hidden, |chunk, out| {
             out.copy_from_slice(row(residual, chunk, hidden));
-            normalise(out, &op.query_norm, chunk);
+            normalize(out, &op.query_norm, chunk);
             let score: f32 = row(keys, chunk, hidden).iter().zip(&*out).map(|(key, query)| key * query).sum();
             let gate = sigmoid(signed_root(score / (hidden as f32).sqrt()));
             out.fill(0.0);
@@ -52,7 +52,7 @@ impl NgramState {
         add_to(residual, gated);
 
         let convolved = keys;
-        pool.for_each_chunk(gated, hidden, |chunk, gated| normalise(gated, &op.conv_norm, chunk));
+        pool.for_each_chunk(gated, hidden, |chunk, gated| normalize(gated, &op.conv_norm, chunk));
         self.convolution.run(pool, step, gated, convolved);
         add_to(residual, convolved);
     }

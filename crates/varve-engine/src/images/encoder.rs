@@ -1,6 +1,6 @@
 //! Runs the vision encoder when a step reaches an image, and keeps the results for later steps and requests.
 
-use varve_image::Recent;
+use varve_image::SizedLru;
 
 use super::Images;
 use crate::stage::SharedStage;
@@ -13,12 +13,12 @@ pub struct Encoder {
     /// The first stage.
     stage: SharedStage,
     hidden: usize,
-    recent: Recent<Vec<f32>, (CacheSalt, [u8; 32])>,
+    recent: SizedLru<Vec<f32>, (CacheSalt, [u8; 32])>,
 }
 
 impl Encoder {
     pub fn new(stage: SharedStage, hidden: usize) -> Self {
-        Encoder { stage, hidden, recent: Recent::new(RECENT_BYTES) }
+        Encoder { stage, hidden, recent: SizedLru::new(RECENT_BYTES) }
     }
 
     /// Takes the embeddings of `count` tokens from `first` on off the front of `rows`, and replaces those that

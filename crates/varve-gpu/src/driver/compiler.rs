@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
-use super::cache::{self, Cache};
+use super::binary_cache::{self, BinaryCache};
 use super::nvrtc::{Job, Nvrtc};
 use super::{Capability, Error, Result, driver_version, nvrtc_search};
 
@@ -57,13 +57,13 @@ impl fmt::Display for Target {
 #[derive(Debug)]
 pub struct CompilerChain {
     target: Target,
-    cache: Option<Arc<Cache>>,
+    cache: Option<Arc<BinaryCache>>,
 }
 
 impl CompilerChain {
     /// Compiled kernels are kept in `cache_folder`, if there is one.
     pub fn new(target: Target, cache_folder: Option<&Path>) -> Self {
-        Self { target, cache: cache_folder.map(|folder| Arc::new(Cache::new(folder.to_owned()))) }
+        Self { target, cache: cache_folder.map(|folder| Arc::new(BinaryCache::new(folder.to_owned()))) }
     }
 
     /// Runs `work` with one compiler after another, until it succeeds or fails through no fault of the compiler.
@@ -126,7 +126,7 @@ impl CompilerChain {
 pub struct Compiler {
     nvrtc: Arc<Nvrtc>,
     target: Target,
-    cache: Option<Arc<Cache>>,
+    cache: Option<Arc<BinaryCache>>,
 }
 
 impl fmt::Display for Compiler {
@@ -187,7 +187,7 @@ impl Compiler {
             Ok(())
         })?;
         if let Some(cache) = self.cache.as_ref().filter(|_| !missing.is_empty()) {
-            cache.prune(cache::MAX_BYTES);
+            cache.prune(binary_cache::MAX_BYTES);
         }
         Ok(binaries.into_iter().flatten().collect())
     }
@@ -203,7 +203,7 @@ impl Compiler {
         let preamble = format!("{ENTRY_VERSION} {:?} {}", self.nvrtc.version, job.headers.len());
         let headers = job.headers.iter().flat_map(|&(name, text)| [name, text]);
         let options = job.options.iter().map(String::as_str);
-        cache::key([&preamble, job.name, job.text].into_iter().chain(headers).chain(options))
+        binary_cache::key([&preamble, job.name, job.text].into_iter().chain(headers).chain(options))
     }
 
     fn compile(&self, job: &Job<'_>) -> Result<Vec<u8>> {

@@ -81,7 +81,7 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
         return Err(Error::OldDriver { major, minor });
     }
     let mut count = 0;
-    // SAFETY: the driver is initialised and `count` is writable.
+    // SAFETY: the driver is initialized and `count` is writable.
     unsafe { call!(cuDeviceGetCount(&mut count))? };
     let mut gpus = (0..count).map(describe).collect::<Result<Vec<_>>>()?;
     gpus.sort_by_key(|gpu| gpu.pci_address);
@@ -93,7 +93,7 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
 
 fn describe(ordinal: i32) -> Result<GpuInfo> {
     let (mut device, mut name, mut total_bytes) = (0, [0u8; 256], 0);
-    // SAFETY: the driver is initialised; the outputs are writable and the name's length is given.
+    // SAFETY: the driver is initialized; the outputs are writable and the name's length is given.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;

@@ -60,7 +60,7 @@ impl Mapped {
     /// No kernel or transfer may read or write the buffer while the slice lives.
     pub unsafe fn as_slice<T: Pod>(&mut self, count: usize) -> &mut [T] {
         let bytes = count * size_of::<T>();
-        // SAFETY: the range lies in the buffer, which is initialised. `&mut self` keeps the host's other code away, and
+        // SAFETY: the range lies in the buffer, which is initialized. `&mut self` keeps the host's other code away, and
         // the caller keeps the GPU away.
         bytemuck::cast_slice_mut(unsafe { slice::from_raw_parts_mut(self.pointer(0, bytes), bytes) })
     }

@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 
 use super::{Context, Result};
 
-/// An uninitialised allocation in VRAM, aligned to 256 bytes.
+/// An uninitialized allocation in VRAM, aligned to 256 bytes.
 #[derive(Debug)]
 pub struct Buffer {
     context: Arc<Context>,

@@ -29,10 +29,10 @@ macro_rules! call {
 }
 
 mod api;
-mod cache;
+mod bandwidth;
+mod binary_cache;
 mod compiler;
 mod context;
-mod copier;
 mod error;
 mod mapped;
 mod memory;
@@ -42,14 +42,14 @@ mod nvrtc;
 mod nvrtc_search;
 #[cfg(test)]
 mod on_gpu;
-mod probe;
+mod staged_copy;
 mod stream;
 
 pub(crate) use api::open_driver_library;
+pub use bandwidth::{pcie_rate, vram_rate};
 pub(crate) use compiler::Source;
 pub use compiler::{Compiler, CompilerChain, Target};
 pub use context::{Capability, Context, GpuInfo, driver_version, gpus};
-pub(crate) use copier::{Copier, Extent};
 pub use error::{Error, Result};
 pub(crate) use mapped::Mapped;
 pub use memory::HostBuffer;
@@ -57,5 +57,5 @@ pub(crate) use memory::{Buffer, Registration};
 pub(crate) use module::{Function, Module};
 pub(crate) use nvml::Nvml;
 pub use nvrtc_search::add_nvrtc_folder;
-pub use probe::{pcie_rate, vram_rate};
+pub(crate) use staged_copy::{Copier, Extent};
 pub(crate) use stream::{Event, Graph, Launch, Stream};

@@ -14,7 +14,7 @@ const THERMAL_SLOWDOWN: u64 = 0x20 | 0x40;
 
 type Handle = *mut c_void;
 
-/// The initialised library.
+/// The initialized library.
 pub struct Nvml(Library);
 
 impl Nvml {

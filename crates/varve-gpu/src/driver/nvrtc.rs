@@ -28,7 +28,7 @@ pub(super) struct Nvrtc {
 impl Nvrtc {
     /// Gives `None` if there is no such library, and the cause if there is one that does not work.
     pub fn load(path: &Path) -> Outcome<Option<Self>> {
-        // SAFETY: NVRTC's initialisers have no precondition.
+        // SAFETY: NVRTC's initializers have no precondition.
         let library = match unsafe { Library::new(path) } {
             Ok(library) => library,
             Err(error) => return load_failure(&path.to_string_lossy(), &error).map_or(Ok(None), Err),

@@ -13,7 +13,7 @@ const PATCH_SIDE: usize = 4;
 const POSITIONS: usize = 5 * 5;
 
 impl Blueprint {
-    /// The `mmproj` file of a model that reads [`images`](Self::pictures). Its cells are 8 pixels square.
+    /// The `mmproj` file of a model that reads [`images`](Self::images). Its cells are 8 pixels square.
     pub fn vision_encoder_file(&self) -> ModelFile {
         let mut layout = Layout::new(self, "clip");
         layout.set("projector_type", "qwen3vl_merger");

@@ -71,7 +71,7 @@ impl Watch {
         Watch
     }
 
-    pub fn mend(&self, _file: &File) -> io::Result<u64> {
+    pub fn remap_after_fault(&self, _file: &File) -> io::Result<u64> {
         Ok(0)
     }
 }

@@ -23,20 +23,20 @@ const TRIES: usize = 3;
 pub struct Probe {
     memory: MmapMut,
     next: usize,
-    everyone: Pool,
+    pool: Pool,
     one_core: ExpertRunner,
 }
 
 impl Probe {
     /// For a pool of `threads` threads.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let (mut memory, everyone) = (MmapMut::map_anon(MEMORY_BYTES)?, Pool::new(threads)?);
+        let (mut memory, pool) = (MmapMut::map_anon(MEMORY_BYTES)?, Pool::new(threads)?);
         varve_os::prefer_huge_pages(&mut memory);
         crate::spread_over_nodes(&mut memory);
         // As the upper byte of any float, these give neither a subnormal nor an infinity.
         let pattern: Vec<u8> = (0..TASK_BYTES).map(|at| 0x38 + (at * 37 % 251 % 8) as u8).collect();
-        everyone.for_each_chunk(&mut memory, TASK_BYTES, |_, chunk| chunk.copy_from_slice(&pattern));
-        Ok(Probe { memory, next: 0, everyone, one_core: ExpertRunner::new(Arc::new(Pool::new(1)?)) })
+        pool.for_each_chunk(&mut memory, TASK_BYTES, |_, chunk| chunk.copy_from_slice(&pattern));
+        Ok(Probe { memory, next: 0, pool, one_core: ExpertRunner::new(Arc::new(Pool::new(1)?)) })
     }
 
     /// Bytes a second that all threads together read.
@@ -47,8 +47,8 @@ impl Probe {
                 words[task * TASK_BYTES / 8..][..TASK_BYTES / 8].iter().fold(0, |all, word| all ^ word),
             );
         };
-        let _awake = self.everyone.keep_hot();
-        MEMORY_BYTES as f64 / least_seconds(|| self.everyone.run(MEMORY_BYTES / TASK_BYTES, read))
+        let _awake = self.pool.keep_hot();
+        MEMORY_BYTES as f64 / best_seconds(|| self.pool.run(MEMORY_BYTES / TASK_BYTES, read))
     }
 
     /// Multiply-adds a second of one core, for an expert in `format` with `rows` rows.
@@ -56,7 +56,7 @@ impl Probe {
         let bytes = HIDDEN * WIDTH / format.block_values() * format.block_bytes();
         let uses: Vec<_> = (0..rows as u32).map(|row| ExpertUse { row, out: row }).collect();
         let (x, mut out) = (vec![0.01; rows * HIDDEN], vec![0.0; rows * HIDDEN]);
-        let seconds = least_seconds(|| {
+        let seconds = best_seconds(|| {
             let [gate, up, down] =
                 [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)].map(|(rows, columns)| {
                     self.next = bytes + if self.next + bytes > MEMORY_BYTES { 0 } else { self.next };
@@ -68,7 +68,7 @@ impl Probe {
     }
 }
 
-fn least_seconds(mut work: impl FnMut()) -> f64 {
+fn best_seconds(mut work: impl FnMut()) -> f64 {
     let time = |_| {
         let start = Instant::now();
         work();

@@ -9,7 +9,7 @@ const PCIE_BYTES: usize = 32 << 20;
 /// Well above any GPU's L2 cache.
 const VRAM_BYTES: u64 = 256 << 20;
 /// An idle GPU and its PCIe link run at lower clocks, and get this long to wake.
-const PATIENCE: Duration = Duration::from_millis(60);
+const WARM_UP: Duration = Duration::from_millis(60);
 
 /// Bytes a second from pinned RAM to the GPU.
 pub fn pcie_rate(context: &Arc<Context>) -> Result<f64> {
@@ -26,7 +26,7 @@ pub fn vram_rate(context: &Arc<Context>) -> Result<f64> {
 
 fn best_rate(context: &Arc<Context>, to: u64, from: u64, bytes: usize) -> Result<f64> {
     let (stream, begun, mut rates) = (Stream::new(context)?, Instant::now(), Vec::new());
-    while rates.len() < 2 || begun.elapsed() < PATIENCE {
+    while rates.len() < 2 || begun.elapsed() < WARM_UP {
         let start = Instant::now();
         stream.copy(to, from, bytes)?;
         stream.synchronize()?;

@@ -22,8 +22,10 @@ impl Model {
         let unscaled = self.unscaled_rope;
         let context = unscaled.context as f64 * factor;
         if !(factor >= 1.0 && context <= MAX_CONTEXT as f64) {
-            let most = MAX_CONTEXT / unscaled.context;
-            return Err(Error::Unsupported(format!("--rope-scale: expected 1 to {most}, got {factor}")));
+            let max_factor = MAX_CONTEXT / unscaled.context;
+            return Err(Error::Unsupported(format!(
+                "--rope-scale: expected 1 to {max_factor}, got {factor}"
+            )));
         }
         let program = Arc::make_mut(&mut self.program);
         for attention in program.attentions_mut() {

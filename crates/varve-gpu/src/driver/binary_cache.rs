@@ -19,7 +19,7 @@ const MAGIC: [u8; 4] = *b"VRKC";
 pub(super) const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Debug)]
-pub(super) struct Cache {
+pub(super) struct BinaryCache {
     folder: PathBuf,
     warned: Once,
 }
@@ -49,7 +49,7 @@ fn describe(file: &DirEntry) -> Option<(SystemTime, u64)> {
     (start == MAGIC).then_some((found.modified().ok()?, found.len()))
 }
 
-impl Cache {
+impl BinaryCache {
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, warned: Once::new() }
     }
@@ -121,7 +121,7 @@ mod tests {
     #[test]
     fn a_damaged_entry_is_a_miss_until_rewritten() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path().join("kernels"));
+        let cache = BinaryCache::new(folder.path().join("kernels"));
         assert_eq!(cache.get("a"), None);
         cache.put("a", IMAGE);
         let entry = fs::read(cache.folder.join("a")).unwrap();
@@ -138,7 +138,7 @@ mod tests {
     #[cfg(unix)]
     fn an_entry_that_cannot_be_read_is_neither_replaced_nor_pruned() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path().into());
+        let cache = BinaryCache::new(folder.path().into());
         let key = key(["a"]);
         // A PCIe link to itself cannot be read, even by root.
         let entry = folder.path().join(&key);
@@ -152,7 +152,7 @@ mod tests {
     #[test]
     fn an_unwritable_folder_keeps_nothing() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let cache = Cache::new(file.path().join("kernels"));
+        let cache = BinaryCache::new(file.path().join("kernels"));
         cache.put("a", IMAGE);
         assert_eq!(cache.get("a"), None);
     }
@@ -160,7 +160,8 @@ mod tests {
     #[test]
     fn the_least_recently_used_entries_go_first() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, keys) = (Cache::new(folder.path().into()), ["a", "b", "c", "d"].map(|name| key([name])));
+        let (cache, keys) =
+            (BinaryCache::new(folder.path().into()), ["a", "b", "c", "d"].map(|name| key([name])));
         for (day, key) in (1..).zip(&keys) {
             cache.put(key, IMAGE);
             let entry = File::options().write(true).open(cache.folder.join(key)).unwrap();
@@ -179,7 +180,7 @@ mod tests {
     #[test]
     fn only_its_own_files_count_and_are_removed() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, own) = (Cache::new(folder.path().into()), key(["own"]));
+        let (cache, own) = (BinaryCache::new(folder.path().into()), key(["own"]));
         let path = |name: &str| folder.path().join(name);
         cache.put(&own, IMAGE);
         let abandoned = path(&format!("{own}.1-0.part"));
@@ -198,7 +199,7 @@ mod tests {
     fn several_users_at_once_get_an_image_or_a_miss_and_keep_the_bound() {
         let folder = tempfile::tempdir().unwrap();
         let work = |user: usize| {
-            let cache = Cache::new(folder.path().into());
+            let cache = BinaryCache::new(folder.path().into());
             for round in 0..10 {
                 let key = key([((user + round) % 5).to_string().as_str()]);
                 cache.write(&key, IMAGE).unwrap();

@@ -8,12 +8,12 @@ use varve_device::{DeviceError, KV_GROUP, hadamard};
 
 use super::row_mut;
 use crate::Isa;
-use crate::arena::{Lazy, StateMemory};
+use crate::arena::{LazyZeroed, StateMemory};
 use crate::kernels::attention::{Cells, HEAD_ALIGNMENT, Score, row_bytes};
 
 /// For each head, pages of `page_entries` vectors. An entry is a token or a block of a sequence.
-pub(super) struct Cache {
-    heads: Lazy,
+pub(super) struct PagedCache {
+    heads: LazyZeroed,
     pages: usize,
     page_entries: usize,
     /// The head size with its padding, which stays zero.
@@ -24,7 +24,7 @@ pub(super) struct Cache {
 /// One thread's buffers for scoring a cache.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Search {
+pub(super) struct ScoreScratch {
     /// The chosen rows of the cache.
     pub cells: Vec<u32>,
     /// `[query][padded number of cells]`.
@@ -32,7 +32,7 @@ pub(super) struct Search {
     pub order: Vec<u64>,
 }
 
-impl Cache {
+impl PagedCache {
     pub fn new(
         heads: usize,
         head_size: usize,
@@ -47,7 +47,7 @@ impl Cache {
         let width = head_size.next_multiple_of(HEAD_ALIGNMENT);
         let heads =
             memory.reserve::<u8>("the KV cache", heads, &[pages, page_entries, row_bytes(width, bits)])?;
-        Ok(Cache { heads, pages, page_entries, width, bits })
+        Ok(PagedCache { heads, pages, page_entries, width, bits })
     }
 
     /// Each head's part of a page.
@@ -94,11 +94,11 @@ impl Cache {
         Cells { cache: self.heads.part(head), bits: self.bits, width: self.width, rows }
     }
 
-    /// Scores the search's cells for each of the padded `queries`, and returns the length of a row of scores.
-    pub fn score(&self, head: usize, queries: &[f32], search: &mut Search) -> usize {
-        let keys = self.cells(head, &search.cells);
-        search.scores.resize(queries.len() / self.width * keys.padded_count(), 0.0);
-        Isa::best().run(Score { keys, queries, scores: &mut search.scores });
+    /// Scores the scratch's cells for each of the padded `queries`, and returns the length of a row of scores.
+    pub fn score(&self, head: usize, queries: &[f32], scratch: &mut ScoreScratch) -> usize {
+        let keys = self.cells(head, &scratch.cells);
+        scratch.scores.resize(queries.len() / self.width * keys.padded_count(), 0.0);
+        Isa::best().run(Score { keys, queries, scores: &mut scratch.scores });
         keys.padded_count()
     }
 }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 const MAX_ENTRIES: usize = 1024;
 
 /// Keeps the values that were used last within a size. The very last stays whatever its size.
-pub struct Recent<T, K = [u8; 32]> {
+pub struct SizedLru<T, K = [u8; 32]> {
     /// Key, bytes and value, the last used first.
     entries: VecDeque<(K, usize, Arc<T>)>,
     max_bytes: usize,
 }
 
-impl<T, K: PartialEq> Recent<T, K> {
+impl<T, K: PartialEq> SizedLru<T, K> {
     /// Starts empty.
     pub fn new(max_bytes: usize) -> Self {
-        Recent { entries: VecDeque::new(), max_bytes }
+        SizedLru { entries: VecDeque::new(), max_bytes }
     }
 
     /// Counts as a use.
@@ -44,8 +44,8 @@ mod tests {
 
     #[test]
     fn the_value_unused_longest_goes_first_and_the_last_one_always_stays() {
-        let mut recent = Recent::new(10);
-        let held = |recent: &mut Recent<u8>| [1, 2, 3, 4].map(|key| recent.get([key; 32]).is_some());
+        let mut recent = SizedLru::new(10);
+        let held = |recent: &mut SizedLru<u8>| [1, 2, 3, 4].map(|key| recent.get([key; 32]).is_some());
         recent.insert([1; 32], 4, 1);
         recent.insert([2; 32], 4, 2);
         assert_eq!(recent.get([1; 32]).as_deref(), Some(&1));
