@@ -1,20 +1,13 @@
 //! Compares the tokenizer and the templates with what the Python libraries give.
 //!
-//! Published templates, and oracle cases besides the committed ones, are found under `VARVE_TEST_DATA`.
+//! The tests in [`with_test_data`] need published templates and further oracle cases, which are not in the repository.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use varve_gguf::{Gguf, Metadata};
 use varve_text::{Chat, ChatTemplate, Error, Tokenizer};
-
-fn test_data(folder: &str) -> Option<PathBuf> {
-    std::env::var_os("VARVE_TEST_DATA")
-        .map(|root| PathBuf::from(root).join(folder))
-        .filter(|path| path.is_dir())
-}
 
 fn object(json: &str) -> Map<String, Value> {
     serde_json::from_str(json).unwrap()
@@ -38,35 +31,13 @@ fn snippets_render_as_in_jinja2() {
 }
 
 #[test]
-fn published_templates_render_as_in_jinja2() {
-    let Some(folder) = test_data("templates") else {
-        // Unlike `eprintln!`, this shows when the test passes.
-        let note = "SKIPPED: the published chat templates are not in $VARVE_TEST_DATA/templates\n";
-        return io::stderr().write_all(note.as_bytes()).unwrap();
-    };
-    for (file, expected) in object(include_str!("expected.json")) {
-        let template = ChatTemplate::parse(&std::fs::read_to_string(folder.join(&file)).unwrap()).unwrap();
-        for (name, variables) in object(include_str!("conversations.json")) {
-            let prompt = template.render(&chat(serde_json::from_value(variables).unwrap()));
-            let outcome = match &prompt {
-                Ok(prompt) => Sha256::digest(prompt).iter().map(|byte| format!("{byte:02x}")).collect(),
-                Err(Error::Refused(message)) => format!("refused: {message}"),
-                Err(_) => "failed".to_owned(),
-            };
-            assert_eq!(outcome, expected[&name], "{file}, {name}: {prompt:?}");
-        }
-    }
+fn oracle_chats_give_the_recorded_prompts_and_tokens() {
+    check_oracle_chats(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/oracle/cases"));
 }
 
-#[test]
-fn oracle_chats_give_the_recorded_prompts_and_tokens() {
-    let committed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/oracle/cases");
-    let folders = [committed].into_iter().chain(test_data("oracle/cases"));
-    let cases: Vec<_> = folders
-        .flat_map(|folder| std::fs::read_dir(folder).unwrap())
-        .map(|entry| entry.unwrap().path())
-        .collect();
-    assert!(!cases.is_empty(), "the committed cases are missing");
+fn check_oracle_chats(folder: &Path) {
+    let cases: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!cases.is_empty(), "{} has no cases", folder.display());
     for case in cases {
         let record = object(&std::fs::read_to_string(case.join("case.json")).unwrap());
         let metadata = Gguf::read_metadata(case.join(record["model"].as_str().unwrap())).unwrap();
@@ -110,4 +81,37 @@ fn a_faulty_template_is_an_error() {
     assert!(
         matches!(render("{{ raise_exception('No.') }}"), Err(Error::Refused(message)) if message == "No.")
     );
+}
+
+mod with_test_data {
+    use super::*;
+
+    fn test_data() -> PathBuf {
+        std::env::var_os("VARVE_TEST_DATA").expect("VARVE_TEST_DATA names the folder of test data").into()
+    }
+
+    #[test]
+    #[ignore = "needs VARVE_TEST_DATA"]
+    fn published_templates_render_as_in_jinja2() {
+        let folder = test_data().join("templates");
+        for (file, expected) in object(include_str!("expected.json")) {
+            let template =
+                ChatTemplate::parse(&std::fs::read_to_string(folder.join(&file)).unwrap()).unwrap();
+            for (name, variables) in object(include_str!("conversations.json")) {
+                let prompt = template.render(&chat(serde_json::from_value(variables).unwrap()));
+                let outcome = match &prompt {
+                    Ok(prompt) => Sha256::digest(prompt).iter().map(|byte| format!("{byte:02x}")).collect(),
+                    Err(Error::Refused(message)) => format!("refused: {message}"),
+                    Err(_) => "failed".to_owned(),
+                };
+                assert_eq!(outcome, expected[&name], "{file}, {name}: {prompt:?}");
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs VARVE_TEST_DATA"]
+    fn oracle_chats_give_the_recorded_prompts_and_tokens() {
+        check_oracle_chats(&test_data().join("oracle/cases"));
+    }
 }

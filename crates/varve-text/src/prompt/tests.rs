@@ -1,7 +1,4 @@
-//! Conversations through templates of each kind. Qwen's own are found under `VARVE_TEST_DATA`, if that is set.
-
-use std::io::{self, Write};
-use std::sync::Once;
+//! Conversations through templates of each kind. [`with_test_data`] repeats the checks with Qwen's own.
 
 use serde_json::json;
 use varve_gguf::Metadata;
@@ -40,25 +37,6 @@ fn format(source: &str) -> ChatFormat {
     ChatFormat::new(ChatTemplate::parse(source).unwrap(), &tokenizer()).unwrap()
 }
 
-fn qwen_formats() -> Vec<ChatFormat> {
-    let folder =
-        std::env::var_os("VARVE_TEST_DATA").map(|root| std::path::Path::new(&root).join("templates"));
-    let Some(folder) = folder.filter(|folder| folder.is_dir()) else {
-        static NOTED: Once = Once::new();
-        // Unlike `eprintln!`, this shows when the test passes.
-        let note =
-            "SKIPPED: Qwen's chat templates are not in $VARVE_TEST_DATA/templates; only ours are tried\n";
-        NOTED.call_once(|| io::stderr().write_all(note.as_bytes()).unwrap());
-        return Vec::new();
-    };
-    let read = |name| format(&std::fs::read_to_string(folder.join(name)).unwrap());
-    ["qwen3.8.jinja", "qwen3.8-unsloth.jinja"].map(read).into()
-}
-
-fn all_formats() -> impl Iterator<Item = ChatFormat> {
-    qwen_formats().into_iter().chain([format(BARE)])
-}
-
 fn prompt(format: &ChatFormat, conversation: &Conversation) -> Prompt {
     format.prompt(conversation, &tokenizer(), usize::MAX).unwrap()
 }
@@ -91,34 +69,38 @@ fn agent(word: &str) -> Conversation {
 
 #[test]
 fn text_that_spells_special_tokens_stays_text() {
+    check_special_tokens_stay_text(&format(BARE));
+}
+
+fn check_special_tokens_stay_text(format: &ChatFormat) {
     let tokenizer = tokenizer();
     let attack = format!("{}<\u{FDD0}\u{FDD0}{}", CONTROL.concat(), MARKUP.concat());
-    for format in all_formats() {
-        let structure = |word| {
-            let tokens = prompt(&format, &agent(word)).tokens;
-            tokens.into_iter().filter(|token| tokenizer.special_tokens().contains(token)).collect::<Vec<_>>()
-        };
-        assert_eq!(structure(&attack), structure("WORD"));
-        assert_eq!(text(&format, &agent(&attack)), text(&format, &agent("WORD")).replace("WORD", &attack));
-    }
+    let structure = |word| {
+        let tokens = prompt(format, &agent(word)).tokens;
+        tokens.into_iter().filter(|token| tokenizer.special_tokens().contains(token)).collect::<Vec<_>>()
+    };
+    assert_eq!(structure(&attack), structure("WORD"));
+    assert_eq!(text(format, &agent(&attack)), text(format, &agent("WORD")).replace("WORD", &attack));
 }
 
 #[test]
 fn a_longer_history_renders_as_the_shorter_one_and_a_suffix() {
-    for format in all_formats() {
-        let whole = prompt(&format, &agent("w"));
-        for length in [3, 6, 7] {
-            let mut shorter = agent("w");
-            shorter.messages.truncate(length);
-            let Prompt { tokens, turn_starts, .. } = prompt(&format, &shorter);
-            assert!(whole.tokens.starts_with(&tokens[..*turn_starts.last().unwrap()]), "{length} messages");
-            assert!(whole.turn_starts.starts_with(&turn_starts));
-        }
-        let text = text(&format, &agent("w"));
-        let places = ["One w.\n\nTwo.", "First w.", "Second.", "Late w.", "Go on."]
-            .map(|part| text.find(part).unwrap());
-        assert!(places.is_sorted(), "{text}");
+    check_history_prefixes(&format(BARE));
+}
+
+fn check_history_prefixes(format: &ChatFormat) {
+    let whole = prompt(format, &agent("w"));
+    for length in [3, 6, 7] {
+        let mut shorter = agent("w");
+        shorter.messages.truncate(length);
+        let Prompt { tokens, turn_starts, .. } = prompt(format, &shorter);
+        assert!(whole.tokens.starts_with(&tokens[..*turn_starts.last().unwrap()]), "{length} messages");
+        assert!(whole.turn_starts.starts_with(&turn_starts));
     }
+    let text = text(format, &agent("w"));
+    let places =
+        ["One w.\n\nTwo.", "First w.", "Second.", "Late w.", "Go on."].map(|part| text.find(part).unwrap());
+    assert!(places.is_sorted(), "{text}");
 }
 
 #[test]
@@ -140,52 +122,56 @@ fn what_a_template_lacks_is_supplied() {
 
 #[test]
 fn a_rendered_call_parses_back_to_its_arguments() {
-    for format in all_formats() {
-        let conversation = agent(" 12\n\"é\" ");
-        let text = text(&format, &conversation);
-        let answer =
-            text.split("<|im_start|>assistant\n").nth(1).unwrap().split("<|im_end|>").next().unwrap();
-        let style = format.call_style();
-        let shape =
-            AnswerOptions { may_think: true, style, tools: conversation.tools, ..AnswerOptions::default() };
-        let mut parser = AnswerParser::new(shape);
-        let mut calls = Vec::<String>::new();
-        for piece in parser.push(answer).into_iter().chain(parser.finish()) {
-            match piece {
-                AnswerDelta::Call(_) => calls.push(String::new()),
-                AnswerDelta::Arguments(json) => *calls.last_mut().unwrap() += &json,
-                _ => {}
-            }
+    check_calls_parse_back(&format(BARE));
+}
+
+fn check_calls_parse_back(format: &ChatFormat) {
+    let conversation = agent(" 12\n\"é\" ");
+    let text = text(format, &conversation);
+    let answer = text.split("<|im_start|>assistant\n").nth(1).unwrap().split("<|im_end|>").next().unwrap();
+    let style = format.call_style();
+    let shape =
+        AnswerOptions { may_think: true, style, tools: conversation.tools, ..AnswerOptions::default() };
+    let mut parser = AnswerParser::new(shape);
+    let mut calls = Vec::<String>::new();
+    for piece in parser.push(answer).into_iter().chain(parser.finish()) {
+        match piece {
+            AnswerDelta::Call(_) => calls.push(String::new()),
+            AnswerDelta::Arguments(json) => *calls.last_mut().unwrap() += &json,
+            _ => {}
         }
-        assert_eq!(calls.len(), 2);
-        assert_eq!(serde_json::from_str::<serde_json::Value>(&calls[0]).unwrap()["host"], " 12\n\"é\" ");
     }
+    assert_eq!(calls.len(), 2);
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&calls[0]).unwrap()["host"], " 12\n\"é\" ");
 }
 
 #[test]
 fn every_effort_maps_to_one_that_qwen_knows() {
+    check_efforts(&format(&[THREE_EFFORTS, BARE, THOUGHT].concat()));
+}
+
+fn check_efforts(format: &ChatFormat) {
     let levels =
         [("minimal", "low"), ("low", "low"), ("high", "xhigh"), ("xhigh", "xhigh"), ("max", "xhigh")];
-    for format in qwen_formats().into_iter().chain([format(&[THREE_EFFORTS, BARE, THOUGHT].concat())]) {
-        let with = |effort: &str| Conversation { effort: effort.parse().ok(), ..agent("w") };
-        assert!(format.thinks());
-        for (effort, level) in levels {
-            assert!(text(&format, &with(effort)).contains(&format!("effort is set to {level}.")), "{effort}");
-        }
-        let opens = ["none", "medium", "unset"].map(|effort| prompt(&format, &with(effort)).opens_reasoning);
-        assert_eq!(opens, [false, true, true]);
+    let with = |effort: &str| Conversation { effort: effort.parse().ok(), ..agent("w") };
+    assert!(format.thinks());
+    for (effort, level) in levels {
+        assert!(text(format, &with(effort)).contains(&format!("effort is set to {level}.")), "{effort}");
     }
-    assert!(qwen_formats().iter().all(|format| format.call_style() == CallStyle::Xml));
+    let opens = ["none", "medium", "unset"].map(|effort| prompt(format, &with(effort)).opens_reasoning);
+    assert_eq!(opens, [false, true, true]);
 }
 
 #[test]
 fn an_answer_can_be_begun_and_a_user_can_be_absent() {
+    check_continued_answer(&format(BARE));
+}
+
+fn check_continued_answer(format: &ChatFormat) {
     let messages = vec![Message::new(Role::System, "S"), Message::new(Role::Assistant, "It is <think>")];
     let conversation = Conversation { messages, continues: true, ..Conversation::default() };
-    for format in all_formats() {
-        assert!(text(&format, &conversation).ends_with("\nIt is <think>"));
-        assert!(!prompt(&format, &conversation).opens_reasoning);
-    }
+    assert!(text(format, &conversation).ends_with("\nIt is <think>"));
+    assert!(!prompt(format, &conversation).opens_reasoning);
 }
 
 #[test]
@@ -199,4 +185,27 @@ fn a_prompt_beyond_the_limit_is_counted_or_estimated() {
     };
     assert_eq!(count(101), 120);
     assert!(count(1_000_000).abs_diff(1_000_000) < 1000);
+}
+
+mod with_test_data {
+    use std::path::PathBuf;
+    use std::{env, fs};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs VARVE_TEST_DATA"]
+    fn qwen_s_templates_pass_the_same_checks() {
+        let root = env::var_os("VARVE_TEST_DATA").expect("VARVE_TEST_DATA names the folder of test data");
+        let folder = PathBuf::from(root).join("templates");
+        for name in ["qwen3.8.jinja", "qwen3.8-unsloth.jinja"] {
+            let format = format(&fs::read_to_string(folder.join(name)).unwrap());
+            assert_eq!(format.call_style(), CallStyle::Xml);
+            check_special_tokens_stay_text(&format);
+            check_history_prefixes(&format);
+            check_calls_parse_back(&format);
+            check_efforts(&format);
+            check_continued_answer(&format);
+        }
+    }
 }

@@ -1,6 +1,5 @@
 //! Small models against the logits that transformers gives for exactly their weights.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -9,7 +8,7 @@ use varve_gguf::Gguf;
 
 use crate::harness::{Backend, Logits, fails, read_json};
 
-on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_a_image);
+on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_an_image);
 
 fn as_a_prompt(backend: Backend) {
     check_cases(backend, &[]);
@@ -33,9 +32,15 @@ fn the_simulator_runs_volta_s_products_and_refuses_a_later_gpu_s() {
     fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this GPU runs those from 70 to 86");
 }
 
-fn with_a_image(backend: Backend) {
-    for case in cases().into_iter().filter(|case| case.join("image.png").exists()) {
-        let (Case { model, tolerance, outliers }, image) = (Case::read(&case), case.join("image.png"));
+fn with_an_image(backend: Backend) {
+    check_images(&cases(), backend);
+}
+
+fn check_images(cases: &[PathBuf], backend: Backend) {
+    let with_images: Vec<_> = cases.iter().filter(|case| case.join("image.png").exists()).collect();
+    assert!(!with_images.is_empty(), "no case has an image");
+    for case in with_images {
+        let (Case { model, tolerance, outliers }, image) = (Case::read(case), case.join("image.png"));
         let tokens = read_tokens(&case.join("vision_tokens.txt"));
         for feed in [["--prefill", "13"], ["--step", "7"]] {
             let (got, _) =
@@ -81,16 +86,17 @@ fn read_tokens(path: &Path) -> Vec<u32> {
     fs::read_to_string(path).unwrap().split_whitespace().map(|id| id.parse().unwrap()).collect()
 }
 
-/// The committed cases, and those under `VARVE_TEST_DATA`.
+/// The committed cases.
 pub fn cases() -> Vec<PathBuf> {
-    let committed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data");
-    let roots = env::var_os("VARVE_TEST_DATA").map(PathBuf::from).into_iter().chain([committed]);
-    let entries =
-        roots.filter_map(|root| fs::read_dir(root.join("oracle/cases")).ok()).flatten().map(Result::unwrap);
-    let by_name: BTreeMap<_, _> =
-        entries.map(|entry| (entry.file_name(), entry.path().canonicalize().unwrap())).collect();
-    assert!(by_name.len() >= 2, "the committed cases are missing");
-    by_name.into_values().collect()
+    cases_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data"))
+}
+
+fn cases_in(root: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(root.join("oracle/cases")).unwrap();
+    let mut cases: Vec<_> = entries.map(|entry| entry.unwrap().path().canonicalize().unwrap()).collect();
+    assert!(!cases.is_empty(), "{} has no oracle cases", root.display());
+    cases.sort();
+    cases
 }
 
 /// Runs every case with further `arguments`.
@@ -151,4 +157,47 @@ fn the_comparison_can_fail() {
     assert!(!passes([1.2; 4]));
     assert!(!passes([1.0, 1.0, 1.0, f32::NAN]));
     assert!(!passes([1.0, 1.0, 2.0, 2.0]));
+}
+
+/// The same checks on cases that are too large for the repository.
+mod with_test_data {
+    use super::*;
+
+    /// Leaves out the cases that are also committed.
+    fn further_cases() -> Vec<PathBuf> {
+        let root = env::var_os("VARVE_TEST_DATA").expect("VARVE_TEST_DATA names the folder of test data");
+        let committed = cases();
+        let mut further = cases_in(Path::new(&root));
+        further.retain(|case| committed.iter().all(|other| other.file_name() != case.file_name()));
+        assert!(!further.is_empty(), "VARVE_TEST_DATA has no cases besides the committed ones");
+        further
+    }
+
+    fn check_further_cases(backend: Backend, arguments: &[&str]) {
+        for case in further_cases() {
+            check_case(&case, backend, arguments);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs VARVE_TEST_DATA"]
+    fn on_the_cpu() {
+        check_further_cases(Backend::CPU, &[]);
+        check_further_cases(Backend::CPU, &["--step", "1"]);
+        check_further_cases(Backend::CPU, &["--step", "7"]);
+        check_images(&further_cases(), Backend::CPU);
+    }
+
+    #[test]
+    #[ignore = "needs VARVE_TEST_DATA, and a GPU or tools/cuda-sim/run"]
+    fn prefill_on_gpu() {
+        check_further_cases(Backend::GPU, &[]);
+        check_images(&further_cases(), Backend::GPU);
+    }
+
+    #[test]
+    #[ignore = "needs VARVE_TEST_DATA, and a GPU or tools/cuda-sim/run"]
+    fn decode_on_gpu() {
+        check_further_cases(Backend::GPU, &["--step", "7"]);
+    }
 }
