@@ -46,14 +46,15 @@ pub enum Error {
 }
 
 /// What a decoded image is cached under.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CacheKey {
     owner: usize,
     file_hash: [u8; 32],
 }
 
 impl CacheKey {
-    /// Owners share nothing, since a quick answer would tell one of them that another has sent the same file.
+    /// Different owners never share an entry, because a quick answer would tell one that another has sent the same
+    /// file.
     pub fn new(owner: usize, file: &[u8]) -> Self {
         CacheKey { owner, file_hash: Sha256::digest(file).into() }
     }
@@ -63,7 +64,7 @@ impl CacheKey {
 pub struct Reader {
     cell_side: usize,
     tokens: RangeInclusive<usize>,
-    /// By their files' hashes: a client sends all its images again with every turn.
+    /// Decoded images by the hash of their file, because a client sends all its images again with every turn.
     recent: Mutex<SizedLru<Image, CacheKey>>,
 }
 
@@ -101,7 +102,8 @@ impl Reader {
         }
         let check = || if is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
         let opened = EncodedImage::new(file)?;
-        let (grid, size) = (self.grid_for(&opened), opened.size());
+        let grid = self.grid_for(&opened);
+        let size = opened.size();
         let wanted = [grid.columns, grid.rows].map(|cells| cells * self.cell_side);
         let rgb = opened.into_rgb(&check)?;
         let image = Image::new(grid, resize::bicubic(rgb, size, wanted, &check)?);

@@ -1,40 +1,48 @@
-//! A few large values, kept by the hash of what they were made from.
+//! An LRU cache that is bounded by the bytes of its values.
 
-use std::collections::VecDeque;
+use std::hash::Hash;
+use std::num::NonZero;
 use std::sync::Arc;
 
-/// Far more than the images of a few conversations, and few enough to search.
-const MAX_ENTRIES: usize = 1024;
+use lru::LruCache;
 
-/// Keeps the values that were used last within a size. The very last stays whatever its size.
+/// Bounds the bookkeeping when values are tiny. It is far more than the images of a few conversations.
+const MAX_ENTRIES: NonZero<usize> = NonZero::new(1024).unwrap();
+
+struct Entry<T> {
+    value: Arc<T>,
+    bytes: usize,
+}
+
+/// Keeps the most recently used values that fit in a number of bytes. The newest value stays even if it is larger.
 pub struct SizedLru<T, K = [u8; 32]> {
-    /// Key, bytes and value, the last used first.
-    entries: VecDeque<(K, usize, Arc<T>)>,
+    entries: LruCache<K, Entry<T>>,
     max_bytes: usize,
 }
 
-impl<T, K: PartialEq> SizedLru<T, K> {
-    /// Starts empty.
+impl<T, K: Hash + Eq> SizedLru<T, K> {
+    /// Creates an empty cache.
     pub fn new(max_bytes: usize) -> Self {
-        SizedLru { entries: VecDeque::new(), max_bytes }
+        SizedLru { entries: LruCache::new(MAX_ENTRIES), max_bytes }
     }
 
-    /// Counts as a use.
+    /// Returns the value, and marks it as the most recently used.
     pub fn get(&mut self, key: K) -> Option<Arc<T>> {
-        let entry = self.entries.remove(self.entries.iter().position(|entry| entry.0 == key)?)?;
-        Some(Arc::clone(&self.entries.push_front_mut(entry).2))
+        self.entries.get(&key).map(|entry| Arc::clone(&entry.value))
     }
 
-    /// Adds a value that takes `bytes`, and gives it back.
+    /// Adds a value that takes `bytes`, evicts others until all fit, and returns the value.
     pub fn insert(&mut self, key: K, bytes: usize, value: T) -> Arc<T> {
-        let (value, mut total) = (Arc::new(value), bytes);
-        self.entries.truncate(MAX_ENTRIES - 1);
-        self.entries.retain(|entry| {
-            total += entry.1;
-            total <= self.max_bytes
-        });
-        self.entries.push_front((key, bytes, Arc::clone(&value)));
+        let value = Arc::new(value);
+        self.entries.put(key, Entry { value: Arc::clone(&value), bytes });
+        while self.entries.len() > 1 && self.total_bytes() > self.max_bytes {
+            self.entries.pop_lru();
+        }
         value
+    }
+
+    fn total_bytes(&self) -> usize {
+        self.entries.iter().map(|(_, entry)| entry.bytes).sum()
     }
 }
 
