@@ -47,7 +47,8 @@ fn converse(model: &Model, folder: &Path, lengths: &[usize]) -> usize {
 fn save(model: Model) -> Saved {
     let folder = scratch("conversation");
     converse(&model, &folder, &[20, 66]);
-    let (mut key, mut files) = (0, Files::new());
+let mut key = 0;
+let mut files = Files::new();
     for path in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
         let (stem, extension) = path.file_name().unwrap().to_str().unwrap().split_once('.').unwrap();
         let Some(numbers) = stem.split_once('-') else { continue };

@@ -132,7 +132,8 @@ fn altered(data: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let mut metadata = gguf.metadata().clone();
     let mut infos: Vec<_> = gguf.tensors().iter().map(|tensor| tensor.info.clone()).collect();
     let (key, value) = rng.choice(gguf.metadata().iter())?;
-    let (mut value, tensor) = (value.clone(), rng.choice(0..infos.len())?);
+let mut value = value.clone();
+let tensor = rng.choice(0..infos.len())?;
     match (rng.u8(..8), &mut value) {
         (0, _) => drop(metadata.remove(key)),
         (1, _) => drop(infos.remove(tensor)),

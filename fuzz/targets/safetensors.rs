@@ -29,8 +29,8 @@ static VALID: LazyLock<Value> = LazyLock::new(|| {
     files["table"]["model.embed_tokens.weight"]["dtype"] = "F16".into();
     files["config.json"]["rope_parameters"] = json!({"rope_type": "default"});
     files["tokenizer_config.json"]["bos_token"] = json!({"content": "a"});
-    let (tokenizer, digits) =
-        (&mut files["tokenizer.json"], json!({"type": "Digits", "individual_digits": true}));
+let tokenizer = &mut files["tokenizer.json"];
+let digits = json!({"type": "Digits", "individual_digits": true});
     tokenizer["pre_tokenizer"] = json!({"pretokenizers": [digits, tokenizer["pre_tokenizer"]]});
     tokenizer["model"]["vocab"]["abb"] = 5.into();
     tokenizer["model"]["merges"] = json!([["a", "b"], "ab b"]);

@@ -54,7 +54,8 @@ fuzz_target!(init: sow("tool_calls", seeds()), |data: &[u8]| {
     let tool = Tool { name: "f".into(), parameters: schema.parse().unwrap_or_default(), ..Tool::default() };
     let [is_finished, may_think, starts_thinking, is_forced, calls_only_first, only_own_opener] =
         std::array::from_fn(|bit| switches >> bit & 1 == 1);
-    let (style, tools) = (STYLES[usize::from(form % 3)], vec![tool, Tool::free_text("free".into(), "".into())]);
+    let style = STYLES[usize::from(form % 3)];
+    let tools = vec![tool, Tool::free_text("free".into(), "".into())];
     let shape = AnswerOptions { starts_thinking, may_think, is_forced, calls_only_first, only_own_opener, style, tools };
 
     let answer: Vec<char> = answer.chars().collect();

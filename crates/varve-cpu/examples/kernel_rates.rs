@@ -44,14 +44,16 @@ impl Store {
             .map(|(format, rows, columns)| random_blocks(format, rows * columns, 1, 0.02))
             .concat();
         self.memory.chunks_exact_mut(expert.len()).for_each(|copy| copy.copy_from_slice(&expert));
-        (self.expert_bytes, self.next) = (expert.len(), 0);
+        self.expert_bytes = expert.len();
+        self.next = 0;
     }
 
     /// The median time in seconds of one expert with `rows` uses.
     fn time(&mut self, pool: &Arc<Pool>, isa: Isa, rows: usize) -> f64 {
         let mut runner = ExpertRunner::with_isa(pool.clone(), isa);
         let uses: Vec<_> = (0..rows as u32).map(|row| ExpertUse { row, out: row }).collect();
-        let (x, mut out) = (random_values(rows * HIDDEN, 2, 1.0), vec![0.0; rows * HIDDEN]);
+        let x = random_values(rows * HIDDEN, 2, 1.0);
+        let mut out = vec![0.0; rows * HIDDEN];
         let _hot = pool.keep_hot();
         median_time(|| {
             let mut rest = &self.memory[self.next * self.expert_bytes..];
@@ -67,7 +69,8 @@ impl Store {
 }
 
 fn print_rates(store: &mut Store, formats: &[Format]) -> std::io::Result<()> {
-    let (pool, mut isas) = (Arc::new(Pool::new(1)?), Isa::supported());
+    let pool = Arc::new(Pool::new(1)?);
+    let mut isas = Isa::supported();
     // The portable kernels are so slow that they are timed only where there are no others.
     if isas.len() > 1 {
         isas.remove(0);
@@ -125,7 +128,8 @@ fn dispatch_time(pool: &Pool) -> f64 {
 }
 
 fn median_time(mut work: impl FnMut()) -> f64 {
-    let (begun, mut times) = (Instant::now(), Vec::new());
+    let begun = Instant::now();
+    let mut times = Vec::new();
     while times.len() < 3 || begun.elapsed() < SAMPLE_TIME {
         let start = Instant::now();
         work();

@@ -28,7 +28,8 @@ impl Arena {
     }
 }
 
-/// Hands out the arrays of a stage's state. The planner's figure comes from the same calls, made while only counting.
+/// Allocates the arrays of a stage's state. The planner's estimate comes from the same calls, made on a
+/// [`counting`](Self::counting) instance, so the two cannot disagree.
 pub(crate) struct StateMemory<'a> {
     pub spec: &'a StageSpec,
     /// The sum over the arrays so far.
@@ -41,7 +42,7 @@ impl<'a> StateMemory<'a> {
         StateMemory { spec, bytes: 0, is_counting: false }
     }
 
-    /// Its arrays have no memory, and must not be read or written.
+    /// Only adds up the sizes. The arrays that it returns have no memory, and must not be read or written.
     pub fn counting(spec: &'a StageSpec) -> Self {
         StateMemory { spec, bytes: 0, is_counting: true }
     }
@@ -71,7 +72,7 @@ pub(crate) struct LazyZeroed {
 }
 
 impl LazyZeroed {
-    /// The bytes of one of the `count` equal pieces of each part.
+    /// Divides each part into `count` equal pieces, and returns piece `index` of every part.
     pub fn piece_of_each(&mut self, index: usize, count: usize) -> impl Iterator<Item = &mut [u8]> {
         let bytes = self.part_bytes / count;
         self.map.chunks_exact_mut(self.part_bytes).map(move |part| &mut part[index * bytes..][..bytes])

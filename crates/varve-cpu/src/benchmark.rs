@@ -13,15 +13,16 @@ use crate::{ExpertJob, ExpertRunner, ExpertUse, Pool};
 /// Above the last-level cache of a desktop, so that everything is read from RAM.
 const MEMORY_BYTES: usize = 256 << 20;
 const TASK_BYTES: usize = 1 << 20;
-/// The expert that is timed.
+/// The shape of the expert that is timed.
 const HIDDEN: usize = 2048;
 const WIDTH: usize = 512;
-/// The best of so many times counts, since other programs only ever add to one.
+/// The best of this many runs counts, because other programs can only slow a run down.
 const TRIES: usize = 3;
 
-/// Memory whose bytes are harmless weights in every format.
+/// Benchmarks the CPU on a buffer whose bytes are finite, normal weights in every format.
 pub struct Probe {
     memory: MmapMut,
+    /// Where the next matrix starts in `memory`. It moves on, so that no weights come from a CPU cache.
     next: usize,
     pool: Pool,
     one_core: ExpertRunner,
@@ -30,7 +31,8 @@ pub struct Probe {
 impl Probe {
     /// For a pool of `threads` threads.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let (mut memory, pool) = (MmapMut::map_anon(MEMORY_BYTES)?, Pool::new(threads)?);
+        let mut memory = MmapMut::map_anon(MEMORY_BYTES)?;
+        let pool = Pool::new(threads)?;
         varve_os::prefer_huge_pages(&mut memory);
         crate::spread_over_nodes(&mut memory);
         // As the upper byte of any float, these give neither a subnormal nor an infinity.
@@ -55,13 +57,17 @@ impl Probe {
     pub fn core_rate(&mut self, format: Format, rows: usize) -> f64 {
         let bytes = HIDDEN * WIDTH / format.block_values() * format.block_bytes();
         let uses: Vec<_> = (0..rows as u32).map(|row| ExpertUse { row, out: row }).collect();
-        let (x, mut out) = (vec![0.01; rows * HIDDEN], vec![0.0; rows * HIDDEN]);
+        let x = vec![0.01; rows * HIDDEN];
+        let mut out = vec![0.0; rows * HIDDEN];
         let seconds = best_seconds(|| {
-            let [gate, up, down] =
-                [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)].map(|(rows, columns)| {
-                    self.next = bytes + if self.next + bytes > MEMORY_BYTES { 0 } else { self.next };
-                    MatrixView { format, rows, columns, bytes: &self.memory[self.next - bytes..self.next] }
-                });
+            let mut next_matrix = |rows, columns| {
+                let start = if self.next + bytes > MEMORY_BYTES { 0 } else { self.next };
+                self.next = start + bytes;
+                MatrixView { format, rows, columns, bytes: &self.memory[start..start + bytes] }
+            };
+            let gate = next_matrix(WIDTH, HIDDEN);
+            let up = next_matrix(WIDTH, HIDDEN);
+            let down = next_matrix(HIDDEN, WIDTH);
             self.one_core.run(&[ExpertJob { gate, up, down, uses: &uses }], &x, &mut out);
         });
         (3 * HIDDEN * WIDTH * rows) as f64 / seconds

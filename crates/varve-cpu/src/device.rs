@@ -25,7 +25,7 @@ pub struct CpuDevice {
     states: Vec<LayerState>,
     saved_layout: Vec<LayerLayout>,
     drafts: OpenDrafts,
-    /// Present with a draft head.
+    /// The inputs of the draft head, if the stage has one.
     residuals: Option<Residuals>,
     context: Context,
     /// The residual, and what passes between the parts of a block.
@@ -70,9 +70,12 @@ impl CpuDevice {
         })
     }
 
+    /// Applies the logged updates of a slot's first `accepted` draft tokens to each DeltaNet state.
     fn accept_drafts(&mut self, slot: usize, accepted: usize) {
-        let layers = self.program.layers[self.spec.layers.clone()].iter().zip(&mut self.states);
-        for (layer, state) in layers.filter(|_| accepted > 0) {
+        if accepted == 0 {
+            return;
+        }
+        for (layer, state) in self.program.layers[self.spec.layers.clone()].iter().zip(&mut self.states) {
             if let Some((op, state)) = layer.delta_net().zip(state.delta_net.as_mut()) {
                 state.accept(&self.context.pool, op, slot, accepted);
             }
@@ -96,7 +99,8 @@ fn prefill_part(step: &Step) -> Step {
 impl Device for CpuDevice {
     fn run(&mut self, step: &Step) -> Result<StepOutput, DeviceError> {
         let CpuDevice { program, spec, states, .. } = self;
-        let (hidden, width) = (program.hidden, program.residual_width());
+        let hidden = program.hidden;
+        let width = program.residual_width();
         let input_width = if spec.layers.start == 0 { hidden } else { width };
         let ngram_width = match states.iter().any(|state| state.ngram.is_some()) {
             true => program.ngram_table.as_ref().map_or(0, NgramTable::width),
@@ -151,12 +155,14 @@ impl Device for CpuDevice {
         if let (Some(draft), Some(residuals)) = (&program.draft, residuals) {
             norm_for_draft_head(context, draft, &program.head.norm, residual);
             residuals.keep(step, residual);
+            // Prefill also fills the draft head's KV cache, which needs only the blocks up to its attention.
             let prefill = prefill_part(step);
             if prefill.rows() > 0 {
                 let residual = &mut residual[(step.rows() - prefill.rows()) * width..];
                 context.begin_step();
                 merge(context, draft, &step.next_embeddings, residual);
-                let (values, streams) = (prefill.rows() * hidden, prefill.rows() * program.streams);
+                let values = prefill.rows() * hidden;
+                let streams = prefill.rows() * program.streams;
                 let stream_weights = &mut weights[..streams];
                 let mut rows =
                     StepBuffers { residual, x: &mut x[..values], y: &mut y[..values], stream_weights };

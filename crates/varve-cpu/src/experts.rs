@@ -81,7 +81,8 @@ impl ExpertRunner {
         // SAFETY: each job's rows end where the next one's start.
         unsafe { self.multiplier.run(jobs.len(), widen) };
 
-        let (hidden, out) = (&*hidden, Disjoint::new(out));
+        let hidden = &*hidden;
+        let out = Disjoint::new(out);
         let narrow = |index: usize| Product {
             weights: jobs[index].down,
             gate: None,
@@ -98,7 +99,8 @@ impl ExpertRunner {
 
     fn check(&mut self, jobs: &[ExpertJob], inputs: usize, outputs: usize) {
         let Some(first) = jobs.first() else { return };
-        let (input_width, output_width) = (first.up.columns, first.down.rows);
+        let input_width = first.up.columns;
+        let output_width = first.down.rows;
         self.is_written.clear();
         self.is_written.resize(outputs / output_width, false);
         for ExpertJob { gate, up, down, uses } in jobs {

@@ -15,7 +15,7 @@ pub(crate) struct StepBuffers<'a> {
     pub residual: &'a mut [f32],
     /// A block's input.
     pub x: &'a mut [f32],
-    /// Its result.
+    /// The block's result.
     pub y: &'a mut [f32],
     /// The factor on that result for each stream.
     pub stream_weights: &'a mut [f32],

@@ -1,8 +1,10 @@
-//! Matrix products spread over the pool.
+//! Matrix products, spread over the thread pool.
 //!
-//! A task is a few panels of weights times a batch of activation rows. Each thread quantizes the batch that
-//! it works on for itself and keeps it for its next task: that costs less than a pass of its own followed by a
-//! barrier, and leaves the activations in the cache that needs them.
+//! A *panel* is [`PANEL_ROWS`] weight rows, and a *band* is several panels that one kernel call streams through. A task
+//! multiplies a few panels by a batch of activation rows.
+//!
+//! Each thread quantizes its batch for itself, and keeps it for its next task. That costs less than a separate pass
+//! followed by a barrier, and leaves the activations in the cache of the core that needs them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,10 +23,10 @@ use crate::{ExpertUse, Isa, Pool};
 /// The most activation rows that share one decoding of the weights; they stay in the second-level cache.
 const BATCH_ROWS: usize = 64;
 
-/// Bytes of weights that make a task worth claiming: about half a microsecond of reading.
+/// The least weights in a task, so that taking it from the queue is worth while: about half a microsecond of reading.
 const TASK_BYTES: usize = 8 << 10;
 
-/// Bytes of weights in a band, so that each lane's stream runs through several pages.
+/// Bytes of weights in a band. Each SIMD lane then reads several pages in order, which suits the hardware prefetcher.
 const BAND_BYTES: usize = 128 << 10;
 
 /// Bands shrink until each thread has this many, so that the threads finish together.
@@ -83,7 +85,8 @@ pub(crate) struct Multiplier {
     isa: Isa,
     batches: Vec<Batch>,
     threads: Vec<Scratch>,
-    /// Counts the calls, since the same address may hold other activations in the next.
+    /// Counts the calls of `run`. Quantized activations are valid only within one call, because the same buffer may
+    /// hold other values in the next.
     call: u64,
 }
 
@@ -121,7 +124,9 @@ impl Multiplier {
     pub unsafe fn run<'a>(&mut self, count: usize, product: impl Fn(usize) -> Product<'a> + Sync) {
         let tasks = self.plan(count, &product);
         self.call += 1;
-        let (isa, call, batches) = (self.isa, self.call, &self.batches);
+        let isa = self.isa;
+        let call = self.call;
+        let batches = &self.batches;
         self.pool.run_with(&mut self.threads, tasks, |task, scratch| {
             let index = batches.partition_point(|batch| batch.first_task <= task) - 1;
             let batch = &batches[index];
@@ -140,7 +145,7 @@ impl Multiplier {
                     // SAFETY: output rows do not overlap, and one task alone has this panel of this row.
                     unsafe { this.out.part(start, rows.len()) }
                 };
-                // The results go to as many cache lines as there are rows, which no hardware prefetcher follows.
+                // Each row's results go to another cache line, in a pattern that no hardware prefetcher follows.
                 batch.rows.clone().for_each(|row| prefetch(out(row).as_ptr().cast(), 1));
                 let sums = scratch.multiply(isa, &this, rows.clone(), upcoming);
                 let parts = batch.rows.clone().flat_map(|row| out(row).chunks_mut(PANEL_ROWS));
@@ -227,7 +232,7 @@ struct Inputs {
 }
 
 impl Scratch {
-    /// Turns to a batch, keeping the quantized activations if it has the same ones as the last.
+    /// Switches to a batch. The quantized activations are kept if the previous batch had the same rows.
     fn select(&mut self, call: u64, batch: usize, product: &Product, rows: Range<usize>) {
         let inputs = &mut self.inputs;
         if inputs.batch == (call, batch) {
@@ -242,7 +247,8 @@ impl Scratch {
             inputs.layouts.clear();
             inputs.packed.clear();
         }
-        (inputs.batch, inputs.source) = ((call, batch), source);
+        inputs.batch = (call, batch);
+        inputs.source = source;
     }
 
     /// The results of one of the [`pieces`], for each row of the batch and each of its panels.
@@ -281,7 +287,9 @@ impl Inputs {
         x: &[f32],
         sums: &mut Vec<PanelSums>,
     ) {
-        let (panel, columns, inputs) = (panel_of(matrix, rows), matrix.columns, self.rows.len());
+        let panel = panel_of(matrix, rows);
+        let columns = matrix.columns;
+        let inputs = self.rows.len();
         sums.clear();
         sums.resize(panel.rows.div_ceil(PANEL_ROWS) * inputs, PanelSums::default());
         if let Some(kernel) = isa.packed_kernel()
@@ -292,7 +300,8 @@ impl Inputs {
                 pack_inputs(x, columns, &self.rows, &mut self.packed);
             }
             self.packed_panel.resize(columns.max(self.packed_panel.len()), PanelSums::default());
-            let (x, packed) = (&self.packed, &mut self.packed_panel);
+            let x = &self.packed;
+            let packed = &mut self.packed_panel;
             return kernel(PackedProduct { weights: panel, upcoming, x, packed, sums });
         }
         let Some(kernel) = QuantizedKernel::of(panel.format) else {

@@ -1,8 +1,8 @@
-//! The worker threads.
+//! A pool of pinned worker threads.
 //!
-//! A job is a number of tasks. Each thread starts on its own contiguous share, so that it streams through
-//! memory and can prefetch, and then takes what is left of the others' shares. The caller waits only for
-//! threads that have joined the job: one that is asleep or descheduled costs its help and nothing more.
+//! A job is a number of tasks. Each thread starts on its own contiguous share, so that it streams through memory and
+//! can prefetch, and then steals what is left of the others' shares. The caller waits only for threads that have joined
+//! the job, so a thread that is asleep or descheduled never holds a job up.
 
 #[cfg(all(test, loom))]
 mod models;
@@ -25,10 +25,11 @@ use varve_os::{move_off, pin_to};
 use crate::disjoint::Disjoint;
 use crate::topology::{Topology, parallelism};
 
-/// How long a worker looks for another job before it sleeps, unless the pool is kept hot. A model has no clock.
+/// How long a worker spins for another job before it sleeps, unless the pool is kept hot. Under loom it is zero,
+/// because loom does not model time.
 const LINGER: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 200 });
 
-/// Polls between two offers of the processor to other threads: some tens of microseconds.
+/// How often a thread polls before it yields the processor. That takes some tens of microseconds.
 const POLLS_PER_YIELD: u32 = 1024;
 
 /// Threads that run the tasks of one job at a time. Callers on several threads take turns.
@@ -76,7 +77,7 @@ struct JobState {
 
 struct Shared {
     job_state: Padded<JobState>,
-    /// ThreadState 0 is the caller's.
+    /// Index 0 is the calling thread, and the rest are the workers.
     thread_states: Vec<Padded<ThreadState>>,
     polls_per_yield: u32,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -99,7 +100,8 @@ impl Pool {
         let pinned = processors.into_iter().take(threads).skip(1).collect();
         let mut pool = Pool { shared, workers: Vec::new(), pinned, turn: Mutex::new(()) };
         for thread_index in 1..threads {
-            let (shared, processor) = (pool.shared.clone(), pool.pinned.get(thread_index - 1).copied());
+            let shared = pool.shared.clone();
+            let processor = pool.pinned.get(thread_index - 1).copied();
             pool.workers.push(thread::Builder::new().name(format!("varve-cpu-{thread_index}")).spawn(
                 move || {
                     if let Some(processor) = processor {
@@ -158,7 +160,8 @@ impl Pool {
             return (0..job.tasks).for_each(|task| (job.work)(task, 0));
         }
         let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let (shared, job_state) = (&*self.shared, &self.shared.job_state.0);
+        let shared = &*self.shared;
+        let job_state = &self.shared.job_state.0;
         for state in &shared.thread_states {
             state.0.taken.store(0, Relaxed);
         }
@@ -180,7 +183,8 @@ impl Pool {
     }
 
     fn wake(&self) {
-        // A worker counts itself a sleeper and then looks for a reason to stay up; this thread does the reverse.
+        // A worker increments `sleepers` and then checks for a job. This thread publishes the job and then checks
+        // `sleepers`. With a fence in between on both sides, at least one of them sees the other's write.
         fence(SeqCst);
         if self.shared.job_state.0.sleepers.load(Relaxed) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
@@ -189,9 +193,10 @@ impl Pool {
 }
 
 impl Shared {
-    /// A worker's life.
+    /// A worker's main loop.
     fn serve(&self, thread_index: usize) {
-        let (job_state, joined) = (&self.job_state.0, &self.thread_states[thread_index].0.joined);
+        let job_state = &self.job_state.0;
+        let joined = &self.thread_states[thread_index].0.joined;
         let mut done = 0;
         while self.wait_for_job(done) {
             // The caller closes the job and then reads `joined`; this thread does the reverse. With a fence
@@ -249,9 +254,10 @@ impl Shared {
         let threads = self.thread_states.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for owner in (thread_index..threads).chain(0..thread_index) {
-                let [first, end] = [owner, owner + 1].map(|border| (job.tasks * border).div_ceil(threads));
+                let first = (job.tasks * owner).div_ceil(threads);
+                let end = (job.tasks * (owner + 1)).div_ceil(threads);
                 let taken = &self.thread_states[owner].0.taken;
-                // Looking first keeps the line of a finished share from bouncing between the threads.
+                // Reading before the `fetch_add` keeps a finished share's cache line from bouncing between cores.
                 while first + taken.load(Relaxed) < end {
                     let task = first + taken.fetch_add(1, Relaxed);
                     if task < end {
@@ -315,7 +321,8 @@ mod tests {
         while pool.shared.job_state.0.sleepers.load(SeqCst) < 2 {
             thread::sleep(LINGER);
         }
-        let (everyone, mut tasks_run) = (Barrier::new(3), [0; 3]);
+        let everyone = Barrier::new(3);
+        let mut tasks_run = [0; 3];
         pool.run_with(&mut tasks_run, 3, |_, count| {
             everyone.wait();
             *count += 1;

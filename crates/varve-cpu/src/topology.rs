@@ -26,16 +26,17 @@ impl Topology {
     fn of(allowed: impl IntoIterator<Item = Processor>) -> Topology {
         let (mut cores, mut turns, mut order) = (HashSet::new(), BTreeMap::<_, usize>::new(), Vec::new());
         for Processor { number, core, node } in allowed {
-            let is_second = !cores.insert(core);
-            let turn = turns.entry((is_second, node)).or_default();
-            order.push((is_second, *turn, number));
+            // Sorting by this key puts SMT siblings last, and alternates between the nodes.
+            let is_sibling = !cores.insert(core);
+            let turn = turns.entry((is_sibling, node)).or_default();
+            order.push((is_sibling, *turn, number));
             *turn += 1;
         }
         order.sort_unstable();
         Topology {
             processors: order.into_iter().map(|(.., processor)| processor).collect(),
             cores: cores.len(),
-            nodes: turns.into_keys().filter(|(is_second, _)| !is_second).map(|(_, node)| node).collect(),
+            nodes: turns.into_keys().filter(|(is_sibling, _)| !is_sibling).map(|(_, node)| node).collect(),
         }
     }
 }
@@ -48,8 +49,8 @@ pub fn numa_nodes() -> usize {
     TOPOLOGY.nodes.len().max(1)
 }
 
-/// Deals the pages of fresh, page-aligned memory to the NUMA nodes in turn, so that reading it uses every socket's
-/// channels. A refusal costs only speed, so it is not reported.
+/// Interleaves the pages of fresh, page-aligned memory over the NUMA nodes, so that reading it uses every socket's
+/// memory channels. A refusal costs only speed, so it is not reported.
 pub fn spread_over_nodes(memory: &mut [u8]) {
     if numa_nodes() > 1 {
         varve_os::interleave(memory, &TOPOLOGY.nodes);

@@ -25,9 +25,10 @@ pub(crate) struct Encoding<'a> {
 
 impl Encoding<'_> {
     pub fn run(mut self) -> Vec<f32> {
-        let (encoder, patches) = (self.encoder, self.patches());
+        let encoder = self.encoder;
+        let patches = self.patches();
         let mut residual = self.embed();
-        let mut add = |encoding: &mut Self, linear: &Linear, x: &[f32], norm: &LayerNorm| {
+        let mut add_and_norm = |encoding: &mut Self, linear: &Linear, x: &[f32], norm: &LayerNorm| {
             let mut sums = encoding.apply(linear, x, |_| ());
             add_scaled(&mut residual, 1.0, &sums);
             encoding.pool.for_each_chunk(&mut sums, encoder.width, |patch, normed| {
@@ -43,16 +44,19 @@ impl Encoding<'_> {
         };
         let angles: Vec<_> =
             (0..patches).flat_map(|patch| angles(encoder, self.image.grid(), patch)).collect();
-        // Each part's result is added as the next part reads the residual.
-        let (mut last, mut x) = (&encoder.patch, self.cut());
+        // `add_and_norm` applies the last linear layer of one sublayer, and the norm of the next. `pending` is the
+        // linear layer that it has yet to apply: first the patch embedding, and then each block's `down`.
+        let mut pending = &encoder.patch;
+        let mut x = self.cut();
         for block in &encoder.blocks {
-            x = add(&mut self, last, &x, &block.attention_norm);
+            x = add_and_norm(&mut self, pending, &x, &block.attention_norm);
             x = self.apply(&block.qkv, &x, |_| ());
             x = self.attend(&mut x, &angles);
-            x = add(&mut self, &block.output, &x, &block.mlp_norm);
-            (last, x) = (&block.down, self.apply(&block.up, &x, gelu_tanh));
+            x = add_and_norm(&mut self, &block.output, &x, &block.mlp_norm);
+            x = self.apply(&block.up, &x, gelu_tanh);
+            pending = &block.down;
         }
-        x = add(&mut self, last, &x, &encoder.norm);
+        x = add_and_norm(&mut self, pending, &x, &encoder.norm);
         x = self.apply(&encoder.merge_in, &x, gelu);
         self.apply(&encoder.merge_out, &x, |_| ())
     }
@@ -74,13 +78,17 @@ impl Encoding<'_> {
 
     /// Each patch's normalized pixels.
     fn cut(&self) -> Vec<f32> {
-        let (encoder, image, side) = (self.encoder, self.image, self.encoder.patch_side);
+        let encoder = self.encoder;
+        let image = self.image;
+        let side = self.encoder.patch_side;
         let line = image.grid().columns * encoder.cell_side();
         let mut pixels = vec![0.0; image.rgb().len()];
         self.pool.for_each_chunk(&mut pixels, 3 * side * side, |patch, values| {
             let [top, left] = VisionEncoder::place_of(image.grid(), patch).map(|place| place * side);
             for (at, value) in values.iter_mut().enumerate() {
-                let (channel, y, x) = (at / (side * side), at / side % side, at % side);
+                let channel = at / (side * side);
+                let y = at / side % side;
+                let x = at % side;
                 let byte = image.rgb()[3 * ((top + y) * line + left + x) + channel];
                 *value = f32::from(byte).mul_add(encoder.pixel_scale[channel], encoder.pixel_offset[channel]);
             }
@@ -90,7 +98,9 @@ impl Encoding<'_> {
 
     /// Each patch's position embedding.
     fn embed(&self) -> Vec<f32> {
-        let (encoder, grid, side) = (self.encoder, self.image.grid(), self.encoder.position_side);
+        let encoder = self.encoder;
+        let grid = self.image.grid();
+        let side = self.encoder.position_side;
         let neighbours = |place: usize, cells: usize| {
             let at = (place * (side - 1)) as f32 / (2 * cells - 1) as f32;
             [(at as usize, 1.0 - at.fract()), ((at as usize + 1).min(side - 1), at.fract())]
@@ -107,15 +117,19 @@ impl Encoding<'_> {
         embeddings
     }
 
-    /// Turns the queries and keys in `qkv`, and lets every patch attend to all.
+    /// Applies RoPE to the queries and keys in `qkv`, and computes attention without a mask.
     fn attend(&self, qkv: &mut [f32], angles: &[(f32, f32)]) -> Vec<f32> {
-        let (pool, patches, VisionEncoder { width, heads, .. }) = (self.pool, self.patches(), self.encoder);
-        let (width, heads, size) = (*width, *heads, self.encoder.head_size());
+        let pool = self.pool;
+        let patches = self.patches();
+        let VisionEncoder { width, heads, .. } = *self.encoder;
+        let size = self.encoder.head_size();
         pool.for_each_chunk(qkv, 3 * width, |patch, qkv| {
             for head in qkv[..2 * width].chunks_exact_mut(size) {
                 let (low, high) = head.split_at_mut(size / 2);
                 for ((a, b), (sin, cos)) in low.iter_mut().zip(high).zip(row(angles, patch, size / 2)) {
-                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                    let rotated_a = *a * cos - *b * sin;
+                    *b = *b * cos + *a * sin;
+                    *a = rotated_a;
                 }
             }
         });
@@ -137,9 +151,11 @@ impl Encoding<'_> {
         let mut out = vec![0.0; patches * width];
         let parts = Disjoint::new(&mut out);
         let mut arenas: Vec<Arena> = (0..pool.threads()).map(|_| Arena::default()).collect();
-        let (batches, stride) = (patches.div_ceil(QUERY_BATCH), patches.next_multiple_of(CELL_BATCH));
+        let batches = patches.div_ceil(QUERY_BATCH);
+        let stride = patches.next_multiple_of(CELL_BATCH);
         pool.run_with(&mut arenas, heads * batches, |task, arena| {
-            let (head, first) = (task / batches, task % batches * QUERY_BATCH);
+            let head = task / batches;
+            let first = task % batches * QUERY_BATCH;
             let count = QUERY_BATCH.min(patches - first);
             let [queries, scores, attended] = arena.take([count * padded, count * stride, count * padded]);
             for (patch, query) in (first..).zip(queries.chunks_exact_mut(padded)) {

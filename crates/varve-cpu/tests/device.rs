@@ -54,7 +54,8 @@ fn through(stages: &mut [CpuDevice], mut step: Step) -> Vec<LogitsResult> {
     let mut logits_results = Vec::new();
     for stage in stages {
         let output = stage.run(&step).unwrap();
-        (step.input, logits_results) = (output.residual, output.logits_results);
+        step.input = output.residual;
+        logits_results = output.logits_results;
     }
     logits_results
 }

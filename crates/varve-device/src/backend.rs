@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::{Attention, Device, DeviceError, ExpertHost, Footprint, PrefillScratch, Program, StageSpec};
 
-/// Runs stages on one kind of hardware. Only `probe`, `sensors` and `open` touch the machine, so
-/// the planner can also ask about a PC that is only described.
+/// Runs stages on one kind of hardware. Only `probe`, `sensors` and `open` touch the machine, so the planner can also
+/// plan for hardware that is not installed.
 pub trait Backend: Send + Sync {
     /// The devices of this kind in the machine.
     fn probe(&self) -> Result<Vec<DeviceInfo>, DeviceError>;
@@ -24,7 +24,7 @@ pub trait Backend: Send + Sync {
     /// The memory that a stage needs, or why it cannot run here.
     fn footprint(&self, stage: StageShape) -> Result<Footprint, DeviceError>;
 
-    /// The same part of the [`Footprint`] by itself, which is much quicker to find.
+    /// Returns [`Footprint::prefill_scratch`] alone, which is much quicker to compute than the whole footprint.
     fn prefill_scratch(&self, stage: StageShape) -> PrefillScratch;
 
     /// Allocates what the footprint states, and loads the stage.
@@ -55,11 +55,11 @@ pub struct Sensors {
     pub watts_limit: Option<f64>,
     /// The core's temperature.
     pub celsius: Option<u32>,
-    /// Whether it has lowered its clocks to cool down.
+    /// Whether it is thermally throttled.
     pub is_too_hot: bool,
 }
 
-/// What a back end can do about experts that its device does not hold. All zero for one that has no expert cache.
+/// The limits of a back end's expert cache. They are all zero for a back end that has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capabilities {
     /// The most experts that it can prefetch for a layer.
@@ -75,7 +75,7 @@ pub struct Capabilities {
 pub struct StageShape<'a> {
     /// The whole model.
     pub program: &'a Arc<Program>,
-    /// The stage's layers, and its room for sequences.
+    /// The stage's layers and buffer sizes.
     pub spec: &'a StageSpec,
     /// If the KV cache is streamed from RAM, the cells that each sparse-attention layer keeps on the device.
     pub resident_cells: Option<usize>,
@@ -103,7 +103,7 @@ pub struct ExpertCacheSpec {
     pub prefetch: usize,
 }
 
-/// Gets the name of a task of loading, and its work done and in all.
+/// A callback for the progress of loading. Its arguments are the task's name, the work done, and the total work.
 pub type Progress<'a> = &'a (dyn Fn(&'static str, u64, u64) + Sync);
 
 /// Where and how a stage is opened.
@@ -117,6 +117,6 @@ pub struct StageSetup<'a> {
     pub expert_cache: ExpertCacheSpec,
     /// Loads the experts that stay in RAM. That can take minutes, so a back end calls it after its own checks.
     pub load_experts: &'a dyn Fn() -> Result<Arc<dyn ExpertHost>, DeviceError>,
-    /// Is told how far loading has come.
+    /// Receives the progress of loading.
     pub progress: Progress<'a>,
 }

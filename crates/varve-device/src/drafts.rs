@@ -1,4 +1,4 @@
-//! What back ends share about drafts.
+//! The parts of speculative decoding that all back ends share.
 
 use std::ops::Range;
 
@@ -14,10 +14,10 @@ pub enum DraftVocabulary {
 }
 
 impl DraftVocabulary {
-    /// A vocabulary starts with its most frequent tokens, and so many cover English and code.
+    /// A BPE vocabulary starts with its most frequent tokens, and this many cover English and code.
     pub const COMMON_TOKENS: usize = 1 << 16;
 
-    /// The head of a pass, which shares the model's output matrix.
+    /// The output head that drafts use: the draft head's norm, and the first rows of the model's output matrix.
     pub fn head(self, program: &Program, draft: &DraftHead) -> Head {
         let Head { output, scale, .. } = &program.head;
         let rows = if self == Self::Common { output.rows.min(Self::COMMON_TOKENS) } else { output.rows };
@@ -25,26 +25,29 @@ impl DraftVocabulary {
     }
 }
 
-/// For each slot, the tokens that were drafts in its last run. A state that cannot be rewound stops before them
-/// and logs their updates, and applies the accepted ones when the sequence goes on.
+/// For each sequence slot, the draft tokens of its last step, which are not yet known to be accepted.
+///
+/// A recurrent state cannot be rolled back. So a back end stores the state as it was before the drafts, logs their
+/// updates, and applies the accepted ones when the sequence continues.
 #[derive(Clone, Debug)]
 pub struct OpenDrafts(Vec<Range<usize>>);
 
 impl OpenDrafts {
-    /// For a stage with so many slots.
+    /// Starts with no drafts in any of `sequences` slots.
     pub fn new(sequences: usize) -> Self {
         OpenDrafts(vec![0..0; sequences])
     }
 
-    /// Fixes a slot's length at `tokens`, and returns how many logged updates that accepts.
+    /// Takes the sequence's final length, forgets its drafts, and returns how many of them were accepted.
     pub fn settle(&mut self, slot: usize, tokens: usize) -> usize {
         let drafts = std::mem::take(&mut self.0[slot]);
         tokens.saturating_sub(drafts.start).min(drafts.len())
     }
 
-    /// Settles the slot at the run's start, and takes note of the run's own drafts.
+    /// Records the run's drafts, and returns how many drafts of the sequence's previous run were accepted.
     pub fn begin(&mut self, run: &Run) -> usize {
-        let (accepted, end) = (self.settle(run.slot, run.start), run.start + run.rows);
+        let accepted = self.settle(run.slot, run.start);
+        let end = run.start + run.rows;
         self.0[run.slot] = end - run.drafts..end;
         accepted
     }

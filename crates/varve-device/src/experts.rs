@@ -12,19 +12,20 @@ pub struct ExpertLayout {
     pub up: usize,
     /// Where the down matrix starts.
     pub down: usize,
-    /// The whole, padding included.
+    /// The size of the expert, padding included.
     pub bytes: usize,
 }
 
 impl ExpertLayout {
-    /// Each matrix starts on a boundary of this many bytes, which suits cache lines and PCIe link transfers.
+    /// Each matrix starts on a boundary of this many bytes, which suits cache lines and PCIe transfers.
     pub const ALIGNMENT: usize = 128;
 
     /// The layout of every expert in a layer.
     pub fn of(moe: &Moe) -> Self {
-        let [gate, up, down] =
-            [&moe.gate, &moe.up, &moe.down].map(|part| part.expert_bytes().next_multiple_of(Self::ALIGNMENT));
-        ExpertLayout { up: gate, down: gate + up, bytes: gate + up + down }
+        let padded_bytes = |matrix: &Experts| matrix.expert_bytes().next_multiple_of(Self::ALIGNMENT);
+        let up = padded_bytes(&moe.gate);
+        let down = up + padded_bytes(&moe.up);
+        ExpertLayout { up, down, bytes: down + padded_bytes(&moe.down) }
     }
 
     /// Gate, up and down, each with its offset.
@@ -33,8 +34,8 @@ impl ExpertLayout {
     }
 }
 
-/// The order in which a stage's cache takes experts: each set's hottest, then each set's second, and so on. An entry
-/// is a set, and a rank within it.
+/// The order in which a stage's cache is filled: the most used expert of each set, then the second of each set, and so
+/// on. Each entry is a set and a rank in [`ExpertHost::hottest_first`].
 pub fn slot_order(program: &Program, layers: &Range<usize>) -> Vec<(ExpertSetId, usize)> {
     let sizes: Vec<_> =
         program.expert_sets(layers).into_iter().map(|set| (set, program.expert_set(set).experts())).collect();
@@ -69,7 +70,7 @@ pub trait ExpertHost: Send + Sync {
     /// A set's experts from the most used to the least. The cache starts with the first ones.
     fn hottest_first(&self, set: ExpertSetId) -> Vec<usize>;
 
-    /// Fills `out` with some experts, each in its [`ExpertLayout`], wherever they live.
+    /// Fills `out` with some experts, each in its [`ExpertLayout`], from RAM or from the model file.
     fn read(&self, set: ExpertSetId, experts: &[usize], out: &mut [u8]) -> io::Result<()>;
 
     /// Computes the unweighted outputs on the CPU. Misses of one expert are next to each other, and miss `i`

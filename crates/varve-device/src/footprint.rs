@@ -14,7 +14,7 @@ pub struct Footprint {
     pub overhead_bytes: u64,
     /// An allowance for the driver, for the stage's code and for rounding allocations up.
     pub driver_base_bytes: u64,
-    /// A further one for the stage's graphs, which grow with its layers.
+    /// An allowance for the stage's CUDA graphs, which grow with its layers.
     pub driver_graph_bytes: u64,
     /// What the longest prefill chunk borrows from the expert cache.
     pub prefill_scratch: PrefillScratch,
@@ -24,7 +24,7 @@ pub struct Footprint {
     pub host_vision_encoder_bytes: u64,
     /// Kernels that run one after the other in a decode step of one row.
     pub launches: usize,
-    /// Where each slot of a full expert cache ends, in [`slot_order`](crate::slot_order).
+    /// The byte offset at which each slot ends, if the cache holds every expert in [`slot_order`](crate::slot_order).
     pub slot_ends: Vec<u64>,
 }
 
@@ -38,7 +38,7 @@ impl Footprint {
             + self.driver_graph_bytes
     }
 
-    /// The stage's routed experts.
+    /// The number of routed experts in the stage.
     pub fn experts(&self) -> usize {
         self.slot_ends.len()
     }
@@ -48,7 +48,7 @@ impl Footprint {
         self.slot_ends[..count.min(self.experts())].last().copied().unwrap_or(0)
     }
 
-    /// The room that experts of `expert_bytes` take in the arena. Kernels may read a little past the last one.
+    /// The arena that holds `expert_bytes` of experts. It is padded, because kernels may read past the last expert.
     pub fn arena_bytes(expert_bytes: u64) -> u64 {
         let alignment = ALLOCATION_ALIGNMENT as u64;
         expert_bytes.next_multiple_of(alignment) + alignment
@@ -73,17 +73,17 @@ pub struct PrefillScratch {
     pub activations: u64,
     /// For the ring through which uncached experts stream.
     pub ring: u64,
-    /// What the largest image takes in place of both.
+    /// For the vision encoder on the largest image. It never runs beside a chunk, so it reuses the same memory.
     pub image: u64,
 }
 
 impl PrefillScratch {
-    /// The bytes for a stage whose cache does not hold every expert.
+    /// The scratch of a stage that must stream some experts over PCIe.
     pub fn with_streaming(self) -> u64 {
         self.image.max(self.activations + self.ring)
     }
 
-    /// The bytes for a stage whose cache does.
+    /// The scratch of a stage whose cache holds every expert.
     pub fn without_streaming(self) -> u64 {
         self.image.max(self.activations)
     }

@@ -1,9 +1,11 @@
-//! Names for the three things that a layer uses. They are separate types because layers may share weights and
-//! experts, as in a model that runs some layers several times, while each run keeps a state of its own.
+//! Ids for the three things that a layer uses: weights, experts and state.
+//!
+//! They are separate types because a looped model runs the same layers several times. Those runs share their weights
+//! and experts, but each has its own state.
 
 use crate::Matrix;
 
-/// Equal for two weights only if they are the same memory, so that a device holds them once.
+/// Identifies a weight by the memory that it lies in, so that a device uploads a shared weight only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WeightId {
     storage: usize,

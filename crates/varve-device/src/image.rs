@@ -4,7 +4,7 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
-/// The size of an image in cells, each of which becomes one token.
+/// The size of an image in cells. A cell is 2 × 2 patches of the vision encoder, and becomes one token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     /// Cells from top to bottom.

@@ -4,17 +4,18 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use std::fmt;
 use std::str::FromStr;
 
-/// Values of a head that share a scale, and that are rotated together before they are cut to 4 bits.
+/// The values of a head that share a quantization scale.
 pub const KV_GROUP: usize = 32;
 
 /// The precision of cached keys and values.
 ///
-/// With 8 bits a group is `d · code`, where `d` is its largest magnitude over 127. With 4 bits it is first turned
-/// by [`hadamard`], which spreads outliers, and `d` is its value of largest magnitude over -8. `d` is an f16.
-/// A 4-bit key goes through [`mix_groups`] before that, and so does its query.
+/// A quantized value is `d · code`, with an f16 scale `d` for each group. With 8 bits, `d` is the group's largest
+/// magnitude divided by 127. With 4 bits, the group is first rotated by [`hadamard`], which spreads outliers, and `d`
+/// is its value of largest magnitude divided by -8. A 4-bit key goes through [`mix_groups`] before that, and so does
+/// its query.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum KvFormat {
-    /// Halves.
+    /// 16-bit floats.
     #[default]
     Fp16,
     /// 8.5 bits a value.
@@ -59,16 +60,18 @@ impl FromStr for KvFormat {
     }
 }
 
-/// Turns each group of [`KV_GROUP`] values by the orthonormal Hadamard matrix, which is its own inverse.
+/// Rotates each group of [`KV_GROUP`] values by the orthonormal Hadamard matrix, which is its own inverse.
 pub fn hadamard(values: &mut [f32]) {
     for group in values.as_chunks_mut::<KV_GROUP>().0 {
-        [1, 2, 4, 8, 16].into_iter().for_each(|distance| butterflies(group, distance, 1.0));
+        for distance in [1, 2, 4, 8, 16] {
+            butterflies(group, distance, 1.0);
+        }
         group.iter_mut().for_each(|value| *value *= (KV_GROUP as f32).sqrt().recip());
     }
 }
 
-/// Widens [`hadamard`] to the largest power of two that divides the head's size. A key's outliers lie in a few
-/// channels, and would otherwise stay in their own groups.
+/// Extends [`hadamard`] across groups, up to the largest power of two that divides the head's size. A key's outliers
+/// lie in a few channels, and would otherwise stay in their own groups.
 pub fn mix_groups(head: &mut [f32]) {
     for power in KV_GROUP.ilog2()..head.len().trailing_zeros() {
         butterflies(head, 1 << power, FRAC_1_SQRT_2);
@@ -78,7 +81,12 @@ pub fn mix_groups(head: &mut [f32]) {
 fn butterflies(values: &mut [f32], distance: usize, factor: f32) {
     for block in values.chunks_exact_mut(2 * distance) {
         let (low, high) = block.split_at_mut(distance);
-        low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = ((*a + *b) * factor, (*a - *b) * factor));
+        for (a, b) in low.iter_mut().zip(high) {
+            let sum = *a + *b;
+            let difference = *a - *b;
+            *a = sum * factor;
+            *b = difference * factor;
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 mod backend;
 mod device;
 mod drafts;
+mod error;
 mod experts;
 mod footprint;
 mod ids;
@@ -15,10 +16,12 @@ mod kv;
 pub mod mailbox;
 mod matrix;
 mod ops;
+mod profile;
 mod program;
 mod residency;
 mod rope;
 mod saved_layout;
+mod stage_spec;
 mod stats;
 mod step;
 mod vision_encoder;
@@ -26,8 +29,9 @@ mod vision_encoder;
 pub use backend::{
     Backend, Capabilities, DeviceInfo, ExpertCacheSpec, Progress, Sensors, StageSetup, StageShape,
 };
-pub use device::{Device, DeviceError, KernelTime, PAGE_TOKENS, StageSpec, Stored};
+pub use device::{Device, Stored};
 pub use drafts::{DraftVocabulary, OpenDrafts};
+pub use error::DeviceError;
 pub use experts::{ExpertHost, ExpertLayout, ExpertMiss, slot_order};
 pub use footprint::{ALLOCATION_ALIGNMENT, Footprint, PrefillScratch};
 pub use ids::{ExpertSetId, StateId, WeightId};
@@ -35,12 +39,14 @@ pub use image::{Grid, Image};
 pub use kv::{KV_GROUP, KvFormat, hadamard, mix_groups};
 pub use matrix::{Experts, Matrix, Vector};
 pub use ops::{Attention, DeltaNet, FeedForward, Gate, Indexer, Moe, Ngram, SharedExpert};
+pub use profile::KernelTime;
 pub use program::{
     Block, Body, DraftHead, Embedding, Head, HyperConnection, Layer, NgramTable, PostStep, PreNorm, Program,
 };
 pub use residency::{MissCosts, Residency, Tier};
 pub use rope::Rope;
 pub use saved_layout::{LayerLayout, SavedArray, SavedPart};
+pub use stage_spec::{PAGE_TOKENS, StageSpec};
 pub use stats::{Counters, DraftCounts, ExpertUses, KvReads, Stats};
 pub use step::{
     Adjustment, Candidate, Candidates, LogitsRequest, LogitsResult, LogitsSelection, MAX_CANDIDATES,

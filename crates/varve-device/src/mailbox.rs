@@ -47,7 +47,7 @@ pub struct MailboxLayout {
     pub inputs: usize,
     /// Rows of f32 outputs, one per miss.
     pub outputs: usize,
-    /// The whole.
+    /// The size of the mailbox.
     pub bytes: usize,
     /// Misses that it holds.
     pub capacity: usize,
@@ -121,7 +121,8 @@ impl Mailbox {
         host.compute(set, misses, inputs, outputs)
     }
 
-    /// Answers the open request, if there is one. It does so even after a failure, so that the GPU can drain.
+    /// Answers the open request, and returns whether there was one. It responds even if computing the misses failed, so
+    /// that the GPU stops waiting and the step can end.
     fn answer(&self, host: &dyn ExpertHost, shared: &Shared) -> bool {
         let header = self.header();
         let request = header.request.load(Ordering::Acquire);
@@ -147,9 +148,10 @@ const IDLE: u8 = 0;
 const STEP_RUNNING: u8 = 1;
 const STOPPING: u8 = 2;
 
-/// How long the server stays awake after a step, since the next one usually follows at once. A model has no clock.
+/// How long the server keeps polling after a step, since the next one usually follows at once. Under loom it is zero,
+/// because loom does not model time.
 const LINGER: Duration = Duration::from_millis(if cfg!(loom) { 0 } else { 2 });
-/// Looks at the mailbox between two offers of the processor to other threads.
+/// How often the server polls the mailbox before it yields the processor.
 const POLLS_PER_YIELD: u32 = if cfg!(loom) { 1 } else { 512 };
 
 #[derive(Debug)]
@@ -182,7 +184,7 @@ impl MissServer {
         Ok(MissServer { shared, thread: Some(thread) })
     }
 
-    /// Has the mailbox watched while `step` runs.
+    /// Runs `step` while the server thread polls the mailbox.
     pub fn during<T>(&self, step: impl FnOnce() -> T) -> T {
         self.signal(STEP_RUNNING);
         let result = catch_unwind(AssertUnwindSafe(step));
@@ -190,7 +192,8 @@ impl MissServer {
         result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// Why some answer since the last call was wrong, if one was. A panic of the host resumes here.
+    /// Returns the error of an answer that failed since the last call. If the [`ExpertHost`] panicked, this resumes
+    /// that panic.
     pub fn take_failure(&self) -> Option<io::Error> {
         let failure = self.shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take();
         failure?.unwrap_or_else(|panic| resume_unwind(panic)).err()
@@ -222,7 +225,7 @@ fn serve(mailbox: &Mailbox, host: &dyn ExpertHost, shared: &Shared) {
                 hint::spin_loop();
             }
         }
-        // Gives way where there are fewer cores than busy threads.
+        // This matters when there are more busy threads than cores.
         thread::yield_now();
         match shared.state.load(Ordering::Acquire) {
             STEP_RUNNING => last_running = Instant::now(),

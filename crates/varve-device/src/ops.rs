@@ -66,7 +66,7 @@ pub struct DeltaNet {
     pub conv_taps: usize,
     /// `[head_size]`, on each head's output.
     pub norm: Vector,
-    /// Heads to hidden.
+    /// The output projection, from the joined heads to the hidden size.
     pub output: Matrix,
 }
 
@@ -91,15 +91,15 @@ pub struct Attention {
     pub query_norm: Option<Vector>,
     /// `[head_size]`: `rms` on each key head before the rope.
     pub key_norm: Option<Vector>,
-    /// Turns queries and keys, and those of the indexer.
+    /// Applied to the queries and keys, and to those of the indexer.
     pub rope: Rope,
     /// Factor on `q · k`.
     pub score_scale: f32,
-    /// How keys and values are stored. Unless as halves, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
+    /// How keys and values are stored. Unless that is f16, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
     pub kv_format: KvFormat,
-    /// Chooses the visible blocks.
+    /// Selects the blocks of tokens that a row attends to.
     pub indexer: Option<Indexer>,
-    /// Heads to hidden.
+    /// The output projection, from the joined heads to the hidden size.
     pub output: Matrix,
 }
 
@@ -125,8 +125,9 @@ pub struct Indexer {
     pub key_norm: Vector,
 }
 
-/// The best `experts_used` experts by `router · x` (ties go to the lower index), weighted by the softmax over
-/// those alone and added best first. An expert is `down · (silu(gate · x) ⊙ up · x)`.
+/// A mixture of experts. Each row goes to the `experts_used` experts with the highest `router · x`, and ties go to the
+/// lower index. Their outputs are weighted by the softmax over those logits alone, and added best first. An expert is
+/// `down · (silu(gate · x) ⊙ up · x)`.
 #[derive(Clone, Debug)]
 pub struct Moe {
     /// Names `gate`, `up` and `down`. Layers that share those have the same id, and the caches hold them once.
@@ -135,11 +136,11 @@ pub struct Moe {
     pub router: Matrix,
     /// Experts that a token uses.
     pub experts_used: usize,
-    /// Hidden to expert width.
+    /// From the hidden size to an expert's width.
     pub gate: Experts,
-    /// Hidden to expert width.
+    /// From the hidden size to an expert's width.
     pub up: Experts,
-    /// Expert width to hidden.
+    /// From an expert's width to the hidden size.
     pub down: Experts,
     /// Added after the routed experts.
     pub shared: Option<SharedExpert>,
@@ -157,21 +158,21 @@ impl Moe {
 pub struct SharedExpert {
     /// One row.
     pub weight: Matrix,
-    /// Hidden to its width.
+    /// From the hidden size to the MLP's width.
     pub gate: Matrix,
-    /// Hidden to its width.
+    /// From the hidden size to the MLP's width.
     pub up: Matrix,
-    /// Its width to hidden.
+    /// From the MLP's width to the hidden size.
     pub down: Matrix,
 }
 
 /// `down · (silu(gate · x) ⊙ up · x)`. Unlike experts, its weights always lie where the layer runs.
 #[derive(Clone, Debug)]
 pub struct FeedForward {
-    /// Hidden to its width.
+    /// From the hidden size to the MLP's width.
     pub gate: Matrix,
-    /// Hidden to its width.
+    /// From the hidden size to the MLP's width.
     pub up: Matrix,
-    /// Its width to hidden.
+    /// From the MLP's width to the hidden size.
     pub down: Matrix,
 }

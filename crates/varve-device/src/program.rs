@@ -33,7 +33,7 @@ pub struct Program {
     pub layers: Vec<Layer>,
     /// Run by the last stage.
     pub head: Head,
-    /// Run by the last stage, to guess tokens.
+    /// Run by the last stage, to draft tokens for speculative decoding.
     pub draft: Option<DraftHead>,
     /// Run by the first stage, to turn images into embeddings.
     pub vision_encoder: Option<Arc<VisionEncoder>>,
@@ -84,7 +84,7 @@ impl Program {
         })
     }
 
-    /// Stores keys and values in `format`, or gives the size of a head that does not allow it.
+    /// Stores keys and values in `format`. The error is a head size that the format does not allow.
     pub fn set_kv_format(&mut self, format: KvFormat) -> Result<(), usize> {
         for attention in self.attentions_mut() {
             if format != KvFormat::Fp16 && !attention.head_size.is_multiple_of(KV_GROUP) {
@@ -130,7 +130,7 @@ pub struct NgramTable {
     pub head_offsets: Vec<u64>,
     /// Each head's number of rows.
     pub head_sizes: Vec<u64>,
-    /// Stands before the start, and hides the tokens before it.
+    /// Stands in for the tokens before the start of a sequence. An n-gram never reaches back past this token.
     pub boundary_token: u32,
 }
 
@@ -300,13 +300,14 @@ pub struct DraftHead {
     pub embedding_norm: Vector,
     /// `[streams * hidden]`.
     pub residual_norm: Vector,
-    /// Twice hidden to hidden.
+    /// From the two joined vectors to the hidden size (`eh_proj`).
     pub merge: Matrix,
     /// An attention block, then a MoE or feed-forward block.
     pub layer: Layer,
     /// Reads the layer's residual.
     pub head_norm: PreNorm,
-    /// Whether each `R` is taken after the norm of the head that reads it, the model's or this one. Needs one stream.
+    /// Whether `R` is taken after the final norm rather than before it. That is the model's norm for the first draft,
+    /// and `head_norm` for further ones. It requires a single stream.
     pub starts_normed: bool,
 }
 

@@ -10,7 +10,7 @@ use crate::Vector;
 pub struct Rope {
     /// Radians per position for each pair, with any context scaling applied.
     pub frequencies: Vector,
-    /// For each pair, which part of a position (time, row, column) turns it.
+    /// For each pair, which part of a position (time, row, column) rotates it, as in M-RoPE.
     pub parts: Vec<u8>,
     /// Factor on cosine and sine: 1 without YaRN.
     pub magnitude: f32,

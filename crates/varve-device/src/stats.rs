@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct ExpertUses {
     /// On a GPU that already held the expert.
     pub vram: u64,
-    /// On a GPU, after the expert crossed PCIe in this step, on demand or on a guess.
+    /// On a GPU, after the expert crossed PCIe in this step, on demand or as a prefetch.
     pub pcie: u64,
     /// On the CPU, from RAM.
     pub cpu: u64,
@@ -46,10 +46,8 @@ impl fmt::Display for KvReads {
         if self.block_reads == 0 {
             return out.write_str("n/a");
         }
-        let (share, mib) = (
-            100.0 * self.vram_hits as f64 / self.block_reads as f64,
-            self.ram_bytes as f64 / f64::from(1 << 20),
-        );
+        let share = 100.0 * self.vram_hits as f64 / self.block_reads as f64;
+        let mib = self.ram_bytes as f64 / f64::from(1 << 20);
         write!(out, "{} block reads, {share:.1}% in VRAM, {mib:.1} MiB from RAM", self.block_reads)
     }
 }
@@ -57,9 +55,9 @@ impl fmt::Display for KvReads {
 /// Drafted tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DraftCounts {
-    /// Put forward for verification.
+    /// Given to the model to verify.
     pub proposed: u64,
-    /// Found to be right.
+    /// Accepted by the model.
     pub accepted: u64,
 }
 

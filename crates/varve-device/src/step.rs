@@ -1,4 +1,4 @@
-//! The one kind of work: rows from any number of sequences.
+//! A step is one forward pass over a batch. Each token in it is a row, and the rows may come from several sequences.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -12,10 +12,10 @@ pub const MAX_DECODE_ROWS: usize = 32;
 /// The most candidates that a device picks for a row.
 pub const MAX_CANDIDATES: usize = 64;
 
-/// What a row is for. Its arithmetic depends on this and on nothing else in the step.
+/// Whether a row is prefill or decode. This decides its arithmetic, and the rest of the batch does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// A piece of a prompt.
+    /// A token of a prompt.
     Prefill,
     /// A token that was generated or drafted.
     Decode,
@@ -30,18 +30,20 @@ pub struct Run {
     pub phase: Phase,
     /// Tokens of the sequence before this run. At 0 the slot's state starts afresh.
     pub start: usize,
-    /// Rows in the run; at most [`StageSpec::window`](crate::StageSpec::window) if generated.
+    /// Rows in the run; at most [`StageSpec::window`](crate::StageSpec::window) in decode.
     pub rows: usize,
-    /// How many of the last rows may be taken back: the slot's next run starts at any of them, or after them.
+    /// How many of the last rows are draft tokens, which may be rejected. The sequence's next run starts at the first
+    /// rejected one, or after them all.
     pub drafts: usize,
-    /// Token `t` is cell `t % PAGE_TOKENS` of page `pages[t / PAGE_TOKENS]`; covers `start + rows` tokens.
+    /// The block table, which covers `start + rows` tokens. Token `t` is cell `t % PAGE_TOKENS` of page `pages[t /
+    /// PAGE_TOKENS]`.
     pub pages: Arc<[u32]>,
 }
 
-/// The rows of all runs, one run after the other, generated runs first.
+/// The rows of all runs, one run after the other, decode runs first.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
-    /// Whose rows these are.
+    /// The sequences that the rows belong to.
     pub runs: Vec<Run>,
     /// Each row's rope position: time, row, column. For text all three are the token's index.
     pub positions: Vec<[u32; 3]>,
@@ -49,7 +51,8 @@ pub struct Step {
     pub input: Vec<f32>,
     /// `[rows][NgramTable::width]`; empty if the model has no table.
     pub ngram: Vec<f32>,
-    /// `[prompt rows][hidden]`: for the draft head, the embedding of the token after each; empty without one.
+    /// `[prefill rows][hidden]`: the embedding of the token after each row, which the draft head needs. It is empty if
+    /// there is no draft head.
     pub next_embeddings: Vec<f32>,
     /// The rows whose logits matter, in rising order. Only the last stage looks at these.
     pub logits_requests: Vec<LogitsRequest>,
@@ -63,9 +66,10 @@ impl Step {
 
     /// Each run with the rows that it takes in the step.
     pub fn spans(&self) -> impl Iterator<Item = (&Run, Range<usize>)> {
-        self.runs.iter().scan(0, |next, run| {
-            *next += run.rows;
-            Some((run, *next - run.rows..*next))
+        self.runs.iter().scan(0, |next_row, run| {
+            let rows = *next_row..*next_row + run.rows;
+            *next_row = rows.end;
+            Some((run, rows))
         })
     }
 }
@@ -75,7 +79,7 @@ impl Step {
 pub struct LogitsRequest {
     /// Row of the step.
     pub row: usize,
-    /// In what form.
+    /// The form in which they come back.
     pub selection: LogitsSelection,
 }
 
@@ -84,7 +88,7 @@ pub struct LogitsRequest {
 pub enum LogitsSelection {
     /// All of them, unadjusted.
     Logits,
-    /// Only the best few, picked on the device.
+    /// Only the top k, selected on the device.
     Candidates {
         /// From 1 to [`MAX_CANDIDATES`].
         count: usize,
@@ -123,7 +127,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Whether neither its logit nor the mask of [`LogitsSelection::Candidates`] bans it.
+    /// Whether the token may be sampled: its logit is not minus infinity, and the mask `allowed` has its bit.
     pub fn is_open(&self, allowed: Option<&[u32]>) -> bool {
         let has_bit = |word: &u32| word >> (self.token % 32) & 1 == 1;
         self.logit > f32::NEG_INFINITY
@@ -141,7 +145,7 @@ pub struct Candidates {
 }
 
 impl Candidates {
-    /// Picks from whole logits: what every device's own selection must equal.
+    /// Selects the top `count` from a whole row of logits. Every device's own selection must equal this.
     pub fn pick(logits: &[f32], count: usize, adjustments: &[Adjustment], allowed: Option<&[u32]>) -> Self {
         if !logits.iter().all(|logit| logit.is_finite()) {
             return Candidates { best: Vec::new(), log_total: f32::NAN };
@@ -184,7 +188,7 @@ pub enum LogitsResult {
 pub struct StepOutput {
     /// The next stage's [`Step::input`]; empty from the last stage.
     pub residual: Vec<f32>,
-    /// One per readout, from the last stage.
+    /// One per logits request, from the last stage.
     pub logits_results: Vec<LogitsResult>,
     /// One per run.
     pub counters: Vec<Counters>,

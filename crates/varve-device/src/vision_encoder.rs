@@ -29,7 +29,7 @@ pub struct VisionEncoder {
     pub positions: Vector,
     /// See `positions`.
     pub position_side: usize,
-    /// Radians per patch. Pair `i` of a head is `(x[i], x[i + head / 2])`; the first half of the pairs turns with
+    /// Radians per patch. Pair `i` of a head is `(x[i], x[i + head / 2])`; the first half of the pairs rotates with
     /// the patch's row, and the second with its column.
     pub frequencies: Vector,
     /// In order.
@@ -44,7 +44,7 @@ pub struct VisionEncoder {
     pub tokens: RangeInclusive<usize>,
     /// The token that stands in a prompt for each cell.
     pub placeholder: u32,
-    /// Tells this vision encoder from others, within one build.
+    /// Identifies the encoder's weights, within one build of varve.
     pub fingerprint: u64,
 }
 
@@ -62,7 +62,7 @@ impl VisionEncoder {
         self.width / self.heads
     }
 
-    /// Whether an image is made of this vision encoder's cells, and of no more than there is room for.
+    /// Whether an image was resized for this encoder: it consists of whole cells, and no more than `tokens` allows.
     pub fn takes(&self, image: &Image) -> bool {
         let tokens = image.grid().tokens();
         (1..=*self.tokens.end()).contains(&tokens)
@@ -121,11 +121,11 @@ impl Program {
     /// The vision encoder for [`Device::encode`](crate::Device::encode), if the stage has it and it takes this image.
     pub fn check_image(&self, layers: &Range<usize>, image: &Image) -> Result<&VisionEncoder, DeviceError> {
         let invalid = |what: &str| DeviceError::InvalidStep(what.to_owned());
-        let vision_encoder =
+        let encoder =
             self.vision_encoder_of(layers).ok_or_else(|| invalid("the stage has no vision encoder"))?;
-        vision_encoder
-            .takes(image)
-            .then_some(vision_encoder)
-            .ok_or_else(|| invalid("the image was not sized for this vision encoder"))
+        if !encoder.takes(image) {
+            return Err(invalid("the image was not sized for this vision encoder"));
+        }
+        Ok(encoder)
     }
 }

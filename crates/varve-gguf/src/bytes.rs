@@ -11,7 +11,7 @@ use varve_os::MappedFile;
 enum Storage {
     Mapped(Arc<MappedFile>),
     Owned(Vec<u8>),
-    /// The start of a file whose rest is not here.
+    /// Only the start of a file, such as the header of a model that is not downloaded yet.
     Outline(Vec<u8>),
 }
 
@@ -55,7 +55,8 @@ impl Bytes {
         self.len == 0
     }
 
-    /// Equal for two living handles only if they have the same range of the same storage.
+    /// The storage's address, the start and the length. Two live handles have the same identity only if they cover the
+    /// same memory.
     pub fn identity(&self) -> [usize; 3] {
         [Arc::as_ptr(&self.storage).addr(), self.start, self.len]
     }

@@ -99,7 +99,7 @@ pub(crate) fn alignment(metadata: &Metadata) -> std::result::Result<usize, Strin
     Ok(alignment)
 }
 
-/// Recognises what failed downloads leave behind.
+/// Checks the magic bytes. The errors name what a failed download typically leaves behind.
 fn check_magic(file: &[u8]) -> Result<()> {
     let start = &file[..file.len().min(64)];
     Err(Fault::NotGguf(match start {

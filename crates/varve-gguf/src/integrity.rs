@@ -10,7 +10,7 @@ use crate::{Error, Gguf, Result, Tensor};
 /// Probes spread over the large tensors of a model, on top of one per tensor.
 const PROBES: usize = 1024;
 const PROBE_BYTES: usize = 64;
-/// A run of zeros is long from this length on, or from half of its tensor. Shorter ones are padding rows.
+/// A run of zeros is suspect if it has this many bytes, or fills half of its tensor. Shorter runs can be padding rows.
 const LONG_RUN: usize = 4 << 20;
 /// Smaller tensors may be all zero by design.
 const SMALLEST_SAMPLED: usize = 16 << 10;
@@ -22,7 +22,7 @@ impl Gguf {
         let tensors = self.tensors();
         let total: usize = tensors.iter().map(|tensor| tensor.data.len()).sum();
         let stride = LONG_RUN.max(total / PROBES);
-        // Every matrix before this one lies in, or before, a run of zeros that has been found sound.
+        // Matrices before this one are skipped: a run of zeros that reaches up to it has been found to be harmless.
         let mut unchecked = MatrixIndex { tensor: 0, index: 0 };
         for (position, tensor) in tensors.iter().enumerate() {
             let len = tensor.data.len();

@@ -34,7 +34,8 @@ impl Metadata {
 
     /// Adds a key at the end, or replaces its value in place.
     pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>) {
-        let (key, value) = (key.into(), value.into());
+        let key = key.into();
+        let value = value.into();
         match self.index.get(&key) {
             Some(&at) => self.entries[at].1 = value,
             None => {

@@ -23,7 +23,8 @@ impl Gguf {
     /// Opens a single file, any shard of a split model, or a folder that holds one model.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let first = Shard::first(path.as_ref())?;
-        let (count, path) = (first.count, first.path.clone());
+        let count = first.count;
+        let path = first.path.clone();
         let mut shards = vec![first];
         for number in 1..count {
             shards.push(Shard::sibling(&path, number, count)?);
@@ -46,10 +47,10 @@ impl Gguf {
         Self::join(shards)
     }
 
-    /// Whether an operating system leaves files of this name beside others. macOS's `._model.gguf` is no model.
+    /// Whether this is a file that an operating system puts beside others, such as macOS's `._model.gguf`.
     pub fn is_system_file(name: &str) -> bool {
         let name = name.to_lowercase();
-        // Outside NTFS the colon of a stream's name may have become another character.
+        // Windows' `NAME:Zone.Identifier` becomes a file on other file systems, where the colon may be replaced.
         name.starts_with("._")
             || name.ends_with("zone.identifier")
             || [".ds_store", ".directory", "thumbs.db", "ehthumbs.db", "desktop.ini"].contains(&name.as_str())
@@ -107,7 +108,8 @@ impl Gguf {
     }
 
     fn join(mut shards: Vec<Shard>) -> Result<Self> {
-        let (mut tensors, mut by_name) = (Vec::new(), HashMap::new());
+        let mut tensors = Vec::new();
+        let mut by_name = HashMap::new();
         for shard in &shards {
             for tensor in shard.header.tensors().map_err(|fault| fault.at(&shard.path))? {
                 let name = &tensor.info.name;

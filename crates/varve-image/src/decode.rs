@@ -55,7 +55,8 @@ impl<'a> EncodedImage<'a> {
         }
     }
 
-    /// What is transparent lies on white. `check` is called between the passes, and ends the work with its error.
+    /// Decodes the pixels, and composites any transparency on white. `check` is called between the passes, and cancels
+    /// the work by returning an error.
     pub fn into_rgb(self, check: &dyn Fn() -> Result<()>) -> Result<Vec<u8>> {
         let mut image = DynamicImage::from_decoder(self.decoder)?;
         check()?;
@@ -72,8 +73,8 @@ impl<'a> EncodedImage<'a> {
     }
 }
 
-/// The decoder would make up the missing part of a JPEG. The segments before the first scan are stepped over, since
-/// they may hold a whole thumbnail.
+/// Whether a JPEG lacks its end marker. The decoder would silently fill in the missing part. The segments before the
+/// first scan are skipped, since they may hold a whole thumbnail with an end marker of its own.
 fn is_cut_short(jpeg: &[u8]) -> bool {
     let mut rest = &jpeg[2..];
     while let &[0xFF, marker, high, low, ..] = rest

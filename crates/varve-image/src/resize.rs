@@ -31,7 +31,7 @@ pub fn bicubic(
 struct Filter {
     /// For each output, its first input and the weights from there on.
     taps: Vec<(usize, Vec<i32>)>,
-    /// Bits after a weight's point: as many as fit 16 in all.
+    /// The fractional bits of the fixed-point weights: as many as let the largest weight fit in an i16.
     precision: u32,
 }
 
@@ -59,7 +59,7 @@ impl Filter {
         }
     }
 
-    /// Appends the outputs for `inputs`. Each of either is a run of as many bytes as there are `sums`.
+    /// Appends the resampled `inputs` to `out`. One input or output is `sums.len()` bytes: a pixel, or a whole row.
     #[inline(always)]
     fn apply(&self, inputs: &[u8], sums: &mut [i32], out: &mut Vec<u8>) {
         for (first, weights) in &self.taps {

@@ -4,11 +4,15 @@ use std::ops::RangeInclusive;
 
 use varve_device::Grid;
 
-/// The nearest whole cells, or the nearest within `tokens` that keep the aspect. The arithmetic is transformers'.
+/// Rounds an image to whole cells, and scales it with its aspect ratio kept if the count is outside `tokens`. The
+/// arithmetic is that of transformers' `smart_resize`.
 pub fn grid_for([width, height]: [usize; 2], cell_side: usize, tokens: &RangeInclusive<usize>) -> Grid {
-    let (sides, cell) = ([height as f64, width as f64], cell_side as f64);
-    let (area, pixels) = (sides[0] * sides[1], |tokens: usize| tokens as f64 * cell * cell);
-    let (min_tokens, max_tokens) = (*tokens.start(), *tokens.end());
+    let sides = [height as f64, width as f64];
+    let cell = cell_side as f64;
+    let area = sides[0] * sides[1];
+    let pixels = |tokens: usize| tokens as f64 * cell * cell;
+    let min_tokens = *tokens.start();
+    let max_tokens = *tokens.end();
     let nearest = sides.map(|side| (side / cell).round_ties_even() as usize);
     let [rows, columns] = match nearest[0] * nearest[1] {
         cells if cells > max_tokens => {
@@ -19,7 +23,7 @@ pub fn grid_for([width, height]: [usize; 2], cell_side: usize, tokens: &RangeInc
         }
         _ => nearest,
     };
-    // Rounding up can pass a low limit, which transformers allows. Here memory is planned by it.
+    // Rounding up can exceed a small `max_tokens`. transformers allows that, but here memory is planned for the limit.
     let short = rows.min(columns).min(max_tokens.isqrt());
     let long = rows.max(columns).min(max_tokens / short);
     if rows < columns { Grid { rows: short, columns: long } } else { Grid { rows: long, columns: short } }

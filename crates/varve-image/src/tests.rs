@@ -15,7 +15,8 @@ fn reader() -> Reader {
 
 /// How far each byte is from transformers'.
 fn differences(name: &str) -> Vec<u8> {
-    let (image, expected) = (reader().read(&data(name)).unwrap(), data(&format!("{name}.rgb")));
+    let image = reader().read(&data(name)).unwrap();
+    let expected = data(&format!("{name}.rgb"));
     assert_eq!(reader().measure(&data(name)).unwrap(), image.grid(), "{name}");
     assert_eq!(image.rgb().len(), expected.len(), "{name}");
     image.rgb().iter().zip(expected).map(|(got, expected)| got.abs_diff(expected)).collect()
@@ -96,7 +97,8 @@ fn a_damaged_file_is_refused_or_read_but_never_panics() {
 
 #[test]
 fn a_file_that_comes_again_is_not_decoded_again() {
-    let (reader, file) = (reader(), data("grey.png"));
+    let reader = reader();
+    let file = data("grey.png");
     assert!(Arc::ptr_eq(&reader.read(&file).unwrap(), &reader.read(&file).unwrap()));
 }
 

@@ -47,7 +47,7 @@ pub struct PartialSampling {
     pub temperature: Option<f32>,
     /// The most tokens to choose from; 0 for all.
     pub top_k: Option<usize>,
-    /// The probability that the tokens to choose from add up to.
+    /// The cumulative probability at which nucleus sampling cuts off.
     pub top_p: Option<f32>,
     /// The least probability of a token, relative to the best.
     pub min_p: Option<f32>,
@@ -71,7 +71,8 @@ impl PartialSampling {
     /// The range of the presence and frequency penalties.
     pub const PENALTIES: RangeInclusive<f32> = -100.0..=100.0;
 
-    /// A file can state one set of defaults, and Qwen's are for thinking.
+    /// The maker's settings for a chat without thinking. A GGUF holds only one set of defaults, and in Qwen's files
+    /// that is the set for thinking.
     pub(crate) fn for_plain_chat(architecture: &str) -> Self {
         if !architecture.starts_with("qwen") {
             return Self::default();

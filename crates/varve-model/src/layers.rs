@@ -67,10 +67,11 @@ impl Shape {
         Ok(Head { norm, output: top.matrix(name, [self.hidden, top.rows("token_embd")?])?, scale })
     }
 
-    /// Dense attention without norms, for an architecture to refine.
+    /// Dense attention without QK norms or an indexer. An architecture adds those to the result.
     pub fn attention(&self, block: &Weights, query: Query) -> Result<Attention> {
         let gated = query == Query::Gated;
-        let (width, kv_width) = (self.heads * self.head_size, self.kv_heads * self.head_size);
+        let width = self.heads * self.head_size;
+        let kv_width = self.kv_heads * self.head_size;
         let parts =
             [("attn_q", if gated { 2 * width } else { width }), ("attn_k", kv_width), ("attn_v", kv_width)];
         let [query, key, value] = block.stacked("attn_qkv", self.hidden, parts)?;
@@ -94,7 +95,9 @@ impl Shape {
 
     /// The router and the routed experts.
     pub fn moe(&self, source: &Source, block: &Weights, set: ExpertSetId, width_key: &str) -> Result<Moe> {
-        let (hidden, width, count) = (self.hidden, source.size(width_key)?, source.size("expert_count")?);
+        let hidden = self.hidden;
+        let width = source.size(width_key)?;
+        let count = source.size("expert_count")?;
         let experts_used = source.within("expert_used_count", 1..=count)?;
         let whole = |name, columns, rows| -> Result<Experts> {
             Ok(Experts { stack: block.matrix(name, [columns, rows, count])?, rows, stride_rows: rows })

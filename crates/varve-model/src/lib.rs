@@ -51,7 +51,7 @@ pub struct Model {
     pub folder: Option<PathBuf>,
     /// Where the weights of the language model and its draft head come from.
     pub weights: WeightSources,
-    /// The same for the vision encoder.
+    /// Where the vision encoder's weights come from.
     pub vision_weights: WeightSources,
     /// The token that stands for a cell of an image.
     placeholder: Option<u32>,
@@ -107,7 +107,7 @@ impl Model {
             .try_for_each(|file| file.check_unchanged())
     }
 
-    /// What the model's makers recommend over the file's settings, for an answer in a chat without thinking first.
+    /// The sampling settings that the model's maker recommends when thinking is off. They override the file's.
     pub fn plain_chat_sampling(&self) -> PartialSampling {
         PartialSampling::for_plain_chat(&self.architecture)
     }
@@ -115,7 +115,8 @@ impl Model {
     /// Takes the draft head from another file, in place of the model's own.
     pub fn load_draft_head(&mut self, gguf: &Gguf) -> Result<()> {
         let architecture: &str = gguf.metadata().get("general.architecture")?;
-        let (source, own) = (Source::new(gguf, architecture), &self.architecture);
+        let source = Source::new(gguf, architecture);
+        let own = &self.architecture;
         let draft = match architecture {
             "qwen4exp" if own == architecture => qwen4exp::draft_head(&source, &self.program)?,
             "qwen35moe" | "qwen35" if own == architecture => qwen35::draft_head(&source, &self.program)?,

@@ -1,4 +1,4 @@
-//! What a user may change about a model: the format of its KV cache, and the reach of its rope.
+//! What a user may override in a model: the format of its KV cache, and its RoPE scaling.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::rope::{MAX_CONTEXT, with_yarn};
 use crate::{Error, Model, Result};
 
 impl Model {
-    /// Stores keys and values in another format than halves.
+    /// Stores keys and values in `format` instead of f16.
     pub fn set_kv_format(&mut self, format: KvFormat) -> Result<()> {
         Arc::make_mut(&mut self.program).set_kv_format(format).map_err(|size| {
             Error::Unsupported(format!(

@@ -21,18 +21,21 @@ pub fn trunk_layers(source: &Source) -> Result<usize> {
     }
     let blocks = source.block_count()?;
     source.require(drafts < blocks, "nextn_predict_layers", format!("below the block count, {blocks}"))?;
-    (blocks - drafts..blocks).for_each(|block| skip_shared_copies(source, block));
+    for block in blocks - drafts..blocks {
+        skip_shared_copies(source, block);
+    }
     Ok(blocks - drafts)
 }
 
-/// A draft block may repeat the model's embedding and output, and uses the model's.
+/// A draft block may hold copies of the model's embedding and output matrices. They are ignored, and the model's own
+/// are used.
 fn skip_shared_copies(source: &Source, block: usize) {
     for copy in ["embed_tokens", "shared_head_head"] {
         source.skip(&format!("blk.{block}.nextn.{copy}."));
     }
 }
 
-/// The number of the draft head's block in another file than the model's.
+/// The block number of the draft head in a separate MTP file.
 pub fn separate_draft_block_number(source: &Source) -> Result<usize> {
     let blocks = source.size("block_count")?;
     Ok(blocks - source.within("nextn_predict_layers", 1..=blocks)?)
@@ -43,7 +46,7 @@ pub fn own_draft_block<'s, 'a>(source: &'s Source<'a>, trunk_layers: usize) -> O
     Some(source.weights(format!("blk.{trunk_layers}."))).filter(|block| block.has("nextn.eh_proj"))
 }
 
-/// The draft head's tensors in another file than that of `trunk`, and its sizes.
+/// The draft head's tensors and sizes in a separate MTP file. The sizes must match those of the model `trunk`.
 pub fn separate_draft_block<'s, 'a>(
     source: &'s Source<'a>,
     trunk: &Program,
@@ -78,7 +81,8 @@ pub fn recurrent_layers(source: &Source, layers: usize) -> Result<Vec<bool>> {
 }
 
 pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activation: Gate) -> Result<DeltaNet> {
-    let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
+    let key_heads = source.size("ssm.group_count")?;
+    let value_heads = source.size("ssm.time_step_rank")?;
     let rule = format!("a divisor of the {value_heads} value heads");
     source.require(value_heads.is_multiple_of(key_heads), "ssm.group_count", rule)?;
     let head_size = source.size("ssm.state_size")?;
@@ -121,7 +125,8 @@ pub fn attention(shape: &Shape, block: &Weights) -> Result<Attention> {
 
 /// Routed experts and a shared one.
 pub fn moe(source: &Source, shape: &Shape, block: &Weights, set: ExpertSetId) -> Result<Moe> {
-    let (hidden, width) = (shape.hidden, source.size("expert_shared_feed_forward_length")?);
+    let hidden = shape.hidden;
+    let width = source.size("expert_shared_feed_forward_length")?;
     let shared = SharedExpert {
         weight: block.matrix("ffn_gate_inp_shexp", [hidden, 1])?,
         gate: block.matrix("ffn_gate_shexp", [hidden, width])?,

@@ -11,7 +11,8 @@ use crate::source::{Source, Weights};
 use crate::{Result, qwen};
 
 pub fn program(source: &Source) -> Result<Program> {
-    let (count, shape) = (qwen::trunk_layers(source)?, &Shape::read(source, Pairing::Halves)?);
+    let count = qwen::trunk_layers(source)?;
+    let shape = &Shape::read(source, Pairing::Halves)?;
     let top = source.weights("");
     let layers =
         qwen::recurrent_layers(source, count)?.into_iter().enumerate().map(|(index, is_recurrent)| {
@@ -53,7 +54,8 @@ fn draft_in(
     index: usize,
     model_norm: &PreNorm,
 ) -> Result<DraftHead> {
-    let (hidden, own_norm) = (shape.hidden, "nextn.shared_head_norm");
+    let hidden = shape.hidden;
+    let own_norm = "nextn.shared_head_norm";
     Ok(DraftHead {
         embedding_norm: block.vector("nextn.enorm", [hidden])?,
         residual_norm: block.vector("nextn.hnorm", [hidden])?,
@@ -68,9 +70,10 @@ fn layer(source: &Source, shape: &Shape, block: &Weights, index: usize, mixer: B
     let feed_forward = if source.architecture() == "qwen35moe" {
         Body::Moe(qwen::moe(source, shape, block, ExpertSetId(index))?.into())
     } else {
-        let (hidden, width) = (shape.hidden, source.size("feed_forward_length")?);
-        let (gate, up) =
-            (block.matrix("ffn_gate", [hidden, width])?, block.matrix("ffn_up", [hidden, width])?);
+        let hidden = shape.hidden;
+        let width = source.size("feed_forward_length")?;
+        let gate = block.matrix("ffn_gate", [hidden, width])?;
+        let up = block.matrix("ffn_up", [hidden, width])?;
         Body::FeedForward(FeedForward { gate, up, down: block.matrix("ffn_down", [width, hidden])? }.into())
     };
     let with_norm = |name, body| -> Result<Block> {

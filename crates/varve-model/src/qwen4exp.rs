@@ -30,7 +30,8 @@ pub fn program(source: &Source) -> Result<Program> {
         let table = ngram_table.as_ref().filter(|_| ngram_layers.contains(&index));
         layers.push(builder.layer(&source.weights(format!("blk.{index}.")), index, kind, table)?);
     }
-    let (top, shape) = (source.weights(""), &builder.shape);
+    let top = source.weights("");
+    let shape = &builder.shape;
     Ok(Program {
         hidden: shape.hidden,
         streams: builder.streams,
@@ -97,7 +98,8 @@ fn ngram_table(source: &Source) -> Result<NgramTable> {
         Ok(values)
     };
     let heads = (ngram_size - 1) * heads_per_ngram;
-    let (head_offsets, head_sizes) = (list("ple.head_offsets", heads)?, list("ple.head_vocab_sizes", heads)?);
+    let head_offsets = list("ple.head_offsets", heads)?;
+    let head_sizes = list("ple.head_vocab_sizes", heads)?;
     let rows = table.rows as u64;
     let fit = head_offsets
         .iter()
@@ -212,7 +214,8 @@ impl<'s, 'a> Builder<'s, 'a> {
     }
 
     fn indexer(&self, block: &Weights, block_tokens: usize) -> Result<Indexer> {
-        let (source, hidden) = (self.source, self.shape.hidden);
+        let source = self.source;
+        let hidden = self.shape.hidden;
         let heads = source.size("attention.indexer.head_count")?;
         let head_size = source.size("attention.indexer.key_length")?;
         let rotated = 2 * self.shape.rope.frequencies.len();

@@ -9,12 +9,12 @@ use crate::source::Source;
 
 /// Positions are 32-bit on every device.
 pub const MAX_CONTEXT: usize = 1 << 30;
-/// YaRN leaves pairs alone that turn more often than this over the original context.
+/// YaRN's `beta_fast`: a pair that makes more full rotations than this over the original context is not scaled.
 pub const YARN_FAST_TURNS: f64 = 32.0;
-/// YaRN slows pairs down in full that turn less often than this.
+/// YaRN's `beta_slow`: a pair that makes fewer is scaled by the whole factor.
 pub const YARN_SLOW_TURNS: f64 = 1.0;
 
-/// Which two values of a head turn together.
+/// Which two values of a head are rotated together: neighbours (GPT-J), or one from each half (GPT-NeoX).
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pairing {
     Adjacent,
@@ -47,7 +47,7 @@ impl Unscaled {
     }
 }
 
-/// The same pairs, stretched by `factor`.
+/// Returns `rope` with YaRN scaling by `factor`.
 pub fn with_yarn(rope: &Rope, unscaled: Unscaled, factor: f64) -> Rope {
     let mut frequencies: Vec<_> = unscaled.frequencies(rope.frequencies.len()).collect();
     apply_yarn(&mut frequencies, unscaled.base, factor, unscaled.context as f64);
@@ -61,7 +61,8 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
     let dimensions = source.size_or("rope.dimension_count", head_size)?;
     let fits = dimensions.is_multiple_of(2) && dimensions <= head_size;
     source.require(fits, "rope.dimension_count", format!("even and at most the head size, {head_size}"))?;
-    let (unscaled, pairs) = (Unscaled::read(source)?, dimensions / 2);
+    let unscaled = Unscaled::read(source)?;
+    let pairs = dimensions / 2;
     let mut rope = Rope {
         frequencies: unscaled.frequencies(pairs).map(|frequency| frequency as f32).collect(),
         parts: parts(source, pairs)?,
@@ -105,7 +106,8 @@ fn apply_yarn(frequencies: &mut [f64], base: f64, factor: f64, original_context:
     }
 }
 
-/// Time, row and column take turns, until row and column have had the pairs of their sections.
+/// Interleaved M-RoPE: returns which part of the position (0 time, 1 row, 2 column) rotates each pair. The pairs cycle
+/// through the three, and a pair beyond its part's section uses time.
 fn parts(source: &Source, pairs: usize) -> Result<Vec<u8>> {
     let sections: Vec<usize> = source.optional("rope.dimension_sections")?.unwrap_or_default();
     let has_room = |pair: usize| sections.get(pair % 3).is_some_and(|&section| pair / 3 < section);

@@ -55,7 +55,7 @@ impl<'a> Source<'a> {
         self.read_keys.borrow().contains(key)
     }
 
-    /// Blames `key` unless `holds`; `rule` completes "but must be".
+    /// Returns an error that names `key`, unless `holds`. In the message, `rule` follows "but must be".
     pub fn require(&self, holds: bool, key: &str, rule: impl Into<String>) -> Result<()> {
         if holds { Ok(()) } else { Err(invalid(self.metadata(), &self.full_key(key), rule)) }
     }
@@ -90,7 +90,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// `block_count`, which the tensors bound: every block has some.
+    /// Reads `block_count`. Every block has tensors, so the count cannot exceed the number of those.
     pub fn block_count(&self) -> Result<usize> {
         self.within("block_count", 1..=self.gguf.tensors().len())
     }
@@ -119,7 +119,7 @@ impl<'a> Source<'a> {
         let tensors = self.gguf.tensors().iter().filter(|tensor| !tensor.data.is_empty());
         let infos: Vec<_> = tensors.clone().map(|tensor| tensor.info.clone()).collect();
         let mut bytes = Vec::new();
-        // Without empty tensors, a header that was read can be written.
+        // The writer can serialize any header that was read, once its empty tensors are left out.
         drop(Writer::new(&mut bytes, self.metadata(), &infos));
         for tensor in tensors {
             let mut start = vec![0; tensor.data.len().min(SAMPLED_VALUES)];

@@ -1,6 +1,6 @@
-//! Refuses a file that asks for maths which its program does not do, since running it would give wrong text.
+//! Refuses a file that asks for a computation which varve does not do, since running it would give wrong text.
 //!
-//! Keys and tensors that nothing is known of are left alone, as long as they belong to no part that runs.
+//! Unknown keys and tensors are ignored, unless they belong to a part of the model that runs.
 
 use varve_gguf::Value;
 
@@ -69,7 +69,7 @@ const KEYS: &[(&str, Neutral)] = &[
 /// the activations must be rotated too.
 const ROTATIONS: [&str; 4] = ["hadamard", "rotation", "quarot", "spinquant"];
 
-/// How the names of the tensors outside the layers start that take part in a language model.
+/// The name prefixes of a language model's tensors outside its layers.
 pub const GLOBAL_TENSORS: [&str; 5] = ["token_embd", "output", "rope_", "position_embd", "per_layer_"];
 
 impl Neutral {

@@ -49,14 +49,15 @@ fn vision_encoder(
     placeholder: u32,
 ) -> Result<VisionEncoder> {
     check_kind(source, hidden)?;
-    let (width, heads) =
-        (source.size("vision.embedding_length")?, source.size("vision.attention.head_count")?);
+    let width = source.size("vision.embedding_length")?;
+    let heads = source.size("vision.attention.head_count")?;
     let rule = format!("such that each head has a multiple of 4 of the {width} values");
     source.require(width.is_multiple_of(4 * heads), "vision.attention.head_count", rule)?;
-    let (mlp_width, cell_width) =
-        (source.size("vision.feed_forward_length")?, VisionEncoder::CELL_PATCHES * width);
+    let mlp_width = source.size("vision.feed_forward_length")?;
+    let cell_width = VisionEncoder::CELL_PATCHES * width;
     let patch_side = source.within("vision.patch_size", 1..=MAX_PATCH_SIDE)?;
-    let (mean, deviation) = (channels(source, "vision.image_mean")?, channels(source, "vision.image_std")?);
+    let mean = channels(source, "vision.image_mean")?;
+    let deviation = channels(source, "vision.image_std")?;
     source.require(deviation.iter().all(|&value| value > 0.0), "vision.image_std", "above 0")?;
 
     let block = |index| -> Result<VisionEncoderBlock> {
@@ -71,7 +72,8 @@ fn vision_encoder(
         })
     };
     let top = source.weights("");
-    let (position_side, rotated) = (top.rows("v.position_embd")?.isqrt(), width / heads / 4);
+    let position_side = top.rows("v.position_embd")?.isqrt();
+    let rotated = width / heads / 4;
     let merge_out = if top.has("mm.1") { "mm.1" } else { "mm.2" };
     Ok(VisionEncoder {
         width,
@@ -131,7 +133,8 @@ fn layer_norm(weights: &Weights, name: &str, width: usize) -> Result<LayerNorm> 
 /// The file has a matrix for each of two frames of a video. An image is both frames, so they are added.
 fn patch_embedding(top: &Weights, side: usize, width: usize) -> Result<Linear> {
     let shape = [side, side, 3, width];
-    let (first, second) = (top.vector("v.patch_embd", shape)?, top.vector("v.patch_embd.weight.1", shape)?);
+    let first = top.vector("v.patch_embd", shape)?;
+    let second = top.vector("v.patch_embd.weight.1", shape)?;
     let bytes: Vec<u8> = first.iter().zip(&*second).flat_map(|(a, b)| (a + b).to_le_bytes()).collect();
     let weights = Matrix { format: Format::F32, rows: width, columns: 3 * side * side, bytes: bytes.into() };
     Ok(Linear { weights, bias: top.vector("v.patch_embd.bias", [width])? })

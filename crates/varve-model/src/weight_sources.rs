@@ -5,7 +5,7 @@ use std::sync::Arc;
 use varve_gguf::{Bytes, Gguf};
 use varve_os::MappedFile;
 
-/// Together these hold every byte of some weights.
+/// The files and buffers that hold a set of weights.
 #[derive(Clone, Debug, Default)]
 pub struct WeightSources {
     /// The files with tensors, in the order of the shards.

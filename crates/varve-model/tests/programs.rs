@@ -30,9 +30,10 @@ fn assert_refused(file: &ModelFile, cause: &str) {
 #[test]
 fn merged_matrices_are_slices_of_the_file() {
     let gguf = Blueprint { merged: true, ..Blueprint::qwen4exp() }.file().to_gguf();
-    let (merged, plain) =
-        (varve_model::Model::load(&gguf).unwrap().program, Blueprint::qwen4exp().model().program);
-    let (moe, expected) = (merged.layers[0].moe().unwrap(), plain.layers[0].moe().unwrap());
+    let merged = varve_model::Model::load(&gguf).unwrap().program;
+    let plain = Blueprint::qwen4exp().model().program;
+    let moe = merged.layers[0].moe().unwrap();
+    let expected = plain.layers[0].moe().unwrap();
     for expert in 0..moe.experts() {
         assert_eq!(
             (moe.gate.bytes(expert), moe.up.bytes(expert)),

@@ -1,7 +1,7 @@
-//! Survives the SIGBUS that a read of a mapped file raises if the file has shrunk or its disk fails.
+//! Survives the SIGBUS that reading a mapped file raises if the file has shrunk or its disk fails.
 //!
-//! The handler puts zeros in the whole mapping's place and counts the fault, and the read goes on. It may take no
-//! lock, so it finds the mapping in a list that only grows, and whose entries are reused.
+//! The handler replaces the whole mapping by zero pages and counts the fault, and the read continues. A signal handler
+//! may not take a lock, so it finds the mapping in a linked list that only grows, and whose entries are reused.
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
@@ -16,20 +16,20 @@ struct Entry {
     /// Null while the entry is vacant. It is set last.
     end: AtomicPtr<u8>,
     start: AtomicPtr<u8>,
-    /// Faults whose zeros are about to be, and have been, put in place.
+    /// The handler increments `begun` before it maps the zeros, and `ended` afterwards.
     begun: AtomicU64,
     ended: AtomicU64,
     next: OnceLock<Box<Entry>>,
 }
 
 static FIRST: OnceLock<Box<Entry>> = OnceLock::new();
-/// Whoever handled the signal before.
+/// The SIGBUS action that was installed before this one.
 static PREVIOUS_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Keeps a mapping in the handler's list.
 pub struct Watch {
     entry: &'static Entry,
-    /// The faults after which the file has been mapped again.
+    /// The value of `ended` when the file was last mapped again.
     remapped: Mutex<u64>,
 }
 
@@ -49,7 +49,7 @@ impl Watch {
         Watch { entry, remapped: Mutex::new(entry.ended.load(SeqCst)) }
     }
 
-    /// Maps the file again if zeros have taken its place. Gives a number that rises with each fault.
+    /// Maps the file again if the handler has replaced it by zeros. Returns a counter that rises with each fault.
     pub fn remap_after_fault(&self, file: &File) -> io::Result<u64> {
         let mut remapped = self.remapped.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
@@ -75,7 +75,7 @@ impl Drop for Watch {
 impl Entry {
     fn holds(&self, address: *mut u8) -> bool {
         let end = self.end.load(SeqCst);
-        // The second look tells if the entry was reused between the two halves.
+        // Reading `end` again detects that the entry was reused between the two loads.
         (self.start.load(SeqCst)..end).contains(&address) && self.end.load(SeqCst) == end
     }
 

@@ -1,6 +1,6 @@
-//! The calls on processors, memory and files that differ between systems. Each system's module gives the same names.
+//! The operating system's calls for processors, memory and files. Each system's module exports the same names.
 //!
-//! A call that returns nothing is a hint: a refusal costs only speed, so it is not reported.
+//! A function that returns nothing is a hint. If the system refuses it, only speed is lost, so that is not reported.
 
 #[cfg(target_os = "linux")]
 #[path = "linux/mod.rs"]

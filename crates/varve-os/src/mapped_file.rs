@@ -1,4 +1,4 @@
-//! A mapped file that may be overwritten, or whose disk may fail, without ending the process or going unnoticed.
+//! A memory-mapped file that survives being overwritten or a failing disk, and reports that as an error.
 
 use std::fs::File;
 use std::io;
@@ -11,8 +11,8 @@ use memmap2::Mmap;
 use crate::FileStatus;
 use crate::system::{Watch, prefetch, read_exact_at};
 
-/// A whole file, for reading. What the system cannot supply reads as zeros, so whoever relies on the bytes
-/// does so within [`checked`](Self::checked).
+/// A whole file, mapped for reading. Bytes that the system cannot supply read as zeros, so code that relies on the
+/// contents must run inside [`checked`](Self::checked).
 pub struct MappedFile {
     // Fields drop in order: the addresses are watched only while they are the file's.
     watch: Watch,
@@ -29,7 +29,7 @@ impl MappedFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         let status_when_opened = FileStatus::of(&file)?;
-        // SAFETY: the mapping is read-only and any bytes are valid in it. Those that vanish are the watch's business.
+        // SAFETY: the mapping is read-only and any bytes are valid in it. The watch handles pages that vanish.
         let map = unsafe { Mmap::map(&file)? };
         // SAFETY: the watch is dropped before the mapping.
         let watch = unsafe { Watch::new(&map) };
@@ -52,17 +52,19 @@ impl MappedFile {
         prefetch(&self.map, offset, len);
     }
 
-    /// Fills `buffer` from `offset`, past the mapping. Several threads may do so at once.
+    /// Fills `buffer` from `offset` with a file read, bypassing the mapping. Several threads may do so at once.
     pub fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<()> {
         read_exact_at(&self.file, buffer, offset as u64)
             .or_else(|error| self.check_unchanged().and(Err(error)))
     }
 
-    /// The result of `work`, unless one of `files` lacked some bytes while that ran, or has been written to.
+    /// Runs `work`, and returns its result. It is an error if a read of one of `files` faulted meanwhile, or if one of
+    /// them has been written to.
     pub fn checked<T>(files: &[impl AsRef<MappedFile>], work: impl FnOnce() -> T) -> io::Result<T> {
         let Some((first, others)) = files.split_first() else { return Ok(work()) };
         let first = first.as_ref();
-        let (faults, result) = (first.remap_after_fault()?, Self::checked(others, work)?);
+        let faults = first.remap_after_fault()?;
+        let result = Self::checked(others, work)?;
         if first.remap_after_fault()? != faults {
             let cause = format!("a part of {} was gone, or its disk failed", first.path.display());
             return Err(io::Error::other(cause));

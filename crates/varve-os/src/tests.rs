@@ -33,7 +33,8 @@ fn memory_is_counted_in_bytes() {
 fn a_read_past_the_end_fails() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("file"), b"abcde").unwrap();
-    let (file, mut buffer) = (File::open(folder.path().join("file")).unwrap(), [0; 3]);
+    let file = File::open(folder.path().join("file")).unwrap();
+    let mut buffer = [0; 3];
     read_exact_at(&file, &mut buffer, 2).unwrap();
     assert_eq!(&buffer, b"cde");
     assert_eq!(read_exact_at(&file, &mut buffer, 3).unwrap_err().kind(), ErrorKind::UnexpectedEof);

@@ -1,15 +1,15 @@
-//! A file that appears whole or not at all, however the process ends.
+//! Atomic file replacement: a file appears whole or not at all, however the process ends.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// Is written beside its target as `NAME.PROCESS-SERIAL.part`, and takes the target's place when it is finished.
-/// Dropping it before that leaves the target as it was.
+/// A file that is written beside its target as `NAME.PROCESS-SERIAL.part`, and renamed to the target by
+/// [`finish`](Self::finish). Dropping it before that leaves the target as it was.
 #[derive(Debug)]
 pub struct WholeFile {
-    /// Locked, which tells it from the part that a killed process has left.
+    /// It is locked while it is written, which distinguishes it from a part that a killed process has left.
     file: File,
     /// Its own path and the target's; `None` for a pipe, a device or a descriptor, which is written directly.
     paths: Option<[PathBuf; 2]>,
@@ -29,10 +29,10 @@ impl WholeFile {
         let target = resolve_symlinks(target)?;
         let is_file = old.as_ref().is_none_or(fs::Metadata::is_file);
         if !is_file || is_descriptor(&target) {
-            // Whoever opened the descriptor has emptied its file, or wants it continued.
+            // The shell has already truncated a file for `>`, and wants it appended to for `>>`.
             return Ok(WholeFile { file: options.append(is_file).open(target)?, paths: None });
         }
-        // Renaming would replace a file that may not be written. Another process may remove it at any time.
+        // A rename would replace even a read-only file, so check that the target may be written, if it exists.
         if_found(options.open(&target))?;
         if let (Some(folder), Some(own)) = (target.parent(), target.file_name()) {
             Self::remove_abandoned_parts(folder, |name| name == own.to_string_lossy());
@@ -41,13 +41,13 @@ impl WholeFile {
             let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
             let part = target.with_added_extension(format!("{}-{serial}.part", std::process::id()));
             let file = match options.create_new(true).open(&part) {
-                // Processes in containers share their numbers.
+                // Processes in different containers can have the same id.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 opened => opened?,
             };
             // On a file system without locks, parts are never taken for abandoned.
             let _ = file.lock();
-            // Another process may have done that just before the lock.
+            // Another process may have removed the part as abandoned just before it was locked.
             if part.exists() {
                 let whole = WholeFile { file, paths: Some([part, target]) };
                 // Some file systems have no permissions.
@@ -100,7 +100,7 @@ impl Write for WholeFile {
 impl Drop for WholeFile {
     fn drop(&mut self) {
         if let Some([part, _]) = &self.paths {
-            // One that stays is removed with the next write.
+            // If this fails, the next write to the same target removes the part.
             let _ = fs::remove_file(part);
         }
     }
@@ -120,7 +120,8 @@ fn target_of(name: &str) -> Option<&str> {
     (process.parse::<u32>().is_ok() && serial.parse::<u64>().is_ok()).then_some(target)
 }
 
-/// Where links that form no circle lead, whether or not a file is there. Writing to that place keeps them links.
+/// Follows symlinks to the final path, which need not exist. Writing there leaves the symlinks in place. The caller has
+/// ruled out a loop.
 fn resolve_symlinks(path: &Path) -> io::Result<PathBuf> {
     let mut path = std::path::absolute(path)?;
     while !is_descriptor(&path)
@@ -131,7 +132,8 @@ fn resolve_symlinks(path: &Path) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// Whether it names an open file, as `/dev/stdout` does in the end. Its holder would never see a replacement.
+/// Whether the path names an open file descriptor, as `/dev/stdout` resolves to. The process that holds the descriptor
+/// would never see a replacement.
 fn is_descriptor(path: &Path) -> bool {
     ["/dev/fd", "/proc/self/fd"].iter().any(|folder| path.starts_with(folder))
 }

@@ -49,7 +49,8 @@ fn round_to_integer(x: f32) -> i32 {
 /// The integer sums are exact and below 2²⁴, so their order is free. Only the chain through `acc` is serial.
 #[inline]
 pub fn accumulate(format: Format, w: &Group, x: &QuantizedGroup, acc: f32) -> f32 {
-    let (mut codes, mut minima) = (0, 0);
+    let mut codes = 0;
+    let mut minima = 0;
     for i in 0..GROUP_VALUES {
         codes += w.scales[i / 16] * i32::from(w.codes[i]) * i32::from(x.q[i]);
         minima += w.mins[i / 16] * i32::from(x.q[i]);

@@ -4,7 +4,8 @@
 const fn expand<const N: usize>(levels: &[i8], text: &str, width: usize) -> [u64; N] {
     let text = text.as_bytes();
     let mut grid = [0; N];
-    let (mut entry, mut at) = (0, 0);
+    let mut entry = 0;
+    let mut at = 0;
     while entry < N {
         while text[at].is_ascii_whitespace() {
             at += 1;

@@ -84,7 +84,8 @@ fn calibrate(format: Format) -> (f32, f32) {
         bytes.chunks_exact_mut(format.block_bytes()).for_each(|block| set_scales(format, block, 1.0, dmin));
     };
     set_all(&mut bytes, 1.0);
-    let (mut codes, mut minima) = (0.0, 0.0);
+    let mut codes = 0.0;
+    let mut minima = 0.0;
     for group in (0..VALUES / GROUP_VALUES).map(|index| unpack_group(format, &bytes, index)) {
         codes +=
             (group.scales[0] * group.codes[..16].iter().map(|&code| i32::from(code)).sum::<i32>()) as f32;

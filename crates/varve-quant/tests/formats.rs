@@ -27,9 +27,12 @@ impl Cursor<'_> {
 
 fn tensors(file: &[u8]) -> HashMap<String, (Format, &[u8])> {
     let mut cursor = Cursor(&file[8..]);
-    let (tensors, keys) = (cursor.number(8), cursor.number(8));
+    let tensors = cursor.number(8);
+    let keys = cursor.number(8);
     for _ in 0..keys {
-        let (_key, _type, _value) = (cursor.string(), cursor.number(4), cursor.string());
+        let _key = cursor.string();
+        let _type = cursor.number(4);
+        let _value = cursor.string();
     }
     let mut entries = Vec::new();
     for _ in 0..tensors {

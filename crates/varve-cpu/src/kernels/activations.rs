@@ -24,7 +24,8 @@ pub(crate) struct ActivationGroup {
     /// Four `i8` each.
     pub words: [u32; 8],
     pub dx: f32,
-    /// For each half, or for the whole in the first: `-bias · Σ q`, or without a bias the bits of `Σ q` as a float.
+    /// The sums that correct for [`Layout::bias`]: one for each half, or only the first if the layout has no halves.
+    /// Each is `-bias · Σ q`. Without a bias it is the bits of `Σ q` as a float, for the format's minima.
     pub sums: [i32; 2],
 }
 
@@ -72,8 +73,10 @@ pub(super) fn quantize<V: Words>(Quantization { layout, x, columns, rows, out }:
 /// The fields of an [`ActivationGroup`], in order, for the first `V::LANES` groups.
 #[inline(always)]
 fn quantize_lanes<V: Words>(groups: &[[f32; GROUP_VALUES]], layout: Layout) -> [V; 11] {
-    let (groups, zero) = (&groups[..V::LANES], V::splat(0.0));
-    let (mut x, mut amax) = ([[zero; 4]; 8], zero);
+    let groups = &groups[..V::LANES];
+    let zero = V::splat(0.0);
+    let mut x = [[zero; 4]; 8];
+    let mut amax = zero;
     for (k, four) in x.iter_mut().enumerate() {
         // SAFETY: there is a group for each lane, and these are values `4k .. 4k + 4` of each.
         *four = unsafe { V::load_rows(groups.as_ptr().cast::<u8>().add(16 * k), 4 * GROUP_VALUES) };
@@ -82,17 +85,19 @@ fn quantize_lanes<V: Words>(groups: &[[f32; GROUP_VALUES]], layout: Layout) -> [
         }
     }
     let inverse = V::splat(127.0).div(amax);
-    // All ones where both are finite: adding one to the exponent carries into the sign otherwise.
+    // A mask of the lanes where `amax` and `inverse` are both finite. Adding one to the exponent of an infinity or a
+    // NaN carries into the sign bit.
     let is_usable =
         (amax.max(inverse.bits(0, 31)).add(V::splat_word(1 << 23)) >> 31).add(V::splat_word(u32::MAX));
-    // Where floats are 1 apart, the sum is rounded to even and its low byte is the code.
+    // Adding 1.5 · 2²³ rounds to the nearest integer, ties to even, and leaves the code in the low byte.
     for value in x.as_flattened_mut() {
         *value = value.mul(inverse).mul_add(V::splat(1.0), V::splat((3 << 22) as f32));
     }
 
     let mut fields = [zero; 11];
     for k in 0..8 {
-        let (half, i) = (k / 4 * 4, k % 4);
+        let half = k / 4 * 4;
+        let i = k % 4;
         let [a, b, c, d] =
             if layout.strided { [x[half][i], x[half + 1][i], x[half + 2][i], x[half + 3][i]] } else { x[k] };
         fields[k] = a.blend(0xFF, b << 8).blend(0xFFFF, c.blend(0xFF, d << 8) << 16) & is_usable;

@@ -103,7 +103,8 @@ impl FloatKernel for Score<'_> {
 impl Score<'_> {
     #[inline(always)]
     fn all_queries<V: Floats, const BITS: usize>(&mut self) {
-        let (mut done, count) = (0, self.queries.len() / self.keys.width);
+        let mut done = 0;
+        let count = self.queries.len() / self.keys.width;
         while done < count {
             done += match (V::LANES, count - done) {
                 (16, 4..) => self.score::<V, BITS, 4>(done),
@@ -115,7 +116,8 @@ impl Score<'_> {
 
     #[inline(always)]
     fn score<V: Floats, const BITS: usize, const QUERIES: usize>(&mut self, first: usize) -> usize {
-        let (width, stride) = (self.keys.width, self.keys.padded_count());
+        let width = self.keys.width;
+        let stride = self.keys.padded_count();
         let queries: [_; QUERIES] =
             std::array::from_fn(|query| &self.queries[(first + query) * width..][..width]);
         for cell in (0..stride).step_by(CELL_BATCH) {
@@ -168,7 +170,8 @@ impl FloatKernel for WeightedValues<'_> {
 impl WeightedValues<'_> {
     #[inline(always)]
     fn all_queries<V: Floats, const BITS: usize>(&mut self) {
-        let (mut done, count) = (0, self.out.len() / self.values.width);
+        let mut done = 0;
+        let count = self.out.len() / self.values.width;
         while done < count {
             done += match (V::LANES, count - done) {
                 (16, 4..) => self.weighted_sums::<V, BITS, 4>(done),
@@ -196,8 +199,9 @@ impl WeightedValues<'_> {
         first: usize,
         column: usize,
     ) -> usize {
-        let (count, stride, columns) =
-            (self.values.rows.len(), self.values.padded_count(), VECTORS * V::LANES);
+        let count = self.values.rows.len();
+        let stride = self.values.padded_count();
+        let columns = VECTORS * V::LANES;
         let weights: [_; QUERIES] =
             std::array::from_fn(|query| &self.weights[(first + query) * stride..][..count]);
         let mut sums = [[V::splat(0.0); VECTORS]; QUERIES];

@@ -54,84 +54,90 @@ bit_operators!(
 
 impl<const GATHERS: bool> Avx512<GATHERS> {
     with_intrinsics! {
-        fn from_floats(floats: __m512) -> Self {
-            Self(_mm512_castps_si512(floats))
-        }
-
-        fn floats(self) -> __m512 {
-            _mm512_castsi512_ps(self.0)
-        }
-
-        fn transpose([a, b, c, d]: [__m512i; 4]) -> [Self; 4] {
-            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
-            [
-                Self(_mm512_unpacklo_epi64(ab_low, cd_low)),
-                Self(_mm512_unpackhi_epi64(ab_low, cd_low)),
-                Self(_mm512_unpacklo_epi64(ab_high, cd_high)),
-                Self(_mm512_unpackhi_epi64(ab_high, cd_high)),
-            ]
-        }
-
-        // One permutation reads 128 entries; each further bit of the index then halves the candidates.
-        fn search<const N: usize>(table: &[u8; N], low: Self, high: Self) -> Self {
-            let mut found = [low.0; 16];
-            for part in 0..N / 128 {
-                let (first, second) = (Self::load_f32(&table[128 * part..]), Self::load_f32(&table[128 * part + 64..]));
-                found[part] = _mm512_permutex2var_epi8(first.0, low.0, second.0);
+            fn from_floats(floats: __m512) -> Self {
+                Self(_mm512_castps_si512(floats))
             }
-            for level in 0..(N / 128).ilog2() {
-                let is_upper = match level {
-                    0 => _mm512_movepi8_mask(low.0),
-                    _ => _mm512_test_epi8_mask(high.0, _mm512_set1_epi8(1 << (level - 1))),
-                };
-                for part in 0..(N / 256) >> level {
-                    found[part] = _mm512_mask_blend_epi8(is_upper, found[2 * part], found[2 * part + 1]);
+
+            fn floats(self) -> __m512 {
+                _mm512_castsi512_ps(self.0)
+            }
+
+            fn transpose([a, b, c, d]: [__m512i; 4]) -> [Self; 4] {
+    let ab_low = _mm512_unpacklo_epi32(a, b);
+    let ab_high = _mm512_unpackhi_epi32(a, b);
+    let cd_low = _mm512_unpacklo_epi32(c, d);
+    let cd_high = _mm512_unpackhi_epi32(c, d);
+                [
+                    Self(_mm512_unpacklo_epi64(ab_low, cd_low)),
+                    Self(_mm512_unpackhi_epi64(ab_low, cd_low)),
+                    Self(_mm512_unpacklo_epi64(ab_high, cd_high)),
+                    Self(_mm512_unpackhi_epi64(ab_high, cd_high)),
+                ]
+            }
+
+            // One permutation reads 128 entries; each further bit of the index then halves the candidates.
+            fn search<const N: usize>(table: &[u8; N], low: Self, high: Self) -> Self {
+                let mut found = [low.0; 16];
+                for part in 0..N / 128 {
+    let first = Self::load_f32(&table[128 * part..]);
+    let second = Self::load_f32(&table[128 * part + 64..]);
+                    found[part] = _mm512_permutex2var_epi8(first.0, low.0, second.0);
                 }
+                for level in 0..(N / 128).ilog2() {
+                    let is_upper = match level {
+                        0 => _mm512_movepi8_mask(low.0),
+                        _ => _mm512_test_epi8_mask(high.0, _mm512_set1_epi8(1 << (level - 1))),
+                    };
+                    for part in 0..(N / 256) >> level {
+                        found[part] = _mm512_mask_blend_epi8(is_upper, found[2 * part], found[2 * part + 1]);
+                    }
+                }
+                Self(found[0])
             }
-            Self(found[0])
         }
-    }
 }
 
 impl<const GATHERS: bool> Floats for Avx512<GATHERS> {
     const LANES: usize = 16;
 
     with_intrinsics! {
-        fn splat(value: f32) -> Self {
-            Self::from_floats(_mm512_set1_ps(value))
-        }
+            fn splat(value: f32) -> Self {
+                Self::from_floats(_mm512_set1_ps(value))
+            }
 
-        fn load_f32(bytes: &[u8]) -> Self {
-            Self(_mm512_loadu_si512(bytes[..64].as_ptr().cast()))
-        }
+            fn load_f32(bytes: &[u8]) -> Self {
+                Self(_mm512_loadu_si512(bytes[..64].as_ptr().cast()))
+            }
 
-        fn load_f16(bytes: &[u8]) -> Self {
-            Self::from_floats(_mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())))
-        }
+            fn load_f16(bytes: &[u8]) -> Self {
+                Self::from_floats(_mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())))
+            }
 
-        fn load_bf16(bytes: &[u8]) -> Self {
-            Self(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))) << 16
-        }
+            fn load_bf16(bytes: &[u8]) -> Self {
+                Self(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))) << 16
+            }
 
-        fn store(self, out: &mut [f32]) {
-            _mm512_storeu_ps(out[..16].as_mut_ptr(), self.floats());
-        }
+            fn store(self, out: &mut [f32]) {
+                _mm512_storeu_ps(out[..16].as_mut_ptr(), self.floats());
+            }
 
-        fn mul_add(self, factor: Self, addend: Self) -> Self {
-            Self::from_floats(_mm512_fmadd_ps(self.floats(), factor.floats(), addend.floats()))
-        }
+            fn mul_add(self, factor: Self, addend: Self) -> Self {
+                Self::from_floats(_mm512_fmadd_ps(self.floats(), factor.floats(), addend.floats()))
+            }
 
-        fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
-            let (a, b, c, d) = (a.floats(), b.floats(), c.floats(), d.floats());
-            let ab = _mm512_add_ps(_mm512_shuffle_f32x4::<0x44>(a, b), _mm512_shuffle_f32x4::<0xEE>(a, b));
-            let cd = _mm512_add_ps(_mm512_shuffle_f32x4::<0x44>(c, d), _mm512_shuffle_f32x4::<0xEE>(c, d));
-            let fours = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xDD>(ab, cd));
-            let twos = _mm512_add_ps(fours, _mm512_permute_ps::<0x4E>(fours));
-            let ones = _mm512_add_ps(twos, _mm512_permute_ps::<0xB1>(twos));
-            cast(_mm512_castps512_ps128(_mm512_permutexvar_ps(_mm512_set4_epi32(12, 8, 4, 0), ones)))
+            fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+    let a = a.floats();
+    let b = b.floats();
+    let c = c.floats();
+    let d = d.floats();
+                let ab = _mm512_add_ps(_mm512_shuffle_f32x4::<0x44>(a, b), _mm512_shuffle_f32x4::<0xEE>(a, b));
+                let cd = _mm512_add_ps(_mm512_shuffle_f32x4::<0x44>(c, d), _mm512_shuffle_f32x4::<0xEE>(c, d));
+                let fours = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xDD>(ab, cd));
+                let twos = _mm512_add_ps(fours, _mm512_permute_ps::<0x4E>(fours));
+                let ones = _mm512_add_ps(twos, _mm512_permute_ps::<0xB1>(twos));
+                cast(_mm512_castps512_ps128(_mm512_permutexvar_ps(_mm512_set4_epi32(12, 8, 4, 0), ones)))
+            }
         }
-    }
 }
 
 impl<const GATHERS: bool> Words for Avx512<GATHERS> {
@@ -158,8 +164,8 @@ impl<const GATHERS: bool> Words for Avx512<GATHERS> {
         if GATHERS {
             return gather_entries(book, low, high);
         }
-        let (first, second) =
-            (Self::search(&book.planes[0], low, high), Self::search(&book.planes[1], low, high));
+        let first = Self::search(&book.planes[0], low, high);
+        let second = Self::search(&book.planes[1], low, high);
         [first.shuffle_with(second, [0, 4, 1, 5]), first.shuffle_with(second, [2, 6, 3, 7])]
     }
 
@@ -219,7 +225,7 @@ impl<const GATHERS: bool> Words for Avx512<GATHERS> {
         }
 
         fn dot(codes: &[Self], x: &[u32], start: i32, _: u8) -> Self {
-            // Each half has a chain of its own.
+            // Two accumulators halve the chain of dependent instructions.
             let mut sums = [_mm512_set1_epi32(start), _mm512_setzero_si512()];
             for i in 0..codes.len() {
                 sums[i / 4] = _mm512_dpbusd_epi32(sums[i / 4], codes[i].0, Self::splat_word(x[i]).0);

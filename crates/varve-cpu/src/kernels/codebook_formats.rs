@@ -47,7 +47,8 @@ macro_rules! codebook {
 }
 
 const fn level_numbers(values: &[u8], levels: &[i8]) -> u16 {
-    let (mut numbers, mut place) = (0, 0);
+    let mut numbers = 0;
+    let mut place = 0;
     while place < values.len() {
         let mut number = 0;
         while levels[number] != values[place] as i8 {
@@ -117,7 +118,8 @@ fn sign_nibbles<V: Words>(signs: V) -> [V; 2] {
 /// The strided codes of 16 level numbers of 2 bits. The flag of a byte's field `k` is in field `k ^ 1` of `flags`.
 #[inline(always)]
 fn two_bit_codes<V: Words>(numbers: V, flags: V, tables: &TwoBitTables) -> [V; 4] {
-    let (even, odd) = (numbers.blend(0x33 * EACH_BYTE, flags), numbers.blend(0xCC * EACH_BYTE, flags));
+    let even = numbers.blend(0x33 * EACH_BYTE, flags);
+    let odd = numbers.blend(0xCC * EACH_BYTE, flags);
     [
         even.translate(&tables[0]),
         odd.translate(&tables[1]),
@@ -183,7 +185,8 @@ impl Decoder for Iq1S {
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
         let d = scale(block.words(0)[0], 0.125);
-        let (low, rest) = (block.eight_words(2), block.words(34));
+        let low = block.eight_words(2);
+        let rest = block.words(34);
         for g in 0..8 {
             let high = rest[g / 2] >> (g % 2 * 16);
             let numbers = block.look_ups.get(&IQ1_BOOK, low[g], spread(high, 3));
@@ -207,14 +210,15 @@ impl Decoder for Iq1M {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (low, nibbles) = (block.eight_words(0), block.words(32));
+        let low = block.eight_words(0);
+        let nibbles = block.words(32);
         let [.., front, back] = block.words(40);
         let tops = front.shuffle_with(back, [1, 3, 5, 7]).byte_bits(4, 4);
         let d = scale((tops | tops >> 4).shuffle([0, 2, 0, 2]), 0.125);
         for g in 0..8 {
             let high = spread(nibbles[g / 2] >> (g % 2 * 16), 4);
-            let (numbers, flags) =
-                (block.look_ups.get(&IQ1_BOOK, low[g], high), high.translate(&WHERE_TOP_BIT));
+            let numbers = block.look_ups.get(&IQ1_BOOK, low[g], high);
+            let flags = high.translate(&WHERE_TOP_BIT);
             let codes = join(
                 two_bit_codes(numbers[0], flags.shuffle([0, 0, 1, 1]), &IQ1_CODES),
                 two_bit_codes(numbers[1], flags.shuffle([2, 2, 3, 3]), &IQ1_CODES),
@@ -256,11 +260,12 @@ impl Decoder for Iq2Xs {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (d, tail) = (scale(block.words(0)[0], 0.125), block.words(58));
+        let d = scale(block.words(0)[0], 0.125);
+        let tail = block.words(58);
         for pair in 0..4 {
             for (g, &[first, second]) in (2 * pair..).zip(block.words(2 + 16 * pair).as_chunks().0) {
-                let (low, high) =
-                    (first.shuffle_with(second, [0, 2, 4, 6]), first.shuffle_with(second, [1, 3, 5, 7]));
+                let low = first.shuffle_with(second, [0, 2, 4, 6]);
+                let high = first.shuffle_with(second, [1, 3, 5, 7]);
                 let codes = iq2_codes(block.look_ups.get(&IQ2_XS_BOOK, low, high), even_signs(high >> 1));
                 block.add(Group { scales: odd_halves(&tail[2..], g), ..Group::new(d, codes) });
             }
@@ -279,7 +284,9 @@ impl Decoder for Iq2S {
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
         let d = scale(block.words(0)[0], 0.125);
-        let (low, signs, tail) = (block.eight_words(2), block.eight_words(34), block.words(66));
+        let low = block.eight_words(2);
+        let signs = block.eight_words(34);
+        let tail = block.words(66);
         for g in 0..8 {
             let high = spread(tail[g / 4] >> (g % 4 * 8), 2);
             let codes = iq2_codes(block.look_ups.get(&IQ2_S_BOOK, low[g], high), signs[g]);
@@ -298,7 +305,8 @@ impl Decoder for Iq3Xxs {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (d, rest) = (scale(block.words(0)[0], 0.25), block.eight_words(66));
+        let d = scale(block.words(0)[0], 0.25);
+        let rest = block.eight_words(66);
         for pair in 0..4 {
             for (&rest, &[first, second]) in
                 rest[2 * pair..].iter().zip(block.words(2 + 16 * pair).as_chunks().0)
@@ -324,11 +332,14 @@ impl Decoder for Iq3S {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (d, high) = (block.words(0)[0].half_to_float(), block.words(66));
-        let (signs, scales) = (block.eight_words(74), block.words(94)[3]);
+        let d = block.words(0)[0].half_to_float();
+        let high = block.words(66);
+        let signs = block.eight_words(74);
+        let scales = block.words(94)[3];
         for pair in 0..4 {
             for (g, &[first, second]) in (2 * pair..).zip(block.words(2 + 16 * pair).as_chunks().0) {
-                let (high, signs) = (high[g / 4] >> (g % 4 * 8), sign_nibbles(signs[g]));
+                let high = high[g / 4] >> (g % 4 * 8);
+                let signs = sign_nibbles(signs[g]);
                 let codes = join(
                     iq3_codes(
                         block.look_ups.get(&IQ3_S_BOOK, first, spread(high, 1)),

@@ -71,11 +71,14 @@ impl<'a> FloatProduct<'a> {
         place: usize,
     ) -> usize {
         let format = const { Format::from_id(FORMAT).unwrap() };
-        let (size, steps) = (format.block_bytes(), self.weights.columns / FLOAT_LANES);
-        let (done, row_bytes) = (steps * FLOAT_LANES, self.weights.columns * size);
+        let size = format.block_bytes();
+        let steps = self.weights.columns / FLOAT_LANES;
+        let done = steps * FLOAT_LANES;
+        let row_bytes = self.weights.columns * size;
         let inputs: [_; INPUTS] = std::array::from_fn(|input| self.input(place + input));
         // For one row of activations, a tile's rows lie far apart, so that each goes on with a stream of its own.
-        let (tiles, is_band) = (self.weights.rows.div_ceil(ROWS), V::LANES == 8 && self.rows.len() == 1);
+        let tiles = self.weights.rows.div_ceil(ROWS);
+        let is_band = V::LANES == 8 && self.rows.len() == 1;
         for index in 0..tiles {
             let rows: [_; ROWS] = std::array::from_fn(|row| {
                 // A tile that passes the last row repeats it.
@@ -129,8 +132,9 @@ impl<V: Floats, const ROWS: usize, const INPUTS: usize> Tile<V, ROWS, INPUTS> {
     #[inline(always)]
     unsafe fn add(&mut self, format: Format, weights: [&[u8]; ROWS], inputs: [&[f32]; INPUTS], first: usize) {
         for part in 0..FLOAT_LANES / V::LANES {
-            let (start, end, size) =
-                (first + part * V::LANES, first + (part + 1) * V::LANES, format.block_bytes());
+            let start = first + part * V::LANES;
+            let end = first + (part + 1) * V::LANES;
+            let size = format.block_bytes();
             for (weights, partial) in weights.iter().zip(&mut self.0) {
                 // SAFETY: the caller vouches for these columns.
                 let stored = unsafe { weights.get_unchecked(start * size..end * size) };
@@ -150,7 +154,8 @@ impl<V: Floats, const ROWS: usize, const INPUTS: usize> Tile<V, ROWS, INPUTS> {
     /// [`varve_quant::exact::sum_lanes`] for each row and one input.
     #[inline(always)]
     fn sums(&self, input: usize) -> [f32; 4] {
-        let (mut rows, one) = ([V::splat(0.0); 4], V::splat(1.0));
+        let mut rows = [V::splat(0.0); 4];
+        let one = V::splat(1.0);
         for (row, partial) in rows.iter_mut().zip(&self.0) {
             let [a, b, c, d] = partial[input];
             *row = if V::LANES == 16 {

@@ -51,7 +51,7 @@ impl Isa {
         *BEST
     }
 
-    /// Whether the kernels take several panels at once for a few rows of activations. It pays where it was measured.
+    /// Whether the kernels take a band of several panels at once when there are few rows of activations.
     pub(crate) fn takes_bands(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -60,7 +60,7 @@ impl Isa {
         }
     }
 
-    /// The kernel for packed floats, on the instruction sets whose few registers call for one.
+    /// The kernel for packed floats. Only AVX2 has one, because it has too few registers for the plain kernel's tiles.
     pub(crate) fn packed_kernel(self) -> Option<fn(PackedProduct)> {
         match self.0 {
             // SAFETY: an `Isa` is made only for instruction sets that were detected.

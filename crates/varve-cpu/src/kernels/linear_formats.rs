@@ -133,7 +133,8 @@ impl Decoder for Q2_0 {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (d, words) = (block.words(0)[0].half_to_float(), block.words(2));
+        let d = block.words(0)[0].half_to_float();
+        let words = block.words(2);
         for g in 0..2 {
             let mut codes = [d; 8];
             for (k, code) in codes.iter_mut().enumerate() {
@@ -224,13 +225,17 @@ impl Decoder for Q2K {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (packed, floats) = (block.words(0), block.words(68)[3]);
-        let (scales, mins) = (fields(packed, 0, 4), fields(packed, 4, 4));
-        let (d, dmin) = (floats.half_to_float(), negated_high_half(floats));
+        let packed = block.words(0);
+        let floats = block.words(68)[3];
+        let scales = fields(packed, 0, 4);
+        let mins = fields(packed, 4, 4);
+        let d = floats.half_to_float();
+        let dmin = negated_high_half(floats);
         for run in 0..2 {
             let words = block.eight_words(16 + 32 * run);
             for g in 4 * run..4 * run + 4 {
-                let (scales, mins) = (half_scales(&scales, g, 0), half_scales(&mins, g, 0));
+                let scales = half_scales(&scales, g, 0);
+                let mins = half_scales(&mins, g, 0);
                 block.add(Group { codes: fields(words, g % 4 * 2, 2), d, scales, dmin, mins });
             }
         }
@@ -246,7 +251,8 @@ impl Decoder for Q3K {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (third_bits, packed) = (block.eight_words(0), block.words(92));
+        let third_bits = block.eight_words(0);
+        let packed = block.words(92);
         let d = (block.words(94)[3] >> 16).half_to_float();
         let mut scales = packed;
         for (i, scales) in scales.iter_mut().enumerate() {
@@ -290,7 +296,8 @@ impl Decoder for Q5K {
 
     #[inline(always)]
     fn decode<V: Words>(block: &mut Block<V, Self>) {
-        let (scales, fifth_bits) = (SixBitScales::new(block.words(0)), block.eight_words(16));
+        let scales = SixBitScales::new(block.words(0));
+        let fifth_bits = block.eight_words(16);
         for run in 0..4 {
             let words = block.eight_words(48 + 32 * run);
             for g in 2 * run..2 * run + 2 {

@@ -1,8 +1,8 @@
-//! A decoder's look-ups in its codebook.
+//! The codebook lookups of the IQ formats' decoders.
 //!
-//! The cores that lack VNNI also gather slowly, so there scalar code finds the entries, in memory. The vector unit
-//! waits long for such stores. For it to wait only once per block, the decoder runs twice: the first pass notes the
-//! indices, and the second reads the entries. The compiler drops from each pass what serves only the other.
+//! Cores without VNNI also have slow gathers, so there scalar code does the lookups, through memory. A vector load
+//! stalls on those scalar stores. To stall only once per block, the decoder runs twice: the first pass records the
+//! indices, and the second reads the entries. The compiler removes from each pass what only the other needs.
 
 use super::codebook_formats::Codebook;
 use super::vector::{Words, index_pairs};
@@ -36,14 +36,17 @@ impl<'a, V: Words> LookUps<'a, V> {
         self.count += 1;
         if self.is_noting {
             assert!(self.entries.len() <= N);
-            (*note, self.entries) = (index_pairs::<V, N>(low, high), &book.entries);
+            *note = index_pairs::<V, N>(low, high);
+            self.entries = &book.entries;
         }
         *note
     }
 
     #[inline(always)]
     pub fn begin_noting(&mut self) {
-        (self.count, self.entries, self.is_noting) = (0, &[], true);
+        self.count = 0;
+        self.entries = &[];
+        self.is_noting = true;
     }
 
     /// Replaces the noted indices by their entries.
@@ -61,6 +64,7 @@ impl<'a, V: Words> LookUps<'a, V> {
                 }
             }
         }
-        (self.count, self.is_noting) = (0, false);
+        self.count = 0;
+        self.is_noting = false;
     }
 }

@@ -31,7 +31,7 @@ const LINE_BYTES: usize = 64;
 #[repr(align(64))]
 pub(crate) struct PanelSums(pub [f32; PANEL_ROWS]);
 
-/// Asks for the `bytes` bytes from `address` on, which need not be valid, to be brought near.
+/// Prefetches `bytes` bytes from `address` on into L2. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]

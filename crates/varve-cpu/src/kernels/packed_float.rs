@@ -87,7 +87,8 @@ pub(super) fn multiply_packed<V: Words>(product: PackedProduct) {
 #[inline(always)]
 fn pack_panel<V: Words, const FORMAT: u32>(weights: MatrixView, packed: &mut [PanelSums]) {
     let format = const { Format::from_id(FORMAT).unwrap() };
-    let (size, steps) = (format.block_bytes(), weights.columns / FLOAT_LANES);
+    let size = format.block_bytes();
+    let steps = weights.columns / FLOAT_LANES;
     let row_bytes = weights.columns * size;
     assert!(2 * V::LANES == PANEL_ROWS && weights.bytes.len() == PANEL_ROWS * row_bytes);
     for first in (0..row_bytes / 16).map(|index| index * 16 / size) {

@@ -150,7 +150,7 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
         if Self::HAS_TWO_PASSES && self.look_ups.is_noting {
             return;
         }
-        // Requests are spread evenly over the work: a burst would stall on the few that can be in flight.
+        // Prefetches are spread evenly over the work. A core has few in flight, so a burst would stall.
         if let Some(upcoming) = &mut self.upcoming {
             let bytes = (V::LANES * D::FORMAT.block_bytes()).div_ceil(Self::GROUPS);
             prefetch(*upcoming, bytes);
@@ -191,7 +191,8 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
     /// [`varve_quant::exact::accumulate`] in each lane.
     #[inline(always)]
     fn accumulate(group: &Group<V>, x: &ActivationGroup, dots: [V; 2], sums: &mut [f32]) {
-        let (dots, dx) = ([dots[0].to_float(), dots[1].to_float()], V::splat(x.dx));
+        let dots = [dots[0].to_float(), dots[1].to_float()];
+        let dx = V::splat(x.dx);
         let mut sum = Self::weigh(dots, group.scales).mul_add(group.d.mul(dx), V::load(sums));
         if D::FORMAT.has_minima() {
             let totals = [V::splat_word(x.sums[0] as u32), V::splat_word(x.sums[1] as u32)];
@@ -242,20 +243,23 @@ pub(super) fn multiply_panel<V: Words, D: Decoder>(product: PanelProduct) {
     }
 }
 
-/// For up to `MAX_INPUTS` rows of activations. Lane `l` takes the `l`th of as many equal runs of rows as there are lanes.
+/// Multiplies a band by up to `MAX_INPUTS` rows of activations. The band's rows are divided into `V::LANES` equal runs,
+/// and each lane works through one run.
 #[inline(always)]
 pub(super) fn multiply_band<V: Words, D: Decoder, const MAX_INPUTS: usize>(product: PanelProduct) {
     let PanelProduct { weights, upcoming, inputs, x, sums: out } = product;
     let inputs = if MAX_INPUTS == 1 { 1 } else { inputs };
     let panels = out.len() / inputs;
-    let (run, block_bytes) = (panels * PANEL_ROWS / V::LANES, D::FORMAT.block_bytes());
+    let run = panels * PANEL_ROWS / V::LANES;
+    let block_bytes = D::FORMAT.block_bytes();
     let stride = weights.len() / V::LANES;
     let row_bytes = stride / run;
     let notes = &mut [[V::splat(0.0); 2]; MAX_LOOK_UPS];
     for row in 0..run {
         let rows = weights.as_ptr().wrapping_add(row * row_bytes);
         let next_rows = if row + 1 < run { rows.wrapping_add(row_bytes) } else { upcoming };
-        let (sums, mut fetched) = (&mut [PanelSums::default(); MAX_INPUTS][..inputs], 0);
+        let sums = &mut [PanelSums::default(); MAX_INPUTS][..inputs];
+        let mut fetched = 0;
         let mut block = Block::<V, D> {
             start: rows,
             stride,

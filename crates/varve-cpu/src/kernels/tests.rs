@@ -58,7 +58,8 @@ fn assert_none(failures: &[String]) {
 
 #[test]
 fn products_equal_the_specification() {
-    let (pool, mut failed) = (Arc::new(Pool::new(3).unwrap()), Vec::new());
+    let pool = Arc::new(Pool::new(3).unwrap());
+    let mut failed = Vec::new();
     for format in Format::ALL {
         // The largest shape has enough indices to reach every entry of every codebook. The last three make bands of
         // several panels, and packed floats; each leaves some rows over.
@@ -85,7 +86,8 @@ fn products_equal_the_specification() {
 
 #[test]
 fn extreme_weights_and_activations_equal_the_specification() {
-    let (pool, mut failed) = (Arc::new(Pool::new(1).unwrap()), Vec::new());
+    let pool = Arc::new(Pool::new(1).unwrap());
+    let mut failed = Vec::new();
     let columns = 256;
     // The largest products, subnormal and vanishing scales, ties, and values that are not finite.
     let mut x: Vec<f32> =
@@ -111,7 +113,8 @@ fn extreme_weights_and_activations_equal_the_specification() {
 
 #[test]
 fn experts_of_mixed_formats_equal_the_specification() {
-    let (hidden, mut failed) = (256, Vec::new());
+    let hidden = 256;
+    let mut failed = Vec::new();
     let x = random_values(80 * hidden, 3, 1.0);
     let formats = [
         ([Format::Iq2S, Format::Iq2S, Format::Q2_0], 64, 1),
@@ -150,7 +153,8 @@ fn experts_of_mixed_formats_equal_the_specification() {
     for (isa, threads) in Isa::supported().into_iter().flat_map(|isa| [(isa, 1), (isa, 5)]) {
         let mut runner = ExpertRunner::with_isa(Arc::new(Pool::new(threads).unwrap()), isa);
         // Other values at the same address come first, of which nothing may be remembered.
-        let (mut inputs, mut got) = (vec![1.0; x.len()], vec![9.0; expected.len()]);
+        let mut inputs = vec![1.0; x.len()];
+        let mut got = vec![9.0; expected.len()];
         runner.run(&jobs[..1], &inputs, &mut got);
         inputs.copy_from_slice(&x);
         runner.run(&jobs, &inputs, &mut got);
@@ -183,12 +187,15 @@ fn attention_products_equal_plain_sums() {
     let rows = [7, 0, 1, 2, 9, 4, 4, 3, 8];
     let mut failed = Vec::new();
     for (isa, width) in Isa::supported().into_iter().flat_map(|isa| [16, 80, 256].map(|width| (isa, width))) {
-        let (stored, queries, count) = (integers(10 * width, 4), integers(7 * width, 5), 7);
+        let stored = integers(10 * width, 4);
+        let queries = integers(7 * width, 5);
+        let count = 7;
         let cache: Vec<u8> = stored.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect();
         let cells = Cells { cache: &cache, bits: 16, width, rows: &rows };
-        let (stride, cell) =
-            (cells.padded_count(), |index: usize| &stored[rows[index] as usize * width..][..width]);
-        let (mut scores, mut out) = (vec![0.0; count * stride], vec![0.0; count * width]);
+        let stride = cells.padded_count();
+        let cell = |index: usize| &stored[rows[index] as usize * width..][..width];
+        let mut scores = vec![0.0; count * stride];
+        let mut out = vec![0.0; count * width];
         isa.run(Score { keys: cells, queries: &queries, scores: &mut scores });
         isa.run(WeightedValues { values: cells, weights: &scores, out: &mut out });
 

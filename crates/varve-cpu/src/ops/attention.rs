@@ -27,11 +27,11 @@ struct StepRow<'a> {
     run: &'a Run,
     /// Its index in its sequence.
     token: usize,
-    /// If it is sparse, its number among the rows that are.
+    /// If the row attends only to selected blocks, its index among the step's rows that do.
     sparse: Option<usize>,
 }
 
-/// Queries of one KV head that see the same tokens, but for where their pasts end.
+/// Queries of one KV head that attend to the same tokens, apart from the causal mask.
 struct Task {
     kv_head: usize,
     /// Query `q` is head `q % group` of the KV head's group, in row `q / group`.
@@ -40,12 +40,11 @@ struct Task {
 
 impl AttentionState {
     pub fn new(op: &Attention, memory: &mut StateMemory) -> Result<Self, DeviceError> {
-        let [keys, values] = op
-            .kv_format
-            .bits()
-            .map(|bits| PagedCache::new(op.kv_heads, op.head_size, bits, PAGE_TOKENS, memory));
+        let [key_bits, value_bits] = op.kv_format.bits();
+        let keys = PagedCache::new(op.kv_heads, op.head_size, key_bits, PAGE_TOKENS, memory)?;
+        let values = PagedCache::new(op.kv_heads, op.head_size, value_bits, PAGE_TOKENS, memory)?;
         let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, memory)).transpose()?;
-        Ok(AttentionState { keys: keys?, values: values?, indexer })
+        Ok(AttentionState { keys, values, indexer })
     }
 
     /// The arrays that it adds to a copy of `stored`, in order.
@@ -81,7 +80,10 @@ impl AttentionState {
             ref mut score_scratch,
             ..
         } = *context;
-        let (rows, size, width, group) = (step.rows(), op.head_size, self.keys.width, op.heads / op.kv_heads);
+        let rows = step.rows();
+        let size = op.head_size;
+        let width = self.keys.width;
+        let group = op.heads / op.kv_heads;
         let (index_width, index_key_width) =
             op.indexer.as_ref().map_or((0, 0), |op| (op.query.rows, op.key.rows));
         let widths = [
@@ -110,7 +112,8 @@ impl AttentionState {
         };
         let prepare = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
             norm_and_rope(head, norm, index);
-            if let [4, _] = op.kv_format.bits() {
+            let [key_bits, _] = op.kv_format.bits();
+            if key_bits == 4 {
                 mix_groups(head);
             }
         };
@@ -118,7 +121,7 @@ impl AttentionState {
             keys.chunks_exact_mut(size).for_each(|key| prepare(key, op.key_norm.as_ref(), index));
         });
         let step_rows = step_rows(op, step);
-        // One thread each, since runs may name the same page.
+        // One thread stores the keys and one the values. More could race, since runs may share a page.
         pool.for_each_chunk(&mut [(&mut self.keys, &*keys), (&mut self.values, &*values)], 1, |_, pair| {
             let (cache, vectors) = &mut pair[0];
             for (at, vector) in vectors.chunks_exact(size).enumerate() {
@@ -134,7 +137,8 @@ impl AttentionState {
             chosen.resize(sparse.len() * indexer.budget_blocks, 0);
             let parts = Disjoint::new(&mut chosen);
             pool.run_with(score_scratch, sparse.len(), |task, scratch| {
-                let (index, size) = (sparse[task], indexer.head_size);
+                let index = sparse[task];
+                let size = indexer.head_size;
                 let mut queries = vec![0.0; indexer.heads * state.keys.width];
                 for (head, query) in queries.chunks_exact_mut(state.keys.width).enumerate() {
                     query[..size].copy_from_slice(row(index_queries, index * indexer.heads + head, size));
@@ -154,7 +158,8 @@ impl AttentionState {
         }
 
         // `heads` is `[KV head][row][head of its group][width]`: first the queries, then what they attend to.
-        let (tasks, parts) = (tasks(op, step), Disjoint::new(heads));
+        let tasks = tasks(op, step);
+        let parts = Disjoint::new(heads);
         let projection =
             |index: usize, head: usize| row(projected, index * op.heads + head, op.query.rows / op.heads);
         pool.run_with(score_scratch, tasks.len(), |task, scratch| {
@@ -226,6 +231,7 @@ impl AttentionState {
     }
 }
 
+/// The number of tokens at the start of a sequence that attend to their whole past.
 fn dense_tokens(op: &Attention) -> usize {
     op.indexer.as_ref().map_or(usize::MAX, first_sparse_token)
 }

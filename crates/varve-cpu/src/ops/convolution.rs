@@ -39,7 +39,8 @@ impl Convolution {
         let channels = self.channels;
         for (run, rows) in step.spans() {
             let values = rows.start * channels..rows.end * channels;
-            let (input, history) = (&input[values.clone()], &mut self.history);
+            let input = &input[values.clone()];
+            let history = &mut self.history;
             pool.for_each_chunk(&mut out[values], channels, |index, out| {
                 out.fill(0.0);
                 for (tap, weights) in self.weights.chunks_exact(channels).enumerate() {

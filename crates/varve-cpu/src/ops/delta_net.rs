@@ -58,12 +58,15 @@ impl DeltaNetState {
 
     /// Applies the first `accepted` drafts of a slot's last run.
     pub fn accept(&mut self, pool: &Pool, op: &DeltaNet, slot: usize, accepted: usize) {
-        let (size, logs) = (op.head_size, self.logs.part::<f32>(slot));
+        let size = op.head_size;
+        let logs = self.logs.part::<f32>(slot);
         pool.for_each_chunk(self.states.part_mut(slot), size * size, |head, state| {
             let mut unused = vec![0.0; size];
             for draft in 0..accepted {
                 let logged = row(logs, head * self.max_drafts + draft, 2 * size + 2);
-                let (key, value, factors) = (row(logged, 0, size), row(logged, 1, size), &logged[2 * size..]);
+                let key = row(logged, 0, size);
+                let value = row(logged, 1, size);
+                let factors = &logged[2 * size..];
                 advance(
                     state,
                     &Token { query: key, key, value, decay: factors[0], beta: factors[1] },
@@ -75,7 +78,9 @@ impl DeltaNetState {
 
     pub fn run(&mut self, context: &mut Context, op: &DeltaNet, step: &Step, x: &[f32], y: &mut [f32]) {
         let Context { ref pool, epsilon, ref mut runner, ref mut arena, .. } = *context;
-        let (heads, size, channels) = (op.value_heads, op.head_size, op.qkv.rows);
+        let heads = op.value_heads;
+        let size = op.head_size;
+        let channels = op.qkv.rows;
         let widths = [channels, channels, heads * size, heads, heads, heads * size];
         let [projected, qkv, gates, alphas, betas, outputs] =
             arena.take(widths.map(|width| step.rows() * width));
@@ -97,17 +102,19 @@ impl DeltaNetState {
 
         let parts = Disjoint::new(outputs);
         for (run, rows) in step.spans() {
-            let (logs, log_width) =
-                (Disjoint::new(self.logs.part_mut::<f32>(run.slot)), self.max_drafts * (2 * size + 2));
+            let logs = Disjoint::new(self.logs.part_mut::<f32>(run.slot));
+            let log_width = self.max_drafts * (2 * size + 2);
             pool.for_each_chunk(self.states.part_mut(run.slot), size * size, |head, state| {
                 if run.start == 0 {
                     state.fill(0.0);
                 }
                 // SAFETY: this task alone has this head.
                 let log = unsafe { logs.part(head * log_width, log_width) };
-                let (mut read, mut drafted_state) = (vec![0.0; size], None);
+                let mut read = vec![0.0; size];
+                let mut drafted_state = None;
                 for index in rows.clone() {
-                    let (qkv, at) = (row(qkv, index, channels), index * heads + head);
+                    let qkv = row(qkv, index, channels);
+                    let at = index * heads + head;
                     let token = Token {
                         query: row(qkv, head % op.key_heads, size),
                         key: row(qkv, op.key_heads + head % op.key_heads, size),
@@ -194,7 +201,8 @@ mod tests {
     #[test]
     fn strips_of_every_width_follow_the_recurrence() {
         const SIZE: usize = 64 + 8 + 3;
-        let (mut state, mut plain) = (vec![0.0; SIZE * SIZE], vec![[0.0f32; SIZE]; SIZE]);
+        let mut state = vec![0.0; SIZE * SIZE];
+        let mut plain = vec![[0.0f32; SIZE]; SIZE];
         for seed in 0..5 {
             let vectors = random_values(3 * SIZE, seed, 0.1);
             let [query, key, value] = [0, 1, 2].map(|part| row(&vectors, part, SIZE));

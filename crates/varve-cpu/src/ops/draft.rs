@@ -16,11 +16,12 @@ pub(crate) struct Residuals {
 
 impl Residuals {
     pub fn new(program: &Program, memory: &mut StateMemory) -> Result<Self, DeviceError> {
-        let (width, window) = (program.residual_width(), memory.spec.window);
+        let width = program.residual_width();
+        let window = memory.spec.window;
         Ok(Residuals { history: History::new(width, window, memory)?, width, window })
     }
 
-    /// Keeps those of the last window of each run.
+    /// Saves the model's residuals of the last `window` rows of each run.
     pub fn keep(&mut self, step: &Step, residual: &[f32]) {
         for (run, rows) in step.spans() {
             for (token, index) in (run.start..run.start + run.rows).zip(rows).rev().take(self.window) {
@@ -29,7 +30,7 @@ impl Residuals {
         }
     }
 
-    /// Keeps what the draft head made of each run that is read out, for the token after it.
+    /// If a run's last row has a logits request, saves the draft head's residual of that row for the token after it.
     pub fn keep_drafted(&mut self, step: &Step, residual: &[f32]) {
         for (run, rows) in step.spans() {
             if step.logits_requests.iter().any(|request| request.row == rows.end - 1) {
@@ -39,6 +40,7 @@ impl Residuals {
         }
     }
 
+    /// Fills `residual` with the saved residual of each of the step's rows.
     pub fn load(&self, step: &Step, residual: &mut [f32]) {
         for (run, rows) in step.spans() {
             for (token, index) in (run.start..).zip(rows) {
@@ -48,7 +50,7 @@ impl Residuals {
     }
 }
 
-/// Turns a residual that `head_norm` has read into what the draft head starts from.
+/// Applies `head_norm` to the residual in place, if the draft head takes its input after that norm.
 pub(crate) fn norm_for_draft_head(
     context: &mut Context,
     op: &DraftHead,

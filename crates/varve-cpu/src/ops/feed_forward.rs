@@ -8,6 +8,6 @@ use crate::{ExpertJob, ExpertUse};
 pub(crate) fn feed_forward(context: &mut Context, op: &FeedForward, x: &[f32], y: &mut [f32]) {
     let uses: Vec<_> =
         (0..(x.len() / context.hidden) as u32).map(|row| ExpertUse { row, out: row }).collect();
-    let [gate, up, down] = [&op.gate, &op.up, &op.down].map(view);
-    context.runner.run(&[ExpertJob { gate, up, down, uses: &uses }], x, y);
+    let job = ExpertJob { gate: view(&op.gate), up: view(&op.up), down: view(&op.down), uses: &uses };
+    context.runner.run(&[job], x, y);
 }

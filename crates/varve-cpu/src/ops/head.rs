@@ -4,17 +4,18 @@ use varve_device::{Candidates, Head, LogitsRequest, LogitsResult, LogitsSelectio
 
 use super::{Context, pre_norm, row, view};
 
-/// Readouts whose logits are held at once.
+/// The most rows whose whole logits are in memory at once.
 const BATCH: usize = 64;
 
-/// One reading for each readout.
+/// Returns one result for each request.
 pub(crate) fn head(
     context: &mut Context,
     op: &Head,
     requests: &[LogitsRequest],
     residual: &[f32],
 ) -> Vec<LogitsResult> {
-    let (width, vocabulary) = (context.streams * context.hidden, op.output.rows);
+    let width = context.streams * context.hidden;
+    let vocabulary = op.output.rows;
     let mut results = vec![LogitsResult::Logits(Vec::new()); requests.len()];
     for (requests, results) in requests.chunks(BATCH).zip(results.chunks_mut(BATCH)) {
         let chosen: Vec<&[f32]> =

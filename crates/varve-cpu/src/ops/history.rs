@@ -1,12 +1,13 @@
-//! The last few values of a vector that every token has.
+//! The last few values of a per-token vector, such as the input of a convolution.
 
 use varve_device::DeviceError;
 
 use super::{row, row_mut};
 use crate::arena::{LazyZeroed, StateMemory};
 
-/// A ring for each slot, indexed by the token. It is longer than its reach by a window, so that drafts which
-/// are taken back overwrite nothing that is still needed. Only rows that the sequence wrote may be read.
+/// A ring buffer for each sequence slot, indexed by the token. It is one decode window longer than its readers look
+/// back, so rejected draft tokens overwrite nothing that is still needed. Only rows that the sequence has written may
+/// be read.
 pub(super) struct History {
     rings: LazyZeroed,
     width: usize,
@@ -30,7 +31,7 @@ impl History {
         row_mut(self.rings.part_mut(slot), token % self.length, self.width)
     }
 
-    /// The rows within reach of a sequence of `tokens` tokens, newest first.
+    /// The last `reach` rows of a sequence of `tokens` tokens, newest first.
     pub fn stored(&mut self, slot: usize, tokens: usize) -> impl Iterator<Item = &mut [u8]> {
         let ring = self.rings.part_mut::<u8>(slot);
         let (newer, older) = ring.split_at_mut(tokens % self.length * 4 * self.width);

@@ -35,7 +35,8 @@ impl IndexerState {
                 if (token + 1) % op.block_tokens != 0 {
                     continue;
                 }
-                let (first, mut mean) = (token + 1 - op.block_tokens, vec![0.0; size]);
+                let first = token + 1 - op.block_tokens;
+                let mut mean = vec![0.0; size];
                 for earlier in first..=token {
                     add_scaled(
                         &mut mean,
@@ -52,7 +53,7 @@ impl IndexerState {
     }
 
     /// Fills `chosen` with the best of the blocks that are complete at `token`, in rising order. `queries` are
-    /// the token's, normalized, turned and padded.
+    /// the token's, after the norm and RoPE, and padded.
     pub fn choose(
         &self,
         op: &Indexer,

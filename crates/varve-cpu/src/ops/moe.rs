@@ -18,7 +18,8 @@ struct Route {
 
 pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
     let Context { ref pool, hidden, ref mut runner, ref mut arena, ref mut routing, .. } = *context;
-    let (rows, experts) = (x.len() / hidden, op.experts());
+    let rows = x.len() / hidden;
+    let experts = op.experts();
     // The shared expert is treated as one more, to which every row is routed last.
     let per_row = op.experts_used + usize::from(op.shared.is_some());
     let [logits, shared_logits, outputs] = arena.take([rows * experts, rows, rows * per_row * hidden]);
@@ -79,7 +80,8 @@ fn group_by_expert(routes: &mut [Route], per_row: usize, experts: usize) -> (Vec
     for expert in 0..experts {
         starts[expert + 1] += starts[expert];
     }
-    let (mut uses, mut next) = (vec![ExpertUse::default(); routes.len()], starts.clone());
+    let mut uses = vec![ExpertUse::default(); routes.len()];
+    let mut next = starts.clone();
     for (index, route) in routes.iter_mut().enumerate() {
         route.output = next[route.expert];
         next[route.expert] += 1;

@@ -73,7 +73,8 @@ impl PagedCache {
         }
     }
 
-    /// Turns a query as the stored keys are turned, or turns a mean of stored values back.
+    /// Applies the Hadamard rotation of a 4-bit cache. It is its own inverse, so it serves both to rotate a query like
+    /// the stored keys, and to rotate the weighted sum of stored values back.
     pub fn rotate(&self, vectors: &mut [f32]) {
         if self.bits == 4 {
             hadamard(vectors);
@@ -94,7 +95,7 @@ impl PagedCache {
         Cells { cache: self.heads.part(head), bits: self.bits, width: self.width, rows }
     }
 
-    /// Scores the scratch's cells for each of the padded `queries`, and returns the length of a row of scores.
+    /// Multiplies each of the padded `queries` with the keys in `scratch.cells`, and returns the stride of the scores.
     pub fn score(&self, head: usize, queries: &[f32], scratch: &mut ScoreScratch) -> usize {
         let keys = self.cells(head, &scratch.cells);
         scratch.scores.resize(queries.len() / self.width * keys.padded_count(), 0.0);
@@ -105,17 +106,17 @@ impl PagedCache {
 
 /// Fills a group's 32 or 16 bytes of codes as [`KvFormat`](varve_device::KvFormat) says, and returns its scale.
 fn encode(mut group: [f32; KV_GROUP], codes: &mut [u8]) -> f32 {
-    let is_narrow = codes.len() < KV_GROUP;
-    if is_narrow {
+    let is_4_bit = codes.len() < KV_GROUP;
+    if is_4_bit {
         hadamard(&mut group);
     }
-    // In this order a NaN is the largest, so that it reaches the scale.
+    // `total_cmp` ranks a NaN highest, so a NaN reaches the scale and is not hidden.
     let extreme = group.into_iter().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0.0);
-    let scale = f16::from_f32(if is_narrow { extreme / -8.0 } else { extreme.abs() / 127.0 }).to_f32();
+    let scale = f16::from_f32(if is_4_bit { extreme / -8.0 } else { extreme.abs() / 127.0 }).to_f32();
     let code = |at: usize| if scale == 0.0 { 0 } else { (group[at] / scale).round_ties_even() as i8 };
     let nibble = |at: usize| (code(at).clamp(-8, 7) + 8) as u8;
     for (at, byte) in codes.iter_mut().enumerate() {
-        *byte = if is_narrow { nibble(at) | nibble(at + 16) << 4 } else { code(at) as u8 };
+        *byte = if is_4_bit { nibble(at) | nibble(at + 16) << 4 } else { code(at) as u8 };
     }
     scale
 }

@@ -41,7 +41,8 @@ fn hyper_connection(
     weights: &mut [f32],
 ) {
     let Context { ref pool, hidden, streams, epsilon, ref mut runner, ref mut arena, .. } = *context;
-    let (width, share) = (streams * hidden, 1.0 / streams as f32);
+    let width = streams * hidden;
+    let share = 1.0 / streams as f32;
     let [normed, low, gates] = arena.take([residual.len(), x.len() / hidden * op.down.rows, residual.len()]);
     pool.for_each_chunk(normed, width, |index, normed| {
         normed.copy_from_slice(row(residual, index, width));

@@ -21,7 +21,7 @@ impl Angles {
         self.rope = None;
     }
 
-    /// Makes the rotations those of `rope` at the step's positions.
+    /// Computes the rotations of `rope` at the step's positions, unless the last call has done so.
     pub fn prepare(&mut self, pool: &Pool, rope: &Rope, step: &Step) {
         if self.rope.as_ref() != Some(rope) {
             let pairs = rope.frequencies.len();
@@ -33,13 +33,13 @@ impl Angles {
         }
     }
 
-    /// Turns a head of row `index`.
+    /// Rotates a head of row `index`.
     pub fn rotate(&self, rope: &Rope, index: usize, head: &mut [f32]) {
         rotate(rope, row(&self.rotations, index, rope.frequencies.len()), head);
     }
 }
 
-/// Turns a head at a position that need not be one of the step's.
+/// Rotates a head at a position that need not be one of the step's.
 pub(super) fn rotate_at(rope: &Rope, position: [u32; 3], head: &mut [f32]) {
     let mut rotations = vec![[0.0; 2]; rope.frequencies.len()];
     fill_rotations(rope, position, &mut rotations);
@@ -55,7 +55,9 @@ fn fill_rotations(rope: &Rope, position: [u32; 3], rotations: &mut [Rotation]) {
 
 fn rotate(rope: &Rope, rotations: &[Rotation], head: &mut [f32]) {
     let rotate_pair = |a: &mut f32, b: &mut f32, [cos, sin]: Rotation| {
-        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin)
+        let rotated_a = *a * cos - *b * sin;
+        *b = *b * cos + *a * sin;
+        *a = rotated_a;
     };
     if rope.adjacent {
         head.as_chunks_mut()

@@ -38,7 +38,8 @@ fn run_job(pool: &Pool, counts: &[Count]) {
 #[test]
 fn each_task_runs_once_and_only_while_its_job_is_open() {
     check(3, || {
-        let (pool, counts) = (Pool::new(2).unwrap(), <[Count; 3]>::default());
+        let pool = Pool::new(2).unwrap();
+        let counts = <[Count; 3]>::default();
         run_job(&pool, &counts[..2]);
         run_job(&pool, &counts);
     });
@@ -53,7 +54,8 @@ fn two_workers_share_a_job() {
 fn a_worker_never_sleeps_through_a_job() {
     for pauses in 0..4 {
         check(2, move || {
-            let (pool, has_helped) = (Pool::new(2).unwrap(), AtomicBool::new(false));
+            let pool = Pool::new(2).unwrap();
+            let has_helped = AtomicBool::new(false);
             // Loom resumes the worker only when others yield, and shows no stale value to a thread that has.
             (0..pauses).for_each(|_| thread::yield_now());
             let caller = thread::spawn(move || {

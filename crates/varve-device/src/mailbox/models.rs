@@ -25,7 +25,8 @@ fn each_request_is_answered_once_in_its_turn_and_a_failure_reaches_its_own_step(
     let mut builder = Builder::new();
     builder.preemption_bound.get_or_insert(3);
     builder.check(|| {
-        let (memory, buffer) = (Memory::default(), Arc::new(Buffer::default()));
+        let memory = Memory::default();
+        let buffer = Arc::new(Buffer::default());
         let own = Arc::clone(&buffer);
         let server = memory.serve(Host(move |layer| {
             assert_eq!(own.replace(100 + layer), layer);

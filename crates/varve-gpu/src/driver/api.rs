@@ -112,7 +112,7 @@ pub(super) fn api() -> Result<&'static Api> {
 
 /// Opens a library that the NVIDIA driver installs. Windows would otherwise prefer a copy in the program's folder,
 /// and accept one in the working directory.
-pub(crate) fn open_driver_library(name: &str) -> std::result::Result<Library, libloading::Error> {
+fn open_driver_library(name: &str) -> std::result::Result<Library, libloading::Error> {
     // SAFETY: the initializers of the driver's libraries have no precondition.
     unsafe {
         #[cfg(windows)]

@@ -1,7 +1,8 @@
-//! Compiled binaries on disk. An entry is [`MAGIC`], the binary's SHA-256 and the binary, and is dated by its last use.
+//! The disk cache of compiled kernels. An entry holds [`MAGIC`], the binary's SHA-256, and the binary. Its modification
+//! time is that of its last use.
 //!
-//! Processes share the folder without a lock. An entry appears whole and is read whole, so the worst that one process
-//! can do to another is to make it compile again.
+//! Processes share the folder without a lock. An entry is written atomically and read whole, so the worst that one
+//! process can do to another is to make it compile again.
 
 use std::cmp::Reverse;
 use std::fs::{self, DirEntry, File};
@@ -15,7 +16,7 @@ use varve_os::WholeFile;
 
 /// Tells an entry from somebody else's file that is named after a hash.
 const MAGIC: [u8; 4] = *b"VRKC";
-/// Of all entries together.
+/// The size limit of all entries together.
 pub(super) const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Debug)]
@@ -58,7 +59,7 @@ impl BinaryCache {
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
         let path = self.folder.join(key);
         let entry = fs::read(&path).ok()?;
-        // Few systems record reads. A folder that may not be written still serves.
+        // Access times are unreliable, so the use is recorded as a modification. A read-only folder still works.
         let _ = File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now()));
         let (digest, binary) = entry.strip_prefix(&MAGIC)?.split_first_chunk::<32>()?;
         (Sha256::digest(binary)[..] == digest[..]).then(|| binary.to_vec())
@@ -140,7 +141,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let cache = BinaryCache::new(folder.path().into());
         let key = key(["a"]);
-        // A PCIe link to itself cannot be read, even by root.
+        // A symlink to itself cannot be read, even by root.
         let entry = folder.path().join(&key);
         std::os::unix::fs::symlink(&entry, &entry).unwrap();
         cache.put(&key, IMAGE);
@@ -160,8 +161,8 @@ mod tests {
     #[test]
     fn the_least_recently_used_entries_go_first() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, keys) =
-            (BinaryCache::new(folder.path().into()), ["a", "b", "c", "d"].map(|name| key([name])));
+        let cache = BinaryCache::new(folder.path().into());
+        let keys = ["a", "b", "c", "d"].map(|name| key([name]));
         for (day, key) in (1..).zip(&keys) {
             cache.put(key, IMAGE);
             let entry = File::options().write(true).open(cache.folder.join(key)).unwrap();
@@ -180,7 +181,8 @@ mod tests {
     #[test]
     fn only_its_own_files_count_and_are_removed() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, own) = (BinaryCache::new(folder.path().into()), key(["own"]));
+        let cache = BinaryCache::new(folder.path().into());
+        let own = key(["own"]);
         let path = |name: &str| folder.path().join(name);
         cache.put(&own, IMAGE);
         let abandoned = path(&format!("{own}.1-0.part"));

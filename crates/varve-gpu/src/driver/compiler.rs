@@ -12,7 +12,7 @@ use super::{Capability, Error, Result, driver_version, nvrtc_search};
 
 /// NVRTC recurses deeply on unrolled code.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
-/// Of the layout of a cached binary. It is part of the key, so an entry of another version is never opened.
+/// The version of a cache entry's layout. It is part of the key, so an entry of another version is never opened.
 const ENTRY_VERSION: u32 = 2;
 
 /// One translation unit.
@@ -165,7 +165,10 @@ impl Compiler {
         std::thread::scope(|scope| {
             let (sender, results) = mpsc::channel();
             for _ in 0..workers {
-                let (sender, jobs, missing, next) = (sender.clone(), &jobs, &missing, &next);
+                let sender = sender.clone();
+                let jobs = &jobs;
+                let missing = &missing;
+                let next = &next;
                 let work = move || {
                     // The receiver goes at the first error, which stops the workers.
                     while let Some(&index) = missing.get(next.fetch_add(1, Ordering::Relaxed))
@@ -193,7 +196,7 @@ impl Compiler {
     }
 
     fn job<'a>(&self, source: &'a Source, headers: &'a [(&'a str, &'a str)]) -> Job<'a> {
-        // A fused multiply-add rounds differently, so kernels ask for each one by name.
+        // Contraction would change the rounding, so it is off, and kernels call `fmaf` where they want it.
         let options =
             vec![format!("--gpu-architecture={}", self.target), "--fmad=false".into(), "-std=c++17".into()];
         Job { name: &source.name, text: &source.text, headers, options, target: self.target }

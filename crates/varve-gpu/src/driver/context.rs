@@ -92,7 +92,9 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
 }
 
 fn describe(ordinal: i32) -> Result<GpuInfo> {
-    let (mut device, mut name, mut total_bytes) = (0, [0u8; 256], 0);
+    let mut device = 0;
+    let mut name = [0u8; 256];
+    let mut total_bytes = 0;
     // SAFETY: the driver is initialized; the outputs are writable and the name's length is given.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal))?;
@@ -158,7 +160,8 @@ impl Context {
     /// Free and total bytes of VRAM, counting every process.
     pub fn memory(&self) -> Result<(u64, u64)> {
         self.bind()?;
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: a context is bound and the outputs are writable.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok((free as u64, total as u64))

@@ -3,9 +3,10 @@
 //! The libraries are loaded on first use, so a machine without them gets an error or an empty list of GPUs. Every call
 //! binds its own context to the calling thread.
 //!
-//! Device addresses are plain `u64`, and launches are safe to call, on this ground: the host memory that a GPU can reach
-//! is either a `HostBuffer`, into which only an `unsafe` method gives a reference, or a range whose `unsafe` registration
-//! promises that the GPU writes nothing which a reference covers.
+//! Device addresses are plain `u64`, and launching a kernel is a safe call. That is sound because safe code cannot get
+//! a Rust reference to host memory that a GPU may write. A [`HostBuffer`] gives a reference only through an `unsafe`
+//! method, and registering other memory is `unsafe` too. The callers of both promise that the GPU writes nothing which
+//! a reference covers.
 
 /// Calls a driver function and gives its status. It is an error if there is no such function.
 macro_rules! status {
@@ -45,7 +46,6 @@ mod on_gpu;
 mod staged_copy;
 mod stream;
 
-pub(crate) use api::open_driver_library;
 pub use bandwidth::{pcie_rate, vram_rate};
 pub(crate) use compiler::Source;
 pub use compiler::{Compiler, CompilerChain, Target};

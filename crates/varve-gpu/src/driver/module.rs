@@ -44,7 +44,8 @@ impl Module {
         let context = &self.0.context;
         context.bind()?;
         let symbol = CString::new(name).unwrap_or_default();
-        let (mut raw, mut static_bytes) = (std::ptr::null_mut(), 0);
+        let mut raw = std::ptr::null_mut();
+        let mut static_bytes = 0;
         // SAFETY: the module is loaded in the bound context, and the outputs are writable.
         unsafe {
             call!(cuModuleGetFunction(&mut raw, self.0.raw, symbol.as_ptr()))?;

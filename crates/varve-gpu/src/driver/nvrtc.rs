@@ -35,7 +35,8 @@ impl Nvrtc {
         };
         let mut nvrtc =
             Self { library, _builtins: None, path: path.into(), version: (0, 0), architectures: Vec::new() };
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
         // SAFETY: the signature is nvrtc.h's and the outputs are writable.
         unsafe { nvrtc.call("nvrtcVersion", |f: Version| f(&mut major, &mut minor)) }?;
@@ -85,7 +86,8 @@ impl Nvrtc {
         // after it is destroyed.
         unsafe {
             self.call("nvrtcCreateProgram", |f: CreateProgram| {
-                let (text, name) = (source.pointers[0], source.pointers[1]);
+                let text = source.pointers[0];
+                let name = source.pointers[1];
                 f(&mut program, text, name, names.count(), texts.pointers.as_ptr(), names.pointers.as_ptr())
             })?;
             let compile = |f: Compile| f(program, options.count(), options.pointers.as_ptr());

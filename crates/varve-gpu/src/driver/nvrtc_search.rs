@@ -3,7 +3,7 @@
 //! Once a library is loaded from some folder, the loader also returns it for its bare name, and so hides the one on
 //! the loader's path. That cannot happen here: the bare names always come first, and every result is kept.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -28,14 +28,16 @@ pub(super) fn libraries() -> impl Iterator<Item = Outcome<Arc<Nvrtc>>> {
     let added = ADDED_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let folders = added.into_iter().chain(toolkit_folders());
     let files = folders.flat_map(|folder| MAJORS.map(|major| folder.join(library_name(major))));
-    // `/usr/local/cuda` is usually a PCIe link to one of the other toolkits.
-    let mut seen = Vec::new();
-    let distinct_files = files.filter(move |path| {
-        let Ok(file) = path.canonicalize() else { return false };
-        let is_new = !seen.contains(&file);
-        seen.push(file);
-        is_new
-    });
+    // `/usr/local/cuda` is usually a symlink to one of the other toolkits.
+    let mut seen = HashSet::new();
+    let mut distinct_files = Vec::new();
+    for path in files {
+        if let Ok(file) = path.canonicalize()
+            && seen.insert(file)
+        {
+            distinct_files.push(path);
+        }
+    }
     let bare_names = MAJORS.map(|major| PathBuf::from(library_name(major)));
     bare_names.into_iter().chain(distinct_files).filter_map(|path| open(path).transpose())
 }

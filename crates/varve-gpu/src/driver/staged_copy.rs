@@ -19,13 +19,14 @@ pub struct Extent {
     pub bytes: usize,
 }
 
-/// What one thread copies with. A chunk's many small extents meet in its buffer, so that they share one wait.
+/// One thread's stream and staging buffer. The many small extents of a chunk are gathered in the buffer, so that they
+/// need only one synchronization.
 struct Lane {
     stream: Stream,
     buffer: Mapped,
 }
 
-/// It has streams of its own, so the GPU must be done with what it copies.
+/// Copies on streams of its own, so the caller must first wait for any kernel that uses the memory.
 pub struct Copier {
     lanes: Vec<Lane>,
     chunk_bytes: usize,
@@ -99,7 +100,8 @@ impl Copier {
     }
 }
 
-/// The parts of the extents that fall into `length` bytes of their copy from `start` on, each with its offset there.
+/// Clips the extents to the chunk `start..start + length` of their concatenation. Each comes with its offset in that
+/// chunk.
 fn overlaps(extents: &[Extent], start: usize, length: usize) -> impl Iterator<Item = (usize, Extent)> {
     let mut extent_end = 0;
     extents.iter().filter_map(move |&Extent { address, bytes }| {
@@ -138,7 +140,8 @@ mod tests {
         let swapped = vec![extent(memory.address(100), 150), extent(memory.address(0), 100)];
         copier.upload(&[(swapped.clone(), &bytes)]).unwrap();
         assert_eq!(memory.read::<u8>(0, 250), [&bytes[150..], &bytes[..150]].concat());
-        let (mut first, mut second) = ([0; 150], [0; 100]);
+        let mut first = [0; 150];
+        let mut second = [0; 100];
         copier.download(&mut [(vec![swapped[0]], &mut first), (vec![swapped[1]], &mut second)]).unwrap();
         assert_eq!([&first[..], &second].concat(), bytes);
     }

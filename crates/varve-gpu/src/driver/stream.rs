@@ -192,7 +192,8 @@ impl Stream {
 
     fn end_capture(&self, modules: Vec<Module>) -> Result<Graph> {
         self.context.bind()?;
-        let (mut template, mut raw) = (null_mut(), null_mut());
+        let mut template = null_mut();
+        let mut raw = null_mut();
         // SAFETY: this thread began the capture; an executable graph does not need its template.
         unsafe {
             call!(cuStreamEndCapture(self.raw, &mut template))?;

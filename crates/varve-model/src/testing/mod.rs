@@ -36,7 +36,7 @@ pub enum Architecture {
 pub struct Blueprint {
     /// Which model.
     pub architecture: Architecture,
-    /// With its name, decides a tensor's values.
+    /// A tensor's values depend on this and on its name.
     pub seed: u64,
     /// Whether matrices with one input share a tensor. The weights are the same either way.
     pub merged: bool,
@@ -58,7 +58,7 @@ pub struct Blueprint {
     pub kv_heads: usize,
     /// Values in an attention head.
     pub head_size: usize,
-    /// Values of a head that the rope turns.
+    /// Values of a head that RoPE rotates.
     pub rope_dimensions: usize,
     /// Routed experts in a layer.
     pub experts: usize,
@@ -68,7 +68,7 @@ pub struct Blueprint {
     pub expert_width: usize,
     /// Inner width of the shared expert.
     pub shared_width: usize,
-    /// Every so-manyth layer has attention, the others DeltaNet.
+    /// Every nth layer has attention, and the others have DeltaNet.
     pub attention_interval: usize,
     /// Streams of the residual.
     pub streams: usize,

@@ -31,7 +31,8 @@ pub fn add(metadata: &mut Metadata, size: usize, images: bool) {
     types.resize(size, NORMAL);
     let mut template = TEMPLATE.to_owned();
     if images {
-        (tokens[size - 1], types[size - 1]) = (PLACEHOLDER.to_owned(), CONTROL);
+        tokens[size - 1] = PLACEHOLDER.to_owned();
+        types[size - 1] = CONTROL;
         template = template.replace("{{ message.content }}", CONTENT_IN_PARTS);
     }
     metadata.set("tokenizer.ggml.model", "gpt2");

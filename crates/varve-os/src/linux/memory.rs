@@ -40,7 +40,7 @@ pub fn prefer_huge_pages<T>(memory: &mut [T]) {
     }
 }
 
-/// Gives the system the pages of the heap that are free. By itself glibc keeps all but those at a heap's end.
+/// Returns the heap's free pages to the system. By itself, glibc returns only those at the end of a heap.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it may be called at any time on any thread, and touches no live allocation.
@@ -49,11 +49,12 @@ pub fn return_free_memory() {
     }
 }
 
-/// Deals the pages of fresh, page-aligned memory to NUMA nodes in turn.
+/// Interleaves the pages of fresh, page-aligned memory over the given NUMA nodes.
 pub fn interleave(memory: &mut [u8], nodes: &[usize]) {
     let mask = node_mask(nodes);
     // The call wants one more than the mask's bits.
-    let (start, bits) = (memory.as_mut_ptr(), 64 * mask.len() + 1);
+    let start = memory.as_mut_ptr();
+    let bits = 64 * mask.len() + 1;
     // SAFETY: both ranges are live, and a policy changes no byte of the memory.
     unsafe {
         libc::syscall(libc::SYS_mbind, start, memory.len(), libc::MPOL_INTERLEAVE, mask.as_ptr(), bits, 0)

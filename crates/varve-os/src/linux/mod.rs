@@ -13,7 +13,7 @@ pub use crate::unix::*;
 pub use memory::*;
 pub use processors::*;
 
-/// Opens a file for reads that pass the page cache by. Their offsets, lengths and buffers must be whole pages.
+/// Opens a file for reads that bypass the page cache. Their offsets, lengths and buffers must be whole pages.
 pub fn open_uncached(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
 }

@@ -36,7 +36,7 @@ pub fn symlink(source: &Path, link: &Path) -> io::Result<()> {
     symlink_file(source, link)
 }
 
-/// Opens a file for reads that pass the file cache by. Their offsets, lengths and buffers must be whole pages.
+/// Opens a file for reads that bypass the file cache. Their offsets, lengths and buffers must be whole pages.
 pub fn open_uncached(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
 }

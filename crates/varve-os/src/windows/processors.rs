@@ -31,7 +31,8 @@ fn bit(group: u16, processor: usize) -> usize {
 
 /// Those that the process may use, performance cores before efficiency cores.
 pub fn processors() -> Vec<Processor> {
-    let (mut sets, limit) = (cpu_sets(), process_limit());
+    let mut sets = cpu_sets();
+    let limit = process_limit();
     sets.sort_by_key(|set| Reverse(set.EfficiencyClass));
     let describe = |set: CpuSet| Processor {
         number: number(set.Group, set.LogicalProcessorIndex),
@@ -56,7 +57,8 @@ fn cpu_sets() -> Vec<CpuSet> {
         return Vec::new();
     }
     // A later Windows may have longer records, so each states its size.
-    let (mut sets, mut offset) = (Vec::new(), 0);
+    let mut sets = Vec::new();
+    let mut offset = 0;
     while offset + size_of::<Record>() <= length as usize {
         // SAFETY: the record lies in the buffer, and any bits are a valid one.
         let record = unsafe { start.byte_add(offset).read_unaligned() };
@@ -71,7 +73,8 @@ fn cpu_sets() -> Vec<CpuSet> {
 
 /// The process's affinity, if it has been narrowed, as by `start /affinity`. That is always within one group.
 fn process_limit() -> Option<GROUP_AFFINITY> {
-    let (mut own, mut all) = (0, 0);
+    let mut own = 0;
+    let mut all = 0;
     // SAFETY: both masks are writable.
     let is_known = unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut own, &mut all) } != 0;
     let thread = thread_affinity()?;
@@ -114,7 +117,8 @@ pub fn move_off(processors: &[usize]) {
 
 /// The processor's name for people.
 pub fn cpu_model() -> Option<String> {
-    let (key, value) = (w!(r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"), w!("ProcessorNameString"));
+    let key = w!(r"HARDWARE\DESCRIPTION\System\CentralProcessor\0");
+    let value = w!("ProcessorNameString");
     let mut name = [0u16; 256];
     let mut size = size_of_val(&name) as u32;
     let buffer = name.as_mut_ptr().cast();

@@ -37,7 +37,8 @@ fn run(kernel: &str, shape: impl Fn(usize, u32) -> u32, verify: impl Fn(Target, 
     let input: Vec<u32> = (0..BLOCKS * THREADS * 8).map(|index| shape(index, random())).collect();
     let has_kernel = |target: Target| kernel != "int8_products" || target.capability() > Capability(70);
     for (target, rig) in rigs().into_iter().filter(|(target, _)| has_kernel(*target)) {
-        let (from, to) = (rig.upload(&input), rig.upload(&vec![0; BLOCKS * THREADS * 32]));
+        let from = rig.upload(&input);
+        let to = rig.upload(&vec![0; BLOCKS * THREADS * 32]);
         let launch = Launch { shared_bytes: THREADS as u32 * 16, ..blocks(BLOCKS as u32, THREADS as u32) };
         // The simulator runs threads in one order and then in the other.
         for _ in 0..2 {
@@ -98,10 +99,12 @@ fn byte_operations_match() {
     check("bytes", any_word, |warp, lane| {
         let [a, b, c, ..] = warp[lane];
         let pair = u64::from(b) << 32 | u64::from(a);
-        let (x, y) = (a.to_le_bytes(), b.to_le_bytes());
+        let x = a.to_le_bytes();
+        let y = b.to_le_bytes();
         let permute = |selector: u32| {
             u32::from_le_bytes(from_fn(|i| {
-                let (nibble, bytes) = (selector as usize >> (4 * i), pair.to_le_bytes());
+                let nibble = selector as usize >> (4 * i);
+                let bytes = pair.to_le_bytes();
                 if nibble & 8 == 0 { bytes[nibble & 7] } else { (bytes[nibble & 7] as i8 >> 7) as u8 }
             }))
         };
@@ -147,7 +150,8 @@ fn shuffles_and_votes_match() {
     check("shuffles", any_word, |warp, lane| {
         let value = |lane: usize| warp[lane][0];
         let lanes = |test: &dyn Fn(u32) -> bool| (0..32).map(|i| u32::from(test(value(i))) << i).sum::<u32>();
-        let (source, odd) = (warp[lane][1] as usize % 32, lanes(&|word| word % 2 == 1));
+        let source = warp[lane][1] as usize % 32;
+        let odd = lanes(&|word| word % 2 == 1);
         vec![
             value(source),
             value(lane / 8 * 8 + source % 8),
@@ -164,7 +168,8 @@ fn shuffles_and_votes_match() {
 
 /// The pairs of words whose products make element `i` of a lane's result, by PTX's fragment layout.
 fn operands(warp: &Warp, lane: usize, i: usize, words: usize) -> impl Iterator<Item = (u32, u32)> {
-    let (row, column) = (lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2);
+    let row = lane / 4 + i / 2 * 8;
+    let column = lane % 4 * 2 + i % 2;
     (0..words)
         .map(move |k| (warp[row % 8 * 4 + k % 4][row / 8 + k / 4 * 2], warp[column * 4 + k % 4][4 + k / 4]))
 }

@@ -51,7 +51,8 @@ fn a_store_past_an_allocation_is_reported() {
 #[ignore = "needs tools/cuda-sim/run"]
 fn unwritten_memory_is_poison() {
     let Some(rig) = simulated_rig() else { return };
-    let (zeros, fresh) = (rig.upload(&[0; 4]), Buffer::new(&rig.context, 16).unwrap());
+    let zeros = rig.upload(&[0; 4]);
+    let fresh = Buffer::new(&rig.context, 16).unwrap();
     let launch = Launch { shared_bytes: 16, ..blocks(1, 1) };
     rig.launch("unwritten", launch, &affine(zeros.address(), fresh.address(), 1, 0)).unwrap();
     assert_eq!(rig.download(&fresh), [0, !0, !0, !0]);
@@ -73,7 +74,8 @@ fn wrong_sizes_are_refused() {
 #[ignore = "needs tools/cuda-sim/run"]
 fn branches_that_race_give_different_replays() {
     let Some(rig) = simulated_rig() else { return };
-    let (side, event) = (Stream::new(&rig.context).unwrap(), Event::new(&rig.context).unwrap());
+    let side = Stream::new(&rig.context).unwrap();
+    let event = Event::new(&rig.context).unwrap();
     let word = rig.upload(&[0]);
     let graph = rig.stream.capture(|| {
         rig.stream.record(&event)?;

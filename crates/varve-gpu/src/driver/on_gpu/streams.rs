@@ -26,7 +26,8 @@ fn bytes_travel_through_every_kind_of_memory() {
     // SAFETY: `own` outlives the registration, and the GPU only reads it.
     let registered = unsafe { Registration::new(&rig.context, own.as_mut_ptr().cast(), 256) }.unwrap();
     let pinned = HostBuffer::new(&rig.context, 256).unwrap();
-    let (first, second) = (rig.upload(&[9; 64]), rig.upload(&[9; 64]));
+    let first = rig.upload(&[9; 64]);
+    let second = rig.upload(&[9; 64]);
     // SAFETY: `pinned` has 256 bytes and outlives the copy.
     unsafe { rig.stream.copy_to_device(first.address(), pinned.as_ptr(), 256) }.unwrap();
     assert_eq!(rig.download(&first), [0; 64]);
@@ -68,8 +69,10 @@ fn launches_cover_their_grid_and_are_checked() {
 #[ignore = "needs a GPU or tools/cuda-sim/run"]
 fn a_graph_with_a_branch_replays_after_its_module_is_dropped() {
     let rig = Rig::new(STREAMS_CU);
-    let (side, event) = (Stream::new(&rig.context).unwrap(), Event::new(&rig.context).unwrap());
-    let (words, kernel) = (rig.upload(&[1; 64]), rig.module.function("affine").unwrap());
+    let side = Stream::new(&rig.context).unwrap();
+    let event = Event::new(&rig.context).unwrap();
+    let words = rig.upload(&[1; 64]);
+    let kernel = rig.module.function("affine").unwrap();
     let step = |stream: &Stream, first: u64, count, factor, offset| {
         let at = words.address() + 4 * first;
         let launch = Launch { overlap: true, ..blocks(1, count) };
@@ -100,7 +103,8 @@ fn a_graph_with_a_branch_replays_after_its_module_is_dropped() {
 #[ignore = "needs a GPU or tools/cuda-sim/run"]
 fn a_bad_capture_is_an_error_and_leaves_the_stream_usable() {
     let rig = Rig::new(STREAMS_CU);
-    let (side, event) = (Stream::new(&rig.context).unwrap(), Event::new(&rig.context).unwrap());
+    let side = Stream::new(&rig.context).unwrap();
+    let event = Event::new(&rig.context).unwrap();
     let words = rig.upload(&[1]);
     let unjoined = rig.stream.capture(|| {
         rig.stream.record(&event)?;
@@ -121,7 +125,8 @@ fn a_kernel_waits_for_the_host_and_holds_other_streams_back() {
     // SAFETY: the buffer is aligned, has two words, and the GPU accesses them atomically.
     let [answer, question] = unsafe { &*mailbox.as_ptr().cast::<[AtomicU32; 2]>() };
     let args = |patience_ms| affine(mailbox.address(), mailbox.address() + 4, patience_ms, 100);
-    let (start, end) = (Event::timed(&rig.context).unwrap(), Event::timed(&rig.context).unwrap());
+    let start = Event::timed(&rig.context).unwrap();
+    let end = Event::timed(&rig.context).unwrap();
     rig.stream.record(&start).unwrap();
     rig.launch("ask_host", blocks(1, 32), &args(3)).unwrap();
     rig.stream.record(&end).unwrap();
@@ -148,7 +153,8 @@ fn a_kernel_waits_for_the_host_and_holds_other_streams_back() {
 #[test]
 #[ignore = "needs a GPU or tools/cuda-sim/run"]
 fn the_compiler_caches_by_content_and_reports_its_log() {
-    let (folder, rig) = (tempfile::tempdir().unwrap(), Rig::new(STREAMS_CU));
+    let folder = tempfile::tempdir().unwrap();
+    let rig = Rig::new(STREAMS_CU);
     let compilers = CompilerChain::new(Target::Cubin(rig.context.info().capability), Some(folder.path()));
     let compiler = compilers.try_each(|compiler| Ok(compiler.clone())).unwrap();
     let text =
@@ -170,7 +176,7 @@ fn the_compiler_caches_by_content_and_reports_its_log() {
         .write(true)
         .open(&stale)
         .unwrap()
-        .set_len(crate::driver::cache::MAX_BYTES)
+        .set_len(crate::driver::binary_cache::MAX_BYTES)
         .unwrap();
     let (binaries, compiled) = compile(&["2", "1 + 2", "1"]).unwrap();
     assert_eq!((compiled, stale.exists()), (1, false));
