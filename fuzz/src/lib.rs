@@ -12,7 +12,7 @@ use varve_engine::{GpuSelection, Hardware, Options};
 use varve_model::testing::Blueprint;
 
 /// Puts valid inputs into the target's corpus. libFuzzer reads that after the target's `init`.
-pub fn sow(target: &str, seeds: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+pub fn write_seeds(target: &str, seeds: impl IntoIterator<Item = impl AsRef<[u8]>>) {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
     fs::create_dir_all(&corpus).unwrap();
     for (number, seed) in seeds.into_iter().enumerate() {
@@ -20,7 +20,7 @@ pub fn sow(target: &str, seeds: impl IntoIterator<Item = impl AsRef<[u8]>>) {
     }
 }
 
-/// An empty folder in place of the last one of that name.
+/// Returns an empty temporary folder, and removes any earlier one of that name.
 pub fn scratch(name: &str) -> PathBuf {
     let folder = env::temp_dir().join("varve-fuzz").join(name);
     let _ = fs::remove_dir_all(&folder);
@@ -28,7 +28,7 @@ pub fn scratch(name: &str) -> PathBuf {
     folder
 }
 
-/// Whether `key` comes for the first time, which keeps slow checks from being repeated.
+/// Whether this process has not seen `key` before. Targets use it to avoid repeating slow checks.
 pub fn is_new(key: impl Hash) -> bool {
     static SEEN: LazyLock<Mutex<HashSet<u64>>> = LazyLock::new(Mutex::default);
     let mut hasher = DefaultHasher::new();
@@ -58,7 +58,9 @@ pub fn shrunk(blueprint: Blueprint) -> Blueprint {
 /// One thread and no GPU.
 pub fn on_cpu(context: usize) -> Options {
     let mut options = Options::default();
-    (options.plan.gpus, options.plan.threads, options.plan.max_context) = (GpuSelection::None, Some(1), Some(context));
+    options.plan.gpus = GpuSelection::None;
+    options.plan.threads = Some(1);
+    options.plan.max_context = Some(context);
     options
 }
 

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
 use varve_engine::{Engine, Error, Model, Request};
-use varve_fuzz::{on_cpu, scratch, shrunk, sow};
+use varve_fuzz::{on_cpu, scratch, shrunk, write_seeds};
 use varve_model::testing::Blueprint;
 
 const HEADER_BYTES: usize = 40;
@@ -33,7 +33,8 @@ static SAVED: LazyLock<[Saved; 2]> =
 /// Answers prompts of these lengths, each the start of the longer ones. Gives the tokens that were reused.
 fn converse(model: &Model, folder: &Path, lengths: &[usize]) -> usize {
     let mut options = on_cpu(CONTEXT);
-    (options.machine.conversation_dir, options.plan.conversation_cache_mib) = (Some(folder.to_owned()), Some(8));
+    (options.machine.conversation_dir, options.plan.conversation_cache_mib) =
+        (Some(folder.to_owned()), Some(8));
     let engine = Engine::start(model.clone(), &options, &|_| {}).unwrap();
     let answer = |&length: &usize| match engine.generate(Request::new(vec![7; length], 2)).unwrap().wait() {
         Ok((_, summary)) => summary.reused_tokens,
@@ -47,8 +48,8 @@ fn converse(model: &Model, folder: &Path, lengths: &[usize]) -> usize {
 fn save(model: Model) -> Saved {
     let folder = scratch("conversation");
     converse(&model, &folder, &[20, 66]);
-let mut key = 0;
-let mut files = Files::new();
+    let mut key = 0;
+    let mut files = Files::new();
     for path in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
         let (stem, extension) = path.file_name().unwrap().to_str().unwrap().split_once('.').unwrap();
         let Some(numbers) = stem.split_once('-') else { continue };
@@ -95,7 +96,7 @@ fn init() {
             );
         }
     }
-    sow("conversation", seeds);
+    write_seeds("conversation", seeds);
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 use varve_engine::{Engine, Model, Options, Request};
-use varve_fuzz::{is_new, on_cpu, shrunk, sow, two_gpus};
+use varve_fuzz::{is_new, on_cpu, shrunk, two_gpus, write_seeds};
 use varve_gguf::{Gguf, Metadata, TensorInfo, Value, Writer};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
@@ -85,7 +85,7 @@ fn check_program(model: Model) {
     }
 }
 
-fuzz_target!(init: sow("gguf", seeds()), |data: &[u8]| {
+fuzz_target!(init: write_seeds("gguf", seeds()), |data: &[u8]| {
     let _ = Gguf::from_bytes(data.to_vec());
     let Some(gguf) = open(data) else { return };
     let (texts, shapes): (Vec<_>, Vec<_>) = gguf.metadata().iter().partition(|(key, _)| key.starts_with("tok"));
@@ -132,8 +132,8 @@ fn altered(data: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let mut metadata = gguf.metadata().clone();
     let mut infos: Vec<_> = gguf.tensors().iter().map(|tensor| tensor.info.clone()).collect();
     let (key, value) = rng.choice(gguf.metadata().iter())?;
-let mut value = value.clone();
-let tensor = rng.choice(0..infos.len())?;
+    let mut value = value.clone();
+    let tensor = rng.choice(0..infos.len())?;
     match (rng.u8(..8), &mut value) {
         (0, _) => drop(metadata.remove(key)),
         (1, _) => drop(infos.remove(tensor)),

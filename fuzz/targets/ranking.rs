@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
 use varve_engine::{Model, Ranking};
-use varve_fuzz::{scratch, shrunk, sow};
+use varve_fuzz::{scratch, shrunk, write_seeds};
 use varve_model::testing::Blueprint;
 
 static MODEL: LazyLock<Model> = LazyLock::new(|| shrunk(Blueprint::qwen4exp()).model());
@@ -35,7 +35,7 @@ fn init() {
     let own = file(b"VRNK", &[1, 2, 3, 0, 0, 5f32.to_bits(), 0, 0, 0]);
     let stratas = file(b"STRP", &[1, 2, 3, 0, 2, 0x2_0001, 0x1_0000]);
     assert!(check(&sealed(&own)) && check(&stratas));
-    sow("ranking", [own, stratas]);
+    write_seeds("ranking", [own, stratas]);
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {

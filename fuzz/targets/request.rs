@@ -14,7 +14,7 @@ use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 use tower_service::Service;
-use varve_fuzz::{json::mutate, on_cpu, shrunk, sow};
+use varve_fuzz::{json::mutate, on_cpu, shrunk, write_seeds};
 use varve_model::testing::Blueprint;
 use varve_server::Config;
 use varve_server::fuzzing::Server;
@@ -40,7 +40,8 @@ fn start(template: Option<&str>) -> Server {
     let mut engine = on_cpu(CONTEXT);
     engine.prefill = Some(32);
     let config = Config { queue: 64, engine, ..Config::for_tests(template) };
-    let open: varve_server::ModelOpener = Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
+    let open: varve_server::ModelOpener =
+        Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
     RUNTIME.block_on(Server::start(config, open))
 }
 
@@ -56,7 +57,7 @@ fn init() {
     for seed in &seeds {
         assert!(SERVERS.iter().any(|server| server.rehearse(seed.as_bytes()) > 0), "refused: {seed}");
     }
-    sow("request", seeds);
+    write_seeds("request", seeds);
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::{Deserializer, Value, json};
 use varve_engine::Model;
-use varve_fuzz::{json::mutate, scratch, sow};
+use varve_fuzz::{json::mutate, scratch, write_seeds};
 use varve_gguf::Gguf;
 use varve_hub::Store;
 use varve_hub::testing::Checkpoint;
@@ -29,8 +29,8 @@ static VALID: LazyLock<Value> = LazyLock::new(|| {
     files["table"]["model.embed_tokens.weight"]["dtype"] = "F16".into();
     files["config.json"]["rope_parameters"] = json!({"rope_type": "default"});
     files["tokenizer_config.json"]["bos_token"] = json!({"content": "a"});
-let tokenizer = &mut files["tokenizer.json"];
-let digits = json!({"type": "Digits", "individual_digits": true});
+    let tokenizer = &mut files["tokenizer.json"];
+    let digits = json!({"type": "Digits", "individual_digits": true});
     tokenizer["pre_tokenizer"] = json!({"pretokenizers": [digits, tokenizer["pre_tokenizer"]]});
     tokenizer["model"]["vocab"]["abb"] = 5.into();
     tokenizer["model"]["merges"] = json!([["a", "b"], "ab b"]);
@@ -55,7 +55,7 @@ fn import(files: &Value, weights: &[u8]) -> Option<Gguf> {
 
 fn init() {
     Model::load(&import(&VALID, &safetensors(&VALID)).expect("the seed is valid")).unwrap();
-    sow("safetensors", [VALID.to_string().into_bytes(), safetensors(&VALID)]);
+    write_seeds("safetensors", [VALID.to_string().into_bytes(), safetensors(&VALID)]);
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::{Value, json};
 use varve_engine::{Model, Options};
-use varve_fuzz::{is_new, json::mutate, scratch, shrunk, sow, two_gpus};
+use varve_fuzz::{is_new, json::mutate, scratch, shrunk, two_gpus, write_seeds};
 use varve_model::testing::Blueprint;
 
 const OWN: [&str; 3] = [
@@ -48,7 +48,7 @@ fn init() {
     seeds.extend(OWN.map(Vec::from));
     seeds.push(OWN[1].encode_utf16().flat_map(u16::to_le_bytes).collect());
     seeds.iter().for_each(|seed| assert!(options(seed).is_some(), "{}", seed.escape_ascii()));
-    sow("settings", seeds);
+    write_seeds("settings", seeds);
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {

@@ -6,9 +6,9 @@
 
 use libfuzzer_sys::fuzz_target;
 use serde_json::Value;
-use varve_fuzz::sow;
+use varve_fuzz::write_seeds;
 use varve_text::AnswerDelta::{self, Arguments, Call, CallEnd, Reasoning, Text};
-use varve_text::{AnswerParser, AnswerOptions, CallStyle, Tool};
+use varve_text::{AnswerOptions, AnswerParser, CallStyle, Tool};
 
 const STYLES: [CallStyle; 3] = [CallStyle::Xml, CallStyle::Json, CallStyle::JsonList];
 const SCHEMA: &str = r##"{"properties":{"s":{"type":"string"},"n":{"type":["integer","null"]},"b":{"type":"boolean"},
@@ -47,7 +47,7 @@ fn seeds() -> [Vec<u8>; 6] {
     ANSWERS.map(|(style, answer)| [&[0b11, style], answer.as_bytes(), &[0], SCHEMA.as_bytes()].concat())
 }
 
-fuzz_target!(init: sow("tool_calls", seeds()), |data: &[u8]| {
+fuzz_target!(init: write_seeds("tool_calls", seeds()), |data: &[u8]| {
     let Some((&[switches, form], text)) = data.split_first_chunk() else { return };
     let text = String::from_utf8_lossy(text);
     let (answer, schema) = text.split_once('\0').unwrap_or((&text, SCHEMA));
