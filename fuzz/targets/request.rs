@@ -38,7 +38,7 @@ fn start(template: Option<&str>) -> Server {
     let small = shrunk(Blueprint::qwen4exp());
     let blueprint = Blueprint { context_length: CONTEXT, images: template.is_none(), ..small };
     let mut engine = on_cpu(CONTEXT);
-    engine.prefill = Some(32);
+    engine.plan.prefill = Some(32);
     let config = Config { queue: 64, engine, ..Config::for_tests(template) };
     let open: varve_server::ModelOpener =
         Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
