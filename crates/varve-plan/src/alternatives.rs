@@ -1,13 +1,13 @@
 //! Notes that compare a plan with the one that other options would make.
 
-use crate::search::{Rated, Search, choose};
-use crate::split::{is_free_to_choose, offered};
+use crate::search::{RatedLayout, Search, choose};
+use crate::split::{allowed_gpus, is_free_to_choose};
 use crate::{Gpu, GpuSelection, PlanOptions, Predicted};
 
 /// An option that costs this much of a speed gets a note.
 const NOTABLE_LOSS: f64 = 0.05;
 
-pub fn notes(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String> {
+pub fn notes(search: &Search, chosen: &RatedLayout, candidates: &[RatedLayout]) -> Vec<String> {
     let mut notes = left_out(search, chosen, candidates);
     notes.extend(slowing_gpus(search, chosen));
     notes.extend(slow_cuts(search, chosen));
@@ -16,7 +16,7 @@ pub fn notes(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<Strin
 }
 
 pub fn speeds(predicted: &Predicted) -> String {
-    format!("{:.0} tok/s generating and {:.0} reading", predicted.decode_tok_s, predicted.prompt_tok_s)
+    format!("{:.0} tok/s in decode and {:.0} in prefill", predicted.decode_tok_s, predicted.prompt_tok_s)
 }
 
 /// What `ask` learns of the plan for other GPUs or cuts, if there is one.
@@ -24,14 +24,14 @@ fn planned_with<T>(
     search: &Search,
     gpus: GpuSelection,
     cuts: &[usize],
-    ask: impl FnOnce(Rated) -> T,
+    ask: impl FnOnce(RatedLayout) -> T,
 ) -> Option<T> {
     let options = PlanOptions { gpus, layer_split: cuts.to_vec(), ..search.options.clone() };
-    let candidates = search.with(&options).candidates(&offered(search.hardware, &options).ok()?).ok()?;
+    let candidates = search.with(&options).candidates(&allowed_gpus(search.hardware, &options).ok()?).ok()?;
     choose(&candidates).filter(|other| other.short_bytes == 0).map(ask)
 }
 
-fn left_out(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String> {
+fn left_out(search: &Search, chosen: &RatedLayout, candidates: &[RatedLayout]) -> Vec<String> {
     let unused: Vec<_> = search.hardware.gpus.iter().filter(|gpu| !chosen.layout.uses(gpu)).collect();
     if unused.is_empty() || !is_free_to_choose(search.options) {
         return Vec::new();
@@ -58,16 +58,16 @@ fn left_out(search: &Search, chosen: &Rated, candidates: &[Rated]) -> Vec<String
 }
 
 /// GPUs that are named, or that given cuts call for, are used even if one of them would do better alone.
-fn slowing_gpus(search: &Search, chosen: &Rated) -> Option<String> {
-    let (options, grants) = (search.options, &chosen.layout.grants);
+fn slowing_gpus(search: &Search, chosen: &RatedLayout) -> Option<String> {
+    let (options, budgets) = (search.options, &chosen.layout.budgets);
     let is_own_choice = is_free_to_choose(options) && options.layer_split.is_empty();
-    let is_one_gpu = grants.iter().all(|grant| grant.gpu.index == grants[0].gpu.index);
+    let is_one_gpu = budgets.iter().all(|budget| budget.gpu.index == budgets[0].gpu.index);
     if is_own_choice || is_one_gpu || options.vram_limit_mib.len() > 1 {
         return None;
     }
-    let alone = grants.iter().filter_map(|grant| {
-        planned_with(search, GpuSelection::List(vec![grant.gpu.index]), &[], |alone| {
-            (grant.gpu, alone.predicted)
+    let alone = budgets.iter().filter_map(|budget| {
+        planned_with(search, GpuSelection::List(vec![budget.gpu.index]), &[], |alone| {
+            (budget.gpu, alone.predicted)
         })
     });
     let (gpu, alone) = alone.min_by(|a, b| a.1.turn_seconds.total_cmp(&b.1.turn_seconds))?;
@@ -77,11 +77,11 @@ fn slowing_gpus(search: &Search, chosen: &Rated) -> Option<String> {
 }
 
 /// Given cuts also fix the order of the GPUs, so the planner's own may differ in both.
-fn slow_cuts(search: &Search, chosen: &Rated) -> Option<String> {
+fn slow_cuts(search: &Search, chosen: &RatedLayout) -> Option<String> {
     if search.options.layer_split.is_empty() {
         return None;
     }
-    let same_gpus = GpuSelection::List(chosen.layout.grants.iter().map(|grant| grant.gpu.index).collect());
+    let same_gpus = GpuSelection::List(chosen.layout.budgets.iter().map(|budget| budget.gpu.index).collect());
     planned_with(search, same_gpus, &[], |own| {
         let loss = 1.0 - own.predicted.turn_seconds / chosen.predicted.turn_seconds;
         (loss > NOTABLE_LOSS).then(|| {
@@ -97,14 +97,14 @@ fn slow_cuts(search: &Search, chosen: &Rated) -> Option<String> {
     })?
 }
 
-fn slow_chunk(search: &Search, chosen: &Rated) -> Option<String> {
+fn slow_chunk(search: &Search, chosen: &RatedLayout) -> Option<String> {
     let given = search.options.prefill?;
     let own = search.best_chunk(chosen.layout.clone(), None).ok().filter(|own| own.short_bytes == 0)?;
     let loss = 1.0 - chosen.predicted.long_prompt_tok_s / own.predicted.long_prompt_tok_s;
     (loss > NOTABLE_LOSS).then(|| {
         let (percent, rows) = (100.0 * loss, own.layout.prefill_rows);
         format!(
-            "--prefill {given} is estimated to read long prompts {percent:.0}% slower than chunks of {rows}"
+            "--prefill {given} is estimated to prefill long prompts {percent:.0}% slower than chunks of {rows}"
         )
     })
 }

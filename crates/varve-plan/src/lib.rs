@@ -5,17 +5,18 @@
 //! says, once, at start.
 
 mod alternatives;
-mod budget;
-mod ceilings;
+mod clamped;
 mod cost;
-mod gpu;
 mod hardware;
 mod known_gpus;
 mod needs;
 mod options;
-mod plan;
+mod output;
+mod placement;
 mod planner;
+mod ram;
 mod reasons;
+mod routing;
 mod search;
 mod sequences;
 mod shortage;
@@ -24,7 +25,7 @@ mod split;
 pub use cost::Predicted;
 pub use hardware::{CpuRates, Gpu, GpuRates, Hardware};
 pub use options::{GpuSelection, PlanOptions, RamBudget};
-pub use plan::{GpuPlan, Plan, PlanError, StagePlan};
+pub use output::{GpuPlan, Plan, PlanError, StagePlan};
 pub use planner::{Backends, plan};
 
 const GIB: f64 = (1u64 << 30) as f64;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use varve_device::{Backend, DeviceError, Footprint, PrefillScratch, Program, StageShape, StageSpec};
 
 /// A stage's demands on memory.
-pub trait Needs {
+pub trait MemoryNeeds {
     /// All that it allocates in VRAM besides the cache's arena.
     fn fixed(&self) -> u64;
     /// What its longest prompt chunk borrows from the arena.
@@ -44,7 +44,7 @@ pub fn first_where(end: usize, holds: impl Fn(usize) -> bool) -> usize {
     open.start
 }
 
-impl Needs for Footprint {
+impl MemoryNeeds for Footprint {
     fn fixed(&self) -> u64 {
         self.fixed_bytes()
     }
@@ -75,7 +75,7 @@ pub struct Estimate {
     all_bytes: u64,
 }
 
-impl Needs for Estimate {
+impl MemoryNeeds for Estimate {
     fn fixed(&self) -> u64 {
         self.fixed
     }

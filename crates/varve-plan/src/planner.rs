@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use varve_device::{Backend, Footprint, MAX_DECODE_ROWS, Program, StageShape};
 
-use crate::budget::{conversation_bytes, spare};
-use crate::cost::{Cpu, OnCpu, Pipeline, Workload};
-use crate::gpu::{Fit, fill};
-use crate::needs::Needs;
-use crate::search::{Caching, Layout, Search, choose};
-use crate::sequences::room;
-use crate::split::{borders, offered};
+use crate::cost::{CpuCost, CpuStageCost, PipelineCost, Workload};
+use crate::needs::MemoryNeeds;
+use crate::placement::{ExpertPlacement, place_experts};
+use crate::ram::{conversation_bytes, usable_ram};
+use crate::search::{CacheForecast, Layout, Search, choose};
+use crate::sequences::sequence_limits;
+use crate::split::{allowed_gpus, borders};
 use crate::{Gpu, GpuPlan, Hardware, Plan, PlanError, PlanOptions, StagePlan, reasons, shortage};
 
 const MAX_PREFILL_ROWS: usize = 32768;
@@ -52,7 +52,7 @@ fn attempt(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     check(program, backends, options)?;
-    match &offered(hardware, options)?[..] {
+    match &allowed_gpus(hardware, options)?[..] {
         [] => on_cpu(program, backends.cpu, hardware, options),
         gpus => on_gpus(&Search::new(program, backends.gpu, hardware, options), gpus),
     }
@@ -80,41 +80,41 @@ fn on_gpus<'a>(search: &Search<'a>, gpus: &[&'a Gpu]) -> Result<Plan, PlanError>
 }
 
 /// Replaces the search's estimates by each stage's exact needs.
-fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<StagePlan>, PlanError> {
+fn place(search: &Search, layout: &Layout, caches: &[CacheForecast]) -> Result<Vec<StagePlan>, PlanError> {
     let Search { program, hardware, options, .. } = *search;
     let lower = |stage| {
         let spec = &layout.spec(stage);
         search.backend.footprint(StageShape { program, spec, resident_cells: layout.resident_cells })
     };
-    let footprints = (0..layout.grants.len()).map(lower).collect::<Result<_, _>>()?;
-    let (fits, ram) = fill(footprints, &layout.grants, hardware.ram_bytes, options);
-    for (stage, fit) in fits.iter().enumerate() {
-        shortage::check_vram(fit, &layout.grants[stage], &layout.layers(stage))?;
+    let footprints = (0..layout.budgets.len()).map(lower).collect::<Result<_, _>>()?;
+    let (placements, ram) = place_experts(footprints, &layout.budgets, hardware.ram_bytes, options);
+    for (stage, placement) in placements.iter().enumerate() {
+        shortage::check_vram(placement, &layout.budgets[stage], &layout.layers(stage))?;
     }
     shortage::check_ram(ram, hardware.ram_bytes, options.ram_budget)?;
 
-    let stage_plan = |(stage, fit): (usize, &Fit<Footprint>)| {
-        let (gpu, needs) = (layout.grants[stage].gpu, &fit.needs);
-        let is_first_on_gpu = layout.grants[..stage].iter().all(|grant| grant.gpu.index != gpu.index);
-        let can_prefetch = fit.can_prefetch(
+    let stage_plan = |(stage, placement): (usize, &ExpertPlacement<Footprint>)| {
+        let (gpu, needs) = (layout.budgets[stage].gpu, &placement.needs);
+        let is_first_on_gpu = layout.budgets[..stage].iter().all(|budget| budget.gpu.index != gpu.index);
+        let can_prefetch = placement.can_prefetch(
             program.layers[layout.layers(stage)].iter().filter_map(|layer| layer.moe()).count(),
         );
         let gpu = GpuPlan {
             index: gpu.index,
             name: gpu.name.clone(),
             experts: needs.experts(),
-            expert_slots: fit.slots,
+            expert_slots: placement.slots,
             hit_rate: caches[stage].hit_rate,
-            arena_bytes: fit.arena_bytes,
-            vram_bytes: fit.fixed_bytes() + fit.arena_bytes,
+            arena_bytes: placement.arena_bytes,
+            vram_bytes: placement.fixed_bytes() + placement.arena_bytes,
             context_bytes: if is_first_on_gpu { gpu.context_bytes } else { 0 },
             dense_bytes: needs.weight_bytes,
             state_bytes: needs.state_bytes,
-            slot_bytes: needs.bytes_of(fit.slots),
-            ram_bytes: fit.ram_bytes,
-            gpu_only_experts: fit.gpu_only,
-            fixed_slots: fit.fixed_slots(),
-            file_bytes: fit.file_bytes,
+            slot_bytes: needs.bytes_of(placement.slots),
+            ram_bytes: placement.ram_bytes,
+            gpu_only_experts: placement.gpu_only,
+            fixed_slots: placement.fixed_slots(),
+            file_bytes: placement.file_bytes,
             resident_cells: layout.resident_cells,
             host_kv_bytes: needs.host_kv_bytes,
             host_vision_encoder_bytes: needs.host_vision_encoder_bytes,
@@ -123,7 +123,7 @@ fn place(search: &Search, layout: &Layout, caches: &[Caching]) -> Result<Vec<Sta
         };
         StagePlan { spec: layout.spec(stage), gpu: Some(gpu) }
     };
-    Ok(fits.iter().enumerate().map(stage_plan).collect())
+    Ok(placements.iter().enumerate().map(stage_plan).collect())
 }
 
 fn on_cpu(
@@ -132,24 +132,26 @@ fn on_cpu(
     hardware: &Hardware,
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
-    let (room, layers) = (room(program, &[], options)?, program.layers.len());
+    let (limits, layers) = (sequence_limits(program, &[], options)?, program.layers.len());
     let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
     let usual_rows = if options.concurrent { SHARED_CPU_PREFILL_ROWS } else { CPU_PREFILL_ROWS };
-    let prefill_rows = options.prefill.unwrap_or(usual_rows).min(room.max_prefill_rows());
-    let stage = |pair: &[usize]| StagePlan { spec: room.spec(pair[0]..pair[1], prefill_rows), gpu: None };
+    let prefill_rows = options.prefill.unwrap_or(usual_rows).min(limits.max_prefill_rows());
+    let stage = |pair: &[usize]| StagePlan { spec: limits.spec(pair[0]..pair[1], prefill_rows), gpu: None };
 
     let (threads, workload) =
         (options.threads.unwrap_or(hardware.cores), Workload::new(program, backend, &hardware.cpu));
     let work = workload.of(&(0..layers));
     let weight_bytes = work.dense.bytes + work.head.bytes + work.routed.bytes;
-    let whole = room.spec(0..layers, prefill_rows);
+    let whole = limits.spec(0..layers, prefill_rows);
     let cpu_state_bytes = backend.footprint(StageShape::new(program, &whole))?.state_bytes;
     let conversation_bytes = conversation_bytes(options);
-    let page_cache = spare(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
+    let page_cache = usable_ram(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
     let absent = ((weight_bytes - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
-    let stages = [OnCpu { cpu: Cpu::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
-    let (predicted, batch_groups) = Pipeline { stages: &stages, prefill_rows, max_context: room.max_context }
-        .predict_all(room.sequences, options.batch_groups);
+    let stages =
+        [CpuStageCost { cpu: CpuCost::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
+    let (predicted, batch_groups) =
+        PipelineCost { stages: &stages, prefill_rows, max_context: limits.max_context }
+            .predict_all(limits.sequences, options.batch_groups);
     let mut plan = Plan {
         stages: borders.windows(2).map(stage).collect(),
         threads,

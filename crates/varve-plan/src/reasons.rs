@@ -1,11 +1,11 @@
 //! Puts a plan's choices into words: a reason for each, and notes on what the user may want to change.
 
 use crate::alternatives::{self, speeds};
-use crate::budget::spare;
 use crate::cost::attended_cells;
-use crate::search::{Rated, Search};
-use crate::split::{Grant, is_free_to_choose, is_order_given, limit, unreserved};
-use crate::{GpuPlan, GpuSelection, Hardware, Plan, PlanOptions, RamBudget, ceilings, gib};
+use crate::ram::usable_ram;
+use crate::search::{RatedLayout, Search};
+use crate::split::{VramBudget, is_free_to_choose, is_order_given, limit, unreserved};
+use crate::{GpuPlan, GpuSelection, Hardware, Plan, PlanOptions, RamBudget, clamped, gib};
 
 pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
     if options.gpus == GpuSelection::Auto {
@@ -21,9 +21,9 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
         plan.notes
             .push("options for VRAM, the expert cache and the RAM budget have no effect on the CPU".into());
     }
-    plan.notes.extend(ceilings::prefill(plan, options));
+    plan.notes.extend(clamped::prefill(plan, options));
     plan.notes.extend(crowded_ram(plan, hardware));
-    let room = spare(hardware.ram_bytes).saturating_sub(plan.held_ram_bytes());
+    let room = usable_ram(hardware.ram_bytes).saturating_sub(plan.held_ram_bytes());
     if plan.cpu_weight_bytes > room {
         let [weights, room] = [plan.cpu_weight_bytes, room].map(gib);
         plan.notes.push(format!(
@@ -33,14 +33,14 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
     plan.reasons.push(workers(plan, hardware, options));
 }
 
-pub fn on_gpus(plan: &mut Plan, search: &Search, chosen: &Rated, candidates: &[Rated]) {
+pub fn on_gpus(plan: &mut Plan, search: &Search, chosen: &RatedLayout, candidates: &[RatedLayout]) {
     let Search { hardware, options, .. } = *search;
     let is_sparse = attended_cells(search.program).is_some();
     let mut notes = loose_limits(chosen, options);
-    notes.extend(ceilings::prefill(plan, options));
-    notes.extend(ceilings::expert_cache(plan, options));
-    notes.extend(ceilings::prefetch(plan, options));
-    notes.extend(ceilings::kv_resident(plan, options, is_sparse));
+    notes.extend(clamped::prefill(plan, options));
+    notes.extend(clamped::expert_cache(plan, options));
+    notes.extend(clamped::prefetch(plan, options));
+    notes.extend(clamped::kv_resident(plan, options, is_sparse));
     notes.extend(alternatives::notes(search, chosen, candidates));
     notes.extend(crowded_ram(plan, hardware));
     notes.extend(tiers(plan));
@@ -69,22 +69,24 @@ fn because(is_given: bool, reason: &str) -> &str {
     if is_given { "as given" } else { reason }
 }
 
-fn loose_limits(chosen: &Rated, options: &PlanOptions) -> Vec<String> {
-    let note = |(stage, grant): (usize, &Grant)| {
+fn loose_limits(chosen: &RatedLayout, options: &PlanOptions) -> Vec<String> {
+    let note = |(stage, budget): (usize, &VramBudget)| {
         let limit = limit(stage, options)?;
-        (limit > unreserved(grant.gpu, options) + grant.gpu.context_bytes).then(|| {
-            format!("--vram-limit-mib {} is more than GPU {} has free", limit >> 20, grant.gpu.index)
+        (limit > unreserved(budget.gpu, options) + budget.gpu.context_bytes).then(|| {
+            format!("--vram-limit-mib {} is more than GPU {} has free", limit >> 20, budget.gpu.index)
         })
     };
-    let mut notes: Vec<_> = chosen.layout.grants.iter().enumerate().filter_map(note).collect();
+    let mut notes: Vec<_> = chosen.layout.budgets.iter().enumerate().filter_map(note).collect();
     notes.dedup();
     notes
 }
 
 fn crowded_ram(plan: &Plan, hardware: &Hardware) -> Option<String> {
-    let [held, free, spare] = [plan.held_ram_bytes(), hardware.ram_bytes, spare(hardware.ram_bytes)].map(gib);
-    (held > spare).then(|| {
-        format!("the plan takes up to {held:.1} of the {free:.1} GiB of free RAM; above {spare:.1} the PC may swap")
+    let held = gib(plan.held_ram_bytes());
+    let free = gib(hardware.ram_bytes);
+    let usable = gib(usable_ram(hardware.ram_bytes));
+    (held > usable).then(|| {
+        format!("the plan takes up to {held:.1} of the {free:.1} GiB of free RAM; above {usable:.1} the PC may swap")
     })
 }
 
@@ -109,9 +111,9 @@ fn tiers(plan: &Plan) -> Vec<String> {
     notes
 }
 
-fn gpus(chosen: &Rated, candidates: &[Rated], options: &PlanOptions) -> String {
-    let is_split = chosen.layout.grants.len() > 1;
-    let alone = candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
+fn gpus(chosen: &RatedLayout, candidates: &[RatedLayout], options: &PlanOptions) -> String {
+    let is_split = chosen.layout.budgets.len() > 1;
+    let alone = candidates.iter().filter(|other| other.layout.budgets.len() == 1 && other.short_bytes == 0);
     let reason = match alone.min_by(|a, b| a.predicted.turn_seconds.total_cmp(&b.predicted.turn_seconds)) {
         _ if !is_free_to_choose(options) && is_split && !is_order_given(options) => {
             "the GPUs that were named, in the faster order".to_owned()
@@ -120,7 +122,7 @@ fn gpus(chosen: &Rated, candidates: &[Rated], options: &PlanOptions) -> String {
         _ if !options.layer_split.is_empty() => "one GPU for each stage of --layer-split".to_owned(),
         _ if candidates.len() == 1 => "there is no other choice".to_owned(),
         Some(alone) if is_split => {
-            format!("{} alone would give {}", alone.layout.grants[0].gpu, speeds(&alone.predicted))
+            format!("{} alone would give {}", alone.layout.budgets[0].gpu, speeds(&alone.predicted))
         }
         Some(_) => "the fastest choice".to_owned(),
         None => "no GPU holds the dense weights alone".to_owned(),
@@ -128,7 +130,7 @@ fn gpus(chosen: &Rated, candidates: &[Rated], options: &PlanOptions) -> String {
     format!("--gpu {}: {reason}", chosen.layout.gpus())
 }
 
-fn cuts(chosen: &Rated, options: &PlanOptions) -> Option<String> {
+fn cuts(chosen: &RatedLayout, options: &PlanOptions) -> Option<String> {
     let reason = match &chosen.given_up {
         _ if !options.layer_split.is_empty() => "as given".to_owned(),
         Some(fastest) => format!(
@@ -139,15 +141,15 @@ fn cuts(chosen: &Rated, options: &PlanOptions) -> Option<String> {
             fastest.layout.cuts(),
             speeds(&fastest.predicted)
         ),
-        None => "the best balance of the GPUs' speeds, their links and their hit rates".to_owned(),
+        None => "the best balance of the GPUs' speeds, their PCIe bandwidths and their hit rates".to_owned(),
     };
-    (chosen.layout.grants.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
+    (chosen.layout.budgets.len() > 1).then(|| format!("--layer-split {}: {reason}", chosen.layout.cuts()))
 }
 
 fn slots(plan: &Plan, options: &PlanOptions) -> Option<String> {
     let (slots, experts) = (sum(plan, |gpu| gpu.expert_slots as u64), sum(plan, |gpu| gpu.experts as u64));
     let reason = match options.expert_cache {
-        Some(_) if ceilings::expert_cache(plan, options).is_none() => "as given",
+        Some(_) if clamped::expert_cache(plan, options).is_none() => "as given",
         _ if slots == experts => "there is room for all",
         Some(_) => "the given number in each stage that has so many",
         None => "they fill the VRAM that is left",
@@ -169,7 +171,7 @@ fn prefetch(plan: &Plan, options: &PlanOptions) -> Option<String> {
                 .join(", ")
         }
     };
-    let reason = "the PCIe link has time for that many while a layer's dense weights are read";
+    let reason = "PCIe has time for that many while a layer's dense weights are read";
     let reason = because(options.prefetch.is_some(), reason);
     Some(format!("--prefetch {choice}: {reason}"))
 }
@@ -179,7 +181,7 @@ fn no_prefetch(plan: &Plan, options: &PlanOptions) -> Option<&'static str> {
     if options.prefetch.is_some() || plan.gpus().all(|gpu| gpu.ram_bytes == 0) {
         None
     } else if options.pcie_frac.is_some_and(|share| share < 1.0) {
-        Some("it would exceed the given share of the link")
+        Some("it would exceed the given share of PCIe")
     } else {
         plan.gpus().any(|gpu| gpu.file_bytes > 0).then_some("a wrong guess could send an expert to the file")
     }
@@ -187,7 +189,7 @@ fn no_prefetch(plan: &Plan, options: &PlanOptions) -> Option<&'static str> {
 
 fn kv(plan: &Plan, options: &PlanOptions, is_sparse: bool) -> String {
     let tokens = plan.kv_tokens();
-    let is_given = options.kv_resident.is_some() && ceilings::kv_resident(plan, options, is_sparse).is_none();
+    let is_given = options.kv_resident.is_some() && clamped::kv_resident(plan, options, is_sparse).is_none();
     match plan.gpus().find_map(|gpu| gpu.resident_cells) {
         Some(cells) => {
             let reason = because(is_given, "the VRAM is worth more as expert slots");

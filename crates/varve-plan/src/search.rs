@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use varve_device::{Backend, PAGE_TOKENS, Program, StageSpec};
 
-use crate::budget::spare;
-use crate::cost::{Cpu, OnGpu, Pipeline, Predicted, Workload, attended_cells};
-use crate::gpu::fill;
+use crate::cost::{CpuCost, GpuStageCost, PipelineCost, Predicted, Workload, attended_cells};
 use crate::needs::{Estimate, Estimator};
-use crate::sequences::{Room, room};
-use crate::split::{Grant, borders, gpu_sets, grants, is_free_to_choose, orders};
+use crate::placement::place_experts;
+use crate::ram::usable_ram;
+use crate::sequences::{SequenceLimits, sequence_limits};
+use crate::split::{VramBudget, borders, budgets, gpu_sets, is_free_to_choose, orders};
 use crate::{Gpu, Hardware, PlanError, PlanOptions};
 
 /// Of streamed KV, per layer: 16 times what a token attends to.
@@ -24,15 +24,15 @@ const TINY_CHUNKS: [usize; 2] = [128, 32];
 /// Layers that one move of a cut may pass.
 const MOVES: [isize; 6] = [-4, 4, -2, 2, -1, 1];
 /// Another chunk than the usual one, or streamed KV, has to gain this much of a turn.
-const LEAST_GAIN: f64 = 0.01;
+const MIN_GAIN: f64 = 0.01;
 /// The cost model cannot tell turns apart that differ by less.
 const NOISE: f64 = 0.05;
 
 /// Everything that the search chooses.
 #[derive(Clone)]
 pub struct Layout<'a> {
-    pub grants: Vec<Grant<'a>>,
-    pub room: Room,
+    pub budgets: Vec<VramBudget<'a>>,
+    pub limits: SequenceLimits,
     /// Each stage's first layer, and then the end.
     pub borders: Vec<usize>,
     pub prefill_rows: usize,
@@ -45,55 +45,55 @@ impl Layout<'_> {
     }
 
     pub fn spec(&self, stage: usize) -> StageSpec {
-        self.room.spec(self.layers(stage), self.prefill_rows)
+        self.limits.spec(self.layers(stage), self.prefill_rows)
     }
 
     /// The value of `--gpu` that names its GPUs in their order.
     pub fn gpus(&self) -> String {
-        self.grants.iter().map(|grant| grant.gpu.index.to_string()).collect::<Vec<_>>().join(",")
+        self.budgets.iter().map(|budget| budget.gpu.index.to_string()).collect::<Vec<_>>().join(",")
     }
 
     /// The value of `--layer-split` that makes its cuts; empty for one stage.
     pub fn cuts(&self) -> String {
-        self.borders[1..self.grants.len()].iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+        self.borders[1..self.budgets.len()].iter().map(usize::to_string).collect::<Vec<_>>().join(",")
     }
 
     pub fn uses(&self, gpu: &Gpu) -> bool {
-        self.grants.iter().any(|grant| grant.gpu.index == gpu.index)
+        self.budgets.iter().any(|budget| budget.gpu.index == gpu.index)
     }
 }
 
 /// A layout with the estimates for it.
 #[derive(Clone)]
-pub struct Rated<'a> {
+pub struct RatedLayout<'a> {
     pub layout: Layout<'a>,
     /// VRAM and RAM that are missing.
     pub short_bytes: u64,
     pub slots: usize,
     pub predicted: Predicted,
     /// The faster cuts that were given up for more slots.
-    pub given_up: Option<Box<Rated<'a>>>,
+    pub given_up: Option<Box<RatedLayout<'a>>>,
 }
 
-impl Rated<'_> {
+impl RatedLayout<'_> {
     /// Whether it comes closer to fitting, or fits as well and is faster by more than `gain`.
-    fn beats(&self, other: &Rated, gain: f64) -> bool {
+    fn beats(&self, other: &RatedLayout, gain: f64) -> bool {
         (self.short_bytes, self.predicted.turn_seconds * (1.0 + gain))
             < (other.short_bytes, other.predicted.turn_seconds)
     }
 }
 
-fn best<'a>(candidates: impl IntoIterator<Item = Rated<'a>>, gain: f64) -> Option<Rated<'a>> {
+fn best<'a>(candidates: impl IntoIterator<Item = RatedLayout<'a>>, gain: f64) -> Option<RatedLayout<'a>> {
     candidates.into_iter().reduce(|best, next| if next.beats(&best, gain) { next } else { best })
 }
 
 /// The fastest, the first on a tie. A split is out if it generates more slowly than one of its GPUs alone.
-pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
-    let slows_a_gpu = |split: &Rated| {
+pub fn choose<'a>(candidates: &[RatedLayout<'a>]) -> Option<RatedLayout<'a>> {
+    let slows_a_gpu = |split: &RatedLayout| {
         let mut alone =
-            candidates.iter().filter(|other| other.layout.grants.len() == 1 && other.short_bytes == 0);
+            candidates.iter().filter(|other| other.layout.budgets.len() == 1 && other.short_bytes == 0);
         alone.any(|alone| {
-            split.layout.uses(alone.layout.grants[0].gpu)
+            split.layout.uses(alone.layout.budgets[0].gpu)
                 && alone.predicted.decode_tok_s > split.predicted.decode_tok_s
         })
     };
@@ -104,7 +104,7 @@ pub fn choose<'a>(candidates: &[Rated<'a>]) -> Option<Rated<'a>> {
 type Estimators = HashMap<(usize, Option<usize>), Rc<Estimator>>;
 
 /// What the cost model expects of a stage's cache, and chooses for it.
-pub struct Caching {
+pub struct CacheForecast {
     pub hit_rate: f64,
     pub prefetch: usize,
 }
@@ -148,24 +148,28 @@ impl<'a> Search<'a> {
     }
 
     /// The best layout on each set of the `offered` GPUs that the options allow.
-    pub fn candidates(&self, offered: &[&'a Gpu]) -> Result<Vec<Rated<'a>>, PlanError> {
-        gpu_sets(offered, self.options, self.program.layers.len()).iter().map(|set| self.on(set)).collect()
+    pub fn candidates(&self, allowed_gpus: &[&'a Gpu]) -> Result<Vec<RatedLayout<'a>>, PlanError> {
+        gpu_sets(allowed_gpus, self.options, self.program.layers.len())
+            .iter()
+            .map(|set| self.on(set))
+            .collect()
     }
 
     /// The best layout on exactly these GPUs. It may not fit.
-    fn on(&self, gpus: &[&'a Gpu]) -> Result<Rated<'a>, PlanError> {
+    fn on(&self, gpus: &[&'a Gpu]) -> Result<RatedLayout<'a>, PlanError> {
         let mut found = Vec::new();
         for order in orders(gpus, self.options) {
-            let grants = grants(&order, self.options);
-            let weights: Vec<_> = grants.iter().map(|grant| grant.bytes).collect();
+            let budgets = budgets(&order, self.options);
+            let weights: Vec<_> = budgets.iter().map(|budget| budget.bytes).collect();
             let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
-            let room = room(self.program, &grants, self.options)?;
-            let start = Layout { grants, room, borders, prefill_rows: 0, resident_cells: None };
+            let limits = sequence_limits(self.program, &budgets, self.options)?;
+            let start = Layout { budgets, limits, borders, prefill_rows: 0, resident_cells: None };
             let with = |resident_cells| {
                 self.best_chunk(Layout { resident_cells, ..start.clone() }, self.options.prefill)
             };
-            let residencies = self.residencies(room)?.into_iter().map(with).collect::<Result<Vec<_>, _>>()?;
-            found.extend(best(residencies, LEAST_GAIN));
+            let residencies =
+                self.residencies(limits)?.into_iter().map(with).collect::<Result<Vec<_>, _>>()?;
+            found.extend(best(residencies, MIN_GAIN));
         }
         let fastest = best(found, 0.0).expect("a set of GPUs has an order");
         if is_free_to_choose(self.options) {
@@ -177,13 +181,13 @@ impl<'a> Search<'a> {
         let fullest = self.move_cuts(&estimator, fastest.layout.clone(), |new, old| {
             new.short_bytes == 0 && new.slots > old.slots && new.predicted.turn_seconds <= slowest
         });
-        Ok(Rated { given_up: fastest.beats(&fullest, 0.0).then(|| Box::new(fastest)), ..fullest })
+        Ok(RatedLayout { given_up: fastest.beats(&fullest, 0.0).then(|| Box::new(fastest)), ..fullest })
     }
 
     /// The numbers of resident cells to try; `None` keeps all KV in VRAM.
-    fn residencies(&self, room: Room) -> Result<Vec<Option<usize>>, PlanError> {
+    fn residencies(&self, limits: SequenceLimits) -> Result<Vec<Option<usize>>, PlanError> {
         let (cells, least) =
-            (room.pages * PAGE_TOKENS, attended_cells(self.program).map_or(usize::MAX, |cells| 2 * cells));
+            (limits.pages * PAGE_TOKENS, attended_cells(self.program).map_or(usize::MAX, |cells| 2 * cells));
         Ok(match self.options.kv_resident {
             _ if cells <= least => vec![None],
             Some(resident) if resident == 0 || resident >= cells => vec![None],
@@ -198,12 +202,16 @@ impl<'a> Search<'a> {
     }
 
     /// Tries the `given` chunk or else all, each with its best cuts.
-    pub fn best_chunk(&self, mut layout: Layout<'a>, given: Option<usize>) -> Result<Rated<'a>, PlanError> {
+    pub fn best_chunk(
+        &self,
+        mut layout: Layout<'a>,
+        given: Option<usize>,
+    ) -> Result<RatedLayout<'a>, PlanError> {
         let estimator = self.estimator(&layout)?;
         let mut sizes: Vec<_> = given.map_or([&CHUNKS[..], &TINY_CHUNKS].concat(), |rows| vec![rows]);
-        sizes.iter_mut().for_each(|rows| *rows = layout.room.max_prefill_rows().min(*rows));
+        sizes.iter_mut().for_each(|rows| *rows = layout.limits.max_prefill_rows().min(*rows));
         sizes.dedup();
-        let mut found: Option<Rated> = None;
+        let mut found: Option<RatedLayout> = None;
         for rows in sizes {
             if TINY_CHUNKS.contains(&rows) && found.as_ref().is_some_and(|found| found.short_bytes == 0) {
                 break;
@@ -212,7 +220,7 @@ impl<'a> Search<'a> {
                 new.beats(old, 0.0)
             });
             layout = rated.layout.clone();
-            found = best(found.into_iter().chain([rated]), LEAST_GAIN);
+            found = best(found.into_iter().chain([rated]), MIN_GAIN);
         }
         Ok(found.expect("there is a chunk to try"))
     }
@@ -222,9 +230,9 @@ impl<'a> Search<'a> {
         &self,
         estimator: &Estimator,
         layout: Layout<'a>,
-        is_better: impl Fn(&Rated, &Rated) -> bool,
-    ) -> Rated<'a> {
-        let stages = if self.options.layer_split.is_empty() { layout.grants.len() } else { 1 };
+        is_better: impl Fn(&RatedLayout, &RatedLayout) -> bool,
+    ) -> RatedLayout<'a> {
+        let stages = if self.options.layer_split.is_empty() { layout.budgets.len() } else { 1 };
         let (mut found, mut has_moved) = (self.rate(estimator, layout), true);
         while std::mem::take(&mut has_moved) {
             for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
@@ -248,7 +256,7 @@ impl<'a> Search<'a> {
 
     fn estimator(&self, layout: &Layout) -> Result<Rc<Estimator>, PlanError> {
         let (mut estimators, key) =
-            (self.estimators.borrow_mut(), (layout.room.sequences, layout.resident_cells));
+            (self.estimators.borrow_mut(), (layout.limits.sequences, layout.resident_cells));
         if let Some(estimator) = estimators.get(&key) {
             return Ok(Rc::clone(estimator));
         }
@@ -256,18 +264,22 @@ impl<'a> Search<'a> {
         Ok(Rc::clone(estimators.entry(key).or_insert(Rc::new(estimator))))
     }
 
-    fn rate(&self, estimator: &Estimator, layout: Layout<'a>) -> Rated<'a> {
+    fn rate(&self, estimator: &Estimator, layout: Layout<'a>) -> RatedLayout<'a> {
         let (short_bytes, (slots, predicted)) = self.model(estimator, &layout, |pipeline| {
-            (pipeline.stages.iter().map(|stage| stage.fit.slots).sum(), pipeline.predict())
+            (pipeline.stages.iter().map(|stage| stage.placement.slots).sum(), pipeline.predict())
         });
-        Rated { layout, short_bytes, slots, predicted, given_up: None }
+        RatedLayout { layout, short_bytes, slots, predicted, given_up: None }
     }
 
     /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's cache.
-    pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<Caching>), PlanError> {
+    pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<CacheForecast>), PlanError> {
         let (_, forecast) = self.model(&*self.estimator(layout)?, layout, |pipeline| {
-            let (predicted, groups) = pipeline.predict_all(layout.room.sequences, self.options.batch_groups);
-            let caching = |stage: &OnGpu<_>| Caching { hit_rate: stage.hit_rate(), prefetch: stage.prefetch };
+            let (predicted, groups) =
+                pipeline.predict_all(layout.limits.sequences, self.options.batch_groups);
+            let caching = |stage: &GpuStageCost<_>| CacheForecast {
+                hit_rate: stage.hit_rate(),
+                prefetch: stage.prefetch,
+            };
             (predicted, groups, pipeline.stages.iter().map(caching).collect())
         });
         Ok(forecast)
@@ -278,40 +290,40 @@ impl<'a> Search<'a> {
         &self,
         estimator: &Estimator,
         layout: &Layout,
-        ask: impl FnOnce(Pipeline<OnGpu<Estimate>>) -> T,
+        ask: impl FnOnce(PipelineCost<GpuStageCost<Estimate>>) -> T,
     ) -> (u64, T) {
         let Search { hardware, options, workload, .. } = self;
         let estimate = |stage| estimator.estimate(&layout.layers(stage), layout.prefill_rows);
-        let (fits, ram) = fill(
-            (0..layout.grants.len()).map(estimate).collect(),
-            &layout.grants,
+        let (placements, ram) = place_experts(
+            (0..layout.budgets.len()).map(estimate).collect(),
+            &layout.budgets,
             hardware.ram_bytes,
             options,
         );
         let ram = ram.bytes();
-        let short_bytes =
-            fits.iter().map(|fit| fit.short_bytes).sum::<u64>() + ram.saturating_sub(hardware.ram_bytes);
+        let short_bytes = placements.iter().map(|placement| placement.short_bytes).sum::<u64>()
+            + ram.saturating_sub(hardware.ram_bytes);
 
-        let file_bytes = fits.iter().map(|fit| fit.file_bytes).sum();
-        let page_cache = spare(hardware.ram_bytes).saturating_sub(ram);
-        let cpu = Cpu::new(hardware, options.threads.unwrap_or(hardware.cores), file_bytes, page_cache);
-        let stage = |stage: usize| OnGpu {
-            gpu: layout.grants[stage].gpu,
+        let file_bytes = placements.iter().map(|placement| placement.file_bytes).sum();
+        let page_cache = usable_ram(hardware.ram_bytes).saturating_sub(ram);
+        let cpu = CpuCost::new(hardware, options.threads.unwrap_or(hardware.cores), file_bytes, page_cache);
+        let stage = |stage: usize| GpuStageCost {
+            gpu: layout.budgets[stage].gpu,
             capabilities: self.backend.capabilities(),
-            fit: &fits[stage],
+            placement: &placements[stage],
             cpu,
             workload,
             work: workload.of(&layout.layers(stage)),
             launches: estimator.launches_per_layer() * layout.layers(stage).len() as f64,
-            neighbours: f64::from(u8::from(stage > 0) + u8::from(stage + 1 < fits.len())),
+            neighbours: f64::from(u8::from(stage > 0) + u8::from(stage + 1 < placements.len())),
             prefill_rows: layout.prefill_rows as f64,
             resident_cells: layout.resident_cells,
             pcie_frac: options.pcie_frac,
             prefetch: 0,
         };
         let stages: Vec<_> =
-            (0..fits.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
-        let (prefill_rows, max_context) = (layout.prefill_rows, layout.room.max_context);
-        (short_bytes, ask(Pipeline { stages: &stages, prefill_rows, max_context }))
+            (0..placements.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
+        let (prefill_rows, max_context) = (layout.prefill_rows, layout.limits.max_context);
+        (short_bytes, ask(PipelineCost { stages: &stages, prefill_rows, max_context }))
     }
 }

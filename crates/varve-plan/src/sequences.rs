@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use varve_device::{PAGE_TOKENS, Program, StageSpec};
 
-use crate::split::Grant;
+use crate::split::VramBudget;
 use crate::{PlanError, PlanOptions};
 
 const DEFAULT_CONTEXT: usize = 32768;
@@ -12,23 +12,23 @@ const MAX_AUTOMATIC_SLOTS: usize = 8;
 /// Slots after the first take at most one part in so many of the VRAM, which the expert cache loses.
 const SLOTS_SHARE_OF_VRAM: u64 = 32;
 /// A shared pool has at least this many tokens, so that short contexts do not make clients wait.
-const LEAST_SHARED_TOKENS: usize = 32768;
+const MIN_SHARED_TOKENS: usize = 32768;
 const CPU_WINDOW: usize = 16;
 /// Each further row of a window takes 4 MiB of VRAM in every slot of Qwen3.8-Flash-Next.
 const GPU_WINDOW: usize = 8;
 
 /// What is the same in every stage.
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct SequenceLimits {
     pub sequences: usize,
     pub max_context: usize,
     pub pages: usize,
     pub window: usize,
 }
 
-impl Room {
+impl SequenceLimits {
     pub fn spec(self, layers: Range<usize>, prefill_rows: usize) -> StageSpec {
-        let Room { sequences, max_context, pages, window } = self;
+        let SequenceLimits { sequences, max_context, pages, window } = self;
         StageSpec { layers, sequences, max_context, pages, prefill_rows, window }
     }
 
@@ -38,10 +38,14 @@ impl Room {
     }
 }
 
-pub fn room(program: &Program, grants: &[Grant], options: &PlanOptions) -> Result<Room, PlanError> {
+pub fn sequence_limits(
+    program: &Program,
+    budgets: &[VramBudget],
+    options: &PlanOptions,
+) -> Result<SequenceLimits, PlanError> {
     let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
     let sequences =
-        options.batch.unwrap_or(if options.concurrent { automatic_slots(program, grants) } else { 1 });
+        options.batch.unwrap_or(if options.concurrent { automatic_slots(program, budgets) } else { 1 });
     let (one, all) = (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
     let pages = match options.kv_tokens {
         Some(tokens) if !(max_context..=u32::MAX as usize).contains(&tokens) => {
@@ -49,19 +53,19 @@ pub fn room(program: &Program, grants: &[Grant], options: &PlanOptions) -> Resul
             return Err(PlanError::refused("--kv-tokens", reason));
         }
         Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
-        None if options.concurrent => all.min(one.max(LEAST_SHARED_TOKENS / PAGE_TOKENS)),
+        None if options.concurrent => all.min(one.max(MIN_SHARED_TOKENS / PAGE_TOKENS)),
         None => all,
     };
-    let window = options.window.unwrap_or(if grants.is_empty() { CPU_WINDOW } else { GPU_WINDOW });
-    Ok(Room { sequences, max_context, pages, window })
+    let window = options.window.unwrap_or(if budgets.is_empty() { CPU_WINDOW } else { GPU_WINDOW });
+    Ok(SequenceLimits { sequences, max_context, pages, window })
 }
 
-fn automatic_slots(program: &Program, grants: &[Grant]) -> usize {
+fn automatic_slots(program: &Program, budgets: &[VramBudget]) -> usize {
     let nets = program.layers.iter().filter_map(|layer| layer.delta_net());
     let state_bytes: usize = nets.map(|net| 4 * net.value_heads * net.head_size * net.head_size).sum();
-    let spare = grants.iter().map(|grant| grant.bytes).sum::<u64>() / SLOTS_SHARE_OF_VRAM;
-    match spare.checked_div(state_bytes as u64) {
-        Some(further) if !grants.is_empty() => (1 + further as usize).clamp(2, MAX_AUTOMATIC_SLOTS),
+    let vram_for_slots = budgets.iter().map(|budget| budget.bytes).sum::<u64>() / SLOTS_SHARE_OF_VRAM;
+    match vram_for_slots.checked_div(state_bytes as u64) {
+        Some(further) if !budgets.is_empty() => (1 + further as usize).clamp(2, MAX_AUTOMATIC_SLOTS),
         _ => MAX_AUTOMATIC_SLOTS,
     }
 }

@@ -4,25 +4,30 @@ use std::ops::Range;
 
 use varve_device::KvFormat;
 
-use crate::budget::{RamUse, spare};
-use crate::gpu::Fit;
-use crate::needs::Needs;
-use crate::split::Grant;
+use crate::needs::MemoryNeeds;
+use crate::placement::ExpertPlacement;
+use crate::ram::{RamUse, usable_ram};
+use crate::split::VramBudget;
 use crate::{GpuSelection, PlanError, PlanOptions, RamBudget, gib};
 
 /// The contexts that are suggested, in this order.
 const SHORTER_CONTEXTS: [usize; 4] = [131072, 32768, 8192, 2048];
 
-pub fn check_vram(fit: &Fit<impl Needs>, grant: &Grant, layers: &Range<usize>) -> Result<(), PlanError> {
-    if fit.short_bytes == 0 {
+pub fn check_vram(
+    placement: &ExpertPlacement<impl MemoryNeeds>,
+    budget: &VramBudget,
+    layers: &Range<usize>,
+) -> Result<(), PlanError> {
+    if placement.short_bytes == 0 {
         return Ok(());
     }
-    let (needs, gpu, available) = (&fit.needs, grant.gpu, grant.bytes >> 20);
-    let least = fit.fixed_bytes() + needs.prefill_scratch().with_streaming();
-    if least <= grant.bytes {
-        let slots = needs.slots_in(grant.bytes - fit.fixed_bytes());
-        let asked = if fit.slots == needs.experts() { "all " } else { "" };
-        let reason = format!("GPU {} has room for {slots} experts, not {asked}{}", gpu.index, fit.slots);
+    let (needs, gpu, available) = (&placement.needs, budget.gpu, budget.bytes >> 20);
+    let least = placement.fixed_bytes() + needs.prefill_scratch().with_streaming();
+    if least <= budget.bytes {
+        let slots = needs.slots_in(budget.bytes - placement.fixed_bytes());
+        let asked = if placement.slots == needs.experts() { "all " } else { "" };
+        let reason =
+            format!("GPU {} has room for {slots} experts, not {asked}{}", gpu.index, placement.slots);
         return Err(PlanError::refused("--expert-cache", reason));
     }
     let needed = least.div_ceil(1 << 20);
@@ -44,7 +49,7 @@ pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), Pla
         let [short, kv, conversations, free] =
             [fixed - free, wanted.fixed_bytes, wanted.conversation_bytes, free].map(gib);
         return Err(PlanError::DoesNotFit(format!(
-            "RAM is {short:.1} GiB short: streamed KV and any vision encoder need {kv:.1} GiB and the conversation \
+            "RAM is {short:.1} GiB short: streamed KV and any vision encoder need {kv:.1} GiB and the prefix \
              cache {conversations:.1} GiB, but {free:.1} GiB are free"
         )));
     }
@@ -53,7 +58,7 @@ pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), Pla
     let reason = format!(
         "RAM is {short:.1} GiB short: the experts would take {experts:.1} GiB, but {left:.1} GiB are free for them; \
          --resident-budget-gib {} fits and leaves room for the system",
-        gib(spare(free).saturating_sub(fixed)).floor()
+        gib(usable_ram(free).saturating_sub(fixed)).floor()
     );
     Err(PlanError::refused(option, reason))
 }

@@ -10,7 +10,7 @@ const MAX_COMBINED: usize = 6;
 
 /// A stage's GPU, and the VRAM that it may allocate there.
 #[derive(Clone, Copy, Debug)]
-pub struct Grant<'a> {
+pub struct VramBudget<'a> {
     pub gpu: &'a Gpu,
     pub bytes: u64,
     /// Stages on that GPU.
@@ -28,7 +28,7 @@ pub fn is_order_given(options: &PlanOptions) -> bool {
 }
 
 /// The GPUs that the options name or offer; none for the CPU.
-pub fn offered<'a>(hardware: &'a Hardware, options: &PlanOptions) -> Result<Vec<&'a Gpu>, PlanError> {
+pub fn allowed_gpus<'a>(hardware: &'a Hardware, options: &PlanOptions) -> Result<Vec<&'a Gpu>, PlanError> {
     let find = |&index: &usize| {
         hardware.gpus.iter().find(|gpu| gpu.index == index).ok_or_else(|| {
             PlanError::refused("--gpu", format!("there is no GPU {index}; --gpu none runs on the CPU"))
@@ -51,11 +51,11 @@ pub fn offered<'a>(hardware: &'a Hardware, options: &PlanOptions) -> Result<Vec<
 }
 
 /// The sets of GPUs to choose from, the small ones first.
-pub fn gpu_sets<'a>(offered: &[&'a Gpu], options: &PlanOptions, layers: usize) -> Vec<Vec<&'a Gpu>> {
+pub fn gpu_sets<'a>(allowed_gpus: &[&'a Gpu], options: &PlanOptions, layers: usize) -> Vec<Vec<&'a Gpu>> {
     if !is_free_to_choose(options) {
-        return vec![offered.to_vec()];
+        return vec![allowed_gpus.to_vec()];
     }
-    let mut gpus = offered.to_vec();
+    let mut gpus = allowed_gpus.to_vec();
     gpus.sort_by_key(|gpu| std::cmp::Reverse(gpu.free_bytes));
     let combined = gpus.len().min(MAX_COMBINED);
     let subset = |mask: usize| (0..combined).filter(|at| mask >> at & 1 == 1).map(|at| gpus[at]).collect();
@@ -66,7 +66,7 @@ pub fn gpu_sets<'a>(offered: &[&'a Gpu], options: &PlanOptions, layers: usize) -
     let cuts = options.layer_split.len();
     sets.retain(|set| set.len() <= layers && (cuts == 0 || set.len() == cuts + 1));
     // The cuts are then refused with the reason.
-    if sets.is_empty() { vec![offered.to_vec()] } else { sets }
+    if sets.is_empty() { vec![allowed_gpus.to_vec()] } else { sets }
 }
 
 /// The orders to try a set in. Only the last place is special: it has the head, and any draft head.
@@ -81,13 +81,13 @@ pub fn orders<'a>(set: &[&'a Gpu], options: &PlanOptions) -> Vec<Vec<&'a Gpu>> {
 }
 
 /// One grant per stage. Stages that share a GPU share its limit equally.
-pub fn grants<'a>(gpus: &[&'a Gpu], options: &PlanOptions) -> Vec<Grant<'a>> {
-    let grant = |(stage, &gpu): (usize, &&'a Gpu)| {
+pub fn budgets<'a>(gpus: &[&'a Gpu], options: &PlanOptions) -> Vec<VramBudget<'a>> {
+    let budget = |(stage, &gpu): (usize, &&'a Gpu)| {
         let sharers = gpus.iter().filter(|other| other.index == gpu.index).count() as u64;
         let bytes = limit(stage, options).map_or(u64::MAX, |limit| limit.saturating_sub(gpu.context_bytes));
-        Grant { gpu, bytes: bytes.min(unreserved(gpu, options)) / sharers, sharers }
+        VramBudget { gpu, bytes: bytes.min(unreserved(gpu, options)) / sharers, sharers }
     };
-    gpus.iter().enumerate().map(grant).collect()
+    gpus.iter().enumerate().map(budget).collect()
 }
 
 /// A stage's `--vram-limit-mib` in bytes.

@@ -2,17 +2,17 @@
 
 mod on_cpu;
 mod on_gpu;
-mod routing;
+
 mod work;
 
 use serde::Serialize;
 
-pub use on_cpu::Cpu;
-pub use on_gpu::OnGpu;
-pub use routing::{hit_rate, skew};
-pub use work::{Work, Workload, attended_cells};
+pub use on_cpu::CpuCost;
+pub use on_gpu::GpuStageCost;
 
-use crate::needs::Needs;
+pub use work::{LayerWork, Workload, attended_cells};
+
+use crate::needs::MemoryNeeds;
 
 /// The turn that plans are compared by: a prompt, an answer, and now and then a long prompt.
 const PROMPT_TOKENS: usize = 4096;
@@ -64,43 +64,43 @@ pub struct StepTime {
 }
 
 /// A stage, as far as its speed goes.
-pub trait Timed {
+pub trait StageCost {
     /// Stages with the same GPU, or with none, cannot overlap.
     fn gpu(&self) -> Option<usize>;
     fn decode(&self, clients: f64, context: f64) -> StepTime;
-    fn prompt(&self, chunk: Chunk) -> f64;
+    fn prefill(&self, chunk: Chunk) -> f64;
     /// What the answer loses to a prompt's chunks of `rows` rows.
     fn refill(&self, rows: f64) -> f64;
 }
 
-impl<N: Needs> Timed for OnGpu<'_, N> {
+impl<N: MemoryNeeds> StageCost for GpuStageCost<'_, N> {
     fn gpu(&self) -> Option<usize> {
         Some(self.gpu.index)
     }
 
     fn decode(&self, clients: f64, context: f64) -> StepTime {
-        OnGpu::decode(self, clients, context)
+        GpuStageCost::decode(self, clients, context)
     }
 
-    fn prompt(&self, chunk: Chunk) -> f64 {
-        OnGpu::prompt(self, chunk)
+    fn prefill(&self, chunk: Chunk) -> f64 {
+        GpuStageCost::prefill(self, chunk)
     }
 
     fn refill(&self, rows: f64) -> f64 {
-        OnGpu::refill(self, rows)
+        GpuStageCost::refill(self, rows)
     }
 }
 
 /// All layers on the CPU.
-pub struct OnCpu<'a> {
-    pub cpu: Cpu<'a>,
+pub struct CpuStageCost<'a> {
+    pub cpu: CpuCost<'a>,
     pub workload: &'a Workload,
-    pub work: Work,
+    pub work: LayerWork,
     /// The share of the experts that RAM has no room for.
     pub absent: f64,
 }
 
-impl Timed for OnCpu<'_> {
+impl StageCost for CpuStageCost<'_> {
     fn gpu(&self) -> Option<usize> {
         None
     }
@@ -109,7 +109,7 @@ impl Timed for OnCpu<'_> {
         self.cpu.layers(self.workload, &self.work, self.absent, Chunk { rows: clients, context }, clients)
     }
 
-    fn prompt(&self, chunk: Chunk) -> f64 {
+    fn prefill(&self, chunk: Chunk) -> f64 {
         self.cpu.layers(self.workload, &self.work, self.absent, chunk, 1.0).seconds
     }
 
@@ -119,13 +119,13 @@ impl Timed for OnCpu<'_> {
 }
 
 /// Stages that steps pass through in order.
-pub struct Pipeline<'a, S> {
+pub struct PipelineCost<'a, S> {
     pub stages: &'a [S],
     pub prefill_rows: usize,
     pub max_context: usize,
 }
 
-impl<S: Timed> Pipeline<'_, S> {
+impl<S: StageCost> PipelineCost<'_, S> {
     /// The time of the busiest GPU, given each stage's.
     fn bottleneck(&self, seconds: &[f64]) -> f64 {
         let of_gpu = |stage: &S| -> f64 {
@@ -141,10 +141,10 @@ impl<S: Timed> Pipeline<'_, S> {
     }
 
     /// The first chunk passes every stage, and each further one follows at the pace of the busiest GPU.
-    fn prompt_seconds(&self, tokens: usize) -> f64 {
+    fn prefill_seconds(&self, tokens: usize) -> f64 {
         let (rows, tokens) = (self.chunk_rows(tokens), tokens as f64);
         let chunk = Chunk { rows, context: tokens / 2.0 };
-        let seconds: Vec<_> = self.stages.iter().map(|stage| stage.prompt(chunk)).collect();
+        let seconds: Vec<_> = self.stages.iter().map(|stage| stage.prefill(chunk)).collect();
         rows * INPUT_SECONDS + seconds.iter().sum::<f64>() + (tokens / rows - 1.0) * self.bottleneck(&seconds)
     }
 
@@ -162,7 +162,7 @@ impl<S: Timed> Pipeline<'_, S> {
     pub fn predict(&self) -> Predicted {
         let [prompt_tokens, long_prompt_tokens] =
             [PROMPT_TOKENS, LONG_PROMPT_TOKENS].map(|tokens| tokens.min(self.max_context));
-        let [prompt, long] = [prompt_tokens, long_prompt_tokens].map(|tokens| self.prompt_seconds(tokens));
+        let [prompt, long] = [prompt_tokens, long_prompt_tokens].map(|tokens| self.prefill_seconds(tokens));
         let refill =
             |tokens| self.stages.iter().map(|stage| stage.refill(self.chunk_rows(tokens))).sum::<f64>();
         let decode = self.round_seconds(1, 1);
@@ -186,7 +186,7 @@ impl<S: Timed> Pipeline<'_, S> {
         let best = || (1..=self.stages.len().min(clients)).min_by(|a, b| seconds(a).total_cmp(&seconds(b)));
         let (groups, short) = (given.or_else(best).unwrap_or(1), self.max_context.min(SHORT_PROMPT_TOKENS));
         let predicted = Predicted {
-            short_prompt_tok_s: short as f64 / self.prompt_seconds(short),
+            short_prompt_tok_s: short as f64 / self.prefill_seconds(short),
             short_prompt_tokens: short,
             clients_tok_s: clients as f64 / seconds(&groups),
             clients,

@@ -1,9 +1,9 @@
 //! The time of work on the CPU.
 
-use super::routing::{FIXED_SKEW, touched};
-use super::work::{Weights, Work, Workload};
+use super::work::{LayerWork, Weights, Workload};
 use super::{Chunk, StepTime};
 use crate::Hardware;
+use crate::routing::{FIXED_SKEW, distinct_experts_share};
 
 /// Handing a job to the workers, and waiting for the last of them.
 const JOB_SECONDS: f64 = 8e-6;
@@ -19,18 +19,18 @@ const PAGE_CACHE_BYTES_PER_S: f64 = 15e9;
 
 /// The workers, with the RAM and the file behind them.
 #[derive(Clone, Copy)]
-pub struct Cpu<'a> {
+pub struct CpuCost<'a> {
     hardware: &'a Hardware,
     cores: f64,
     /// From the model's file, part of which may be in the page cache.
     pub file_bytes_per_s: f64,
 }
 
-impl<'a> Cpu<'a> {
+impl<'a> CpuCost<'a> {
     /// The page cache has `spare_bytes` for the `file_bytes` that are read from the file.
     pub fn new(hardware: &'a Hardware, threads: usize, file_bytes: u64, spare_bytes: u64) -> Self {
         let cached = (spare_bytes as f64 / file_bytes.max(1) as f64).min(1.0);
-        Cpu {
+        CpuCost {
             hardware,
             cores: CORE_EFFICIENCY * threads.min(hardware.cores).max(1) as f64,
             file_bytes_per_s: 1.0 / (cached / PAGE_CACHE_BYTES_PER_S + (1.0 - cached) / DISK_BYTES_PER_S),
@@ -54,13 +54,13 @@ impl<'a> Cpu<'a> {
     pub fn layers(
         &self,
         workload: &Workload,
-        work: &Work,
+        work: &LayerWork,
         absent: f64,
         chunk: Chunk,
         sampled: f64,
     ) -> StepTime {
         let (Chunk { rows, context }, used) = (chunk, work.uses / work.experts.max(1.0));
-        let experts = touched(0.0, FIXED_SKEW, rows, used) * work.experts;
+        let experts = distinct_experts_share(0.0, FIXED_SKEW, rows, used) * work.experts;
         // Attention and the recurrent state are in floats, of which a core multiplies a quarter as many.
         let floats = rows * (context.min(workload.max_cells) * work.cell_macs + 4.0 * work.state_values);
         let seconds = work.layers * LAYER_JOBS * JOB_SECONDS
@@ -68,7 +68,8 @@ impl<'a> Cpu<'a> {
             + self.multiply(work.head, 1.0, sampled)
             + self.multiply(work.expert(), experts, (rows * work.uses / experts.max(1.0)).max(1.0))
             + 4.0 * floats / (self.hardware.cpu.core_macs_per_s * self.cores)
-            + touched(1.0 - absent, FIXED_SKEW, rows, used) * work.routed.bytes / DISK_BYTES_PER_S;
+            + distinct_experts_share(1.0 - absent, FIXED_SKEW, rows, used) * work.routed.bytes
+                / DISK_BYTES_PER_S;
         StepTime { seconds, cpu_seconds: seconds }
     }
 }

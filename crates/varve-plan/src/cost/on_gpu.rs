@@ -2,13 +2,13 @@
 
 use varve_device::Capabilities;
 
-use super::on_cpu::Cpu;
-use super::routing::{FIXED_SKEW, hit_rate, over_misses, prefetch_yield, skew, touched};
-use super::work::{Work, Workload};
+use super::on_cpu::CpuCost;
+use super::work::{LayerWork, Workload};
 use super::{Chunk, StepTime};
 use crate::Gpu;
-use crate::gpu::Fit;
-use crate::needs::Needs;
+use crate::needs::MemoryNeeds;
+use crate::placement::ExpertPlacement;
+use crate::routing::{FIXED_SKEW, distinct_experts_share, hit_rate, over_misses, prefetch_yield, skew};
 
 /// Starting a step and waiting for it.
 const STEP_SECONDS: f64 = 100e-6;
@@ -19,7 +19,7 @@ const SERIAL_LAUNCH_SECONDS: f64 = 0.5e-6;
 /// Leaving a graph's line for a branch and joining it again.
 const BRANCH_SECONDS: f64 = 3e-6;
 /// A prompt's launches and its wait for the routing, in one layer.
-const PROMPT_LAYER_SECONDS: f64 = 300e-6;
+const PREFILL_LAYER_SECONDS: f64 = 300e-6;
 /// Multiply-adds of decode rows in a clock of an SM: half of what `dp4a` could do.
 const ROW_MACS_PER_CLOCK: f64 = 128.0;
 /// Scalar operations around each multiply-add of a tensor core: unpacking, and scaling every group's sum.
@@ -35,13 +35,13 @@ const KV_MISS_RATE: f64 = 0.1;
 const HOST_COPY_BYTES_PER_S: f64 = 5e9;
 
 /// A stage with its memory laid out.
-pub struct OnGpu<'a, N> {
+pub struct GpuStageCost<'a, N> {
     pub gpu: &'a Gpu,
     pub capabilities: Capabilities,
-    pub fit: &'a Fit<N>,
-    pub cpu: Cpu<'a>,
+    pub placement: &'a ExpertPlacement<N>,
+    pub cpu: CpuCost<'a>,
     pub workload: &'a Workload,
-    pub work: Work,
+    pub work: LayerWork,
     pub launches: f64,
     /// Borders with other stages.
     pub neighbours: f64,
@@ -52,7 +52,7 @@ pub struct OnGpu<'a, N> {
     pub prefetch: usize,
 }
 
-impl<N: Needs> OnGpu<'_, N> {
+impl<N: MemoryNeeds> GpuStageCost<'_, N> {
     fn clocks_per_s(&self) -> f64 {
         f64::from(self.gpu.rates.sm_count) * self.gpu.rates.clock_hz
     }
@@ -87,9 +87,9 @@ impl<N: Needs> OnGpu<'_, N> {
     /// Sets the number of experts to prefetch to the given one, or else to the fastest for one client.
     pub fn prefetching(mut self, given: Option<usize>) -> Self {
         // A wrong guess must not send an expert to the file, nor exceed a share of the PCIe link that the user set.
-        let may_choose = self.fit.file_bytes == 0 && self.pcie_frac.is_none_or(|share| share >= 1.0);
+        let may_choose = self.placement.file_bytes == 0 && self.pcie_frac.is_none_or(|share| share >= 1.0);
         if given.is_some() || !may_choose || !self.gains_by_prefetch() {
-            return OnGpu { prefetch: given.unwrap_or(0), ..self };
+            return GpuStageCost { prefetch: given.unwrap_or(0), ..self };
         }
         let in_idle_time = self.dense_layer_seconds() / self.pcie_seconds(self.work.expert().bytes);
         let most = (in_idle_time.ceil() as usize).min(self.capabilities.max_prefetches);
@@ -98,24 +98,28 @@ impl<N: Needs> OnGpu<'_, N> {
             (self.misses(1.0).seconds, prefetch)
         });
         let fastest = timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
-        OnGpu { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
+        GpuStageCost { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
     }
 
     /// Whether there are misses, and slots besides those that two layers use.
     fn gains_by_prefetch(&self) -> bool {
-        let (work, movable) = (&self.work, (self.fit.slots - self.fit.fixed_slots()) as f64);
-        self.fit.can_prefetch(work.expert_layers as usize)
+        let (work, movable) = (&self.work, (self.placement.slots - self.placement.fixed_slots()) as f64);
+        self.placement.can_prefetch(work.expert_layers as usize)
             && self.cached() < 1.0
             && movable > 2.0 * work.uses / work.expert_layers
     }
 
     /// The share of the stage's experts that `bytes` of them are.
     fn share(&self, bytes: u64) -> f64 {
-        if self.fit.needs.experts() == 0 { 1.0 } else { bytes as f64 / self.fit.needs.all_bytes() as f64 }
+        if self.placement.needs.experts() == 0 {
+            1.0
+        } else {
+            bytes as f64 / self.placement.needs.all_bytes() as f64
+        }
     }
 
     fn cached(&self) -> f64 {
-        self.share(self.fit.needs.bytes_of(self.fit.slots))
+        self.share(self.placement.needs.bytes_of(self.placement.slots))
     }
 
     /// The share of a layer's experts that a row uses.
@@ -124,7 +128,7 @@ impl<N: Needs> OnGpu<'_, N> {
     }
 
     fn skew(&self, clients: f64) -> f64 {
-        skew(1.0 - self.fit.fixed_slots() as f64 / self.fit.slots.max(1) as f64, clients)
+        skew(1.0 - self.placement.fixed_slots() as f64 / self.placement.slots.max(1) as f64, clients)
     }
 
     pub fn hit_rate(&self) -> f64 {
@@ -133,10 +137,15 @@ impl<N: Needs> OnGpu<'_, N> {
 
     /// Reading the experts that `rows` rows use of those that only the file has.
     fn file_seconds(&self, rows: f64) -> f64 {
-        if self.fit.file_bytes == 0 {
+        if self.placement.file_bytes == 0 {
             return 0.0;
         }
-        let read = touched(1.0 - self.share(self.fit.file_bytes), FIXED_SKEW, rows, self.used());
+        let read = distinct_experts_share(
+            1.0 - self.share(self.placement.file_bytes),
+            FIXED_SKEW,
+            rows,
+            self.used(),
+        );
         read * self.work.routed.bytes / self.cpu.file_bytes_per_s
     }
 
@@ -146,7 +155,7 @@ impl<N: Needs> OnGpu<'_, N> {
         let cells = context.min(self.workload.max_cells);
         let bytes = work.dense.bytes
             + work.head.bytes
-            + touched(0.0, FIXED_SKEW, clients, self.used()) * work.routed.bytes
+            + distinct_experts_share(0.0, FIXED_SKEW, clients, self.used()) * work.routed.bytes
             + clients * (2.0 * 4.0 * work.state_values + cells * work.cell_bytes);
         let macs = work.dense.count + work.head.count + work.uses * expert.count + cells * work.cell_macs;
         let is_streamed = self.resident_cells.is_some_and(|resident| clients * context > resident as f64);
@@ -163,7 +172,8 @@ impl<N: Needs> OnGpu<'_, N> {
     /// The PCIe link and the CPU share each layer's misses as whole experts, and the layer waits for the slower.
     fn misses(&self, clients: f64) -> StepTime {
         let (work, expert) = (&self.work, self.work.expert());
-        let missed = touched(self.cached(), self.skew(clients), clients, self.used()) * work.experts;
+        let missed =
+            distinct_experts_share(self.cached(), self.skew(clients), clients, self.used()) * work.experts;
         if missed == 0.0 {
             return StepTime::default();
         }
@@ -196,21 +206,21 @@ impl<N: Needs> OnGpu<'_, N> {
 
     /// The share of the experts that stay cached while `rows` rows have borrowed their scratch.
     fn cached_beside(&self, rows: f64) -> f64 {
-        if self.fit.holds_all() {
+        if self.placement.holds_all() {
             return 1.0;
         }
-        let prefill_scratch = self.fit.needs.prefill_scratch();
+        let prefill_scratch = self.placement.needs.prefill_scratch();
         let lent =
             prefill_scratch.ring + (prefill_scratch.activations as f64 * rows / self.prefill_rows) as u64;
-        self.cached().min(self.share(self.fit.arena_bytes.saturating_sub(lent)))
+        self.cached().min(self.share(self.placement.arena_bytes.saturating_sub(lent)))
     }
 
-    pub fn prompt(&self, Chunk { rows, context }: Chunk) -> f64 {
+    pub fn prefill(&self, Chunk { rows, context }: Chunk) -> f64 {
         let (work, expert, (tensor, scalar)) = (&self.work, self.work.expert(), self.units());
-        let used = touched(0.0, FIXED_SKEW, rows, self.used());
+        let used = distinct_experts_share(0.0, FIXED_SKEW, rows, self.used());
         let on_tensor_cores =
             |macs: f64| macs * (1.0 / tensor + SCALAR_OPS_PER_MAC / scalar) / self.clocks_per_s();
-        let dense = work.layers * PROMPT_LAYER_SECONDS
+        let dense = work.layers * PREFILL_LAYER_SECONDS
             + on_tensor_cores(
                 rows * (work.dense.count + context.min(self.workload.max_cells) * work.cell_macs),
             )
@@ -225,10 +235,10 @@ impl<N: Needs> OnGpu<'_, N> {
         let seconds = if rows > self.capabilities.short_prefill_rows as f64 {
             // Every uncached expert streams in while the GPU computes; the ring cannot even out all of that.
             let streaming = self.pcie_seconds((1.0 - cached) * work.routed.bytes);
-            let from_file = self.fit.file_bytes as f64 / self.cpu.file_bytes_per_s;
+            let from_file = self.placement.file_bytes as f64 / self.cpu.file_bytes_per_s;
             ((dense + routed).powi(8) + streaming.max(from_file).powi(8)).powf(1.0 / 8.0)
         } else {
-            let missed = touched(cached, FIXED_SKEW, rows, self.used()) * work.experts;
+            let missed = distinct_experts_share(cached, FIXED_SKEW, rows, self.used()) * work.experts;
             let rows_each = (1.0 - hit_rate(cached, FIXED_SKEW)) * rows * work.uses / missed.max(1.0);
             dense + routed.max(missed * self.shared_miss(rows_each.max(1.0))) + self.file_seconds(rows)
         };

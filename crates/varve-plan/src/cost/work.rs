@@ -35,7 +35,7 @@ impl Weights {
 
 /// Sums over some layers.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Work {
+pub struct LayerWork {
     pub layers: f64,
     /// Read by every row.
     pub dense: Weights,
@@ -57,8 +57,8 @@ pub struct Work {
     pub routed: Weights,
 }
 
-impl Work {
-    fn add(&mut self, other: &Work, times: f64) {
+impl LayerWork {
+    fn add(&mut self, other: &LayerWork, times: f64) {
         self.dense.add(other.dense, times);
         self.head.add(other.head, times);
         self.routed.add(other.routed, times);
@@ -128,7 +128,7 @@ fn matrices_of(norm: &PreNorm) -> Vec<&Matrix> {
 /// The work of any range of a model's layers. A draft head is left out, since predictions assume no drafts.
 pub struct Workload {
     /// Of all layers before each one, and then of all.
-    before: Vec<Work>,
+    before: Vec<LayerWork>,
     /// The most cells that a row attends to.
     pub max_cells: f64,
     pub residual_bytes: f64,
@@ -137,10 +137,13 @@ pub struct Workload {
 impl Workload {
     pub fn new(program: &Program, backend: &dyn Backend, cpu: &CpuRates) -> Self {
         let residual_bytes = 4.0 * program.residual_width() as f64;
-        let mut before = vec![Work::default()];
+        let mut before = vec![LayerWork::default()];
         for (index, layer) in program.layers.iter().enumerate() {
-            let mut work =
-                Work { layers: 1.0, activation_bytes: RESIDUAL_PASSES * residual_bytes, ..Work::default() };
+            let mut work = LayerWork {
+                layers: 1.0,
+                activation_bytes: RESIDUAL_PASSES * residual_bytes,
+                ..LayerWork::default()
+            };
             let mut matrices: Vec<_> =
                 layer.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]).collect();
             for block in &layer.blocks {
@@ -168,7 +171,7 @@ impl Workload {
         }
     }
 
-    pub fn of(&self, layers: &Range<usize>) -> Work {
+    pub fn of(&self, layers: &Range<usize>) -> LayerWork {
         let mut work = self.before[layers.end];
         work.add(&self.before[layers.start], -1.0);
         work

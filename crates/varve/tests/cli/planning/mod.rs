@@ -45,8 +45,8 @@ fn has_note(plan: &Value, words: &str) -> bool {
 }
 
 fn speeds(plan: &Value) -> String {
-    let [generating, reading] = ["decode_tok_s", "prompt_tok_s"].map(|what| predicted(plan, what));
-    format!("{generating:.0} tok/s generating and {reading:.0} reading")
+    let [decode, prefill] = ["decode_tok_s", "prompt_tok_s"].map(|what| predicted(plan, what));
+    format!("{decode:.0} tok/s in decode and {prefill:.0} in prefill")
 }
 
 fn check_snapshot(name: &str, rig: &str, more: &str) {

@@ -1,16 +1,16 @@
 //! Shares a GPU's memory between a stage's fixed needs, its expert cache and its prompts.
 
 use crate::PlanOptions;
-use crate::budget::{RamUse, share_ram};
-use crate::cost::{hit_rate, skew};
-use crate::needs::Needs;
-use crate::split::Grant;
+use crate::needs::MemoryNeeds;
+use crate::ram::{RamUse, share_ram};
+use crate::routing::{hit_rate, skew};
+use crate::split::VramBudget;
 
 /// Every GPU maps all pinned RAM, with page tables in its own memory: 2.3 MiB for a GiB on an H100.
 const PINNED_PER_TABLE_BYTE: u64 = 400;
 
 /// Where a stage's experts lie.
-pub struct Fit<N> {
+pub struct ExpertPlacement<N> {
     pub needs: N,
     pub page_table_bytes: u64,
     pub slots: usize,
@@ -26,29 +26,29 @@ pub struct Fit<N> {
 }
 
 /// Fills the stages' grants, and then the RAM.
-pub fn fill<N: Needs>(
+pub fn place_experts<N: MemoryNeeds>(
     mut needs: Vec<N>,
-    grants: &[Grant],
+    budgets: &[VramBudget],
     ram_bytes: u64,
     options: &PlanOptions,
-) -> (Vec<Fit<N>>, RamUse) {
+) -> (Vec<ExpertPlacement<N>>, RamUse) {
     let mut tables = 0;
     // What is pinned takes VRAM, and less VRAM may pin more. This settles in a round or two.
     loop {
-        let fit = |(needs, grant): (N, &Grant)| {
-            Fit::new(needs, grant.bytes, tables / grant.sharers, options.expert_cache)
+        let placement = |(needs, budget): (N, &VramBudget)| {
+            ExpertPlacement::new(needs, budget.bytes, tables / budget.sharers, options.expert_cache)
         };
-        let mut fits: Vec<_> = needs.into_iter().zip(grants).map(fit).collect();
-        let ram = share_ram(&mut fits, ram_bytes, options);
+        let mut placements: Vec<_> = needs.into_iter().zip(budgets).map(placement).collect();
+        let ram = share_ram(&mut placements, ram_bytes, options);
         if ram.pinned_bytes() / PINNED_PER_TABLE_BYTE <= tables {
-            return (fits, ram);
+            return (placements, ram);
         }
         tables = (ram.pinned_bytes() / PINNED_PER_TABLE_BYTE).next_multiple_of(1 << 20);
-        needs = fits.into_iter().map(|fit| fit.needs).collect();
+        needs = placements.into_iter().map(|placement| placement.needs).collect();
     }
 }
 
-impl<N: Needs> Fit<N> {
+impl<N: MemoryNeeds> ExpertPlacement<N> {
     /// Fills `vram_bytes` with as many slots as fit, or with the `wanted` number.
     fn new(needs: N, vram_bytes: u64, page_table_bytes: u64, wanted: Option<usize>) -> Self {
         let (experts, prefill_scratch, fixed) =
@@ -67,7 +67,7 @@ impl<N: Needs> Fit<N> {
             (slots, slots.min(needs.slots_in(arena_bytes - prefill_scratch)), arena_bytes, short_bytes)
         };
         let (ram_bytes, gpu_only, file_bytes) = (0, 0, 0);
-        Fit {
+        ExpertPlacement {
             needs,
             page_table_bytes,
             slots,

@@ -1,7 +1,7 @@
 //! Shares the one RAM budget among the stages.
 
-use crate::gpu::Fit;
-use crate::needs::{Needs, first_where};
+use crate::needs::{MemoryNeeds, first_where};
+use crate::placement::ExpertPlacement;
 use crate::{GIB, PlanOptions, RamBudget};
 
 /// Left to the system, the page cache and the engine's own buffers.
@@ -33,19 +33,27 @@ pub fn conversation_bytes(options: &PlanOptions) -> u64 {
 }
 
 /// What may be filled of `free` bytes without being asked to.
-pub fn spare(free: u64) -> u64 {
+pub fn usable_ram(free: u64) -> u64 {
     free - HEADROOM_BYTES.min(free / 2)
 }
 
 /// Decides what RAM and the file hold of each stage's experts. The use exceeds `ram_bytes` if the options demand it.
-pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, options: &PlanOptions) -> RamUse {
-    let all = |fit: &Fit<N>| if fit.holds_all() { 0 } else { fit.needs.all_bytes() };
-    let uncached = |fit: &Fit<N>| all(fit).saturating_sub(fit.needs.bytes_of(fit.permanent_slots));
-    let (most, least) = (fits.iter().map(all).sum::<u64>(), fits.iter().map(uncached).sum::<u64>());
-    let fixed_bytes: u64 = fits.iter().map(|fit| fit.needs.fixed_ram()).sum();
+pub fn share_ram<N: MemoryNeeds>(
+    placements: &mut [ExpertPlacement<N>],
+    ram_bytes: u64,
+    options: &PlanOptions,
+) -> RamUse {
+    let all =
+        |placement: &ExpertPlacement<N>| if placement.holds_all() { 0 } else { placement.needs.all_bytes() };
+    let uncached = |placement: &ExpertPlacement<N>| {
+        all(placement).saturating_sub(placement.needs.bytes_of(placement.permanent_slots))
+    };
+    let (most, least) =
+        (placements.iter().map(all).sum::<u64>(), placements.iter().map(uncached).sum::<u64>());
+    let fixed_bytes: u64 = placements.iter().map(|placement| placement.needs.fixed_ram()).sum();
     let conversation_bytes = conversation_bytes(options);
     let bytes = most.min(match options.ram_budget {
-        RamBudget::Auto => spare(ram_bytes).saturating_sub(fixed_bytes + conversation_bytes),
+        RamBudget::Auto => usable_ram(ram_bytes).saturating_sub(fixed_bytes + conversation_bytes),
         RamBudget::Uncached => least,
         RamBudget::Gib(gib) => (gib * GIB) as u64,
     });
@@ -53,18 +61,19 @@ pub fn share_ram<N: Needs>(fits: &mut [Fit<N>], ram_bytes: u64, options: &PlanOp
     let part = |amount: u64, own: u64, whole: u64| {
         (u128::from(amount) * u128::from(own) / u128::from(whole.max(1))) as u64
     };
-    for fit in fits {
-        let (all, uncached) = (all(fit), uncached(fit));
-        if bytes < least || fit.holds_all() {
+    for placement in placements {
+        let (all, uncached) = (all(placement), uncached(placement));
+        if bytes < least || placement.holds_all() {
             let share = part(bytes, uncached, least);
-            (fit.ram_bytes, fit.file_bytes, fit.gpu_only) = (share, uncached - share, fit.permanent_slots);
+            (placement.ram_bytes, placement.file_bytes, placement.gpu_only) =
+                (share, uncached - share, placement.permanent_slots);
             continue;
         }
         // Beyond the least, RAM takes copies of cached experts, whose slots can then follow the routing.
         let share = uncached + part(bytes - least, all - uncached, most - least);
-        let rest = |count: usize| all - fit.needs.bytes_of(count);
-        let gpu_only = first_where(fit.permanent_slots, |count| rest(count) <= share);
-        (fit.ram_bytes, fit.gpu_only) = (rest(gpu_only), gpu_only);
+        let rest = |count: usize| all - placement.needs.bytes_of(count);
+        let gpu_only = first_where(placement.permanent_slots, |count| rest(count) <= share);
+        (placement.ram_bytes, placement.gpu_only) = (rest(gpu_only), gpu_only);
     }
     RamUse { fixed_bytes, conversation_bytes, expert_bytes: bytes }
 }

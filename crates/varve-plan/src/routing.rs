@@ -25,7 +25,7 @@ pub fn skew(movable: f64, clients: f64) -> f64 {
 
 /// The share of all experts that lie past the hottest `hottest` and that any of `rows` rows uses, if each row uses
 /// `used` of them.
-pub fn touched(hottest: f64, skew: f64, rows: f64, used: f64) -> f64 {
+pub fn distinct_experts_share(hottest: f64, skew: f64, rows: f64, used: f64) -> f64 {
     let width = (1.0 - hottest) / SLICES as f64;
     let of_slice = |slice: usize| {
         let start = hottest + width * slice as f64;
@@ -75,9 +75,11 @@ mod tests {
 
     #[test]
     fn one_row_touches_what_it_misses_and_many_touch_everything() {
-        assert!((touched(0.25, 4.0, 1.0, 0.02) - 0.02 * (1.0 - hit_rate(0.25, 4.0))).abs() < 1e-12);
-        assert!((touched(0.25, 4.0, 1e5, 0.02) - 0.75).abs() < 1e-12);
-        assert_eq!(touched(1.0, 4.0, 9.0, 0.02), 0.0);
+        assert!(
+            (distinct_experts_share(0.25, 4.0, 1.0, 0.02) - 0.02 * (1.0 - hit_rate(0.25, 4.0))).abs() < 1e-12
+        );
+        assert!((distinct_experts_share(0.25, 4.0, 1e5, 0.02) - 0.75).abs() < 1e-12);
+        assert_eq!(distinct_experts_share(1.0, 4.0, 9.0, 0.02), 0.0);
     }
 
     #[test]
