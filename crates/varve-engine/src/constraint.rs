@@ -1,4 +1,4 @@
-//! A caller's say in which tokens may be chosen.
+//! Constrained decoding: the caller masks the tokens that may be sampled.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,7 +29,9 @@ pub(crate) fn next_mask(
     vocabulary: usize,
 ) -> Result<Option<Arc<[u32]>>> {
     let advance = || {
-        last.map_or(Ok(()), |token| constraint.accept(token))?;
+        if let Some(token) = last {
+            constraint.accept(token)?;
+        }
         let padded = |words: &[u32]| {
             words.iter().copied().chain(std::iter::repeat(0)).take(vocabulary.div_ceil(32)).collect()
         };

@@ -6,11 +6,22 @@ use varve_device::{
     Backend, Device, DeviceError, ExpertCacheSpec, ExpertHost, Program, StageSetup, StageShape,
 };
 use varve_gpu::driver::Context;
-use varve_memory::{ExpertStore, Holding, Ranking};
+use varve_memory::{HostExperts, RamShare, Ranking};
 use varve_plan::{GpuPlan, Plan, StagePlan};
 
 use crate::options::Options;
-use crate::{Loading, Machine, Result, survey};
+use crate::{Machine, Result};
+
+/// How far one part of starting up has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loading {
+    /// What is going on, for display.
+    pub task: &'static str,
+    /// Units finished: bytes, or things.
+    pub done: u64,
+    /// Units in the whole task.
+    pub total: u64,
+}
 
 /// A model that has been loaded on this machine.
 pub struct OpenedDevices {
@@ -27,9 +38,7 @@ pub fn open(
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<OpenedDevices> {
-    let contexts = survey::open_gpus(&options.plan.gpus)?;
-    // Without a GPU no choice depends on the CPU's rates.
-    let hardware = survey::describe(&contexts, options, !contexts.is_empty())?;
+    let (hardware, contexts) = machine.open_gpus(&options.plan.gpus)?;
     let mut plan = varve_plan::plan(program, machine.backends(), &hardware, &options.plan)?;
     share_ram(&mut plan, program, ranking);
 
@@ -46,10 +55,11 @@ pub fn open(
     for StagePlan { spec, gpu } in &plan.stages {
         let load_experts = || -> std::result::Result<Arc<dyn ExpertHost>, DeviceError> {
             let mut store =
-                ExpertStore::new(Arc::clone(program), machine.cpu.pool(plan.threads)?, ranking.clone());
+                HostExperts::new(Arc::clone(program), machine.cpu.pool(plan.threads)?, ranking.clone());
             if let Some(gpu) = gpu {
-                let loaded = store
-                    .load(&spec.layers, holding(gpu), &|done, total| report("loading experts", done, total));
+                let loaded = store.load(&spec.layers, ram_share(gpu), &|done, total| {
+                    report("loading experts", done, total)
+                });
                 loaded.map_err(|error| {
                     DeviceError::Failed(format!("cannot load the experts into RAM: {error}"))
                 })?;
@@ -81,8 +91,8 @@ fn expert_cache(gpu: &GpuPlan) -> ExpertCacheSpec {
     }
 }
 
-fn holding(gpu: &GpuPlan) -> Holding {
-    Holding { gpu_only: gpu.gpu_only_experts, bytes: gpu.ram_bytes }
+fn ram_share(gpu: &GpuPlan) -> RamShare {
+    RamShare { gpu_only: gpu.gpu_only_experts, bytes: gpu.ram_bytes }
 }
 
 /// The planner knows no ranking, so it splits a RAM budget that is too small by the stages' sizes. This moves it to the
@@ -91,10 +101,10 @@ fn share_ram(plan: &mut Plan, program: &Program, ranking: &Ranking) {
     if plan.gpus().all(|gpu| gpu.file_bytes == 0) {
         return;
     }
-    let of_stage = |stage: &StagePlan| Some((stage.spec.layers.clone(), holding(stage.gpu.as_ref()?)));
-    let mut holdings: Vec<_> = plan.stages.iter().filter_map(of_stage).collect();
-    Holding::share(&mut holdings, program, ranking);
-    for (gpu, (_, share)) in plan.stages.iter_mut().flat_map(|stage| &mut stage.gpu).zip(holdings) {
+    let of_stage = |stage: &StagePlan| Some((stage.spec.layers.clone(), ram_share(stage.gpu.as_ref()?)));
+    let mut shares: Vec<_> = plan.stages.iter().filter_map(of_stage).collect();
+    RamShare::rebalance(&mut shares, program, ranking);
+    for (gpu, (_, share)) in plan.stages.iter_mut().flat_map(|stage| &mut stage.gpu).zip(shares) {
         gpu.file_bytes = (gpu.ram_bytes + gpu.file_bytes).saturating_sub(share.bytes);
         gpu.ram_bytes = share.bytes;
     }

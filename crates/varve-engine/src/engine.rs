@@ -4,38 +4,32 @@ use std::path::Path;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 
-use varve_device::{Device, Image, KernelTime, PAGE_TOKENS, StageSpec};
+use varve_cpu::CpuBackend;
+use varve_device::{Backend, Device, Image, KernelTime, PAGE_TOKENS, StageSpec};
 use varve_gguf::Gguf;
+use varve_gpu::GpuBackend;
 use varve_model::Model;
-use varve_plan::{Hardware, Plan};
+use varve_plan::{Backends, Hardware, Plan};
 
-use crate::adapt::adapt;
-use crate::cache::Cache;
-use crate::devices::{OpenedDevices, VramGauge};
-use crate::drafts::{DraftHead, choose_draft_head};
-use crate::guard::{Alarm, reading};
-use crate::images::{Encoder, choose_vision_encoder};
+use crate::devices::{Loading, OpenedDevices, VramGauge};
+use crate::draft_head::DraftHead;
+use crate::drafts::choose_draft_head;
+use crate::guard::{CrashSignal, with_mapped_files};
+use crate::image_encoder::ImageEncoder;
+use crate::images::choose_vision_encoder;
+use crate::inputs::{EmbeddingReader, InputReader};
+use crate::model_options::apply_kv_and_rope;
 use crate::monitor::{Monitor, Observation};
 use crate::options::Options;
 use crate::pipeline::Pipeline;
+use crate::prefix_cache::PrefixCache;
 use crate::request::Limits;
 use crate::routing::RoutingLog;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
-use crate::stage::{SharedStage, Stage};
+use crate::stage_runner::{SharedStage, StageRunner};
 use crate::threads::{JoinOnDrop, lock};
 use crate::{Error, Machine, Request, Response, Result, ScoreRequest, Status, devices};
-
-/// How far one part of starting up has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Loading {
-    /// What is going on, for display.
-    pub task: &'static str,
-    /// Units finished: bytes, or things.
-    pub done: u64,
-    /// Units in the whole task.
-    pub total: u64,
-}
 
 /// A running model. Dropping it ends the requests that are still open, saves the conversations if they have
 /// a folder, and frees its devices.
@@ -43,7 +37,7 @@ pub struct Engine {
     model: Model,
     plan: Plan,
     status: Arc<Mutex<Status>>,
-    crash: Arc<Alarm>,
+    crash: Arc<CrashSignal>,
     monitor: Monitor,
     vram: VramGauge,
     // Fields drop in order: closing the queue ends the scheduler, which is then waited for.
@@ -79,7 +73,7 @@ impl Engine {
         prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
         let open = || devices::open(machine, &model.program, options, &log.initial, progress);
-        let OpenedDevices { plan, devices, vram } = reading(&model.files(), open)??;
+        let OpenedDevices { plan, devices, vram } = with_mapped_files(&model.files(), open)??;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
         Ok(Engine { vram, ..Self::with_devices(machine, model, plan, options, log, devices)? })
     }
@@ -93,27 +87,29 @@ impl Engine {
         devices: Vec<Box<dyn Device>>,
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
-        let cache = Cache::open(machine, &model, &plan, options, &devices)?;
-        let (monitor, meters) = Monitor::new(machine, &model.program, &plan);
+        let cache = PrefixCache::open(machine, &model, &plan, options, &devices)?;
+        let (monitor, meters) = Monitor::new(Arc::clone(&machine.gpu), &model.program, &plan);
         let mut stages = Vec::new();
         for (device, meter) in devices.into_iter().zip(meters) {
-            stages.push(Stage::shared(device, model.files(), meter));
+            stages.push(StageRunner::shared(device, model.files(), meter));
         }
+        let reader =
+            EmbeddingReader { program: Arc::clone(&model.program), threads: machine.row_readers.clone() };
         let draft_head = stages.last().filter(|_| model.program.draft.is_some()).map(|stage| DraftHead {
-            program: Arc::clone(&model.program),
+            reader: reader.clone(),
             stage: Arc::clone(stage),
             window: spec.window,
             min_probability: options.spec_min_p.unwrap_or(0.0),
         });
         let log = Arc::new(Mutex::new(log));
         let scheduler = Scheduler::new(
-            Arc::clone(&model.program),
+            InputReader::new(reader),
             spec,
             plan.batch_groups,
             Pipeline::new(&stages, Arc::clone(&log))?,
             cache,
             draft_head,
-            Encoder::new(Arc::clone(&stages[0]), model.program.hidden),
+            ImageEncoder::new(Arc::clone(&stages[0]), model.program.hidden),
         );
         let (status, crash) = (Arc::clone(&scheduler.status), Arc::clone(&scheduler.crash));
         let (queue, arrivals) = mpsc::channel();
@@ -134,12 +130,12 @@ impl Engine {
 
     /// Queues a request. Its tokens arrive through the response, and dropping that cancels it.
     pub fn generate(&self, request: Request) -> Result<Response> {
-        self.submit(Sequence::generating(request, self.limits())?)
+        self.submit(Sequence::for_generation(request, self.limits())?)
     }
 
     /// Queues several requests at the same instant, so that they share steps from the first one on.
     pub fn generate_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Response>> {
-        let pairs = requests.into_iter().map(|request| Sequence::generating(request, self.limits()));
+        let pairs = requests.into_iter().map(|request| Sequence::for_generation(request, self.limits()));
         let (sequences, responses) = pairs.collect::<Result<_>>()?;
         self.queue.send(sequences).map_err(|_| Error::Stopped)?;
         Ok(responses)
@@ -147,7 +143,7 @@ impl Engine {
 
     /// Queues a request for the logits after each of some given tokens.
     pub fn logits(&self, request: ScoreRequest) -> Result<Response> {
-        self.submit(Sequence::scoring(request, self.limits())?)
+        self.submit(Sequence::for_scoring(request, self.limits())?)
     }
 
     /// Runs the vision encoder by itself, between steps, and gives an embedding for each cell of the image.
@@ -184,7 +180,11 @@ impl Engine {
 
     /// Its recent work, where its experts lie, and its GPUs' sensors. It does not wait for the step under way.
     pub fn observe(&self) -> Observation {
-        self.monitor.observe(&self.stages)
+        self.monitor.observe(|stage| {
+            if let Ok(mut stage) = self.stages[stage].try_lock() {
+                stage.publish_residency();
+            }
+        })
     }
 
     /// How much each expert has been used, in this run and in those that it started from.
@@ -202,7 +202,7 @@ impl Engine {
         &self.plan
     }
 
-    /// The room that every stage keeps, such as the number of sequences.
+    /// The limits that all stages have in common, such as the number of sequences.
     pub fn spec(&self) -> &StageSpec {
         &self.plan.stages[0].spec
     }
@@ -229,14 +229,17 @@ impl Engine {
     }
 }
 
-/// The plan that [`Engine::start`] would make on some hardware. It reads no weights, so an outline will do.
+/// The plan that [`Engine::start`] would make on some hardware. It reads no weights, so the file's header is enough.
 pub fn plan(mut model: Model, hardware: &Hardware, options: &Options) -> Result<Plan> {
     prepare(&mut model, options)?;
-    Ok(varve_plan::plan(&model.program, Machine::default().backends(), hardware, &options.plan)?)
+    let gpu: Arc<dyn Backend> = Arc::new(GpuBackend::default());
+    let backends = Backends { cpu: &CpuBackend::default(), gpu: &gpu };
+    Ok(varve_plan::plan(&model.program, backends, hardware, &options.plan)?)
 }
 
+/// Applies the options that change the model, which must come before planning.
 fn prepare(model: &mut Model, options: &Options) -> Result<()> {
     choose_draft_head(model, options)?;
     choose_vision_encoder(model, options)?;
-    adapt(model, options)
+    apply_kv_and_rope(model, options)
 }

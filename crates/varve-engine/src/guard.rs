@@ -1,4 +1,4 @@
-//! Makes a panic, or a model file that vanishes under a reader, a failure of that one call, and tells of a crash.
+//! Turns a panic, or a model file that vanishes while it is mapped, into an error of that one call.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,22 +19,22 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 }
 
 /// The result of `work`, which reads `files` through their mappings.
-pub fn reading<T>(files: &[Arc<MappedFile>], work: impl FnOnce() -> T) -> Result<T, DeviceError> {
+pub fn with_mapped_files<T>(files: &[Arc<MappedFile>], work: impl FnOnce() -> T) -> Result<T, DeviceError> {
     MappedFile::checked(files, work)
         .map_err(|error| DeviceError::Failed(format!("cannot read the model: {error}")))
 }
 
 type Listener = Box<dyn FnOnce() + Send>;
 
-/// Calls each listener once, whether it came before the alarm was raised or after.
-pub struct Alarm {
+/// Calls each listener once, whether it came before the signal was raised or after.
+pub struct CrashSignal {
     /// `None` once it has been raised.
     listeners: Mutex<Option<Vec<Listener>>>,
 }
 
-impl Alarm {
+impl CrashSignal {
     pub fn new() -> Self {
-        Alarm { listeners: Mutex::new(Some(Vec::new())) }
+        CrashSignal { listeners: Mutex::new(Some(Vec::new())) }
     }
 
     pub fn listen(&self, listener: Listener) {
@@ -57,8 +57,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_alarm_reaches_early_and_late_listeners() {
-        let (alarm, (early, heard)) = (Alarm::new(), mpsc::channel());
+    fn a_crash_reaches_early_and_late_listeners() {
+        let (alarm, (early, heard)) = (CrashSignal::new(), mpsc::channel());
         let late = early.clone();
         alarm.listen(Box::new(move || early.send("early").unwrap()));
         assert!(heard.try_recv().is_err());

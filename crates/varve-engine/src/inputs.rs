@@ -1,24 +1,32 @@
-//! The host's part of a step: embeddings and n-gram rows.
+//! The host's part of a step: token embeddings and n-gram rows, which are read from the model's file.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::Receiver;
 
 use varve_device::{MAX_DECODE_ROWS, Program};
-use varve_memory::{ngram_context, push_ngram_rows, read_rows};
+use varve_memory::{IoPool, ngram_context, push_ngram_rows, read_rows};
 
 use crate::{Error, Result};
 
-/// The tokens of a run, after the few earlier ones that its n-grams reach back to.
+/// The tokens that the inputs of one run of rows depend on.
 #[derive(Clone, PartialEq)]
 pub struct Excerpt {
+    /// The few earlier tokens that the run's n-grams reach back to, and then the run's own.
     tokens: Vec<u32>,
+    /// The number of those earlier tokens.
     context: usize,
-    /// The token after them, if the draft head needs each row's next one. It is a stand-in at the prompt's end.
+    /// The token after the run, if the draft head needs each row's next token.
     next: Option<u32>,
 }
 
-/// Values for some rows of a step.
+impl Excerpt {
+    pub fn followed_by(self, next: u32) -> Self {
+        Excerpt { next: Some(next), ..self }
+    }
+}
+
+/// The values that a [`Step`](varve_device::Step) takes from the host, row after row.
 #[derive(Default)]
 pub struct Inputs {
     pub embeddings: Vec<f32>,
@@ -26,85 +34,102 @@ pub struct Inputs {
     pub next_embeddings: Vec<f32>,
 }
 
-/// Looks up a step's rows, and the prefill rows of the step after it while the devices work.
+/// Reads rows of the model's two tables on the machine's I/O threads.
+#[derive(Clone)]
+pub struct EmbeddingReader {
+    pub program: Arc<Program>,
+    pub threads: IoPool,
+}
+
+impl EmbeddingReader {
+    pub fn embeddings<'a>(&self, tokens: impl Iterator<Item = &'a u32>) -> Result<Vec<f32>> {
+        let embedding = &self.program.embedding;
+        let rows: Vec<usize> = tokens.map(|&token| token as usize).collect();
+        let mut values = zeros(rows.len(), self.program.hidden);
+        read_rows(&self.threads, &embedding.table, embedding.scale, &rows, &mut values)
+            .map_err(Error::system("read token embeddings from the model file"))?;
+        Ok(values)
+    }
+
+    fn inputs(&self, excerpts: &[Excerpt]) -> Result<Inputs> {
+        let own_tokens = excerpts.iter().flat_map(|excerpt| &excerpt.tokens[excerpt.context..]);
+        let count = own_tokens.clone().count();
+        let mut inputs = Inputs { embeddings: self.embeddings(own_tokens)?, ..Inputs::default() };
+        if excerpts.iter().any(|excerpt| excerpt.next.is_some()) {
+            let next_tokens = excerpts
+                .iter()
+                .flat_map(|Excerpt { tokens, context, next }| tokens[context + 1..].iter().chain(next));
+            inputs.next_embeddings = self.embeddings(next_tokens)?;
+        }
+
+        if let Some(table) = &self.program.ngram_table {
+            let mut rows = Vec::with_capacity(count * table.head_sizes.len());
+            for Excerpt { tokens, context, .. } in excerpts {
+                for last in *context..tokens.len() {
+                    push_ngram_rows(table, &tokens[..=last], &mut rows);
+                }
+            }
+            inputs.ngram = zeros(count, table.width());
+            read_rows(&self.threads, &table.table, table.scale, &rows, &mut inputs.ngram)
+                .map_err(Error::system("read n-gram rows from the model file"))?;
+        }
+        Ok(inputs)
+    }
+}
+
+/// A prefill chunk whose inputs are being read in the background.
+struct ReadAhead {
+    chunk: Vec<Excerpt>,
+    result: Receiver<Result<Inputs>>,
+}
+
+/// Reads a step's inputs, and those of the next prefill chunk while the devices work.
 pub struct InputReader {
-    program: Arc<Program>,
-    ahead: Option<(Vec<Excerpt>, JoinHandle<Result<Inputs>>)>,
+    reader: EmbeddingReader,
+    ahead: Option<ReadAhead>,
 }
 
 impl InputReader {
-    pub fn new(program: Arc<Program>) -> Self {
-        InputReader { program, ahead: None }
+    pub fn new(reader: EmbeddingReader) -> Self {
+        InputReader { reader, ahead: None }
     }
 
-    pub fn excerpt(&self, tokens: &[u32], rows: Range<usize>, drafts: &[u32], feeds_head: bool) -> Excerpt {
-        let context = self.program.ngram_table.as_ref().map_or(0, ngram_context).min(rows.start);
-        let next = feeds_head.then(|| tokens[rows.end.min(tokens.len() - 1)]);
-        Excerpt { tokens: [&tokens[rows.start - context..rows.end], drafts].concat(), context, next }
+    pub fn excerpt(&self, tokens: &[u32], rows: Range<usize>, drafts: &[u32]) -> Excerpt {
+        let context = self.reader.program.ngram_table.as_ref().map_or(0, ngram_context).min(rows.start);
+        Excerpt { tokens: [&tokens[rows.start - context..rows.end], drafts].concat(), context, next: None }
     }
 
-    /// The decode rows followed by the prefill rows.
-    pub fn read(&mut self, generated: &[Excerpt], prompt: &[Excerpt]) -> Result<Inputs> {
-        if prompt.is_empty() {
-            return look_up(&self.program, generated);
+    /// The inputs of the decode rows, followed by those of the prefill rows.
+    pub fn read(&mut self, decode: &[Excerpt], prefill: &[Excerpt]) -> Result<Inputs> {
+        if prefill.is_empty() {
+            return self.reader.inputs(decode);
         }
         let mut inputs = match self.ahead.take() {
-            Some((expected, reader)) if expected == prompt => reader.join().map_err(|_| Error::Stopped)??,
-            // A request came or went since the guess was made.
-            _ => look_up(&self.program, prompt)?,
+            // The channel is closed only if the job has panicked.
+            Some(ahead) if ahead.chunk == prefill => ahead.result.recv().unwrap_or(Err(Error::Stopped))?,
+            // A request has come or gone since the chunk was predicted.
+            _ => self.reader.inputs(prefill)?,
         };
-        let first = look_up(&self.program, generated)?;
-        inputs.embeddings.splice(..0, first.embeddings);
-        inputs.ngram.splice(..0, first.ngram);
+        let decode = self.reader.inputs(decode)?;
+        inputs.embeddings.splice(..0, decode.embeddings);
+        inputs.ngram.splice(..0, decode.ngram);
         Ok(inputs)
     }
 
     /// Starts on the prefill rows that the next [`Self::read`] will probably ask for.
-    pub fn read_ahead(&mut self, prompt: Vec<Excerpt>) {
-        if prompt.is_empty() {
+    pub fn read_ahead(&mut self, chunk: Vec<Excerpt>) {
+        if chunk.is_empty() {
             self.ahead = None;
             return;
         }
-        let (program, excerpts) = (Arc::clone(&self.program), prompt.clone());
-        let reader =
-            thread::Builder::new().name("varve-ahead".to_owned()).spawn(move || look_up(&program, &excerpts));
-        // Without the thread the rows are read when they are needed.
-        self.ahead = reader.ok().map(|reader| (prompt, reader));
+        let reader = self.reader.clone();
+        let excerpts = chunk.clone();
+        let result = self.reader.threads.spawn(move || reader.inputs(&excerpts));
+        self.ahead = Some(ReadAhead { chunk, result });
     }
 }
 
-pub fn embeddings<'a>(program: &Program, tokens: impl Iterator<Item = &'a u32>) -> Result<Vec<f32>> {
-    let tokens: Vec<usize> = tokens.map(|&token| token as usize).collect();
-    let mut values = zeros(tokens.len(), program.hidden);
-    read_rows(&program.embedding.table, program.embedding.scale, &tokens, &mut values)
-        .map_err(Error::system("read token embeddings from the model file"))?;
-    Ok(values)
-}
-
-fn look_up(program: &Program, excerpts: &[Excerpt]) -> Result<Inputs> {
-    let own_tokens = excerpts.iter().flat_map(|excerpt| &excerpt.tokens[excerpt.context..]);
-    let count = own_tokens.clone().count();
-    let mut inputs = Inputs { embeddings: embeddings(program, own_tokens)?, ..Inputs::default() };
-    if excerpts.iter().any(|excerpt| excerpt.next.is_some()) {
-        let following = excerpts
-            .iter()
-            .flat_map(|Excerpt { tokens, context, next }| tokens[context + 1..].iter().chain(next));
-        inputs.next_embeddings = embeddings(program, following)?;
-    }
-
-    if let Some(table) = &program.ngram_table {
-        let mut rows = Vec::with_capacity(count * table.head_sizes.len());
-        for Excerpt { tokens, context, .. } in excerpts {
-            (*context..tokens.len()).for_each(|last| push_ngram_rows(table, &tokens[..=last], &mut rows));
-        }
-        inputs.ngram = zeros(count, table.width());
-        read_rows(&table.table, table.scale, &rows, &mut inputs.ngram)
-            .map_err(Error::system("read n-gram rows from the model file"))?;
-    }
-    Ok(inputs)
-}
-
-/// A prompt chunk gets room for decode rows to be put in front of it without a second buffer.
+/// The buffer of a prefill chunk gets spare capacity, so that decode rows can be put in front without reallocating.
 fn zeros(rows: usize, width: usize) -> Vec<f32> {
     let spare = if rows > MAX_DECODE_ROWS { MAX_DECODE_ROWS } else { 0 };
     let mut values = vec![0.0; (rows + spare) * width];

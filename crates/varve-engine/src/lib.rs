@@ -21,41 +21,45 @@
 //! # Ok::<(), varve_engine::Error>(())
 //! ```
 
-mod adapt;
-mod answer;
 mod batching;
-mod cache;
 mod constraint;
 mod devices;
+mod draft_head;
 mod drafts;
 mod engine;
 mod error;
+mod folder_lock;
+mod generation;
 mod guard;
+mod image_encoder;
 mod images;
 mod inputs;
 mod machine;
+mod model_options;
 mod monitor;
 mod options;
 mod pipeline;
+mod prefix_cache;
+mod queues;
 mod request;
 mod response;
 mod routing;
+mod salt;
 mod sampler;
-mod sampling;
+mod sampling_params;
 mod scheduler;
-mod seats;
 mod sequence;
 mod snapshot;
-mod stage;
+mod stage_runner;
 mod status;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod threads;
 
-pub use cache::CacheSalt;
 pub use constraint::Constraint;
-pub use engine::{Engine, Loading, plan};
+pub use devices::Loading;
+pub use engine::{Engine, plan};
 pub use error::{Error, Result};
 pub use images::{PlacedImage, choose_vision_encoder, image_reader, image_tokens, place_images};
 pub use machine::Machine;
@@ -63,7 +67,8 @@ pub use monitor::{GpuReading, Interval, Observation, StageReading, Work};
 pub use options::{ExpertProfile, MachineOptions, ModelOptions, Options, RoutingOptions};
 pub use request::{Feed, Request, ScoreRequest, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
-pub use sampling::Sampling;
+pub use salt::CacheSalt;
+pub use sampling_params::Sampling;
 pub use status::{CacheStatus, SlotStatus, Status};
 pub use survey::survey;
 pub use varve_device::KvFormat;

@@ -12,15 +12,15 @@ use varve_device::{Counters, DeviceError, LogitsResult, Phase, Step};
 
 use crate::routing::RoutingLog;
 use crate::snapshot::Transfer;
-use crate::stage::{SharedStage, Stage};
+use crate::stage_runner::{SharedStage, StageRunner};
 use crate::threads::{JoinOnDrop, lock};
 use crate::{Error, Result};
 
 /// A step with what the stages so far have made of it.
 #[derive(Default)]
-pub struct Pass {
+pub struct StepInFlight {
     pub step: Step,
-    /// One per readout, once the last stage has run.
+    /// One per logits request, once the last stage has run.
     pub logits_results: Vec<LogitsResult>,
     /// `[stage][run]`.
     pub counters: Vec<Vec<Counters>>,
@@ -29,11 +29,11 @@ pub struct Pass {
     /// The time that the stages have spent on its rows.
     pub busy: Duration,
     transfers: Vec<Transfer>,
-    /// For each layer so far.
+    /// For each layer so far, the experts of each row.
     routing: Vec<Vec<u16>>,
 }
 
-impl Pass {
+impl StepInFlight {
     fn through(mut self, index: usize, stage: &SharedStage) -> Self {
         if self.failure.is_none() {
             self.failure = self.run(index, &mut lock(stage)).err();
@@ -41,7 +41,7 @@ impl Pass {
         self
     }
 
-    fn run(&mut self, index: usize, stage: &mut Stage) -> std::result::Result<(), DeviceError> {
+    fn run(&mut self, index: usize, stage: &mut StageRunner) -> std::result::Result<(), DeviceError> {
         if !self.transfers.is_empty() {
             stage.guarded(|device| Transfer::run_all(&self.transfers, index, device))?;
         }
@@ -59,9 +59,9 @@ impl Pass {
 
 pub struct Pipeline {
     // Fields drop in order: closing the entry ends each thread in turn.
-    entry: Sender<Pass>,
+    entry: Sender<StepInFlight>,
     threads: Vec<JoinOnDrop>,
-    before_last: Receiver<Pass>,
+    before_last: Receiver<StepInFlight>,
     last: SharedStage,
     /// For each step in flight, oldest first, whether it has decode rows.
     in_flight: VecDeque<bool>,
@@ -85,9 +85,11 @@ impl Pipeline {
             let (output, next_input) = mpsc::channel();
             let input = std::mem::replace(&mut pipeline.before_last, next_input);
             pipeline.threads.push(JoinOnDrop::spawn("varve-stage", move || {
-                while let Ok(pass) = input.recv()
-                    && output.send(pass.through(index, &stage)).is_ok()
-                {}
+                for in_flight in input {
+                    if output.send(in_flight.through(index, &stage)).is_err() {
+                        return;
+                    }
+                }
             })?);
         }
         Ok(pipeline)
@@ -106,22 +108,22 @@ impl Pipeline {
     }
 
     pub fn groups_in_flight(&self) -> usize {
-        self.in_flight.iter().filter(|&&is_generating| is_generating).count()
+        self.in_flight.iter().filter(|&&has_decode_rows| has_decode_rows).count()
     }
 
     /// A step with no runs only carries its transfers.
     pub fn push(&mut self, transfers: Vec<Transfer>, step: Step) -> Result<()> {
         self.in_flight.push_back(step.runs.iter().any(|run| run.phase == Phase::Decode));
-        let pass = Pass { step, transfers, ..Pass::default() };
-        self.entry.send(pass).map_err(|_| Error::Stopped)
+        let in_flight = StepInFlight { step, transfers, ..StepInFlight::default() };
+        self.entry.send(in_flight).map_err(|_| Error::Stopped)
     }
 
-    /// Finishes the oldest step in flight.
-    pub fn pop(&mut self) -> Result<Pass> {
+    /// Waits until the oldest step in flight reaches the last stage, and runs that.
+    pub fn pop(&mut self) -> Result<StepInFlight> {
         self.in_flight.pop_front();
-        let pass =
+        let in_flight =
             self.before_last.recv().map_err(|_| Error::Stopped)?.through(self.threads.len(), &self.last);
-        lock(&self.log).record(&pass.step, &pass.routing);
-        Ok(pass)
+        lock(&self.log).record(&in_flight.step, &in_flight.routing);
+        Ok(in_flight)
     }
 }

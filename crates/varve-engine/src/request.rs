@@ -8,9 +8,9 @@ use crate::{CacheSalt, Constraint, Error, PlacedImage, Result, Sampling};
 /// A prompt to continue.
 #[derive(Debug)]
 pub struct Request {
-    /// At least one token. What the prefix cache holds of its start is not read again.
+    /// At least one token. What the prefix cache holds of its start is not prefilled again.
     pub prompt: Vec<u32>,
-    /// The images in the prompt, in order; [`place_images`](crate::place_pictures) makes room for them.
+    /// The images in the prompt, in order; [`place_images`](crate::place_images) makes room for them.
     pub images: Vec<PlacedImage>,
     /// How each token is chosen.
     pub sampling: Sampling,

@@ -14,9 +14,9 @@ use crate::{Error, Result};
 /// One thing that happened to a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// The request left the queue, or another piece of its prompt has been read.
+    /// The request left the queue, or another chunk of its prompt has been prefilled.
     Prompt {
-        /// Tokens read so far, reused ones included.
+        /// Tokens prefilled so far, reused ones included.
         done: usize,
         /// Tokens in the prompt.
         total: usize,
@@ -28,7 +28,7 @@ pub enum Event {
         /// Present if the request asked for them.
         logprobs: Option<Logprobs>,
     },
-    /// The next row of a [`ScoreRequest`](crate::LogitsRequest).
+    /// The next row of a [`ScoreRequest`](crate::ScoreRequest).
     Logits(Vec<f32>),
     /// The draft head's next row, if that request asks for them.
     DraftLogits(Vec<f32>),
@@ -73,7 +73,7 @@ pub struct Summary {
     pub generated_tokens: usize,
     /// Waiting for a slot.
     pub queue_time: Duration,
-    /// From then until the prompt was read.
+    /// From then until the end of prefill.
     pub prompt_time: Duration,
     /// From then until the end.
     pub decode_time: Duration,
@@ -82,18 +82,18 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// The prompt's tokens that were read; `None` if it was cancelled on the way, perhaps before their end.
+    /// The prompt's tokens that were prefilled; `None` if it was cancelled, perhaps before the end of prefill.
     pub fn read_tokens(&self) -> Option<usize> {
         let is_read = self.generated_tokens > 0 || self.finish != Finish::Cancelled;
         is_read.then_some(self.prompt_tokens - self.reused_tokens)
     }
 
-    /// Tokens read in a second; `None` if there were none.
+    /// Prefill tokens per second; `None` if there were none.
     pub fn prompt_rate(&self) -> Option<f64> {
         rate(self.read_tokens()?, self.prompt_time)
     }
 
-    /// The same for tokens generated, without the first, which comes with the prompt.
+    /// Decode tokens per second. The first token comes from prefill, and does not count.
     pub fn decode_rate(&self) -> Option<f64> {
         rate(self.generated_tokens.saturating_sub(1), self.decode_time)
     }

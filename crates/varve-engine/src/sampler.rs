@@ -60,7 +60,7 @@ impl Sampler {
         }
     }
 
-    /// The least that the device has to return.
+    /// What the device must return: a few top candidates if that is enough, or else the whole logits.
     pub fn selection(&self, allowed: Option<Arc<[u32]>>) -> LogitsSelection {
         let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
         match count {
@@ -71,25 +71,24 @@ impl Sampler {
         }
     }
 
-    /// What it will want after each of the `drafts`, should they follow `tokens`.
-    pub fn wants_after(&self, tokens: &[u32], drafts: &[u32]) -> impl Iterator<Item = LogitsSelection> {
-        let mut future = None;
-        (1..=drafts.len()).map(move |count| {
-            let future = future.get_or_insert_with(|| self.clone());
+    /// The selection after each of the `drafts`, should they follow `tokens`.
+    pub fn selections_after(&self, tokens: &[u32], drafts: &[u32]) -> Vec<LogitsSelection> {
+        if drafts.is_empty() {
+            return Vec::new();
+        }
+        let mut future = self.clone();
+        let mut selections = Vec::new();
+        for count in 1..=drafts.len() {
             future.observe(tokens, &drafts[..count]);
-            future.selection(None)
-        })
+            selections.push(future.selection(None));
+        }
+        selections
     }
 
     /// The token that follows the one at `position`, from finite logits: whole, or in the form of [`Self::selection`].
-    pub fn sample(
-        &self,
-        reading: &LogitsResult,
-        allowed: Option<Arc<[u32]>>,
-        position: usize,
-    ) -> Result<u32> {
+    pub fn sample(&self, result: &LogitsResult, allowed: Option<Arc<[u32]>>, position: usize) -> Result<u32> {
         let noise = noise(self.seed, position);
-        let token = match reading {
+        let token = match result {
             LogitsResult::Candidates(candidates) => self.draw(&candidates.best, noise),
             LogitsResult::Logits(logits) => match self.selection(None) {
                 LogitsSelection::Logits => self.draw(&self.top_k(logits.clone(), allowed.as_deref()), noise),
@@ -115,7 +114,8 @@ impl Sampler {
         })
     }
 
-    /// The device's part, for more candidates than it picks. They are left unsorted, which is the costly part.
+    /// Applies the penalties and top-k on the host, for a k that the device cannot select. The result is not sorted,
+    /// since that would cost the most.
     fn top_k(&self, mut logits: Vec<f32>, allowed: Option<&[u32]>) -> Vec<Candidate> {
         for adjustment in self.adjustments() {
             let logit = &mut logits[adjustment.token as usize];
@@ -132,7 +132,7 @@ impl Sampler {
         candidates
     }
 
-    /// Applies temperature, top-p and min-p, and takes the token at `noise` along what is left.
+    /// Applies temperature, top-p and min-p, and samples by inverse CDF with the uniform `noise`.
     fn draw(&self, candidates: &[Candidate], noise: f64) -> Option<u32> {
         let Sampling { temperature, top_p, min_p, .. } = self.settings;
         let best = candidates.iter().map(|candidate| candidate.logit).reduce(f32::max)?;
@@ -161,11 +161,13 @@ fn sum(weights: &[(u32, f64)]) -> f64 {
 /// The first entry at which the running sum reaches `target`, or else the last.
 fn index_reaching(weights: &[(u32, f64)], target: f64) -> usize {
     let mut running = 0.0;
-    let reaches = |&(_, weight): &(u32, f64)| {
+    for (index, &(_, weight)) in weights.iter().enumerate() {
         running += weight;
-        running >= target
-    };
-    weights.iter().position(reaches).unwrap_or(weights.len().saturating_sub(1))
+        if running >= target {
+            return index;
+        }
+    }
+    weights.len().saturating_sub(1)
 }
 
 /// Uniform in `[0, 1)`. It has no state, so batching and drafts cannot change what a position draws.
@@ -188,13 +190,13 @@ mod tests {
     const DRAWS: usize = 20_000;
 
     fn sample(sampler: &Sampler, logits: &[f32], position: usize) -> Result<u32> {
-        let reading = match sampler.selection(None) {
+        let result = match sampler.selection(None) {
             LogitsSelection::Logits => LogitsResult::Logits(logits.to_vec()),
             LogitsSelection::Candidates { count, adjustments, .. } => {
                 LogitsResult::Candidates(Candidates::pick(logits, count, &adjustments, None))
             }
         };
-        sampler.sample(&reading, None, position)
+        sampler.sample(&result, None, position)
     }
 
     fn plain() -> Sampling {
@@ -250,8 +252,8 @@ mod tests {
         };
         let mut tokens = vec![0, 1, 2];
         let mut sampler = Sampler::new(settings, &tokens);
-        let mut adjusted_after = |answer: &[u32]| {
-            for &token in answer {
+        let mut adjusted_after = |generation: &[u32]| {
+            for &token in generation {
                 tokens.push(token);
                 sampler.observe(&tokens, &[]);
             }

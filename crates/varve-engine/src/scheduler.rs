@@ -1,60 +1,64 @@
-//! The engine's thread: takes in requests, keeps the stages fed, and hands out what they return.
+//! The engine's thread. Each turn of its loop is [`Scheduler::step`]: schedule, run, post-process.
+//!
+//! `queues.rs` decides which requests run, and `batching.rs` which of their rows go into a step. With several stages,
+//! several steps are in flight, and a turn finishes only the oldest.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use varve_device::{DeviceError, LogitsRequest, Phase, Program, Run, StageSpec, Step};
+use varve_device::{DeviceError, LogitsRequest, Phase, Run, StageSpec, Step};
 
-use crate::batching::{Batcher, Piece};
-use crate::cache::{Cache, SaveStatus};
-use crate::drafts::{Controller, DraftHead};
-use crate::guard::{Alarm, catch_panic};
-use crate::images::Encoder;
+use crate::batching::{Batch, Batcher, ScheduledRows};
+use crate::draft_head::DraftHead;
+use crate::drafts::DraftController;
+use crate::guard::{CrashSignal, catch_panic};
+use crate::image_encoder::ImageEncoder;
 use crate::inputs::{Excerpt, InputReader, Inputs};
-use crate::pipeline::{Pass, Pipeline};
-use crate::seats::{Seat, Seats};
+use crate::pipeline::{Pipeline, StepInFlight};
+use crate::prefix_cache::{PrefixCache, SaveStatus};
+use crate::queues::{Queues, Running};
 use crate::sequence::Sequence;
 use crate::threads::lock;
 use crate::{Error, Result, Status};
 
 /// How long the engine must have had no request before the cache's background work starts.
-const QUIET: Duration = Duration::from_millis(50);
+const IDLE_DELAY: Duration = Duration::from_millis(50);
 
 pub struct Scheduler {
-    seats: Seats,
+    queues: Queues,
     batcher: Batcher,
-    controller: Controller,
+    controller: DraftController,
     draft_head: Option<DraftHead>,
     inputs: InputReader,
-    encoder: Encoder,
+    image_encoder: ImageEncoder,
     pipeline: Pipeline,
     pub status: Arc<Mutex<Status>>,
-    /// Raised by a panic.
-    pub crash: Arc<Alarm>,
+    /// Tells the listeners of [`Engine::on_crash`](crate::Engine::on_crash) that this thread has panicked.
+    pub crash: Arc<CrashSignal>,
 }
 
 impl Scheduler {
     pub fn new(
-        program: Arc<Program>,
+        inputs: InputReader,
         spec: &StageSpec,
         groups: usize,
         pipeline: Pipeline,
-        cache: Cache,
+        cache: PrefixCache,
         draft_head: Option<DraftHead>,
-        encoder: Encoder,
+        image_encoder: ImageEncoder,
     ) -> Self {
-        let seats = Seats::new(spec, cache);
+        let queues = Queues::new(spec, cache);
         Scheduler {
-            status: Arc::new(Mutex::new(seats.status())),
-            crash: Arc::new(Alarm::new()),
-            seats,
+            status: Arc::new(Mutex::new(queues.status())),
+            crash: Arc::new(CrashSignal::new()),
+            queues,
             batcher: Batcher::new(groups, spec.prefill_rows),
-            controller: Controller::new(),
+            controller: DraftController::new(),
             draft_head,
-            inputs: InputReader::new(program),
-            encoder,
+            inputs,
+            image_encoder,
             pipeline,
         }
     }
@@ -66,7 +70,7 @@ impl Scheduler {
             Err(Error::Crashed(panic))
         });
         let Err(cause) = outcome else { return };
-        for mut sequence in self.seats.take_all().chain(arrivals.iter().flatten()) {
+        for mut sequence in self.queues.take_all().chain(arrivals.iter().flatten()) {
             sequence.fail(cause.clone());
             sequence.close();
         }
@@ -74,9 +78,9 @@ impl Scheduler {
 
     fn serve(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<()> {
         while self.receive(arrivals)? {
-            self.turn()?;
+            self.step()?;
         }
-        if self.seats.cache.has_folder() {
+        if self.queues.cache.has_folder() {
             self.save_all()?;
         }
         Ok(())
@@ -85,9 +89,9 @@ impl Scheduler {
     /// Ends the requests that are still open, and waits until the folder has every checkpoint that it can take.
     fn save_all(&mut self) -> Result<()> {
         self.drain()?;
-        self.seats.started().for_each(|sequence| sequence.fail(Error::Stopped));
-        self.retire();
-        self.seats.cache.retry_saving_now();
+        self.queues.started().for_each(|sequence| sequence.fail(Error::Stopped));
+        self.close_finished();
+        self.queues.cache.retry_saving_now();
         loop {
             match self.save_next_batch()? {
                 SaveStatus::Ready => {}
@@ -97,32 +101,46 @@ impl Scheduler {
         }
     }
 
-    fn turn(&mut self) -> Result<()> {
-        self.retire();
+    fn step(&mut self) -> Result<()> {
+        self.close_finished();
         self.save_next_batch()?;
-        while !(self.seats.grow() && self.seats.admit_passed()) {
-            if self.pipeline.is_empty() {
-                self.catch_up(self.seats.running.len() - 1);
-                self.seats.pause_youngest();
-            }
-            self.drain()?;
-        }
-        self.seats.admit();
+
+        self.schedule_requests()?;
         while self.pipeline.has_room()
-            && let Some(step) = self.next_step()
+            && let Some(step) = self.schedule_rows()
         {
-            self.pipeline.push(self.seats.cache.take_transfers(), step)?;
+            self.pipeline.push(self.queues.cache.take_transfers(), step)?;
         }
-        self.publish();
+        self.publish_status();
+
         if !self.pipeline.is_empty() {
-            self.finish_oldest()?;
+            let finished = self.pipeline.pop()?;
+            self.postprocess(finished)?;
         }
         Ok(())
     }
 
+    /// Gives the running requests the pages for their next step, preempts some if there are too few, and admits waiting
+    /// requests to what is left.
+    fn schedule_requests(&mut self) -> Result<()> {
+        while !(self.queues.allocate_for_running() && self.queues.admit_overtaken()) {
+            if self.pipeline.is_empty() {
+                self.catch_up_draft_head(self.queues.running.len() - 1);
+                self.queues.preempt_youngest();
+            } else {
+                // A request with rows in flight cannot be preempted, and those rows may finish it and free its pages.
+                self.drain()?;
+            }
+        }
+        self.queues.admit_waiting();
+        Ok(())
+    }
+
+    /// Finishes every step in flight.
     fn drain(&mut self) -> Result<()> {
         while !self.pipeline.is_empty() {
-            self.finish_oldest()?;
+            let finished = self.pipeline.pop()?;
+            self.postprocess(finished)?;
         }
         Ok(())
     }
@@ -130,18 +148,18 @@ impl Scheduler {
     /// Takes in new requests, and does the prefix cache's background work for as long as there is none. Returns false
     /// once the engine has been dropped.
     fn receive(&mut self, arrivals: &Receiver<Vec<Sequence>>) -> Result<bool> {
-        let mut wait = QUIET;
-        while self.seats.is_empty() {
+        let mut wait = IDLE_DELAY;
+        while self.queues.is_empty() {
             match arrivals.recv_timeout(wait) {
-                Ok(sequences) => self.seats.enqueue(sequences),
+                Ok(sequences) => self.queues.enqueue(sequences),
                 Err(RecvTimeoutError::Timeout) => wait = self.work_while_idle()?,
                 Err(RecvTimeoutError::Disconnected) => return Ok(false),
             }
         }
-        self.seats.cache.set_engine_busy(true);
+        self.queues.cache.set_engine_busy(true);
         loop {
             match arrivals.try_recv() {
-                Ok(sequences) => self.seats.enqueue(sequences),
+                Ok(sequences) => self.queues.enqueue(sequences),
                 Err(TryRecvError::Empty) => return Ok(true),
                 Err(TryRecvError::Disconnected) => return Ok(false),
             }
@@ -151,31 +169,31 @@ impl Scheduler {
     /// Does a small part of writing the prefix cache back to the folder and to RAM. Returns how long to wait for a
     /// request before the next part.
     fn work_while_idle(&mut self) -> Result<Duration> {
-        self.seats.cache.set_engine_busy(false);
+        self.queues.cache.set_engine_busy(false);
         let wait = match self.save_next_batch()? {
             SaveStatus::Ready => Duration::ZERO,
             SaveStatus::Writing(wait) => wait,
-            SaveStatus::Postponed(_) | SaveStatus::Done if self.seats.cache.copy_next_to_ram() => {
+            SaveStatus::Postponed(_) | SaveStatus::Done if self.queues.cache.copy_next_to_ram() => {
                 self.run_transfers()?;
                 Duration::ZERO
             }
             SaveStatus::Postponed(wait) => wait,
             SaveStatus::Done => Duration::MAX,
         };
-        self.publish();
+        self.publish_status();
         Ok(wait)
     }
 
     /// Hands the next batch of the prefix cache to the thread that writes the folder, if that is ready for one.
     fn save_next_batch(&mut self) -> Result<SaveStatus> {
-        let status = self.seats.cache.poll_folder();
+        let status = self.queues.cache.poll_folder();
         if status == SaveStatus::Ready {
             self.drain()?;
-            if let Some(batch) = self.seats.cache.start_batch() {
+            if let Some(batch) = self.queues.cache.start_batch() {
                 if self.run_transfers()? {
-                    self.seats.cache.write_batch(batch);
+                    self.queues.cache.write_batch(batch);
                 } else {
-                    self.seats.cache.abandon_batch(batch);
+                    self.queues.cache.abandon_batch(batch);
                 }
             }
         }
@@ -184,57 +202,63 @@ impl Scheduler {
 
     /// Runs the prefix cache's transfers by themselves, in an empty pipeline. Returns whether they succeeded.
     fn run_transfers(&mut self) -> Result<bool> {
-        self.pipeline.push(self.seats.cache.take_transfers(), Step::default())?;
+        self.pipeline.push(self.queues.cache.take_transfers(), Step::default())?;
         let Some(failure) = self.pipeline.pop()?.failure else { return Ok(true) };
-        tracing::warn!("cannot copy a conversation: {failure}");
+        tracing::warn!("cannot copy the prefix cache's blocks: {failure}");
         self.discard_state(&failure);
-        self.retire();
+        self.close_finished();
         Ok(false)
     }
 
     /// Fails every started sequence, and drops what the prefix cache has on the devices or took from them. A failed
-    /// pass leaves its transfers in doubt too, and any sequence or checkpoint may rest on those.
+    /// step may have done only some of its copies, and any sequence or checkpoint may depend on those.
     fn discard_state(&mut self, failure: &DeviceError) {
-        self.seats.started().for_each(|sequence| sequence.fail(failure.clone().into()));
-        self.seats.cache.forget_unfiled();
+        self.queues.started().for_each(|sequence| sequence.fail(failure.clone().into()));
+        self.queues.cache.forget_unsaved();
     }
 
-    fn publish(&self) {
-        *lock(&self.status) = self.seats.status();
+    fn publish_status(&self) {
+        *lock(&self.status) = self.queues.status();
     }
 
-    fn retire(&mut self) {
-        for seat in 0..self.seats.running.len() {
-            if self.seats.running[seat].sequence.poll_over() {
-                self.catch_up(seat);
+    /// Sends each finished request its last event, and frees its blocks.
+    fn close_finished(&mut self) {
+        for index in 0..self.queues.running.len() {
+            if self.queues.running[index].sequence.poll_finished() {
+                self.catch_up_draft_head(index);
             }
         }
-        let over = self.seats.retire();
-        if !over.is_empty() {
-            // Whoever sees a request end also sees that in the status.
-            self.publish();
-            over.into_iter().for_each(Sequence::close);
+        let finished = self.queues.remove_finished();
+        if !finished.is_empty() {
+            // A client that sees its request end must not find it in the status afterwards.
+            self.publish_status();
+            finished.into_iter().for_each(Sequence::close);
         }
     }
 
-    /// Leaves no gap in the draft head's cache of a sequence that stops.
-    fn catch_up(&mut self, seat: usize) {
+    /// Completes the draft head's KV cache for a running request that is about to stop.
+    fn catch_up_draft_head(&mut self, index: usize) {
         if let Some(head) = &self.draft_head {
-            head.catch_up(&mut self.seats.running[seat]);
+            head.catch_up(&mut self.queues.running[index]);
         }
     }
 
-    fn next_step(&mut self) -> Option<Step> {
-        let (generated, prompt) =
-            self.batcher.next(&mut self.seats.running, &self.controller, self.pipeline.groups_in_flight());
-        if generated.is_empty() && prompt.is_empty() {
+    /// Chooses the rows of the next step and prepares its inputs. Returns `None` if there is nothing to run.
+    fn schedule_rows(&mut self) -> Option<Step> {
+        let batch = self.batcher.next_batch(
+            &mut self.queues.running,
+            &self.controller,
+            self.pipeline.groups_in_flight(),
+        );
+        if batch.is_empty() {
             return None;
         }
-        let pieces = generated.iter().chain(&prompt);
-        let inputs = match self.read_inputs(&generated, &prompt) {
+        let inputs = match self.read_inputs(&batch) {
             Ok(inputs) => inputs,
             Err(error) => {
-                pieces.for_each(|piece| self.seats.running[piece.seat].sequence.fail(error.clone()));
+                for scheduled in batch.iter() {
+                    self.queues.running[scheduled.request].sequence.fail(error.clone());
+                }
                 return None;
             }
         };
@@ -244,90 +268,100 @@ impl Scheduler {
             next_embeddings: inputs.next_embeddings,
             ..Step::default()
         };
-        for &Piece { seat, phase, ref rows } in pieces {
-            let Seat { tenancy, marks, sequence } = &mut self.seats.running[seat];
-            if marks.take(rows.start) {
-                self.seats.cache.checkpoint(tenancy, sequence.cache_salt, &sequence.identity(rows.start));
-            }
-            let (start, drafts) = (rows.start, sequence.drafts.len());
-            let pages = Arc::clone(&tenancy.table);
-            step.runs.push(Run {
-                slot: tenancy.slot,
-                phase,
-                start,
-                rows: rows.len() + drafts,
-                drafts,
-                pages,
-            });
-            sequence.issued = rows.end + drafts;
-            step.positions.extend((start..sequence.issued).map(|index| sequence.images.position(index)));
-            let wants = sequence.wants(rows);
-            step.logits_requests.extend(
-                (step.rows() - wants.len()..)
-                    .zip(wants)
-                    .map(|(row, selection)| LogitsRequest { row, selection }),
-            );
+        for scheduled in batch.iter() {
+            self.add_run(&mut step, scheduled);
         }
-        if !prompt.is_empty() {
-            self.inputs.read_ahead(self.excerpts(&self.batcher.later_prompts(&self.seats.running)));
+        if !batch.prefill.is_empty() {
+            let next_chunk = self.batcher.peek_chunk(&self.queues.running);
+            self.inputs.read_ahead(self.excerpts(&next_chunk));
         }
         Some(step)
     }
 
-    /// The rows' embeddings, with those of images in place of their placeholders'.
-    fn read_inputs(&mut self, generated: &[Piece], prompt: &[Piece]) -> Result<Inputs> {
-        let mut inputs = self.inputs.read(&self.excerpts(generated), &self.excerpts(prompt))?;
-        let (mut own, mut next) = (&mut inputs.embeddings[..], &mut inputs.next_embeddings[..]);
-        for Piece { seat, phase, rows } in generated.iter().chain(prompt) {
-            let Sequence { images, drafts, .. } = &mut self.seats.running[*seat].sequence;
-            self.encoder.overlay(images, rows.start, rows.len() + drafts.len(), &mut own)?;
+    /// Appends one request's rows and drafts to the step. If a checkpoint is due before them, it is made first.
+    fn add_run(&mut self, step: &mut Step, scheduled: &ScheduledRows) {
+        let Running { sequence, block_table, checkpoints } = &mut self.queues.running[scheduled.request];
+        let start = scheduled.rows.start;
+        if checkpoints.take(start) {
+            self.queues.cache.checkpoint(block_table, sequence.cache_salt, &sequence.cache_key(start));
+        }
+        let drafts = sequence.drafts.len();
+        step.runs.push(Run {
+            slot: block_table.slot,
+            phase: scheduled.phase,
+            start,
+            rows: scheduled.rows.len() + drafts,
+            drafts,
+            pages: Arc::clone(&block_table.page_numbers),
+        });
+        sequence.issued = scheduled.rows.end + drafts;
+        step.positions.extend((start..sequence.issued).map(|index| sequence.images.position(index)));
+
+        // The rows whose logits are needed are always the run's last ones.
+        let selections = sequence.logits_selections(&scheduled.rows);
+        let first_row = step.rows() - selections.len();
+        for (row, selection) in (first_row..).zip(selections) {
+            step.logits_requests.push(LogitsRequest { row, selection });
+        }
+    }
+
+    /// Looks up the rows' embeddings. Those of image placeholders are replaced by the vision encoder's.
+    fn read_inputs(&mut self, batch: &Batch) -> Result<Inputs> {
+        let mut inputs = self.inputs.read(&self.excerpts(&batch.decode), &self.excerpts(&batch.prefill))?;
+        let mut embeddings = &mut inputs.embeddings[..];
+        let mut next_embeddings = &mut inputs.next_embeddings[..];
+        for ScheduledRows { request, phase, rows } in batch.iter() {
+            let Sequence { images, drafts, .. } = &mut self.queues.running[*request].sequence;
+            self.image_encoder.overlay(images, rows.start, rows.len() + drafts.len(), &mut embeddings)?;
             if *phase == Phase::Prefill && self.draft_head.is_some() {
-                self.encoder.overlay(images, rows.start + 1, rows.len(), &mut next)?;
+                self.image_encoder.overlay(images, rows.start + 1, rows.len(), &mut next_embeddings)?;
             }
         }
         Ok(inputs)
     }
 
-    fn excerpts(&self, pieces: &[Piece]) -> Vec<Excerpt> {
-        let excerpt = |piece: &Piece| {
-            let Sequence { tokens, drafts, .. } = &self.seats.running[piece.seat].sequence;
-            let feeds_head = self.draft_head.is_some() && piece.phase == Phase::Prefill;
-            self.inputs.excerpt(tokens, piece.rows.clone(), drafts, feeds_head)
+    fn excerpts(&self, scheduled: &[ScheduledRows]) -> Vec<Excerpt> {
+        let excerpt = |scheduled: &ScheduledRows| {
+            let Sequence { tokens, drafts, .. } = &self.queues.running[scheduled.request].sequence;
+            let excerpt = self.inputs.excerpt(tokens, scheduled.rows.clone(), drafts);
+            if self.draft_head.is_some() && scheduled.phase == Phase::Prefill {
+                // At the prompt's end the next token is not known yet, so the last one stands in for it.
+                excerpt.followed_by(tokens[scheduled.rows.end.min(tokens.len() - 1)])
+            } else {
+                excerpt
+            }
         };
-        pieces.iter().map(excerpt).collect()
+        scheduled.iter().map(excerpt).collect()
     }
 
-    /// Hands each sequence its part of the oldest step in flight.
-    fn finish_oldest(&mut self) -> Result<()> {
-        let Pass { step, logits_results, counters, failure, busy, .. } = self.pipeline.pop()?;
+    /// Samples from a finished step's logits, verifies its drafts, makes the next ones, and closes the requests that
+    /// have ended. Only a lost device is an error: any other failure ends just the requests that have started.
+    fn postprocess(&mut self, finished: StepInFlight) -> Result<()> {
+        let StepInFlight { step, logits_results, counters, failure, busy, .. } = finished;
         if let Some(failure) = &failure {
             self.discard_state(failure);
         } else if step.runs.iter().all(|run| run.phase == Phase::Decode) {
             self.controller.observe_step(step.runs.len(), step.rows(), busy);
         }
-        let mut logits_results = step
-            .logits_requests
-            .iter()
-            .map(|logits_request| logits_request.row)
-            .zip(logits_results)
-            .peekable();
-        let mut stepped = Vec::new();
-        for (index, (run, rows)) in step.spans().enumerate() {
-            let seat = self.seats.running.iter().position(|seat| seat.tenancy.slot == run.slot);
-            let seat = seat.expect("a sequence keeps its seat while it has rows in flight");
-            let sequence = &mut self.seats.running[seat].sequence;
+
+        let mut logits_results = logits_results.into_iter();
+        let mut completed_runs = Vec::new();
+        for (run_index, (run, rows)) in step.spans().enumerate() {
+            let request = self.queues.running.iter().position(|request| request.block_table.slot == run.slot);
+            let request = request.expect("a request keeps its slot while it has rows in flight");
+            let sequence = &mut self.queues.running[request].sequence;
             for (stage, counters) in counters.iter().enumerate() {
-                sequence.stats.add(stage, counters[index]);
+                sequence.stats.add(stage, counters[run_index]);
             }
-            let own = std::iter::from_fn(|| logits_results.next_if(|&(row, _)| row < rows.end));
-            let drafts = sequence.complete(run, own.map(|(_, reading)| reading).collect());
-            sequence.stats.add(self.pipeline.stages() - 1, drafts);
-            stepped.push((seat, run));
+            let requested = step.logits_requests.iter().filter(|logits| rows.contains(&logits.row)).count();
+            let draft_counters = sequence.complete(run, logits_results.by_ref().take(requested).collect());
+            sequence.stats.add(self.pipeline.stages() - 1, draft_counters);
+            completed_runs.push((request, run));
         }
         if let Some(head) = &self.draft_head {
-            head.after_step(&mut self.seats.running, &stepped, &mut self.controller);
+            head.after_step(&mut self.queues.running, &completed_runs, &mut self.controller);
         }
-        self.retire();
+        self.close_finished();
         match failure {
             Some(lost @ DeviceError::Lost(_)) => {
                 tracing::error!("{lost}");

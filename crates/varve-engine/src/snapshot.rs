@@ -1,4 +1,4 @@
-//! Copies in RAM of what the stages keep, and the orders that make and use them.
+//! Swapping: copies in RAM of KV pages and recurrent states, and the transfers that save and restore them.
 
 use std::collections::HashSet;
 use std::mem::discriminant;
@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 
 use varve_device::{Device, DeviceError, LayerLayout, Stored};
 
-/// A state or a page, with a part for each stage. Orders run in turn on every stage, so a snapshot may be
-/// restored as soon as its saving has been ordered.
+/// A state or a page, with a part for each stage. Every stage runs transfers in order, so the restoring of a
+/// snapshot may be queued as soon as its saving has been.
 pub struct Snapshot(Vec<OnceLock<Vec<u8>>>);
 
 impl Snapshot {
@@ -32,21 +32,15 @@ pub enum Transfer {
 }
 
 impl Transfer {
-    /// Hands the device neighbours of one direction together, so that it can copy them side by side.
+    /// Runs the transfers in order, in batches that the device may copy in parallel.
     pub fn run_all(
         mut transfers: &[Transfer],
         stage: usize,
         device: &mut dyn Device,
     ) -> Result<(), DeviceError> {
         while let Some(first) = transfers.first() {
-            let mut places = HashSet::new();
-            let joins = |other: &&Transfer| {
-                let (stored, _) = other.parts();
-                discriminant(*other) == discriminant(first)
-                    && places.insert((discriminant(&stored), stored.number()))
-            };
-            let batch;
-            (batch, transfers) = transfers.split_at(transfers.iter().take_while(joins).count());
+            let (batch, rest) = transfers.split_at(Self::batch_length(transfers));
+            transfers = rest;
             let batch = batch.iter().map(Transfer::parts);
             match first {
                 Transfer::Save(..) => save(batch, stage, device)?,
@@ -56,20 +50,33 @@ impl Transfer {
         Ok(())
     }
 
-    fn parts(&self) -> Order<'_> {
+    /// A batch ends where the direction changes, or where a slot or a page comes a second time.
+    fn batch_length(transfers: &[Transfer]) -> usize {
+        let mut places = HashSet::new();
+        for (index, transfer) in transfers.iter().enumerate() {
+            let (stored, _) = transfer.parts();
+            let is_new_place = places.insert((discriminant(&stored), stored.number()));
+            if !is_new_place || discriminant(transfer) != discriminant(&transfers[0]) {
+                return index;
+            }
+        }
+        transfers.len()
+    }
+
+    fn parts(&self) -> BlockCopy<'_> {
         let (Transfer::Save(stored, snapshot) | Transfer::Restore(stored, snapshot)) = self;
         (*stored, snapshot)
     }
 }
 
-type Order<'a> = (Stored, &'a Arc<Snapshot>);
+type BlockCopy<'a> = (Stored, &'a Arc<Snapshot>);
 
 fn save<'a>(
-    batch: impl Iterator<Item = Order<'a>>,
+    batch: impl Iterator<Item = BlockCopy<'a>>,
     stage: usize,
     device: &mut dyn Device,
 ) -> Result<(), DeviceError> {
-    // The cache may have let go of some in the meantime.
+    // A snapshot that only its transfer still refers to has been evicted, and need not be filled.
     let wanted: Vec<_> = batch.filter(|(_, snapshot)| Arc::strong_count(snapshot) > 1).collect();
     let mut parts: Vec<_> = wanted
         .iter()
@@ -84,7 +91,7 @@ fn save<'a>(
 }
 
 fn restore<'a>(
-    batch: impl Iterator<Item = Order<'a>>,
+    batch: impl Iterator<Item = BlockCopy<'a>>,
     stage: usize,
     device: &mut dyn Device,
 ) -> Result<(), DeviceError> {

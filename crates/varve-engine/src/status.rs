@@ -20,7 +20,7 @@ pub struct Status {
 pub struct SlotStatus {
     /// Tokens in its prompt.
     pub prompt_tokens: usize,
-    /// Those that have been read, reused ones included.
+    /// Those that have been prefilled, reused ones included.
     pub read_tokens: usize,
     /// Those that came from the prefix cache.
     pub reused_tokens: usize,
@@ -37,7 +37,7 @@ pub struct CacheStatus {
     pub tokens: usize,
     /// Points from which a request can go on.
     pub checkpoints: usize,
-    /// Checkpoints and parked pages in RAM.
+    /// Checkpoints and swapped-out pages in RAM.
     pub ram_bytes: u64,
     /// Files in the conversation folder.
     pub disk_bytes: u64,

@@ -5,6 +5,7 @@ mod load;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -18,17 +19,17 @@ use self::kept_rates::{Kept, Measurement, RatesFile};
 use crate::options::Options;
 use crate::{Error, Result};
 
-/// Rows in the measurement of a core with many.
+/// The batch size at which a core's rate of multiply-adds is measured.
 const MANY_ROWS: usize = 32;
 /// When this much more VRAM is free than at the last measurement, a program that used the GPU then has ended.
 const FREED_VRAM_BYTES: u64 = 1 << 30;
 
 /// This PC as it is now, with the GPUs that the options may use.
 pub fn survey(options: &Options) -> Result<Hardware> {
-    describe(&open_gpus(&options.plan.gpus)?, options, true)
+    describe(&open_gpus(&options.plan.gpus)?, options.machine.rates_file.as_deref(), CpuSurvey::MeasureIfDue)
 }
 
-/// Opens the GPUs that the options may use: only a context shows how much of a GPU is left beside it.
+/// Opens the GPUs that the options may use: free VRAM can only be measured with a context open.
 pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
     let mut gpus = if *selection == GpuSelection::None {
         Vec::new()
@@ -42,11 +43,11 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
         );
     }
     gpus.retain(|gpu| !matches!(selection, GpuSelection::List(indices) if !indices.contains(&gpu.index)));
-    let is_choosing =
+    let may_skip_gpus =
         *selection == GpuSelection::Auto && gpus.iter().any(|gpu| gpu.capability >= Capability::OLDEST);
     let (mut contexts, mut failure) = (Vec::new(), None);
     for GpuInfo { index, name, capability, .. } in gpus {
-        if is_choosing && capability < Capability::OLDEST {
+        if may_skip_gpus && capability < Capability::OLDEST {
             tracing::info!("GPU {index} ({name}) is left out: the kernels need a V100 or an RTX 20 at least");
             continue;
         }
@@ -59,22 +60,34 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
         }
     }
     match failure {
-        Some(error) if !is_choosing || contexts.is_empty() => Err(DeviceError::from(error).into()),
+        Some(error) if !may_skip_gpus || contexts.is_empty() => Err(DeviceError::from(error).into()),
         _ => Ok(contexts),
     }
 }
 
-/// Unless `measures_cpu`, a CPU that has never been measured counts as a typical one.
-pub(crate) fn describe(contexts: &[Arc<Context>], options: &Options, measures_cpu: bool) -> Result<Hardware> {
+/// Where the CPU's rates come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum CpuSurvey {
+    MeasureIfDue,
+    /// A CPU that has never been measured counts as a typical one.
+    StoredOnly,
+}
+
+/// The free memory and the rates of this PC, with the GPUs of `contexts`.
+pub(crate) fn describe(
+    contexts: &[Arc<Context>],
+    rates_file: Option<&Path>,
+    cpu_survey: CpuSurvey,
+) -> Result<Hardware> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let mut file = RatesFile::open(options.machine.rates_file.as_deref());
+    let mut file = RatesFile::open(rates_file);
     let gpus = contexts.iter().map(|context| describe_gpu(context, &mut file.rates.gpus, now));
     let gpus = gpus.collect::<driver::Result<_>>().map_err(DeviceError::from)?;
 
     let cores = varve_cpu::physical_cores();
     let ram_bytes = varve_os::available_ram_bytes().unwrap_or(u64::MAX);
     let key = format!("{}, {cores} cores", varve_cpu::cpu_model());
-    if measures_cpu {
+    if cpu_survey == CpuSurvey::MeasureIfDue {
         refresh_cpu(&mut file.rates.cpus, &key, now, load::is_cpu_busy, || measure_cpu(cores))
             .map_err(Error::system("measure the CPU"))?;
     }
@@ -219,7 +232,7 @@ mod tests {
         let measured = survey(&options).unwrap().cpu;
         assert!(measured.core_weights_per_s.contains_key("IQ2_S"));
         // A start with no GPU never measures, so this comes from the file.
-        let kept = describe(&[], &options, false).unwrap().cpu;
+        let kept = describe(&[], Some(&path), CpuSurvey::StoredOnly).unwrap().cpu;
         assert_eq!(kept.ram_bytes_per_s as f32, measured.ram_bytes_per_s as f32);
     }
 }

@@ -93,7 +93,7 @@ impl Setup {
         let Setup { stages, groups, sequences, pages, prefill_rows } = self;
         let model = Blueprint { layers: LAYERS, ..Blueprint::qwen4exp() }.model();
         let hardware = Hardware::typical(1, u64::MAX);
-        let machine = crate::Machine::default();
+        let machine = crate::Machine::open(&Options::default()).unwrap();
         let mut plan =
             varve_plan::plan(&model.program, machine.backends(), &hardware, &Default::default()).unwrap();
         let stage = |index: usize| {

@@ -7,7 +7,7 @@ use varve_device::NgramTable;
 pub fn push_ngram_rows(table: &NgramTable, tokens: &[u32], rows: &mut Vec<usize>) {
     let mut earlier = tokens.iter().rev().copied();
     let present = earlier.next().unwrap_or(table.boundary_token);
-    // A boundary in the context hides all before it, as the start of the sequence does.
+    // Tokens before a boundary token count as boundary tokens, and so do those before the start of the sequence.
     let context = earlier.take_while(|&token| token != table.boundary_token);
     let context = context.chain(std::iter::repeat(table.boundary_token));
 

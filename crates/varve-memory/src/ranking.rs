@@ -15,7 +15,7 @@ const VERSION: u32 = 1;
 /// All counts are halved when one passes this. That keeps them where an f32 can still count, and lets old habits fade.
 const MAX_USES: f32 = 1e6;
 
-/// A weight for each expert of a model.
+/// How often each expert of a model has been used.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ranking {
     experts: usize,
@@ -73,7 +73,7 @@ impl Ranking {
         self.uses.get(layer * self.experts + expert).copied().filter(|_| expert < self.experts).unwrap_or(0.0)
     }
 
-    /// Compares experts across layers. A draft head's uses are not counted, so its experts pass for average ones.
+    /// Compares experts across layers. A draft head's uses are not counted, so its experts get the mean.
     pub(crate) fn heat(&self) -> impl Fn((ExpertSetId, usize)) -> f32 {
         let (layers, total) = (self.layers().count(), self.uses.iter().copied().map(f64::from).sum::<f64>());
         let mean = (total / self.uses.len().max(1) as f64) as f32;

@@ -4,12 +4,15 @@
 //! takes about a microsecond, far less than waking a thread, so a few rows are read in place. The first read
 //! that has to wait for storage queues the following rows with the system, which then fetches them in parallel.
 
+use std::io;
 use std::time::{Duration, Instant};
-use std::{io, panic, thread};
 
 use varve_device::Matrix;
 
-const MAX_THREADS: usize = 8;
+use crate::io_pool::IoPool;
+
+/// The most threads that one call of [`read_rows`] uses.
+pub const MAX_ROW_READERS: usize = 8;
 /// Rows that are worth a thread of their own.
 const ROWS_PER_THREAD: usize = 256;
 /// Rows that one thread queues with the storage at a time.
@@ -21,23 +24,21 @@ const CACHED_READ: Duration = Duration::from_micros(25);
 ///
 /// # Panics
 /// If `out` is not `rows.len() * table.columns` long.
-pub fn read_rows(table: &Matrix, scale: f32, rows: &[usize], out: &mut [f32]) -> io::Result<()> {
+pub fn read_rows(
+    readers: &IoPool,
+    table: &Matrix,
+    scale: f32,
+    rows: &[usize],
+    out: &mut [f32],
+) -> io::Result<()> {
     assert_eq!(out.len(), rows.len() * table.columns, "the output must hold the rows exactly");
-    let threads = (rows.len() / ROWS_PER_THREAD).min(MAX_THREADS);
+    let threads = (rows.len() / ROWS_PER_THREAD).min(MAX_ROW_READERS);
     if threads <= 1 {
         return read_share(table, scale, rows, out);
     }
     let share = rows.len().div_ceil(threads);
-    thread::scope(|scope| {
-        let mut readers = Vec::new();
-        for (rows, out) in rows.chunks(share).zip(out.chunks_mut(share * table.columns)) {
-            let reader = thread::Builder::new().name("varve-rows".to_owned());
-            readers.push(reader.spawn_scoped(scope, move || read_share(table, scale, rows, out))?);
-        }
-        readers
-            .into_iter()
-            .try_for_each(|reader| reader.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
-    })
+    let shares = rows.chunks(share).zip(out.chunks_mut(share * table.columns)).collect();
+    readers.try_for_each(shares, |(rows, out)| read_share(table, scale, rows, out))
 }
 
 fn read_share(table: &Matrix, scale: f32, rows: &[usize], out: &mut [f32]) -> io::Result<()> {
@@ -83,7 +84,7 @@ mod tests {
             let table = table(format);
             let rows: Vec<usize> = (0..count).map(|index| index * 37 % ROWS).collect();
             let mut out = vec![0.0; count * COLUMNS];
-            read_rows(&table, 0.5, &rows, &mut out).unwrap();
+            read_rows(&IoPool::new("test", 2).unwrap(), &table, 0.5, &rows, &mut out).unwrap();
             for (&row, got) in rows.iter().zip(out.chunks(COLUMNS)) {
                 let mut expected = [0.0; COLUMNS];
                 decode(format, table.row(row), &mut expected);
@@ -95,7 +96,13 @@ mod tests {
     #[test]
     fn a_failed_read_on_another_thread_is_reported() {
         let rows: Vec<usize> = (0..1000).map(|index| if index == 999 { ROWS } else { 0 }).collect();
-        let result = read_rows(&table(Format::Q8_0), 1.0, &rows, &mut vec![0.0; rows.len() * COLUMNS]);
+        let result = read_rows(
+            &IoPool::new("test", 2).unwrap(),
+            &table(Format::Q8_0),
+            1.0,
+            &rows,
+            &mut vec![0.0; rows.len() * COLUMNS],
+        );
         assert_eq!(result.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
     }
 }

@@ -19,7 +19,7 @@ pub fn speeds(predicted: &Predicted) -> String {
     format!("{:.0} tok/s in decode and {:.0} in prefill", predicted.decode_tok_s, predicted.prompt_tok_s)
 }
 
-/// What `ask` learns of the plan for other GPUs or cuts, if there is one.
+/// Plans again with other GPUs and cuts, and applies `ask` to the result if that fits.
 fn planned_with<T>(
     search: &Search,
     gpus: GpuSelection,
@@ -31,6 +31,7 @@ fn planned_with<T>(
     choose(&candidates).filter(|other| other.short_bytes == 0).map(ask)
 }
 
+/// A note for each GPU that the planner chose not to use.
 fn left_out(search: &Search, chosen: &RatedLayout, candidates: &[RatedLayout]) -> Vec<String> {
     let unused: Vec<_> = search.hardware.gpus.iter().filter(|gpu| !chosen.layout.uses(gpu)).collect();
     if unused.is_empty() || !is_free_to_choose(search.options) {
@@ -57,7 +58,7 @@ fn left_out(search: &Search, chosen: &RatedLayout, candidates: &[RatedLayout]) -
     unused.into_iter().map(note).collect()
 }
 
-/// GPUs that are named, or that given cuts call for, are used even if one of them would do better alone.
+/// Notes that one GPU alone would be faster than the split that the user has asked for.
 fn slowing_gpus(search: &Search, chosen: &RatedLayout) -> Option<String> {
     let (options, budgets) = (search.options, &chosen.layout.budgets);
     let is_own_choice = is_free_to_choose(options) && options.layer_split.is_empty();
@@ -76,7 +77,7 @@ fn slowing_gpus(search: &Search, chosen: &RatedLayout) -> Option<String> {
     })
 }
 
-/// Given cuts also fix the order of the GPUs, so the planner's own may differ in both.
+/// Notes that the planner's own cuts would be faster than the user's. They may have another order of the GPUs too.
 fn slow_cuts(search: &Search, chosen: &RatedLayout) -> Option<String> {
     if search.options.layer_split.is_empty() {
         return None;

@@ -28,10 +28,12 @@ pub fn kv_resident(plan: &Plan, options: &PlanOptions, is_sparse: bool) -> Optio
     let tokens = plan.kv_tokens();
     let planned = plan.gpus().find_map(|gpu| gpu.resident_cells).unwrap_or(tokens);
     let given = options.kv_resident.filter(|&given| given != 0 && given != planned)?;
-    let cause = match is_sparse {
-        false => "dense attention cannot stream its KV",
-        true if given > tokens => "it is more than the KV pool",
-        true => "so small a KV pool is not streamed",
+    let cause = if !is_sparse {
+        "dense attention cannot stream its KV"
+    } else if given > tokens {
+        "it is more than the KV pool"
+    } else {
+        "so small a KV pool is not streamed"
     };
     Some(format!("--kv-resident {given} has no effect: {cause}, and all {tokens} tokens stay in VRAM"))
 }

@@ -70,7 +70,7 @@ impl FromStr for Gpu {
             Some(lanes) => lanes.parse().ok().filter(|lanes| [1, 2, 4, 8, 16].contains(lanes)).map(of_lanes),
             None => pcie.parse().ok().filter(|rate| (0.01..=1000.0).contains(rate)),
         });
-        let pcie = pcie.ok_or("after @ comes x1, x2, x4, x8, x16, or the PCIe link's GB/s")?;
+        let pcie = pcie.ok_or("after @ comes x1, x2, x4, x8, x16, or a PCIe bandwidth in GB/s")?;
         let context_bytes = Gpu::usual_context_bytes(sm_count);
         Ok(Gpu {
             index: 0,
@@ -93,7 +93,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pcie_is_given_in_lanes_or_as_a_rate() {
+    fn pcie_is_given_in_lanes_or_as_a_rate() {
         let pcie = |text: &str| text.parse::<Gpu>().map(|gpu| (gpu.rates.pcie_bytes_per_s / 1e8).round());
         let gpus = ["rtx3090", "RTX 3060@x4", "rtx3090@x8", "rtx4060@x16", "v100-32gb@5.5"];
         assert_eq!(gpus.map(pcie), [268.0, 34.0, 134.0, 134.0, 55.0].map(Ok));

@@ -7,6 +7,7 @@
 mod alternatives;
 mod clamped;
 mod cost;
+mod error;
 mod hardware;
 mod known_gpus;
 mod needs;
@@ -23,9 +24,10 @@ mod shortage;
 mod split;
 
 pub use cost::Predicted;
+pub use error::PlanError;
 pub use hardware::{CpuRates, Gpu, GpuRates, Hardware};
 pub use options::{GpuSelection, PlanOptions, RamBudget};
-pub use output::{GpuPlan, Plan, PlanError, StagePlan};
+pub use output::{GpuPlan, Plan, StagePlan};
 pub use planner::{Backends, plan};
 
 const GIB: f64 = (1u64 << 30) as f64;

@@ -11,7 +11,7 @@ use varve_device::{Backend, DeviceError, Footprint, PrefillScratch, Program, Sta
 pub trait MemoryNeeds {
     /// All that it allocates in VRAM besides the cache's arena.
     fn fixed(&self) -> u64;
-    /// What its longest prompt chunk borrows from the arena.
+    /// What its longest prefill chunk borrows from the arena.
     fn prefill_scratch(&self) -> PrefillScratch;
     /// RAM for streamed KV and for a vision encoder.
     fn fixed_ram(&self) -> u64;
@@ -34,7 +34,7 @@ pub trait MemoryNeeds {
     }
 }
 
-/// The least number below `end` for which `holds` does, or else `end`. It must hold for all greater ones too.
+/// A binary search for the first number below `end` at which `holds` becomes true. Returns `end` if there is none.
 pub fn first_where(end: usize, holds: impl Fn(usize) -> bool) -> usize {
     let mut open = 0..end;
     while !open.is_empty() {
@@ -66,7 +66,7 @@ impl MemoryNeeds for Footprint {
     }
 }
 
-/// A little above the exact needs, with all experts of the mean size.
+/// An upper estimate of the needs, which takes all experts to have the mean size.
 pub struct Estimate {
     fixed: u64,
     prefill_scratch: PrefillScratch,
@@ -113,7 +113,7 @@ pub struct Estimator {
     /// The whole model as one stage.
     spec: StageSpec,
     resident_cells: Option<usize>,
-    /// The totals of the layers before each layer, and then of all.
+    /// Prefix sums: entry `i` has the totals of the first `i` layers.
     before: Vec<Totals>,
     /// The most that any stage needs besides its layers.
     overhead: u64,
@@ -123,7 +123,7 @@ pub struct Estimator {
 }
 
 impl Estimator {
-    /// `spec` gives the room for sequences; its layers and prefill rows do not matter.
+    /// `spec` gives the limits on sequences; its layers and prefill rows do not matter.
     pub fn new(
         backend: &Arc<dyn Backend>,
         program: &Arc<Program>,

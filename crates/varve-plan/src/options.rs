@@ -96,7 +96,7 @@ pub struct PlanOptions {
     pub layer_split: Vec<usize>,
     /// Sequences that run at once; 1 by default, or the planner's choice if `concurrent`.
     pub batch: Option<usize>,
-    /// Groups of sequences that generate in different steps, and so on different GPUs at once.
+    /// Groups of sequences that decode in different steps, and so on different GPUs at once.
     pub batch_groups: Option<usize>,
     /// Whether requests are expected to overlap, as in a server.
     pub concurrent: bool,

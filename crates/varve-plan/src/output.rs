@@ -1,7 +1,7 @@
 //! The planner's answer.
 
 use serde::Serialize;
-use varve_device::{DeviceError, PAGE_TOKENS, StageSpec};
+use varve_device::{PAGE_TOKENS, StageSpec};
 
 use crate::Predicted;
 
@@ -14,7 +14,7 @@ pub struct Plan {
     pub threads: usize,
     /// What the user should know, such as a limit that does not bind.
     pub notes: Vec<String>,
-    /// The most steps with decode rows that are in the stages at once.
+    /// The most steps with decode rows that are in flight at once.
     pub batch_groups: usize,
     /// Weights that stages on the CPU read through the page cache.
     pub cpu_weight_bytes: u64,
@@ -56,7 +56,7 @@ impl Plan {
 /// One stage.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct StagePlan {
-    /// Its layers and room.
+    /// Its layers, and its limits on sequences and rows.
     pub spec: StageSpec,
     /// `None` for the CPU.
     #[serde(rename = "card")]
@@ -76,7 +76,7 @@ pub struct GpuPlan {
     pub experts: usize,
     /// The predicted share of one client's uses that the cache serves.
     pub hit_rate: f64,
-    /// VRAM for the cache, whose end prompts borrow.
+    /// VRAM for the expert cache. Prefill borrows its scratch from the end of this arena.
     pub arena_bytes: u64,
     /// All that the stage takes on the GPU, with what the driver needs for its code and for pinned RAM.
     pub vram_bytes: u64,
@@ -90,10 +90,10 @@ pub struct GpuPlan {
     pub slot_bytes: u64,
     /// Experts held in RAM for this stage.
     pub ram_bytes: u64,
-    /// The first experts in the cache, of which RAM has no copy.
+    /// This many of the first experts in the cache have no copy in RAM.
     #[serde(rename = "card_only_experts")]
     pub gpu_only_experts: usize,
-    /// The first slots, whose experts are never evicted.
+    /// This many of the first slots never evict their expert.
     pub fixed_slots: usize,
     /// Experts that are read from the file when they are needed.
     pub file_bytes: u64,
@@ -108,35 +108,4 @@ pub struct GpuPlan {
     pub pcie_frac: Option<f32>,
     /// The most experts that are fetched ahead of each layer, on a guess of its routing.
     pub prefetch: usize,
-}
-
-/// Why there is no plan.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum PlanError {
-    /// An option cannot be honoured.
-    #[error("{option}: {reason}")]
-    Refused {
-        /// The option as it is spelled on the command line.
-        option: &'static str,
-        /// Why not, and what would work.
-        reason: String,
-    },
-    /// The model does not fit the machine.
-    #[error("{0}")]
-    DoesNotFit(String),
-    /// The GPU's kernels cannot run the model.
-    #[error("{0}")]
-    Unsupported(String),
-}
-
-impl PlanError {
-    pub(crate) fn refused(option: &'static str, reason: impl Into<String>) -> Self {
-        PlanError::Refused { option, reason: reason.into() }
-    }
-}
-
-impl From<DeviceError> for PlanError {
-    fn from(error: DeviceError) -> Self {
-        PlanError::Unsupported(error.to_string())
-    }
 }

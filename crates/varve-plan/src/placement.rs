@@ -1,83 +1,63 @@
-//! Shares a GPU's memory between a stage's fixed needs, its expert cache and its prompts.
+//! Divides a stage's VRAM between its fixed allocations, its expert cache and its prefill scratch.
 
-use crate::PlanOptions;
 use crate::needs::MemoryNeeds;
-use crate::ram::{RamUse, share_ram};
-use crate::routing::{hit_rate, skew};
-use crate::split::VramBudget;
 
-/// Every GPU maps all pinned RAM, with page tables in its own memory: 2.3 MiB for a GiB on an H100.
-const PINNED_PER_TABLE_BYTE: u64 = 400;
+use crate::routing::{hit_rate, skew};
 
 /// Where a stage's experts lie.
 pub struct ExpertPlacement<N> {
     pub needs: N,
     pub page_table_bytes: u64,
     pub slots: usize,
-    /// The cache's first slots, which no prompt borrows.
+    /// The cache's first slots, which prefill never borrows.
     pub permanent_slots: usize,
+    /// The expert cache and the prefill scratch, which overlap unless there is room for both.
     pub arena_bytes: u64,
-    /// VRAM that is missing for a prompt, plus that which is missing for the slots that were asked for.
+    /// How much VRAM is lacking for the prefill scratch and for the slots that the user asked for; 0 if it fits.
     pub short_bytes: u64,
-    /// The rest is [`share_ram`]'s to fill in.
+    /// Experts in RAM. This and the next two fields are 0 until `ram.rs` has shared out the RAM.
     pub ram_bytes: u64,
+    /// The number of cached experts of which RAM has no copy.
     pub gpu_only: usize,
+    /// Experts that are only in the file.
     pub file_bytes: u64,
-}
-
-/// Fills the stages' grants, and then the RAM.
-pub fn place_experts<N: MemoryNeeds>(
-    mut needs: Vec<N>,
-    budgets: &[VramBudget],
-    ram_bytes: u64,
-    options: &PlanOptions,
-) -> (Vec<ExpertPlacement<N>>, RamUse) {
-    let mut tables = 0;
-    // What is pinned takes VRAM, and less VRAM may pin more. This settles in a round or two.
-    loop {
-        let placement = |(needs, budget): (N, &VramBudget)| {
-            ExpertPlacement::new(needs, budget.bytes, tables / budget.sharers, options.expert_cache)
-        };
-        let mut placements: Vec<_> = needs.into_iter().zip(budgets).map(placement).collect();
-        let ram = share_ram(&mut placements, ram_bytes, options);
-        if ram.pinned_bytes() / PINNED_PER_TABLE_BYTE <= tables {
-            return (placements, ram);
-        }
-        tables = (ram.pinned_bytes() / PINNED_PER_TABLE_BYTE).next_multiple_of(1 << 20);
-        needs = placements.into_iter().map(|placement| placement.needs).collect();
-    }
 }
 
 impl<N: MemoryNeeds> ExpertPlacement<N> {
     /// Fills `vram_bytes` with as many slots as fit, or with the `wanted` number.
-    fn new(needs: N, vram_bytes: u64, page_table_bytes: u64, wanted: Option<usize>) -> Self {
-        let (experts, prefill_scratch, fixed) =
-            (needs.experts(), needs.prefill_scratch().with_streaming(), needs.fixed() + page_table_bytes);
-        let (room, most) = (vram_bytes.saturating_sub(fixed), wanted.unwrap_or(experts).min(experts));
-        let all_resident = needs.cache_bytes(experts) + needs.prefill_scratch().without_streaming();
+    pub fn new(needs: N, vram_bytes: u64, page_table_bytes: u64, wanted: Option<usize>) -> Self {
+        let experts = needs.experts();
+        let fixed_bytes = needs.fixed() + page_table_bytes;
+        let free_bytes = vram_bytes.saturating_sub(fixed_bytes);
+        let max_slots = wanted.unwrap_or(experts).min(experts);
 
-        let (slots, permanent_slots, arena_bytes, short_bytes) = if most == experts && all_resident <= room {
-            (experts, experts, all_resident, 0)
-        } else {
-            let slots = if wanted.is_some() { most } else { needs.slots_in(room) };
-            let cache = needs.cache_bytes(slots);
-            let arena_bytes = room.clamp(prefill_scratch.max(cache), cache + prefill_scratch);
-            let short_bytes =
-                (fixed + prefill_scratch).saturating_sub(vram_bytes) + cache.saturating_sub(room);
-            (slots, slots.min(needs.slots_in(arena_bytes - prefill_scratch)), arena_bytes, short_bytes)
-        };
-        let (ram_bytes, gpu_only, file_bytes) = (0, 0, 0);
-        ExpertPlacement {
+        // With every expert in VRAM, prefill streams none and needs less scratch.
+        let all_cached_bytes = needs.cache_bytes(experts) + needs.prefill_scratch().without_streaming();
+        let mut placement = ExpertPlacement {
             needs,
             page_table_bytes,
-            slots,
-            permanent_slots,
-            arena_bytes,
-            short_bytes,
-            ram_bytes,
-            gpu_only,
-            file_bytes,
+            slots: experts,
+            permanent_slots: experts,
+            arena_bytes: all_cached_bytes,
+            short_bytes: 0,
+            ram_bytes: 0,
+            gpu_only: 0,
+            file_bytes: 0,
+        };
+        if max_slots == experts && all_cached_bytes <= free_bytes {
+            return placement;
         }
+
+        let needs = &placement.needs;
+        let scratch_bytes = needs.prefill_scratch().with_streaming();
+        placement.slots = if wanted.is_some() { max_slots } else { needs.slots_in(free_bytes) };
+        let cache_bytes = needs.cache_bytes(placement.slots);
+        placement.arena_bytes = free_bytes.clamp(scratch_bytes.max(cache_bytes), cache_bytes + scratch_bytes);
+        placement.permanent_slots =
+            placement.slots.min(needs.slots_in(placement.arena_bytes - scratch_bytes));
+        placement.short_bytes =
+            (fixed_bytes + scratch_bytes).saturating_sub(vram_bytes) + cache_bytes.saturating_sub(free_bytes);
+        placement
     }
 
     /// All VRAM besides the arena.
@@ -85,8 +65,8 @@ impl<N: MemoryNeeds> ExpertPlacement<N> {
         self.needs.fixed() + self.page_table_bytes
     }
 
-    /// Slots that keep their experts, because RAM has no copy and an eviction would drop them to the file. When much
-    /// is in the file anyway, a cache that follows the routing reads less of it.
+    /// The number of slots that never evict, because RAM has no copy of their experts. It is 0 when so much is left to
+    /// the file anyway that a fully adaptive cache would read less from it.
     pub fn fixed_slots(&self) -> usize {
         let cached = self.slots as f64 / self.needs.experts().max(1) as f64;
         let outside_ram = self.needs.bytes_of(self.gpu_only) + self.file_bytes;

@@ -6,8 +6,8 @@ use varve_device::{Backend, Footprint, MAX_DECODE_ROWS, Program, StageShape};
 
 use crate::cost::{CpuCost, CpuStageCost, PipelineCost, Workload};
 use crate::needs::MemoryNeeds;
-use crate::placement::{ExpertPlacement, place_experts};
-use crate::ram::{conversation_bytes, usable_ram};
+use crate::placement::ExpertPlacement;
+use crate::ram::{conversation_bytes, place_experts, usable_ram};
 use crate::search::{CacheForecast, Layout, Search, choose};
 use crate::sequences::sequence_limits;
 use crate::split::{allowed_gpus, borders};
@@ -16,7 +16,7 @@ use crate::{Gpu, GpuPlan, Hardware, Plan, PlanError, PlanOptions, StagePlan, rea
 const MAX_PREFILL_ROWS: usize = 32768;
 const MAX_THREADS: usize = 1024;
 const CPU_PREFILL_ROWS: usize = 512;
-/// Other clients wait for a whole step.
+/// A server takes smaller chunks on the CPU, because its other clients wait for the whole step.
 const SHARED_CPU_PREFILL_ROWS: usize = 192;
 
 /// The back ends that state what a stage needs. The planner never has them probe or open a device.

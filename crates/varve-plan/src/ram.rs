@@ -1,11 +1,14 @@
-//! Shares the one RAM budget among the stages.
+//! Shares the one RAM budget among the stages, which completes the placement of their experts.
 
 use crate::needs::{MemoryNeeds, first_where};
 use crate::placement::ExpertPlacement;
+use crate::split::VramBudget;
 use crate::{GIB, PlanOptions, RamBudget};
 
 /// Left to the system, the page cache and the engine's own buffers.
 const HEADROOM_BYTES: u64 = 4 << 30;
+/// Every GPU maps all pinned RAM, with page tables in its own memory: 2.3 MiB for a GiB on an H100.
+const PINNED_PER_TABLE_BYTE: u64 = 400;
 
 /// What all stages together take of RAM.
 #[derive(Clone, Copy)]
@@ -28,52 +31,92 @@ impl RamUse {
 
 /// The prefix cache, if its size is given. An automatic one takes part of what the plan leaves.
 pub fn conversation_bytes(options: &PlanOptions) -> u64 {
-    // More than any PC has, and still safe to add to.
+    // The cap is more than any PC has, and keeps sums from overflowing.
     options.conversation_cache_mib.map_or(0, |mib| mib.min(1 << 40) << 20)
 }
 
-/// What may be filled of `free` bytes without being asked to.
+/// How much of `free` bytes the planner takes by default.
 pub fn usable_ram(free: u64) -> u64 {
     free - HEADROOM_BYTES.min(free / 2)
 }
 
+/// Fills each stage's VRAM budget with experts, and then the RAM.
+pub fn place_experts<N: MemoryNeeds>(
+    mut needs: Vec<N>,
+    budgets: &[VramBudget],
+    ram_bytes: u64,
+    options: &PlanOptions,
+) -> (Vec<ExpertPlacement<N>>, RamUse) {
+    let mut page_table_bytes = 0;
+    // Pinned RAM takes VRAM for page tables, and with less VRAM more may be pinned. This settles in a round or two.
+    loop {
+        let mut placements = Vec::new();
+        for (needs, budget) in needs.into_iter().zip(budgets) {
+            placements.push(ExpertPlacement::new(
+                needs,
+                budget.bytes,
+                page_table_bytes / budget.sharers,
+                options.expert_cache,
+            ));
+        }
+        let ram = share_ram(&mut placements, ram_bytes, options);
+        let needed_bytes = ram.pinned_bytes() / PINNED_PER_TABLE_BYTE;
+        if needed_bytes <= page_table_bytes {
+            return (placements, ram);
+        }
+        page_table_bytes = needed_bytes.next_multiple_of(1 << 20);
+        needs = placements.into_iter().map(|placement| placement.needs).collect();
+    }
+}
+
+/// The RAM for a copy of all of a stage's experts. A stage that holds them all in VRAM needs none.
+fn all_bytes<N: MemoryNeeds>(placement: &ExpertPlacement<N>) -> u64 {
+    if placement.holds_all() { 0 } else { placement.needs.all_bytes() }
+}
+
+/// The RAM for just those experts that have no permanent slot in VRAM.
+fn uncached_bytes<N: MemoryNeeds>(placement: &ExpertPlacement<N>) -> u64 {
+    all_bytes(placement).saturating_sub(placement.needs.bytes_of(placement.permanent_slots))
+}
+
+/// `amount * part / whole`, without overflow.
+fn proportion(amount: u64, part: u64, whole: u64) -> u64 {
+    (u128::from(amount) * u128::from(part) / u128::from(whole.max(1))) as u64
+}
+
 /// Decides what RAM and the file hold of each stage's experts. The use exceeds `ram_bytes` if the options demand it.
-pub fn share_ram<N: MemoryNeeds>(
+fn share_ram<N: MemoryNeeds>(
     placements: &mut [ExpertPlacement<N>],
     ram_bytes: u64,
     options: &PlanOptions,
 ) -> RamUse {
-    let all =
-        |placement: &ExpertPlacement<N>| if placement.holds_all() { 0 } else { placement.needs.all_bytes() };
-    let uncached = |placement: &ExpertPlacement<N>| {
-        all(placement).saturating_sub(placement.needs.bytes_of(placement.permanent_slots))
-    };
-    let (most, least) =
-        (placements.iter().map(all).sum::<u64>(), placements.iter().map(uncached).sum::<u64>());
+    let total_all: u64 = placements.iter().map(all_bytes).sum();
+    let total_uncached: u64 = placements.iter().map(uncached_bytes).sum();
     let fixed_bytes: u64 = placements.iter().map(|placement| placement.needs.fixed_ram()).sum();
     let conversation_bytes = conversation_bytes(options);
-    let bytes = most.min(match options.ram_budget {
+    let budget = match options.ram_budget {
         RamBudget::Auto => usable_ram(ram_bytes).saturating_sub(fixed_bytes + conversation_bytes),
-        RamBudget::Uncached => least,
+        RamBudget::Uncached => total_uncached,
         RamBudget::Gib(gib) => (gib * GIB) as u64,
-    });
-
-    let part = |amount: u64, own: u64, whole: u64| {
-        (u128::from(amount) * u128::from(own) / u128::from(whole.max(1))) as u64
     };
+    let expert_bytes = budget.min(total_all);
+
     for placement in placements {
-        let (all, uncached) = (all(placement), uncached(placement));
-        if bytes < least || placement.holds_all() {
-            let share = part(bytes, uncached, least);
-            (placement.ram_bytes, placement.file_bytes, placement.gpu_only) =
-                (share, uncached - share, placement.permanent_slots);
+        let all = all_bytes(placement);
+        let uncached = uncached_bytes(placement);
+        if expert_bytes < total_uncached || placement.holds_all() {
+            placement.ram_bytes = proportion(expert_bytes, uncached, total_uncached);
+            placement.file_bytes = uncached - placement.ram_bytes;
+            placement.gpu_only = placement.permanent_slots;
             continue;
         }
-        // Beyond the least, RAM takes copies of cached experts, whose slots can then follow the routing.
-        let share = uncached + part(bytes - least, all - uncached, most - least);
-        let rest = |count: usize| all - placement.needs.bytes_of(count);
-        let gpu_only = first_where(placement.permanent_slots, |count| rest(count) <= share);
-        (placement.ram_bytes, placement.gpu_only) = (rest(gpu_only), gpu_only);
+        // What is left after the uncached experts takes copies of cached ones, so that their slots may evict.
+        let share =
+            uncached + proportion(expert_bytes - total_uncached, all - uncached, total_all - total_uncached);
+        let bytes_without = |gpu_only: usize| all - placement.needs.bytes_of(gpu_only);
+        let gpu_only = first_where(placement.permanent_slots, |count| bytes_without(count) <= share);
+        placement.ram_bytes = bytes_without(gpu_only);
+        placement.gpu_only = gpu_only;
     }
-    RamUse { fixed_bytes, conversation_bytes, expert_bytes: bytes }
+    RamUse { fixed_bytes, conversation_bytes, expert_bytes }
 }

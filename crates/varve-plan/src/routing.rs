@@ -1,15 +1,15 @@
-//! Which experts rows use.
+//! A statistical model of the routing: hit rates, and how many distinct experts some rows use.
 //!
 //! The odds that a use falls on the hottest share of the experts are a constant times the odds of that share. That
-//! one constant, the skew, fits the stand-in's hit rates from a ninth of the experts to four fifths within 0.02.
+//! one constant, the skew, fits the hit rates of a random-weight model from a ninth of the experts to four fifths within 0.02.
 
-/// Of a ranking that is made once.
+/// The skew that a cache with fixed contents sees.
 pub const FIXED_SKEW: f64 = 4.5;
-/// Of a cache that follows one conversation.
+/// The skew that a cache sees which adapts to one conversation.
 const FOLLOWING_SKEW: f64 = 8.0;
 /// The share of a layer's experts that its router names from the layer before, as others report for Flash-Next.
 const GUESS_RECALL: f64 = 0.62;
-/// Slices of the ranking in a sum over it.
+/// Sums over the ranking are approximated with this many slices.
 const SLICES: usize = 6;
 
 /// The share of uses that fall on the hottest `share` of the experts.
@@ -23,8 +23,8 @@ pub fn skew(movable: f64, clients: f64) -> f64 {
     FIXED_SKEW + (FOLLOWING_SKEW - FIXED_SKEW) * movable / clients
 }
 
-/// The share of all experts that lie past the hottest `hottest` and that any of `rows` rows uses, if each row uses
-/// `used` of them.
+/// The share of all experts that at least one of `rows` rows uses, not counting the hottest share `hottest`. Each
+/// row uses the share `used` of the experts.
 pub fn distinct_experts_share(hottest: f64, skew: f64, rows: f64, used: f64) -> f64 {
     let width = (1.0 - hottest) / SLICES as f64;
     let of_slice = |slice: usize| {

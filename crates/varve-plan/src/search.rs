@@ -10,20 +10,20 @@ use varve_device::{Backend, PAGE_TOKENS, Program, StageSpec};
 
 use crate::cost::{CpuCost, GpuStageCost, PipelineCost, Predicted, Workload, attended_cells};
 use crate::needs::{Estimate, Estimator};
-use crate::placement::place_experts;
-use crate::ram::usable_ram;
+use crate::ram::{place_experts, usable_ram};
 use crate::sequences::{SequenceLimits, sequence_limits};
 use crate::split::{VramBudget, borders, budgets, gpu_sets, is_free_to_choose, orders};
 use crate::{Gpu, Hardware, PlanError, PlanOptions};
 
-/// Of streamed KV, per layer: 16 times what a token attends to.
+/// The tokens of streamed KV that each layer keeps in VRAM. It is 16 times what a token attends to.
 const RESIDENT_CELLS: usize = 32768;
-/// Prompt chunks to try, the usual one first, and those that are a last resort.
+/// The sizes of a prefill chunk to try, the usual one first.
 const CHUNKS: [usize; 6] = [8192, 16384, 4096, 2048, 1024, 512];
+/// These are tried only if no larger one fits.
 const TINY_CHUNKS: [usize; 2] = [128, 32];
-/// Layers that one move of a cut may pass.
+/// By how many layers one step of the search moves a cut between two stages.
 const MOVES: [isize; 6] = [-4, 4, -2, 2, -1, 1];
-/// Another chunk than the usual one, or streamed KV, has to gain this much of a turn.
+/// An unusual chunk size, or streamed KV, is chosen only if it saves this share of `Predicted::turn_seconds`.
 const MIN_GAIN: f64 = 0.01;
 /// The cost model cannot tell turns apart that differ by less.
 const NOISE: f64 = 0.05;
@@ -67,7 +67,7 @@ impl Layout<'_> {
 #[derive(Clone)]
 pub struct RatedLayout<'a> {
     pub layout: Layout<'a>,
-    /// VRAM and RAM that are missing.
+    /// How much VRAM and RAM is lacking; 0 if the layout fits.
     pub short_bytes: u64,
     pub slots: usize,
     pub predicted: Predicted,
@@ -87,7 +87,7 @@ fn best<'a>(candidates: impl IntoIterator<Item = RatedLayout<'a>>, gain: f64) ->
     candidates.into_iter().reduce(|best, next| if next.beats(&best, gain) { next } else { best })
 }
 
-/// The fastest, the first on a tie. A split is out if it generates more slowly than one of its GPUs alone.
+/// The fastest, the first on a tie. A split is ruled out if it decodes more slowly than one of its GPUs alone.
 pub fn choose<'a>(candidates: &[RatedLayout<'a>]) -> Option<RatedLayout<'a>> {
     let slows_a_gpu = |split: &RatedLayout| {
         let mut alone =
@@ -100,7 +100,7 @@ pub fn choose<'a>(candidates: &[RatedLayout<'a>]) -> Option<RatedLayout<'a>> {
     best(candidates.iter().filter(|candidate| !slows_a_gpu(candidate)).cloned(), 0.0)
 }
 
-/// By sequences and resident cells.
+/// Keyed by the number of sequences and the resident cells of streamed KV.
 type Estimators = HashMap<(usize, Option<usize>), Rc<Estimator>>;
 
 /// What the cost model expects of a stage's cache, and chooses for it.
@@ -175,7 +175,8 @@ impl<'a> Search<'a> {
         if is_free_to_choose(self.options) {
             return Ok(fastest);
         }
-        // GPUs that were named are put to use: more slots also guard against flatter routing than is assumed.
+        // The user named these GPUs. Among the cuts that are about as fast, take those that cache the most experts, in
+        // case the routing is flatter than the cost model assumes.
         let (estimator, slowest) =
             (self.estimator(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
         let fullest = self.move_cuts(&estimator, fastest.layout.clone(), |new, old| {
@@ -234,7 +235,8 @@ impl<'a> Search<'a> {
     ) -> RatedLayout<'a> {
         let stages = if self.options.layer_split.is_empty() { layout.budgets.len() } else { 1 };
         let (mut found, mut has_moved) = (self.rate(estimator, layout), true);
-        while std::mem::take(&mut has_moved) {
+        while has_moved {
+            has_moved = false;
             for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
                 for layers in MOVES {
                     let mut moved = found.layout.clone();
@@ -285,7 +287,7 @@ impl<'a> Search<'a> {
         Ok(forecast)
     }
 
-    /// The bytes that a layout is short of, and what `ask` learns from its pipeline.
+    /// Builds the cost model of a layout. Returns the bytes that it lacks, and the result of `ask`.
     fn model<T>(
         &self,
         estimator: &Estimator,

@@ -1,4 +1,4 @@
-//! How many sequences run at once, and the room that they get.
+//! How many sequences run at once, and how many KV pages they share.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use crate::{PlanError, PlanOptions};
 
 const DEFAULT_CONTEXT: usize = 32768;
 const MAX_AUTOMATIC_SLOTS: usize = 8;
-/// Slots after the first take at most one part in so many of the VRAM, which the expert cache loses.
+/// The recurrent states of all slots but the first may take 1/32 of the VRAM, which the expert cache loses.
 const SLOTS_SHARE_OF_VRAM: u64 = 32;
 /// A shared pool has at least this many tokens, so that short contexts do not make clients wait.
 const MIN_SHARED_TOKENS: usize = 32768;
@@ -17,7 +17,7 @@ const CPU_WINDOW: usize = 16;
 /// Each further row of a window takes 4 MiB of VRAM in every slot of Qwen3.8-Flash-Next.
 const GPU_WINDOW: usize = 8;
 
-/// What is the same in every stage.
+/// The limits that all stages have in common.
 #[derive(Clone, Copy)]
 pub struct SequenceLimits {
     pub sequences: usize,
@@ -32,7 +32,7 @@ impl SequenceLimits {
         StageSpec { layers, sequences, max_context, pages, prefill_rows, window }
     }
 
-    /// No chunk can have more.
+    /// All contexts together hold no more tokens, so a larger chunk would be useless.
     pub fn max_prefill_rows(self) -> usize {
         self.sequences * self.max_context
     }
@@ -46,20 +46,22 @@ pub fn sequence_limits(
     let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
     let sequences =
         options.batch.unwrap_or(if options.concurrent { automatic_slots(program, budgets) } else { 1 });
-    let (one, all) = (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
+    let (pages_each, pages_for_all) =
+        (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
     let pages = match options.kv_tokens {
         Some(tokens) if !(max_context..=u32::MAX as usize).contains(&tokens) => {
             let reason = format!("expected at least the context of {max_context} tokens, got {tokens}");
             return Err(PlanError::refused("--kv-tokens", reason));
         }
         Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
-        None if options.concurrent => all.min(one.max(MIN_SHARED_TOKENS / PAGE_TOKENS)),
-        None => all,
+        None if options.concurrent => pages_for_all.min(pages_each.max(MIN_SHARED_TOKENS / PAGE_TOKENS)),
+        None => pages_for_all,
     };
     let window = options.window.unwrap_or(if budgets.is_empty() { CPU_WINDOW } else { GPU_WINDOW });
     Ok(SequenceLimits { sequences, max_context, pages, window })
 }
 
+/// The number of sequence slots for a server.
 fn automatic_slots(program: &Program, budgets: &[VramBudget]) -> usize {
     let nets = program.layers.iter().filter_map(|layer| layer.delta_net());
     let state_bytes: usize = nets.map(|net| 4 * net.value_heads * net.head_size * net.head_size).sum();

@@ -13,7 +13,7 @@ const MAX_COMBINED: usize = 6;
 pub struct VramBudget<'a> {
     pub gpu: &'a Gpu,
     pub bytes: u64,
-    /// Stages on that GPU.
+    /// The number of stages on that GPU.
     pub sharers: u64,
 }
 
@@ -65,7 +65,7 @@ pub fn gpu_sets<'a>(allowed_gpus: &[&'a Gpu], options: &PlanOptions, layers: usi
     sets.sort_by_key(Vec::len);
     let cuts = options.layer_split.len();
     sets.retain(|set| set.len() <= layers && (cuts == 0 || set.len() == cuts + 1));
-    // The cuts are then refused with the reason.
+    // If no set suits the given cuts, `borders` refuses them with the reason.
     if sets.is_empty() { vec![allowed_gpus.to_vec()] } else { sets }
 }
 
@@ -80,7 +80,7 @@ pub fn orders<'a>(set: &[&'a Gpu], options: &PlanOptions) -> Vec<Vec<&'a Gpu>> {
     vec![fastest_last, fastest_first]
 }
 
-/// One grant per stage. Stages that share a GPU share its limit equally.
+/// One budget per stage. Stages that share a GPU share its limit equally.
 pub fn budgets<'a>(gpus: &[&'a Gpu], options: &PlanOptions) -> Vec<VramBudget<'a>> {
     let budget = |(stage, &gpu): (usize, &&'a Gpu)| {
         let sharers = gpus.iter().filter(|other| other.index == gpu.index).count() as u64;

@@ -14,13 +14,13 @@ const FORGETTING_RATE: f32 = 0.004;
 const PROBE_SHARE: f32 = 0.005;
 /// Drafts must pay even if they cost this much more than estimated.
 const MARGIN: f32 = 1.05;
-/// Rows 2, 3 to 4, 5 to 8, and so on up to the most in a step.
+/// Rows are priced in spans: row 2, rows 3 to 4, rows 5 to 8, and so on.
 const SPANS: usize = MAX_DECODE_ROWS.ilog2() as usize;
 
 /// A step takes `base` seconds, and a share of that for each further row. It is fitted to whole steps, so the
 /// experts that further rows miss are in it. Each span of rows has its own share, since later rows find more of
 /// their experts already read.
-pub struct Controller {
+pub struct DraftController {
     base: Option<f32>,
     row_shares: [f32; SPANS],
     /// Steps that have ended in each span.
@@ -35,17 +35,17 @@ fn rows_by_span(rows: usize) -> [f32; SPANS] {
     std::array::from_fn(|span| rows.saturating_sub(1 << span).min(length(span)) as f32)
 }
 
-impl Controller {
+impl DraftController {
     pub fn new() -> Self {
-        Controller { base: None, row_shares: [PRIOR_ROW_SHARE; SPANS], steps: [0; SPANS], pass: 0.0 }
+        DraftController { base: None, row_shares: [PRIOR_ROW_SHARE; SPANS], steps: [0; SPANS], pass: 0.0 }
     }
 
-    /// In one-row steps.
+    /// The estimated time of a step with `rows` rows, as a multiple of a one-row step.
     fn cost(&self, rows: usize) -> f32 {
         1.0 + rows_by_span(rows).iter().zip(self.row_shares).map(|(rows, share)| rows * share).sum::<f32>()
     }
 
-    /// Learns from a step that had only decode rows, of so many sequences.
+    /// Learns from a step that had only decode rows: `rows` in all, from `sequences` sequences.
     pub fn observe_step(&mut self, sequences: usize, rows: usize, time: Duration) {
         let cost = self.cost(rows);
         let base = self.base.get_or_insert((time.as_secs_f32() / cost).max(f32::MIN_POSITIVE));
@@ -53,7 +53,7 @@ impl Controller {
         let measured = (time.as_secs_f32() / *base).min(2.0 * cost);
         if rows > 1 && measured >= 1.0 {
             self.correct_shares(rows, measured - cost);
-            // A batch that has given up its drafts tests no later span.
+            // A batch without drafts never measures larger steps, so their prices must fade by themselves.
             if rows == sequences {
                 self.forget_from(rows.next_power_of_two().ilog2() as usize);
             }
@@ -63,6 +63,7 @@ impl Controller {
         }
     }
 
+    /// Moves the prices of `span` and the later ones a little towards the prior, if they are above it.
     fn forget_from(&mut self, span: usize) {
         for share in self.row_shares.iter_mut().skip(span) {
             *share += FORGETTING_RATE * (PRIOR_ROW_SHARE - *share).min(0.0);
@@ -97,33 +98,44 @@ impl Controller {
         self.base.map_or(0, |base| (self.pass / base / PROBE_SHARE) as usize)
     }
 
-    /// How many of its drafts each sequence of a step brings, at most `room` in all. `chances` has for each draft
+    /// How many of its drafts each sequence of a step brings, at most `free_rows` in all. `chances` has for each draft
     /// the chance that it is right if those before it are.
-    pub fn widths(&self, chances: &[Vec<f32>], room: usize) -> Vec<usize> {
-        self.choose(chances, room, 0.0)
+    pub fn widths(&self, chances: &[Vec<f32>], free_rows: usize) -> Vec<usize> {
+        self.choose(chances, free_rows, 0.0)
     }
 
     /// The same for drafts that the draft head has yet to make, one pass for all sequences at each depth.
-    pub fn depths(&self, chances: &[Vec<f32>], room: usize) -> Vec<usize> {
-        self.choose(chances, room, self.base.map_or(0.0, |base| self.pass / base))
+    pub fn depths(&self, chances: &[Vec<f32>], free_rows: usize) -> Vec<usize> {
+        self.choose(chances, free_rows, self.base.map_or(0.0, |base| self.pass / base))
     }
 
-    /// Adds the likeliest draft again and again, and keeps the widths with the most expected tokens per second. A
-    /// larger batch gives more of those by itself, so fewer drafts pass.
-    fn choose(&self, chances: &[Vec<f32>], room: usize, pass_cost: f32) -> Vec<usize> {
-        let (mut widths, mut reached) = (vec![0; chances.len()], vec![1.0; chances.len()]);
-        let (mut tokens, mut depth, plain) = (chances.len() as f32, 0, self.cost(chances.len()));
-        let (mut best, mut best_rate) = (widths.clone(), tokens / plain);
-        for drafts in 1..=room {
-            let offers =
-                (0..chances.len()).filter_map(|at| Some((at, reached[at] * chances[at].get(widths[at])?)));
-            let Some((at, gain)) = offers.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
-            (widths[at], reached[at], tokens) = (widths[at] + 1, gain, tokens + gain);
-            depth = widths[at].max(depth);
-            let price = self.cost(chances.len() + drafts) - plain + depth as f32 * pass_cost;
-            let rate = tokens / (plain + MARGIN * price);
+    /// Greedily adds the draft that is likeliest to be accepted, and returns the widths that gave the most expected
+    /// tokens per second on the way. A larger batch has a higher rate without drafts, so fewer of them pay.
+    fn choose(&self, chances: &[Vec<f32>], free_rows: usize, pass_cost: f32) -> Vec<usize> {
+        let sequences = chances.len();
+        let plain_cost = self.cost(sequences);
+        let mut widths = vec![0; sequences];
+        // For each sequence, the chance that all its drafts so far are accepted.
+        let mut all_accepted = vec![1.0; sequences];
+        let mut expected_tokens = sequences as f32;
+        let mut depth = 0;
+        let mut best = widths.clone();
+        let mut best_rate = expected_tokens / plain_cost;
+        for drafts in 1..=free_rows {
+            let gains = (0..sequences).filter_map(|sequence| {
+                let chance = chances[sequence].get(widths[sequence])?;
+                Some((sequence, all_accepted[sequence] * chance))
+            });
+            let Some((sequence, gain)) = gains.max_by(|(_, a), (_, b)| a.total_cmp(b)) else { break };
+            widths[sequence] += 1;
+            all_accepted[sequence] = gain;
+            expected_tokens += gain;
+            depth = widths[sequence].max(depth);
+            let extra_cost = self.cost(sequences + drafts) - plain_cost + depth as f32 * pass_cost;
+            let rate = expected_tokens / (plain_cost + MARGIN * extra_cost);
             if rate > best_rate {
-                (best, best_rate) = (widths.clone(), rate);
+                best = widths.clone();
+                best_rate = rate;
             }
         }
         best
@@ -134,8 +146,8 @@ impl Controller {
 mod tests {
     use super::*;
 
-    fn trained(row_micros: u64) -> Controller {
-        let mut controller = Controller::new();
+    fn trained(row_micros: u64) -> DraftController {
+        let mut controller = DraftController::new();
         for rows in [1, 2, 4, 8, 16, 32].repeat(300) {
             controller.observe_step(1, rows as usize, Duration::from_micros(1000 + (rows - 1) * row_micros));
         }
@@ -153,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_dear_second_row_does_not_hide_cheap_later_ones() {
-        let (mut controller, likely) = (Controller::new(), [vec![0.95; 15]]);
+        let (mut controller, likely) = (DraftController::new(), [vec![0.95; 15]]);
         let millis = |rows: usize| [19, 32, 42, 54, 60][rows.next_power_of_two().ilog2() as usize];
         for rows in [1, 2].repeat(50) {
             controller.observe_step(1, rows, Duration::from_millis(millis(rows)));

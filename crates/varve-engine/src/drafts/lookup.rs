@@ -2,37 +2,39 @@
 
 use std::collections::HashMap;
 
+use super::draft::Draft;
+
 /// Tokens that must match for a guess.
 const KEY_TOKENS: usize = 3;
 /// Earlier occurrences that are compared, newest first.
 const SEARCH_DEPTH: usize = 16;
 /// A longer match counts as this long.
-const LONGEST_MATCH: usize = 32;
+const MAX_MATCH_TOKENS: usize = 32;
 /// For matches of 3, 4-7, 8-15, 16-31 and 32 tokens: how often the next token is taken to match too, at first.
 const PRIOR_RATES: [f32; 5] = [0.3, 0.45, 0.7, 0.85, 0.93];
-/// The weight of one token in a rate.
+/// The weight of one token in a rate's moving average.
 const LEARNING_RATE: f32 = 0.06;
 
-/// An earlier place whose past ends as the sequence does.
+/// An earlier occurrence of the sequence's last `length` tokens.
 #[derive(Clone, Copy)]
 struct Match {
-    /// Where the guess starts.
+    /// The position after that occurrence, where the drafts start.
     next: usize,
     length: usize,
 }
 
 pub struct Lookup {
-    /// For each run of tokens, the place after its newest occurrence.
+    /// For each n-gram, the position after its newest occurrence.
     newest: HashMap<[u32; KEY_TOKENS], u32>,
-    /// For each place, the one before it that follows the same run, or 0.
+    /// For each position, the previous one that follows the same n-gram, or 0.
     earlier: Vec<u32>,
     best: Option<Match>,
-    /// Learnt from every token, drafted or not, so that finding out costs no row.
+    /// Acceptance rates by the length of the match. Every token updates them, drafted or not, which costs no row.
     rates: [f32; PRIOR_RATES.len()],
 }
 
 fn bucket(length: usize) -> usize {
-    length.min(LONGEST_MATCH).ilog2() as usize - 1
+    length.min(MAX_MATCH_TOKENS).ilog2() as usize - 1
 }
 
 impl Lookup {
@@ -54,7 +56,7 @@ impl Lookup {
         let before = |&place: &usize| Some(self.earlier[place] as usize).filter(|&earlier| earlier > 0);
         let occurrences = std::iter::successors(before(&end), before).take(SEARCH_DEPTH);
         let measure = |next: usize| {
-            let pairs = tokens[..next].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
+            let pairs = tokens[..next].iter().rev().zip(tokens.iter().rev()).take(MAX_MATCH_TOKENS);
             Match { next, length: pairs.take_while(|(earlier, last)| earlier == last).count() }
         };
         // The passage that is being repeated stays the source unless another is better.
@@ -63,12 +65,15 @@ impl Lookup {
         self.best = best.filter(|best| best.length >= KEY_TOKENS);
     }
 
-    /// Up to `count` guesses, each with the chance that it is right if those before it are.
-    pub fn guesses(&self, tokens: &[u32], count: usize) -> Vec<(u32, f32)> {
+    /// Up to `count` drafts: the tokens that followed the best match.
+    pub fn propose(&self, tokens: &[u32], count: usize) -> Vec<Draft> {
         let Some(Match { next, length }) = self.best else { return Vec::new() };
-        // A source that reaches the end is a period, which goes on.
+        // If the matched text runs up to the end of the sequence, the text is periodic, so it is repeated.
         let source = tokens[next..].iter().cycle().take(count);
-        (length..).zip(source).map(|(length, &token)| (token, self.rates[bucket(length)])).collect()
+        (length..)
+            .zip(source)
+            .map(|(length, &token)| Draft { token, chance: self.rates[bucket(length)] })
+            .collect()
     }
 }
 
@@ -83,7 +88,7 @@ mod tests {
     }
 
     fn guessed(tokens: &[u32]) -> Vec<u32> {
-        after(tokens).guesses(tokens, 3).into_iter().map(|(token, _)| token).collect()
+        after(tokens).propose(tokens, 3).into_iter().map(|draft| draft.token).collect()
     }
 
     #[test]
@@ -96,6 +101,6 @@ mod tests {
     #[test]
     fn matches_that_never_go_on_lose_their_credit() {
         let tokens: Vec<u32> = (10..60).flat_map(|other| [other, 1, 2, 3]).collect();
-        assert!(after(&tokens).guesses(&tokens, 1)[0].1 < 0.05);
+        assert!(after(&tokens).propose(&tokens, 1)[0].chance < 0.05);
     }
 }

@@ -1,24 +1,26 @@
-//! Guesses at a sequence's next tokens. They decide only how many rows a step has, never which tokens come out.
+//! Speculative decoding: proposes a sequence's next tokens, and chooses how many to verify.
+//!
+//! Drafts decide only how many rows a step has, never which tokens come out.
 
+mod choose;
 mod controller;
-mod file;
-mod head;
+mod draft;
 mod lookup;
 
-pub use controller::Controller;
-pub use file::choose_draft_head;
-pub use head::DraftHead;
+pub use choose::choose_draft_head;
+pub use controller::DraftController;
+pub use draft::Draft;
 use lookup::Lookup;
 
 use crate::Script;
 
 /// How often the draft head is taken to be right, at first.
 const PRIOR_HEAD_RATE: f32 = 0.7;
-/// The weight of one draft in that rate.
+/// The weight of one draft in that rate's moving average.
 const LEARNING_RATE: f32 = 0.08;
 
 /// One sequence's sources of drafts.
-pub struct Guesser {
+pub struct Drafter {
     lookup: Lookup,
     script: Option<Script>,
     /// The draft head's guesses at the next tokens, for as long as it has been right.
@@ -27,24 +29,24 @@ pub struct Guesser {
     /// Tokens of the answer so far.
     sampled: usize,
     /// Tokens since the draft head was last asked.
-    pub unasked: usize,
+    pub tokens_since_pass: usize,
 }
 
-impl Guesser {
+impl Drafter {
     pub fn new(script: Option<Script>) -> Self {
-        Guesser {
+        Drafter {
             lookup: Lookup::new(),
             script,
             chain: Vec::new(),
             head_rate: PRIOR_HEAD_RATE,
             sampled: 0,
-            unasked: 0,
+            tokens_since_pass: 0,
         }
     }
 
     /// Takes note that the sequence has grown by the last of `tokens`.
     pub fn observe(&mut self, tokens: &[u32]) {
-        (self.sampled, self.unasked) = (self.sampled + 1, self.unasked + 1);
+        (self.sampled, self.tokens_since_pass) = (self.sampled + 1, self.tokens_since_pass + 1);
         self.lookup.observe(tokens);
         if !self.chain.is_empty() {
             let is_right = tokens.last() == Some(&self.chain.remove(0));
@@ -62,24 +64,33 @@ impl Guesser {
 
     /// The chances of `count` drafts from the head; none if lookup is likelier anyway.
     pub fn head_chances(&self, tokens: &[u32], count: usize) -> Vec<f32> {
-        let is_beaten = self.lookup.guesses(tokens, 1).first().is_some_and(|guess| guess.1 > self.head_rate);
+        let is_beaten =
+            self.lookup.propose(tokens, 1).first().is_some_and(|guess| guess.chance > self.head_rate);
         vec![self.head_rate; if is_beaten { 0 } else { count }]
     }
 
-    /// Up to `count` guesses from the likelier source, each with its chance of being right if those before it are.
-    pub fn guesses(&self, tokens: &[u32], count: usize) -> Vec<(u32, f32)> {
+    /// Up to `count` drafts from the source that is likelier to be right.
+    pub fn propose(&self, tokens: &[u32], count: usize) -> Vec<Draft> {
         if let Some(Script { window, answer }) = &self.script {
             let scripted = answer.get(self.sampled..).unwrap_or(&self.chain);
-            return scripted.iter().take(count.min(window - 1)).map(|&token| (token, 1.0)).collect();
+            return scripted
+                .iter()
+                .take(count.min(window - 1))
+                .map(|&token| Draft { token, chance: 1.0 })
+                .collect();
         }
-        let looked_up = self.lookup.guesses(tokens, count);
-        let mut chain: Vec<_> = self.chain.iter().take(count).map(|&token| (token, self.head_rate)).collect();
-        // Lookup goes on where the head, having agreed with it, stops.
-        if chain.iter().zip(&looked_up).all(|(own, other)| own.0 == other.0) {
-            chain.iter_mut().zip(&looked_up).for_each(|(own, other)| own.1 = own.1.max(other.1));
-            chain.extend(looked_up.iter().skip(chain.len()));
-            return chain;
+        let from_lookup = self.lookup.propose(tokens, count);
+        let mut from_head: Vec<_> =
+            self.chain.iter().take(count).map(|&token| Draft { token, chance: self.head_rate }).collect();
+        let agree = from_head.iter().zip(&from_lookup).all(|(head, lookup)| head.token == lookup.token);
+        if !agree {
+            return if from_lookup[0].chance > self.head_rate { from_lookup } else { from_head };
         }
-        if looked_up[0].1 > self.head_rate { looked_up } else { chain }
+        for (head, lookup) in from_head.iter_mut().zip(&from_lookup) {
+            head.chance = head.chance.max(lookup.chance);
+        }
+        // Lookup continues where the head's drafts end.
+        from_head.extend(from_lookup.iter().skip(from_head.len()));
+        from_head
     }
 }

@@ -1,7 +1,6 @@
 //! Images in prompts. Each cell of one takes a placeholder token, whose embedding the vision encoder's replaces.
 
-mod encoder;
-mod file;
+mod choose;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -11,10 +10,9 @@ use varve_device::{Image, VisionEncoder};
 
 use crate::error::require;
 use crate::{CacheSalt, Result};
-pub use encoder::Encoder;
-pub use file::{choose_vision_encoder, image_reader, image_tokens};
+pub use choose::{choose_vision_encoder, image_reader, image_tokens};
 
-/// Sets the words that stand for an image apart from all tokens.
+/// In a cache key, this bit marks the entries that are parts of an image's hash. No token has it.
 const IMAGE_BIT: u32 = 1 << 31;
 
 /// An image in a prompt.
@@ -63,16 +61,16 @@ pub fn place_images(
     Ok(placed)
 }
 
-/// Whether the prefix cache's [`Images::identity`] of some tokens covers a part of an image.
-pub fn has_image(identity: &[u32]) -> bool {
-    identity.iter().any(|word| word & IMAGE_BIT != 0)
+/// Whether the prefix cache's [`Images::cache_key`] of some tokens covers a part of an image.
+pub fn has_image(cache_key: &[u32]) -> bool {
+    cache_key.iter().any(|word| word & IMAGE_BIT != 0)
 }
 
 /// The images of one sequence.
 #[derive(Default)]
 pub struct Images {
     /// In order, each with how far rope positions lag behind token counts before it.
-    placed: Vec<(PlacedImage, usize)>,
+    pub placed: Vec<(PlacedImage, usize)>,
     vision_encoder_fingerprint: u64,
     /// How many have gone through the vision encoder for this sequence.
     pub encoded: usize,
@@ -93,18 +91,18 @@ impl Images {
             return Ok(Images::default());
         };
         let (mut placed, mut end, mut lag) = (Vec::new(), 0, 0);
-        for (number, one) in (1..).zip(images) {
-            require(vision_encoder.takes(&one.image), || {
+        for (number, image) in (1..).zip(images) {
+            require(vision_encoder.takes(&image.image), || {
                 format!("image {number} was not sized for this vision encoder")
             })?;
-            let tokens = prompt.get(one.span()).filter(|_| one.start >= end);
+            let tokens = prompt.get(image.span()).filter(|_| image.start >= end);
             require(
                 tokens.is_some_and(|tokens| tokens.iter().all(|&token| token == vision_encoder.placeholder)),
                 || format!("image {number} does not lie on placeholders of its own"),
             )?;
-            let (grid, lag_before) = (one.image.grid(), lag);
-            (end, lag) = (one.span().end, lag + grid.tokens() - grid.rows.max(grid.columns));
-            placed.push((one, lag_before));
+            let (grid, lag_before) = (image.image.grid(), lag);
+            (end, lag) = (image.span().end, lag + grid.tokens() - grid.rows.max(grid.columns));
+            placed.push((image, lag_before));
         }
         Ok(Images { placed, vision_encoder_fingerprint: vision_encoder.fingerprint, ..Images::default() })
     }
@@ -112,9 +110,9 @@ impl Images {
     /// A token's rope position. An image's cells share a time and spread over rows and columns, and the text
     /// after it goes on from the longer of those.
     pub fn position(&self, index: usize) -> [u32; 3] {
-        let begun = self.placed.partition_point(|(one, _)| one.start <= index);
-        let Some((one, lag)) = self.placed[..begun].last() else { return [index as u32; 3] };
-        let (first, offset, grid) = (one.start - lag, index - one.start, one.image.grid());
+        let begun = self.placed.partition_point(|(image, _)| image.start <= index);
+        let Some((image, lag)) = self.placed[..begun].last() else { return [index as u32; 3] };
+        let (first, offset, grid) = (image.start - lag, index - image.start, image.image.grid());
         let position = match offset.checked_sub(grid.tokens()) {
             Some(past) => [first + grid.rows.max(grid.columns) + past; 3],
             None => [first, first + offset / grid.columns, first + offset % grid.columns],
@@ -122,16 +120,15 @@ impl Images {
         position.map(|part| part as u32)
     }
 
-    /// What the prefix cache knows the start of the sequence by: its `tokens`, but with each image's hash
-    /// spelled over its placeholders.
-    pub fn identity<'a>(&self, tokens: &'a [u32]) -> Cow<'a, [u32]> {
+    /// What the prefix cache compares: `tokens`, with each image's placeholders replaced by its repeated hash.
+    pub fn cache_key<'a>(&self, tokens: &'a [u32]) -> Cow<'a, [u32]> {
         let mut words = Cow::Borrowed(tokens);
         let salt = [self.vision_encoder_fingerprint as u32, (self.vision_encoder_fingerprint >> 32) as u32];
-        for (one, _) in self.placed.iter().take_while(|(one, _)| one.start < tokens.len()) {
-            let id = one.image.id();
+        for (image, _) in self.placed.iter().take_while(|(image, _)| image.start < tokens.len()) {
+            let id = image.image.id();
             let hash = id.as_chunks().0.iter().cycle().zip(salt.iter().cycle());
             for (word, (&bytes, salt)) in
-                words.to_mut()[one.start..].iter_mut().zip(hash).take(one.span().len())
+                words.to_mut()[image.start..].iter_mut().zip(hash).take(image.span().len())
             {
                 *word = u32::from_le_bytes(bytes) ^ salt | IMAGE_BIT;
             }
@@ -151,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn a_image_takes_one_placeholder_or_one_for_each_cell() {
+    fn an_image_takes_one_placeholder_or_one_for_each_cell() {
         let place = |mut tokens: Vec<u32>| {
             let placed = place_images(&mut tokens, 9, &[image(1, 3), image(2, 1)]);
             placed.map(|placed| (placed.iter().map(PlacedImage::span).collect::<Vec<_>>(), tokens))

@@ -24,8 +24,8 @@ impl Heat {
             return;
         }
         for (heat, experts) in self.layers.iter_mut().zip(routing) {
-            let generated = &experts[..experts.len() / step.rows() * rows];
-            generated.iter().for_each(|&expert| heat[usize::from(expert)] += 1.0);
+            let decoded = &experts[..experts.len() / step.rows() * rows];
+            decoded.iter().for_each(|&expert| heat[usize::from(expert)] += 1.0);
         }
         self.rows_since_halving += rows;
         if self.rows_since_halving >= HALF_LIFE {

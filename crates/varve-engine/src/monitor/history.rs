@@ -8,7 +8,7 @@ use varve_device::{Counters, Phase, Stats};
 
 const KEPT_INTERVALS: usize = 128;
 /// A longer gap before a prompt's step is taken for idleness, and a shorter one for the host's work.
-const LONGEST_PREPARATION: Duration = Duration::from_millis(100);
+const MAX_PREPARATION: Duration = Duration::from_millis(100);
 
 /// The steps that ended within one second.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,7 +26,7 @@ pub struct Interval {
 /// What was done for one phase.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Work {
-    /// Without rejected drafts. Drafts are booked when their sequence goes on, so those of its last step never are.
+    /// Without rejected drafts. Drafts are recorded when their sequence goes on, so those of its last step never are.
     pub tokens: u64,
     /// On the clock, with the host's work between steps.
     pub time: Duration,
@@ -77,28 +77,28 @@ pub struct History {
     pub intervals: VecDeque<Interval>,
     start: Instant,
     stages: usize,
-    /// Stages overlap, so each pass is booked only the time since the last one of any stage.
-    booked_until: Instant,
+    /// Stages overlap, so each pass is recorded only the time since the last one of any stage.
+    recorded_until: Instant,
 }
 
 impl History {
     pub fn new(start: Instant, stages: usize) -> Self {
-        History { intervals: VecDeque::new(), start, stages, booked_until: start }
+        History { intervals: VecDeque::new(), start, stages, recorded_until: start }
     }
 
     pub fn second_of(&self, moment: Instant) -> u64 {
         (moment - self.start).as_secs()
     }
 
-    pub fn book(&mut self, stage: usize, pass: Range<Instant>, entries: Entries) {
+    pub fn record(&mut self, stage: usize, pass: Range<Instant>, entries: Entries) {
         // Decode rows follow an earlier step, so the engine cannot have been idle before them.
-        if entries.decode.is_none() && pass.start - self.booked_until > LONGEST_PREPARATION {
-            self.booked_until = pass.start;
+        if entries.decode.is_none() && pass.start - self.recorded_until > MAX_PREPARATION {
+            self.recorded_until = pass.start;
         }
-        let time = pass.end - self.booked_until;
-        self.booked_until += time;
+        let time = pass.end - self.recorded_until;
+        self.recorded_until += time;
 
-        let second = self.second_of(self.booked_until);
+        let second = self.second_of(self.recorded_until);
         if self.intervals.back().is_none_or(|interval| interval.second != second) {
             self.intervals.drain(..self.intervals.len().saturating_sub(KEPT_INTERVALS - 1));
             let work = Work { busy: vec![Duration::ZERO; self.stages], ..Work::default() };
@@ -126,22 +126,22 @@ impl History {
 mod tests {
     use super::*;
 
-    /// Books passes of (stage, first and last millisecond, phase, tokens).
-    fn booked(passes: impl IntoIterator<Item = (usize, Range<u64>, Phase, u64)>) -> VecDeque<Interval> {
+    /// Records passes of (stage, first and last millisecond, phase, tokens).
+    fn recorded(passes: impl IntoIterator<Item = (usize, Range<u64>, Phase, u64)>) -> VecDeque<Interval> {
         let start = Instant::now();
         let mut history = History::new(start, 2);
         for (stage, span, phase, tokens) in passes {
             let mut entries = Entries::default();
             entries.of(phase).tokens = tokens;
             let [from, to] = [span.start, span.end].map(|ms| start + Duration::from_millis(ms));
-            history.book(stage, from..to, entries);
+            history.record(stage, from..to, entries);
         }
         history.intervals
     }
 
     #[test]
     fn idleness_is_left_out_and_the_hosts_time_is_not() {
-        let intervals = booked([(1, 7000..7500, Phase::Prefill, 50), (1, 7700..7750, Phase::Decode, 1)]);
+        let intervals = recorded([(1, 7000..7500, Phase::Prefill, 50), (1, 7700..7750, Phase::Decode, 1)]);
         let Interval { second: 7, decode, prompt, .. } = &intervals[0] else { panic!("{intervals:?}") };
         assert_eq!((prompt.rate(), decode.rate()), (Some(100.0), Some(4.0)));
         assert_eq!(decode.busy, [Duration::ZERO, Duration::from_millis(50)]);
@@ -150,14 +150,14 @@ mod tests {
     #[test]
     fn stages_that_overlap_share_the_clock() {
         let passes = [(0, 0..200, 0), (1, 200..400, 10), (0, 200..390, 0), (1, 400..500, 10)];
-        let intervals = booked(passes.map(|(stage, span, tokens)| (stage, span, Phase::Prefill, tokens)));
+        let intervals = recorded(passes.map(|(stage, span, tokens)| (stage, span, Phase::Prefill, tokens)));
         assert_eq!((intervals[0].prompt.rate(), intervals[0].decode.rate()), (Some(40.0), None));
     }
 
     #[test]
     fn only_the_last_intervals_are_kept() {
         let intervals =
-            booked((0..300).map(|second| (0, 1000 * second..1000 * second + 1, Phase::Prefill, 1)));
+            recorded((0..300).map(|second| (0, 1000 * second..1000 * second + 1, Phase::Prefill, 1)));
         assert_eq!((intervals.len(), intervals[KEPT_INTERVALS - 1].second), (KEPT_INTERVALS, 299));
     }
 }

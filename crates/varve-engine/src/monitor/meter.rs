@@ -1,4 +1,4 @@
-//! Books a stage's work.
+//! Records a stage's work.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -50,7 +50,7 @@ impl Meter {
         ((run.rows - run.drafts) as u64 + drafts.accepted, drafts)
     }
 
-    pub fn book_step(&mut self, start: Instant, step: &Step, output: &StepOutput) {
+    pub fn record_step(&mut self, start: Instant, step: &Step, output: &StepOutput) {
         let mut entries = Entries::default();
         for (run, &counters) in step.runs.iter().zip(&output.counters) {
             let entry = entries.of(run.phase);
@@ -61,21 +61,21 @@ impl Meter {
                 entry.counters += Counters { drafts, ..Counters::default() };
             }
         }
-        self.book(start, entries);
+        self.record(start, entries);
         lock(&self.gauges).heat.record(step, &output.routing);
     }
 
-    pub fn book_drafting(&self, start: Instant) {
-        self.book(start, Entries { decode: Some(Entry::default()), prompt: None });
+    pub fn record_drafting(&self, start: Instant) {
+        self.record(start, Entries { decode: Some(Entry::default()), prompt: None });
     }
 
-    pub fn book_encoding(&self, start: Instant) {
-        self.book(start, Entries { decode: None, prompt: Some(Entry::default()) });
+    pub fn record_encoding(&self, start: Instant) {
+        self.record(start, Entries { decode: None, prompt: Some(Entry::default()) });
     }
 
-    fn book(&self, start: Instant, entries: Entries) {
+    fn record(&self, start: Instant, entries: Entries) {
         let span = start..Instant::now();
-        lock(&self.history).book(self.stage, span, entries);
+        lock(&self.history).record(self.stage, span, entries);
     }
 
     pub fn wants_residency(&self) -> bool {

@@ -1,6 +1,6 @@
 //! What a monitor can see of a running engine.
 //!
-//! Each stage has a meter, which books its steps as they end. So the recent past is there when somebody
+//! Each stage has a meter, which records its steps as they end. So the recent past is there when somebody
 //! starts to look, and an idle engine does nothing. Nobody who looks ever waits for a step.
 
 mod gpus;
@@ -11,10 +11,9 @@ mod meter;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use varve_device::{Program, Residency};
+use varve_device::{Backend, Program, Residency};
 use varve_plan::Plan;
 
-use crate::stage::SharedStage;
 use crate::threads::lock;
 pub use gpus::GpuReading;
 use gpus::GpuSensors;
@@ -53,25 +52,25 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     /// Also gives each stage's meter.
-    pub fn new(machine: &crate::Machine, program: &Program, plan: &Plan) -> (Self, Vec<Meter>) {
+    pub fn new(gpu: Arc<dyn Backend>, program: &Program, plan: &Plan) -> (Self, Vec<Meter>) {
         let history = Arc::new(Mutex::new(History::new(Instant::now(), plan.stages.len())));
         let meter = |stage| Meter::new(program, plan, stage, Arc::clone(&history));
         let meters: Vec<_> = (0..plan.stages.len()).map(meter).collect();
         let stages = meters.iter().map(|meter| Arc::clone(&meter.gauges)).collect();
-        (Monitor { history, stages, gpus: Mutex::new(GpuSensors::new(machine.gpu.clone(), plan)) }, meters)
+        (Monitor { history, stages, gpus: Mutex::new(GpuSensors::new(gpu, plan)) }, meters)
     }
 
-    pub fn observe(&self, stages: &[SharedStage]) -> Observation {
-        let read = |(gauges, stage): (&Arc<Mutex<Gauges>>, &SharedStage)| {
+    /// `refresh` is called with the number of each stage, and has it publish its residency unless it is busy.
+    pub fn observe(&self, refresh: impl Fn(usize)) -> Observation {
+        let mut stages = Vec::new();
+        for (stage, gauges) in self.stages.iter().enumerate() {
             // A busy stage leaves its residency in the gauges once its step is over.
             lock(gauges).is_wanted = true;
-            if let Ok(mut stage) = stage.try_lock() {
-                stage.publish_residency();
-            }
+            refresh(stage);
             let gauges = lock(gauges);
-            StageReading { residency: gauges.residency.clone(), heat: gauges.heat.layers.clone() }
-        };
-        let stages = self.stages.iter().zip(stages).map(read).collect();
+            stages
+                .push(StageReading { residency: gauges.residency.clone(), heat: gauges.heat.layers.clone() });
+        }
         let gpus = lock(&self.gpus).read();
         let history = lock(&self.history);
         let intervals = history.intervals.iter().cloned().collect();

@@ -237,7 +237,7 @@ mod tests {
     #[cfg(unix)]
     fn a_file_that_cannot_be_read_is_left_alone() {
         let folder = tempfile::tempdir().unwrap();
-        // A PCIe link to itself cannot be read, even by root.
+        // A symbolic link to itself cannot be read, even by root.
         let path = folder.path().join("rates.json");
         std::os::unix::fs::symlink(&path, &path).unwrap();
         add_a_cpu(&path);

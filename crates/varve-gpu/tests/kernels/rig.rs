@@ -9,7 +9,7 @@ use varve_device::{
     LogitsRequest, Ngram, NgramTable, Phase, Program, Run, StageSetup, StageShape, StageSpec, StateId, Step,
 };
 use varve_gpu::{GpuBackend, GpuDevice, KernelOptions};
-use varve_memory::{ExpertStore, Holding, Ranking};
+use varve_memory::{HostExperts, RamShare, Ranking};
 use varve_model::testing::Blueprint;
 use varve_quant::{Format, random_values};
 
@@ -56,8 +56,8 @@ pub fn footprint(stage: StageShape) -> Footprint {
 pub fn gpu(stage: StageShape, expert_cache: ExpertCacheSpec, ram_bytes: u64) -> GpuDevice {
     let load_experts = || {
         let pool = Arc::new(Pool::new(1).unwrap());
-        let mut store = ExpertStore::new(Arc::clone(stage.program), pool, Ranking::new(stage.program));
-        store.load(&stage.spec.layers, Holding { gpu_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
+        let mut store = HostExperts::new(Arc::clone(stage.program), pool, Ranking::new(stage.program));
+        store.load(&stage.spec.layers, RamShare { gpu_only: 0, bytes: ram_bytes }, &|_, _| ()).unwrap();
         Ok(Arc::new(store) as Arc<dyn ExpertHost>)
     };
     let setup = StageSetup {

@@ -3,16 +3,17 @@
 mod on_cpu;
 mod on_gpu;
 
+mod stage;
 mod work;
 
 use serde::Serialize;
 
-pub use on_cpu::CpuCost;
+pub use on_cpu::{CpuCost, CpuStageCost};
 pub use on_gpu::GpuStageCost;
 
-pub use work::{LayerWork, Workload, attended_cells};
+pub use work::{Workload, attended_cells};
 
-use crate::needs::MemoryNeeds;
+use stage::{Chunk, StageCost};
 
 /// The turn that plans are compared by: a prompt, an answer, and now and then a long prompt.
 const PROMPT_TOKENS: usize = 4096;
@@ -23,99 +24,29 @@ const SHORT_PROMPT_TOKENS: usize = 512;
 /// Looking up a row's embedding and n-grams. Only a prompt's first chunk waits for that.
 const INPUT_SECONDS: f64 = 8e-6;
 
-/// Estimated speeds, without drafts. Lengths are cut to the context.
+/// Estimated speeds, without drafts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Predicted {
-    /// One client's generated tokens, after a prompt of `prompt_tokens`.
+    /// Decode speed for one client, after a prompt of `prompt_tokens`.
     pub decode_tok_s: f64,
-    /// Reading a prompt of `prompt_tokens`.
+    /// Prefill speed for a prompt of `prompt_tokens`.
     pub prompt_tok_s: f64,
-    /// 4,096.
+    /// 4,096, or the context if that is shorter.
     pub prompt_tokens: usize,
-    /// Reading a prompt of `short_prompt_tokens`.
+    /// Prefill speed for a prompt of `short_prompt_tokens`.
     pub short_prompt_tok_s: f64,
-    /// 512.
+    /// 512, or the context if that is shorter.
     pub short_prompt_tokens: usize,
-    /// Reading a prompt of `long_prompt_tokens`.
+    /// Prefill speed for a prompt of `long_prompt_tokens`.
     pub long_prompt_tok_s: f64,
-    /// 32,768.
+    /// 32,768, or the context if that is shorter.
     pub long_prompt_tokens: usize,
-    /// The generated tokens of `clients` clients together.
+    /// Decode speed of `clients` clients together.
     pub clients_tok_s: f64,
-    /// As many as run at once.
+    /// The number of sequences that run at once.
     pub clients: usize,
     /// What the planner minimises: a prompt, an answer of 512 tokens, and an eighth of a long prompt.
     pub turn_seconds: f64,
-}
-
-/// Rows of a prompt, and the tokens that they see in the mean.
-#[derive(Clone, Copy)]
-pub struct Chunk {
-    rows: f64,
-    context: f64,
-}
-
-/// A stage's time for one step.
-#[derive(Clone, Copy, Default)]
-pub struct StepTime {
-    seconds: f64,
-    /// The part that keeps the workers busy, whom all stages share.
-    cpu_seconds: f64,
-}
-
-/// A stage, as far as its speed goes.
-pub trait StageCost {
-    /// Stages with the same GPU, or with none, cannot overlap.
-    fn gpu(&self) -> Option<usize>;
-    fn decode(&self, clients: f64, context: f64) -> StepTime;
-    fn prefill(&self, chunk: Chunk) -> f64;
-    /// What the answer loses to a prompt's chunks of `rows` rows.
-    fn refill(&self, rows: f64) -> f64;
-}
-
-impl<N: MemoryNeeds> StageCost for GpuStageCost<'_, N> {
-    fn gpu(&self) -> Option<usize> {
-        Some(self.gpu.index)
-    }
-
-    fn decode(&self, clients: f64, context: f64) -> StepTime {
-        GpuStageCost::decode(self, clients, context)
-    }
-
-    fn prefill(&self, chunk: Chunk) -> f64 {
-        GpuStageCost::prefill(self, chunk)
-    }
-
-    fn refill(&self, rows: f64) -> f64 {
-        GpuStageCost::refill(self, rows)
-    }
-}
-
-/// All layers on the CPU.
-pub struct CpuStageCost<'a> {
-    pub cpu: CpuCost<'a>,
-    pub workload: &'a Workload,
-    pub work: LayerWork,
-    /// The share of the experts that RAM has no room for.
-    pub absent: f64,
-}
-
-impl StageCost for CpuStageCost<'_> {
-    fn gpu(&self) -> Option<usize> {
-        None
-    }
-
-    fn decode(&self, clients: f64, context: f64) -> StepTime {
-        self.cpu.layers(self.workload, &self.work, self.absent, Chunk { rows: clients, context }, clients)
-    }
-
-    fn prefill(&self, chunk: Chunk) -> f64 {
-        self.cpu.layers(self.workload, &self.work, self.absent, chunk, 1.0).seconds
-    }
-
-    fn refill(&self, _: f64) -> f64 {
-        0.0
-    }
 }
 
 /// Stages that steps pass through in order.
@@ -160,9 +91,10 @@ impl<S: StageCost> PipelineCost<'_, S> {
 
     /// The speeds of one client.
     pub fn predict(&self) -> Predicted {
-        let [prompt_tokens, long_prompt_tokens] =
-            [PROMPT_TOKENS, LONG_PROMPT_TOKENS].map(|tokens| tokens.min(self.max_context));
-        let [prompt, long] = [prompt_tokens, long_prompt_tokens].map(|tokens| self.prefill_seconds(tokens));
+        let prompt_tokens = PROMPT_TOKENS.min(self.max_context);
+        let long_prompt_tokens = LONG_PROMPT_TOKENS.min(self.max_context);
+        let prompt = self.prefill_seconds(prompt_tokens);
+        let long = self.prefill_seconds(long_prompt_tokens);
         let refill =
             |tokens| self.stages.iter().map(|stage| stage.refill(self.chunk_rows(tokens))).sum::<f64>();
         let decode = self.round_seconds(1, 1);

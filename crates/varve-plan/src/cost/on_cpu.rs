@@ -1,7 +1,7 @@
 //! The time of work on the CPU.
 
+use super::stage::{Chunk, StageCost, StepTime};
 use super::work::{LayerWork, Weights, Workload};
-use super::{Chunk, StepTime};
 use crate::Hardware;
 use crate::routing::{FIXED_SKEW, distinct_experts_share};
 
@@ -71,5 +71,32 @@ impl<'a> CpuCost<'a> {
             + distinct_experts_share(1.0 - absent, FIXED_SKEW, rows, used) * work.routed.bytes
                 / DISK_BYTES_PER_S;
         StepTime { seconds, cpu_seconds: seconds }
+    }
+}
+
+/// All layers on the CPU.
+pub struct CpuStageCost<'a> {
+    pub cpu: CpuCost<'a>,
+    pub workload: &'a Workload,
+    pub work: LayerWork,
+    /// The share of the experts that RAM has no room for.
+    pub absent: f64,
+}
+
+impl StageCost for CpuStageCost<'_> {
+    fn gpu(&self) -> Option<usize> {
+        None
+    }
+
+    fn decode(&self, clients: f64, context: f64) -> StepTime {
+        self.cpu.layers(self.workload, &self.work, self.absent, Chunk { rows: clients, context }, clients)
+    }
+
+    fn prefill(&self, chunk: Chunk) -> f64 {
+        self.cpu.layers(self.workload, &self.work, self.absent, chunk, 1.0).seconds
+    }
+
+    fn refill(&self, _: f64) -> f64 {
+        0.0
     }
 }

@@ -3,8 +3,8 @@
 use varve_device::Capabilities;
 
 use super::on_cpu::CpuCost;
+use super::stage::{Chunk, StageCost, StepTime};
 use super::work::{LayerWork, Workload};
-use super::{Chunk, StepTime};
 use crate::Gpu;
 use crate::needs::MemoryNeeds;
 use crate::placement::ExpertPlacement;
@@ -16,7 +16,7 @@ const STEP_SECONDS: f64 = 100e-6;
 const KERNEL_SECONDS: f64 = 2.4e-6;
 /// More on GPUs before sm_90, where a kernel cannot start beside the end of the one before.
 const SERIAL_LAUNCH_SECONDS: f64 = 0.5e-6;
-/// Leaving a graph's line for a branch and joining it again.
+/// Forking a branch in a CUDA graph and joining it again.
 const BRANCH_SECONDS: f64 = 3e-6;
 /// A prompt's launches and its wait for the routing, in one layer.
 const PREFILL_LAYER_SECONDS: f64 = 300e-6;
@@ -30,11 +30,19 @@ const SCALAR_OPS_PER_STATE: f64 = 8.0;
 const EXPERT_EXTRA_ROWS: f64 = 34.0;
 /// Of the cells that a row attends to, those that streamed KV has to fetch.
 const KV_MISS_RATE: f64 = 0.1;
-/// The most rows for which only routed experts are fetched and the CPU helps.
+
 /// A prompt's residual is copied on the host too, on its way between two GPUs.
 const HOST_COPY_BYTES_PER_S: f64 = 5e9;
 
-/// A stage with its memory laid out.
+/// What one SM does in one clock.
+struct SmRates {
+    /// Multiply-adds of int8.
+    tensor: f64,
+    /// Scalar operations.
+    scalar: f64,
+}
+
+/// A stage on a GPU, with its experts placed.
 pub struct GpuStageCost<'a, N> {
     pub gpu: &'a Gpu,
     pub capabilities: Capabilities,
@@ -43,7 +51,7 @@ pub struct GpuStageCost<'a, N> {
     pub workload: &'a Workload,
     pub work: LayerWork,
     pub launches: f64,
-    /// Borders with other stages.
+    /// How many stages it exchanges residuals with: 0, 1 or 2.
     pub neighbours: f64,
     pub prefill_rows: f64,
     pub resident_cells: Option<usize>,
@@ -57,14 +65,13 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
         f64::from(self.gpu.rates.sm_count) * self.gpu.rates.clock_hz
     }
 
-    /// In a clock of an SM: int8 multiply-adds, and scalar operations.
-    fn units(&self) -> (f64, f64) {
+    fn sm_rates(&self) -> SmRates {
         match self.gpu.rates.capability {
-            ..75 => (256.0, 64.0),
-            75..80 => (1024.0, 64.0),
-            80 => (2048.0, 64.0),
-            90..120 => (2048.0, 128.0),
-            _ => (1024.0, 128.0),
+            ..75 => SmRates { tensor: 256.0, scalar: 64.0 },
+            75..80 => SmRates { tensor: 1024.0, scalar: 64.0 },
+            80 => SmRates { tensor: 2048.0, scalar: 64.0 },
+            90..120 => SmRates { tensor: 2048.0, scalar: 128.0 },
+            _ => SmRates { tensor: 1024.0, scalar: 128.0 },
         }
     }
 
@@ -76,7 +83,7 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
         KERNEL_SECONDS + if self.gpu.rates.capability < 90 { SERIAL_LAUNCH_SECONDS } else { 0.0 }
     }
 
-    /// The time between two layers' experts, in which the PCIe link would be idle.
+    /// The time between two layers' experts, in which PCIe would be idle.
     fn dense_layer_seconds(&self) -> f64 {
         let seconds = self.launches * self.launch_seconds()
             + self.work.dense.bytes / self.gpu.rates.vram_bytes_per_s
@@ -86,19 +93,24 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
 
     /// Sets the number of experts to prefetch to the given one, or else to the fastest for one client.
     pub fn prefetching(mut self, given: Option<usize>) -> Self {
-        // A wrong guess must not send an expert to the file, nor exceed a share of the PCIe link that the user set.
+        // A wrong guess must not send an expert to the file, nor exceed a share of PCIe that the user set.
         let may_choose = self.placement.file_bytes == 0 && self.pcie_frac.is_none_or(|share| share >= 1.0);
         if given.is_some() || !may_choose || !self.gains_by_prefetch() {
             return GpuStageCost { prefetch: given.unwrap_or(0), ..self };
         }
         let in_idle_time = self.dense_layer_seconds() / self.pcie_seconds(self.work.expert().bytes);
         let most = (in_idle_time.ceil() as usize).min(self.capabilities.max_prefetches);
-        let timed = [0, most.saturating_sub(1), most].map(|prefetch| {
+        let mut fastest = 0;
+        let mut fastest_seconds = f64::INFINITY;
+        for prefetch in [0, most.saturating_sub(1), most] {
             self.prefetch = prefetch;
-            (self.misses(1.0).seconds, prefetch)
-        });
-        let fastest = timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
-        GpuStageCost { prefetch: fastest.map_or(0, |(_, prefetch)| prefetch), ..self }
+            let seconds = self.misses(1.0).seconds;
+            if seconds < fastest_seconds {
+                fastest = prefetch;
+                fastest_seconds = seconds;
+            }
+        }
+        GpuStageCost { prefetch: fastest, ..self }
     }
 
     /// Whether there are misses, and slots besides those that two layers use.
@@ -169,7 +181,7 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
         StepTime { seconds: own + misses.seconds + self.file_seconds(clients), ..misses }
     }
 
-    /// The PCIe link and the CPU share each layer's misses as whole experts, and the layer waits for the slower.
+    /// PCIe and the CPU share each layer's misses as whole experts, and the layer waits for the slower.
     fn misses(&self, clients: f64) -> StepTime {
         let (work, expert) = (&self.work, self.work.expert());
         let missed =
@@ -216,7 +228,7 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
     }
 
     pub fn prefill(&self, Chunk { rows, context }: Chunk) -> f64 {
-        let (work, expert, (tensor, scalar)) = (&self.work, self.work.expert(), self.units());
+        let (work, expert, SmRates { tensor, scalar }) = (&self.work, self.work.expert(), self.sm_rates());
         let used = distinct_experts_share(0.0, FIXED_SKEW, rows, self.used());
         let on_tensor_cores =
             |macs: f64| macs * (1.0 / tensor + SCALAR_OPS_PER_MAC / scalar) / self.clocks_per_s();
@@ -233,7 +245,8 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
 
         let cached = self.cached_beside(rows);
         let seconds = if rows > self.capabilities.short_prefill_rows as f64 {
-            // Every uncached expert streams in while the GPU computes; the ring cannot even out all of that.
+            // Every uncached expert streams in while the GPU computes; the 8-norm is a soft maximum, since the
+            // overlap is not perfect.
             let streaming = self.pcie_seconds((1.0 - cached) * work.routed.bytes);
             let from_file = self.placement.file_bytes as f64 / self.cpu.file_bytes_per_s;
             ((dense + routed).powi(8) + streaming.max(from_file).powi(8)).powf(1.0 / 8.0)
@@ -247,7 +260,7 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
         seconds + self.pcie_seconds(gathered + handed) + handed / HOST_COPY_BYTES_PER_S
     }
 
-    /// The mean time of a missed expert with `rows` rows, when the PCIe link and the CPU take their turns at many.
+    /// The mean time of a missed expert with `rows` rows, when PCIe and the CPU share many of them.
     fn shared_miss(&self, rows: f64) -> f64 {
         let pcie = self.pcie_seconds(self.work.expert().bytes);
         let cpu = self.cpu.experts(self.work.expert(), 1.0, rows);
@@ -258,5 +271,23 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
     pub fn refill(&self, rows: f64) -> f64 {
         let lost = (self.cached() - self.cached_beside(rows)) * self.work.experts;
         if lost > 0.0 { lost * self.shared_miss(1.0) } else { 0.0 }
+    }
+}
+
+impl<N: MemoryNeeds> StageCost for GpuStageCost<'_, N> {
+    fn gpu(&self) -> Option<usize> {
+        Some(self.gpu.index)
+    }
+
+    fn decode(&self, clients: f64, context: f64) -> StepTime {
+        GpuStageCost::decode(self, clients, context)
+    }
+
+    fn prefill(&self, chunk: Chunk) -> f64 {
+        GpuStageCost::prefill(self, chunk)
+    }
+
+    fn refill(&self, rows: f64) -> f64 {
+        GpuStageCost::refill(self, rows)
     }
 }

@@ -108,7 +108,9 @@ impl LayerWork {
                     expert.add(Weights::of(&part.stack, part.rows, cpu), 1.0);
                 }
                 self.routed.add(Weights { bytes: ExpertLayout::of(moe).bytes as f64, ..expert }, experts);
-                (self.expert_layers, self.experts, self.uses) = (1.0, experts, uses);
+                self.expert_layers = 1.0;
+                self.experts = experts;
+                self.uses = uses;
                 self.router_bytes = moe.router.bytes.len() as f64;
                 self.activation_bytes += EXPERT_OUTPUT_PASSES * uses * 4.0 * hidden as f64;
                 let shared = moe.shared.iter().flat_map(|shared| [&shared.gate, &shared.up, &shared.down]);
@@ -127,7 +129,7 @@ fn matrices_of(norm: &PreNorm) -> Vec<&Matrix> {
 
 /// The work of any range of a model's layers. A draft head is left out, since predictions assume no drafts.
 pub struct Workload {
-    /// Of all layers before each one, and then of all.
+    /// Prefix sums: entry `i` is the work of the first `i` layers.
     before: Vec<LayerWork>,
     /// The most cells that a row attends to.
     pub max_cells: f64,

@@ -10,16 +10,16 @@ use crate::options::Options;
 const MAX_AUTOMATIC_CONTEXT: usize = 1 << 20;
 
 /// Sets the KV format, and YaRN if the options ask for it or for a context that needs it.
-pub fn adapt(model: &mut Model, options: &Options) -> Result<()> {
+pub fn apply_kv_and_rope(model: &mut Model, options: &Options) -> Result<()> {
     model.set_kv_format(options.plan.kv)?;
-    let beyond = model.program.context_length + 1..=MAX_AUTOMATIC_CONTEXT;
+    let needs_yarn = model.program.context_length + 1..=MAX_AUTOMATIC_CONTEXT;
     let most = model.program.context_length.max(MAX_AUTOMATIC_CONTEXT);
     if let Some(factor) = options.model.rope_scale {
         model.set_yarn(factor)?;
     } else if let Some(context) = options.plan.max_context.filter(|&context| context > most) {
         let reason = format!("expected 1 to {most}, got {context}; a longer context needs --rope-scale");
         return Err(PlanError::Refused { option: "--max-context", reason }.into());
-    } else if let Some(context) = options.plan.max_context.filter(|context| beyond.contains(context)) {
+    } else if let Some(context) = options.plan.max_context.filter(|context| needs_yarn.contains(context)) {
         let trained = model.trained_context();
         let factor = context.div_ceil(trained);
         model.set_yarn(factor as f64)?;

@@ -1,19 +1,20 @@
-//! Sizes the cache, and ties its folder to what the stages compute.
+//! Creates the prefix cache, and computes the hashes that tie its folder to one model and one layout of the blocks.
 
 use sha2::{Digest, Sha256};
 use varve_device::{Device, LayerLayout, Rope, Stored};
 use varve_model::Model;
 use varve_plan::Plan;
 
-use super::identity::{Identity, short_hash};
-use super::{Cache, Folder, Saver};
+use super::PrefixCache;
+use super::block_pool::BlockSizes;
+use super::folder::Folder;
+use super::identity::{WeightsIdentity, short_hash};
+use super::saver::Saver;
+use super::writer::Writer;
 use crate::options::Options;
 use crate::{Error, Machine, Result};
 
-const MAX_AUTOMATIC_RAM: u64 = 8 << 30;
-const DEFAULT_DISK_MIB: u64 = 32 << 10;
-
-impl Cache {
+impl PrefixCache {
     pub fn open(
         machine: &Machine,
         model: &Model,
@@ -21,44 +22,37 @@ impl Cache {
         options: &Options,
         devices: &[Box<dyn Device>],
     ) -> Result<Self> {
-        let sizes = [Stored::State { slot: 0, tokens: 0 }, Stored::Page(0)].map(|stored| {
-            devices
-                .iter()
-                .map(|device| LayerLayout::copy_bytes(device.saved_layout(), stored))
-                .collect::<Vec<_>>()
-        });
-        let bytes = |mib: u64| mib.saturating_mul(1 << 20);
-        let automatic = || automatic_ram(varve_os::available_ram_bytes(), plan.kv_ram_bytes());
-        let ram_budget = options.plan.conversation_cache_mib.map_or_else(automatic, bytes);
-        let disk_budget = bytes(options.machine.conversation_dir_mib.unwrap_or(DEFAULT_DISK_MIB));
+        let bytes_by_stage = |stored| {
+            devices.iter().map(|device| LayerLayout::copy_bytes(device.saved_layout(), stored)).collect()
+        };
+        let sizes = BlockSizes {
+            state: bytes_by_stage(Stored::State { slot: 0, tokens: 0 }),
+            page: bytes_by_stage(Stored::Page(0)),
+        };
         let key = key(model, plan, &sizes);
-        let mut cache = Cache::new(&plan.stages[0].spec, sizes, ram_budget);
-        if let Some(locked) = &machine.cache_folder {
-            let path = &locked.path;
-            let lease = locked.lease().map_err(Error::conversation_folder(path))?;
-            cache
-                .pieces
-                .set_folder(Folder::open(path, key, disk_budget).map_err(Error::conversation_folder(path))?);
-            cache.saver = Some(Saver::new(
-                lease,
-                Identity::new(model, path)?,
-                layout_hash(devices.iter().flat_map(|device| device.saved_layout())),
-            )?);
+        let ram_budget = machine.prefix_cache_ram_bytes(plan, options.plan.conversation_cache_mib);
+        let mut cache = PrefixCache::new(&plan.stages[0].spec, sizes, ram_budget);
+        if let Some(shared) = &machine.cache_folder {
+            let path = &shared.locked.path;
+            let lease = shared.locked.lease().map_err(Error::conversation_folder(path))?;
+            let folder =
+                Folder::open(path, key, shared.budget_bytes).map_err(Error::conversation_folder(path))?;
+            cache.blocks.set_folder(folder);
+            let writer = Writer::new(shared.writer.clone(), path.clone());
+            let identity = WeightsIdentity::new(model, path, &shared.hasher);
+            let layout = layout_hash(devices.iter().flat_map(|device| device.saved_layout()));
+            cache.saver = Some(Saver::new(lease, writer, identity, layout));
             cache.read_folder(machine.default_owner);
         }
         Ok(cache)
     }
 }
 
-/// A quarter of what is `available` with the model loaded, less the KV that is yet to be written.
-fn automatic_ram(available: Option<u64>, kv_bytes: u64) -> u64 {
-    available.map_or(1 << 30, |bytes| bytes.saturating_sub(kv_bytes) / 4).min(MAX_AUTOMATIC_RAM)
-}
-
-/// What the layout and the meaning of a piece depend on. It names stored files, so no release may change it.
-fn key(model: &Model, plan: &Plan, sizes: &[Vec<usize>; 2]) -> u64 {
+/// A hash of what the size and the meaning of a block depend on. It names stored files, so no release may change it.
+fn key(model: &Model, plan: &Plan, sizes: &BlockSizes) -> u64 {
     let mut numbers = vec![model.fingerprint, plan.gpus().next().is_some().into()];
-    numbers.extend(sizes.iter().map(|stages| stages.iter().sum::<usize>() as u64));
+    numbers.push(sizes.state.iter().sum::<usize>() as u64);
+    numbers.push(sizes.page.iter().sum::<usize>() as u64);
     for attention in model.program.layers.iter().filter_map(|layer| layer.attention()) {
         let Rope { frequencies, magnitude, .. } = &attention.rope;
         numbers.extend(attention.kv_format.bits().map(|bits| bits as u64));
@@ -95,11 +89,5 @@ mod tests {
         let on_cpu = &layer(SavedArray::KvByHead);
         assert_ne!(layout_hash([on_gpu, on_gpu, on_cpu]), layout_hash([on_gpu, on_cpu, on_cpu]));
         assert_ne!(layout_hash([on_gpu, on_cpu]), layout_hash([on_cpu, on_gpu]));
-    }
-
-    #[test]
-    fn the_automatic_size_leaves_room_for_kv() {
-        let sizes = [0, 8, 13].map(|kv_gib: u64| automatic_ram(Some(12 << 30), kv_gib << 30));
-        assert_eq!(sizes, [3 << 30, 1 << 30, 0]);
     }
 }

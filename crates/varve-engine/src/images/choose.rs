@@ -14,7 +14,7 @@ use varve_plan::PlanError;
 use crate::options::Options;
 use crate::{Error, Result};
 
-/// The least is that of Qwen's own processor.
+/// The default limits on an image's tokens. The lower one is that of Qwen's own processor.
 const DEFAULT_TOKENS: RangeInclusive<usize> = 64..=1024;
 /// The most that Qwen's vision encoders were trained on.
 const MAX_TOKENS: usize = 16384;
@@ -36,7 +36,9 @@ pub fn choose_vision_encoder(model: &mut Model, options: &Options) -> Result<()>
                 tracing::info!("images are read by {}", path.display());
                 return Ok(());
             }
-            Err(cause) => _ = refusal.get_or_insert(Error::VisionEncoder { path, cause: Arc::new(cause) }),
+            Err(cause) => {
+                refusal.get_or_insert(Error::VisionEncoder { path, cause: Arc::new(cause) });
+            }
         }
     }
     let none =
@@ -51,11 +53,12 @@ pub fn image_reader(vision_encoder: &VisionEncoder) -> Reader {
 
 /// The tokens that an image is resized to have.
 pub fn image_tokens(options: &Options) -> Result<RangeInclusive<usize>> {
-    let (least, most) = (options.model.image_min_tokens, options.model.image_max_tokens);
-    let most = most.unwrap_or(least.unwrap_or(0).clamp(*DEFAULT_TOKENS.end(), MAX_TOKENS));
-    let least = least.unwrap_or(most.min(*DEFAULT_TOKENS.start()));
+    let min_tokens = options.model.image_min_tokens;
+    let max_tokens = options.model.image_max_tokens;
+    let max_tokens = max_tokens.unwrap_or(min_tokens.unwrap_or(0).clamp(*DEFAULT_TOKENS.end(), MAX_TOKENS));
+    let min_tokens = min_tokens.unwrap_or(max_tokens.min(*DEFAULT_TOKENS.start()));
     for (option, value, limit) in
-        [("--image-max-tokens", most, MAX_TOKENS), ("--image-min-tokens", least, most)]
+        [("--image-max-tokens", max_tokens, MAX_TOKENS), ("--image-min-tokens", min_tokens, max_tokens)]
     {
         if !(1..=limit).contains(&value) {
             return Err(
@@ -63,7 +66,7 @@ pub fn image_tokens(options: &Options) -> Result<RangeInclusive<usize>> {
             );
         }
     }
-    Ok(least..=most)
+    Ok(min_tokens..=max_tokens)
 }
 
 /// The `mmproj` files in the model's folder, by name.

@@ -4,16 +4,17 @@
 
 use varve_device::PAGE_TOKENS;
 
+use super::block_refs::BlockRefs;
+use super::block_refs::Id;
 use super::identity::Stamp;
-use super::pieces::Id;
-use super::{CacheSalt, Holding};
+use crate::CacheSalt;
 
-/// Stands for the unread token of a checkpoint that has none.
+/// Stands for the pending token of a checkpoint that has none.
 const NO_TOKEN: u32 = u32::MAX;
 /// Stands for the state of a model that has no recurrent layers.
 const NO_STATE: Id = 0;
 
-/// Whose checkpoint it is, how its pieces are laid out, and which weights computed it.
+/// Whose checkpoint it is, how its blocks are laid out, and which weights computed it.
 #[derive(Clone, Debug)]
 pub struct Provenance {
     pub salt: CacheSalt,
@@ -27,8 +28,8 @@ pub struct Index {
     /// `None` in version 1, which did not record it.
     pub provenance: Option<Provenance>,
     pub tokens: Vec<u32>,
-    pub unread: Option<u32>,
-    pub holding: Holding,
+    pub pending_token: Option<u32>,
+    pub refs: BlockRefs,
 }
 
 impl Index {
@@ -41,10 +42,10 @@ impl Index {
             bytes.extend(weights.iter().flat_map(|stamp| stamp.to_le_bytes()));
         }
         bytes.extend((self.tokens.len() as u32).to_le_bytes());
-        bytes.extend(self.unread.unwrap_or(NO_TOKEN).to_le_bytes());
+        bytes.extend(self.pending_token.unwrap_or(NO_TOKEN).to_le_bytes());
         bytes.extend(self.tokens.iter().flat_map(|token| token.to_le_bytes()));
-        bytes.extend(self.holding.state.unwrap_or(NO_STATE).to_le_bytes());
-        bytes.extend(self.holding.pages.iter().flat_map(|id| id.to_le_bytes()));
+        bytes.extend(self.refs.state.unwrap_or(NO_STATE).to_le_bytes());
+        bytes.extend(self.refs.pages.iter().flat_map(|id| id.to_le_bytes()));
         bytes
     }
 
@@ -60,12 +61,12 @@ impl Index {
                 Some(Provenance { salt, layout, weights: reader.numbers(files, u64::from_le_bytes)? });
         }
         let count = u32::from_le_bytes(reader.array()?) as usize;
-        let unread = Some(u32::from_le_bytes(reader.array()?)).filter(|&token| token != NO_TOKEN);
+        let pending_token = Some(u32::from_le_bytes(reader.array()?)).filter(|&token| token != NO_TOKEN);
         let tokens = reader.numbers(count, u32::from_le_bytes)?;
         let state = Some(Id::from_le_bytes(reader.array()?)).filter(|&id| id != NO_STATE);
         let pages = reader.numbers(count.div_ceil(PAGE_TOKENS), Id::from_le_bytes)?;
         let is_complete = count > 0 && reader.0.is_empty();
-        is_complete.then_some(Index { provenance, tokens, unread, holding: Holding { pages, state } })
+        is_complete.then_some(Index { provenance, tokens, pending_token, refs: BlockRefs { pages, state } })
     }
 }
 
@@ -81,4 +82,10 @@ impl Reader<'_> {
         let bytes = self.0.split_off(..count.checked_mul(N)?)?;
         Some(bytes.as_chunks().0.iter().copied().map(decode).collect())
     }
+}
+
+/// A saved checkpoint with this engine's key, which may or may not be of its weights.
+pub struct SavedCheckpoint {
+    pub id: Id,
+    pub index: Index,
 }

@@ -1,14 +1,14 @@
-//! The thread that writes and deletes the prefix cache's files, so that the scheduler does not wait for the disk.
+//! Writes and deletes the prefix cache's files on an I/O thread, so that the scheduler does not wait for the disk.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::{fs, io};
 
+use varve_memory::IoPool;
+
 use super::file::FileName;
-use crate::Result;
 use crate::snapshot::Snapshot;
-use crate::threads::JoinOnDrop;
 
 /// Work for the thread. It deletes first, since that may be what makes room for the new files.
 pub struct WriteJob {
@@ -24,39 +24,47 @@ pub struct WriteReport {
 
 /// Carries out one job at a time.
 pub struct Writer {
-    // Fields drop in order: closing the channel ends the thread after its last job, and it is then waited for.
-    jobs: Sender<WriteJob>,
-    _thread: JoinOnDrop,
-    reports: Receiver<WriteReport>,
-    is_busy: bool,
+    thread: IoPool,
+    folder: PathBuf,
+    /// Gets the report of the job under way.
+    pending: Option<Receiver<WriteReport>>,
 }
 
 impl Writer {
-    pub fn start(folder: PathBuf) -> Result<Self> {
-        let (jobs, queued_jobs) = mpsc::channel();
-        let (report, reports) = mpsc::channel();
-        let _thread = JoinOnDrop::spawn("varve-save", move || {
-            for job in queued_jobs {
-                // The receiver outlives this thread.
-                let _ = report.send(run(job, &folder));
-            }
-        })?;
-        Ok(Writer { jobs, _thread, reports, is_busy: false })
+    pub fn new(thread: IoPool, folder: PathBuf) -> Self {
+        Writer { thread, folder, pending: None }
     }
 
     pub fn is_busy(&self) -> bool {
-        self.is_busy
+        self.pending.is_some()
     }
 
+    /// The writer must not be busy.
     pub fn submit(&mut self, job: WriteJob) {
-        self.is_busy = self.jobs.send(job).is_ok();
+        let folder = self.folder.clone();
+        self.pending = Some(self.thread.spawn(move || run(job, &folder)));
     }
 
     /// The report of the job under way, if that has finished.
     pub fn poll(&mut self) -> Option<WriteReport> {
-        let report = self.reports.try_recv();
-        self.is_busy &= matches!(report, Err(mpsc::TryRecvError::Empty));
-        report.ok()
+        let report = match self.pending.as_ref()?.try_recv() {
+            Ok(report) => report,
+            Err(TryRecvError::Empty) => return None,
+            Err(TryRecvError::Disconnected) => {
+                WriteReport { written: Vec::new(), error: Some(io::Error::other("the writer panicked")) }
+            }
+        };
+        self.pending = None;
+        Some(report)
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        // The job under way must end before the next engine may use the folder.
+        if let Some(pending) = &self.pending {
+            let _ = pending.recv();
+        }
     }
 }
 

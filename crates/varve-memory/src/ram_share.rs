@@ -9,14 +9,14 @@ use crate::Ranking;
 
 /// What RAM holds of a stage's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holding {
-    /// The first experts in [`slot_order`], which are left to the GPU.
+pub struct RamShare {
+    /// This many of the first experts in [`slot_order`] stay in VRAM, so RAM needs no copy of them.
     pub gpu_only: usize,
-    /// The most bytes of the others, hottest first.
+    /// The RAM for the other experts, which the hottest get first.
     pub bytes: u64,
 }
 
-impl Holding {
+impl RamShare {
     /// The experts that are not left to the GPU, hottest first.
     pub(crate) fn candidates(
         self,
@@ -33,23 +33,39 @@ impl Holding {
         experts
     }
 
-    /// Deals the stages' bytes out anew, to the hottest experts of the whole model. Stages share equally hot ones
-    /// in proportion to their candidates.
-    pub fn share(stages: &mut [(Range<usize>, Holding)], program: &Program, ranking: &Ranking) {
-        let (heat, mut left, mut all) = (ranking.heat(), 0, Vec::new());
-        for (stage, (layers, holding)) in stages.iter_mut().enumerate() {
-            left += std::mem::take(&mut holding.bytes);
-            let experts = holding.candidates(program, ranking, layers);
-            for (place, &(set, expert)) in experts.iter().enumerate() {
-                let bytes = ExpertLayout::of(program.expert_set(set)).bytes as u64;
-                all.push((heat((set, expert)), place as f32 / experts.len() as f32, stage, bytes));
+    /// Divides the stages' total again, so that it goes to the hottest experts of the whole model. Among equally hot
+    /// experts, each stage gets a part in proportion to its number of candidates.
+    pub fn rebalance(stages: &mut [(Range<usize>, RamShare)], program: &Program, ranking: &Ranking) {
+        struct Claim {
+            heat: f32,
+            /// From 0 for its stage's hottest candidate to 1 for the coldest.
+            relative_rank: f32,
+            stage: usize,
+            bytes: u64,
+        }
+
+        let heat = ranking.heat();
+        let mut bytes_left = 0;
+        let mut claims = Vec::new();
+        for (stage, (layers, share)) in stages.iter_mut().enumerate() {
+            bytes_left += share.bytes;
+            share.bytes = 0;
+            let experts = share.candidates(program, ranking, layers);
+            for (rank, &(set, expert)) in experts.iter().enumerate() {
+                claims.push(Claim {
+                    heat: heat((set, expert)),
+                    relative_rank: rank as f32 / experts.len() as f32,
+                    stage,
+                    bytes: ExpertLayout::of(program.expert_set(set)).bytes as u64,
+                });
             }
         }
-        all.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.total_cmp(&b.1)));
-        for (.., stage, bytes) in all {
-            if let Some(rest) = left.checked_sub(bytes) {
-                left = rest;
-                stages[stage].1.bytes += bytes;
+        claims.sort_by(|a, b| b.heat.total_cmp(&a.heat).then(a.relative_rank.total_cmp(&b.relative_rank)));
+        for claim in claims {
+            if claim.bytes <= bytes_left {
+                bytes_left -= claim.bytes;
+                let (_, share) = &mut stages[claim.stage];
+                share.bytes += claim.bytes;
             }
         }
     }
@@ -69,9 +85,9 @@ mod tests {
         let bytes = ExpertLayout::of(program.layers[0].moe().unwrap()).bytes as u64;
         let shares = |ranking: &Ranking| {
             let mut stages = [(0..1, 2, 1), (1..3, 4, 5)]
-                .map(|(layers, gpu_only, experts)| (layers, Holding { gpu_only, bytes: experts * bytes }));
-            Holding::share(&mut stages, &program, ranking);
-            stages.map(|(_, holding)| holding.bytes / bytes)
+                .map(|(layers, gpu_only, experts)| (layers, RamShare { gpu_only, bytes: experts * bytes }));
+            RamShare::rebalance(&mut stages, &program, ranking);
+            stages.map(|(_, ram_share)| ram_share.bytes / bytes)
         };
         let mut ranking = Ranking::new(&program);
         assert_eq!(shares(&ranking), [2, 4]);
@@ -83,11 +99,12 @@ mod tests {
     #[test]
     fn a_draft_heads_experts_come_before_the_models_cold_ones() {
         let program = Blueprint { experts: 8, draft_head: true, ..Blueprint::qwen4exp() }.model().program;
-        let (head, mut ranking) = (program.layers.len(), Ranking::new(&program));
+        let head = program.layers.len();
+        let mut ranking = Ranking::new(&program);
         for layer in 0..head {
             ranking.count(layer, &[0, 1, 2, 3, 4, 5, 6, 7, 5, 5, 5]);
         }
-        let order = Holding { gpu_only: 0, bytes: 0 }.candidates(&program, &ranking, &(0..head));
+        let order = RamShare { gpu_only: 0, bytes: 0 }.candidates(&program, &ranking, &(0..head));
         assert!(order[..head].iter().all(|&(_, expert)| expert == 5));
         assert_eq!(order[head..][..8], Vec::from_iter((0..8).map(|expert| (ExpertSetId(head), expert))));
     }

@@ -1,31 +1,27 @@
-//! Takes the checkpoints that earlier runs saved into the cache. Their pieces are read when a request needs them.
+//! Takes the checkpoints that earlier runs saved into the cache. Their blocks are read when a request needs them.
 
 use std::collections::HashMap;
 use std::time::SystemTime;
 
+use super::PrefixCache;
+use super::block_pool::BlockKind;
+use super::block_refs::Id;
+use super::checkpoint::{Checkpoint, SaveState};
 use super::file::FileKind;
 use super::folder::Folder;
-use super::index::{Index, Provenance};
-use super::pieces::{Id, Kind};
-use super::saving::SaveState;
-use super::{Cache, CacheSalt, Checkpoint};
+use super::index::{Index, Provenance, SavedCheckpoint};
+use crate::CacheSalt;
 
-/// A saved checkpoint with this engine's key, which may or may not be of its weights.
-pub struct SavedCheckpoint {
-    id: Id,
-    index: Index,
-}
-
-impl Cache {
+impl PrefixCache {
     /// Reads the folder's indexes. Those of version 1 name no owner, and go to `default_owner`.
     pub(super) fn read_folder(&mut self, default_owner: CacheSalt) {
         let has_state = self.has_state();
-        let (Some(folder), Some(saver)) = (&mut self.pieces.folder, &mut self.saver) else { return };
+        let (Some(folder), Some(saver)) = (&mut self.blocks.folder, &mut self.saver) else { return };
         let mut uses = HashMap::new();
         let mut adopted = Vec::new();
         for (id, mut index) in folder.read_indexes() {
-            let has_files = index.holding.ids().all(|id| folder.contains(FileKind::Piece, id));
-            if !(has_files && index.holding.state.is_some() == has_state && note_uses(&index, &mut uses)) {
+            let has_files = index.refs.ids().all(|id| folder.contains(FileKind::Block, id));
+            if !(has_files && index.refs.state.is_some() == has_state && note_uses(&index, &mut uses)) {
                 tracing::warn!("a saved conversation lacks some of its files and is not used");
                 continue;
             }
@@ -50,7 +46,7 @@ impl Cache {
     /// Takes in the saved checkpoints that are known to be of this engine's weights. The indexes of the `adopted`
     /// ones are written again, so that they record their owner and their weights.
     pub(super) fn take_in_matching_checkpoints(&mut self, adopted: &[Id]) {
-        let (Some(folder), Some(saver)) = (&self.pieces.folder, &mut self.saver) else { return };
+        let (Some(folder), Some(saver)) = (&self.blocks.folder, &mut self.saver) else { return };
         let mut checkpoints = Vec::new();
         for SavedCheckpoint { id, index } in std::mem::take(&mut saver.unmatched) {
             let Some(provenance) = index.provenance.as_ref().filter(|_| folder.contains(FileKind::Index, id))
@@ -67,40 +63,40 @@ impl Cache {
                 id,
                 salt: provenance.salt,
                 tokens: index.tokens,
-                unread: index.unread,
-                holding: index.holding,
+                pending_token: index.pending_token,
+                refs: index.refs,
                 save_state: if adopted.contains(&id) { SaveState::Outdated } else { SaveState::Saved },
                 ..Checkpoint::default()
             });
         }
         for checkpoint in checkpoints {
-            checkpoint.holding.pages.iter().for_each(|&id| self.pieces.hold_filed(id, Kind::Page));
-            checkpoint.holding.state.into_iter().for_each(|id| self.pieces.hold_filed(id, Kind::State));
+            checkpoint.refs.pages.iter().for_each(|&id| self.blocks.hold_on_disk(id, BlockKind::Page));
+            checkpoint.refs.state.into_iter().for_each(|id| self.blocks.hold_on_disk(id, BlockKind::State));
             self.clock += 1;
             self.insert(checkpoint);
         }
     }
 }
 
-/// What an index uses a piece as.
+/// What an index uses a block as.
 #[derive(Clone, Copy, PartialEq)]
-enum PieceUse {
+enum BlockUse {
     State,
     /// The page at this position of the sequence.
     Page(usize),
 }
 
-/// Adds the index's pieces to `uses`. Returns false if it, or an earlier index, uses one of them as something else.
-fn note_uses(index: &Index, uses: &mut HashMap<Id, PieceUse>) -> bool {
-    let pages = index.holding.pages.iter().enumerate().map(|(position, &id)| (id, PieceUse::Page(position)));
-    let state = index.holding.state.map(|id| (id, PieceUse::State));
+/// Adds the index's blocks to `uses`. Returns false if it, or an earlier index, uses one of them as something else.
+fn note_uses(index: &Index, uses: &mut HashMap<Id, BlockUse>) -> bool {
+    let pages = index.refs.pages.iter().enumerate().map(|(position, &id)| (id, BlockUse::Page(position)));
+    let state = index.refs.state.map(|id| (id, BlockUse::State));
     pages.chain(state).all(|(id, used_as)| *uses.entry(id).or_insert(used_as) == used_as)
 }
 
 /// When the first of a checkpoint's files was written, if the system tells that of them all.
 fn oldest_write(folder: &Folder, id: Id, index: &Index) -> Option<SystemTime> {
-    let pieces = index.holding.ids().map(|id| folder.name(FileKind::Piece, id));
-    let names = pieces.chain([folder.name(FileKind::Index, id)]);
+    let blocks = index.refs.ids().map(|id| folder.name(FileKind::Block, id));
+    let names = blocks.chain([folder.name(FileKind::Index, id)]);
     // `None` sorts before every time.
     names.map(|name| folder.path_of(name).metadata().and_then(|status| status.modified()).ok()).min()?
 }

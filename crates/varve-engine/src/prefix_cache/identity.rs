@@ -7,17 +7,18 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use std::{fs, io, thread};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use varve_memory::IoPool;
 use varve_model::{Model, WeightSources};
 use varve_os::{MappedFile, WholeFile};
 
-use crate::Result;
-use crate::threads::{JoinOnDrop, lock};
+use crate::threads::lock;
 
 pub type Stamp = u64;
 
@@ -127,7 +128,7 @@ impl Shared {
 }
 
 /// The identity of the weights that run.
-pub struct Identity {
+pub struct WeightsIdentity {
     /// Those of the language model and its draft head, and then those of the vision encoder.
     stamps: Vec<Stamp>,
     language_stamps: usize,
@@ -135,12 +136,13 @@ pub struct Identity {
     vision_modified: Option<SystemTime>,
     model: Model,
     shared: Arc<Shared>,
-    _hasher: Option<JoinOnDrop>,
+    /// Gets a message when the hashing of the large files has ended.
+    hashing: Receiver<()>,
 }
 
-impl Identity {
+impl WeightsIdentity {
     /// Starts to hash those of the model's files whose hash `folder` does not remember.
-    pub fn new(model: &Model, folder: &Path) -> Result<Self> {
+    pub fn new(model: &Model, folder: &Path, hasher: &IoPool) -> Self {
         let table = HashTable::read(folder.join(TABLE_NAME));
         let unhashed = model.files().into_iter().filter(|file| table.sha256(stamp_of(file)).is_none());
         let (small, large): (Vec<_>, Vec<_>) =
@@ -152,22 +154,18 @@ impl Identity {
             has_new_hash: AtomicBool::new(false),
         });
         small.iter().for_each(|file| shared.hash_and_remember(file));
-        let mut hasher = None;
-        if !large.is_empty() {
-            let shared = Arc::clone(&shared);
-            let hash_all = move || large.iter().for_each(|file| shared.hash_and_remember(file));
-            hasher = Some(JoinOnDrop::spawn("varve-hash", hash_all)?);
-        }
+        let background = Arc::clone(&shared);
+        let hashing = hasher.spawn(move || large.iter().for_each(|file| background.hash_and_remember(file)));
         let language = stamps_of(&model.weights);
-        Ok(Identity {
+        WeightsIdentity {
             language_stamps: language.len(),
             stamps: [language, stamps_of(&model.vision_weights)].concat(),
             language_modified: last_modified(&model.weights),
             vision_modified: last_modified(&model.vision_weights),
             model: model.clone(),
             shared,
-            _hasher: hasher,
-        })
+            hashing,
+        }
     }
 
     /// The stamps of the weights that a checkpoint of `tokens` depends on. Text does not depend on the vision encoder.
@@ -207,9 +205,11 @@ impl Identity {
     }
 }
 
-impl Drop for Identity {
+impl Drop for WeightsIdentity {
     fn drop(&mut self) {
         self.shared.is_stopping.store(true, Ordering::Relaxed);
+        // The job writes to the folder, so it must end before the next engine may use that.
+        let _ = self.hashing.recv();
     }
 }
 

@@ -6,8 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::file::create_private;
-
 const LOCK_NAME: &str = "varve.lock";
 
 /// A folder that no other process can use while this value lives.
@@ -22,7 +20,8 @@ impl LockedFolder {
     /// Creates the folder if it is absent.
     pub fn open(path: &Path) -> io::Result<Arc<Self>> {
         varve_os::create_private_folder(path)?;
-        let lock = create_private(&path.join(LOCK_NAME))?;
+        let lock =
+            varve_os::private_file().write(true).create(true).truncate(true).open(path.join(LOCK_NAME))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => io::Error::other("another process is using it; give each its own"),
             TryLockError::Error(error) => error,

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use super::pieces::Id;
+use super::block_refs::Id;
 
 const MAGIC: &[u8; 8] = b"VARVECNV";
 /// The version that is written. All earlier ones are read too.
@@ -20,15 +20,15 @@ const MAX_ID: Id = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FileKind {
-    /// A checkpoint's tokens, and the ids of its pieces.
+    /// A checkpoint's tokens, and the ids of its blocks.
     Index,
     /// A recurrent state or a KV page.
-    Piece,
+    Block,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileName {
-    /// Stands for the model's shape and for all else that the layout of a piece depends on.
+    /// Stands for the model's shape and for all else that the layout of a block depends on.
     pub key: u64,
     pub kind: FileKind,
     pub id: Id,
@@ -38,7 +38,7 @@ impl fmt::Display for FileName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let extension = match self.kind {
             FileKind::Index => "index",
-            FileKind::Piece => "piece",
+            FileKind::Block => "piece",
         };
         write!(formatter, "{:016x}-{:016x}.{extension}", self.key, self.id)
     }
@@ -77,7 +77,7 @@ impl FileName {
         let (key, id) = text.split_once('.')?.0.split_once('-')?;
         let key = u64::from_str_radix(key, 16).ok()?;
         let id = u64::from_str_radix(id, 16).ok().filter(|&id| id < MAX_ID)?;
-        let names = [FileKind::Index, FileKind::Piece].map(|kind| FileName { key, kind, id });
+        let names = [FileKind::Index, FileKind::Block].map(|kind| FileName { key, kind, id });
         names.into_iter().find(|name| name.to_string() == text)
     }
 
@@ -134,6 +134,6 @@ impl FileName {
 }
 
 /// Creates or empties a file that only its owner may read, since conversations are private.
-pub fn create_private(path: &Path) -> io::Result<File> {
+fn create_private(path: &Path) -> io::Result<File> {
     varve_os::private_file().write(true).create(true).truncate(true).open(path)
 }

@@ -1,4 +1,4 @@
-//! The inventory of the prefix cache's folder: which files it has, which indexes list which pieces, and how much
+//! The inventory of the prefix cache's folder: which files it has, which indexes list which blocks, and how much
 //! room is left.
 //!
 //! The folder may also hold checkpoints that this engine cannot use, such as another model's or a later release's.
@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::block_refs::Id;
 use super::file::{FileKind, FileName, HEADER_BYTES, PARTIAL_NAME, ReadError};
 use super::index::Index;
-use super::pieces::Id;
 
 /// Far more than the index of the longest context.
 const MAX_INDEX_BYTES: u64 = 1 << 28;
@@ -20,9 +20,9 @@ const MAX_RESERVED_BYTES: u64 = 1 << 30;
 #[derive(Default)]
 struct Entry {
     bytes: u64,
-    /// For an index, the pieces that it lists.
-    pieces: Vec<Id>,
-    /// For a piece, the indexes that list it, plus one while the cache in memory relies on the file.
+    /// For an index, the blocks that it lists.
+    blocks: Vec<Id>,
+    /// For a block, the indexes that list it, plus one while the cache in memory relies on the file.
     references: u32,
 }
 
@@ -36,7 +36,7 @@ pub struct Folder {
     /// Files that have left the inventory, but not yet the disk.
     deletions: Vec<FileName>,
     deletion_bytes: u64,
-    /// The newest index that could not be read. It may list any older piece.
+    /// The newest index that could not be read. It may list any older block.
     newest_unread_index: Id,
 }
 
@@ -64,7 +64,7 @@ impl Folder {
         })
     }
 
-    /// Reads every index, to learn which pieces are in use, and deletes the damaged ones. Returns those with this
+    /// Reads every index, to learn which blocks are in use, and deletes the damaged ones. Returns those with this
     /// engine's key, oldest first.
     pub fn read_indexes(&mut self) -> Vec<(Id, Index)> {
         let names: Vec<_> = self.files.keys().copied().filter(|name| name.kind == FileKind::Index).collect();
@@ -73,7 +73,7 @@ impl Folder {
         for name in names {
             match self.read_index(name) {
                 Ok(index) => {
-                    self.list_pieces(name, index.holding.ids());
+                    self.list_blocks(name, index.refs.ids());
                     own.extend((name.key == self.key).then_some((name.id, index)));
                 }
                 Err(ReadError::Damaged) => {
@@ -100,9 +100,9 @@ impl Folder {
         Index::decode(contents.version, &contents.parts[0]).ok_or(ReadError::Damaged)
     }
 
-    /// A piece's contents, in parts of the given `sizes`.
-    pub fn read_piece(&self, id: Id, sizes: &[usize]) -> Result<Vec<Vec<u8>>, ReadError> {
-        Ok(self.name(FileKind::Piece, id).read(&self.path, sizes)?.parts)
+    /// A block's contents, in parts of the given `sizes`.
+    pub fn read_block(&self, id: Id, sizes: &[usize]) -> Result<Vec<Vec<u8>>, ReadError> {
+        Ok(self.name(FileKind::Block, id).read(&self.path, sizes)?.parts)
     }
 
     /// The name of one of this engine's files.
@@ -143,59 +143,59 @@ impl Folder {
         self.files.keys().map(|name| name.id).max().unwrap_or(0)
     }
 
-    /// The files that can be deleted by themselves: every index, and the pieces that nothing refers to.
+    /// The files that can be deleted by themselves: every index, and the blocks that nothing refers to.
     pub fn deletable(&self) -> impl Iterator<Item = FileName> {
         self.files.iter().filter(|(_, entry)| entry.references == 0).map(|(&name, _)| name)
     }
 
-    /// Notes a file that has been written. An index lists `pieces`.
-    pub fn add(&mut self, name: FileName, content_bytes: u64, pieces: impl Iterator<Item = Id>) {
+    /// Notes a file that has been written. An index lists `blocks`.
+    pub fn add(&mut self, name: FileName, content_bytes: u64, blocks: impl Iterator<Item = Id>) {
         let entry = self.files.entry(name).or_default();
         let bytes = HEADER_BYTES as u64 + content_bytes;
         self.bytes = self.bytes - entry.bytes + bytes;
         entry.bytes = bytes;
-        // An index that is written again in a later version lists the same pieces.
-        if entry.pieces.is_empty() {
-            self.list_pieces(name, pieces);
+        // An index that is written again in a later version lists the same blocks.
+        if entry.blocks.is_empty() {
+            self.list_blocks(name, blocks);
         }
     }
 
-    fn list_pieces(&mut self, index: FileName, pieces: impl Iterator<Item = Id>) {
+    fn list_blocks(&mut self, index: FileName, blocks: impl Iterator<Item = Id>) {
         let mut listed = Vec::new();
-        for id in pieces {
-            if let Some(piece) = self.files.get_mut(&FileName { kind: FileKind::Piece, id, ..index }) {
-                piece.references += 1;
+        for id in blocks {
+            if let Some(block) = self.files.get_mut(&FileName { kind: FileKind::Block, id, ..index }) {
+                block.references += 1;
                 listed.push(id);
             }
         }
-        self.files.entry(index).and_modify(|entry| entry.pieces = listed);
+        self.files.entry(index).and_modify(|entry| entry.blocks = listed);
     }
 
-    /// Keeps a piece's file until [`Self::release_piece`], whether or not an index lists it.
-    pub fn retain_piece(&mut self, id: Id) {
-        self.files.entry(self.name(FileKind::Piece, id)).and_modify(|entry| entry.references += 1);
+    /// Keeps a block's file until [`Self::release_block`], whether or not an index lists it.
+    pub fn retain_block(&mut self, id: Id) {
+        self.files.entry(self.name(FileKind::Block, id)).and_modify(|entry| entry.references += 1);
     }
 
-    pub fn release_piece(&mut self, id: Id) {
-        self.release(self.name(FileKind::Piece, id));
+    pub fn release_block(&mut self, id: Id) {
+        self.release(self.name(FileKind::Block, id));
     }
 
-    fn release(&mut self, piece: FileName) {
-        let Some(entry) = self.files.get_mut(&piece) else { return };
+    fn release(&mut self, block: FileName) {
+        let Some(entry) = self.files.get_mut(&block) else { return };
         entry.references -= 1;
-        if entry.references == 0 && piece.id > self.newest_unread_index {
-            self.delete(piece);
+        if entry.references == 0 && block.id > self.newest_unread_index {
+            self.delete(block);
         }
     }
 
-    /// Deletes a file if it is there. An index takes the pieces with it that nothing else refers to.
+    /// Deletes a file if it is there. An index takes the blocks with it that nothing else refers to.
     pub fn delete(&mut self, name: FileName) {
         let Some(entry) = self.files.remove(&name) else { return };
         self.bytes -= entry.bytes;
         self.deletion_bytes += entry.bytes;
         self.deletions.push(name);
-        for id in entry.pieces {
-            self.release(FileName { kind: FileKind::Piece, id, ..name });
+        for id in entry.blocks {
+            self.release(FileName { kind: FileKind::Block, id, ..name });
         }
     }
 
@@ -219,7 +219,7 @@ mod tests {
         const MIB: u64 = 1 << 20;
         let path = tempfile::TempDir::new().unwrap();
         let mut folder = Folder::open(path.path(), 1, 32_768 * MIB).unwrap();
-        folder.add(folder.name(FileKind::Piece, 1), 8 * MIB - HEADER_BYTES as u64, std::iter::empty());
+        folder.add(folder.name(FileKind::Block, 1), 8 * MIB - HEADER_BYTES as u64, std::iter::empty());
         let capacities = [0, 8, 8184, 100_000].map(|free| folder.capacity(free * MIB) / MIB);
         assert_eq!(capacities, [6, 12, 7168, 32_768]);
     }

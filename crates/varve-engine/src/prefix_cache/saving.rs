@@ -1,102 +1,31 @@
-//! Saves checkpoints to the folder, a batch of pieces at a time, whether or not requests are running.
+//! Saves checkpoints to the folder, a batch of blocks at a time, whether or not requests are running.
 //!
 //! The scheduler copies a batch from the devices between two steps, and the writer's thread puts it on the disk. An
-//! index is written after all of its pieces, so a crash leaves no checkpoint with a piece missing.
+//! index is written after all of its blocks, so a crash leaves no checkpoint with a block missing.
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::file::{FileKind, FileName, HEADER_BYTES};
-use super::identity::Identity;
+
+use super::PrefixCache;
+use super::block_refs::Id;
+use super::checkpoint::{Checkpoint, SaveState};
 use super::index::{Index, Provenance};
-use super::loading::SavedCheckpoint;
-use super::lock::FolderLease;
-use super::pieces::Id;
-use super::writer::{WriteJob, WriteReport, Writer};
-use super::{Cache, Checkpoint, Holding};
-use crate::Result;
+use super::saver::{SaveBatch, Saver};
+use super::writer::{WriteJob, WriteReport};
 use crate::snapshot::Snapshot;
 
-/// Running requests pause while a batch is copied from the devices, so it ends with the piece that reaches this size.
+/// Running requests pause while a batch is copied from the devices, so it ends with the block that reaches this size.
 const BATCH_BYTES: u64 = 64 << 20;
-/// The wait after a failed write. It doubles with each further failure.
-const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(64);
 /// How often an engine with nothing else to do looks whether the writer has finished.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SaveState {
-    #[default]
-    Unsaved,
-    /// Its index is in the folder, in an earlier version of the format.
-    Outdated,
-    Saved,
-    /// The folder has no room for it.
-    Skipped,
-}
-
-/// Some files of one checkpoint, on their way to the folder.
-pub struct SaveBatch {
-    checkpoint: Id,
-    /// All of the checkpoint's pieces, each with a hold, since the checkpoint may be removed in the meantime.
-    holding: Holding,
-    files: Vec<(FileName, Arc<Snapshot>)>,
-    /// The size of the index, which is the last of the files in a checkpoint's last batch.
-    index_bytes: u64,
-}
-
-/// What a cache with a folder needs to fill it.
-pub struct Saver {
-    writer: Writer,
-    pub identity: Identity,
-    /// As in [`Provenance`].
-    pub layout: u64,
-    /// Saved checkpoints that may turn out to be of these weights, once those have been hashed.
-    pub unmatched: Vec<SavedCheckpoint>,
-    /// The batch that the writer has.
-    in_flight: Option<SaveBatch>,
-    /// Writes in a row that have found the disk full.
-    full_disk_failures: u32,
-    /// After any other failure, when to try again and how long the wait was.
-    retry: Option<(Instant, Duration)>,
-    has_warned: bool,
-    // Fields drop in order: the threads above have ended before another engine can take the folder.
-    lease: FolderLease,
-}
-
-impl Saver {
-    pub fn new(lease: FolderLease, identity: Identity, layout: u64) -> Result<Self> {
-        Ok(Saver {
-            writer: Writer::start(lease.path().to_owned())?,
-            identity,
-            layout,
-            unmatched: Vec::new(),
-            in_flight: None,
-            full_disk_failures: 0,
-            retry: None,
-            has_warned: false,
-            lease,
-        })
-    }
-
-    fn warn_once(&mut self, cause: impl std::fmt::Display) {
-        if !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!("cannot save conversations in {}: {cause}", self.lease.path().display());
-        }
-    }
-
-    fn postpone(&mut self) {
-        let delay = self.retry.map_or(MIN_RETRY_DELAY, |(_, delay)| MAX_RETRY_DELAY.min(2 * delay));
-        self.retry = Some((Instant::now() + delay, delay));
-    }
-}
 
 /// What the scheduler should do next for the folder.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SaveStatus {
-    /// Call [`Cache::start_batch`].
+    /// Call [`PrefixCache::start_batch`].
     Ready,
     /// Ask again after this long, since the writer is busy.
     Writing(Duration),
@@ -106,7 +35,7 @@ pub enum SaveStatus {
     Done,
 }
 
-impl Cache {
+impl PrefixCache {
     pub fn has_folder(&self) -> bool {
         self.saver.is_some()
     }
@@ -130,7 +59,7 @@ impl Cache {
             self.take_in_matching_checkpoints(&[]);
         }
         let has_work = self.has_folder() && self.next_to_save().is_some();
-        let (Some(folder), Some(saver)) = (&mut self.pieces.folder, &mut self.saver) else {
+        let (Some(folder), Some(saver)) = (&mut self.blocks.folder, &mut self.saver) else {
             return SaveStatus::Done;
         };
         if !saver.writer.is_busy() && folder.has_deletions() {
@@ -151,23 +80,24 @@ impl Cache {
 
     /// The oldest checkpoint that is worth saving, and whose last page no running sequence still writes to.
     fn next_to_save(&self) -> Option<&Checkpoint> {
-        let least_gain = self.least_gain();
+        let min_gain = self.min_gain();
         self.checkpoints.iter().find(|checkpoint| match checkpoint.save_state {
             SaveState::Unsaved => {
-                let is_open = checkpoint.holding.pages.last().is_some_and(|&page| self.pieces[page].is_open);
-                checkpoint.gain >= least_gain && !is_open
+                let is_writable =
+                    checkpoint.refs.pages.last().is_some_and(|&page| self.blocks[page].is_writable);
+                checkpoint.gain >= min_gain && !is_writable
             }
             SaveState::Outdated => true,
             SaveState::Saved | SaveState::Skipped => false,
         })
     }
 
-    /// Makes room for the next batch and orders its copies from the devices. The caller runs those transfers, and
+    /// Makes room for the next batch and queues its copies from the devices. The caller runs those transfers, and
     /// then calls [`Self::write_batch`] or [`Self::abandon_batch`].
     pub fn start_batch(&mut self) -> Option<SaveBatch> {
         let checkpoint = self.next_to_save()?;
         let id = checkpoint.id;
-        let holding = checkpoint.holding.clone();
+        let refs = checkpoint.refs.clone();
         let index = self.index_of(checkpoint)?.encode();
         let index_bytes = index.len() as u64;
         if !self.make_room_for(id, index_bytes) {
@@ -177,20 +107,20 @@ impl Cache {
 
         let mut files = Vec::new();
         let mut bytes = 0;
-        let unfiled: Vec<Id> = holding.ids().filter(|&id| !self.pieces[id].is_filed).collect();
-        for &piece in &unfiled {
+        let unsaved: Vec<Id> = refs.ids().filter(|&id| !self.blocks[id].is_on_disk).collect();
+        for &block in &unsaved {
             if bytes >= BATCH_BYTES {
                 break;
             }
-            bytes += self.pieces.bytes_of(piece);
-            let name = self.pieces.folder.as_ref()?.name(FileKind::Piece, piece);
-            files.push((name, self.pieces.snapshot(piece).expect("a piece with no file is somewhere else")));
+            bytes += self.blocks.bytes_of(block);
+            let name = self.blocks.folder.as_ref()?.name(FileKind::Block, block);
+            files.push((name, self.blocks.snapshot(block).expect("a block with no file is somewhere else")));
         }
-        if files.len() == unfiled.len() {
-            files.push((self.pieces.folder.as_ref()?.name(FileKind::Index, id), Snapshot::of(vec![index])));
+        if files.len() == unsaved.len() {
+            files.push((self.blocks.folder.as_ref()?.name(FileKind::Index, id), Snapshot::of(vec![index])));
         }
-        holding.ids().for_each(|id| self.pieces.hold(id));
-        Some(SaveBatch { checkpoint: id, holding, files, index_bytes })
+        refs.ids().for_each(|id| self.blocks.hold(id));
+        Some(SaveBatch { checkpoint: id, refs, files, index_bytes })
     }
 
     fn index_of(&self, checkpoint: &Checkpoint) -> Option<Index> {
@@ -199,19 +129,19 @@ impl Cache {
         Some(Index {
             provenance: Some(Provenance { salt: checkpoint.salt, layout: saver.layout, weights }),
             tokens: checkpoint.tokens.clone(),
-            unread: checkpoint.unread,
-            holding: checkpoint.holding.clone(),
+            pending_token: checkpoint.pending_token,
+            refs: checkpoint.refs.clone(),
         })
     }
 
     /// Hands a batch whose copies are complete to the writer.
     pub fn write_batch(&mut self, batch: SaveBatch) {
-        for (name, snapshot) in batch.files.iter().filter(|(name, _)| name.kind == FileKind::Piece) {
-            if self.pieces.ram_bytes + self.pieces.bytes_of(name.id) <= self.ram_budget {
-                self.pieces.set_copy(name.id, Some(Arc::clone(snapshot)));
+        for (name, snapshot) in batch.files.iter().filter(|(name, _)| name.kind == FileKind::Block) {
+            if self.blocks.ram_bytes + self.blocks.bytes_of(name.id) <= self.ram_budget {
+                self.blocks.set_copy(name.id, Some(Arc::clone(snapshot)));
             }
         }
-        if let (Some(folder), Some(saver)) = (&mut self.pieces.folder, &mut self.saver) {
+        if let (Some(folder), Some(saver)) = (&mut self.blocks.folder, &mut self.saver) {
             saver.writer.submit(WriteJob { deletions: folder.take_deletions(), files: batch.files.clone() });
             saver.in_flight = Some(batch);
         }
@@ -220,7 +150,7 @@ impl Cache {
     /// Gives up a batch whose copies have failed.
     pub fn abandon_batch(&mut self, batch: SaveBatch) {
         self.saver.iter_mut().for_each(Saver::postpone);
-        self.release(batch.holding);
+        self.release(batch.refs);
     }
 
     fn finish_batch(&mut self, report: WriteReport) {
@@ -242,16 +172,16 @@ impl Cache {
         }
         for name in report.written {
             match name.kind {
-                FileKind::Piece => self.pieces.set_filed(name.id),
+                FileKind::Block => self.blocks.set_on_disk(name.id),
                 FileKind::Index => {
-                    if let Some(folder) = &mut self.pieces.folder {
-                        folder.add(name, batch.index_bytes, batch.holding.ids());
+                    if let Some(folder) = &mut self.blocks.folder {
+                        folder.add(name, batch.index_bytes, batch.refs.ids());
                     }
                     self.set_save_state(batch.checkpoint, SaveState::Saved);
                 }
             }
         }
-        self.release(batch.holding);
+        self.release(batch.refs);
     }
 
     /// Once a checkpoint is saved, the indexes of those that it has replaced are no longer needed.
@@ -262,14 +192,14 @@ impl Cache {
         checkpoint.save_state = state;
         if state == SaveState::Saved {
             for replaced in std::mem::take(&mut checkpoint.replaced) {
-                self.pieces.delete_index(replaced);
+                self.blocks.delete_index(replaced);
             }
         }
     }
 
     /// Makes room for all that a checkpoint has yet to write. Nothing is deleted for one that could never fit.
     fn make_room_for(&mut self, id: Id, index_bytes: u64) -> bool {
-        let (Some(folder), Some(saver)) = (&self.pieces.folder, &mut self.saver) else { return false };
+        let (Some(folder), Some(saver)) = (&self.blocks.folder, &mut self.saver) else { return false };
         let Some(checkpoint) = self.checkpoints.iter().find(|checkpoint| checkpoint.id == id) else {
             return false;
         };
@@ -284,10 +214,10 @@ impl Cache {
         let capacity = folder.capacity(free_bytes);
         let mut total = HEADER_BYTES as u64 + index_bytes;
         let mut missing = total;
-        for piece in checkpoint.holding.ids() {
-            let bytes = HEADER_BYTES as u64 + self.pieces.bytes_of(piece);
+        for block in checkpoint.refs.ids() {
+            let bytes = HEADER_BYTES as u64 + self.blocks.bytes_of(block);
             total += bytes;
-            missing += if self.pieces[piece].is_filed { 0 } else { bytes };
+            missing += if self.blocks[block].is_on_disk { 0 } else { bytes };
         }
         if total > capacity {
             let limit = if capacity < folder.budget() { "its disk" } else { "--conversation-dir-mib" };
@@ -300,7 +230,7 @@ impl Cache {
     /// Deletes the least recently used conversations until the folder holds at most `limit` bytes, but none that was
     /// used at or after `spared_from`. Returns whether that was enough.
     pub(super) fn make_disk_room(&mut self, limit: u64, spared_from: Id) -> bool {
-        let fits = |cache: &Self| cache.pieces.folder.as_ref().is_none_or(|folder| folder.bytes() <= limit);
+        let fits = |cache: &Self| cache.blocks.folder.as_ref().is_none_or(|folder| folder.bytes() <= limit);
         if fits(self) {
             return true;
         }
@@ -310,22 +240,23 @@ impl Cache {
             }
             match victim {
                 Victim::Checkpoint(id) => self.remove(id),
-                Victim::File(name) => self.pieces.folder.iter_mut().for_each(|folder| folder.delete(name)),
+                Victim::File(name) => self.blocks.folder.iter_mut().for_each(|folder| folder.delete(name)),
             }
         }
         fits(self)
     }
 
-    /// All that takes room in the folder, by its last use. That of a file which the cache does not use is its making.
+    /// Everything in the folder, least recently used first. A file that the cache does not use counts as last used
+    /// when it was written.
     fn eviction_order(&self) -> Vec<(Id, Victim)> {
-        let Some(folder) = &self.pieces.folder else { return Vec::new() };
+        let Some(folder) = &self.blocks.folder else { return Vec::new() };
         let is_in_cache = |name: &FileName| {
             self.checkpoints.iter().any(|checkpoint| folder.name(FileKind::Index, checkpoint.id) == *name)
         };
         let files = folder.deletable().filter(|name| !is_in_cache(name));
         let mut victims: Vec<_> = files.map(|name| (name.id, Victim::File(name))).collect();
         for checkpoint in &self.checkpoints {
-            if checkpoint.holding.ids().any(|id| self.pieces[id].is_filed) {
+            if checkpoint.refs.ids().any(|id| self.blocks[id].is_on_disk) {
                 victims.push((checkpoint.last_use, Victim::Checkpoint(checkpoint.id)));
             }
         }

@@ -1,4 +1,4 @@
-//! The engine's one way to a device: every call is guarded, and its work is booked.
+//! The engine's one way to a device: it turns panics and failed reads into errors, and records the time of each call.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -6,38 +6,39 @@ use std::time::Instant;
 use varve_device::{Device, DeviceError, DraftVocabulary, Image, KernelTime, LogitsResult, Step, StepOutput};
 use varve_os::MappedFile;
 
-use crate::guard::{catch_panic, reading};
+use crate::guard::{catch_panic, with_mapped_files};
 use crate::monitor::Meter;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
 /// The engine's handle reaches a stage too, for profiles and observations.
-pub type SharedStage = Arc<Mutex<Stage>>;
+pub type SharedStage = Arc<Mutex<StageRunner>>;
 
-pub struct Stage {
+pub struct StageRunner {
     device: Box<dyn Device>,
     /// The model's files. A call during which one of them changes or cannot be read fails.
     files: Vec<Arc<MappedFile>>,
     meter: Meter,
 }
 
-impl Stage {
+impl StageRunner {
     pub fn shared(device: Box<dyn Device>, files: Vec<Arc<MappedFile>>, meter: Meter) -> SharedStage {
-        let mut stage = Stage { device, files, meter };
+        let mut stage = StageRunner { device, files, meter };
         stage.publish_residency();
         Arc::new(Mutex::new(stage))
     }
 
-    /// After a panic the device is as after a failed read: only the running sequences' state is in doubt.
+    /// Runs `work` on the device. After a panic or a failed read the device can go on, but its sequences' state is
+    /// undefined.
     pub fn guarded<T>(&mut self, work: impl FnOnce(&mut dyn Device) -> Result<T>) -> Result<T> {
-        reading(&self.files, || catch_panic(|| work(&mut *self.device)))?
+        with_mapped_files(&self.files, || catch_panic(|| work(&mut *self.device)))?
             .map_err(|panic| DeviceError::Failed(format!("a stage failed: {panic}")))?
     }
 
     pub fn run(&mut self, step: &Step) -> Result<StepOutput> {
         let start = Instant::now();
         let output = self.guarded(|device| device.run(step))?;
-        self.meter.book_step(start, step, &output);
+        self.meter.record_step(start, step, &output);
         if self.meter.wants_residency() {
             self.publish_residency();
         }
@@ -46,12 +47,12 @@ impl Stage {
 
     pub fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>> {
         let start = Instant::now();
-        self.guarded(|device| device.draft(step, vocabulary)).inspect(|_| self.meter.book_drafting(start))
+        self.guarded(|device| device.draft(step, vocabulary)).inspect(|_| self.meter.record_drafting(start))
     }
 
     pub fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
         let start = Instant::now();
-        self.guarded(|device| device.encode(image)).inspect(|_| self.meter.book_encoding(start))
+        self.guarded(|device| device.encode(image)).inspect(|_| self.meter.record_encoding(start))
     }
 
     pub fn publish_residency(&mut self) {

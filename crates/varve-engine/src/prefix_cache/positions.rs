@@ -2,37 +2,56 @@
 
 use std::ops::Range;
 
-/// Checkpoints that a long prompt spreads over its length.
+/// A long prompt leaves at most this many checkpoints at the ends of its chunks.
 const SPREAD: usize = 8;
-/// A system prompt gets a checkpoint from this many times the least gain on.
+/// A system prompt gets a checkpoint if it has at least this many times `min_gain` tokens.
 const SYSTEM_PROMPT_GAINS: usize = 4;
 
 /// A state can be saved only between steps, and a further step may cost as much as a whole chunk. So a prompt
 /// is cut only at its first and last message border; other checkpoints fall where chunks end anyway.
 #[derive(Clone, Debug, Default)]
-pub struct Marks {
+pub struct CheckpointPositions {
+    /// Where messages end, in rising order.
     borders: Vec<usize>,
+    /// The borders at which a chunk must end.
     cuts: Vec<usize>,
-    /// The last checkpoint, or where reading began.
+    /// The last checkpoint, or where prefill began.
     last: usize,
+    /// The length of the prompt.
     end: usize,
-    least_gain: usize,
+    /// The fewest tokens since the last checkpoint that are worth one at the prompt's end.
+    min_gain: usize,
+    /// The same for a checkpoint at the end of a chunk.
     spacing: usize,
 }
 
-impl Marks {
+impl CheckpointPositions {
     /// For a model that can go on from any length.
     pub fn at_end(start: usize, end: usize) -> Self {
-        Marks { last: start, end, least_gain: 1, spacing: usize::MAX, ..Marks::default() }
+        CheckpointPositions {
+            last: start,
+            end,
+            min_gain: 1,
+            spacing: usize::MAX,
+            ..CheckpointPositions::default()
+        }
     }
 
-    pub fn new(hints: &[usize], start: usize, end: usize, least_gain: usize) -> Self {
-        let mut borders: Vec<_> = hints.iter().copied().filter(|border| (1..end).contains(border)).collect();
+    pub fn new(checkpoint_hints: &[usize], start: usize, end: usize, min_gain: usize) -> Self {
+        let mut borders: Vec<_> =
+            checkpoint_hints.iter().copied().filter(|border| (1..end).contains(border)).collect();
         borders.sort_unstable();
-        let first = borders.first().filter(|&&border| border >= start + SYSTEM_PROMPT_GAINS * least_gain);
-        let last = borders.last().filter(|&&border| border >= first.unwrap_or(&start) + least_gain);
+        let first = borders.first().filter(|&&border| border >= start + SYSTEM_PROMPT_GAINS * min_gain);
+        let last = borders.last().filter(|&&border| border >= first.unwrap_or(&start) + min_gain);
         let cuts = first.into_iter().chain(last).copied().collect();
-        Marks { borders, cuts, last: start, end, least_gain, spacing: (end / SPREAD).max(least_gain) }
+        CheckpointPositions {
+            borders,
+            cuts,
+            last: start,
+            end,
+            min_gain,
+            spacing: (end / SPREAD).max(min_gain),
+        }
     }
 
     /// Ends `rows` at the next cut.
@@ -41,7 +60,7 @@ impl Marks {
         rows.start..cut.map_or(rows.end, |&cut| cut.min(rows.end))
     }
 
-    /// Where a chunk that must end by `rows.end` does: at a message border, if that loses little.
+    /// The end for a chunk of at most `rows`: a message border within its last eighth, or else `rows.end`.
     pub fn snap(&self, rows: &Range<usize>) -> usize {
         let border = self.borders.iter().rfind(|&&border| border <= rows.end);
         let is_good = |&&border: &&usize| {
@@ -53,7 +72,7 @@ impl Marks {
     /// Whether a checkpoint is due after `tokens` tokens; if so it counts as made.
     pub fn take(&mut self, tokens: usize) -> bool {
         let gain = tokens - self.last.min(tokens);
-        let needed = if tokens == self.end { self.least_gain } else { self.spacing };
+        let needed = if tokens == self.end { self.min_gain } else { self.spacing };
         let is_due = gain > 0 && tokens <= self.end && (gain >= needed || self.cuts.contains(&tokens));
         if is_due {
             self.last = tokens;

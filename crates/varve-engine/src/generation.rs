@@ -1,40 +1,40 @@
-//! Turns the readings of a request into its tokens.
+//! The part of a request that generates: from each step's logits to its next tokens.
 
 use std::sync::Arc;
 
 use varve_device::{Candidates, LogitsResult, LogitsSelection};
 
 use crate::constraint::next_mask;
-use crate::drafts::Guesser;
+use crate::drafts::Drafter;
 use crate::request::Limits;
 use crate::sampler::Sampler;
 use crate::{Constraint, Logprobs, Request, Result};
 
-pub struct Answer {
+pub struct Generation {
     pub max_tokens: usize,
     pub stop_tokens: Vec<u32>,
     /// Absent if a step has no room for drafts.
-    pub guesser: Option<Guesser>,
+    pub drafter: Option<Drafter>,
     pub sampled: usize,
     sampler: Sampler,
     forced: Vec<u32>,
     logprobs: Option<usize>,
     constraint: Option<Box<dyn Constraint>>,
-    /// For the next token.
+    /// The tokens that the constraint allows next.
     mask: Option<Arc<[u32]>>,
     vocabulary: usize,
 }
 
-impl Answer {
-    /// Also gives back the prompt.
+impl Generation {
+    /// Consumes the request, and returns its prompt too.
     pub fn new(request: Request, limits: Limits) -> (Self, Vec<u32>) {
         let Request {
             prompt, sampling, max_tokens, stop_tokens, forced, constraint, logprobs, script, ..
         } = request;
-        let answer = Answer {
+        let generation = Generation {
             max_tokens,
             stop_tokens,
-            guesser: (limits.window > 1).then(|| Guesser::new(script)),
+            drafter: (limits.window > 1).then(|| Drafter::new(script)),
             sampled: 0,
             sampler: Sampler::new(sampling, &prompt),
             forced,
@@ -43,7 +43,7 @@ impl Answer {
             mask: None,
             vocabulary: limits.vocabulary,
         };
-        (answer, prompt)
+        (generation, prompt)
     }
 
     /// Tells the constraint of the `last` token, if there is one yet, and asks what may follow.
@@ -54,38 +54,35 @@ impl Answer {
         Ok(())
     }
 
-    /// What to read after the last of `tokens`, and after each of the `drafts`.
-    pub fn wants(&self, tokens: &[u32], drafts: &[u32]) -> Vec<LogitsSelection> {
+    /// What the last stage must return for the last of `tokens`, and for each of the `drafts`.
+    pub fn logits_selections(&self, tokens: &[u32], drafts: &[u32]) -> Vec<LogitsSelection> {
         if self.logprobs.is_some() {
             return vec![LogitsSelection::Logits; 1 + drafts.len()];
         }
-        let mut wants = vec![self.sampler.selection(self.mask.clone())];
+        let mut logits_selections = vec![self.sampler.selection(self.mask.clone())];
         match self.mask {
-            // Their masks are not known before the drafts are accepted, so the host picks.
-            Some(_) => wants.resize(1 + drafts.len(), LogitsSelection::Logits),
-            None => wants.extend(self.sampler.wants_after(tokens, drafts)),
+            // The mask after a draft is known only once that is accepted, so the host needs the whole logits.
+            Some(_) => logits_selections.resize(1 + drafts.len(), LogitsSelection::Logits),
+            None => logits_selections.extend(self.sampler.selections_after(tokens, drafts)),
         }
-        wants
+        logits_selections
     }
 
-    /// Whether a draft's reading can serve: candidates were picked without a mask.
-    pub fn can_use(&self, reading: &LogitsResult) -> bool {
-        self.mask.is_none() || matches!(reading, LogitsResult::Logits(_))
+    /// Whether a draft row's result can be sampled from. Top candidates cannot if a mask now applies, because the
+    /// device picked them without one.
+    pub fn can_use(&self, result: &LogitsResult) -> bool {
+        self.mask.is_none() || matches!(result, LogitsResult::Logits(_))
     }
 
-    /// Samples the token after `tokens`, and appends what is fed back.
-    pub fn extend(
-        &mut self,
-        tokens: &mut Vec<u32>,
-        reading: LogitsResult,
-    ) -> Result<(u32, Option<Logprobs>)> {
-        let scored = match (&reading, self.logprobs) {
+    /// Samples the token after `tokens`, and appends it, or the forced token that replaces it.
+    pub fn extend(&mut self, tokens: &mut Vec<u32>, result: LogitsResult) -> Result<(u32, Option<Logprobs>)> {
+        let scored = match (&result, self.logprobs) {
             (LogitsResult::Logits(logits), Some(count)) => {
                 Some((logits, Candidates::pick(logits, count, &[], None)))
             }
             _ => None,
         };
-        let token = self.sampler.sample(&reading, self.mask.clone(), tokens.len() - 1)?;
+        let token = self.sampler.sample(&result, self.mask.clone(), tokens.len() - 1)?;
         let logprobs = scored.map(|(logits, Candidates { best, log_total })| Logprobs {
             chosen: logits[token as usize] - log_total,
             best: best.iter().map(|candidate| (candidate.token, candidate.logit - log_total)).collect(),
@@ -93,7 +90,9 @@ impl Answer {
         tokens.push(self.forced.get(self.sampled).copied().unwrap_or(token));
         self.sampled += 1;
         self.sampler.observe(tokens, &[]);
-        self.guesser.iter_mut().for_each(|guesser| guesser.observe(tokens));
+        if let Some(drafter) = &mut self.drafter {
+            drafter.observe(tokens);
+        }
         Ok((token, logprobs))
     }
 }

@@ -1,0 +1,308 @@
+//! Where each block is: on the devices, in RAM, in a file, or in several of these.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use varve_device::{StageSpec, Stored};
+
+use super::block_refs::Id;
+use super::file::{FileKind, ReadError};
+use super::folder::Folder;
+use crate::snapshot::{Snapshot, Transfer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockKind {
+    State,
+    Page,
+}
+
+/// Once no running sequence writes to a block, nothing ever does again, so its copies stay valid.
+pub struct CacheBlock {
+    kind: BlockKind,
+    /// Checkpoints and sequences that list it.
+    ref_count: u32,
+    /// Running sequences that use it. While there are any, it stays on the devices.
+    pins: u32,
+    /// Its slot or page on the devices.
+    pub place: Option<Stored>,
+    /// Its copy in RAM.
+    pub copy: Option<Arc<Snapshot>>,
+    pub is_on_disk: bool,
+    /// Whether it is a page that a running sequence may still write to.
+    pub is_writable: bool,
+    /// When it was last unpinned.
+    used: u64,
+}
+
+impl CacheBlock {
+    fn new(kind: BlockKind) -> Self {
+        CacheBlock {
+            kind,
+            ref_count: 0,
+            pins: 0,
+            place: None,
+            copy: None,
+            is_on_disk: false,
+            is_writable: false,
+            used: 0,
+        }
+    }
+}
+
+/// The bytes of each stage's part of a block.
+pub struct BlockSizes {
+    pub state: Vec<usize>,
+    pub page: Vec<usize>,
+}
+
+impl BlockSizes {
+    fn of(&self, kind: BlockKind) -> &[usize] {
+        match kind {
+            BlockKind::State => &self.state,
+            BlockKind::Page => &self.page,
+        }
+    }
+}
+
+pub struct BlockPool {
+    all: HashMap<Id, CacheBlock>,
+    /// The free slots and the free pages, indexed by [`BlockKind`]. The lowest go first, so that memory which is committed on first use stays small.
+    free: [BTreeSet<usize>; 2],
+
+    sizes: BlockSizes,
+    /// Copies that have not been handed to the stages yet.
+    pub transfers: Vec<Transfer>,
+    pub folder: Option<Folder>,
+    pub pinned_pages: usize,
+    pub ram_bytes: u64,
+    last_id: Id,
+    clock: u64,
+}
+
+impl std::ops::Index<Id> for BlockPool {
+    type Output = CacheBlock;
+
+    fn index(&self, id: Id) -> &CacheBlock {
+        &self.all[&id]
+    }
+}
+
+impl BlockPool {
+    pub fn new(spec: &StageSpec, sizes: BlockSizes) -> Self {
+        BlockPool {
+            all: HashMap::new(),
+            free: [spec.sequences, spec.pages].map(|count| (0..count).collect()),
+            sizes,
+            transfers: Vec::new(),
+            last_id: 0,
+            folder: None,
+            pinned_pages: 0,
+            ram_bytes: 0,
+            clock: 0,
+        }
+    }
+
+    /// Must come before the first block is added, since ids go on from those in the folder.
+    pub fn set_folder(&mut self, folder: Folder) {
+        self.last_id = folder.last_id();
+        self.folder = Some(folder);
+    }
+
+    pub fn new_id(&mut self) -> Id {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn bytes(&self, kind: BlockKind) -> u64 {
+        self.sizes.of(kind).iter().sum::<usize>() as u64
+    }
+
+    pub fn bytes_of(&self, id: Id) -> u64 {
+        self.bytes(self[id].kind)
+    }
+
+    pub fn has_free_slot(&self) -> bool {
+        !self.free[BlockKind::State as usize].is_empty()
+    }
+
+    pub fn is_pinned(&self, id: Id) -> bool {
+        self[id].pins > 0
+    }
+
+    /// The slot or page of a pinned block.
+    pub fn number(&self, id: Id) -> usize {
+        self[id].place.expect("a pinned block is on the devices").number()
+    }
+
+    pub fn get_mut(&mut self, id: Id) -> &mut CacheBlock {
+        self.all.get_mut(&id).expect("a block lives while it is held")
+    }
+
+    /// Takes a reference to a block that has a file, and adds the block to the pool if it is new.
+    pub fn hold_on_disk(&mut self, id: Id, kind: BlockKind) {
+        let block = self.all.entry(id).or_insert(CacheBlock::new(kind));
+        block.ref_count += 1;
+        if !std::mem::replace(&mut block.is_on_disk, true) {
+            self.folder.iter_mut().for_each(|folder| folder.retain_block(id));
+        }
+    }
+
+    /// Notes that a block's file has been written.
+    pub fn set_on_disk(&mut self, id: Id) {
+        let bytes = self.bytes_of(id);
+        self.get_mut(id).is_on_disk = true;
+        if let Some(folder) = &mut self.folder {
+            folder.add(folder.name(FileKind::Block, id), bytes, std::iter::empty());
+            folder.retain_block(id);
+        }
+    }
+
+    /// Deletes a checkpoint's index, if the folder has it.
+    pub fn delete_index(&mut self, checkpoint: Id) {
+        if let Some(folder) = &mut self.folder {
+            folder.delete(folder.name(FileKind::Index, checkpoint));
+        }
+    }
+
+    /// Adds a block with one reference. It has no place on the devices yet.
+    pub fn add(&mut self, kind: BlockKind, copy: Option<Arc<Snapshot>>) -> Id {
+        let id = self.new_id();
+        self.all.insert(id, CacheBlock { ref_count: 1, ..CacheBlock::new(kind) });
+        self.set_copy(id, copy);
+        id
+    }
+
+    pub fn hold(&mut self, id: Id) {
+        self.get_mut(id).ref_count += 1;
+    }
+
+    pub fn release(&mut self, id: Id) {
+        self.get_mut(id).ref_count -= 1;
+        if self[id].ref_count > 0 {
+            return;
+        }
+        self.set_copy(id, None);
+        let Some(CacheBlock { kind, place, is_on_disk, .. }) = self.all.remove(&id) else { return };
+        self.free[kind as usize].extend(place.map(Stored::number));
+        if let Some(folder) = self.folder.as_mut().filter(|_| is_on_disk) {
+            folder.release_block(id);
+        }
+    }
+
+    pub fn set_copy(&mut self, id: Id, copy: Option<Arc<Snapshot>>) {
+        let bytes = self.bytes_of(id);
+        if copy.is_some() {
+            self.ram_bytes += bytes;
+        }
+        if self[id].copy.is_some() {
+            self.ram_bytes -= bytes;
+        }
+        self.get_mut(id).copy = copy;
+    }
+
+    /// Queues a copy from the devices to RAM. The snapshot is filled when the transfer runs.
+    pub fn save(&mut self, stored: Stored) -> Arc<Snapshot> {
+        let snapshot = Snapshot::empty(self.sizes.page.len());
+        self.transfers.push(Transfer::Save(stored, Arc::clone(&snapshot)));
+        snapshot
+    }
+
+    /// The contents of a block, unless it is only in the folder.
+    pub fn snapshot(&mut self, id: Id) -> Option<Arc<Snapshot>> {
+        self[id].copy.clone().or_else(|| Some(self.save(self[id].place?)))
+    }
+
+    /// Reads a block into RAM if it is only in the folder.
+    pub fn fetch(&mut self, id: Id) -> Result<(), ReadError> {
+        let block = &self[id];
+        if let Some(folder) = self.folder.as_ref().filter(|_| block.place.is_none() && block.copy.is_none()) {
+            let parts = folder.read_block(id, self.sizes.of(block.kind))?;
+            self.set_copy(id, Some(Snapshot::of(parts)));
+        }
+        Ok(())
+    }
+
+    /// Protects a block from being swapped out. It need not have a place yet.
+    pub fn pin(&mut self, id: Id) {
+        if self[id].kind == BlockKind::Page && self[id].pins == 0 {
+            self.pinned_pages += 1;
+        }
+        self.get_mut(id).pins += 1;
+    }
+
+    pub fn unpin(&mut self, id: Id) {
+        self.clock += 1;
+        let now = self.clock;
+        let block = self.get_mut(id);
+        block.pins -= 1;
+        block.used = now;
+        if block.kind == BlockKind::Page && block.pins == 0 {
+            self.pinned_pages -= 1;
+        }
+    }
+
+    /// Gives pinned blocks of one kind a place, and swaps in those that have a copy. `tokens` is the length of
+    /// the sequence, which only a state needs.
+    /// No more blocks may be pinned than there are places.
+    pub fn place(&mut self, kind: BlockKind, ids: &[Id], tokens: usize) {
+        let absent: Vec<Id> = ids.iter().copied().filter(|&id| self[id].place.is_none()).collect();
+        self.swap_out(kind, absent.len().saturating_sub(self.free[kind as usize].len()));
+        for id in absent {
+            let number = self.free[kind as usize].pop_first().expect("unpinned blocks have made room");
+            let place = match kind {
+                BlockKind::State => Stored::State { slot: number, tokens },
+                BlockKind::Page => Stored::Page(number as u32),
+            };
+            self.get_mut(id).place = Some(place);
+            self.transfers.extend(self[id].copy.clone().map(|copy| Transfer::Restore(place, copy)));
+        }
+    }
+
+    /// Moves the `count` blocks that have gone unused longest off the devices.
+    fn swap_out(&mut self, kind: BlockKind, count: usize) {
+        if count == 0 {
+            return;
+        }
+        let idle = self.oldest_first(|block| block.kind == kind && block.pins == 0 && block.place.is_some());
+        for id in idle.into_iter().take(count) {
+            if !self[id].is_on_disk {
+                let copy = self.snapshot(id);
+                self.set_copy(id, copy);
+            }
+            let place = self.get_mut(id).place.take();
+            self.free[kind as usize].extend(place.map(Stored::number));
+        }
+    }
+
+    /// Frees copies of blocks that are also elsewhere, until at most `budget` bytes are left.
+    pub fn drop_spare_copies(&mut self, budget: u64) {
+        if self.ram_bytes <= budget {
+            return;
+        }
+        for id in
+            self.oldest_first(|block| block.copy.is_some() && (block.is_on_disk || block.place.is_some()))
+        {
+            if self.ram_bytes > budget {
+                self.set_copy(id, None);
+            }
+        }
+    }
+
+    /// Drops the copies in RAM and on the devices of all blocks that have a file, unless they are pinned.
+    pub fn forget_all_but_files(&mut self) {
+        for id in self.oldest_first(|block| block.is_on_disk && block.pins == 0) {
+            self.set_copy(id, None);
+            let block = self.get_mut(id);
+            let kind = block.kind;
+            let place = block.place.take();
+            self.free[kind as usize].extend(place.map(Stored::number));
+        }
+    }
+
+    fn oldest_first(&self, is_wanted: impl Fn(&CacheBlock) -> bool) -> Vec<Id> {
+        let mut ids: Vec<Id> =
+            self.all.iter().filter(|(_, block)| is_wanted(block)).map(|(&id, _)| id).collect();
+        ids.sort_by_cached_key(|&id| (self[id].used, id));
+        ids
+    }
+}

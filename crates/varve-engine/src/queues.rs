@@ -1,0 +1,250 @@
+//! The waiting and the running requests: admission, block allocation, and preemption when the KV pages run out.
+
+use std::collections::VecDeque;
+
+use varve_device::{PAGE_TOKENS, StageSpec};
+
+use crate::prefix_cache::{BlockRefs, BlockTable, CheckpointPositions, PrefixCache};
+use crate::sequence::Sequence;
+use crate::{Error, Status};
+
+/// A request that has a sequence slot and KV pages on the devices.
+pub struct Running {
+    pub sequence: Sequence,
+    pub block_table: BlockTable,
+    pub checkpoints: CheckpointPositions,
+}
+
+struct Waiting {
+    sequence: Sequence,
+    /// Present if it has run before.
+    preempted: Option<Preempted>,
+}
+
+/// What a preempted request needs to go on. Its blocks are swapped out to RAM when their room is needed, so nothing
+/// is computed twice.
+struct Preempted {
+    blocks: BlockRefs,
+    checkpoints: CheckpointPositions,
+}
+
+/// Both queues are in the order of arrival.
+pub struct Queues {
+    pub running: Vec<Running>,
+    waiting: VecDeque<Waiting>,
+    /// It also allocates the blocks, like vLLM's block manager.
+    pub cache: PrefixCache,
+    arrivals: u64,
+    max_running: usize,
+    total_pages: usize,
+}
+
+fn pages_needed(sequence: &Sequence) -> usize {
+    sequence.tokens_needed().div_ceil(PAGE_TOKENS)
+}
+
+impl Queues {
+    pub fn new(spec: &StageSpec, cache: PrefixCache) -> Self {
+        Queues {
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            cache,
+            arrivals: 0,
+            max_running: spec.sequences,
+            total_pages: spec.pages,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    fn has_free_slot(&self) -> bool {
+        self.running.len() < self.max_running
+    }
+
+    pub fn enqueue(&mut self, sequences: Vec<Sequence>) {
+        for mut sequence in sequences {
+            self.arrivals += 1;
+            sequence.arrival = self.arrivals;
+            self.waiting.push_back(Waiting { sequence, preempted: None });
+        }
+    }
+
+    /// Gives every running request the pages for its next step. Returns false if there are too few.
+    pub fn allocate_for_running(&mut self) -> bool {
+        for request in &mut self.running {
+            if !self.cache.grow(&mut request.block_table, request.sequence.tokens_needed()) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Moves the youngest running request back to the waiting queue. It must have no rows in flight.
+    pub fn preempt_youngest(&mut self) {
+        let Some(Running { sequence, block_table, checkpoints }) = self.running.pop() else { return };
+        let blocks = self.cache.free(block_table, sequence.completed);
+        let index = self.waiting.partition_point(|other| other.sequence.arrival < sequence.arrival);
+        self.waiting.insert(index, Waiting { sequence, preempted: Some(Preempted { blocks, checkpoints }) });
+    }
+
+    /// Admits as many waiting requests as can get a slot and the pages for their prompt.
+    pub fn admit_waiting(&mut self) {
+        let mut index = 0;
+        while self.has_free_slot() && index < self.waiting.len() {
+            let is_admitted = (index == 0 || self.may_overtake(index)) && self.try_admit(index);
+            if !is_admitted {
+                index += 1;
+            }
+        }
+    }
+
+    /// Admits the oldest waiting request once every running one arrived after it, so that it cannot starve. Returns
+    /// false if they hold the KV pages or the slot that it needs.
+    pub fn admit_overtaken(&mut self) -> bool {
+        let Some(oldest_waiting) = self.waiting.front() else { return true };
+        let Some(oldest_running) = self.running.first() else { return true };
+        if oldest_running.sequence.arrival < oldest_waiting.sequence.arrival {
+            return true;
+        }
+        self.has_free_slot() && self.try_admit(0)
+    }
+
+    /// Whether the waiting request at `index` may start before the oldest waiting one. It must fit now, and must leave
+    /// the oldest one enough pages to start once all requests that arrived before that one have finished.
+    fn may_overtake(&self, index: usize) -> bool {
+        let oldest = &self.waiting[0].sequence;
+        let candidate = &self.waiting[index].sequence;
+        // Each preempted request keeps its state in RAM. Once there are many, only a request that cannot outgrow
+        // the free pages may start, since any other would soon add to them.
+        let preempted = self.waiting.iter().take(index).filter(|waiting| waiting.preempted.is_some()).count();
+        let candidate_pages = if preempted < self.max_running {
+            pages_needed(candidate)
+        } else {
+            candidate.capacity.div_ceil(PAGE_TOKENS)
+        };
+        let running = self.running.iter().map(|request| &request.sequence);
+        let overtakers_pages: usize =
+            running.filter(|other| other.arrival > oldest.arrival).map(pages_needed).sum();
+        let others_pages = self.cache.pages_in_use().max(overtakers_pages + pages_needed(oldest));
+        candidate_pages + others_pages <= self.total_pages
+    }
+
+    /// Moves the waiting request at `index` to the running queue. Returns false if it cannot get its pages.
+    fn try_admit(&mut self, index: usize) -> bool {
+        let Waiting { sequence, preempted } = &mut self.waiting[index];
+        let allocated = match preempted {
+            Some(preempted) => resume(&mut self.cache, sequence, preempted),
+            None => start(&mut self.cache, sequence),
+        };
+        let Some((block_table, checkpoints)) = allocated else { return false };
+        let Waiting { sequence, .. } = self.waiting.remove(index).expect("the index is in the queue");
+        let position = self.running.partition_point(|other| other.sequence.arrival < sequence.arrival);
+        self.running.insert(position, Running { sequence, block_table, checkpoints });
+        true
+    }
+
+    /// Takes the finished requests out of both queues, and gives their blocks to the prefix cache. The caller closes
+    /// them.
+    pub fn remove_finished(&mut self) -> Vec<Sequence> {
+        let mut finished = Vec::new();
+        let mut index = 0;
+        while index < self.running.len() {
+            if self.running[index].sequence.poll_finished() {
+                let Running { sequence, block_table, .. } = self.running.remove(index);
+                let blocks = self.cache.free(block_table, sequence.completed);
+                finished.push((sequence, Some(blocks)));
+            } else {
+                index += 1;
+            }
+        }
+        let mut index = 0;
+        while index < self.waiting.len() {
+            if self.waiting[index].sequence.poll_finished() {
+                let Waiting { sequence, preempted } =
+                    self.waiting.remove(index).expect("the index is in the queue");
+                finished.push((sequence, preempted.map(|preempted| preempted.blocks)));
+            } else {
+                index += 1;
+            }
+        }
+
+        let mut sequences = Vec::new();
+        for (sequence, blocks) in finished {
+            if let Some(blocks) = blocks {
+                self.cache_or_release(&sequence, blocks);
+            }
+            sequences.push(sequence);
+        }
+        if sequences.iter().any(|sequence| matches!(sequence.error(), Some(Error::Device(_)))) {
+            self.cache.forget_unsaved();
+        }
+        sequences
+    }
+
+    fn cache_or_release(&mut self, sequence: &Sequence, blocks: BlockRefs) {
+        if sequence.is_reusable() {
+            let tokens = sequence.cache_key(sequence.completed).into_owned();
+            self.cache.keep(blocks, sequence.cache_salt, tokens, sequence.pending_token());
+        } else {
+            self.cache.release(blocks);
+        }
+    }
+
+    /// Every sequence that has blocks: the running ones and the preempted ones.
+    pub fn started(&mut self) -> impl Iterator<Item = &mut Sequence> {
+        let running = self.running.iter_mut().map(|request| &mut request.sequence);
+        let preempted = self.waiting.iter_mut().filter(|waiting| waiting.preempted.is_some());
+        running.chain(preempted.map(|waiting| &mut waiting.sequence))
+    }
+
+    /// Empties both queues without freeing any block, for an engine that cannot go on.
+    pub fn take_all(&mut self) -> impl Iterator<Item = Sequence> {
+        let waiting = self.waiting.drain(..).map(|waiting| waiting.sequence);
+        self.running.drain(..).map(|request| request.sequence).chain(waiting)
+    }
+
+    pub fn status(&self) -> Status {
+        let mut slots = vec![None; self.max_running];
+        for request in &self.running {
+            slots[request.block_table.slot] = Some(request.sequence.status());
+        }
+        Status {
+            slots,
+            queued: self.waiting.len(),
+            pages_in_use: self.cache.pages_in_use(),
+            pages: self.total_pages,
+            cache: self.cache.status(),
+        }
+    }
+}
+
+/// Allocates blocks for a new request, on top of its longest cached prefix.
+fn start(cache: &mut PrefixCache, sequence: &mut Sequence) -> Option<(BlockTable, CheckpointPositions)> {
+    let reusable_tokens = if sequence.checkpoint_hints.is_some() { sequence.tokens.len() } else { 0 };
+    let key = sequence.cache_key(reusable_tokens);
+    let (block_table, hit) = cache.admit(sequence.cache_salt, &key, sequence.tokens_needed())?;
+    sequence.start(hit);
+    let checkpoints = match &sequence.checkpoint_hints {
+        Some(hints) => cache.checkpoint_positions(hints, hit.reused, sequence.prompt_end),
+        None => CheckpointPositions::default(),
+    };
+    Some((block_table, checkpoints))
+}
+
+/// Swaps a preempted request in. If its blocks cannot be read back from the disk, the request fails.
+fn resume(
+    cache: &mut PrefixCache,
+    sequence: &mut Sequence,
+    preempted: &mut Preempted,
+) -> Option<(BlockTable, CheckpointPositions)> {
+    match cache.resume(&mut preempted.blocks, sequence.completed, sequence.tokens_needed()) {
+        Ok(Some(block_table)) => Some((block_table, preempted.checkpoints.clone())),
+        Ok(None) => None,
+        Err(error) => {
+            sequence.fail(error);
+            None
+        }
+    }
+}
