@@ -111,7 +111,8 @@ impl Engine {
             draft_head,
             ImageEncoder::new(Arc::clone(&stages[0]), model.program.hidden),
         );
-        let (status, crash) = (Arc::clone(&scheduler.status), Arc::clone(&scheduler.crash));
+        let status = Arc::clone(&scheduler.status);
+        let crash = Arc::clone(&scheduler.crash);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
         Ok(Engine {

@@ -58,7 +58,8 @@ mod tests {
 
     #[test]
     fn a_crash_reaches_early_and_late_listeners() {
-        let (alarm, (early, heard)) = (CrashSignal::new(), mpsc::channel());
+        let alarm = CrashSignal::new();
+        let (early, heard) = mpsc::channel();
         let late = early.clone();
         alarm.listen(Box::new(move || early.send("early").unwrap()));
         assert!(heard.try_recv().is_err());

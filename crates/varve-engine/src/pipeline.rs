@@ -49,7 +49,8 @@ impl StepInFlight {
             let started = Instant::now();
             let output = stage.run(&self.step)?;
             self.busy += started.elapsed();
-            (self.step.input, self.logits_results) = (output.residual, output.logits_results);
+            self.step.input = output.residual;
+            self.logits_results = output.logits_results;
             self.counters.push(output.counters);
             self.routing.extend(output.routing);
         }

@@ -193,7 +193,8 @@ impl Drop for Client {
 impl Client {
     pub fn connect() -> (Client, Response) {
         let (sender, receiver) = mpsc::channel();
-        let (canceller, waker) = (Canceller::default(), Arc::default());
+        let canceller = Canceller::default();
+        let waker = Arc::default();
         (
             Client { events: sender, canceller: canceller.clone(), waker: Arc::clone(&waker) },
             Response { events: Some(receiver), canceller, waker },

@@ -110,7 +110,8 @@ fn warn_ignored(path: &Path, error: &io::Error) {
 
 /// Goes on with this process's trace if its file is still there, and otherwise begins one in place of any file.
 fn open_trace(path: &Path) -> io::Result<Trace> {
-    let (path, mut traces) = (std::path::absolute(path)?, lock(&TRACES));
+    let path = std::path::absolute(path)?;
+    let mut traces = lock(&TRACES);
     if let Some(trace) = traces.get(&path).filter(|_| path.exists()) {
         return Ok(Arc::clone(trace));
     }

@@ -142,7 +142,8 @@ impl Sampler {
         let mut weights: Vec<_> =
             candidates.iter().map(|candidate| (candidate.token, weigh(candidate.logit))).collect();
         if top_p < 1.0 {
-            let (total, top_p) = (sum(&weights), f64::from(top_p));
+            let total = sum(&weights);
+            let top_p = f64::from(top_p);
             // All tokens below this weigh less together than what top-p cuts off, so they need no sorting.
             let negligible = ((1.0 - top_p) * total / weights.len() as f64).min(1.0);
             weights.retain(|&(_, weight)| weight >= negligible);

@@ -96,7 +96,8 @@ impl Sequence {
             require((1..=most).contains(&rows), || {
                 format!("a step holds 1 to {most} decode rows, not {rows}")
             })?;
-            (sequence.prompt_end, sequence.decode_rows) = (0, rows);
+            sequence.prompt_end = 0;
+            sequence.decode_rows = rows;
         }
         Ok((sequence, response))
     }
@@ -132,7 +133,10 @@ impl Sequence {
     }
 
     pub fn start(&mut self, CacheHit { reused, resumes_answer }: CacheHit) {
-        (self.issued, self.completed, self.drafted, self.reused) = (reused, reused, reused, reused);
+        self.issued = reused;
+        self.completed = reused;
+        self.drafted = reused;
+        self.reused = reused;
         // An answer that was cut off goes on with a decode row, so that it gets the tokens that it would have had.
         if resumes_answer {
             self.prompt_end = reused;
@@ -194,7 +198,8 @@ impl Sequence {
         if let Task::Generate(generation) = &mut self.task
             && let Some(drafter) = &mut generation.drafter
         {
-            (drafter.chain, drafter.tokens_since_pass) = (chain, 0);
+            drafter.chain = chain;
+            drafter.tokens_since_pass = 0;
         }
     }
 
@@ -326,7 +331,8 @@ impl Sequence {
     /// Sends the last event.
     pub fn close(self) {
         let end = Instant::now();
-        let (started_at, prefilled_at) = (self.started_at.unwrap_or(end), self.prefilled_at.unwrap_or(end));
+        let started_at = self.started_at.unwrap_or(end);
+        let prefilled_at = self.prefilled_at.unwrap_or(end);
         self.client.send(self.outcome.unwrap_or(Err(Error::Stopped)).map(|finish| {
             Event::Finished(Summary {
                 finish,

@@ -45,7 +45,8 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
     gpus.retain(|gpu| !matches!(selection, GpuSelection::List(indices) if !indices.contains(&gpu.index)));
     let may_skip_gpus =
         *selection == GpuSelection::Auto && gpus.iter().any(|gpu| gpu.capability >= Capability::OLDEST);
-    let (mut contexts, mut failure) = (Vec::new(), None);
+    let mut contexts = Vec::new();
+    let mut failure = None;
     for GpuInfo { index, name, capability, .. } in gpus {
         if may_skip_gpus && capability < Capability::OLDEST {
             tracing::info!("GPU {index} ({name}) is left out: the kernels need a V100 or an RTX 20 at least");
@@ -128,7 +129,8 @@ fn describe_gpu(
     gpus: &mut BTreeMap<String, Kept<GpuRates>>,
     now: u64,
 ) -> driver::Result<Gpu> {
-    let (info, (free_bytes, total_bytes)) = (context.info(), context.memory()?);
+    let info = context.info();
+    let (free_bytes, total_bytes) = context.memory()?;
     let [domain, bus, device] = info.pci_address;
     let key = format!("{} at {domain:04x}:{bus:02x}:{device:02x}", info.name);
     let kept = gpus.get(&key);

@@ -104,7 +104,8 @@ impl Setup {
         };
         plan.stages = (0..stages).map(stage).collect();
         plan.batch_groups = groups.unwrap_or(stages);
-        let (pool, mut hooks) = (Arc::new(Pool::new(1).unwrap()), hooks.into_iter());
+        let pool = Arc::new(Pool::new(1).unwrap());
+        let mut hooks = hooks.into_iter();
         let device = |stage: &StagePlan| -> Box<dyn Device> {
             let device = CpuDevice::new(model.program.clone(), stage.spec.clone(), pool.clone()).unwrap();
             Box::new(Watched { device, hook: hooks.next() })
@@ -331,7 +332,8 @@ fn steps_that_meet(setup: Setup, skipped: usize, requests: Vec<Request>) -> Vec<
     let meeting = Arc::new((Mutex::new(vec![Runs::new(); setup.stages]), Condvar::new()));
     let hook = |stage: usize| -> Hook {
         // In a full pipeline each stage is one step ahead of the next.
-        let (meeting, mut countdown) = (Arc::clone(&meeting), (0..skipped + setup.stages - stage).rev());
+        let meeting = Arc::clone(&meeting);
+        let mut countdown = (0..skipped + setup.stages - stage).rev();
         Box::new(move |runs| {
             if countdown.next() != Some(0) {
                 return Ok(());
@@ -414,7 +416,8 @@ fn a_failed_step_ends_its_requests_and_leaves_no_state() {
 #[test]
 fn a_panic_in_a_stage_costs_only_the_requests_that_run() {
     for stages in [1, 3] {
-        let (setup, mut steps) = (Setup { stages, sequences: 1, ..ROOMY }, 0);
+        let setup = Setup { stages, sequences: 1, ..ROOMY };
+        let mut steps = 0;
         let engine = setup.hooked(Box::new(move |_| {
             steps += 1;
             assert!(steps != 2, "a broken kernel");

@@ -75,7 +75,8 @@ impl Ranking {
 
     /// Compares experts across layers. A draft head's uses are not counted, so its experts get the mean.
     pub(crate) fn heat(&self) -> impl Fn((ExpertSetId, usize)) -> f32 {
-        let (layers, total) = (self.layers().count(), self.uses.iter().copied().map(f64::from).sum::<f64>());
+        let layers = self.layers().count();
+        let total = self.uses.iter().copied().map(f64::from).sum::<f64>();
         let mean = (total / self.uses.len().max(1) as f64) as f32;
         move |(ExpertSetId(layer), expert)| if layer < layers { self.uses(layer, expert) } else { mean }
     }
@@ -212,8 +213,8 @@ mod tests {
 
     #[test]
     fn a_count_that_cannot_be_one_is_refused_despite_its_checksum() {
-        let (program, file) =
-            (Blueprint::granitemoe().model().program, tempfile::NamedTempFile::new().unwrap());
+        let program = Blueprint::granitemoe().model().program;
+        let file = tempfile::NamedTempFile::new().unwrap();
         for (count, is_valid) in [(2.5, true), (-1.0, false), (f32::NAN, false), (f32::INFINITY, false)] {
             let mut ranking = Ranking::new(&program);
             ranking.uses[3] = count;

@@ -60,7 +60,8 @@ fn left_out(search: &Search, chosen: &RatedLayout, candidates: &[RatedLayout]) -
 
 /// Notes that one GPU alone would be faster than the split that the user has asked for.
 fn slowing_gpus(search: &Search, chosen: &RatedLayout) -> Option<String> {
-    let (options, budgets) = (search.options, &chosen.layout.budgets);
+    let options = search.options;
+    let budgets = &chosen.layout.budgets;
     let is_own_choice = is_free_to_choose(options) && options.layer_split.is_empty();
     let is_one_gpu = budgets.iter().all(|budget| budget.gpu.index == budgets[0].gpu.index);
     if is_own_choice || is_one_gpu || options.vram_limit_mib.len() > 1 {
@@ -103,7 +104,8 @@ fn slow_chunk(search: &Search, chosen: &RatedLayout) -> Option<String> {
     let own = search.best_chunk(chosen.layout.clone(), None).ok().filter(|own| own.short_bytes == 0)?;
     let loss = 1.0 - chosen.predicted.long_prompt_tok_s / own.predicted.long_prompt_tok_s;
     (loss > NOTABLE_LOSS).then(|| {
-        let (percent, rows) = (100.0 * loss, own.layout.prefill_rows);
+let percent = 100.0 * loss;
+let rows = own.layout.prefill_rows;
         format!(
             "--prefill {given} is estimated to prefill long prompts {percent:.0}% slower than chunks of {rows}"
         )

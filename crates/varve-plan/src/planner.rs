@@ -94,7 +94,8 @@ fn place(search: &Search, layout: &Layout, caches: &[CacheForecast]) -> Result<V
     shortage::check_ram(ram, hardware.ram_bytes, options.ram_budget)?;
 
     let stage_plan = |(stage, placement): (usize, &ExpertPlacement<Footprint>)| {
-        let (gpu, needs) = (layout.budgets[stage].gpu, &placement.needs);
+        let gpu = layout.budgets[stage].gpu;
+        let needs = &placement.needs;
         let is_first_on_gpu = layout.budgets[..stage].iter().all(|budget| budget.gpu.index != gpu.index);
         let can_prefetch = placement.can_prefetch(
             program.layers[layout.layers(stage)].iter().filter_map(|layer| layer.moe()).count(),
@@ -132,14 +133,15 @@ fn on_cpu(
     hardware: &Hardware,
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
-    let (limits, layers) = (sequence_limits(program, &[], options)?, program.layers.len());
+    let limits = sequence_limits(program, &[], options)?;
+    let layers = program.layers.len();
     let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
     let usual_rows = if options.concurrent { SHARED_CPU_PREFILL_ROWS } else { CPU_PREFILL_ROWS };
     let prefill_rows = options.prefill.unwrap_or(usual_rows).min(limits.max_prefill_rows());
     let stage = |pair: &[usize]| StagePlan { spec: limits.spec(pair[0]..pair[1], prefill_rows), gpu: None };
 
-    let (threads, workload) =
-        (options.threads.unwrap_or(hardware.cores), Workload::new(program, backend, &hardware.cpu));
+    let threads = options.threads.unwrap_or(hardware.cores);
+    let workload = Workload::new(program, backend, &hardware.cpu);
     let work = workload.of(&(0..layers));
     let weight_bytes = work.dense.bytes + work.head.bytes + work.routed.bytes;
     let whole = limits.spec(0..layers, prefill_rows);

@@ -25,7 +25,8 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
     plan.notes.extend(crowded_ram(plan, hardware));
     let room = usable_ram(hardware.ram_bytes).saturating_sub(plan.held_ram_bytes());
     if plan.cpu_weight_bytes > room {
-        let [weights, room] = [plan.cpu_weight_bytes, room].map(gib);
+        let weights = gib(plan.cpu_weight_bytes);
+        let room = gib(room);
         plan.notes.push(format!(
             "the weights take {weights:.1} GiB and RAM has room for {room:.1}, so the rest is read from the disk as needed"
         ));
@@ -103,7 +104,8 @@ fn tiers(plan: &Plan) -> Vec<String> {
         ));
     }
     if plan.gpus().any(|gpu| gpu.file_bytes > 0) {
-        let [ram, file] = [sum(plan, |gpu| gpu.ram_bytes), sum(plan, |gpu| gpu.file_bytes)].map(gib);
+        let ram = gib(sum(plan, |gpu| gpu.ram_bytes));
+        let file = gib(sum(plan, |gpu| gpu.file_bytes));
         notes.push(format!(
             "RAM holds {ram:.1} GiB of experts, and {file:.1} GiB are read from the file as needed"
         ));
@@ -147,7 +149,8 @@ fn cuts(chosen: &RatedLayout, options: &PlanOptions) -> Option<String> {
 }
 
 fn slots(plan: &Plan, options: &PlanOptions) -> Option<String> {
-    let (slots, experts) = (sum(plan, |gpu| gpu.expert_slots as u64), sum(plan, |gpu| gpu.experts as u64));
+    let slots = sum(plan, |gpu| gpu.expert_slots as u64);
+    let experts = sum(plan, |gpu| gpu.experts as u64);
     let reason = match options.expert_cache {
         Some(_) if clamped::expert_cache(plan, options).is_none() => "as given",
         _ if slots == experts => "there is room for all",
@@ -206,10 +209,8 @@ fn kv(plan: &Plan, options: &PlanOptions, is_sparse: bool) -> String {
 }
 
 fn ram(plan: &Plan, options: &PlanOptions) -> Option<String> {
-    let (bytes, has_all) = (
-        sum(plan, |gpu| gpu.ram_bytes),
-        plan.gpus().all(|gpu| gpu.gpu_only_experts == 0 || gpu.ram_bytes == 0),
-    );
+    let bytes = sum(plan, |gpu| gpu.ram_bytes);
+    let has_all = plan.gpus().all(|gpu| gpu.gpu_only_experts == 0 || gpu.ram_bytes == 0);
     let reason = match options.ram_budget {
         RamBudget::Gib(budget) => format!("within the budget of {budget} GiB for all GPUs"),
         RamBudget::Uncached => "just those that no GPU holds, as given".into(),
@@ -236,7 +237,8 @@ fn chunk(plan: &Plan, options: &PlanOptions) -> String {
 }
 
 fn groups(plan: &Plan, options: &PlanOptions) -> Option<String> {
-    let (groups, clients) = (plan.batch_groups, plan.predicted.clients);
+    let groups = plan.batch_groups;
+    let clients = plan.predicted.clients;
     let reason = if groups > 1 {
         "groups of clients keep the GPUs busy at once"
     } else {

@@ -47,7 +47,8 @@ pub fn prefetch_yield(chance: f64) -> f64 {
 pub fn over_misses(uses: usize, chance: f64, cost: impl Fn(f64) -> f64) -> f64 {
     // The rarer outcome is counted, so that the first term cannot underflow.
     let (rare, is_miss) = if chance <= 0.5 { (chance, true) } else { (1.0 - chance, false) };
-    let (mut probability, mut mean) = ((1.0 - rare).powi(uses as i32), 0.0);
+    let mut probability = (1.0 - rare).powi(uses as i32);
+    let mut mean = 0.0;
     for count in 0..=uses {
         mean += probability * cost(if is_miss { count } else { uses - count } as f64);
         probability *= (uses - count) as f64 / (count + 1) as f64 * rare / (1.0 - rare);

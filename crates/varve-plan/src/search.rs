@@ -177,8 +177,8 @@ impl<'a> Search<'a> {
         }
         // The user named these GPUs. Among the cuts that are about as fast, take those that cache the most experts, in
         // case the routing is flatter than the cost model assumes.
-        let (estimator, slowest) =
-            (self.estimator(&fastest.layout)?, (1.0 + NOISE) * fastest.predicted.turn_seconds);
+        let estimator = self.estimator(&fastest.layout)?;
+        let slowest = (1.0 + NOISE) * fastest.predicted.turn_seconds;
         let fullest = self.move_cuts(&estimator, fastest.layout.clone(), |new, old| {
             new.short_bytes == 0 && new.slots > old.slots && new.predicted.turn_seconds <= slowest
         });
@@ -234,7 +234,8 @@ impl<'a> Search<'a> {
         is_better: impl Fn(&RatedLayout, &RatedLayout) -> bool,
     ) -> RatedLayout<'a> {
         let stages = if self.options.layer_split.is_empty() { layout.budgets.len() } else { 1 };
-        let (mut found, mut has_moved) = (self.rate(estimator, layout), true);
+        let mut found = self.rate(estimator, layout);
+        let mut has_moved = true;
         while has_moved {
             has_moved = false;
             for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
@@ -248,7 +249,8 @@ impl<'a> Search<'a> {
                     }
                     let rated = self.rate(estimator, moved);
                     if is_better(&rated, &found) {
-                        (found, has_moved) = (rated, true);
+                        found = rated;
+                        has_moved = true;
                     }
                 }
             }
@@ -257,8 +259,8 @@ impl<'a> Search<'a> {
     }
 
     fn estimator(&self, layout: &Layout) -> Result<Rc<Estimator>, PlanError> {
-        let (mut estimators, key) =
-            (self.estimators.borrow_mut(), (layout.limits.sequences, layout.resident_cells));
+        let mut estimators = self.estimators.borrow_mut();
+        let key = (layout.limits.sequences, layout.resident_cells);
         if let Some(estimator) = estimators.get(&key) {
             return Ok(Rc::clone(estimator));
         }
@@ -325,7 +327,8 @@ impl<'a> Search<'a> {
         };
         let stages: Vec<_> =
             (0..placements.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
-        let (prefill_rows, max_context) = (layout.prefill_rows, layout.limits.max_context);
+        let prefill_rows = layout.prefill_rows;
+        let max_context = layout.limits.max_context;
         (short_bytes, ask(PipelineCost { stages: &stages, prefill_rows, max_context }))
     }
 }

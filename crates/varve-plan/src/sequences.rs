@@ -46,8 +46,8 @@ pub fn sequence_limits(
     let max_context = options.max_context.unwrap_or(program.context_length.min(DEFAULT_CONTEXT));
     let sequences =
         options.batch.unwrap_or(if options.concurrent { automatic_slots(program, budgets) } else { 1 });
-    let (pages_each, pages_for_all) =
-        (max_context.div_ceil(PAGE_TOKENS), sequences * max_context.div_ceil(PAGE_TOKENS));
+    let pages_each = max_context.div_ceil(PAGE_TOKENS);
+    let pages_for_all = sequences * max_context.div_ceil(PAGE_TOKENS);
     let pages = match options.kv_tokens {
         Some(tokens) if !(max_context..=u32::MAX as usize).contains(&tokens) => {
             let reason = format!("expected at least the context of {max_context} tokens, got {tokens}");

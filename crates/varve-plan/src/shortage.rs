@@ -21,7 +21,9 @@ pub fn check_vram(
     if placement.short_bytes == 0 {
         return Ok(());
     }
-    let (needs, gpu, available) = (&placement.needs, budget.gpu, budget.bytes >> 20);
+    let needs = &placement.needs;
+    let gpu = budget.gpu;
+    let available = budget.bytes >> 20;
     let least = placement.fixed_bytes() + needs.prefill_scratch().with_streaming();
     if least <= budget.bytes {
         let slots = needs.slots_in(budget.bytes - placement.fixed_bytes());
@@ -46,15 +48,19 @@ pub fn check_ram(wanted: RamUse, free: u64, budget: RamBudget) -> Result<(), Pla
     }
     let fixed = wanted.bytes() - wanted.expert_bytes;
     if fixed > free {
-        let [short, kv, conversations, free] =
-            [fixed - free, wanted.fixed_bytes, wanted.conversation_bytes, free].map(gib);
+        let short = gib(fixed - free);
+        let kv = gib(wanted.fixed_bytes);
+        let conversations = gib(wanted.conversation_bytes);
+        let free = gib(free);
         return Err(PlanError::DoesNotFit(format!(
             "RAM is {short:.1} GiB short: streamed KV and any vision encoder need {kv:.1} GiB and the prefix \
              cache {conversations:.1} GiB, but {free:.1} GiB are free"
         )));
     }
     let option = if budget == RamBudget::Uncached { "--resident-experts" } else { "--resident-budget-gib" };
-    let [short, experts, left] = [wanted.bytes() - free, wanted.expert_bytes, free - fixed].map(gib);
+    let short = gib(wanted.bytes() - free);
+    let experts = gib(wanted.expert_bytes);
+    let left = gib(free - fixed);
     let reason = format!(
         "RAM is {short:.1} GiB short: the experts would take {experts:.1} GiB, but {left:.1} GiB are free for them; \
          --resident-budget-gib {} fits and leaves room for the system",

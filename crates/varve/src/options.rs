@@ -290,8 +290,8 @@ mod tests {
                 let parse = |count| {
                     crate::command().try_get_matches_from(format!("varve {verb} --{flag} {count}").split(' '))
                 };
-                let (matches, id) =
-                    (parse("2K").unwrap(), flag.replace('-', "_").replace("picture", "image"));
+                let matches = parse("2K").unwrap();
+                let id = flag.replace('-', "_").replace("picture", "image");
                 let (_, matches) = matches.subcommand().unwrap();
                 let count = match matches.try_get_one::<u32>(&id) {
                     Ok(count) => count.map(|&count| count as usize),

@@ -72,7 +72,8 @@ impl DraftController {
 
     /// Spreads a step's `error` over its spans, by their rows.
     fn correct_shares(&mut self, rows: usize, error: f32) {
-        let (spans, last) = (rows_by_span(rows), ((rows - 1).ilog2() as usize).min(SPANS - 1));
+        let spans = rows_by_span(rows);
+        let last = ((rows - 1).ilog2() as usize).min(SPANS - 1);
         self.steps[last] = self.steps[last].saturating_add(1);
         let rate = LEARNING_RATE.max(1.0 / (1.0 + f32::from(self.steps[last])));
         let per_row = rate * error / spans.iter().map(|rows| rows * rows).sum::<f32>();
@@ -165,7 +166,8 @@ mod tests {
 
     #[test]
     fn a_dear_second_row_does_not_hide_cheap_later_ones() {
-        let (mut controller, likely) = (DraftController::new(), [vec![0.95; 15]]);
+        let mut controller = DraftController::new();
+        let likely = [vec![0.95; 15]];
         let millis = |rows: usize| [19, 32, 42, 54, 60][rows.next_power_of_two().ilog2() as usize];
         for rows in [1, 2].repeat(50) {
             controller.observe_step(1, rows, Duration::from_millis(millis(rows)));
@@ -180,7 +182,8 @@ mod tests {
     #[test]
     fn a_bad_moment_is_forgotten_by_one_client_and_by_a_batch() {
         for (clients, row_micros) in [(1, 100), (2, 100), (8, 300)] {
-            let (mut controller, likely) = (trained(row_micros), vec![vec![0.95; 3]; clients]);
+            let mut controller = trained(row_micros);
+            let likely = vec![vec![0.95; 3]; clients];
             let mut drafts_after = |steps, slowdown| {
                 let step = |_| {
                     let drafts: usize = controller.widths(&likely, MAX_DECODE_ROWS - clients).iter().sum();
@@ -198,7 +201,8 @@ mod tests {
 
     #[test]
     fn a_dear_draft_head_drafts_less_deep() {
-        let (mut controller, chances) = (trained(100), [vec![0.8; 7]]);
+        let mut controller = trained(100);
+        let chances = [vec![0.8; 7]];
         controller.observe_pass(Duration::from_micros(400));
         assert_eq!((controller.widths(&chances, 7), controller.depths(&chances, 7)), (vec![6], vec![2]));
     }

@@ -46,7 +46,8 @@ impl Drafter {
 
     /// Takes note that the sequence has grown by the last of `tokens`.
     pub fn observe(&mut self, tokens: &[u32]) {
-        (self.sampled, self.tokens_since_pass) = (self.sampled + 1, self.tokens_since_pass + 1);
+        self.sampled += 1;
+        self.tokens_since_pass += 1;
         self.lookup.observe(tokens);
         if !self.chain.is_empty() {
             let is_right = tokens.last() == Some(&self.chain.remove(0));

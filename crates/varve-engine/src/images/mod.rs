@@ -38,13 +38,15 @@ pub fn place_images(
     placeholder: u32,
     images: &[Arc<Image>],
 ) -> Result<Vec<PlacedImage>> {
-    let (mut placed, mut grown) = (Vec::new(), Vec::new());
+    let mut placed = Vec::new();
+    let mut grown = Vec::new();
     for run in tokens.chunk_by(|a, b| a == b) {
         let Some(image) = images.get(placed.len()).filter(|_| run[0] == placeholder) else {
             grown.extend(run);
             continue;
         };
-        let (number, cells) = (placed.len() + 1, image.grid().tokens());
+        let number = placed.len() + 1;
+        let cells = image.grid().tokens();
         require(run.len() == 1 || run.len() == cells, || {
             format!(
                 "image {number} takes {cells} tokens, but has {} placeholders; give it as many, or one",
@@ -90,7 +92,9 @@ impl Images {
             })?;
             return Ok(Images::default());
         };
-        let (mut placed, mut end, mut lag) = (Vec::new(), 0, 0);
+        let mut placed = Vec::new();
+        let mut end = 0;
+        let mut lag = 0;
         for (number, image) in (1..).zip(images) {
             require(vision_encoder.takes(&image.image), || {
                 format!("image {number} was not sized for this vision encoder")
@@ -100,8 +104,10 @@ impl Images {
                 tokens.is_some_and(|tokens| tokens.iter().all(|&token| token == vision_encoder.placeholder)),
                 || format!("image {number} does not lie on placeholders of its own"),
             )?;
-            let (grid, lag_before) = (image.image.grid(), lag);
-            (end, lag) = (image.span().end, lag + grid.tokens() - grid.rows.max(grid.columns));
+            let grid = image.image.grid();
+            let lag_before = lag;
+            end = image.span().end;
+            lag = lag + grid.tokens() - grid.rows.max(grid.columns);
             placed.push((image, lag_before));
         }
         Ok(Images { placed, vision_encoder_fingerprint: vision_encoder.fingerprint, ..Images::default() })
@@ -112,7 +118,9 @@ impl Images {
     pub fn position(&self, index: usize) -> [u32; 3] {
         let begun = self.placed.partition_point(|(image, _)| image.start <= index);
         let Some((image, lag)) = self.placed[..begun].last() else { return [index as u32; 3] };
-        let (first, offset, grid) = (image.start - lag, index - image.start, image.image.grid());
+        let first = image.start - lag;
+        let offset = index - image.start;
+        let grid = image.image.grid();
         let position = match offset.checked_sub(grid.tokens()) {
             Some(past) => [first + grid.rows.max(grid.columns) + past; 3],
             None => [first, first + offset / grid.columns, first + offset % grid.columns],

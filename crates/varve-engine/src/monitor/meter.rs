@@ -34,7 +34,8 @@ impl Meter {
         let spec = &plan.stages[stage].spec;
         let heat = Heat::new(&program.layers[spec.layers.clone()]);
         let gauges = Arc::new(Mutex::new(Gauges { heat, residency: None, is_wanted: false }));
-        let (is_last, drafts) = (stage + 1 == plan.stages.len(), vec![0..0; spec.sequences]);
+        let is_last = stage + 1 == plan.stages.len();
+        let drafts = vec![0..0; spec.sequences];
         Meter { gauges, history, stage, is_last, drafts }
     }
 
@@ -84,6 +85,7 @@ impl Meter {
 
     pub fn show(&self, residency: Option<Residency>) {
         let mut gauges = lock(&self.gauges);
-        (gauges.residency, gauges.is_wanted) = (residency, false);
+        gauges.residency = residency;
+        gauges.is_wanted = false;
     }
 }

@@ -73,7 +73,8 @@ impl<S: StageCost> PipelineCost<'_, S> {
 
     /// The first chunk passes every stage, and each further one follows at the pace of the busiest GPU.
     fn prefill_seconds(&self, tokens: usize) -> f64 {
-        let (rows, tokens) = (self.chunk_rows(tokens), tokens as f64);
+        let rows = self.chunk_rows(tokens);
+        let tokens = tokens as f64;
         let chunk = Chunk { rows, context: tokens / 2.0 };
         let seconds: Vec<_> = self.stages.iter().map(|stage| stage.prefill(chunk)).collect();
         rows * INPUT_SECONDS + seconds.iter().sum::<f64>() + (tokens / rows - 1.0) * self.bottleneck(&seconds)
@@ -81,7 +82,8 @@ impl<S: StageCost> PipelineCost<'_, S> {
 
     /// The time in which each of `clients` gets a token. Groups overlap, as far as the GPUs and the workers allow.
     fn round_seconds(&self, clients: usize, groups: usize) -> f64 {
-        let (size, context) = (clients.div_ceil(groups), self.max_context.min(PROMPT_TOKENS));
+        let size = clients.div_ceil(groups);
+        let context = self.max_context.min(PROMPT_TOKENS);
         let times: Vec<_> =
             self.stages.iter().map(|stage| stage.decode(size as f64, context as f64)).collect();
         let seconds: Vec<_> = times.iter().map(|time| time.seconds).collect();
@@ -116,7 +118,8 @@ impl<S: StageCost> PipelineCost<'_, S> {
     pub fn predict_all(&self, clients: usize, given: Option<usize>) -> (Predicted, usize) {
         let seconds = |groups: &usize| self.round_seconds(clients, *groups);
         let best = || (1..=self.stages.len().min(clients)).min_by(|a, b| seconds(a).total_cmp(&seconds(b)));
-        let (groups, short) = (given.or_else(best).unwrap_or(1), self.max_context.min(SHORT_PROMPT_TOKENS));
+        let groups = given.or_else(best).unwrap_or(1);
+        let short = self.max_context.min(SHORT_PROMPT_TOKENS);
         let predicted = Predicted {
             short_prompt_tok_s: short as f64 / self.prefill_seconds(short),
             short_prompt_tokens: short,

@@ -59,7 +59,8 @@ impl<'a> CpuCost<'a> {
         chunk: Chunk,
         sampled: f64,
     ) -> StepTime {
-        let (Chunk { rows, context }, used) = (chunk, work.uses / work.experts.max(1.0));
+        let Chunk { rows, context } = chunk;
+        let used = work.uses / work.experts.max(1.0);
         let experts = distinct_experts_share(0.0, FIXED_SKEW, rows, used) * work.experts;
         // Attention and the recurrent state are in floats, of which a core multiplies a quarter as many.
         let floats = rows * (context.min(workload.max_cells) * work.cell_macs + 4.0 * work.state_values);

@@ -115,7 +115,8 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
 
     /// Whether there are misses, and slots besides those that two layers use.
     fn gains_by_prefetch(&self) -> bool {
-        let (work, movable) = (&self.work, (self.placement.slots - self.placement.fixed_slots()) as f64);
+        let work = &self.work;
+        let movable = (self.placement.slots - self.placement.fixed_slots()) as f64;
         self.placement.can_prefetch(work.expert_layers as usize)
             && self.cached() < 1.0
             && movable > 2.0 * work.uses / work.expert_layers
@@ -163,7 +164,9 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
 
     /// One decode row for each of `clients`, after `context` tokens.
     pub fn decode(&self, clients: f64, context: f64) -> StepTime {
-        let (work, rates, expert) = (&self.work, &self.gpu.rates, self.work.expert());
+        let work = &self.work;
+        let rates = &self.gpu.rates;
+        let expert = self.work.expert();
         let cells = context.min(self.workload.max_cells);
         let bytes = work.dense.bytes
             + work.head.bytes
@@ -183,13 +186,15 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
 
     /// PCIe and the CPU share each layer's misses as whole experts, and the layer waits for the slower.
     fn misses(&self, clients: f64) -> StepTime {
-        let (work, expert) = (&self.work, self.work.expert());
+        let work = &self.work;
+        let expert = self.work.expert();
         let missed =
             distinct_experts_share(self.cached(), self.skew(clients), clients, self.used()) * work.experts;
         if missed == 0.0 {
             return StepTime::default();
         }
-        let (pcie, cpu) = (self.pcie_seconds(expert.bytes), self.cpu.experts(expert, 1.0, 1.0));
+        let pcie = self.pcie_seconds(expert.bytes);
+        let cpu = self.cpu.experts(expert, 1.0, 1.0);
         let share = self.pcie_frac.map_or(cpu / (cpu + pcie), f64::from);
         let on_pcie = |misses: f64| (misses * share).round();
         let on_cpu = |misses: f64| self.cpu.experts(expert, misses - on_pcie(misses), 1.0);
@@ -228,7 +233,9 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
     }
 
     pub fn prefill(&self, Chunk { rows, context }: Chunk) -> f64 {
-        let (work, expert, SmRates { tensor, scalar }) = (&self.work, self.work.expert(), self.sm_rates());
+        let work = &self.work;
+        let expert = self.work.expert();
+        let SmRates { tensor, scalar } = self.sm_rates();
         let used = distinct_experts_share(0.0, FIXED_SKEW, rows, self.used());
         let on_tensor_cores =
             |macs: f64| macs * (1.0 / tensor + SCALAR_OPS_PER_MAC / scalar) / self.clocks_per_s();

@@ -102,7 +102,8 @@ impl LayerWork {
             }
             Body::FeedForward(block) => vec![&block.gate, &block.up, &block.down],
             Body::Moe(moe) => {
-                let (experts, uses) = (moe.experts() as f64, moe.experts_used as f64);
+                let experts = moe.experts() as f64;
+                let uses = moe.experts_used as f64;
                 let mut expert = Weights::default();
                 for part in [&moe.gate, &moe.up, &moe.down] {
                     expert.add(Weights::of(&part.stack, part.rows, cpu), 1.0);

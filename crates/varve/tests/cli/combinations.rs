@@ -23,14 +23,24 @@ proptest! {
     ) {
         let blueprint = Blueprint { draft_head: true, ..seeing() };
         let plain = Backend::GPU.engine(blueprint.model(), |options| {
-            (options.plan.kv, options.plan.window, options.plan.max_context) = (kv, Some(1), Some(128));
+options.plan.kv = kv;
+options.plan.window = Some(1);
+options.plan.max_context = Some(128);
         });
         let combined = Backend::GPU.engine(blueprint.model(), |options| {
-            (options.plan.gpus, options.plan.layer_split) = (GpuSelection::List(vec![0; cuts.len() + 1]), cuts.clone());
-            (options.plan.expert_cache, options.plan.pcie_frac, options.plan.prefetch) = (Some(expert_cache), Some(pcie_frac), Some(prefetch));
-            (options.plan.ram_budget, options.plan.kv, options.plan.kv_resident) = (ram_budget, kv, Some(kv_resident));
-            (options.plan.prefill, options.plan.batch, options.plan.window) = (Some(prefill), Some(batch), Some(window));
-            (options.plan.max_context, options.plan.kv_tokens) = (Some(128), Some(192));
+options.plan.gpus = GpuSelection::List(vec![0; cuts.len() + 1]);
+options.plan.layer_split = cuts.clone();
+options.plan.expert_cache = Some(expert_cache);
+options.plan.pcie_frac = Some(pcie_frac);
+options.plan.prefetch = Some(prefetch);
+options.plan.ram_budget = ram_budget;
+options.plan.kv = kv;
+options.plan.kv_resident = Some(kv_resident);
+options.plan.prefill = Some(prefill);
+options.plan.batch = Some(batch);
+options.plan.window = Some(window);
+options.plan.max_context = Some(128);
+options.plan.kv_tokens = Some(192);
         });
         let [a, b] = [image(2, 3, 0), image(3, 2, 1)];
         // The second round continues two conversations of the first.

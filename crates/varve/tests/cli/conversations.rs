@@ -32,8 +32,9 @@ fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Optio
 
 fn start_model(backend: Backend, model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
     backend.engine(model, |options| {
-        (options.plan.prefill, options.plan.max_context, options.plan.window) =
-            (Some(32), Some(128), Some(2));
+        options.plan.prefill = Some(32);
+        options.plan.max_context = Some(128);
+        options.plan.window = Some(2);
         choose(options);
     })
 }
@@ -83,7 +84,8 @@ fn interleaved_and_edited_conversations_equal_cold_runs(backend: Backend) {
         // One slot and two pages, so that every turn parks another conversation; then room for all on two stages.
         let tight = start(backend, &blueprint, |_| {});
         let split = start(backend.split(), &blueprint, |options| {
-            (options.plan.layer_split, options.plan.batch) = (vec![1], Some(6))
+            options.plan.layer_split = vec![1];
+            options.plan.batch = Some(6);
         });
         for warm in [tight, split] {
             assert_eq!(check_turns(&warm, &cold, &turns), [0, 2, 0, 3, 1, 3, 4, 5]);
@@ -136,7 +138,8 @@ fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backe
         }),
     ];
     for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
-        let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
+        let cold = start(backend, &blueprint, |_| {});
+        let folder = TempDir::new().unwrap();
         let restart = || {
             start(backend, &blueprint, |options| {
                 options.machine.conversation_dir = Some(folder.path().into())
@@ -159,11 +162,12 @@ fn conversations_survive_a_restart_unless_their_files_are_damaged(backend: Backe
 
 fn saved_conversations_follow_the_layers_to_any_split_and_residency(backend: Backend) {
     let blueprint = Blueprint { draft_head: true, ..Blueprint::qwen4exp() };
-    let (cold, folder) = (start(backend, &blueprint, |_| {}), TempDir::new().unwrap());
+    let cold = start(backend, &blueprint, |_| {});
+    let folder = TempDir::new().unwrap();
     let restart = |cuts: &[usize], choose: fn(&mut Options)| {
         start(if cuts.is_empty() { backend } else { backend.split() }, &blueprint, |options| {
-            (options.machine.conversation_dir, options.plan.layer_split) =
-                (Some(folder.path().into()), cuts.to_vec());
+            options.machine.conversation_dir = Some(folder.path().into());
+            options.plan.layer_split = cuts.to_vec();
             choose(options);
         })
     };
@@ -207,7 +211,8 @@ fn conversations_saved_in_version_1_go_on(backend: Backend) {
     }
     for kv in [KvFormat::Fp16, KvFormat::K8V4, KvFormat::Q4_0] {
         let engine = start_model(backend, model.clone(), |options| {
-            (options.plan.kv, options.machine.conversation_dir) = (kv, Some(folder.path().into()));
+            options.plan.kv = kv;
+            options.machine.conversation_dir = Some(folder.path().into());
         });
         let [cold, warm] = [false, true].map(|cache| {
             let request = Request::new(some_tokens(MESSAGE + 1, 1), 1);
@@ -226,8 +231,8 @@ fn the_folder_stays_within_its_size_and_serves_one_model(backend: Backend) {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("notes.piece"), "").unwrap();
     let in_folder = |options: &mut Options| {
-        (options.machine.conversation_dir, options.machine.conversation_dir_mib) =
-            (Some(folder.path().into()), Some(1));
+        options.machine.conversation_dir = Some(folder.path().into());
+        options.machine.conversation_dir_mib = Some(1);
     };
     for seed in [1, 2] {
         let blueprint = Blueprint { seed, state_size: 64, ..Blueprint::qwen4exp() };
@@ -248,13 +253,15 @@ fn the_folder_stays_within_its_size_and_serves_one_model(backend: Backend) {
 }
 
 fn a_request_that_made_way_gets_its_pages_back_from_the_folder(backend: Backend) {
-    let (blueprint, folder) = (Blueprint::granitemoe(), TempDir::new().unwrap());
+    let blueprint = Blueprint::granitemoe();
+    let folder = TempDir::new().unwrap();
     let restart = || {
         start(backend, &blueprint, |options| {
-            (options.plan.batch, options.plan.kv_tokens, options.plan.max_context) =
-                (Some(2), Some(192), Some(192));
-            (options.machine.conversation_dir, options.plan.conversation_cache_mib) =
-                (Some(folder.path().into()), Some(0));
+            options.plan.batch = Some(2);
+            options.plan.kv_tokens = Some(192);
+            options.plan.max_context = Some(192);
+            options.machine.conversation_dir = Some(folder.path().into());
+            options.plan.conversation_cache_mib = Some(0);
         })
     };
     let younger = || sampled(some_tokens(70, 1), 12, 1);
@@ -281,16 +288,19 @@ fn random_crowds_in_little_room_equal_cold_runs() {
         };
         let folder = TempDir::new().unwrap();
         let cold = start(Backend::CPU, &blueprint, |options| {
-            (options.plan.max_context, options.plan.window) = (Some(256), Some(1))
+            options.plan.max_context = Some(256);
+            options.plan.window = Some(1);
         });
         let mut texts = vec![some_tokens(70, 0)];
         for _restart in 0..2 {
             let warm = start(Backend::CPU, &blueprint, |options| {
-                (options.plan.max_context, options.plan.kv_tokens, options.plan.batch) =
-                    (Some(256), Some(320), Some(3));
-                (options.plan.window, options.plan.layer_split) = (Some(4), vec![1; round / 2]);
-                (options.plan.conversation_cache_mib, options.machine.conversation_dir_mib) =
-                    (Some(1), Some(2));
+                options.plan.max_context = Some(256);
+                options.plan.kv_tokens = Some(320);
+                options.plan.batch = Some(3);
+                options.plan.window = Some(4);
+                options.plan.layer_split = vec![1; round / 2];
+                options.plan.conversation_cache_mib = Some(1);
+                options.machine.conversation_dir_mib = Some(2);
                 options.machine.conversation_dir = Some(folder.path().into());
             });
             for _ in 0..4 {

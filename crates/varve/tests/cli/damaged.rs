@@ -44,10 +44,12 @@ fn what_a_failed_download_leaves_is_named() {
 
 #[test]
 fn shards_that_do_not_make_a_model_are_named() {
-    let (folder, file) = (TempDir::new().unwrap(), Blueprint::granitemoe().file());
+    let folder = TempDir::new().unwrap();
+    let file = Blueprint::granitemoe().file();
     let inspect = || varve("inspect", folder.path());
     fails(&mut inspect(), 1, "holds no GGUF model");
-    let (shards, others) = (file.write_shards(folder.path(), 3), file.write_shards(folder.path(), 2));
+    let shards = file.write_shards(folder.path(), 3);
+    let others = file.write_shards(folder.path(), 2);
     fs::remove_file(&others[0]).unwrap();
     fs::rename(&others[1], &shards[1]).unwrap();
     fails(&mut inspect(), 1, "shard 2 of 2 of another split");
@@ -74,7 +76,8 @@ fn non_finite_logits_are_an_error_and_never_a_token(backend: Backend) {
         (Blueprint::granitemoe(), "blk.0.attn_v.weight"),
     ];
     for (blueprint, tensor) in cases {
-        let (folder, file) = (TempDir::new().unwrap(), spoiled(&blueprint, tensor));
+        let folder = TempDir::new().unwrap();
+        let file = spoiled(&blueprint, tensor);
         fails(
             &mut backend.logits_command(&file.write(folder.path()), &[1, 2], &folder),
             1,

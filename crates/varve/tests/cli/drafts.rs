@@ -30,8 +30,9 @@ fn start(
     choose: impl FnOnce(&mut Options),
 ) -> Engine {
     backend.engine(blueprint.model(), |options| {
-        (options.plan.window, options.plan.max_context, options.plan.prefill) =
-            (Some(window), Some(128), Some(32));
+        options.plan.window = Some(window);
+        options.plan.max_context = Some(128);
+        options.plan.prefill = Some(32);
         choose(options);
     })
 }
@@ -60,13 +61,16 @@ fn tokens(events: &[Event]) -> Vec<u32> {
 
 /// Drafts of which the steps accept none, one, two and all in turn. Also the number that is accepted.
 fn script(answer: &[u32]) -> (Script, u64) {
-    let (mut script, mut next, mut steps) = (Script { window: WINDOW, answer: answer.to_vec() }, 1, 0);
+    let mut script = Script { window: WINDOW, answer: answer.to_vec() };
+    let mut next = 1;
+    let mut steps = 0;
     while next < answer.len() {
         let accepted = steps % WINDOW;
         if let Some(wrong) = script.answer.get_mut(next + accepted).filter(|_| accepted < WINDOW - 1) {
             *wrong ^= 1;
         }
-        (next, steps) = (next + accepted + 1, steps + 1);
+        next = next + accepted + 1;
+        steps += 1;
     }
     (script, (answer.len() - 1 - steps) as u64)
 }
@@ -100,7 +104,8 @@ fn every_accept_length_gives_the_tokens_of_no_drafts(backend: Backend) {
         };
         let alone = start(backend, &blueprint, WINDOW, |_| {});
         let split = start(backend.split(), &blueprint, WINDOW, |options| {
-            (options.plan.batch, options.plan.layer_split) = (Some(8), vec![1])
+            options.plan.batch = Some(8);
+            options.plan.layer_split = vec![1];
         });
         for engine in [alone, split] {
             let mut got = run(&engine, (0..8).map(drafted));
@@ -123,8 +128,8 @@ fn every_accept_length_gives_the_tokens_of_no_drafts(backend: Backend) {
 
 fn state_after_rejected_drafts_can_be_parked_and_continued(backend: Backend) {
     let blueprint = Blueprint::qwen4exp();
-    let (plain, drafting) =
-        (start(backend, &blueprint, 1, |_| {}), start(backend, &blueprint, WINDOW, |_| {}));
+    let plain = start(backend, &blueprint, 1, |_| {});
+    let drafting = start(backend, &blueprint, WINDOW, |_| {});
     for length in 2..=5 {
         let first = |max_tokens| Request { cache: false, ..sampled(some_tokens(12, length), max_tokens, 1) };
         let answer = tokens(&run(&plain, [first(9)])[0].0);
@@ -147,7 +152,8 @@ fn state_after_rejected_drafts_can_be_parked_and_continued(backend: Backend) {
 }
 
 fn lookup_drafts_a_text_that_repeats(backend: Backend) {
-    let (blueprint, passage) = (Blueprint::granitemoe(), some_tokens(50, 0));
+    let blueprint = Blueprint::granitemoe();
+    let passage = some_tokens(50, 0);
     let request =
         || Request { forced: passage.clone(), logprobs: Some(1), ..sampled(passage.clone(), 50, 1) };
     let (expected, _) = run(&start(backend, &blueprint, 1, |_| {}), [request()]).remove(0);
@@ -162,13 +168,16 @@ fn the_draft_head_is_accepted_and_changes_no_token(backend: Backend) {
         |kind| Request { script: Some(Script { window: WINDOW, answer: Vec::new() }), ..varied(kind) };
     let alone = start(backend, &with_head(), WINDOW, |_| {});
     let split = start(backend.split(), &with_head(), WINDOW, |options| {
-        (options.plan.batch, options.plan.layer_split, options.plan.kv_tokens) =
-            (Some(8), vec![1], Some(5 * 64));
-        (options.plan.expert_cache, options.plan.pcie_frac) = (Some(5), Some(0.5));
+        options.plan.batch = Some(8);
+        options.plan.layer_split = vec![1];
+        options.plan.kv_tokens = Some(5 * 64);
+        options.plan.expert_cache = Some(5);
+        options.plan.pcie_frac = Some(0.5);
     });
     let greedy_counts = |engine: &Engine| {
         // The controller drafts until it has timed a step, so the automatic ones go first.
-        let (automatic, fixed) = (run(engine, (0..8).map(varied)), run(engine, (0..8).map(fixed)));
+        let automatic = run(engine, (0..8).map(varied));
+        let fixed = run(engine, (0..8).map(fixed));
         for got in [&fixed, &automatic] {
             assert!(got.iter().zip(&expected).all(|(got, expected)| got.0 == expected.0));
         }
@@ -240,10 +249,8 @@ fn a_prompt_fills_the_draft_head_s_cache_as_its_own_passes_do(backend: Backend) 
     let folder = TempDir::new().unwrap();
     // With every block in view, rounding cannot change which ones a row sees.
     let model = Blueprint { indexer_budget: 128, ..with_head() }.file().write(folder.path());
-    let (mut all, last) = (
-        draft_logits(backend, &model, &[]),
-        draft_logits(backend, &model, &["--last", "6", "--prefill", "30"]),
-    );
+    let mut all = draft_logits(backend, &model, &[]);
+    let last = draft_logits(backend, &model, &["--last", "6", "--prefill", "30"]);
     all.rows.drain(..64);
     assert_eq!(crate::oracle::compare(&all, &last, 0.01, 0.2), Ok(()));
 }
@@ -256,7 +263,8 @@ fn a_separate_file_gives_the_same_draft_head(backend: Backend) {
         file.tensors.retain(|(info, _)| info.name.starts_with("blk.4.") == is_head);
         file.write(folder.path())
     };
-    let (trunk, head) = (part(false, &folders[0]), part(true, &folders[1]));
+    let trunk = part(false, &folders[0]);
+    let head = part(true, &folders[1]);
     let expected = draft_logits(backend, &whole.write(folders[2].path()), &[]);
     draft_logits(backend, &trunk, &["--mtp", head.to_str().unwrap()])
         .assert_equal(&expected, "a separate file");

@@ -40,7 +40,8 @@ pub fn blueprints() -> [Blueprint; 3] {
 
 /// Checks that each of the `variants` of `varve logits` gives the bits of `baseline`, and counts every expert use.
 pub fn check_variants(backend: Backend, baseline: &[&str], variants: &[&[&str]]) {
-    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(TOKENS, 0));
+    let folder = TempDir::new().unwrap();
+    let tokens = some_tokens(TOKENS, 0);
     for blueprint in blueprints() {
         let model = blueprint.file().write(folder.path());
         let (expected, _) = backend.logits(&model, &tokens, baseline);
@@ -72,7 +73,8 @@ fn the_size_of_a_step_changes_no_bit(backend: Backend) {
 fn layout_and_shards_change_no_bit(backend: Backend) {
     let tokens = some_tokens(40, 0);
     for blueprint in blueprints() {
-        let (plain, split) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let plain = TempDir::new().unwrap();
+        let split = TempDir::new().unwrap();
         let (expected, _) = backend.logits(&blueprint.file().write(plain.path()), &tokens, &[]);
         let shards = Blueprint { merged: true, ..blueprint }.file().write_shards(split.path(), 3);
         backend.logits(&shards[2], &tokens, &[]).0.assert_equal(&expected, "merged, from the last shard");

@@ -34,7 +34,8 @@ pub fn sampled(prompt: Vec<u32>, max_tokens: usize, seed: u64) -> Request {
 
 /// A request with the same prompt, sampling and ends.
 fn again(request: &Request) -> Request {
-    let (sampling, stop_tokens) = (request.sampling.clone(), request.stop_tokens.clone());
+    let sampling = request.sampling.clone();
+    let stop_tokens = request.stop_tokens.clone();
     Request { sampling, stop_tokens, ..Request::new(request.prompt.clone(), request.max_tokens) }
 }
 
@@ -67,13 +68,16 @@ fn a_batch_gives_the_tokens_of_each_request_alone(backend: Backend) {
         .collect();
     requests[1].sampling = Sampling::GREEDY;
     requests[2].sampling.top_k = 0;
-    (requests[3].sampling.repeat_penalty, requests[3].sampling.presence_penalty) = (1.3, 1.5);
+    requests[3].sampling.repeat_penalty = 1.3;
+    requests[3].sampling.presence_penalty = 1.5;
     for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
-        let (alone, together) = (start(backend, &blueprint, 1), start(backend, &blueprint, 4));
+        let alone = start(backend, &blueprint, 1);
+        let together = start(backend, &blueprint, 4);
         for (request, response) in
             requests.iter().zip(together.generate_all(requests.iter().map(again)).unwrap())
         {
-            let ((tokens, summary), (expected, _)) = (response.wait().unwrap(), answer(&alone, request));
+            let (tokens, summary) = response.wait().unwrap();
+            let (expected, _) = answer(&alone, request);
             assert_eq!(tokens, expected);
             let rows = request.prompt.len() + request.max_tokens - 1;
             assert_eq!(
@@ -167,7 +171,8 @@ fn an_answer_ends_for_the_stated_reason(backend: Backend) {
 }
 
 fn a_later_request_continues_from_the_kept_state(backend: Backend) {
-    let (warm, cold) = (start(backend, &Blueprint::qwen4exp(), 2), start(backend, &Blueprint::qwen4exp(), 1));
+    let warm = start(backend, &Blueprint::qwen4exp(), 2);
+    let cold = start(backend, &Blueprint::qwen4exp(), 1);
     let text = some_tokens(90, 0);
     let (expected, _) = answer(&cold, &sampled(text.clone(), 12, 1));
 

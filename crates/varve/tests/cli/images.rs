@@ -75,13 +75,15 @@ pub fn answers(
 
 fn start(backend: Backend, blueprint: &Blueprint, choose: impl FnOnce(&mut Options)) -> Engine {
     backend.engine(blueprint.model(), |options| {
-        (options.plan.max_context, options.plan.window) = (Some(128), Some(2));
+        options.plan.max_context = Some(128);
+        options.plan.window = Some(2);
         choose(options);
     })
 }
 
 fn chunks_splits_drafts_and_other_clients_change_no_bit(backend: Backend) {
-    let (wide, tall) = (image(2, 5, 0), image(4, 3, 0));
+    let wide = image(2, 5, 0);
+    let tall = image(4, 3, 0);
     let requests = || [showing(&[&wide, &tall]), showing(&[]), showing(&[&tall])];
     let blueprint = Blueprint { draft_head: true, ..seeing() };
     let plain = start(backend, &blueprint, |options| options.plan.window = Some(1));
@@ -89,8 +91,11 @@ fn chunks_splits_drafts_and_other_clients_change_no_bit(backend: Backend) {
         requests().map(|request| answers(&plain, [Request { cache: false, ..request }]).remove(0).0);
 
     let crowded = start(backend.split(), &blueprint, |options| {
-        (options.plan.layer_split, options.plan.batch, options.plan.prefill) = (vec![1], Some(3), Some(7));
-        (options.plan.threads, options.plan.expert_cache) = (Some(2), Some(5));
+        options.plan.layer_split = vec![1];
+        options.plan.batch = Some(3);
+        options.plan.prefill = Some(7);
+        options.plan.threads = Some(2);
+        options.plan.expert_cache = Some(5);
     });
     let drafting = |request| Request { script: Some(Script { window: 2, answer: Vec::new() }), ..request };
     for ((answer, summary), expected) in answers(&crowded, requests().map(drafting)).into_iter().zip(expected)
@@ -101,14 +106,18 @@ fn chunks_splits_drafts_and_other_clients_change_no_bit(backend: Backend) {
 }
 
 fn conversations_share_state_only_as_far_as_their_images_agree(backend: Backend) {
-    let (one, twin, other) = (image(3, 4, 0), image(3, 4, 255), image(1, 2, 0));
-    let (warm, cold) = (start(backend, &seeing(), |_| {}), start(backend, &seeing(), |_| {}));
+    let one = image(3, 4, 0);
+    let twin = image(3, 4, 255);
+    let other = image(1, 2, 0);
+    let warm = start(backend, &seeing(), |_| {});
+    let cold = start(backend, &seeing(), |_| {});
     let turn = |images: &[&Arc<Image>]| {
         let (answer, summary) = answers(&warm, [showing(images)]).remove(0);
         assert_eq!(answer, answers(&cold, [Request { cache: false, ..showing(images) }])[0].0);
         (answer, (summary.reused_tokens, summary.encoded_images))
     };
-    let (first, second) = (turn(&[&one]), turn(&[&twin]));
+    let first = turn(&[&one]);
+    let second = turn(&[&twin]);
     assert_ne!(first.0, second.0);
     assert_eq!(first.1, (0, 1));
     assert!(second.1.0 <= 10 && second.1.1 == 1, "only the text before the twin is shared: {:?}", second.1);
@@ -143,8 +152,8 @@ fn a_image_that_does_not_fit_its_request_is_refused() {
         Err(Error::InvalidRequest(rule)) => rule,
         _ => panic!("the request was accepted"),
     };
-    let (blind, engine) =
-        (start(Backend::CPU, &Blueprint::qwen4exp(), |_| {}), start(Backend::CPU, &seeing(), |_| {}));
+    let blind = start(Backend::CPU, &Blueprint::qwen4exp(), |_| {});
+    let engine = start(Backend::CPU, &seeing(), |_| {});
     let request = || showing(&[&image(2, 2, 0)]);
     assert!(refusal(&blind, request()).contains("no vision encoder"));
     assert!(refusal(&engine, showing(&[&image(5, 13, 0)])).contains("not sized"));
@@ -176,7 +185,8 @@ fn a_missing_or_unsuitable_file_is_named() {
         command.arg("Hi").arg("--image").arg(image);
         command
     };
-    let (image, vision_encoder) = (file("grey.png"), folder.path().join("mmproj-F16.gguf"));
+    let image = file("grey.png");
+    let vision_encoder = folder.path().join("mmproj-F16.gguf");
     fails(&mut run(&model), 1, "model.gguf: this is no PNG");
     fails(run(&image).arg("--raw"), 1, "no placeholder (token 299) for image 1");
     fails(run(&image).arg("--mmproj").arg(&model), 1, "not an mmproj file");

@@ -20,9 +20,11 @@ const KEY: &str = "Authorization: Bearer k";
 on_every_backend!(watching_counts_what_the_log_counts_and_changes_no_token);
 
 fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
-    let (blueprint, is_gpu) = (Blueprint { layers: 2, ..Blueprint::granitemoe() }, backend.gpu != "none");
+    let blueprint = Blueprint { layers: 2, ..Blueprint::granitemoe() };
+    let is_gpu = backend.gpu != "none";
     let engine = backend.split().engine(blueprint.model(), |options| {
-        (options.plan.layer_split, options.plan.expert_cache) = (vec![1], is_gpu.then_some(3));
+        options.plan.layer_split = vec![1];
+        options.plan.expert_cache = is_gpu.then_some(3);
         options.plan.window = Some(1);
     });
     let answer = |watch: &dyn Fn()| {
@@ -35,7 +37,8 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
     let (watched, summary) = answer(&|| drop(engine.observe()));
 
     let observation = engine.observe();
-    let (mut decode, mut prompt) = (Work::default(), Work::default());
+    let mut decode = Work::default();
+    let mut prompt = Work::default();
     for interval in &observation.intervals {
         decode += &interval.decode;
         prompt += &interval.prompt;
@@ -60,8 +63,8 @@ fn drafts_are_booked_once_their_sequence_goes_on() {
     let engine =
         Backend::CPU.engine(Blueprint::granitemoe().model(), |options| options.plan.window = Some(4));
     // The first step's last draft is wrong, and the second step ends the answer.
-    let (forced, script) =
-        ((1..=8).collect(), Some(Script { window: 4, answer: vec![1, 2, 3, 0, 5, 6, 7, 8] }));
+    let forced = (1..=8).collect();
+    let script = Some(Script { window: 4, answer: vec![1, 2, 3, 0, 5, 6, 7, 8] });
     assert!(
         engine
             .generate(Request { forced, script, ..Request::new(vec![9], 8) })
@@ -140,7 +143,8 @@ fn the_monitor_needs_the_key_and_holds_no_text() {
 
 #[test]
 fn a_terminal_gets_no_control_characters_from_a_model_and_a_pipe_gets_them_all() {
-    let (folder, mut file) = (TempDir::new().unwrap(), Blueprint::granitemoe().file());
+    let folder = TempDir::new().unwrap();
+    let mut file = Blueprint::granitemoe().file();
     file.metadata.set("general.name", "Mi\x1b[2Jne");
     let model = file.write(folder.path());
     let run = || {

@@ -51,10 +51,12 @@ fn check_images(cases: &[PathBuf], backend: Backend) {
 
         let loaded = Model::load(&Gguf::open(model).unwrap()).unwrap();
         let engine = backend.engine(loaded, |options| {
-            (options.model.vision, options.model.image_min_tokens, options.plan.window) =
-                (true, Some(1), Some(1));
+            options.model.vision = true;
+            options.model.image_min_tokens = Some(1);
+            options.plan.window = Some(1);
         });
-        let (program, file) = (&engine.model().program, fs::read(image).unwrap());
+        let program = &engine.model().program;
+        let file = fs::read(image).unwrap();
         let image = image_reader(program.vision_encoder.as_ref().unwrap()).read(&file).unwrap();
         let rows = engine.encode(&image).unwrap().chunks(program.hidden).map(<[f32]>::to_vec).collect();
         let expected = Logits::read(&case.join("vision_embeddings.npy"));
@@ -105,8 +107,8 @@ pub fn check_cases(backend: Backend, arguments: &[&str]) {
 }
 
 fn check_case(case: &Path, backend: Backend, arguments: &[&str]) {
-    let (Case { model, tolerance, outliers }, tokens) =
-        (Case::read(case), read_tokens(&case.join("tokens.txt")));
+    let Case { model, tolerance, outliers } = Case::read(case);
+    let tokens = read_tokens(&case.join("tokens.txt"));
     let (got, _) = backend.logits(&model, &tokens, arguments);
     let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
     assert_eq!(verdict, Ok(()), "{} with {arguments:?}", case.display());

@@ -15,7 +15,8 @@ fn routes(counters: &Value) -> [bool; 3] {
 
 /// Checks that each variant gives the bits of a GPU that holds everything, by the routes that it names.
 fn check_routes(blueprint: &Blueprint, tokens: usize, phase: &[&str], variants: &[(&[&str], [bool; 3])]) {
-    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(tokens, 0));
+    let folder = TempDir::new().unwrap();
+    let tokens = some_tokens(tokens, 0);
     let model = blueprint.file().write(folder.path());
     let (expected, stats) = Backend::GPU.logits(&model, &tokens, phase);
     assert_eq!(routes(&stats), [true, false, false]);
@@ -53,7 +54,8 @@ mod on_gpu {
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn experts_that_are_fetched_ahead_change_no_bit() {
         let ahead = |count| ["--expert-cache", "9", "--pcie-frac", "0", "--prefetch", count];
-        let [one, most] = ["1", "16"].map(ahead);
+        let one = ahead("1");
+        let most = ahead("16");
         for blueprint in blueprints() {
             check_routes(&blueprint, 24, &["--step", "3"], &[(&one, [true; 3]), (&most, [true; 3])]);
         }
@@ -99,7 +101,8 @@ mod on_gpu {
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn two_stages_give_the_bits_of_one() {
-        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
+        let folder = TempDir::new().unwrap();
+        let tokens = some_tokens(40, 0);
         let model = Blueprint::qwen4exp().file().write(folder.path());
         for phase in [["--prefill", "16"], ["--step", "3"]] {
             let (expected, _) = Backend::GPU.logits(&model, &tokens, &phase);

@@ -25,7 +25,8 @@ fn placement_and_step_sizes_change_no_bit(backend: Backend) {
     let moved = ["--layer-split", "1", "--threads", "2", "--expert-cache", "2", "--pcie-frac", "0.5"];
     for model in models() {
         for (count, flag, sizes) in [(70, "--prefill", ["70", "23"]), (10, "--step", ["1", "7"])] {
-            let (tokens, [whole, pieces]) = (some_tokens(count, 0), sizes.map(|size| [flag, size]));
+            let tokens = some_tokens(count, 0);
+            let [whole, pieces] = sizes.map(|size| [flag, size]);
             let (expected, _) = backend.logits(&model, &tokens, &whole);
             let (got, _) = backend.split().logits(&model, &tokens, &[&pieces[..], &moved].concat());
             got.assert_equal(&expected, &format!("{} with {pieces:?}", model.display()));
@@ -37,8 +38,9 @@ fn drafts_and_other_clients_change_no_bit(backend: Backend) {
     for model in models() {
         let [plain, drafting] = [(1, 1), (3, 2)].map(|(window, batch)| {
             let engine = backend.engine(Model::load(&Gguf::open(&model).unwrap()).unwrap(), |options| {
-                (options.plan.window, options.plan.batch, options.plan.max_context) =
-                    (Some(window), Some(batch), Some(64));
+                options.plan.window = Some(window);
+                options.plan.batch = Some(batch);
+                options.plan.max_context = Some(64);
             });
             let request = |seed: u32| Request {
                 script: Some(Script { window, answer: Vec::new() }),
@@ -61,10 +63,12 @@ fn drafts_and_other_clients_change_no_bit(backend: Backend) {
 
 #[test]
 fn a_separate_file_gives_the_same_draft_head() {
-    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(9, 0));
+    let folder = TempDir::new().unwrap();
+    let tokens = some_tokens(9, 0);
     let mut trunk = Blueprint { draft_head: true, ..Blueprint::qwen35moe() }.file();
     let expected = Backend::CPU.draft_logits(&trunk.write(folder.path()), &tokens, &[]);
-    let (mut head, path) = (trunk.clone(), folder.path().join("mtp.gguf"));
+    let mut head = trunk.clone();
+    let path = folder.path().join("mtp.gguf");
     head.tensors = trunk.tensors.extract_if(.., |(info, _)| info.name.starts_with("blk.4.")).collect();
     fs::write(&path, head.to_bytes()).unwrap();
     let got =

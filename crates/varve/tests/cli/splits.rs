@@ -51,7 +51,8 @@ impl Seen {
     /// Checks that a split gave what one stage gave, and that it used every tier on the way.
     fn assert_equal(&self, expected: &Seen, cuts: &[usize]) {
         assert!(self.events == expected.events, "cuts at {cuts:?}");
-        let (total, stages) = (self.stats.total, self.stats.stages.len());
+        let total = self.stats.total;
+        let stages = self.stats.stages.len();
         assert_eq!((stages, self.reused_tokens), (cuts.len() + 1, expected.reused_tokens));
         let is_unused =
             total.experts.by_route().iter().any(|(_, uses)| *uses == 0) || total.kv.ram_bytes == 0;
@@ -74,7 +75,8 @@ impl Seen {
 
 /// Two clients beside a request for logits, and then beside another, going on from a checkpoint.
 fn converse(engine: &Engine) -> Seen {
-    let (mut seen, program) = (Seen::default(), &engine.model().program);
+    let mut seen = Seen::default();
+    let program = &engine.model().program;
     let shared = Lengths::of(program).shared;
     for (feed, ending) in [(Feed::Prefill, 5), (Feed::Decode(4), 6)] {
         let request = |seed| Request {
@@ -96,8 +98,9 @@ fn small_model() -> Model {
 fn start(model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
     let context = Lengths::of(&model.program).context;
     Backend::GPU.engine(model, |options| {
-        (options.plan.batch, options.plan.max_context, options.plan.window) =
-            (Some(3), Some(context), Some(4));
+        options.plan.batch = Some(3);
+        options.plan.max_context = Some(context);
+        options.plan.window = Some(4);
         choose(options);
     })
 }
@@ -132,23 +135,26 @@ fn every_cut_over_unequal_gpus_gives_the_bits_of_one_stage() {
     let whole = start(small_model(), |_| {});
     let expected = converse(&whole);
     // Its memory goes back to the GPU before the splits are planned.
-    let (spec, program) = (whole.spec().clone(), Arc::clone(&whole.model().program));
+    let spec = whole.spec().clone();
+    let program = Arc::clone(&whole.model().program);
     drop(whole);
     let lengths = Lengths::of(&program);
     for mask in 1..1 << (LAYERS - 1) {
         let cuts: Vec<usize> = (1..LAYERS).filter(|layer| mask >> (layer - 1) & 1 == 1).collect();
         let engine = start(small_model(), |options| {
             let gpu = |stage: usize| if simulated.is_some() { (stage + mask) % 4 } else { 0 };
-            (options.plan.gpus, options.plan.layer_split) =
-                (GpuSelection::List((0..=cuts.len()).map(gpu).collect()), cuts.clone());
+            options.plan.gpus = GpuSelection::List((0..=cuts.len()).map(gpu).collect());
+            options.plan.layer_split = cuts.clone();
             match simulated {
                 Some(_) => options.plan.vram_reserve_mib = Some(tight_reserve_mib(&program, &spec, &cuts)),
                 None => options.plan.expert_cache = Some(EXPERTS / 2),
             }
-            (options.plan.kv_resident, options.plan.ram_budget, options.plan.prefill) =
-                (Some(lengths.resident), RamBudget::Gib(0.002), Some(lengths.chunk));
-            (options.plan.pcie_frac, options.plan.prefetch, options.plan.batch_groups) =
-                (Some(0.5), Some(2), Some(1 + mask % 3));
+            options.plan.kv_resident = Some(lengths.resident);
+            options.plan.ram_budget = RamBudget::Gib(0.002);
+            options.plan.prefill = Some(lengths.chunk);
+            options.plan.pcie_frac = Some(0.5);
+            options.plan.prefetch = Some(2);
+            options.plan.batch_groups = Some(1 + mask % 3);
         });
         converse(&engine).assert_equal(&expected, &cuts);
     }
@@ -169,23 +175,28 @@ fn two_stages_on_one_gpu_give_the_bits_of_one_request_at_a_time() {
     let experts: usize = moes().map(|moe| moe.experts()).sum();
     let bytes: usize = moes().map(|moe| moe.experts() * ExpertLayout::of(moe).bytes).sum();
     let in_little_room = |options: &mut Options| {
-        (options.plan.expert_cache, options.plan.ram_budget) =
-            (Some(experts / 8), RamBudget::Gib(bytes as f64 / 8.0 / f64::from(1 << 30)));
-        (options.plan.kv, options.plan.pcie_frac, options.plan.threads) =
-            (KvFormat::Int8, Some(0.5), Some(4));
+        options.plan.expert_cache = Some(experts / 8);
+        options.plan.ram_budget = RamBudget::Gib(bytes as f64 / 8.0 / f64::from(1 << 30));
+        options.plan.kv = KvFormat::Int8;
+        options.plan.pcie_frac = Some(0.5);
+        options.plan.threads = Some(4);
     };
 
     let expected = converse(&start(model(), |options| {
         in_little_room(options);
-        (options.plan.batch, options.plan.kv_resident) = (Some(1), Some(0));
+        options.plan.batch = Some(1);
+        options.plan.kv_resident = Some(0);
     }));
     let lengths = Lengths::of(&program);
     for cut in cuts {
         let engine = start(model(), |options| {
             in_little_room(options);
-            (options.plan.gpus, options.plan.layer_split) = (GpuSelection::List(vec![0, 0]), vec![cut]);
-            (options.plan.kv_resident, options.plan.prefill) = (Some(lengths.resident), Some(lengths.chunk));
-            (options.plan.batch_groups, options.plan.prefetch) = (Some(1 + cut % 2), Some(2));
+            options.plan.gpus = GpuSelection::List(vec![0, 0]);
+            options.plan.layer_split = vec![cut];
+            options.plan.kv_resident = Some(lengths.resident);
+            options.plan.prefill = Some(lengths.chunk);
+            options.plan.batch_groups = Some(1 + cut % 2);
+            options.plan.prefetch = Some(2);
         });
         converse(&engine).assert_equal(&expected, &[cut]);
         println!("cut {cut} gives the same bits");

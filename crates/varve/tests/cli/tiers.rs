@@ -37,7 +37,8 @@ fn smaller_kv_formats_stay_close_in_their_order(backend: Backend) {
         down_formats: vec![half],
         ..Blueprint::qwen4exp()
     };
-    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
+    let folder = TempDir::new().unwrap();
+    let tokens = some_tokens(40, 0);
     let model = blueprint.file().write(folder.path());
     for phase in [&[][..], &["--step", "4"]] {
         let [exact, others @ ..] = KvFormat::ALL.map(|format| {
@@ -53,12 +54,15 @@ fn smaller_kv_formats_stay_close_in_their_order(backend: Backend) {
 }
 
 fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
-    let (folder, blueprint) = (TempDir::new().unwrap(), Blueprint::qwen4exp());
-    let (trace, rankings) = (folder.path().join("trace"), folder.path().join("rankings"));
+    let folder = TempDir::new().unwrap();
+    let blueprint = Blueprint::qwen4exp();
+    let trace = folder.path().join("trace");
+    let rankings = folder.path().join("rankings");
     let start = || {
         backend.engine(blueprint.model(), |options| {
-            (options.routing.dump_routing, options.routing.ranking_folder, options.plan.window) =
-                (Some(trace.clone()), Some(rankings.clone()), Some(1));
+            options.routing.dump_routing = Some(trace.clone());
+            options.routing.ranking_folder = Some(rankings.clone());
+            options.plan.window = Some(1);
         })
     };
     let engine = start();
@@ -67,8 +71,9 @@ fn a_trace_has_every_use_and_the_ranking_counts_them(backend: Backend) {
     drop(engine);
 
     let bytes = fs::read(&trace).unwrap();
-    let (mut rest, mut counted, mut rows_by_phase) =
-        (bytes.strip_prefix(b"VRTR\x01\0\0\0").unwrap(), Ranking::new(&blueprint.model().program), [0; 2]);
+    let mut rest = bytes.strip_prefix(b"VRTR\x01\0\0\0").unwrap();
+    let mut counted = Ranking::new(&blueprint.model().program);
+    let mut rows_by_phase = [0; 2];
     while let Some((header, after)) = rest.split_first_chunk::<24>() {
         let [layer, _, phase, _, rows, used] =
             std::array::from_fn(|at| u32::from_le_bytes(header.as_chunks().0[at]) as usize);
@@ -150,10 +155,12 @@ fn a_trace_replaces_an_older_file_and_goes_on_through_later_engines() {
 
 #[test]
 fn a_context_beyond_the_trained_one_turns_yarn_on() {
-    let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(30, 0));
+    let folder = TempDir::new().unwrap();
+    let tokens = some_tokens(30, 0);
     let model = Blueprint::qwen4exp().file().write(folder.path());
     let logits = |arguments: &[&str]| Backend::CPU.logits(&model, &tokens, arguments).0;
-    let (plain, stretched) = (logits(&[]), logits(&["--rope-scaling", "yarn", "--rope-scale", "4"]));
+    let plain = logits(&[]);
+    let stretched = logits(&["--rope-scaling", "yarn", "--rope-scale", "4"]);
     assert!(distance(&plain, &stretched) > 1e-3);
     logits(&["--max-context", "4000"]).assert_equal(&stretched, "automatic YaRN");
     logits(&["--rope-scaling", "none"]).assert_equal(&plain, "no scaling");
@@ -163,13 +170,15 @@ fn a_context_beyond_the_trained_one_turns_yarn_on() {
 
 #[test]
 fn perplexity_is_that_of_the_logits_and_a_format_does_not_diverge_from_itself() {
-    let (folder, text) = (TempDir::new().unwrap(), "thequickbrownfox");
+    let folder = TempDir::new().unwrap();
+    let text = "thequickbrownfox";
     let model = Blueprint::granitemoe().file().write(folder.path());
     let file = folder.path().join("text");
     fs::write(&file, text).unwrap();
     let ids = succeeds(crate::harness::varve("tokenize", &model).arg("--file").arg(&file));
     let tokens: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
-    let (logits, half) = (Backend::CPU.logits(&model, &tokens, &[]).0, tokens.len() / 2);
+    let logits = Backend::CPU.logits(&model, &tokens, &[]).0;
+    let half = tokens.len() / 2;
     let surprise = |at: usize| {
         logits.rows[at - 1].iter().map(|logit| logit.exp()).sum::<f32>().ln()
             - logits.rows[at - 1][tokens[at] as usize]
@@ -207,7 +216,8 @@ mod streaming_on_gpu {
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn streaming_kv_changes_no_bit_in_any_format() {
-        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(90, 0));
+        let folder = TempDir::new().unwrap();
+        let tokens = some_tokens(90, 0);
         let model = Blueprint { layers: 2, ..Blueprint::qwen4exp() }.file().write(folder.path());
         for format in KvFormat::ALL.map(|format| format.to_string()) {
             for phase in [["--prefill", "25"], ["--step", "1"], ["--step", "16"]] {
@@ -216,7 +226,8 @@ mod streaming_on_gpu {
                 let (got, stats) = Backend::GPU.logits(&model, &tokens, &[&options[..], &RESIDENT].concat());
                 got.assert_equal(&expected, &format!("{options:?}"));
                 assert_eq!(count(&whole, "kv", "block_reads"), 0);
-                let (reads, hits) = (count(&stats, "kv", "block_reads"), count(&stats, "kv", "vram_hits"));
+                let reads = count(&stats, "kv", "block_reads");
+                let hits = count(&stats, "kv", "vram_hits");
                 assert!(
                     hits < reads
                         && (hits > 0 || phase[0] == "--prefill")
@@ -230,7 +241,8 @@ mod streaming_on_gpu {
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn a_first_stage_without_attention_leaves_the_kv_counters_alone() {
-        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(90, 0));
+        let folder = TempDir::new().unwrap();
+        let tokens = some_tokens(90, 0);
         let model = Blueprint::qwen4exp().file().write(folder.path());
         let options = [&RESIDENT[..], &["--step", "3"]].concat();
         let (expected, one) = Backend::GPU.logits(&model, &tokens, &options);
@@ -242,7 +254,8 @@ mod streaming_on_gpu {
 
         let pinned = |gpu, split: &[usize]| {
             let engine = Backend { gpu }.engine(Blueprint::qwen4exp().model(), |options| {
-                (options.plan.kv_resident, options.plan.layer_split) = (Some(32), split.to_vec())
+                options.plan.kv_resident = Some(32);
+                options.plan.layer_split = split.to_vec();
             });
             engine
                 .plan()
@@ -261,17 +274,16 @@ mod streaming_on_gpu {
         let answers = |resident| {
             let engine =
                 Backend::GPU.engine(Blueprint { layers: 2, ..Blueprint::qwen4exp() }.model(), |options| {
-                    (
-                        options.plan.kv_resident,
-                        options.plan.batch,
-                        options.plan.max_context,
-                        options.plan.window,
-                    ) = (Some(resident), Some(2), Some(128), Some(4));
+                    options.plan.kv_resident = Some(resident);
+                    options.plan.batch = Some(2);
+                    options.plan.max_context = Some(128);
+                    options.plan.window = Some(4);
                 });
             let rounds = [[1, 2], [3, 4], [1, 3]].map(|seeds| {
                 let requests = seeds.map(|seed| {
                     let mut request = Request::new(some_tokens(35, seed).repeat(2), 12);
-                    (request.sampling.temperature, request.checkpoints) = (0.0, vec![66]);
+                    request.sampling.temperature = 0.0;
+                    request.checkpoints = vec![66];
                     request
                 });
                 let tokens = |response: varve_engine::Response| -> Vec<_> {
@@ -295,7 +307,8 @@ mod streaming_on_gpu {
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn any_ram_budget_gives_the_same_bits_and_the_file_serves_only_what_nothing_holds() {
-        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(40, 0));
+        let folder = TempDir::new().unwrap();
+        let tokens = some_tokens(40, 0);
         let model = Blueprint::qwen4exp().file().write(folder.path());
         // An expert takes about 13 KB, and there are 32.
         let budgets: [(&[&str], bool); 4] = [
@@ -323,8 +336,9 @@ mod streaming_on_gpu {
     fn a_budget_that_is_one_expert_short_reads_only_that_one() {
         let start = |budget| {
             Backend::GPU.engine(Blueprint::qwen4exp().model(), |options| {
-                (options.plan.expert_cache, options.plan.ram_budget, options.plan.pcie_frac) =
-                    (Some(12), budget, Some(1.0));
+                options.plan.expert_cache = Some(12);
+                options.plan.ram_budget = budget;
+                options.plan.pcie_frac = Some(1.0);
                 options.plan.window = Some(1);
             })
         };
@@ -338,7 +352,8 @@ mod streaming_on_gpu {
     #[test]
     #[ignore = "needs tools/cuda-sim/run"]
     fn a_refused_pin_costs_a_warning_and_no_bit_in_the_simulator() {
-        let (folder, tokens) = (TempDir::new().unwrap(), some_tokens(20, 0));
+        let folder = TempDir::new().unwrap();
+        let tokens = some_tokens(20, 0);
         let model = Blueprint::qwen4exp().file().write(folder.path());
         for phase in [&[][..], &["--step", "2"]] {
             let mut command = Backend::GPU.logits_command(&model, &tokens, &folder);

@@ -219,7 +219,8 @@ fn rig_c_overlaps_small_chunks_and_keeps_its_slots_with_a_million_tokens() {
 #[test]
 fn a_gpu_that_only_slows_the_other_is_left_out_with_the_reason() {
     let rig = "iq2_xs --assume-gpu rtx2060@x1,rtxpro6000 --assume-ram-gib 64 --assume-cores 8";
-    let (offered, named) = (planned(rig, ""), planned(rig, "--gpu all"));
+    let offered = planned(rig, "");
+    let named = planned(rig, "--gpu all");
     assert!(offered["stages"][0]["gpu"] == 1 && offered["stages"][0]["last_layer"] == 47);
     assert!(has_note(&offered, "GPU 0 (RTX 2060) is left out"));
     assert!(has_note(&offered, &format!("--gpu all uses it, at {}", speeds(&named))), "{offered}");
@@ -289,7 +290,8 @@ fn the_catalogues_outlines_are_models_of_the_published_sizes() {
             let tensors = gguf.tensors().iter().filter(|tensor| tensor.info.name.contains(part));
             tensors.map(|tensor| tensor.data.len() as f64).sum()
         };
-        let (experts, all) = (bytes("_exps.") / 1e9, bytes("") / entry.download_bytes() as f64);
+        let experts = bytes("_exps.") / 1e9;
+        let all = bytes("") / entry.download_bytes() as f64;
         let is_converted = entry.quant.is_none();
         assert!(
             experts_gb.iter().all(|(name, gb)| *name != entry.name || (experts - gb).abs() < 0.1),

@@ -67,11 +67,22 @@ prop_compose! {
         (threads, window, concurrent) in (weighted(0.3, 1..32usize), weighted(0.3, 1..9usize), any::<bool>()),
     ) -> Options {
         let mut options = Options::default();
-        (options.plan.vram_limit_mib, options.plan.vram_reserve_mib) = (Vec::from_iter(limit), reserve);
-        (options.plan.expert_cache, options.plan.pcie_frac, options.plan.ram_budget) = (expert_cache, pcie_frac, ram_budget);
-        (options.plan.kv, options.plan.kv_resident, options.plan.max_context, options.plan.prefill) = (kv, kv_resident, max_context, prefill);
-        (options.plan.batch, options.plan.batch_groups, options.plan.threads, options.plan.prefetch) = (batch, batch_groups, threads, prefetch);
-        (options.plan.window, options.plan.concurrent, options.plan.conversation_cache_mib) = (window, concurrent, conversations);
+options.plan.vram_limit_mib = Vec::from_iter(limit);
+options.plan.vram_reserve_mib = reserve;
+options.plan.expert_cache = expert_cache;
+options.plan.pcie_frac = pcie_frac;
+options.plan.ram_budget = ram_budget;
+options.plan.kv = kv;
+options.plan.kv_resident = kv_resident;
+options.plan.max_context = max_context;
+options.plan.prefill = prefill;
+options.plan.batch = batch;
+options.plan.batch_groups = batch_groups;
+options.plan.threads = threads;
+options.plan.prefetch = prefetch;
+options.plan.window = window;
+options.plan.concurrent = concurrent;
+options.plan.conversation_cache_mib = conversations;
         options
     }
 }
@@ -176,7 +187,8 @@ proptest! {
         fewer.gpus.remove(dropped % hardware.gpus.len());
         let before = plan(&fewer, &options);
         prop_assume!(before.is_some());
-        let (before, after) = (before.unwrap(), plan(&hardware, &options).expect("a plan with more GPUs"));
+let before = before.unwrap();
+let after = plan(&hardware, &options).expect("a plan with more GPUs");
         prop_assert!(after.predicted.turn_seconds <= before.predicted.turn_seconds);
         if before.stages.len() == 1 && after.gpus().any(|gpu| before.gpus().all(|old| old.index == gpu.index)) {
             prop_assert!(after.predicted.decode_tok_s >= before.predicted.decode_tok_s);
