@@ -1,4 +1,4 @@
-//! Surveys the machine, asks the planner, and opens one device for each stage.
+//! Plans a model for the free memory of the machine, and opens one device for each stage.
 
 use std::sync::Arc;
 
@@ -54,17 +54,17 @@ pub fn open(
     let mut devices = Vec::new();
     for StagePlan { spec, gpu } in &plan.stages {
         let load_experts = || -> std::result::Result<Arc<dyn ExpertHost>, DeviceError> {
-            let mut store =
+            let mut experts =
                 HostExperts::new(Arc::clone(program), machine.cpu.pool(plan.threads)?, ranking.clone());
             if let Some(gpu) = gpu {
-                let loaded = store.load(&spec.layers, ram_share(gpu), &|done, total| {
+                let loaded = experts.load(&spec.layers, ram_share(gpu), &|done, total| {
                     report("loading experts", done, total)
                 });
                 loaded.map_err(|error| {
                     DeviceError::Failed(format!("cannot load the experts into RAM: {error}"))
                 })?;
             }
-            Ok(Arc::new(store))
+            Ok(Arc::new(experts))
         };
         let shape =
             StageShape { program, spec, resident_cells: gpu.as_ref().and_then(|gpu| gpu.resident_cells) };

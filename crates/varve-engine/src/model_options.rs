@@ -1,4 +1,4 @@
-//! Applies the options that change the model itself.
+//! Applies the options for the KV format and the rope, which change the model's program.
 
 use varve_model::Model;
 use varve_plan::PlanError;

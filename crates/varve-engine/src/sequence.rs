@@ -309,7 +309,8 @@ impl Sequence {
         self.checkpoint_hints.is_some() && self.completed > 0 && !self.has_failed()
     }
 
-    /// Its first `length` tokens as the prefix cache compares them, with each image's hash in place of its placeholders.
+    /// Its first `length` tokens as the prefix cache compares them, with each image's hash in place of its
+    /// placeholders.
     pub fn cache_key(&self, length: usize) -> Cow<'_, [u32]> {
         self.images.cache_key(&self.tokens[..length])
     }

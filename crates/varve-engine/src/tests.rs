@@ -143,7 +143,7 @@ fn answers(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Vec<
 }
 
 #[test]
-fn prompts_share_equal_chunks_and_ride_beside_generated_rows() {
+fn prompts_share_equal_chunks_and_ride_beside_decode_rows() {
     use Phase::{Decode, Prefill};
     let (engine, steps) = ROOMY.recorded();
     answers(&engine, [request(10, 3), request(74, 2)]);
@@ -219,7 +219,7 @@ fn a_short_prompt_overtakes_a_long_one_and_answers_get_steps_of_their_own() {
 }
 
 #[test]
-fn the_oldest_prompt_is_read_however_many_shorter_ones_follow() {
+fn the_oldest_prompt_is_prefilled_however_many_shorter_ones_follow() {
     // Behind long ones, behind short ones, and short itself. Each slot that comes free is filled from the queue.
     // It leads every fourth chunk until it is the shortest; short prompts also have every other step to themselves.
     for (oldest, others, sequences, last_step) in [(117, 39, 4, 9), (75, 5, 24, 16), (5, 4, 24, 4)] {
@@ -279,12 +279,13 @@ fn a_short_request_passes_a_preempted_one() {
 }
 
 #[test]
-fn equal_prompts_are_read_in_their_order() {
+fn equal_prompts_are_prefilled_in_their_order() {
     let (engine, steps) = Setup { sequences: 8, ..ROOMY }.recorded();
     answers(&engine, (0..8).map(|_| Request { cache: false, ..request(30, 0) }));
-    let pieces = |runs: &Runs| runs.iter().map(|&(_, start, rows)| start..start + rows).collect::<Vec<_>>();
+    let row_ranges =
+        |runs: &Runs| runs.iter().map(|&(_, start, rows)| start..start + rows).collect::<Vec<_>>();
     let three_steps = [[0..30, 0..10], [10..30, 0..20], [20..30, 0..30]];
-    let steps: Vec<_> = steps.lock().unwrap().iter().map(pieces).collect();
+    let steps: Vec<_> = steps.lock().unwrap().iter().map(row_ranges).collect();
     assert_eq!(steps, [three_steps.clone(), three_steps].concat());
 }
 

@@ -1,4 +1,4 @@
-//! The machine, as far as the planner cares.
+//! The description of a PC that the planner works from.
 
 use std::collections::BTreeMap;
 
@@ -45,7 +45,7 @@ impl CpuRates {
         CpuRates { ram_bytes_per_s: 52e9, core_weights_per_s: BTreeMap::new(), core_macs_per_s: 60e9 }
     }
 
-    /// What one core takes for `weights` weights and one row.
+    /// The time in which one core multiplies `weights` weights with one row.
     pub(crate) fn core_seconds(&self, format: Format, weights: f64) -> f64 {
         // Narrow formats are bound by unpacking, and wide ones by what one core can read.
         let typical = || 11e9_f64.min(10e9 * format.block_values() as f64 / format.block_bytes() as f64);

@@ -80,7 +80,7 @@ pub struct PlanOptions {
     pub expert_cache: Option<usize>,
     /// The share of cache misses that crosses PCIe, from 0 to 1; the CPU computes the others.
     pub pcie_frac: Option<f32>,
-    /// The most experts that are fetched ahead of each layer, on a guess of its routing; 0 turns that off.
+    /// The most experts that are prefetched for each layer, on a prediction of its routing; 0 turns that off.
     pub prefetch: Option<usize>,
     /// RAM for experts.
     pub ram_budget: RamBudget,

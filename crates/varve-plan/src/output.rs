@@ -106,6 +106,6 @@ pub struct GpuPlan {
     pub host_vision_encoder_bytes: u64,
     /// The share of misses that crosses PCIe; measured at start if `None`.
     pub pcie_frac: Option<f32>,
-    /// The most experts that are fetched ahead of each layer, on a guess of its routing.
+    /// The most experts that are prefetched for each layer, on a prediction of its routing.
     pub prefetch: usize,
 }

@@ -8,7 +8,7 @@ use crate::cost::{CpuCost, CpuStageCost, PipelineCost, Workload};
 use crate::needs::MemoryNeeds;
 use crate::placement::ExpertPlacement;
 use crate::ram::{conversation_bytes, place_experts, usable_ram};
-use crate::search::{CacheForecast, Layout, Search, choose};
+use crate::search::{CacheForecast, Forecast, Layout, Search, choose};
 use crate::sequences::sequence_limits;
 use crate::split::{allowed_gpus, borders};
 use crate::{Gpu, GpuPlan, Hardware, Plan, PlanError, PlanOptions, StagePlan, reasons, shortage};
@@ -36,16 +36,17 @@ pub fn plan(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     let options = &PlanOptions { gpus: options.gpus.resolve(hardware.gpus.len()), ..options.clone() };
+    // If memory is short, the error names the changes of one option that would help. This tries one of them.
     let fits = |changed: &PlanOptions| {
         let mut program = Program::clone(program);
         program.set_kv_format(changed.kv).is_ok()
-            && attempt(&Arc::new(program), backends, hardware, changed).is_ok()
+            && try_plan(&Arc::new(program), backends, hardware, changed).is_ok()
     };
-    attempt(program, backends, hardware, options)
+    try_plan(program, backends, hardware, options)
         .map_err(|error| shortage::with_remedies(error, options, fits))
 }
 
-fn attempt(
+fn try_plan(
     program: &Arc<Program>,
     backends: Backends,
     hardware: &Hardware,
@@ -62,7 +63,7 @@ fn on_gpus<'a>(search: &Search<'a>, gpus: &[&'a Gpu]) -> Result<Plan, PlanError>
     let Search { program, hardware, options, .. } = *search;
     let candidates = search.candidates(gpus)?;
     let chosen = choose(&candidates).expect("a GPU alone is never ruled out");
-    let (predicted, batch_groups, caches) = search.forecast(&chosen.layout)?;
+    let Forecast { predicted, batch_groups, caches } = search.forecast(&chosen.layout)?;
     let mut plan = Plan {
         stages: place(search, &chosen.layout, &caches)?,
         threads: options.threads.unwrap_or(hardware.cores),
@@ -148,6 +149,7 @@ fn on_cpu(
     let cpu_state_bytes = backend.footprint(StageShape::new(program, &whole))?.state_bytes;
     let conversation_bytes = conversation_bytes(options);
     let page_cache = usable_ram(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
+    // The share of the experts that must be read from the disk.
     let absent = ((weight_bytes - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
     let stages =
         [CpuStageCost { cpu: CpuCost::new(hardware, threads, 0, 0), workload: &workload, work, absent }];
@@ -175,6 +177,7 @@ fn table_bytes(program: &Program) -> u64 {
     tables.map(|table| table.bytes.len() as u64).sum()
 }
 
+/// Refuses options that are out of range on any hardware.
 fn check(program: &Program, backends: Backends, options: &PlanOptions) -> Result<(), PlanError> {
     let counts = [
         ("--threads", options.threads, MAX_THREADS),

@@ -70,6 +70,7 @@ fn because(is_given: bool, reason: &str) -> &str {
     if is_given { "as given" } else { reason }
 }
 
+/// A note for each `--vram-limit-mib` that is above the free VRAM.
 fn loose_limits(chosen: &RatedLayout, options: &PlanOptions) -> Vec<String> {
     let note = |(stage, budget): (usize, &VramBudget)| {
         let limit = limit(stage, options)?;
@@ -82,6 +83,7 @@ fn loose_limits(chosen: &RatedLayout, options: &PlanOptions) -> Vec<String> {
     notes
 }
 
+/// A note if the plan leaves the system too little RAM.
 fn crowded_ram(plan: &Plan, hardware: &Hardware) -> Option<String> {
     let held = gib(plan.held_ram_bytes());
     let free = gib(hardware.ram_bytes);
@@ -179,7 +181,7 @@ fn prefetch(plan: &Plan, options: &PlanOptions) -> Option<String> {
     Some(format!("--prefetch {choice}: {reason}"))
 }
 
-/// Why the planner did not consider fetching ahead, though experts lie in RAM.
+/// Why the planner did not consider prefetching, though experts lie in RAM.
 fn no_prefetch(plan: &Plan, options: &PlanOptions) -> Option<&'static str> {
     if options.prefetch.is_some() || plan.gpus().all(|gpu| gpu.ram_bytes == 0) {
         None

@@ -1,7 +1,8 @@
 //! A statistical model of the routing: hit rates, and how many distinct experts some rows use.
 //!
 //! The odds that a use falls on the hottest share of the experts are a constant times the odds of that share. That
-//! one constant, the skew, fits the hit rates of a random-weight model from a ninth of the experts to four fifths within 0.02.
+//! one constant, the skew, fits the hit rates of a random-weight model from a ninth of the experts to four fifths
+//! within 0.02.
 
 /// The skew that a cache with fixed contents sees.
 pub const FIXED_SKEW: f64 = 4.5;

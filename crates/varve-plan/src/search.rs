@@ -83,6 +83,7 @@ impl RatedLayout<'_> {
     }
 }
 
+/// The best of `candidates`. A later one must beat an earlier one by more than `gain`.
 fn best<'a>(candidates: impl IntoIterator<Item = RatedLayout<'a>>, gain: f64) -> Option<RatedLayout<'a>> {
     candidates.into_iter().reduce(|best, next| if next.beats(&best, gain) { next } else { best })
 }
@@ -109,7 +110,15 @@ pub struct CacheForecast {
     pub prefetch: usize,
 }
 
-/// A model on a machine, with some options.
+/// All that the cost model predicts for the chosen layout.
+pub struct Forecast {
+    pub predicted: Predicted,
+    pub batch_groups: usize,
+    /// One for each stage.
+    pub caches: Vec<CacheForecast>,
+}
+
+/// The inputs of the search: a model, a PC and the options.
 pub struct Search<'a> {
     pub program: &'a Arc<Program>,
     pub backend: &'a Arc<dyn Backend>,
@@ -147,16 +156,16 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The best layout on each set of the `offered` GPUs that the options allow.
+    /// The best layout on each set of the GPUs that the options allow.
     pub fn candidates(&self, allowed_gpus: &[&'a Gpu]) -> Result<Vec<RatedLayout<'a>>, PlanError> {
         gpu_sets(allowed_gpus, self.options, self.program.layers.len())
             .iter()
-            .map(|set| self.on(set))
+            .map(|set| self.best_on(set))
             .collect()
     }
 
     /// The best layout on exactly these GPUs. It may not fit.
-    fn on(&self, gpus: &[&'a Gpu]) -> Result<RatedLayout<'a>, PlanError> {
+    fn best_on(&self, gpus: &[&'a Gpu]) -> Result<RatedLayout<'a>, PlanError> {
         let mut found = Vec::new();
         for order in orders(gpus, self.options) {
             let budgets = budgets(&order, self.options);
@@ -164,12 +173,12 @@ impl<'a> Search<'a> {
             let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
             let limits = sequence_limits(self.program, &budgets, self.options)?;
             let start = Layout { budgets, limits, borders, prefill_rows: 0, resident_cells: None };
-            let with = |resident_cells| {
-                self.best_chunk(Layout { resident_cells, ..start.clone() }, self.options.prefill)
-            };
-            let residencies =
-                self.residencies(limits)?.into_iter().map(with).collect::<Result<Vec<_>, _>>()?;
-            found.extend(best(residencies, MIN_GAIN));
+            let mut rated = Vec::new();
+            for resident_cells in self.residencies(limits)? {
+                rated
+                    .push(self.best_chunk(Layout { resident_cells, ..start.clone() }, self.options.prefill)?);
+            }
+            found.extend(best(rated, MIN_GAIN));
         }
         let fastest = best(found, 0.0).expect("a set of GPUs has an order");
         if is_free_to_choose(self.options) {
@@ -187,8 +196,8 @@ impl<'a> Search<'a> {
 
     /// The numbers of resident cells to try; `None` keeps all KV in VRAM.
     fn residencies(&self, limits: SequenceLimits) -> Result<Vec<Option<usize>>, PlanError> {
-        let (cells, least) =
-            (limits.pages * PAGE_TOKENS, attended_cells(self.program).map_or(usize::MAX, |cells| 2 * cells));
+        let cells = limits.pages * PAGE_TOKENS;
+        let least = attended_cells(self.program).map_or(usize::MAX, |attended| 2 * attended);
         Ok(match self.options.kv_resident {
             _ if cells <= least => vec![None],
             Some(resident) if resident == 0 || resident >= cells => vec![None],
@@ -238,6 +247,7 @@ impl<'a> Search<'a> {
         let mut has_moved = true;
         while has_moved {
             has_moved = false;
+            // Shifting a range of neighbouring cuts moves layers between the two stages at its ends.
             for cuts in (1..stages).flat_map(|first| (first..stages).map(move |last| first..=last)) {
                 for layers in MOVES {
                     let mut moved = found.layout.clone();
@@ -269,33 +279,35 @@ impl<'a> Search<'a> {
     }
 
     fn rate(&self, estimator: &Estimator, layout: Layout<'a>) -> RatedLayout<'a> {
-        let (short_bytes, (slots, predicted)) = self.model(estimator, &layout, |pipeline| {
-            (pipeline.stages.iter().map(|stage| stage.placement.slots).sum(), pipeline.predict())
-        });
-        RatedLayout { layout, short_bytes, slots, predicted, given_up: None }
+        self.with_cost_model(estimator, &layout, |pipeline, short_bytes| RatedLayout {
+            layout: layout.clone(),
+            short_bytes,
+            slots: pipeline.stages.iter().map(|stage| stage.placement.slots).sum(),
+            predicted: pipeline.predict(),
+            given_up: None,
+        })
     }
 
-    /// All that is predicted for a layout: its speeds, its groups of clients, and each stage's cache.
-    pub fn forecast(&self, layout: &Layout) -> Result<(Predicted, usize, Vec<CacheForecast>), PlanError> {
-        let (_, forecast) = self.model(&*self.estimator(layout)?, layout, |pipeline| {
-            let (predicted, groups) =
+    pub fn forecast(&self, layout: &Layout) -> Result<Forecast, PlanError> {
+        let estimator = self.estimator(layout)?;
+        Ok(self.with_cost_model(&estimator, layout, |pipeline, _| {
+            let (predicted, batch_groups) =
                 pipeline.predict_all(layout.limits.sequences, self.options.batch_groups);
-            let caching = |stage: &GpuStageCost<_>| CacheForecast {
-                hit_rate: stage.hit_rate(),
-                prefetch: stage.prefetch,
-            };
-            (predicted, groups, pipeline.stages.iter().map(caching).collect())
-        });
-        Ok(forecast)
+            let caches = pipeline
+                .stages
+                .iter()
+                .map(|stage| CacheForecast { hit_rate: stage.hit_rate(), prefetch: stage.prefetch });
+            Forecast { predicted, batch_groups, caches: caches.collect() }
+        }))
     }
 
-    /// Builds the cost model of a layout. Returns the bytes that it lacks, and the result of `ask`.
-    fn model<T>(
+    /// Builds the cost model of a layout. Calls `ask` with it, and with the bytes of memory that it lacks.
+    fn with_cost_model<T>(
         &self,
         estimator: &Estimator,
         layout: &Layout,
-        ask: impl FnOnce(PipelineCost<GpuStageCost<Estimate>>) -> T,
-    ) -> (u64, T) {
+        ask: impl FnOnce(PipelineCost<GpuStageCost<Estimate>>, u64) -> T,
+    ) -> T {
         let Search { hardware, options, workload, .. } = self;
         let estimate = |stage| estimator.estimate(&layout.layers(stage), layout.prefill_rows);
         let (placements, ram) = place_experts(
@@ -329,6 +341,6 @@ impl<'a> Search<'a> {
             (0..placements.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
         let prefill_rows = layout.prefill_rows;
         let max_context = layout.limits.max_context;
-        (short_bytes, ask(PipelineCost { stages: &stages, prefill_rows, max_context }))
+        ask(PipelineCost { stages: &stages, prefill_rows, max_context }, short_bytes)
     }
 }

@@ -13,6 +13,7 @@ const MAX_AUTOMATIC_SLOTS: usize = 8;
 const SLOTS_SHARE_OF_VRAM: u64 = 32;
 /// A shared pool has at least this many tokens, so that short contexts do not make clients wait.
 const MIN_SHARED_TOKENS: usize = 32768;
+/// The default of `--spec`: the most decode rows of one sequence in a step, drafts included.
 const CPU_WINDOW: usize = 16;
 /// Each further row of a window takes 4 MiB of VRAM in every slot of Qwen3.8-Flash-Next.
 const GPU_WINDOW: usize = 8;
@@ -47,7 +48,7 @@ pub fn sequence_limits(
     let sequences =
         options.batch.unwrap_or(if options.concurrent { automatic_slots(program, budgets) } else { 1 });
     let pages_each = max_context.div_ceil(PAGE_TOKENS);
-    let pages_for_all = sequences * max_context.div_ceil(PAGE_TOKENS);
+    let pages_for_all = sequences * pages_each;
     let pages = match options.kv_tokens {
         Some(tokens) if !(max_context..=u32::MAX as usize).contains(&tokens) => {
             let reason = format!("expected at least the context of {max_context} tokens, got {tokens}");

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use varve_device::{Backend, Sensors};
 use varve_plan::Plan;
 
-/// A reading serves all who look within this time, because the driver takes locks for it.
+/// A reading is reused for this long, because the driver takes locks for each one.
 const MAX_AGE: Duration = Duration::from_millis(900);
 
 /// A GPU at one moment.

@@ -1,4 +1,4 @@
-//! Which experts decode rows have used lately. Prompts use nearly all, and the cache does not follow them.
+//! Which experts decode rows have used lately. Prefill is left out, since it uses nearly all of them.
 
 use varve_device::{Layer, Moe, Phase, Step};
 
@@ -31,10 +31,9 @@ impl Heat {
         if self.rows_since_halving >= HALF_LIFE {
             self.rows_since_halving -= HALF_LIFE;
             // What has faded is dropped before it becomes a slow subnormal.
-            self.layers
-                .iter_mut()
-                .flatten()
-                .for_each(|heat| *heat = if *heat < 0.1 { 0.0 } else { *heat / 2.0 });
+            for heat in self.layers.iter_mut().flatten() {
+                *heat = if *heat < 0.1 { 0.0 } else { *heat / 2.0 };
+            }
         }
     }
 }

@@ -15,7 +15,7 @@ const MAX_PREPARATION: Duration = Duration::from_millis(100);
 pub struct Interval {
     /// Counted from the engine's start.
     pub second: u64,
-    /// On the clock, since the step before them. A step with both phases counts once here, and fully for each phase.
+    /// Wall time since the step before them. A step with both phases counts once here, and fully for each phase.
     pub time: Duration,
     /// Decode rows.
     pub decode: Work,
@@ -28,7 +28,7 @@ pub struct Interval {
 pub struct Work {
     /// Without rejected drafts. Drafts are recorded when their sequence goes on, so those of its last step never are.
     pub tokens: u64,
-    /// On the clock, with the host's work between steps.
+    /// Wall time, with the host's work between steps.
     pub time: Duration,
     /// The part of that time in which each stage ran.
     pub busy: Vec<Duration>,
@@ -53,14 +53,14 @@ impl AddAssign<&Work> for Work {
     }
 }
 
-/// What one stage did for the rows of one phase in one pass.
+/// What one stage did for the rows of one phase in one call of its device.
 #[derive(Clone, Copy, Default)]
 pub struct Entry {
     pub tokens: u64,
     pub counters: Counters,
 }
 
-/// One pass of one stage.
+/// One call of one stage's device.
 #[derive(Clone, Copy, Default)]
 pub struct Entries {
     pub decode: Option<Entry>,
@@ -69,7 +69,10 @@ pub struct Entries {
 
 impl Entries {
     pub fn of(&mut self, phase: Phase) -> &mut Entry {
-        if phase == Phase::Prefill { &mut self.prompt } else { &mut self.decode }.get_or_insert_default()
+        match phase {
+            Phase::Prefill => self.prompt.get_or_insert_default(),
+            Phase::Decode => self.decode.get_or_insert_default(),
+        }
     }
 }
 
@@ -77,7 +80,7 @@ pub struct History {
     pub intervals: VecDeque<Interval>,
     start: Instant,
     stages: usize,
-    /// Stages overlap, so each pass is recorded only the time since the last one of any stage.
+    /// Stages overlap, so each call counts only for the time since the last one of any stage.
     recorded_until: Instant,
 }
 

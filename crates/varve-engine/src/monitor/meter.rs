@@ -39,7 +39,8 @@ impl Meter {
         Meter { gauges, history, stage, is_last, drafts }
     }
 
-    /// A run's certain tokens, and the drafts of its slot's last run, whose fate shows in where this one starts.
+    /// Counts a run's verified tokens, and the drafts of the previous run in its slot. Where this run starts tells how
+    /// many of those were accepted.
     fn progress(&mut self, run: &Run) -> (u64, DraftCounts) {
         let end = run.start + run.rows;
         let earlier = std::mem::replace(&mut self.drafts[run.slot], end - run.drafts..end);

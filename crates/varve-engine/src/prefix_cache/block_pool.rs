@@ -66,7 +66,8 @@ impl BlockSizes {
 
 pub struct BlockPool {
     all: HashMap<Id, CacheBlock>,
-    /// The free slots and the free pages, indexed by [`BlockKind`]. The lowest go first, so that memory which is committed on first use stays small.
+    /// The free slots and the free pages, indexed by [`BlockKind`]. The lowest go first, so that memory which is
+    /// committed on first use stays small.
     free: [BTreeSet<usize>; 2],
 
     sizes: BlockSizes,

@@ -39,8 +39,8 @@ impl PrefixCache {
         self.blocks.pinned_pages + tokens_needed.div_ceil(PAGE_TOKENS) - counted.count() <= self.pages
     }
 
-    /// Starts a sequence on the longest checkpoint that `prompt` extends, with pages for `tokens_needed` tokens. Returns
-    /// `None` if running sequences have too many of them. Requires a free slot.
+    /// Starts a sequence on the longest checkpoint that `prompt` extends, with pages for `tokens_needed` tokens.
+    /// Returns `None` if running sequences have too many of them. Requires a free slot.
     pub fn admit(
         &mut self,
         salt: CacheSalt,
@@ -83,10 +83,11 @@ impl PrefixCache {
         let id = checkpoint.id;
         let mut refs = BlockRefs { pages, state: checkpoint.refs.state };
 
-        let failure = refs.ids().find_map(|id| Some((id, self.blocks.fetch(id).err()?)));
-        if let Some((block, error)) = failure {
-            unreadable.extend(self.handle_failed_read(block, &error));
-            return self.admit_without(unreadable, salt, prompt, tokens_needed);
+        for block in refs.ids() {
+            if let Err(error) = self.blocks.fetch(block) {
+                unreadable.extend(self.handle_failed_read(block, &error));
+                return self.admit_without(unreadable, salt, prompt, tokens_needed);
+            }
         }
         refs.ids().for_each(|id| self.blocks.hold(id));
         self.clock += 1;

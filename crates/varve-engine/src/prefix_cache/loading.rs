@@ -26,8 +26,8 @@ impl PrefixCache {
                 continue;
             }
             // Version 1 knew its model only by samples of the weights. A file that has not been written since the
-            // checkpoint was saved is the one that computed it. Its layers were all on the CPU or all on GPUs, which the
-            // folder's key tells apart, so its layout is this engine's.
+            // checkpoint was saved is the one that computed it. Its layers were all on the CPU or all on GPUs, which
+            // the folder's key tells apart, so its layout is this engine's.
             if index.provenance.is_none()
                 && oldest_write(folder, id, &index)
                     .is_some_and(|time| saver.identity.is_older_than(&index.tokens, time))

@@ -13,7 +13,7 @@ use super::PrefixCache;
 use super::block_refs::Id;
 use super::checkpoint::{Checkpoint, SaveState};
 use super::index::{Index, Provenance};
-use super::saver::{SaveBatch, Saver};
+use super::saver::SaveBatch;
 use super::writer::{WriteJob, WriteReport};
 use crate::snapshot::Snapshot;
 
@@ -42,12 +42,16 @@ impl PrefixCache {
 
     /// Tells the background work whether requests need the machine.
     pub fn set_engine_busy(&self, is_busy: bool) {
-        self.saver.iter().for_each(|saver| saver.identity.set_engine_busy(is_busy));
+        if let Some(saver) = &self.saver {
+            saver.identity.set_engine_busy(is_busy);
+        }
     }
 
     /// Ends the wait after a failed write, for a last attempt before the engine stops.
     pub fn retry_saving_now(&mut self) {
-        self.saver.iter_mut().for_each(|saver| saver.retry = None);
+        if let Some(saver) = &mut self.saver {
+            saver.retry = None;
+        }
     }
 
     /// Takes in what the background threads have finished. It never waits.
@@ -149,7 +153,9 @@ impl PrefixCache {
 
     /// Gives up a batch whose copies have failed.
     pub fn abandon_batch(&mut self, batch: SaveBatch) {
-        self.saver.iter_mut().for_each(Saver::postpone);
+        if let Some(saver) = &mut self.saver {
+            saver.postpone();
+        }
         self.release(batch.refs);
     }
 
@@ -240,7 +246,11 @@ impl PrefixCache {
             }
             match victim {
                 Victim::Checkpoint(id) => self.remove(id),
-                Victim::File(name) => self.blocks.folder.iter_mut().for_each(|folder| folder.delete(name)),
+                Victim::File(name) => {
+                    if let Some(folder) = &mut self.blocks.folder {
+                        folder.delete(name);
+                    }
+                }
             }
         }
         fits(self)

@@ -81,7 +81,7 @@ fn interleaved_and_edited_conversations_equal_cold_runs(backend: Backend) {
     ];
     for blueprint in [Blueprint::qwen4exp(), Blueprint::granitemoe()] {
         let cold = start(backend, &blueprint, |_| {});
-        // One slot and two pages, so that every turn parks another conversation; then room for all on two stages.
+        // One slot and two pages, so that every turn swaps out another conversation; then room for all on two stages.
         let tight = start(backend, &blueprint, |_| {});
         let split = start(backend.split(), &blueprint, |options| {
             options.plan.layer_split = vec![1];

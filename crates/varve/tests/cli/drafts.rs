@@ -11,7 +11,7 @@ use crate::harness::{Backend, Logits, fails, some_tokens, succeeds};
 
 on_every_backend!(
     every_accept_length_gives_the_tokens_of_no_drafts,
-    state_after_rejected_drafts_can_be_parked_and_continued,
+    state_after_rejected_drafts_can_be_swapped_out_and_continued,
     lookup_drafts_a_text_that_repeats,
     the_draft_head_is_accepted_and_changes_no_token,
     a_head_that_was_idle_drafts_as_if_it_had_not_been,
@@ -126,7 +126,7 @@ fn every_accept_length_gives_the_tokens_of_no_drafts(backend: Backend) {
     }
 }
 
-fn state_after_rejected_drafts_can_be_parked_and_continued(backend: Backend) {
+fn state_after_rejected_drafts_can_be_swapped_out_and_continued(backend: Backend) {
     let blueprint = Blueprint::qwen4exp();
     let plain = start(backend, &blueprint, 1, |_| {});
     let drafting = start(backend, &blueprint, WINDOW, |_| {});

@@ -147,7 +147,7 @@ fn the_gpus_vision_encoder_agrees_with_the_cpus() {
 }
 
 #[test]
-fn a_image_that_does_not_fit_its_request_is_refused() {
+fn an_image_that_does_not_fit_its_request_is_refused() {
     let refusal = |engine: &Engine, request| match engine.generate(request) {
         Err(Error::InvalidRequest(rule)) => rule,
         _ => panic!("the request was accepted"),

@@ -8,7 +8,7 @@ use varve_quant::Format;
 use crate::exactness::blueprints;
 use crate::harness::{Backend, fails, some_tokens};
 
-/// Which of VRAM, the PCIe link and the CPU served any expert.
+/// Which of VRAM, PCIe and the CPU served any expert.
 fn routes(counters: &Value) -> [bool; 3] {
     ["vram", "pcie", "cpu"].map(|route| counters["experts"][route].as_u64().unwrap() > 0)
 }
@@ -34,7 +34,7 @@ mod on_gpu {
 
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
-    fn the_cache_and_the_share_of_the_pcie_change_no_bit() {
+    fn the_cache_and_the_share_of_pcie_change_no_bit() {
         let variants: [(&[&str], _); 5] = [
             (&["--expert-cache", "0", "--pcie-frac", "0"], [false, false, true]),
             (&["--expert-cache", "0", "--pcie-frac", "1"], [false, true, false]),
@@ -49,10 +49,10 @@ mod on_gpu {
         }
     }
 
-    /// With no share for the PCIe link, only a right guess can take an expert across it.
+    /// With no share for PCIe, only a right guess can take an expert across it.
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
-    fn experts_that_are_fetched_ahead_change_no_bit() {
+    fn experts_that_are_prefetched_change_no_bit() {
         let ahead = |count| ["--expert-cache", "9", "--pcie-frac", "0", "--prefetch", count];
         let one = ahead("1");
         let most = ahead("16");

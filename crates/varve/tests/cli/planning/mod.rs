@@ -80,7 +80,7 @@ fn rig_a_fills_its_slow_gpu_if_it_is_named_and_is_never_slower_for_having_it() {
 }
 
 #[test]
-fn experts_are_fetched_ahead_only_where_the_pcie_has_the_time() {
+fn experts_are_prefetched_only_where_pcie_has_the_time() {
     let rig = "iq2_xs --assume-ram-gib 64 --assume-cores 6 --assume-gpu";
     let ahead = |more| planned(rig, more)["stages"][0]["prefetch"].as_u64().unwrap();
     assert!(ahead("rtx3060") > 0 && ahead("rtx3060 --pcie-frac 1") > 0);
