@@ -143,10 +143,10 @@ impl Sequence {
         }
         self.started_at = Some(Instant::now());
         self.report_progress();
-        if let Task::Generate(generation) = &mut self.task {
-            if let Err(error) = generation.constrain(None) {
-                self.outcome = Some(Err(error));
-            }
+        if let Task::Generate(generation) = &mut self.task
+            && let Err(error) = generation.constrain(None)
+        {
+            self.outcome = Some(Err(error));
         }
     }
 
