@@ -92,8 +92,8 @@ fn run_verb() -> anyhow::Result<()> {
     match Cli::from_arg_matches(&matches)?.command {
         Command::List => list::run(),
         Command::Rm(args) => remove::run(&args),
-        Command::Connect(args) => connect::run(&args),
-        Command::Monitor(args) => monitor::run(&args),
+        Command::Connect(args) => connect::run(&args, &command()),
+        Command::Monitor(args) => monitor::run(&args, &command()),
         Command::Doctor(args) => doctor::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Serve(args) => {

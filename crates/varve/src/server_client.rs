@@ -36,14 +36,15 @@ pub struct ServerClient {
 }
 
 impl ServerArgs {
-    pub fn client(&self) -> Result<ServerClient> {
+    /// `command` is varve's whole command line, whose flags are the keys of a settings file.
+    pub fn client(&self, command: &clap::Command) -> Result<ServerClient> {
         let (base, saved_keys) = match &self.url {
             Some(url) => (
                 server_url(url)
                     .map_err(|cause| anyhow!("--url is no http:// or https:// address: {cause}"))?,
                 None,
             ),
-            None => self.saved_address()?,
+            None => self.saved_address(command)?,
         };
         let first_key = |keys: String| {
             let key = keys.split(',').map(str::trim).find(|key| !key.is_empty());
@@ -57,11 +58,10 @@ impl ServerArgs {
         })
     }
 
-    fn saved_address(&self) -> Result<(BaseUrl, Option<String>)> {
+    fn saved_address(&self, command: &clap::Command) -> Result<(BaseUrl, Option<String>)> {
         let file = self.config.clone().map_or_else(guide::saved_file, Ok)?;
         ensure!(self.config.is_none() || file.exists(), "there is no file {}", file.display());
-        let [host, port, keys] =
-            arguments::saved_values(&crate::command(), &file, ["host", "port", "api-key"])?;
+        let [host, port, keys] = arguments::saved_values(command, &file, ["host", "port", "api-key"])?;
         let invalid = |key: &str, cause: String| anyhow!("{}: {key}: {cause}", file.display());
         let [host, port] = [host, port].map(|value| value.filter(|value| !value.trim().is_empty()));
         let host = host.map(|host| addresses::listen_address(&host.to_lowercase())).transpose();

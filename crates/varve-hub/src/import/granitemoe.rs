@@ -5,7 +5,7 @@ use varve_gguf::Metadata;
 use varve_quant::Format;
 
 use super::Conversion;
-use super::safetensors::{Checkpoint, Source};
+use super::safetensors::{Source, SourceTensors};
 
 pub const ARCHITECTURE: &str = "granitemoe";
 const OUTPUT: &str = "lm_head.weight";
@@ -53,26 +53,23 @@ impl Config {
     /// Adds the settings to `metadata`, and accounts for every tensor of the checkpoint.
     pub fn plan(
         &self,
-        checkpoint: &mut Checkpoint,
+        tensors: &mut SourceTensors,
         metadata: &mut Metadata,
     ) -> Result<Vec<Conversion>, String> {
         self.describe(metadata)?;
         let hidden = self.hidden_size as usize;
         let table = [self.vocabulary_size(), hidden];
         let mut plan = vec![
-            Conversion::new(
-                "token_embd.weight".into(),
-                checkpoint.take("model.embed_tokens.weight", &table)?,
-            ),
-            Conversion::new("output_norm.weight".into(), checkpoint.take("model.norm.weight", &[hidden])?),
+            Conversion::new("token_embd.weight".into(), tensors.take("model.embed_tokens.weight", &table)?),
+            Conversion::new("output_norm.weight".into(), tensors.take("model.norm.weight", &[hidden])?),
         ];
         if !self.tie_word_embeddings {
-            plan.push(Conversion::new("output.weight".into(), checkpoint.take(OUTPUT, &table)?));
+            plan.push(Conversion::new("output.weight".into(), tensors.take(OUTPUT, &table)?));
         }
         for layer in 0..self.num_hidden_layers {
-            plan.extend(self.layer(layer, checkpoint)?);
+            plan.extend(self.layer(layer, tensors)?);
         }
-        match checkpoint.names().find(|&name| name != OUTPUT) {
+        match tensors.names().find(|&name| name != OUTPUT) {
             Some(name) => Err(format!("this variant, with a tensor `{name}`, is not supported")),
             None => Ok(plan),
         }
@@ -124,15 +121,14 @@ impl Config {
         Ok(())
     }
 
-    fn layer(&self, layer: u32, checkpoint: &mut Checkpoint) -> Result<[Conversion; 10], String> {
+    fn layer(&self, layer: u32, tensors: &mut SourceTensors) -> Result<[Conversion; 10], String> {
         let hidden = self.hidden_size as usize;
         let width = self.intermediate_size as usize;
         let experts = self.num_local_experts as usize;
         let head_size = self.head_size() as usize;
         let kv_heads = self.num_key_value_heads as usize;
-        let mut take = |name: &str, shape: &[usize]| {
-            checkpoint.take(&format!("model.layers.{layer}.{name}.weight"), shape)
-        };
+        let mut take =
+            |name: &str, shape: &[usize]| tensors.take(&format!("model.layers.{layer}.{name}.weight"), shape);
         let plain = |name: &str, source| Conversion::new(format!("blk.{layer}.{name}.weight"), source);
 
         // The checkpoint rotates a head's value i with value i + half; a GGUF makes them neighbours.

@@ -16,7 +16,7 @@ use varve_quant::{Format, GROUP_VALUES, encode_q8_0};
 use crate::files::if_found;
 use crate::{Error, Progress, Result};
 pub(crate) use granitemoe::ARCHITECTURE;
-use safetensors::{Checkpoint, Source};
+use safetensors::{Source, SourceTensors};
 pub(crate) use safetensors::{check_tensor_table, holds_tensor_table};
 
 const CONFIG: &str = "config.json";
@@ -88,10 +88,10 @@ pub(crate) fn convert(folder: &Path, title: &str, out: &Path, progress: Progress
     metadata.set("general.name", title);
     metadata.set("general.file_type", FILE_TYPE_Q8_0);
     metadata.set("general.quantization_version", 2u32);
-    let mut checkpoint = Checkpoint::open(folder)?;
+    let mut tensors = SourceTensors::open(folder)?;
     let config: granitemoe::Config = read_json(&folder.join(CONFIG))?;
     let conversions =
-        config.plan(&mut checkpoint, &mut metadata).map_err(|cause| Error::import(folder, cause))?;
+        config.plan(&mut tensors, &mut metadata).map_err(|cause| Error::import(folder, cause))?;
     vocabulary::add(folder, config.vocabulary_size(), &mut metadata)?;
     write(&metadata, &conversions, out, progress)
 }

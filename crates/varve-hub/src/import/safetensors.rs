@@ -17,7 +17,7 @@ use crate::{Error, Result};
 const MAX_TABLE_BYTES: u64 = 100_000_000;
 
 /// The tensors of all the safetensors files in a folder that have not been taken yet.
-pub struct Checkpoint(BTreeMap<String, Source>);
+pub struct SourceTensors(BTreeMap<String, Source>);
 
 /// A tensor that is known to lie within its file.
 #[derive(Clone)]
@@ -83,14 +83,14 @@ fn parse_table(file_start: &[u8], file_bytes: u64) -> std::result::Result<BTreeM
     Ok(rows)
 }
 
-impl Checkpoint {
+impl SourceTensors {
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut checkpoint = Checkpoint(BTreeMap::new());
+        let mut tensors = SourceTensors(BTreeMap::new());
         for path in files(folder)?.into_iter().filter(|path| has_extension(path, "safetensors")) {
             let file = File::open(&path).map_err(Error::file("read", &path))?;
-            checkpoint.add(Rc::new((file, path.clone()))).map_err(|cause| Error::import(&path, cause))?;
+            tensors.add(Rc::new((file, path.clone()))).map_err(|cause| Error::import(&path, cause))?;
         }
-        Ok(checkpoint)
+        Ok(tensors)
     }
 
     fn add(&mut self, file: Rc<(File, PathBuf)>) -> std::result::Result<(), Cause> {

@@ -18,8 +18,8 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let server = args.server.client()?;
+pub fn run(args: &Args, command: &clap::Command) -> Result<()> {
+    let server = args.server.client(command)?;
     let health: Value = serde_json::from_slice(&server.get("/health")?).unwrap_or_default();
     let url = server.url.clone();
     let (Some(model), Some(context)) = (health["model"].as_str(), health["max_context"].as_u64()) else {

@@ -31,8 +31,8 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let client = args.server.client()?;
+pub fn run(args: &Args, command: &clap::Command) -> Result<()> {
+    let client = args.server.client(command)?;
     let report = fetch(&client)?;
     if !io::stdout().is_terminal() {
         return Ok(io::stdout().write_all(as_text(&report, PRINTED_AREA).as_bytes())?);
