@@ -204,8 +204,8 @@ fn total_rows(scheduled: &[ScheduledRows]) -> usize {
     scheduled.iter().map(|scheduled| scheduled.rows.len()).sum()
 }
 
-/// Gives the step's free rows to drafts: first to those that a request has scripted, then to those that the controller
-/// expects to pay.
+/// Gives the step's free rows to drafts: first to requests that fix their number of drafts, as benchmarks do, and then
+/// to the drafts that the controller expects to save more time than they cost.
 fn add_drafts(running: &mut [Running], decode: &[ScheduledRows], controller: &DraftController) {
     let mut free_rows = MAX_DECODE_ROWS - total_rows(decode);
     let mut proposals: Vec<Vec<Draft>> = Vec::new();

@@ -34,6 +34,7 @@ pub struct StepInFlight {
 }
 
 impl StepInFlight {
+    /// Runs the transfers and the rows on the stage with this `index`, unless an earlier stage has failed.
     fn through(mut self, index: usize, stage: &SharedStage) -> Self {
         if self.failure.is_none() {
             self.failure = self.run(index, &mut lock(stage)).err();
@@ -108,6 +109,7 @@ impl Pipeline {
         self.in_flight.len() < self.stages()
     }
 
+    /// The number of steps in flight that have decode rows.
     pub fn groups_in_flight(&self) -> usize {
         self.in_flight.iter().filter(|&&has_decode_rows| has_decode_rows).count()
     }

@@ -12,6 +12,7 @@ use crate::{Error, Status};
 pub struct Running {
     pub sequence: Sequence,
     pub block_table: BlockTable,
+    /// Where its prompt is yet to leave checkpoints in the prefix cache.
     pub checkpoints: CheckpointPositions,
 }
 
@@ -34,6 +35,7 @@ pub struct Queues {
     waiting: VecDeque<Waiting>,
     /// It also allocates the blocks, like vLLM's block manager.
     pub cache: PrefixCache,
+    /// The number of requests so far, which gives each its place in the order of arrival.
     arrivals: u64,
     max_running: usize,
     total_pages: usize,
@@ -177,6 +179,7 @@ impl Queues {
             }
             sequences.push(sequence);
         }
+        // A device that has failed may have left any unsaved block half written.
         if sequences.iter().any(|sequence| matches!(sequence.error(), Some(Error::Device(_)))) {
             self.cache.forget_unsaved();
         }
@@ -222,7 +225,8 @@ impl Queues {
 
 /// Allocates blocks for a new request, on top of its longest cached prefix.
 fn start(cache: &mut PrefixCache, sequence: &mut Sequence) -> Option<(BlockTable, CheckpointPositions)> {
-    let reusable_tokens = if sequence.checkpoint_hints.is_some() { sequence.tokens.len() } else { 0 };
+    let uses_prefix_cache = sequence.checkpoint_hints.is_some();
+    let reusable_tokens = if uses_prefix_cache { sequence.tokens.len() } else { 0 };
     let key = sequence.cache_key(reusable_tokens);
     let (block_table, hit) = cache.admit(sequence.cache_salt, &key, sequence.tokens_needed())?;
     sequence.start(hit);

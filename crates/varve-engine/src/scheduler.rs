@@ -2,6 +2,9 @@
 //!
 //! `queues.rs` decides which requests run, and `batching.rs` which of their rows go into a step. With several stages,
 //! several steps are in flight, and a turn finishes only the oldest.
+//!
+//! A *row* is one token of a step, and a *run* is the consecutive rows of one request. A *transfer* is a copy of a KV
+//! page or a recurrent state between a device and RAM, and the *folder* is where the prefix cache lies on disk.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex};
@@ -29,7 +32,8 @@ const IDLE_DELAY: Duration = Duration::from_millis(50);
 pub struct Scheduler {
     queues: Queues,
     batcher: Batcher,
-    controller: DraftController,
+    draft_controller: DraftController,
+    /// The model's MTP head, if it has one.
     draft_head: Option<DraftHead>,
     inputs: InputReader,
     image_encoder: ImageEncoder,
@@ -43,7 +47,7 @@ impl Scheduler {
     pub fn new(
         inputs: InputReader,
         spec: &StageSpec,
-        groups: usize,
+        decode_groups: usize,
         pipeline: Pipeline,
         cache: PrefixCache,
         draft_head: Option<DraftHead>,
@@ -54,8 +58,8 @@ impl Scheduler {
             status: Arc::new(Mutex::new(queues.status())),
             crash: Arc::new(CrashSignal::new()),
             queues,
-            batcher: Batcher::new(groups, spec.prefill_rows),
-            controller: DraftController::new(),
+            batcher: Batcher::new(decode_groups, spec.prefill_rows),
+            draft_controller: DraftController::new(),
             draft_head,
             inputs,
             image_encoder,
@@ -101,6 +105,7 @@ impl Scheduler {
         }
     }
 
+    /// Fills the pipeline with new steps, and then finishes the oldest one.
     fn step(&mut self) -> Result<()> {
         self.close_finished();
         self.save_next_batch()?;
@@ -123,9 +128,14 @@ impl Scheduler {
     /// Gives the running requests the pages for their next step, preempts some if there are too few, and admits waiting
     /// requests to what is left.
     fn schedule_requests(&mut self) -> Result<()> {
-        while !(self.queues.allocate_for_running() && self.queues.admit_overtaken()) {
+        loop {
+            let has_enough_room = self.queues.allocate_for_running() && self.queues.admit_overtaken();
+            if has_enough_room {
+                break;
+            }
             if self.pipeline.is_empty() {
-                self.catch_up_draft_head(self.queues.running.len() - 1);
+                let youngest = self.queues.running.len() - 1;
+                self.catch_up_draft_head(youngest);
                 self.queues.preempt_youngest();
             } else {
                 // A request with rows in flight cannot be preempted, and those rows may finish it and free its pages.
@@ -188,6 +198,7 @@ impl Scheduler {
     fn save_next_batch(&mut self) -> Result<SaveStatus> {
         let status = self.queues.cache.poll_folder();
         if status == SaveStatus::Ready {
+            // The blocks are copied from the devices, so no step may be writing to them.
             self.drain()?;
             if let Some(batch) = self.queues.cache.start_batch() {
                 if self.run_transfers()? {
@@ -247,7 +258,7 @@ impl Scheduler {
     fn schedule_rows(&mut self) -> Option<Step> {
         let batch = self.batcher.next_batch(
             &mut self.queues.running,
-            &self.controller,
+            &self.draft_controller,
             self.pipeline.groups_in_flight(),
         );
         if batch.is_empty() {
@@ -278,11 +289,12 @@ impl Scheduler {
         Some(step)
     }
 
-    /// Appends one request's rows and drafts to the step. If a checkpoint is due before them, it is made first.
+    /// Appends one request's rows and drafts to the step. If the prefix cache is due a checkpoint of the tokens
+    /// before them, that is made first.
     fn add_run(&mut self, step: &mut Step, scheduled: &ScheduledRows) {
         let Running { sequence, block_table, checkpoints } = &mut self.queues.running[scheduled.request];
         let start = scheduled.rows.start;
-        if checkpoints.take(start) {
+        if checkpoints.take_if_due(start) {
             self.queues.cache.checkpoint(block_table, sequence.cache_salt, &sequence.cache_key(start));
         }
         let drafts = sequence.drafts.len();
@@ -314,12 +326,14 @@ impl Scheduler {
             let Sequence { images, drafts, .. } = &mut self.queues.running[*request].sequence;
             self.image_encoder.overlay(images, rows.start, rows.len() + drafts.len(), &mut embeddings)?;
             if *phase == Phase::Prefill && self.draft_head.is_some() {
+                // The draft head reads each row together with the embedding of the next token.
                 self.image_encoder.overlay(images, rows.start + 1, rows.len(), &mut next_embeddings)?;
             }
         }
         Ok(inputs)
     }
 
+    /// For each run, the tokens whose embeddings and n-gram rows must be read.
     fn excerpts(&self, scheduled: &[ScheduledRows]) -> Vec<Excerpt> {
         let excerpt = |scheduled: &ScheduledRows| {
             let Sequence { tokens, drafts, .. } = &self.queues.running[scheduled.request].sequence;
@@ -341,7 +355,7 @@ impl Scheduler {
         if let Some(failure) = &failure {
             self.discard_state(failure);
         } else if step.runs.iter().all(|run| run.phase == Phase::Decode) {
-            self.controller.observe_step(step.runs.len(), step.rows(), busy);
+            self.draft_controller.observe_step(step.runs.len(), step.rows(), busy);
         }
 
         let mut logits_results = logits_results.into_iter();
@@ -359,7 +373,7 @@ impl Scheduler {
             completed_runs.push((request, run));
         }
         if let Some(head) = &self.draft_head {
-            head.after_step(&mut self.queues.running, &completed_runs, &mut self.controller);
+            head.after_step(&mut self.queues.running, &completed_runs, &mut self.draft_controller);
         }
         self.close_finished();
         match failure {

@@ -1,5 +1,14 @@
 // Gated DeltaNet: a causal convolution, the delta-rule recurrence, and a gated RMSNorm.
 //
+// For each token and value head, with q and k normalized and the state S indexed by [key][value column]:
+//   delta = beta * (v - decay * k S)
+//   S = decay * S + outer(k, delta)
+//   output = q S
+// The columns of S are independent of each other. Value head h uses the q and k of head h % KEY_HEADS.
+//
+// A row is one token of the step, a run is the consecutive rows of one sequence, and a slot holds one
+// sequence's state.
+//
 // Decode does all of it in `deltanet_step`. Prefill runs `deltanet_prepare`, `deltanet_scan` and
 // `deltanet_finish`. A head's state is a HEAD x HEAD matrix, stored as [key / 4][value column][key % 4].
 //
@@ -74,7 +83,8 @@ struct HeadConstants {
     DEVICE float2 decay_and_beta(const float* projected, u32 head) const {
         const float alpha = projected[ALPHA + head] + alpha_bias;
         const float beta = projected[BETA + head];
-        return make_float2(expf(decay * (alpha > 20.0f ? alpha : log1pf(expf(alpha)))), sigmoid(beta));
+        const float softplus = alpha > 20.0f ? alpha : log1pf(expf(alpha));
+        return make_float2(expf(decay * softplus), sigmoid(beta));
     }
 };
 
@@ -92,6 +102,7 @@ DEVICE float head_squares(const float* values) {
     return warp_sum(squares);
 }
 
+// The RMSNorm of one output value, times its gate. `squares` is the sum over the value's head.
 DEVICE float gated_output(float value, float squares, float norm, float gate) {
     return value * rsqrtf(squares * (1.0f / HEAD) + EPSILON) * norm * sigmoid(gate) *
            (SILU_GATE ? gate : 1.0f);
@@ -104,17 +115,20 @@ template <int LANES> struct StateColumn {
     static constexpr int QUADS = HEAD / LANES / 4;
     float4 quads[QUADS];
 
+    // This thread's column among those of its block, and which of the column's LANES parts it holds.
     DEVICE static int column() { return warp_id() * WARP_COLUMNS + lane_id() % WARP_COLUMNS; }
     DEVICE static int part() { return lane_id() / WARP_COLUMNS; }
 
+    // Where this thread's first quad of the column lies in the stored state.
     DEVICE static float4* in(const DeltaNetArgs& args, u32 slot, u32 head, u32 column) {
         return reinterpret_cast<float4*>(args.states + (u64(slot) * VALUE_HEADS + head) * HEAD * HEAD) +
                part() * HEAD + column;
     }
 
-    DEVICE void load(const float4* from, bool fresh) {
+    DEVICE void load(const float4* from, bool is_new_sequence) {
 #pragma unroll
-        for (int i = 0; i < QUADS; ++i) quads[i] = fresh ? make_float4(0, 0, 0, 0) : from[i * LANES * HEAD];
+        for (int i = 0; i < QUADS; ++i)
+            quads[i] = is_new_sequence ? make_float4(0, 0, 0, 0) : from[i * LANES * HEAD];
     }
 
     DEVICE void store(float4* to) const {
@@ -146,7 +160,12 @@ template <int LANES> struct StateColumn {
 
     // Repeats the updates of the first `accepted` drafts, bit for bit.
     DEVICE void replay(const float* log, u32 accepted) {
-        for (; accepted > 0; --accepted, log += LOGGED) update(log, log[2 * HEAD], log[HEAD + column()]);
+        for (; accepted > 0; --accepted) {
+            const float decay = log[2 * HEAD];
+            const float delta = log[HEAD + column()];
+            update(log, decay, delta);
+            log += LOGGED;
+        }
     }
 };
 
@@ -167,33 +186,38 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     const u32 head = blockIdx.x;
     // The first three quarters of the block compute q, k and v. The last quarter computes decay and beta.
     const u32 quarter = uniform_warp_id() / (HEAD / 32);
-    const u32 within = threadIdx.x % HEAD;
+    const u32 element = threadIdx.x % HEAD;
     const u32 channel =
-        (quarter < 2 ? quarter * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + within;
+        (quarter < 2 ? quarter * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + element;
     const Row row = args.rows[blockIdx.y];
     if (row.offset != 0) return;
+
+    // Load all that does not depend on the input projection, while its kernel may still be running.
     State state;
     state.load(State::in(args, row.slot, head, State::column()), row.index == 0);
     float taps[TAPS];
     float inputs[TAPS];
 #pragma unroll
-    for (u32 tap = 0, back = TAPS - 1; tap < TAPS; ++tap, --back) {
+    for (u32 tap = 0; tap < TAPS; ++tap) {
+        const u32 back = TAPS - 1 - tap;
         taps[tap] = args.conv[channel * TAPS + tap];
         inputs[tap] =
             back == 0 || back > row.index ? 0.0f : args.history.at(row.slot, row.index - back)[channel];
     }
-    const float norm = args.norm[within];
+    const float norm = args.norm[element];
     const HeadConstants constants(args, head);
     state.replay(args.log(row.slot, head), row.accepted);
     await_predecessor(args.stamp);
 
+    // Convolve this thread's channel over the run, four rows at a time, into shared memory.
     const float* projected = args.projected + u64(blockIdx.y) * PROJECTED;
     const auto gate_of = [&](u32 offset) {
-        return projected[min(offset, row.run_rows - 1) * PROJECTED + GATE + head * HEAD + within];
+        return projected[min(offset, row.run_rows - 1) * PROJECTED + GATE + head * HEAD + element];
     };
+    // The last loop gives each quarter every fourth row. The gate of its first one is loaded early.
     float gate = gate_of(quarter);
-    if (quarter == 3 && within < row.run_rows)
-        rows[within].factors = constants.decay_and_beta(projected + within * PROJECTED, head);
+    if (quarter == 3 && element < row.run_rows)
+        rows[element].factors = constants.decay_and_beta(projected + element * PROJECTED, head);
 #pragma unroll 1
     for (u32 first = 0; quarter < 3 && first < row.run_rows; first += 4) {
         float raw[4];
@@ -201,7 +225,8 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
         for (u32 i = 0; i < 4; ++i)
             raw[i] = projected[min(first + i, row.run_rows - 1) * PROJECTED + channel];
 #pragma unroll
-        for (u32 i = 0, offset = first; i < 4; ++i, ++offset) {
+        for (u32 i = 0; i < 4; ++i) {
+            const u32 offset = first + i;
             if (offset >= row.run_rows) break;
             float sum = 0.0f;
             inputs[TAPS - 1] = raw[i];
@@ -210,16 +235,18 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
                 sum = fmaf(taps[tap], inputs[tap], sum);
                 inputs[tap] = inputs[min(tap + 1, TAPS - 1)];
             }
-            const float value = rows[offset].qkv[quarter][within] = sum * sigmoid(sum);
+            const float value = sum * sigmoid(sum);
+            rows[offset].qkv[quarter][element] = value;
             const float square = warp_sum(value * value);
-            if (quarter < 2 && lane_id() == 0) rows[offset].squares[quarter][within / 32] = square;
+            if (quarter < 2 && lane_id() == 0) rows[offset].squares[quarter][element / 32] = square;
+            // Several value heads share a head of q and k, and only the first of them stores its inputs.
             if (quarter == 2 || head < KEY_HEADS)
                 args.history.at(row.slot, row.index + offset)[channel] = raw[i];
         }
     }
     __syncthreads();
 
-    // Each warp takes its columns through all rows without waiting for the others.
+    // The recurrence. Each warp takes its columns through all rows without waiting for the others.
     const u32 committed_rows = row.run_rows - row.drafts;
 #pragma unroll 1
     for (u32 offset = 0; offset < row.run_rows; ++offset) {
@@ -233,6 +260,8 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
         }
         const float key_factor = l2_norm_factor(key_squares, false);
         const float decay = own.factors.x;
+        // k is not normalized in shared memory. Its factor applies once to the dot product, and once more
+        // to delta, for the update.
         const float delta = own.factors.y *
                             (own.qkv[2][State::column()] - state.dot(own.qkv[1]) * key_factor * decay) *
                             key_factor;
@@ -244,7 +273,7 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
         if (State::part() == 0) own.qkv[2][State::column()] = output;
         if (offset >= committed_rows) {
             float* log = args.log(row.slot, head) + (offset - committed_rows) * LOGGED;
-            if (quarter == 1) log[within] = own.qkv[1][within];
+            if (quarter == 1) log[element] = own.qkv[1][element];
             if (State::part() == 0) log[HEAD + State::column()] = delta;
             if (threadIdx.x == 0) log[2 * HEAD] = decay;
         }
@@ -252,11 +281,12 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     }
     __syncthreads();
 
+    // The gated RMSNorm.
     for (u32 offset = quarter; offset < row.run_rows; offset += 4) {
         if (offset >= 4) gate = gate_of(offset);
         const float* outputs = rows[offset].qkv[2];
-        args.output.store(blockIdx.y + offset, head * HEAD + within,
-                          gated_output(outputs[within], head_squares(outputs), norm, gate));
+        args.output.store(blockIdx.y + offset, head * HEAD + element,
+                          gated_output(outputs[element], head_squares(outputs), norm, gate));
     }
 }
 
@@ -293,6 +323,7 @@ KERNEL(deltanet_prepare, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     const float factor = unit < 2 * KEY_HEADS ? l2_norm_factor(warp_sum(squares), unit < KEY_HEADS) : 1.0f;
 #pragma unroll
     for (int i = 0; i < HEAD / 32; ++i) prepared[unit * HEAD + 32 * i + lane_id()] = values[i] * factor;
+    // The first warp also computes decay and beta, for all heads.
     if (unit > 0) return;
     for (u32 head = lane_id(); head < VALUE_HEADS; head += 32) {
         const float2 factors = HeadConstants(args, head).decay_and_beta(projected, head);
@@ -346,7 +377,8 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
         copy_async_wait<0>();
         __syncthreads();
         fetch(first + SCAN_TOKENS);
-        float kept = 0.0f;
+        // All 8 lanes of a column get every token's output. Lane `part()` stores that of token `part()`.
+        float own_output = 0.0f;
         const auto advance = [&](int token) {
             const float* inputs = staged[first / SCAN_TOKENS % 2][token];
             const float decay = inputs[FACTORS];
@@ -354,7 +386,7 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
             state.update(inputs + HEAD, decay,
                          beta * (inputs[V + State::column()] - state.dot(inputs + HEAD) * decay));
             const float output = state.dot(inputs);
-            if (token == State::part()) kept = output;
+            if (token == State::part()) own_output = output;
         };
         // With no branch between tokens, one token's output overlaps the next one's update.
         if (first + SCAN_TOKENS <= row.run_rows) {
@@ -364,7 +396,7 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
             for (int token = 0; first + token < row.run_rows; ++token) advance(token);
         }
         if (first + State::part() < row.run_rows)
-            prepared[u64(first + State::part()) * PREPARED + first_value + State::column()] = kept;
+            prepared[u64(first + State::part()) * PREPARED + first_value + State::column()] = own_output;
     }
     state.store(stored);
 }
@@ -380,8 +412,10 @@ KERNEL(deltanet_finish, 32 * ROW_WARPS, 1, DeltaNetArgs) {
     const float squares = head_squares(outputs);
     float values[HEAD / 32];
 #pragma unroll
-    for (int i = 0, at = lane_id(); i < HEAD / 32; ++i, at += 32)
+    for (int i = 0; i < HEAD / 32; ++i) {
+        const int at = 32 * i + lane_id();
         values[i] = gated_output(outputs[at], squares, args.norm[at], gates[at]);
+    }
 #pragma unroll
     for (int i = 0; i < HEAD / 32; ++i)
         args.output.store(blockIdx.y, head * HEAD + 32 * i + lane_id(), values[i]);

@@ -70,7 +70,7 @@ impl CheckpointPositions {
     }
 
     /// Whether a checkpoint is due after `tokens` tokens; if so it counts as made.
-    pub fn take(&mut self, tokens: usize) -> bool {
+    pub fn take_if_due(&mut self, tokens: usize) -> bool {
         let gain = tokens - self.last.min(tokens);
         let needed = if tokens == self.end { self.min_gain } else { self.spacing };
         let is_due = gain > 0 && tokens <= self.end && (gain >= needed || self.cuts.contains(&tokens));

@@ -1,4 +1,4 @@
-//! Gated DeltaNet.
+//! Lowers Gated DeltaNet to the kernels of `deltanet.cu`.
 
 use varve_device::{DeltaNet, Gate, Matrix, Program};
 
@@ -13,7 +13,17 @@ use crate::kernels::{Constants, NULL, constants};
 
 const HAS_STATE: &str = "a layer has the state of its ops";
 
-/// In the order in which the kernels expect their products.
+// These equal the constants with the same names in `deltanet.cu`.
+const ROW_WARPS: usize = 8;
+const SCAN_COLUMNS: usize = 16;
+const SCAN_THREADS: usize = 8 * SCAN_COLUMNS;
+
+/// The size of the kernel's `HeadRow`: q, k and v, and 12 floats of sums, factors and padding.
+fn head_row_bytes(head_size: usize) -> usize {
+    (3 * head_size + 12) * size_of::<f32>()
+}
+
+/// The input projections, in the order in which the kernels expect their products.
 fn projections(net: &DeltaNet) -> [&Matrix; 4] {
     [&net.qkv, &net.gate, &net.beta, &net.alpha]
 }
@@ -50,10 +60,12 @@ pub fn apply_drafts(stage: &StageLayout, slot: usize, accepted: usize) -> Vec<Ca
 }
 
 impl Lowering<'_> {
+    /// Reserves scratch for the block's input, which the pre-norm then fills.
     pub fn deltanet_input(&mut self, net: &DeltaNet) -> Activations {
         self.activations_for(self.rows, &projections(net))
     }
 
+    /// Lowers the input projections of `x`, the recurrence, and the output projection.
     pub fn deltanet(&mut self, net: &DeltaNet, x: Activations) {
         let DeltaNet { head_size, value_heads, .. } = *net;
         let rows = self.rows;
@@ -61,6 +73,8 @@ impl Lowering<'_> {
         let state = self.layer_state().delta_net.expect(HAS_STATE);
         let projected = self.project("DeltaNet in", x, &projections(net));
         let output = self.activations_for(rows, &[&net.output]);
+        // A prepared row has q, k and v, and then four floats for each head.
+        let prepared_width = channels + 4 * value_heads;
         let args = DeltaNetArgs {
             rows: self.inputs.rows,
             run_starts: self.inputs.run_starts,
@@ -70,11 +84,7 @@ impl Lowering<'_> {
             decay: self.weights.array(&net.decay),
             norm: self.weights.array(&net.norm),
             states: state.matrices.address,
-            prepared: if self.is_prefill() {
-                self.scratch.words(rows * (channels + 4 * value_heads))
-            } else {
-                NULL
-            },
+            prepared: if self.is_prefill() { self.scratch.words(rows * prepared_width) } else { NULL },
             history: state.convolution_inputs.history,
             output,
             logs: state.draft_logs,
@@ -85,15 +95,17 @@ impl Lowering<'_> {
         let constants = deltanet_constants(self.program, net);
         let call = |kernel, grid, threads| Call::new(kernel, constants.clone(), grid, threads, args);
         if self.is_prefill() {
+            let qkv_heads = channels / head_size;
+            let runs = self.inputs.runs.len();
             self.calls.extend([
-                call(DELTANET_PREPARE, [(channels / head_size).div_ceil(8), rows, 1], 256),
-                call(DELTANET_SCAN, [head_size / 16, value_heads, self.inputs.runs.len()], 128),
-                call(DELTANET_FINISH, [value_heads.div_ceil(8), rows, 1], 256),
+                call(DELTANET_PREPARE, [qkv_heads.div_ceil(ROW_WARPS), rows, 1], 32 * ROW_WARPS),
+                call(DELTANET_SCAN, [head_size / SCAN_COLUMNS, value_heads, runs], SCAN_THREADS),
+                call(DELTANET_FINISH, [value_heads.div_ceil(ROW_WARPS), rows, 1], 32 * ROW_WARPS),
             ]);
             self.remember(state.convolution_inputs, projected);
         } else {
-            // A `HeadRow` for each row of a run.
-            let shared_bytes = rows.min(self.spec.window) * 4 * (3 * head_size + 12);
+            let max_run_rows = rows.min(self.spec.window);
+            let shared_bytes = max_run_rows * head_row_bytes(head_size);
             self.calls
                 .push(Call { shared_bytes, ..call(DELTANET_STEP, [value_heads, rows, 1], 4 * head_size) });
         }

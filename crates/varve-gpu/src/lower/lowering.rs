@@ -1,4 +1,7 @@
 //! The state of one lowering, and the parts of it that every op uses.
+//!
+//! Lowering turns a model's ops into a list of kernel [`Call`]s with fixed addresses, and launches nothing. The
+//! residual may consist of several *streams*, as with hyper-connections, which have nothing to do with CUDA's.
 
 use std::ops::Range;
 
@@ -34,6 +37,7 @@ pub struct StepInputs {
     pub rows: Address,
     /// Embeddings, or the residual from the stage before.
     pub input: Address,
+    /// Each row's n-gram embeddings.
     pub ngram: Address,
     /// Prefill only: the embedding of each row's next token, for the draft head.
     pub next_embeddings: Address,
@@ -90,7 +94,7 @@ pub struct Lowering<'a> {
     pub inputs: StepInputs,
     pub phase: Phase,
     pub rows: usize,
-    /// What one block takes from it is reused by the next.
+    /// A bump allocator for activations. What one block takes from it is reused by the next.
     pub scratch: Bump,
     pub residual: Address,
     /// What turns the residual into logits: the model's head, or the draft head's.
@@ -103,6 +107,7 @@ pub struct Lowering<'a> {
     pub stream_weights: Address,
     /// In prefill a block leaves its result here, and the next pass over the residual adds it.
     pub result: Address,
+    /// Whether `result` has yet to be added to the residual.
     pub is_result_pending: bool,
     /// Present if the step prefetches experts.
     pub prefetch_buffers: Option<PrefetchBuffers>,
@@ -145,7 +150,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Scratch that lasts for the whole step. Take it before the first op.
+    /// Allocates scratch that lasts for the whole step. It must be called before the first op.
     pub fn keep(&mut self, bytes: usize) -> Address {
         let address = self.scratch.take(bytes);
         self.kept_bytes = self.scratch.used();
@@ -260,7 +265,8 @@ impl<'a> Lowering<'a> {
         self.multiply(label, x, &[(matrix, output)]);
     }
 
-    /// In prefill, writes the last rows of each run to a ring. The kernels of decode do that themselves.
+    /// In prefill, writes the last rows of each run to the ring buffer in which its sequence keeps them for the next
+    /// step, such as a convolution's inputs. The kernels of decode do that themselves.
     pub fn remember(&mut self, ring: Ring, values: FloatRows) {
         if self.is_prefill() && ring.reach > 0 {
             let args = RememberArgs {

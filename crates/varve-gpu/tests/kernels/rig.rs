@@ -144,7 +144,7 @@ impl Rig {
         Box::new(gpu(stage, cache, u64::MAX))
     }
 
-    /// The sequence in steps of uneven sizes, on scattered pages, with a readout per row if `logits_request` gives one.
+    /// The sequence in steps of uneven sizes, on scattered pages, with the logits that `logits_request` asks for.
     pub fn steps(&self, phase: Phase, logits_request: impl Fn(usize) -> Option<LogitsRequest>) -> Vec<Step> {
         let tokens = self.positions.len();
         let sizes = if phase == Phase::Prefill { [tokens * 7 / 8, 1, tokens] } else { [1, 7, 2] };
