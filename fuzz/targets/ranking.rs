@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
-use varve_engine::{Model, Ranking};
+use varve_engine::{ExpertProfile, Model, Ranking};
 use varve_fuzz::{scratch, shrunk, write_seeds};
 use varve_model::testing::Blueprint;
 
@@ -16,13 +16,27 @@ fn sealed(bytes: &[u8]) -> Vec<u8> {
     [bytes, &bytes.iter().fold(0xcbf2_9ce4_8422_2325, step).to_le_bytes()].concat()
 }
 
+fn assert_finite(ranking: &Ranking) {
+    assert!(ranking.layers().flatten().all(|uses| (0.0..f32::MAX).contains(uses)), "{ranking:?}");
+}
+
 /// Whether the file is accepted.
 fn check(file: &[u8]) -> bool {
     let path = scratch("ranking").join("ranking.bin");
     fs::write(&path, file).unwrap();
-    let Ok(mut ranking) = Ranking::read(&path, &MODEL.program) else { return false };
+    let mut ranking = match varve::strata_files::expert_profile(&path) {
+        Some(ExpertProfile::Imported { ranking, .. }) => {
+            assert_finite(&ranking);
+            return true;
+        }
+        Some(ExpertProfile::File(path)) => match Ranking::read(&path, &MODEL.program) {
+            Ok(ranking) => ranking,
+            Err(_) => return false,
+        },
+        None => return false,
+    };
     ranking.count(1, &[2, 0]);
-    assert!(ranking.layers().flatten().all(|uses| (0.0..f32::MAX).contains(uses)), "{ranking:?}");
+    assert_finite(&ranking);
     ranking.write(&path).unwrap();
     assert_eq!(Ranking::read(&path, &MODEL.program).unwrap(), ranking);
     true

@@ -12,7 +12,7 @@ use varve_engine::Model;
 use varve_fuzz::{json::mutate, scratch, write_seeds};
 use varve_gguf::Gguf;
 use varve_hub::Store;
-use varve_hub::testing::Checkpoint;
+use varve_hub::testing::SafetensorsModel;
 use varve_text::Tokenizer;
 
 const WEIGHTS: [u8; 1 << 14] = [0x11; _];
@@ -24,7 +24,7 @@ static VALID: LazyLock<Value> = LazyLock::new(|| {
         "model.safetensors" => ("table".to_owned(), first_value(&bytes[8..])),
         _ => (name, first_value(&bytes)),
     };
-    let mut files = Value::Object(Checkpoint::default().files().into_iter().map(parse).collect());
+    let mut files = Value::Object(SafetensorsModel::default().files().into_iter().map(parse).collect());
     files["table"]["model.norm.weight"] = json!({"dtype": "F32", "shape": [32], "data_offsets": [0, 128]});
     files["table"]["model.embed_tokens.weight"]["dtype"] = "F16".into();
     files["config.json"]["rope_parameters"] = json!({"rope_type": "default"});

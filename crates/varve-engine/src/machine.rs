@@ -29,7 +29,7 @@ pub struct Machine {
     /// Read token embeddings and n-gram rows from the model's file.
     pub(crate) row_readers: IoPool,
     pub(crate) cache_folder: Option<CacheFolder>,
-    pub(crate) default_owner: CacheSalt,
+    pub(crate) default_owner: Option<CacheSalt>,
     rates_file: Option<PathBuf>,
 }
 
@@ -64,7 +64,7 @@ impl Machine {
             gpu: Arc::new(GpuBackend::new(kernels)),
             row_readers: start("varve-rows", ROW_READER_THREADS)?,
             cache_folder,
-            default_owner: CacheSalt::default(),
+            default_owner: None,
             rates_file: options.rates_file.clone(),
         })
     }
@@ -72,7 +72,7 @@ impl Machine {
     /// Sets the salt for the saved conversations that record none, which are those in version 1 of the format.
     #[must_use]
     pub fn with_default_owner(self, default_owner: CacheSalt) -> Self {
-        Machine { default_owner, ..self }
+        Machine { default_owner: Some(default_owner), ..self }
     }
 
     pub(crate) fn backends(&self) -> Backends<'_> {

@@ -19,7 +19,7 @@ mod printable;
 mod questions;
 mod server_client;
 mod settings;
-mod strata_files;
+pub mod strata_files;
 mod system_info;
 mod text_file;
 

@@ -6,6 +6,7 @@ and the columns and rows that they get with cells of 32 pixels and 64 to 1,024 t
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -24,11 +25,11 @@ def noise(mode: str, width: int, height: int, grain: int = 1) -> Image.Image:
     return Image.frombytes(mode, size, RNG.bytes(size[0] * size[1] * len(mode))).resize((width, height))
 
 
-def expect(name: str, picture: Image.Image) -> None:
+def expect(name: str, image: Image.Image) -> None:
     """Writes the processor's pixels, row after row."""
     size = {"shortest_edge": 6 * 64, "longest_edge": 30 * 64}
     processor = Qwen2VLImageProcessor(patch_size=4, merge_size=2, size=size, do_rescale=False, do_normalize=False)
-    out = processor(images=[picture], return_tensors="np")
+    out = processor(images=[image], return_tensors="np")
     _, rows, columns = out["image_grid_thw"][0] // 2
     cells = out["pixel_values"].reshape(rows, columns, 2, 2, 3, 2, 4, 4)[:, :, :, :, :, 0]
     (FOLDER / f"{name}.rgb").write_bytes(cells.transpose(0, 2, 5, 1, 3, 6, 4).astype(np.uint8).tobytes())
@@ -38,7 +39,7 @@ def main() -> None:
     """Writes all files."""
     turned = Image.Exif()
     turned[ORIENTATION] = 6
-    pictures = {
+    images: dict[str, tuple[Image.Image, dict[str, Any]]] = {
         "enlarged.png": (noise("RGB", 7, 11), {}),
         "rounded.png": (noise("RGB", 37, 21), {}),
         "shrunk.png": (noise("RGB", 131, 59, 2), {}),
@@ -54,8 +55,8 @@ def main() -> None:
         "grey.jpg": (noise("L", 31, 22, 8), {"progressive": True}),
         "cmyk.jpg": (noise("CMYK", 31, 22, 8), {}),
     }
-    for name, (picture, options) in pictures.items():
-        picture.save(FOLDER / name, **options)
+    for name, (image, options) in images.items():
+        image.save(FOLDER / name, **options)
         opened = Image.open(FOLDER / name)
         # Loading applies the orientation but drops alpha, which the processor itself lays on white.
         expect(name, load_image(opened) if "exif" in options else opened)

@@ -13,8 +13,9 @@ use super::index::{Index, Provenance, SavedCheckpoint};
 use crate::CacheSalt;
 
 impl PrefixCache {
-    /// Reads the folder's indexes. Those of version 1 name no owner, and go to `default_owner`.
-    pub(super) fn read_folder(&mut self, default_owner: CacheSalt) {
+    /// Reads the folder's indexes. Those of version 1 name no owner, and go to `default_owner` for good. Without one
+    /// they count as keyless for this run only, so that a server with keys can still claim them.
+    pub(super) fn read_folder(&mut self, default_owner: Option<CacheSalt>) {
         let has_state = self.has_state();
         let (Some(folder), Some(saver)) = (&mut self.blocks.folder, &mut self.saver) else { return };
         let mut uses = HashMap::new();
@@ -33,8 +34,11 @@ impl PrefixCache {
                     .is_some_and(|time| saver.identity.is_older_than(&index.tokens, time))
             {
                 let weights = saver.identity.stamps_for(&index.tokens).to_vec();
-                index.provenance = Some(Provenance { salt: default_owner, layout: saver.layout, weights });
-                adopted.push(id);
+                let salt = default_owner.unwrap_or_default();
+                index.provenance = Some(Provenance { salt, layout: saver.layout, weights });
+                if default_owner.is_some() {
+                    adopted.push(id);
+                }
             }
             saver.unmatched.push(SavedCheckpoint { id, index });
         }

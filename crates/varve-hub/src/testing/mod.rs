@@ -1,7 +1,7 @@
 //! A tiny checkpoint and a local hub, for tests.
 
-mod checkpoint;
+mod safetensors_model;
 mod server;
 
-pub use checkpoint::Checkpoint;
+pub use safetensors_model::SafetensorsModel;
 pub use server::{Files, Request, answer_as_hub, message, serve};

@@ -7,7 +7,7 @@ use varve_quant::Format;
 use varve_text::{Chat, ChatTemplate, Tokenizer};
 
 use super::quiet;
-use crate::testing::Checkpoint;
+use crate::testing::SafetensorsModel;
 use crate::{Result, Store, is_checkpoint};
 
 fn import(folder: &Path) -> Result<PathBuf> {
@@ -25,7 +25,7 @@ fn origins(gguf: &Gguf, name: &str) -> (Format, Vec<usize>) {
 #[test]
 fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
     let folder = tempfile::tempdir().unwrap();
-    Checkpoint::default().write(folder.path());
+    SafetensorsModel::default().write(folder.path());
     assert!(is_checkpoint(folder.path()));
     let gguf = Gguf::open(import(folder.path()).unwrap()).unwrap();
     assert_eq!(varve_model::Model::load(&gguf).unwrap().stop_tokens, [0]);
@@ -48,7 +48,7 @@ fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
 #[test]
 fn a_folder_is_imported_again_only_when_it_changes() {
     let folder = tempfile::tempdir().unwrap();
-    let mut checkpoint = Checkpoint::default();
+    let mut checkpoint = SafetensorsModel::default();
     checkpoint.write(folder.path());
     let first = import(folder.path()).unwrap();
     for hidden in
@@ -72,7 +72,7 @@ fn a_folder_is_imported_again_only_when_it_changes() {
 #[test]
 fn the_older_and_the_newer_names_of_ropes_settings_may_stand_together() {
     let folder = tempfile::tempdir().unwrap();
-    let mut checkpoint = Checkpoint::default();
+    let mut checkpoint = SafetensorsModel::default();
     checkpoint.config["rope_parameters"] =
         json!({"type": "default", "rope_type": "default", "rope_theta": 500});
     checkpoint.write(folder.path());
@@ -85,7 +85,7 @@ fn the_older_and_the_newer_names_of_ropes_settings_may_stand_together() {
 
 #[test]
 fn what_cannot_be_imported_is_named() {
-    type Change = fn(&mut Checkpoint);
+    type Change = fn(&mut SafetensorsModel);
     let cases: [(Change, &str); 9] = [
         (|c| c.config["model_type"] = json!("zz9"), "zz9"),
         (|c| c.config["num_attention_heads"] = json!(0), "num_attention_heads"),
@@ -99,7 +99,7 @@ fn what_cannot_be_imported_is_named() {
     ];
     for (change, cause) in cases {
         let folder = tempfile::tempdir().unwrap();
-        let mut checkpoint = Checkpoint::default();
+        let mut checkpoint = SafetensorsModel::default();
         change(&mut checkpoint);
         checkpoint.write(folder.path());
         let error = import(folder.path()).unwrap_err().to_string();
@@ -110,7 +110,7 @@ fn what_cannot_be_imported_is_named() {
 #[test]
 fn damaged_weights_are_refused() {
     let folder = tempfile::tempdir().unwrap();
-    Checkpoint::default().write(folder.path());
+    SafetensorsModel::default().write(folder.path());
     let path = folder.path().join("model.safetensors");
     let whole = fs::read(&path).unwrap();
     let error = |bytes: &[u8]| {

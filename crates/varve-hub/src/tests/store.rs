@@ -7,7 +7,7 @@ use varve_gguf::Gguf;
 
 use super::mock_hub::{Answer, Files, MockHub, describe, entry};
 use super::quiet;
-use crate::testing::Checkpoint;
+use crate::testing::SafetensorsModel;
 use crate::{Hub, Store};
 
 const SHARED: &[u8] = b"the table that both sizes have";
@@ -32,7 +32,7 @@ fn names(store: &Store) -> Vec<(String, bool)> {
 #[test]
 fn pulls_at_once_download_once_and_leave_only_the_model() {
     let home = tempfile::tempdir().unwrap();
-    let server = MockHub::start(Checkpoint::default().files(), Vec::new());
+    let server = MockHub::start(SafetensorsModel::default().files(), Vec::new());
     let pull = || {
         Store::new(home.path().into()).pull(&"owner/tiny".parse().unwrap(), &server.client(), &quiet).unwrap()
     };

@@ -268,6 +268,12 @@ fn released_setup() -> Setup {
 #[test]
 fn conversations_of_the_first_release_go_to_the_default_owner_for_good() {
     let setup = released_setup();
+    // A command that knows no keys, such as `bench`, does not claim them.
+    let before = setup.files();
+    drop(setup.start());
+    let after = setup.files();
+    assert!(before.iter().all(|(path, bytes)| after.get(path) == Some(bytes)));
+
     let [alice, bob] = ["alice", "bob"].map(CacheSalt::of_secret);
     drop(setup.start_for(alice));
     // Neither another order of the keys nor a new time on the same model changes that.

@@ -12,7 +12,7 @@ use std::thread;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use varve_hub::testing::Checkpoint;
+use varve_hub::testing::SafetensorsModel;
 use varve_model::testing::Blueprint;
 
 use super::{Fault, Kind, output, sweep};
@@ -47,7 +47,7 @@ fn is_whole(path: &Path, bytes: &Vec<u8>, versions: [Option<&Vec<u8>>; 2]) -> bo
             // A download's journal counts for nothing without its part.
             name if name.ends_with(".pieces") => true,
             // What a pull downloads for its import is gone at the end.
-            name => Checkpoint::default().files().get(name) == Some(bytes),
+            name => SafetensorsModel::default().files().get(name) == Some(bytes),
         }
 }
 
@@ -184,19 +184,19 @@ fn compiled_kernels() {
 #[test]
 fn imports() {
     let (desk, folder) = (Desk::new(), TempDir::new().unwrap());
-    Checkpoint::default().write(folder.path());
+    SafetensorsModel::default().write(folder.path());
     desk.interrupt(6, || desk.command("inspect", folder.path(), ""));
 }
 
 #[test]
 fn downloads_and_manifests() {
-    let (desk, hub) = (Desk::new(), hub_with(Checkpoint::default().files()));
+    let (desk, hub) = (Desk::new(), hub_with(SafetensorsModel::default().files()));
     desk.interrupt(8, || desk.pull(&hub));
 }
 
 #[test]
 fn removals() {
-    let (desk, hub) = (Desk::new(), hub_with(Checkpoint::default().files()));
+    let (desk, hub) = (Desk::new(), hub_with(SafetensorsModel::default().files()));
     // Each pull is killed a little later, until there are both whole files and a partial one.
     let is_midway = |files: Files| {
         files.keys().any(|path| path.ends_with("config.json")) && files.keys().any(|path| is_unfinished(path))

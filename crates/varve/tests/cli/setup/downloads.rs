@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::{io, thread};
 
-use varve_hub::testing::{Checkpoint, Files, answer_as_hub, message, serve};
+use varve_hub::testing::{Files, SafetensorsModel, answer_as_hub, message, serve};
 use varve_model::testing::Blueprint;
 
 use super::Pc;
@@ -31,7 +31,7 @@ fn what_cannot_run_is_refused_from_its_header() {
     let mut unheard = Blueprint::granitemoe().file();
     unheard.metadata.set("general.architecture", "unheard");
     let sound = Blueprint::granitemoe().file().to_bytes();
-    let mut other_type = Checkpoint::default().files();
+    let mut other_type = SafetensorsModel::default().files();
     let weights = other_type.get_mut("model.safetensors").unwrap();
     let at = weights.windows(4).position(|word| word == b"BF16").unwrap();
     // The same size of value and of header, so that the file stays valid.

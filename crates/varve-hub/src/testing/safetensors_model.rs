@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 /// Its parts, for a test to change.
-pub struct Checkpoint {
+pub struct SafetensorsModel {
     /// `config.json`.
     pub config: Value,
     /// `tokenizer.json`.
@@ -15,7 +15,7 @@ pub struct Checkpoint {
     pub shapes: BTreeMap<String, Vec<usize>>,
 }
 
-impl Default for Checkpoint {
+impl Default for SafetensorsModel {
     /// One layer 32 wide, with 4 heads, 2 KV heads, and 2 experts that are 16 wide.
     fn default() -> Self {
         let config = json!({
@@ -44,11 +44,11 @@ impl Default for Checkpoint {
             ("layers.0.block_sparse_moe.output_linear", &[2, 32, 16]),
         ];
         let shapes = tensors.map(|(name, shape)| (format!("model.{name}.weight"), shape.to_vec())).into();
-        Checkpoint { config, tokenizer, shapes }
+        SafetensorsModel { config, tokenizer, shapes }
     }
 }
 
-impl Checkpoint {
+impl SafetensorsModel {
     /// The contents by file name.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let settings =
