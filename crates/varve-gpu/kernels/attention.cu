@@ -1,4 +1,5 @@
-// Attention over the paged KV cache, for decode and prefill.
+// Attention over the paged KV cache, for decode, and for prefill if it is sparse. attention_tiled.cu has
+// dense prefill.
 //
 // `prepare_attention` stores the keys and values, `attend` computes the softmax over splits of the tokens as
 // in flash-decoding, and a merge kernel joins the splits.
@@ -8,15 +9,15 @@
 // global memory into its operands.
 //
 // Constants, besides those of attention.cuh:
-//   DECODE_SPLITS: the warps that share a decode row's tokens. A prefill row has one.
+//   DECODE_SPLITS: the thread blocks that share a decode row's tokens. A prefill row has one.
 #include "attention.cuh"
+#include "softmax.cuh"
 
 constexpr int PREPARE_WARPS = 4;
-// The query heads that share a KV head, and the tiles of 16 that they fill.
-constexpr int GROUP = HEADS / KV_HEADS;
+// The tiles of 16 that the query heads of one KV head fill.
 constexpr int HEAD_TILES = ceil_div(GROUP, 16);
-// The floats of one split in `AttentionArgs::partials`.
-constexpr int PARTIAL = HEAD + 4;
+// Dense attention over a long context needs more warps than there are splits to keep VRAM busy.
+constexpr int ATTEND_WARPS = INDEX_HEADS > 0 ? 1 : 4;
 
 // A warp applies the RMSNorm and RoPE to one head. It reads value i as `value_at(i)`, and writes to `head`.
 template <int SIZE, typename ValueAt> DEVICE void prepare_head(const AttentionArgs& args, ValueAt value_at,
@@ -139,38 +140,51 @@ DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 in
            kv_head * ENTRY_BYTES;
 }
 
-// The online softmax of the two heads that a lane holds scores of.
-struct Softmax {
-    float largest[2] = {-3.402823466e38f, -3.402823466e38f};
-    float total[2] = {};
+using ValueSums = float[ceil_div(HEAD, 64)][8][4];
 
-    // Replaces 16 tokens' scores by their weights, and sets `rescale` to the factors for the earlier sums.
-    DEVICE void absorb(float (&scores)[2][4], float (&rescale)[2]) {
+// Adds the softmax and the sums of the block's other warps to those of its last warp, in order.
+DEVICE void join_warps(Softmax& softmax, ValueSums& sums) {
+    constexpr int SUMS = sizeof(ValueSums) / sizeof(float);
+    __shared__ float largest[ATTEND_WARPS][2][32];
+    __shared__ float passed[SUMS + 2][32];
+    const u32 lane = lane_id();
+    for (int h = 0; h < 2; ++h) largest[warp_id()][h][lane] = softmax.largest[h];
+    __syncthreads();
+    float rescale[2];
 #pragma unroll
-        for (int h = 0; h < 2; ++h) {
-            float top = fmaxf(fmaxf(scores[0][2 * h], scores[0][2 * h + 1]),
-                              fmaxf(scores[1][2 * h], scores[1][2 * h + 1]));
-            top = fmaxf(top, __shfl_xor_sync(FULL_WARP, top, 1));
-            top = fmaxf(fmaxf(top, __shfl_xor_sync(FULL_WARP, top, 2)), largest[h]);
-            rescale[h] = __expf(largest[h] - top);
-            largest[h] = top;
-            total[h] *= rescale[h];
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                float& score = scores[i / 2][2 * h + i % 2];
-                score = __expf(score - top);
-                total[h] += score;
-            }
-        }
+    for (int h = 0; h < 2; ++h) {
+        float top = softmax.largest[h];
+        for (int warp = 0; warp < ATTEND_WARPS; ++warp) top = fmaxf(top, largest[warp][h][lane]);
+        rescale[h] = __expf(softmax.largest[h] - top);
+        softmax.largest[h] = top;
     }
-};
+#pragma unroll 1
+    for (int turn = 0; turn < ATTEND_WARPS; ++turn) {
+        const auto pass_on = [&](float& own, int index, int h) {
+            own = fmaf(own, rescale[h], turn > 0 ? passed[index][lane] : 0.0f);
+            passed[index][lane] = own;
+        };
+        if (turn == uniform_warp_id()) {
+#pragma unroll
+            for (int i = 0; i < SUMS; ++i) {
+                // The second half of the tile has no heads unless more than eight share a KV head.
+                if (GROUP > 8 || i % 4 < 2) pass_on(sums[i / 32][i / 4 % 8][i % 4], i, i % 4 / 2);
+            }
+#pragma unroll
+            for (int h = 0; h < 2; ++h) pass_on(softmax.total[h], SUMS + h, h);
+        }
+        __syncthreads();
+    }
+}
 
 // Attends to one split of a row's tokens with up to 16 query heads of one KV head, and writes `partials`.
 //
-// A block is one warp. Grid: (splits, KV_HEADS * HEAD_TILES, rows).
-KERNEL(attend, 32, 8, AttentionArgs) {
+// The warps of a block take turns with the tokens, 16 at a time. Grid: (splits, KV_HEADS * HEAD_TILES, rows).
+KERNEL(attend, 32 * ATTEND_WARPS, 8 / ATTEND_WARPS, AttentionArgs) {
     constexpr int KEY_CHUNKS = HEAD / 32;
     constexpr int VALUE_CHUNKS = ceil_div(HEAD, 64);
+    // A warp that is alone also takes the 16 tokens after its present ones.
+    constexpr u32 PREFETCHED_TOKENS = ATTEND_WARPS == 1 ? 32 : 16;
     __shared__ uint4 queries[KEY_CHUNKS][2][32];
     const u32 lane = lane_id();
     // `quad` and `within` are g and t in the tensor-core layout that intrinsics.cuh describes.
@@ -188,9 +202,11 @@ KERNEL(attend, 32, 8, AttentionArgs) {
     const auto entry_of = [&](u32 token) {
         return visible_entry(args, row, index, min(token, end - 1), kv_head);
     };
-    const u8* next_entry = entry_of(begin + lane);
+    const u32 warp = ATTEND_WARPS == 1 ? 0 : uniform_warp_id();
+    const u8* next_entry = entry_of(begin + 16 * warp + lane % PREFETCHED_TOKENS);
 #pragma unroll
     for (int i = 0; i < 2 * KEY_CHUNKS; ++i) {
+        if (i % ATTEND_WARPS != warp) continue;
         const u32 head = kv_head * GROUP + min(first_head + 8 * (i % 2), u32(GROUP - 1));
         queries[i / 2][i % 2][lane] =
             eight_halves(args.queries + u64(index) * QUERIES + head * HEAD + 32 * (i / 2) + 8 * within);
@@ -198,12 +214,16 @@ KERNEL(attend, 32, 8, AttentionArgs) {
     if (args.is_decode) {
         for (int at = 0; at < ENTRY_BYTES; at += 128) prefetch_l2(next_entry + at);
     }
+    if (ATTEND_WARPS > 1) __syncthreads();
 
     Softmax softmax;
-    float sums[VALUE_CHUNKS][8][4] = {};
-    for (u32 first = begin; first < end; first += 16) {
+    ValueSums sums = {};
+    for (u32 first = begin + 16 * warp; first < end; first += 16 * ATTEND_WARPS) {
         const i64 entry = next_entry - args.cells;
-        next_entry = entry_of(first + 16 + lane);
+        next_entry = entry_of(first + 16 * ATTEND_WARPS + lane % PREFETCHED_TOKENS);
+        // Two lanes share each token of the warp's next turn.
+        for (int at = lane / 16 * 128; ATTEND_WARPS > 1 && at < ENTRY_BYTES; at += 256)
+            prefetch_l2(next_entry + at);
         const auto entry_at = [&](u32 token) { return args.cells + __shfl_sync(FULL_WARP, entry, token); };
         const u8* keys[2] = {entry_at(quad), entry_at(quad + 8)};
         const u8* values[4] = {entry_at(2 * within), entry_at(2 * within + 1), entry_at(2 * within + 8),
@@ -223,9 +243,8 @@ KERNEL(attend, 32, 8, AttentionArgs) {
                 first + 8 * (i / 4) + 2 * within + i % 2 < end ? score * args.score_scale : minus_infinity();
         }
         softmax.absorb(scores, rescale);
-        const u32 weights[4] = {
-            pack_halves(scores[0][0], scores[0][1]), pack_halves(scores[0][2], scores[0][3]),
-            pack_halves(scores[1][0], scores[1][1]), pack_halves(scores[1][2], scores[1][3])};
+        u32 weights[4];
+        pack_weights(weights, scores[0], scores[1]);
 
         // A lane loads eight values of each of four tokens. Product i takes the ith of each token's eight.
 #pragma unroll
@@ -249,6 +268,11 @@ KERNEL(attend, 32, 8, AttentionArgs) {
                          prmt(words[2][i / 2], words[3][i / 2], halves)});
             }
         }
+    }
+
+    if constexpr (ATTEND_WARPS > 1) {
+        join_warps(softmax, sums);
+        if (warp + 1 < ATTEND_WARPS) return;
     }
 
 #pragma unroll

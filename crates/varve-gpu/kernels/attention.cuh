@@ -16,6 +16,10 @@
 #include "activations.cuh"
 #include "kv_formats.cuh"
 
+// The query heads that share a KV head.
+constexpr int GROUP = HEADS / KV_HEADS;
+// The floats of one entry of `AttentionArgs::partials`.
+constexpr int PARTIAL = HEAD + 4;
 constexpr int QUERY_STRIDE = GATED ? 2 * HEAD : HEAD;
 // Offsets in a row of the input projection. It holds the queries (each followed by its gate), the keys, the
 // values, the indexer's queries and the indexer's raw key. PROJECTED is its width.

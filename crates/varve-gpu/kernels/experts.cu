@@ -12,13 +12,17 @@
 //   GATE_THREADS, DOWN_THREADS: the block sizes of the two kernels.
 //   GATE_ROWS, DOWN_ROWS, SHARED_ROWS: the weight rows of one thread block.
 //   DOWN_GROUPS, SHARED_GROUPS: the groups in a segment of a row; see tile.cuh.
+//   BATCH_USES: the most uses that share one dequantization of the weights: 1 or 2. It does not change the
+//   result.
 #include "mailbox.cuh"
 #include "tile.cuh"
 
 // The rows of one expert matrix that this thread block multiplies. The constructor starts to fetch them.
 template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int THREADS> struct ExpertRows {
     using Staged = Tile<F, COLUMNS, ROWS, SEGMENT_GROUPS, THREADS, ALL_ROWS % ROWS == 0>;
-    using Quants = SharedQuants<COLUMNS, 1, SEGMENT_GROUPS, 0>;
+    template <int USES> using Quants = SharedQuants<COLUMNS, USES, SEGMENT_GROUPS, 0>;
+    static constexpr Format FORMAT = F;
+    static constexpr int VALUES = COLUMNS;
     const u8* matrix;
     u32 first;
     u32 rows;
@@ -44,28 +48,47 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
 
     // The segments compute their integer sums in parallel. The float sum is then passed from segment to
     // segment, which keeps the order of summation that exact.rs defines.
-    DEVICE void multiply_quantized(float* out) const {
-        __shared__ float passed[ROWS];
-        const Quants x = {free_shared()};
+    template <int USES> DEVICE void multiply_quantized(float* out, u32 stride) const {
+        const Quants<USES> x = {free_shared()};
+        float* passed = reinterpret_cast<float*>(x.scales() + USES * Staged::GROUPS) + Staged::row();
         const u32 segment = Staged::segment();
-        GroupProduct products[SEGMENT_GROUPS] = {};
-        float sum = 0.0f;
+        GroupSums products[SEGMENT_GROUPS][USES] = {};
+        float d[SEGMENT_GROUPS] = {};
+        float dmin[SEGMENT_GROUPS] = {};
         tile.for_each_group([&](int i, const Group& group) {
-            products[i] = multiply_group<F>(group, x.quants(0, segment, i), x.scale(0, segment, i));
+#pragma unroll
+            for (int use = 0; use < USES; ++use)
+                products[i][use] =
+                    multiply_group<F>(group, x.quants(use, segment, i), x.scale(use, segment, i));
+            // A single use has the registers to apply its `dx` here, outside the serial part.
+            const float dx = USES == 1 ? x.scale(0, segment, i).dx : 1.0f;
+            d[i] = group.d * dx;
+            dmin[i] = group.dmin * dx;
         });
+        float sums[USES] = {};
 #pragma unroll
         for (u32 turn = 0; turn < Staged::SEGMENTS; ++turn) {
             if (turn == segment) {
-                if (turn > 0) sum = passed[Staged::row()];
 #pragma unroll
-                for (int i = 0; i < SEGMENT_GROUPS; ++i) {
-                    if (Staged::has_group(i)) sum = add_product<F>(products[i], sum);
+                for (int use = 0; use < USES; ++use) {
+                    if (turn > 0) sums[use] = passed[use * ROWS];
                 }
-                passed[Staged::row()] = sum;
+#pragma unroll
+                for (int at = 0; at < SEGMENT_GROUPS * USES; ++at) {
+                    const int i = at / USES;
+                    const int use = at % USES;
+                    if (!Staged::has_group(i)) continue;
+                    const float dx = USES == 1 ? 1.0f : x.scale(use, segment, i).dx;
+                    sums[use] = add_product<F>(products[i][use], d[i] * dx, dmin[i] * dx, sums[use]);
+                }
+#pragma unroll
+                for (int use = 0; use < USES; ++use) passed[use * ROWS] = sums[use];
             }
             __syncthreads();
         }
-        if (segment + 1 == Staged::SEGMENTS && Staged::row() < rows) out[first + Staged::row()] = sum;
+        if (segment + 1 != Staged::SEGMENTS || Staged::row() >= rows) return;
+#pragma unroll
+        for (int use = 0; use < USES; ++use) out[use * stride + first + Staged::row()] = sums[use];
     }
 
     DEVICE void multiply_float(const float* x, float* out) const {
@@ -86,17 +109,25 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         __syncthreads();
     }
 
-    // Multiplies the rows by each of `uses` inputs, and writes result i to row i of `out`. `input(i)` puts
-    // input i in the free shared memory as quants, or returns it as floats. Afterwards the weights are copied
-    // to `fill`, unless that is null.
+    // `input.stage` puts USES inputs from `first_use` on in the free shared memory as quants. For float
+    // weights USES is 1, and it returns the input as floats.
+    template <int USES, typename Input>
+    DEVICE void multiply_batch(u32 first_use, const Input& input, float* out, u32 stride) const {
+        const float* values = input.template stage<ExpertRows, USES>(first_use);
+        Staged::await_fetch();
+        if constexpr (is_float(F)) multiply_float(values, out + first_use * stride);
+        else multiply_quantized<USES>(out + first_use * stride, stride);
+    }
+
+    // Multiplies the rows by each of `uses` inputs, and writes result i to row i of `out`. Afterwards the
+    // weights are copied to `fill`, unless that is null.
     template <typename Input>
-    DEVICE void multiply(u32 uses, Input input, float* out, u32 stride, u8* fill) const {
+    DEVICE void multiply(u32 uses, const Input& input, float* out, u32 stride, u8* fill) const {
+        constexpr int BATCH = is_float(F) ? 1 : BATCH_USES;
 #pragma unroll 1
-        for (u32 use = 0; use < uses; ++use) {
-            const float* values = input(use);
-            Staged::await_fetch();
-            if constexpr (is_float(F)) multiply_float(values, out + use * stride);
-            else multiply_quantized(out + use * stride);
+        for (u32 use = 0; use < uses; use += BATCH) {
+            if (BATCH == 1 || uses - use == 1) multiply_batch<1>(use, input, out, stride);
+            else multiply_batch<BATCH>(use, input, out, stride);
         }
         if (fill) write_to(fill);
     }
@@ -128,21 +159,31 @@ struct JobCounts {
     }
 };
 
+// The inputs of a job's gate and up products, which are rows of `x`.
+struct RowInput {
+    const Activations& x;
+    const u32* rows;  // for each use
+    u32 first_row;    // that of the first use, already loaded
+
+    template <typename Rows, int USES> DEVICE const float* stage(u32 first_use) const {
+        const u32 own_rows[2] = {first_use == 0 ? first_row : rows[first_use],
+                                 USES > 1 ? rows[first_use + 1] : 0};
+        const auto input_of = [&](u32 i) { return USES == 1 || i == 0 ? own_rows[0] : own_rows[1]; };
+        if constexpr (!is_float(Rows::FORMAT)) {
+            // NVRTC 12.0 cannot parse a temporary here when the branch is discarded.
+            typename Rows::template Quants<USES> quants{Rows::free_shared()};
+            quants.template fetch<GATE_THREADS>(x, input_of);
+        }
+        return x.values + u64(input_of(0)) * x.stride;
+    }
+};
+
 template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJob& job, JobCounts counts,
                                            u32 offset, u32 column) {
     using Rows = ExpertRows<F, WIDTH, HIDDEN, GATE_ROWS, 8, GATE_THREADS>;
     // This load is issued before those of the weights, so that it does not queue behind them.
-    const u32 first_input = args.rows == 1 ? 0 : args.inputs[job.first];
+    const RowInput input = {args.x, args.inputs + job.first, args.rows == 1 ? 0 : args.inputs[job.first]};
     const Rows rows(job.weights + offset, blockIdx.x / 2, blockIdx.y < counts.pcie_jobs);
-    const auto input = [&](u32 use) {
-        const u32 row = use == 0 ? first_input : args.inputs[job.first + use];
-        if constexpr (!is_float(F)) {
-            // NVRTC 12.0 cannot parse a temporary here when the branch is discarded.
-            typename Rows::Quants quants{rows.free_shared()};
-            quants.template fetch<GATE_THREADS>(args.x, row);
-        }
-        return args.x.values + u64(row) * args.x.stride;
-    };
     float* out = args.products + u64(job.first) * 2 * WIDTH + column;
     rows.multiply(job.uses, input, out, 2 * WIDTH, job.fill ? job.fill + offset : nullptr);
 }
@@ -165,43 +206,56 @@ KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), 
     else gate_or_up<GATE_FORMAT>(args, job, counts, is_up * UP_OFFSET, is_up * WIDTH);
 }
 
-// Computes silu(gate) * up into shared memory. Every block repeats this, which is
-// cheaper than another launch.
-template <Format F, typename Rows, int COLUMNS> DEVICE const float* hidden_values(const float* products) {
-    constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32);
-    constexpr u32 STEPS = ceil_div(PADDED, DOWN_THREADS);
-    u8* memory = Rows::free_shared();
-    Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
-    if constexpr (is_float(F)) hidden.values = reinterpret_cast<float*>(memory);
-    else {
-        hidden.quants = reinterpret_cast<i8*>(memory);
-        hidden.scales = typename Rows::Quants{memory}.scales();
-    }
-    float gates[STEPS];
-    float ups[STEPS];
-#pragma unroll
-    for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
-        gates[step] = at < COLUMNS ? products[at] : 0.0f;
-        ups[step] = at < COLUMNS ? products[COLUMNS + at] : 0.0f;
-    }
-#pragma unroll
-    for (u32 step = 0; step < STEPS; ++step) gates[step] = silu(gates[step]) * ups[step];
-#pragma unroll
-    for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
-        if (PADDED % DOWN_THREADS == 0 || at < PADDED) hidden.store(0, at, gates[step]);
-    }
-    return hidden.values;
-}
+// The inputs of a down projection: silu(gate) * up. Every block computes them anew, which is cheaper than
+// another launch.
+struct HiddenInput {
+    const float* products;  // for each use, its gates and then its ups
+    u32 stride;
 
-// The shared expert's input was written before the previous kernel started, so this
-// does not wait for that one.
-DEVICE void shared_down(const ExpertArgs& args, u32 row, u32 tile) {
+    template <typename Rows, int USES> DEVICE const float* stage(u32 first_use) const {
+        constexpr u32 COLUMNS = Rows::VALUES;
+        constexpr u32 PADDED = 32 * ceil_div(COLUMNS, 32);
+        constexpr u32 STEPS = ceil_div(PADDED, DOWN_THREADS);
+        using Quants = typename Rows::template Quants<USES>;
+        u8* memory = Rows::free_shared();
+        float gates[USES][STEPS];
+        float ups[USES][STEPS];
+#pragma unroll
+        for (u32 i = 0; i < USES * STEPS; ++i) {
+            const float* own = products + (first_use + i / STEPS) * stride;
+            const u32 at = i % STEPS * DOWN_THREADS + threadIdx.x;
+            gates[i / STEPS][i % STEPS] = at < COLUMNS ? own[at] : 0.0f;
+            ups[i / STEPS][i % STEPS] = at < COLUMNS ? own[COLUMNS + at] : 0.0f;
+        }
+#pragma unroll
+        for (u32 use = 0; use < USES; ++use) {
+            Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
+            if constexpr (is_float(Rows::FORMAT)) {
+                hidden.values = reinterpret_cast<float*>(memory);
+            } else {
+                hidden.quants = reinterpret_cast<i8*>(memory + use * Quants::ROW_BYTES);
+                hidden.scales = Quants{memory}.scales() + use * Quants::GROUPS;
+            }
+#pragma unroll
+            for (u32 step = 0; step < STEPS; ++step)
+                gates[use][step] = silu(gates[use][step]) * ups[use][step];
+#pragma unroll
+            for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
+                if (PADDED % DOWN_THREADS == 0 || at < PADDED) hidden.store(0, at, gates[use][step]);
+            }
+        }
+        return reinterpret_cast<const float*>(memory);
+    }
+};
+
+// Takes up to BATCH_USES rows from `first_row` on. The shared expert's input was written before the previous
+// kernel started, so this does not wait for that one.
+DEVICE void shared_down(const ExpertArgs& args, u32 first_row, u32 tile) {
     using Rows = ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, SHARED_GROUPS, DOWN_THREADS>;
-    const auto input = [&](u32) {
-        return hidden_values<SHARED_FORMAT, Rows, SHARED_WIDTH>(args.shared_products +
-                                                                row * args.shared_stride);
-    };
-    Rows(args.shared_down, tile, false).multiply(1, input, args.shared_outputs + row * HIDDEN, 0, nullptr);
+    const HiddenInput input = {args.shared_products + first_row * args.shared_stride, args.shared_stride};
+    const u32 uses = BATCH_USES == 1 ? 1 : min(args.rows - first_row, u32(BATCH_USES));
+    Rows(args.shared_down, tile, false)
+        .multiply(uses, input, args.shared_outputs + first_row * HIDDEN, HIDDEN, nullptr);
 }
 
 DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
@@ -211,9 +265,7 @@ DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
     if (index >= counts.jobs) return;
     const Rows rows(job.weights + DOWN_OFFSET, tile, index < counts.pcie_jobs);
     await_predecessor(args.stamp);
-    const auto input = [&](u32 use) {
-        return hidden_values<DOWN_FORMAT, Rows, WIDTH>(args.products + u64(job.first + use) * 2 * WIDTH);
-    };
+    const HiddenInput input = {args.products + u64(job.first) * 2 * WIDTH, 2 * WIDTH};
     rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN,
                   job.fill ? job.fill + DOWN_OFFSET : nullptr);
 }
@@ -221,17 +273,17 @@ DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
 // Applies SwiGLU and the down projection of each job and, in decode, of the shared expert.
 //
 // The grid is one-dimensional. Block 0 waits until the CPU has computed its experts. Then come the shared
-// expert's tiles for each row, and then the tiles of each job.
+// expert's tiles for each BATCH_USES rows, and then the tiles of each job.
 KERNEL(experts_down, DOWN_THREADS, 3, ExpertArgs) {
     constexpr u32 SHARED_TILES = ceil_div(HIDDEN, SHARED_ROWS);
     constexpr u32 TILES = ceil_div(HIDDEN, DOWN_ROWS);
     const u32 block = blockIdx.x - 1;
-    const u32 shared_blocks = args.shared_down ? args.rows * SHARED_TILES : 0;
+    const u32 shared_blocks = args.shared_down ? ceil_div(args.rows, BATCH_USES) * SHARED_TILES : 0;
     if (blockIdx.x == 0) {
         await_predecessor(args.stamp);
         if (threadIdx.x == 0 && args.routed) await_response(args.routed, args.mailbox);
     } else if (block < shared_blocks) {
-        shared_down(args, block / SHARED_TILES, block % SHARED_TILES);
+        shared_down(args, block / SHARED_TILES * BATCH_USES, block % SHARED_TILES);
     } else {
         routed_down(args, (block - shared_blocks) / TILES, (block - shared_blocks) % TILES);
     }

@@ -1,7 +1,10 @@
-// What gemm_float.cu and gemm_quantized.cu share. These tensor-core products serve prefill and the vision
-// encoder. A thread block multiplies TILE weight rows by up to TILE tokens.
+// What the GEMM kernels share. These tensor-core products serve prefill and the vision encoder. A thread
+// block multiplies TILE_ROWS weight rows by up to TILE_TOKENS tokens. The tile's shape changes no result.
 //
 // Constants:
+//   TILE_ROWS: a multiple of 32, which is what one warp takes.
+//   TOKEN_WARPS: the warps that share those 32 rows.
+//   TOKEN_PAIRS: how many times 16 tokens each of them takes.
 //   BLENDED_STREAMS: 0 for a plain product. For the up projection of a hyper-connection it is the number of
 //       streams. The products are then gates, and the epilogue stores the sum of sigmoid(gate) * normed
 //       stream.
@@ -9,17 +12,18 @@
 #include "activations.cuh"
 #include "operand.cuh"
 
-constexpr int THREADS = 256;
-constexpr int TILE = 128;
-// A warp takes 32 weight rows and every other 16 tokens, so the warps share a partly filled tile evenly. The
+constexpr int ROW_WARPS = TILE_ROWS / 32;
+constexpr int THREADS = TILE_ROWS * TOKEN_WARPS;
+constexpr int TILE_TOKENS = 16 * TOKEN_WARPS * TOKEN_PAIRS;
+// The warps take turns with the tokens, 16 at a time, so they share a partly filled tile evenly. A warp's
 // rows are two tensor-core tiles of 16, and each 16 tokens are a pair of tiles of 8.
 constexpr int ROW_TILES = 2;
-constexpr int TOKEN_PAIRS = 4;
+constexpr int PAIR_STRIDE = 16 * TOKEN_WARPS;
 using Sums = float[TOKEN_PAIRS][2][ROW_TILES][4];
 
-// A thread holds the sums of 16 tokens i and four weight rows j. The rows lie eight apart, and this is the
-// distance of token i from the thread's first token.
-constexpr DEVICE int token_of_sum(int i) { return i / 4 * 32 + i / 2 % 2 * 8 + i % 2; }
+// A thread holds the sums of 4 * TOKEN_PAIRS tokens i and four weight rows j. The rows lie eight apart, and
+// this is the distance of token i from the thread's first token.
+constexpr DEVICE int token_of_sum(int i) { return i / 4 * PAIR_STRIDE + i / 2 % 2 * 8 + i % 2; }
 DEVICE float sum_at(const Sums& sums, int i, int j) {
     return sums[i / 4][i / 2 % 2][j / 2][2 * (j % 2) + i % 2];
 }
@@ -51,7 +55,7 @@ struct GemmBlock {
     u32 first_column;
     u32 end_column;
 
-    DEVICE GemmBlock(const GemmArgs& args) : warp(uniform_warp_id()), first_row(blockIdx.x * TILE) {
+    DEVICE GemmBlock(const GemmArgs& args) : warp(uniform_warp_id()), first_row(blockIdx.x * TILE_ROWS) {
         first_column = args.columns / gridDim.z * blockIdx.z;
         end_column = first_column + args.columns / gridDim.z;
         if (args.jobs) {
@@ -61,27 +65,27 @@ struct GemmBlock {
             tokens = job.uses;
         } else {
             weights = args.weights;
-            first_token = blockIdx.y * TILE;
-            tokens = min(args.tokens - first_token, u32(TILE));
+            first_token = blockIdx.y * TILE_TOKENS;
+            tokens = min(args.tokens - first_token, u32(TILE_TOKENS));
         }
         for (u32 at = threadIdx.x; BLENDED_STREAMS > 0 && at < 4 * tokens; at += THREADS)
             prefetch_l2(args.normed + u64(first_token + at / 4) * args.rows + weight_row(args, 8 * (at % 4)));
     }
 
     // Returns the weight row that a row of the tile holds. Rows past the end repeat the last one. When
-    // blending, a tile holds 32 columns of four streams, and a thread holds all four gates of one column.
+    // blending, a warp holds eight columns of four streams, and a thread holds all four gates of one column.
     DEVICE u32 weight_row(const GemmArgs& args, u32 row) const {
         if constexpr (BLENDED_STREAMS == 0) {
             return min(first_row + row, args.rows - 1);
         } else {
             const u32 stream = min(first_stream(args) + row % 32 / 8, u32(BLENDED_STREAMS - 1));
-            return stream * width(args) + blockIdx.x * 32 % width(args) + row / 32 * 8 + row % 8;
+            return stream * width(args) + blockIdx.x * (TILE_ROWS / 4) % width(args) + row / 32 * 8 + row % 8;
         }
     }
 
     DEVICE static u32 width(const GemmArgs& args) { return args.rows / larger(BLENDED_STREAMS, 1); }
     DEVICE static u32 first_stream(const GemmArgs& args) {
-        return BLENDED_STREAMS <= 4 ? 0 : blockIdx.x * 32 / width(args) * 4;
+        return BLENDED_STREAMS <= 4 ? 0 : blockIdx.x * (TILE_ROWS / 4) / width(args) * 4;
     }
 
     // The activation row of a token; those past the end repeat the last one.
@@ -90,30 +94,35 @@ struct GemmBlock {
         return args.inputs ? args.inputs[index] : index;
     }
 
-    DEVICE u32 warp_row() const { return warp % 4 * 32; }
-    DEVICE u32 warp_token(int pair) const { return (2 * pair + warp / 4) * 16; }
+    DEVICE u32 warp_row() const { return warp % ROW_WARPS * 32; }
+    DEVICE u32 warp_token() const { return warp / ROW_WARPS * 16; }
 
-    DEVICE u32 rows_offset() const { return warp_row() * PITCH + Operand::offset_in_rows(); }
-    DEVICE u32 tokens_offset() const { return warp_token(0) * PITCH + Operand::offset_in_tokens(); }
+    // Where the lane loads its operands, in a tile of rows or of tokens in shared memory.
+    DEVICE u32 rows_offset(u32 pitch) const { return warp_row() * pitch + Operand::offset_in_rows(pitch); }
+    DEVICE u32 tokens_offset(u32 pitch) const {
+        return warp_token() * pitch + Operand::offset_in_tokens(pitch);
+    }
 
     // Stores the gated sum of four streams. With more than four, each four get their own HIDDEN columns of
     // the output.
     DEVICE void store_blend(const GemmArgs& args, const Sums& sums) const {
-        const u32 own_token = warp_token(0) + 2 * (lane_id() % 4);
+        const u32 own_token = warp_token() + 2 * (lane_id() % 4);
         const u16* normed = args.normed + u64(first_token) * args.rows;
-        float* out =
-            args.out + u64(first_token) * args.out_stride + blockIdx.x * 32 + warp_row() / 4 + lane_id() / 4;
+        float* out = args.out + u64(first_token) * args.out_stride + blockIdx.x * (TILE_ROWS / 4) +
+                     warp_row() / 4 + lane_id() / 4;
+        // The loads of a batch of tokens overlap.
+        constexpr int BATCH = TOKEN_PAIRS > 1 ? 8 : 4;
 #pragma unroll
-        for (int first = 0; first < TOKEN_PAIRS * 4; first += 8) {
-            u16 values[8][4];
+        for (int first = 0; first < TOKEN_PAIRS * 4; first += BATCH) {
+            u16 values[BATCH][4];
 #pragma unroll
-            for (int i = 0; i < 32; ++i) {
+            for (int i = 0; i < 4 * BATCH; ++i) {
                 const u32 token = min(own_token + token_of_sum(first + i / 4), tokens - 1);
                 values[i / 4][i % 4] =
                     normed[token * args.rows + weight_row(args, warp_row() + lane_id() / 4 + 8 * (i % 4))];
             }
 #pragma unroll
-            for (int i = first; i < first + 8; ++i) {
+            for (int i = first; i < first + BATCH; ++i) {
                 float blend = 0.0f;
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
@@ -129,7 +138,7 @@ struct GemmBlock {
     DEVICE void store(const GemmArgs& args, const Sums& sums) const {
         if (BLENDED_STREAMS > 0) return store_blend(args, sums);
         const u32 row = first_row + warp_row() + lane_id() / 4;
-        const u32 own_token = warp_token(0) + 2 * (lane_id() % 4);
+        const u32 own_token = warp_token() + 2 * (lane_id() % 4);
         float* own =
             args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
         const int rows_left = args.rows - row;

@@ -3,166 +3,74 @@
 // One instruction gives the integer sums of one group, so the floats are added along the row in the order of
 // varve-quant's exact.rs. Scaling each sum limits the speed, not the tensor cores.
 //
-// Constants, besides that of gemm.cuh:
+// Constants, besides those of gemm.cuh, whose tile must have 128 rows, 128 tokens and eight warps:
 //   FORMAT: the weights' format.
 //   EXACT: whether to round exactly as exact.rs does, which experts must. Otherwise a group's sub-scale is
 //       folded into its scale, which is faster.
-#include "formats.cuh"
 #include "gemm.cuh"
+#include "group_scales.cuh"
 
-constexpr int STEP_GROUPS = STEP_BYTES / 32;
-constexpr bool SPLIT = has_split_scales(FORMAT);
-constexpr bool MINIMA = has_minima(FORMAT);
-// The parts of a group that have a sub-scale each.
-constexpr int PARTS = SPLIT ? 2 : 1;
-// BIAS is 1.5 * 2^23. An integer sum that starts from its bits can be read as the float BIAS + sum, which
-// saves a conversion. The exact sum of two scaled parts is too large for that.
-constexpr float BIAS = 12582912.0f;
-constexpr bool BIASED = !(EXACT && SPLIT);
-constexpr i32 START = BIASED ? 0x4B400000 : 0;
+using Scales = GroupScales<FORMAT, EXACT>;
 
-// One float for each group of each weight row, or of each token. The order puts the four floats that a thread
-// needs next to each other.
-struct Plane {
-    float values[STEP_GROUPS][TILE + 4];
-
-    DEVICE float& of_row(int group, u32 row) {
-        return values[group][row / 32 * 32 + row % 8 * 4 + row % 32 / 8];
-    }
-    DEVICE float& of_token(int group, u32 token) {
-        return values[group][token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2];
-    }
-};
-
-struct Four {
-    float values[4];
-
-    DEVICE static Four at(const Plane& plane, u32 first) {
-        const float4 four = *reinterpret_cast<const float4*>(&plane.values[0][0] + first);
-        return {{four.x, four.y, four.z, four.w}};
-    }
-    DEVICE float operator[](int i) const { return values[i]; }
-};
-
-// The indices of the planes. D, SCALES, DMIN and MINS are the fields of a weight `Group`, and DX and SUMS
-// those of a token's `GroupScale`. Unless EXACT, SCALES is multiplied by D, MINS by DMIN, and SUMS by DX.
-enum { D, SCALES, DX = SCALES + 2, DMIN, MINS, SUMS = MINS + 2, PLANES = MINIMA ? SUMS + 2 : DMIN };
+constexpr int TILE = 128;
+constexpr int STEP_GROUPS = 4;
+constexpr int PITCH = 32 * STEP_GROUPS + 16;
+constexpr int PLANE_PITCH = TILE + 4;
 
 struct Shared {
     u8 codes[TILE * PITCH];
     u8 quants[TILE * PITCH];
-    Plane planes[PLANES];
+    float planes[Scales::PLANES][STEP_GROUPS * PLANE_PITCH];
     u32 book[larger(codebook_words(FORMAT), 4)];
 
     DEVICE void put_weights(u32 row, u32 group, const Group& weights) {
-        uint4* to = reinterpret_cast<uint4*>(codes + row * PITCH + 32 * group);
-        to[0] = make_uint4(weights.codes[0], weights.codes[1], weights.codes[2], weights.codes[3]);
-        to[1] = make_uint4(weights.codes[4], weights.codes[5], weights.codes[6], weights.codes[7]);
-        if (EXACT) planes[D].of_row(group, row) = weights.d;
-        if (EXACT && MINIMA) planes[DMIN].of_row(group, row) = weights.dmin;
-#pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            const float scale = float(weights.scales[part]);
-            const float min = float(weights.mins[part]);
-            if (!EXACT) planes[SCALES + part].of_row(group, row) = weights.d * scale;
-            else if (has_sub_scales(FORMAT))
-                planes[SCALES + part].of_row(group, row) =
-                    BIASED ? scale : __int_as_float(weights.scales[part]);
-            if (MINIMA) planes[MINS + part].of_row(group, row) = EXACT ? min : weights.dmin * min;
-        }
+        store_codes(codes + row * PITCH + 32 * group, weights);
+        const u32 at = group * PLANE_PITCH + place_of_row(row);
+        Scales::of_weights(weights, [&](int plane, float value) { planes[plane][at] = value; });
     }
 
-    // `scale` holds the two words of a `GroupScale`.
     DEVICE void put_token(u32 token, u32 group, uint2 scale) {
-        const float dx = planes[DX].of_token(group, token) = __uint_as_float(scale.x);
-        const i32 halves[2] = {i16(scale.y), i32(scale.y) >> 16};
-#pragma unroll
-        for (int part = 0; MINIMA && part < PARTS; ++part) {
-            const float sum = float(SPLIT ? halves[part] : halves[0] + halves[1]);
-            planes[SUMS + part].of_token(group, token) = EXACT ? sum : sum * dx;
-        }
+        const u32 at = group * PLANE_PITCH + place_of_token(token);
+        Scales::of_token(scale, [&](int plane, float value) { planes[plane][at] = value; });
     }
 };
-
-// Adds to `sum` one group's product of one row and one token.
-// `entry(plane)` returns their value in that plane.
-template <typename Entry> DEVICE float add_product(const i32 (&parts)[2], Entry entry, float sum) {
-    // BIAS times a scale is exact, so this rounds only once.
-    const auto scaled = [&](int part) {
-        const float scale = EXACT && !has_sub_scales(FORMAT) ? 1.0f : entry(SCALES + part);
-        return fmaf(__int_as_float(parts[part]), scale, -BIAS * scale);
-    };
-    if constexpr (EXACT) {
-        const float codes = BIASED ? scaled(0)
-                                   : float(parts[0] * __float_as_int(entry(SCALES)) +
-                                           parts[1] * __float_as_int(entry(SCALES + 1)));
-        sum = fmaf(codes, entry(D) * entry(DX), sum);
-        if constexpr (MINIMA) {
-            float minima = 0.0f;
-#pragma unroll
-            for (int part = 0; part < PARTS; ++part)
-                minima = fmaf(entry(MINS + part), entry(SUMS + part), minima);
-            sum = fmaf(minima, entry(DMIN) * entry(DX), sum);
-        }
-    } else {
-#pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            sum = fmaf(scaled(part), entry(DX), sum);
-            if constexpr (MINIMA) sum = fmaf(entry(MINS + part), entry(SUMS + part), sum);
-        }
-    }
-    return sum;
-}
-
-constexpr DEVICE bool is_of_tokens(int plane) { return plane == DX || plane >= SUMS; }
 
 // A warp multiplies its first PAIRS pairs of token tiles. PAIRS is a constant so that there are no branches
 // between the pairs, and the compiler can interleave them.
 template <int PAIRS>
 DEVICE void add_groups(Sums& sums, const Shared& shared, const GemmBlock& block, u32 groups) {
-    u32 rows_at = block.rows_offset();
-    u32 tokens_at = block.tokens_offset();
-    u32 row_entries = block.warp_row() + lane_id() / 4 * 4;
-    u32 token_entries = block.warp_token(0) + lane_id() % 4 * 4;
+    u32 rows_at = block.rows_offset(PITCH);
+    u32 tokens_at = block.tokens_offset(PITCH);
+    u32 row_factors = block.warp_row() + lane_id() / 4 * 4;
+    u32 token_factors = block.warp_token() + lane_id() % 4 * 4;
 #pragma unroll 1
     for (; groups > 0; --groups) {
-        Operand a[ROW_TILES];
-        Four entries[PLANES];
+        Operand rows[ROW_TILES];
+        Four factors[Scales::PLANES];
 #pragma unroll
-        for (int tile = 0; tile < ROW_TILES; ++tile) a[tile].load(shared.codes + rows_at + 16 * tile * PITCH);
+        for (int tile = 0; tile < ROW_TILES; ++tile)
+            rows[tile].load(shared.codes + rows_at + 16 * tile * PITCH, PITCH);
 #pragma unroll
-        for (int plane = 0; plane < PLANES; ++plane) {
-            if (!is_of_tokens(plane)) entries[plane] = Four::at(shared.planes[plane], row_entries);
+        for (int plane = 0; plane < Scales::PLANES; ++plane) {
+            if (!is_of_tokens(plane)) factors[plane] = Four::at(shared.planes[plane] + row_factors);
         }
 #pragma unroll
         for (int pair = 0; pair < PAIRS; ++pair) {
-            Operand b;
-            b.load(shared.quants + tokens_at + 32 * pair * PITCH);
+            Operand tokens;
+            tokens.load(shared.quants + tokens_at + PAIR_STRIDE * pair * PITCH, PITCH);
 #pragma unroll
-            for (int plane = 0; plane < PLANES; ++plane) {
+            for (int plane = 0; plane < Scales::PLANES; ++plane) {
                 if (is_of_tokens(plane))
-                    entries[plane] = Four::at(shared.planes[plane], token_entries + 32 * pair);
+                    factors[plane] = Four::at(shared.planes[plane] + token_factors + PAIR_STRIDE * pair);
             }
 #pragma unroll
-            for (int i = 0; i < 2 * ROW_TILES; ++i) {
-                const int half = i / ROW_TILES;
-                const int tile = i % ROW_TILES;
-                i32 parts[PARTS][4];
-                a[tile].multiply_bytes(parts, b, half, START);
-#pragma unroll
-                for (int j = 0; j < 4; ++j) {
-                    const auto entry = [&](int plane) {
-                        return entries[plane][is_of_tokens(plane) ? 2 * half + j % 2 : 2 * tile + j / 2];
-                    };
-                    float& sum = sums[pair][half][tile][j];
-                    sum = add_product({parts[0][j], parts[PARTS - 1][j]}, entry, sum);
-                }
-            }
+            for (int half = 0; half < 2; ++half)
+                Scales::add_tile(sums[pair][half], rows, tokens, half, factors);
         }
         rows_at += 32;
         tokens_at += 32;
-        row_entries += TILE + 4;
-        token_entries += TILE + 4;
+        row_factors += PLANE_PITCH;
+        token_factors += PLANE_PITCH;
     }
 }
 
@@ -190,7 +98,7 @@ KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     copy_async_wait<0>();
 
     Sums sums = {};
-    const u32 pairs = (block.tokens + 31 - block.warp_token(0)) / 32;
+    const u32 pairs = (block.tokens + 31 - block.warp_token()) / 32;
     for (u32 first = block.first_column / 32; first < groups; first += STEP_GROUPS) {
         // The empty asm stops the compiler from hoisting a dozen addresses out of the loop and spilling them.
         u32 thread = threadIdx.x;

@@ -15,7 +15,9 @@
 #include "activations.cuh"
 #include "octets.cuh"
 
-constexpr int MAX_ROWS = TOKENS < 4 ? TOKENS : 32;
+// The most tokens that one thread block of `hyper_down` takes.
+SHARED_WITH_HOST constexpr int DOWN_TOKENS = 16;
+constexpr int MAX_ROWS = TOKENS < 4 ? TOKENS : DOWN_TOKENS;
 constexpr int DOWN_ROWS = 8;
 constexpr int DOWN_BATCH = TOKENS > 1 && DOWN_FORMAT != F32 ? 2 : 1;
 // `partials` holds PARTIALS floats for each token and stream: the products with down, those with inject, and
@@ -56,14 +58,15 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
     }
     await_predecessor(args.stamp);
 
-    const u32 tokens = TOKENS == 1 ? 1 : args.tokens;
+    const u32 first_token = TOKENS < 4 ? 0 : blockIdx.z * DOWN_TOKENS;
+    const u32 tokens = TOKENS == 1 ? 1 : min(args.tokens - first_token, u32(DOWN_TOKENS));
     EightFloats next[DOWN_BATCH];
     const auto fetch = [&](u32 first, int step) {
 #pragma unroll
         for (int t = 0; t < DOWN_BATCH; ++t) {
-            next[t] = EightFloats::at(args.residual +
-                                      ((min(first + t, tokens - 1) * STREAMS + stream) * HIDDEN +
-                                       8 * min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1)));
+            const u32 token = first_token + min(first + t, tokens - 1);
+            const int octet = min(step * DOWN_THREADS + int(threadIdx.x), OCTETS - 1);
+            next[t] = EightFloats::at(args.residual + ((token * STREAMS + stream) * HIDDEN + 8 * octet));
         }
     };
     fetch(0, 0);
@@ -101,19 +104,19 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
             of_warp[token + own / DOWN_ROWS][warp_id()][own % DOWN_ROWS] = sum;
     }
     __syncthreads();
-    for (u32 item = threadIdx.x; item < args.tokens * DOWN_ROWS; item += DOWN_THREADS) {
+    for (u32 item = threadIdx.x; item < tokens * DOWN_ROWS; item += DOWN_THREADS) {
         const int token = item / DOWN_ROWS;
         const int row = item % DOWN_ROWS;
         float sum = 0.0f;
 #pragma unroll
         for (int warp = 0; warp < DOWN_THREADS / 32; ++warp) sum += of_warp[token][warp][row];
         if (row < max(rows, 1))
-            args.partials[(token * STREAMS + stream) * PARTIALS + first_partial + row] = sum;
+            args.partials[((first_token + token) * STREAMS + stream) * PARTIALS + first_partial + row] = sum;
     }
 }
 
-// Computes `partials`. Grid: (blocks, STREAMS). Block 0 sums the squares. Each further block takes DOWN_ROWS
-// rows of down, and then of inject if there is one.
+// Computes `partials`. Grid: (blocks, STREAMS, tokens / DOWN_TOKENS). Block 0 sums the squares. Each further
+// block takes DOWN_ROWS rows of down, and then of inject if there is one.
 KERNEL(hyper_down, DOWN_THREADS, (TOKENS == 1 && DOWN_FORMAT != F32 ? 1024 : 768) / DOWN_THREADS, DownArgs) {
     __shared__ WarpSums of_warp;
     const int row = (int(blockIdx.x) - 1) * DOWN_ROWS;

@@ -67,6 +67,12 @@ template <int BITS, int CODES, int SCALES> struct Stored {
         }
     }
 
+    // Starts to copy the same eight halves to shared memory.
+    DEVICE static void fetch(u8* shared, const u8* entry, u32 first) {
+        if constexpr (BITS == 16) copy_async16(shared, entry + CODES + 2 * first);
+        else *reinterpret_cast<uint4*>(shared) = load(entry, first);
+    }
+
     // A warp quantizes and stores one head.
     DEVICE static void store(u8* entry, const float* head) {
 #pragma unroll

@@ -2,13 +2,11 @@
 #pragma once
 #include "common.cuh"
 
-// Each step of a GEMM stages STEP_BYTES of every row in shared memory. Rows lie PITCH apart, so that the
-// eight rows of an `ldmatrix` fall in different banks.
-constexpr int STEP_BYTES = 128;
-constexpr int PITCH = STEP_BYTES + 16;
-
 // An `Operand` is 32 bytes of each of 16 weight rows or 16 tokens. One product multiplies the rows by the
 // first or the second eight tokens, as `half` says. Its sums are laid out like those of `mma_f16`.
+//
+// In shared memory, the rows or tokens lie `pitch` bytes apart. An odd multiple of 16 puts the eight rows of
+// an `ldmatrix` in different banks.
 #if HAS_MMA
 constexpr int BLOCKS_PER_SM = 2;
 
@@ -16,11 +14,11 @@ struct Operand {
     u32 words[4];
 
     // The byte offset from which this lane loads.
-    DEVICE static u32 offset_in_rows() { return lane_id() % 16 * PITCH + 16 * (lane_id() / 16); }
-    DEVICE static u32 offset_in_tokens() {
-        return (lane_id() % 8 + 8 * (lane_id() / 16)) * PITCH + 16 * (lane_id() / 8 % 2);
+    DEVICE static u32 offset_in_rows(u32 pitch) { return lane_id() % 16 * pitch + 16 * (lane_id() / 16); }
+    DEVICE static u32 offset_in_tokens(u32 pitch) {
+        return (lane_id() % 8 + 8 * (lane_id() / 16)) * pitch + 16 * (lane_id() / 8 % 2);
     }
-    DEVICE void load(const u8* own) { load_matrices(words, own); }
+    DEVICE void load(const u8* own, u32) { load_matrices(words, own); }
 
     DEVICE void add_halves(float (&sums)[4], const Operand& tokens, int half) const {
         mma_f16(sums, words, {tokens.words[2 * half], tokens.words[2 * half + 1]});
@@ -43,10 +41,14 @@ constexpr int BLOCKS_PER_SM = 1;
 // Without tensor cores, each lane reads the rows and tokens of its own sums.
 struct Operand {
     const u8* own;
+    u32 pitch;
 
-    DEVICE static u32 offset_in_rows() { return lane_id() / 4 * PITCH; }
-    DEVICE static u32 offset_in_tokens() { return lane_id() % 4 * 2 * PITCH; }
-    DEVICE void load(const u8* first) { own = first; }
+    DEVICE static u32 offset_in_rows(u32 pitch) { return lane_id() / 4 * pitch; }
+    DEVICE static u32 offset_in_tokens(u32 pitch) { return lane_id() % 4 * 2 * pitch; }
+    DEVICE void load(const u8* first, u32 first_pitch) {
+        own = first;
+        pitch = first_pitch;
+    }
 
     // Calls `add(j, part, word of the row, word of the token)` along the two halves of sum j.
     template <typename Add> DEVICE void for_each_word(const Operand& tokens, int half, Add add) const {
@@ -54,8 +56,9 @@ struct Operand {
         for (int i = 0; i < 8; ++i) {
             const int part = i / 4;
             const int j = i % 4;
-            const uint4 a = reinterpret_cast<const uint4*>(own + j / 2 * 8 * PITCH)[part];
-            const uint4 b = reinterpret_cast<const uint4*>(tokens.own + (8 * half + j % 2) * PITCH)[part];
+            const uint4 a = reinterpret_cast<const uint4*>(own + j / 2 * 8 * pitch)[part];
+            const uint4 b =
+                reinterpret_cast<const uint4*>(tokens.own + (8 * half + j % 2) * tokens.pitch)[part];
             add(j, part, a.x, b.x);
             add(j, part, a.y, b.y);
             add(j, part, a.z, b.z);

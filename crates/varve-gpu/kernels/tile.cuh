@@ -106,24 +106,30 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
         return (scales() + segment * SEGMENT_GROUPS)[row * GROUPS + group];
     }
 
-    // Starts to copy rows of `x`. That is one round trip to L2, where reading them in the product would make
-    // one for each group. The copy goes through L1, so the thread blocks on one SM share it.
-    template <int BLOCK_THREADS> DEVICE void fetch(const Activations& x, u32 first_row) const {
+    // Starts to copy the rows `input_of(i)` of `x`. That is one round trip to L2, where reading them in the
+    // product would make one for each group. The copy goes through L1, so the thread blocks on one SM share
+    // it.
+    template <int BLOCK_THREADS, typename InputOf>
+    DEVICE void fetch(const Activations& x, InputOf input_of) const {
         constexpr int STEPS = ceil_div(ROWS * GROUPS, BLOCK_THREADS);
         uint2 words[STEPS];
 #pragma unroll
         for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
             if (at < ROWS * GROUPS)
-                words[step] = reinterpret_cast<const uint2*>(x.scales)[first_row * GROUPS + at];
+                words[step] =
+                    reinterpret_cast<const uint2*>(x.scales)[input_of(at / GROUPS) * GROUPS + at % GROUPS];
         }
+        u32 inputs[ROWS];
+#pragma unroll
+        for (int row = 0; row < ROWS; ++row) inputs[row] = input_of(row);
 #pragma unroll
         for (u32 first = 0; first < VALUES; first += 16 * BLOCK_THREADS) {
             const u32 at = first + 16 * threadIdx.x;
-            const i8* from = x.quants + (first_row * VALUES + at);
             u8* to = memory + at + at / (32 * SEGMENT_GROUPS) * PAD;
 #pragma unroll
             for (int row = 0; row < ROWS; ++row) {
-                if (at < VALUES) copy_async16_cached(to + row * ROW_BYTES, from + row * VALUES);
+                if (at < VALUES)
+                    copy_async16_cached(to + row * ROW_BYTES, x.quants + (inputs[row] * VALUES + at));
             }
         }
 #pragma unroll
@@ -133,16 +139,14 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
     }
 };
 
-// A group's share of a dot product: `codes * code_factor + minima * minima_factor`.
-struct GroupProduct {
+// The integer sums of one group of weights and one of activations, as floats.
+struct GroupSums {
     float codes;
-    float code_factor;
     float minima;
-    float minima_factor;
 };
 
 template <Format F>
-DEVICE GroupProduct multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
+DEVICE GroupSums multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
     const uint4 first = quants[0];
     const uint4 second = quants[1];
     const auto dot = [](const u32* codes, uint4 quants, i32 sum) {
@@ -154,10 +158,13 @@ DEVICE GroupProduct multiply_group(const Group& group, const uint4* quants, Grou
                           ? low * group.scales[0] + dot(group.codes + 4, second, 0) * group.scales[1]
                           : dot(group.codes + 4, second, low) * group.scales[0];
     const i32 minima = group.mins[0] * scale.sums[0] + group.mins[1] * scale.sums[1];
-    return {float(codes), group.d * scale.dx, float(minima), group.dmin * scale.dx};
+    return {float(codes), float(minima)};
 }
 
-template <Format F> DEVICE float add_product(const GroupProduct& product, float sum) {
-    sum = fmaf(product.codes, product.code_factor, sum);
-    return has_minima(F) ? fmaf(product.minima, product.minima_factor, sum) : sum;
+// Adds a group's share to a dot product. The factors are the weights' `d` and `dmin`, times the activations'
+// `dx`.
+template <Format F>
+DEVICE float add_product(GroupSums sums, float code_factor, float minima_factor, float sum) {
+    sum = fmaf(sums.codes, code_factor, sum);
+    return has_minima(F) ? fmaf(sums.minima, minima_factor, sum) : sum;
 }

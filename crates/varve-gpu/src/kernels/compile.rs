@@ -44,7 +44,8 @@ pub fn check_compiler(compiler: &Compiler, context: Option<&Arc<Context>>) -> dr
         QUANTIZED_ROWS = 16,
         FLOAT_ROWS = 4,
         TOKENS = 1,
-        REPEATS = false,
+        HAS_TOKEN_TILES = false,
+        SEGMENT_WARPS = 0,
     );
     let kernels = KernelSet::from([(Variant { file: kernel.file, constants }, BTreeSet::new())]);
     let binaries = compile(compiler, &kernels, &|_, _| ())?;

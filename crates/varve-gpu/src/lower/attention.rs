@@ -13,6 +13,7 @@ use crate::kernels::activations::Activations;
 use crate::kernels::attention::{
     ATTEND, AttentionArgs, MERGE_DECODE, MERGE_PREFILL, PREPARE_ATTENTION, Streaming,
 };
+use crate::kernels::attention_tiled::{ATTEND_TILED, KV_BUFFERS, TILE_KEYS, TILED_WARPS};
 use crate::kernels::common::PageTable;
 use crate::kernels::indexer::{SCORE_BLOCKS, SELECT_BLOCKS};
 use crate::kernels::kv_stream::{FETCH_BLOCKS, GATHER_PAGES, PLACE_BLOCKS};
@@ -111,8 +112,37 @@ impl Lowering<'_> {
             self.calls.push(layer.call(FETCH_BLOCKS, [512, 1, 1], 128, all_rows));
         }
 
+        if self.is_prefill() && attention.indexer.is_none() {
+            self.attend_in_tiles(attention, &layer);
+        } else {
+            self.attend_by_row(attention, &layer, seen);
+        }
+
+        let (merge, threads) = if self.is_prefill() { (MERGE_PREFILL, 256) } else { (MERGE_DECODE, 64) };
+        let grid = [(attention.heads * attention.head_size).div_ceil(threads), self.rows, 1];
+        self.calls.push(layer.call(merge, grid, threads, all_rows));
+        self.finish_block("attention out", &attention.output, all_rows.output);
+    }
+
+    /// Dense prefill, in which the rows of a run share each tile of keys and values.
+    fn attend_in_tiles(&mut self, attention: &Attention, layer: &Prepared) {
+        let shared_bytes = KV_BUFFERS * TILE_KEYS * (2 * attention.head_size + 16);
+        for ChunkRun { rows, .. } in &self.inputs.runs {
+            let args = AttentionArgs { first_row: rows.start, batch_rows: rows.len(), ..layer.args };
+            let queries = rows.len() * attention.heads / attention.kv_heads;
+            let grid = [queries.div_ceil(HEADS_PER_WARP * TILED_WARPS), attention.kv_heads, 1];
+            let call = layer.call(ATTEND_TILED, grid, TILED_WARPS * self.limits.warp_lanes, args);
+            self.calls.push(Call { shared_bytes, ..call });
+        }
+    }
+
+    /// `seen` has the cells that the rows attend to, which prefill has yet to gather if the layer is streamed.
+    fn attend_by_row(&mut self, attention: &Attention, layer: &Prepared, seen: AttentionArgs) {
+        let gathers = layer.is_streamed && self.is_prefill();
         let head_groups =
             attention.kv_heads * (attention.heads / attention.kv_heads).div_ceil(HEADS_PER_WARP);
+        // `ATTEND_WARPS` in the kernel.
+        let warps = if attention.indexer.is_some() { 1 } else { 4 };
         let runs =
             if gathers { self.inputs.runs.clone() } else { vec![ChunkRun { rows: 0..self.rows, start: 0 }] };
         for ChunkRun { rows, start } in runs {
@@ -123,17 +153,12 @@ impl Lowering<'_> {
                     GATHER_PAGES,
                     grid,
                     128,
-                    AttentionArgs { pages: all_rows.pages, ..args },
+                    AttentionArgs { pages: layer.args.pages, ..args },
                 ));
             }
             let grid = [self.attention_splits(), head_groups, rows.len()];
-            self.calls.push(layer.call(ATTEND, grid, self.limits.warp_lanes, args));
+            self.calls.push(layer.call(ATTEND, grid, warps * self.limits.warp_lanes, args));
         }
-
-        let (merge, threads) = if self.is_prefill() { (MERGE_PREFILL, 256) } else { (MERGE_DECODE, 64) };
-        let grid = [(attention.heads * attention.head_size).div_ceil(threads), self.rows, 1];
-        self.calls.push(layer.call(merge, grid, threads, all_rows));
-        self.finish_block("attention out", &attention.output, all_rows.output);
     }
 
     fn attention_splits(&self) -> usize {

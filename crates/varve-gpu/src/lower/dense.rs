@@ -5,20 +5,14 @@ use std::collections::BTreeSet;
 use varve_device::Matrix;
 
 use super::call::Call;
-use super::gemm::{GemmKind, TILE, gemm};
+use super::gemm::{Gemm, GemmKind};
 use super::lowering::{FloatRows, Lowering};
-use super::target::TargetLimits;
-use super::tile::{TileShape, USUAL_SEGMENT_GROUPS, quant_bytes};
+use super::project_shape::{MAX_DP4A_TOKENS, ProjectShape};
 use crate::kernels::activations::{Activations, Output};
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::project::{MAX_PARTS, MatrixPart, PROJECT, ProjectArgs};
 use crate::kernels::residual::{ACTIVATE, ActivateArgs};
 use crate::kernels::{Address, Constant, NULL, constants, word};
-
-/// The most activation rows that share one dequantization of the weights in `project.cu`.
-const MAX_BATCHED_TOKENS: usize = 8;
-/// Shared memory that `project.cu` may need for a codebook.
-const MAX_CODEBOOK_BYTES: usize = 10 << 10;
 
 /// The forms in which activations are stored, one for each kind of kernel that reads them.
 #[derive(Clone, Copy, Default)]
@@ -48,7 +42,7 @@ impl Lowering<'_> {
 
     pub fn activations(&mut self, rows: usize, columns: usize, forms: Forms) -> Activations {
         // `project.cu` reads whole batches of rows, and `gemm_quantized.cu` reads a little past the last row.
-        let rows = rows.next_multiple_of(MAX_BATCHED_TOKENS);
+        let rows = rows.next_multiple_of(MAX_DP4A_TOKENS);
         let stride = columns.next_multiple_of(32);
         let mut take = |is_wanted: bool, row_bytes: usize| {
             if is_wanted { self.scratch.take(rows * row_bytes) } else { NULL }
@@ -115,9 +109,7 @@ impl Lowering<'_> {
             let Placed { matrix, output, .. } = adjacent[0];
             let rows = adjacent.iter().map(|part| part.matrix.rows).sum();
             let args = GemmArgs { rows, ..self.gemm_args(x, matrix, output) };
-            let mut call = self.dense_gemm(label, GemmKind::Dense, matrix, args);
-            call.grid[2] = splits;
-            self.calls.push(call);
+            self.dense_gemm(Gemm { label, format: matrix.format, kind: GemmKind::Dense, splits, args });
         }
     }
 
@@ -137,46 +129,37 @@ impl Lowering<'_> {
         }
     }
 
-    /// `args` may cover more rows than `matrix` has, if others of its format follow it in memory.
-    pub fn dense_gemm(&self, label: &'static str, kind: GemmKind, matrix: &Matrix, args: GemmArgs) -> Call {
-        let call = gemm(label, matrix.format, kind, self.rows.div_ceil(TILE), args);
-        Call { weight_bytes: args.rows * matrix.row_bytes(), ..call }
+    pub fn dense_gemm(&mut self, gemm: Gemm) {
+        let Gemm { format, args, .. } = gemm;
+        let weight_bytes = args.rows * args.columns / format.block_values() * format.block_bytes();
+        self.calls.push(Call { weight_bytes, ..gemm.for_tokens() });
     }
 
     /// One launch for up to [`MAX_PARTS`] matrices.
     fn multiply_decode(&mut self, label: &'static str, x: Activations, products: &[Product]) {
         let matrices: Vec<_> = products.iter().map(|&(matrix, _)| matrix).collect();
         let columns = matrices[0].columns;
-        // The staged weights get the shared memory that one row of activations and a codebook leave.
-        let limit = self.limits.shared_bytes;
-        let weight_room =
-            limit.saturating_sub(quant_bytes(columns, USUAL_SEGMENT_GROUPS) + MAX_CODEBOOK_BYTES);
-        let shape = TileShape::fitting(&matrices, 256, weight_room.min(44 << 10));
-        let shared_bytes = |tokens: usize| {
-            matrices.iter().map(|matrix| shape.shared_bytes(matrix, tokens)).max().unwrap_or(0)
-        };
-        let fits = |&tokens: &usize| {
-            let partial_sum_bytes = 4 * tokens * shape.threads;
-            shared_bytes(tokens) + partial_sum_bytes.max(TargetLimits::STATIC_SHARED_BYTES) <= limit
-        };
-        let max_tokens = [MAX_BATCHED_TOKENS, 4, 2].into_iter().find(fits).unwrap_or(1);
-        let tokens = self.rows.next_power_of_two().min(max_tokens);
-        let float_rows: usize = if tokens == 1 { 2 } else { 4 };
+        let shape = ProjectShape::new(&matrices, self.rows, self.limits);
+        let float_rows: usize = if shape.tokens == 1 { 2 } else { 4 };
 
         // Float rows have the longest latency, so their blocks go first.
         let mut ordered = products.to_vec();
         ordered.sort_by_key(|(matrix, _)| !matrix.format.is_float());
         let mut parts = [MatrixPart::default(); MAX_PARTS];
-        let mut blocks = 0;
+        let mut row_tiles = 0;
         for (part, (matrix, output)) in parts.iter_mut().zip(ordered) {
             *part = MatrixPart {
                 weights: self.weights.matrix(matrix),
                 output,
                 format: matrix.format.id() as usize,
                 rows: matrix.rows,
-                first_block: blocks,
+                first_tile: row_tiles,
             };
-            blocks += matrix.rows.div_ceil(if matrix.format.is_float() { float_rows } else { shape.rows });
+            row_tiles += matrix.rows.div_ceil(if matrix.format.is_float() {
+                float_rows
+            } else {
+                shape.quantized_rows
+            });
         }
         let formats: BTreeSet<_> = matrices.iter().map(|matrix| matrix.format).collect();
         let format_list: String = formats.iter().map(|format| format!("X({}) ", format.spelling())).collect();
@@ -184,17 +167,24 @@ impl Lowering<'_> {
             COLUMNS = columns,
             FORMATS = format_list,
             THREADS = shape.threads,
-            QUANTIZED_ROWS = shape.rows,
+            QUANTIZED_ROWS = shape.quantized_rows,
             FLOAT_ROWS = float_rows,
-            TOKENS = tokens,
-            REPEATS = tokens == max_tokens,
+            TOKENS = shape.tokens,
+            HAS_TOKEN_TILES = shape.has_token_tiles,
+            SEGMENT_WARPS = shape.segment_warps,
         );
         let args = ProjectArgs { parts, x, part_count: products.len(), tokens: self.rows };
         self.calls.push(Call {
             label,
             weight_bytes: matrices.iter().map(|matrix| matrix.bytes.len()).sum(),
-            shared_bytes: shared_bytes(tokens),
-            ..Call::new(PROJECT, constants, [blocks, 1, 1], shape.threads, args)
+            shared_bytes: shape.shared_bytes,
+            ..Call::new(
+                PROJECT,
+                constants,
+                [row_tiles * self.rows.div_ceil(shape.tokens), 1, 1],
+                shape.threads,
+                args,
+            )
         });
     }
 

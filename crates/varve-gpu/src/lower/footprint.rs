@@ -49,6 +49,8 @@ impl LoweredStage {
         calls.extend(apply_drafts(&layout, 0, 0));
         let (prefill_calls, prefill_scratch) = lower_prefill(&mut layout);
         calls.extend(prefill_calls);
+        // Each product has either the tiles of the longest chunk or those of the shortest.
+        calls.extend(PrefillPass::worst_case(&mut layout, ChunkShape { rows: 1, context: 1 }).0);
 
         check_shared_memory(&calls, limits)?;
         for (_, contents) in &layout.weights.uploads {
@@ -94,12 +96,12 @@ struct DecodeNeeds {
     launches: usize,
 }
 
-/// Kernels come in variants for up to 1, 2, 4 and more rows, so those sizes cover all others.
+/// Kernels come in variants for up to 1, 2, 4, 8 and more rows, so those sizes cover all others.
 fn lower_decode(layout: &mut StageLayout) -> DecodeNeeds {
     let mut needs = DecodeNeeds::default();
     let max_rows = layout.decode_rows();
     for kind in PassKind::all(layout) {
-        for rows in [1, 2, 4, max_rows].map(|rows| rows.min(max_rows)) {
+        for rows in [1, 2, 4, 8, max_rows].map(|rows| rows.min(max_rows)) {
             let pass = DecodePass::lower(layout, kind, rows, DecodeBuffers::UNALLOCATED);
             if kind == PassKind::Model && rows == 1 {
                 needs.launches = pass.calls.iter().filter(|call| call.order != Order::Branch).count();

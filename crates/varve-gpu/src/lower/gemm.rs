@@ -3,14 +3,19 @@
 use varve_quant::Format;
 
 use super::call::Call;
+use super::skinny::SkinnyShape;
 use crate::kernels::gemm::GemmArgs;
-use crate::kernels::{codebook_bytes, constants, gemm_float, gemm_quantized};
+use crate::kernels::{codebook_bytes, constants, gemm_float, gemm_quantized, gemm_skinny};
 
-/// Weight rows, and tokens, in a block: `TILE` in `gemm.cuh`.
+/// Weight rows, and tokens, in a large tile.
 pub const TILE: usize = 128;
-/// One operand of a block in shared memory.
-const OPERAND_BYTES: usize = TILE * 144;
-const THREADS: usize = 256;
+
+/// Up to this many tokens, small tiles are faster for a matrix of any size.
+const FEW_TOKENS: usize = 96;
+/// So few large tiles leave much of even a small GPU idle.
+const FEW_LARGE_TILES: usize = 40;
+/// With fewer columns, a large tile ends too soon for that to matter.
+const MANY_COLUMNS: usize = 1024;
 
 /// What a product is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,22 +30,107 @@ pub enum GemmKind {
     },
 }
 
-/// A product of weights in `format` with `token_tiles` tiles of tokens.
-pub fn gemm(label: &'static str, format: Format, kind: GemmKind, token_tiles: usize, args: GemmArgs) -> Call {
-    let (blended_streams, row_tiles) = match kind {
-        GemmKind::HyperGates { streams } => (streams, streams.div_ceil(4) * args.rows / streams / 32),
-        GemmKind::Dense | GemmKind::Expert => (0, args.rows.div_ceil(TILE)),
-    };
-    let grid = [row_tiles, token_tiles, 1];
-    if format.is_float() {
-        let constants = constants!(FORMAT = format, BLENDED_STREAMS = blended_streams);
-        let call = Call::new(gemm_float::GEMM, constants, grid, THREADS, args);
-        return Call { label, shared_bytes: 3 * OPERAND_BYTES, ..call };
+/// Both sizes give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TileSize {
+    /// It has the best throughput, but a thread block takes tens of microseconds.
+    Large,
+    /// For products that have few tokens, or too few large tiles to fill a GPU.
+    Small,
+}
+
+/// The constants of `gemm.cuh`.
+#[derive(Clone, Copy)]
+struct TileShape {
+    rows: usize,
+    token_warps: usize,
+    token_pairs: usize,
+}
+
+impl TileShape {
+    fn new(size: TileSize, format: Format) -> Self {
+        match size {
+            TileSize::Large => TileShape { rows: TILE, token_warps: 2, token_pairs: 4 },
+            TileSize::Small if format.is_float() => TileShape { rows: 32, token_warps: 4, token_pairs: 1 },
+            TileSize::Small => TileShape { rows: TILE, token_warps: 1, token_pairs: 1 },
+        }
     }
-    // Together these are the size of `Shared` in the kernel.
-    let scale_bytes = 4 * 4 * (TILE + 4) * if format.has_minima() { 9 } else { 4 };
-    let shared_bytes = 2 * OPERAND_BYTES + scale_bytes + codebook_bytes(format).max(16);
-    let constants =
-        constants!(FORMAT = format, EXACT = kind == GemmKind::Expert, BLENDED_STREAMS = blended_streams);
-    Call { label, shared_bytes, ..Call::new(gemm_quantized::GEMM, constants, grid, THREADS, args) }
+
+    fn tokens(self) -> usize {
+        16 * self.token_warps * self.token_pairs
+    }
+}
+
+/// One launch of a GEMM kernel.
+#[derive(Clone, Copy)]
+pub struct Gemm {
+    pub label: &'static str,
+    pub format: Format,
+    pub kind: GemmKind,
+    /// Equal parts of the columns (split-K). Each one's products follow those of the one before.
+    pub splits: usize,
+    pub args: GemmArgs,
+}
+
+impl Gemm {
+    /// The product with `args.tokens` tokens, in the tiles that suit their number.
+    pub fn for_tokens(self) -> Call {
+        let GemmArgs { rows, columns, tokens, .. } = self.args;
+        let large_tiles = rows.div_ceil(TILE) * tokens.div_ceil(TILE) * self.splits;
+        let leaves_gpu_idle = large_tiles <= FEW_LARGE_TILES && columns / self.splits >= MANY_COLUMNS;
+        let wants_small = tokens <= FEW_TOKENS || leaves_gpu_idle;
+        // The skinny kernel reads whole blocks, so a split must not start inside one.
+        let has_whole_blocks = (columns / self.splits).is_multiple_of(self.format.block_values());
+        self.with_tiles(if wants_small && has_whole_blocks { TileSize::Small } else { TileSize::Large })
+    }
+
+    /// The product with `args.tokens` tokens.
+    pub fn with_tiles(self, size: TileSize) -> Call {
+        self.for_jobs(size, self.args.tokens.div_ceil(TileShape::new(size, self.format).tokens()))
+    }
+
+    /// The product for `jobs` jobs, none of which has more uses than a tile has tokens.
+    pub fn for_jobs(self, size: TileSize, jobs: usize) -> Call {
+        let Gemm { label, format, kind, splits, args } = self;
+        let tile = TileShape::new(size, format);
+        let (blended_streams, row_tiles) = match kind {
+            GemmKind::HyperGates { streams } => {
+                (streams, streams.div_ceil(4) * args.rows / streams / (tile.rows / 4))
+            }
+            GemmKind::Dense | GemmKind::Expert => (0, args.rows.div_ceil(tile.rows)),
+        };
+        let mut constants = constants!(
+            FORMAT = format,
+            BLENDED_STREAMS = blended_streams,
+            TILE_ROWS = tile.rows,
+            TOKEN_WARPS = tile.token_warps,
+            TOKEN_PAIRS = tile.token_pairs,
+        );
+        let exact = kind == GemmKind::Expert;
+        let (kernel, shared_bytes) = match size {
+            _ if format.is_float() => {
+                let step_bytes: usize = if size == TileSize::Large { 128 } else { 256 };
+                constants.extend(constants!(STEP_BYTES = step_bytes));
+                (gemm_float::GEMM, (tile.rows + 2 * tile.tokens()) * (step_bytes + 16))
+            }
+            TileSize::Large => {
+                constants.extend(constants!(EXACT = exact));
+                (gemm_quantized::GEMM, large_shared_bytes(format))
+            }
+            TileSize::Small => {
+                let shape = SkinnyShape { row_warps: tile.rows / 32, segment_warps: 1 };
+                let alignment = SkinnyShape::alignment(format, args.columns / splits);
+                constants.extend(constants!(EXACT = exact, ROW_ALIGNMENT = alignment));
+                (gemm_skinny::GEMM_SKINNY, shape.shared_bytes(format, args.columns / splits))
+            }
+        };
+        let threads = tile.rows * tile.token_warps;
+        Call { label, shared_bytes, ..Call::new(kernel, constants, [row_tiles, jobs, splits], threads, args) }
+    }
+}
+
+/// The size of `Shared` in `gemm_quantized.cu`.
+fn large_shared_bytes(format: Format) -> usize {
+    let planes = if format.has_minima() { 9 } else { 4 };
+    2 * TILE * 144 + planes * 4 * (TILE + 4) * size_of::<f32>() + codebook_bytes(format).max(16)
 }

@@ -9,9 +9,10 @@ use varve_device::{ExpertLayout, Layer, Matrix, Moe, Program};
 
 use super::call::Call;
 use super::dense::Forms;
-use super::gemm::TILE;
 use super::lowering::{FloatRows, Lowering};
+use super::skinny::SKINNY_TOKENS;
 use super::stage::StageLayout;
+use super::target::TargetLimits;
 use super::tile::TileShape;
 use crate::kernels::activations::{Activations, ExpertJob};
 use crate::kernels::expert_cache::Admission;
@@ -44,9 +45,10 @@ impl MoeBuffers {
     }
 }
 
-/// The size of the three tables for `uses` uses of `experts` experts. A job has at most a GEMM tile of uses.
+/// The size of the three tables for `uses` uses of `experts` experts. All of an expert's jobs but one fill at
+/// least a small GEMM tile.
 pub fn placement_bytes(uses: usize, experts: usize) -> usize {
-    8 * uses + size_of::<ExpertJob>() * (experts + uses / TILE)
+    8 * uses + size_of::<ExpertJob>() * (experts + uses / SKINNY_TOKENS)
 }
 
 /// The matrices whose products make up [`MoeBuffers::projected`].
@@ -64,6 +66,15 @@ pub fn publish_admissions(stage: &StageLayout, admissions: Address, count: usize
     let moe = stage.layers().iter().find_map(Layer::moe)?;
     let args = PublishArgs { cache: stage.tables.cache, admissions, count };
     Some(Call::new(PUBLISH_ADMISSIONS, route_constants(&stage.program, moe), [1, 1, 1], 64, args))
+}
+
+/// The dynamic shared memory with which `experts.cu` multiplies a tile of `matrix` by `uses` inputs at once.
+fn expert_shared_bytes(matrix: &Matrix, tile: TileShape, uses: usize) -> usize {
+    if matrix.format.is_float() {
+        // Float weights are not staged, but the down projection's input is.
+        return size_of::<f32>() * matrix.columns.next_multiple_of(32);
+    }
+    tile.shared_bytes(matrix, uses) + size_of::<f32>() * uses * tile.rows
 }
 
 /// The two matrix-vector kernels that compute some jobs.
@@ -156,7 +167,17 @@ impl Lowering<'_> {
         // Each block computes the SwiGLU anew, but larger blocks would spread badly.
         let down_tile = TileShape::filling(down, DOWN_THREADS, 24 << 10);
         let shared_tile = TileShape::filling(shared, DOWN_THREADS, 24 << 10);
+        let gate_bytes =
+            |uses| expert_shared_bytes(gate, gate_tile, uses).max(expert_shared_bytes(up, gate_tile, uses));
+        let down_bytes = |uses| {
+            expert_shared_bytes(down, down_tile, uses).max(expert_shared_bytes(shared, shared_tile, uses))
+        };
+        // Two uses share a dequantization. Four would need so many registers that they are slower.
+        let fits_pairs =
+            gate_bytes(2).max(down_bytes(2)) + TargetLimits::STATIC_SHARED_BYTES <= self.limits.shared_bytes;
+        let batch_uses: usize = if fits_pairs && (self.rows > 1 || self.is_prefill()) { 2 } else { 1 };
         let constants = constants!(
+            BATCH_USES = batch_uses,
             HIDDEN = hidden,
             WIDTH = down.columns,
             SHARED_WIDTH = shared.columns,
@@ -191,19 +212,16 @@ impl Lowering<'_> {
 
         let grid = [2 * moe.gate.rows.div_ceil(gate_tile.rows), jobs.len(), 1];
         let gate_up = Call {
-            shared_bytes: gate_tile.shared_bytes(gate, 1).max(gate_tile.shared_bytes(up, 1)),
+            shared_bytes: gate_bytes(batch_uses),
             ..Call::new(EXPERTS_GATE_UP, constants.clone(), grid, gate_tile.threads, args)
         };
 
         // The first block waits for the CPU.
-        let shared_blocks = shared_down.map_or(0, |_| self.rows * hidden.div_ceil(shared_tile.rows));
+        let shared_blocks =
+            shared_down.map_or(0, |_| self.rows.div_ceil(batch_uses) * hidden.div_ceil(shared_tile.rows));
         let blocks = 1 + shared_blocks + jobs.len() * hidden.div_ceil(down_tile.rows);
-        // Float weights are not staged in shared memory, but their inputs are.
-        let staged_bytes = |matrix: &Matrix, tile: TileShape| {
-            tile.shared_bytes(matrix, 1).max(4 * matrix.columns.next_multiple_of(32))
-        };
         let down = Call {
-            shared_bytes: staged_bytes(down, down_tile).max(staged_bytes(shared, shared_tile)),
+            shared_bytes: down_bytes(batch_uses),
             ..Call::new(EXPERTS_DOWN, constants, [blocks, 1, 1], DOWN_THREADS, args)
         };
         ExpertCalls { gate_up, down }

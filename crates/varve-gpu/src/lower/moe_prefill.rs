@@ -7,7 +7,7 @@ use varve_device::{ExpertLayout, Matrix, Moe};
 
 use super::call::Call;
 use super::dense::Forms;
-use super::gemm::{GemmKind, gemm};
+use super::gemm::{Gemm, GemmKind, TileSize};
 use super::lowering::{FloatRows, Lowering};
 use super::moe::{ExpertCalls, MoeBuffers, dense_matrices, route_constants};
 use crate::kernels::activations::{Activations, Output};
@@ -36,12 +36,25 @@ impl RoutedLayer<'_> {
     }
 }
 
+/// Jobs of the host's placement that are launched together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JobBatch {
+    /// Those with more uses than a small GEMM tile has tokens.
+    pub large: Range<usize>,
+    /// The others, which follow them.
+    pub small: Range<usize>,
+    /// The output rows that they write, one for each use.
+    pub outputs: Range<usize>,
+}
+
 impl Lowering<'_> {
     /// Lowers the router and the choice of experts.
     pub fn route_prefill<'m>(&mut self, moe: &'m Moe, x: Activations) -> RoutedLayer<'m> {
         let (products, projected) = self.side_by_side(&dense_matrices(moe));
         let buffers = self.moe_buffers(moe, x, projected);
-        self.multiply("router", x, &products[..1]);
+        // The shared expert's gate is one more row after the router's, so one launch usually serves both.
+        let routers = if moe.shared.is_some() { 2 } else { 1 };
+        self.multiply("router", x, &products[..routers]);
         let uses = self.rows * moe.experts_used;
         let chosen = self.scratch.words(uses);
         let args = PickArgs {
@@ -68,11 +81,9 @@ impl Lowering<'_> {
         let Some(shared) = &routed.moe.shared else { return };
         let MoeBuffers { x, projected, shared_outputs, .. } = routed.buffers;
         let width = shared.gate.rows;
-        let logit = projected.skip_columns(routed.moe.experts());
-        let gate = logit.skip_columns(1);
+        let gate = projected.skip_columns(routed.moe.experts() + 1);
         let up = gate.skip_columns(width);
-        let products =
-            [(&shared.weight, logit.output()), (&shared.gate, gate.output()), (&shared.up, up.output())];
+        let products = [(&shared.gate, gate.output()), (&shared.up, up.output())];
         self.multiply("shared expert", x, &products);
         let hidden = self.activations_for(self.rows, &[&shared.down]);
         self.swiglu(hidden, self.rows, gate, width);
@@ -83,13 +94,17 @@ impl Lowering<'_> {
         );
     }
 
-    /// Lowers some jobs of the host's placement, which write the output rows `uses`.
-    pub fn prefill_jobs(&mut self, routed: &RoutedLayer, jobs: Range<usize>, uses: Range<usize>) {
+    /// Lowers the gate, up and down products of some jobs.
+    pub fn prefill_jobs(&mut self, routed: &RoutedLayer, batch: &JobBatch) {
+        if batch.outputs.is_empty() {
+            return;
+        }
         let RoutedLayer { moe, buffers, .. } = routed;
         let [gate, up, down] = [&moe.gate.stack, &moe.up.stack, &moe.down.stack];
         // The tensor cores would round float experts differently from the CPU.
         if [gate, up, down].iter().any(|matrix| matrix.format.is_float()) {
-            let ExpertCalls { gate_up, down } = self.expert_calls(moe, buffers, jobs);
+            let ExpertCalls { gate_up, down } =
+                self.expert_calls(moe, buffers, batch.large.start..batch.small.end);
             return self.calls.extend([gate_up, down]);
         }
         let hidden = self.program.hidden;
@@ -97,7 +112,7 @@ impl Lowering<'_> {
         let layout = ExpertLayout::of(moe);
         let products = FloatRows { address: buffers.products, stride: 2 * width };
         let gate_args = GemmArgs {
-            jobs: buffers.job(jobs.start),
+            jobs: NULL,
             inputs: buffers.inputs,
             // With jobs, this is an offset into each job's expert.
             weights: 0,
@@ -109,21 +124,32 @@ impl Lowering<'_> {
             tokens: 0,
             normed: NULL,
         };
-        let call =
-            |label, matrix: &Matrix, args| gemm(label, matrix.format, GemmKind::Expert, jobs.len(), args);
+        let calls = |label, matrix: &Matrix, args: GemmArgs| {
+            let mut calls = Vec::new();
+            for (size, jobs) in [(TileSize::Large, &batch.large), (TileSize::Small, &batch.small)] {
+                if !jobs.is_empty() {
+                    let args = GemmArgs { jobs: buffers.job(jobs.start), ..args };
+                    let gemm = Gemm { label, format: matrix.format, kind: GemmKind::Expert, splits: 1, args };
+                    calls.push(gemm.for_jobs(size, jobs.len()));
+                }
+            }
+            calls
+        };
         let label = "experts gate and up";
         let is_one_matrix = gate.format == up.format && layout.up == moe.gate.expert_bytes();
         if is_one_matrix {
-            self.calls.push(call(label, gate, GemmArgs { rows: 2 * width, ..gate_args }));
+            self.calls.extend(calls(label, gate, GemmArgs { rows: 2 * width, ..gate_args }));
         } else {
             let up_args = GemmArgs {
                 weights: layout.up as u64,
                 out: products.skip_columns(width).address,
                 ..gate_args
             };
-            self.calls.extend([call(label, gate, gate_args), call(label, up, up_args)]);
+            self.calls.extend(calls(label, gate, gate_args));
+            self.calls.extend(calls(label, up, up_args));
         }
 
+        let uses = &batch.outputs;
         let own_products = products.skip_columns(uses.start * products.stride);
         self.swiglu(routed.hidden.skip(uses.start), uses.len(), own_products, width);
 
@@ -138,6 +164,6 @@ impl Lowering<'_> {
             columns: width,
             ..gate_args
         };
-        self.calls.push(call("experts down", down, down_args));
+        self.calls.extend(calls("experts down", down, down_args));
     }
 }

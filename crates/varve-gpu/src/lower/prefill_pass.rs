@@ -1,13 +1,11 @@
 //! Lowers a prefill chunk, one MoE block at a time, since the host places each block's experts from its routing.
 
-use std::ops::Range;
-
 use varve_device::{ALLOCATION_ALIGNMENT, Body, ExpertLayout, Phase, Run};
 
 use super::bump::UNALLOCATED;
 use super::call::Call;
 use super::lowering::{ChunkRun, Lowering, StepInputs};
-use super::moe_prefill::RoutedLayer;
+use super::moe_prefill::{JobBatch, RoutedLayer};
 use super::stage::StageLayout;
 use crate::kernels::Address;
 use crate::kernels::common::Row;
@@ -71,14 +69,14 @@ impl<'a> PrefillPass<'a> {
         PrefillPass { next_layer: lowering.spec.layers.start, next_block: 0, open: None, lowering }
     }
 
-    /// The calls of the longest chunk of this shape, which cover every kernel that one can launch, and its scratch.
+    /// The calls of the longest chunk of this shape, with expert jobs of both sizes, and its scratch.
     pub fn worst_case(stage: &'a mut StageLayout, shape: ChunkShape) -> (Vec<Call>, usize) {
         let rows = shape.rows.min(shape.context);
         let runs = vec![ChunkRun { rows: 0..rows, start: shape.context - rows }];
         let mut pass = Self::begin_with(stage, shape, runs, UNALLOCATED);
         while let Some(routed) = pass.lower_to_next_routing() {
             pass.shared_expert(&routed);
-            pass.jobs(&routed, 0..1, 0..1);
+            pass.jobs(&routed, &JobBatch { large: 0..1, small: 1..2, outputs: 0..1 });
         }
         (pass.lowering.calls, pass.lowering.scratch.peak())
     }
@@ -118,9 +116,9 @@ impl<'a> PrefillPass<'a> {
         self.lowering.shared_expert(routed);
     }
 
-    /// Lowers some jobs of the host's placement, which write the output rows `uses`.
-    pub fn jobs(&mut self, routed: &RoutedLayer, jobs: Range<usize>, uses: Range<usize>) {
-        self.lowering.prefill_jobs(routed, jobs, uses);
+    /// Lowers some jobs of the host's placement.
+    pub fn jobs(&mut self, routed: &RoutedLayer, batch: &JobBatch) {
+        self.lowering.prefill_jobs(routed, batch);
     }
 
     /// Lowers a copy of the block's input to the mailbox, for the experts that the CPU will compute.

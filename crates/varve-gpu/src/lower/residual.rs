@@ -6,11 +6,11 @@ use varve_device::{HyperConnection, Matrix, PostStep, PreNorm, Program};
 
 use super::call::Call;
 use super::dense::Forms;
-use super::gemm::GemmKind;
+use super::gemm::{Gemm, GemmKind};
 use super::lowering::{FloatRows, Lowering};
 use crate::kernels::activations::{Activations, Output};
 use crate::kernels::gemm::GemmArgs;
-use crate::kernels::hyper::{DownArgs, HYPER_DOWN, HYPER_UP, UpArgs};
+use crate::kernels::hyper::{DOWN_TOKENS, DownArgs, HYPER_DOWN, HYPER_UP, UpArgs};
 use crate::kernels::residual::{BlendArgs, HYPER_BLEND, HYPER_SQUASH, NORM_STREAMS, NormArgs, SquashArgs};
 use crate::kernels::{Address, NULL, constants};
 
@@ -77,7 +77,8 @@ impl Lowering<'_> {
             normed: normed.halves,
             ..self.gemm_args(low, &hyper.up, Output::stored(blends, stride))
         };
-        self.calls.push(self.dense_gemm("hyper up", GemmKind::HyperGates { streams }, &hyper.up, args));
+        let kind = GemmKind::HyperGates { streams };
+        self.dense_gemm(Gemm { label: "hyper up", format: hyper.up.format, kind, splits: 1, args });
         self.row_kernel(HYPER_BLEND, [self.rows, 1, 1], BlendArgs { blends, x });
     }
 
@@ -112,7 +113,13 @@ impl Lowering<'_> {
         };
         // One block for the norm, and one for each eight rows of the two matrices.
         let blocks = 1 + rank.div_ceil(8) + inject.map_or(0, |_| streams.div_ceil(8));
-        let call = Call::new(HYPER_DOWN, constants.clone(), [blocks, streams, 1], down_threads, args);
+        let call = Call::new(
+            HYPER_DOWN,
+            constants.clone(),
+            [blocks, streams, self.rows.div_ceil(DOWN_TOKENS)],
+            down_threads,
+            args,
+        );
         self.calls.push(Call { weight_bytes: hyper.down.bytes.len(), ..call });
 
         let args = UpArgs {

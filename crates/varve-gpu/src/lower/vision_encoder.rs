@@ -5,7 +5,7 @@ use varve_quant::Format;
 
 use super::bump::{Bump, UNALLOCATED};
 use super::call::Call;
-use super::gemm::{GemmKind, TILE, gemm};
+use super::gemm::{Gemm, GemmKind, TileSize};
 use super::lowering::ROW_THREADS;
 use crate::kernels::activations::Activations;
 use crate::kernels::gemm::GemmArgs;
@@ -200,7 +200,8 @@ impl<'a> VisionEncoderPass<'a> {
             normed: NULL,
         };
         let format = VisionWeight::format_of(&linear.weights);
-        self.group().calls.push(gemm(label, format, GemmKind::Dense, tokens.div_ceil(TILE), args));
+        let gemm = Gemm { label, format, kind: GemmKind::Dense, splits: 1, args };
+        self.group().calls.push(gemm.with_tiles(TileSize::Large));
     }
 
     /// Adds the layer's bias to `tokens` rows of `products`, with whatever activation `kernel` applies.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use varve_device::ExpertUses;
 use varve_device::mailbox::Mailbox;
 
-use super::placement::{JobBatch, Placement};
+use super::placement::Placement;
 use super::streamer::ExpertStreamer;
 use crate::Result;
 use crate::driver::{Context, Event, Mapped};
@@ -103,7 +103,7 @@ impl ChunkExperts<'_> {
             jobs_offset + size_of_val(&*placement.jobs),
         );
 
-        lower_jobs(pass, layer, hit_jobs);
+        pass.jobs(layer, &hit_jobs);
         for jobs in streamed_jobs {
             if self.queue.profiling {
                 // An empty call, to which the profile charges the wait.
@@ -111,7 +111,7 @@ impl ChunkExperts<'_> {
             }
             self.queue.submit(pass.take_calls())?;
             self.streamer.acquire(&self.queue.stream)?;
-            lower_jobs(pass, layer, jobs);
+            pass.jobs(layer, &jobs);
             self.queue.submit(pass.take_calls())?;
             self.streamer.release(&self.queue.stream, self.cache)?;
         }
@@ -145,10 +145,4 @@ fn split_misses(
     }
     missed.sort_unstable();
     missed
-}
-
-fn lower_jobs(pass: &mut PrefillPass, layer: &RoutedLayer, JobBatch { jobs, outputs }: JobBatch) {
-    if !jobs.is_empty() {
-        pass.jobs(layer, jobs, outputs);
-    }
 }

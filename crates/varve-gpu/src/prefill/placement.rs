@@ -1,7 +1,6 @@
 //! Groups one layer's uses of experts by expert, and writes the tables that tell the kernels where each is computed.
 
 use std::cmp::Reverse;
-use std::ops::Range;
 
 use varve_device::{ExpertMiss, ExpertUses};
 
@@ -9,15 +8,10 @@ use crate::expert_cache::{Expert, ExpertRoute};
 use crate::kernels::activations::ExpertJob;
 use crate::kernels::common::ON_HOST;
 use crate::kernels::{Address, NULL};
-use crate::lower::GEMM_TILE;
+use crate::lower::{GEMM_TILE, JobBatch, SKINNY_TOKENS};
 
-/// Jobs that are launched together.
-#[derive(Debug, PartialEq, Eq)]
-pub struct JobBatch {
-    pub jobs: Range<usize>,
-    /// The output rows that they write, one for each use.
-    pub outputs: Range<usize>,
-}
+/// An expert with up to this many uses gets small GEMM tiles only. Several of those cost less than a large one.
+const MAX_USES_IN_SMALL_TILES: usize = 2 * SKINNY_TOKENS;
 
 /// The tables of one layer; see `RouteArgs` in `route.cu`.
 #[derive(Debug)]
@@ -65,15 +59,25 @@ impl<'a> Placement<'a> {
             let outputs = self.gpu_uses..self.gpu_uses + self.uses[expert];
             self.routes[expert] = route;
             self.first_output[expert] = outputs.start as u32;
-            for first in outputs.clone().step_by(GEMM_TILE) {
-                let uses = GEMM_TILE.min(outputs.end - first);
+            let mut first = outputs.start;
+            while first < outputs.end {
+                let left = outputs.end - first;
+                let tile = if left <= MAX_USES_IN_SMALL_TILES { SKINNY_TOKENS } else { GEMM_TILE };
+                let uses = left.min(tile);
                 self.jobs.push(ExpertJob { weights, fill: NULL, first: first as u32, uses: uses as u32 });
+                first += uses;
             }
             self.gpu_uses = outputs.end;
         }
         // The long jobs go first, so that the short ones fill the gaps at the end.
         self.jobs[first_job..].sort_by_key(|job| Reverse(job.uses));
-        JobBatch { jobs: first_job..self.jobs.len(), outputs: first_output..self.gpu_uses }
+        let first_small =
+            first_job + self.jobs[first_job..].partition_point(|job| job.uses as usize > SKINNY_TOKENS);
+        JobBatch {
+            large: first_job..first_small,
+            small: first_small..self.jobs.len(),
+            outputs: first_output..self.gpu_uses,
+        }
     }
 
     pub fn on_cpu(&mut self, expert: usize) {
@@ -121,11 +125,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_expert_with_few_uses_gets_small_tiles_only() {
+        let chosen = vec![0; SKINNY_TOKENS + 5];
+        let mut placement = Placement::new(&chosen, 1, 1);
+        let batch = placement.on_gpu(ExpertRoute::Vram, [(0, 256)].into_iter());
+        assert_eq!(batch, JobBatch { large: 0..0, small: 0..2, outputs: 0..chosen.len() });
+    }
+
+    #[test]
     fn a_large_expert_is_cut_into_tiles() {
         let chosen = vec![1; GEMM_TILE + 3];
         let mut placement = Placement::new(&chosen, 1, 2);
         let batch = placement.on_gpu(ExpertRoute::Vram, [(0, 256), (1, 512)].into_iter());
-        assert_eq!(batch, JobBatch { jobs: 0..2, outputs: 0..chosen.len() });
+        assert_eq!(batch, JobBatch { large: 0..1, small: 1..2, outputs: 0..chosen.len() });
         assert_eq!((placement.jobs[1].first as usize, placement.jobs[1].uses), (GEMM_TILE, 3));
     }
 }

@@ -15,6 +15,8 @@ use crate::rig::{Backend, F16, INT8, Rig, experts_in, in_floats, relative_error,
 /// Past a tile of the tensor-core kernels and two KV pages.
 const LONG: usize = 150;
 const SHORT: usize = 21;
+/// Enough for the large tiles of the GEMMs.
+const WIDE: usize = 100;
 
 /// A product rounds its weights and its activations.
 const PRODUCT: f64 = 2.0 * F16;
@@ -49,6 +51,7 @@ on_every_backend!(
     ngram,
     delta_net,
     dense_attention,
+    dense_attention_over_a_long_context,
     sparse_attention,
     dense_matrices_of_every_format,
     experts_of_every_format,
@@ -142,6 +145,11 @@ fn dense_attention(backend: Backend) {
     );
 }
 
+/// From 1,153 tokens on, a GPU shares each split of a decode row's tokens among several warps.
+fn dense_attention_over_a_long_context(backend: Backend) {
+    rig(&granitemoe(), is_attention, 1200).check_long(backend, "1,200 tokens", ATTENTION, 3);
+}
+
 fn sparse_attention(backend: Backend) {
     let wide = Blueprint {
         heads: 3,
@@ -163,6 +171,7 @@ fn dense_matrices_of_every_format(backend: Backend) {
         let blueprint = Blueprint { dense_format, ngram_row: 128, streams: 2, hidden: 96, ..qwen4exp() };
         let (program, ngram) = isolate_ngram(&blueprint);
         assert_eq!(ngram.key.format, dense_format);
+        Rig::new(&program, Some(ngram.clone()), None, WIDE).check_widths(backend, dense_format.name());
         Rig::new(&program, Some(ngram), None, SHORT).check(backend, dense_format.name(), 2.0 * PRODUCT);
     }
 }
@@ -171,6 +180,7 @@ fn experts_of_every_format(backend: Backend) {
     for format in weight_formats() {
         // One input that f32 rounds to the other level than f64 changes how all of down's inputs are rounded.
         let rounding = if format.is_float() { 0.0 } else { INT8 };
+        rig(&experts_in(format), is_moe, WIDE).check_widths(backend, format.name());
         rig(&experts_in(format), is_moe, SHORT).check(backend, format.name(), rounding + PRODUCT);
     }
 }

@@ -119,7 +119,7 @@ fn compile(version: (u32, u32), blueprints: &[Blueprint], capabilities: &[u32], 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn both_architectures_compile_for_any_number_of_rows() {
-    compile(NEWEST_13, &[flash_next(), granite()], &[86], 8, KvFormat::K8V4);
+    compile(NEWEST_13, &[flash_next(), granite()], &[86], 9, KvFormat::K8V4);
 }
 
 /// Generations differ only in `intrinsics.cuh`, which the kernels for one row use as the others do.
@@ -139,7 +139,7 @@ fn flash_next_compiles_for_volta() {
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn the_oldest_nvrtc_compiles_both_architectures_and_float_experts() {
-    compile(OLDEST, &[flash_next(), granite(), experts_in(Format::F16)], &[90], 1, KvFormat::K8V4);
+    compile(OLDEST, &[flash_next(), granite(), experts_in(Format::F16)], &[90], 9, KvFormat::K8V4);
 }
 
 #[test]

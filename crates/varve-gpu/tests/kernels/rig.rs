@@ -6,7 +6,8 @@ use std::sync::Arc;
 use varve_cpu::{CpuDevice, Pool};
 use varve_device::{
     Backend as _, Block, Body, Device, ExpertCacheSpec, ExpertHost, ExpertSetId, Footprint, Layer,
-    LogitsRequest, Ngram, NgramTable, Phase, Program, Run, StageSetup, StageShape, StageSpec, StateId, Step,
+    LogitsRequest, Ngram, NgramTable, PAGE_TOKENS, Phase, Program, Run, StageSetup, StageShape, StageSpec,
+    StateId, Step,
 };
 use varve_gpu::{GpuBackend, GpuDevice, KernelOptions};
 use varve_memory::{HostExperts, RamShare, Ranking};
@@ -130,8 +131,15 @@ impl Rig {
 
     /// A GPU has room for half of the experts, and shares the misses with the CPU.
     pub fn device(&self, backend: Backend, layers: Range<usize>) -> Box<dyn Device> {
-        let spec =
-            StageSpec { layers, sequences: 2, max_context: 256, pages: 5, prefill_rows: 160, window: 7 };
+        let pages = self.pages().len();
+        let spec = StageSpec {
+            layers,
+            sequences: 2,
+            max_context: pages * PAGE_TOKENS,
+            pages: pages + 1,
+            prefill_rows: 160,
+            window: 10,
+        };
         if let Backend::Cpu = backend {
             let pool = Arc::new(Pool::new(1).unwrap());
             return Box::new(CpuDevice::new(Arc::clone(&self.program), spec, pool).unwrap());
@@ -144,16 +152,34 @@ impl Rig {
         Box::new(gpu(stage, cache, u64::MAX))
     }
 
+    /// The sequence's block table, whose first pages are scattered.
+    fn pages(&self) -> Vec<u32> {
+        [3, 0, 4, 1].into_iter().chain(5..=self.positions.len().div_ceil(PAGE_TOKENS) as u32).collect()
+    }
+
     /// The sequence in steps of uneven sizes, on scattered pages, with the logits that `logits_request` asks for.
     pub fn steps(&self, phase: Phase, logits_request: impl Fn(usize) -> Option<LogitsRequest>) -> Vec<Step> {
         let tokens = self.positions.len();
         let sizes = if phase == Phase::Prefill { [tokens * 7 / 8, 1, tokens] } else { [1, 7, 2] };
-        let (mut steps, mut start) = (Vec::new(), 0);
-        while start < tokens {
-            let rows = sizes[steps.len() % sizes.len()].min(tokens - start);
+        self.steps_of(phase, 0..tokens, &sizes, logits_request)
+    }
+
+    /// Some of the tokens, in steps whose sizes go round `sizes`.
+    fn steps_of(
+        &self,
+        phase: Phase,
+        range: Range<usize>,
+        sizes: &[usize],
+        logits_request: impl Fn(usize) -> Option<LogitsRequest>,
+    ) -> Vec<Step> {
+        let tokens = self.positions.len();
+        let mut steps = Vec::new();
+        let mut start = range.start;
+        while start < range.end {
+            let rows = sizes[steps.len() % sizes.len()].min(range.end - start);
             let share = |all: &[f32]| all[all.len() / tokens * start..][..all.len() / tokens * rows].to_vec();
             steps.push(Step {
-                runs: vec![Run { slot: 1, phase, start, rows, drafts: 0, pages: [3, 0, 4, 1].into() }],
+                runs: vec![Run { slot: 1, phase, start, rows, drafts: 0, pages: self.pages().into() }],
                 positions: self.positions[start..start + rows].to_vec(),
                 input: share(&self.input),
                 ngram: share(&self.ngram),
@@ -167,13 +193,26 @@ impl Rig {
 
     /// Checks what the ops add to each row, in both phases. One wrong value in a row of 256 is an error of 0.09.
     pub fn check(&self, backend: Backend, what: &str, tolerance: f64) {
-        let (reference, inputs) = (self.reference(), self.rows(&self.input));
+        let by_phase = [Phase::Prefill, Phase::Decode].map(|phase| (phase, self.steps(phase, |_| None)));
+        self.check_steps(backend, what, tolerance, &by_phase);
+    }
+
+    /// The same for a long sequence, of which only the last `decode_rows` tokens are decoded.
+    pub fn check_long(&self, backend: Backend, what: &str, tolerance: f64, decode_rows: usize) {
+        let tokens = self.positions.len();
+        let mut steps = self.steps_of(Phase::Prefill, 0..tokens - decode_rows, &[160], |_| None);
+        steps.extend(self.steps_of(Phase::Decode, tokens - decode_rows..tokens, &[decode_rows], |_| None));
+        self.check_steps(backend, what, tolerance, &[(Phase::Decode, steps)]);
+    }
+
+    /// Each list of steps covers the whole sequence, and ends in the given phase.
+    fn check_steps(&self, backend: Backend, what: &str, tolerance: f64, passes: &[(Phase, Vec<Step>)]) {
+        let reference = self.reference();
+        let inputs = self.rows(&self.input);
         assert!(reference.close_calls.len() <= inputs.len() / 5, "{what}: too many rows hang on a rounding");
         let mut device = self.device(backend, 1..2);
-        for phase in [Phase::Prefill, Phase::Decode] {
-            let steps = self.steps(phase, |_| None);
-            let residual: Vec<f32> =
-                steps.iter().flat_map(|step| device.run(step).unwrap().residual).collect();
+        for (phase, steps) in passes {
+            let residual = residual_after(&mut *device, steps);
             assert_eq!(residual.len(), self.input.len());
             for (token, row) in self.rows(&residual).iter().enumerate() {
                 let [got, expected] = [row, &reference.residual[token]].map(|row| minus(row, &inputs[token]));
@@ -185,6 +224,27 @@ impl Rig {
             }
         }
     }
+
+    /// Checks that wide and narrow steps, for which a GPU has different kernels, give the same bits.
+    pub fn check_widths(&self, backend: Backend, what: &str) {
+        let mut device = self.device(backend, 1..2);
+        for (phase, wide, narrow) in
+            [(Phase::Prefill, self.positions.len(), [45, 5, 50]), (Phase::Decode, 10, [1, 2, 7])]
+        {
+            let mut bits_with = |sizes: &[usize]| -> Vec<u32> {
+                let steps = self.steps_of(phase, 0..wide, sizes, |_| None);
+                residual_after(&mut *device, &steps).into_iter().map(f32::to_bits).collect()
+            };
+            assert!(
+                bits_with(&[wide]) == bits_with(&narrow),
+                "{what}: the width of {phase:?} changes the result"
+            );
+        }
+    }
+}
+
+fn residual_after(device: &mut dyn Device, steps: &[Step]) -> Vec<f32> {
+    steps.iter().flat_map(|step| device.run(step).unwrap().residual).collect()
 }
 
 fn minus(a: &[f64], b: &[f64]) -> Vec<f64> {
