@@ -208,7 +208,10 @@ impl DraftHead {
             recent.filter(|&&token| token as usize >= DraftVocabulary::COMMON_TOKENS).count()
                 <= RECENT_TOKENS / UNCOMMON_ONE_IN
         };
-        let keeps_to_common = chains.iter().all(|chain| chain.is_fixed || is_common(chain));
+        let is_synthetic = |chain: &Chain| {
+            running[chain.request].sequence.drafter().is_some_and(|(drafter, _)| drafter.is_synthetic())
+        };
+        let keeps_to_common = chains.iter().all(|chain| is_synthetic(chain) || is_common(chain));
         let vocabulary = if keeps_to_common { DraftVocabulary::Common } else { DraftVocabulary::Whole };
         for group in chains.chunks_mut(MAX_DECODE_ROWS) {
             let mut open: Vec<&mut Chain> = group.iter_mut().collect();

@@ -29,12 +29,21 @@ impl Generation {
     /// Consumes the request, and returns its prompt too.
     pub fn new(request: Request, limits: Limits) -> (Self, Vec<u32>) {
         let Request {
-            prompt, sampling, max_tokens, stop_tokens, forced, constraint, logprobs, script, ..
+            prompt,
+            sampling,
+            max_tokens,
+            stop_tokens,
+            forced,
+            forced_drafts,
+            constraint,
+            logprobs,
+            script,
+            ..
         } = request;
         let generation = Generation {
             max_tokens,
             stop_tokens,
-            drafter: (limits.window > 1).then(|| Drafter::new(script)),
+            drafter: (limits.window > 1).then(|| Drafter::new(script, forced_drafts)),
             sampled: 0,
             sampler: Sampler::new(sampling, &prompt),
             forced,

@@ -20,6 +20,9 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// Fed back in place of the first sampled tokens, which are still sampled and sent. For measurements.
     pub forced: Vec<u32>,
+    /// For the first tokens of the answer, the drafts that replace the draft head's. Unlike with a [`Script`], the
+    /// engine still decides how many passes the head makes and how many drafts are verified. For measurements.
+    pub forced_drafts: Vec<u32>,
     /// Limits the tokens that may be chosen.
     pub constraint: Option<Box<dyn Constraint>>,
     /// Sends each token's log-probability, and those of this many of the likeliest tokens.
@@ -53,6 +56,7 @@ impl Request {
             max_tokens,
             stop_tokens: Vec::new(),
             forced: Vec::new(),
+            forced_drafts: Vec::new(),
             constraint: None,
             logprobs: None,
             checkpoints: Vec::new(),
@@ -108,7 +112,10 @@ impl Limits<'_> {
     pub fn check_request(&self, request: &Request) -> Result<()> {
         self.check_prompt(&request.prompt)?;
         let biased = request.sampling.logit_bias.iter().map(|&(token, _)| token);
-        self.check_tokens(biased.chain(request.forced.iter().copied()))?;
+        self.check_tokens(biased.chain(request.forced.iter().chain(&request.forced_drafts).copied()))?;
+        require(self.has_draft_head || request.forced_drafts.is_empty(), || {
+            "forced drafts replace those of a draft head, and none is running".to_owned()
+        })?;
         if let Some(Script { window, answer }) = &request.script {
             self.check_tokens(answer.iter().copied())?;
             require((1..=self.window).contains(window), || {

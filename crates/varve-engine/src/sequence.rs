@@ -198,8 +198,7 @@ impl Sequence {
         if let Task::Generate(generation) = &mut self.task
             && let Some(drafter) = &mut generation.drafter
         {
-            drafter.chain = chain;
-            drafter.tokens_since_pass = 0;
+            drafter.set_chain(chain);
         }
     }
 

@@ -23,8 +23,10 @@ const LEARNING_RATE: f32 = 0.08;
 pub struct Drafter {
     lookup: Lookup,
     script: Option<Script>,
+    /// For each of the answer's first tokens, what replaces the draft head's guess at it.
+    forced: Vec<u32>,
     /// The draft head's guesses at the next tokens, for as long as it has been right.
-    pub chain: Vec<u32>,
+    chain: Vec<u32>,
     head_rate: f32,
     /// Tokens of the answer so far.
     sampled: usize,
@@ -33,10 +35,11 @@ pub struct Drafter {
 }
 
 impl Drafter {
-    pub fn new(script: Option<Script>) -> Self {
+    pub fn new(script: Option<Script>, forced: Vec<u32>) -> Self {
         Drafter {
             lookup: Lookup::new(),
             script,
+            forced,
             chain: Vec::new(),
             head_rate: PRIOR_HEAD_RATE,
             sampled: 0,
@@ -56,6 +59,20 @@ impl Drafter {
                 self.chain.clear();
             }
         }
+    }
+
+    /// Stores the drafts that the draft head has just made, or as many forced ones.
+    pub fn set_chain(&mut self, chain: Vec<u32>) {
+        self.chain = chain;
+        self.tokens_since_pass = 0;
+        for (draft, &forced) in self.chain.iter_mut().zip(self.forced.iter().skip(self.sampled)) {
+            *draft = forced;
+        }
+    }
+
+    /// Whether a script or forced drafts stand in for real ones. The text is then no guide to the head's vocabulary.
+    pub fn is_synthetic(&self) -> bool {
+        self.script.is_some() || !self.forced.is_empty()
     }
 
     /// The number of drafts that the request asks for, whatever they cost.

@@ -12,6 +12,7 @@ mod drafts;
 mod exactness;
 #[cfg(target_os = "linux")]
 mod faults;
+mod forced_acceptance;
 mod generation;
 mod images;
 mod monitor;

@@ -11,8 +11,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use varve_device::{MAX_DECODE_ROWS, PAGE_TOKENS};
+use varve_engine::{Model, Options};
 
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive, positive_tokens, tokens};
@@ -41,13 +42,17 @@ pub struct Args {
     /// Give every step N rows per client, with drafts that are made and then rejected; a list measures each
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = positive)]
     window: Vec<usize>,
+    /// Force each draft of the draft head to be accepted with probability P; a list measures each
+    #[arg(long, value_name = "P[,P]", value_delimiter = ',', value_parser = probability)]
+    #[arg(allow_negative_numbers = true, conflicts_with_all = ["window", "image_tokens"])]
+    accept: Vec<f64>,
     /// Time the vision encoder on a random image of N tokens, in place of text; implies --vision
     #[arg(long = "picture-tokens", value_name = "N", value_parser = positive_tokens)]
     image_tokens: Option<usize>,
     /// Tokens generated before the first measurement, after one prompt chunk [default: as --generate]
     #[arg(long, value_name = "N", value_parser = tokens::<u32>)]
     warmup: Option<u32>,
-    /// Decides the random tokens
+    /// Decides the random tokens, and which drafts --accept makes right
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
     /// Time every kernel in an extra pass
@@ -78,13 +83,33 @@ impl Args {
             let with_clients = |prompt| clients.iter().map(move |&clients| (prompt, clients));
             or(&self.prompt, DEFAULT_PROMPT).into_iter().flat_map(with_clients).collect()
         };
-        let windows: Vec<_> =
-            if self.window.is_empty() { vec![None] } else { self.window.iter().copied().map(Some).collect() };
-        let with_windows = |(prompt, clients)| {
-            windows.iter().map(move |&window| BenchCase { prompt, generate, clients, window })
-        };
-        sizes.into_iter().flat_map(with_windows).collect()
+        let mut cases = Vec::new();
+        for (prompt, clients) in sizes {
+            let plain = BenchCase { prompt, generate, clients, window: None, accept: None };
+            cases.extend(self.window.iter().map(|&rows| BenchCase { window: Some(rows), ..plain }));
+            cases.extend(self.accept.iter().map(|&chance| BenchCase { accept: Some(chance), ..plain }));
+            if self.window.is_empty() && self.accept.is_empty() {
+                cases.push(plain);
+            }
+        }
+        cases
     }
+}
+
+fn probability(text: &str) -> Result<f64, String> {
+    let chance = text.parse().ok().filter(|chance| (0.0..=1.0).contains(chance));
+    chance.ok_or_else(|| "expected a probability from 0 to 1".to_owned())
+}
+
+/// Refuses `--accept` where there would be no drafts, before any weights are loaded.
+fn require_drafts(model: &Model, options: &Options) -> Result<()> {
+    ensure!(options.plan.window != Some(1), "--accept needs drafts, but a --spec below 2 turns them off");
+    ensure!(
+        model.program.draft.is_some() || options.model.mtp.is_some(),
+        "--accept needs a draft head, since prompt lookup finds nothing in random tokens; this model has none, \
+         and --mtp gives it one"
+    );
+    Ok(())
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -92,6 +117,9 @@ pub fn run(args: &Args) -> Result<()> {
     args.report.as_deref().map(report_files::create_folder).transpose()?;
     let started = Instant::now();
     let mut model = args.model.load()?;
+    if !args.accept.is_empty() {
+        require_drafts(&model, &options)?;
+    }
     options.model.vision |= args.image_tokens.is_some();
     options.model.image_max_tokens = options.model.image_max_tokens.or(args.image_tokens);
     args.model.load_vision_encoder(&mut model, &options)?;
@@ -123,7 +151,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let mut workload = Workload::new(&engine, args.seed);
     let prompt = largest(&|case| case.prompt).min(engine.spec().prefill_rows).min(context - warmup);
-    workload.measure(BenchCase { prompt, generate: warmup, clients: 1, window: None })?;
+    // With accepted drafts in the warm-up, the controller has learned what rows cost when the measurement starts.
+    let accept = args.accept.first().copied();
+    workload.measure(BenchCase { prompt, generate: warmup, clients: 1, window: None, accept })?;
     let mut reports = Vec::new();
     for &case in &cases {
         let mut report = Report::new(&engine, &run_info, case, workload.measure(case)?)?;

@@ -79,6 +79,29 @@ impl fmt::Display for RunInfo {
     }
 }
 
+/// What the windows of a measurement with `--accept` held. A window is one client's rows in one step.
+#[derive(Clone, Copy, Serialize)]
+pub struct ForcedAcceptance {
+    /// Always true. It marks the speeds beside it as not those of a real text.
+    forced_acceptance: bool,
+    pub tokens_per_window: f64,
+    rows_per_window: f64,
+}
+
+impl ForcedAcceptance {
+    fn of(case: BenchCase, decode: &Stats) -> Option<Self> {
+        let tokens = (case.generate * case.clients) as f64;
+        let drafts = decode.total.drafts;
+        // A window gives one token, and one more for each draft that is accepted.
+        let windows = tokens - drafts.accepted as f64;
+        (case.accept.is_some() && case.generate > 0).then(|| ForcedAcceptance {
+            forced_acceptance: true,
+            tokens_per_window: tokens / windows,
+            rows_per_window: 1.0 + drafts.proposed as f64 / windows,
+        })
+    }
+}
+
 /// One measurement. Speeds are totals over all clients.
 #[derive(Serialize)]
 pub struct Report<'a> {
@@ -89,6 +112,8 @@ pub struct Report<'a> {
     /// The time of a step with its draft passes, if the window is fixed.
     #[serde(skip_serializing_if = "Option::is_none")]
     window_ms: Option<f64>,
+    #[serde(flatten)]
+    pub forced: Option<ForcedAcceptance>,
     pub peak_vram_mib: u64,
     planned_vram_mib: u64,
     pub peak_ram_mib: Option<u64>,
@@ -121,6 +146,7 @@ impl<'a> Report<'a> {
             decode_tok_s: speed(case.generate, &decode),
             window_ms: (case.window.filter(|_| case.generate > 0))
                 .map(|_| 1e3 * decode.time.as_secs_f64() / case.generate as f64),
+            forced: ForcedAcceptance::of(case, &decode.stats),
             peak_vram_mib: engine.vram_bytes()?.div_ceil(MIB),
             planned_vram_mib: planned.div_ceil(MIB),
             peak_ram_mib: varve_os::peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
@@ -135,7 +161,7 @@ impl<'a> Report<'a> {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let BenchCase { prompt, generate, clients, window } = self.case;
+        let BenchCase { prompt, generate, clients, window, accept } = self.case;
         let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "n/a".to_owned());
         writeln!(f, "\n{clients} × ({prompt} prompt tokens + {generate} generated)")?;
         let phases = [
@@ -151,6 +177,13 @@ impl fmt::Display for Report<'_> {
         }
         if let Some((rows, ms)) = window.zip(self.window_ms) {
             writeln!(f, "window  {ms:>9.2} ms      {rows} rows, every draft rejected")?;
+        }
+        if let Some((chance, forced)) = accept.zip(self.forced) {
+            let ForcedAcceptance { tokens_per_window, rows_per_window, .. } = forced;
+            writeln!(
+                f,
+                "window  {tokens_per_window:>9.2} tokens  of {rows_per_window:.2} rows, with acceptance forced to {chance}"
+            )?;
         }
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
         let vram = self.peak_vram_mib;

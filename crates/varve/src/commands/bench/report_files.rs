@@ -19,7 +19,7 @@ pub fn create_folder(folder: &Path) -> Result<()> {
 pub fn write(folder: &Path, run_info: &RunInfo, reports: &[Report]) -> Result<()> {
     let panel = |title, speed: fn(&Report) -> Option<f64>| Panel {
         title,
-        bars: reports.iter().filter_map(|report| Some((label(report.case), speed(report)?))).collect(),
+        bars: reports.iter().filter_map(|report| Some((label(report), speed(report)?))).collect(),
     };
     let panels = [
         panel("Prompt, tok/s", |report| report.prompt_tok_s),
@@ -37,9 +37,11 @@ pub fn write(folder: &Path, run_info: &RunInfo, reports: &[Report]) -> Result<()
     })
 }
 
-fn label(BenchCase { prompt, clients, window, .. }: BenchCase) -> String {
+fn label(report: &Report) -> String {
+    let BenchCase { prompt, clients, window, accept, .. } = report.case;
     let window = window.map(|rows| format!(", {rows} rows")).unwrap_or_default();
-    format!("{clients} × {prompt} tokens{window}")
+    let forced = accept.map(|chance| format!(", forced {chance}")).unwrap_or_default();
+    format!("{clients} × {prompt} tokens{window}{forced}")
 }
 
 fn markdown(run_info: &RunInfo, reports: &[Report]) -> String {
@@ -47,7 +49,7 @@ fn markdown(run_info: &RunInfo, reports: &[Report]) -> String {
     let row = |report: &Report| {
         format!(
             "| {} | {} | {} | {} | {} | {} | {} |\n",
-            label(report.case),
+            label(report),
             report.case.generate,
             speed(report.prompt_tok_s),
             speed(report.decode_tok_s),
@@ -56,11 +58,20 @@ fn markdown(run_info: &RunInfo, reports: &[Report]) -> String {
             report.peak_ram_mib.map_or("n/a".to_owned(), |mib| mib.to_string()),
         )
     };
+    let yields = reports.iter().filter_map(|report| {
+        Some(format!("\n- {}: {:.2} tokens per window", label(report), report.forced?.tokens_per_window))
+    });
+    let drafts = match yields.collect::<String>().as_str() {
+        "" => "The tokens are random, so no draft is accepted.".to_owned(),
+        yields => {
+            format!("Acceptance was forced: each draft was right with the given probability.\n{yields}")
+        }
+    };
     format!(
         "# varve benchmark\n\n```text\n{run_info}\n```\n\n\
          | Clients × prompt | Generated | Prompt tok/s | Decode tok/s | Experts in decode | VRAM MiB | RAM MiB |\n\
          |---|--:|--:|--:|---|--:|--:|\n{}\n\
-         The tokens are random, so no draft is accepted. Speeds are totals over the clients.\n\n\
+         Speeds are totals over the clients. {drafts}\n\n\
          ![The speeds as bars](report.svg)\n",
         reports.iter().map(row).collect::<String>()
     )
