@@ -5,6 +5,7 @@ use std::sync::Arc;
 use varve_device::{
     Backend, Device, DeviceError, ExpertCacheSpec, ExpertHost, Program, StageSetup, StageShape,
 };
+use varve_gguf::Bytes;
 use varve_gpu::driver::Context;
 use varve_memory::{HostExperts, RamShare, Ranking};
 use varve_plan::{GpuPlan, Plan, StagePlan};
@@ -31,9 +32,11 @@ pub struct OpenedDevices {
     pub vram: VramGauge,
 }
 
+/// `quantized` has the bytes of the program's matrices that are computed from the file's.
 pub fn open(
     machine: &Machine,
     program: &Arc<Program>,
+    quantized: &[Bytes],
     options: &Options,
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
@@ -51,6 +54,14 @@ pub fn open(
     }
 
     let report = |task, done, total| progress(Loading { task, done, total });
+    // The CPU reads its weights where they lie. A GPU's are quantized on their way to VRAM, and take no RAM.
+    if plan.stages.iter().any(|stage| stage.gpu.is_none()) {
+        for (done, bytes) in (1..).zip(quantized) {
+            let failed = |error| DeviceError::Failed(format!("cannot quantize the dense weights: {error}"));
+            bytes.load().map_err(failed)?;
+            report("quantizing dense weights", done, quantized.len() as u64);
+        }
+    }
     let mut devices = Vec::new();
     for StagePlan { spec, gpu } in &plan.stages {
         let load_experts = || -> std::result::Result<Arc<dyn ExpertHost>, DeviceError> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use varve_cpu::CpuBackend;
 use varve_device::{Backend, Device, Image, KernelTime, PAGE_TOKENS, StageSpec};
-use varve_gguf::Gguf;
+use varve_gguf::{Bytes, Gguf};
 use varve_gpu::GpuBackend;
 use varve_model::Model;
 use varve_plan::{Backends, Hardware, Plan};
@@ -18,7 +18,7 @@ use crate::guard::{CrashSignal, with_mapped_files};
 use crate::image_encoder::ImageEncoder;
 use crate::images::choose_vision_encoder;
 use crate::inputs::{EmbeddingReader, InputReader};
-use crate::model_options::apply_kv_and_rope;
+use crate::model_options::{apply_dense_quant, apply_kv_and_rope};
 use crate::monitor::{Monitor, Observation};
 use crate::options::Options;
 use crate::pipeline::Pipeline;
@@ -70,9 +70,9 @@ impl Engine {
         options: &Options,
         progress: &(dyn Fn(Loading) + Sync),
     ) -> Result<Self> {
-        prepare(&mut model, options)?;
+        let quantized = prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
-        let open = || devices::open(machine, &model.program, options, &log.initial, progress);
+        let open = || devices::open(machine, &model.program, &quantized, options, &log.initial, progress);
         let OpenedDevices { plan, devices, vram } = with_mapped_files(&model.files(), open)??;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
         Ok(Engine { vram, ..Self::with_devices(machine, model, plan, options, log, devices)? })
@@ -238,9 +238,11 @@ pub fn plan(mut model: Model, hardware: &Hardware, options: &Options) -> Result<
     Ok(varve_plan::plan(&model.program, backends, hardware, &options.plan)?)
 }
 
-/// Applies the options that change the model, which must come before planning.
-fn prepare(model: &mut Model, options: &Options) -> Result<()> {
+/// Applies the options that change the model, which must come before planning. Returns the bytes of the
+/// matrices that are to be quantized.
+fn prepare(model: &mut Model, options: &Options) -> Result<Vec<Bytes>> {
     choose_draft_head(model, options)?;
     choose_vision_encoder(model, options)?;
-    apply_kv_and_rope(model, options)
+    apply_kv_and_rope(model, options)?;
+    Ok(apply_dense_quant(model, options))
 }

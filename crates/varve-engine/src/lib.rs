@@ -76,7 +76,7 @@ pub use varve_device::{Counters, ExpertLayout, MissCosts, Residency, Tier};
 pub use varve_device::{Grid, Image, KernelTime, Sensors, Stats};
 pub use varve_image::Reader as ImageReader;
 pub use varve_memory::Ranking;
-pub use varve_model::{Model, PartialSampling};
+pub use varve_model::{DenseQuant, Model, PartialSampling};
 pub use varve_plan::{
     CpuRates, Gpu, GpuPlan, GpuSelection, Hardware, Plan, PlanOptions, Predicted, RamBudget,
 };

@@ -1,6 +1,7 @@
-//! Applies the options for the KV format and the rope, which change the model's program.
+//! Applies the options for the KV format, the rope and the dense matrices, which change the model's program.
 
-use varve_model::Model;
+use varve_gguf::Bytes;
+use varve_model::{DenseQuant, Model};
 use varve_plan::PlanError;
 
 use crate::Result;
@@ -28,4 +29,18 @@ pub fn apply_kv_and_rope(model: &mut Model, options: &Options) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Gives the dense matrices the format that the options ask for, and returns the bytes that are yet to be computed.
+pub fn apply_dense_quant(model: &mut Model, options: &Options) -> Vec<Bytes> {
+    if options.model.dense_quant == DenseQuant::None {
+        return Vec::new();
+    }
+    let quantized = model.quantize_dense(options.plan.threads.unwrap_or_else(varve_cpu::physical_cores));
+    if quantized.is_empty() {
+        tracing::warn!(
+            "--dense-quant changes nothing: the model has no BF16 or F16 matrix that it applies to"
+        );
+    }
+    quantized
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use varve_memory::Ranking;
+use varve_model::DenseQuant;
 use varve_plan::PlanOptions;
 
 /// Everything that the user may set. An option that is set is honoured, or refused with the reason.
@@ -27,6 +28,8 @@ pub struct Options {
 pub struct ModelOptions {
     /// The factor of YaRN; 1 turns off the file's scaling. If `None`, it follows from the planner's `max_context`.
     pub rope_scale: Option<f64>,
+    /// How the dense matrices that the file stores as BF16 or F16 are held.
+    pub dense_quant: DenseQuant,
     /// A GGUF with a draft (MTP) head, which replaces the model's own.
     pub mtp: Option<PathBuf>,
     /// Whether the model takes images, with the vision encoder that lies beside its file.

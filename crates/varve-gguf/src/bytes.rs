@@ -4,7 +4,7 @@ use std::fmt;
 use std::io;
 use std::ops::{Deref, Range};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use varve_os::MappedFile;
 
@@ -13,6 +13,30 @@ enum Storage {
     Owned(Vec<u8>),
     /// Only the start of a file, such as the header of a model that is not downloaded yet.
     Outline(Vec<u8>),
+    Computed(Computed),
+}
+
+/// Fills a buffer with the bytes from an offset on.
+type Fill = dyn Fn(usize, &mut [u8]) -> io::Result<()> + Send + Sync;
+
+/// Bytes that are made when they are read, and take no memory until they are loaded.
+struct Computed {
+    len: usize,
+    fill: Box<Fill>,
+    loaded: OnceLock<Vec<u8>>,
+}
+
+impl Computed {
+    fn load(&self) -> io::Result<&[u8]> {
+        if let Some(buffer) = self.loaded.get() {
+            return Ok(buffer);
+        }
+        let mut buffer = Vec::new();
+        buffer.try_reserve_exact(self.len).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        buffer.resize(self.len, 0);
+        (self.fill)(0, &mut buffer)?;
+        Ok(self.loaded.get_or_init(|| buffer))
+    }
 }
 
 /// A byte range of a memory-mapped file or of an owned buffer. Cloning and slicing copy nothing.
@@ -38,6 +62,21 @@ impl Bytes {
     /// [`Self::read_at`] gives zeros for the rest, and the dereferenced slice leaves it out.
     pub fn outline(start: Vec<u8>, len: usize) -> Self {
         Self { start: 0, len, storage: Arc::new(Storage::Outline(start)) }
+    }
+
+    /// Stands for `len` bytes that `fill` makes, given an offset and a buffer. [`Self::read_at`] calls it each time and
+    /// keeps nothing. Whoever needs the dereferenced slice should call [`Self::load`] first, to learn of a failure.
+    pub fn computed(
+        len: usize,
+        fill: impl Fn(usize, &mut [u8]) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let computed = Computed { len, fill: Box::new(fill), loaded: OnceLock::new() };
+        Self { start: 0, len, storage: Arc::new(Storage::Computed(computed)) }
+    }
+
+    /// Makes [computed](Self::computed) bytes once, and keeps them in memory. Other bytes stay where they are.
+    pub fn load(&self) -> io::Result<()> {
+        if let Storage::Computed(computed) = &*self.storage { computed.load().map(drop) } else { Ok(()) }
     }
 
     /// Whether this is part of an [outline](Self::outline).
@@ -87,6 +126,7 @@ impl Bytes {
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
         match &*self.storage {
             Storage::Mapped(file) => file.read_at(self.start + offset, buffer),
+            Storage::Computed(computed) => (computed.fill)(self.start + offset, buffer),
             Storage::Owned(_) | Storage::Outline(_) => {
                 let known = &self.slice(offset..end)[..];
                 buffer[..known.len()].copy_from_slice(known);
@@ -104,6 +144,7 @@ impl Deref for Bytes {
         let all: &[u8] = match &*self.storage {
             Storage::Mapped(file) => file,
             Storage::Owned(buffer) | Storage::Outline(buffer) => buffer,
+            Storage::Computed(computed) => computed.load().unwrap_or_default(),
         };
         &all[self.start.min(all.len())..(self.start + self.len).min(all.len())]
     }

@@ -4,6 +4,7 @@
 //! stay where they are in the file. Nothing here knows a back end or a memory tier.
 
 mod defaults;
+mod dense_quant;
 mod error;
 mod granitemoe;
 mod layers;
@@ -28,6 +29,7 @@ use varve_gguf::Gguf;
 use varve_os::MappedFile;
 
 pub use defaults::{PartialSampling, SamplingDefaults};
+pub use dense_quant::DenseQuant;
 pub use error::{Error, Result};
 use source::Source;
 pub use weight_sources::WeightSources;
@@ -56,6 +58,7 @@ pub struct Model {
     /// The token that stands for a cell of an image.
     placeholder: Option<u32>,
     unscaled_rope: rope::Unscaled,
+    dense_quant: DenseQuant,
 }
 
 impl Model {
@@ -90,6 +93,7 @@ impl Model {
             placeholder: defaults::token_named(metadata, vision_encoder::PLACEHOLDER)?,
             program: Arc::new(program),
             unscaled_rope: rope::Unscaled::read(&source)?,
+            dense_quant: DenseQuant::None,
         })
     }
 

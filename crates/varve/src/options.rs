@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use varve_engine::{GpuSelection, KvFormat, Options, RamBudget};
+use varve_engine::{DenseQuant, GpuSelection, KvFormat, Options, RamBudget};
 use varve_hub::Name;
 
 use crate::{home, loading, strata_files};
@@ -82,6 +82,9 @@ pub struct EngineArgs {
     /// The most that this folder holds [default: 32768]
     #[arg(long, value_name = "N", requires = "conversation_dir")]
     conversation_dir_mib: Option<u64>,
+    /// Hold the dense matrices that the file stores as BF16 or F16 in this format, which is lossy: none or q8_0
+    #[arg(long, value_name = "FORMAT", default_value = "none")]
+    dense_quant: DenseQuant,
     /// Format of keys and values: fp16, int8, k8v4 or q4_0
     #[arg(long, value_name = "FORMAT", default_value = "fp16")]
     kv: KvFormat,
@@ -179,6 +182,7 @@ impl EngineArgs {
             }
             head => options.model.mtp = head.clone(),
         }
+        options.model.dense_quant = self.dense_quant;
         options.model.vision = self.vision;
         options.model.mmproj = self.mmproj.clone();
         options.model.image_min_tokens = self.image_min_tokens;

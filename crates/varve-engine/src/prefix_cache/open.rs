@@ -2,8 +2,9 @@
 
 use sha2::{Digest, Sha256};
 use varve_device::{Device, LayerLayout, Rope, Stored};
-use varve_model::Model;
+use varve_model::{DenseQuant, Model};
 use varve_plan::Plan;
+use varve_quant::Format;
 
 use super::PrefixCache;
 use super::block_pool::BlockSizes;
@@ -57,6 +58,11 @@ fn key(model: &Model, plan: &Plan, sizes: &BlockSizes) -> u64 {
         let Rope { frequencies, magnitude, .. } = &attention.rope;
         numbers.extend(attention.kv_format.bits().map(|bits| bits as u64));
         numbers.extend(frequencies.iter().chain([magnitude]).map(|value| u64::from(value.to_bits())));
+    }
+    match model.dense_quant() {
+        // Nothing is added, so that the files of releases without this option keep their names.
+        DenseQuant::None => {}
+        DenseQuant::Q8_0 => numbers.push(Format::Q8_0.id().into()),
     }
     let bytes: Vec<u8> = numbers.into_iter().flat_map(u64::to_le_bytes).collect();
     short_hash(Sha256::new_with_prefix(bytes))

@@ -1,11 +1,12 @@
-//! `varve perplexity`: how well the model predicts a text, and how far other KV formats move its predictions.
+//! `varve perplexity`: how well the model predicts a text, and how far other formats move its predictions.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use varve_device::Candidates;
-use varve_engine::{Event, Feed, KvFormat, Model, Options, ScoreRequest};
+use varve_engine::{DenseQuant, Event, Feed, KvFormat, Model, Options, ScoreRequest};
 use varve_text::Tokenizer;
 
 use crate::console::Progress;
@@ -26,11 +27,49 @@ pub struct Args {
     /// Tokens in a window; each is read afresh, and its second half is scored
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive_tokens)]
     window: usize,
-    /// KV formats to measure too, each with its KL divergence from that of --kv
+    /// KV formats, or dense-q8_0 for --dense-quant q8_0, to measure too, each with its KL divergence from the options given
     #[arg(long, value_name = "FORMAT[,FORMAT]", value_delimiter = ',')]
-    against: Vec<KvFormat>,
+    against: Vec<Variant>,
     #[command(flatten)]
     engine: EngineArgs,
+}
+
+/// One change of the options, whose cost is measured.
+#[derive(Clone, Copy)]
+enum Variant {
+    Kv(KvFormat),
+    Dense(DenseQuant),
+}
+
+impl FromStr for Variant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_prefix("dense-") {
+            Some(format) => {
+                format.parse().map(Variant::Dense).map_err(|error| format!("{error} after dense-"))
+            }
+            None => text.parse().map(Variant::Kv).map_err(|error| format!("{error}, or dense-q8_0")),
+        }
+    }
+}
+
+impl Variant {
+    fn name(self) -> String {
+        match self {
+            Variant::Kv(format) => format.to_string(),
+            Variant::Dense(format) => format!("dense-{format}"),
+        }
+    }
+
+    fn applied_to(self, options: &Options) -> Options {
+        let mut changed = options.clone();
+        match self {
+            Variant::Kv(format) => changed.plan.kv = format,
+            Variant::Dense(format) => changed.model.dense_quant = format,
+        }
+        changed
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -52,10 +91,12 @@ pub fn run(args: &Args) -> Result<()> {
     let mut reference = Vec::new();
     let baseline = perplexity(&model, &options, &tokens, window, |_, best| reference.push(best))?;
     writeln!(out, "{} tokens scored in {} windows of {window}", reference.len(), tokens.len() / window)?;
-    writeln!(out, "kv     perplexity    change   KL divergence   same top token")?;
-    writeln!(out, "{:<6} {baseline:10.4}", options.plan.kv)?;
-    for &format in &args.against {
-        options.plan.kv = format;
+    let width = args.against.iter().map(|variant| variant.name().len()).fold(6, usize::max);
+    writeln!(out, "{:<width$} perplexity    change   KL divergence   same top token", "kv")?;
+    writeln!(out, "{:<width$} {baseline:10.4}", options.plan.kv)?;
+    for &variant in &args.against {
+        let options = variant.applied_to(&options);
+        let name = variant.name();
         let mut expected = reference.iter();
         let mut total = 0.0;
         let mut agreements = 0;
@@ -68,7 +109,7 @@ pub fn run(args: &Args) -> Result<()> {
         let count = reference.len() as f64;
         let mean = total / count;
         let agreement = 100.0 * agreements as f64 / count;
-        writeln!(out, "{format:<6} {measured:10.4} {change:+8.2}% {mean:15.5} {agreement:15.1}%")?;
+        writeln!(out, "{name:<width$} {measured:10.4} {change:+8.2}% {mean:15.5} {agreement:15.1}%")?;
     }
     Ok(())
 }

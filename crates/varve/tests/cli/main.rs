@@ -8,6 +8,7 @@ mod accidents;
 mod combinations;
 mod conversations;
 mod damaged;
+mod dense_quant;
 mod drafts;
 mod exactness;
 #[cfg(target_os = "linux")]

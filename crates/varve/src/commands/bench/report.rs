@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
-use varve_engine::{Engine, Options, Stats};
+use varve_engine::{DenseQuant, Engine, Options, Stats};
 
 use super::profile::Profile;
 use super::workload::{BenchCase, Measurement, PhaseResult};
@@ -32,12 +32,15 @@ pub struct RunInfo {
     prefetch: Vec<usize>,
     prefill_chunk: usize,
     kv: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dense_quant: Option<String>,
     load_s: f64,
 }
 
 impl RunInfo {
     pub fn of(engine: &Engine, options: &Options, load_time: Duration) -> Self {
         let gpus = engine.plan().gpus().collect::<Vec<_>>();
+        let dense_quant = options.model.dense_quant;
         RunInfo {
             version: env!("CARGO_PKG_VERSION"),
             system: std::env::consts::OS,
@@ -49,6 +52,7 @@ impl RunInfo {
             pcie_frac: options.plan.pcie_frac,
             prefetch: gpus.iter().map(|gpu| gpu.prefetch).collect(),
             kv: options.plan.kv.to_string(),
+            dense_quant: (dense_quant != DenseQuant::None).then(|| dense_quant.to_string()),
             expert_slots: gpus.iter().map(|gpu| gpu.expert_slots).sum(),
             prefill_chunk: engine.spec().prefill_rows,
             load_s: load_time.as_secs_f64(),
@@ -71,6 +75,9 @@ impl fmt::Display for RunInfo {
             writeln!(f, "GPU     {gpus}, {slots} experts cached, {ahead} fetched ahead of a layer")?;
         }
         write!(f, "options --kv {} --prefill {}", self.kv, self.prefill_chunk)?;
+        if let Some(format) = &self.dense_quant {
+            write!(f, " --dense-quant {format}")?;
+        }
         if !self.vram_limit_mib.is_empty() {
             let limits: Vec<_> = self.vram_limit_mib.iter().map(u64::to_string).collect();
             write!(f, " --vram-limit-mib {}", limits.join(","))?;

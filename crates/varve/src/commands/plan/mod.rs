@@ -1,5 +1,6 @@
 //! `varve plan`: where a model would lie on this PC or on another, and how fast it would run.
 
+mod dense_gain;
 mod map;
 
 use std::fs;
@@ -13,6 +14,7 @@ use varve_engine::{CpuRates, Gpu, GpuSelection, Hardware, Model, Options, Plan};
 use crate::loading::{self, ModelArg};
 use crate::options::{EngineArgs, positive};
 use crate::system_info::GIB;
+use dense_gain::DenseGain;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,9 +59,13 @@ pub fn run(args: &Args) -> Result<()> {
     let name = model.name.clone();
     let is_estimate = gguf.paths().is_empty();
     let hardware = hardware(args, &options)?;
-    let plan = varve_engine::plan(model, &hardware, &options)?;
+    let mut plan = varve_engine::plan(model.clone(), &hardware, &options)?;
+    let dense_gain = DenseGain::of(&plan, model, &hardware, &options);
+    if let Some(gain) = &dense_gain {
+        plan.notes.push(gain.note(&plan));
+    }
     let text = match args.json {
-        true => format!("{:#}\n", to_json(&name, is_estimate, &hardware, &plan)),
+        true => format!("{:#}\n", to_json(&name, is_estimate, &hardware, &plan, dense_gain)),
         false => map::Map { name: &name, is_estimate, hardware: &hardware, plan: &plan }.to_string(),
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
@@ -92,7 +98,13 @@ fn gibibytes(text: &str) -> Result<f64, String> {
     gib.ok_or_else(|| "expected a number of GiB from 0 to 1000000".to_owned())
 }
 
-fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> Value {
+fn to_json(
+    name: &str,
+    is_estimate: bool,
+    hardware: &Hardware,
+    plan: &Plan,
+    dense_gain: Option<DenseGain>,
+) -> Value {
     let mib = |bytes: u64| bytes.div_ceil(1 << 20);
     let gib = |bytes: u64| (100.0 * bytes as f64 / GIB).round() / 100.0;
     let stages = plan.stages.iter().map(|stage| {
@@ -124,6 +136,7 @@ fn to_json(name: &str, is_estimate: bool, hardware: &Hardware, plan: &Plan) -> V
         "batch": spec.sequences,
         "batch_groups": plan.batch_groups,
         "threads": plan.threads,
+        "dense_quant": dense_gain,
         "predicted": plan.predicted,
         "reasons": plan.reasons,
         "notes": plan.notes,
