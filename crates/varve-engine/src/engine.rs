@@ -23,6 +23,7 @@ use crate::monitor::{Monitor, Observation};
 use crate::options::Options;
 use crate::pipeline::Pipeline;
 use crate::prefix_cache::PrefixCache;
+use crate::reads::{DecodeReads, ReadCounter};
 use crate::request::Limits;
 use crate::routing::RoutingLog;
 use crate::scheduler::Scheduler;
@@ -45,6 +46,7 @@ pub struct Engine {
     _scheduler: JoinOnDrop,
     stages: Vec<SharedStage>,
     log: Arc<Mutex<RoutingLog>>,
+    reads: Arc<Mutex<ReadCounter>>,
 }
 
 impl Engine {
@@ -102,11 +104,12 @@ impl Engine {
             min_probability: options.spec_min_p.unwrap_or(0.0),
         });
         let log = Arc::new(Mutex::new(log));
+        let reads = Arc::new(Mutex::new(ReadCounter::new(&model.program, &plan, machine.backends())));
         let scheduler = Scheduler::new(
             InputReader::new(reader),
             spec,
             plan.batch_groups,
-            Pipeline::new(&stages, Arc::clone(&log))?,
+            Pipeline::new(&stages, Arc::clone(&log), Arc::clone(&reads))?,
             cache,
             draft_head,
             ImageEncoder::new(Arc::clone(&stages[0]), model.program.hidden),
@@ -126,6 +129,7 @@ impl Engine {
             _scheduler,
             stages,
             log,
+            reads,
         })
     }
 
@@ -217,6 +221,11 @@ impl Engine {
     /// Nothing is freed while the engine runs, so this is also its peak. Other programs' changes are in it too.
     pub fn vram_bytes(&self) -> Result<u64> {
         self.vram.taken_bytes()
+    }
+
+    /// The bytes that decode steps have read since the last call, as computed from the program and their routing.
+    pub fn take_decode_reads(&self) -> DecodeReads {
+        lock(&self.reads).take()
     }
 
     /// Switches the timing of single kernels on or off, which is best done between requests.

@@ -41,6 +41,7 @@ mod options;
 mod pipeline;
 mod prefix_cache;
 mod queues;
+mod reads;
 mod request;
 mod response;
 mod routing;
@@ -65,6 +66,7 @@ pub use images::{PlacedImage, choose_vision_encoder, image_reader, image_tokens,
 pub use machine::Machine;
 pub use monitor::{GpuReading, Interval, Observation, StageReading, Work};
 pub use options::{ExpertProfile, MachineOptions, ModelOptions, Options, RoutingOptions};
+pub use reads::{DecodeReads, Reads};
 pub use request::{Feed, Request, ScoreRequest, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
 pub use salt::CacheSalt;

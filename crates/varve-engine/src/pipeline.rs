@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use varve_device::{Counters, DeviceError, LogitsResult, Phase, Step};
 
+use crate::reads::ReadCounter;
 use crate::routing::RoutingLog;
 use crate::snapshot::Transfer;
 use crate::stage_runner::{SharedStage, StageRunner};
@@ -68,10 +69,15 @@ pub struct Pipeline {
     /// For each step in flight, oldest first, whether it has decode rows.
     in_flight: VecDeque<bool>,
     log: Arc<Mutex<RoutingLog>>,
+    reads: Arc<Mutex<ReadCounter>>,
 }
 
 impl Pipeline {
-    pub fn new(stages: &[SharedStage], log: Arc<Mutex<RoutingLog>>) -> Result<Self> {
+    pub fn new(
+        stages: &[SharedStage],
+        log: Arc<Mutex<RoutingLog>>,
+        reads: Arc<Mutex<ReadCounter>>,
+    ) -> Result<Self> {
         let (last, earlier) = stages.split_last().ok_or(Error::Stopped)?;
         let (entry, before_last) = mpsc::channel();
         let mut pipeline = Pipeline {
@@ -81,6 +87,7 @@ impl Pipeline {
             last: Arc::clone(last),
             in_flight: VecDeque::new(),
             log,
+            reads,
         };
         for (index, stage) in earlier.iter().enumerate() {
             let stage = Arc::clone(stage);
@@ -127,6 +134,9 @@ impl Pipeline {
         let in_flight =
             self.before_last.recv().map_err(|_| Error::Stopped)?.through(self.threads.len(), &self.last);
         lock(&self.log).record(&in_flight.step, &in_flight.routing);
+        if in_flight.failure.is_none() {
+            lock(&self.reads).record(&in_flight.step, &in_flight.routing, &in_flight.counters);
+        }
         Ok(in_flight)
     }
 }

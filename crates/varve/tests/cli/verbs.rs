@@ -10,7 +10,8 @@ use crate::harness::{Backend, fails, succeeds, varve};
 
 on_every_backend!(
     bench_measures_each_setting_and_counts_only_its_own_rows,
-    bench_prints_a_profile_for_each_phase
+    bench_prints_a_profile_for_each_phase,
+    bench_computes_the_bytes_of_a_step
 );
 
 fn bench_measures_each_setting_and_counts_only_its_own_rows(backend: Backend) {
@@ -41,6 +42,39 @@ fn bench_measures_each_setting_and_counts_only_its_own_rows(backend: Backend) {
         assert_eq!(peak == 0, backend.gpu == "none");
         // On a real GPU other programs count too.
         assert!(peak <= planned || std::env::var_os("CUDA_SIM_GPUS").is_none(), "{peak} of {planned} MiB");
+    }
+}
+
+fn bench_computes_the_bytes_of_a_step(backend: Backend) {
+    // Every row uses all experts, so a step reads each matrix of the file once, however many rows it has.
+    let file = Blueprint { experts: 4, experts_used: 4, ..Blueprint::qwen4exp() }.file();
+    let bytes_of = |is_wanted: &dyn Fn(&str) -> bool| -> usize {
+        file.tensors.iter().filter(|(info, _)| is_wanted(&info.name)).map(|(_, data)| data.len()).sum()
+    };
+    let others = ["_exps", "token_embd", "norm", "conv1d", "ssm_dt"];
+    let dense = bytes_of(&|name| !others.iter().any(|part| name.contains(part)) && !name.ends_with("ssm_a"));
+    let experts = bytes_of(&|name| name.contains("_exps"));
+    // A context of 42 has 10 blocks of 4 tokens, of which a row selects 4, and 2 further tokens.
+    let kv = 2 * ((4 * 4 + 2) * 2 * 2 * 32 * 2 + 10 * 32 * 2);
+    let state = 2 * 4 * 32 * 32 * 4;
+
+    let folder = TempDir::new().unwrap();
+    let mut command = backend.split().command("bench", &file.write(folder.path()));
+    command.args(["--prompt", "41", "--generate", "1", "--clients", "1,2", "--spec", "0"]);
+    command.args(["--layer-split", "2", "--batch-groups", "1"]);
+    assert!(succeeds(&mut command).contains("RAM, computed: "));
+    let lines = succeeds(command.arg("--json"));
+    assert_eq!(lines.lines().count(), 2);
+    for (clients, line) in (1..).zip(lines.lines()) {
+        let reads = serde_json::from_str::<Value>(line).unwrap()["step_reads"].take();
+        let expected = [dense, experts, clients * kv, clients * state];
+        assert_eq!(
+            ["dense_bytes", "expert_bytes", "kv_bytes", "state_bytes"].map(|key| &reads[key]),
+            expected
+        );
+        assert_eq!(reads["total_bytes"], expected.iter().sum::<usize>());
+        assert_eq!(reads["stages"][1]["state_bytes"], clients * state / 2);
+        assert_eq!(reads["computed"], true);
     }
 }
 

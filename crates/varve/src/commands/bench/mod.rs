@@ -5,6 +5,7 @@ mod image;
 mod profile;
 mod report;
 mod report_files;
+mod step_reads;
 mod workload;
 
 use std::io::{self, Write};

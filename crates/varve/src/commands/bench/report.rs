@@ -8,6 +8,7 @@ use serde::Serialize;
 use varve_engine::{DenseQuant, Engine, Options, Stats};
 
 use super::profile::Profile;
+use super::step_reads::StepReads;
 use super::workload::{BenchCase, Measurement, PhaseResult};
 use crate::console::expert_routes;
 
@@ -121,6 +122,8 @@ pub struct Report<'a> {
     window_ms: Option<f64>,
     #[serde(flatten)]
     pub forced: Option<ForcedAcceptance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    step_reads: Option<StepReads>,
     pub peak_vram_mib: u64,
     planned_vram_mib: u64,
     pub peak_ram_mib: Option<u64>,
@@ -154,6 +157,7 @@ impl<'a> Report<'a> {
             window_ms: (case.window.filter(|_| case.generate > 0))
                 .map(|_| 1e3 * decode.time.as_secs_f64() / case.generate as f64),
             forced: ForcedAcceptance::of(case, &decode.stats),
+            step_reads: StepReads::mean_of(&decode.reads, engine.plan()),
             peak_vram_mib: engine.vram_bytes()?.div_ceil(MIB),
             planned_vram_mib: planned.div_ceil(MIB),
             peak_ram_mib: varve_os::peak_resident_bytes().map(|bytes| bytes.div_ceil(MIB)),
@@ -191,6 +195,9 @@ impl fmt::Display for Report<'_> {
                 f,
                 "window  {tokens_per_window:>9.2} tokens  of {rows_per_window:.2} rows, with acceptance forced to {chance}"
             )?;
+        }
+        if let Some(reads) = &self.step_reads {
+            writeln!(f, "{reads}")?;
         }
         let ram = or_unknown(self.peak_ram_mib.map(|mib| mib.to_string()));
         let vram = self.peak_vram_mib;

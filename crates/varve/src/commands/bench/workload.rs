@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use varve_engine::{Engine, KernelTime, Request, Sampling, Script, Stats, Summary};
+use varve_engine::{DecodeReads, Engine, KernelTime, Request, Sampling, Script, Stats, Summary};
 
 /// The size of one measurement.
 #[derive(Clone, Copy, Serialize)]
@@ -25,6 +25,7 @@ pub struct BenchCase {
 pub struct PhaseResult {
     pub time: Duration,
     pub stats: Stats,
+    pub reads: DecodeReads,
     /// Of all stages; empty unless the engine is profiling.
     pub kernels: Vec<KernelTime>,
 }
@@ -101,6 +102,7 @@ impl<'a> Workload<'a> {
         }
         phase.time += started.elapsed();
         summaries.iter().for_each(|summary| phase.stats += &summary.stats);
+        phase.reads += &self.engine.take_decode_reads();
         phase.kernels.extend(self.engine.take_profile().into_iter().flatten());
         Ok(summaries)
     }
