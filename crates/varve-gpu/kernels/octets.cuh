@@ -3,8 +3,11 @@
 #pragma once
 #include "formats.cuh"
 
+// Flipping these bits adds 128 to each of four signed bytes.
+constexpr u32 CODE_SIGNS = 0x80808080u;
+
 template <Format F> struct Octet {
-    u32 words[F == F32 ? 8 : 4];  // if quantized: two words of codes, their scale and their offset
+    u32 words[F == F32 ? 8 : 4];  // if quantized: two words of codes + 128, their scale and their offset
 
     DEVICE void load(const u8* row, u32 octet) {
         if constexpr (is_float(F)) {
@@ -20,8 +23,8 @@ template <Format F> struct Octet {
             const u8* block = row + octet / 4 * block_bytes(F);
             u32 codes[2];
             words_at<2>(codes, block + 2 + octet % 4 * 8);
-            words[0] = codes[0];
-            words[1] = codes[1];
+            words[0] = codes[0] ^ CODE_SIGNS;
+            words[1] = codes[1] ^ CODE_SIGNS;
             words[2] = __float_as_uint(unpack::half_at(block));
             words[3] = 0;
         } else {
@@ -29,8 +32,8 @@ template <Format F> struct Octet {
 #pragma unroll
             for (u32 i = 0; i < 4; ++i) {
                 if (i != octet % 4) continue;
-                words[0] = group.codes[2 * i];
-                words[1] = group.codes[2 * i + 1];
+                words[0] = group.codes[2 * i] ^ CODE_SIGNS;
+                words[1] = group.codes[2 * i + 1] ^ CODE_SIGNS;
                 words[2] = __float_as_uint(group.d * float(group.scales[i / 2]));
                 words[3] = __float_as_uint(group.dmin * float(group.mins[i / 2]));
             }
@@ -43,14 +46,17 @@ template <Format F> struct Octet {
         for (u32& word : words) asm volatile("" : "+r"(word));
     }
 
+    // A byte in the low bits of the float 2^23 adds to it. That is exact, and much faster than a conversion.
+    DEVICE float code(int i) const {
+        return __uint_as_float(prmt(words[i / 4], 0x4B000000u, 0x7650 + i % 4)) - (8388608.0f + 128.0f);
+    }
+
     DEVICE float operator[](int i) const {
         if constexpr (F == F32) return __uint_as_float(words[i]);
         else if constexpr (F == BF16)
             return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000u : words[i / 2] << 16);
         else if constexpr (F == F16) return half_to_float(u16(words[i / 2] >> 16 * (i % 2)));
-        else
-            return fmaf(float(i8(words[i / 4] >> 8 * (i % 4))), __uint_as_float(words[2]),
-                        __uint_as_float(words[3]));
+        else return fmaf(code(i), __uint_as_float(words[2]), __uint_as_float(words[3]));
     }
 };
 
