@@ -13,7 +13,7 @@
 //   GATE_ROWS, DOWN_ROWS, SHARED_ROWS: the weight rows of one thread block.
 //   DOWN_GROUPS, SHARED_GROUPS: the groups in a segment of a row; see tile.cuh.
 //   BATCH_USES: the most uses that share one dequantization of the weights: 1 or 2. It does not change the
-//   result.
+//       result.
 #include "mailbox.cuh"
 #include "tile.cuh"
 

@@ -275,6 +275,9 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* shared_row) {
 #endif
 }
 
+// Before Ampere, the copies below are plain loads and stores, for which the thread waits.
+#define HAS_ASYNC_COPY (__CUDA_ARCH__ >= 800)
+
 // Starts a copy of 16 aligned bytes. This thread sees them after copy_async_wait, others after a barrier too.
 DEVICE void copy_async16(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800

@@ -83,6 +83,9 @@ struct SkinnyProduct {
         DEVICE void fetch(WarpShared& own, u32 first, u32 groups) const {
             const u32 start = first / SEGMENT_GROUPS * SEGMENT_BYTES;
             const u32 bytes = (has_sub_scales(F) ? SEGMENT_BYTES : row_bytes(F, 32 * groups)) + 16 - ALIGN;
+            // A warp that has to wait for its copies at least finds the next step's in L2.
+            for (u32 at = 0; !HAS_ASYNC_COPY && at < SEGMENT_BYTES; at += 128)
+                prefetch_l2(matrix + (own_row + start + (WARPS_BY_SEGMENT + 1) * SEGMENT_BYTES - 1 - at));
             const u32 own_byte = 16 * (lane_id() % 8);
             u8* to = own.packed + packed_offset(lane_id() / 8) + own_byte;
 #pragma unroll

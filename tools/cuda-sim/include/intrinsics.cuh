@@ -73,6 +73,7 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* shared_row) {
     sim::load_matrices_transposed(r, shared_row);
 }
 
+#define HAS_ASYNC_COPY 1
 using sim::copy_async16;
 DEVICE void copy_async16_cached(void* shared, const void* global) { copy_async16(shared, global); }
 using sim::copy_async_commit;

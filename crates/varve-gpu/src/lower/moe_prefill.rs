@@ -52,9 +52,7 @@ impl Lowering<'_> {
     pub fn route_prefill<'m>(&mut self, moe: &'m Moe, x: Activations) -> RoutedLayer<'m> {
         let (products, projected) = self.side_by_side(&dense_matrices(moe));
         let buffers = self.moe_buffers(moe, x, projected);
-        // The shared expert's gate is one more row after the router's, so one launch usually serves both.
-        let routers = if moe.shared.is_some() { 2 } else { 1 };
-        self.multiply("router", x, &products[..routers]);
+        self.multiply("router", x, &products[..1]);
         let uses = self.rows * moe.experts_used;
         let chosen = self.scratch.words(uses);
         let args = PickArgs {
@@ -81,9 +79,11 @@ impl Lowering<'_> {
         let Some(shared) = &routed.moe.shared else { return };
         let MoeBuffers { x, projected, shared_outputs, .. } = routed.buffers;
         let width = shared.gate.rows;
-        let gate = projected.skip_columns(routed.moe.experts() + 1);
+        let logit = projected.skip_columns(routed.moe.experts());
+        let gate = logit.skip_columns(1);
         let up = gate.skip_columns(width);
-        let products = [(&shared.gate, gate.output()), (&shared.up, up.output())];
+        let products =
+            [(&shared.weight, logit.output()), (&shared.gate, gate.output()), (&shared.up, up.output())];
         self.multiply("shared expert", x, &products);
         let hidden = self.activations_for(self.rows, &[&shared.down]);
         self.swiglu(hidden, self.rows, gate, width);
