@@ -143,6 +143,9 @@ fn dense_attention(backend: Backend) {
         "the other pairing, magnified",
         ATTENTION,
     );
+
+    let as_in_qwen = Blueprint { heads: 8, kv_heads: 1, head_size: 256, rope_dimensions: 64, ..granitemoe() };
+    rig(&as_in_qwen, is_attention, LONG).check(backend, "heads of 256", ATTENTION);
 }
 
 /// From 1,153 tokens on, a GPU shares each split of a decode row's tokens among several warps.
