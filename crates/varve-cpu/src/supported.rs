@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use varve_device::{
     Attention, Block, Body, DeltaNet, DeviceError, DraftHead, FeedForward, Head, HyperConnection, Indexer,
-    Layer, Moe, Ngram, PreNorm, Program, Rope, SharedExpert,
+    Layer, Moe, Ngram, PostStep, PreNorm, Program, Rope, SharedExpert, VisionEncoder, VisionEncoderBlock,
 };
 
 pub(crate) fn check_stage(program: &Program, layers: &Range<usize>) -> Result<(), DeviceError> {
@@ -15,7 +15,22 @@ pub(crate) fn check_stage(program: &Program, layers: &Range<usize>) -> Result<()
     if program.layers.get(layers.clone()).is_none() {
         return Err(DeviceError::Unsupported(format!("layers {layers:?} of a model with {count}")));
     }
-    let Head { norm, output: _, scale: _ } = &program.head;
+    let Program {
+        hidden: _,
+        streams: _,
+        epsilon: _,
+        context_length: _,
+        embedding: _,
+        ngram_table: _,
+        layers: _,
+        head,
+        draft,
+        vision_encoder,
+    } = program;
+    if let Some(encoder) = vision_encoder {
+        know_vision_encoder(encoder);
+    }
+    let Head { norm, output: _, scale: _ } = head;
     know_pre_norm(norm);
     if let Some(DraftHead {
         embedding_norm: _,
@@ -24,7 +39,7 @@ pub(crate) fn check_stage(program: &Program, layers: &Range<usize>) -> Result<()
         layer: _,
         head_norm,
         starts_normed: _,
-    }) = &program.draft
+    }) = draft
     {
         know_pre_norm(head_norm);
     }
@@ -48,7 +63,8 @@ fn know_layer(Layer { state: _, ngram, blocks }: &Layer) {
             conv_dilation: _,
         } = ngram;
     }
-    for Block { pre_norm, body, post_step: _ } in blocks {
+    for Block { pre_norm, body, post_step } in blocks {
+        let (PostStep::Add { scale: _ } | PostStep::Inject(_)) = post_step;
         know_pre_norm(pre_norm);
         match body {
             Body::DeltaNet(net) => know_delta_net(net),
@@ -119,4 +135,29 @@ fn know_attention(attention: &Attention) {
 fn know_moe(moe: &Moe) {
     let Moe { set: _, router: _, experts_used: _, gate: _, up: _, down: _, shared } = moe;
     let (None | Some(SharedExpert { weight: _, gate: _, up: _, down: _ })) = shared;
+}
+
+fn know_vision_encoder(encoder: &VisionEncoder) {
+    let VisionEncoder {
+        width: _,
+        heads: _,
+        epsilon: _,
+        patch_side: _,
+        pixel_scale: _,
+        pixel_offset: _,
+        patch: _,
+        positions: _,
+        position_side: _,
+        frequencies: _,
+        blocks,
+        norm: _,
+        merge_in: _,
+        merge_out: _,
+        tokens: _,
+        placeholder: _,
+        fingerprint: _,
+    } = encoder;
+    for block in blocks {
+        let VisionEncoderBlock { attention_norm: _, qkv: _, output: _, mlp_norm: _, up: _, down: _ } = block;
+    }
 }

@@ -5,7 +5,8 @@
 
 use varve_device::{
     Attention, Block, Body, DeltaNet, DeviceError, DraftHead, FeedForward, Head, HyperConnection, Indexer,
-    Layer, Matrix, Moe, Ngram, PreNorm, Program, Rope, SharedExpert, StageShape, VisionEncoder,
+    Layer, Matrix, Moe, Ngram, PostStep, PreNorm, Program, Rope, SharedExpert, StageShape, VisionEncoder,
+    VisionEncoderBlock,
 };
 use varve_quant::Format;
 
@@ -60,9 +61,21 @@ pub fn check_stage(
 ) -> Result<()> {
     require(limits.warp_lanes == 32, || "warps of 32 lanes".to_owned())?;
     require(limits.gemm_tile == TILE, || format!("matrix tiles of {TILE} rows"))?;
-    require_multiple("the hidden size", program.hidden, 32, 16384)?;
-    require_multiple("the number of residual streams", program.streams, 1, 16)?;
-    let Head { norm, output: _, scale: _ } = &program.head;
+    let Program {
+        hidden,
+        streams,
+        epsilon: _,
+        context_length: _,
+        embedding: _,
+        ngram_table: _,
+        layers: _,
+        head,
+        draft: _,
+        vision_encoder: _,
+    } = &**program;
+    require_multiple("the hidden size", *hidden, 32, 16384)?;
+    require_multiple("the number of residual streams", *streams, 1, 16)?;
+    let Head { norm, output: _, scale: _ } = head;
     check_pre_norm(program, norm)?;
     if let Some(encoder) = program.vision_encoder_of(&spec.layers) {
         check_vision_encoder(encoder)?;
@@ -95,7 +108,8 @@ fn check_layer(program: &Program, layer: &Layer) -> Result<()> {
             conv_dilation: _,
         } = ngram;
     }
-    for Block { pre_norm, body, post_step: _ } in blocks {
+    for Block { pre_norm, body, post_step } in blocks {
+        let (PostStep::Add { scale: _ } | PostStep::Inject(_)) = post_step;
         check_pre_norm(program, pre_norm)?;
         match body {
             Body::DeltaNet(net) => check_delta_net(net)?,
@@ -184,9 +198,30 @@ fn check_moe(moe: &Moe) -> Result<()> {
 }
 
 fn check_vision_encoder(encoder: &VisionEncoder) -> Result<()> {
-    require_multiple("the vision encoder's width", encoder.width, 8, 8192)?;
+    let VisionEncoder {
+        width,
+        heads: _,
+        epsilon: _,
+        patch_side,
+        pixel_scale: _,
+        pixel_offset: _,
+        patch: _,
+        positions: _,
+        position_side: _,
+        frequencies: _,
+        blocks,
+        norm: _,
+        merge_in: _,
+        merge_out: _,
+        tokens: _,
+        placeholder: _,
+        fingerprint: _,
+    } = encoder;
+    require_multiple("the vision encoder's width", *width, 8, 8192)?;
     require_multiple("the vision encoder's head size", encoder.head_size(), 4, 96)?;
-    require_multiple("the side of a patch", encoder.patch_side, 4, 64)?;
-    let mut widths = encoder.blocks.iter().map(|block| block.up.weights.rows);
-    widths.try_for_each(|width| require_multiple("the width of the vision encoder's MLP", width, 8, 32768))
+    require_multiple("the side of a patch", *patch_side, 4, 64)?;
+    for VisionEncoderBlock { attention_norm: _, qkv: _, output: _, mlp_norm: _, up, down: _ } in blocks {
+        require_multiple("the width of the vision encoder's MLP", up.weights.rows, 8, 32768)?;
+    }
+    Ok(())
 }
