@@ -41,18 +41,18 @@ pub enum TileSize {
 
 /// The constants of `gemm.cuh`.
 #[derive(Clone, Copy)]
-struct TileShape {
+struct GemmTile {
     rows: usize,
     token_warps: usize,
     token_pairs: usize,
 }
 
-impl TileShape {
+impl GemmTile {
     fn new(size: TileSize, format: Format) -> Self {
         match size {
-            TileSize::Large => TileShape { rows: TILE, token_warps: 2, token_pairs: 4 },
-            TileSize::Small if format.is_float() => TileShape { rows: 32, token_warps: 4, token_pairs: 1 },
-            TileSize::Small => TileShape { rows: TILE, token_warps: 1, token_pairs: 1 },
+            TileSize::Large => GemmTile { rows: TILE, token_warps: 2, token_pairs: 4 },
+            TileSize::Small if format.is_float() => GemmTile { rows: 32, token_warps: 4, token_pairs: 1 },
+            TileSize::Small => GemmTile { rows: TILE, token_warps: 1, token_pairs: 1 },
         }
     }
 
@@ -86,13 +86,13 @@ impl Gemm {
 
     /// The product with `args.tokens` tokens.
     pub fn with_tiles(self, size: TileSize) -> Call {
-        self.for_jobs(size, self.args.tokens.div_ceil(TileShape::new(size, self.format).tokens()))
+        self.for_jobs(size, self.args.tokens.div_ceil(GemmTile::new(size, self.format).tokens()))
     }
 
     /// The product for `jobs` jobs, none of which has more uses than a tile has tokens.
     pub fn for_jobs(self, size: TileSize, jobs: usize) -> Call {
         let Gemm { label, format, kind, splits, args } = self;
-        let tile = TileShape::new(size, format);
+        let tile = GemmTile::new(size, format);
         let (blended_streams, row_tiles) = match kind {
             GemmKind::HyperGates { streams } => {
                 (streams, streams.div_ceil(4) * args.rows / streams / (tile.rows / 4))
