@@ -49,7 +49,7 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
     let mut failure = None;
     for GpuInfo { index, name, capability, .. } in gpus {
         if may_skip_gpus && capability < Capability::OLDEST {
-            tracing::info!("GPU {index} ({name}) is left out: the kernels need a V100 or an RTX 20 at least");
+            tracing::info!("GPU {index} ({name}) is left out: the kernels need a GTX 10 or a P100 at least");
             continue;
         }
         match Context::open(index) {

@@ -13,7 +13,7 @@ pub fn bindings(files: &[File]) -> String {
         }
     }
     code += "/// Every kernel file, with the assertions on its shared structs at its end.\n";
-    code += "const FILES: &[(&str, &str)] = &[\n";
+    code += "pub const FILES: &[(&str, &str)] = &[\n";
     for file in files {
         let scope = Scope { files, file };
         let checks: String = file.structs.iter().map(|item| assertions(item, &scope.layout(item))).collect();

@@ -4,12 +4,12 @@
 // warps read the same keys and values from shared memory, TILE_KEYS tokens at a time. Those tiles start at
 // multiples of TILE_KEYS in the sequence, so a row's result does not depend on where its chunk starts.
 //
-// Constants: those of attention.cuh.
+// Constants, besides those of attention.cuh:
+//   TILE_KEYS: 32, or 16 where shared memory is short.
 #include "attention.cuh"
 #include "softmax.cuh"
 
 SHARED_WITH_HOST constexpr int TILED_WARPS = 8;
-SHARED_WITH_HOST constexpr int TILE_KEYS = 32;
 // Tiles of keys and of values alternate in a ring. Two are on their way while the third is multiplied.
 SHARED_WITH_HOST constexpr int KV_BUFFERS = 3;
 

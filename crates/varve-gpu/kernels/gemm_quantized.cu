@@ -100,9 +100,9 @@ KERNEL(gemm, THREADS, BLOCKS_PER_SM, GemmArgs) {
     Sums sums = {};
     const u32 pairs = (block.tokens + 31 - block.warp_token()) / 32;
     for (u32 first = block.first_column / 32; first < groups; first += STEP_GROUPS) {
-        // The empty asm stops the compiler from hoisting a dozen addresses out of the loop and spilling them.
+        // This stops the compiler from hoisting a dozen addresses out of the loop and spilling them.
         u32 thread = threadIdx.x;
-        asm volatile("" : "+r"(thread));
+        make_opaque(thread);
         const u32 own_group = thread % STEP_GROUPS;
         const u32 own = thread / STEP_GROUPS % (TILE / 2);
         const u32 group = min(first + own_group, groups - 1);

@@ -16,12 +16,21 @@ typedef long long i64;
 // NVRTC has neither <stddef.h> nor `__builtin_offsetof`.
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 
+#if __CUDA_ARCH__ >= 700
+#define GRID_CONSTANT __grid_constant__
+#else
+#define GRID_CONSTANT
+#endif
+
 // A kernel has one-dimensional blocks and one argument, a struct named `args`.
 #define KERNEL(name, max_threads, min_blocks_per_sm, Args)                       \
     extern "C" __global__ void __launch_bounds__(max_threads, min_blocks_per_sm) \
-        name(const __grid_constant__ Args args)
+        name(const GRID_CONSTANT Args args)
 
 constexpr u32 FULL_WARP = 0xffffffffu;
+
+// Keeps the compiler from knowing the value, and so from moving what is computed from it out of a loop.
+DEVICE void make_opaque(u32& value) { asm volatile("" : "+r"(value)); }
 
 // ---- Bytes and halves ----
 
@@ -34,9 +43,18 @@ DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
 
 // sum + the dot product of the four signed bytes of a and b. NVRTC before 12.3 does not declare __dp4a.
 DEVICE i32 dp4a(i32 a, i32 b, i32 sum) {
+#if __CUDA_ARCH__ >= 610
     i32 result;
     asm volatile("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
     return result;
+#else
+    // The P100 multiplies one byte of each operand in an instruction.
+    asm("vmad.s32.s32.s32 %0, %1.b0, %2.b0, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    asm("vmad.s32.s32.s32 %0, %1.b1, %2.b1, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    asm("vmad.s32.s32.s32 %0, %1.b2, %2.b2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    asm("vmad.s32.s32.s32 %0, %1.b3, %2.b3, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+#endif
 }
 
 DEVICE float half_to_float(u16 half) {
@@ -131,11 +149,26 @@ DEVICE u32 warp_max(u32 value) {
 //   b[0], b[1]: words t and t + 4 of column g
 //   d[0], d[1]: row g, columns 2t and 2t + 1     d[2], d[3]: row g + 8, the same columns
 
-// Volta has none of these instructions. Its f16 products are emulated, and it has no int8 ones.
+// Pascal and Volta have none of these instructions, nor `ldmatrix`. There the functions are made of shuffles,
+// and a kernel whose operands are in shared memory does better to multiply them where they lie.
 #define HAS_MMA (__CUDA_ARCH__ >= 750)
 
-#if HAS_MMA
-#if __CUDA_ARCH__ < 800
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+#if !HAS_MMA
+DEVICE float dot_halves(u32 a, u32 b, float sum) {
+    const float2 p = unpack_halves(a);
+    const float2 q = unpack_halves(b);
+    return fmaf(p.y, q.y, fmaf(p.x, q.x, sum));
+}
+
+DEVICE const u8* shared_row_of_lane(const void* own_row, int lane) {
+    return static_cast<const u8*>(
+        __cvta_shared_to_generic(__shfl_sync(FULL_WARP, shared_address(own_row), lane)));
+}
+
+#include "emulated_mma.cuh"
+#elif __CUDA_ARCH__ < 800
 // d += a * b over 16 int8.
 DEVICE void accumulate_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
     asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
@@ -183,31 +216,6 @@ DEVICE void mma_s8_k32(i32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2], i32 st
     accumulate_s8_k16(d, a[2], a[3], b[1]);
 #endif
 }
-#else
-// c + a * b over 8 halves. Inlined, its shuffles would take minutes to compile.
-__device__ __noinline__ float4 shuffled_product(float4 c, u32 a0, u32 a1, u32 b) {
-    const int lane = threadIdx.x % 32;
-    const auto add = [](float2 p, float2 q, float sum) { return fmaf(p.y, q.y, fmaf(p.x, q.x, sum)); };
-#pragma unroll
-    for (int word = 0; word < 4; word++) {
-        const float2 upper = unpack_halves(__shfl_sync(FULL_WARP, a0, word, 4));
-        const float2 lower = unpack_halves(__shfl_sync(FULL_WARP, a1, word, 4));
-        const float2 left = unpack_halves(__shfl_sync(FULL_WARP, b, lane % 4 * 8 + word));
-        const float2 right = unpack_halves(__shfl_sync(FULL_WARP, b, lane % 4 * 8 + 4 + word));
-        c = make_float4(add(upper, left, c.x), add(upper, right, c.y), add(lower, left, c.z),
-                        add(lower, right, c.w));
-    }
-    return c;
-}
-
-DEVICE void accumulate_f16_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
-    const float4 sums = shuffled_product(make_float4(c[0], c[1], c[2], c[3]), a0, a1, b);
-    c[0] = sums.x;
-    c[1] = sums.y;
-    c[2] = sums.z;
-    c[3] = sums.w;
-}
-#endif
 
 // c += a * b over 16 halves. The rounding of the sum depends on the generation of the GPU.
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
@@ -231,15 +239,6 @@ DEVICE u8* dynamic_shared() {
     return dynamic_shared_bytes;
 }
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
-#if __CUDA_ARCH__ < 750
-DEVICE const u8* shared_row_of_lane(const void* own_row, int lane) {
-    return static_cast<const u8*>(
-        __cvta_shared_to_generic(__shfl_sync(FULL_WARP, shared_address(own_row), lane)));
-}
-#endif
-
 // Loads four 8x8 matrices of 16-bit values. Lane 8m + i points at row i of matrix m: 16 aligned bytes.
 // r[m] becomes word lane % 4 of row lane / 4.
 DEVICE void load_matrices(u32 (&r)[4], const void* shared_row) {
@@ -249,10 +248,7 @@ DEVICE void load_matrices(u32 (&r)[4], const void* shared_row) {
                  : "r"(shared_address(shared_row))
                  : "memory");
 #else
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int m = 0; m < 4; m++)
-        r[m] = reinterpret_cast<const u32*>(shared_row_of_lane(shared_row, 8 * m + lane / 4))[lane % 4];
+    gather_matrices(r, shared_row);
 #endif
 }
 
@@ -264,14 +260,7 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* shared_row) {
                  : "r"(shared_address(shared_row))
                  : "memory");
 #else
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int m = 0; m < 4; m++) {
-        const u16* even = reinterpret_cast<const u16*>(shared_row_of_lane(shared_row, 8 * m + lane % 4 * 2));
-        const u16* odd =
-            reinterpret_cast<const u16*>(shared_row_of_lane(shared_row, 8 * m + lane % 4 * 2 + 1));
-        r[m] = even[lane / 4] | u32(odd[lane / 4]) << 16;
-    }
+    gather_matrices_transposed(r, shared_row);
 #endif
 }
 
@@ -320,7 +309,11 @@ DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [
 // It is volatile so that it stays behind the branch or the wait_for_inputs that guards it.
 DEVICE uint4 load_streaming16(const void* global) {
     uint4 words;
+#if __CUDA_ARCH__ >= 700
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+#else
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+#endif
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                  : "l"(global));
     return words;
@@ -344,12 +337,20 @@ DEVICE void let_next_kernel_start() {
 
 DEVICE u32 load_acquire_system(const u32* word) {
     u32 value;
+#if __CUDA_ARCH__ >= 700
     asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+#else
+    asm volatile("ld.volatile.u32 %0, [%1]; membar.sys;" : "=r"(value) : "l"(word) : "memory");
+#endif
     return value;
 }
 
 DEVICE void store_release_system(u32* word, u32 value) {
+#if __CUDA_ARCH__ >= 700
     asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+#else
+    asm volatile("membar.sys; st.volatile.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+#endif
 }
 
 // Wall-clock time. Some GPUs advance it only once a microsecond.
@@ -360,4 +361,8 @@ DEVICE u64 clock_ns() {
 }
 
 // For the body of a spin loop.
-DEVICE void pause_briefly() { __nanosleep(64); }
+DEVICE void pause_briefly() {
+#if __CUDA_ARCH__ >= 700
+    __nanosleep(64);
+#endif
+}

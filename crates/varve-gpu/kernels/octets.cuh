@@ -43,7 +43,7 @@ template <Format F> struct Octet {
     // Keeps the compiler from unpacking ahead of a loop, which would double the registers.
     DEVICE void keep_packed() {
 #pragma unroll
-        for (u32& word : words) asm volatile("" : "+r"(word));
+        for (u32& word : words) make_opaque(word);
     }
 
     // A byte in the low bits of the float 2^23 adds to it. That is exact, and much faster than a conversion.

@@ -1,4 +1,4 @@
-// The fragments that a warp of a GEMM multiplies, with tensor cores or, on Volta, without.
+// The fragments that a warp of a GEMM multiplies, with tensor cores or without.
 #pragma once
 #include "common.cuh"
 

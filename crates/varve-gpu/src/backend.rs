@@ -41,10 +41,10 @@ impl GpuBackend {
     pub fn open_gpu(&self, stage: StageShape, setup: StageSetup) -> Result<GpuDevice> {
         let context = Context::open(setup.device)?;
         let GpuInfo { has_watchdog, sm_count, clock_khz, .. } = *context.info();
-        let watchdog = has_watchdog.then(|| Watchdog::new(sm_count, clock_khz));
-        let lowered = LoweredStage::new(stage, TargetLimits { watchdog, ..TargetLimits::CUDA })?;
-        let compilers =
-            CompilerChain::new(self.target(context.info().capability)?, self.kernels.cache.as_deref());
+        let target = self.target(context.info().capability)?;
+        let watchdog = has_watchdog.then(|| Watchdog::new(sm_count, clock_khz, target.has_mma()));
+        let lowered = LoweredStage::new(stage, TargetLimits { watchdog, ..limits_of(target) })?;
+        let compilers = CompilerChain::new(target, self.kernels.cache.as_deref());
         // Loading the experts can take minutes, so a machine with no compiler at all is told first.
         compilers.try_each(|_| Ok(()))?;
         GpuDevice::new(
@@ -114,8 +114,17 @@ impl Backend for GpuBackend {
     }
 }
 
+fn limits_of(target: Target) -> TargetLimits {
+    if target.is_pascal() { TargetLimits::PASCAL } else { TargetLimits::CUDA }
+}
+
+/// The memory that a stage needs with the kernels of `target`, or why they cannot run it.
+pub fn footprint_for(target: Target, stage: StageShape) -> Result<Footprint> {
+    Ok(LoweredStage::new(stage, limits_of(target))?.footprint)
+}
+
 /// Compiles every kernel that a stage can launch, and returns their cubins or PTX. It needs no GPU.
 pub fn compile_kernels(compiler: &Compiler, stage: StageShape) -> Result<Vec<Vec<u8>>> {
-    let lowered = LoweredStage::new(stage, TargetLimits::CUDA)?;
+    let lowered = LoweredStage::new(stage, limits_of(compiler.target()))?;
     Ok(kernels::compile(compiler, &lowered.kernels, &|_, _| ())?)
 }

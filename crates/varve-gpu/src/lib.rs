@@ -32,7 +32,7 @@ mod stage;
 mod vision;
 
 pub use audit::Occupancy;
-pub use backend::{GpuBackend, KernelOptions, compile_kernels};
+pub use backend::{GpuBackend, KernelOptions, compile_kernels, footprint_for};
 pub use device::GpuDevice;
 pub use driver::{pcie_rate, vram_rate};
 pub use kernels::check_compiler;

@@ -12,7 +12,7 @@ use varve_device::{DeviceError, Image, VisionEncoder};
 use crate::Result;
 use crate::driver::{Context, Event, Registration, Stream};
 use crate::kernels::NULL;
-use crate::lower::{VisionEncoderPass, VisionWeight};
+use crate::lower::{TargetLimits, VisionEncoderPass, VisionWeight};
 use crate::stage::LoadedStage;
 
 /// The events of one of the two weight buffers in VRAM.
@@ -40,7 +40,7 @@ impl VisionRunner {
         progress: &dyn Fn(u64, u64),
     ) -> Result<Self> {
         let failed = |error| DeviceError::Failed(format!("cannot load the vision encoder into RAM: {error}"));
-        let pass = VisionEncoderPass::largest(encoder);
+        let pass = VisionEncoderPass::largest(encoder, TargetLimits::CUDA);
         let mut weights = MmapMut::map_anon(pass.weight_bytes()).map_err(failed)?;
         let mut group_start = 0;
         for group in &pass.groups {
@@ -73,9 +73,10 @@ impl VisionRunner {
         encoder: &VisionEncoder,
         image: &Image,
     ) -> Result<Vec<f32>> {
-        let scratch_bytes = VisionEncoderPass::lower(encoder, image.grid(), NULL, None).scratch_bytes;
+        let scratch_bytes =
+            VisionEncoderPass::lower(encoder, image.grid(), NULL, stage.layout.limits).scratch_bytes;
         let scratch = stage.borrow_scratch(scratch_bytes)?.address;
-        let pass = VisionEncoderPass::lower(encoder, image.grid(), scratch, stage.layout.limits.watchdog);
+        let pass = VisionEncoderPass::lower(encoder, image.grid(), scratch, stage.layout.limits);
         let queue = &mut stage.queue;
         queue.stream.upload(pass.rgb, image.rgb())?;
 

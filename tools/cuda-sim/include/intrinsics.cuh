@@ -26,6 +26,8 @@ typedef long long i64;
 
 constexpr u32 FULL_WARP = 0xffffffffu;
 
+DEVICE void make_opaque(u32&) {}
+
 DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
     const u32 bytes = __byte_perm(a, b, selector);
     const u32 spread = (selector >> 3 & 1) | (selector << 1 & 0x100) | (selector << 5 & 0x10000) |

@@ -44,6 +44,9 @@ struct Gpu {
 // Null if there is no GPU with that number.
 Gpu* find_gpu(int device);
 
+// The most shared memory of one block.
+u32 block_shared_bytes();
+
 // The GPU bound to this host thread, or null.
 extern thread_local Gpu* current_gpu;
 

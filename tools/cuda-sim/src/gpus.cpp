@@ -46,6 +46,8 @@ template <typename T> Status answer(T* out, T value) {
 
 }  // namespace
 
+u32 sim::block_shared_bytes() { return capability() < 70 ? 48 << 10 : MAX_SHARED_BYTES; }
+
 Gpu* sim::find_gpu(int device) { return exists(device) ? &gpus()[device] : nullptr; }
 
 API cuInit(unsigned) {
@@ -91,7 +93,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
     case PCI_DOMAIN: return answer(value, 0);
     case MAJOR: return answer(value, capability() / 10);
     case MINOR: return answer(value, capability() % 10);
-    case SHARED_OPT_IN: return answer(value, int(MAX_SHARED_BYTES));
+    case SHARED_OPT_IN: return answer(value, int(block_shared_bytes()));
     default: return INVALID_VALUE;
     }
 }

@@ -117,7 +117,7 @@ API cuFuncGetAttribute(int* value, int attribute, Function*) {
 
 API cuFuncSetAttribute(Function* function, int attribute, int value) {
     constexpr int MAX_DYNAMIC_SHARED_BYTES = 8;
-    if (attribute != MAX_DYNAMIC_SHARED_BYTES || u32(value) > MAX_SHARED_BYTES) return INVALID_VALUE;
+    if (attribute != MAX_DYNAMIC_SHARED_BYTES || u32(value) > block_shared_bytes()) return INVALID_VALUE;
     function->max_dynamic_shared_bytes = value;
     return SUCCESS;
 }

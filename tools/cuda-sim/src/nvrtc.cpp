@@ -25,7 +25,7 @@ namespace {
 
 enum { SUCCESS = 0, INVALID_OPTION = 5, COMPILATION = 6 };
 
-constexpr int ARCHITECTURES[] = {70, 75, 80, 86, 89, 90, 120};
+constexpr int ARCHITECTURES[] = {60, 61, 70, 75, 80, 86, 89, 90, 120};
 
 // Only the sanitizer's checks are compiled in; its handler is in libcuda, so no runtime is linked.
 constexpr const char* FLAGS[] = {
@@ -164,9 +164,9 @@ API nvrtcCompileProgram(Program* program, int option_count, const char* const* o
     bool contraction_off = false;
     for (const string& option : std::vector<string>(options, options + option_count)) {
         if (option.rfind("-D", 0) == 0) defines.push_back(option);
-        if (option == "--gpu-architecture=compute_70") defines.push_back("-DHAS_MMA=0");
         if (option.rfind("--gpu-architecture=", 0) == 0) {
             const int asked = std::stoi(option.substr(option.find('_') + 1));
+            if (asked < 75) defines.push_back("-DHAS_MMA=0");
             if (std::count(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), asked) == 0) {
                 program->log = "cuda-sim: invalid value for --gpu-architecture\n";
                 return INVALID_OPTION;

@@ -39,6 +39,16 @@ impl Target {
         let (Self::Cubin(capability) | Self::Ptx(capability)) = self;
         capability
     }
+
+    /// Whether the code is for a GPU with 48 KiB of shared memory for a block.
+    pub(crate) fn is_pascal(self) -> bool {
+        self.capability() < Capability(70)
+    }
+
+    /// `HAS_MMA` in the kernels.
+    pub(crate) fn has_mma(self) -> bool {
+        self.capability() >= Capability(75)
+    }
 }
 
 impl fmt::Display for Target {

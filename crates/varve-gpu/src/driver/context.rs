@@ -9,6 +9,9 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 use super::wddm::{self, Luid, VideoMemory};
 use super::{Error, Result};
 
+/// What a block may have without opting in. A GPU that has no more, as Pascal, may report 0 for the option.
+const USUAL_SHARED_BYTES: u32 = 48 << 10;
+
 /// A GPU's compute capability.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Capability(
@@ -17,8 +20,8 @@ pub struct Capability(
 );
 
 impl Capability {
-    /// The V100's, which is the least that the kernels run on.
-    pub const OLDEST: Capability = Capability(70);
+    /// The P100's, which is the least that the kernels run on.
+    pub const OLDEST: Capability = Capability(60);
 }
 
 impl fmt::Display for Capability {
@@ -119,8 +122,11 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
         Ok(value as u32)
     };
     let mut luid = Luid::default();
+    // Elsewhere the call fails, which compute-sanitizer reports as an error of the program.
+    let may_have_luid = wddm::is_present();
     // SAFETY: `device` came from the driver, and the outputs are writable for the 8 and 4 bytes that they take.
-    let has_luid = unsafe { call!(cuDeviceGetLuid(luid.as_mut_ptr().cast(), &mut 0, device)) }.is_ok();
+    let has_luid =
+        may_have_luid && unsafe { call!(cuDeviceGetLuid(luid.as_mut_ptr().cast(), &mut 0, device)) }.is_ok();
     Ok(GpuInfo {
         index: ordinal as usize,
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
@@ -131,7 +137,8 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
         sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         clock_khz: attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
         total_bytes: total_bytes as u64,
-        max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+            .max(USUAL_SHARED_BYTES),
         pci_address: [
             attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
             attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,

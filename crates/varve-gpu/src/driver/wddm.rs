@@ -75,6 +75,11 @@ pub(super) struct VideoMemory {
     pub shared: Segment,
 }
 
+/// Whether this is Windows or WSL, which have that manager.
+pub(super) fn is_present() -> bool {
+    FUNCTIONS.is_some()
+}
+
 /// `None` on a system without that manager.
 pub(super) fn video_memory(luid: Luid) -> Option<VideoMemory> {
     let functions = FUNCTIONS.as_ref()?;

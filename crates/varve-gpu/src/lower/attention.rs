@@ -13,7 +13,7 @@ use crate::kernels::activations::Activations;
 use crate::kernels::attention::{
     ATTEND, AttentionArgs, MERGE_DECODE, MERGE_PREFILL, PREPARE_ATTENTION, Streaming,
 };
-use crate::kernels::attention_tiled::{ATTEND_TILED, KV_BUFFERS, TILE_KEYS, TILED_WARPS};
+use crate::kernels::attention_tiled::{ATTEND_TILED, KV_BUFFERS, TILED_WARPS};
 use crate::kernels::common::PageTable;
 use crate::kernels::indexer::{SCORE_BLOCKS, SELECT_BLOCKS};
 use crate::kernels::kv_stream::{FETCH_BLOCKS, GATHER_PAGES, PLACE_BLOCKS};
@@ -126,7 +126,8 @@ impl Lowering<'_> {
 
     /// Dense prefill, in which the rows of a run share each tile of keys and values.
     fn attend_in_tiles(&mut self, attention: &Attention, layer: &Prepared) {
-        let shared_bytes = KV_BUFFERS * TILE_KEYS * (2 * attention.head_size + 16);
+        let key_bytes = KV_BUFFERS * (2 * attention.head_size + 16);
+        let tile_keys: usize = if self.limits.has_shared(32 * key_bytes) { 32 } else { 16 };
         let tile_queries = HEADS_PER_WARP * TILED_WARPS;
         let group = attention.heads / attention.kv_heads;
         for ChunkRun { rows, start } in &self.inputs.runs {
@@ -138,8 +139,9 @@ impl Lowering<'_> {
                 let batch_rows = launch_rows.clamp(1, rows.end - first_row);
                 let args = AttentionArgs { first_row, batch_rows, ..layer.args };
                 let grid = [(batch_rows * group).div_ceil(tile_queries), attention.kv_heads, 1];
-                let call = layer.call(ATTEND_TILED, grid, TILED_WARPS * self.limits.warp_lanes, args);
-                self.calls.push(Call { shared_bytes, ..call });
+                let mut call = layer.call(ATTEND_TILED, grid, TILED_WARPS * self.limits.warp_lanes, args);
+                call.variant.constants.extend(constants!(TILE_KEYS = tile_keys));
+                self.calls.push(Call { shared_bytes: tile_keys * key_bytes, ..call });
             }
         }
     }

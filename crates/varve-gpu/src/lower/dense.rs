@@ -132,7 +132,7 @@ impl Lowering<'_> {
     pub fn dense_gemm(&mut self, gemm: Gemm) {
         let Gemm { format, args, .. } = gemm;
         let weight_bytes = args.rows * args.columns / format.block_values() * format.block_bytes();
-        self.calls.push(Call { weight_bytes, ..gemm.for_tokens() });
+        self.calls.push(Call { weight_bytes, ..gemm.for_tokens(self.limits) });
     }
 
     /// One launch for up to [`MAX_PARTS`] matrices.

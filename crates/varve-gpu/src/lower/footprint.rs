@@ -65,8 +65,7 @@ impl LoweredStage {
 
         let weight_bytes = layout.weights.content_bytes();
         let weight_padding = layout.weights.buffer_bytes() - weight_bytes;
-        let vision_encoder =
-            shape.program.vision_encoder_of(&shape.spec.layers).map(VisionEncoderPass::largest);
+        let vision_encoder = largest_image(&layout);
         let footprint = Footprint {
             weight_bytes: weight_bytes as u64,
             state_bytes: (layout.state.bytes + weight_padding) as u64,
@@ -133,12 +132,16 @@ fn lower_prefill(layout: &mut StageLayout) -> (Vec<Call>, PrefillScratch) {
     let ring_bytes = ExpertRing::new(layout, shape.rows).bytes();
     let mut scratch =
         PrefillScratch { activations: activation_bytes as u64, ring: ring_bytes as u64, image: 0 };
-    if let Some(pass) = layout.program.vision_encoder_of(&layout.spec.layers).map(VisionEncoderPass::largest)
-    {
+    if let Some(pass) = largest_image(layout) {
         scratch.image = pass.scratch_bytes as u64;
         calls.extend(pass.groups.into_iter().flat_map(|group| group.calls));
     }
     (calls, scratch)
+}
+
+fn largest_image(layout: &StageLayout) -> Option<VisionEncoderPass<'_>> {
+    let encoder = layout.program.vision_encoder_of(&layout.spec.layers)?;
+    Some(VisionEncoderPass::largest(encoder, layout.limits))
 }
 
 /// There is a graph for each number of rows.

@@ -4,6 +4,7 @@ use varve_quant::Format;
 
 use super::call::Call;
 use super::skinny::SkinnyShape;
+use super::target::TargetLimits;
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::{codebook_bytes, constants, gemm_float, gemm_quantized, gemm_skinny};
 
@@ -74,25 +75,34 @@ pub struct Gemm {
 
 impl Gemm {
     /// The product with `args.tokens` tokens, in the tiles that suit their number.
-    pub fn for_tokens(self) -> Call {
+    pub fn for_tokens(self, limits: TargetLimits) -> Call {
         let GemmArgs { rows, columns, tokens, .. } = self.args;
         let large_tiles = rows.div_ceil(TILE) * tokens.div_ceil(TILE) * self.splits;
         let leaves_gpu_idle = large_tiles <= FEW_LARGE_TILES && columns / self.splits >= MANY_COLUMNS;
-        let wants_small = tokens <= FEW_TOKENS || leaves_gpu_idle;
+        let wants_small = tokens <= FEW_TOKENS || leaves_gpu_idle || !has_large_tiles(self.format, limits);
         // The skinny kernel reads whole blocks, so a split must not start inside one.
         let has_whole_blocks = (columns / self.splits).is_multiple_of(self.format.block_values());
-        self.with_tiles(if wants_small && has_whole_blocks { TileSize::Small } else { TileSize::Large })
+        self.with_tiles(
+            if wants_small && has_whole_blocks { TileSize::Small } else { TileSize::Large },
+            limits,
+        )
     }
 
     /// The product with `args.tokens` tokens.
-    pub fn with_tiles(self, size: TileSize) -> Call {
-        self.for_jobs(size, self.args.tokens.div_ceil(GemmTile::new(size, self.format).tokens()))
+    pub fn with_tiles(self, size: TileSize, limits: TargetLimits) -> Call {
+        self.for_jobs(size, self.args.tokens.div_ceil(GemmTile::new(size, self.format).tokens()), limits)
     }
 
     /// The product for `jobs` jobs, none of which has more uses than a tile has tokens.
-    pub fn for_jobs(self, size: TileSize, jobs: usize) -> Call {
+    pub fn for_jobs(self, size: TileSize, jobs: usize, limits: TargetLimits) -> Call {
         let Gemm { label, format, kind, splits, args } = self;
-        let tile = GemmTile::new(size, format);
+        let mut tile = GemmTile::new(size, format);
+        let skinny_bytes = |rows: usize| {
+            SkinnyShape { row_warps: rows / 32, segment_warps: 1 }.shared_bytes(format, args.columns / splits)
+        };
+        if size == TileSize::Small && !format.is_float() && !limits.has_shared(skinny_bytes(tile.rows)) {
+            tile.rows /= 2;
+        }
         let (blended_streams, row_tiles) = match kind {
             GemmKind::HyperGates { streams } => {
                 (streams, streams.div_ceil(4) * args.rows / streams / (tile.rows / 4))
@@ -109,24 +119,30 @@ impl Gemm {
         let exact = kind == GemmKind::Expert;
         let (kernel, shared_bytes) = match size {
             _ if format.is_float() => {
-                let step_bytes: usize = if size == TileSize::Large { 128 } else { 256 };
+                let shared_bytes = |step_bytes: usize| (tile.rows + 2 * tile.tokens()) * (step_bytes + 16);
+                let longest = if size == TileSize::Large { 128 } else { 256 };
+                let step_bytes = if limits.has_shared(shared_bytes(longest)) { longest } else { longest / 2 };
                 constants.extend(constants!(STEP_BYTES = step_bytes));
-                (gemm_float::GEMM, (tile.rows + 2 * tile.tokens()) * (step_bytes + 16))
+                (gemm_float::GEMM, shared_bytes(step_bytes))
             }
             TileSize::Large => {
                 constants.extend(constants!(EXACT = exact));
                 (gemm_quantized::GEMM, large_shared_bytes(format))
             }
             TileSize::Small => {
-                let shape = SkinnyShape { row_warps: tile.rows / 32, segment_warps: 1 };
                 let alignment = SkinnyShape::alignment(format, args.columns / splits);
                 constants.extend(constants!(EXACT = exact, ROW_ALIGNMENT = alignment));
-                (gemm_skinny::GEMM_SKINNY, shape.shared_bytes(format, args.columns / splits))
+                (gemm_skinny::GEMM_SKINNY, skinny_bytes(tile.rows))
             }
         };
         let threads = tile.rows * tile.token_warps;
         Call { label, shared_bytes, ..Call::new(kernel, constants, [row_tiles, jobs, splits], threads, args) }
     }
+}
+
+/// Whether a large tile of this format fits a block's shared memory. On Pascal, those with minima or a codebook do not.
+pub fn has_large_tiles(format: Format, limits: TargetLimits) -> bool {
+    format.is_float() || limits.has_shared(large_shared_bytes(format))
 }
 
 /// The size of `Shared` in `gemm_quantized.cu`.

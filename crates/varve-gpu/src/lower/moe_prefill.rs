@@ -7,7 +7,7 @@ use varve_device::{ExpertLayout, Matrix, Moe};
 
 use super::call::Call;
 use super::dense::Forms;
-use super::gemm::{Gemm, GemmKind, TileSize};
+use super::gemm::{Gemm, GemmKind, TileSize, has_large_tiles};
 use super::lowering::{FloatRows, Lowering};
 use super::moe::{ExpertCalls, MoeBuffers, dense_matrices, route_constants};
 use crate::kernels::activations::{Activations, Output};
@@ -22,6 +22,8 @@ pub struct RoutedLayer<'a> {
     pub moe: &'a Moe,
     /// Each row's experts as u32, best first.
     pub chosen: Address,
+    /// Whether a job may have more uses than a small GEMM tile has tokens.
+    pub has_large_tiles: bool,
     pub(super) buffers: MoeBuffers,
     /// For each use, the input of its down projection.
     hidden: Activations,
@@ -68,7 +70,10 @@ impl Lowering<'_> {
             args,
         ));
         let hidden = self.activations(uses, moe.gate.rows, Forms { int8: true, ..Forms::default() });
-        RoutedLayer { layer: self.layer, moe, chosen, buffers, hidden }
+        let has_large_tiles = [&moe.gate, &moe.up, &moe.down]
+            .iter()
+            .all(|experts| has_large_tiles(experts.stack.format, self.limits));
+        RoutedLayer { layer: self.layer, moe, chosen, has_large_tiles, buffers, hidden }
     }
 
     /// Lowers the shared expert, if there is one.
@@ -121,13 +126,14 @@ impl Lowering<'_> {
             tokens: 0,
             normed: NULL,
         };
+        let limits = self.limits;
         let calls = |label, matrix: &Matrix, args: GemmArgs| {
             let mut calls = Vec::new();
             for (size, jobs) in [(TileSize::Large, &batch.large), (TileSize::Small, &batch.small)] {
                 if !jobs.is_empty() {
                     let args = GemmArgs { jobs: buffers.job(jobs.start), ..args };
                     let gemm = Gemm { label, format: matrix.format, kind: GemmKind::Expert, splits: 1, args };
-                    calls.push(gemm.for_jobs(size, jobs.len()));
+                    calls.push(gemm.for_jobs(size, jobs.len(), limits));
                 }
             }
             calls

@@ -45,7 +45,7 @@ pub fn check_matrix(matrix: &Matrix) -> Result<()> {
 
 pub fn check_shared_memory(calls: &[Call], limits: TargetLimits) -> Result<()> {
     let Some(largest) = calls.iter().max_by_key(|call| call.shared_bytes) else { return Ok(()) };
-    require(largest.shared_bytes + TargetLimits::STATIC_SHARED_BYTES <= limits.shared_bytes, || {
+    require(limits.has_shared(largest.shared_bytes), || {
         format!(
             "shapes with which {} fits {} KiB of shared memory",
             largest.kernel,

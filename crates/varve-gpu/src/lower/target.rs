@@ -16,11 +16,19 @@ pub struct TargetLimits {
 }
 
 impl TargetLimits {
-    /// Holds for every NVIDIA GPU from Volta on; Turing has the least shared memory. With one set of limits for all,
-    /// each of them adds a row's products in the same order, and so gives the same bits.
+    /// Holds for every GPU but Pascal. With one set of limits for all, each of them adds a row's products in the same
+    /// order, and so gives the same bits.
     pub const CUDA: TargetLimits =
         TargetLimits { warp_lanes: 32, shared_bytes: 64 << 10, gemm_tile: 128, watchdog: None };
 
+    /// Smaller tiles need no more VRAM, so a plan that was made with the usual limits holds.
+    pub const PASCAL: TargetLimits = TargetLimits { shared_bytes: 48 << 10, ..Self::CUDA };
+
     /// What is set aside of `shared_bytes` for a kernel's static arrays.
     pub const STATIC_SHARED_BYTES: usize = 1024;
+
+    /// Whether a block can have this much dynamic shared memory.
+    pub fn has_shared(self, dynamic_bytes: usize) -> bool {
+        dynamic_bytes + Self::STATIC_SHARED_BYTES <= self.shared_bytes
+    }
 }

@@ -7,7 +7,7 @@ use super::bump::{Bump, UNALLOCATED};
 use super::call::Call;
 use super::gemm::{Gemm, GemmKind, TileSize};
 use super::lowering::ROW_THREADS;
-use super::watchdog::Watchdog;
+use super::target::TargetLimits;
 use crate::kernels::activations::Activations;
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::vision_encoder::{
@@ -69,25 +69,20 @@ pub struct VisionEncoderPass<'a> {
     /// The queries, keys and values of the block at hand.
     heads: Address,
     weight_buffers: [Address; 2],
-    watchdog: Option<Watchdog>,
+    limits: TargetLimits,
 }
 
 impl<'a> VisionEncoderPass<'a> {
-    pub fn lower(
-        encoder: &'a VisionEncoder,
-        grid: Grid,
-        scratch: Address,
-        watchdog: Option<Watchdog>,
-    ) -> Self {
+    pub fn lower(encoder: &'a VisionEncoder, grid: Grid, scratch: Address, limits: TargetLimits) -> Self {
         // A first lowering finds the largest group, which is the size of the buffers.
-        let groups = Self::with_buffers(encoder, grid, scratch, 0, None).groups;
+        let groups = Self::with_buffers(encoder, grid, scratch, 0, limits).groups;
         let buffer_bytes = groups.iter().map(|group| group.bytes).fold(0, usize::max);
-        Self::with_buffers(encoder, grid, scratch, buffer_bytes, watchdog)
+        Self::with_buffers(encoder, grid, scratch, buffer_bytes, limits)
     }
 
     /// The pass that needs the most memory.
-    pub fn largest(encoder: &'a VisionEncoder) -> Self {
-        Self::lower(encoder, Grid { rows: 1, columns: *encoder.tokens.end() }, UNALLOCATED, None)
+    pub fn largest(encoder: &'a VisionEncoder, limits: TargetLimits) -> Self {
+        Self::lower(encoder, Grid { rows: 1, columns: *encoder.tokens.end() }, UNALLOCATED, limits)
     }
 
     /// The bytes of all groups.
@@ -100,7 +95,7 @@ impl<'a> VisionEncoderPass<'a> {
         grid: Grid,
         scratch: Address,
         buffer_bytes: usize,
-        watchdog: Option<Watchdog>,
+        limits: TargetLimits,
     ) -> Self {
         let cells = grid.tokens();
         let patches = cells * VisionEncoder::CELL_PATCHES;
@@ -122,7 +117,7 @@ impl<'a> VisionEncoderPass<'a> {
             scratch_bytes: room.peak(),
             encoder,
             patches,
-            watchdog,
+            limits,
         };
 
         pass.begin_group();
@@ -216,7 +211,8 @@ impl<'a> VisionEncoderPass<'a> {
         };
         let format = VisionWeight::format_of(&linear.weights);
         let gemm = Gemm { label, format, kind: GemmKind::Dense, splits: 1, args };
-        self.group().calls.push(gemm.with_tiles(TileSize::Large));
+        let call = gemm.with_tiles(TileSize::Large, self.limits);
+        self.group().calls.push(call);
     }
 
     /// Adds the layer's bias to `tokens` rows of `products`, with whatever activation `kernel` applies.
@@ -254,7 +250,7 @@ impl<'a> VisionEncoderPass<'a> {
 
         let padded = encoder.head_size().next_multiple_of(16);
         let tiles = patches.div_ceil(QUERIES);
-        let launch_heads = self.watchdog.map_or(encoder.heads, |watchdog| {
+        let launch_heads = self.limits.watchdog.map_or(encoder.heads, |watchdog| {
             (watchdog.max_blocks(2 * QUERIES * padded * patches) / tiles).max(1)
         });
         for first_head in (0..encoder.heads).step_by(launch_heads) {

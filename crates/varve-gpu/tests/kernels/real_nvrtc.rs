@@ -14,7 +14,7 @@ use crate::rig::{experts_in, weight_formats};
 const EM_CUDA: [u8; 2] = 190u16.to_le_bytes();
 
 /// Flash-Next's shapes, but two layers, narrow experts and a small vocabulary.
-fn flash_next() -> Blueprint {
+pub fn flash_next() -> Blueprint {
     Blueprint {
         hidden: 2560,
         layers: 2,
@@ -43,7 +43,7 @@ fn flash_next() -> Blueprint {
 }
 
 /// Granite's shapes, with one layer.
-fn granite() -> Blueprint {
+pub fn granite() -> Blueprint {
     Blueprint {
         hidden: 1024,
         layers: 1,
@@ -133,6 +133,13 @@ fn flash_next_compiles_from_turing_to_blackwell() {
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn flash_next_compiles_for_volta() {
     compile(NEWEST_12, &[flash_next()], &[70], 1, KvFormat::Q4_0);
+}
+
+/// NVRTC refuses a kernel whose registers or static shared memory pass the limits of its target.
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn flash_next_compiles_for_pascal() {
+    compile(NEWEST_12, &[flash_next()], &[60, 61], 1, KvFormat::Q4_0);
 }
 
 /// Ubuntu 24.04 ships this release. sm_90 takes the most recent instructions that it knows.

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use tempfile::TempDir;
 use varve_engine::{Model, image_reader};
 use varve_gguf::Gguf;
 
-use crate::harness::{Backend, Logits, fails, read_json};
+use crate::harness::{Backend, Logits, fails, read_json, succeeds};
 
 on_every_backend!(as_a_prompt, one_row_a_step, seven_rows_a_step, with_an_image);
 
@@ -29,7 +30,27 @@ fn the_simulator_runs_volta_s_products_and_refuses_a_later_gpu_s() {
     let case = cases().into_iter().find(|case| case.ends_with("i-quants")).unwrap();
     check_case(&case, Backend::GPU, &["--kernel-generation", "70"]);
     let mut run = Backend::GPU.command("run", &Case::read(&case).model);
-    fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this GPU runs those from 70 to 86");
+    fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this GPU runs those from 60 to 86");
+}
+
+/// The simulated GPU has Pascal's 48 KiB of shared memory, and refuses a launch with more.
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn the_simulator_runs_pascal_s_smaller_tiles() {
+    for case in cases().iter().filter(|case| case.to_string_lossy().ends_with("-quants")) {
+        check_case_in(&[("CUDA_SIM_CAPABILITY", "61")], case, &[]);
+    }
+}
+
+/// Checks a case's logits on the simulated GPU that `settings` describe.
+pub fn check_case_in(settings: &[(&str, &str)], case: &Path, arguments: &[&str]) {
+    let Case { model, tolerance, outliers } = Case::read(case);
+    let folder = TempDir::new().unwrap();
+    let mut command = Backend::GPU.logits_command(&model, &read_tokens(&case.join("tokens.txt")), &folder);
+    succeeds(command.args(arguments).envs(settings.iter().copied()));
+    let got = Logits::read(&folder.path().join("out.npy"));
+    let verdict = compare(&Logits::read(&case.join("logits.npy")), &got, tolerance, outliers);
+    assert_eq!(verdict, Ok(()), "{} with {settings:?} {arguments:?}", case.display());
 }
 
 fn with_an_image(backend: Backend) {

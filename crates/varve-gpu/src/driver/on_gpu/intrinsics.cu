@@ -64,21 +64,18 @@ TEST_KERNEL(shuffles) {
     out.put(__shfl_down_sync(FULL_WARP, in[0], 3, 16));
     out.put(u32(__shfl_xor_sync(FULL_WARP, u64(in[0]) << 32, 1) >> 32));
     out.put(__ballot_sync(FULL_WARP, in[0] & 1));
-    out.put(__match_any_sync(FULL_WARP, in[0] % 4));
     // The halves of a warp part ways.
     if (threadIdx.x % 32 < 16) out.put(__shfl_xor_sync(0x0000ffff, in[0], 1));
     else out.put(__ballot_sync(0xffff0000, in[0] & 1));
 }
 
 TEST_KERNEL(int8_products) {
-#if HAS_MMA
     i32 d[4] = {1, 2, 3, 4};
     const u32 a[4] = {in[0], in[1], in[2], in[3]}, b[2] = {in[4], in[5]};
     mma_s8_k32(d, a, b, 7);
     out.put(d);
     mma_s8_k16(d, in[0], in[1], in[4], 7);
     out.put(d);
-#endif
 }
 
 TEST_KERNEL(half_products) {

@@ -12,13 +12,13 @@ const BLOCKS: usize = 32;
 /// The eight input words of each lane of a warp.
 type Warp = [[u32; 8]; 32];
 
-/// The GPU's own code, and the sm_75 and sm_70 variants as PTX. Only NVRTC 12 knows the last.
+/// The GPU's own code, and the variants of older generations as PTX. Only NVRTC 12 knows those before sm_75.
 fn rigs() -> Vec<(Target, Rig)> {
     let context = Context::open(0).unwrap();
     let own = context.info().capability;
-    let older = [Capability(75), Capability(70)].into_iter().filter(|&older| older < own).map(Target::Ptx);
+    let older = [75, 70, 61, 60].map(Capability).into_iter().filter(|&older| older < own).map(Target::Ptx);
     let load = |target| match Rig::compiled_for(target, context.clone(), include_str!("intrinsics.cu")) {
-        Err(error @ Error::NoCompiler { .. }) if target == Target::Ptx(Capability(70)) => {
+        Err(error @ Error::NoCompiler { .. }) if target.capability() < Capability(75) => {
             eprintln!("skipped: {error}");
             None
         }
@@ -35,8 +35,7 @@ fn run(kernel: &str, shape: impl Fn(usize, u32) -> u32, verify: impl Fn(Target, 
         (state >> 32) as u32
     };
     let input: Vec<u32> = (0..BLOCKS * THREADS * 8).map(|index| shape(index, random())).collect();
-    let has_kernel = |target: Target| kernel != "int8_products" || target.capability() > Capability(70);
-    for (target, rig) in rigs().into_iter().filter(|(target, _)| has_kernel(*target)) {
+    for (target, rig) in rigs() {
         let from = rig.upload(&input);
         let to = rig.upload(&vec![0; BLOCKS * THREADS * 32]);
         let launch = Launch { shared_bytes: THREADS as u32 * 16, ..blocks(BLOCKS as u32, THREADS as u32) };
@@ -160,7 +159,6 @@ fn shuffles_and_votes_match() {
             value(if lane % 16 < 13 { lane + 3 } else { lane }),
             value(lane ^ 1),
             odd,
-            lanes(&|word| word % 4 == value(lane) % 4),
             if lane < 16 { value(lane ^ 1) } else { odd & 0xffff_0000 },
         ]
     });

@@ -23,7 +23,7 @@ impl Rig {
 
     fn compiled_for(target: Target, context: Arc<Context>, text: &str) -> Result<Self> {
         let binaries = CompilerChain::new(target, None)
-            .try_each(|compiler| compiler.compile_all(&[source(text)], &[INTRINSICS], |_, _| {}))?;
+            .try_each(|compiler| compiler.compile_all(&[source(text)], &headers(), |_, _| {}))?;
         let module = Module::load(&context, &binaries[0])?;
         Ok(Self { stream: Stream::new(&context)?, context, module })
     }
@@ -52,7 +52,9 @@ fn affine(from: u64, to: u64, factor: u32, offset: u32) -> [u64; 3] {
     [from, to, u64::from(factor) | u64::from(offset) << 32]
 }
 
-const INTRINSICS: (&str, &str) = ("intrinsics.cuh", include_str!("../../../kernels/intrinsics.cuh"));
+fn headers() -> Vec<(&'static str, &'static str)> {
+    crate::kernels::FILES.iter().copied().filter(|(name, _)| name.ends_with(".cuh")).collect()
+}
 
 fn source(text: &str) -> Source {
     Source { name: "test.cu".into(), text: text.into() }

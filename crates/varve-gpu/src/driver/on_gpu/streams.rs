@@ -165,7 +165,7 @@ fn the_compiler_caches_by_content_and_reports_its_log() {
         let mut compiled = 0;
         let sources: Vec<Source> = values.iter().map(with).collect();
         compiler
-            .compile_all(&sources, &[INTRINSICS], |done, _| compiled = done)
+            .compile_all(&sources, &headers(), |done, _| compiled = done)
             .map(|binaries| (binaries, compiled))
     };
     assert_eq!(compile(&["1", "2"]).unwrap().1, 2);

@@ -36,7 +36,7 @@ pub fn check(system: &SystemInfo, with_self_test: bool, findings: &mut Findings)
     for gpu in system.gpus() {
         let topic = format!("GPU {}", gpu.index);
         if gpu.capability < Capability::OLDEST {
-            let remedy = "the kernels need a V100 or an RTX 20 at least: use --gpu none";
+            let remedy = "the kernels need a GTX 10 or a P100 at least: use --gpu none";
             findings.add(
                 &topic,
                 format!("{}, capability {}", gpu.name, gpu.capability),
