@@ -85,6 +85,7 @@ fn know_delta_net(net: &DeltaNet) {
     let DeltaNet {
         key_heads: _,
         value_heads: _,
+        adjacent_value_heads: _,
         head_size: _,
         qkv: _,
         gate: _,

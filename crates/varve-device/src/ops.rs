@@ -40,10 +40,12 @@ pub enum Gate {
 /// Gated DeltaNet: linear attention with a square f32 state per value head.
 #[derive(Clone, Debug)]
 pub struct DeltaNet {
-    /// Heads of query and key; value head `h` uses head `h % key_heads`.
+    /// Heads of query and key; see [`Self::key_head`].
     pub key_heads: usize,
     /// Heads of the value.
     pub value_heads: usize,
+    /// Whether the value heads that share a key head are neighbours, rather than `key_heads` apart.
+    pub adjacent_value_heads: bool,
     /// Values in a head of query, key or value.
     pub head_size: usize,
     /// Gives `[q | k | v]` before the convolution.
@@ -68,6 +70,17 @@ pub struct DeltaNet {
     pub norm: Vector,
     /// The output projection, from the joined heads to the hidden size.
     pub output: Matrix,
+}
+
+impl DeltaNet {
+    /// The head of query and key that a value head uses.
+    pub fn key_head(&self, value_head: usize) -> usize {
+        if self.adjacent_value_heads {
+            value_head / (self.value_heads / self.key_heads)
+        } else {
+            value_head % self.key_heads
+        }
+    }
 }
 
 /// Grouped-query attention over paged keys and values, sparse if it has an [`Indexer`].

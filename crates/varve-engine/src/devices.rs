@@ -35,13 +35,13 @@ pub struct OpenedDevices {
     pub vram: VramGauge,
 }
 
-/// `quantized` has the bytes of the program's matrices that are computed from the file's.
+/// `converted` has the bytes of the program's matrices that are computed from the file's.
 ///
 /// If the driver refuses memory that the plan counted on, the model is planned again with less, and loaded again.
 pub fn open(
     machine: &Machine,
     program: &Arc<Program>,
-    quantized: &[Bytes],
+    converted: &[Bytes],
     options: &Options,
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
@@ -54,7 +54,7 @@ pub fn open(
         share_ram(&mut plan, program, ranking);
         // The contexts of the GPUs that the plan leaves out are closed here.
         let vram = VramGauge::new(contexts, &hardware, &plan)?;
-        let opened = open_stages(machine, program, quantized, &plan, ranking, progress);
+        let opened = open_stages(machine, program, converted, &plan, ranking, progress);
         let pinned_at_refusal = driver::take_pin_refusal();
         // A stage does without a pin that is refused, but a driver that has a budget then refuses later calls too.
         let is_spoiled =
@@ -95,18 +95,18 @@ pub fn open(
 fn open_stages(
     machine: &Machine,
     program: &Arc<Program>,
-    quantized: &[Bytes],
+    converted: &[Bytes],
     plan: &Plan,
     ranking: &Ranking,
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<Vec<Box<dyn Device>>> {
     let report = |task, done, total| progress(Loading { task, done, total });
-    // The CPU reads its weights where they lie. A GPU's are quantized on their way to VRAM, and take no RAM.
+    // The CPU reads its weights where they lie. A GPU's are converted on their way to VRAM, and take no RAM.
     if plan.stages.iter().any(|stage| stage.gpu.is_none()) {
-        for (done, bytes) in (1..).zip(quantized) {
-            let failed = |error| DeviceError::Failed(format!("cannot quantize the dense weights: {error}"));
+        for (done, bytes) in (1..).zip(converted) {
+            let failed = |error| DeviceError::Failed(format!("cannot convert the dense weights: {error}"));
             bytes.load().map_err(failed)?;
-            report("quantizing dense weights", done, quantized.len() as u64);
+            report("converting dense weights", done, converted.len() as u64);
         }
     }
     let mut devices = Vec::new();

@@ -31,10 +31,10 @@ pub fn apply_kv_and_rope(model: &mut Model, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Gives the dense matrices the format that the options ask for, and returns the bytes that are yet to be computed.
+/// Gives the dense matrices the format that the options ask for, and returns all bytes that are yet to be computed.
 pub fn apply_dense_quant(model: &mut Model, options: &Options) -> Vec<Bytes> {
     if options.model.dense_quant == DenseQuant::None {
-        return Vec::new();
+        return model.weights.gathered.clone();
     }
     let quantized = model.quantize_dense(options.plan.threads.unwrap_or_else(varve_cpu::physical_cores));
     if quantized.is_empty() {
@@ -42,5 +42,5 @@ pub fn apply_dense_quant(model: &mut Model, options: &Options) -> Vec<Bytes> {
             "--dense-quant changes nothing: the model has no BF16 or F16 matrix that it applies to"
         );
     }
-    quantized
+    [quantized, model.weights.gathered.clone()].concat()
 }

@@ -4,7 +4,7 @@
 //   delta = beta * (v - decay * k S)
 //   S = decay * S + outer(k, delta)
 //   output = q S
-// The columns of S are independent of each other. Value head h uses the q and k of head h % KEY_HEADS.
+// The columns of S are independent of each other. Value head h uses the q and k of head `key_head(h)`.
 //
 // A row is one token of the step, a run is the consecutive rows of one sequence, and a slot holds one
 // sequence's state.
@@ -17,10 +17,15 @@
 //
 // Constants:
 //   KEY_HEADS, VALUE_HEADS, HEAD: the numbers of q/k heads and of v heads, and the size of a head.
+//   ADJACENT_VALUE_HEADS: whether the v heads that share a q/k head are neighbours, or KEY_HEADS apart.
 //   TAPS: the length of the convolution.
 //   EPSILON: the epsilon of the output's RMSNorm.
 //   SILU_GATE: whether the output gate is a SiLU, rather than a sigmoid.
 #include "activations.cuh"
+
+// The value heads that share a head of q and k.
+constexpr int SHARING_HEADS = VALUE_HEADS / KEY_HEADS;
+DEVICE u32 key_head(u32 head) { return ADJACENT_VALUE_HEADS ? head / SHARING_HEADS : head % KEY_HEADS; }
 
 constexpr int KEYS = KEY_HEADS * HEAD;
 constexpr int VALUES = VALUE_HEADS * HEAD;
@@ -188,7 +193,7 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
     const u32 quarter = uniform_warp_id() / (HEAD / 32);
     const u32 element = threadIdx.x % HEAD;
     const u32 channel =
-        (quarter < 2 ? quarter * KEYS + head % KEY_HEADS * HEAD : 2 * KEYS + head * HEAD) + element;
+        (quarter < 2 ? quarter * KEYS + key_head(head) * HEAD : 2 * KEYS + head * HEAD) + element;
     const Row row = args.rows[blockIdx.y];
     if (row.offset != 0) return;
 
@@ -240,7 +245,7 @@ KERNEL(deltanet_step, 4 * HEAD, 2, DeltaNetArgs) {
             const float square = warp_sum(value * value);
             if (quarter < 2 && lane_id() == 0) rows[offset].squares[quarter][element / 32] = square;
             // Several value heads share a head of q and k, and only the first of them stores its inputs.
-            if (quarter == 2 || head < KEY_HEADS)
+            if (quarter == 2 || (ADJACENT_VALUE_HEADS ? head % SHARING_HEADS == 0 : head < KEY_HEADS))
                 args.history.at(row.slot, row.index + offset)[channel] = raw[i];
         }
     }
@@ -356,7 +361,7 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
     const auto fetch = [&](u32 first) {
 #pragma unroll
         for (u32 at = threadIdx.x * 4; at < TOKEN; at += SCAN_THREADS * 4) {
-            const u32 column = at < V         ? at / HEAD * KEYS + head % KEY_HEADS * HEAD + at % HEAD
+            const u32 column = at < V         ? at / HEAD * KEYS + key_head(head) * HEAD + at % HEAD
                                : at < FACTORS ? first_value + at - V
                                               : CHANNELS + 4 * head;
 #pragma unroll

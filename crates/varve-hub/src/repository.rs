@@ -6,6 +6,7 @@ use std::str::FromStr;
 use varve_gguf::Gguf;
 
 use crate::catalogue::{gguf_stem, last_part};
+use crate::import::MODEL_TYPES;
 use crate::{Entry, Error, catalogue, page_address};
 
 /// Taken when a repository has several GGUFs and the user names none.
@@ -160,14 +161,17 @@ pub(crate) fn choose_files<'a>(
         }
     }
     let has_model = ggufs.keys().any(|stem| !is_addition(stem));
-    if !has_model && quant.is_none() && model_type == Some(crate::import::ARCHITECTURE) {
+    if !has_model && quant.is_none() && model_type.is_some_and(|kind| MODEL_TYPES.contains(&kind)) {
         let is_read = |path: &&str| {
             CHECKPOINT_FILES.contains(path) || path.ends_with(".safetensors") && !path.contains('/')
         };
         return Ok(paths.filter(is_read).collect());
     }
     if ggufs.is_empty() {
-        return Err("it holds no GGUF, and only granitemoe safetensors can be imported".into());
+        return Err(format!(
+            "it holds no GGUF, and only {} safetensors can be imported",
+            MODEL_TYPES.join(" and ")
+        ));
     }
     let stems: Vec<&str> = ggufs.keys().copied().collect();
     let mut shards = ggufs.remove(choose_stem(&stems, quant)?).unwrap_or_default();

@@ -10,9 +10,7 @@ pub enum Error {
     #[error(transparent)]
     Gguf(#[from] varve_gguf::Error),
     /// The architecture is not one of ours.
-    #[error(
-        "the architecture `{0}` is not supported; varve runs `qwen4exp`, `qwen35moe`, `qwen35` and `granitemoe`"
-    )]
+    #[error("the architecture `{0}` is not supported; varve runs {known}", known = known_architectures())]
     Architecture(String),
     /// A metadata value is impossible, or contradicts another.
     #[error("metadata key `{key}` is {found}, but must be {rule}")]
@@ -48,4 +46,8 @@ pub enum Error {
     /// The file is valid, but is or needs something that cannot run.
     #[error("{0}")]
     Unsupported(String),
+}
+
+fn known_architectures() -> String {
+    crate::ARCHITECTURES.iter().map(|(name, _)| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }

@@ -1,10 +1,15 @@
 //! The pieces that architectures share.
 
-use varve_device::{Attention, Embedding, ExpertSetId, Experts, Head, Matrix, Moe, PreNorm, Rope};
+use varve_device::{
+    Attention, Block, Body, Embedding, ExpertSetId, Experts, FeedForward, Head, Layer, Matrix, Moe, PostStep,
+    PreNorm, Program, Rope, StateId,
+};
 
 use crate::Result;
 use crate::rope::{self, Pairing};
 use crate::source::{Source, Weights};
+
+const KV_HEADS: &str = "attention.head_count_kv";
 
 /// The sizes that every architecture states.
 pub struct Shape {
@@ -29,9 +34,9 @@ impl Shape {
     pub fn read(source: &Source, pairing: Pairing) -> Result<Self> {
         let hidden = source.size("embedding_length")?;
         let heads = source.size("attention.head_count")?;
-        let kv_heads = source.size_or("attention.head_count_kv", heads)?;
+        let kv_heads = kv_heads(source, heads)?;
         let rule = format!("a divisor of the {heads} query heads");
-        source.require(heads.is_multiple_of(kv_heads), "attention.head_count_kv", rule)?;
+        source.require(heads.is_multiple_of(kv_heads), KV_HEADS, rule)?;
         let head_size = source.size_or("attention.key_length", hidden / heads)?;
         let value_size = source.size_or("attention.value_length", head_size)?;
         source.require(
@@ -50,6 +55,38 @@ impl Shape {
             kv_heads,
             score_scale: source.factor_or("attention.scale", 1.0 / (head_size as f32).sqrt())?,
         })
+    }
+
+    /// A model with a single residual stream. `layer` builds each of its `count` layers from its index and its tensors.
+    pub fn program(
+        &self,
+        source: &Source,
+        count: usize,
+        layer: impl Fn(usize, &Weights) -> Result<Layer>,
+    ) -> Result<Program> {
+        let top = source.weights("");
+        let layers = (0..count).map(|index| layer(index, &source.weights(format!("blk.{index}."))));
+        Ok(Program {
+            hidden: self.hidden,
+            streams: 1,
+            epsilon: self.epsilon,
+            context_length: self.context_length,
+            embedding: self.embedding(&top, 1.0)?,
+            ngram_table: None,
+            layers: layers.collect::<Result<_>>()?,
+            head: self.head(&top, self.rms_norm(&top, "output_norm")?, 1.0)?,
+            draft: None,
+            vision_encoder: None,
+        })
+    }
+
+    /// A layer in which each body reads the residual through the RMSNorm named beside it, and is added back.
+    pub fn layer(&self, block: &Weights, index: usize, bodies: [(&str, Body); 2]) -> Result<Layer> {
+        let with_norm = |(norm, body)| {
+            Ok(Block { pre_norm: self.rms_norm(block, norm)?, body, post_step: PostStep::Add { scale: 1.0 } })
+        };
+        let blocks = bodies.into_iter().map(with_norm).collect::<Result<_>>()?;
+        Ok(Layer { state: StateId(index), ngram: None, blocks })
     }
 
     pub fn embedding(&self, top: &Weights, scale: f32) -> Result<Embedding> {
@@ -93,10 +130,18 @@ impl Shape {
         })
     }
 
-    /// The router and the routed experts.
-    pub fn moe(&self, source: &Source, block: &Weights, set: ExpertSetId, width_key: &str) -> Result<Moe> {
+    pub fn feed_forward(&self, source: &Source, block: &Weights) -> Result<FeedForward> {
+        let width = source.size("feed_forward_length")?;
+        Ok(FeedForward {
+            gate: block.matrix("ffn_gate", [self.hidden, width])?,
+            up: block.matrix("ffn_up", [self.hidden, width])?,
+            down: block.matrix("ffn_down", [width, self.hidden])?,
+        })
+    }
+
+    /// The router and the routed experts, each of which is `width` wide inside.
+    pub fn moe(&self, source: &Source, block: &Weights, set: ExpertSetId, width: usize) -> Result<Moe> {
         let hidden = self.hidden;
-        let width = source.size(width_key)?;
         let count = source.size("expert_count")?;
         let experts_used = source.within("expert_used_count", 1..=count)?;
         let whole = |name, columns, rows| -> Result<Experts> {
@@ -121,4 +166,17 @@ impl Shape {
             shared: None,
         })
     }
+}
+
+/// The KV heads of each layer, if the file lists them, as Ollama's do. A layer without attention has 0.
+pub fn listed_kv_heads(source: &Source) -> Option<Vec<usize>> {
+    source.get(KV_HEADS).ok()
+}
+
+fn kv_heads(source: &Source, heads: usize) -> Result<usize> {
+    let Some(mut counts) = listed_kv_heads(source) else { return source.size_or(KV_HEADS, heads) };
+    counts.retain(|&count| count > 0);
+    counts.dedup();
+    source.require(counts.len() == 1, KV_HEADS, "the same in all layers that have attention")?;
+    Ok(counts[0])
 }

@@ -8,8 +8,10 @@ mod dense_quant;
 mod error;
 mod granitemoe;
 mod layers;
+mod llama;
 mod overrides;
 mod qwen;
+mod qwen3;
 mod qwen35;
 mod qwen4exp;
 mod rope;
@@ -24,7 +26,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use varve_device::Program;
+use varve_device::{Layer, Program};
 use varve_gguf::Gguf;
 use varve_os::MappedFile;
 
@@ -33,6 +35,20 @@ pub use dense_quant::DenseQuant;
 pub use error::{Error, Result};
 use source::Source;
 pub use weight_sources::WeightSources;
+
+type BuildProgram = fn(&Source) -> Result<Program>;
+
+/// Each value of `general.architecture` that runs, and the function that builds its program.
+const ARCHITECTURES: &[(&str, BuildProgram)] = &[
+    ("qwen4exp", qwen4exp::program),
+    ("qwen35moe", qwen35::program),
+    ("qwen35", qwen35::program),
+    ("qwen3next", qwen35::program),
+    ("qwen3moe", qwen3::program),
+    ("qwen3", qwen3::program),
+    ("llama", llama::program),
+    ("granitemoe", granitemoe::program),
+];
 
 /// A model that is ready to be placed on devices.
 #[derive(Clone, Debug)]
@@ -67,12 +83,9 @@ impl Model {
         let metadata = gguf.metadata();
         let architecture: &str = metadata.get("general.architecture")?;
         let source = Source::new(gguf, architecture);
-        let program = match architecture {
-            "qwen4exp" => qwen4exp::program(&source)?,
-            "qwen35moe" | "qwen35" => qwen35::program(&source)?,
-            "granitemoe" => granitemoe::program(&source)?,
-            other => return Err(Error::Architecture(other.to_owned())),
-        };
+        let known = ARCHITECTURES.iter().find(|&&(name, _)| name == architecture);
+        let (_, build) = known.ok_or_else(|| Error::Architecture(architecture.to_owned()))?;
+        let program = build(&source)?;
         unsupported::check_keys(&source)?;
         let running_blocks = program.layers.len() + usize::from(program.draft.is_some());
         let unused = unsupported::check_tensors(&source, |name| match unsupported::block_of(name) {
@@ -81,6 +94,8 @@ impl Model {
         })?;
         gguf.check_weights()?;
         unsupported::warn_of_unused(&unused);
+        let attention = program.layers.iter().find_map(Layer::attention);
+        let rope_pairs = attention.map_or(0, |attention| attention.rope.frequencies.len());
         Ok(Model {
             architecture: architecture.to_owned(),
             name: metadata.optional("general.name")?.unwrap_or(architecture).to_owned(),
@@ -88,11 +103,11 @@ impl Model {
             sampling: SamplingDefaults::read(metadata)?,
             stop_tokens: defaults::stop_tokens(metadata, program.vocabulary())?,
             folder: gguf.paths().first().and_then(|path| path.parent()).map(Path::to_owned),
-            weights: WeightSources::of(gguf),
+            weights: WeightSources { gathered: source.gathered(), ..WeightSources::of(gguf) },
             vision_weights: WeightSources::default(),
             placeholder: defaults::token_named(metadata, vision_encoder::PLACEHOLDER)?,
+            unscaled_rope: rope::Unscaled::read(&source, rope_pairs)?,
             program: Arc::new(program),
-            unscaled_rope: rope::Unscaled::read(&source)?,
             dense_quant: DenseQuant::None,
         })
     }
@@ -123,7 +138,9 @@ impl Model {
         let own = &self.architecture;
         let draft = match architecture {
             "qwen4exp" if own == architecture => qwen4exp::draft_head(&source, &self.program)?,
-            "qwen35moe" | "qwen35" if own == architecture => qwen35::draft_head(&source, &self.program)?,
+            "qwen35moe" | "qwen35" | "qwen3next" if own == architecture => {
+                qwen35::draft_head(&source, &self.program)?
+            }
             _ => {
                 let problem = format!("a `{architecture}` file has no draft head for a `{own}` model");
                 return Err(Error::Unsupported(problem));

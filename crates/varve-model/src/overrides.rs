@@ -19,7 +19,7 @@ impl Model {
 
     /// Stretches the context by `factor` with YaRN, in place of any scaling that the file has.
     pub fn set_yarn(&mut self, factor: f64) -> Result<()> {
-        let unscaled = self.unscaled_rope;
+        let unscaled = &self.unscaled_rope;
         let context = unscaled.context as f64 * factor;
         if !(factor >= 1.0 && context <= MAX_CONTEXT as f64) {
             let max_factor = MAX_CONTEXT / unscaled.context;

@@ -1,9 +1,9 @@
 //! What Qwen's hybrid models share: DeltaNet and gated attention in turn, a shared expert, and a draft block after
 //! the last layer.
 
-use varve_device::{Attention, DeltaNet, ExpertSetId, Gate, Layer, Moe, Program, SharedExpert};
+use varve_device::{Attention, DeltaNet, ExpertSetId, Gate, Layer, Matrix, Moe, Program, SharedExpert};
 
-use crate::layers::{Query, Shape};
+use crate::layers::{Query, Shape, listed_kv_heads};
 use crate::rope::Pairing;
 use crate::source::{Source, Weights};
 use crate::{Error, Result};
@@ -69,6 +69,9 @@ pub fn separate_draft_block<'s, 'a>(
 pub fn recurrent_layers(source: &Source, layers: usize) -> Result<Vec<bool>> {
     let key = "attention.recurrent_layers";
     let Some(flags) = source.optional::<Vec<bool>>(key)? else {
+        if let Some(counts) = listed_kv_heads(source).filter(|counts| counts.len() >= layers) {
+            return Ok(counts[..layers].iter().map(|&count| count == 0).collect());
+        }
         let interval = source.size("full_attention_interval")?;
         return Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect());
     };
@@ -91,19 +94,34 @@ pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activatio
     source.require(is_square, "ssm.inner_size", format!("value heads times state size, {value_width}"))?;
     let qkv_width = 2 * key_heads * head_size + value_width;
     let conv_taps = source.within("ssm.conv_kernel", 1..=MAX_CONV_TAPS)?;
-    let [qkv, gate] =
-        block.stacked("attn_qkv_gate", hidden, [("attn_qkv", qkv_width), ("attn_gate", value_width)])?;
-    let [beta, alpha] =
-        block.stacked("ssm_beta_alpha", hidden, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?;
+    // Qwen3-Next keeps the checkpoint's order, in which all that belongs to one key head lies together. For the later
+    // models the converter reorders the value heads.
+    let is_reordered =
+        source.optional("ssm.v_head_reordered")?.unwrap_or(source.architecture() != "qwen3next");
+    let group = value_heads / key_heads;
+    let [qkv, gate] = if block.has("ssm_in") {
+        let rows = [head_size, head_size, group * head_size, group * head_size];
+        ungroup(source, &block.matrix("ssm_in", [hidden, qkv_width + value_width])?, &rows, 3)
+    } else {
+        block.stacked("attn_qkv_gate", hidden, [("attn_qkv", qkv_width), ("attn_gate", value_width)])?
+    };
+    let [beta, alpha] = if block.has("ssm_ba") {
+        ungroup(source, &block.matrix("ssm_ba", [hidden, 2 * value_heads])?, &[group, group], 1)
+    } else {
+        block.stacked("ssm_beta_alpha", hidden, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?
+    };
+    // Ollama leaves the ending out.
+    let alpha_bias = if block.has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" };
     Ok(DeltaNet {
         key_heads,
         value_heads,
+        adjacent_value_heads: !is_reordered,
         head_size,
         qkv,
         gate,
         gate_activation,
         alpha,
-        alpha_bias: block.vector("ssm_dt.bias", [value_heads])?,
+        alpha_bias: block.vector(alpha_bias, [value_heads])?,
         decay: block.vector("ssm_a", [value_heads])?,
         beta,
         conv: block.vector("ssm_conv1d", [conv_taps, qkv_width])?,
@@ -113,13 +131,25 @@ pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activatio
     })
 }
 
-/// Dense attention with an output gate, and with norms on queries and keys.
-pub fn attention(shape: &Shape, block: &Weights) -> Result<Attention> {
-    let gated = shape.attention(block, Query::Gated)?;
+/// Sorts the rows of a matrix that holds, for each key head, parts with `part_rows` rows. The first matrix gets the
+/// first `split` parts, each for all heads, and the second the others.
+fn ungroup(source: &Source, matrix: &Matrix, part_rows: &[usize], split: usize) -> [Matrix; 2] {
+    let head_rows: usize = part_rows.iter().sum();
+    let rows_of = |part: usize| {
+        let start: usize = part_rows[..part].iter().sum();
+        (start..matrix.rows).step_by(head_rows).flat_map(move |first| first..first + part_rows[part])
+    };
+    [0..split, split..part_rows.len()]
+        .map(|parts| source.gather_rows(matrix, parts.flat_map(rows_of).collect()))
+}
+
+/// Dense attention with norms on queries and keys.
+pub fn attention(shape: &Shape, block: &Weights, query: Query) -> Result<Attention> {
+    let plain = shape.attention(block, query)?;
     Ok(Attention {
         query_norm: Some(block.vector("attn_q_norm", [shape.head_size])?),
         key_norm: Some(block.vector("attn_k_norm", [shape.head_size])?),
-        ..gated
+        ..plain
     })
 }
 
@@ -133,5 +163,8 @@ pub fn moe(source: &Source, shape: &Shape, block: &Weights, set: ExpertSetId) ->
         up: block.matrix("ffn_up_shexp", [hidden, width])?,
         down: block.matrix("ffn_down_shexp", [width, hidden])?,
     };
-    Ok(Moe { shared: Some(shared), ..shape.moe(source, block, set, "expert_feed_forward_length")? })
+    Ok(Moe {
+        shared: Some(shared),
+        ..shape.moe(source, block, set, source.size("expert_feed_forward_length")?)?
+    })
 }

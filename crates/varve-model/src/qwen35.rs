@@ -1,11 +1,9 @@
-//! Qwen3.5 and Qwen3.6: DeltaNet and gated attention on one pre-norm stream. `qwen35moe` has experts where `qwen35`
-//! has a dense feed-forward block.
+//! Qwen3-Next, Qwen3.5 and Qwen3.6: DeltaNet and gated attention on one pre-norm stream. `qwen3next` and `qwen35moe`
+//! have experts where `qwen35` has a dense feed-forward block.
 
-use varve_device::{
-    Block, Body, DraftHead, ExpertSetId, FeedForward, Gate, Layer, PostStep, PreNorm, Program, StateId,
-};
+use varve_device::{Body, DraftHead, ExpertSetId, Gate, Layer, PreNorm, Program};
 
-use crate::layers::Shape;
+use crate::layers::{Query, Shape};
 use crate::rope::Pairing;
 use crate::source::{Source, Weights};
 use crate::{Result, qwen};
@@ -13,31 +11,18 @@ use crate::{Result, qwen};
 pub fn program(source: &Source) -> Result<Program> {
     let count = qwen::trunk_layers(source)?;
     let shape = &Shape::read(source, Pairing::Halves)?;
-    let top = source.weights("");
-    let layers =
-        qwen::recurrent_layers(source, count)?.into_iter().enumerate().map(|(index, is_recurrent)| {
-            let block = &source.weights(format!("blk.{index}."));
-            let mixer = match is_recurrent {
-                true => Body::DeltaNet(qwen::delta_net(source, shape.hidden, block, Gate::Silu)?.into()),
-                false => Body::Attention(qwen::attention(shape, block)?.into()),
-            };
-            layer(source, shape, block, index, mixer)
-        });
-    let head = shape.head(&top, shape.rms_norm(&top, "output_norm")?, 1.0)?;
-    let draft =
-        qwen::own_draft_block(source, count).map(|block| draft_in(source, shape, &block, count, &head.norm));
-    Ok(Program {
-        hidden: shape.hidden,
-        streams: 1,
-        epsilon: shape.epsilon,
-        context_length: shape.context_length,
-        embedding: shape.embedding(&top, 1.0)?,
-        ngram_table: None,
-        layers: layers.collect::<Result<_>>()?,
-        draft: draft.transpose()?,
-        head,
-        vision_encoder: None,
-    })
+    let is_recurrent = qwen::recurrent_layers(source, count)?;
+    let mut program = shape.program(source, count, |index, block| {
+        let mixer = match is_recurrent[index] {
+            true => Body::DeltaNet(qwen::delta_net(source, shape.hidden, block, Gate::Silu)?.into()),
+            false => attention(shape, block)?,
+        };
+        layer(source, shape, block, index, mixer)
+    })?;
+    program.draft = qwen::own_draft_block(source, count)
+        .map(|block| draft_in(source, shape, &block, count, &program.head.norm))
+        .transpose()?;
+    Ok(program)
 }
 
 /// The draft head of a file that is not the model's own. It takes the embedding and the output of `trunk`.
@@ -60,25 +45,21 @@ fn draft_in(
         embedding_norm: block.vector("nextn.enorm", [hidden])?,
         residual_norm: block.vector("nextn.hnorm", [hidden])?,
         merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
-        layer: layer(source, shape, block, index, Body::Attention(qwen::attention(shape, block)?.into()))?,
+        layer: layer(source, shape, block, index, attention(shape, block)?)?,
         head_norm: if block.has(own_norm) { shape.rms_norm(block, own_norm)? } else { model_norm.clone() },
         starts_normed: true,
     })
 }
 
+fn attention(shape: &Shape, block: &Weights) -> Result<Body> {
+    Ok(Body::Attention(qwen::attention(shape, block, Query::Gated)?.into()))
+}
+
 fn layer(source: &Source, shape: &Shape, block: &Weights, index: usize, mixer: Body) -> Result<Layer> {
-    let feed_forward = if source.architecture() == "qwen35moe" {
-        Body::Moe(qwen::moe(source, shape, block, ExpertSetId(index))?.into())
+    let feed_forward = if source.architecture() == "qwen35" {
+        Body::FeedForward(shape.feed_forward(source, block)?.into())
     } else {
-        let hidden = shape.hidden;
-        let width = source.size("feed_forward_length")?;
-        let gate = block.matrix("ffn_gate", [hidden, width])?;
-        let up = block.matrix("ffn_up", [hidden, width])?;
-        Body::FeedForward(FeedForward { gate, up, down: block.matrix("ffn_down", [width, hidden])? }.into())
+        Body::Moe(qwen::moe(source, shape, block, ExpertSetId(index))?.into())
     };
-    let with_norm = |name, body| -> Result<Block> {
-        Ok(Block { pre_norm: shape.rms_norm(block, name)?, body, post_step: PostStep::Add { scale: 1.0 } })
-    };
-    let blocks = vec![with_norm("attn_norm", mixer)?, with_norm("post_attention_norm", feed_forward)?];
-    Ok(Layer { state: StateId(index), ngram: None, blocks })
+    shape.layer(block, index, [("attn_norm", mixer), ("post_attention_norm", feed_forward)])
 }

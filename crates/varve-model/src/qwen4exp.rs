@@ -7,7 +7,7 @@ use varve_device::{
 use varve_quant::Format;
 
 use crate::Result;
-use crate::layers::Shape;
+use crate::layers::{Query, Shape};
 use crate::qwen::{self, MAX_CONV_TAPS};
 use crate::rope::Pairing;
 use crate::source::{Source, Weights};
@@ -164,7 +164,7 @@ impl<'s, 'a> Builder<'s, 'a> {
                 Body::DeltaNet(qwen::delta_net(self.source, self.shape.hidden, block, Gate::Sigmoid)?.into())
             }
             LayerKind::Attention { block_tokens } => {
-                let dense = qwen::attention(&self.shape, block)?;
+                let dense = qwen::attention(&self.shape, block, Query::Gated)?;
                 Body::Attention(
                     Attention { indexer: Some(self.indexer(block, block_tokens)?), ..dense }.into(),
                 )

@@ -2,17 +2,14 @@
 
 use std::f64::consts::TAU;
 
-use varve_device::Rope;
+use varve_device::{Rope, Vector};
 
-use crate::Result;
 use crate::source::Source;
+use crate::{Error, Result};
 
 /// Positions are 32-bit on every device.
 pub const MAX_CONTEXT: usize = 1 << 30;
-/// YaRN's `beta_fast`: a pair that makes more full rotations than this over the original context is not scaled.
-pub const YARN_FAST_TURNS: f64 = 32.0;
-/// YaRN's `beta_slow`: a pair that makes fewer is scaled by the whole factor.
-pub const YARN_SLOW_TURNS: f64 = 1.0;
+const DIVISORS: &str = "rope_freqs";
 
 /// Which two values of a head are rotated together: neighbours (GPT-J), or one from each half (GPT-NeoX).
 #[derive(Clone, Copy, PartialEq)]
@@ -21,39 +18,71 @@ pub enum Pairing {
     Halves,
 }
 
-/// A rope as it was trained.
-#[derive(Clone, Copy, Debug)]
+/// A rope as it was trained, and the constants with which YaRN would scale it.
+#[derive(Clone, Debug)]
 pub struct Unscaled {
     base: f64,
+    /// Divides each pair's frequency. The converter stores Llama 3's scaling in this way.
+    divisors: Option<Vector>,
     /// Multiplies the rotated values, on top of YaRN's own factor.
     attention_factor: f64,
+    /// YaRN's `beta_fast`: a pair that makes more full rotations than this over the original context is not scaled.
+    fast_turns: f64,
+    /// YaRN's `beta_slow`: a pair that makes fewer is scaled by the whole factor.
+    slow_turns: f64,
+    /// Whether the ramp between those two starts and ends at whole pairs.
+    truncates: bool,
     pub context: usize,
 }
 
 impl Unscaled {
-    pub fn read(source: &Source) -> Result<Self> {
+    pub fn read(source: &Source, pairs: usize) -> Result<Self> {
         let base = f64::from(source.factor_or("rope.freq_base", 10_000.0)?);
         source.require(base > 1.0, "rope.freq_base", "above 1")?;
         let context = source.within("context_length", 1..=MAX_CONTEXT)?;
+        let top = source.weights("");
+        let divisors = top.has(DIVISORS).then(|| top.vector(DIVISORS, [pairs])).transpose()?;
+        if divisors.iter().flat_map(|divisors| divisors.iter()).any(|&divisor| divisor <= 0.0) {
+            return Err(Error::Unsupported(format!(
+                "tensor `{DIVISORS}.weight` has a value that is not above 0"
+            )));
+        }
         Ok(Unscaled {
             base,
+            divisors,
             attention_factor: f64::from(source.factor_or("rope.scaling.attn_factor", 1.0)?),
+            fast_turns: f64::from(source.factor_or("rope.scaling.yarn_beta_fast", 32.0)?),
+            slow_turns: f64::from(source.factor_or("rope.scaling.yarn_beta_slow", 1.0)?),
+            truncates: source.optional("rope.scaling.yarn_truncate")?.unwrap_or(true),
             context: source.size_or("rope.scaling.original_context_length", context)?,
         })
     }
 
-    fn frequencies(self, pairs: usize) -> impl Iterator<Item = f64> {
-        (0..pairs).map(move |pair| self.base.powf(-(pair as f64) / pairs as f64))
+    fn frequencies(&self, pairs: usize) -> impl Iterator<Item = f64> {
+        (0..pairs).map(move |pair| {
+            let divisor = self.divisors.as_ref().and_then(|divisors| divisors.get(pair).copied());
+            self.base.powf(-(pair as f64) / pairs as f64) / f64::from(divisor.unwrap_or(1.0))
+        })
     }
 }
 
 /// Returns `rope` with YaRN scaling by `factor`.
-pub fn with_yarn(rope: &Rope, unscaled: Unscaled, factor: f64) -> Rope {
-    let mut frequencies: Vec<_> = unscaled.frequencies(rope.frequencies.len()).collect();
-    apply_yarn(&mut frequencies, unscaled.base, factor, unscaled.context as f64);
-    let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
+pub fn with_yarn(rope: &Rope, unscaled: &Unscaled, factor: f64) -> Rope {
+    let pairs = rope.frequencies.len();
+    let pair_turning =
+        |turns: f64| pairs as f64 * (unscaled.context as f64 / (TAU * turns)).ln() / unscaled.base.ln();
+    let mut low = pair_turning(unscaled.fast_turns).max(0.0);
+    let mut high = pair_turning(unscaled.slow_turns).min(2.0 * pairs as f64 - 1.0);
+    if unscaled.truncates {
+        low = low.floor();
+        high = high.ceil();
+    }
+    let frequencies = unscaled.frequencies(pairs).enumerate().map(|(pair, frequency)| {
+        let ramp = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
+        (frequency * (1.0 - ramp + ramp / factor)) as f32
+    });
     let magnitude = unscaled.attention_factor * (1.0 + 0.1 * factor.ln());
-    Rope { frequencies, magnitude: magnitude as f32, ..rope.clone() }
+    Rope { frequencies: frequencies.collect(), magnitude: magnitude as f32, ..rope.clone() }
 }
 
 /// The rope for heads of `head_size`, and the number of positions that it is good for.
@@ -61,8 +90,8 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
     let dimensions = source.size_or("rope.dimension_count", head_size)?;
     let fits = dimensions.is_multiple_of(2) && dimensions <= head_size;
     source.require(fits, "rope.dimension_count", format!("even and at most the head size, {head_size}"))?;
-    let unscaled = Unscaled::read(source)?;
     let pairs = dimensions / 2;
+    let unscaled = Unscaled::read(source, pairs)?;
     let mut rope = Rope {
         frequencies: unscaled.frequencies(pairs).map(|frequency| frequency as f32).collect(),
         parts: parts(source, pairs)?,
@@ -85,7 +114,7 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
         let factor = f64::from(source.factor_or(key, 1.0)?);
         source.require(factor >= 1.0, key, "at least 1")?;
         if scaling == "yarn" {
-            rope = with_yarn(&rope, unscaled, factor);
+            rope = with_yarn(&rope, &unscaled, factor);
             context = context.max((unscaled.context as f64 * factor) as usize).min(MAX_CONTEXT);
         } else {
             rope.frequencies =
@@ -93,17 +122,6 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
         }
     }
     Ok((rope, context))
-}
-
-fn apply_yarn(frequencies: &mut [f64], base: f64, factor: f64, original_context: f64) {
-    let pairs = frequencies.len() as f64;
-    let pair_turning = |turns: f64| pairs * (original_context / (TAU * turns)).ln() / base.ln();
-    let low = pair_turning(YARN_FAST_TURNS).floor().max(0.0);
-    let high = pair_turning(YARN_SLOW_TURNS).ceil().min(2.0 * pairs - 1.0);
-    for (pair, frequency) in frequencies.iter_mut().enumerate() {
-        let ramp = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
-        *frequency *= 1.0 - ramp + ramp / factor;
-    }
 }
 
 /// Interleaved M-RoPE: returns which part of the position (0 time, 1 row, 2 column) rotates each pair. The pairs cycle

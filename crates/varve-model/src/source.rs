@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use sha2::{Digest, Sha256};
 use varve_device::{Matrix, Vector};
-use varve_gguf::{FromValue, Gguf, Metadata, Tensor, Writer};
+use varve_gguf::{Bytes, FromValue, Gguf, Metadata, Tensor, Writer};
 
 use crate::{Error, Result};
 
@@ -22,11 +22,18 @@ pub struct Source<'a> {
     /// The tensors that the program takes, or leaves out on purpose.
     used: RefCell<HashSet<&'a str>>,
     read_keys: RefCell<HashSet<String>>,
+    gathered: RefCell<Vec<Bytes>>,
 }
 
 impl<'a> Source<'a> {
     pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Self {
-        Self { gguf, architecture, used: RefCell::default(), read_keys: RefCell::default() }
+        Self {
+            gguf,
+            architecture,
+            used: RefCell::default(),
+            read_keys: RefCell::default(),
+            gathered: RefCell::default(),
+        }
     }
 
     pub fn metadata(&self) -> &'a Metadata {
@@ -98,6 +105,30 @@ impl<'a> Source<'a> {
     /// The tensors whose names start with `prefix`.
     pub fn weights(&self, prefix: impl Into<String>) -> Weights<'_, 'a> {
         Weights { source: self, prefix: prefix.into() }
+    }
+
+    /// A matrix of the listed rows of another. Its bytes are copied only when they are read, so planning reads none.
+    pub fn gather_rows(&self, matrix: &Matrix, rows: Vec<usize>) -> Matrix {
+        let count = rows.len();
+        let row_bytes = matrix.row_bytes();
+        let stored = matrix.bytes.clone();
+        let bytes = Bytes::computed(count * row_bytes, move |mut offset, mut out| {
+            while !out.is_empty() {
+                let column = offset % row_bytes;
+                let piece;
+                (piece, out) = out.split_at_mut(out.len().min(row_bytes - column));
+                stored.read_at(rows[offset / row_bytes] * row_bytes + column, piece)?;
+                offset += piece.len();
+            }
+            Ok(())
+        });
+        self.gathered.borrow_mut().push(bytes.clone());
+        Matrix { rows: count, bytes, ..matrix.clone() }
+    }
+
+    /// The bytes of the matrices that [`Self::gather_rows`] has given.
+    pub fn gathered(&self) -> Vec<Bytes> {
+        self.gathered.borrow().clone()
     }
 
     pub fn has_any(&self, prefix: &str) -> bool {
@@ -205,8 +236,8 @@ impl<'a> Weights<'_, 'a> {
 
     /// `name` leaves out the ending `.weight`, which nearly all tensors have.
     fn full_name(&self, name: &str) -> String {
-        let is_whole =
-            name == "ssm_a" || [".bias", ".scale", ".weight.1"].iter().any(|end| name.ends_with(end));
+        let is_whole = matches!(name, "ssm_a" | "ssm_dt")
+            || [".bias", ".scale", ".weight.1"].iter().any(|end| name.ends_with(end));
         format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" })
     }
 

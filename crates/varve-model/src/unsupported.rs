@@ -47,9 +47,6 @@ const KEYS: &[(&str, Neutral)] = &[
     ("rope.scaling.yarn_log_multiplier", ZERO),
     ("rope.scaling.yarn_ext_factor", Neutral::Numbers(&[-1.0, 1.0])),
     ("rope.scaling.yarn_attn_factor", Neutral::Numbers(&[1.0])),
-    ("rope.scaling.yarn_beta_fast", Neutral::Numbers(&[crate::rope::YARN_FAST_TURNS as f32])),
-    ("rope.scaling.yarn_beta_slow", Neutral::Numbers(&[crate::rope::YARN_SLOW_TURNS as f32])),
-    ("ssm.v_head_reordered", Neutral::Flag(true)),
     ("hidden_activation", Neutral::Words(&["silu", "swish", "swiglu"])),
     ("swiglu_clamp", ZERO),
     ("swiglu_clamp_exp", ZERO),
@@ -58,6 +55,7 @@ const KEYS: &[(&str, Neutral)] = &[
     // 1 is softmax.
     ("expert_gating_func", NO_FACTOR),
     ("expert_weights_norm", Neutral::Flag(true)),
+    ("norm_top_k_prob", Neutral::Flag(true)),
     ("expert_weights_scale", NO_FACTOR),
     ("expert_group_count", NO_FACTOR),
     // The vision encoder's activation.

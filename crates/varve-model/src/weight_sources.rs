@@ -12,6 +12,8 @@ pub struct WeightSources {
     pub files: Vec<Arc<MappedFile>>,
     /// The tensors of a GGUF that was read from memory.
     pub in_memory: Vec<Bytes>,
+    /// Matrices whose rows a file stores in another order. The CPU must [load](Bytes::load) them before it runs.
+    pub gathered: Vec<Bytes>,
 }
 
 impl WeightSources {

@@ -71,6 +71,57 @@ fn published_irregularities_are_accepted() {
 }
 
 #[test]
+fn ollama_s_names_give_the_same_program() {
+    let mut file = Blueprint::qwen35moe().file();
+    let expected = format!("{:?}", file.load().unwrap().program.layers[0].delta_net().unwrap().alpha_bias);
+    file.metadata.remove("qwen35moe.full_attention_interval");
+    file.metadata.set("qwen35moe.attention.head_count_kv", vec![0, 2, 0, 2]);
+    for (info, _) in &mut file.tensors {
+        info.name = info.name.replace("ssm_dt.bias", "ssm_dt");
+    }
+    let program = file.load().unwrap().program;
+    let kv_heads: Vec<_> =
+        program.layers.iter().map(|layer| layer.attention().map(|op| op.kv_heads)).collect();
+    assert_eq!(kv_heads, [None, Some(2), None, Some(2)]);
+    assert_eq!(format!("{:?}", program.layers[0].delta_net().unwrap().alpha_bias), expected);
+    file.metadata.set("qwen35moe.attention.head_count_kv", vec![0, 2, 0, 1]);
+    assert_refused(&file, "the same in all layers");
+}
+
+#[test]
+fn the_rows_of_an_early_qwen3next_file_are_sorted_by_what_they_give() {
+    let mut file = Blueprint::qwen35moe().file();
+    let plain = file.load().unwrap().program;
+    let expected = plain.layers[0].delta_net().unwrap();
+    // Two key heads of 32 values, each with two value heads.
+    let mut rows = Vec::new();
+    for head in 0..2 {
+        let parts = [
+            (&expected.qkv, 0, 32),
+            (&expected.qkv, 64, 32),
+            (&expected.qkv, 128, 64),
+            (&expected.gate, 0, 64),
+        ];
+        for (matrix, start, count) in parts {
+            rows.extend_from_slice(
+                &matrix.slice_rows(start + head * count..start + (head + 1) * count).bytes,
+            );
+        }
+    }
+    file.tensors
+        .retain(|(info, _)| !matches!(&*info.name, "blk.0.attn_qkv.weight" | "blk.0.attn_gate.weight"));
+    let info =
+        TensorInfo { name: "blk.0.ssm_in.weight".to_owned(), shape: vec![128, 384], format: Format::Q8_0 };
+    file.tensors.push((info, rows));
+    let program = file.load().unwrap().program;
+    let net = program.layers[0].delta_net().unwrap();
+    assert!(*net.qkv.bytes == *expected.qkv.bytes && *net.gate.bytes == *expected.gate.bytes);
+    let mut piece = [0; 300];
+    net.qkv.bytes.read_at(4300, &mut piece).unwrap();
+    assert_eq!(piece, expected.qkv.bytes[4300..4600]);
+}
+
+#[test]
 fn an_fp8_table_needs_its_scale() {
     let mut file = Blueprint { table_format: Format::F8E4m3, ..Blueprint::qwen4exp() }.file();
     assert_eq!(file.load().unwrap().program.ngram_table.as_ref().unwrap().scale, 0.25);
@@ -120,7 +171,7 @@ fn a_key_that_changes_the_maths_is_refused_unless_its_value_changes_nothing() {
         ("expert_weights_scale", 1.0_f32.into(), 2.5_f32.into()),
         ("expert_weights_norm", true.into(), false.into()),
         ("swiglu_clamp_exp", vec![0.0_f32; 4].into(), vec![0.0_f32, 7.0, 0.0, 0.0].into()),
-        ("rope.scaling.yarn_beta_fast", 32.0_f32.into(), 16.0_f32.into()),
+        ("rope.scaling.yarn_attn_factor", 1.0_f32.into(), 2.0_f32.into()),
         ("logit_scale", 0.0_f32.into(), 8.0_f32.into()),
     ];
     for (key, neutral, other) in cases {
@@ -145,7 +196,7 @@ fn an_unused_tensor_is_refused_in_any_part_that_runs() {
         "blk.1.attn_output.scale",
         "blk.0.exp_probs_b.bias",
         "output.bias",
-        "rope_freqs.weight",
+        "rope_factors_long.weight",
         &in_draft_block,
     ] {
         assert_refused(&with_tensor(blueprint.file(), name), name);
@@ -213,9 +264,14 @@ fn a_bad_tensor_is_named() {
 
 #[test]
 fn no_key_can_be_missing_or_extreme_enough_to_panic() {
-    for blueprint in
-        [Blueprint::qwen4exp(), Blueprint::qwen35moe(), Blueprint::qwen35(), Blueprint::granitemoe()]
-    {
+    for blueprint in [
+        Blueprint::qwen4exp(),
+        Blueprint::qwen35moe(),
+        Blueprint::qwen35(),
+        Blueprint::qwen3moe(),
+        Blueprint::llama(),
+        Blueprint::granitemoe(),
+    ] {
         let good = Blueprint { layers: 2, ..blueprint }.file();
         for (key, _) in good.metadata.iter() {
             for value in [

@@ -116,8 +116,8 @@ impl DeltaNetState {
                     let qkv = row(qkv, index, channels);
                     let at = index * heads + head;
                     let token = Token {
-                        query: row(qkv, head % op.key_heads, size),
-                        key: row(qkv, op.key_heads + head % op.key_heads, size),
+                        query: row(qkv, op.key_head(head), size),
+                        key: row(qkv, op.key_heads + op.key_head(head), size),
                         value: row(qkv, 2 * op.key_heads + head, size),
                         decay: (op.decay[head] * softplus(alphas[at] + op.alpha_bias[head])).exp(),
                         beta: sigmoid(betas[at]),

@@ -32,6 +32,7 @@ fn deltanet_constants(program: &Program, net: &DeltaNet) -> Constants {
     constants!(
         KEY_HEADS = net.key_heads,
         VALUE_HEADS = net.value_heads,
+        ADJACENT_VALUE_HEADS = net.adjacent_value_heads,
         HEAD = net.head_size,
         TAPS = net.conv_taps,
         EPSILON = program.epsilon,

@@ -138,6 +138,7 @@ fn check_delta_net(net: &DeltaNet) -> Result<()> {
     let DeltaNet {
         key_heads: _,
         value_heads: _,
+        adjacent_value_heads: _,
         head_size,
         qkv: _,
         gate: _,

@@ -214,8 +214,8 @@ impl Reference<'_> {
         for head in 0..op.value_heads {
             let mut state = vec![vec![0.0; size]; size];
             for (token, qkv) in qkv.iter().enumerate() {
-                let query = unit(part(qkv, head % op.key_heads, size));
-                let key = unit(part(qkv, op.key_heads + head % op.key_heads, size));
+                let query = unit(part(qkv, op.key_head(head), size));
+                let key = unit(part(qkv, op.key_heads + op.key_head(head), size));
                 let softplus = (alphas[token][head] + f64::from(op.alpha_bias[head])).exp().ln_1p();
                 let decay = (f64::from(op.decay[head]) * softplus).exp();
                 let mut read = Vec::new();

@@ -1,6 +1,8 @@
 //! Converts a Hugging Face checkpoint to a Q8_0 GGUF in llama.cpp's layout, a few rows at a time.
 
+mod config;
 mod granitemoe;
+mod llama;
 mod safetensors;
 mod vocabulary;
 
@@ -15,10 +17,12 @@ use varve_quant::{Format, GROUP_VALUES, encode_q8_0};
 
 use crate::files::if_found;
 use crate::{Error, Progress, Result};
-pub(crate) use granitemoe::ARCHITECTURE;
+use config::{Architecture, Config};
 use safetensors::{Source, SourceTensors};
 pub(crate) use safetensors::{check_tensor_table, holds_tensor_table};
 
+/// The values of `model_type` that can be imported.
+pub(crate) const MODEL_TYPES: [&str; 2] = ["granitemoe", "llama"];
 const CONFIG: &str = "config.json";
 /// Values converted at a time; whole blocks.
 const BATCH_VALUES: usize = 1 << 18;
@@ -28,19 +32,35 @@ const FILE_TYPE_Q8_0: u32 = 7;
 /// One tensor of the GGUF, and where its rows come from.
 struct Conversion {
     info: TensorInfo,
-    source: Source,
+    origin: Origin,
     /// Runs of the source's rows, in the order that they are written.
     rows: Vec<Range<usize>>,
 }
 
+enum Origin {
+    Checkpoint(Source),
+    Computed(Vec<f32>),
+}
+
 impl Conversion {
+    /// A vector that the checkpoint does not store.
+    fn of_values(name: String, values: Vec<f32>) -> Self {
+        let info = TensorInfo { name, shape: vec![values.len()], format: Format::F32 };
+        let only_row = 0..1;
+        Conversion { info, origin: Origin::Computed(values), rows: vec![only_row] }
+    }
+
     /// All of `source`, in order. Matrices become Q8_0 if their rows are whole blocks; the rest is F32.
     fn new(name: String, source: Source) -> Self {
         let shape: Vec<usize> = source.shape.iter().rev().copied().collect();
         let is_quantised = shape.len() > 1 && shape[0].is_multiple_of(GROUP_VALUES);
         let all_rows = 0..shape[1..].iter().product();
         let format = if is_quantised { Format::Q8_0 } else { Format::F32 };
-        Conversion { info: TensorInfo { name, shape, format }, source, rows: vec![all_rows] }
+        Conversion {
+            info: TensorInfo { name, shape, format },
+            origin: Origin::Checkpoint(source),
+            rows: vec![all_rows],
+        }
     }
 
     /// The ranges of source values to read, none longer than a batch.
@@ -52,6 +72,13 @@ impl Conversion {
                 .step_by(BATCH_VALUES)
                 .map(move |start| start..end.min(start + BATCH_VALUES))
         })
+    }
+
+    fn read(&self, range: Range<usize>) -> Result<Vec<f32>> {
+        match &self.origin {
+            Origin::Checkpoint(source) => source.read(range),
+            Origin::Computed(values) => Ok(values[range].to_vec()),
+        }
     }
 
     fn encode(&self, values: &[f32]) -> Vec<u8> {
@@ -78,21 +105,27 @@ pub(crate) fn convert(folder: &Path, title: &str, out: &Path, progress: Progress
         model_type: String,
     }
     let Kind { model_type } = read_json(&folder.join(CONFIG))?;
-    if model_type != ARCHITECTURE {
-        let cause =
-            format!("only granitemoe safetensors are supported, not {model_type}; use a GGUF of this model");
-        return Err(Error::import(folder, cause));
-    }
+    let architecture: Box<dyn Architecture> = match model_type.as_str() {
+        "granitemoe" => Box::new(read_json::<granitemoe::GraniteMoe>(&folder.join(CONFIG))?),
+        "llama" => Box::new(llama::Llama),
+        other => {
+            let known = MODEL_TYPES.join(" and ");
+            let cause =
+                format!("only {known} safetensors are supported, not {other}; use a GGUF of this model");
+            return Err(Error::import(folder, cause));
+        }
+    };
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", model_type);
     metadata.set("general.name", title);
     metadata.set("general.file_type", FILE_TYPE_Q8_0);
     metadata.set("general.quantization_version", 2u32);
     let mut tensors = SourceTensors::open(folder)?;
-    let config: granitemoe::Config = read_json(&folder.join(CONFIG))?;
-    let conversions =
-        config.plan(&mut tensors, &mut metadata).map_err(|cause| Error::import(folder, cause))?;
-    vocabulary::add(folder, config.vocabulary_size(), &mut metadata)?;
+    let config: Config = read_json(&folder.join(CONFIG))?;
+    let conversions = config
+        .plan(&*architecture, &mut tensors, &mut metadata)
+        .map_err(|cause| Error::import(folder, cause))?;
+    vocabulary::add(folder, config.vocab_size as usize, &mut metadata)?;
     write(&metadata, &conversions, out, progress)
 }
 
@@ -105,7 +138,7 @@ fn write(metadata: &Metadata, conversions: &[Conversion], out: &Path, progress: 
     let mut done = 0;
     for conversion in conversions {
         for batch in conversion.batches() {
-            let bytes = conversion.encode(&conversion.source.read(batch)?);
+            let bytes = conversion.encode(&conversion.read(batch)?);
             writer.write(&bytes).map_err(&unwritable)?;
             done += bytes.len() as u64;
             progress("importing", done, total);

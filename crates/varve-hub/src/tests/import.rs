@@ -46,6 +46,39 @@ fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
 }
 
 #[test]
+fn a_llama_3_checkpoint_keeps_its_rope_scaling_and_its_start_token() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut checkpoint = SafetensorsModel::default();
+    checkpoint.config["model_type"] = json!("llama");
+    checkpoint.config["rope_scaling"] = json!({
+        "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 64,
+    });
+    checkpoint.shapes.retain(|name, _| !name.contains("moe"));
+    for (name, shape) in [("gate", [16, 32]), ("up", [16, 32]), ("down", [32, 16])] {
+        checkpoint.shapes.insert(format!("model.layers.0.mlp.{name}_proj.weight"), shape.to_vec());
+    }
+    let pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    checkpoint.tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"},
+        {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false},
+    ]});
+    checkpoint.tokenizer["model"]["ignore_merges"] = json!(true);
+    checkpoint.tokenizer["post_processor"] = json!({"single": [{"SpecialToken": {"id": "<end>"}}]});
+    checkpoint.write(folder.path());
+
+    let gguf = Gguf::open(import(folder.path()).unwrap()).unwrap();
+    assert_eq!(gguf.metadata().get::<&str>("tokenizer.ggml.pre").unwrap(), "llama-bpe");
+    assert!(gguf.metadata().get::<bool>("tokenizer.ggml.add_bos_token").unwrap());
+    let program = varve_model::Model::load(&gguf).unwrap().program;
+    let frequencies = &program.layers[0].attention().unwrap().rope.frequencies;
+    // From transformers' `ROPE_INIT_FUNCTIONS["llama3"]`: one pair is kept, one is blended, and two are slowed.
+    for (got, expected) in frequencies.iter().zip([1.00000e+00, 6.43099e-02, 3.95285e-03, 7.02927e-04]) {
+        assert!((got / expected - 1.0).abs() < 1e-5, "{frequencies:?}");
+    }
+}
+
+#[test]
 fn a_folder_is_imported_again_only_when_it_changes() {
     let folder = tempfile::tempdir().unwrap();
     let mut checkpoint = SafetensorsModel::default();

@@ -26,6 +26,10 @@ pub enum Architecture {
     Qwen35Moe,
     /// Qwen3.5 or 3.6 with a dense block, as wide as the shared expert.
     Qwen35,
+    /// Qwen3 with experts.
+    Qwen3Moe,
+    /// Llama, with a dense block as wide as the shared expert.
+    Llama,
     /// Granite MoE.
     GraniteMoe,
 }
@@ -158,6 +162,16 @@ impl Blueprint {
     /// A `granitemoe` of the same sizes.
     pub fn granitemoe() -> Self {
         Blueprint { architecture: Architecture::GraniteMoe, rope_dimensions: 32, ..Self::qwen4exp() }
+    }
+
+    /// A `qwen3moe` of the same sizes.
+    pub fn qwen3moe() -> Self {
+        Blueprint { architecture: Architecture::Qwen3Moe, ..Self::granitemoe() }
+    }
+
+    /// A `llama` of the same sizes.
+    pub fn llama() -> Self {
+        Blueprint { architecture: Architecture::Llama, ..Self::granitemoe() }
     }
 
     /// The metadata and tensors, to be altered or written.

@@ -16,6 +16,8 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Qwen4Exp => "qwen4exp",
         Architecture::Qwen35Moe => "qwen35moe",
         Architecture::Qwen35 => "qwen35",
+        Architecture::Qwen3Moe => "qwen3moe",
+        Architecture::Llama => "llama",
         Architecture::GraniteMoe => "granitemoe",
     };
     let mut layout = Layout::new(blueprint, architecture);
@@ -34,6 +36,8 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
     match blueprint.architecture {
         Architecture::Qwen4Exp => layout.qwen4exp(),
         Architecture::Qwen35Moe | Architecture::Qwen35 => layout.qwen35(),
+        Architecture::Qwen3Moe => layout.qwen3moe(),
+        Architecture::Llama => layout.llama(),
         Architecture::GraniteMoe => layout.granitemoe(),
     }
     layout.file
@@ -55,20 +59,39 @@ impl<'a> Layout<'a> {
     }
 
     fn granitemoe(&mut self) {
-        let &Blueprint { hidden, vocabulary, layers, expert_width, dense_format, .. } = self.blueprint;
-        self.sizes(&[("feed_forward_length", expert_width)]);
+        self.sizes(&[("feed_forward_length", self.blueprint.expert_width)]);
         self.set("attention.scale", 0.125_f32);
         self.set("embedding_scale", 3.0_f32);
         self.set("residual_scale", 0.75_f32);
         self.set("logit_scale", 0.5_f32);
+        self.decoder("ffn_norm", Self::experts);
+    }
+
+    fn qwen3moe(&mut self) {
+        self.sizes(&[("expert_feed_forward_length", self.blueprint.expert_width)]);
+        self.decoder("ffn_norm", |layout, layer| {
+            layout.query_and_key_norms();
+            layout.experts(layer);
+        });
+    }
+
+    fn llama(&mut self) {
+        self.sizes(&[("feed_forward_length", self.blueprint.shared_width)]);
+        self.floats("rope_freqs.weight", self.blueprint.rope_dimensions / 2, |noise| 1.0 + noise.abs());
+        self.decoder("ffn_norm", |layout, _| layout.feed_forward(""));
+    }
+
+    /// A model with a tied head, and with attention in every layer. `rest` adds what else a layer has.
+    fn decoder(&mut self, second_norm: &str, rest: impl Fn(&mut Self, usize)) {
+        let &Blueprint { hidden, vocabulary, layers, dense_format, .. } = self.blueprint;
         self.matrix("token_embd", dense_format, &[hidden, vocabulary]);
         self.norm("output_norm", hidden);
         for layer in 0..layers {
             self.prefix = format!("blk.{layer}.");
             self.norm("attn_norm", hidden);
             self.attention(1);
-            self.norm("ffn_norm", hidden);
-            self.experts(layer);
+            self.norm(second_norm, hidden);
+            rest(self, layer);
         }
     }
 
@@ -258,6 +281,10 @@ impl<'a> Layout<'a> {
 
     fn gated_attention(&mut self) {
         self.attention(2);
+        self.query_and_key_norms();
+    }
+
+    fn query_and_key_norms(&mut self) {
         self.norm("attn_q_norm", self.blueprint.head_size);
         self.norm("attn_k_norm", self.blueprint.head_size);
     }

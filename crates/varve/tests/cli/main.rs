@@ -5,6 +5,7 @@ mod harness;
 
 #[cfg(unix)]
 mod accidents;
+mod architectures;
 mod combinations;
 mod conversations;
 mod damaged;
@@ -20,7 +21,6 @@ mod monitor;
 mod oracle;
 mod placement;
 mod planning;
-mod qwen35;
 #[cfg(unix)]
 mod saved_conversations;
 #[cfg(unix)]

@@ -27,7 +27,7 @@ fn seven_rows_a_step(backend: Backend) {
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]
 fn the_simulator_runs_volta_s_products_and_refuses_a_later_gpu_s() {
-    let case = cases().into_iter().find(|case| case.ends_with("i-quants")).unwrap();
+    let case = case("i-quants");
     check_case(&case, Backend::GPU, &["--kernel-generation", "70"]);
     let mut run = Backend::GPU.command("run", &Case::read(&case).model);
     fails(run.args(["Hi", "--kernel-generation", "90"]), 1, "this GPU runs those from 60 to 86");
@@ -112,6 +112,11 @@ fn read_tokens(path: &Path) -> Vec<u32> {
 /// The committed cases.
 pub fn cases() -> Vec<PathBuf> {
     cases_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data"))
+}
+
+/// The folder of one of them.
+pub fn case(name: &str) -> PathBuf {
+    cases().into_iter().find(|case| case.ends_with(name)).unwrap()
 }
 
 fn cases_in(root: &Path) -> Vec<PathBuf> {

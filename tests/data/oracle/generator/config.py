@@ -9,51 +9,76 @@ NAMES = {
     "qwen4exp": ("qwen4_exp", "Qwen4Exp"),
     "qwen35moe": ("qwen3_5_moe", "Qwen3_5Moe"),
     "qwen35": ("qwen3_5", "Qwen3_5"),
+    "qwen3next": ("qwen3_next", "Qwen3Next"),
+    "qwen3moe": ("qwen3_moe", "Qwen3Moe"),
+    "qwen3": ("qwen3", "Qwen3"),
+    "llama": ("llama", "Llama"),
 }
+WITH_VISION = ("qwen4exp", "qwen35moe", "qwen35")
 
 
 def make_config(s: Settings, ids: dict[str, int]) -> dict[str, Any]:
     """The checkpoint's config.json, given the ids of the control tokens."""
     model_type, class_name = NAMES[s.architecture]
     text = {
-        "model_type": f"{model_type}_text",
+        "model_type": model_type,
         "vocab_size": s.vocab,
         "hidden_size": s.hidden,
         "num_hidden_layers": s.layers,
-        "full_attention_interval": s.interval,
         "rms_norm_eps": 1e-6,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 64 / s.head_size,
-            "mrope_section": [11, 11, 10],
-            "mrope_interleaved": True,
-        },
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
         "hidden_act": "silu",
-        "layer_types": ["linear_attention" if (i + 1) % s.interval else "full_attention" for i in range(s.layers)],
         "max_position_embeddings": 262144,
         "num_attention_heads": s.heads,
         "num_key_value_heads": s.kv_heads,
         "head_dim": s.head_size,
+        "bos_token_id": ids["<|endoftext|>"],
+        "eos_token_id": ids["<|endoftext|>"],
+        "tie_word_embeddings": s.tied,
+    }
+    if s.architecture in ("qwen35", "qwen3", "llama"):
+        text["intermediate_size"] = s.shared_width
+    else:
+        text |= {"num_experts": s.experts, "num_experts_per_tok": s.top_k, "moe_intermediate_size": s.expert_width}
+    if s.architecture in ("qwen3next", "qwen3moe"):
+        text |= {"norm_topk_prob": True, "intermediate_size": s.shared_width}
+    if s.architecture in (*WITH_VISION, "qwen3next"):
+        text |= hybrid_settings(s)
+    if s.architecture == "llama":  # with so short an original context, a few dozen tokens show all three bands
+        scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        text["rope_parameters"] = {
+            "rope_type": "llama3",
+            "rope_theta": 1e4,
+            "original_max_position_embeddings": 64,
+            **scaling,
+        }
+    if s.architecture in WITH_VISION:
+        return with_vision(text | {"model_type": f"{model_type}_text"}, s, ids)
+    return text | {"architectures": [f"{class_name}ForCausalLM"]}
+
+
+def hybrid_settings(s: Settings) -> dict[str, Any]:
+    """The settings of the models in which DeltaNet and attention take turns."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 64 / s.head_size}
+    if s.architecture in WITH_VISION:
+        rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    shared = {} if s.architecture == "qwen35" else {"shared_expert_intermediate_size": s.shared_width}
+    return shared | {
+        "full_attention_interval": s.interval,
+        "rope_parameters": rope,
+        "layer_types": ["linear_attention" if (i + 1) % s.interval else "full_attention" for i in range(s.layers)],
         "linear_num_key_heads": s.k_heads,
         "linear_num_value_heads": s.v_heads,
         "linear_key_head_dim": s.state_size,
         "linear_value_head_dim": s.state_size,
         "linear_conv_kernel_dim": 4,
-        "bos_token_id": ids["<|endoftext|>"],
-        "eos_token_id": ids["<|endoftext|>"],
-        "tie_word_embeddings": s.tied,
         "mtp_num_hidden_layers": 1,
     }
-    if s.architecture == "qwen35":
-        text["intermediate_size"] = s.shared_width
-    else:
-        text |= {
-            "num_experts": s.experts,
-            "num_experts_per_tok": s.top_k,
-            "moe_intermediate_size": s.expert_width,
-            "shared_expert_intermediate_size": s.shared_width,
-        }
+
+
+def with_vision(text: dict[str, Any], s: Settings, ids: dict[str, int]) -> dict[str, Any]:
+    """The config of a model that has a vision tower beside the language model `text`."""
+    model_type, class_name = NAMES[s.architecture]
     if s.architecture == "qwen4exp":
         text |= {
             "output_gate_type": "sigmoid",

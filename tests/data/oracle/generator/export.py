@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from conversion.qwen import Qwen3_5MoeTextModel, Qwen3_5TextModel
+from conversion.llama import LlamaModel
+from conversion.qwen import Qwen3_5MoeTextModel, Qwen3_5TextModel, Qwen3Model, Qwen3MoeModel, Qwen3NextModel
 from conversion.qwen3vl import Qwen3VLVisionModel
 from conversion.qwen4exp import Qwen4ExpTextModel
 from gguf.constants import GGML_QUANT_SIZES, GGUFValueType, LlamaFileType
@@ -28,7 +29,15 @@ BLOCK_TYPES = (
     "F16 BF16 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS "
     "IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
 )
-CONVERTERS = {"qwen4exp": Qwen4ExpTextModel, "qwen35moe": Qwen3_5MoeTextModel, "qwen35": Qwen3_5TextModel}
+CONVERTERS = {
+    "qwen4exp": Qwen4ExpTextModel,
+    "qwen35moe": Qwen3_5MoeTextModel,
+    "qwen35": Qwen3_5TextModel,
+    "qwen3next": Qwen3NextModel,
+    "qwen3moe": Qwen3MoeModel,
+    "qwen3": Qwen3Model,
+    "llama": LlamaModel,
+}
 FIRST_SERIAL = 0x30000000  # the bits of an ordinary float, as are the serial numbers after it
 
 
@@ -106,6 +115,7 @@ def convert(folder: Path, weights: dict[str, torch.Tensor], s: Settings, name: s
         "model_arch": base.model_arch,
         "no_mtp": not s.mtp,
         "_SHARED_INPUT_MERGES": base._SHARED_INPUT_MERGES if s.merged else (),
+        "set_vocab": base._set_vocab_gpt2,
         "get_vocab_base_pre": lambda *_: "qwen35",  # it recognises only published vocabularies
     }
     converter = Qwen3VLVisionModel if name.startswith("mmproj") else type("Converter", (base,), members)

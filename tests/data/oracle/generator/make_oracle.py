@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes a small random Qwen model as GGUF, with the logits that transformers gives it.
+"""Makes a small random model as GGUF, with the logits that transformers gives it.
 
 llama.cpp's converter lays the weights out and ggml rounds them to their stored types. The rounded
 values are put back into the transformers model before it runs, so both hold the same weights.

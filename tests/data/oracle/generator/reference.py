@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from settings import Settings
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_layers import MtpLayer
 from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
@@ -43,6 +43,7 @@ MTP_NAMES = {
     "mtp_block": "layers.0",
     "post_norm": "norm",
 }
+ZERO_CENTRED_NORMS = ("qwen4exp", "qwen35moe", "qwen35", "qwen3next")  # these multiply by 1 + weight
 SETTLED_AT_A_TIME = 8
 MAX_REDRAWS = 2000
 
@@ -72,8 +73,10 @@ class Reference:
     def __init__(self, config: dict[str, Any], s: Settings) -> None:
         parsed = AutoConfig.for_model(**copy.deepcopy(config))
         parsed._attn_implementation = parsed._experts_implementation = "eager"
-        self.model = AutoModelForImageTextToText.from_config(parsed).float().eval()
-        self.text = self.model.model.language_model
+        has_tower = "vision_config" in config
+        kind = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+        self.model = kind.from_config(parsed).float().eval()
+        self.text = self.model.model.language_model if has_tower else self.model.model
         self.weights: dict[str, torch.Tensor] = dict(self.model.state_dict())
         if s.tied:
             del self.weights["lm_head.weight"]
@@ -86,6 +89,8 @@ class Reference:
         for name, weight in self.weights.items():
             if weight.is_floating_point():
                 weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), s.seed)))
+                if name.endswith("norm.weight") and s.architecture not in ZERO_CENTRED_NORMS:
+                    weight += 1
 
     def logits(self, tokens: list[int], picture: Picture | None = None) -> NDArray[np.float32]:
         """The logits after every token."""

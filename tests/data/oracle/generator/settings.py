@@ -68,7 +68,13 @@ QWEN35 = Settings(
     types=(("gate_inp", "F32"), (".", "F16")),
 )
 
+PLAIN = replace(QWEN35, mtp=False, heads=4, kv_heads=2, head_size=32, expert_width=32)
+
 PRESETS = {
+    "llama": replace(PLAIN, seed=10, architecture="llama", tied=True),
+    "qwen3": replace(PLAIN, seed=11, architecture="qwen3", tied=True),
+    "qwen3moe": replace(PLAIN, seed=12, architecture="qwen3moe"),
+    "qwen3next": replace(QWEN35, seed=13, architecture="qwen3next", mtp=False, expert_width=32),
     "qwen35": replace(QWEN35, tied=True, merged=True),
     "qwen35moe": replace(QWEN35, seed=8, architecture="qwen35moe", expert_width=32, vision=True, tower_width=48),
     "k-quants": Settings(

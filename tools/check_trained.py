@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
-"""Checks Granite against what transformers recorded for it.
+"""Checks a trained model against what transformers recorded for it.
 
-    check_granite.py VARVE [RECORD.json] [--model MODEL] [ENGINE OPTION]...
+    check_trained.py VARVE [RECORD.json] [--model MODEL] [ENGINE OPTION]...
 
 Each recorded prompt must tokenize to its recorded ids. The recorded answers are then fed back, once as a
-prompt and once as decode rows, and varve must pick the recorded token in at least 92 of 96 steps. The
-default model, granite, is downloaded if it is absent. The default record, granite.json beside this script, was
-written by make_granite.py; it names the checkpoint and the version of transformers, and holds the prompts.
+prompt and once as decode rows, and varve must pick the recorded token in at least 92 of 96 steps. A record is
+written by record_trained.py, and the default is granite.json beside this script. It holds the prompts, and names the
+version of transformers and the repository, which is the default model and is downloaded if it is absent.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 DEFAULT_RECORD = Path(__file__).with_name("granite.json")
+CATALOGUE_NAMES = {"ibm-granite/granite-3.1-1b-a400m-instruct": "granite"}
 REQUIRED_SHARE = (92, 96)
 PHASES = {"prefill": [], "decode": ["--step", "1"]}
 
@@ -89,10 +90,12 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("binary", metavar="VARVE")
-    parser.add_argument("--model", default="granite")
+    parser.add_argument("--model")
     args, options = parser.parse_known_args()
-    records = read_records(take_record(options))
-    varve = Varve(args.binary, args.model, options)
+    path = take_record(options)
+    records = read_records(path)
+    repository = json.loads(path.read_text())["model"]
+    varve = Varve(args.binary, args.model or CATALOGUE_NAMES.get(repository, repository), options)
     tokenized = sum(varve.tokenize(record.prompt) == record.prompt_tokens for record in records)
     print(f"{tokenized} of {len(records)} prompts tokenize as recorded")
     picks = [check_picks(varve, records, phase) for phase in PHASES]

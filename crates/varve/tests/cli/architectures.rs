@@ -1,4 +1,4 @@
-//! Exactness of Qwen3.5 and 3.6, on their oracle models.
+//! Exactness of the architectures besides Flash-Next, on their oracle models.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,15 +10,13 @@ use varve_model::testing::Blueprint;
 
 use crate::generation::sampled;
 use crate::harness::{Backend, some_tokens};
-use crate::oracle::cases;
+use crate::oracle::case;
 
 on_every_backend!(placement_and_step_sizes_change_no_bit, drafts_and_other_clients_change_no_bit);
 
+/// One model for each set of ops.
 fn models() -> Vec<PathBuf> {
-    let own = cases().into_iter().filter(|case| case.ends_with("qwen35") || case.ends_with("qwen35moe"));
-    let models: Vec<_> = own.map(|case| case.join("model.gguf")).collect();
-    assert_eq!(models.len(), 2);
-    models
+    ["qwen35", "qwen35moe", "qwen3next", "qwen3moe"].map(|name| case(name).join("model.gguf")).into()
 }
 
 fn placement_and_step_sizes_change_no_bit(backend: Backend) {
@@ -42,8 +40,10 @@ fn drafts_and_other_clients_change_no_bit(backend: Backend) {
                 options.plan.batch = Some(batch);
                 options.plan.max_context = Some(64);
             });
+            // A model without a draft head is given its drafts.
+            let answer = if engine.model().program.draft.is_some() { Vec::new() } else { some_tokens(8, 2) };
             let request = |seed: u32| Request {
-                script: Some(Script { window, answer: Vec::new() }),
+                script: Some(Script { window, answer: answer.clone() }),
                 logprobs: Some(2),
                 ..sampled(some_tokens(9, seed), 8, 1)
             };

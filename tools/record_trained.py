@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Records transformers' float32 greedy continuations of chat prompts, for check_granite.py.
+"""Records transformers' float32 greedy continuations of chat prompts, for check_trained.py.
 
-    make_granite.py MODEL_DIR OUT.json PROMPT [PROMPT ...]
+    record_trained.py REPOSITORY OUT.json PROMPT [PROMPT ...]
 
-It needs torch and transformers. MODEL_DIR holds ibm-granite/granite-3.1-1b-a400m-instruct.
+It needs torch and transformers. REPOSITORY names a model on Hugging Face.
 """
 
 import json
@@ -12,17 +12,16 @@ import sys
 import torch
 import transformers
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STEPS = 32
 # An explicit system message keeps the template from inserting today's date.
 SYSTEM = "You are a helpful assistant."
 
 if len(sys.argv) < 4:
     sys.exit(__doc__)
-folder, out, prompts = sys.argv[1], sys.argv[2], sys.argv[3:]
+name, out, prompts = sys.argv[1], sys.argv[2], sys.argv[3:]
 torch.set_grad_enabled(False)
-tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
 model.eval()
 
 records = []
@@ -53,5 +52,5 @@ for prompt in prompts:
     records.append(json.dumps(record, ensure_ascii=False))
 
 with open(out, "w", encoding="utf-8") as file:
-    head = {"model": MODEL, "dtype": "float32", "transformers": transformers.__version__}
+    head = {"model": name, "dtype": "float32", "transformers": transformers.__version__}
     file.write(json.dumps(head)[:-1] + ', "prompts": [\n' + ",\n".join(records) + "\n]}\n")
