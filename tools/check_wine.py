@@ -301,7 +301,9 @@ def check_gpu(pc: Pc) -> None:
         shutil.copy(mock, compiler)
         reset = pc.scratch / "reset"
         os.environ["MOCK_RESET_FILE"] = windows_path(reset)
-        with pc.serve("--gpu", "0") as server:
+        refused = subprocess.run(pc.varve("run", TEST_MODEL, "Hi", "--gpu", "0"), stderr=subprocess.PIPE, text=True)
+        expect("kernels that do nothing are refused", "its self-test finds" in refused.stderr or refused.stderr, True)
+        with pc.serve("--gpu", "0", "--no-self-test") as server:
             for _ in range(2):
                 reset.touch()
                 wait_until("the loss of the GPU", lambda: not is_healthy(server.port))

@@ -6,6 +6,9 @@
 //!
 //! A request is *accepted* once all its weights are in RAM. Where misses may come from the file, the host launches the
 //! kernel that waits for the response only then, so that no kernel ever waits for a disk.
+//!
+//! With some drivers a running kernel does not see the host's writes. There nobody polls: the host waits for the kernel
+//! that posts a request to end, and [answers](MissServer::answering) before it launches the one that reads the outputs.
 
 #[cfg(all(test, loom))]
 mod models;
@@ -220,9 +223,10 @@ struct Report {
 }
 
 /// The thread that answers a mailbox. It never calls the driver, so a GPU that waits for it cannot deadlock.
-#[derive(Debug)]
 pub struct MissServer {
     shared: Arc<Shared>,
+    mailbox: Mailbox,
+    host: Arc<dyn MissHandler>,
     thread: Option<thread::JoinHandle<()>>,
 }
 
@@ -235,16 +239,17 @@ impl MissServer {
             report: Mutex::default(),
         });
         let own = Arc::clone(&shared);
+        let own_host = Arc::clone(&host);
         let thread = thread::Builder::new().name("varve-misses".into()).spawn(move || {
             loop {
                 match own.state.load(Ordering::Acquire) {
                     IDLE => thread::park(),
-                    STEP_RUNNING => host.while_awake(&mut || serve(&mailbox, &*host, &own)),
+                    STEP_RUNNING => own_host.while_awake(&mut || serve(&mailbox, &*own_host, &own)),
                     _ => return,
                 }
             }
         })?;
-        Ok(MissServer { shared, thread: Some(thread) })
+        Ok(MissServer { shared, mailbox, host, thread: Some(thread) })
     }
 
     /// Runs `step` while the server thread polls the mailbox.
@@ -253,6 +258,18 @@ impl MissServer {
         let result = catch_unwind(AssertUnwindSafe(step));
         self.shared.state.store(IDLE, Ordering::Release);
         result.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Runs `step` with a function that answers the open request, if there is one, on the calling thread. A server is
+    /// used either in this way or with [`during`](Self::during), whose thread goes on polling for a moment.
+    pub fn answering<T>(&mut self, step: impl FnOnce(&dyn Fn()) -> T) -> T {
+        let answer = || {
+            self.mailbox.answer(&*self.host, &self.shared);
+        };
+        let mut step = Some(step);
+        let mut result = None;
+        self.host.while_awake(&mut || result = step.take().map(|step| step(&answer)));
+        result.expect("`while_awake` runs its work once")
     }
 
     /// The number of requests that have been accepted so far. It wraps around.

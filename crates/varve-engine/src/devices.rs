@@ -11,7 +11,7 @@ use varve_memory::{HostExperts, HostThreads, RamShare, Ranking};
 use varve_plan::{GpuPlan, Hardware, Plan, StagePlan};
 
 use crate::options::Options;
-use crate::{Error, Machine, Result, planning, survey};
+use crate::{Error, Machine, Result, planning, self_test, survey};
 
 /// How often a start whose memory is refused is tried again with a smaller plan.
 const MAX_RETRIES: usize = 4;
@@ -101,6 +101,9 @@ fn open_stages(
     progress: &(dyn Fn(Loading) + Sync),
 ) -> Result<Vec<Box<dyn Device>>> {
     let report = |task, done, total| progress(Loading { task, done, total });
+    for gpu in plan.gpus() {
+        self_test::ensure_passed(gpu.index, &machine.options, || report("testing the GPU", 0, 1))?;
+    }
     // The CPU reads its weights where they lie. A GPU's are converted on their way to VRAM, and take no RAM.
     if plan.stages.iter().any(|stage| stage.gpu.is_none()) {
         for (done, bytes) in (1..).zip(converted) {

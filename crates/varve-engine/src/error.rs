@@ -39,6 +39,21 @@ pub enum Error {
     /// A device failed.
     #[error(transparent)]
     Device(#[from] DeviceError),
+    /// A GPU's kernels disagree with the CPU.
+    #[error(
+        "GPU {gpu} is not used, because its self-test finds wrong results for {check} (kernels: {kernels}). Undo any \
+         overclocking, update the driver, or choose another device with --gpu. If it stays, please post {report}"
+    )]
+    SelfTest {
+        /// Its number.
+        gpu: usize,
+        /// The first comparison that failed.
+        check: String,
+        /// The kernels that may be at fault.
+        kernels: String,
+        /// The path of the report, or its text if it could not be written.
+        report: String,
+    },
     /// The system refused something.
     #[error("cannot {action}: {cause}")]
     System {

@@ -2,20 +2,19 @@
 
 mod room;
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use varve_cpu::CpuBackend;
 use varve_device::Backend;
+use varve_gpu::GpuBackend;
 use varve_gpu::driver::Context;
-use varve_gpu::{GpuBackend, KernelOptions};
 use varve_memory::{EXPERT_READERS, IoPool, MAX_ROW_READERS};
 use varve_plan::{Backends, GpuSelection, Hardware, Plan};
 
 use crate::prefix_cache::{CacheHandle, SharedCache, SharedFolder};
 use crate::survey::Rates;
 use crate::threads::lock;
-use crate::{CacheSalt, CacheStatus, Engine, Error, Options, Result, survey};
+use crate::{CacheSalt, CacheStatus, Engine, Error, MachineOptions, Options, Result, survey};
 pub(crate) use room::Grant;
 use room::Grants;
 
@@ -39,7 +38,7 @@ pub struct Machine {
     pub(crate) prefix_cache: Arc<SharedCache>,
     pub(crate) cache_folder: Option<SharedFolder>,
     pub(crate) default_owner: Option<CacheSalt>,
-    rates_file: Option<PathBuf>,
+    pub(crate) options: MachineOptions,
     /// Whether the user has given the prefix cache's size, so that the planner sets it aside.
     is_cache_size_given: bool,
     grants: Grants,
@@ -65,18 +64,16 @@ impl Machine {
             .as_deref()
             .map(|path| SharedFolder::open(path, folder_bytes))
             .transpose()?;
-        let kernels =
-            KernelOptions { cache: options.kernel_cache.clone(), generation: options.kernel_generation };
         let start = |name, threads| IoPool::new(name, threads).map_err(Error::system("start a thread"));
         Ok(Machine {
             cpu: CpuBackend::default(),
-            gpu: Arc::new(GpuBackend::new(kernels)),
+            gpu: Arc::new(GpuBackend::new(options.kernel_options())),
             row_readers: start("varve-rows", ROW_READER_THREADS)?,
             expert_readers: start("varve-experts", EXPERT_READERS)?,
             prefix_cache: SharedCache::new(cache_folder.as_ref().map_or(0, SharedFolder::last_id)),
             cache_folder,
             default_owner: None,
-            rates_file: options.rates_file.clone(),
+            options: options.clone(),
             is_cache_size_given,
             grants: Grants::default(),
             kept_contexts: Mutex::default(),
@@ -123,7 +120,7 @@ impl Machine {
         // Without a GPU no choice depends on the CPU's rates, and a running engine would spoil a measurement.
         let may_measure = !contexts.is_empty() && self.grants.all().is_empty();
         let rates = if may_measure { Rates::MeasureIfDue } else { Rates::Stored };
-        let mut hardware = survey::describe(&contexts, self.rates_file.as_deref(), rates)?;
+        let mut hardware = survey::describe(&contexts, self.options.rates_file.as_deref(), rates)?;
         if self.is_cache_size_given {
             // The planner subtracts the whole size, of which this part is taken already.
             hardware.ram_bytes = hardware.ram_bytes.saturating_add(self.cache_status().ram_bytes);

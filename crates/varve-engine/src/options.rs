@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use varve_gpu::KernelOptions;
 use varve_memory::Ranking;
 use varve_model::DenseQuant;
 use varve_plan::PlanOptions;
@@ -78,8 +79,22 @@ pub struct MachineOptions {
     pub conversation_dir_mib: Option<u64>,
     /// The compute capability, such as 75, whose kernels a later GPU is to run in place of its own.
     pub kernel_generation: Option<u32>,
-    /// Where compiled kernels are kept between runs.
+    /// Whether the host waits for the CPU's experts even where a kernel could, which is slower.
+    pub wait_on_host: bool,
+    /// Whether a GPU is used without the [self-test](crate::self_test) that a new GPU, driver or compiler otherwise gets.
+    pub no_self_test: bool,
+    /// Where compiled kernels, and the results of self-tests, are kept between runs.
     pub kernel_cache: Option<PathBuf>,
     /// Where the measured rates of the CPU and the GPUs are kept between runs.
     pub rates_file: Option<PathBuf>,
+}
+
+impl MachineOptions {
+    pub(crate) fn kernel_options(&self) -> KernelOptions {
+        KernelOptions {
+            cache: self.kernel_cache.clone(),
+            generation: self.kernel_generation,
+            waits_on_host: self.wait_on_host,
+        }
+    }
 }

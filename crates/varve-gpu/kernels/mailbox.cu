@@ -1,4 +1,5 @@
-// The kernels around the CPU's experts: one sends a prefill chunk's inputs, and one waits in decode.
+// The kernels around the CPU's experts: one sends a prefill chunk's inputs, one waits in decode, and one
+// finds out whether such a wait can end.
 //
 // Constants:
 //   HIDDEN: the model's width.
@@ -29,7 +30,7 @@ struct SHARED_WITH_HOST LinkTiming {
 struct SHARED_WITH_HOST AwaitArgs {
     u64* stamp;
     Routed* routed;
-    MailboxHeader* header;
+    MailboxHeader* header;  // null where the host waits instead; the kernel then only times the link
     LinkTiming* timing;
     u32 expert_bytes;
 };
@@ -47,12 +48,32 @@ KERNEL(await_cpu, 32, 1, AwaitArgs) {
         args.timing->experts +=
             float(routed.pcie_jobs) - float(routed.prefetched_bytes) / float(args.expert_bytes);
     }
-    if (!routed.posted || routed.expired) return;
+    if (!args.header || !routed.posted || routed.expired) return;
     while (load_acquire_system(&args.header->response) != routed.ticket) {
         if (clock_ns() - start > TIMEOUT_NS) {
             args.routed->expired = 1;
             return store_release_system(&args.header->expired, 1);
         }
+        pause_briefly();
+    }
+}
+
+struct SHARED_WITH_HOST ProbeArgs {
+    u64* stamp;
+    MailboxHeader* header;  // zeroed
+    u32 timeout_ms;
+};
+
+// Posts a request and waits for the response, as a layer does. It sets `expired` if none comes. Grid: one block.
+KERNEL(probe_mailbox, 32, 1, ProbeArgs) {
+    if (threadIdx.x != 0) return;
+    // The old value is read first, so that a cache which would keep it has done so.
+    const u32 ticket = load_acquire_system(&args.header->response) + 1;
+    store_release_system(&args.header->request, ticket);
+    const u64 start = clock_ns();
+    while (load_acquire_system(&args.header->response) != ticket) {
+        if (clock_ns() - start > args.timeout_ms * 1'000'000ull)
+            return store_release_system(&args.header->expired, 1);
         pause_briefly();
     }
 }

@@ -10,17 +10,20 @@ use varve_device::{
 
 use crate::driver::{self, Capability, Compiler, CompilerChain, Context, GpuInfo, Nvml, Target};
 use crate::lower::{
-    self, LoweredStage, MAX_PREFETCH_ROWS, MAX_PREFETCHES, SHORT_PREFILL_ROWS, TargetLimits, Watchdog,
+    self, LoweredStage, MAX_PREFETCH_ROWS, MAX_PREFETCHES, MissPath, SHORT_PREFILL_ROWS, TargetLimits,
+    Watchdog,
 };
 use crate::{GpuDevice, Result, kernels};
 
-/// How kernels are compiled.
+/// How kernels are compiled and run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct KernelOptions {
     /// The folder in which compiled kernels are kept between runs.
     pub cache: Option<PathBuf>,
     /// The compute capability, such as 75, of an older GPU whose code paths are to run in place of the GPU's own.
     pub generation: Option<u32>,
+    /// Whether the host waits for the CPU's experts even where a kernel could.
+    pub waits_on_host: bool,
 }
 
 /// Opens stages on NVIDIA GPUs. Making one does not load the driver.
@@ -43,7 +46,10 @@ impl GpuBackend {
         let GpuInfo { has_watchdog, sm_count, clock_khz, .. } = *context.info();
         let target = self.target(context.info().capability)?;
         let watchdog = has_watchdog.then(|| Watchdog::new(sm_count, clock_khz, target.has_mma()));
-        let lowered = LoweredStage::new(stage, TargetLimits { watchdog, ..limits_of(target) })?;
+        let mut lowered = LoweredStage::new(stage, TargetLimits { watchdog, ..limits_of(target) })?;
+        if self.kernels.waits_on_host {
+            lowered.layout.miss_path = MissPath::OnHost;
+        }
         let compilers = CompilerChain::new(target, self.kernels.cache.as_deref());
         // Loading the experts can take minutes, so a machine with no compiler at all is told first.
         compilers.try_each(|_| Ok(()))?;
@@ -55,6 +61,23 @@ impl GpuBackend {
             (setup.load_experts)()?,
             setup.progress,
         )
+    }
+
+    /// Names all that could make the kernels go wrong on a GPU: the GPU, its driver, the compiler, and their source.
+    pub fn describe_setup(&self, device: usize) -> Result<String> {
+        let context = Context::open(device)?;
+        let gpu = context.info();
+        let compilers = CompilerChain::new(self.target(gpu.capability)?, self.kernels.cache.as_deref());
+        let compiler = compilers.try_each(|compiler| {
+            kernels::check_compiler(compiler, Some(&context)).map(|()| compiler.release())
+        })?;
+        let [domain, bus, slot] = gpu.pci_address;
+        Ok(format!(
+            "GPU: {} at {domain:04x}:{bus:02x}:{slot:02x}\ndriver: {}\ncompiler: {compiler}\nkernels: {}\n",
+            gpu.name,
+            driver::describe_driver(),
+            kernels::source_hash()
+        ))
     }
 
     fn target(&self, own: Capability) -> Result<Target> {

@@ -12,6 +12,7 @@
 //! | `kernels` | the kernels' argument structs, and their compilation |
 //! | `lower` | from a program's ops to kernel calls and addresses |
 //! | `queue` | launches and times calls |
+//! | `mailbox_probe` | finds out whether a kernel can wait for the CPU |
 //! | `expert_cache`, `kv` | the host's side of the two caches in VRAM |
 //! | `stage` | all that is loaded for one stage |
 //! | `decode`, `prefill`, `vision` | run the three kinds of work on a stage |
@@ -26,6 +27,7 @@ mod expert_cache;
 mod kernels;
 mod kv;
 mod lower;
+mod mailbox_probe;
 mod prefill;
 mod queue;
 mod stage;

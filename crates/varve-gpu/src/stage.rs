@@ -12,6 +12,7 @@ use crate::kernels::common::Row;
 use crate::kernels::{LoadedKernels, mailbox};
 use crate::kv::SavedState;
 use crate::lower::{Contents, LoweredStage, MissPath, Prefetching, StageLayout, StageState, Tables, Weights};
+use crate::mailbox_probe::can_kernels_wait;
 use crate::queue::Queue;
 
 /// Dense weights are read from the file and uploaded this much at a time.
@@ -46,7 +47,8 @@ pub struct PhaseRows<'a> {
 }
 
 impl LoadedStage {
-    /// Compiles the kernels, uploads the weights and fills the expert cache.
+    /// Compiles the kernels, uploads the weights and fills the expert cache. A layout that asks for
+    /// [`MissPath::OnHost`] gets it without a probe.
     pub fn new(
         context: &Arc<Context>,
         compilers: &CompilerChain,
@@ -103,10 +105,14 @@ impl LoadedStage {
         if can_miss {
             cache.start_background(stream)?;
         }
-        layout.miss_path = match (can_miss, cache.host.holds_all()) {
-            (false, _) => MissPath::None,
-            (true, true) => MissPath::InGraph,
-            (true, false) => MissPath::BetweenSegments,
+        layout.miss_path = if !can_miss {
+            MissPath::None
+        } else if layout.miss_path == MissPath::OnHost || !can_kernels_wait(&queue, &layout.program)? {
+            MissPath::OnHost
+        } else if cache.host.holds_all() {
+            MissPath::InGraph
+        } else {
+            MissPath::BetweenSegments
         };
         // The plan cannot know whether the system lets any RAM be pinned.
         let prefetch = if can_miss && cache.has_pinned_experts() { cache_spec.prefetch } else { 0 };

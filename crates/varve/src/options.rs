@@ -119,6 +119,12 @@ pub struct EngineArgs {
     /// Run the kernels of an older generation of GPUs, such as 75 for Turing, to test them
     #[arg(long, value_name = "N")]
     kernel_generation: Option<u32>,
+    /// Wait for the CPU's experts on the host and never in a kernel, as varve does by itself where a driver needs it
+    #[arg(long)]
+    wait_on_host: bool,
+    /// Use a new GPU, driver or compiler without first comparing its kernels with the CPU
+    #[arg(long)]
+    no_self_test: bool,
 }
 
 impl EngineArgs {
@@ -201,6 +207,8 @@ impl EngineArgs {
         options.machine.conversation_dir_mib = self.conversation_dir_mib;
         options.machine.kernel_cache = home::folder().map(|home| home.join("kernels"));
         options.machine.kernel_generation = self.kernel_generation;
+        options.machine.wait_on_host = self.wait_on_host;
+        options.machine.no_self_test = self.no_self_test;
         options.machine.rates_file = home::rates_file();
         let is_mixed = self.layer_split.len() > options.plan.layer_split.len().max(1);
         anyhow::ensure!(!is_mixed, "--layer-split: give either auto or a layer for every split");

@@ -91,7 +91,7 @@ DEVICE uint4 load_streaming16(const void* global) { return *static_cast<const ui
 
 DEVICE void wait_for_inputs() {}
 DEVICE void let_next_kernel_start() {}
-DEVICE u32 load_acquire_system(const u32* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+DEVICE u32 load_acquire_system(const u32* word) { return sim::load_from_host(word); }
 DEVICE void store_release_system(u32* word, u32 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 using sim::clock_ns;
 DEVICE void pause_briefly() { sim::pause(); }

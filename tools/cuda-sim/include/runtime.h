@@ -37,6 +37,8 @@ SIM_EXPORT u32 barrier(bool flag);
 // Lets the block's other threads run, and then other host threads.
 SIM_EXPORT void pause();
 SIM_EXPORT u64 clock_ns();
+// Reads a word that the host may be writing.
+SIM_EXPORT u32 load_from_host(const u32* word);
 
 SIM_EXPORT void copy_async16(void* shared, const void* global);
 SIM_EXPORT void copy_async_commit();

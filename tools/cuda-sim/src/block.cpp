@@ -5,7 +5,9 @@
 #include <sched.h>
 #include <time.h>
 
+#include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -50,6 +52,8 @@ struct Block {
     Registers host, registers[MAX_THREADS];
     std::vector<std::unique_ptr<Fibre>> fibres;
     GuardedPages dynamic_shared{MAX_SHARED_BYTES};
+    // With `CUDA_SIM_STALE_HOST_MEMORY`: what the kernel first read from each word on the host.
+    std::map<const u32*, u32> stale_words;
 };
 
 __thread Block* block __attribute__((tls_model("initial-exec")));
@@ -170,6 +174,7 @@ void run_grid(const Grid& grid) {
     }
     Block& b = *block;
     b.grid = &grid;
+    b.stale_words.clear();
     // Parity has no period, so a kernel in a replayed graph meets both orders.
     b.downwards = __builtin_parity(b.launches++);
     b.warp_count = (grid.threads + 31) / 32;
@@ -219,6 +224,12 @@ u32 barrier(bool flag) {
 void pause() {
     block->warps[place.thread.x / 32].paused |= 1u << place.thread.x % 32;
     suspend(*block);
+}
+
+u32 load_from_host(const u32* word) {
+    static const bool is_stale = getenv("CUDA_SIM_STALE_HOST_MEMORY");
+    const u32 value = __atomic_load_n(word, __ATOMIC_ACQUIRE);
+    return is_stale ? block->stale_words.emplace(word, value).first->second : value;
 }
 
 u64 clock_ns() {

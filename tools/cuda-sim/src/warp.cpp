@@ -1,5 +1,7 @@
 // Warp-wide operations. Each is one rendezvous, however many shuffles it takes on a GPU.
+#include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "block.h"
 
@@ -16,6 +18,12 @@ template <typename Visit> void for_each_lane(u32 lanes, Visit visit) {
 
 void require_full_warp(u32 lanes, const char* operation) {
     if (lanes != ~0u) fault("%s needs all 32 lanes, and only %#010x are running", operation, lanes);
+}
+
+// Whether `CUDA_SIM_WRONG` names this instruction, whose lanes then swap two of their results.
+bool is_wrong(const char* instruction) {
+    static const char* wrong = getenv("CUDA_SIM_WRONG");
+    return wrong && strcmp(wrong, instruction) == 0;
 }
 
 struct Exchange {
@@ -154,6 +162,7 @@ void mma_s8(int* d, const u32* a, const u32* b) {
             requests, lanes, [](signed char x) { return float(x); }, [](int& d, float sum) { d = int(sum); });
     };
     meet(~0u, combine, &own);
+    if (is_wrong("mma_s8")) std::swap(d[0], d[2]);
 }
 
 void mma_f16(float* c, const u32* a, const u32* b) {
@@ -173,6 +182,7 @@ void load_matrices(u32* r, const void* row) {
 void load_matrices_transposed(u32* r, const void* row) {
     Matrices own{r, static_cast<const u16*>(row)};
     meet(~0u, distribute<true>, &own);
+    if (is_wrong("load_matrices_transposed")) std::swap(r[0], r[2]);
 }
 
 }  // namespace sim

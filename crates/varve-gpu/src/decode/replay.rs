@@ -6,7 +6,8 @@ use std::{hint, thread};
 use varve_device::mailbox::MissServer;
 
 use crate::Result;
-use crate::driver::{Graph, Stream};
+use crate::driver::{Event, Graph, Stream};
+use crate::lower::MissPath;
 use crate::stage::LoadedStage;
 
 /// How often the server is polled between two looks at the stream.
@@ -15,13 +16,20 @@ const POLLS: u32 = 256;
 const SPIN_TIME: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(50);
 
-/// Runs the segments in order, and waits for the last. Each but the last posts one request.
+/// Runs the segments in order, and waits for the last.
 pub fn replay(stage: &mut LoadedStage, segments: &[Graph]) -> Result<()> {
-    let LoadedStage { miss_server, queue, .. } = stage;
+    let LoadedStage { miss_server, queue, layout, .. } = stage;
     let Some(server) = miss_server else {
         segments.iter().try_for_each(|graph| graph.launch(&queue.stream))?;
         return queue.finish();
     };
+    if layout.miss_path == MissPath::OnHost {
+        return server.answering(|answer| {
+            answer_between_segments(segments, &queue.stream, answer)?;
+            queue.finish()
+        });
+    }
+    // Each segment but the last posts one request.
     let accepted_before = server.accepted();
     server.during(|| {
         let launched = (0..).zip(segments).try_for_each(|(requests, graph)| {
@@ -32,6 +40,22 @@ pub fn replay(stage: &mut LoadedStage, segments: &[Graph]) -> Result<()> {
         let finished = queue.finish();
         launched.and(finished)
     })
+}
+
+/// The segments are a pair for each layer with experts, and one more. The first of a pair ends with the routing, and the
+/// second has the GPU's own experts.
+fn answer_between_segments(segments: &[Graph], stream: &Stream, answer: &dyn Fn()) -> Result<()> {
+    let routed = Event::new(stream.context())?;
+    let (layers, rest) = segments.as_chunks();
+    for [routing, experts] in layers {
+        routing.launch(stream)?;
+        stream.record(&routed)?;
+        experts.launch(stream)?;
+        stream.flush()?;
+        routed.synchronize()?;
+        answer();
+    }
+    Ok(rest.iter().try_for_each(|graph| graph.launch(stream))?)
 }
 
 fn await_accepted(server: &MissServer, wanted: u32, stream: &Stream) -> Result<()> {

@@ -26,7 +26,7 @@ pub(super) struct BinaryCache {
 }
 
 /// A file name that depends on every part and on where each one ends.
-pub(super) fn key<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+pub fn key<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hash = Sha256::new();
     for part in parts {
         hash.update((part.len() as u64).to_le_bytes());

@@ -157,6 +157,12 @@ impl Compiler {
         self.nvrtc.version
     }
 
+    /// Its name, its version and its target, without the path, which may hold the user's name.
+    pub(crate) fn release(&self) -> String {
+        let (major, minor) = self.nvrtc.version;
+        format!("NVRTC {major}.{minor} for {}", self.target)
+    }
+
     /// Gives one binary per source, in order. `headers` are the (name, text) pairs that sources may include.
     ///
     /// `progress(done, total)` is called on this thread and counts only sources that the cache lacks.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 
 use super::wddm::{self, Luid, VideoMemory};
-use super::{Error, Result};
+use super::{Error, Nvml, Result};
 
 /// What a block may have without opting in. A GPU that has no more, as Pascal, may report 0 for the option.
 const USUAL_SHARED_BYTES: u32 = 48 << 10;
@@ -65,6 +65,13 @@ impl GpuInfo {
 /// The newest CUDA version that the driver supports, as (major, minor); `None` without a driver.
 pub fn driver_version() -> Option<(u32, u32)> {
     query_version().ok()
+}
+
+/// The driver's release, as exactly as it is known.
+pub(crate) fn describe_driver() -> String {
+    let (major, minor) = driver_version().unwrap_or_default();
+    let release = Nvml::open().and_then(|nvml| nvml.driver_release());
+    format!("CUDA {major}.{minor}{}", release.map_or(String::new(), |release| format!(", release {release}")))
 }
 
 fn query_version() -> Result<(u32, u32)> {

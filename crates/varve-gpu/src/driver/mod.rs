@@ -49,9 +49,11 @@ mod stream;
 mod wddm;
 
 pub use bandwidth::{pcie_rate, vram_rate};
+pub(crate) use binary_cache::key as hash_of;
 pub use budget::{Budget, take_pin_refusal};
 pub(crate) use compiler::Source;
 pub use compiler::{Compiler, CompilerChain, Target};
+pub(crate) use context::describe_driver;
 pub use context::{Capability, Context, GpuInfo, driver_version, gpus};
 pub use error::{Error, Result};
 pub(crate) use mapped::Mapped;

@@ -31,6 +31,11 @@ impl Nvml {
         self.0.device_by_pci_bus_id(format!("{domain:08x}:{bus:02x}:{device:02x}.0")).ok()
     }
 
+    /// Such as `580.65.06`.
+    pub fn driver_release(&self) -> Option<String> {
+        self.0.sys_driver_version().ok()
+    }
+
     pub fn drives_display(&self, pci_address: [u32; 3]) -> Option<bool> {
         self.find(pci_address)?.is_display_active().ok()
     }

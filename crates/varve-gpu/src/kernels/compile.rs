@@ -25,6 +25,11 @@ pub fn compile(
     compiler.compile_all(&sources, &headers, progress)
 }
 
+/// Changes with any edit of a kernel file.
+pub fn source_hash() -> String {
+    driver::hash_of(FILES.iter().map(|&(_, text)| text))[..16].to_owned()
+}
+
 fn source(variant: &Variant) -> Source {
     let (_, text) =
         FILES.iter().find(|(name, _)| *name == variant.file).expect("a kernel's file is embedded");

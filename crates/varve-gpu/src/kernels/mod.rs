@@ -12,7 +12,7 @@ use std::mem::offset_of;
 
 pub use args::{Address, Argument, Kernel, NULL, TooLarge, word};
 pub use codebooks::codebook_bytes;
-pub use compile::{KernelSet, LoadedKernels, check_compiler, compile};
+pub use compile::{KernelSet, LoadedKernels, check_compiler, compile, source_hash};
 pub(crate) use variant::constants;
 pub use variant::{Constant, Constants, Variant};
 

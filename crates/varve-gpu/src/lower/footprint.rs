@@ -8,6 +8,7 @@ use super::decode_pass::{DecodeBuffers, DecodePass, HeadPass, PassKind};
 use super::deltanet::apply_drafts;
 use super::prefetch::{MAX_PREFETCH_ROWS, MAX_PREFETCHES};
 use super::prefill_pass::{ChunkShape, ExpertRing, PrefillPass};
+use super::probe::probe_mailbox;
 use super::stage::{Prefetching, StageLayout};
 use super::supported::{check_matrix, check_shared_memory, check_stage};
 use super::target::TargetLimits;
@@ -47,6 +48,7 @@ impl LoweredStage {
         let mut calls = decode.calls;
         calls.push(layout.tables.update_cache((UNALLOCATED, 0), (UNALLOCATED, 0)));
         calls.extend(apply_drafts(&layout, 0, 0));
+        calls.push(probe_mailbox(shape.program, UNALLOCATED));
         let (prefill_calls, prefill_scratch) = lower_prefill(&mut layout);
         calls.extend(prefill_calls);
         // Each product has either the tiles of the longest chunk or those of the shortest.

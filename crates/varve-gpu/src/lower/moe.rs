@@ -139,6 +139,7 @@ impl Lowering<'_> {
             rows: self.rows,
         };
         self.calls.push(Call::new(ROUTE, route_constants(self.program, moe), [1, 1, 1], 512, args));
+        self.end_segment_for(MissPath::OnHost);
         self.guess_misses();
 
         // The grid of a graph is fixed, so it covers the most jobs there can be, and the spare blocks return at once.
@@ -146,20 +147,28 @@ impl Lowering<'_> {
         let ExpertCalls { gate_up, down } = self.expert_calls(moe, &buffers, 0..max_jobs);
         self.calls.push(Call { order: prefetched.after_copy, ..gate_up });
         self.calls.push(down);
-        if self.miss_path == MissPath::BetweenSegments {
-            self.segment_ends.push(self.calls.len());
+        self.end_segment_for(MissPath::BetweenSegments);
+        if self.miss_path == MissPath::OnHost {
+            self.await_cpu(moe);
+            self.end_segment_for(MissPath::OnHost);
         }
         self.prefetch_experts();
-        if self.miss_path != MissPath::None {
+        if matches!(self.miss_path, MissPath::InGraph | MissPath::BetweenSegments) {
             self.await_cpu(moe);
         }
         self.combine(moe, &buffers);
     }
 
+    fn end_segment_for(&mut self, path: MissPath) {
+        if self.miss_path == path {
+            self.segment_ends.push(self.calls.len());
+        }
+    }
+
     fn await_cpu(&mut self, moe: &Moe) {
         let args = AwaitArgs {
             routed: self.tables.routed,
-            header: self.tables.mailbox.header,
+            header: if self.miss_path == MissPath::OnHost { NULL } else { self.tables.mailbox.header },
             timing: self.inputs.link_timing,
             expert_bytes: ExpertLayout::of(moe).bytes,
         };

@@ -20,6 +20,9 @@ pub enum MissPath {
     /// A miss may come from the file. The step is cut into graph segments before each such kernel, and the host launches
     /// the next segment once the layer's weights are in RAM.
     BetweenSegments,
+    /// The host waits, and no kernel does, because a running kernel may not see the host's writes. Each layer is cut
+    /// after its routing, and again after the GPU's own experts, during which the CPU computes its share.
+    OnHost,
 }
 
 /// How decode prefetches experts.

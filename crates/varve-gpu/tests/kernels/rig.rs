@@ -74,7 +74,7 @@ pub fn gpu(stage: StageShape, expert_cache: ExpertCacheSpec, ram_bytes: u64) -> 
         progress: &|_, _, _| (),
     };
     let cache = Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/home/kernels").into());
-    let backend = GpuBackend::new(KernelOptions { cache, generation: None });
+    let backend = GpuBackend::new(KernelOptions { cache, ..KernelOptions::default() });
     backend.open_gpu(stage, setup).unwrap_or_else(|error| panic!("{error}"))
 }
 

@@ -31,7 +31,7 @@ const API_KEY: &str = "api-key";
 const MODELS: &str = "models";
 /// The flags that cannot differ between the models of one server.
 const SERVER_WIDE: &str = "host port open api-key no-api-key allow-host allow-origin allow-image-host queue drain models-max \
-    threads conversation-cache-mib conversation-dir conversation-dir-mib kernel-generation";
+    threads conversation-cache-mib conversation-dir conversation-dir-mib kernel-generation wait-on-host no-self-test";
 
 /// All that a file says.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use varve_model::testing::Blueprint;
 use varve_quant::Format;
 
 use crate::exactness::blueprints;
-use crate::harness::{Backend, fails, some_tokens};
+use crate::harness::{Backend, Logits, fails, some_tokens};
 
 /// Which of VRAM, PCIe and the CPU served any expert.
 fn routes(counters: &Value) -> [bool; 3] {
@@ -47,6 +47,31 @@ mod on_gpu {
                 check_routes(&blueprint, 40, phase, &variants);
             }
         }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
+    fn waiting_on_the_host_changes_no_bit() {
+        let shared = ["--wait-on-host", "--expert-cache", "9", "--pcie-frac", "0.5", "--prefetch", "2"];
+        let from_the_file = ["--wait-on-host", "--expert-cache", "0", "--resident-budget-gib", "0"];
+        let variants = [(&shared[..], [true; 3]), (&from_the_file, [false; 3])];
+        check_routes(&Blueprint::qwen4exp(), 24, &["--step", "3"], &variants);
+    }
+
+    /// A kernel that waited there would give up after a minute, and fail the step.
+    #[test]
+    #[ignore = "needs tools/cuda-sim/run"]
+    fn the_host_waits_where_the_simulator_s_kernels_do_not_see_its_writes() {
+        let folder = TempDir::new().unwrap();
+        let tokens = some_tokens(12, 0);
+        let model = Blueprint::qwen4exp().file().write(folder.path());
+        let (expected, _) = Backend::GPU.logits(&model, &tokens, &["--step", "3"]);
+        let mut command = Backend::GPU.logits_command(&model, &tokens, &folder);
+        command.args(["--step", "3", "--expert-cache", "3", "--pcie-frac", "0"]);
+        let output = command.env("CUDA_SIM_STALE_HOST_MEMORY", "1").output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && log.contains("so the host waits"), "{log}");
+        Logits::read(&folder.path().join("out.npy")).assert_equal(&expected, "stale memory");
     }
 
     /// With no share for PCIe, only a right guess can take an expert across it.

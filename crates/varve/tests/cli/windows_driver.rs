@@ -41,6 +41,10 @@ impl Pc {
 
     fn on_windows(&self, mut command: Command, arguments: &str, settings: &[(&str, u64)]) -> Command {
         command.env("VARVE_HOME", self.folder.path()).args(arguments.split_whitespace());
+        // The budgets and counts of these tests are meant for the model's own allocations.
+        if command.get_args().next().is_some_and(|verb| verb != "doctor") {
+            command.arg("--no-self-test");
+        }
         command.env("CUDA_SIM_WINDOWS", "1").env("CUDA_SIM_VRAM_MIB", "4096");
         command.envs(settings.iter().map(|(name, value)| (name, value.to_string())));
         command

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use varve_engine::MachineOptions;
 use varve_gpu::driver::{self, Budget, Capability, CompilerChain, Context, GpuInfo, HostBuffer, Target};
 
-use super::{Findings, Verdict, advise_if, self_test};
+use super::{Findings, Verdict, advise_if};
+use crate::home;
 use crate::system_info::{GIB, SystemInfo};
 
 const CHUNK_BYTES: usize = 64 << 20;
@@ -103,13 +105,15 @@ fn check_gpu(
     let older =
         "this NVRTC is older than the GPU, so the driver translates PTX; a newer one may give faster kernels";
     findings.add("  nvrtc", format!("{compiler} compiles a kernel"), advise_if(is_ptx, older))?;
-    match with_self_test.then(|| self_test::run(gpu.index)) {
+    let mut options = MachineOptions::default();
+    options.kernel_cache = home::folder().map(|home| home.join("kernels"));
+    match with_self_test.then(|| varve_engine::self_test(gpu.index, &options)) {
         None => Ok(()),
         Some(Ok(fact)) => findings.add("  self-test", fact, Verdict::Fine),
         Some(Err(error)) => findings.add(
             "  self-test",
             error,
-            Verdict::Fault("undo any overclocking; if it stays, report it with this output".into()),
+            Verdict::Fault("varve uses this GPU only once it passes; --gpu none runs on the CPU".into()),
         ),
     }
 }

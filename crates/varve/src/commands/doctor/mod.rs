@@ -2,7 +2,6 @@
 
 mod disk;
 mod gpus;
-mod self_test;
 mod spill;
 
 use std::io::{self, Write};

@@ -134,3 +134,36 @@ fn a_gpu_that_no_nvrtc_knows_runs_ptx_in_the_simulator() {
     let log = log_of_success(pc.run().args(["--gpu", "0"]).env("CUDA_SIM_CAPABILITY", "88"));
     assert!(log.contains("for compute_86"), "{log}");
 }
+
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn a_wrong_instruction_in_the_simulator_makes_the_self_test_name_the_kernel_and_refuse_the_gpu() {
+    let pc = Pc::new();
+    let reports = || -> Vec<String> {
+        let files = fs::read_dir(pc.home.path().join("kernels")).unwrap().map(|file| file.unwrap().path());
+        files
+            .filter(|path| path.extension().is_some())
+            .map(|path| fs::read_to_string(path).unwrap())
+            .collect()
+    };
+    let wrong = ("CUDA_SIM_WRONG", "load_matrices_transposed");
+    fails(
+        pc.run().args(["--gpu", "0"]).envs([wrong]),
+        1,
+        "dense attention in long prefill (kernels: attend_tiled",
+    );
+    let [report] = &reports()[..] else { panic!("{:?}", reports()) };
+    assert!(report.contains("result: FAILED") && report.contains("GPU: Simulated GPU"), "{report}");
+    assert!(report.contains("ok    DeltaNet in decode"), "{report}");
+
+    // A failure is not remembered, and a pass is, until the compiler's target changes.
+    let has_tested = |command: &mut Command| log_of_success(command).contains("has passed its self-test");
+    assert!(has_tested(pc.run().args(["--gpu", "0"])));
+    assert!(!has_tested(pc.run().args(["--gpu", "0"])));
+    fails(
+        pc.run().args(["--gpu", "0", "--kernel-generation", "80"]).env("CUDA_SIM_WRONG", "mma_s8"),
+        1,
+        "gemm",
+    );
+    assert_eq!(reports().len(), 2);
+}
