@@ -68,6 +68,11 @@ pub trait Device: Send {
         None
     }
 
+    /// What the expert cache's misses have cost since the last call.
+    fn take_tier_activity(&mut self) -> crate::TierActivity {
+        crate::TierActivity::default()
+    }
+
     /// Switches the timing of single kernels on or off. It slows the device down.
     fn set_profiling(&mut self, enabled: bool);
 

@@ -4,9 +4,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::mpsc::Receiver;
 
-use crate::ExpertSetId;
 use crate::mailbox::MissHandler;
 use crate::slab::{Lease, Slot};
+use crate::{ExpertSetId, TierMeter};
 
 /// One routed expert of a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,6 +93,9 @@ pub trait ExpertHost: MissHandler {
 
     /// Starts to copy an expert to `buffer` on the I/O threads, from RAM or else from the file.
     fn read(&self, expert: ExpertId, buffer: Slot) -> PendingRead;
+
+    /// Where the stage's transfers and waits are summed. The host enters its own reads of the file.
+    fn meter(&self) -> &TierMeter;
 
     /// Fails unless each RAM slot is either free or holds an expert. No transfer may be under way.
     fn audit(&self) -> Result<(), String>;

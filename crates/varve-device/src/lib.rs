@@ -26,6 +26,7 @@ pub mod slab;
 mod stage_spec;
 mod stats;
 mod step;
+mod tier_meter;
 mod vision_encoder;
 
 pub use backend::{
@@ -46,7 +47,7 @@ pub use profile::KernelTime;
 pub use program::{
     Block, Body, DraftHead, Embedding, Head, HyperConnection, Layer, NgramTable, PostStep, PreNorm, Program,
 };
-pub use residency::{MissCosts, Residency, Tier};
+pub use residency::{Residency, Tier};
 pub use rope::Rope;
 pub use saved_layout::{LayerLayout, SavedArray, SavedPart};
 pub use stage_spec::{PAGE_TOKENS, StageSpec};
@@ -55,4 +56,5 @@ pub use step::{
     Adjustment, Candidate, Candidates, LogitsRequest, LogitsResult, LogitsSelection, MAX_CANDIDATES,
     MAX_DECODE_ROWS, Phase, Run, Step, StepOutput,
 };
+pub use tier_meter::{TierActivity, TierMeter};
 pub use vision_encoder::{LayerNorm, Linear, VisionEncoder, VisionEncoderBlock};

@@ -11,6 +11,7 @@ use varve_memory::{HostExperts, HostThreads, RamShare, Ranking};
 use varve_plan::{GpuPlan, Hardware, Plan, StagePlan};
 
 use crate::options::Options;
+use crate::planning::Replanner;
 use crate::{Error, Machine, Result, planning, self_test, survey};
 
 /// How often a start whose memory is refused is tried again with a smaller plan.
@@ -33,6 +34,7 @@ pub struct OpenedDevices {
     /// One for each stage.
     pub devices: Vec<Box<dyn Device>>,
     pub vram: VramGauge,
+    pub replanner: Replanner,
 }
 
 /// `converted` has the bytes of the program's matrices that are computed from the file's.
@@ -60,7 +62,10 @@ pub fn open(
         let is_spoiled =
             pinned_at_refusal.is_some() && hardware.gpus.iter().any(|gpu| gpu.pinnable_bytes.is_some());
         let refusal = match opened {
-            Ok(devices) if !is_spoiled => return Ok(OpenedDevices { devices, plan, vram }),
+            Ok(devices) if !is_spoiled => {
+                let replanner = Replanner::new(program, &machine.gpu, hardware, options);
+                return Ok(OpenedDevices { devices, plan, vram, replanner });
+            }
             Ok(devices) => {
                 drop(devices);
                 Error::Device(DeviceError::OutOfMemory("the driver is out of memory for pinning".to_owned()))

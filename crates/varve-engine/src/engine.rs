@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 
 use varve_cpu::CpuBackend;
-use varve_device::{Backend, Device, Image, KernelTime, StageSpec};
+use varve_device::{Backend, Image, KernelTime, StageSpec};
 use varve_gguf::{Bytes, Gguf};
 use varve_gpu::GpuBackend;
 use varve_model::Model;
@@ -20,9 +20,10 @@ use crate::images::choose_vision_encoder;
 use crate::inputs::{EmbeddingReader, InputReader};
 use crate::machine::Grant;
 use crate::model_options::{apply_dense_quant, apply_kv_and_rope};
-use crate::monitor::{Monitor, Observation};
+use crate::monitor::{History, Interval, Monitor, Observation};
 use crate::options::Options;
 use crate::pipeline::Pipeline;
+use crate::planning::Replanner;
 use crate::prefix_cache::{CacheHandle, PrefixCache};
 use crate::reads::{DecodeReads, ReadCounter};
 use crate::request::Limits;
@@ -30,6 +31,7 @@ use crate::routing::RoutingLog;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::stage_runner::{SharedStage, StageRunner};
+use crate::status::StatusBoard;
 use crate::threads::{JoinOnDrop, lock};
 use crate::{Error, Machine, Request, Response, Result, ScoreRequest, Status, devices};
 
@@ -38,7 +40,9 @@ use crate::{Error, Machine, Request, Response, Result, ScoreRequest, Status, dev
 pub struct Engine {
     model: Model,
     pub(crate) plan: Grant,
-    status: Arc<Mutex<Status>>,
+    replanner: Replanner,
+    status: Arc<StatusBoard>,
+    history: Arc<Mutex<History>>,
     crash: Arc<CrashSignal>,
     monitor: Monitor,
     pub(crate) vram: VramGauge,
@@ -79,18 +83,17 @@ impl Engine {
         let quantized = prepare(&mut model, options)?;
         let log = RoutingLog::open(&model, options)?;
         let open = || devices::open(machine, &model.program, &quantized, options, &log.initial, progress);
-        let OpenedDevices { plan, devices, vram } = with_mapped_files(&model.files(), open)??;
-        plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-        Ok(Engine { vram, ..Self::with_devices(machine, model, plan, options, log, devices)? })
+        let opened = with_mapped_files(&model.files(), open)??;
+        opened.plan.notes.iter().for_each(|note| tracing::info!("{note}"));
+        Self::with_devices(machine, model, options, log, opened)
     }
 
     pub(crate) fn with_devices(
         machine: &Machine,
         model: Model,
-        plan: Plan,
         options: &Options,
         log: RoutingLog,
-        devices: Vec<Box<dyn Device>>,
+        OpenedDevices { plan, devices, vram, replanner }: OpenedDevices,
     ) -> Result<Self> {
         let spec = &plan.stages[0].spec;
         let cache = PrefixCache::open(machine, &model, &plan, options, &devices)?;
@@ -119,16 +122,19 @@ impl Engine {
             ImageEncoder::new(Arc::clone(&stages[0]), model.program.hidden),
         );
         let status = Arc::clone(&scheduler.status);
+        let history = Arc::clone(&scheduler.history);
         let crash = Arc::clone(&scheduler.crash);
         let (queue, arrivals) = mpsc::channel();
         let _scheduler = JoinOnDrop::spawn("varve-engine", move || scheduler.run(&arrivals))?;
         Ok(Engine {
             model,
             plan: machine.grant(plan),
+            replanner,
             status,
+            history,
             crash,
             monitor,
-            vram: VramGauge::default(),
+            vram,
             queue,
             _scheduler,
             cache,
@@ -147,8 +153,7 @@ impl Engine {
     pub fn generate_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Response>> {
         let pairs = requests.into_iter().map(|request| Sequence::for_generation(request, self.limits()));
         let (sequences, responses) = pairs.collect::<Result<_>>()?;
-        self.queue.send(sequences).map_err(|_| Error::Stopped)?;
-        Ok(responses)
+        self.enqueue(sequences).map(|()| responses)
     }
 
     /// Queues a request for the logits after each of some given tokens.
@@ -173,8 +178,12 @@ impl Engine {
     }
 
     fn submit(&self, (sequence, response): (Sequence, Response)) -> Result<Response> {
-        self.queue.send(vec![sequence]).map_err(|_| Error::Stopped)?;
-        Ok(response)
+        self.enqueue(vec![sequence]).map(|()| response)
+    }
+
+    fn enqueue(&self, sequences: Vec<Sequence>) -> Result<()> {
+        self.status.count_submitted(sequences.len());
+        self.queue.send(sequences).map_err(|_| Error::Stopped)
     }
 
     /// Calls `listener` when the scheduler panics, or at once if it has. From then on every request fails with
@@ -183,18 +192,24 @@ impl Engine {
         self.crash.listen(Box::new(listener));
     }
 
-    /// What the engine was doing after its last step. It does not wait for the step under way.
+    /// What the engine was doing after its last step, with the requests that have come since. It does not wait for the
+    /// step under way.
     pub fn status(&self) -> Status {
-        lock(&self.status).clone()
+        self.status.read()
     }
 
     /// Its recent work, where its experts lie, and its GPUs' sensors. It does not wait for the step under way.
     pub fn observe(&self) -> Observation {
-        self.monitor.observe(|stage| {
+        self.monitor.observe(self.intervals(), |stage| {
             if let Ok(mut stage) = self.stages[stage].try_lock() {
                 stage.publish_residency();
             }
         })
+    }
+
+    /// The part of an [`Observation`] that asks nothing of the devices.
+    pub fn intervals(&self) -> Vec<Interval> {
+        lock(&self.history).intervals.iter().cloned().collect()
     }
 
     /// How much each expert has been used, in this run and in those that it started from.
@@ -210,6 +225,11 @@ impl Engine {
     /// Where everything lives.
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// Tells what the plan would be with other options.
+    pub fn replanner(&self) -> &Replanner {
+        &self.replanner
     }
 
     /// The limits that all stages have in common, such as the number of sequences.

@@ -68,8 +68,9 @@ pub use images::{
     PlacedImage, choose_vision_encoder, image_reader, image_tokens, place_images, vision_encoders_beside,
 };
 pub use machine::{Machine, Suspended};
-pub use monitor::{GpuReading, Interval, Observation, StageReading, Work};
+pub use monitor::{GpuReading, Interval, KEPT_INTERVALS, Observation, StageReading, StageWork, Work};
 pub use options::{ExpertProfile, MachineOptions, ModelOptions, Options, RoutingOptions};
+pub use planning::Replanner;
 pub use reads::{DecodeReads, Reads};
 pub use request::{Feed, Request, ScoreRequest, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
@@ -78,9 +79,9 @@ pub use sampling_params::Sampling;
 pub use self_test::self_test;
 pub use status::{CacheStatus, SlotStatus, Status};
 pub use survey::survey;
-pub use varve_device::KvFormat;
-pub use varve_device::{Counters, ExpertLayout, MissCosts, Residency, Tier};
+pub use varve_device::{Counters, ExpertLayout, Residency, Tier, TierActivity};
 pub use varve_device::{Grid, Image, KernelTime, Sensors, Stats};
+pub use varve_device::{KvFormat, MAX_DECODE_ROWS};
 pub use varve_image::Reader as ImageReader;
 pub use varve_memory::Ranking;
 pub use varve_model::{DenseQuant, Model, PartialSampling};

@@ -8,8 +8,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use varve_device::{Counters, DeviceError, LogitsResult, Phase, Step};
+use varve_device::{Counters, Device, DeviceError, LogitsResult, Phase, Step};
 
+use crate::monitor::StageWork;
 use crate::reads::ReadCounter;
 use crate::routing::RoutingLog;
 use crate::snapshot::Transfer;
@@ -29,6 +30,8 @@ pub struct StepInFlight {
     pub failure: Option<DeviceError>,
     /// The time that the stages have spent on its rows.
     pub busy: Duration,
+    /// One for each stage, for the monitor.
+    pub work: Vec<StageWork>,
     transfers: Vec<Transfer>,
     /// For each layer so far, the experts of each row.
     routing: Vec<Vec<u16>>,
@@ -44,18 +47,21 @@ impl StepInFlight {
     }
 
     fn run(&mut self, index: usize, stage: &mut StageRunner) -> std::result::Result<(), DeviceError> {
+        let copy = |device: &mut dyn Device| Transfer::run_all(&self.transfers, index, device);
+        if self.step.runs.is_empty() {
+            return stage.guarded(copy);
+        }
         if !self.transfers.is_empty() {
-            stage.guarded(|device| Transfer::run_all(&self.transfers, index, device))?;
+            stage.timed(copy)?;
         }
-        if !self.step.runs.is_empty() {
-            let started = Instant::now();
-            let output = stage.run(&self.step)?;
-            self.busy += started.elapsed();
-            self.step.input = output.residual;
-            self.logits_results = output.logits_results;
-            self.counters.push(output.counters);
-            self.routing.extend(output.routing);
-        }
+        let started = Instant::now();
+        let output = stage.run(&self.step)?;
+        self.busy += started.elapsed();
+        self.work.push(stage.take_work());
+        self.step.input = output.residual;
+        self.logits_results = output.logits_results;
+        self.counters.push(output.counters);
+        self.routing.extend(output.routing);
         Ok(())
     }
 }

@@ -39,7 +39,9 @@ pub struct Queues {
     /// It also allocates the blocks, like vLLM's block manager.
     pub cache: CacheHandle,
     /// The number of requests so far, which gives each its place in the order of arrival.
-    arrivals: u64,
+    pub arrivals: u64,
+    /// Whether the last admission left a slot free for want of KV pages.
+    lacks_pages: bool,
     max_running: usize,
     total_pages: usize,
 }
@@ -55,6 +57,7 @@ impl Queues {
             waiting: VecDeque::new(),
             cache,
             arrivals: 0,
+            lacks_pages: false,
             max_running: spec.sequences,
             total_pages: spec.pages,
         }
@@ -105,9 +108,11 @@ impl Queues {
     pub fn admit_waiting(&mut self) {
         let mut index = 0;
         let mut reserved_slots = 0;
+        self.lacks_pages = false;
         while self.running.len() + reserved_slots < self.max_running && index < self.waiting.len() {
-            let is_admitted = (index == 0 || self.may_overtake(index)) && self.try_admit(index).is_ok();
-            if !is_admitted {
+            let may_start = index == 0 || self.may_overtake(index);
+            if let Err(blocked) = if may_start { self.try_admit(index) } else { Err(Blocked::OnPages) } {
+                self.lacks_pages |= blocked == Blocked::OnPages;
                 reserved_slots += usize::from(self.waiting[index].read.has_begun());
                 index += 1;
             }
@@ -228,6 +233,7 @@ impl Queues {
         Status {
             slots,
             queued: self.waiting.len(),
+            lacks_pages: self.lacks_pages && !self.waiting.is_empty() && self.has_free_slot(),
             pages_in_use: cache.pages_in_use(),
             pages: self.total_pages,
             cache: cache.status(),

@@ -9,9 +9,9 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use varve_device::{DeviceError, LogitsRequest, Phase, Run, StageSpec, Step};
+use varve_device::{DeviceError, LogitsRequest, Phase, Run, StageSpec, Stats, Step};
 
 use crate::batching::{Batch, Batcher, ScheduledRows};
 use crate::draft_head::DraftHead;
@@ -19,12 +19,14 @@ use crate::drafts::DraftController;
 use crate::guard::{CrashSignal, catch_panic};
 use crate::image_encoder::ImageEncoder;
 use crate::inputs::{Excerpt, InputReader, Inputs};
+use crate::monitor::History;
 use crate::pipeline::{Pipeline, StepInFlight};
 use crate::prefix_cache::{CacheHandle, SaveStatus};
 use crate::queues::{Queues, Running};
 use crate::sequence::Sequence;
+use crate::status::StatusBoard;
 use crate::threads::lock;
-use crate::{Error, Result, Status};
+use crate::{Error, Result};
 
 /// How long the engine must have had no request before the cache's background work starts.
 const IDLE_DELAY: Duration = Duration::from_millis(50);
@@ -40,7 +42,8 @@ pub struct Scheduler {
     inputs: InputReader,
     image_encoder: ImageEncoder,
     pipeline: Pipeline,
-    pub status: Arc<Mutex<Status>>,
+    pub status: Arc<StatusBoard>,
+    pub history: Arc<Mutex<History>>,
     /// Tells the listeners of [`Engine::on_crash`](crate::Engine::on_crash) that this thread has panicked.
     pub crash: Arc<CrashSignal>,
 }
@@ -57,7 +60,8 @@ impl Scheduler {
     ) -> Self {
         let queues = Queues::new(spec, cache);
         Scheduler {
-            status: Arc::new(Mutex::new(queues.status())),
+            status: Arc::new(StatusBoard::new(queues.status())),
+            history: Arc::new(Mutex::new(History::new())),
             crash: Arc::new(CrashSignal::new()),
             queues,
             batcher: Batcher::new(decode_groups, spec.prefill_rows),
@@ -180,7 +184,10 @@ impl Scheduler {
         let mut wait = IDLE_DELAY;
         while self.queues.is_empty() {
             match arrivals.recv_timeout(wait) {
-                Ok(sequences) => self.queues.enqueue(sequences),
+                Ok(sequences) => {
+                    lock(&self.history).wake_up();
+                    self.queues.enqueue(sequences);
+                }
                 Err(RecvTimeoutError::Timeout) => wait = self.work_while_idle()?,
                 Err(RecvTimeoutError::Disconnected) => return Ok(false),
             }
@@ -250,7 +257,7 @@ impl Scheduler {
     }
 
     fn publish_status(&self) {
-        *lock(&self.status) = self.queues.status();
+        self.status.publish(self.queues.status(), self.queues.arrivals);
     }
 
     /// Sends each finished request its last event, and frees its blocks.
@@ -372,10 +379,14 @@ impl Scheduler {
     /// Samples from a finished step's logits, verifies its drafts, makes the next ones, and closes the requests that
     /// have ended. Only a lost device is an error: any other failure ends just the requests that have started.
     fn postprocess(&mut self, finished: StepInFlight) -> Result<()> {
-        let StepInFlight { step, logits_results, counters, failure, busy, .. } = finished;
+        let StepInFlight { step, logits_results, counters, failure, busy, work, .. } = finished;
+        let is_decode = step.runs.iter().all(|run| run.phase == Phase::Decode);
+        let phases = self.queues.running.iter().filter_map(|request| request.sequence.phase());
+        let phase = if is_decode { Phase::Decode } else { Phase::Prefill };
+        let mut record = lock(&self.history).time_step(Instant::now(), phases, phase, work);
         if let Some(failure) = &failure {
             self.discard_state(failure);
-        } else if step.runs.iter().all(|run| run.phase == Phase::Decode) {
+        } else if is_decode {
             self.draft_controller.observe_step(step.runs.len(), step.rows(), busy);
         }
 
@@ -385,13 +396,19 @@ impl Scheduler {
             let request = self.queues.running.iter().position(|request| request.block_table.slot == run.slot);
             let request = request.expect("a request keeps its slot while it has rows in flight");
             let sequence = &mut self.queues.running[request].sequence;
+            let mut stats = Stats::default();
             for (stage, counters) in counters.iter().enumerate() {
-                sequence.stats.add(stage, counters[run_index]);
+                stats.add(stage, counters[run_index]);
             }
             let requested = step.logits_requests.iter().filter(|logits| rows.contains(&logits.row)).count();
             let draft_counters = sequence.complete(run, logits_results.by_ref().take(requested).collect());
-            sequence.stats.add(self.pipeline.stages() - 1, draft_counters);
+            stats.add(self.pipeline.stages() - 1, draft_counters);
+            sequence.stats += &stats;
+            record.count(run, &stats, sequence.prefill_tokens());
             completed_runs.push((request, run));
+        }
+        if failure.is_none() {
+            lock(&self.history).add(record);
         }
         if let Some(head) = &self.draft_head {
             head.after_step(&mut self.queues.running, &completed_runs, &mut self.draft_controller);

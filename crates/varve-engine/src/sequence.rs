@@ -182,6 +182,21 @@ impl Sequence {
         self.completed >= self.prompt_end
     }
 
+    /// Its phase and when that began, as its [`Summary`] will count them. `None` while it is in the queue.
+    pub fn phase(&self) -> Option<(Phase, Instant)> {
+        match self.prefilled_at {
+            Some(prefilled_at) => Some((Phase::Decode, prefilled_at)),
+            None => {
+                Some((if self.is_past_prompt() { Phase::Decode } else { Phase::Prefill }, self.started_at?))
+            }
+        }
+    }
+
+    /// The tokens of its prompt that the prefix cache did not have.
+    pub fn prefill_tokens(&self) -> usize {
+        self.prompt_end.saturating_sub(self.reused)
+    }
+
     /// The drafter, and the most drafts that the next step may have. `None` unless the request is decoding.
     pub fn drafter(&self) -> Option<(&Drafter, usize)> {
         let Task::Generate(generation) = &self.task else { return None };

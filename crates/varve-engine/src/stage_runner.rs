@@ -1,13 +1,13 @@
 //! The engine's one way to a device: it turns panics and failed reads into errors, and records the time of each call.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use varve_device::{Device, DeviceError, DraftVocabulary, Image, KernelTime, LogitsResult, Step, StepOutput};
 use varve_os::MappedFile;
 
 use crate::guard::{catch_panic, with_mapped_files};
-use crate::monitor::Meter;
+use crate::monitor::{Meter, StageWork};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -19,11 +19,15 @@ pub struct StageRunner {
     /// The model's files. A call during which one of them changes or cannot be read fails.
     files: Vec<Arc<MappedFile>>,
     meter: Meter,
+    /// The time in the device since [`Self::take_work`].
+    busy: Duration,
 }
 
 impl StageRunner {
     pub fn shared(device: Box<dyn Device>, files: Vec<Arc<MappedFile>>, meter: Meter) -> SharedStage {
-        let mut stage = StageRunner { device, files, meter };
+        let mut stage = StageRunner { device, files, meter, busy: Duration::ZERO };
+        // Filling the cache at start is no step's traffic.
+        stage.take_work();
         stage.publish_residency();
         Arc::new(Mutex::new(stage))
     }
@@ -35,10 +39,17 @@ impl StageRunner {
             .map_err(|panic| DeviceError::Failed(format!("a stage failed: {panic}")))?
     }
 
-    pub fn run(&mut self, step: &Step) -> Result<StepOutput> {
+    /// As [`guarded`](Self::guarded), for work that a request waits for.
+    pub fn timed<T>(&mut self, work: impl FnOnce(&mut dyn Device) -> Result<T>) -> Result<T> {
         let start = Instant::now();
-        let output = self.guarded(|device| device.run(step))?;
-        self.meter.record_step(start, step, &output);
+        let result = self.guarded(work);
+        self.busy += start.elapsed();
+        result
+    }
+
+    pub fn run(&mut self, step: &Step) -> Result<StepOutput> {
+        let output = self.timed(|device| device.run(step))?;
+        self.meter.record_step(step, &output);
         if self.meter.wants_residency() {
             self.publish_residency();
         }
@@ -46,13 +57,16 @@ impl StageRunner {
     }
 
     pub fn draft(&mut self, step: &Step, vocabulary: DraftVocabulary) -> Result<Vec<LogitsResult>> {
-        let start = Instant::now();
-        self.guarded(|device| device.draft(step, vocabulary)).inspect(|_| self.meter.record_drafting(start))
+        self.timed(|device| device.draft(step, vocabulary))
     }
 
     pub fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
-        let start = Instant::now();
-        self.guarded(|device| device.encode(image)).inspect(|_| self.meter.record_encoding(start))
+        self.timed(|device| device.encode(image))
+    }
+
+    /// What the stage has done for requests since the last call.
+    pub fn take_work(&mut self) -> StageWork {
+        StageWork { busy: std::mem::take(&mut self.busy), tiers: self.device.take_tier_activity() }
     }
 
     pub fn publish_residency(&mut self) {

@@ -13,8 +13,9 @@ use varve_device::{
 use varve_model::testing::Blueprint;
 use varve_plan::{Hardware, StagePlan};
 
+use crate::devices::{OpenedDevices, VramGauge};
 use crate::options::Options;
-use crate::{Engine, Event, Finish, Request, Sampling};
+use crate::{Engine, Event, Finish, Replanner, Request, Sampling};
 
 /// A step's runs: phase, first token, rows.
 type Runs = Vec<(Phase, usize, usize)>;
@@ -112,7 +113,9 @@ impl Setup {
         };
         let devices = plan.stages.iter().map(device).collect();
         let log = crate::routing::RoutingLog::open(&model, &Options::default()).unwrap();
-        Engine::with_devices(&machine, model, plan, &Options::default(), log, devices).unwrap()
+        let replanner = Replanner::new(&model.program, &machine.gpu, hardware, Default::default());
+        let opened = OpenedDevices { plan, devices, vram: VramGauge::default(), replanner };
+        Engine::with_devices(&machine, model, &Options::default(), log, opened).unwrap()
     }
 
     fn recorded(self) -> (Engine, Arc<Mutex<Vec<Runs>>>) {
@@ -128,6 +131,24 @@ impl Setup {
     fn start(self) -> Engine {
         self.hooked(Box::new(|_| Ok(())))
     }
+}
+
+#[test]
+fn requests_that_come_during_a_step_count_as_waiting_at_once() {
+    let (began, has_begun) = std::sync::mpsc::channel();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let engine = Setup { sequences: 1, ..ROOMY }.hooked(Box::new(move |_| {
+        let _ = (began.send(()), released.recv());
+        Ok(())
+    }));
+    let first = engine.generate(request(5, 1)).unwrap();
+    has_begun.recv().unwrap();
+    let others = [6, 7, 8].map(|tokens| engine.generate(request(tokens, 1)).unwrap());
+    let during = engine.status();
+    drop(release);
+    assert_eq!((during.queued, during.lacks_pages), (3, false));
+    others.into_iter().chain([first]).for_each(|response| drop(response.wait().unwrap()));
+    assert_eq!(engine.status().queued, 0);
 }
 
 /// Prompts of different lengths differ from their first token on.

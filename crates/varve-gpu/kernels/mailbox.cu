@@ -25,6 +25,10 @@ KERNEL(send_inputs, 128, 1, SendArgs) {
 struct SHARED_WITH_HOST LinkTiming {
     float seconds;
     float experts;
+    // These two are for the monitor: the experts that crossed in layers that were not timed, and the time
+    // spent in waiting for the CPU.
+    float untimed_experts;
+    float cpu_wait_seconds;
 };
 
 struct SHARED_WITH_HOST AwaitArgs {
@@ -42,11 +46,14 @@ KERNEL(await_cpu, 32, 1, AwaitArgs) {
     await_predecessor(args.stamp);
     if (threadIdx.x != 0) return;
     const Routed routed = *args.routed;
+    const LinkTiming before = *args.timing;
     const u64 start = clock_ns();
+    const float crossed = float(routed.pcie_jobs) - float(routed.prefetched_bytes) / float(args.expert_bytes);
     if (routed.is_timed) {
-        args.timing->seconds += float(u32(start) - routed.began_ns) * 1e-9f;
-        args.timing->experts +=
-            float(routed.pcie_jobs) - float(routed.prefetched_bytes) / float(args.expert_bytes);
+        args.timing->seconds = before.seconds + float(u32(start) - routed.began_ns) * 1e-9f;
+        args.timing->experts = before.experts + crossed;
+    } else {
+        args.timing->untimed_experts = before.untimed_experts + crossed;
     }
     if (!args.header || !routed.posted || routed.expired) return;
     while (load_acquire_system(&args.header->response) != routed.ticket) {
@@ -56,6 +63,7 @@ KERNEL(await_cpu, 32, 1, AwaitArgs) {
         }
         pause_briefly();
     }
+    args.timing->cpu_wait_seconds = before.cpu_wait_seconds + float(clock_ns() - start) * 1e-9f;
 }
 
 struct SHARED_WITH_HOST ProbeArgs {

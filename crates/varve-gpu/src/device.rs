@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use varve_device::{
     Device, DraftVocabulary, ExpertCacheSpec, ExpertHost, Image, KernelTime, Layer, LayerLayout,
-    LogitsResult, MissCosts, OpenDrafts, Phase, Progress, Residency, Step, StepOutput, Stored,
+    LogitsResult, OpenDrafts, Phase, Progress, Residency, Step, StepOutput, Stored, TierActivity,
 };
 
 use crate::Result;
@@ -264,18 +264,18 @@ impl Device for GpuDevice {
     }
 
     fn residency(&mut self) -> Option<Residency> {
-        let LoadedStage { layout, queue, cache, miss_policy, .. } = &self.stage;
+        let LoadedStage { layout, queue, cache, .. } = &self.stage;
         // A GPU that is lost fails its next step, which reports it.
         let tiers = cache.read_tiers(&queue.stream).ok()?;
         let of_layer = |layer: &Layer| match layer.moe() {
             Some(moe) => tiers[layout.tables.set(moe.set).first_expert..][..moe.experts()].to_vec(),
             None => Vec::new(),
         };
-        let costs = MissCosts { pcie: miss_policy.rates.pcie, cpu: miss_policy.rates.cpu };
-        Some(Residency {
-            tiers: layout.layers().iter().map(of_layer).collect(),
-            costs: cache.has_pinned_experts().then_some(costs),
-        })
+        Some(Residency { tiers: layout.layers().iter().map(of_layer).collect() })
+    }
+
+    fn take_tier_activity(&mut self) -> TierActivity {
+        self.stage.cache.host.meter().take()
     }
 
     fn set_profiling(&mut self, enabled: bool) {

@@ -25,7 +25,7 @@ pub fn measure_disk(program: &Arc<Program>) -> Option<f64> {
         return None;
     }
     let threads = IoPool::new("varve-experts", EXPERT_READERS).ok()?;
-    let file = ExpertFile { program: Arc::clone(program), threads, is_direct: true };
+    let file = ExpertFile { program: Arc::clone(program), threads, is_direct: true, meter: Arc::default() };
     let (buffers, _) = allocate_slab(count, bytes).ok()?;
     let seconds = |round: usize| {
         let start = Instant::now();

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::{io, slice};
 
 use varve_device::slab::{Lease, Slot};
-use varve_device::{ExpertId, ExpertLayout, ExpertSetId, Moe, PendingRead, Program};
+use varve_device::{ExpertId, ExpertLayout, ExpertSetId, Moe, PendingRead, Program, TierMeter};
 
 use crate::IoPool;
 
@@ -46,6 +46,7 @@ pub struct ExpertFile {
     pub threads: IoPool,
     /// Whether reads bypass the page cache, which would only hold second copies of what RAM holds.
     pub is_direct: bool,
+    pub meter: Arc<TierMeter>,
 }
 
 impl ExpertFile {
@@ -75,6 +76,9 @@ impl ExpertFile {
     /// Starts to fill `buffer` with an expert, from its `copy` in RAM if it has one, and otherwise from the file.
     pub fn start_read(&self, expert: ExpertId, copy: Option<Lease>, mut buffer: Slot) -> PendingRead {
         let moe = self.program.expert_set(expert.set);
+        if copy.is_none() {
+            self.meter.record(|sum| sum.file_bytes += ExpertLayout::of(moe).bytes as u64);
+        }
         let (sender, receiver) = mpsc::channel();
         let read = Arc::new(Read {
             start: buffer[..ExpertLayout::of(moe).bytes].as_mut_ptr(),

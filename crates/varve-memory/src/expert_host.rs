@@ -8,7 +8,7 @@ use varve_cpu::Pool;
 use varve_device::mailbox::MissHandler;
 use varve_device::slab::{Lease, Slot};
 use varve_device::{
-    ExpertHost, ExpertId, ExpertLayout, ExpertMiss, ExpertSetId, ExpertUsage, PendingRead, Program,
+    ExpertHost, ExpertId, ExpertLayout, ExpertMiss, ExpertSetId, ExpertUsage, PendingRead, Program, TierMeter,
 };
 
 use crate::expert_file::ExpertFile;
@@ -61,7 +61,8 @@ impl HostExperts {
         let holds_all = chosen.len() == sets.iter().map(|&set| program.expert_set(set).experts()).sum();
         // With all experts in RAM, the page cache makes the next start quick. With none, it is the only cache there is.
         let is_direct = !holds_all && !chosen.is_empty();
-        let file = ExpertFile { program: Arc::clone(program), threads: readers, is_direct };
+        let file =
+            ExpertFile { program: Arc::clone(program), threads: readers, is_direct, meter: Arc::default() };
 
         let mut ram = RamTier::new(program, layers, &chosen)?;
         // Neighbours in the file become neighbours in RAM, where one copy can take several to a GPU.
@@ -119,6 +120,10 @@ impl ExpertHost for HostExperts {
     fn read(&self, expert: ExpertId, buffer: Slot) -> PendingRead {
         let copy = lock(&self.ram).get(expert);
         self.file.start_read(expert, copy, buffer)
+    }
+
+    fn meter(&self) -> &TierMeter {
+        &self.file.meter
     }
 
     fn audit(&self) -> Result<(), String> {

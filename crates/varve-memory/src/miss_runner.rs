@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, MatrixView, Pool};
 use varve_device::slab::{Lease, Slab};
@@ -78,9 +79,11 @@ impl MissRunner {
             let reads: Vec<_> = batch.iter().map(start_read).collect();
             // What RAM has is computed while the disk works.
             compute(&mut ready);
+            let idle_since = Instant::now();
             // Every read is awaited even if one fails, so that all buffers are back for the next request.
             let results: Vec<_> =
                 reads.into_iter().map(|(is_kept, read)| (is_kept, await_read(read))).collect();
+            file.meter.record(|sum| sum.file_wait += idle_since.elapsed());
             for (&(expert, uses), (is_kept, result)) in batch.iter().zip(results) {
                 let weights = Lease::new(result?);
                 if is_kept {

@@ -31,9 +31,9 @@ pub use mapped_file::MappedFile;
 pub use system::on_session_end;
 pub use system::{
     available_commit_bytes, available_ram_bytes, cpu_model, create_private_folder, data_folder,
-    has_own_console, installed_ram_bytes, interleave, is_wsl, limit_heaps, move_off, open_uncached,
-    peak_resident_bytes, pin_to, prefer_huge_pages, private_file, processors, raise_descriptor_limit,
-    refuse_power_throttling, replace_process, return_free_memory, symlink,
+    disk_read_bytes, has_own_console, installed_ram_bytes, interleave, is_wsl, limit_heaps, move_off,
+    open_uncached, peak_resident_bytes, pin_to, prefer_huge_pages, private_file, processors,
+    raise_descriptor_limit, refuse_power_throttling, replace_process, return_free_memory, symlink,
 };
 pub use whole_file::WholeFile;
 

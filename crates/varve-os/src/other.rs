@@ -36,6 +36,11 @@ pub fn available_ram_bytes() -> Option<u64> {
 }
 
 /// Not known.
+pub fn disk_read_bytes() -> Option<u64> {
+    None
+}
+
+/// Not known.
 pub fn peak_resident_bytes() -> Option<u64> {
     None
 }

@@ -20,12 +20,14 @@ use crate::state::ServerState;
 pub type Events = UnboundedReceiver<ApiResult<Event>>;
 
 /// Starts the request in a task of its own, which holds the queue's `permit` until the end. `route` is for the log.
+/// The request's time in the queue counts from its `arrival`, so it includes a wait for the model to be loaded.
 pub fn start(
     server: Arc<ServerState>,
     served: Arc<ServedModel>,
     prepared: PreparedRequest,
     permit: OwnedSemaphorePermit,
     route: &'static str,
+    arrival: Instant,
 ) -> Events {
     let (sender, events) = mpsc::unbounded_channel();
     tokio::spawn(async move {
@@ -33,7 +35,7 @@ pub fn start(
         let model = served.name.clone();
         client.send([Event::Queued]);
         let outcome = select! {
-            outcome = run(&server, served, prepared, &client) => outcome,
+            outcome = run(&server, served, prepared, &client, arrival) => outcome,
             cause = server.registry.ended() => Err(ApiError::unavailable(cause)),
         };
         drop(permit);
@@ -68,6 +70,7 @@ async fn run(
     served: Arc<ServedModel>,
     prepared: PreparedRequest,
     client: &Client,
+    arrival: Instant,
 ) -> ApiResult<Option<Outcome>> {
     let PreparedRequest { request, mut output } = prepared;
     let lease = select! {
@@ -80,6 +83,7 @@ async fn run(
         lease.report(&error);
         ApiError::from(error)
     };
+    let time_before_engine = arrival.elapsed();
     let mut response = lease.engine().and_then(|engine| engine.generate(request)).map_err(failure)?;
     let canceller = response.canceller();
     let mut has_left = false;
@@ -105,7 +109,8 @@ async fn run(
                     canceller.cancel();
                 }
             }
-            varve_engine::Event::Finished(summary) => {
+            varve_engine::Event::Finished(mut summary) => {
+                summary.queue_time += time_before_engine;
                 let (events, outcome) = output.finish(summary);
                 client.send(events);
                 return Ok(Some(outcome));

@@ -16,6 +16,7 @@ pub(crate) struct Recent(VecDeque<(Instant, FinishedRequest)>);
 impl Recent {
     pub fn finished(&mut self, route: &str, model: &str, Outcome { finish_reason, summary, .. }: &Outcome) {
         self.push(FinishedRequest {
+            number: 0,
             age_s: 0,
             route: route.to_owned(),
             model: model.to_owned(),
@@ -39,8 +40,9 @@ impl Recent {
     }
 
     fn push(&mut self, request: FinishedRequest) {
+        let number = self.0.front().map_or(1, |(_, last)| last.number + 1);
         self.0.truncate(KEPT - 1);
-        self.0.push_front((Instant::now(), request));
+        self.0.push_front((Instant::now(), FinishedRequest { number, ..request }));
     }
 
     pub fn list(&self) -> Vec<FinishedRequest> {
@@ -54,6 +56,9 @@ impl Recent {
 /// The figures of a request's log line. Nothing of its text is kept.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FinishedRequest {
+    /// Its place among the requests that have ended since the start, from 1.
+    #[serde(default)]
+    pub number: u64,
     /// Seconds since it ended.
     pub age_s: u64,
     /// The API that it used.
@@ -62,7 +67,7 @@ pub struct FinishedRequest {
     pub model: String,
     /// How it ended. For `error` the figures are all zero or `None`.
     pub finish: String,
-    /// Its wait for a slot.
+    /// From its arrival until it had a slot.
     pub queued_ms: u64,
     /// Tokens in its prompt.
     pub prompt_tokens: usize,

@@ -1,39 +1,63 @@
 //! The work of the last busy seconds.
 
 use std::collections::VecDeque;
-use std::ops::{AddAssign, Range};
+use std::ops::AddAssign;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use varve_device::{Counters, Phase, Stats};
+use varve_device::{Phase, Run, Stats, TierActivity};
 
-const KEPT_INTERVALS: usize = 128;
-/// A longer gap before a prompt's step is taken for idleness, and a shorter one for the host's work.
-const MAX_PREPARATION: Duration = Duration::from_millis(100);
+/// The length of an engine's history.
+pub const KEPT_INTERVALS: usize = 128;
 
-/// The steps that ended within one second.
+/// All engines of the process share a clock, so that one's history can continue another's.
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// The steps that left the last stage within one second.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interval {
-    /// Counted from the engine's start.
+    /// On the clock of [`Interval::current_second`].
     pub second: u64,
-    /// Wall time since the step before them. A step with both phases counts once here, and fully for each phase.
-    pub time: Duration,
     /// Decode rows.
     pub decode: Work,
     /// Prefill rows.
     pub prompt: Work,
+    /// What the whole process read from a disk during these steps. It is `None` on a system that does not tell.
+    pub disk_bytes: Option<u64>,
 }
 
 /// What was done for one phase.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Work {
-    /// Without rejected drafts. Drafts are recorded when their sequence goes on, so those of its last step never are.
+    /// Without rejected drafts.
     pub tokens: u64,
-    /// Wall time, with the host's work between steps.
+    /// The wall time in which any request was in this phase. For one request, that is the time in its
+    /// [`Summary`](crate::Summary).
     pub time: Duration,
-    /// The part of that time in which each stage ran.
-    pub busy: Vec<Duration>,
     /// The counters of its rows.
     pub stats: Stats,
+    /// The wall time of its steps. A step that has rows of both phases counts as prefill, here and in `stages`.
+    pub step_time: Duration,
+    /// What each stage did for those steps.
+    pub stages: Vec<StageWork>,
+    /// The most tokens that one request had to prefill.
+    pub longest_prefill: usize,
+}
+
+/// What a stage did for some steps, with the drafts, images and copies of KV that came before them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StageWork {
+    /// The time spent in its device, waits included.
+    pub busy: Duration,
+    /// Its expert cache's traffic and waits.
+    pub tiers: TierActivity,
+}
+
+impl AddAssign for StageWork {
+    fn add_assign(&mut self, other: Self) {
+        self.busy += other.busy;
+        self.tiers += other.tiers;
+    }
 }
 
 impl Work {
@@ -41,86 +65,106 @@ impl Work {
     pub fn rate(&self) -> Option<f64> {
         Some(self.tokens as f64 / self.time.as_secs_f64()).filter(|rate| rate.is_normal())
     }
+
+    /// The sum over the stages.
+    pub fn of_all_stages(&self) -> StageWork {
+        let mut sum = StageWork::default();
+        self.stages.iter().for_each(|&stage| sum += stage);
+        sum
+    }
 }
 
 impl AddAssign<&Work> for Work {
     fn add_assign(&mut self, other: &Work) {
         self.tokens += other.tokens;
         self.time += other.time;
-        self.busy.resize(self.busy.len().max(other.busy.len()), Duration::ZERO);
-        self.busy.iter_mut().zip(&other.busy).for_each(|(sum, busy)| *sum += *busy);
         self.stats += &other.stats;
+        self.step_time += other.step_time;
+        self.stages.resize(self.stages.len().max(other.stages.len()), StageWork::default());
+        self.stages.iter_mut().zip(&other.stages).for_each(|(sum, &stage)| *sum += stage);
+        self.longest_prefill = self.longest_prefill.max(other.longest_prefill);
     }
 }
 
-/// What one stage did for the rows of one phase in one call of its device.
-#[derive(Clone, Copy, Default)]
-pub struct Entry {
-    pub tokens: u64,
-    pub counters: Counters,
+impl AddAssign<&Interval> for Interval {
+    fn add_assign(&mut self, other: &Interval) {
+        self.decode += &other.decode;
+        self.prompt += &other.prompt;
+        self.disk_bytes = other.disk_bytes.map(|bytes| bytes + self.disk_bytes.unwrap_or(0));
+    }
 }
 
-/// One call of one stage's device.
-#[derive(Clone, Copy, Default)]
-pub struct Entries {
-    pub decode: Option<Entry>,
-    pub prompt: Option<Entry>,
-}
+impl Interval {
+    /// The second that is running. The count begins with the process's first engine.
+    pub fn current_second() -> u64 {
+        EPOCH.elapsed().as_secs()
+    }
 
-impl Entries {
-    pub fn of(&mut self, phase: Phase) -> &mut Entry {
+    /// Adds a finished run, with its counters and the number of tokens that its request has to prefill in all.
+    pub(crate) fn count(&mut self, run: &Run, stats: &Stats, prefill_tokens: usize) {
+        let work = self.of(run.phase);
+        work.tokens += (run.rows - run.drafts) as u64 + stats.total.drafts.accepted;
+        work.stats += stats;
+        work.longest_prefill = work.longest_prefill.max(prefill_tokens);
+    }
+
+    fn of(&mut self, phase: Phase) -> &mut Work {
         match phase {
-            Phase::Prefill => self.prompt.get_or_insert_default(),
-            Phase::Decode => self.decode.get_or_insert_default(),
+            Phase::Prefill => &mut self.prompt,
+            Phase::Decode => &mut self.decode,
         }
     }
 }
 
 pub struct History {
     pub intervals: VecDeque<Interval>,
-    start: Instant,
-    stages: usize,
-    /// Stages overlap, so each call counts only for the time since the last one of any stage.
-    recorded_until: Instant,
+    last_step_end: Instant,
+    /// The process's count of bytes from disks, when the last step ended or the engine woke up.
+    disk_bytes: Option<u64>,
 }
 
 impl History {
-    pub fn new(start: Instant, stages: usize) -> Self {
-        History { intervals: VecDeque::new(), start, stages, recorded_until: start }
+    pub fn new() -> Self {
+        History { intervals: VecDeque::new(), last_step_end: *EPOCH, disk_bytes: None }
     }
 
-    pub fn second_of(&self, moment: Instant) -> u64 {
-        (moment - self.start).as_secs()
+    /// Keeps what was read while the engine was idle, such as another model, out of the next step's record.
+    pub fn wake_up(&mut self) {
+        self.disk_bytes = varve_os::disk_read_bytes();
     }
 
-    pub fn record(&mut self, stage: usize, pass: Range<Instant>, entries: Entries) {
-        // Decode rows follow an earlier step, so the engine cannot have been idle before them.
-        if entries.decode.is_none() && pass.start - self.recorded_until > MAX_PREPARATION {
-            self.recorded_until = pass.start;
+    /// Starts the record of a step that ends `now`. `running` has each running request's phase, and when that began.
+    /// Steps overlap in a pipeline, so each counts only for the time since the one before it.
+    pub fn time_step(
+        &mut self,
+        now: Instant,
+        running: impl Iterator<Item = (Phase, Instant)>,
+        phase: Phase,
+        stages: Vec<StageWork>,
+    ) -> Interval {
+        let mut step = Interval { second: (now - *EPOCH).as_secs(), ..Interval::default() };
+        for (phase, began) in running {
+            let work = step.of(phase);
+            work.time = work.time.max(now - began.max(self.last_step_end));
         }
-        let time = pass.end - self.recorded_until;
-        self.recorded_until += time;
+        self.last_step_end = now;
+        let step_time = step.decode.time.max(step.prompt.time);
+        let work = step.of(phase);
+        work.step_time = step_time;
+        work.stages = stages;
+        let disk_bytes = varve_os::disk_read_bytes();
+        step.disk_bytes = disk_bytes.zip(self.disk_bytes).map(|(now, before)| now.saturating_sub(before));
+        self.disk_bytes = disk_bytes;
+        step
+    }
 
-        let second = self.second_of(self.recorded_until);
-        if self.intervals.back().is_none_or(|interval| interval.second != second) {
-            self.intervals.drain(..self.intervals.len().saturating_sub(KEPT_INTERVALS - 1));
-            let work = Work { busy: vec![Duration::ZERO; self.stages], ..Work::default() };
-            self.intervals.push_back(Interval {
-                second,
-                time: Duration::ZERO,
-                decode: work.clone(),
-                prompt: work,
-            });
-        }
-        let Some(interval) = self.intervals.back_mut() else { return };
-        interval.time += time;
-        for (work, entry) in [(&mut interval.decode, entries.decode), (&mut interval.prompt, entries.prompt)]
-        {
-            let Some(Entry { tokens, counters }) = entry else { continue };
-            work.tokens += tokens;
-            work.time += time;
-            work.busy[stage] += pass.end - pass.start;
-            work.stats.add(stage, counters);
+    pub fn add(&mut self, step: Interval) {
+        match self.intervals.back_mut().filter(|last| last.second == step.second) {
+            Some(last) => *last += &step,
+            None => {
+                self.intervals.drain(..self.intervals.len().saturating_sub(KEPT_INTERVALS - 1));
+                self.intervals.push_back(step);
+            }
         }
     }
 }
@@ -129,38 +173,44 @@ impl History {
 mod tests {
     use super::*;
 
-    /// Records passes of (stage, first and last millisecond, phase, tokens).
-    fn recorded(passes: impl IntoIterator<Item = (usize, Range<u64>, Phase, u64)>) -> VecDeque<Interval> {
-        let start = Instant::now();
-        let mut history = History::new(start, 2);
-        for (stage, span, phase, tokens) in passes {
-            let mut entries = Entries::default();
-            entries.of(phase).tokens = tokens;
-            let [from, to] = [span.start, span.end].map(|ms| start + Duration::from_millis(ms));
-            history.record(stage, from..to, entries);
+    /// A step's end, its phase, its tokens, and the running requests. Times are in milliseconds.
+    type Record<'a> = (u64, Phase, u64, &'a [(Phase, u64)]);
+
+    fn recorded<'a>(steps: impl IntoIterator<Item = Record<'a>>) -> VecDeque<Interval> {
+        let at = |ms: u64| *EPOCH + Duration::from_millis(ms);
+        let mut history = History::new();
+        for (end, phase, tokens, running) in steps {
+            let running = running.iter().map(|&(phase, began)| (phase, at(began)));
+            let mut step = history.time_step(at(end), running, phase, Vec::new());
+            step.of(phase).tokens = tokens;
+            history.add(step);
         }
         history.intervals
     }
 
     #[test]
-    fn idleness_is_left_out_and_the_hosts_time_is_not() {
-        let intervals = recorded([(1, 7000..7500, Phase::Prefill, 50), (1, 7700..7750, Phase::Decode, 1)]);
+    fn even_a_short_pause_between_requests_is_left_out_and_the_hosts_time_is_not() {
+        let intervals = recorded([
+            (7100, Phase::Prefill, 10, &[(Phase::Prefill, 7000)][..]),
+            (7350, Phase::Decode, 1, &[(Phase::Decode, 7100)]),
+            (7520, Phase::Prefill, 10, &[(Phase::Prefill, 7420)]),
+        ]);
         let Interval { second: 7, decode, prompt, .. } = &intervals[0] else { panic!("{intervals:?}") };
         assert_eq!((prompt.rate(), decode.rate()), (Some(100.0), Some(4.0)));
-        assert_eq!(decode.busy, [Duration::ZERO, Duration::from_millis(50)]);
     }
 
     #[test]
-    fn stages_that_overlap_share_the_clock() {
-        let passes = [(0, 0..200, 0), (1, 200..400, 10), (0, 200..390, 0), (1, 400..500, 10)];
-        let intervals = recorded(passes.map(|(stage, span, tokens)| (stage, span, Phase::Prefill, tokens)));
-        assert_eq!((intervals[0].prompt.rate(), intervals[0].decode.rate()), (Some(40.0), None));
+    fn a_request_is_charged_for_the_steps_of_the_other_phase_that_it_waits_for() {
+        let running = &[(Phase::Prefill, 0), (Phase::Decode, 0)][..];
+        let intervals = recorded([(400, Phase::Prefill, 50, running), (500, Phase::Decode, 1, running)]);
+        let Interval { decode, prompt, .. } = &intervals[0];
+        assert_eq!((prompt.rate(), decode.rate()), (Some(100.0), Some(2.0)));
+        assert_eq!([prompt, decode].map(|work| work.step_time.as_millis()), [400, 100]);
     }
 
     #[test]
     fn only_the_last_intervals_are_kept() {
-        let intervals =
-            recorded((0..300).map(|second| (0, 1000 * second..1000 * second + 1, Phase::Prefill, 1)));
+        let intervals = recorded((0..300).map(|second| (1000 * second, Phase::Prefill, 1, &[][..])));
         assert_eq!((intervals.len(), intervals[KEPT_INTERVALS - 1].second), (KEPT_INTERVALS, 299));
     }
 }

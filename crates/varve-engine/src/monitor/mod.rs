@@ -1,6 +1,6 @@
 //! What a monitor can see of a running engine.
 //!
-//! Each stage has a meter, which records its steps as they end. So the recent past is there when somebody
+//! The scheduler records each step as it ends, and each stage has a meter for its experts. So the recent past is there when somebody
 //! starts to look, and an idle engine does nothing. Nobody who looks ever waits for a step.
 
 mod gpus;
@@ -9,24 +9,20 @@ mod history;
 mod meter;
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use varve_device::{Backend, Program, Residency};
-use varve_plan::Plan;
+use varve_plan::{Plan, StagePlan};
 
 use crate::threads::lock;
 pub use gpus::GpuReading;
 use gpus::GpuSensors;
-use history::History;
-pub use history::{Interval, Work};
+pub use history::{History, Interval, KEPT_INTERVALS, StageWork, Work};
 use meter::Gauges;
 pub use meter::Meter;
 
 /// The engine's recent past and the present state of its memory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observation {
-    /// The second that is running, counted from the engine's start.
-    pub second: u64,
     /// The last seconds in which a step ended, oldest first.
     pub intervals: Vec<Interval>,
     /// One per stage.
@@ -45,7 +41,6 @@ pub struct StageReading {
 }
 
 pub(crate) struct Monitor {
-    history: Arc<Mutex<History>>,
     stages: Vec<Arc<Mutex<Gauges>>>,
     gpus: Mutex<GpuSensors>,
 }
@@ -53,15 +48,14 @@ pub(crate) struct Monitor {
 impl Monitor {
     /// Also gives each stage's meter.
     pub fn new(gpu: Arc<dyn Backend>, program: &Program, plan: &Plan) -> (Self, Vec<Meter>) {
-        let history = Arc::new(Mutex::new(History::new(Instant::now(), plan.stages.len())));
-        let meter = |stage| Meter::new(program, plan, stage, Arc::clone(&history));
-        let meters: Vec<_> = (0..plan.stages.len()).map(meter).collect();
+        let meter = |stage: &StagePlan| Meter::new(&program.layers[stage.spec.layers.clone()]);
+        let meters: Vec<_> = plan.stages.iter().map(meter).collect();
         let stages = meters.iter().map(|meter| Arc::clone(&meter.gauges)).collect();
-        (Monitor { history, stages, gpus: Mutex::new(GpuSensors::new(gpu, plan)) }, meters)
+        (Monitor { stages, gpus: Mutex::new(GpuSensors::new(gpu, plan)) }, meters)
     }
 
     /// `refresh` is called with the number of each stage, and has it publish its residency unless it is busy.
-    pub fn observe(&self, refresh: impl Fn(usize)) -> Observation {
+    pub fn observe(&self, intervals: Vec<Interval>, refresh: impl Fn(usize)) -> Observation {
         let mut stages = Vec::new();
         for (stage, gauges) in self.stages.iter().enumerate() {
             // A busy stage leaves its residency in the gauges once its step is over.
@@ -72,8 +66,6 @@ impl Monitor {
                 .push(StageReading { residency: gauges.residency.clone(), heat: gauges.heat.layers.clone() });
         }
         let gpus = lock(&self.gpus).read();
-        let history = lock(&self.history);
-        let intervals = history.intervals.iter().cloned().collect();
-        Observation { second: history.second_of(Instant::now()), intervals, stages, gpus }
+        Observation { intervals, stages, gpus }
     }
 }

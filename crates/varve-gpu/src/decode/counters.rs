@@ -1,10 +1,14 @@
 //! Reads what a decode graph has reported about its step: the routing, and where experts and KV blocks came from.
 
+use std::time::Duration;
+
+use varve_device::mailbox::CpuWork;
 use varve_device::{Counters, ExpertUses, KvReads, StepOutput};
 
 use crate::driver::Mapped;
 use crate::expert_cache::ExpertRoute;
-use crate::lower::StepIo;
+use crate::kernels::mailbox::LinkTiming;
+use crate::lower::{MissPath, StepIo};
 use crate::stage::{LoadedStage, PhaseRows};
 
 /// A use is reported as a u16 with its expert in this many low bits, and its route above them.
@@ -32,6 +36,7 @@ pub fn collect(
     let layers = stage.layout.layers();
     let layer_stride = rows * stage.layout.experts_used();
     let reported: Vec<u16> = buffer.read(io.routing, layers.len() * layer_stride);
+    let mut crossed = Vec::new();
     for (index, layer) in layers.iter().enumerate() {
         let Some(moe) = layer.moe() else { continue };
         let experts = &stage.cache.experts[stage.layout.tables.set(moe.set).first_expert..];
@@ -40,11 +45,20 @@ pub fn collect(
             for &record in uses {
                 let expert = record & ((1 << EXPERT_BITS) - 1);
                 let route = ExpertRoute::ALL[usize::from(record >> EXPERT_BITS)];
-                route.count(&experts[usize::from(expert)], &mut counters.experts);
+                let used = &experts[usize::from(expert)];
+                route.count(used, &mut counters.experts);
+                if route == ExpertRoute::Pcie {
+                    crossed.push((used.id, used.bytes as u64));
+                }
                 output.routing[index].push(expert);
             }
         }
     }
+    // An expert crosses once, however many rows use it.
+    crossed.sort_unstable();
+    crossed.dedup();
+    let crossed_bytes: u64 = crossed.iter().map(|(_, bytes)| bytes).sum();
+    stage.cache.host.meter().record(|sum| sum.to_vram_bytes += crossed_bytes);
 
     let mut row_counters = row_counters.into_iter();
     let mut total = Counters::default();
@@ -57,4 +71,21 @@ pub fn collect(
         total += sum;
     }
     total.experts
+}
+
+/// Enters the waits that a step's kernels have timed. Experts whose own layer could not be timed count at the rate of
+/// those that were.
+pub fn record_waits(stage: &LoadedStage, timing: LinkTiming, cpu_work: CpuWork) {
+    let duration = |seconds: f64| Duration::try_from_secs_f64(seconds).unwrap_or_default();
+    let untimed_seconds = f64::from(timing.untimed_experts) * stage.miss_policy.rates.pcie;
+    let pcie_wait = duration(f64::from(timing.seconds) + untimed_seconds);
+    let cpu_wait = match stage.layout.miss_path {
+        // No kernel waits there, so it is the time that the CPU has taken beyond PCIe's.
+        MissPath::OnHost => cpu_work.time.saturating_sub(pcie_wait),
+        _ => duration(timing.cpu_wait_seconds.into()),
+    };
+    stage.cache.host.meter().record(|sum| {
+        sum.pcie_wait += pcie_wait;
+        sum.cpu_wait += cpu_wait;
+    });
 }

@@ -109,8 +109,10 @@ impl DecodeRunner {
         let misses = uses.map_or(0, |uses| uses.total() - uses.vram);
         stage.cache.end_step(&buffer.read(io.admissions, admissions), misses as usize);
         let cpu_work = stage.take_cpu_work()?;
+        let timing = buffer.read(io.link_timing, 1)[0];
+        counters::record_waits(stage, timing, cpu_work);
         if kind == PassKind::Model {
-            stage.miss_policy.observe_step(buffer.read(io.link_timing, 1)[0], cpu_work);
+            stage.miss_policy.observe_step(timing, cpu_work);
         }
         for request in decode.logits_requests {
             output.logits_results.push(read_row(

@@ -82,6 +82,7 @@ impl Tiers<'_> {
             let Expert { id, bytes, .. } = self.experts[self.snapshot.owners[slot] as usize];
             let Some(mut copy) = self.host.take_slot(id.set) else { return Ok(started) };
             let to = copy[..bytes].as_mut_ptr();
+            self.host.meter().record(|sum| sum.to_ram_bytes += bytes as u64);
             write_backs.started.push((id, copy));
             // SAFETY: `write_backs` keeps the slot to itself until its stream has finished.
             unsafe { write_backs.stream.copy_to_host(to, self.layout.slots[slot].address, bytes)? };

@@ -88,6 +88,8 @@ impl MissPolicy {
 
 #[cfg(test)]
 mod tests {
+    use bytemuck::Zeroable;
+
     use super::*;
 
     fn policy(fixed_share: Option<f32>) -> MissPolicy {
@@ -115,7 +117,10 @@ mod tests {
                 .map(|rate| (rate * 100.0).round() / 100.0)
         };
         let cpu = CpuWork { experts: 3, uses: 4, time: std::time::Duration::from_secs(2) };
-        assert_eq!(after_steps(LinkTiming { seconds: 12.0, experts: 4.0 }, cpu), [3.0, 0.5, 0.5]);
-        assert_eq!(after_steps(LinkTiming { seconds: 0.0, experts: 0.0 }, CpuWork::default()), [1.0; 3]);
+        assert_eq!(
+            after_steps(LinkTiming { seconds: 12.0, experts: 4.0, ..LinkTiming::zeroed() }, cpu),
+            [3.0, 0.5, 0.5]
+        );
+        assert_eq!(after_steps(LinkTiming::zeroed(), CpuWork::default()), [1.0; 3]);
     }
 }

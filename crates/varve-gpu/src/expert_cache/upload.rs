@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use varve_device::slab::{Buffer, Slab, Slot};
 use varve_device::{DeviceError, ExpertHost, ExpertId, PendingRead, await_read};
@@ -28,6 +29,8 @@ pub struct ExpertUploader {
     reading: VecDeque<(ExpertId, PendingRead)>,
     crossing: VecDeque<(Event, Slot)>,
     spare_events: Vec<Event>,
+    /// The time spent in waiting for the file since [`Self::record_file_wait`].
+    file_wait: Duration,
 }
 
 impl ExpertUploader {
@@ -54,6 +57,7 @@ impl ExpertUploader {
             reading: VecDeque::new(),
             crossing: VecDeque::new(),
             spare_events: Vec::new(),
+            file_wait: Duration::ZERO,
         })
     }
 
@@ -108,13 +112,19 @@ impl ExpertUploader {
                 && a.host_address + a.bytes as u64 == b.host_address
                 && a_to + a.bytes as u64 == *b_to
         };
+        let bytes: usize = experts.iter().map(|(expert, _)| expert.bytes).sum();
+        self.host.meter().record(|sum| sum.to_vram_bytes += bytes as u64);
         for joined in experts.chunk_by(are_adjacent) {
             let (expert, to) = joined[0];
             if expert.is_pinned() {
                 stream.copy(to, expert.host_address, joined.len() * expert.bytes)?;
                 continue;
             }
+            let idle_since = Instant::now();
             let buffer = self.await_staged(expert.id)?;
+            if !expert.is_in_ram {
+                self.file_wait += idle_since.elapsed();
+            }
             let event = self.spare_events.pop().map_or_else(|| Event::blocking(&self.context), Ok)?;
             // SAFETY: the buffer stays in `crossing` until the event after this copy.
             let copied = unsafe { stream.copy_to_device(to, buffer.as_ptr(), expert.bytes) };
@@ -123,6 +133,11 @@ impl ExpertUploader {
             copied.and(recorded)?;
         }
         Ok(())
+    }
+
+    /// Enters the uploads' waits for the file in the stage's meter. That is for an owner whose step waits with them.
+    pub fn record_file_wait(&mut self) {
+        self.host.meter().record(|sum| sum.file_wait += std::mem::take(&mut self.file_wait));
     }
 
     /// Forgets the experts that were announced and not uploaded.

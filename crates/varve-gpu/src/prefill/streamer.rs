@@ -69,6 +69,7 @@ impl ExpertStreamer {
     pub fn end(&mut self) -> Result<()> {
         self.queued.clear();
         self.uploader.clear();
+        self.uploader.record_file_wait();
         Ok(self.stream.synchronize()?)
     }
 

@@ -31,6 +31,11 @@ pub fn is_wsl() -> bool {
     false
 }
 
+/// Not known: Windows' counters for a process do not tell the disk from the file cache.
+pub fn disk_read_bytes() -> Option<u64> {
+    None
+}
+
 /// The high-water mark of the working set, mapped files included.
 pub fn peak_resident_bytes() -> Option<u64> {
     let size = size_of::<PROCESS_MEMORY_COUNTERS>() as u32;

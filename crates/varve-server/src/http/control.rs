@@ -65,7 +65,7 @@ pub async fn load(State(server): SharedState, body: Body) -> ApiResult<Json<Valu
     let index = named_model(&server, body).await?.unwrap_or(FIRST);
     let served = server.registry.served(index).await?;
     let name = served.name.clone();
-    unless_ended(&server, server.registry.lease(served)).await?;
+    unless_ended(&server, server.registry.preload(served)).await?;
     Ok(Json(json!({"success": true, "status": "loaded", "model": name})))
 }
 

@@ -29,14 +29,18 @@ pub async fn guard(State(server): SharedState, mut request: Request, next: Next)
     let uri = request.uri().clone();
     let path = uri.path();
     let headers = request.headers();
-    let origin = check_host(headers, config).and_then(|()| check_origin(headers, config));
+    // The page's own files tell nothing of the server, and the page can only say why it is refused once it has loaded.
+    let origin = match web::is_public(path) {
+        true => Ok(None),
+        false => check_host(headers, config).and_then(|()| check_origin(headers, config)),
+    };
     // The token of the stop route is a better proof than a key.
     let needs_key = !(KEYLESS_ROUTES.contains(&path) || web::is_public(path) || path == control::STOP_ROUTE);
     let mut response = match &origin {
         Err(error) => error.clone().into_response(),
         Ok(Some(_)) if control::has_route(path) => {
             let message = "a web page from elsewhere cannot load or unload models or stop the server";
-            ApiError::new(StatusCode::FORBIDDEN, message).into_response()
+            ApiError::new(StatusCode::FORBIDDEN, message).with_code("foreign_origin").into_response()
         }
         Ok(Some(_)) if request.method() == Method::OPTIONS => preflight(headers),
         Ok(_) if !needs_key || caller.is_some() => next.run(request).await,
@@ -87,7 +91,8 @@ fn check_host(headers: &HeaderMap, config: &Config) -> ApiResult<()> {
     if is_address || name.eq_ignore_ascii_case("localhost") || is_listed(&config.allowed_hosts, name) {
         return Ok(());
     }
-    Err(ApiError::new(StatusCode::FORBIDDEN, format!("the host {name:?} is not allowed; see --allow-host")))
+    let message = format!("the host {name:?} is not allowed; see --allow-host");
+    Err(ApiError::new(StatusCode::FORBIDDEN, message).with_code("host_not_allowed"))
 }
 
 /// Gives the origin if it is a foreign one that is allowed.
@@ -100,10 +105,8 @@ fn check_origin(headers: &HeaderMap, config: &Config) -> ApiResult<Option<Header
     if is_listed(&config.allowed_origins, origin) {
         return Ok(headers.get(header::ORIGIN).cloned());
     }
-    Err(ApiError::new(
-        StatusCode::FORBIDDEN,
-        format!("the origin {origin:?} is not allowed; see --allow-origin"),
-    ))
+    let message = format!("the origin {origin:?} is not allowed; see --allow-origin");
+    Err(ApiError::new(StatusCode::FORBIDDEN, message).with_code("origin_not_allowed"))
 }
 
 fn preflight(request: &HeaderMap) -> Response {

@@ -170,7 +170,7 @@ pub async fn tokenize(State(server): SharedState, body: Body) -> ApiResult<Json<
         };
         Ok(json!({"tokens": tokens.iter().map(piece).collect::<Value>()}))
     };
-    Ok(Json(admitted(&server, body, work).await?.0))
+    Ok(Json(admitted(&server, body, work).await?.read))
 }
 
 pub async fn detokenize(State(server): SharedState, body: Body) -> ApiResult<Json<Value>> {
@@ -179,7 +179,7 @@ pub async fn detokenize(State(server): SharedState, body: Body) -> ApiResult<Jso
         check_tokens("tokens", tokens.iter().copied(), served)?;
         Ok(json!({"content": served.tokenizer.decode(&tokens)}))
     };
-    Ok(Json(admitted(&server, body, work).await?.0))
+    Ok(Json(admitted(&server, body, work).await?.read))
 }
 
 /// The prompt that the same body would get from Chat Completions, as text.
@@ -188,5 +188,5 @@ pub async fn apply_template(State(server): SharedState, body: Body) -> ApiResult
         let tokenized = TokenizedJob::new(ChatCompletions::read(body)?.0, served, max_counted(served))?;
         Ok(json!({"prompt": served.tokenizer.decode(tokenized.tokens())}))
     };
-    Ok(Json(admitted(&server, body, work).await?.0))
+    Ok(Json(admitted(&server, body, work).await?.read))
 }

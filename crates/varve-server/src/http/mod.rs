@@ -9,6 +9,7 @@ mod respond;
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::State;
@@ -72,6 +73,16 @@ pub fn router(server: &Arc<ServerState>) -> Router {
         .with_state(Arc::clone(server))
 }
 
+/// A request that has its place in the queue.
+struct Admitted<T> {
+    /// What was made of its body.
+    read: T,
+    served: Arc<ServedModel>,
+    permit: OwnedSemaphorePermit,
+    /// The end of its upload.
+    arrival: Instant,
+}
+
 /// Reads a request's body, takes a permit of the queue, opens the model that the body names, and runs `work` on a
 /// blocking thread. The permit is taken only after the upload, or stalled uploads would fill the queue. It moves into
 /// the blocking tasks, which keep running if the client disconnects.
@@ -79,14 +90,17 @@ async fn admitted<T: Send + 'static>(
     server: &Arc<ServerState>,
     body: Body,
     work: impl FnOnce(&Field, &ServedModel) -> ApiResult<T> + Send + 'static,
-) -> ApiResult<(T, Arc<ServedModel>, OwnedSemaphorePermit)> {
+) -> ApiResult<Admitted<T>> {
     server.registry.check_started()?;
     let bytes = request_body::read(body, MAX_BYTES).await?;
+    let arrival = Instant::now();
     let permit = server.admit()?;
     let (body, permit) = server.compute(move || Ok((request_body::parse(&bytes)?, permit))).await?;
     let index = server.registry.choose(Field::root(&body).get("model").text()?)?;
-    let served = server.registry.served(index).await?;
-    server.compute(move || Ok((work(&Field::root(&body), &served)?, served, permit))).await
+    let served = server.registry.served_in_queue(index).await?;
+    server
+        .compute(move || Ok(Admitted { read: work(&Field::root(&body), &served)?, served, permit, arrival }))
+        .await
 }
 
 async fn generate<P: Protocol>(
@@ -99,10 +113,11 @@ async fn generate<P: Protocol>(
         let is_streamed = job.is_streamed;
         Ok((protocol, is_streamed, TokenizedJob::new(job, served, served.context())?))
     };
-    let ((protocol, is_streamed, tokenized), served, permit) = admitted(&server, body, work).await?;
+    let Admitted { read: (protocol, is_streamed, tokenized), served, permit, arrival } =
+        admitted(&server, body, work).await?;
     let (prepared, permit) = prepare_in_queue(&server, tokenized, &served, caller, permit).await?;
     let reply = Reply::new(served.name.clone(), prepared.request.prompt.len());
-    let events = generation::start(server, served, prepared, permit, P::ROUTE);
+    let events = generation::start(server, served, prepared, permit, P::ROUTE, arrival);
     let answer = respond::Answer { protocol, reply, events };
     Ok(if is_streamed { answer.stream() } else { answer.whole().await })
 }
@@ -135,7 +150,7 @@ async fn count<P: Protocol>(
 ) -> ApiResult<Json<Value>> {
     let work =
         |body: &Field, served: &ServedModel| TokenizedJob::new(P::read(body)?.0, served, max_counted(served));
-    let (tokenized, served, permit) = admitted(&server, body, work).await?;
+    let Admitted { read: tokenized, served, permit, .. } = admitted(&server, body, work).await?;
     drop(permit);
     let tokens = count_tokens(tokenized, &served, &server.config, caller).await?;
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))

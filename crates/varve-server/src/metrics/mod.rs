@@ -133,6 +133,12 @@ impl Metrics {
         (records.all_models.stats.clone(), records.recent.list())
     }
 
+    /// The prompt tokens of all finished requests: those that came from the prefix cache, and those that were prefilled.
+    pub fn cached_and_prefilled(&self) -> (u64, u64) {
+        let totals = &self.records().all_models;
+        (totals.cached_tokens, totals.prefill_tokens)
+    }
+
     /// The summed counters of one model's finished requests.
     pub fn stats_of(&self, model: &str) -> Stats {
         self.records().by_model.get(model).map(|totals| totals.stats.clone()).unwrap_or_default()

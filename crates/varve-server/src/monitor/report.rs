@@ -10,6 +10,7 @@ pub const HISTORY_SECONDS: usize = 120;
 
 /// Everything that a monitor shows. A share is from 0 to 1, and a rate over nothing is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Report {
     /// The model whose speed, stages and queue these are. Absent until the first load is over.
     pub model: Option<String>,
@@ -21,6 +22,10 @@ pub struct Report {
     pub decode: Throughput,
     /// Prefill rows.
     pub prompt: Throughput,
+    /// What moved between the tiers in the last busy seconds. Absent if the model has not run since it was loaded.
+    pub traffic: Option<Traffic>,
+    /// What the prefix cache holds, and has saved.
+    pub prefix_cache: PrefixCacheReport,
     /// The sum over all finished requests of all models, as in the log and `/metrics`.
     pub stats: Stats,
     /// Empty while the model is not loaded.
@@ -43,6 +48,8 @@ pub struct ModelReport {
     pub name: String,
     /// Whether it has an engine.
     pub state: ModelState,
+    /// How far it has come, while it is being loaded.
+    pub progress: Option<LoadProgress>,
     /// Why the last attempt to load it failed.
     pub failure: Option<String>,
     /// The most tokens in one sequence, once that is known.
@@ -59,6 +66,17 @@ pub struct ModelReport {
     pub idle_s: Option<u64>,
     /// The sum over its finished requests.
     pub stats: Stats,
+}
+
+/// The part of a load that is under way.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoadProgress {
+    /// For display.
+    pub task: String,
+    /// Units finished: bytes, or things.
+    pub done: u64,
+    /// Units in the task; 0 if that is not known.
+    pub total: u64,
 }
 
 /// Whether a model has an engine.
@@ -94,7 +112,7 @@ impl ModelReport {
 pub struct Bottleneck {
     /// For programs.
     pub kind: BottleneckKind,
-    /// For people: the cause, and the option that would help.
+    /// For people: the cause, and an option from which the planner expects a gain.
     pub sentence: String,
 }
 
@@ -114,7 +132,7 @@ pub enum BottleneckKind {
     /// Prefill takes most of the time.
     #[serde(rename = "prompt")]
     Prefill,
-    /// Experts are read from the file.
+    /// Steps wait for experts from the file.
     File,
     /// Experts are computed by the CPU.
     Cpu,
@@ -141,6 +159,30 @@ pub struct Throughput {
     pub history: Vec<Option<f64>>,
 }
 
+/// Bytes a second between the tiers, summed over the stages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    /// Experts and streamed KV, over PCIe.
+    pub ram_to_vram: f64,
+    /// Experts that are written back.
+    pub vram_to_ram: f64,
+    /// Experts from the model's file, whether the SSD or the page cache had them.
+    pub file_to_ram: f64,
+    /// All that the server read from a disk. Absent on a system that does not tell.
+    pub ssd_to_ram: Option<f64>,
+}
+
+/// The prefix cache of all models.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrefixCacheReport {
+    /// Tokens in the prompts of all finished requests.
+    pub prompt_tokens: u64,
+    /// Those that came from the cache.
+    pub cached_tokens: u64,
+    /// The conversations that it holds now.
+    pub conversations: usize,
+}
+
 /// A range of layers on one device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StageReport {
@@ -150,6 +192,8 @@ pub struct StageReport {
     pub first_layer: usize,
     /// The share of the last seconds of decode in which it ran.
     pub busy: Option<f64>,
+    /// The same for prefill.
+    pub prompt_busy: Option<f64>,
     /// Its rows of the heat map.
     pub layers: Vec<LayerHeat>,
 }
@@ -209,7 +253,7 @@ pub struct QueueReport {
     pub slots: usize,
     /// Those in a slot.
     pub running: Vec<RunningRequest>,
-    /// Those that wait for a slot or for KV pages.
+    /// Those that wait: for a slot, for KV pages, for the end of a step, or for the model to be loaded.
     pub waiting: usize,
     /// KV pages that running requests use.
     pub pages_in_use: usize,

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::time::{self, Instant};
-use varve_engine::{CacheStatus, Engine, Loading, Machine, Plan};
+use varve_engine::{CacheStatus, Engine, Interval, Loading, Machine, Plan};
 
 use crate::error::{ApiError, ApiResult};
 use crate::monitor::ModelState;
@@ -53,7 +53,7 @@ pub struct ModelView {
     /// Why the last attempt to load it failed.
     pub failure: Option<String>,
     pub loads: u64,
-    /// Requests that wait for it to be loaded.
+    /// Requests that wait for it to be opened or loaded.
     pub waiting: usize,
     /// The time since its last request; `None` while it has one.
     pub idle: Option<Duration>,
@@ -130,14 +130,30 @@ impl Registry {
         opened.map_err(|cause| cannot_load(&self.state().entries[index].name, &cause))
     }
 
+    /// As [`served`](Self::served), and the request counts as waiting meanwhile.
+    pub async fn served_in_queue(self: &Arc<Self>, index: usize) -> ApiResult<Arc<ServedModel>> {
+        self.state().entries[index].opening += 1;
+        let _counted = OpeningWaiter { registry: self, index };
+        self.served(index).await
+    }
+
     /// Waits for the model's engine, which is loaded if need be. It stays loaded while the lease exists.
     pub async fn lease(self: &Arc<Self>, served: Arc<ServedModel>) -> ApiResult<Lease> {
+        self.await_engine(served, true).await
+    }
+
+    /// Returns once the model is loaded.
+    pub async fn preload(self: &Arc<Self>, served: Arc<ServedModel>) -> ApiResult<()> {
+        self.await_engine(served, false).await.map(drop)
+    }
+
+    async fn await_engine(self: &Arc<Self>, served: Arc<ServedModel>, is_request: bool) -> ApiResult<Lease> {
         let index = served.index;
         let (grant, granted) = oneshot::channel();
         let ticket = self.change(|state| {
             state.last_ticket += 1;
             let entry = &mut state.entries[index];
-            entry.waiting.push_back(Waiter { ticket: state.last_ticket, served, grant });
+            entry.waiting.push_back(Waiter { ticket: state.last_ticket, is_request, served, grant });
             entry.last_used = Instant::now();
             state.last_ticket
         });
@@ -199,7 +215,7 @@ impl Registry {
             served: entry.served.upgrade(),
             failure: entry.failure.clone(),
             loads: entry.loads,
-            waiting: entry.waiting.len(),
+            waiting: entry.opening + entry.waiting.iter().filter(|waiter| waiter.is_request).count(),
             idle: (entry.running.is_empty() && entry.waiting.is_empty()).then(|| entry.last_used.elapsed()),
         }
     }
@@ -207,6 +223,11 @@ impl Registry {
     /// Of all models, in their order.
     pub fn views(&self) -> Vec<ModelView> {
         (0..self.models.len()).map(|index| self.view(index)).collect()
+    }
+
+    /// The last work of a model's engines that have stopped, oldest first.
+    pub fn past_work(&self, index: usize) -> Vec<Interval> {
+        self.state().entries[index].past_work.clone()
     }
 
     /// The prefix cache of all models, loaded or not.
@@ -227,6 +248,18 @@ fn still_loading() -> ApiError {
 
 fn cannot_load(name: &str, cause: &str) -> ApiError {
     ApiError::unavailable(format!("cannot load {name}: {cause}"))
+}
+
+/// Ends a request's count in [`Entry::opening`], also if its client leaves.
+struct OpeningWaiter<'a> {
+    registry: &'a Registry,
+    index: usize,
+}
+
+impl Drop for OpeningWaiter<'_> {
+    fn drop(&mut self) {
+        self.registry.state().entries[self.index].opening -= 1;
+    }
 }
 
 /// A request's right to a model's engine.

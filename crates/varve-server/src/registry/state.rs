@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::Instant;
-use varve_engine::{Engine, Loading, Suspended};
+use varve_engine::{Engine, Interval, KEPT_INTERVALS, Loading, Suspended};
 
 use super::Description;
 use crate::error::ApiResult;
@@ -35,6 +35,8 @@ impl Phase {
 /// A request that waits for its model's engine.
 pub struct Waiter {
     pub ticket: Ticket,
+    /// False if the model is only to be loaded.
+    pub is_request: bool,
     pub served: Arc<ServedModel>,
     pub grant: oneshot::Sender<ApiResult<Weak<Engine>>>,
 }
@@ -57,6 +59,10 @@ pub struct Entry {
     /// Why the last attempt to open or load it failed.
     pub failure: Option<String>,
     pub loads: u64,
+    /// The last work of its earlier engines, so that a monitor's charts outlast an unload.
+    pub past_work: Vec<Interval>,
+    /// Requests that wait for its files to be opened.
+    pub opening: usize,
     pub waiting: VecDeque<Waiter>,
     /// The requests that have been given its engine.
     pub running: HashSet<Ticket>,
@@ -78,6 +84,8 @@ impl Entry {
             description: None,
             failure: None,
             loads: 0,
+            past_work: Vec::new(),
+            opening: 0,
             waiting: VecDeque::new(),
             running: HashSet::new(),
             last_used: Instant::now(),
@@ -94,6 +102,8 @@ impl Entry {
     pub fn take_engine(&mut self) -> Option<Arc<Engine>> {
         let (Phase::Loaded(engine) | Phase::Broken(engine)) = self.phase.clone() else { return None };
         self.phase = Phase::Unloading;
+        self.past_work.extend(engine.intervals());
+        self.past_work.drain(..self.past_work.len().saturating_sub(KEPT_INTERVALS));
         Some(engine)
     }
 

@@ -39,7 +39,14 @@ async fn an_engine_that_crashes_while_idle_is_given_up_and_costs_no_request() {
         let tokenized = TokenizedJob::new(job, &served, served.context())?;
         let mut prepared = prepare(tokenized, &served, &server.config, Caller::default()).await?;
         prepared.request.constraint = constraint;
-        let mut events = generation::start(Arc::clone(&server), served, prepared, server.admit()?, "");
+        let mut events = generation::start(
+            Arc::clone(&server),
+            served,
+            prepared,
+            server.admit()?,
+            "",
+            std::time::Instant::now(),
+        );
         while !matches!(events.recv().await.unwrap()?, Event::Finished(_)) {}
         ApiResult::Ok(())
     };

@@ -45,6 +45,8 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
     }
     // The first token comes with the prompt.
     assert_eq!((prompt.tokens, decode.tokens), (9, 5));
+    let tiers = decode.of_all_stages().tiers;
+    assert_eq!(tiers.to_vram_bytes > 0, decode.stats.total.experts.pcie > 0);
     prompt += &decode;
     assert_eq!(prompt.stats, summary.stats);
     for (stage, counters) in observation.stages.iter().zip(&decode.stats.stages) {
@@ -59,22 +61,19 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
 }
 
 #[test]
-fn drafts_are_booked_once_their_sequence_goes_on() {
+fn accepted_drafts_count_as_tokens_of_decode() {
     let engine =
         Backend::CPU.engine(Blueprint::granitemoe().model(), |options| options.plan.window = Some(4));
     // The first step's last draft is wrong, and the second step ends the answer.
     let forced = (1..=8).collect();
     let script = Some(Script { window: 4, answer: vec![1, 2, 3, 0, 5, 6, 7, 8] });
-    assert!(
-        engine
-            .generate(Request { forced, script, ..Request::new(vec![9], 8) })
-            .unwrap()
-            .all(|event| event.is_ok())
-    );
+    let request = Request { forced, script, ..Request::new(vec![9], 8) };
+    let (_, summary) = engine.generate(request).unwrap().wait().unwrap();
     let mut decode = Work::default();
     engine.observe().intervals.iter().for_each(|interval| decode += &interval.decode);
     let drafts = decode.stats.total.drafts;
-    assert_eq!((drafts.proposed, drafts.accepted, decode.tokens), (3, 2, 4));
+    assert_eq!((drafts.proposed, drafts.accepted, decode.tokens), (6, 5, 7));
+    assert_eq!(drafts, summary.stats.total.drafts);
 }
 
 /// Starts a command on a pseudo-terminal, and gives the other end.
@@ -105,6 +104,8 @@ fn the_monitor_needs_the_key_and_holds_no_text() {
         "GET /monitor",
         "GET /web/abilities",
         "POST /web/markdown",
+        "POST /web/markdown/batch",
+        "POST /web/models",
         "POST /web/connect",
         "GET /codex/models",
         "GET /page/x",
@@ -125,7 +126,7 @@ fn the_monitor_needs_the_key_and_holds_no_text() {
     assert!(!after.to_string().contains("secret"));
     // Watching does not keep the model loaded.
     server.await_state_with("/monitor", &[KEY], |report| report["models"][0]["state"] == "unloaded");
-    assert!(report()["bottleneck"]["sentence"].as_str().unwrap().contains("--idle-unload"));
+    assert!(report()["bottleneck"]["sentence"].as_str().unwrap().contains("is unloaded"));
     server.await_log("unloaded");
 
     let monitor = |key: &str| {
@@ -136,7 +137,7 @@ fn the_monitor_needs_the_key_and_holds_no_text() {
     fails(&mut monitor("wrong"), 1, "--api-key");
     let frame = succeeds(&mut monitor("k"));
     assert!(
-        ["varve Mine", "is unloaded", "/v1/completions"].iter().all(|words| frame.contains(words)),
+        ["varve Mine: unloaded", "is unloaded", "completions"].iter().all(|words| frame.contains(words)),
         "{frame}"
     );
     let (process, mut screen) = on_a_terminal(monitor("k"));

@@ -118,6 +118,8 @@ mod tests {
                 assert_eq!(as_text(report, Rect::new(0, 0, width, height)).lines().count(), height as usize);
             }
         }
+        let small = as_text(&report, Rect::new(0, 0, 80, 24));
+        assert!(small.matches("0 ms").count() >= 3 && small.contains("Traffic a second"), "{small}");
         let text = as_text(&report, PRINTED_AREA);
         assert!(text.contains("61 °C") && text.contains("n/a") && !text.contains("100%"), "{text}");
     }

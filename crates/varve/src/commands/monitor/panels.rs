@@ -8,7 +8,8 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Paragraph, RenderDirection, Row, Sparkline, Table, Widget, Wrap};
 use varve_engine::{Counters, Stats};
 use varve_server::monitor::{
-    BottleneckKind, FinishedRequest, GpuSensors, MemoryTier, ModelState, QueueReport, Report, Throughput,
+    Bottleneck, BottleneckKind, FinishedRequest, GpuSensors, MemoryTier, ModelReport, ModelState,
+    PrefixCacheReport, QueueReport, Report, RunningRequest, Throughput, Traffic,
 };
 
 use super::heat_map;
@@ -19,36 +20,40 @@ const RAM: Color = Color::Indexed(214);
 const FILE: Color = Color::Indexed(203);
 const OTHERS: [Color; 3] = [Color::Indexed(103), PCIE, Color::Indexed(182)];
 
+/// The requests' frame, their heading and three of them, which no other panel may take.
+const MIN_REQUEST_LINES: u16 = 6;
+
 pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buffer) {
-    // On a narrow screen the bars make way for the figures.
-    let [use_cells, memory_cells] = if area.width < 104 { [11, 0] } else { [24, 24] };
-    let routes = routes(report, use_cells);
+    // On a narrow screen the bars make way for the figures, and the sentence needs a third line.
+    let ([use_cells, memory_cells], head_height) = if area.width < 104 { ([0, 0], 4) } else { ([24, 24], 3) };
+    let charts_height = if area.height < 34 { 1 } else { 6 };
+    let tiers = tiers(report, use_cells);
     let hardware = hardware(report, memory_cells);
-    let [routes_height, hardware_height] =
-        [&routes, &hardware].map(|lines| Length(lines.len().min(20) as u16 + 2));
-    // A short screen gives up its charts first, and then the heat map.
-    let charts_height = if area.height < 34 { 2 } else { 6 };
-    let map_weight = if area.height < 30 { 0 } else { 2 };
-    let heights =
-        [Length(3), Length(charts_height), routes_height, hardware_height, Fill(map_weight), Fill(1)];
-    let [head, charts, routes_area, hardware_area, map, requests] = Layout::vertical(heights).areas(area);
+    // A short screen gives up its charts first, then the heat map, and then the memory map.
+    let mut room = area.height.saturating_sub(head_height + charts_height + MIN_REQUEST_LINES);
+    let [tiers_height, hardware_height] = [&tiers, &hardware].map(|lines| {
+        let height = Some(room.min(lines.len().min(20) as u16 + 2)).filter(|&height| height > 2).unwrap_or(0);
+        room -= height;
+        Length(height)
+    });
+    let map_height = if room < 6 { 0 } else { room * 2 / 3 };
+    let heights = [
+        Length(head_height),
+        Length(charts_height),
+        tiers_height,
+        hardware_height,
+        Length(map_height),
+        Fill(1),
+    ];
+    let [head, charts, tiers_area, hardware_area, map, requests] = Layout::vertical(heights).areas(area);
 
-    let sentence = match (trouble, report.bottleneck.kind) {
-        (Some(trouble), _) => trouble.fg(FILE),
-        (None, BottleneckKind::Idle | BottleneckKind::Gpu) => report.bottleneck.sentence.as_str().bold(),
-        (None, _) => report.bottleneck.sentence.as_str().bold().fg(RAM),
-    };
-    let model = report.model.as_deref().unwrap_or_default();
-    let others =
-        report.models.iter().filter(|other| other.name != model && other.state != ModelState::Unloaded);
-    let others: String = others.map(|other| format!("  {}: {}", other.name, other.state_label())).collect();
-    let title = Line::from(vec!["varve ".bold().fg(VRAM), model.into(), others.dim(), "  q quits".dim()]);
-    Paragraph::new(vec![title, sentence.into()]).wrap(Wrap { trim: true }).render(head, buffer);
-
+    Paragraph::new(vec![title(report), sentence(report, trouble)])
+        .wrap(Wrap { trim: true })
+        .render(head, buffer);
     let [left, right] = Layout::horizontal([Fill(1); 2]).areas(charts);
     chart("Decode", &report.decode, VRAM, left, buffer);
     chart("Prefill", &report.prompt, PCIE, right, buffer);
-    Paragraph::new(routes).block(panel("Where expert uses were served")).render(routes_area, buffer);
+    Paragraph::new(tiers).block(panel("Experts and caches")).render(tiers_area, buffer);
     Paragraph::new(hardware).block(panel("Memory and GPUs")).render(hardware_area, buffer);
 
     let legend = Line::from(vec![
@@ -60,7 +65,33 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
     let frame = panel("Experts by layer").title(legend.right_aligned());
     heat_map::draw(&report.stages, frame.inner(map), buffer);
     frame.render(map, buffer);
-    recent(&report.recent).block(panel(&queue(&report.queue))).render(requests, buffer);
+    request_table(report).block(panel(&queue(&report.queue))).render(requests, buffer);
+}
+
+/// The shown model and its state, and then the others that are not simply unloaded.
+fn title(report: &Report) -> Line<'static> {
+    let is_shown = |model: &&ModelReport| Some(&model.name) == report.model.as_ref();
+    let others = report.models.iter().filter(|it| !is_shown(it) && it.state_label() != "unloaded");
+    let state = |model: &ModelReport| {
+        let text = format!("{}: {}  ", model.name, model.state_label());
+        match model.state {
+            ModelState::Loaded => text.into(),
+            ModelState::Unloaded if model.failure.is_some() => text.fg(FILE),
+            _ => text.fg(RAM),
+        }
+    };
+    let models = report.models.iter().filter(is_shown).chain(others).map(state);
+    ["varve ".bold().fg(VRAM)].into_iter().chain(models).chain(["q quits".dim()]).collect()
+}
+
+fn sentence<'a>(report: &'a Report, trouble: Option<&'a str>) -> Line<'a> {
+    let Bottleneck { kind, sentence } = &report.bottleneck;
+    match (trouble, kind) {
+        (Some(trouble), _) => trouble.fg(FILE),
+        (None, BottleneckKind::Idle | BottleneckKind::Gpu) => sentence.as_str().bold(),
+        (None, _) => sentence.as_str().bold().fg(RAM),
+    }
+    .into()
 }
 
 fn panel(title: &str) -> Block<'static> {
@@ -82,7 +113,11 @@ fn percent(share: Option<f64>) -> String {
 
 fn size(bytes: u64) -> String {
     let mib = bytes as f64 / f64::from(1 << 20);
-    if mib < 1024.0 { format!("{:.0} MiB", mib.ceil()) } else { format!("{:.1} GiB", mib / 1024.0) }
+    match mib {
+        ..1.0 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        ..1024.0 => format!("{mib:.0} MiB"),
+        _ => format!("{:.1} GiB", mib / 1024.0),
+    }
 }
 
 fn share(part: u64, whole: u64) -> String {
@@ -133,12 +168,11 @@ fn uses(label: &str, counters: &Counters, note: String, cells: usize) -> Line<'s
     labelled(label, bar.into_iter().chain(shares).chain([note.dim()]))
 }
 
-fn routes(report: &Report, cells: usize) -> Vec<Line<'static>> {
+fn tiers(report: &Report, cells: usize) -> Vec<Line<'static>> {
     let mut lines = vec![uses("Decode", &report.decode.stats.total, String::new(), cells)];
     for (index, stage) in report.stages.iter().enumerate().filter(|_| report.stages.len() > 1) {
         let counters = report.decode.stats.stages.get(index).copied().unwrap_or_default();
-        let kv_hits = share(counters.kv.vram_hits, counters.kv.block_reads);
-        let note = format!(" busy {}, KV hits {kv_hits}", percent(stage.busy));
+        let note = format!(" busy {}, prefill {}", percent(stage.busy), percent(stage.prompt_busy));
         lines.push(uses(&format!("  Stage {index}, {}", stage.device), &counters, note, cells));
     }
     lines.push(uses("Prefill", &report.prompt.stats.total, String::new(), cells));
@@ -147,8 +181,19 @@ fn routes(report: &Report, cells: usize) -> Vec<Line<'static>> {
     let accepted =
         format!("{} now, {} in finished requests", drafts(&report.decode.stats), drafts(&report.stats));
     lines.push(labelled("Drafts accepted", [accepted.into()]));
-    lines.push(labelled("Streamed KV", [report.decode.stats.total.kv.to_string().into()]));
+    let PrefixCacheReport { prompt_tokens, cached_tokens, .. } = report.prefix_cache;
+    let reused = format!("{} of prompt tokens, {cached_tokens} in all", share(cached_tokens, prompt_tokens));
+    lines.push(labelled("Prefix reuse", [reused.into()]));
+    lines.push(labelled("Traffic a second", [shown(report.traffic, traffic).into()]));
+    let kv = report.decode.stats.total.kv;
+    lines.extend((kv.block_reads > 0).then(|| labelled("Streamed KV", [kv.to_string().into()])));
     lines
+}
+
+fn traffic(Traffic { ram_to_vram, vram_to_ram, file_to_ram, ssd_to_ram }: Traffic) -> String {
+    let (source, from_source) = ssd_to_ram.map_or(("file", file_to_ram), |bytes| ("SSD", bytes));
+    let [up, down, read] = [ram_to_vram, vram_to_ram, from_source].map(|bytes| size(bytes as u64));
+    format!("{source}→RAM {read}, RAM→VRAM {up}, VRAM→RAM {down}")
 }
 
 fn hardware(report: &Report, cells: usize) -> Vec<Line<'static>> {
@@ -193,21 +238,35 @@ fn queue(QueueReport { slots, running, waiting, pages_in_use, pages }: &QueueRep
     format!("Requests: {} of {slots} running, {waiting} waiting, KV pages in use {pages}", running.len())
 }
 
-fn recent(requests: &[FinishedRequest]) -> Table<'static> {
-    let row = |request: &FinishedRequest| {
-        Row::new([
-            format!("{} s", request.age_s),
-            request.route.clone(),
-            request.finish.clone(),
-            format!("{} ms", request.queued_ms),
-            request.prompt_tokens.to_string(),
-            request.cached_tokens.to_string(),
-            rate(request.prompt_tok_s),
-            request.generated_tokens.to_string(),
-            rate(request.decode_tok_s),
-        ])
+fn running_row(
+    RunningRequest { prompt_tokens, read_tokens, generated_tokens }: &RunningRequest,
+) -> Row<'static> {
+    let phase = match read_tokens < prompt_tokens {
+        true => format!("prefill, {}", share(*read_tokens as u64, *prompt_tokens as u64)),
+        false => "decode".to_owned(),
     };
+    let [prompt, answer] = [prompt_tokens, generated_tokens].map(usize::to_string);
+    Row::new(["now", &phase, "", "", &prompt, "", "", &answer].map(str::to_owned)).fg(VRAM)
+}
+
+fn finished_row(request: &FinishedRequest) -> Row<'static> {
+    let words =
+        [format!("{} s", request.age_s), request.route.replacen("/v1/", "", 1), request.finish.clone()];
+    let figures = [
+        format!("{} ms", request.queued_ms),
+        request.prompt_tokens.to_string(),
+        request.cached_tokens.to_string(),
+        rate(request.prompt_tok_s),
+        request.generated_tokens.to_string(),
+        rate(request.decode_tok_s),
+    ];
+    // Nothing is known of a request that failed.
+    Row::new(words.into_iter().chain(figures.into_iter().filter(|_| request.finish != "error")))
+}
+
+fn request_table(report: &Report) -> Table<'static> {
+    let rows = report.queue.running.iter().map(running_row).chain(report.recent.iter().map(finished_row));
     let head =
         Row::new(["Age", "Route", "End", "Queued", "Prompt", "Cached", "tok/s", "Answer", "tok/s"]).dim();
-    Table::new(requests.iter().map(row), [4, 12, 6, 5, 4, 4, 4, 4, 4].map(Fill)).header(head)
+    Table::new(rows, [6, 16, 9, 8, 6, 6, 7, 6, 6].map(Fill)).header(head)
 }
