@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
 use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, Isa, MatrixView, Pool, cpu_model, physical_cores};
+use varve_quant::exact::Glu;
 use varve_quant::{Format, random_blocks, random_values};
 
 const HIDDEN: usize = 2560;
@@ -61,9 +62,9 @@ impl Store {
             let [gate, up, down] = self.shapes.map(|(format, rows, columns)| {
                 let bytes;
                 (bytes, rest) = rest.split_at(rows * columns / format.block_values() * format.block_bytes());
-                MatrixView { format, rows, columns, bytes }
+                MatrixView::new(format, rows, columns, bytes)
             });
-            runner.run(&[ExpertJob { gate, up, down, uses: &uses }], &x, &mut out);
+            runner.run(&[ExpertJob { gate, up, down, glu: Glu::Silu, uses: &uses }], &x, &mut out);
         })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memmap2::MmapMut;
+use varve_quant::exact::Glu;
 use varve_quant::{Format, MatrixView};
 
 use crate::{ExpertJob, ExpertRunner, ExpertUse, Pool};
@@ -63,12 +64,12 @@ impl Probe {
             let mut next_matrix = |rows, columns| {
                 let start = if self.next + bytes > MEMORY_BYTES { 0 } else { self.next };
                 self.next = start + bytes;
-                MatrixView { format, rows, columns, bytes: &self.memory[start..start + bytes] }
+                MatrixView::new(format, rows, columns, &self.memory[start..start + bytes])
             };
             let gate = next_matrix(WIDTH, HIDDEN);
             let up = next_matrix(WIDTH, HIDDEN);
             let down = next_matrix(HIDDEN, WIDTH);
-            self.one_core.run(&[ExpertJob { gate, up, down, uses: &uses }], &x, &mut out);
+            self.one_core.run(&[ExpertJob { gate, up, down, glu: Glu::Silu, uses: &uses }], &x, &mut out);
         });
         (3 * HIDDEN * WIDTH * rows) as f64 / seconds
     }

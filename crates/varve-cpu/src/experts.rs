@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use varve_quant::MatrixView;
+use varve_quant::exact::Glu;
 
 use crate::arena::Arena;
 use crate::disjoint::Disjoint;
@@ -18,7 +19,7 @@ pub struct ExpertUse {
     pub out: u32,
 }
 
-/// An expert, `down · (silu(gate · x) ⊙ (up · x))`, with all its uses.
+/// An expert, `down · glu(gate · x, up · x)`, with all its uses.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertJob<'a> {
     /// Input to hidden width.
@@ -27,6 +28,8 @@ pub struct ExpertJob<'a> {
     pub up: MatrixView<'a>,
     /// Hidden width to output.
     pub down: MatrixView<'a>,
+    /// Joins the gate and up products.
+    pub glu: Glu,
     /// The rows to apply it to.
     pub uses: &'a [ExpertUse],
 }
@@ -71,6 +74,7 @@ impl ExpertRunner {
         let widen = |index: usize| Product {
             weights: jobs[index].up,
             gate: Some(jobs[index].gate),
+            glu: jobs[index].glu,
             count: jobs[index].uses.len(),
             x,
             x_rows: RowMap::Inputs(jobs[index].uses),
@@ -86,6 +90,7 @@ impl ExpertRunner {
         let narrow = |index: usize| Product {
             weights: jobs[index].down,
             gate: None,
+            glu: jobs[index].glu,
             count: jobs[index].uses.len(),
             x: &hidden[starts[index]..],
             x_rows: RowMap::Leading,
@@ -103,7 +108,7 @@ impl ExpertRunner {
         let output_width = first.down.rows;
         self.is_written.clear();
         self.is_written.resize(outputs / output_width, false);
-        for ExpertJob { gate, up, down, uses } in jobs {
+        for ExpertJob { gate, up, down, glu: _, uses } in jobs {
             assert!(
                 [gate, up, down].iter().all(|matrix| matrix.is_consistent()),
                 "an expert has the wrong size"

@@ -9,12 +9,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use varve_quant::exact::Glu;
 use varve_quant::{GROUP_VALUES, MatrixView};
 
 use crate::disjoint::Disjoint;
 use crate::kernels::activations::{ActivationGroup, Layout, Quantization};
 use crate::kernels::float::FloatProduct;
-use crate::kernels::math::swiglu;
+use crate::kernels::math::{apply_affine, apply_glu};
 use crate::kernels::packed_float::{PackedInputs, PackedProduct, is_worth_packing, pack_inputs};
 use crate::kernels::quantized::{BAND_INPUTS, PanelProduct, QuantizedKernel};
 use crate::kernels::{PANEL_ROWS, PanelSums, prefetch};
@@ -53,12 +54,13 @@ impl RowMap<'_> {
     }
 }
 
-/// `out = weights · x`, or with a gate `silu(gate · x) ⊙ (weights · x)`, for `count` rows.
+/// `out = weights · x`, or with a gate `glu(gate · x, weights · x)`, for `count` rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Product<'a> {
     pub weights: MatrixView<'a>,
     /// Of the same shape as `weights`.
     pub gate: Option<MatrixView<'a>>,
+    pub glu: Glu,
     pub count: usize,
     pub x: &'a [f32],
     pub x_rows: RowMap<'a>,
@@ -105,6 +107,7 @@ impl Multiplier {
         let product = |(weights, out): (MatrixView<'a>, &'a mut [f32])| Product {
             weights,
             gate: None,
+            glu: Glu::default(),
             count: x.len() / weights.columns,
             x,
             x_rows: RowMap::Leading,
@@ -260,21 +263,24 @@ impl Scratch {
         upcoming: [*const u8; 2],
     ) -> &[PanelSums] {
         let [sums, gated] = &mut self.sums;
-        self.inputs.multiply(isa, product.weights, rows.clone(), upcoming[0], product.x, sums);
+        let mut multiply = |matrix: MatrixView, upcoming, sums: &mut Vec<PanelSums>| {
+            self.inputs.multiply(isa, matrix, rows.clone(), upcoming, product.x, sums);
+            if matrix.is_affine() {
+                apply_affine(isa, matrix, rows.clone(), sums);
+            }
+        };
+        multiply(product.weights, upcoming[0], sums);
         let Some(gate) = product.gate else { return sums };
-        self.inputs.multiply(isa, gate, rows, upcoming[1], product.x, gated);
-        swiglu(isa, gated, sums);
+        multiply(gate, upcoming[1], gated);
+        apply_glu(isa, product.glu, gated, sums);
         gated
     }
 }
 
 fn panel_of(matrix: MatrixView, rows: Range<usize>) -> MatrixView {
     let row_bytes = matrix.row_bytes();
-    MatrixView {
-        rows: rows.len(),
-        bytes: &matrix.bytes[rows.start * row_bytes..rows.end * row_bytes],
-        ..matrix
-    }
+    let bytes = &matrix.bytes[rows.start * row_bytes..rows.end * row_bytes];
+    MatrixView::new(matrix.format, rows.len(), matrix.columns, bytes)
 }
 
 impl Inputs {

@@ -134,7 +134,7 @@ fn know_attention(attention: &Attention) {
 }
 
 fn know_moe(moe: &Moe) {
-    let Moe { set: _, router: _, experts_used: _, gate: _, up: _, down: _, shared } = moe;
+    let Moe { set: _, router: _, experts_used: _, gate: _, up: _, down: _, glu: _, shared } = moe;
     let (None | Some(SharedExpert { weight: _, gate: _, up: _, down: _ })) = shared;
 }
 

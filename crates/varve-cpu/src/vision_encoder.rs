@@ -9,7 +9,7 @@ use crate::disjoint::Disjoint;
 use crate::kernels::attention::{CELL_BATCH, Cells, HEAD_ALIGNMENT, Score, WeightedValues};
 use crate::kernels::math::{add_scaled, gelu, gelu_tanh, layer_norm, softmax};
 use crate::multiply::Multiplier;
-use crate::ops::{row, view};
+use crate::ops::row;
 use crate::{Isa, Pool};
 
 /// Patches whose queries share a pass over one head's keys and values.
@@ -68,7 +68,7 @@ impl Encoding<'_> {
     fn apply(&mut self, linear: &Linear, x: &[f32], activation: fn(&mut [f32])) -> Vec<f32> {
         let Linear { weights, bias } = linear;
         let mut out = vec![0.0; x.len() / weights.columns * weights.rows];
-        self.multiplier.project(x, [(view(weights), &mut *out)]);
+        self.multiplier.project(x, [(weights.view(), &mut *out)]);
         self.pool.for_each_chunk(&mut out, weights.rows, |_, out| {
             add_scaled(out, 1.0, bias);
             activation(out);

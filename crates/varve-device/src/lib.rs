@@ -41,7 +41,7 @@ pub use footprint::{ALLOCATION_ALIGNMENT, Footprint, PrefillScratch};
 pub use ids::{ExpertSetId, StateId, WeightId};
 pub use image::{Grid, Image};
 pub use kv::{KV_GROUP, KvFormat, hadamard, mix_groups};
-pub use matrix::{Experts, Matrix, Vector};
+pub use matrix::{Affine, Experts, Matrix, Vector};
 pub use ops::{Attention, DeltaNet, FeedForward, Gate, Indexer, Moe, Ngram, SharedExpert};
 pub use profile::KernelTime;
 pub use program::{
@@ -57,4 +57,5 @@ pub use step::{
     MAX_DECODE_ROWS, Phase, Run, Step, StepOutput,
 };
 pub use tier_meter::{TierActivity, TierMeter};
+pub use varve_quant::exact::Glu;
 pub use vision_encoder::{LayerNorm, Linear, VisionEncoder, VisionEncoderBlock};

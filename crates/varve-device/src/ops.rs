@@ -1,9 +1,9 @@
 //! The coarse ops that a [`Program`](crate::Program) is made of. Their doc comments define the maths.
 //!
 //! `rms(x, w) = x / sqrt(mean(x²) + ε) ⊙ w`, `rms_streams` does that to each residual stream with its slice of the
-//! weight, and `σ` is the logistic function.
+//! weight, and `σ` is the logistic function. A product `matrix · x` includes the matrix's [`Affine`](crate::Affine).
 
-use crate::{ExpertSetId, Experts, KvFormat, Matrix, Rope, Vector};
+use crate::{ExpertSetId, Experts, Glu, KvFormat, Matrix, Rope, Vector};
 
 /// With `e` the token's n-gram value: `g[c] = σ(signed_sqrt(key[c] · query[c] / √hidden)) · (value · e)`, where
 /// `key = rms_streams(key · e, key_norm)` and `query = rms_streams(R, query_norm)`; then
@@ -140,7 +140,7 @@ pub struct Indexer {
 
 /// A mixture of experts. Each row goes to the `experts_used` experts with the highest `router · x`, and ties go to the
 /// lower index. Their outputs are weighted by the softmax over those logits alone, and added best first. An expert is
-/// `down · (silu(gate · x) ⊙ up · x)`.
+/// `down · glu(gate · x, up · x)`.
 #[derive(Clone, Debug)]
 pub struct Moe {
     /// Names `gate`, `up` and `down`. Layers that share those have the same id, and the caches hold them once.
@@ -155,6 +155,8 @@ pub struct Moe {
     pub up: Experts,
     /// From an expert's width to the hidden size.
     pub down: Experts,
+    /// The activation of every expert, also of a shared one.
+    pub glu: Glu,
     /// Added after the routed experts.
     pub shared: Option<SharedExpert>,
 }

@@ -67,7 +67,7 @@ pub enum Fault {
     #[error("the header is damaged: {0}")]
     Header(String),
     /// A tensor is stored in a format that is not known.
-    #[error("tensor `{tensor}` has the unknown or unsupported quantization type {id}")]
+    #[error("tensor `{tensor}` has the {}", describe_type(*.id))]
     UnknownFormat {
         /// The tensor's name.
         tensor: String,
@@ -82,5 +82,14 @@ pub enum Fault {
 impl Fault {
     pub(crate) fn at(self, path: &Path) -> Error {
         Error::File { path: path.to_owned(), fault: self }
+    }
+}
+
+fn describe_type(id: u32) -> String {
+    match varve_quant::Format::unsupported_name(id) {
+        Some(name) => {
+            format!("unsupported quantization type {id}, {name}; use another quantization of this model")
+        }
+        None => format!("unknown or unsupported quantization type {id}"),
     }
 }

@@ -68,6 +68,22 @@ struct SHARED_WITH_HOST Output {
     }
 };
 
+// The scales and biases of a matrix, or of a stack of experts. Kernels apply them only if they are compiled
+// with IS_AFFINE, so other models pay nothing.
+struct SHARED_WITH_HOST Affine {
+    const float* scales;  // one for each matrix, or null
+    const float* biases;  // [matrix][row], or null
+
+    // Those of matrix `index`, in a stack of matrices with `rows` rows each.
+    DEVICE Affine of(u32 index, u32 rows) const {
+        return {scales ? scales + index : nullptr, biases ? biases + index * rows : nullptr};
+    }
+    DEVICE float scale() const { return scales ? *scales : 1.0f; }
+    DEVICE float bias(u32 row) const { return biases ? biases[row] : -0.0f; }
+    // As varve-quant's `scale_and_shift`.
+    DEVICE float apply(u32 row, float sum) const { return fmaf(sum, scale(), bias(row)); }
+};
+
 // One expert and the rows that are routed to it. For each i below `uses`, the job reads the activation row
 // `inputs[first + i]` and writes the output row `first + i`.
 struct SHARED_WITH_HOST ExpertJob {
@@ -75,4 +91,6 @@ struct SHARED_WITH_HOST ExpertJob {
     u8* fill;           // the cache slot that receives weights read from the host, or null
     u32 first;
     u32 uses;
+    u32 expert;  // its index in its layer, by which its `Affine` is found
+    u32 padding;
 };

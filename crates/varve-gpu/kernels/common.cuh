@@ -58,6 +58,14 @@ DEVICE float exp_poly(float x) {
 
 DEVICE float silu(float x) { return __fdiv_rn(x, 1.0f + exp_poly(-x)); }
 
+// varve-quant's `Glu`, bit for bit: SwiGLU if `limit` is 0, and otherwise the clamped one.
+DEVICE float glu(float gate, float up, float limit) {
+    if (limit == 0.0f) return silu(gate) * up;
+    gate = gate > limit ? limit : gate;
+    up = up < -limit ? -limit : (up > limit ? limit : up);
+    return __fdiv_rn(gate, 1.0f + exp_poly(-1.702f * gate)) * (up + 1.0f);
+}
+
 // Maps floats to unsigned integers that sort in the same order. Both zeros get the same key.
 DEVICE u32 order_key(float value) {
     const u32 bits = __float_as_uint(value + 0.0f);

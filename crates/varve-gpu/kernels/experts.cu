@@ -8,6 +8,8 @@
 //   HIDDEN, WIDTH, SHARED_WIDTH: the model's width, and the FFN widths of a routed and of the shared expert.
 //   GATE_FORMAT, UP_FORMAT, DOWN_FORMAT: the formats of a routed expert's matrices.
 //   SHARED_FORMAT: the format of the shared expert's down matrix.
+//   IS_AFFINE: whether any of those matrices has a scale or a bias.
+//   GLU_LIMIT: the `limit` of `glu`.
 //   UP_OFFSET, DOWN_OFFSET: where those matrices start in an expert's weights, in bytes.
 //   GATE_THREADS, DOWN_THREADS: the block sizes of the two kernels.
 //   GATE_ROWS, DOWN_ROWS, SHARED_ROWS: the weight rows of one thread block.
@@ -25,16 +27,23 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
     static constexpr int VALUES = COLUMNS;
     static constexpr u32 TILE_BYTES = ROWS * Staged::ROW_BYTES;
     const u8* matrix;
+    Affine affine;
     u32 first;
     u32 rows;
     Staged tile;
 
-    DEVICE ExpertRows(const u8* matrix, u32 index, bool over_pcie)
-        : matrix(matrix), first(index * ROWS), rows(min(ALL_ROWS - first, u32(ROWS))), tile(first, rows) {
+    DEVICE ExpertRows(const u8* matrix, Affine affine, u32 index, bool over_pcie)
+        : matrix(matrix),
+          affine(affine),
+          first(index * ROWS),
+          rows(min(ALL_ROWS - first, u32(ROWS))),
+          tile(first, rows) {
         if constexpr (!is_float(F)) tile.fetch(matrix, over_pcie);
     }
 
     DEVICE static u8* free_shared() { return is_float(F) ? dynamic_shared() : Staged::free_shared(); }
+
+    DEVICE float finish(u32 row, float sum) const { return IS_AFFINE ? affine.apply(row, sum) : sum; }
 
     DEVICE void write_to(u8* fill) const {
         if constexpr (is_float(F)) {
@@ -89,7 +98,8 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         }
         if (segment + 1 != Staged::SEGMENTS || Staged::row() >= rows) return;
 #pragma unroll
-        for (int use = 0; use < USES; ++use) out[use * stride + first + Staged::row()] = sums[use];
+        for (int use = 0; use < USES; ++use)
+            out[use * stride + first + Staged::row()] = finish(first + Staged::row(), sums[use]);
     }
 
     DEVICE void multiply_float(const float* x, float* out) const {
@@ -105,7 +115,7 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
                          x[at], sum);
             }
             sum = warp_sum(sum);
-            if (lane_id() == 0) out[row] = sum;
+            if (lane_id() == 0) out[row] = finish(row, sum);
         }
         __syncthreads();
     }
@@ -144,6 +154,10 @@ struct SHARED_WITH_HOST ExpertArgs {
     const u8* shared_down;         // null without a shared expert, and in prefill
     const float* shared_products;  // [row][shared_stride]: the shared expert's gate, then its up
     float* shared_outputs;         // [row][HIDDEN]
+    Affine gate_affine;
+    Affine up_affine;
+    Affine down_affine;
+    Affine shared_affine;  // of `shared_down`
     Activations x;
     u32 shared_stride;
     u32 rows;
@@ -202,7 +216,8 @@ template <Format F> DEVICE void gate_or_up(const ExpertArgs& args, const ExpertJ
     // This load is issued before those of the weights, so that it does not queue behind them.
     const RowInput input = {args.x, args.inputs + job.first, args.rows == 1 ? 0 : args.inputs[job.first]};
     const TileSource source(job, blockIdx.y, counts, offset, (blockIdx.x / 2 + 1) * Rows::TILE_BYTES);
-    const Rows rows(source.matrix, blockIdx.x / 2, source.over_pcie);
+    const Affine affine = (column == 0 ? args.gate_affine : args.up_affine).of(job.expert, WIDTH);
+    const Rows rows(source.matrix, affine, blockIdx.x / 2, source.over_pcie);
     float* out = args.products + u64(job.first) * 2 * WIDTH + column;
     rows.multiply(job.uses, input, out, 2 * WIDTH, source.fill);
 }
@@ -225,7 +240,7 @@ KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), 
     else gate_or_up<GATE_FORMAT>(args, job, counts, is_up * UP_OFFSET, is_up * WIDTH);
 }
 
-// The inputs of a down projection: silu(gate) * up. Every block computes them anew, which is cheaper than
+// The inputs of a down projection: glu(gate, up). Every block computes them anew, which is cheaper than
 // another launch.
 struct HiddenInput {
     const float* products;  // for each use, its gates and then its ups
@@ -257,7 +272,7 @@ struct HiddenInput {
             }
 #pragma unroll
             for (u32 step = 0; step < STEPS; ++step)
-                gates[use][step] = silu(gates[use][step]) * ups[use][step];
+                gates[use][step] = glu(gates[use][step], ups[use][step], GLU_LIMIT);
 #pragma unroll
             for (u32 step = 0, at = threadIdx.x; step < STEPS; ++step, at += DOWN_THREADS) {
                 if (PADDED % DOWN_THREADS == 0 || at < PADDED) hidden.store(0, at, gates[use][step]);
@@ -273,7 +288,7 @@ DEVICE void shared_down(const ExpertArgs& args, u32 first_row, u32 tile) {
     using Rows = ExpertRows<SHARED_FORMAT, HIDDEN, SHARED_WIDTH, SHARED_ROWS, SHARED_GROUPS, DOWN_THREADS>;
     const HiddenInput input = {args.shared_products + first_row * args.shared_stride, args.shared_stride};
     const u32 uses = BATCH_USES == 1 ? 1 : min(args.rows - first_row, u32(BATCH_USES));
-    Rows(args.shared_down, tile, false)
+    Rows(args.shared_down, args.shared_affine, tile, false)
         .multiply(uses, input, args.shared_outputs + first_row * HIDDEN, HIDDEN, nullptr);
 }
 
@@ -283,13 +298,13 @@ DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
     const ExpertJob job = args.jobs[index];
     if (index >= counts.jobs) return;
     const TileSource source(job, index, counts, DOWN_OFFSET, (tile + 1) * Rows::TILE_BYTES);
-    const Rows rows(source.matrix, tile, source.over_pcie);
+    const Rows rows(source.matrix, args.down_affine.of(job.expert, HIDDEN), tile, source.over_pcie);
     await_predecessor(args.stamp);
     const HiddenInput input = {args.products + u64(job.first) * 2 * WIDTH, 2 * WIDTH};
     rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN, source.fill);
 }
 
-// Applies SwiGLU and the down projection of each job and, in decode, of the shared expert.
+// Applies the GLU and the down projection of each job and, in decode, of the shared expert.
 //
 // The grid is one-dimensional. Block 0 only waits for the kernel before, which no other block does if
 // there are no jobs. Then come the shared expert's tiles for each BATCH_USES rows, and then the tiles of each

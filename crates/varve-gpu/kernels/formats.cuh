@@ -32,6 +32,7 @@ enum Format {
     IQ1_M = 29,
     BF16 = 30,
     MXFP4 = 39,
+    NVFP4 = 40,
     Q2_0 = 42,
 };
 
@@ -42,12 +43,12 @@ constexpr DEVICE bool has_minima(Format f) {
 
 // Whether the two halves of a group have sub-scales of their own.
 constexpr DEVICE bool has_split_scales(Format f) {
-    return f == Q2_K || f == Q3_K || f == Q6_K || f == IQ2_XS || f == IQ2_S || f == IQ1_M;
+    return f == Q2_K || f == Q3_K || f == Q6_K || f == IQ2_XS || f == IQ2_S || f == IQ1_M || f == NVFP4;
 }
 
 constexpr DEVICE int block_values(Format f) {
     if (is_float(f)) return 1;
-    if (f == Q2_0) return 64;
+    if (f == Q2_0 || f == NVFP4) return 64;
     return f == Q4_0 || f == Q4_1 || f == Q5_0 || f == Q5_1 || f == Q8_0 || f == IQ4_NL || f == MXFP4 ? 32
                                                                                                       : 256;
 }
@@ -67,6 +68,7 @@ constexpr DEVICE int block_bytes(Format f) {
     case Q5_0: return 22;
     case Q5_1: return 24;
     case Q8_0: return 34;
+    case NVFP4: return 36;
     case IQ1_S: return 50;
     case IQ1_M: return 56;
     case IQ2_XXS: return 66;
@@ -115,11 +117,22 @@ template <Format F, int BLOCK_THREADS> DEVICE void stage_codebook(u32* shared) {
 // Weight i is `d * scales[i / 16] * code[i] + dmin * mins[i / 16]`, with four signed codes to a word.
 struct Group {
     u32 codes[8];
-    i32 scales[2];
+    i32 scales[2];  // in NVFP4 the bits of floats, since the integers are too large for sums of 32 bits
     i32 mins[2];
     float d;
     float dmin;
 };
+
+// One of a group's `scales` as a float.
+template <Format F> DEVICE float sub_scale(i32 scale) {
+    return F == NVFP4 ? __int_as_float(scale) : float(scale);
+}
+
+// A group's sum from the integer sums of its halves and their `scales`, for a format with split scales.
+template <Format F> DEVICE float join_halves(i32 first, i32 second, i32 first_scale, i32 second_scale) {
+    if (F != NVFP4) return float(first * first_scale + second * second_scale);
+    return fmaf(float(first), __int_as_float(first_scale), float(second) * __int_as_float(second_scale));
+}
 
 namespace unpack {
 
@@ -232,11 +245,31 @@ DEVICE void set_scales(Group& group, i32 first, i32 second) {
     group.scales[1] = second;
 }
 
-// The formats whose blocks have 32 or 64 weights.
+// The doubled values of the 4-bit floats (E2M1), as the `levels` of `nibble_levels`.
+DEVICE uint4 fp4_levels() { return make_uint4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu); }
+
+template <typename P> DEVICE void nvfp4_block(Group& group, P block, u32 g) {
+    const u32 stored = word_at<4>(block);
+    const u32 unsigned_scales = stored & 127 * BYTES;
+    // Adding 1 to the NaN 0x7F clears its seven bits.
+    const u32 is_nan = ((unsigned_scales + BYTES) & ~stored) >> 7 & BYTES;
+    const u32 pair = prmt(unsigned_scales + is_nan, 0, g ? 0x4342 : 0x4140) << 7 & 0x3F803F80u;
+    // The same bits in an f16 give the scale divided by 256, and a sub-scale is the scale times 512.
+    const float2 scales = unpack_halves(pair);
+    set_scales(group, __float_as_int(scales.x * 131072.0f), __float_as_int(scales.y * 131072.0f));
+    group.d = 1.0f / 1024;
+    // Here each eight bytes hold one half of the group, so the words change places.
+    Group plain;
+    nibble_levels<4>(plain, block + 4 + 16 * g, fp4_levels());
+#pragma unroll
+    for (int i = 0; i < 8; ++i) group.codes[i] = plain.codes[i / 4 * 2 + i / 2 % 2 * 4 + i % 2];
+}
+
+// The other formats whose blocks have 32 or 64 weights.
 template <Format F, typename P> DEVICE void small_block(Group& group, P block, u32 g, const u32* book) {
     if constexpr (F == MXFP4) {
         group.d = __uint_as_float(block[0] < 2 ? 0x00200000u << block[0] : u32(block[0] - 1) << 23);
-        nibble_levels<1>(group, block + 1, make_uint4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu));
+        nibble_levels<1>(group, block + 1, fp4_levels());
         return;
     } else {
         group.d = half_at(block);
@@ -406,7 +439,8 @@ template <Format F, typename P> DEVICE Group unpack_group(P row, u32 index, cons
     const P block = row + index / GROUPS * block_bytes(F);
     const u32 g = index % GROUPS;
     Group group = {{}, {1, 1}, {}, 0.0f, 0.0f};
-    if constexpr (GROUPS < 8) unpack::small_block<F>(group, block, g, book);
+    if constexpr (F == NVFP4) unpack::nvfp4_block(group, block, g);
+    else if constexpr (GROUPS < 8) unpack::small_block<F>(group, block, g, book);
     else if constexpr (F >= Q2_K && F <= Q6_K) unpack::k_block<F>(group, block, g);
     else if constexpr (F == IQ2_XXS || F == IQ2_XS || F == IQ2_S) unpack::iq2_block<F>(group, block, g, book);
     else if constexpr (F == IQ3_XXS || F == IQ3_S) unpack::iq3_block<F>(group, block, g, book);

@@ -5,6 +5,7 @@
 //   TILE_ROWS: a multiple of 32, which is what one warp takes.
 //   TOKEN_WARPS: the warps that share those 32 rows.
 //   TOKEN_PAIRS: how many times 16 tokens each of them takes.
+//   IS_AFFINE: whether the matrix has a scale or a bias. Its columns must then be one split.
 //   BLENDED_STREAMS: 0 for a plain product. For the up projection of a hyper-connection it is the number of
 //       streams. The products are then gates, and the epilogue stores the sum of sigmoid(gate) * normed
 //       stream.
@@ -34,6 +35,7 @@ struct SHARED_WITH_HOST GemmArgs {
     const u32* inputs;      // for each output row, the row of `x` to read; null for the same row
     const u8* weights;      // the matrix, or with jobs its offset in each job's weights
     float* out;             // [split][token][out_stride]
+    Affine affine;          // of the matrix, or with jobs of all experts
     Activations x;
     u32 out_stride;
     u32 rows;  // of the weight matrix, like `columns`
@@ -142,6 +144,14 @@ struct GemmBlock {
         float* own =
             args.out + u64(blockIdx.z * args.tokens + first_token + own_token) * args.out_stride + row;
         const int rows_left = args.rows - row;
+        float scale = 1.0f;
+        float biases[2 * ROW_TILES] = {};
+        if constexpr (IS_AFFINE) {
+            const Affine affine = args.affine.of(args.jobs ? args.jobs[blockIdx.y].expert : 0, args.rows);
+            scale = affine.scale();
+#pragma unroll
+            for (int j = 0; j < 2 * ROW_TILES; ++j) biases[j] = affine.bias(min(row + 8 * j, args.rows - 1));
+        }
 #pragma unroll
         for (int i = 0; i < TOKEN_PAIRS * 4; ++i) {
             const int token = token_of_sum(i);
@@ -149,7 +159,8 @@ struct GemmBlock {
             float* to = own + token * args.out_stride;
 #pragma unroll
             for (int j = 0; j < 2 * ROW_TILES; ++j) {
-                if (8 * j < rows_left) to[8 * j] = sum_at(sums, i, j);
+                const float sum = sum_at(sums, i, j);
+                if (8 * j < rows_left) to[8 * j] = IS_AFFINE ? fmaf(sum, scale, biases[j]) : sum;
             }
         }
     }

@@ -51,10 +51,10 @@ template <Format F, bool IS_EXACT> struct GroupScales {
         if (IS_EXACT && MINIMA) put(DMIN, weights.dmin);
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
-            const float scale = float(weights.scales[part]);
+            const float scale = sub_scale<F>(weights.scales[part]);
             const float min = float(weights.mins[part]);
             if (!IS_EXACT) put(SCALES + part, weights.d * scale);
-            else if (has_sub_scales(F))
+            else if (has_sub_scales(F) || SPLIT)
                 put(SCALES + part, BIASED ? scale : __int_as_float(weights.scales[part]));
             if (MINIMA) put(MINS + part, IS_EXACT ? min : weights.dmin * min);
         }
@@ -80,9 +80,8 @@ template <Format F, bool IS_EXACT> struct GroupScales {
             return fmaf(__int_as_float(parts[part]), scale, -BIAS * scale);
         };
         if constexpr (IS_EXACT) {
-            const float codes = BIASED ? scaled(0)
-                                       : float(parts[0] * __float_as_int(factor(SCALES)) +
-                                               parts[1] * __float_as_int(factor(SCALES + 1)));
+            const auto bits = [&](int part) { return __float_as_int(factor(SCALES + part)); };
+            const float codes = BIASED ? scaled(0) : join_halves<F>(parts[0], parts[1], bits(0), bits(1));
             sum = fmaf(codes, factor(D) * factor(DX), sum);
             if constexpr (MINIMA) {
                 float minima = 0.0f;

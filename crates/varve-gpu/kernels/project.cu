@@ -3,6 +3,7 @@
 // Constants:
 //   COLUMNS: the width of the input.
 //   FORMATS: `X(F)` for each weight format F that occurs.
+//   IS_AFFINE: whether any of the matrices has a scale or a bias.
 //   THREADS: the block size.
 //   QUANTIZED_ROWS, FLOAT_ROWS: the weight rows of one thread block, for each kind of format.
 //   HAS_TOKEN_TILES: whether a step may have more than TOKENS tokens.
@@ -21,6 +22,7 @@ SHARED_WITH_HOST constexpr int MAX_PARTS = 6;
 // One matrix of a launch.
 struct SHARED_WITH_HOST MatrixPart {
     const u8* weights;
+    Affine affine;
     Output output;
     u32 format;  // a `Format`
     u32 rows;
@@ -43,7 +45,9 @@ struct Share {
     u32 tokens;
 
     DEVICE void put(u32 token, u32 row, float value) const {
-        if (token < tokens && row < part.rows) part.output.put(first_token + token, row, part.rows, value);
+        if (token >= tokens || row >= part.rows) return;
+        part.output.put(first_token + token, row, part.rows,
+                        IS_AFFINE ? part.affine.apply(row, value) : value);
     }
 };
 

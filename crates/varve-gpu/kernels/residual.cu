@@ -77,10 +77,11 @@ struct SHARED_WITH_HOST ActivateArgs {
     const float* factors;  // [row][stride], or null
     Activations x;
     u32 stride;
-    u32 width;  // the columns in use
+    u32 width;    // the columns in use
+    float limit;  // that of `glu`
 };
 
-// Converts `input` to the forms of `x`. With `factors` it applies SwiGLU first: silu(input) * factor.
+// Converts `input` to the forms of `x`. With `factors` it converts glu(input, factor) instead.
 // Grid: rows.
 KERNEL(activate, THREADS, 1, ActivateArgs) {
     await_predecessor(args.stamp);
@@ -89,7 +90,7 @@ KERNEL(activate, THREADS, 1, ActivateArgs) {
         const u64 at = u64(blockIdx.x) * args.stride + column;
         float value = 0.0f;
         if (column < args.width)
-            value = args.factors ? silu(args.input[at]) * args.factors[at] : args.input[at];
+            value = args.factors ? glu(args.input[at], args.factors[at], args.limit) : args.input[at];
         args.x.store(blockIdx.x, column, value);
     }
 }

@@ -195,8 +195,12 @@ DEVICE void place_expert(const RouteArgs& args, Layer& layer, u32 expert) {
     layer.first_output[expert] = first;
     if (place == ON_CPU) atomicOr(&layer.cpu_rows, layer.rows[expert]);
     else
-        args.jobs[job] = {layer.address[expert], layer.is_unfinished(expert) ? layer.unfinished.to : nullptr,
-                          first, uses};
+        args.jobs[job] = {layer.address[expert],
+                          layer.is_unfinished(expert) ? layer.unfinished.to : nullptr,
+                          first,
+                          uses,
+                          expert,
+                          0};
 }
 
 // Copies the inputs that the CPU needs to the mailbox, and posts the request.

@@ -154,11 +154,11 @@ DEVICE GroupSums multiply_group(const Group& group, const uint4* quants, GroupSc
         return dp4a(i32(codes[3]), i32(quants.w), dp4a(i32(codes[2]), i32(quants.z), sum));
     };
     const i32 low = dot(group.codes, first, 0);
-    const i32 codes = has_split_scales(F)
-                          ? low * group.scales[0] + dot(group.codes + 4, second, 0) * group.scales[1]
-                          : dot(group.codes + 4, second, low) * group.scales[0];
+    const float codes = has_split_scales(F) ? join_halves<F>(low, dot(group.codes + 4, second, 0),
+                                                             group.scales[0], group.scales[1])
+                                            : float(dot(group.codes + 4, second, low) * group.scales[0]);
     const i32 minima = group.mins[0] * scale.sums[0] + group.mins[1] * scale.sums[1];
-    return {float(codes), float(minima)};
+    return {codes, float(minima)};
 }
 
 // Adds a group's share to a dot product. The factors are the weights' `d` and `dmin`, times the activations'

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, MatrixView, Pool};
+use varve_cpu::{ExpertJob, ExpertRunner, ExpertUse, Pool};
 use varve_device::slab::{Lease, Slab};
 use varve_device::{ExpertId, ExpertLayout, ExpertMiss, Moe, await_read};
 
@@ -16,8 +16,8 @@ use crate::ram_tier::RamTier;
 /// Experts that are not in RAM are read and computed in batches of this many.
 const FILE_BATCH: usize = 32;
 
-/// An expert's weights, and its uses.
-type Job<'a> = (Lease, &'a [ExpertUse]);
+/// An expert's index, its weights, and its uses.
+type Job<'a> = (usize, Lease, &'a [ExpertUse]);
 
 pub struct MissRunner {
     runner: ExpertRunner,
@@ -52,7 +52,7 @@ impl MissRunner {
             let uses;
             (uses, later_uses) = later_uses.split_at(same_expert.len());
             match lock(ram).get(expert) {
-                Some(weights) => ready.push((weights, uses)),
+                Some(weights) => ready.push((expert.index, weights, uses)),
                 None => from_file.push((expert, uses)),
             }
         }
@@ -60,7 +60,8 @@ impl MissRunner {
         let MissRunner { runner, staging } = self;
         let mut compute = |ready: &mut Vec<Job>| {
             if !ready.is_empty() {
-                let jobs: Vec<_> = ready.iter().map(|(weights, uses)| job(moe, weights, uses)).collect();
+                let jobs: Vec<_> =
+                    ready.iter().map(|(expert, weights, uses)| job(moe, *expert, weights, uses)).collect();
                 runner.run(&jobs, inputs, outputs);
             }
             ready.clear();
@@ -89,7 +90,7 @@ impl MissRunner {
                 if is_kept {
                     lock(ram).insert(expert, Lease::clone(&weights));
                 }
-                ready.push((weights, uses));
+                ready.push((expert.index, weights, uses));
             }
         }
         on_read(!from_file.is_empty());
@@ -99,12 +100,9 @@ impl MissRunner {
 }
 
 /// `bytes` starts with one expert in its [`ExpertLayout`].
-fn job<'a>(moe: &Moe, bytes: &'a [u8], uses: &'a [ExpertUse]) -> ExpertJob<'a> {
-    let [gate, up, down] = ExpertLayout::of(moe).parts(moe).map(|(offset, part)| MatrixView {
-        format: part.stack.format,
-        rows: part.rows,
-        columns: part.stack.columns,
-        bytes: &bytes[offset..][..part.expert_bytes()],
-    });
-    ExpertJob { gate, up, down, uses }
+fn job<'a>(moe: &'a Moe, expert: usize, bytes: &'a [u8], uses: &'a [ExpertUse]) -> ExpertJob<'a> {
+    let parts = ExpertLayout::of(moe).parts(moe);
+    let [gate, up, down] =
+        parts.map(|(offset, part)| part.view(expert, &bytes[offset..][..part.expert_bytes()]));
+    ExpertJob { gate, up, down, glu: moe.glu, uses }
 }

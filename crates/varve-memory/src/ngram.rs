@@ -36,7 +36,7 @@ mod tests {
 
     fn rows(tokens: &[u32]) -> Vec<usize> {
         let table = NgramTable {
-            table: Matrix { format: Format::F32, rows: 0, columns: 1, bytes: Vec::new().into() },
+            table: Matrix::new(Format::F32, 0, 1, Vec::new().into()),
             scale: 1.0,
             multipliers: vec![3, 5, u64::MAX],
             heads_per_ngram: 2,

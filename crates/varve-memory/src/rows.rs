@@ -87,12 +87,7 @@ mod tests {
     const ROWS: usize = 101;
 
     fn table(format: Format) -> Matrix {
-        Matrix {
-            format,
-            rows: ROWS,
-            columns: COLUMNS,
-            bytes: random_blocks(format, ROWS * COLUMNS, 1, 1.0).into(),
-        }
+        Matrix::new(format, ROWS, COLUMNS, random_blocks(format, ROWS * COLUMNS, 1, 1.0).into())
     }
 
     #[test]

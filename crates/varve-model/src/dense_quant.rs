@@ -185,7 +185,7 @@ mod tests {
         let mut expected = vec![0; Format::Q8_0.row_bytes(values.len()).unwrap()];
         varve_quant::encode_q8_0(&values, &mut expected);
 
-        let matrix = Matrix { format: Format::Bf16, rows, columns, bytes: stored.into() };
+        let matrix = Matrix::new(Format::Bf16, rows, columns, stored.into());
         for threads in [1, 3, 16] {
             let bytes = as_q8_0(&matrix, threads);
             for range in [0..0, 5..7, 34..68, 33..200_001, 100_000..expected.len()] {

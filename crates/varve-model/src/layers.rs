@@ -1,8 +1,8 @@
 //! The pieces that architectures share.
 
 use varve_device::{
-    Attention, Block, Body, Embedding, ExpertSetId, Experts, FeedForward, Head, Layer, Matrix, Moe, PostStep,
-    PreNorm, Program, Rope, StateId,
+    Affine, Attention, Block, Body, Embedding, ExpertSetId, Experts, FeedForward, Glu, Head, Layer, Matrix,
+    Moe, PostStep, PreNorm, Program, Rope, StateId,
 };
 
 use crate::Result;
@@ -100,8 +100,10 @@ impl Shape {
 
     /// A file without `output` ties the head to the embedding.
     pub fn head(&self, top: &Weights, norm: PreNorm, scale: f32) -> Result<Head> {
-        let name = if top.has("output") { "output" } else { "token_embd" };
-        Ok(Head { norm, output: top.matrix(name, [self.hidden, top.rows("token_embd")?])?, scale })
+        let shape = [self.hidden, top.rows("token_embd")?];
+        let output =
+            if top.has("output") { top.scaled("output", shape) } else { top.matrix("token_embd", shape) };
+        Ok(Head { norm, output: output?, scale })
     }
 
     /// Dense attention without QK norms or an indexer. An architecture adds those to the result.
@@ -126,16 +128,16 @@ impl Shape {
             rope: self.rope.clone(),
             score_scale: self.score_scale,
             indexer: None,
-            output: block.matrix("attn_output", [width, self.hidden])?,
+            output: block.linear("attn_output", [width, self.hidden])?,
         })
     }
 
     pub fn feed_forward(&self, source: &Source, block: &Weights) -> Result<FeedForward> {
         let width = source.size("feed_forward_length")?;
         Ok(FeedForward {
-            gate: block.matrix("ffn_gate", [self.hidden, width])?,
-            up: block.matrix("ffn_up", [self.hidden, width])?,
-            down: block.matrix("ffn_down", [width, self.hidden])?,
+            gate: block.linear("ffn_gate", [self.hidden, width])?,
+            up: block.linear("ffn_up", [self.hidden, width])?,
+            down: block.linear("ffn_down", [width, self.hidden])?,
         })
     }
 
@@ -145,11 +147,18 @@ impl Shape {
         let count = source.size("expert_count")?;
         let experts_used = source.within("expert_used_count", 1..=count)?;
         let whole = |name, columns, rows| -> Result<Experts> {
-            Ok(Experts { stack: block.matrix(name, [columns, rows, count])?, rows, stride_rows: rows })
+            let stack = block.matrix(name, [columns, rows, count])?;
+            Ok(Experts { stack, rows, stride_rows: rows, affine: block.affine(name, rows, count)? })
         };
         let (gate, up) = if block.has("ffn_gate_up_exps") {
             let both = block.matrix("ffn_gate_up_exps", [hidden, 2 * width, count])?;
-            let half = |stack: Matrix| Experts { stack, rows: width, stride_rows: 2 * width };
+            let affine = Affine { scales: block.scales("ffn_gate_up_exps", count)?, biases: None };
+            let half = |stack: Matrix| Experts {
+                stack,
+                rows: width,
+                stride_rows: 2 * width,
+                affine: affine.clone(),
+            };
             (half(both.slice_rows(0..both.rows - width)), half(both.slice_rows(width..both.rows)))
         } else {
             let half =
@@ -158,11 +167,12 @@ impl Shape {
         };
         Ok(Moe {
             set,
-            router: block.matrix("ffn_gate_inp", [hidden, count])?,
+            router: block.linear("ffn_gate_inp", [hidden, count])?,
             experts_used,
             gate,
             up,
             down: whole("ffn_down_exps", width, hidden)?,
+            glu: Glu::Silu,
             shared: None,
         })
     }

@@ -101,12 +101,12 @@ pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activatio
     let group = value_heads / key_heads;
     let [qkv, gate] = if block.has("ssm_in") {
         let rows = [head_size, head_size, group * head_size, group * head_size];
-        ungroup(source, &block.matrix("ssm_in", [hidden, qkv_width + value_width])?, &rows, 3)
+        ungroup(source, &block.scaled("ssm_in", [hidden, qkv_width + value_width])?, &rows, 3)
     } else {
         block.stacked("attn_qkv_gate", hidden, [("attn_qkv", qkv_width), ("attn_gate", value_width)])?
     };
     let [beta, alpha] = if block.has("ssm_ba") {
-        ungroup(source, &block.matrix("ssm_ba", [hidden, 2 * value_heads])?, &[group, group], 1)
+        ungroup(source, &block.scaled("ssm_ba", [hidden, 2 * value_heads])?, &[group, group], 1)
     } else {
         block.stacked("ssm_beta_alpha", hidden, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?
     };
@@ -127,7 +127,7 @@ pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activatio
         conv: block.vector("ssm_conv1d", [conv_taps, qkv_width])?,
         conv_taps,
         norm: block.vector("ssm_norm", [head_size])?,
-        output: block.matrix("ssm_out", [value_width, hidden])?,
+        output: block.linear("ssm_out", [value_width, hidden])?,
     })
 }
 
@@ -158,10 +158,10 @@ pub fn moe(source: &Source, shape: &Shape, block: &Weights, set: ExpertSetId) ->
     let hidden = shape.hidden;
     let width = source.size("expert_shared_feed_forward_length")?;
     let shared = SharedExpert {
-        weight: block.matrix("ffn_gate_inp_shexp", [hidden, 1])?,
-        gate: block.matrix("ffn_gate_shexp", [hidden, width])?,
-        up: block.matrix("ffn_up_shexp", [hidden, width])?,
-        down: block.matrix("ffn_down_shexp", [width, hidden])?,
+        weight: block.linear("ffn_gate_inp_shexp", [hidden, 1])?,
+        gate: block.linear("ffn_gate_shexp", [hidden, width])?,
+        up: block.linear("ffn_up_shexp", [hidden, width])?,
+        down: block.linear("ffn_down_shexp", [width, hidden])?,
     };
     Ok(Moe {
         shared: Some(shared),

@@ -44,7 +44,7 @@ fn draft_in(
     Ok(DraftHead {
         embedding_norm: block.vector("nextn.enorm", [hidden])?,
         residual_norm: block.vector("nextn.hnorm", [hidden])?,
-        merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
+        merge: block.linear("nextn.eh_proj", [2 * hidden, hidden])?,
         layer: layer(source, shape, block, index, attention(shape, block)?)?,
         head_norm: if block.has(own_norm) { shape.rms_norm(block, own_norm)? } else { model_norm.clone() },
         starts_normed: true,

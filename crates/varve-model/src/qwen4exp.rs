@@ -140,7 +140,7 @@ impl<'s, 'a> Builder<'s, 'a> {
         Ok(DraftHead {
             embedding_norm: block.vector("nextn.enorm", [hidden])?,
             residual_norm: block.vector("nextn.hnorm", [self.residual_width()])?,
-            merge: block.matrix("nextn.eh_proj", [2 * hidden, hidden])?,
+            merge: block.linear("nextn.eh_proj", [2 * hidden, hidden])?,
             layer: self.layer(block, index, kind, None)?,
             head_norm: self.head_norm(block, "nextn.hc_head")?,
             starts_normed: false,
@@ -180,7 +180,8 @@ impl<'s, 'a> Builder<'s, 'a> {
     fn hyper_block(&self, block: &Weights, name: &str, body: Body) -> Result<Block> {
         let width = self.residual_width();
         let parts = [(&*format!("{name}_down"), self.low_rank), (&*format!("{name}_inject"), self.streams)];
-        let [down, inject] = block.stacked(&format!("{name}_down_inject"), width, parts)?;
+        let [down, inject] =
+            block.stacked_as(Weights::matrix, &format!("{name}_down_inject"), width, parts)?;
         let pre_norm = PreNorm::Hyper(HyperConnection {
             norm: block.vector(&format!("{name}_norm"), [width])?,
             down,
@@ -202,8 +203,8 @@ impl<'s, 'a> Builder<'s, 'a> {
         let width = self.residual_width();
         let conv_taps = self.source.within("ple.conv_kernel", 1..=MAX_CONV_TAPS)?;
         Ok(Ngram {
-            key: block.matrix("ple_key", [table.width(), width])?,
-            value: block.matrix("ple_value", [table.width(), self.shape.hidden])?,
+            key: block.linear("ple_key", [table.width(), width])?,
+            value: block.linear("ple_value", [table.width(), self.shape.hidden])?,
             key_norm: block.vector("ple_norm_key", [width])?,
             query_norm: block.vector("ple_norm_query", [width])?,
             conv_norm: block.vector("ple_norm_conv", [width])?,
@@ -228,8 +229,8 @@ impl<'s, 'a> Builder<'s, 'a> {
             head_size,
             block_tokens,
             budget_blocks,
-            query: block.matrix("indexer.q_proj", [hidden, heads * head_size])?,
-            key: block.matrix("indexer.k_proj", [hidden, head_size])?,
+            query: block.linear("indexer.q_proj", [hidden, heads * head_size])?,
+            key: block.linear("indexer.k_proj", [hidden, head_size])?,
             query_norm: block.vector("indexer.q_norm", [head_size])?,
             key_norm: block.vector("indexer.k_norm", [head_size])?,
         })

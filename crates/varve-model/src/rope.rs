@@ -41,7 +41,7 @@ impl Unscaled {
         source.require(base > 1.0, "rope.freq_base", "above 1")?;
         let context = source.within("context_length", 1..=MAX_CONTEXT)?;
         let top = source.weights("");
-        let divisors = top.has(DIVISORS).then(|| top.vector(DIVISORS, [pairs])).transpose()?;
+        let divisors = top.optional(DIVISORS, [pairs])?;
         if divisors.iter().flat_map(|divisors| divisors.iter()).any(|&divisor| divisor <= 0.0) {
             return Err(Error::Unsupported(format!(
                 "tensor `{DIVISORS}.weight` has a value that is not above 0"

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use sha2::{Digest, Sha256};
-use varve_device::{Matrix, Vector};
+use varve_device::{Affine, Matrix, Vector};
 use varve_gguf::{Bytes, FromValue, Gguf, Metadata, Tensor, Writer};
 
 use crate::{Error, Result};
@@ -192,12 +192,41 @@ impl<'a> Weights<'_, 'a> {
         let tensor = self.shaped(name, &shape)?;
         let format = tensor.info.format;
         decode_start(tensor, SAMPLED_VALUES.min(shape[0]).next_multiple_of(format.block_values()))?;
-        Ok(Matrix {
-            format,
-            rows: shape[1..].iter().product(),
-            columns: shape[0],
-            bytes: tensor.data.clone(),
+        Ok(Matrix::new(format, shape[1..].iter().product(), shape[0], tensor.data.clone()))
+    }
+
+    /// A matrix with the scale and the bias that the file may have for it.
+    pub fn linear(&self, name: &str, shape: [usize; 2]) -> Result<Matrix> {
+        let weights = self.matrix(name, shape)?;
+        Ok(Matrix { affine: self.affine(name, shape[1], 1)?, ..weights })
+    }
+
+    /// A matrix with the scale that the file may have for it. A bias stays unused, so the file is refused.
+    pub fn scaled(&self, name: &str, shape: [usize; 2]) -> Result<Matrix> {
+        let weights = self.matrix(name, shape)?;
+        Ok(Matrix { affine: Affine { scales: self.scales(name, 1)?, biases: None }, ..weights })
+    }
+
+    /// The scales and biases of a stack of `count` matrices with `rows` rows each.
+    pub fn affine(&self, name: &str, rows: usize, count: usize) -> Result<Affine> {
+        Ok(Affine {
+            scales: self.scales(name, count)?,
+            biases: self.optional(&format!("{name}.bias"), [rows, count])?,
         })
+    }
+
+    pub fn scales(&self, name: &str, count: usize) -> Result<Option<Vector>> {
+        // That is the scale with which an engine would round the activations to 4 bits. Ours have 8 bits, with scales
+        // of their own.
+        if let Ok(tensor) = self.tensor(&format!("{name}.input_scale")) {
+            self.source.used.borrow_mut().insert(&tensor.info.name);
+        }
+        self.optional(&format!("{name}.scale"), [count])
+    }
+
+    /// A small tensor that the file need not have.
+    pub fn optional<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Option<Vector>> {
+        self.has(name).then(|| self.vector(name, shape)).transpose()
     }
 
     /// A small tensor, decoded.
@@ -212,14 +241,25 @@ impl<'a> Weights<'_, 'a> {
         columns: usize,
         parts: [(&str, usize); N],
     ) -> Result<[Matrix; N]> {
+        self.stacked_as(Self::linear, merged, columns, parts)
+    }
+
+    /// As [`Self::stacked`], with each tensor taken by `read`.
+    pub fn stacked_as<const N: usize>(
+        &self,
+        read: fn(&Self, &str, [usize; 2]) -> Result<Matrix>,
+        merged: &str,
+        columns: usize,
+        parts: [(&str, usize); N],
+    ) -> Result<[Matrix; N]> {
         let total = parts.iter().map(|&(_, rows)| rows).sum();
-        let stack = self.has(merged).then(|| self.matrix(merged, [columns, total])).transpose()?;
+        let stack = self.has(merged).then(|| read(self, merged, [columns, total])).transpose()?;
         let mut matrices = Vec::with_capacity(N);
         let mut start = 0;
         for (name, rows) in parts {
             matrices.push(match &stack {
                 Some(stack) => stack.slice_rows(start..start + rows),
-                None => self.matrix(name, [columns, rows]).map_err(|error| self.or_merged(error, merged))?,
+                None => read(self, name, [columns, rows]).map_err(|error| self.or_merged(error, merged))?,
             });
             start += rows;
         }
@@ -237,7 +277,7 @@ impl<'a> Weights<'_, 'a> {
     /// `name` leaves out the ending `.weight`, which nearly all tensors have.
     fn full_name(&self, name: &str) -> String {
         let is_whole = matches!(name, "ssm_a" | "ssm_dt")
-            || [".bias", ".scale", ".weight.1"].iter().any(|end| name.ends_with(end));
+            || [".bias", ".scale", ".input_scale", ".weight.1"].iter().any(|end| name.ends_with(end));
         format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" })
     }
 

@@ -118,7 +118,7 @@ pub fn check_keys(source: &Source) -> Result<()> {
     Ok(())
 }
 
-/// Refuses an unused tensor for which `belongs_to_running_part` holds, such as a bias or a `.scale`. Returns the
+/// Refuses an unused tensor for which `belongs_to_running_part` holds, such as the bias of a norm. Returns the
 /// other unused ones.
 pub fn check_tensors<'a>(
     source: &Source<'a>,

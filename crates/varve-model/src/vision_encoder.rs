@@ -136,6 +136,6 @@ fn patch_embedding(top: &Weights, side: usize, width: usize) -> Result<Linear> {
     let first = top.vector("v.patch_embd", shape)?;
     let second = top.vector("v.patch_embd.weight.1", shape)?;
     let bytes: Vec<u8> = first.iter().zip(&*second).flat_map(|(a, b)| (a + b).to_le_bytes()).collect();
-    let weights = Matrix { format: Format::F32, rows: width, columns: 3 * side * side, bytes: bytes.into() };
+    let weights = Matrix::new(Format::F32, width, 3 * side * side, bytes.into());
     Ok(Linear { weights, bias: top.vector("v.patch_embd.bias", [width])? })
 }

@@ -191,9 +191,10 @@ fn an_unused_tensor_is_refused_in_any_part_that_runs() {
         file
     };
     let blueprint = Blueprint { draft_head: true, images: true, ..Blueprint::qwen4exp() };
-    let in_draft_block = format!("blk.{}.attn_q.bias", blueprint.layers);
+    let in_draft_block = format!("blk.{}.attn_q_norm.bias", blueprint.layers);
     for name in [
-        "blk.1.attn_output.scale",
+        "blk.1.hc_attn_down.scale",
+        "token_embd.scale",
         "blk.0.exp_probs_b.bias",
         "output.bias",
         "rope_factors_long.weight",

@@ -46,13 +46,15 @@ fn round_to_integer(x: f32) -> i32 {
 
 /// Adds the product of one group of weights and one of activations to `acc`.
 ///
-/// The integer sums are exact and below 2²⁴, so their order is free. Only the chain through `acc` is serial.
+/// The integer sums are exact, so their order is free. Only the chain through `acc` is serial. They are below 2²⁴, and
+/// so are exact as floats, except in `NVFP4`. There each half's sum is exact as a float, and an `fma` of the two rounds
+/// as the conversion here does.
 #[inline]
 pub fn accumulate(format: Format, w: &Group, x: &QuantizedGroup, acc: f32) -> f32 {
     let mut codes = 0;
     let mut minima = 0;
     for i in 0..GROUP_VALUES {
-        codes += w.scales[i / 16] * i32::from(w.codes[i]) * i32::from(x.q[i]);
+        codes += i64::from(w.scales[i / 16]) * i64::from(w.codes[i]) * i64::from(x.q[i]);
         minima += w.mins[i / 16] * i32::from(x.q[i]);
     }
     let acc = (codes as f32).mul_add(w.d * x.dx, acc);
@@ -92,15 +94,21 @@ pub fn sum_lanes(mut lanes: [f32; FLOAT_LANES]) -> f32 {
     lanes[0]
 }
 
-/// `matrix · x`, for a matrix in any format.
+/// `scale · (matrix · x) + bias`, for a matrix in any format.
 pub fn multiply(matrix: MatrixView, x: &[f32]) -> Vec<f32> {
     assert_eq!(x.len(), matrix.columns, "the length of the activations");
-    let rows = (0..matrix.rows).map(|row| matrix.row(row));
-    if matrix.format.is_float() {
-        return rows.map(|row| dot_float(matrix.format, row, x)).collect();
-    }
-    let x: Vec<_> = x.as_chunks().0.iter().map(QuantizedGroup::new).collect();
-    rows.map(|row| dot_quantized(matrix.format, row, &x)).collect()
+    let quantized: Vec<_> = x.as_chunks().0.iter().map(QuantizedGroup::new).collect();
+    let dot = |row| match matrix.format.is_float() {
+        true => dot_float(matrix.format, matrix.row(row), x),
+        false => dot_quantized(matrix.format, matrix.row(row), &quantized),
+    };
+    (0..matrix.rows).map(|row| scale_and_shift(matrix, row, dot(row))).collect()
+}
+
+/// The last step of [`multiply`]. Without a scale or a bias it changes no bit, since adding −0 changes none.
+#[inline(always)]
+pub fn scale_and_shift(matrix: MatrixView, row: usize, sum: f32) -> f32 {
+    sum.mul_add(matrix.scale, matrix.bias.get(row).copied().unwrap_or(-0.0))
 }
 
 /// eˣ within 3e-7 of its value, with `x` clamped to -87..=88. A NaN stays one.
@@ -126,8 +134,34 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp_poly(-x))
 }
 
-/// An expert's unweighted output, `down · (silu(gate · x) ⊙ (up · x))`. The three formats are independent.
-pub fn expert(gate: MatrixView, up: MatrixView, down: MatrixView, x: &[f32]) -> Vec<f32> {
-    let hidden: Vec<_> = multiply(gate, x).iter().zip(multiply(up, x)).map(|(&g, u)| silu(g) * u).collect();
+/// The gated linear unit that joins an expert's gate and up products.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Glu {
+    /// SwiGLU: `silu(gate) · up`.
+    #[default]
+    Silu,
+    /// That of gpt-oss: `g · σ(1.702 g) · (u + 1)`, with `g = min(gate, limit)` and `u` being `up` clamped to `±limit`.
+    Clamped {
+        /// Above 0.
+        limit: f32,
+    },
+}
+
+impl Glu {
+    /// One value of the down projection's input. A NaN stays one.
+    #[inline(always)]
+    pub fn apply(self, gate: f32, up: f32) -> f32 {
+        let Glu::Clamped { limit } = self else { return silu(gate) * up };
+        let at_most = |value: f32| if value > limit { limit } else { value };
+        let gate = at_most(gate);
+        let up = if up < -limit { -limit } else { at_most(up) };
+        gate / (1.0 + exp_poly(-1.702 * gate)) * (up + 1.0)
+    }
+}
+
+/// An expert's unweighted output, `down · glu(gate · x, up · x)`. The three formats are independent.
+pub fn expert([gate, up, down]: [MatrixView; 3], glu: Glu, x: &[f32]) -> Vec<f32> {
+    let hidden: Vec<_> =
+        multiply(gate, x).iter().zip(multiply(up, x)).map(|(&g, u)| glu.apply(g, u)).collect();
     multiply(down, &hidden)
 }

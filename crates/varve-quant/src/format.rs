@@ -95,13 +95,37 @@ formats! {
     Bf16 = 30, "BF16", 1, 2;
     /// 4-bit floats (E2M1) with a power-of-two scale.
     Mxfp4 = 39, "MXFP4", 32, 17;
+    /// 4-bit floats (E2M1) with an 8-bit float scale (E4M3) per 16.
+    Nvfp4 = 40, "NVFP4", 64, 36;
     /// 2-bit codes with a scale.
     Q2_0 = 42, "Q2_0", 64, 18;
     /// 8-bit floats (E4M3, without infinities).
     F8E4m3 = 43, "F8_E4M3", 1, 1;
 }
 
+/// ggml's other types, by id. The last three orders of `Q4_0` were ARM's, and llama.cpp no longer reads them either.
+const UNSUPPORTED: [(u32, &str); 13] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (41, "Q1_0"),
+    (31, "Q4_0_4_4"),
+    (32, "Q4_0_4_8"),
+    (33, "Q4_0_8_8"),
+];
+
 impl Format {
+    /// The name of a GGUF type id for which there is no `Format`, if ggml has one.
+    pub fn unsupported_name(id: u32) -> Option<&'static str> {
+        UNSUPPORTED.into_iter().find(|&(known, _)| known == id).map(|(_, name)| name)
+    }
+
     /// The GGUF type id.
     pub const fn id(self) -> u32 {
         self as u32

@@ -15,8 +15,11 @@ pub const GROUP_VALUES: usize = 32;
 /// The codes of `IQ4_NL` and `IQ4_XS`, by 4-bit index.
 pub const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-/// The codes of `MXFP4`, by 4-bit index: the E2M1 values, doubled.
+/// The codes of `MXFP4` and `NVFP4`, by 4-bit index: the E2M1 values, doubled.
 pub const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// The `d` of every `NVFP4` group: the least E4M3 value, halved because the codes are doubled.
+pub const NVFP4_UNIT: f32 = 1.0 / 1024.0;
 
 /// 32 weights. With `h = i / 16`, weight `i` is `d · scales[h] · codes[i] + dmin · mins[h]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +73,7 @@ pub fn unpack_group(format: Format, row: &[u8], index: usize) -> Group {
         Format::Iq4Nl => iq4_nl,
         Format::Iq4Xs => iq4_xs,
         Format::Mxfp4 => mxfp4,
+        Format::Nvfp4 => nvfp4,
         Format::F32 | Format::F16 | Format::Bf16 | Format::F8E4m3 => panic!("{format} has no groups"),
     };
     let groups = format.block_values() / GROUP_VALUES;
@@ -293,4 +297,23 @@ fn mxfp4(b: &[u8], _: usize) -> Group {
     let e = u32::from(b[0]);
     let d = f32::from_bits(if e < 2 { 1 << (21 + e) } else { (e - 1) << 23 });
     Group::new(d, [1; 2], by_level(&MXFP4_LEVELS, &b[1..]))
+}
+
+/// Scales 4, nibbles 4 × 8. The low nibbles of each 8 bytes are the first 8 of their 16 codes.
+///
+/// An E4M3 scale is a whole multiple of the least one, so it serves as an integer sub-scale. As in ggml, its sign is
+/// ignored and the NaN 0x7F counts as zero.
+fn nvfp4(b: &[u8], g: usize) -> Group {
+    let scale = |byte: u8| {
+        let exponent = byte >> 3 & 15;
+        let mantissa = i32::from(byte & 7);
+        match (byte, exponent) {
+            (0x7F, _) => 0,
+            (_, 0) => mantissa,
+            _ => (8 + mantissa) << (exponent - 1),
+        }
+    };
+    let level = |i: usize| b[4 + 16 * g + i / 16 * 8 + i % 8] >> (i / 8 % 2 * 4) & 15;
+    let codes = from_fn(|i| MXFP4_LEVELS[usize::from(level(i))]);
+    Group::new(NVFP4_UNIT, from_fn(|h| scale(b[2 * g + h])), codes)
 }

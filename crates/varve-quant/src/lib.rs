@@ -17,6 +17,6 @@ mod random;
 pub use decode::decode;
 pub use encode::encode_q8_0;
 pub use format::Format;
-pub use group::{GROUP_VALUES, Group, IQ4_LEVELS, MXFP4_LEVELS, even_signs, unpack_group};
+pub use group::{GROUP_VALUES, Group, IQ4_LEVELS, MXFP4_LEVELS, NVFP4_UNIT, even_signs, unpack_group};
 pub use matrix::MatrixView;
 pub use random::{random_blocks, random_values};

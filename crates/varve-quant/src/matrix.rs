@@ -13,9 +13,23 @@ pub struct MatrixView<'a> {
     pub columns: usize,
     /// Exactly `rows` times [`row_bytes`](Self::row_bytes) bytes, at any alignment.
     pub bytes: &'a [u8],
+    /// Multiplies each row's sum.
+    pub scale: f32,
+    /// Is added after that: a value for each row, or none.
+    pub bias: &'a [f32],
 }
 
 impl<'a> MatrixView<'a> {
+    /// A matrix with neither scale nor bias.
+    pub fn new(format: Format, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
+        MatrixView { format, rows, columns, bytes, scale: 1.0, bias: &[] }
+    }
+
+    /// Whether it has a scale or a bias.
+    pub fn is_affine(&self) -> bool {
+        self.scale != 1.0 || !self.bias.is_empty()
+    }
+
     /// Bytes from one row to the next.
     #[inline]
     pub fn row_bytes(&self) -> usize {

@@ -105,6 +105,12 @@ fn set_scales(format: Format, block: &mut [u8], d: f32, dmin: f32) {
             block[0] = (d.abs().log2().round() + 128.0).clamp(0.0, 250.0) as u8;
             return;
         }
+        Format::Nvfp4 => {
+            for (byte, factor) in block.iter_mut().zip([2.0, 1.4, 2.6, 0.9]) {
+                *byte = e4m3_near(factor * d.abs());
+            }
+            return;
+        }
         Format::Iq1M => {
             let bits = f16::from_f32(d).to_bits();
             for j in 0..4 {

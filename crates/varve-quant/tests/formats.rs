@@ -67,6 +67,12 @@ fn sizes_refuse_partial_blocks_and_overflow() {
 }
 
 #[test]
+fn only_the_types_that_are_no_format_are_named_as_unsupported() {
+    assert_eq!(Format::unsupported_name(35), Some("TQ2_0"));
+    assert!(Format::ALL.iter().all(|format| Format::unsupported_name(format.id()).is_none()));
+}
+
+#[test]
 fn random_weights_have_the_requested_spread() {
     for format in Format::ALL {
         let values = decoded(format, &random_blocks(format, 1 << 15, 1, 0.05));
@@ -108,7 +114,7 @@ fn products_agree_with_double_precision() {
         let columns = if format.is_float() { 77 } else { 512 };
         let bytes = random_blocks(format, 4 * columns, 3, 0.1);
         let mut x = random_values(columns, 4, 1.0);
-        let got = exact::multiply(MatrixView { format, rows: 4, columns, bytes: &bytes }, &x);
+        let got = exact::multiply(MatrixView::new(format, 4, columns, &bytes), &x);
         if !format.is_float() {
             let groups = x.as_chunks().0.iter().map(QuantizedGroup::new);
             x = groups.flat_map(|group| group.q.map(|q| f32::from(q) * group.dx)).collect();

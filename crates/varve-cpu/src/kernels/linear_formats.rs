@@ -1,6 +1,6 @@
 //! Decoders of the formats that store each code by itself. [`varve_quant::unpack_group`] has the layouts.
 
-use varve_quant::{Format, IQ4_LEVELS, MXFP4_LEVELS};
+use varve_quant::{Format, IQ4_LEVELS, MXFP4_LEVELS, NVFP4_UNIT};
 
 use super::activations::Layout;
 use super::quantized::{Block, Decoder, Group, join};
@@ -380,5 +380,31 @@ impl Decoder for Mxfp4 {
         // The bits of a normal 2^(e - 128), or of the subnormal one, which are greater just for e < 2.
         let d = (e.add(V::splat_word(u32::MAX)) << 23).max(e.add(V::splat_word(1)) << 21);
         block.add(Group::new(d, translated(block.words(1), &MXFP4_CODES)));
+    }
+}
+
+pub(super) struct Nvfp4;
+
+impl Decoder for Nvfp4 {
+    const FORMAT: Format = Format::Nvfp4;
+    const LAYOUT: Layout = Layout { strided: false, bias: 12, halves: true };
+    const LARGEST: u8 = 24;
+
+    #[inline(always)]
+    fn decode<V: Words>(block: &mut Block<V, Self>) {
+        let stored = block.words(0)[0];
+        let unsigned = stored.byte_bits(0, 7);
+        // Adding 1 to the NaN 0x7F clears its seven bits.
+        let is_nan = unsigned.add(V::splat_word(EACH_BYTE)) & (stored ^ V::splat_word(u32::MAX));
+        let bytes = unsigned.add(is_nan.byte_bits(7, 1));
+        // The same bits in an f16 give the scale divided by 256, and a sub-scale is the scale times 512.
+        let unit = V::splat(256.0 * 512.0);
+        for g in 0..2 {
+            let first = (bytes.bits(16 * g, 7) << 7).half_to_float().mul(unit);
+            let second = (bytes.bits(16 * g + 8, 7) << 7).half_to_float().mul(unit);
+            let [l0, l1, l2, l3, h0, h1, h2, h3] = translated(block.words(4 + 16 * g), &MXFP4_CODES);
+            let codes = [l0, l1, h0, h1, l2, l3, h2, h3];
+            block.add(Group { scales: [first, second], ..Group::new(V::splat(NVFP4_UNIT), codes) });
+        }
     }
 }

@@ -1,6 +1,9 @@
 //! Loops over `f32` that the compiler vectorizes. Sums have a fixed order, whatever the instruction set.
 
-use varve_quant::exact::{FLOAT_LANES, exp_poly, silu, sum_lanes};
+use std::ops::Range;
+
+use varve_quant::MatrixView;
+use varve_quant::exact::{FLOAT_LANES, Glu, exp_poly, scale_and_shift, silu, sum_lanes};
 
 use super::Isa;
 
@@ -48,14 +51,36 @@ fn inverse_root(mean_square: f32, epsilon: f32) -> f32 {
     if mean_square.is_finite() { 1.0 / (mean_square + epsilon).sqrt() } else { f32::NAN }
 }
 
-/// `gate = silu(gate) ⊙ up`.
-pub(crate) fn swiglu(isa: Isa, gate: &mut [super::PanelSums], up: &[super::PanelSums]) {
+/// `gate = glu(gate, up)`.
+pub(crate) fn apply_glu(isa: Isa, glu: Glu, gate: &mut [super::PanelSums], up: &[super::PanelSums]) {
+    #[inline(always)]
+    fn apply(glu: Glu, gate: &mut [super::PanelSums], up: &[super::PanelSums]) {
+        for (gate, up) in gate.iter_mut().zip(up) {
+            for (gate, up) in gate.0.iter_mut().zip(up.0) {
+                *gate = glu.apply(*gate, up);
+            }
+        }
+    }
+    // Each kind gets a loop of its own, without a branch.
+    isa.vectorize(
+        #[inline(always)]
+        || match glu {
+            Glu::Silu => apply(Glu::Silu, gate, up),
+            Glu::Clamped { limit } => apply(Glu::Clamped { limit }, gate, up),
+        },
+    );
+}
+
+/// Applies the scale and the bias of `matrix` to the sums of its `rows`, which are `[row of activations][panel]`.
+pub(crate) fn apply_affine(isa: Isa, matrix: MatrixView, rows: Range<usize>, sums: &mut [super::PanelSums]) {
     isa.vectorize(
         #[inline(always)]
         || {
-            for (gate, up) in gate.iter_mut().zip(up) {
-                for (gate, up) in gate.0.iter_mut().zip(up.0) {
-                    *gate = silu(*gate) * up;
+            for panels in sums.chunks_mut(rows.len().div_ceil(super::PANEL_ROWS)) {
+                for (panel, first) in panels.iter_mut().zip(rows.clone().step_by(super::PANEL_ROWS)) {
+                    for (offset, sum) in panel.0.iter_mut().enumerate() {
+                        *sum = scale_and_shift(matrix, first + offset, *sum);
+                    }
                 }
             }
         },

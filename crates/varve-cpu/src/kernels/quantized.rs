@@ -17,7 +17,7 @@ use varve_quant::{Format, GROUP_VALUES};
 use super::activations::{ActivationGroup, Layout};
 use super::codebook_formats::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 use super::linear_formats::{
-    Iq4Nl, Iq4Xs, Mxfp4, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
+    Iq4Nl, Iq4Xs, Mxfp4, Nvfp4, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
 };
 use super::look_ups::{LookUps, MAX_LOOK_UPS};
 use super::vector::Words;
@@ -59,7 +59,7 @@ impl QuantizedKernel {
         }
         by_decoder!(
             Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq1S, Iq1M, Iq2Xxs, Iq2Xs, Iq2S,
-            Iq3Xxs, Iq3S, Iq4Nl, Iq4Xs, Mxfp4
+            Iq3Xxs, Iq3S, Iq4Nl, Iq4Xs, Mxfp4, Nvfp4
         )
     }
 }
@@ -201,11 +201,11 @@ impl<V: Words, D: Decoder> Block<'_, V, D> {
         sum.store(sums);
     }
 
-    /// Applies integer sub-scales. All values stay below 2²⁴, so nothing is rounded.
+    /// Applies integer sub-scales. Nothing is rounded, except by the `fma` of `NVFP4`, as specified.
     #[inline(always)]
     fn weigh(values: [V; 2], scales: [V; 2]) -> V {
         match (Self::GROUPS, D::LAYOUT.halves) {
-            (..=2, _) => values[0],
+            (..=2, false) => values[0],
             (_, false) => values[0].mul(scales[0]),
             (_, true) => values[0].mul_add(scales[0], values[1].mul(scales[1])),
         }

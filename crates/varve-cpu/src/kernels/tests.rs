@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use half::f16;
+use varve_quant::exact::Glu;
 use varve_quant::{Format, MatrixView, exact, random_blocks, random_values};
 
 use super::attention::{Cells, Score, WeightedValues};
@@ -77,7 +78,7 @@ fn products_equal_the_specification() {
             let columns = usize::next_multiple_of(values, format.block_values());
             // A leading byte takes away any alignment.
             let bytes = [vec![0], random_blocks(format, rows * columns, rows as u64, 0.1)].concat();
-            let matrix = MatrixView { format, rows, columns, bytes: &bytes[1..] };
+            let matrix = MatrixView::new(format, rows, columns, &bytes[1..]);
             failed.extend(failures(&pool, "random", matrix, &random_values(inputs * columns, 1, 2.0)));
         }
     }
@@ -101,12 +102,7 @@ fn extreme_weights_and_activations_equal_the_specification() {
         let row_bytes = format.row_bytes(columns).unwrap();
         let mut bytes: Vec<u8> = (0..=255).flat_map(|byte| vec![byte; row_bytes]).collect();
         bytes.extend(random_values(32 * row_bytes, 2, 1e5).iter().map(|&value| value as i32 as u8));
-        failed.extend(failures(
-            &pool,
-            "extreme",
-            MatrixView { format, rows: 288, columns, bytes: &bytes },
-            &x,
-        ));
+        failed.extend(failures(&pool, "extreme", MatrixView::new(format, 288, columns, &bytes), &x));
     }
     assert_none(&failed);
 }
@@ -121,32 +117,40 @@ fn experts_of_mixed_formats_equal_the_specification() {
         ([Format::Iq1M, Format::Q4K, Format::Q5_1], 96, 1),
         ([Format::Bf16, Format::Q8_0, Format::F16], 20, 5),
         ([Format::Q8_0, Format::Q8_0, Format::Iq4Nl], 32, 0),
+        ([Format::Nvfp4, Format::F16, Format::Nvfp4], 192, 2),
         ([Format::Iq3S, Format::F32, Format::Q6K], 256, 67),
     ];
-    let mut outputs = (1..75).rev();
+    let mut outputs = (1..77).rev();
     let experts = formats.map(|(formats, width, uses)| {
         let bytes = formats.map(|format| random_blocks(format, hidden * width, format.id().into(), 0.1));
         let uses: Vec<_> =
             (0..uses).zip(&mut outputs).map(|(row, out)| ExpertUse { row: row * 7 % 80, out }).collect();
         (formats, width, bytes, uses)
     });
+    let bias = random_values(hidden, 4, 1.0);
     let jobs = experts.each_ref().map(|(formats, width, bytes, uses)| {
-        let view = |part: usize, rows, columns| MatrixView {
-            format: formats[part],
-            rows,
-            columns,
-            bytes: &bytes[part],
+        // The experts with several uses have all that a variation can add.
+        let is_varied = uses.len() > 1;
+        let view = |part: usize, rows, columns| {
+            let plain = MatrixView::new(formats[part], rows, columns, &bytes[part]);
+            if is_varied {
+                MatrixView { scale: 0.7 + part as f32, bias: &bias[..rows], ..plain }
+            } else {
+                plain
+            }
         };
         ExpertJob {
             gate: view(0, *width, hidden),
             up: view(1, *width, hidden),
             down: view(2, hidden, *width),
+            glu: if is_varied { Glu::Clamped { limit: 1.5 } } else { Glu::Silu },
             uses,
         }
     });
-    let mut expected = vec![9.0; 76 * hidden];
+    let mut expected = vec![9.0; 78 * hidden];
     for (job, used) in jobs.iter().flat_map(|job| job.uses.iter().map(move |used| (job, used))) {
-        let y = exact::expert(job.gate, job.up, job.down, &x[used.row as usize * hidden..][..hidden]);
+        let y =
+            exact::expert([job.gate, job.up, job.down], job.glu, &x[used.row as usize * hidden..][..hidden]);
         expected[used.out as usize * hidden..][..hidden].copy_from_slice(&y);
     }
 
@@ -174,8 +178,14 @@ fn experts_of_mixed_formats_equal_the_specification() {
 #[test]
 #[should_panic(expected = "two uses write output row 0")]
 fn an_output_row_cannot_be_written_twice() {
-    let matrix = MatrixView { format: Format::F32, rows: 1, columns: 1, bytes: &[0; 4] };
-    let job = ExpertJob { gate: matrix, up: matrix, down: matrix, uses: &[ExpertUse::default(); 2] };
+    let matrix = MatrixView::new(Format::F32, 1, 1, &[0; 4]);
+    let job = ExpertJob {
+        gate: matrix,
+        up: matrix,
+        down: matrix,
+        glu: Glu::Silu,
+        uses: &[ExpertUse::default(); 2],
+    };
     ExpertRunner::new(Arc::new(Pool::new(1).unwrap())).run(&[job], &[0.0], &mut [0.0; 2]);
 }
 

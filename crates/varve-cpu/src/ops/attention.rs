@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use varve_device::{Attention, DeviceError, PAGE_TOKENS, Run, SavedArray, Step, Stored, Vector, mix_groups};
+use varve_device::{
+    Attention, DeviceError, Matrix, PAGE_TOKENS, Run, SavedArray, Step, Stored, Vector, mix_groups,
+};
 
 use super::indexer::{IndexerState, first_sparse_token};
 use super::paged_cache::{PagedCache, ScoreScratch};
-use super::{Context, SavedMemory, row, row_mut, view};
+use super::{Context, SavedMemory, row, row_mut};
 use crate::Isa;
 use crate::arena::StateMemory;
 use crate::disjoint::Disjoint;
@@ -99,7 +101,7 @@ impl AttentionState {
             arena.take(widths.map(|width| rows * width));
 
         let indexer = op.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
-        let matrices = [&op.query, &op.key, &op.value].into_iter().chain(indexer).map(view);
+        let matrices = [&op.query, &op.key, &op.value].into_iter().chain(indexer).map(Matrix::view);
         let targets = [&mut *projected, &mut *keys, &mut *values, &mut *index_queries, &mut *index_keys];
         runner.multiplier.project(x, matrices.zip(targets));
 
@@ -189,7 +191,7 @@ impl AttentionState {
                 }
             }
         });
-        runner.multiplier.project(joined, [(view(&op.output), y)]);
+        runner.multiplier.project(joined, [(op.output.view(), y)]);
     }
 
     /// Replaces the task's queries in `vectors` by their weighted means of the values.

@@ -1,9 +1,9 @@
 //! Gated DeltaNet: linear attention with a square state for each value head.
 
-use varve_device::{DeltaNet, DeviceError, Gate, SavedArray, Step, Stored};
+use varve_device::{DeltaNet, DeviceError, Gate, Matrix, SavedArray, Step, Stored};
 
 use super::convolution::Convolution;
-use super::{Context, SavedMemory, row, row_mut, view};
+use super::{Context, SavedMemory, row, row_mut};
 use crate::Pool;
 use crate::arena::{LazyZeroed, StateMemory};
 use crate::disjoint::Disjoint;
@@ -87,7 +87,7 @@ impl DeltaNetState {
         let targets = [&mut *projected, &mut *gates, &mut *alphas, &mut *betas];
         runner
             .multiplier
-            .project(x, [&op.qkv, &op.gate, &op.alpha, &op.beta].map(view).into_iter().zip(targets));
+            .project(x, [&op.qkv, &op.gate, &op.alpha, &op.beta].map(Matrix::view).into_iter().zip(targets));
 
         self.convolution.run(pool, step, projected, qkv);
         pool.for_each_chunk(qkv, channels, |_, qkv| {
@@ -141,7 +141,7 @@ impl DeltaNetState {
                 }
             });
         }
-        runner.multiplier.project(outputs, [(view(&op.output), y)]);
+        runner.multiplier.project(outputs, [(op.output.view(), y)]);
     }
 }
 

@@ -3,7 +3,7 @@
 use varve_device::{DeviceError, DraftHead, PreNorm, Program, Step};
 
 use super::history::History;
-use super::{Context, pre_norm, row, row_mut, view};
+use super::{Context, pre_norm, row, row_mut};
 use crate::arena::StateMemory;
 use crate::kernels::math::rms_norm;
 
@@ -75,5 +75,5 @@ pub(crate) fn merge(context: &mut Context, op: &DraftHead, embeddings: &[f32], r
         stream.copy_from_slice(row(residual, chunk, hidden));
         rms_norm(stream, hidden, row(&op.residual_norm, chunk % streams, hidden), epsilon);
     });
-    runner.multiplier.project(joined, [(view(&op.merge), residual)]);
+    runner.multiplier.project(joined, [(op.merge.view(), residual)]);
 }

@@ -2,7 +2,7 @@
 
 use varve_device::{Candidates, Head, LogitsRequest, LogitsResult, LogitsSelection};
 
-use super::{Context, pre_norm, row, view};
+use super::{Context, pre_norm, row};
 
 /// The most rows whose whole logits are in memory at once.
 const BATCH: usize = 64;
@@ -24,7 +24,7 @@ pub(crate) fn head(
         pre_norm(context, &op.norm, None, &chosen.concat(), &mut x, &mut []);
 
         let [logits] = context.arena.take([requests.len() * vocabulary]);
-        context.runner.multiplier.project(&x, [(view(&op.output), &mut *logits)]);
+        context.runner.multiplier.project(&x, [(op.output.view(), &mut *logits)]);
         context.pool.for_each_chunk(results, 1, |index, result| {
             let logits: Vec<f32> =
                 row(logits, index, vocabulary).iter().map(|logit| op.scale * logit).collect();

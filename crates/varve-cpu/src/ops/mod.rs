@@ -16,8 +16,7 @@ mod rope;
 
 use std::sync::Arc;
 
-use varve_device::{Matrix, Program, SavedArray};
-use varve_quant::MatrixView;
+use varve_device::{Program, SavedArray};
 
 pub(crate) use self::attention::AttentionState;
 pub(crate) use self::delta_net::DeltaNetState;
@@ -67,10 +66,6 @@ impl Context {
     pub fn begin_step(&mut self) {
         self.angles.forget();
     }
-}
-
-pub(crate) fn view(matrix: &Matrix) -> MatrixView<'_> {
-    MatrixView { format: matrix.format, rows: matrix.rows, columns: matrix.columns, bytes: &matrix.bytes }
 }
 
 /// Row `index` of a buffer whose rows have `width` items.

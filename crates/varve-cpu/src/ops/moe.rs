@@ -1,9 +1,8 @@
 //! The mixture of experts: routing, the experts and their weighted sum.
 
-use varve_device::{Experts, Moe};
-use varve_quant::MatrixView;
+use varve_device::{Matrix, Moe};
 
-use super::{Context, choose_best, row, view};
+use super::{Context, choose_best, row};
 use crate::kernels::math::{add_scaled, sigmoid, softmax};
 use crate::{ExpertJob, ExpertUse};
 
@@ -24,8 +23,8 @@ pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
     let per_row = op.experts_used + usize::from(op.shared.is_some());
     let [logits, shared_logits, outputs] = arena.take([rows * experts, rows, rows * per_row * hidden]);
 
-    let shared = op.shared.as_ref().map(|shared| (view(&shared.weight), &mut *shared_logits));
-    runner.multiplier.project(x, [(view(&op.router), &mut *logits)].into_iter().chain(shared));
+    let shared = op.shared.as_ref().map(|shared| (shared.weight.view(), &mut *shared_logits));
+    runner.multiplier.project(x, [(op.router.view(), &mut *logits)].into_iter().chain(shared));
     let mut routes = vec![Route::default(); rows * per_row];
     pool.for_each_chunk(&mut routes, per_row, |index, routes| {
         let (routed, shared) = routes.split_at_mut(op.experts_used);
@@ -39,10 +38,10 @@ pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
     let (uses, starts) = group_by_expert(&mut routes, per_row, experts + 1);
     let job = |expert: usize| {
         let [gate, up, down] = match &op.shared {
-            Some(shared) if expert == experts => [&shared.gate, &shared.up, &shared.down].map(view),
-            _ => [&op.gate, &op.up, &op.down].map(|stack| expert_view(stack, expert)),
+            Some(shared) if expert == experts => [&shared.gate, &shared.up, &shared.down].map(Matrix::view),
+            _ => [&op.gate, &op.up, &op.down].map(|stack| stack.view(expert, stack.bytes(expert))),
         };
-        ExpertJob { gate, up, down, uses: &uses[starts[expert]..starts[expert + 1]] }
+        ExpertJob { gate, up, down, glu: op.glu, uses: &uses[starts[expert]..starts[expert + 1]] }
     };
     let jobs: Vec<_> = (0..=experts).filter(|&expert| starts[expert] < starts[expert + 1]).map(job).collect();
     runner.run(&jobs, x, outputs);
@@ -53,10 +52,6 @@ pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
             add_scaled(y, route.weight, row(outputs, route.output, hidden));
         }
     });
-}
-
-fn expert_view(experts: &Experts, expert: usize) -> MatrixView<'_> {
-    MatrixView { rows: experts.rows, bytes: experts.bytes(expert), ..view(&experts.stack) }
 }
 
 /// Fills `routes` with the best experts, best first, weighted by the softmax over those alone.

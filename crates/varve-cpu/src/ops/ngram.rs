@@ -3,7 +3,7 @@
 use varve_device::{DeviceError, Ngram, SavedArray, Step, Stored};
 
 use super::convolution::Convolution;
-use super::{Context, SavedMemory, row, view};
+use super::{Context, SavedMemory, row};
 use crate::arena::StateMemory;
 use crate::kernels::math::{add_scaled, rms_norm, sigmoid};
 
@@ -29,7 +29,7 @@ impl NgramState {
         let Context { ref pool, hidden, streams, epsilon, ref mut runner, ref mut arena, .. } = *context;
         let [keys, values, gated] = arena.take([residual.len(), step.rows() * hidden, residual.len()]);
         let embeddings = &step.ngram[..step.rows() * op.key.columns];
-        runner.multiplier.project(embeddings, [(view(&op.key), &mut *keys), (view(&op.value), &mut *values)]);
+        runner.multiplier.project(embeddings, [(op.key.view(), &mut *keys), (op.value.view(), &mut *values)]);
 
         // From here on, a chunk is one stream of one row.
         let normalize = |x: &mut [f32], weight: &[f32], chunk: usize| {

@@ -2,7 +2,7 @@
 
 use varve_device::{HyperConnection, Matrix, PostStep, PreNorm};
 
-use super::{Context, row, view};
+use super::{Context, row};
 use crate::kernels::math::{add_gated, add_scaled, apply_silu, rms_norm, sigmoid};
 
 /// Fills `x` with the input of a block or of a head. For a block's `post_step` it also fills `weights`, with the
@@ -49,13 +49,13 @@ fn hyper_connection(
         rms_norm(normed, hidden, &op.norm, epsilon);
     });
 
-    let injection = inject.map(|inject| (view(inject), &mut *weights));
-    runner.multiplier.project(normed, [(view(&op.down), &mut *low)].into_iter().chain(injection));
+    let injection = inject.map(|inject| (inject.view(), &mut *weights));
+    runner.multiplier.project(normed, [(op.down.view(), &mut *low)].into_iter().chain(injection));
     if inject.is_some() {
         weights.iter_mut().for_each(|weight| *weight = 2.0 * sigmoid(*weight * share));
     }
     pool.for_each_chunk(low, op.down.rows, |_, low| apply_silu(low, share));
-    runner.multiplier.project(low, [(view(&op.up), &mut *gates)]);
+    runner.multiplier.project(low, [(op.up.view(), &mut *gates)]);
 
     pool.for_each_chunk(x, hidden, |index, x| {
         x.fill(0.0);

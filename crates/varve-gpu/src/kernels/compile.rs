@@ -45,6 +45,7 @@ pub fn check_compiler(compiler: &Compiler, context: Option<&Arc<Context>>) -> dr
     let constants = constants!(
         COLUMNS = 256,
         FORMATS = String::from("X(Q8_0)"),
+        IS_AFFINE = false,
         THREADS = 128,
         QUANTIZED_ROWS = 16,
         FLOAT_ROWS = 4,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use varve_device::Matrix;
+use varve_device::{Glu, Matrix};
 
 use super::call::Call;
 use super::gemm::{Gemm, GemmKind};
@@ -27,6 +27,14 @@ pub struct Forms {
 
 /// A matrix, and where its product goes.
 pub type Product<'m> = (&'m Matrix, Output);
+
+/// The argument by which the kernels' `glu` tells the kinds apart.
+pub fn glu_limit(glu: Glu) -> f32 {
+    match glu {
+        Glu::Silu => 0.0,
+        Glu::Clamped { limit } => limit,
+    }
+}
 
 impl Lowering<'_> {
     /// Room for the input of some dense matrices, in the forms that they read.
@@ -102,6 +110,8 @@ impl Lowering<'_> {
         // Matrices that follow each other in memory and in the output are multiplied as one.
         let are_adjacent = |a: &Placed, b: &Placed| {
             a.matrix.format == b.matrix.format
+                && a.matrix.affine.is_identity()
+                && b.matrix.affine.is_identity()
                 && a.address + a.matrix.bytes.len() as u64 == b.address
                 && word(a.output.values, a.matrix.rows) == b.output.values
         };
@@ -120,6 +130,7 @@ impl Lowering<'_> {
             inputs: NULL,
             weights: self.weights.matrix(matrix),
             out: output.values,
+            affine: self.weights.affine(&matrix.affine),
             x,
             out_stride: output.stride,
             rows: matrix.rows,
@@ -150,6 +161,7 @@ impl Lowering<'_> {
         for (part, (matrix, output)) in parts.iter_mut().zip(ordered) {
             *part = MatrixPart {
                 weights: self.weights.matrix(matrix),
+                affine: self.weights.affine(&matrix.affine),
                 output,
                 format: matrix.format.id() as usize,
                 rows: matrix.rows,
@@ -166,6 +178,7 @@ impl Lowering<'_> {
         let constants = constants!(
             COLUMNS = columns,
             FORMATS = format_list,
+            IS_AFFINE = matrices.iter().any(|matrix| !matrix.affine.is_identity()),
             THREADS = shape.threads,
             QUANTIZED_ROWS = shape.quantized_rows,
             FLOAT_ROWS = float_rows,
@@ -190,14 +203,22 @@ impl Lowering<'_> {
 
     /// Stores `width` values of each of the step's rows as activations.
     pub fn convert(&mut self, x: Activations, from: FloatRows, width: usize) {
-        let args = ActivateArgs { input: from.address, factors: NULL, x, stride: from.stride, width };
+        let args =
+            ActivateArgs { input: from.address, factors: NULL, x, stride: from.stride, width, limit: 0.0 };
         self.row_kernel(ACTIVATE, [self.rows, 1, 1], args);
     }
 
-    /// Stores `silu(gate) · up` as activations, from `rows` rows that hold `width` gates and then `width` ups.
-    pub fn swiglu(&mut self, x: Activations, rows: usize, from: FloatRows, width: usize) {
+    /// Stores `glu(gate, up)` as activations, from `rows` rows that hold `width` gates and then `width` ups.
+    pub fn glu(&mut self, glu: Glu, x: Activations, rows: usize, from: FloatRows, width: usize) {
         let factors = from.skip_columns(width).address;
-        let args = ActivateArgs { input: from.address, factors, x, stride: from.stride, width };
+        let args = ActivateArgs {
+            input: from.address,
+            factors,
+            x,
+            stride: from.stride,
+            width,
+            limit: glu_limit(glu),
+        };
         self.row_kernel(ACTIVATE, [rows, 1, 1], args);
     }
 }

@@ -6,7 +6,7 @@ use super::call::Call;
 use super::skinny::SkinnyShape;
 use super::target::TargetLimits;
 use crate::kernels::gemm::GemmArgs;
-use crate::kernels::{codebook_bytes, constants, gemm_float, gemm_quantized, gemm_skinny};
+use crate::kernels::{NULL, codebook_bytes, constants, gemm_float, gemm_quantized, gemm_skinny};
 
 /// Weight rows, and tokens, in a large tile.
 pub const TILE: usize = 128;
@@ -111,6 +111,7 @@ impl Gemm {
         };
         let mut constants = constants!(
             FORMAT = format,
+            IS_AFFINE = args.affine.scales != NULL || args.affine.biases != NULL,
             BLENDED_STREAMS = blended_streams,
             TILE_ROWS = tile.rows,
             TOKEN_WARPS = tile.token_warps,

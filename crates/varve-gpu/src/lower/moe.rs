@@ -8,7 +8,7 @@ use std::ops::Range;
 use varve_device::{ExpertLayout, Matrix, Moe, Program};
 
 use super::call::Call;
-use super::dense::Forms;
+use super::dense::{Forms, glu_limit};
 use super::lowering::{FloatRows, Lowering};
 use super::skinny::SKINNY_TOKENS;
 use super::stage::MissPath;
@@ -198,7 +198,10 @@ impl Lowering<'_> {
         let fits_pairs =
             gate_bytes(2).max(down_bytes(2)) + TargetLimits::STATIC_SHARED_BYTES <= self.limits.shared_bytes;
         let batch_uses: usize = if fits_pairs && (self.rows > 1 || self.is_prefill()) { 2 } else { 1 };
+        let affines = [&moe.gate.affine, &moe.up.affine, &moe.down.affine, &shared.affine];
         let constants = constants!(
+            IS_AFFINE = affines.iter().any(|affine| !affine.is_identity()),
+            GLU_LIMIT = glu_limit(moe.glu),
             BATCH_USES = batch_uses,
             HIDDEN = hidden,
             WIDTH = down.columns,
@@ -217,7 +220,13 @@ impl Lowering<'_> {
             DOWN_GROUPS = down_tile.segment_groups,
             SHARED_GROUPS = shared_tile.segment_groups,
         );
+        let [gate_affine, up_affine, down_affine, shared_affine] =
+            affines.map(|affine| self.weights.affine(affine));
         let args = ExpertArgs {
+            gate_affine,
+            up_affine,
+            down_affine,
+            shared_affine,
             jobs: buffers.job(jobs.start),
             inputs: buffers.inputs,
             routed: if self.is_prefill() { NULL } else { self.tables.routed },

@@ -88,7 +88,7 @@ impl Lowering<'_> {
             [(&shared.weight, logit.output()), (&shared.gate, gate.output()), (&shared.up, up.output())];
         self.multiply("shared expert", x, &products);
         let hidden = self.activations_for(self.rows, &[&shared.down]);
-        self.swiglu(hidden, self.rows, gate, width);
+        self.glu(routed.moe.glu, hidden, self.rows, gate, width);
         self.multiply(
             "shared expert",
             hidden,
@@ -119,6 +119,7 @@ impl Lowering<'_> {
             // With jobs, this is an offset into each job's expert.
             weights: 0,
             out: products.address,
+            affine: self.weights.affine(&moe.gate.affine),
             x: buffers.x,
             out_stride: products.stride,
             rows: width,
@@ -139,12 +140,16 @@ impl Lowering<'_> {
             calls
         };
         let label = "experts gate and up";
-        let is_one_matrix = gate.format == up.format && layout.up == moe.gate.expert_bytes();
+        let is_one_matrix = gate.format == up.format
+            && layout.up == moe.gate.expert_bytes()
+            && moe.gate.affine.is_identity()
+            && moe.up.affine.is_identity();
         if is_one_matrix {
             self.calls.extend(calls(label, gate, GemmArgs { rows: 2 * width, ..gate_args }));
         } else {
             let up_args = GemmArgs {
                 weights: layout.up as u64,
+                affine: self.weights.affine(&moe.up.affine),
                 out: products.skip_columns(width).address,
                 ..gate_args
             };
@@ -154,12 +159,13 @@ impl Lowering<'_> {
 
         let uses = &batch.outputs;
         let own_products = products.skip_columns(uses.start * products.stride);
-        self.swiglu(routed.hidden.skip(uses.start), uses.len(), own_products, width);
+        self.glu(moe.glu, routed.hidden.skip(uses.start), uses.len(), own_products, width);
 
         let down_args = GemmArgs {
             // Each use reads the row that it wrote above.
             inputs: NULL,
             weights: layout.down as u64,
+            affine: self.weights.affine(&moe.down.affine),
             out: buffers.expert_outputs,
             x: routed.hidden,
             out_stride: hidden,

@@ -126,7 +126,9 @@ fn check_layer(program: &Program, layer: &Layer) -> Result<()> {
 fn check_pre_norm(program: &Program, norm: &PreNorm) -> Result<()> {
     match norm {
         PreNorm::Rms(_) => Ok(()),
-        PreNorm::Hyper(HyperConnection { norm: _, down, up: _ }) => {
+        PreNorm::Hyper(HyperConnection { norm: _, down, up }) => {
+            let is_plain = down.affine.is_identity() && up.affine.is_identity();
+            require(is_plain, || "hyper-connections without scales or biases".to_owned())?;
             // What `hyper_up` can hold in static shared memory.
             let max_rank = (1536 - 64 * program.streams).min(1024);
             require_multiple("the hyper-connections' rank", down.rows, 8, max_rank)
@@ -191,7 +193,7 @@ fn check_attention(program: &Program, attention: &Attention) -> Result<()> {
 }
 
 fn check_moe(moe: &Moe) -> Result<()> {
-    let Moe { set: _, router: _, experts_used, gate, up, down, shared } = moe;
+    let Moe { set: _, router: _, experts_used, gate, up, down, glu: _, shared } = moe;
     let (None | Some(SharedExpert { weight: _, gate: _, up: _, down: _ })) = shared;
     require_multiple("the number of experts", moe.experts(), 1, 1024)?;
     require_multiple("the number of experts in use", *experts_used, 1, 64)?;

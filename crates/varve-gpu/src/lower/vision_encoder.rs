@@ -8,7 +8,7 @@ use super::call::Call;
 use super::gemm::{Gemm, GemmKind, TileSize};
 use super::lowering::ROW_THREADS;
 use super::target::TargetLimits;
-use crate::kernels::activations::Activations;
+use crate::kernels::activations::{Activations, Affine};
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::vision_encoder::{
     ADD_AND_NORM, ADD_BIAS, ATTEND_PATCHES, AttendArgs, BiasArgs, CUT_PATCHES, CutArgs, GELU, GELU_TANH,
@@ -202,6 +202,7 @@ impl<'a> VisionEncoderPass<'a> {
             inputs: NULL,
             weights: self.place(VisionWeight::Matrix(&linear.weights)),
             out: self.products,
+            affine: Affine::default(),
             x: Activations { halves: self.halves, stride: columns, ..Activations::default() },
             out_stride: rows,
             rows,

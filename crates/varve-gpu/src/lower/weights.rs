@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use varve_device::{Matrix, Vector, WeightId};
 
 use super::bump::{Bump, UNALLOCATED};
+use crate::kernels::activations::Affine;
 use crate::kernels::{Address, NULL};
 
 /// The bytes that a weight is uploaded from.
@@ -71,6 +72,10 @@ impl Weights {
     /// The slice must belong to the program, since its address identifies it.
     pub fn array<T: Pod>(&mut self, values: &[T]) -> Address {
         self.place(WeightId::of_array(values), || Contents::Bytes(bytemuck::cast_slice(values).to_vec()))
+    }
+
+    pub fn affine(&mut self, varve_device::Affine { scales, biases }: &varve_device::Affine) -> Affine {
+        Affine { scales: self.optional(scales.as_ref()), biases: self.optional(biases.as_ref()) }
     }
 
     pub fn optional(&mut self, vector: Option<&Vector>) -> Address {

@@ -68,7 +68,14 @@ impl<'a> Placement<'a> {
                 let is_large = self.has_large_tiles && left > MAX_USES_IN_SMALL_TILES;
                 let tile = if is_large { GEMM_TILE } else { SKINNY_TOKENS };
                 let uses = left.min(tile);
-                self.jobs.push(ExpertJob { weights, fill: NULL, first: first as u32, uses: uses as u32 });
+                self.jobs.push(ExpertJob {
+                    weights,
+                    fill: NULL,
+                    first: first as u32,
+                    uses: uses as u32,
+                    expert: expert as u32,
+                    padding: 0,
+                });
                 first += uses;
             }
             self.gpu_uses = outputs.end;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use varve_device::{
-    Adjustment, Block, Body, Candidates, Gate, LogitsRequest, LogitsResult, LogitsSelection, Ngram, Phase,
-    Program,
+    Adjustment, Block, Body, Candidates, Gate, Glu, LogitsRequest, LogitsResult, LogitsSelection, Ngram,
+    Phase, Program,
 };
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
@@ -47,6 +47,7 @@ macro_rules! on_every_backend {
 on_every_backend!(
     rms_norm_and_routed_experts,
     hyper_connection_and_shared_expert,
+    scales_biases_and_a_clamped_glu,
     feed_forward,
     ngram,
     delta_net,
@@ -103,6 +104,14 @@ fn hyper_connection_and_shared_expert(backend: Backend) {
         let rig = rig(&Blueprint { streams, merged, ..qwen4exp() }, is_moe, LONG);
         rig.check(backend, &format!("{streams} streams"), HYPER + 3.0 * PRODUCT);
     }
+}
+
+fn scales_biases_and_a_clamped_glu(backend: Backend) {
+    let (program, mut block) =
+        isolate(&Blueprint { affine: true, layers: 1, ..in_floats(Blueprint::qwen35moe()) }, is_moe);
+    let Body::Moe(moe) = &mut block.body else { unreachable!() };
+    moe.glu = Glu::Clamped { limit: 1.0 };
+    Rig::new(&program, None, Some(block), LONG).check(backend, "varied experts", 3.0 * PRODUCT);
 }
 
 fn feed_forward(backend: Backend) {

@@ -1,9 +1,10 @@
 //! The ops as `varve_device::Program` defines them: in f64, over a whole sequence, with no cache.
 
 use varve_device::{
-    Attention, Body, DeltaNet, Gate, Head, Indexer, Layer, Matrix, Moe, Ngram, PostStep, PreNorm, Program,
-    Rope,
+    Attention, Body, DeltaNet, Gate, Glu, Head, Indexer, Layer, Matrix, Moe, Ngram, PostStep, PreNorm,
+    Program, Rope,
 };
+use varve_quant::MatrixView;
 
 /// One vector for each token.
 pub type Rows = Vec<Vec<f64>>;
@@ -57,11 +58,19 @@ fn in_int8(x: &[f64]) -> Vec<f64> {
 }
 
 fn product(matrix: &Matrix, x: &[Vec<f64>]) -> Rows {
+    view_product(matrix.view(), x)
+}
+
+fn view_product(matrix: MatrixView, x: &[Vec<f64>]) -> Rows {
     let mut weights = vec![0.0; matrix.rows * matrix.columns];
-    varve_quant::decode(matrix.format, &matrix.bytes, &mut weights);
+    varve_quant::decode(matrix.format, matrix.bytes, &mut weights);
     let weights = widen(&weights);
+    let output = |row: usize, x: &[f64]| {
+        let bias = matrix.bias.get(row).map_or(0.0, |&bias| bias.into());
+        f64::from(matrix.scale) * dot(part(&weights, row, matrix.columns), x) + bias
+    };
     let x = x.iter().map(|x| if matrix.format.is_float() { x.clone() } else { in_int8(x) });
-    x.map(|x| weights.chunks(matrix.columns).map(|row| dot(row, &x)).collect()).collect()
+    x.map(|x| (0..matrix.rows).map(|row| output(row, &x)).collect()).collect()
 }
 
 fn softmax(scores: &[f64]) -> Vec<f64> {
@@ -91,12 +100,19 @@ fn turn(rope: &Rope, position: [u32; 3], mut head: Vec<f64>) -> Vec<f64> {
     head
 }
 
-fn feed_forward([gate, up, down]: [&Matrix; 3], x: &Rows) -> Rows {
-    let mut inner = product(up, x);
-    for (inner, gate) in inner.iter_mut().zip(product(gate, x)) {
-        inner.iter_mut().zip(gate).for_each(|(inner, gate)| *inner *= silu(gate));
+fn feed_forward([gate, up, down]: [MatrixView; 3], glu: Glu, x: &Rows) -> Rows {
+    let join = |gate: f64, up: f64| match glu {
+        Glu::Silu => silu(gate) * up,
+        Glu::Clamped { limit } => {
+            let limit = f64::from(limit);
+            gate.min(limit) * sigmoid(1.702 * gate.min(limit)) * (up.clamp(-limit, limit) + 1.0)
+        }
+    };
+    let mut inner = view_product(up, x);
+    for (inner, gate) in inner.iter_mut().zip(view_product(gate, x)) {
+        inner.iter_mut().zip(gate).for_each(|(inner, gate)| *inner = join(gate, *inner));
     }
-    product(down, &inner)
+    view_product(down, &inner)
 }
 
 impl Reference<'_> {
@@ -110,7 +126,9 @@ impl Reference<'_> {
                 Body::DeltaNet(net) => self.delta_net(net, &x),
                 Body::Attention(attention) => self.attention(attention, &x),
                 Body::Moe(moe) => self.moe(moe, &x),
-                Body::FeedForward(mlp) => feed_forward([&mlp.gate, &mlp.up, &mlp.down], &x),
+                Body::FeedForward(mlp) => {
+                    feed_forward([&mlp.gate, &mlp.up, &mlp.down].map(Matrix::view), Glu::Silu, &x)
+                }
             };
             let streams = self.program.streams as f64;
             let weights = match &block.post_step {
@@ -291,8 +309,13 @@ impl Reference<'_> {
     }
 
     fn moe(&mut self, op: &Moe, x: &Rows) -> Rows {
-        let run =
-            |expert| feed_forward([&op.gate, &op.up, &op.down].map(|part| part.expert(expert)).each_ref(), x);
+        let run = |expert| {
+            feed_forward(
+                [&op.gate, &op.up, &op.down].map(|part| part.view(expert, part.bytes(expert))),
+                op.glu,
+                x,
+            )
+        };
         let outputs: Vec<Rows> = (0..op.experts()).map(run).collect();
         let mut y = vec![vec![0.0; self.program.hidden]; x.len()];
         for (token, scores) in product(&op.router, x).iter().enumerate() {
@@ -303,7 +326,7 @@ impl Reference<'_> {
             }
         }
         if let Some(shared) = &op.shared {
-            let outputs = feed_forward([&shared.gate, &shared.up, &shared.down], x);
+            let outputs = feed_forward([&shared.gate, &shared.up, &shared.down].map(Matrix::view), op.glu, x);
             for (token, weight) in product(&shared.weight, x).iter().enumerate() {
                 add_scaled(&mut y[token], sigmoid(weight[0]), &outputs[token]);
             }

@@ -46,6 +46,8 @@ pub struct Blueprint {
     pub merged: bool,
     /// Whether it has a draft head. The last token then decides so much that the head is often right.
     pub draft_head: bool,
+    /// Whether the matrices of the attention, the feed-forward blocks and the experts have scales and biases.
+    pub affine: bool,
     /// Whether it reads images. The last token is then the placeholder.
     pub images: bool,
     /// Tokens, at least 259: one per byte, three for ChatML, then fillers.
@@ -116,6 +118,7 @@ impl Blueprint {
             seed: 1,
             merged: false,
             draft_head: false,
+            affine: false,
             images: false,
             vocabulary: 300,
             context_length: 1024,

@@ -40,6 +40,9 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Llama => layout.llama(),
         Architecture::GraniteMoe => layout.granitemoe(),
     }
+    if blueprint.affine {
+        layout.scales_and_biases();
+    }
     layout.file
 }
 
@@ -92,6 +95,22 @@ impl<'a> Layout<'a> {
             self.attention(1);
             self.norm(second_norm, hidden);
             rest(self, layer);
+        }
+    }
+
+    fn scales_and_biases(&mut self) {
+        self.prefix.clear();
+        for (info, _) in self.file.tensors.clone() {
+            let Some(name) = info.name.strip_suffix(".weight") else { continue };
+            if let [_, rows, ref stacked @ ..] = info.shape[..]
+                && (name.contains(".attn_") || name.contains(".ffn_"))
+            {
+                let count = stacked.iter().product();
+                self.floats(&format!("{name}.scale"), count, |noise| 1.0 + 0.2 * noise);
+                if !name.ends_with("gate_up_exps") {
+                    self.random(&format!("{name}.bias"), Format::F32, &[rows, count], 0.3);
+                }
+            }
         }
     }
 

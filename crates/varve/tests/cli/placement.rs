@@ -113,6 +113,21 @@ mod on_gpu {
 
     #[test]
     #[ignore = "needs a GPU or tools/cuda-sim/run"]
+    fn experts_with_scales_and_biases_give_the_same_bits_on_every_route() {
+        let formats = vec![Format::Nvfp4];
+        let plain = Blueprint { layers: 1, affine: true, ..Blueprint::granitemoe() };
+        let blueprint = Blueprint { gate_up_formats: formats.clone(), down_formats: formats, ..plain };
+        let variants: [(&[&str], _); 2] = [
+            (&["--expert-cache", "0", "--pcie-frac", "0"], [false, false, true]),
+            (&["--expert-cache", "0", "--pcie-frac", "1"], [false, true, false]),
+        ];
+        // The prompt gives some experts enough uses for a large tile, and others a small one.
+        check_routes(&blueprint, 90, &[], &variants);
+        check_routes(&blueprint, 6, &["--step", "3"], &variants);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or tools/cuda-sim/run"]
     fn a_long_chunk_streams_experts_ahead_of_its_layers() {
         let blueprint = Blueprint { context_length: 2048, layers: 2, ..Blueprint::qwen4exp() };
         check_routes(

@@ -27,7 +27,7 @@ Fields = dict[str, tuple[Any, list[GGUFValueType]]]
 
 BLOCK_TYPES = (
     "F16 BF16 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS "
-    "IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
+    "IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4 NVFP4"
 )
 CONVERTERS = {
     "qwen4exp": Qwen4ExpTextModel,
@@ -163,6 +163,12 @@ def choose_type(name: str, values: Floats, rules: TypeRules, turns: Counter[str]
     return Kind.F16
 
 
+def outer_scales(values: Floats) -> Floats:
+    """For a matrix, or for each of a stack, the scale that lets NVFP4's own scales reach 224."""
+    scales: Floats = np.abs(values).max(axis=(-2, -1), keepdims=True) / np.float32(6 * 224)
+    return scales
+
+
 def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Ggml, out: Path) -> list[str]:
     """Writes the model or its tower to `out`, rounds `weights` to what it stores, and returns the types used."""
     matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
@@ -181,12 +187,16 @@ def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Gg
     for tensor in converted.tensors:
         values = np.array(tensor.data, np.float32)
         kind = choose_type(tensor.name, values, s.types, turns)
-        raw = ggml.encode(values, kind)
+        scales = outer_scales(values) if kind.name == "NVFP4" else np.ones(1, np.float32)
+        raw = ggml.encode(values / scales, kind)
         tensors[tensor.name] = raw, kind
+        if kind.name == "NVFP4":  # the tensors that the converter takes from a ModelOpt checkpoint
+            for ending, factors in (("scale", scales), ("input_scale", 3 * scales)):
+                tensors[tensor.name.replace("weight", ending)] = factors.ravel().view(np.uint8), Kind.F32
         if kind != Kind.F32:
             where = torch.from_numpy(places[tensor.name].view(np.int32).ravel() - FIRST_SERIAL).long()
             assert np.array_equal(flat[where].numpy(), values.ravel()), tensor.name
-            flat[where] = torch.from_numpy(ggml.decode(raw, kind, values.shape).ravel())
+            flat[where] = torch.from_numpy((ggml.decode(raw, kind, values.shape) * scales).ravel())
     for weight, chunk in zip(matrices.values(), flat.split(sizes), strict=True):
         weight.copy_(chunk.view(weight.shape))
 
