@@ -114,6 +114,8 @@ fn know_attention(attention: &Attention) {
         key_norm: _,
         rope,
         score_scale: _,
+        sliding_window: _,
+        sinks: _,
         kv_format: _,
         indexer,
         output: _,

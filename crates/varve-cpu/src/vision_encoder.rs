@@ -164,7 +164,7 @@ impl Encoding<'_> {
             }
             Isa::best().run(Score { keys: cells(head), queries, scores });
             for scores in scores.chunks_exact_mut(stride) {
-                softmax(&mut scores[..patches], 1.0 / (size as f32).sqrt());
+                softmax(&mut scores[..patches], 1.0 / (size as f32).sqrt(), None);
             }
             Isa::best().run(WeightedValues { values: cells(heads + head), weights: scores, out: attended });
             for (patch, attended) in (first..).zip(attended.chunks_exact(padded)) {

@@ -108,12 +108,24 @@ pub struct Attention {
     pub rope: Rope,
     /// Factor on `q · k`.
     pub score_scale: f32,
+    /// If set, a token attends only to this many of the latest tokens, itself included. Their keys and values are a part
+    /// of the sequence's state, like a recurrent layer's, so the layer has no KV pages. It excludes an indexer.
+    pub sliding_window: Option<usize>,
+    /// `[heads]`: one more score in each head's softmax, whose value is zero.
+    pub sinks: Option<Vector>,
     /// How keys and values are stored. Unless that is f16, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
     pub kv_format: KvFormat,
     /// Selects the blocks of tokens that a row attends to.
     pub indexer: Option<Indexer>,
     /// The output projection, from the joined heads to the hidden size.
     pub output: Matrix,
+}
+
+impl Attention {
+    /// The first token that `token` may attend to.
+    pub fn first_visible(&self, token: usize) -> usize {
+        self.sliding_window.map_or(0, |window| (token + 1).saturating_sub(window))
+    }
 }
 
 /// Scores each complete block by `Σ_heads relu(query · block key)`. A token sees the best `budget_blocks`

@@ -163,7 +163,7 @@ impl Layer {
         self.bodies().find_map(|body| if let Body::DeltaNet(net) = body { Some(&**net) } else { None })
     }
 
-    /// The layer's attention, which is what owns KV pages.
+    /// The layer's attention, which owns KV pages unless it has a sliding window.
     pub fn attention(&self) -> Option<&Attention> {
         self.bodies()
             .find_map(|body| if let Body::Attention(attention) = body { Some(&**attention) } else { None })
@@ -171,6 +171,11 @@ impl Layer {
 
     /// Refuses an arrangement of blocks that no back end runs yet.
     pub fn check_blocks(&self) -> Result<(), DeviceError> {
+        if self.attention().is_some_and(|op| op.sliding_window.is_some() && op.indexer.is_some()) {
+            return Err(DeviceError::Unsupported(
+                "an attention has both a sliding window and an indexer".to_owned(),
+            ));
+        }
         for (index, block) in self.blocks.iter().enumerate() {
             let name = block.body.name();
             if self.bodies().take(index).any(|earlier| earlier.name() == name) {

@@ -28,6 +28,10 @@ pub enum SavedArray {
     IndexerRawKeys = 9,
     /// The same, each followed by its token's rope position.
     IndexerRawKeysAndPositions = 10,
+    /// The keys and values that a sliding window still needs, oldest first, as `[token][head][key, value]`.
+    WindowByToken = 11,
+    /// The same as `[key, value][head][token]`.
+    WindowByHead = 12,
 }
 
 /// An array's place in a copy, which follows from the sizes of those before it.

@@ -152,7 +152,9 @@ fn distinct(moe: &Moe, experts: &[u16]) -> usize {
 /// ones for as long as the context has enough.
 fn kv_bytes(attention: &Attention, cell_bytes: usize, run: &Run) -> usize {
     let context = run.start + run.rows;
-    let Some(indexer) = &attention.indexer else { return context * cell_bytes };
+    let Some(indexer) = &attention.indexer else {
+        return (context - attention.first_visible(run.start)) * cell_bytes;
+    };
     let blocks = context / indexer.block_tokens;
     let selected = blocks.min(run.rows * indexer.budget_blocks);
     let cells = selected * indexer.block_tokens + context % indexer.block_tokens;

@@ -57,6 +57,10 @@ template <int SIZE> DEVICE void store_halves(u16* to, const float* head) {
 // memory, and also to the block's slot if the block is in VRAM.
 template <typename Part>
 DEVICE void store_entry(const AttentionArgs& args, u32 cell, u32 kv_head, const float* head) {
+    if (SLIDING_WINDOW > 0) {
+        const Row& row = args.rows[blockIdx.y];
+        return Part::store(window_cell(args, row, blockIdx.y, row.index) + kv_head * ENTRY_BYTES, head);
+    }
     if (STREAMED) {
         Part::store(args.streaming.on_host(cell) + kv_head * ENTRY_BYTES, head);
         const u32 slot = args.streaming.slot_of[cell / BLOCK_TOKENS];
@@ -132,6 +136,8 @@ struct Visible {
 
 // Returns the address of a KV head of the `token`th token that row `index` attends to.
 DEVICE const u8* visible_entry(const AttentionArgs& args, const Row& row, u32 index, u32 token, u32 kv_head) {
+    if (SLIDING_WINDOW > 0)
+        return window_cell(args, row, index, first_visible(row.index) + token) + kv_head * ENTRY_BYTES;
     if (!STREAMED || !args.is_decode)
         return args.cells + u64(visible_cell(args, row, index, token)) * CELL_BYTES + kv_head * ENTRY_BYTES;
     const u32 cell =
@@ -298,7 +304,7 @@ KERNEL(attend, 32 * ATTEND_WARPS, 8 / ATTEND_WARPS, AttentionArgs) {
     }
 }
 
-// Joins the splits of `attend`, applies the output gate, and writes `output`.
+// Joins the splits of `attend`, adds the sink to their softmax, applies the output gate, and writes `output`.
 // A thread takes one output value.
 // Grid: (HEADS * HEAD / threads, rows).
 template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
@@ -332,6 +338,10 @@ template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
         largest = fmaxf(largest, weights[i]);
     }
     largest = warp_max(largest);
+    if constexpr (HAS_SINKS) {
+        largest = fmaxf(largest, args.sinks[head]);
+        if (lane_id() == 0) total = __expf(args.sinks[head] - largest);
+    }
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
         weights[i] = __expf(weights[i] - largest);

@@ -11,6 +11,8 @@
 //   ROPE_ADJACENT: whether pair i is (2i, 2i + 1), rather than NeoX's (i, i + ROPE_PAIRS).
 //   INDEX_HEADS, INDEX_HEAD: the indexer's query heads (0 without an indexer), and their size.
 //   BLOCK_TOKENS, BUDGET_BLOCKS: see above.
+//   SLIDING_WINDOW: the latest tokens that a row attends to, or 0 for all; see `window_cell`.
+//   HAS_SINKS: whether each head's softmax has a sink.
 //   STREAMED: whether the layer's KV cache is in host memory; see `Streaming`.
 #pragma once
 #include "activations.cuh"
@@ -64,11 +66,13 @@ struct SHARED_WITH_HOST AttentionArgs {
     const float* key_norm;
     const float* index_query_norm;
     const float* index_key_norm;
+    const float* sinks;        // [head]: a score whose value is zero
     const float* frequencies;  // for each RoPE pair, radians per position
     const u8* rope_parts;      // for each RoPE pair, the index into `Row::position` that rotates it
     PageTable pages;
     Streaming streaming;
     History raw_keys;    // the indexer's keys of the latest tokens, which a block's key is the mean of
+    History window;      // the cells of the latest tokens, with a sliding window
     Activations output;  // the input of the output projection
     float score_scale;   // multiplies q . k before the softmax
     u32 score_stride;
@@ -82,8 +86,25 @@ DEVICE u32 complete_blocks(const Row& row) { return (row.index + 1) / BLOCK_TOKE
 // Whether the row attends only to selected blocks, rather than to every token.
 DEVICE bool is_sparse(const Row& row) { return INDEX_HEADS > 0 && complete_blocks(row) > BUDGET_BLOCKS; }
 
+// The first token that token `index` attends to.
+DEVICE u32 first_visible(u32 index) {
+    return SLIDING_WINDOW > 0 && index >= SLIDING_WINDOW ? index + 1 - SLIDING_WINDOW : 0;
+}
+
+// Returns the cell of a token of the sequence of `row`, which is row `index` of the step.
+//
+// A layer with a sliding window has no pages, but a ring buffer of cells for each sequence. A prefill chunk
+// may be longer than that. So its cells are written to `cells`, one for each row of the step, and the kernel
+// `remember` then copies the last ones to the ring.
+DEVICE u8* window_cell(const AttentionArgs& args, const Row& row, u32 index, u32 token) {
+    if (args.is_decode || token < row.index - row.offset)
+        return reinterpret_cast<u8*>(args.window.at(row.slot, token));
+    return args.cells + u64(index + token - row.index) * CELL_BYTES;
+}
+
 // How many tokens a row attends to: those of the selected blocks, then those after its last complete block.
 DEVICE u32 visible_tokens(const Row& row) {
+    if (SLIDING_WINDOW > 0) return row.index + 1 - first_visible(row.index);
     return is_sparse(row) ? BUDGET_BLOCKS * BLOCK_TOKENS + (row.index + 1) % BLOCK_TOKENS : row.index + 1;
 }
 

@@ -18,17 +18,16 @@ constexpr int TILE_QUERIES = 16 * TILED_WARPS;
 // The padding puts the eight rows of an `ldmatrix` in different banks.
 constexpr int KV_PITCH = 2 * HEAD + 16;
 
-// Starts to copy the keys or the values of a tile to shared memory, as halves. `entries` is the entry of its
-// first token. Tokens from `tokens` on have not been written, so they repeat the last one.
-template <typename Part> DEVICE void fetch_tile(u8* tile, const u8* entries, u32 tokens) {
+// Starts to copy the keys or the values of a tile to shared memory, as halves. `entry_of` gives the entry of
+// each of the tile's tokens.
+template <typename Part, typename EntryOf> DEVICE void fetch_tile(u8* tile, EntryOf entry_of) {
     constexpr u32 OCTETS = HEAD / 8;
 #pragma unroll
     for (u32 first = 0; first < TILE_KEYS * OCTETS; first += THREADS) {
         const u32 token = (first + threadIdx.x) / OCTETS;
         const u32 octet = (first + threadIdx.x) % OCTETS;
         if (TILE_KEYS * OCTETS % THREADS != 0 && token >= TILE_KEYS) break;
-        Part::fetch(tile + token * KV_PITCH + 16 * octet, entries + min(token, tokens - 1) * CELL_BYTES,
-                    8 * octet);
+        Part::fetch(tile + token * KV_PITCH + 16 * octet, entry_of(token), 8 * octet);
     }
 }
 
@@ -45,6 +44,8 @@ KERNEL(attend_tiled, THREADS, 1, AttentionArgs) {
     // Later rows have more tokens to attend to, so their blocks go first.
     const u32 first_query = (gridDim.x - 1 - blockIdx.x) * TILE_QUERIES;
     const u32 end_token = first_row.index + min(first_query + TILE_QUERIES - 1, queries - 1) / GROUP + 1;
+    const u32 first_token = first_visible(first_row.index + first_query / GROUP);
+    const u32 first_tile = first_token / TILE_KEYS * TILE_KEYS;
     // The lane holds parts of this query and of the eighth after it.
     const u32 own_query = first_query + 16 * warp_id() + lane / 4;
 
@@ -56,9 +57,19 @@ KERNEL(attend_tiled, THREADS, 1, AttentionArgs) {
         const u32 cell = args.pages.cell(first_row.slot, token < end_token ? token : 0);
         return args.cells + u64(cell) * CELL_BYTES + kv_head * ENTRY_BYTES;
     };
-    fetch_tile<Key>(buffer(0), entries_at(0), end_token);
+    // The entries of the tile that starts at the token `first`, which has `entries`. A token that has not
+    // been written, or that has left the ring buffer, repeats the nearest one that is there.
+    const auto tile_at = [&](u32 first, const u8* entries) {
+        return [&, first, entries](u32 token) -> const u8* {
+            const u32 written = min(token, end_token - first - 1);
+            if (SLIDING_WINDOW == 0) return entries + written * CELL_BYTES;
+            return window_cell(args, first_row, args.first_row, max(first + written, first_token)) +
+                   kv_head * ENTRY_BYTES;
+        };
+    };
+    fetch_tile<Key>(buffer(0), tile_at(first_tile, entries_at(0)));
     copy_async_commit();
-    fetch_tile<Value>(buffer(1), entries_at(0), end_token);
+    fetch_tile<Value>(buffer(1), tile_at(first_tile, entries_at(0)));
     copy_async_commit();
 
     u32 query_words[HEAD / 16][4];
@@ -77,11 +88,12 @@ KERNEL(attend_tiled, THREADS, 1, AttentionArgs) {
     Softmax softmax;
     float sums[HEAD / 8][4] = {};
     const u8* next_entries = entries_at(TILE_KEYS);
-    for (u32 first = 0, turn = 0; first < end_token; first += TILE_KEYS, turn = (turn + 2) % KV_BUFFERS) {
+    for (u32 first = first_tile, turn = 0; first < end_token;
+         first += TILE_KEYS, turn = (turn + 2) % KV_BUFFERS) {
         const bool has_next = first + TILE_KEYS < end_token;
         copy_async_wait<1>();
         __syncthreads();
-        if (has_next) fetch_tile<Key>(buffer(turn + 2), next_entries, end_token - first - TILE_KEYS);
+        if (has_next) fetch_tile<Key>(buffer(turn + 2), tile_at(first + TILE_KEYS, next_entries));
         copy_async_commit();
 
         float scores[TILE_KEYS / 8][4] = {};
@@ -100,7 +112,9 @@ KERNEL(attend_tiled, THREADS, 1, AttentionArgs) {
         for (int i = 0; i < TILE_KEYS / 2; ++i) {
             const u32 token = first + 8 * (i / 4) + 2 * (lane % 4) + i % 2;
             float& score = scores[i / 4][i % 4];
-            score = token <= last_visible[i / 2 % 2] ? score * args.score_scale : minus_infinity();
+            const u32 last = last_visible[i / 2 % 2];
+            score =
+                token <= last && token >= first_visible(last) ? score * args.score_scale : minus_infinity();
         }
         float rescale[2];
         softmax.absorb(scores, rescale);
@@ -112,7 +126,7 @@ KERNEL(attend_tiled, THREADS, 1, AttentionArgs) {
 
         copy_async_wait<1>();
         __syncthreads();
-        if (has_next) fetch_tile<Value>(buffer(turn), next_entries, end_token - first - TILE_KEYS);
+        if (has_next) fetch_tile<Value>(buffer(turn), tile_at(first + TILE_KEYS, next_entries));
         copy_async_commit();
         next_entries = entries_at(first + 2 * TILE_KEYS);
 

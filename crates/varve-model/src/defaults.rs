@@ -34,6 +34,8 @@ const SPECIAL_STOP_NAMES: [&str; 16] = [
     "<reponame>",
     "<|file_sep|>",
 ];
+/// These end a turn in the Harmony format, where `<|end|>` ends only one of the turn's messages.
+const HARMONY_STOP_NAMES: [&str; 2] = ["<|return|>", "<|call|>"];
 /// The values of `tokenizer.ggml.token_type` for control and user-defined tokens.
 const SPECIAL_TYPES: [i32; 2] = [3, 4];
 
@@ -135,12 +137,16 @@ pub(crate) fn stop_tokens(metadata: &Metadata, vocabulary: usize) -> Result<Vec<
     }
     let names: Vec<&str> = metadata.optional("tokenizer.ggml.tokens")?.unwrap_or_default();
     let types: Vec<i32> = metadata.optional("tokenizer.ggml.token_type")?.unwrap_or_default();
+    let is_harmony = HARMONY_STOP_NAMES.iter().all(|name| names.contains(name));
+    let special_names: &[&str] = if is_harmony { &HARMONY_STOP_NAMES } else { &SPECIAL_STOP_NAMES };
     for (token, name) in names.iter().enumerate().take(vocabulary) {
         let is_special = types.get(token).is_some_and(|kind| SPECIAL_TYPES.contains(kind));
-        if STOP_NAMES.contains(name) || (is_special && SPECIAL_STOP_NAMES.contains(name)) {
+        if STOP_NAMES.contains(name) || (is_special && special_names.contains(name)) {
             tokens.push(token as u32);
         }
     }
+    // Converters guess `eot_token_id` from the names.
+    tokens.retain(|&token| !is_harmony || names.get(token as usize) != Some(&"<|end|>"));
     tokens.sort_unstable();
     tokens.dedup();
     Ok(tokens)
@@ -149,6 +155,15 @@ pub(crate) fn stop_tokens(metadata: &Metadata, vocabulary: usize) -> Result<Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_end_of_a_harmony_message_ends_no_turn() {
+        let mut metadata = Metadata::default();
+        metadata.set("tokenizer.ggml.tokens", vec!["<|end|>", "<|return|>", "<|call|>"]);
+        metadata.set("tokenizer.ggml.token_type", vec![3; 3]);
+        metadata.set("tokenizer.ggml.eot_token_id", 0_u32);
+        assert_eq!(stop_tokens(&metadata, 3).unwrap(), [1, 2]);
+    }
 
     #[test]
     fn the_end_tokens_of_fill_in_the_middle_stop_by_key_or_by_name() {

@@ -4,13 +4,13 @@ use varve_device::{Body, ExpertSetId, PostStep, Program};
 
 use crate::Result;
 use crate::layers::{Query, Shape};
-use crate::rope::Pairing;
+use crate::rope::Convention;
 use crate::source::Source;
 
 pub fn program(source: &Source) -> Result<Program> {
     let layer_count = source.block_count()?;
     // The converter permutes the rows of q and k, which makes rope pairs neighbours.
-    let shape = Shape::read(source, Pairing::Adjacent)?;
+    let shape = Shape::read(source, Convention::ADJACENT)?;
     let scale = source.factor_or("residual_scale", 1.0)?;
     let mut program = shape.program(source, layer_count, |index, block| {
         let attention = Body::Attention(shape.attention(block, Query::Plain)?.into());

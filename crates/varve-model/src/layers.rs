@@ -6,7 +6,7 @@ use varve_device::{
 };
 
 use crate::Result;
-use crate::rope::{self, Pairing};
+use crate::rope::{self, Convention};
 use crate::source::{Source, Weights};
 
 const KV_HEADS: &str = "attention.head_count_kv";
@@ -31,7 +31,7 @@ pub enum Query {
 }
 
 impl Shape {
-    pub fn read(source: &Source, pairing: Pairing) -> Result<Self> {
+    pub fn read(source: &Source, convention: Convention) -> Result<Self> {
         let hidden = source.size("embedding_length")?;
         let heads = source.size("attention.head_count")?;
         let kv_heads = kv_heads(source, heads)?;
@@ -44,7 +44,7 @@ impl Shape {
             "attention.value_length",
             format!("the key length, {head_size}"),
         )?;
-        let (rope, context_length) = rope::read(source, head_size, pairing)?;
+        let (rope, context_length) = rope::read(source, head_size, convention)?;
         Ok(Shape {
             hidden,
             epsilon: source.positive("attention.layer_norm_rms_epsilon")?,
@@ -127,6 +127,8 @@ impl Shape {
             key_norm: None,
             rope: self.rope.clone(),
             score_scale: self.score_scale,
+            sliding_window: None,
+            sinks: None,
             indexer: None,
             output: block.linear("attn_output", [width, self.hidden])?,
         })

@@ -6,6 +6,7 @@
 mod defaults;
 mod dense_quant;
 mod error;
+mod gpt_oss;
 mod granitemoe;
 mod layers;
 mod llama;
@@ -26,7 +27,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use varve_device::{Layer, Program};
+use varve_device::Program;
 use varve_gguf::Gguf;
 use varve_os::MappedFile;
 
@@ -46,6 +47,9 @@ const ARCHITECTURES: &[(&str, BuildProgram)] = &[
     ("qwen3next", qwen35::program),
     ("qwen3moe", qwen3::program),
     ("qwen3", qwen3::program),
+    ("gpt-oss", gpt_oss::program),
+    // Ollama's name.
+    ("gptoss", gpt_oss::program),
     ("llama", llama::program),
     ("granitemoe", granitemoe::program),
 ];
@@ -94,8 +98,6 @@ impl Model {
         })?;
         gguf.check_weights()?;
         unsupported::warn_of_unused(&unused);
-        let attention = program.layers.iter().find_map(Layer::attention);
-        let rope_pairs = attention.map_or(0, |attention| attention.rope.frequencies.len());
         Ok(Model {
             architecture: architecture.to_owned(),
             name: metadata.optional("general.name")?.unwrap_or(architecture).to_owned(),
@@ -106,7 +108,7 @@ impl Model {
             weights: WeightSources { gathered: source.gathered(), ..WeightSources::of(gguf) },
             vision_weights: WeightSources::default(),
             placeholder: defaults::token_named(metadata, vision_encoder::PLACEHOLDER)?,
-            unscaled_rope: rope::Unscaled::read(&source, rope_pairs)?,
+            unscaled_rope: source.rope(),
             program: Arc::new(program),
             dense_quant: DenseQuant::None,
         })

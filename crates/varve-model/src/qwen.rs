@@ -4,7 +4,7 @@
 use varve_device::{Attention, DeltaNet, ExpertSetId, Gate, Layer, Matrix, Moe, Program, SharedExpert};
 
 use crate::layers::{Query, Shape, listed_kv_heads};
-use crate::rope::Pairing;
+use crate::rope::Convention;
 use crate::source::{Source, Weights};
 use crate::{Error, Result};
 
@@ -53,7 +53,7 @@ pub fn separate_draft_block<'s, 'a>(
 ) -> Result<(Weights<'s, 'a>, Shape)> {
     let block = separate_draft_block_number(source)?;
     skip_shared_copies(source, block);
-    let mut shape = Shape::read(source, Pairing::Halves)?;
+    let mut shape = Shape::read(source, Convention::HALVES)?;
     let as_the_model = |value| format!("{value}, as in the model");
     source.require(shape.hidden == trunk.hidden, "embedding_length", as_the_model(trunk.hidden))?;
     if let Some(attention) = trunk.layers.iter().find_map(Layer::attention) {
@@ -110,8 +110,6 @@ pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activatio
     } else {
         block.stacked("ssm_beta_alpha", hidden, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?
     };
-    // Ollama leaves the ending out.
-    let alpha_bias = if block.has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" };
     Ok(DeltaNet {
         key_heads,
         value_heads,
@@ -121,7 +119,7 @@ pub fn delta_net(source: &Source, hidden: usize, block: &Weights, gate_activatio
         gate,
         gate_activation,
         alpha,
-        alpha_bias: block.vector(alpha_bias, [value_heads])?,
+        alpha_bias: block.vector("ssm_dt.bias", [value_heads])?,
         decay: block.vector("ssm_a", [value_heads])?,
         beta,
         conv: block.vector("ssm_conv1d", [conv_taps, qkv_width])?,

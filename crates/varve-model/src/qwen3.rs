@@ -4,12 +4,12 @@
 use varve_device::{Body, ExpertSetId, Program};
 
 use crate::layers::{Query, Shape};
-use crate::rope::Pairing;
+use crate::rope::Convention;
 use crate::source::Source;
 use crate::{Result, qwen};
 
 pub fn program(source: &Source) -> Result<Program> {
-    let shape = Shape::read(source, Pairing::Halves)?;
+    let shape = Shape::read(source, Convention::HALVES)?;
     shape.program(source, source.block_count()?, |index, block| {
         let attention = Body::Attention(qwen::attention(&shape, block, Query::Plain)?.into());
         let feed_forward = if source.architecture() == "qwen3moe" {

@@ -4,13 +4,13 @@
 use varve_device::{Body, DraftHead, ExpertSetId, Gate, Layer, PreNorm, Program};
 
 use crate::layers::{Query, Shape};
-use crate::rope::Pairing;
+use crate::rope::Convention;
 use crate::source::{Source, Weights};
 use crate::{Result, qwen};
 
 pub fn program(source: &Source) -> Result<Program> {
     let count = qwen::trunk_layers(source)?;
-    let shape = &Shape::read(source, Pairing::Halves)?;
+    let shape = &Shape::read(source, Convention::HALVES)?;
     let is_recurrent = qwen::recurrent_layers(source, count)?;
     let mut program = shape.program(source, count, |index, block| {
         let mixer = match is_recurrent[index] {

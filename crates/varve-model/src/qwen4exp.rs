@@ -9,7 +9,7 @@ use varve_quant::Format;
 use crate::Result;
 use crate::layers::{Query, Shape};
 use crate::qwen::{self, MAX_CONV_TAPS};
-use crate::rope::Pairing;
+use crate::rope::Convention;
 use crate::source::{Source, Weights};
 
 /// The indexer's block in every published model.
@@ -20,7 +20,7 @@ const TABLE_SCALE: &str = "per_layer_token_embd.scale";
 
 pub fn program(source: &Source) -> Result<Program> {
     let layer_count = qwen::trunk_layers(source)?;
-    let builder = Builder::new(source, Shape::read(source, Pairing::Halves)?)?;
+    let builder = Builder::new(source, Shape::read(source, Convention::HALVES)?)?;
     let ngram_layers: Vec<usize> = source.optional("ple.layers")?.unwrap_or_default();
     let in_range = ngram_layers.iter().all(|&layer| layer < layer_count);
     source.require(in_range, "ple.layers", format!("layers below {layer_count}"))?;

@@ -11,11 +11,21 @@ use crate::{Error, Result};
 pub const MAX_CONTEXT: usize = 1 << 30;
 const DIVISORS: &str = "rope_freqs";
 
-/// Which two values of a head are rotated together: neighbours (GPT-J), or one from each half (GPT-NeoX).
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pairing {
-    Adjacent,
-    Halves,
+/// What an architecture fixes about its rope, or assumes where a file is silent.
+#[derive(Clone, Copy)]
+pub struct Convention {
+    /// Whether neighbours are rotated together (GPT-J), rather than one value from each half of a head (GPT-NeoX).
+    pub adjacent: bool,
+    /// The default of `rope.scaling.type`.
+    pub scaling: &'static str,
+    /// The default of `rope.scaling.yarn_truncate`.
+    pub truncates: bool,
+}
+
+impl Convention {
+    /// As in llama.cpp, a factor without a type is linear.
+    pub const HALVES: Self = Convention { adjacent: false, scaling: "linear", truncates: true };
+    pub const ADJACENT: Self = Convention { adjacent: true, ..Self::HALVES };
 }
 
 /// A rope as it was trained, and the constants with which YaRN would scale it.
@@ -36,7 +46,7 @@ pub struct Unscaled {
 }
 
 impl Unscaled {
-    pub fn read(source: &Source, pairs: usize) -> Result<Self> {
+    fn read(source: &Source, pairs: usize, convention: Convention) -> Result<Self> {
         let base = f64::from(source.factor_or("rope.freq_base", 10_000.0)?);
         source.require(base > 1.0, "rope.freq_base", "above 1")?;
         let context = source.within("context_length", 1..=MAX_CONTEXT)?;
@@ -53,7 +63,7 @@ impl Unscaled {
             attention_factor: f64::from(source.factor_or("rope.scaling.attn_factor", 1.0)?),
             fast_turns: f64::from(source.factor_or("rope.scaling.yarn_beta_fast", 32.0)?),
             slow_turns: f64::from(source.factor_or("rope.scaling.yarn_beta_slow", 1.0)?),
-            truncates: source.optional("rope.scaling.yarn_truncate")?.unwrap_or(true),
+            truncates: source.optional("rope.scaling.yarn_truncate")?.unwrap_or(convention.truncates),
             context: source.size_or("rope.scaling.original_context_length", context)?,
         })
     }
@@ -86,22 +96,21 @@ pub fn with_yarn(rope: &Rope, unscaled: &Unscaled, factor: f64) -> Rope {
 }
 
 /// The rope for heads of `head_size`, and the number of positions that it is good for.
-pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope, usize)> {
+pub fn read(source: &Source, head_size: usize, convention: Convention) -> Result<(Rope, usize)> {
     let dimensions = source.size_or("rope.dimension_count", head_size)?;
     let fits = dimensions.is_multiple_of(2) && dimensions <= head_size;
     source.require(fits, "rope.dimension_count", format!("even and at most the head size, {head_size}"))?;
     let pairs = dimensions / 2;
-    let unscaled = Unscaled::read(source, pairs)?;
+    let unscaled = Unscaled::read(source, pairs, convention)?;
     let mut rope = Rope {
         frequencies: unscaled.frequencies(pairs).map(|frequency| frequency as f32).collect(),
         parts: parts(source, pairs)?,
         magnitude: unscaled.attention_factor as f32,
-        adjacent: pairing == Pairing::Adjacent,
+        adjacent: convention.adjacent,
     };
     let mut context = source.within("context_length", 1..=MAX_CONTEXT)?;
 
-    // As in llama.cpp, a factor without a type is linear.
-    let scaling = source.optional("rope.scaling.type")?.unwrap_or("linear");
+    let scaling = source.optional("rope.scaling.type")?.unwrap_or(convention.scaling);
     source.require(
         matches!(scaling, "none" | "linear" | "yarn"),
         "rope.scaling.type",
@@ -121,6 +130,7 @@ pub fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<(Rope
                 unscaled.frequencies(pairs).map(|frequency| (frequency / factor) as f32).collect();
         }
     }
+    source.keep_rope(unscaled);
     Ok((rope, context))
 }
 

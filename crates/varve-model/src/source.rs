@@ -1,6 +1,6 @@
 //! Checked access to a model's metadata and tensors.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
@@ -8,12 +8,21 @@ use sha2::{Digest, Sha256};
 use varve_device::{Affine, Matrix, Vector};
 use varve_gguf::{Bytes, FromValue, Gguf, Metadata, Tensor, Writer};
 
+use crate::rope::Unscaled;
 use crate::{Error, Result};
 
 /// The largest width or count of heads, so that a product of three cannot overflow.
 const MAX_SIZE: usize = 1 << 20;
 /// Values decoded from the start of each matrix to see that it is finite: whole blocks of every format.
 const SAMPLED_VALUES: usize = 256;
+
+/// Parts of tensors' names as llama.cpp writes them, and as Ollama does for some architectures.
+const OLLAMA_NAMES: [(&str, &str); 4] = [
+    (".ssm_dt.bias", ".ssm_dt"),
+    (".attn_sinks.weight", ".attn_sinks"),
+    (".attn_output.", ".attn_out."),
+    (".post_attention_norm.", ".ffn_norm."),
+];
 
 /// A GGUF, with keys named relative to its architecture.
 pub struct Source<'a> {
@@ -23,6 +32,7 @@ pub struct Source<'a> {
     used: RefCell<HashSet<&'a str>>,
     read_keys: RefCell<HashSet<String>>,
     gathered: RefCell<Vec<Bytes>>,
+    rope: OnceCell<Unscaled>,
 }
 
 impl<'a> Source<'a> {
@@ -33,6 +43,7 @@ impl<'a> Source<'a> {
             used: RefCell::default(),
             read_keys: RefCell::default(),
             gathered: RefCell::default(),
+            rope: OnceCell::new(),
         }
     }
 
@@ -129,6 +140,15 @@ impl<'a> Source<'a> {
     /// The bytes of the matrices that [`Self::gather_rows`] has given.
     pub fn gathered(&self) -> Vec<Bytes> {
         self.gathered.borrow().clone()
+    }
+
+    /// Notes the rope as the architecture has read it, so that a user can scale it anew.
+    pub fn keep_rope(&self, rope: Unscaled) {
+        self.rope.get_or_init(|| rope);
+    }
+
+    pub fn rope(&self) -> Unscaled {
+        self.rope.get().expect("every architecture reads a `Shape`").clone()
     }
 
     pub fn has_any(&self, prefix: &str) -> bool {
@@ -276,14 +296,18 @@ impl<'a> Weights<'_, 'a> {
 
     /// `name` leaves out the ending `.weight`, which nearly all tensors have.
     fn full_name(&self, name: &str) -> String {
-        let is_whole = matches!(name, "ssm_a" | "ssm_dt")
+        let is_whole = name == "ssm_a"
             || [".bias", ".scale", ".input_scale", ".weight.1"].iter().any(|end| name.ends_with(end));
         format!("{}{name}{}", self.prefix, if is_whole { "" } else { ".weight" })
     }
 
     fn tensor(&self, name: &str) -> Result<&'a Tensor> {
         let full = self.full_name(name);
-        self.source.gguf.tensor(&full).ok_or(Error::MissingTensor(full))
+        let as_in_ollama = || {
+            let (usual, own) = OLLAMA_NAMES.iter().find(|(usual, _)| full.contains(usual))?;
+            self.source.gguf.tensor(&full.replace(usual, own))
+        };
+        self.source.gguf.tensor(&full).or_else(as_in_ollama).ok_or(Error::MissingTensor(full))
     }
 
     fn shaped(&self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {

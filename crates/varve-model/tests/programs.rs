@@ -89,6 +89,27 @@ fn ollama_s_names_give_the_same_program() {
 }
 
 #[test]
+fn ollama_s_gpt_oss_is_the_same_program() {
+    let mut usual = Blueprint::gpt_oss().file();
+    usual.metadata.set("gpt-oss.rope.scaling.factor", 32.0_f32);
+    let mut own = ModelFile { tensors: usual.tensors.clone(), ..ModelFile::default() };
+    for (key, value) in usual.metadata.iter().filter(|(key, _)| !key.ends_with("feed_forward_length")) {
+        own.metadata.set(key.replace("gpt-oss", "gptoss"), value.clone());
+    }
+    own.metadata.set("general.architecture", "gptoss");
+    for (info, _) in &mut own.tensors {
+        let name = info.name.replace("attn_output", "attn_out").replace("attn_sinks.weight", "attn_sinks");
+        info.name = name.replace("post_attention_norm", "ffn_norm");
+    }
+    usual.metadata.set("gpt-oss.rope.scaling.type", "yarn");
+    let [usual, own] = [usual, own].map(|file| file.load().unwrap().program);
+    assert_eq!(attention(&own).rope, attention(&usual).rope);
+    assert_eq!(attention(&own).output.affine.biases, attention(&usual).output.affine.biases);
+    let windows: Vec<_> = own.layers.iter().map(|layer| layer.attention().unwrap().sliding_window).collect();
+    assert_eq!(windows, [Some(20), None, Some(20), None]);
+}
+
+#[test]
 fn the_rows_of_an_early_qwen3next_file_are_sorted_by_what_they_give() {
     let mut file = Blueprint::qwen35moe().file();
     let plain = file.load().unwrap().program;
@@ -270,6 +291,7 @@ fn no_key_can_be_missing_or_extreme_enough_to_panic() {
         Blueprint::qwen35moe(),
         Blueprint::qwen35(),
         Blueprint::qwen3moe(),
+        Blueprint::gpt_oss(),
         Blueprint::llama(),
         Blueprint::granitemoe(),
     ] {

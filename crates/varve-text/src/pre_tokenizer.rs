@@ -34,7 +34,16 @@ const LLAMA3: Rule = Rule {
     ..GPT2
 };
 
-const RULES: [Rule; 6] = [
+const RULES: [Rule; 7] = [
+    Rule {
+        names: &["gpt-4o"],
+        pattern: concat!(
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+            r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+        ),
+        ..LLAMA3
+    },
     Rule {
         names: &["qwen35"],
         pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+",
@@ -113,6 +122,8 @@ mod tests {
         assert_eq!(words("qwen35", text), "I|'LL| pay|  | |1|2|3|4|5|,| x\u{302}y|!\n\n| | ok|  ");
         assert_eq!(words("qwen2", text), "I|'LL| pay|  | |1|2|3|4|5|,| x|\u{302}y|!\n\n| | ok|  ");
         assert_eq!(words("llama3", text), "I|'LL| pay|  | |123|45|,| x|\u{302}y|!\n\n| | ok|  ");
+        assert_eq!(words("gpt-4o", text), "I'LL| pay|  | |123|45|,| x\u{302}y|!\n\n| | ok|  ");
+        assert_eq!(words("gpt-4o", "camelCase HTTPServer a;/b"), "camel|Case| HTTPServer| a|;/|b");
         assert_eq!(words("gpt-2", text), "I|'|LL| pay|  | 12345|,| x|\u{302}|y|!|\n\n | ok|  ");
         assert_eq!(words("refact", text), "I|'|LL| pay|   |1|2|3|4|5|,| x|\u{302}|y|!|\n\n | ok|  ");
     }

@@ -162,16 +162,18 @@ vectorized! {
         }
     }
 
-    /// `x = softmax(factor · x)`.
-    pub(crate) fn softmax(x: &mut [f32], factor: f32) {
+    /// `x = softmax(factor · x)`. A `sink` is one more score, whose weight is left out.
+    pub(crate) fn softmax(x: &mut [f32], factor: f32, sink: Option<f32>) {
         let larger = |a: f32, b: f32| if b > a { b } else { a };
-        let largest = fold_lanes(x, f32::MIN, |max, x| larger(max, factor * x)).into_iter().fold(f32::MIN, larger);
+        let lanes = fold_lanes(x, f32::MIN, |max, x| larger(max, factor * x));
+        let largest = lanes.into_iter().chain(sink).fold(f32::MIN, larger);
         // Weights below e⁻⁶⁰ count for nothing, and their products would be subnormal, which is slow.
         for x in x.iter_mut() {
             let exponent = factor * *x - largest;
             *x = if exponent < -60.0 { 0.0 } else { exp_poly(exponent) };
         }
-        let inverse = 1.0 / sum_lanes(fold_lanes(x, 0.0, |sum, x| sum + x));
+        let sunk = sink.map_or(0.0, |sink| exp_poly(sink - largest));
+        let inverse = 1.0 / (sum_lanes(fold_lanes(x, 0.0, |sum, x| sum + x)) + sunk);
         for x in x {
             *x *= inverse;
         }

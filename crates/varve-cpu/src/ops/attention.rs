@@ -1,4 +1,4 @@
-//! Grouped-query attention over a paged cache, dense or over the blocks that an indexer chooses.
+//! Grouped-query attention over all tokens, a sliding window of them, or the blocks that an indexer chooses.
 
 use std::ops::Range;
 
@@ -8,6 +8,7 @@ use varve_device::{
 
 use super::indexer::{IndexerState, first_sparse_token};
 use super::paged_cache::{PagedCache, ScoreScratch};
+use super::sliding_window::WindowCells;
 use super::{Context, SavedMemory, row, row_mut};
 use crate::Isa;
 use crate::arena::StateMemory;
@@ -22,6 +23,7 @@ pub(crate) struct AttentionState {
     keys: PagedCache,
     values: PagedCache,
     indexer: Option<IndexerState>,
+    window: Option<WindowCells>,
 }
 
 /// A row of the step.
@@ -33,7 +35,7 @@ struct StepRow<'a> {
     sparse: Option<usize>,
 }
 
-/// Queries of one KV head that attend to the same tokens, apart from the causal mask.
+/// Queries of one KV head that attend to the same tokens, apart from the causal mask and the sliding window.
 struct Task {
     kv_head: usize,
     /// Query `q` is head `q % group` of the KV head's group, in row `q / group`.
@@ -43,10 +45,12 @@ struct Task {
 impl AttentionState {
     pub fn new(op: &Attention, memory: &mut StateMemory) -> Result<Self, DeviceError> {
         let [key_bits, value_bits] = op.kv_format.bits();
-        let keys = PagedCache::new(op.kv_heads, op.head_size, key_bits, PAGE_TOKENS, memory)?;
-        let values = PagedCache::new(op.kv_heads, op.head_size, value_bits, PAGE_TOKENS, memory)?;
+        let window = op.sliding_window.map(|tokens| WindowCells::new(tokens, memory.spec));
+        let pages = window.map_or([memory.spec.pages, PAGE_TOKENS], WindowCells::pages);
+        let keys = PagedCache::new(op.kv_heads, op.head_size, key_bits, pages, memory)?;
+        let values = PagedCache::new(op.kv_heads, op.head_size, value_bits, pages, memory)?;
         let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, memory)).transpose()?;
-        Ok(AttentionState { keys, values, indexer })
+        Ok(AttentionState { keys, values, indexer, window })
     }
 
     /// The arrays that it adds to a copy of `stored`, in order.
@@ -58,7 +62,13 @@ impl AttentionState {
                     let rows = indexer.raw_keys.stored(slot, tokens).collect();
                     arrays.push((SavedArray::IndexerRawKeysAndPositions, rows));
                 }
+                if let Some(WindowCells { reach, .. }) = self.window {
+                    let keys = self.keys.ring_entries(slot, tokens, reach);
+                    let values = self.values.ring_entries(slot, tokens, reach);
+                    arrays.push((SavedArray::WindowByHead, keys.chain(values).collect()));
+                }
             }
+            Stored::Page(_) if self.window.is_some() => {}
             Stored::Page(page) => {
                 arrays.push((
                     SavedArray::KvByHead,
@@ -123,12 +133,17 @@ impl AttentionState {
             keys.chunks_exact_mut(size).for_each(|key| prepare(key, op.key_norm.as_ref(), index));
         });
         let step_rows = step_rows(op, step);
+        let window = self.window;
         // One thread stores the keys and one the values. More could race, since runs may share a page.
         pool.for_each_chunk(&mut [(&mut self.keys, &*keys), (&mut self.values, &*values)], 1, |_, pair| {
             let (cache, vectors) = &mut pair[0];
             for (at, vector) in vectors.chunks_exact(size).enumerate() {
-                let step_row = &step_rows[at / op.kv_heads];
-                cache.store(at % op.kv_heads, &step_row.run.pages, step_row.token, vector);
+                let index = at / op.kv_heads;
+                let cell = match window {
+                    Some(window) => window.of_row(index),
+                    None => cache.cell(&step_rows[index].run.pages, step_rows[index].token),
+                };
+                cache.store(at % op.kv_heads, cell, vector);
             }
         });
 
@@ -179,6 +194,11 @@ impl AttentionState {
             self.attend(op, &tasks[task], &step_rows, &chosen, vectors, scratch);
         });
 
+        for (from, to) in window.iter().flat_map(|window| window.copies(step)) {
+            self.keys.copy(op.kv_heads, from, to);
+            self.values.copy(op.kv_heads, from, to);
+        }
+
         pool.for_each_chunk(joined, op.heads * size, |index, joined| {
             for (head, out) in joined.chunks_exact_mut(size).enumerate() {
                 let attended =
@@ -204,9 +224,11 @@ impl AttentionState {
         vectors: &mut [f32],
         scratch: &mut ScoreScratch,
     ) {
-        let row_of = |query: usize| &step_rows[query / (op.heads / op.kv_heads)];
+        let group = op.heads / op.kv_heads;
+        let row_of = |query: usize| &step_rows[query / group];
         let StepRow { run, token, sparse } = *row_of(task.queries.end - 1);
-        let mut tail = 0..token + 1;
+        let first_token = op.first_visible(row_of(task.queries.start).token);
+        let mut tail = first_token..token + 1;
         scratch.cells.clear();
         if let Some((indexer, sparse)) = op.indexer.as_ref().zip(sparse) {
             for first in row(chosen, sparse, indexer.budget_blocks)
@@ -217,14 +239,23 @@ impl AttentionState {
             }
             tail.start = tail.end - tail.end % indexer.block_tokens;
         }
-        self.keys.locate(&run.pages, tail, &mut scratch.cells);
+        match self.window {
+            Some(window) => {
+                let first_row = (task.queries.end - 1) / group - (token - run.start);
+                window.locate(run, first_row, tail, &mut scratch.cells);
+            }
+            None => self.keys.locate(&run.pages, tail, &mut scratch.cells),
+        }
 
         self.keys.rotate(vectors);
         let stride = self.keys.score(task.kv_head, vectors, scratch);
         for (number, query) in task.queries.clone().enumerate() {
             let visible = scratch.cells.len() - (token - row_of(query).token);
             let (past, future) = row_mut(&mut scratch.scores, number, stride).split_at_mut(visible);
-            softmax(past, op.score_scale);
+            let (outside, inside) = past.split_at_mut(op.first_visible(row_of(query).token) - first_token);
+            let sink = op.sinks.as_ref().map(|sinks| sinks[task.kv_head * group + query % group]);
+            softmax(inside, op.score_scale, sink);
+            outside.fill(0.0);
             future.fill(0.0);
         }
         let values = self.values.cells(task.kv_head, &scratch.cells);

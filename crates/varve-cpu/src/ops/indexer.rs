@@ -19,7 +19,13 @@ pub(super) struct IndexerState {
 impl IndexerState {
     pub fn new(op: &Indexer, memory: &mut StateMemory) -> Result<Self, DeviceError> {
         Ok(IndexerState {
-            keys: PagedCache::new(1, op.head_size, 16, PAGE_TOKENS / op.block_tokens, memory)?,
+            keys: PagedCache::new(
+                1,
+                op.head_size,
+                16,
+                [memory.spec.pages, PAGE_TOKENS / op.block_tokens],
+                memory,
+            )?,
             raw_keys: History::new(op.head_size + 3, op.block_tokens, memory)?,
         })
     }
@@ -47,7 +53,7 @@ impl IndexerState {
                 rms_norm(&mut mean, size, &op.key_norm, epsilon);
                 let position = &self.raw_keys.at(run.slot, first)[size..];
                 rotate_at(rope, std::array::from_fn(|part| position[part].to_bits()), &mut mean);
-                self.keys.store(0, &run.pages, token / op.block_tokens, &mean);
+                self.keys.store(0, self.keys.cell(&run.pages, token / op.block_tokens), &mean);
             }
         }
     }

@@ -13,6 +13,7 @@ mod ngram;
 mod paged_cache;
 mod residual;
 mod rope;
+mod sliding_window;
 
 use std::sync::Arc;
 

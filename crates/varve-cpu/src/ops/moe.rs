@@ -59,7 +59,7 @@ fn route(logits: &[f32], routes: &mut [Route]) {
     let mut best = Vec::new();
     choose_best(logits, routes.len(), &mut best);
     let mut weights: Vec<f32> = best.iter().map(|&expert| logits[expert as usize]).collect();
-    softmax(&mut weights, 1.0);
+    softmax(&mut weights, 1.0, None);
     for ((route, expert), weight) in routes.iter_mut().zip(best).zip(weights) {
         *route = Route { expert: expert as usize, weight, output: 0 };
     }

@@ -37,10 +37,9 @@ impl PagedCache {
         heads: usize,
         head_size: usize,
         bits: usize,
-        page_entries: usize,
+        [pages, page_entries]: [usize; 2],
         memory: &mut StateMemory,
     ) -> Result<Self, DeviceError> {
-        let pages = memory.spec.pages;
         if u32::try_from(pages.saturating_mul(page_entries)).is_err() {
             return Err(DeviceError::Unsupported(format!("{pages} KV pages are more than can be numbered")));
         }
@@ -55,13 +54,31 @@ impl PagedCache {
         self.heads.piece_of_each(page as usize, self.pages)
     }
 
-    fn cell(&self, pages: &[u32], entry: usize) -> usize {
+    /// Each head's rows of the `count` entries before `end`, oldest first, in a page that serves as a ring buffer.
+    pub fn ring_entries(&mut self, page: usize, end: usize, count: usize) -> impl Iterator<Item = &mut [u8]> {
+        let bytes = row_bytes(self.width, self.bits);
+        let first = (end + self.page_entries - count) % self.page_entries;
+        let unwrapped = count.min(self.page_entries - first);
+        self.page(page as u32).flat_map(move |ring| {
+            let (newer, older) = ring.split_at_mut(first * bytes);
+            [&mut older[..unwrapped * bytes], &mut newer[..(count - unwrapped) * bytes]]
+        })
+    }
+
+    /// Copies a row of every head.
+    pub fn copy(&mut self, heads: usize, from: usize, to: usize) {
+        let bytes = row_bytes(self.width, self.bits);
+        for head in 0..heads {
+            self.heads.part_mut::<u8>(head).copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+        }
+    }
+
+    /// The row that holds an entry of the sequence that has `pages`.
+    pub fn cell(&self, pages: &[u32], entry: usize) -> usize {
         pages[entry / self.page_entries] as usize * self.page_entries + entry % self.page_entries
     }
 
-    /// Writes an entry of the sequence that has `pages`.
-    pub fn store(&mut self, head: usize, pages: &[u32], entry: usize, vector: &[f32]) {
-        let cell = self.cell(pages, entry);
+    pub fn store(&mut self, head: usize, cell: usize, vector: &[f32]) {
         let row = row_mut(self.heads.part_mut::<u8>(head), cell, row_bytes(self.width, self.bits));
         if self.bits == 16 {
             return bytemuck::cast_slice_mut::<_, f16>(row)[..vector.len()].convert_from_f32_slice(vector);

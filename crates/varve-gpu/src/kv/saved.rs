@@ -17,6 +17,8 @@ enum Location {
     Indexed(Array),
     /// In VRAM. Only the rows that an op can still reach are saved.
     Ring(Ring),
+    /// The same, saved oldest first, which takes two copies however many rows there are.
+    LongRing(Ring),
     /// In a page in pinned RAM.
     HostPage { offset: usize, bytes: usize },
 }
@@ -26,7 +28,7 @@ impl Location {
         match self {
             Location::BlockPosition => size_of::<[u32; 3]>(),
             Location::Indexed(array) => array.item_bytes,
-            Location::Ring(ring) => 4 * ring.reach * ring.history.width,
+            Location::Ring(ring) | Location::LongRing(ring) => 4 * ring.reach * ring.history.width,
             Location::HostPage { bytes, .. } => bytes,
         }
     }
@@ -49,18 +51,24 @@ fn state_arrays(layer: &LayerState, has_indexer_blocks: bool) -> Vec<(SavedArray
     if let Some(indexer) = layer.indexer {
         arrays.push((SavedArray::IndexerRawKeys, Location::Ring(indexer.raw_keys)));
     }
+    if let Some(KvCells::Window(ring)) = layer.kv {
+        arrays.push((SavedArray::WindowByToken, Location::LongRing(ring)));
+    }
     arrays
 }
 
 /// A layer's arrays in a copy of a KV page, in their order.
 fn page_arrays(layer: &LayerState) -> Vec<(SavedArray, Location)> {
     let mut arrays = Vec::new();
-    if let Some(cells) = layer.kv {
-        let location = match cells {
-            KvCells::Resident(pages) => Location::Indexed(pages),
-            KvCells::Streamed(kv) => Location::HostPage { offset: kv.host_offset, bytes: kv.page_bytes },
-        };
-        arrays.push((SavedArray::KvByToken, location));
+    match layer.kv {
+        Some(KvCells::Resident(pages)) => arrays.push((SavedArray::KvByToken, Location::Indexed(pages))),
+        Some(KvCells::Streamed(kv)) => {
+            arrays.push((
+                SavedArray::KvByToken,
+                Location::HostPage { offset: kv.host_offset, bytes: kv.page_bytes },
+            ));
+        }
+        Some(KvCells::Window(_)) | None => {}
     }
     if let Some(indexer) = layer.indexer {
         arrays.push((SavedArray::IndexerBlockKeys, Location::Indexed(indexer.block_keys)));
@@ -134,6 +142,7 @@ impl SavedState {
                     vec![Extent { address: array.item(index), bytes: array.item_bytes }]
                 }
                 Location::Ring(ring) => newest_rows(ring, index, tokens),
+                Location::LongRing(ring) => rows_in_order(ring, index, tokens),
                 Location::HostPage { offset, bytes } => {
                     vec![Extent { address: host_page + offset as u64, bytes }]
                 }
@@ -157,4 +166,19 @@ fn newest_rows(Ring { history, reach }: Ring, slot: usize, tokens: usize) -> Vec
         }
     };
     (1..=reach).map(row).collect()
+}
+
+/// The same rows, oldest first.
+fn rows_in_order(Ring { history, reach }: Ring, slot: usize, tokens: usize) -> Vec<Extent> {
+    let first = (tokens + history.length - reach) % history.length;
+    let unwrapped = reach.min(history.length - first);
+    let extent = |(place, rows): (usize, usize)| Extent {
+        address: word(history.ring, (slot * history.length + place) * history.width),
+        bytes: 4 * rows * history.width,
+    };
+    [(first, unwrapped), (0, reach - unwrapped)]
+        .into_iter()
+        .filter(|&(_, rows)| rows > 0)
+        .map(extent)
+        .collect()
 }

@@ -7,7 +7,7 @@
 use varve_device::{Attention, Indexer, Matrix, PAGE_TOKENS};
 
 use super::call::Call;
-use super::lowering::{ChunkRun, Lowering};
+use super::lowering::{ChunkRun, FloatRows, Lowering};
 use super::state::{KvCells, StreamedKv, cell_bytes};
 use crate::kernels::activations::Activations;
 use crate::kernels::attention::{
@@ -84,7 +84,8 @@ impl Lowering<'_> {
 
     /// Lowers attention only as far as storing the rows' keys and values.
     pub fn store_kv(&mut self, attention: &Attention, x: Activations) {
-        self.prepare_attention(attention, x);
+        let layer = self.prepare_attention(attention, x);
+        self.remember_window(&layer);
     }
 
     pub fn attention(&mut self, attention: &Attention, x: Activations) {
@@ -121,7 +122,15 @@ impl Lowering<'_> {
         let (merge, threads) = if self.is_prefill() { (MERGE_PREFILL, 256) } else { (MERGE_DECODE, 64) };
         let grid = [(attention.heads * attention.head_size).div_ceil(threads), self.rows, 1];
         self.calls.push(layer.call(merge, grid, threads, all_rows));
+        self.remember_window(&layer);
         self.finish_block("attention out", &attention.output, all_rows.output);
+    }
+
+    /// In prefill, moves the last cells of each run to the ring buffer of a sliding window.
+    fn remember_window(&mut self, layer: &Prepared) {
+        if let Some(KvCells::Window(ring)) = self.layer_state().kv {
+            self.remember(ring, FloatRows { address: layer.args.cells, stride: ring.history.width });
+        }
     }
 
     /// Dense prefill, in which the rows of a run share each tile of keys and values.
@@ -131,7 +140,8 @@ impl Lowering<'_> {
         let tile_queries = HEADS_PER_WARP * TILED_WARPS;
         let group = attention.heads / attention.kv_heads;
         for ChunkRun { rows, start } in &self.inputs.runs {
-            let tile_macs = 2 * tile_queries * attention.head_size * (start + rows.len());
+            let tokens = start + rows.len() - attention.first_visible(*start);
+            let tile_macs = 2 * tile_queries * attention.head_size * tokens;
             let launch_rows = self.limits.watchdog.map_or(rows.len(), |watchdog| {
                 (watchdog.max_blocks(tile_macs) / attention.kv_heads).max(1) * tile_queries / group
             });
@@ -196,6 +206,7 @@ impl Lowering<'_> {
             key_norm: self.weights.optional(attention.key_norm.as_ref()),
             index_query_norm: self.weights.optional(indexer.map(|indexer| &indexer.query_norm)),
             index_key_norm: self.weights.optional(indexer.map(|indexer| &indexer.key_norm)),
+            sinks: self.weights.optional(attention.sinks.as_ref()),
             frequencies: self.weights.array(&attention.rope.frequencies),
             rope_parts: self.weights.array(&attention.rope.parts),
             pages: self.tables.pages,
@@ -206,6 +217,15 @@ impl Lowering<'_> {
         };
         match kv {
             KvCells::Resident(pages) => args.cells = pages.address,
+            KvCells::Window(ring) => {
+                args.window = ring.history;
+                args.pages = PageTable::default();
+                args.cells = if self.is_prefill() {
+                    self.scratch.words(rows * ring.history.width)
+                } else {
+                    ring.history.ring
+                };
+            }
             KvCells::Streamed(streamed) => {
                 args.cells = streamed.cells;
                 args.streaming = self.streaming(streamed, indexer.map_or(0, |indexer| indexer.budget_blocks));
@@ -267,6 +287,8 @@ impl Lowering<'_> {
             DECODE_SPLITS = DECODE_SPLITS,
             KEY_BITS = key_bits,
             VALUE_BITS = value_bits,
+            SLIDING_WINDOW = attention.sliding_window.unwrap_or(0),
+            HAS_SINKS = attention.sinks.is_some(),
             STREAMED = matches!(kv, KvCells::Streamed(_)),
             PLACE_THREADS = place_threads(attention),
         )

@@ -85,6 +85,8 @@ pub enum KvCells {
     /// Every page is in VRAM.
     Resident(Array),
     Streamed(StreamedKv),
+    /// With a sliding window there are no pages. A row of the ring is one token's cell.
+    Window(Ring),
 }
 
 /// Every page is in pinned RAM, and VRAM caches the blocks that the indexer has chosen lately.
@@ -187,7 +189,7 @@ impl StageState {
     pub fn streamed(&self) -> impl Iterator<Item = (StateId, StreamedKv)> {
         self.layers.iter().filter_map(|(&id, layer)| match layer.kv? {
             KvCells::Streamed(streamed) => Some((id, streamed)),
-            KvCells::Resident(_) => None,
+            KvCells::Resident(_) | KvCells::Window(_) => None,
         })
     }
 }
@@ -204,6 +206,14 @@ fn delta_net_state(room: &mut Bump, spec: &StageSpec, net: &DeltaNet) -> DeltaNe
 
 /// Only sparse attention can be streamed, since dense attention reads every cell in every step.
 fn kv_cells(room: &mut Bump, shape: StageShape, attention: &Attention, host_offset: usize) -> KvCells {
+    if let Some(tokens) = attention.sliding_window {
+        return KvCells::Window(Ring::new(
+            room,
+            shape.spec,
+            cell_bytes(attention) / size_of::<f32>(),
+            tokens - 1,
+        ));
+    }
     let page_bytes = PAGE_TOKENS * cell_bytes(attention);
     let (Some(indexer), Some(resident_cells)) = (&attention.indexer, shape.resident_cells) else {
         return KvCells::Resident(Array::new(room, shape.spec.pages, page_bytes));

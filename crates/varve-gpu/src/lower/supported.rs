@@ -170,6 +170,8 @@ fn check_attention(program: &Program, attention: &Attention) -> Result<()> {
         key_norm: _,
         rope,
         score_scale: _,
+        sliding_window: _,
+        sinks: _,
         kv_format: _,
         indexer,
         output: _,

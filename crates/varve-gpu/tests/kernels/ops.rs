@@ -52,6 +52,7 @@ on_every_backend!(
     ngram,
     delta_net,
     dense_attention,
+    sliding_windows_and_sinks,
     dense_attention_over_a_long_context,
     sparse_attention,
     dense_matrices_of_every_format,
@@ -155,6 +156,21 @@ fn dense_attention(backend: Backend) {
 
     let as_in_qwen = Blueprint { heads: 8, kv_heads: 1, head_size: 256, rope_dimensions: 64, ..granitemoe() };
     rig(&as_in_qwen, is_attention, LONG).check(backend, "heads of 256", ATTENTION);
+}
+
+/// One window holds nothing but the token itself, and the other is longer than a tile of keys.
+fn sliding_windows_and_sinks(backend: Backend) {
+    let (program, mut block) = isolate(&Blueprint { affine: true, ..granitemoe() }, is_attention);
+    for window in [1, 40] {
+        let Body::Attention(attention) = &mut block.body else { unreachable!() };
+        attention.sliding_window = Some(window);
+        attention.sinks = Some([-1.0, 0.5, 2.0, 4.0].into());
+        Rig::new(&program, None, Some(block.clone()), LONG).check(
+            backend,
+            &format!("a window of {window}"),
+            ATTENTION,
+        );
+    }
 }
 
 /// From 1,153 tokens on, a GPU shares each split of a decode row's tokens among several warps.

@@ -61,6 +61,13 @@ pub fn granite() -> Blueprint {
     }
 }
 
+/// The shapes of gpt-oss-20b, with one layer of each kind, few experts and a small vocabulary.
+fn gpt_oss() -> Blueprint {
+    let attention =
+        Blueprint { heads: 64, kv_heads: 8, head_size: 64, rope_dimensions: 64, ..Blueprint::gpt_oss() };
+    Blueprint { hidden: 2880, layers: 2, experts: 4, experts_used: 4, expert_width: 2880, ..attention }
+}
+
 /// The releases that `tools/test` installs.
 const NEWEST_13: (u32, u32) = (13, 0);
 const NEWEST_12: (u32, u32) = (12, 9);
@@ -162,4 +169,10 @@ fn a_gpu_that_is_newer_than_the_nvrtc_gets_ptx_for_its_newest_target() {
 fn every_format_compiles() {
     let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
     compile(NEWEST_13, &weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
+}
+
+#[test]
+#[ignore = "needs NVRTC, which tools/test installs"]
+fn windows_sinks_and_biases_compile_with_the_oldest_nvrtc() {
+    compile(OLDEST, &[gpt_oss()], &[86], 2, KvFormat::Fp16);
 }

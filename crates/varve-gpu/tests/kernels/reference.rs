@@ -254,7 +254,7 @@ impl Reference<'_> {
         let (size, parts) = (op.head_size, 1 + usize::from(op.gated));
         let visible = match &op.indexer {
             Some(indexer) => self.select(indexer, &op.rope, x),
-            None => (0..x.len()).map(|token| (0..=token).collect()).collect(),
+            None => (0..x.len()).map(|token| (op.first_visible(token)..=token).collect()).collect(),
         };
         let [queries, keys, values] = [&op.query, &op.key, &op.value].map(|matrix| product(matrix, x));
         let prepare = |rows: &Rows, index: usize, norm: Option<&[f32]>| -> Rows {
@@ -265,11 +265,12 @@ impl Reference<'_> {
         let mut outputs = vec![Vec::new(); x.len()];
         for head in 0..op.heads {
             let kv_head = head / (op.heads / op.kv_heads);
+            let sink = op.sinks.as_ref().map(|sinks| f64::from(sinks[head]));
             let keys = prepare(&keys, kv_head, op.key_norm.as_deref());
             for (token, query) in prepare(&queries, parts * head, op.query_norm.as_deref()).iter().enumerate()
             {
                 let score = |&seen: &usize| dot(query, &keys[seen]) * f64::from(op.score_scale);
-                let scores: Vec<f64> = visible[token].iter().map(score).collect();
+                let scores: Vec<f64> = visible[token].iter().map(score).chain(sink).collect();
                 let mut output = vec![0.0; size];
                 for (&seen, weight) in visible[token].iter().zip(softmax(&scores)) {
                     add_scaled(&mut output, weight, part(&values[seen], kv_head, size));

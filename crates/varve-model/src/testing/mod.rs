@@ -28,6 +28,8 @@ pub enum Architecture {
     Qwen35,
     /// Qwen3 with experts.
     Qwen3Moe,
+    /// gpt-oss, with a sliding window of 20 tokens.
+    GptOss,
     /// Llama, with a dense block as wide as the shared expert.
     Llama,
     /// Granite MoE.
@@ -170,6 +172,14 @@ impl Blueprint {
     /// A `qwen3moe` of the same sizes.
     pub fn qwen3moe() -> Self {
         Blueprint { architecture: Architecture::Qwen3Moe, ..Self::granitemoe() }
+    }
+
+    /// A `gpt-oss` of the same sizes.
+    pub fn gpt_oss() -> Self {
+        let formats = vec![Format::Mxfp4];
+        let plain =
+            Blueprint { gate_up_formats: formats.clone(), down_formats: formats, ..Self::granitemoe() };
+        Blueprint { architecture: Architecture::GptOss, affine: true, ..plain }
     }
 
     /// A `llama` of the same sizes.

@@ -17,6 +17,7 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Qwen35Moe => "qwen35moe",
         Architecture::Qwen35 => "qwen35",
         Architecture::Qwen3Moe => "qwen3moe",
+        Architecture::GptOss => "gpt-oss",
         Architecture::Llama => "llama",
         Architecture::GraniteMoe => "granitemoe",
     };
@@ -37,6 +38,7 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Qwen4Exp => layout.qwen4exp(),
         Architecture::Qwen35Moe | Architecture::Qwen35 => layout.qwen35(),
         Architecture::Qwen3Moe => layout.qwen3moe(),
+        Architecture::GptOss => layout.gpt_oss(),
         Architecture::Llama => layout.llama(),
         Architecture::GraniteMoe => layout.granitemoe(),
     }
@@ -74,6 +76,17 @@ impl<'a> Layout<'a> {
         self.sizes(&[("expert_feed_forward_length", self.blueprint.expert_width)]);
         self.decoder("ffn_norm", |layout, layer| {
             layout.query_and_key_norms();
+            layout.experts(layer);
+        });
+    }
+
+    fn gpt_oss(&mut self) {
+        self.sizes(&[
+            ("expert_feed_forward_length", self.blueprint.expert_width),
+            ("attention.sliding_window", 20),
+        ]);
+        self.decoder("post_attention_norm", |layout, layer| {
+            layout.floats("attn_sinks.weight", layout.blueprint.heads, |noise| noise);
             layout.experts(layer);
         });
     }

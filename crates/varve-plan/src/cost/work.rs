@@ -94,8 +94,23 @@ impl LayerWork {
                 vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output]
             }
             Body::Attention(attention) => {
-                self.cell_bytes += backend.kv_cell_bytes(attention) as f64;
-                self.cell_macs += (2 * attention.heads * attention.head_size) as f64;
+                let cell_bytes = backend.kv_cell_bytes(attention) as f64;
+                let cell_macs = (2 * attention.heads * attention.head_size) as f64;
+                match attention.sliding_window {
+                    // A full window costs every row the same, as a dense matrix does.
+                    Some(window) => {
+                        let cell = Weights {
+                            bytes: cell_bytes,
+                            count: cell_macs,
+                            core_seconds: cell_macs / cpu.core_macs_per_s,
+                        };
+                        self.dense.add(cell, window as f64);
+                    }
+                    None => {
+                        self.cell_bytes += cell_bytes;
+                        self.cell_macs += cell_macs;
+                    }
+                }
                 let indexer = attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
                 let own = [&attention.query, &attention.key, &attention.value, &attention.output];
                 own.into_iter().chain(indexer).collect()

@@ -52,9 +52,11 @@ fn describe(model: &Model) -> Vec<(&'static str, String)> {
     let program = &model.program;
     let attention: Vec<_> = program.layers.iter().filter_map(|layer| layer.attention()).collect();
     let sparse = attention.iter().filter(|attention| attention.indexer.is_some()).count();
+    let sliding = attention.iter().filter(|attention| attention.sliding_window.is_some()).count();
     let kinds = [
         (program.layers.len() - attention.len(), "DeltaNet"),
-        (attention.len() - sparse, "attention"),
+        (attention.len() - sparse - sliding, "attention"),
+        (sliding, "sliding-window attention"),
         (sparse, "sparse attention"),
     ];
     let kinds: Vec<_> =

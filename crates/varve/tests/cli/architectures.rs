@@ -12,11 +12,17 @@ use crate::generation::sampled;
 use crate::harness::{Backend, some_tokens};
 use crate::oracle::case;
 
-on_every_backend!(placement_and_step_sizes_change_no_bit, drafts_and_other_clients_change_no_bit);
+on_every_backend!(
+    a_quantized_window_is_the_same_in_any_chunks,
+    placement_and_step_sizes_change_no_bit,
+    drafts_and_other_clients_change_no_bit
+);
 
 /// One model for each set of ops.
 fn models() -> Vec<PathBuf> {
-    ["qwen35", "qwen35moe", "qwen3next", "qwen3moe"].map(|name| case(name).join("model.gguf")).into()
+    ["qwen35", "qwen35moe", "qwen3next", "qwen3moe", "gpt-oss"]
+        .map(|name| case(name).join("model.gguf"))
+        .into()
 }
 
 fn placement_and_step_sizes_change_no_bit(backend: Backend) {
@@ -59,6 +65,16 @@ fn drafts_and_other_clients_change_no_bit(backend: Backend) {
         });
         assert_eq!((plain.len(), &plain), (16, &drafting), "{}", model.display());
     }
+}
+
+/// A chunk that is shorter than the window reads the ring buffer, and a longer one also passes it by.
+fn a_quantized_window_is_the_same_in_any_chunks(backend: Backend) {
+    let model = case("gpt-oss").join("model.gguf");
+    let tokens = some_tokens(70, 0);
+    let [whole, short, long] =
+        ["70", "7", "33"].map(|rows| backend.logits(&model, &tokens, &["--kv", "k8v4", "--prefill", rows]).0);
+    short.assert_equal(&whole, "short chunks");
+    long.assert_equal(&whole, "long chunks");
 }
 
 #[test]

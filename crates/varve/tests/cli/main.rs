@@ -4,6 +4,7 @@
 mod harness;
 
 #[cfg(unix)]
+mod ablations;
 mod accidents;
 mod architectures;
 mod combinations;

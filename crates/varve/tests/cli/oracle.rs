@@ -91,21 +91,21 @@ fn check_images(cases: &[PathBuf], backend: Backend) {
     }
 }
 
-struct Case {
-    model: PathBuf,
-    tolerance: f64,
-    outliers: f64,
+pub struct Case {
+    pub model: PathBuf,
+    pub tolerance: f64,
+    pub outliers: f64,
 }
 
 impl Case {
-    fn read(folder: &Path) -> Self {
+    pub fn read(folder: &Path) -> Self {
         let settings = read_json(&folder.join("case.json"));
         let [tolerance, outliers] = ["tolerance", "outliers"].map(|key| settings[key].as_f64().unwrap());
         Case { model: folder.join(settings["model"].as_str().unwrap()), tolerance, outliers }
     }
 }
 
-fn read_tokens(path: &Path) -> Vec<u32> {
+pub fn read_tokens(path: &Path) -> Vec<u32> {
     fs::read_to_string(path).unwrap().split_whitespace().map(|id| id.parse().unwrap()).collect()
 }
 

@@ -12,6 +12,7 @@ NAMES = {
     "qwen3next": ("qwen3_next", "Qwen3Next"),
     "qwen3moe": ("qwen3_moe", "Qwen3Moe"),
     "qwen3": ("qwen3", "Qwen3"),
+    "gpt-oss": ("gpt_oss", "GptOss"),
     "llama": ("llama", "Llama"),
 }
 WITH_VISION = ("qwen4exp", "qwen35moe", "qwen35")
@@ -38,6 +39,16 @@ def make_config(s: Settings, ids: dict[str, int]) -> dict[str, Any]:
     }
     if s.architecture in ("qwen35", "qwen3", "llama"):
         text["intermediate_size"] = s.shared_width
+    elif s.architecture == "gpt-oss":
+        yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "truncate": False}
+        text |= {
+            "num_local_experts": s.experts,
+            "num_experts_per_tok": s.top_k,
+            "intermediate_size": s.expert_width,
+            "sliding_window": s.sliding_window,
+            "max_position_embeddings": 32 * 64,
+            "rope_parameters": {"rope_theta": 1.5e5, "beta_fast": 4.0, "beta_slow": 1.0, **yarn},
+        }
     else:
         text |= {"num_experts": s.experts, "num_experts_per_tok": s.top_k, "moe_intermediate_size": s.expert_width}
     if s.architecture in ("qwen3next", "qwen3moe"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from conversion.gpt_oss import GptOssModel
 from conversion.llama import LlamaModel
 from conversion.qwen import Qwen3_5MoeTextModel, Qwen3_5TextModel, Qwen3Model, Qwen3MoeModel, Qwen3NextModel
 from conversion.qwen3vl import Qwen3VLVisionModel
@@ -36,6 +37,7 @@ CONVERTERS = {
     "qwen3next": Qwen3NextModel,
     "qwen3moe": Qwen3MoeModel,
     "qwen3": Qwen3Model,
+    "gpt-oss": GptOssModel,
     "llama": LlamaModel,
 }
 FIRST_SERIAL = 0x30000000  # the bits of an ordinary float, as are the serial numbers after it
@@ -149,7 +151,7 @@ def write_gguf(path: Path, fields: Fields, tensors: dict[str, tuple[Raw, Kind]])
 
 def choose_type(name: str, values: Floats, rules: TypeRules, turns: Counter[str]) -> Kind:
     """The next fitting type of the tensor's rule; `turns` counts how far each rule has rotated."""
-    if values.ndim == 1 or re.search("ssm_conv1d|position_embd", name):
+    if values.ndim == 1 or re.search("ssm_conv1d|position_embd|bias$", name):
         return Kind.F32
     if re.match(r"v\.|mm\.", name):
         return Kind.F16

@@ -30,7 +30,7 @@ GAINS = [
     ("out_proj", 1.2),
     ("shared_expert.down", 2.0),
     ("down_proj", 1.5),
-    (r"mlp\.gate\.", 3.0),
+    (r"mlp\.(gate|router)\.", 3.0),
     ("lm_head", 5.0),
     (r"ple\.conv1d", 0.7),
     (r"conv1d|ple\.", 1.0),
@@ -54,6 +54,10 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
     values = rng.standard_normal(shape)
     if name.endswith("A_log"):  # memories from about 1 to about 100 tokens long
         return rng.permutation(np.linspace(math.log(0.015), 0.0, shape[0]))
+    if name.endswith("sinks"):  # about as much weight as all of a window's tokens
+        return 2 * values + 8
+    if name.endswith("experts.gate_up_proj_bias"):  # many values reach gpt-oss's clamp of 7
+        return 5 * values
     if name.endswith("bias"):
         return values * (0.5 if "dt_bias" in name else 0.2)
     if len(shape) == 1:

@@ -27,6 +27,7 @@ class Settings:
     state_size: int = 128
     index_heads: int = 4
     budget: int = 16
+    sliding_window: int = 20
     experts: int = 5
     top_k: int = 3
     expert_width: int = 256
@@ -72,6 +73,7 @@ PLAIN = replace(QWEN35, mtp=False, heads=4, kv_heads=2, head_size=32, expert_wid
 
 PRESETS = {
     "llama": replace(PLAIN, seed=10, architecture="llama", tied=True),
+    "gpt-oss": replace(PLAIN, seed=15, architecture="gpt-oss"),
     "qwen3": replace(PLAIN, seed=11, architecture="qwen3", tied=True),
     "qwen3moe": replace(PLAIN, seed=12, architecture="qwen3moe"),
     "qwen3next": replace(QWEN35, seed=13, architecture="qwen3next", mtp=False, expert_width=32),
