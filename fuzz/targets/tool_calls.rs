@@ -56,7 +56,7 @@ fuzz_target!(init: write_seeds("tool_calls", seeds()), |data: &[u8]| {
         std::array::from_fn(|bit| switches >> bit & 1 == 1);
     let style = STYLES[usize::from(form % 3)];
     let tools = vec![tool, Tool::free_text("free".into(), "".into())];
-    let shape = AnswerOptions { starts_thinking, may_think, is_forced, calls_only_first, has_grammar, style, tools };
+    let shape = AnswerOptions { continues_reply: false, starts_thinking, may_think, is_forced, calls_only_first, has_grammar, style, tools };
 
     let answer: Vec<char> = answer.chars().collect();
     let whole = parse(&shape, &answer, usize::MAX, is_finished);

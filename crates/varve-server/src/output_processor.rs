@@ -91,6 +91,9 @@ impl OutputProcessor {
     }
 
     fn read(&mut self, token: u32, logprobs: Option<Logprobs>) -> Vec<Event> {
+        if let Some(deltas) = self.parser.push_marker(&self.tokenizer, token) {
+            return self.events(deltas);
+        }
         let mut events = Vec::new();
         // An argument keeps a control token's spelling, or a file would be written without it.
         if self.tokenizer.kind(token) == TokenKind::Control && !self.parser.is_in_argument() {

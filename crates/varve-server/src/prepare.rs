@@ -66,12 +66,13 @@ pub async fn prepare(
         check_length(prompt.tokens.len())?;
     }
     let format = served.chat.as_ref().map(|chat| &chat.1).filter(|_| matches!(job.input, Input::Chat(_)));
-    let style = format.map(|format| format.call_style()).unwrap_or_default();
+    let plain = format.map(|format| format.answer_options(&prompt)).unwrap_or_default();
+    let style = plain.style;
 
-    let spec = GrammarSpec::of(&job, &tools, style, prompt.opens_reasoning);
+    let spec = GrammarSpec::of(&job, &tools, style, prompt.expects_reasoning);
     let has_grammar = spec.is_some();
     let is_forced = spec.as_ref().is_some_and(|spec| spec.is_forced);
-    let is_plain_chat = format.is_some() && !prompt.opens_reasoning;
+    let is_plain_chat = format.is_some() && !prompt.expects_reasoning;
     let mut sampling = Sampling {
         logit_bias: job.settings.logit_bias.clone(),
         seed: job.settings.seed,
@@ -92,13 +93,16 @@ pub async fn prepare(
     sampling.logit_bias.extend(banned.into_iter().map(|token| (token, f32::NEG_INFINITY)));
 
     let options = AnswerOptions {
-        starts_thinking: prompt.opens_reasoning,
-        may_think: !is_forced && format.is_some_and(|format| format.thinks()),
+        may_think: if is_forced {
+            prompt.expects_reasoning && !prompt.opens_reasoning
+        } else {
+            plain.may_think
+        },
         is_forced,
         calls_only_first: job.schema.is_some(),
         has_grammar,
-        style,
         tools,
+        ..plain
     };
     let ends_loops = !job.settings.ignores_stop_tokens;
     let limits =

@@ -24,6 +24,12 @@ pub enum Error {
     /// The template called `raise_exception`, so the fault is the conversation's.
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
+    /// The conversation has tools, and the template writes calls in a way that no parser here reads.
+    #[error(
+        "tools cannot be used with this model, because varve does not know the format in which its chat template writes \
+         calls; leave the tools out, or give another template with --chat-template"
+    )]
+    UnknownCallStyle,
     /// The prompt has more tokens than it may.
     #[error("the prompt is too long, at {tokens} tokens")]
     TooLong {

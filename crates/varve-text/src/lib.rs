@@ -21,7 +21,7 @@ mod tokenizer;
 mod utf8_stream;
 
 pub use answer::{
-    AnswerDelta, AnswerOptions, AnswerParser, CallStyle, GRAMMAR_VALUE_END, StopStrings, THINK_END,
+    AnswerDelta, AnswerOptions, AnswerParser, CallStyle, GRAMMAR_VALUE_END, Markers, StopStrings, harmony,
 };
 pub use conversation::{Attachment, Conversation, Effort, Message, Role, Tool, ToolCall};
 pub use error::{Error, Result};

@@ -90,15 +90,18 @@ impl Compiler {
         let factory = factory
             .as_ref()
             .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
-        // The sandbox has no vocabulary, so its grammar has the text that starts a call in place of the token.
-        let verdict = match lark::grammar(spec, strictness, None) {
+        // The sandbox has no vocabulary, so its grammar has the spelling of each control token in place of the token.
+        let verdict = match lark::grammar(spec, strictness, &|_| None) {
             Ok(grammar) => try_in_sandbox(grammar, cancellation)?,
             Err(cause) => Err(cause),
         };
-        let opener = self.tokenizer.special_token(spec.style.opener());
-        let opener = opener.filter(|&token| self.tokenizer.kind(token) == TokenKind::Control);
+        let control_token = |spelling: &str| {
+            self.tokenizer
+                .special_token(spelling)
+                .filter(|&token| self.tokenizer.kind(token) == TokenKind::Control)
+        };
         Ok(verdict.and_then(|()| {
-            let grammar = TopLevelGrammar::from_lark(lark::grammar(spec, strictness, opener)?);
+            let grammar = TopLevelGrammar::from_lark(lark::grammar(spec, strictness, &control_token)?);
             let mut matcher = Matcher::new(factory.create_parser(grammar));
             matcher.compute_mask().map_err(explain)?;
             Ok(matcher)

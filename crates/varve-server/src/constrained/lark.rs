@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use llguidance::regex_to_lark;
 use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
-use varve_text::{CallStyle, GRAMMAR_VALUE_END, Tool};
+use varve_text::{CallStyle, GRAMMAR_VALUE_END, Markers, Tool, harmony};
 
 use super::schemas::{self, Strictness};
 use super::spec::GrammarSpec;
@@ -16,22 +16,51 @@ const MAX_UNORDERED: usize = 64;
 /// A string in XML, up to and with [`GRAMMAR_VALUE_END`].
 const ANY_TEXT: &str = r"any_text[lazy]: /((?s:.*)\n)?[^\n<]*<\/parameter>\n</";
 
-/// `opener_token` is the control token that starts a call, if the vocabulary has one.
+/// Gives the control token that has a spelling, if the vocabulary has one.
+type ControlToken<'a> = &'a dyn Fn(&str) -> Option<u32>;
+
 pub fn grammar(
     spec: &GrammarSpec,
     strictness: Strictness,
-    opener_token: Option<u32>,
+    control_token: ControlToken,
 ) -> Result<String, String> {
+    let is_harmony = spec.style == CallStyle::Harmony;
     let mut rules = Rules::default();
     let mut replies = Vec::new();
     if let Some(schema) = &spec.schema {
-        replies.push(rules.add("", &schemas::json_term(&schema.value, true))?);
+        let header = if is_harmony {
+            harmony_header(harmony::REPLY_CHANNEL, "", control_token)
+        } else {
+            String::new()
+        };
+        replies.push(header + &rules.add("", &schemas::json_term(&schema.value, true))?);
     }
     if !spec.tools.is_empty() {
-        replies.push(rules.calls(spec, strictness, opener_token)?);
+        replies.push(rules.calls(spec, strictness, control_token)?);
     }
-    let lead = if spec.is_forced && spec.follows_reasoning { r"/\n\n?/? " } else { "" };
+    let lead = match spec.is_forced && spec.follows_reasoning {
+        true if is_harmony => {
+            format!("{} {} ", marker(harmony::START, control_token), literal(harmony::ROLE))
+        }
+        true => r"/\n\n?/? ".to_owned(),
+        false => String::new(),
+    };
     Ok(format!("start: {lead}({})\n{ANY_TEXT}\n{}", replies.join(" | "), rules.text))
+}
+
+fn marker(spelling: &str, control_token: ControlToken) -> String {
+    control_token(spelling).map_or_else(|| literal(spelling), |token| format!("<[{token}]>"))
+}
+
+/// The header of a Harmony message in JSON, from its channel on. `recipient` is a term that follows the channel.
+fn harmony_header(channel: &str, recipient: &str, control_token: ControlToken) -> String {
+    let start = marker(harmony::CHANNEL, control_token);
+    format!("{start} {} {recipient} {}", literal(channel), harmony_header_end(control_token))
+}
+
+fn harmony_header_end(control_token: ControlToken) -> String {
+    let [constrain, message] = [harmony::CONSTRAIN, harmony::MESSAGE].map(|text| marker(text, control_token));
+    format!(r#"(" " {constrain}? "json")? {message} "#)
 }
 
 fn literal(text: &str) -> String {
@@ -83,7 +112,7 @@ impl Rules {
         &mut self,
         spec: &GrammarSpec,
         strictness: Strictness,
-        opener_token: Option<u32>,
+        control_token: ControlToken,
     ) -> Result<String, String> {
         let mut each = Vec::new();
         for tool in &spec.tools {
@@ -91,21 +120,22 @@ impl Rules {
             each.push(match spec.style {
                 CallStyle::Xml => self.xml_call(tool, &schema)?,
                 CallStyle::Json | CallStyle::JsonList => self.json_call(tool, &schema)?,
+                CallStyle::Harmony => self.harmony_call(tool, &schema, spec.is_forced, control_token)?,
             });
         }
         let call = self.add("", &each.join(" | "))?;
-        let opener = match opener_token {
-            Some(token) => format!("<[{token}]>"),
-            None => literal(spec.style.opener()),
-        };
+        let Markers { call_start, call_end, .. } = spec.style.markers();
+        let opener = marker(call_start, control_token);
         let several = |item: &str, separator: &str| match spec.is_single_call {
             true => item.to_owned(),
             false => format!("{item} ({} {item})*", literal(separator)),
         };
         Ok(match spec.style {
+            // A turn ends with its first call.
+            CallStyle::Harmony => call,
             CallStyle::JsonList => format!(r#"{opener} "[" {} "]""#, several(&call, ", ")),
             CallStyle::Xml | CallStyle::Json => {
-                let wrapped = format!(r#"{opener} "\n" {call} "\n</tool_call>""#);
+                let wrapped = format!(r#"{opener} "\n" {call} {}"#, literal(&format!("\n{call_end}")));
                 // Between the calls that it makes by choice, the model is free.
                 if spec.is_forced { several(&wrapped, "\n") } else { wrapped }
             }
@@ -115,6 +145,26 @@ impl Rules {
     fn json_call(&mut self, tool: &Tool, schema: &Value) -> Result<String, String> {
         let start = literal(&format!("{{\"name\": {}, \"arguments\": ", literal(&tool.name)));
         Ok(format!(r#"{start} {} "}}""#, self.add("", &schemas::json_term(schema, tool.is_strict))?))
+    }
+
+    /// If the grammar `is_forced` it starts before the channel. Otherwise it starts at the recipient, which a model
+    /// may name before the channel or after it.
+    fn harmony_call(
+        &mut self,
+        tool: &Tool,
+        schema: &Value,
+        is_forced: bool,
+        control_token: ControlToken,
+    ) -> Result<String, String> {
+        let recipient = literal(&format!("{}.{}", CallStyle::Harmony.opener(), tool.name));
+        let header = if is_forced {
+            harmony_header(harmony::CALL_CHANNEL, &format!(r#"" " {recipient}"#), control_token)
+        } else {
+            let channel =
+                format!("{} {}", marker(harmony::CHANNEL, control_token), literal(harmony::CALL_CHANNEL));
+            format!("{recipient} ({channel})? {}", harmony_header_end(control_token))
+        };
+        Ok(header + &self.add("", &schemas::json_term(schema, tool.is_strict))?)
     }
 
     fn xml_call(&mut self, tool: &Tool, root: &Value) -> Result<String, String> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use llguidance::Matcher;
 use varve_engine::Constraint;
-use varve_text::{AnswerOptions, AnswerParser, THINK_END, TokenKind, Tokenizer, Utf8Stream};
+use varve_text::{AnswerOptions, AnswerParser, Markers, TokenKind, Tokenizer, Utf8Stream};
 
 use crate::error::{ApiError, ApiResult};
 use crate::grammar_limits;
@@ -31,8 +31,8 @@ pub struct ReasoningLimits {
 
 enum Mode {
     Free,
-    /// These tokens are forced, to close the reasoning.
-    Closing(VecDeque<u32>),
+    /// These tokens are forced, to open or to close the reasoning.
+    Spelling(VecDeque<u32>),
     Matching(Box<Matcher>),
 }
 
@@ -43,7 +43,7 @@ pub struct ConstrainedDecoder {
     /// The grammar at its start: of the whole reply if that `is_forced`, and otherwise of each call.
     grammar: Option<Matcher>,
     is_forced: bool,
-    opener: &'static str,
+    markers: Markers,
     /// Reads the answer as the client will get it, so that a quoted tag changes no mode.
     parser: AnswerParser,
     characters: Utf8Stream,
@@ -75,7 +75,7 @@ impl ConstrainedDecoder {
             stop_tokens: grammars.compiler.stop_tokens.clone(),
             grammar,
             is_forced: options.is_forced,
-            opener: options.style.opener(),
+            markers: options.style.markers(),
             parser: AnswerParser::new(options.clone()),
             characters: Utf8Stream::default(),
             limits,
@@ -86,13 +86,21 @@ impl ConstrainedDecoder {
             recent: Vec::new(),
             mask: vec![0; grammars.compiler.vocabulary.div_ceil(32)],
         };
-        decoder.choose_mode().map_err(ApiError::internal)?;
+        // The grammar would leave no room for reasoning that the model opens itself.
+        if options.is_forced && options.may_think {
+            decoder.mode = Mode::Spelling(decoder.tokenizer.encode(decoder.markers.reasoning_start).into());
+        } else {
+            decoder.choose_mode().map_err(ApiError::internal)?;
+        }
         Ok(Some(decoder))
     }
 
     fn read(&mut self, token: u32) {
+        if self.parser.push_marker(&self.tokenizer, token).is_some() {
+            return self.recent.clear();
+        }
         let bytes = self.tokenizer.bytes(token);
-        if self.tokenizer.kind(token) == TokenKind::Control && bytes != self.opener.as_bytes() {
+        if self.tokenizer.kind(token) == TokenKind::Control && bytes != self.markers.call_start.as_bytes() {
             return;
         }
         self.recent.drain(..self.recent.len().saturating_sub(RECENT_BYTES));
@@ -119,7 +127,7 @@ impl ConstrainedDecoder {
         Some(rest)
     }
 
-    /// Decides what follows text that no grammar or closing has under way.
+    /// Decides what follows text that no grammar or forced marker has under way.
     fn choose_mode(&mut self) -> Result<(), String> {
         self.mode = Mode::Free;
         let is_thinking = self.parser.is_thinking();
@@ -128,14 +136,14 @@ impl ConstrainedDecoder {
         let is_spent =
             !is_in_call && self.limits.budget.is_some_and(|budget| self.reasoning_tokens >= budget);
         if is_thinking && (self.must_close || is_spent) {
-            self.mode = Mode::Closing(self.tokenizer.encode(&self.parser.reasoning_end()).into());
+            self.mode = Mode::Spelling(self.tokenizer.encode(&self.parser.reasoning_end()).into());
         } else if self.is_forced && !is_thinking {
-            let rest = self.take_after(THINK_END).unwrap_or_default();
+            let rest = self.take_after(self.markers.reasoning_end).unwrap_or_default();
             self.start_grammar(rest.trim_start())?;
         } else if !self.is_forced
-            && let Some(rest) = self.take_after(self.opener).filter(|_| is_in_call)
+            && let Some(rest) = self.take_after(self.markers.call_start).filter(|_| is_in_call)
         {
-            self.start_grammar(&format!("{}{rest}", self.opener))?;
+            self.start_grammar(&format!("{}{rest}", self.markers.call_start))?;
         }
         Ok(())
     }
@@ -159,7 +167,7 @@ impl Constraint for ConstrainedDecoder {
     fn mask(&mut self) -> Result<Option<&[u32]>, String> {
         match &mut self.mode {
             Mode::Free => return Ok(None),
-            Mode::Closing(tokens) => {
+            Mode::Spelling(tokens) => {
                 self.mask.fill(0);
                 tokens.iter().take(1).for_each(|&token| Self::set_allowed(&mut self.mask, token, true));
             }
@@ -180,7 +188,7 @@ impl Constraint for ConstrainedDecoder {
         self.read(token);
         let goes_on = match &mut self.mode {
             Mode::Free => false,
-            Mode::Closing(tokens) => tokens.pop_front().is_some() && !tokens.is_empty(),
+            Mode::Spelling(tokens) => tokens.pop_front().is_some() && !tokens.is_empty(),
             Mode::Matching(matcher) => {
                 matcher.consume_token(token).map_err(grammar_limits::explain)?;
                 self.recent.clear();
@@ -197,7 +205,7 @@ impl Constraint for ConstrainedDecoder {
         }
         let closing: VecDeque<_> = self.tokenizer.encode(&self.parser.reasoning_end()).into();
         let first = closing.front().copied();
-        self.mode = Mode::Closing(closing);
+        self.mode = Mode::Spelling(closing);
         first
     }
 }

@@ -18,7 +18,7 @@ impl Bench {
     }
 
     /// Whether the model may write `script` and stop.
-    fn permits(&self, request: &Value, script: &str) -> bool {
+    pub(super) fn permits(&self, request: &Value, script: &str) -> bool {
         let mut constraint = self.constraint(request);
         let mut tokens = self.served.tokenizer.encode(script).into_iter().chain([STOP]);
         tokens.all(|token| {
@@ -32,7 +32,7 @@ impl Bench {
     }
 
     /// The tokens of a model that stops as soon as it may, and else takes any allowed token.
-    fn babble(&self, request: &Value, seed: u64) -> Vec<u32> {
+    pub(super) fn babble(&self, request: &Value, seed: u64) -> Vec<u32> {
         let mut constraint = self.constraint(request);
         let mut tokens = Vec::new();
         let mut state = seed;
@@ -48,7 +48,7 @@ impl Bench {
     }
 }
 
-fn with_tool(function: Value, more: Value) -> Value {
+pub(super) fn with_tool(function: Value, more: Value) -> Value {
     merged(hello(json!({"tools": [{"type": "function", "function": function}]})), more)
 }
 

@@ -2,6 +2,7 @@
 
 mod constrained;
 mod crashes;
+mod harmony;
 mod history;
 mod images;
 mod infill;
@@ -49,6 +50,10 @@ struct Answer {
 impl Bench {
     /// A byte-level model with `template`, and with `control` as a further control token.
     fn new(template: &str, control: &str) -> Self {
+        Self::with_controls(template, &[control])
+    }
+
+    fn with_controls(template: &str, controls: &[&str]) -> Self {
         let mut file = Blueprint { context_length: 4096, ..Blueprint::qwen4exp() }.file();
         let mut tokens: Vec<String> = file
             .metadata
@@ -63,10 +68,11 @@ impl Bench {
             ("</think>", 4),
             ("<tool_call>", 4),
             ("</tool_call>", 4),
-            (control, 3),
+            (controls[0], 3),
             (WORD, 4),
         ];
-        for (id, (text, kind)) in (STOP as usize + 1..).zip(added) {
+        let further = controls[1..].iter().map(|&control| (control, 3));
+        for (id, (text, kind)) in (STOP as usize + 1..).zip(added.into_iter().chain(further)) {
             tokens[id] = text.to_owned();
             kinds[id] = kind;
         }

@@ -7,7 +7,9 @@
 //! `xml_calls` and `json_calls` read it. One whose meaning is unclear is left unfinished, and ends the answer.
 
 mod free_text;
+pub mod harmony;
 mod json_calls;
+mod markers;
 mod opening;
 mod quoting;
 mod stops;
@@ -20,52 +22,23 @@ mod xml_value;
 use std::mem;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
-
-use crate::{Tool, ToolCall};
+use crate::Tool;
 use free_text::FreeText;
+use harmony::Header;
 use json_calls::JsonCalls;
+pub use markers::{CallStyle, Markers};
 use opening::Opening;
 use quoting::{Quote, Quoting};
 pub use stops::StopStrings;
 use tags::{Match, Tag, literal};
 use xml_calls::XmlCall;
 
-pub(crate) const THINK_START: &str = "<think>";
-/// Ends a model's reasoning.
-pub const THINK_END: &str = "</think>";
+pub(crate) const THINK_START: &str = Markers::TAGS.reasoning_start;
+pub(crate) const THINK_END: &str = Markers::TAGS.reasoning_end;
 /// After a tag, these suggest that a sentence speaks of it.
 const SENTENCE_GOES_ON: [char; 8] = [' ', ',', '.', ':', ')', ']', '*', '"'];
-const OPEN_CALL: &str = "<tool_call>";
-/// Starts a tool's result in a prompt.
-const OPEN_RESULT: &str = "<tool_response>";
 /// Under a grammar, a value in XML ends at the first line that ends in this and has no other `<`.
 pub const GRAMMAR_VALUE_END: &str = "</parameter>\n<";
-
-/// How a model writes tool calls.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CallStyle {
-    /// `<function=NAME>` and `<parameter=KEY>` elements inside `<tool_call>`.
-    Xml,
-    /// `{"name": …, "arguments": …}` inside `<tool_call>`.
-    #[default]
-    Json,
-    /// A list of such objects after the control token `<|tool_call|>`.
-    JsonList,
-}
-
-impl CallStyle {
-    /// The tag that starts every tool call.
-    pub fn opener(self) -> &'static str {
-        if self == CallStyle::JsonList { "<|tool_call|>" } else { OPEN_CALL }
-    }
-
-    /// What follows the opener for each group of `calls`, where the template does not write them.
-    pub(crate) fn bodies(self, calls: &[ToolCall]) -> Vec<Value> {
-        let objects = calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
-        if self == CallStyle::JsonList { vec![objects.collect()] } else { objects.collect() }
-    }
-}
 
 /// An increment of a streamed answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +62,8 @@ pub struct AnswerOptions {
     pub starts_thinking: bool,
     /// Whether the answer may open it.
     pub may_think: bool,
+    /// Whether the prompt holds the start of the reply.
+    pub continues_reply: bool,
     /// Whether a grammar constrains the whole reply. A call then does not end the reasoning, and an opening tag that a
     /// limit cuts off is dropped.
     pub is_forced: bool,
@@ -106,6 +81,8 @@ pub struct AnswerOptions {
 enum State {
     /// The reply has nothing but white space yet, and `<think>` may follow.
     Start,
+    /// Between two messages of Harmony.
+    Header(Header),
     Thinking,
     /// The pending text starts with a `</think>` that may be quoted. It is if another one follows, for which this many
     /// bytes have been searched.
@@ -180,6 +157,8 @@ pub struct AnswerParser {
     opening: Option<String>,
     has_replied: bool,
     has_called: bool,
+    /// How many messages of Harmony have been reasoning.
+    reasoning_messages: usize,
     free_text: Option<FreeText>,
     /// The number of bytes that have been pushed.
     length: usize,
@@ -192,6 +171,8 @@ impl AnswerParser {
     pub fn new(options: AnswerOptions) -> Self {
         let state = match (options.starts_thinking, options.may_think) {
             (true, _) => State::Thinking,
+            _ if options.style == CallStyle::Harmony && options.continues_reply => State::Replying,
+            _ if options.style == CallStyle::Harmony => State::Header(Header::default()),
             (_, true) => State::Start,
             _ => State::Replying,
         };
@@ -209,6 +190,7 @@ impl AnswerParser {
             opening: None,
             has_replied: false,
             has_called: false,
+            reasoning_messages: 0,
             free_text: None,
             length: 0,
             text_offsets: Vec::new(),
@@ -259,8 +241,11 @@ impl AnswerParser {
 
     /// Whether the text so far ends inside a call that is not quoted, or right after its opener.
     pub fn is_in_call(&self) -> bool {
-        matches!(self.state, State::Calling(_) | State::Drafting(_))
-            || self.pending.starts_with(self.options.style.opener())
+        match &self.state {
+            State::Calling(_) | State::Drafting(_) => true,
+            State::Header(header) => header.is_call(),
+            _ => self.pending.starts_with(self.options.style.opener()),
+        }
     }
 
     /// Whether the text so far ends inside an argument of a call in the reply.
@@ -280,7 +265,10 @@ impl AnswerParser {
 
     /// Text that would end the reasoning, with the end of any code fence that is open in it.
     pub fn reasoning_end(&self) -> String {
-        self.quoting.fresh_line() + THINK_END
+        match self.options.style {
+            CallStyle::Harmony => self.harmony_reasoning_end(),
+            _ => self.quoting.fresh_line() + THINK_END,
+        }
     }
 
     fn parse(&mut self, text: &str, end: Option<End>) -> Vec<AnswerDelta> {
@@ -307,6 +295,12 @@ impl AnswerParser {
                 Match::Partial if end.is_none() => return false,
                 _ => self.state = State::Replying,
             },
+            State::Header(header) => {
+                if header.read(&mut self.pending, end) {
+                    return false;
+                }
+                self.state = State::Replying;
+            }
             State::Thinking | State::Replying => return self.read_prose(end, out),
             State::Doubting(searched) => {
                 let searched = mem::replace(searched, self.pending.len());
@@ -362,7 +356,8 @@ impl AnswerParser {
     }
 
     fn read_prose(&mut self, end: Option<End>, out: &mut Vec<AnswerDelta>) -> bool {
-        self.take_prose(self.pending.find('<').unwrap_or(self.pending.len()), out);
+        let tag = self.pending.find('<').filter(|_| self.options.style != CallStyle::Harmony);
+        self.take_prose(tag.unwrap_or(self.pending.len()), out);
         if self.pending.is_empty() {
             if !self.is_thinking() && (end.is_some() || !self.may_call()) {
                 self.release_space(out);
@@ -436,7 +431,7 @@ impl AnswerParser {
     /// Whether the pending text starts a line with a tool's result, where the model should have ended its turn.
     fn invented_result(&self, end: Option<End>) -> Match<Markup> {
         let is_tag = self.has_called && self.quoting.is_line_blank() && self.quoting.next() == Quote::None;
-        match literal(&self.pending, OPEN_RESULT) {
+        match literal(&self.pending, self.options.style.markers().result_start) {
             Match::Whole(_) if is_tag => Match::Whole(Markup::InventedResult),
             Match::Partial if is_tag && end.is_none() => Match::Partial,
             _ => Match::None,

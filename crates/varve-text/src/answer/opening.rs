@@ -1,7 +1,7 @@
 //! Tells the start of a call from talk about calls, by the tags that follow it.
 
 use super::tags::{Element, Match, Tag, literal};
-use super::{AnswerOptions, CallStyle, OPEN_CALL};
+use super::{AnswerOptions, CallStyle, Markers};
 use crate::Tool;
 
 /// Tags and white space that go on for longer start no call.
@@ -97,7 +97,7 @@ fn read_bare_name(text: &str, start: usize, options: &AnswerOptions, is_last: bo
 
 /// Whether `text`, which is an unfinished opening, has come past its wrapper.
 pub fn is_begun(text: &str) -> bool {
-    text.strip_prefix(OPEN_CALL).is_some_and(|rest| !rest.trim().is_empty())
+    text.strip_prefix(Markers::TAGS.call_start).is_some_and(|rest| !rest.trim().is_empty())
 }
 
 /// The tool of this name, or else the only one whose name differs from it in case alone.

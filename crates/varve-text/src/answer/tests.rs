@@ -4,7 +4,7 @@ mod untidy;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::AnswerDelta::{Arguments, Call, CallEnd, Reasoning, Text};
 use super::*;

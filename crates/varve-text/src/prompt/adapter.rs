@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::capabilities::TemplateCapabilities;
 use super::escaping::SpecialTokenEscaper;
+use super::harmony_turns;
 use crate::answer::{THINK_END, THINK_START};
 use crate::tojson::python_json;
-use crate::{Attachment, CallStyle, Chat, Effort, Message, Role, Tool};
+use crate::{Attachment, CallStyle, Chat, Effort, Markers, Message, Role, Tool};
 
 pub struct TemplateAdapter<'a> {
     pub capabilities: &'a TemplateCapabilities,
@@ -36,10 +37,16 @@ impl TemplateAdapter<'_> {
             chat.push("user", "");
         }
         chat.messages.extend(in_call_order(turns).into_iter().map(|message| self.message(message)));
+        let is_harmony = self.capabilities.style == CallStyle::Harmony;
+        if is_harmony {
+            chat.messages = harmony_turns::rewrite(chat.messages);
+        }
 
         if let Some(effort) = effort {
             chat.options.insert("enable_thinking".into(), (effort != Effort::NONE).into());
-            if let Some(level) = self.capabilities.nearest_effort(effort).filter(|_| effort != Effort::NONE) {
+            if let Some(level) =
+                self.capabilities.nearest_effort(effort).filter(|_| effort != Effort::NONE || is_harmony)
+            {
                 chat.options.insert("reasoning_effort".into(), level.name().into());
             }
         }
@@ -65,14 +72,14 @@ impl TemplateAdapter<'_> {
     }
 
     fn call_instructions(&self) -> String {
+        let Markers { call_start, call_end, .. } = self.capabilities.style.markers();
         let example = match self.capabilities.style {
-            CallStyle::Xml => {
-                "\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>"
-            }
-            CallStyle::Json => "\n{\"name\": NAME, \"arguments\": {KEY: VALUE}}\n</tool_call>",
+            CallStyle::Xml => "\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n",
+            CallStyle::Json => "\n{\"name\": NAME, \"arguments\": {KEY: VALUE}}\n",
             CallStyle::JsonList => " followed by a JSON list of calls, each with a name and arguments.",
+            CallStyle::Harmony => ".NAME in the commentary channel.",
         };
-        format!("When you need a tool, respond with {}{example}", self.capabilities.style.opener())
+        format!("When you need a tool, respond with {call_start}{example}{call_end}")
     }
 
     /// The message's text from the byte `start` on, and then the tools that it brings.
@@ -100,7 +107,10 @@ impl TemplateAdapter<'_> {
                 json!({"role": "tool", "content": content, "tool_call_id": self.escaper.escape(&message.call_id)})
             }
             Role::Tool => {
-                json!({"role": "user", "content": self.content(message, ["<tool_response>\n", "\n</tool_response>"])})
+                let Markers { result_start, result_end, .. } = self.capabilities.style.markers();
+                let content =
+                    self.content(message, [&format!("{result_start}\n"), &format!("\n{result_end}")]);
+                json!({"role": "user", "content": content})
             }
             Role::Assistant => self.answer(message),
         }
@@ -146,13 +156,11 @@ impl TemplateAdapter<'_> {
         } else if !message.calls.is_empty() {
             let style = self.capabilities.style;
             for body in style.bodies(&message.calls) {
-                let opener = style.opener();
+                let Markers { call_start, call_end, .. } = style.markers();
                 let json = self.escaper.escape(&python_json(&body));
                 text += if text.is_empty() { "" } else { "\n" };
-                text += &match style {
-                    CallStyle::JsonList => format!("{opener}{json}"),
-                    CallStyle::Xml | CallStyle::Json => format!("{opener}\n{json}\n</tool_call>"),
-                };
+                let line_break = if call_end.is_empty() { "" } else { "\n" };
+                text += &[call_start, line_break, &json, line_break, call_end].concat();
             }
         }
         turn["content"] = text.into();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::answer::THINK_START;
+use crate::answer::{THINK_END, THINK_START, harmony};
 use crate::{CallStyle, Chat, ChatTemplate, Effort, Result, Tokenizer};
 
 /// A word that no template says by itself.
@@ -10,7 +10,9 @@ const PROBE: &str = "probe_4711";
 
 #[derive(Debug)]
 pub struct TemplateCapabilities {
+    /// The default, if the template has a style of its own that is not known.
     pub style: CallStyle,
+    pub knows_style: bool,
     pub lists_tools: bool,
     /// Whether it says how to write a call, even beside a system message of the client's.
     pub explains_calls: bool,
@@ -19,6 +21,8 @@ pub struct TemplateCapabilities {
     pub has_system_role: bool,
     pub has_late_system_role: bool,
     pub thinks: bool,
+    /// Whether the model opens the reasoning itself, unless the prompt has closed it.
+    pub opens_own_reasoning: bool,
     /// The reasoning efforts that the template accepts, in rising order.
     pub efforts: Vec<Effort>,
     /// The token that starts every turn.
@@ -53,30 +57,31 @@ impl TemplateCapabilities {
             json!({"role": "assistant", "content": "", "tool_calls": [call]})
         };
         let called = render(vec![user(), call(PROBE), user()], vec![]);
-        let style = if called.contains(&format!("<function={PROBE}>")) {
-            CallStyle::Xml
-        } else if !called.contains(CallStyle::Json.opener())
-            && tokenizer.special_token(CallStyle::JsonList.opener()).is_some()
-        {
-            CallStyle::JsonList
-        } else {
-            CallStyle::Json
-        };
+        let known_style = call_style(&called, &listing, tokenizer);
+        let style = known_style.unwrap_or_default();
+        let is_harmony = style == CallStyle::Harmony;
 
         let unopened = with("add_generation_prompt", false.into()).unwrap_or_default();
         let opening_tokens = tokenizer.encode(plain.strip_prefix(&unopened).unwrap_or_default());
-        let opens_reasoning =
-            |on: bool| with("enable_thinking", on.into()).is_ok_and(|text| text.contains(THINK_START));
+        let [thinking, not_thinking] =
+            [true, false].map(|on| with("enable_thinking", on.into()).unwrap_or_default());
+        let closes_reasoning = not_thinking.trim_end().ends_with(THINK_END);
+        // Harmony's template writes any word that it is given, but the models know only these.
+        let is_trained = |effort: &Effort| !is_harmony || matches!(effort.name(), "low" | "medium" | "high");
         Ok(TemplateCapabilities {
             style,
+            knows_style: known_style.is_some(),
             lists_tools: listing.contains(PROBE),
-            explains_calls: listing.contains(style.opener()),
-            writes_calls: called.contains(PROBE) && called.contains(style.opener()),
+            explains_calls: is_harmony || listing.contains(style.opener()),
+            writes_calls: called.contains(PROBE)
+                && (known_style.is_none() || called.contains(style.opener())),
             has_tool_role: render(vec![user(), call("f"), turn("tool", PROBE)], vec![]).contains(PROBE),
             has_system_role,
             has_late_system_role: render(vec![user(), turn("system", PROBE), user()], vec![]).contains(PROBE),
-            thinks: opens_reasoning(true) || opens_reasoning(false),
+            thinks: is_harmony || thinking.contains(THINK_START) || not_thinking.contains(THINK_START),
+            opens_own_reasoning: is_harmony || (closes_reasoning && thinking != not_thinking),
             efforts: Effort::thinking_levels()
+                .filter(is_trained)
                 .filter(|effort| with("reasoning_effort", effort.name().into()).is_ok())
                 .collect(),
             turn_token: opening_tokens
@@ -89,5 +94,30 @@ impl TemplateCapabilities {
     /// The lowest accepted level that is at least `effort`, or else the highest.
     pub fn nearest_effort(&self, effort: Effort) -> Option<Effort> {
         self.efforts.iter().find(|&&level| level >= effort).or(self.efforts.last()).copied()
+    }
+}
+
+/// The style of a template that renders a past call as `called`, and a list of tools as `listing`. `None` if it has one
+/// that is not known.
+fn call_style(called: &str, listing: &str, tokenizer: &Tokenizer) -> Option<CallStyle> {
+    // Instructions earlier in the text may mention the opener too.
+    let before_call = called.rfind(PROBE).map(|at| &called[..at]);
+    let after_opener = |style: CallStyle| Some(before_call?.rsplit_once(style.opener())?.1.trim_start());
+    let is_followed_by = |style, start: &str| after_opener(style).is_some_and(|rest| rest.starts_with(start));
+    if called.contains(&format!("<function={PROBE}>")) && called.contains(CallStyle::Xml.opener()) {
+        Some(CallStyle::Xml)
+    } else if is_followed_by(CallStyle::Json, "{") {
+        Some(CallStyle::Json)
+    } else if is_followed_by(CallStyle::JsonList, "[") {
+        Some(CallStyle::JsonList)
+    } else if is_followed_by(CallStyle::Harmony, ".") && tokenizer.special_token(harmony::CHANNEL).is_some() {
+        Some(CallStyle::Harmony)
+    } else if before_call.is_some() {
+        None
+    } else if tokenizer.special_token(CallStyle::JsonList.opener()).is_some() {
+        Some(CallStyle::JsonList)
+    } else {
+        // If the template says nothing of tools, the prompt will tell the model how to call them.
+        (!listing.contains(PROBE) || listing.contains(CallStyle::Json.opener())).then_some(CallStyle::Json)
     }
 }

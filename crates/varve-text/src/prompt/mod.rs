@@ -3,11 +3,14 @@
 mod adapter;
 mod capabilities;
 mod escaping;
+mod harmony_turns;
 #[cfg(test)]
 mod tests;
 
-use crate::answer::THINK_START;
-use crate::{Attachment, CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer};
+use crate::answer::{THINK_END, THINK_START, harmony};
+use crate::{
+    AnswerOptions, Attachment, CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer,
+};
 use adapter::TemplateAdapter;
 use capabilities::TemplateCapabilities;
 use escaping::SpecialTokenEscaper;
@@ -34,6 +37,10 @@ pub struct Prompt {
     pub images: Vec<Attachment>,
     /// Whether the answer starts inside the reasoning.
     pub opens_reasoning: bool,
+    /// Whether the model will reason before it replies, because the prompt or the model itself opens the reasoning.
+    pub expects_reasoning: bool,
+    /// Whether it ends with the start of the reply.
+    pub continues_reply: bool,
 }
 
 impl ChatFormat {
@@ -53,9 +60,24 @@ impl ChatFormat {
         self.capabilities.thinks
     }
 
+    /// How to read the answer to `prompt`, before tools and grammars are added.
+    pub fn answer_options(&self, prompt: &Prompt) -> AnswerOptions {
+        AnswerOptions {
+            starts_thinking: prompt.opens_reasoning,
+            may_think: self.thinks(),
+            continues_reply: prompt.continues_reply,
+            style: self.call_style(),
+            ..AnswerOptions::default()
+        }
+    }
+
     /// The prompt for the next answer. Fails with [`Error::TooLong`] beyond `limit` tokens.
     pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer, limit: usize) -> Result<Prompt> {
         let Conversation { messages, tools, effort, continues, variables } = conversation;
+        let has_tools = !tools.is_empty() || messages.iter().any(|message| !message.tools.is_empty());
+        if has_tools && !self.capabilities.knows_style {
+            return Err(Error::UnknownCallStyle);
+        }
         let (messages, begun) = match messages.split_last() {
             Some((last, before)) if *continues && last.role == Role::Assistant && last.calls.is_empty() => {
                 (before, last.text.as_str())
@@ -70,7 +92,20 @@ impl ChatFormat {
         {
             chat.options.entry(name).or_insert_with(|| self.escaper.escape_json(value));
         }
-        let text = self.template.render(&chat)? + &self.escaper.escape(begun);
+        let mut text = self.template.render(&chat)?;
+        let mut is_closed = text.trim_end().ends_with(THINK_END);
+        // Harmony has no switch for reasoning, so the prompt leads the model past it.
+        if self.call_style() == CallStyle::Harmony && effort == Some(Effort::NONE) {
+            let markers = self.call_style().markers();
+            text += &match begun {
+                "" => {
+                    [markers.reasoning_start, markers.reasoning_end, harmony::START, harmony::ROLE].concat()
+                }
+                _ => harmony::reply_header(),
+            };
+            is_closed = true;
+        }
+        text += &self.escaper.escape(begun);
 
         let encode = |text: &str| tokenizer.encode_between(text, &|plain| self.escaper.unescape(plain));
         if let Some(tokens) = estimate_beyond(&text, limit, encode) {
@@ -83,7 +118,16 @@ impl ChatFormat {
         let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.capabilities.turn_token);
         let turn_starts = turns.skip(1).collect();
         let images = adapter::images(messages);
-        Ok(Prompt { tokens, turn_starts, images, opens_reasoning: text.trim_end().ends_with(THINK_START) })
+        let opens_reasoning = text.trim_end().ends_with(THINK_START);
+        let expects_reasoning = opens_reasoning || (self.capabilities.opens_own_reasoning && !is_closed);
+        Ok(Prompt {
+            tokens,
+            turn_starts,
+            images,
+            opens_reasoning,
+            expects_reasoning,
+            continues_reply: !begun.is_empty(),
+        })
     }
 }
 

@@ -68,6 +68,41 @@ fn agent(word: &str) -> Conversation {
 }
 
 #[test]
+fn tools_are_refused_if_the_template_writes_calls_in_an_unknown_way() {
+    let with_calls = |call: &str| {
+        format(&format!(
+            "{{% for m in messages %}}{{{{ m.content }}}}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}"
+        ))
+    };
+    let conversation = agent("word");
+    let tagged = "<tool_call>{{ c.function | tojson }}</tool_call>";
+    assert!(with_calls(tagged).prompt(&conversation, &tokenizer(), usize::MAX).is_ok());
+    // As Llama 3's and GLM's do.
+    for call in ["{{ c.function | tojson }}", "<tool_call>{{ c.function.name }}<arg_key></tool_call>"] {
+        let format = with_calls(call);
+        let refusal = format.prompt(&conversation, &tokenizer(), usize::MAX);
+        assert!(matches!(refusal, Err(Error::UnknownCallStyle)), "{call}");
+        let past_calls = text(&format, &Conversation { tools: Vec::new(), ..conversation.clone() });
+        assert_eq!(past_calls.matches("ping").count(), 2, "{past_calls}");
+    }
+}
+
+#[test]
+fn a_model_may_open_its_reasoning_itself() {
+    let format = format(&format!("{BARE}{{{{ '<think></think>' if enable_thinking is false }}}}"));
+    let reasoning = |effort| {
+        let conversation = Conversation {
+            messages: vec![Message::new(Role::User, "Hi")],
+            effort,
+            ..Conversation::default()
+        };
+        let Prompt { opens_reasoning, expects_reasoning, .. } = prompt(&format, &conversation);
+        [opens_reasoning, expects_reasoning]
+    };
+    assert_eq!([None, Some(Effort::NONE)].map(reasoning), [[false, true], [false, false]]);
+}
+
+#[test]
 fn text_that_spells_special_tokens_stays_text() {
     check_special_tokens_stay_text(&format(BARE));
 }

@@ -4,14 +4,12 @@ use std::io::Write;
 
 use anyhow::{Result, bail};
 use varve_engine::{Canceller, Engine, Event, Finish, Request, Summary};
-use varve_text::{TokenKind, Tokenizer, Utf8Stream};
+use varve_text::{AnswerOptions, Tokenizer};
 
+use super::shown_text::ShownText;
 use crate::console::{self, Progress};
 use crate::images::Images;
 use crate::printable;
-
-/// How a prompt ends when the answer starts inside the model's reasoning.
-const THINK_START: &str = "<think>\n";
 
 pub struct AnswerPrinter<'a> {
     pub engine: Engine,
@@ -24,10 +22,12 @@ pub struct AnswerPrinter<'a> {
 
 impl AnswerPrinter<'_> {
     /// Gives the answer's tokens. `started` is handed the means to cut the answer short.
-    pub fn answer(&self, mut prompt: Vec<u32>, started: impl FnOnce(Canceller)) -> Result<Vec<u32>> {
-        // The tag that the prompt opened is shown, so that the reader knows reasoning from reply.
-        let ending = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(THINK_START.len())..]);
-        let opening = if ending.ends_with(THINK_START) { THINK_START } else { "" };
+    pub fn answer(
+        &self,
+        mut prompt: Vec<u32>,
+        options: AnswerOptions,
+        started: impl FnOnce(Canceller),
+    ) -> Result<Vec<u32>> {
         let Request { sampling, max_tokens, stop_tokens, .. } = &self.request;
         let sampling = sampling.clone();
         let stop_tokens = stop_tokens.clone();
@@ -41,7 +41,7 @@ impl AnswerPrinter<'_> {
         started(response.canceller());
 
         let mut tokens = Vec::new();
-        let mut text = Utf8Stream::default();
+        let mut text = ShownText::new(self.tokenizer, options);
         let mut prefill_bar = Some(Progress::new());
         let mut out = printable::stdout();
         let mut print = |text: &str| out.write_all(text.as_bytes()).and_then(|()| out.flush());
@@ -51,12 +51,8 @@ impl AnswerPrinter<'_> {
                     prefill_bar.iter().for_each(|bar| bar.show("prefill", done as u64, total as u64));
                 }
                 Event::Token { token, .. } => {
-                    if prefill_bar.take().is_some() {
-                        print(opening)?;
-                    }
-                    if self.tokenizer.kind(token) != TokenKind::Control {
-                        print(&text.push(self.tokenizer.bytes(token)))?;
-                    }
+                    prefill_bar = None;
+                    print(&text.push(token))?;
                     tokens.push(token);
                 }
                 Event::Finished(summary) => {

@@ -68,7 +68,7 @@ pub fn run(mut printer: AnswerPrinter, mut history: ChatHistory, mut settings: A
                 settings.set(&flag, &value).unwrap_or_else(|error| tracing::error!("{error}"));
             }
             Some(Ok(SlashCommand::ShowSettings)) => {
-                let thinks = history.prompt("Hello", printer.tokenizer).is_ok_and(|it| it.opens_reasoning);
+                let thinks = history.prompt("Hello", printer.tokenizer).is_ok_and(|it| it.expects_reasoning);
                 show(&settings.request(printer.engine.model(), !thinks)?);
             }
         }
@@ -112,8 +112,10 @@ fn take_turn(
         }
     };
     // The model's recommended sampling depends on whether it thinks.
-    printer.request = settings.request(printer.engine.model(), !prompt.opens_reasoning)?;
-    let answer = printer.answer(prompt.tokens.clone(), |canceller| drop(swap_canceller(Some(canceller))));
+    printer.request = settings.request(printer.engine.model(), !prompt.expects_reasoning)?;
+    let options = history.answer_options(&prompt);
+    let answer =
+        printer.answer(prompt.tokens.clone(), options, |canceller| drop(swap_canceller(Some(canceller))));
     swap_canceller(None);
     match answer {
         Ok(answer) => history.record(message, prompt, &answer, printer.tokenizer),

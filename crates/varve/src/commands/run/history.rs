@@ -2,7 +2,7 @@
 
 use varve_text::{
     AnswerDelta, AnswerOptions, AnswerParser, Attachment, ChatFormat, Conversation, Effort, Message, Prompt,
-    Result, Role, Tokenizer,
+    Result, Role, Tokenizer, Utf8Stream,
 };
 
 pub struct ChatHistory {
@@ -35,14 +35,22 @@ impl ChatHistory {
         Ok(prompt)
     }
 
+    /// How to read the answer to `prompt`.
+    pub fn answer_options(&self, prompt: &Prompt) -> AnswerOptions {
+        self.format.answer_options(prompt)
+    }
+
     /// Records a turn: the `message`, the `prompt` made for it, and the tokens of the `answer`.
     pub fn record(&mut self, message: &str, prompt: Prompt, answer: &[u32], tokenizer: &Tokenizer) {
-        let starts_thinking = prompt.opens_reasoning;
-        let may_think = self.format.thinks();
-        let mut parser =
-            AnswerParser::new(AnswerOptions { starts_thinking, may_think, ..AnswerOptions::default() });
+        let mut parser = AnswerParser::new(self.answer_options(&prompt));
+        let mut characters = Utf8Stream::default();
+        let mut deltas = Vec::new();
+        for &token in answer {
+            let of_marker = parser.push_marker(tokenizer, token);
+            deltas.extend(of_marker.unwrap_or_else(|| parser.push(&characters.push(tokenizer.bytes(token)))));
+        }
         let mut reply = Message::new(Role::Assistant, "");
-        for delta in [parser.push(&tokenizer.decode(answer)), parser.finish()].concat() {
+        for delta in [deltas, parser.push(&characters.finish()), parser.finish()].concat() {
             match delta {
                 AnswerDelta::Reasoning(text) => reply.reasoning += &text,
                 AnswerDelta::Text(text) => reply.text += &text,

@@ -5,11 +5,12 @@ mod chat;
 mod chat_args;
 mod history;
 mod input;
+mod shown_text;
 mod slash_command;
 
 use anyhow::Result;
 use varve_engine::Model;
-use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
+use varve_text::{AnswerOptions, ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::images::ImageArgs;
 use crate::loading::{self, ModelArg};
@@ -59,16 +60,18 @@ pub fn run(args: &Args) -> Result<()> {
         let history = history()?;
         let mut trial = history.prompt("Hello", tokenizer)?;
         images.place(&mut trial.tokens)?;
-        let request = args.answer.request(&model, !trial.opens_reasoning)?;
+        let request = args.answer.request(&model, !trial.expects_reasoning)?;
         let engine = loading::start_engine(model, &options)?;
         let printer = AnswerPrinter { engine, tokenizer, images, request };
         return chat::run(printer, history, args.answer.clone());
     };
-    let (prompt, is_plain_chat) = if args.raw {
-        (tokenizer.encode_prompt(&message), false)
+    let (prompt, answer_options, is_plain_chat) = if args.raw {
+        (tokenizer.encode_prompt(&message), AnswerOptions::default(), false)
     } else {
-        let prompt = history()?.prompt(&message, tokenizer)?;
-        (prompt.tokens, !prompt.opens_reasoning)
+        let history = history()?;
+        let prompt = history.prompt(&message, tokenizer)?;
+        let answer_options = history.answer_options(&prompt);
+        (prompt.tokens, answer_options, !prompt.expects_reasoning)
     };
     let request = args.answer.request(&model, is_plain_chat)?;
     let mut grown = prompt.clone();
@@ -78,5 +81,5 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let printer =
         AnswerPrinter { engine: loading::start_engine(model, &options)?, tokenizer, images, request };
-    printer.answer(prompt, |_| {}).map(drop)
+    printer.answer(prompt, answer_options, |_| {}).map(drop)
 }
