@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use varve_cpu::Probe;
 use varve_device::DeviceError;
-use varve_gpu::driver::{self, Budget, Capability, Context, GpuInfo};
+use varve_gpu::driver::{self, Budget, Context, GpuInfo, Vendor};
 use varve_plan::{CpuRates, Gpu, GpuRates, GpuSelection, Hardware};
 use varve_quant::Format;
 
@@ -36,22 +36,30 @@ pub(crate) fn open_gpus(selection: &GpuSelection) -> Result<Vec<Arc<Context>>> {
     } else {
         driver::gpus().map_err(DeviceError::from)?
     };
-    let selection = &selection.resolve(gpus.len());
-    if *selection == GpuSelection::Auto && gpus.is_empty() && driver::driver_version().is_some() {
+    let has_nvidia_driver = || driver::driver_version(Vendor::Nvidia).is_some();
+    if matches!(selection, GpuSelection::Auto | GpuSelection::Spread)
+        && gpus.is_empty()
+        && has_nvidia_driver()
+    {
         tracing::warn!(
             "the NVIDIA driver is installed but finds no GPU, so the model runs on the CPU; see what nvidia-smi says"
         );
     }
-    gpus.retain(|gpu| !matches!(selection, GpuSelection::List(indices) if !indices.contains(&gpu.index)));
-    let may_skip_gpus =
-        *selection == GpuSelection::Auto && gpus.iter().any(|gpu| gpu.capability >= Capability::OLDEST);
+    let all = gpus.clone();
+    gpus.retain(|gpu| match selection {
+        GpuSelection::List(indices) => indices.contains(&gpu.index),
+        _ => {
+            let reason = gpu.reason_to_leave_out(&all);
+            reason
+                .inspect(|reason| tracing::info!("GPU {} ({}) is left out: {reason}", gpu.index, gpu.name))
+                .is_none()
+        }
+    });
+    gpus.iter().try_for_each(varve_gpu::check_architecture)?;
+    let may_skip_gpus = selection.resolve(gpus.len()) == GpuSelection::Auto;
     let mut contexts = Vec::new();
     let mut failure = None;
-    for GpuInfo { index, name, capability, .. } in gpus {
-        if may_skip_gpus && capability < Capability::OLDEST {
-            tracing::info!("GPU {index} ({name}) is left out: the kernels need a GTX 10 or a P100 at least");
-            continue;
-        }
+    for GpuInfo { index, name, .. } in gpus {
         match Context::open(index) {
             Ok(context) => contexts.push(context),
             Err(error) => {
@@ -153,22 +161,36 @@ fn describe_gpu(
             pcie_bytes_per_s: varve_gpu::pcie_rate(context)?,
             sm_count: info.sm_count,
             clock_hz: 1e3 * f64::from(info.clock_khz),
-            capability: info.capability.0,
+            capability: info
+                .architecture
+                .target()
+                .capability()
+                .map_or(GpuRates::AMD, |capability| capability.0),
         };
         let measurement =
             Measurement { rates, unix_seconds: now, cpu_was_busy: false, free_vram_bytes: free_bytes };
         gpus.insert(key.clone(), Kept::after(kept, measurement));
     }
+    // A part of the RAM that the firmware has set aside for the GPU is VRAM like any other.
+    let is_set_aside = varve_os::installed_ram_bytes().is_some_and(|ram_bytes| info.total_bytes > ram_bytes);
+    let shares_ram = info.is_integrated && (info.vendor() == Vendor::Nvidia || !is_set_aside);
     // What other programs hold cannot be told from the context.
     let context_bytes =
         info.total_bytes.saturating_sub(free_bytes).min(Gpu::usual_context_bytes(info.sm_count));
     Ok(Gpu {
         index: info.index,
         name: info.name.clone(),
-        free_bytes,
+        // There, CUDA counts the page cache as taken, although it gives way.
+        free_bytes: match varve_os::available_ram_bytes() {
+            Some(ram_bytes) if shares_ram && info.vendor() == Vendor::Nvidia => {
+                ram_bytes.min(info.total_bytes)
+            }
+            _ => free_bytes,
+        },
         context_bytes,
         pinnable_bytes,
         drives_display,
+        shares_ram,
         rates: gpus[&key].rates,
     })
 }

@@ -1,6 +1,6 @@
-//! Compiles a model's kernels with no GPU and writes the cubins, for `cuobjdump` and `nvdisasm`.
+//! Compiles a model's kernels with no GPU and writes the binaries, for `nvdisasm` or `llvm-objdump`.
 //!
-//! `cargo run -p varve-gpu --example kernel_binaries MODEL.gguf 90 FOLDER`
+//! `cargo run -p varve-gpu --example kernel_binaries MODEL.gguf 90 FOLDER`, or with `gfx1100` in place of 90.
 
 use std::error::Error;
 use std::path::Path;
@@ -20,12 +20,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     let layers = 0..program.layers.len();
     let spec =
         StageSpec { layers, sequences: 2, max_context: 8192, pages: 256, prefill_rows: 512, window: 1 };
-    let compilers = CompilerChain::new(Target::Cubin(Capability(capability.parse()?)), None);
+    let (target, extension) = match capability.parse() {
+        Ok(capability) => (Target::Cubin(Capability(capability)), "cubin"),
+        Err(_) => (Target::CodeObject(capability.parse()?), "hsaco"),
+    };
+    let compilers = CompilerChain::new(target, None);
     let compiler = compilers.try_each(|compiler| Ok(compiler.clone()))?;
     let binaries = varve_gpu::compile_kernels(&compiler, StageShape::new(&program, &spec))?;
     fs::create_dir_all(folder)?;
-    for (index, binary) in binaries.iter().enumerate() {
-        fs::write(Path::new(folder).join(format!("{index:02}.cubin")), binary)?;
+    for (index, file) in binaries.iter().enumerate() {
+        fs::write(Path::new(folder).join(format!("{index:02}.{extension}")), &file.binary)?;
+        println!("{index:02} {}", file.name);
     }
     Ok(())
 }

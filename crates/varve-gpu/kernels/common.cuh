@@ -11,7 +11,11 @@
 // Each file's header lists the constants that the host defines when it compiles the file for a model. Every
 // argument struct starts with `stamp`, which `await_predecessor` explains. Strides count values, not bytes.
 #pragma once
+#ifdef __HIP__
+#include "intrinsics_amd.cuh"
+#else
 #include "intrinsics.cuh"
+#endif
 
 // Marks a struct or a constant that the Rust code uses too. The build script reads its definition here,
 // generates the Rust side from it, and has the kernel compiler assert that both agree on every offset.

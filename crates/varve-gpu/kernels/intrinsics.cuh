@@ -1,5 +1,5 @@
-// All inline PTX and everything that differs between generations of GPUs.
-// tools/cuda-sim/include/intrinsics.cuh is its twin in plain C++: change the two together.
+// All inline PTX and everything that differs between generations of NVIDIA's GPUs. It has two twins, which
+// change with it: intrinsics_amd.cuh, and tools/cuda-sim/include/intrinsics.cuh in plain C++.
 #pragma once
 
 typedef unsigned char u8;

@@ -1,5 +1,6 @@
-//! NVIDIA GPUs as a [`Backend`].
+//! NVIDIA's and AMD's GPUs as a [`Backend`].
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -8,7 +9,10 @@ use varve_device::{
     StageSetup, StageShape,
 };
 
-use crate::driver::{self, Capability, Compiler, CompilerChain, Context, GpuInfo, Nvml, Target};
+use crate::driver::{
+    self, Amdgpu, Architecture, Capability, Compiler, CompilerChain, Context, GpuInfo, Nvml, Target, Vendor,
+};
+use crate::kernels::Variant;
 use crate::lower::{
     self, LoweredStage, MAX_PREFETCH_ROWS, MAX_PREFETCHES, MissPath, SHORT_PREFILL_ROWS, TargetLimits,
     Watchdog,
@@ -26,7 +30,7 @@ pub struct KernelOptions {
     pub waits_on_host: bool,
 }
 
-/// Opens stages on NVIDIA GPUs. Making one does not load the driver.
+/// Opens stages on GPUs. Making one loads no driver.
 #[derive(Default)]
 pub struct GpuBackend {
     kernels: KernelOptions,
@@ -44,7 +48,7 @@ impl GpuBackend {
     pub fn open_gpu(&self, stage: StageShape, setup: StageSetup) -> Result<GpuDevice> {
         let context = Context::open(setup.device)?;
         let GpuInfo { has_watchdog, sm_count, clock_khz, .. } = *context.info();
-        let target = self.target(context.info().capability)?;
+        let target = self.target(context.info())?;
         let watchdog = has_watchdog.then(|| Watchdog::new(sm_count, clock_khz, target.has_mma()));
         let mut lowered = LoweredStage::new(stage, TargetLimits { watchdog, ..limits_of(target) })?;
         if self.kernels.waits_on_host {
@@ -67,7 +71,7 @@ impl GpuBackend {
     pub fn describe_setup(&self, device: usize) -> Result<String> {
         let context = Context::open(device)?;
         let gpu = context.info();
-        let compilers = CompilerChain::new(self.target(gpu.capability)?, self.kernels.cache.as_deref());
+        let compilers = CompilerChain::new(self.target(gpu)?, self.kernels.cache.as_deref());
         let compiler = compilers.try_each(|compiler| {
             kernels::check_compiler(compiler, Some(&context)).map(|()| compiler.release())
         })?;
@@ -75,21 +79,27 @@ impl GpuBackend {
         Ok(format!(
             "GPU: {} at {domain:04x}:{bus:02x}:{slot:02x}\ndriver: {}\ncompiler: {compiler}\nkernels: {}\n",
             gpu.name,
-            driver::describe_driver(),
+            driver::describe_driver(gpu.vendor()),
             kernels::source_hash()
         ))
     }
 
-    fn target(&self, own: Capability) -> Result<Target> {
-        match self.kernels.generation.map(Capability) {
-            None => Ok(Target::Cubin(own)),
-            Some(asked) if (Capability::OLDEST..=own).contains(&asked) => Ok(Target::Ptx(asked)),
-            Some(asked) => Err(DeviceError::Unsupported(format!(
-                "--kernel-generation {}: this GPU runs those from {} to {}",
-                asked.0,
+    fn target(&self, gpu: &GpuInfo) -> Result<Target> {
+        let refused = |cause: String| Err(DeviceError::Unsupported(cause));
+        check_architecture(gpu)?;
+        match (self.kernels.generation, gpu.architecture) {
+            (None, own) => Ok(own.target()),
+            (Some(asked), Architecture::Nvidia(own)) if (Capability::OLDEST.0..=own.0).contains(&asked) => {
+                Ok(Target::Ptx(Capability(asked)))
+            }
+            (Some(asked), Architecture::Nvidia(own)) => refused(format!(
+                "--kernel-generation {asked}: this GPU runs those from {} to {}",
                 Capability::OLDEST.0,
                 own.0
-            ))),
+            )),
+            (Some(asked), Architecture::Amd(own)) => {
+                refused(format!("--kernel-generation {asked}: a GPU with {own} runs only its own kernels"))
+            }
         }
     }
 }
@@ -108,8 +118,11 @@ impl Backend for GpuBackend {
     fn sensors(&self, device: usize) -> Sensors {
         let (nvml, gpus) = self.nvml.get_or_init(|| (Nvml::open(), driver::gpus().unwrap_or_default()));
         let Some(gpu) = gpus.get(device) else { return Sensors::default() };
-        let of_nvml = nvml.as_ref().map(|nvml| nvml.sensors(gpu.pci_address)).unwrap_or_default();
-        Sensors { spilled_bytes: gpu.spilled_bytes(), ..of_nvml }
+        let of_driver = match gpu.vendor() {
+            Vendor::Nvidia => nvml.as_ref().map(|nvml| nvml.sensors(gpu.pci_address)).unwrap_or_default(),
+            Vendor::Amd => Amdgpu::at(gpu.pci_address).sensors(),
+        };
+        Sensors { spilled_bytes: gpu.spilled_bytes(), ..of_driver }
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -137,6 +150,13 @@ impl Backend for GpuBackend {
     }
 }
 
+/// Fails for a GPU that the kernels cannot run on.
+pub fn check_architecture(gpu: &GpuInfo) -> Result<()> {
+    let refusal =
+        |cause| DeviceError::Unsupported(format!("GPU {} ({}) cannot be used: {cause}", gpu.index, gpu.name));
+    gpu.architecture.refusal().map(refusal).map_or(Ok(()), Err)
+}
+
 fn limits_of(target: Target) -> TargetLimits {
     if target.is_pascal() { TargetLimits::PASCAL } else { TargetLimits::CUDA }
 }
@@ -146,8 +166,24 @@ pub fn footprint_for(target: Target, stage: StageShape) -> Result<Footprint> {
     Ok(LoweredStage::new(stage, limits_of(target))?.footprint)
 }
 
-/// Compiles every kernel that a stage can launch, and returns their cubins or PTX. It needs no GPU.
-pub fn compile_kernels(compiler: &Compiler, stage: StageShape) -> Result<Vec<Vec<u8>>> {
+/// One kernel file, compiled for some shapes and formats.
+pub struct CompiledFile {
+    /// The file, with its constants.
+    pub name: String,
+    /// A cubin, PTX or a code object.
+    pub binary: Vec<u8>,
+    /// The kernels that are launched, and the most dynamic shared memory of their launches.
+    pub kernels: BTreeMap<&'static str, usize>,
+}
+
+/// Compiles every kernel that a stage can launch. It needs no GPU.
+pub fn compile_kernels(compiler: &Compiler, stage: StageShape) -> Result<Vec<CompiledFile>> {
     let lowered = LoweredStage::new(stage, limits_of(compiler.target()))?;
-    Ok(kernels::compile(compiler, &lowered.kernels, &|_, _| ())?)
+    let binaries = kernels::compile(compiler, &lowered.kernels, &|_, _| ())?;
+    let file = |((variant, kernels), binary): ((Variant, _), _)| {
+        let constants: String =
+            variant.constants.iter().map(|(name, value)| format!(" {name}={value}")).collect();
+        CompiledFile { name: format!("{}{constants}", variant.file), binary, kernels }
+    };
+    Ok(lowered.kernels.into_iter().zip(binaries).map(file).collect())
 }

@@ -8,7 +8,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`driver`] | handles over the CUDA driver, NVRTC and NVML |
+//! | [`driver`] | handles over CUDA and HIP, their compilers and sensors |
 //! | `kernels` | the kernels' argument structs, and their compilation |
 //! | `lower` | from a program's ops to kernel calls and addresses |
 //! | `queue` | launches and times calls |
@@ -34,7 +34,9 @@ mod stage;
 mod vision;
 
 pub use audit::Occupancy;
-pub use backend::{GpuBackend, KernelOptions, compile_kernels, footprint_for};
+pub use backend::{
+    CompiledFile, GpuBackend, KernelOptions, check_architecture, compile_kernels, footprint_for,
+};
 pub use device::GpuDevice;
 pub use driver::{pcie_rate, vram_rate};
 pub use kernels::check_compiler;

@@ -7,14 +7,12 @@ use std::sync::Arc;
 use varve_device::{DeviceError, KernelTime};
 
 use crate::Result;
-use crate::driver::{Buffer, Capability, Context, Event, Graph, Launch, Stream};
+use crate::driver::{Buffer, Context, Event, Graph, Launch, Stream};
 use crate::kernels::{LoadedKernels, TooLarge};
 use crate::lower::{Call, MAX_PROFILED_CALLS, Order};
 
 /// The value of a time stamp that no kernel has written.
 const UNSTAMPED: u64 = u64::MAX;
-/// Programmatic dependent launch, which lets a kernel start before the one before it has ended, came with Hopper.
-const FIRST_WITH_OVERLAP: Capability = Capability(90);
 
 /// A stage's main stream with its kernels.
 pub struct Queue {
@@ -37,7 +35,7 @@ impl Queue {
             stream: Stream::new(context)?,
             profiling: false,
             branch: Stream::new(context)?,
-            can_overlap: kernels.target.capability() >= FIRST_WITH_OVERLAP,
+            can_overlap: kernels.target.has_overlap(),
             kernels,
             stamps: Buffer::new(context, MAX_PROFILED_CALLS * size_of::<u64>())?,
             stamped: Vec::new(),

@@ -68,7 +68,7 @@ impl CpuRates {
 /// A GPU.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Gpu {
-    /// Its number in nvidia-smi.
+    /// Its number, as `varve doctor` shows it. For an NVIDIA GPU that is the one in nvidia-smi.
     pub index: usize,
     /// Its product name.
     pub name: String,
@@ -80,6 +80,8 @@ pub struct Gpu {
     pub pinnable_bytes: Option<u64>,
     /// Whether a desktop runs on it.
     pub drives_display: bool,
+    /// Whether its VRAM is taken from the RAM, as on Strix Halo and DGX Spark.
+    pub shares_ram: bool,
     /// How fast it is.
     pub rates: GpuRates,
 }
@@ -105,10 +107,15 @@ pub struct GpuRates {
     /// From pinned RAM.
     #[serde(rename = "link_bytes_per_s")]
     pub pcie_bytes_per_s: f64,
-    /// Streaming multiprocessors.
+    /// Streaming multiprocessors, or AMD's workgroup processors.
     pub sm_count: u32,
     /// Their clock.
     pub clock_hz: f64,
-    /// The compute capability, as in `sm_86`.
+    /// The compute capability, as in `sm_86`, or [`AMD`](Self::AMD).
     pub capability: u32,
+}
+
+impl GpuRates {
+    /// Stands for the capability of an AMD GPU, which has none.
+    pub const AMD: u32 = 0;
 }

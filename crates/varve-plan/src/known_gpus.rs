@@ -11,10 +11,17 @@ const DRIVER_SHARE: f64 = 0.01;
 /// GB/s that a lane really carries, for PCIe 3, 4 and 5.
 const LANE_GB_PER_S: [f64; 3] = [0.85, 1.675, 2.85];
 
-/// From the data sheets: key, name, GiB, GB/s of VRAM, SMs, boost GHz, capability, PCIe generation, lanes.
+/// From the data sheets: key, name, GiB, GB/s of VRAM, SMs, boost GHz, capability, PCIe generation, lanes. A
+/// Radeon's SMs are its workgroup processors, of two compute units each. A GPU without lanes shares the RAM.
 type Row = (&'static str, &'static str, f64, f64, u32, f64, u32, usize, u32);
 
+const AMD: u32 = GpuRates::AMD;
+
 const GPUS: &[Row] = &[
+    ("p100", "P100", 16.0, 732.0, 56, 1.33, 60, 3, 16),
+    ("p40", "P40", 24.0, 346.0, 30, 1.53, 61, 3, 16),
+    ("gtx1070", "GTX 1070", 8.0, 256.0, 15, 1.68, 61, 3, 16),
+    ("gtx1080ti", "GTX 1080 Ti", 11.0, 484.0, 28, 1.58, 61, 3, 16),
     ("v100-16gb", "V100 16 GB", 16.0, 900.0, 80, 1.38, 70, 3, 16),
     ("v100-32gb", "V100 32 GB", 32.0, 900.0, 80, 1.38, 70, 3, 16),
     ("rtx2060", "RTX 2060", 6.0, 336.0, 30, 1.68, 75, 3, 16),
@@ -45,6 +52,20 @@ const GPUS: &[Row] = &[
     ("rtx5080", "RTX 5080", 16.0, 960.0, 84, 2.62, 120, 5, 16),
     ("rtx5090", "RTX 5090", 32.0, 1792.0, 170, 2.41, 120, 5, 16),
     ("rtxpro6000", "RTX PRO 6000", 96.0, 1792.0, 188, 2.62, 120, 5, 16),
+    ("dgx-spark", "DGX Spark", 120.0, 273.0, 48, 2.42, 121, 0, 0),
+    ("rx6700xt", "RX 6700 XT", 12.0, 384.0, 20, 2.58, AMD, 4, 16),
+    ("rx6800", "RX 6800", 16.0, 512.0, 30, 2.11, AMD, 4, 16),
+    ("rx6800xt", "RX 6800 XT", 16.0, 512.0, 36, 2.25, AMD, 4, 16),
+    ("rx6900xt", "RX 6900 XT", 16.0, 512.0, 40, 2.25, AMD, 4, 16),
+    ("rx7600xt", "RX 7600 XT", 16.0, 288.0, 16, 2.76, AMD, 4, 8),
+    ("rx7800xt", "RX 7800 XT", 16.0, 624.0, 30, 2.43, AMD, 4, 16),
+    ("rx7900xt", "RX 7900 XT", 20.0, 800.0, 42, 2.40, AMD, 4, 16),
+    ("rx7900xtx", "RX 7900 XTX", 24.0, 960.0, 48, 2.50, AMD, 4, 16),
+    ("rx9060xt-16gb", "RX 9060 XT 16 GB", 16.0, 320.0, 16, 3.13, AMD, 5, 16),
+    ("rx9070", "RX 9070", 16.0, 640.0, 28, 2.52, AMD, 5, 16),
+    ("rx9070xt", "RX 9070 XT", 16.0, 640.0, 32, 2.97, AMD, 5, 16),
+    ("r9700", "Radeon AI PRO R9700", 32.0, 640.0, 32, 2.92, AMD, 5, 16),
+    ("strix-halo", "Radeon 8060S", 120.0, 256.0, 20, 2.90, AMD, 0, 0),
 ];
 
 /// An idle GPU with the number 0, from `NAME`, `NAME@x4` or `NAME@GB/s`, such as `rtx3060@3.4`.
@@ -61,7 +82,12 @@ impl FromStr for Gpu {
             let known: Vec<_> = GPUS.iter().map(|row| row.0).collect();
             return Err(format!("there is no GPU {key:?} in the table; it has {}", known.join(", ")));
         };
+        let shares_ram = lanes == 0;
         let of_lanes = |wanted: u32| {
+            if shares_ram {
+                // A copy reads and writes the same memory.
+                return VRAM_EFFICIENCY * vram / 2.0;
+            }
             // A slot of four lanes or fewer usually hangs off the chipset, at PCIe 3.
             let generation = if wanted <= 4 { 3 } else { generation };
             f64::from(wanted.min(lanes)) * LANE_GB_PER_S[generation - 3]
@@ -79,6 +105,7 @@ impl FromStr for Gpu {
             context_bytes,
             pinnable_bytes: None,
             drives_display: false,
+            shares_ram,
             rates: GpuRates {
                 vram_bytes_per_s: VRAM_EFFICIENCY * vram * 1e9,
                 pcie_bytes_per_s: pcie * 1e9,
@@ -102,6 +129,6 @@ mod tests {
         assert!(
             ["rtx3090@x3", "rtx3090@0", "rtx3090@nan", "rtx3090@"].iter().all(|text| pcie(text).is_err())
         );
-        assert!(pcie("gtx1080").unwrap_err().contains("rtx2080ti-22gb"));
+        assert!(pcie("gtx980").unwrap_err().contains("rtx2080ti-22gb"));
     }
 }

@@ -12,11 +12,11 @@ pub enum GpuSelection {
     Auto,
     /// The CPU alone.
     None,
-    /// One stage on every GPU.
+    /// One stage on every GPU that [`Auto`](Self::Auto) may choose from.
     All,
     /// As [`All`](Self::All) on a PC with several GPUs, and as [`Auto`](Self::Auto) on any other.
     Spread,
-    /// One stage per entry, in nvidia-smi's numbering; a GPU may appear more than once.
+    /// One stage per entry, by the numbers that `varve doctor` shows; a GPU may appear more than once.
     List(Vec<usize>),
 }
 

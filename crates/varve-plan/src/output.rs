@@ -77,7 +77,7 @@ pub struct StagePlan {
 /// A stage's use of its GPU.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct GpuPlan {
-    /// The GPU's number in nvidia-smi.
+    /// The GPU's number.
     pub index: usize,
     /// The GPU's product name.
     pub name: String,

@@ -59,17 +59,25 @@ pub fn place_experts<N: MemoryNeeds>(
     loop {
         let mut placements = Vec::new();
         for (needs, budget) in needs.into_iter().zip(budgets) {
-            placements.push(ExpertPlacement::new(
+            placements.push(place_in_vram(
                 needs,
-                budget.bytes,
+                budget,
                 page_table_bytes / budget.sharers,
-                options.expert_cache,
+                hardware,
+                options,
             ));
         }
-        let vram_bytes =
-            placements.iter().map(|placement| placement.fixed_bytes() + placement.arena_bytes).sum();
+        let vram_of = |placement: &ExpertPlacement<N>| placement.fixed_bytes() + placement.arena_bytes;
+        let vram_bytes = placements.iter().map(vram_of).sum();
+        let in_ram = placements.iter().zip(budgets).filter(|(_, budget)| budget.gpu.shares_ram);
+        let vram_in_ram = in_ram.map(|(placement, _)| vram_of(placement)).sum();
         let uncommitted = hardware.commit_bytes.map_or(u64::MAX, |bytes| bytes.saturating_sub(vram_bytes));
-        let ram = share_ram(&mut placements, hardware.ram_bytes.min(uncommitted), options);
+        let ram = share_ram(
+            &mut placements,
+            hardware.ram_bytes.min(uncommitted.saturating_add(vram_in_ram)),
+            vram_in_ram,
+            options,
+        );
         let needed_bytes = ram.pinned_bytes() / PINNED_PER_TABLE_BYTE;
         if needed_bytes <= page_table_bytes {
             let unpinned_kv_bytes = share_pinned(&mut placements, pin_budget(budgets, options));
@@ -78,6 +86,25 @@ pub fn place_experts<N: MemoryNeeds>(
         page_table_bytes = needed_bytes.next_multiple_of(1 << 20);
         needs = placements.into_iter().map(|placement| placement.needs).collect();
     }
+}
+
+/// Where VRAM is taken from the RAM and cannot hold every expert, it leaves a quarter to the RAM tier. The cache can
+/// only evict through that, and it keeps what is read from the file.
+fn place_in_vram<N: MemoryNeeds>(
+    needs: N,
+    budget: &VramBudget,
+    page_table_bytes: u64,
+    hardware: &Hardware,
+    options: &PlanOptions,
+) -> ExpertPlacement<N> {
+    let place = |needs, bytes| ExpertPlacement::new(needs, bytes, page_table_bytes, options.expert_cache);
+    let whole = place(needs, budget.bytes);
+    if !budget.gpu.shares_ram || whole.holds_all() || whole.short_bytes > 0 {
+        return whole;
+    }
+    let smaller =
+        place(whole.needs, budget.bytes.min(usable_ram(hardware.ram_bytes) / 4 * 3 / budget.sharers));
+    if smaller.short_bytes == 0 { smaller } else { place(smaller.needs, budget.bytes) }
 }
 
 /// The RAM for a copy of all of a stage's experts. A stage that holds them all in VRAM needs none.
@@ -103,17 +130,22 @@ pub fn proportion(amount: u64, part: u64, whole: u64) -> u64 {
 }
 
 /// Decides what RAM and the file hold of each stage's experts. The use exceeds `ram_bytes` if the options demand it.
+///
+/// `vram_in_ram` of those bytes serve as VRAM. A second copy of an expert in the same memory would save no transfer.
 fn share_ram<N: MemoryNeeds>(
     placements: &mut [ExpertPlacement<N>],
     ram_bytes: u64,
+    vram_in_ram: u64,
     options: &PlanOptions,
 ) -> RamUse {
     let total_all: u64 = placements.iter().map(all_bytes).sum();
     let total_uncached: u64 = placements.iter().map(uncached_bytes).sum();
     let fixed_bytes: u64 = placements.iter().map(|placement| placement.needs.fixed_ram()).sum();
     let conversation_bytes = conversation_bytes(options);
+    let spare_bytes = usable_ram(ram_bytes).saturating_sub(vram_in_ram + fixed_bytes + conversation_bytes);
     let budget = match options.ram_budget {
-        RamBudget::Auto => usable_ram(ram_bytes).saturating_sub(fixed_bytes + conversation_bytes),
+        RamBudget::Auto if vram_in_ram > 0 => spare_bytes.min(total_uncached),
+        RamBudget::Auto => spare_bytes,
         RamBudget::Uncached => total_uncached,
         RamBudget::Gib(gib) => (gib * GIB) as u64,
     };
@@ -132,5 +164,6 @@ fn share_ram<N: MemoryNeeds>(
         placement.gpu_only =
             first_where(slots - clean_slots(slots), |count| bytes_without(count) <= placement.ram_bytes);
     }
-    RamUse { fixed_bytes, conversation_bytes, expert_bytes, free_bytes: ram_bytes, unpinned_kv_bytes: 0 }
+    let free_bytes = ram_bytes.saturating_sub(vram_in_ram);
+    RamUse { fixed_bytes, conversation_bytes, expert_bytes, free_bytes, unpinned_kv_bytes: 0 }
 }

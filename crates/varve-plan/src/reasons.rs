@@ -5,11 +5,11 @@ use crate::cost::attended_cells;
 use crate::ram::usable_ram;
 use crate::search::{RatedLayout, Search};
 use crate::split::{VramBudget, is_free_to_choose, is_order_given, limit, unreserved};
-use crate::{GpuPlan, GpuSelection, Hardware, Plan, PlanOptions, RamBudget, clamped, gib};
+use crate::{GpuPlan, GpuRates, GpuSelection, Hardware, Plan, PlanOptions, RamBudget, clamped, gib};
 
 pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
     if options.gpus == GpuSelection::Auto {
-        plan.notes.push("no NVIDIA GPU was found, so the model runs on the CPU".into());
+        plan.notes.push("no usable GPU was found, so the model runs on the CPU".into());
     }
     if !options.vram_limit_mib.is_empty()
         || options.expert_cache.is_some()
@@ -46,6 +46,7 @@ pub fn on_gpus(plan: &mut Plan, search: &Search, chosen: &RatedLayout, candidate
     notes.extend(crowded_ram(plan, hardware));
     notes.extend(tiers(plan, hardware));
     notes.extend(unpinned(plan));
+    notes.extend(unusual_gpus(chosen));
     plan.notes = notes;
 
     let reasons = [
@@ -114,6 +115,26 @@ fn tiers(plan: &Plan, hardware: &Hardware) -> Vec<String> {
         notes.push(format!(
             "RAM holds {ram:.1} GiB of experts, and {file:.1} GiB are read from the file as needed{rate}"
         ));
+    }
+    notes
+}
+
+/// A note for each GPU whose memory is the RAM, and for each of a kind that the cost model was never compared with.
+fn unusual_gpus(chosen: &RatedLayout) -> Vec<String> {
+    let mut notes = Vec::new();
+    let mut gpus: Vec<_> = chosen.layout.budgets.iter().map(|budget| budget.gpu).collect();
+    gpus.dedup_by_key(|gpu| gpu.index);
+    for gpu in gpus {
+        if gpu.shares_ram {
+            notes.push(format!(
+                "{gpu} takes its VRAM from the RAM, so each expert lies in only one of the two"
+            ));
+        }
+        if gpu.shares_ram || gpu.rates.capability == GpuRates::AMD || gpu.rates.capability < 70 {
+            notes.push(format!(
+                "the speeds for {gpu} are uncalibrated: varve has not been measured on such a GPU"
+            ));
+        }
     }
     notes
 }

@@ -168,7 +168,7 @@ impl<'a> Search<'a> {
     fn best_on(&self, gpus: &[&'a Gpu]) -> Result<RatedLayout<'a>, PlanError> {
         let mut found = Vec::new();
         for order in orders(gpus, self.options) {
-            let budgets = budgets(&order, self.options);
+            let budgets = budgets(&order, self.hardware, self.options);
             let weights: Vec<_> = budgets.iter().map(|budget| budget.bytes).collect();
             let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
             let limits = sequence_limits(self.program, &budgets, self.options)?;

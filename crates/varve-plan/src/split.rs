@@ -1,6 +1,7 @@
 //! Which GPUs the stages may run on, and where the search for their layers starts.
 
-use crate::{Gpu, GpuSelection, Hardware, PlanError, PlanOptions};
+use crate::ram::{conversation_bytes, usable_ram};
+use crate::{Gpu, GpuRates, GpuSelection, Hardware, PlanError, PlanOptions};
 
 const MIB: u64 = 1 << 20;
 /// Left free on a GPU unless the user says otherwise.
@@ -44,6 +45,15 @@ pub fn allowed_gpus<'a>(hardware: &'a Hardware, options: &PlanOptions) -> Result
         GpuSelection::Auto | GpuSelection::All | GpuSelection::Spread => hardware.gpus.iter().collect(),
         GpuSelection::List(indices) => indices.iter().map(find).collect::<Result<_, _>>()?,
     };
+    let (radeons, others): (Vec<&Gpu>, Vec<&Gpu>) =
+        gpus.iter().partition(|gpu| gpu.rates.capability == GpuRates::AMD);
+    if let (Some(radeon), Some(other)) = (radeons.first(), others.first()) {
+        let reason = format!(
+            "{other} and {radeon} are of different vendors, whose drivers do not share pinned memory and whose kernels \
+             round differently; name the GPUs of one"
+        );
+        return Err(PlanError::refused("--gpu", reason));
+    }
     let limits = options.vram_limit_mib.len();
     if !gpus.is_empty() && limits > 1 && limits != gpus.len() {
         let reason = format!("{limits} values for {} stages; give one, or one per stage", gpus.len());
@@ -83,10 +93,12 @@ pub fn orders<'a>(set: &[&'a Gpu], options: &PlanOptions) -> Vec<Vec<&'a Gpu>> {
 }
 
 /// One budget per stage. Stages that share a GPU share its limit equally.
-pub fn budgets<'a>(gpus: &[&'a Gpu], options: &PlanOptions) -> Vec<VramBudget<'a>> {
+pub fn budgets<'a>(gpus: &[&'a Gpu], hardware: &Hardware, options: &PlanOptions) -> Vec<VramBudget<'a>> {
     let budget = |(stage, &gpu): (usize, &&'a Gpu)| {
         let sharers = gpus.iter().filter(|other| other.index == gpu.index).count() as u64;
         let bytes = limit(stage, options).map_or(u64::MAX, |limit| limit.saturating_sub(gpu.context_bytes));
+        let of_ram = usable_ram(hardware.ram_bytes).saturating_sub(conversation_bytes(options));
+        let bytes = if gpu.shares_ram { bytes.min(of_ram) } else { bytes };
         VramBudget { gpu, bytes: bytes.min(unreserved(gpu, options)) / sharers, sharers }
     };
     gpus.iter().enumerate().map(budget).collect()

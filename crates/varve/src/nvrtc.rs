@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use varve_engine::GpuSelection;
-use varve_gpu::driver::{self, Capability, Compiler, CompilerChain, GpuInfo, Target};
+use varve_gpu::driver::{self, Compiler, CompilerChain, GpuInfo, Target, Vendor};
 use varve_hub::NvrtcWheel;
 
 use crate::console::Progress;
@@ -14,11 +14,11 @@ fn folder() -> Option<PathBuf> {
     Some(home::folder()?.join("nvrtc"))
 }
 
-/// The first NVRTC, the system's or a fetched one, that compiles a real kernel for a GPU. The kernel is cached, so
+/// The first compiler, the system's or a fetched one, that compiles a real kernel for a GPU. The kernel is cached, so
 /// only the first start pays for it.
 fn find(gpu: &GpuInfo) -> driver::Result<Compiler> {
     let cache = home::folder().map(|home| home.join("kernels"));
-    let compilers = CompilerChain::new(Target::Cubin(gpu.capability), cache.as_deref());
+    let compilers = CompilerChain::new(gpu.architecture.target(), cache.as_deref());
     compilers.try_each(|compiler| varve_gpu::check_compiler(compiler, None).map(|()| compiler.clone()))
 }
 
@@ -29,17 +29,16 @@ pub fn use_fetched() {
     }
 }
 
-/// Loads an NVRTC for each GPU that `gpus` may use, fetching it if the user agrees.
+/// Loads a compiler for each GPU that `gpus` may use. NVRTC is fetched if the user agrees.
 pub fn provide(gpus: &GpuSelection, says_yes: bool) -> Result<()> {
     use_fetched();
+    // A driver that fails, and a GPU that the kernels cannot run on, are the engine's to report.
+    let all = if *gpus == GpuSelection::None { Vec::new() } else { driver::gpus().unwrap_or_default() };
     let is_used = |gpu: &&GpuInfo| match gpus {
-        GpuSelection::List(indices) => indices.contains(&gpu.index),
-        GpuSelection::Auto | GpuSelection::Spread => gpu.capability >= Capability::OLDEST,
-        _ => true,
+        GpuSelection::List(indices) => indices.contains(&gpu.index) && gpu.architecture.refusal().is_none(),
+        _ => gpu.reason_to_leave_out(&all).is_none(),
     };
-    // A driver that fails is the engine's to report.
-    let gpus = if *gpus == GpuSelection::None { Vec::new() } else { driver::gpus().unwrap_or_default() };
-    for gpu in gpus.iter().filter(is_used) {
+    for gpu in all.iter().filter(is_used) {
         let compiler = match find(gpu) {
             Err(missing @ driver::Error::NoCompiler { .. }) => fetch(gpu, says_yes, missing)?,
             found => found?,
@@ -52,8 +51,8 @@ pub fn provide(gpus: &GpuSelection, says_yes: bool) -> Result<()> {
 }
 
 fn fetch(gpu: &GpuInfo, says_yes: bool, missing: driver::Error) -> Result<Compiler> {
-    let wheel =
-        driver::driver_version().and_then(|(major, _)| NvrtcWheel::for_driver(major, gpu.capability.0));
+    let versions = driver::driver_version(Vendor::Nvidia).zip(gpu.architecture.target().capability());
+    let wheel = versions.and_then(|((major, _), capability)| NvrtcWheel::for_driver(major, capability.0));
     let wheel = wheel.ok_or_else(|| missing.clone())?;
     if let driver::Error::NoCompiler { reasons, .. } = missing {
         tracing::info!("no usable NVRTC is installed: {reasons}");

@@ -41,7 +41,7 @@ pub fn await_gpu() -> Result<()> {
     while is_restarted() && !this_program()?.arg(PROBE_ARGUMENT).stdin(Stdio::null()).status()?.success() {
         ensure!(
             start.elapsed() < PATIENCE,
-            "the GPU has not come back in {} s; see what nvidia-smi says",
+            "the GPU has not come back in {} s; see what nvidia-smi or rocm-smi says",
             PATIENCE.as_secs()
         );
         thread::sleep(PROBE_INTERVAL);

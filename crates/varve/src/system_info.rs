@@ -30,7 +30,7 @@ impl std::fmt::Display for SystemInfo {
         write!(f, "{}, {cores} cores; {ram:.0} GiB of RAM", varve_cpu::cpu_model())?;
         match &self.gpus {
             Err(error) => write!(f, "; {error}"),
-            Ok(gpus) if gpus.is_empty() => write!(f, "; no NVIDIA GPU"),
+            Ok(gpus) if gpus.is_empty() => write!(f, "; no GPU"),
             Ok(gpus) => gpus
                 .iter()
                 .try_for_each(|gpu| write!(f, "; {}, {:.0} GiB", gpu.name, gpu.total_bytes as f64 / GIB)),

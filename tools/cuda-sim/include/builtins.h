@@ -3,7 +3,9 @@
 
 #include "runtime.h"
 
+#ifndef __HIP__
 #define __CUDA_ARCH__ 860
+#endif
 #define __device__
 #define __host__
 #define __constant__

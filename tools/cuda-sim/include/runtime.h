@@ -53,6 +53,8 @@ SIM_EXPORT float warp_max(float value);
 SIM_EXPORT u32 warp_max(u32 value);
 SIM_EXPORT void mma_s8(int* d, const u32* a, const u32* b);
 SIM_EXPORT void mma_f16(float* c, const u32* a, const u32* b);
+SIM_EXPORT void wmma(int* d, const u32* a, const u32* b, bool is_rdna_3);
+SIM_EXPORT void wmma(float* d, const u32* a, const u32* b, bool is_rdna_3);
 SIM_EXPORT void load_matrices(u32* r, const void* row);
 SIM_EXPORT void load_matrices_transposed(u32* r, const void* row);
 

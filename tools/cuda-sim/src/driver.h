@@ -4,10 +4,14 @@
 #include <atomic>
 #include <cstddef>
 #include <functional>
+#include <string>
+#include <vector>
 
 #include "runtime.h"
 
 #define API extern "C" SIM_EXPORT sim::Status
+// Exports a call under its name in HIP too.
+#define HIP_TWIN(twin, name) extern "C" SIM_EXPORT decltype(name) twin __attribute__((alias(#name)));
 
 namespace sim {
 
@@ -39,13 +43,21 @@ enum Status {
 // A GPU, which is also its primary context.
 struct Gpu {
     size_t total_bytes = 0, used_bytes = 0;
+    // An AMD GPU's instruction set, such as gfx1100; empty for an NVIDIA GPU.
+    std::string gfx;
 };
+
+// The numbers, for `find_gpu`, of one vendor's GPUs in its driver's order.
+std::vector<int> devices_of(bool is_amd);
+int pci_bus(int device);
+int clock_khz();
+bool is_integrated();
 
 // Null if there is no GPU with that number.
 Gpu* find_gpu(int device);
 
 // The most shared memory of one block.
-u32 block_shared_bytes();
+u32 block_shared_bytes(const Gpu& gpu);
 
 // The GPU bound to this host thread, or null.
 extern thread_local Gpu* current_gpu;

@@ -1,6 +1,7 @@
 // The pretend GPUs: their number, properties and contexts.
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <vector>
 
 #include "block.h"
@@ -12,16 +13,19 @@ thread_local Gpu* sim::current_gpu = nullptr;
 
 namespace {
 
-// The last size in the list serves for any further GPUs.
+// The last item of each list serves for any further GPUs.
 std::vector<Gpu> described_gpus() {
     const char* count = getenv("CUDA_SIM_GPUS");
     char* sizes = getenv("CUDA_SIM_VRAM_MIB");
     std::vector<Gpu> all(count && sizes ? strtoull(count, nullptr, 10) : 0);
     size_t mib = 0;
+    std::istringstream names(getenv("CUDA_SIM_GFX") ?: "");
+    std::string gfx;
     // In the order of the bus, which is the reverse of the driver's.
     for (auto gpu = all.rbegin(); gpu != all.rend(); ++gpu) {
         if (*sizes) mib = strtoull(sizes + (*sizes == ','), &sizes, 10);
-        *gpu = {mib << 20, 0};
+        if (!names.eof()) std::getline(names, gfx, ',');
+        *gpu = {mib << 20, 0, gfx};
     }
     return all;
 }
@@ -46,19 +50,34 @@ template <typename T> Status answer(T* out, T value) {
 
 }  // namespace
 
-u32 sim::block_shared_bytes() { return capability() < 70 ? 48 << 10 : MAX_SHARED_BYTES; }
+u32 sim::block_shared_bytes(const Gpu& gpu) {
+    return !gpu.gfx.empty() ? 64 << 10 : capability() < 70 ? 48 << 10 : MAX_SHARED_BYTES;
+}
+
+std::vector<int> sim::devices_of(bool is_amd) {
+    std::vector<int> devices;
+    for (int device = 0; exists(device); device++)
+        if (gpus()[device].gfx.empty() != is_amd) devices.push_back(device);
+    return devices;
+}
+
+// A real driver lists the fastest GPU first, so its order need not be the bus's either.
+int sim::pci_bus(int device) { return int(gpus().size()) - device; }
+int sim::clock_khz() { return atoi(getenv("CUDA_SIM_CLOCK_KHZ") ?: "1000000"); }
+bool sim::is_integrated() { return getenv("CUDA_SIM_INTEGRATED"); }
 
 Gpu* sim::find_gpu(int device) { return exists(device) ? &gpus()[device] : nullptr; }
 
 API cuInit(unsigned) {
     static const char* file = getenv("CUDA_SIM_ABSENT_FILE");
     static const bool is_absent = file && remove(file) == 0;
-    return is_absent || gpus().empty() ? NO_DEVICE : SUCCESS;
+    return is_absent || devices_of(false).empty() ? NO_DEVICE : SUCCESS;
 }
 API cuDriverGetVersion(int* version) { return answer(version, 13000); }
-API cuDeviceGetCount(int* count) { return answer(count, int(gpus().size())); }
+API cuDeviceGetCount(int* count) { return answer(count, int(devices_of(false).size())); }
 API cuDeviceGet(int* device, int ordinal) {
-    return exists(ordinal) ? answer(device, ordinal) : INVALID_DEVICE;
+    const auto devices = devices_of(false);
+    return size_t(ordinal) < devices.size() ? answer(device, devices[ordinal]) : INVALID_DEVICE;
 }
 
 API cuDeviceGetName(char* name, int capacity, int device) {
@@ -75,6 +94,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
         CLOCK_KHZ = 13,
         SM_COUNT = 16,
         WATCHDOG = 17,
+        INTEGRATED = 18,
         PCI_BUS = 33,
         PCI_DEVICE = 34,
         PCI_DOMAIN = 50,
@@ -84,16 +104,16 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
     };
     if (!exists(device)) return INVALID_DEVICE;
     switch (attribute) {
-    case CLOCK_KHZ: return answer(value, atoi(getenv("CUDA_SIM_CLOCK_KHZ") ?: "1000000"));
+    case CLOCK_KHZ: return answer(value, clock_khz());
     case SM_COUNT: return answer(value, 2);
     case WATCHDOG: return answer(value, int(is_windows()));
-    // A real driver lists the fastest GPU first, so its order need not be the bus's either.
-    case PCI_BUS: return answer(value, int(gpus().size()) - device);
+    case INTEGRATED: return answer(value, int(is_integrated()));
+    case PCI_BUS: return answer(value, pci_bus(device));
     case PCI_DEVICE:
     case PCI_DOMAIN: return answer(value, 0);
     case MAJOR: return answer(value, capability() / 10);
     case MINOR: return answer(value, capability() % 10);
-    case SHARED_OPT_IN: return answer(value, int(block_shared_bytes()));
+    case SHARED_OPT_IN: return answer(value, int(block_shared_bytes(gpus()[device])));
     default: return INVALID_VALUE;
     }
 }
@@ -147,3 +167,6 @@ API cuGetErrorName(Status status, const char** name) {
 API cuGetErrorString(Status status, const char** text) {
     return answer<const char*>(text, status == OUT_OF_MEMORY ? "out of memory" : "refused by the simulator");
 }
+
+HIP_TWIN(hipDrvGetErrorName, cuGetErrorName)
+HIP_TWIN(hipDrvGetErrorString, cuGetErrorString)

@@ -147,3 +147,23 @@ API cuMemsetD32Async(u32* to, u32 value, size_t words, Stream* stream) {
     if (size_t(to) % 4 || !is_mapped(locate(to, 4 * words))) return INVALID_VALUE;
     return submit(stream, [=] { std::fill_n(to, words, value); });
 }
+
+// `kind` has bit 1 set for a source on the GPU, and bit 0 for such a destination.
+API hipMemcpyAsync(void* to, const void* from, size_t bytes, unsigned kind, Stream* stream) {
+    const bool is_to_host = locate(to, bytes) == Span::HOST;
+    // Under Windows, a copy that takes mapped memory for the GPU's own does not arrive. Here it is refused.
+    if (bytes > 0 && kind != 2u * (locate(from, bytes) == Span::VRAM) + !is_to_host) return INVALID_VALUE;
+    return cuMemcpyAsync(to, from, bytes, stream);
+}
+
+HIP_TWIN(hipMalloc, cuMemAlloc_v2)
+HIP_TWIN(hipFree, cuMemFree_v2)
+HIP_TWIN(hipHostMalloc, cuMemHostAlloc)
+HIP_TWIN(hipHostFree, cuMemFreeHost)
+HIP_TWIN(hipHostRegister, cuMemHostRegister_v2)
+HIP_TWIN(hipHostUnregister, cuMemHostUnregister)
+HIP_TWIN(hipHostGetDevicePointer, cuMemHostGetDevicePointer_v2)
+HIP_TWIN(hipMemGetInfo, cuMemGetInfo_v2)
+HIP_TWIN(hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2)
+HIP_TWIN(hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2)
+HIP_TWIN(hipMemsetD32Async, cuMemsetD32Async)

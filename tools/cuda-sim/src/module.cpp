@@ -105,6 +105,8 @@ API cuModuleGetFunction(Function** function, Module* module, const char* name) {
     if (!kernel) return NOT_FOUND;
     std::lock_guard lock(module->mutex);
     *function = &module->functions.emplace_back(Function{module, static_cast<const Kernel*>(kernel)});
+    // HIP has no opting in.
+    if (!module->gpu->gfx.empty()) (*function)->max_dynamic_shared_bytes = block_shared_bytes(*module->gpu);
     return SUCCESS;
 }
 
@@ -117,7 +119,7 @@ API cuFuncGetAttribute(int* value, int attribute, Function*) {
 
 API cuFuncSetAttribute(Function* function, int attribute, int value) {
     constexpr int MAX_DYNAMIC_SHARED_BYTES = 8;
-    if (attribute != MAX_DYNAMIC_SHARED_BYTES || u32(value) > block_shared_bytes()) return INVALID_VALUE;
+    if (attribute != MAX_DYNAMIC_SHARED_BYTES || u32(value) > block_shared_bytes(*function->module->gpu)) return INVALID_VALUE;
     function->max_dynamic_shared_bytes = value;
     return SUCCESS;
 }
@@ -142,3 +144,17 @@ API cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** para
                   module->shared_bytes});
     });
 }
+
+// HIP reads as many bytes of the argument as the kernel declares.
+API hipModuleLaunchKernel(Function* function, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y,
+                          u32 block_z, u32 shared_bytes, Stream* stream, void** parameters, void** extra) {
+    if (!parameters || extra) return INVALID_VALUE;
+    const LaunchConfig config{{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream};
+    size_t bytes = function->kernel->args_bytes;
+    void* buffer[] = {reinterpret_cast<void*>(1), parameters[0], reinterpret_cast<void*>(2), &bytes, nullptr};
+    return cuLaunchKernelEx(&config, function, nullptr, buffer);
+}
+
+HIP_TWIN(hipModuleLoadData, cuModuleLoadData)
+HIP_TWIN(hipModuleUnload, cuModuleUnload)
+HIP_TWIN(hipModuleGetFunction, cuModuleGetFunction)

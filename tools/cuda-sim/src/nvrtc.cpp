@@ -1,4 +1,4 @@
-// The libnvrtc stand-in: compiles a source to a shared object with the host's C++ compiler.
+// The stand-in for libnvrtc and libhiprtc: compiles a source to a shared object with the host's C++ compiler.
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/file.h>
@@ -105,7 +105,7 @@ bool build_object(Program& program, const std::vector<string>& defines, const st
     std::error_code ignored;
     for (const File& file : program.files) {
         // Leaving it out lets the include path supply its twin.
-        if (file.name == "intrinsics.cuh") continue;
+        if (file.name == "intrinsics.cuh" || file.name == "amdgcn.cuh") continue;
         const fs::path path = fs::path(folder) / fs::path(file.name).relative_path();
         fs::create_directories(path.parent_path(), ignored);
         write_file(path, file.text.data(), file.text.size());
@@ -172,7 +172,12 @@ API nvrtcCompileProgram(Program* program, int option_count, const char* const* o
                 return INVALID_OPTION;
             }
         }
-        contraction_off |= option == "--fmad=false";
+        if (option.rfind("--offload-arch=gfx", 0) == 0) {
+            defines.insert(defines.end(), {"-D__HIP__", "-D__GFX" + option.substr(option.find("gfx") + 3, 2) + "__",
+                                           "-DHIP_VERSION_MAJOR=6", "-DHIP_VERSION_MINOR=3",
+                                           "-DHIP_VERSION_PATCH=" + std::to_string(BUILD_ID)});
+        }
+        contraction_off |= option == "--fmad=false" || option == "-ffp-contract=off";
     }
     if (!contraction_off) {
         program->log = "cuda-sim: results match a GPU's only with --fmad=false\n";
@@ -203,3 +208,12 @@ API nvrtcGetCUBIN(Program* program, char* image) {
 }
 API nvrtcGetPTXSize(Program* program, size_t* bytes) { return nvrtcGetCUBINSize(program, bytes); }
 API nvrtcGetPTX(Program* program, char* image) { return nvrtcGetCUBIN(program, image); }
+
+#define HIP_TWIN(twin, name) extern "C" SIM_EXPORT decltype(name) twin __attribute__((alias(#name)));
+HIP_TWIN(hiprtcCreateProgram, nvrtcCreateProgram)
+HIP_TWIN(hiprtcDestroyProgram, nvrtcDestroyProgram)
+HIP_TWIN(hiprtcCompileProgram, nvrtcCompileProgram)
+HIP_TWIN(hiprtcGetProgramLogSize, nvrtcGetProgramLogSize)
+HIP_TWIN(hiprtcGetProgramLog, nvrtcGetProgramLog)
+HIP_TWIN(hiprtcGetCodeSize, nvrtcGetCUBINSize)
+HIP_TWIN(hiprtcGetCode, nvrtcGetCUBIN)

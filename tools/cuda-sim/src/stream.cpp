@@ -402,4 +402,23 @@ API cuGraphLaunch(std::shared_ptr<Graph>* executable, Stream* stream) {
     return SUCCESS;
 }
 
+HIP_TWIN(hipStreamCreateWithFlags, cuStreamCreate)
+HIP_TWIN(hipStreamDestroy, cuStreamDestroy_v2)
+HIP_TWIN(hipStreamSynchronize, cuStreamSynchronize)
+HIP_TWIN(hipStreamQuery, cuStreamQuery)
+HIP_TWIN(hipStreamWaitEvent, cuStreamWaitEvent)
+HIP_TWIN(hipEventCreateWithFlags, cuEventCreate)
+HIP_TWIN(hipEventDestroy, cuEventDestroy_v2)
+HIP_TWIN(hipEventRecord, cuEventRecord)
+HIP_TWIN(hipEventSynchronize, cuEventSynchronize)
+HIP_TWIN(hipEventQuery, cuEventQuery)
+HIP_TWIN(hipEventElapsedTime, cuEventElapsedTime)
+HIP_TWIN(hipStreamBeginCapture, cuStreamBeginCapture_v2)
+HIP_TWIN(hipStreamEndCapture, cuStreamEndCapture)
+HIP_TWIN(hipGraphDestroy, cuGraphDestroy)
+HIP_TWIN(hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags)
+HIP_TWIN(hipGraphExecDestroy, cuGraphExecDestroy)
+HIP_TWIN(hipGraphUpload, cuGraphUpload)
+HIP_TWIN(hipGraphLaunch, cuGraphLaunch)
+
 }  // namespace sim

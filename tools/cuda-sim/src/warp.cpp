@@ -20,7 +20,7 @@ void require_full_warp(u32 lanes, const char* operation) {
     if (lanes != ~0u) fault("%s needs all 32 lanes, and only %#010x are running", operation, lanes);
 }
 
-// Whether `CUDA_SIM_WRONG` names this instruction, whose lanes then swap two of their results.
+// Whether `CUDA_SIM_WRONG` names this instruction, which then puts results in the wrong places.
 bool is_wrong(const char* instruction) {
     static const char* wrong = getenv("CUDA_SIM_WRONG");
     return wrong && strcmp(wrong, instruction) == 0;
@@ -85,6 +85,35 @@ void multiply(void* const* requests, u32 lanes, Widen widen, Finish finish) {
     for (u32 lane = 0; lane < 32; lane++)
         for (u32 i = 0; i < 4; i++)
             finish(of<Product<Sum>>(requests, lane).c[i], sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
+}
+
+// AMD's product of 16 by 16 by 16 in a wave of 32. RDNA 3's layout is that of AMD's Matrix Instruction Calculator.
+template <typename Sum, typename Element, bool IS_RDNA_3> void multiply_wave(void* const* requests, u32 lanes) {
+    require_full_warp(lanes, "wmma");
+    constexpr u32 OWN = IS_RDNA_3 ? 16 : 8;
+    Sum a[16][16], b[16][16];
+    const auto widen = [](const u32* words, u32 k) {
+        const Element element = reinterpret_cast<const Element*>(words)[k];
+        return sizeof(Element) == 2 ? Sum(widen_half(element)) : Sum(element);
+    };
+    for (u32 lane = 0; lane < 32; lane++) {
+        const auto &own = of<Product<Sum>>(requests, lane), &twin = of<Product<Sum>>(requests, lane % 16);
+        if (IS_RDNA_3 && (memcmp(own.a, twin.a, 16 * sizeof(Element)) || memcmp(own.b, twin.b, 16 * sizeof(Element))))
+            fault("wmma: lanes %u and %u give different operands", lane % 16, lane);
+        for (u32 i = 0, k = IS_RDNA_3 ? 0 : lane / 16 * 8; i < OWN; i++, k++) {
+            a[lane % 16][k] = widen(own.a, i);
+            b[k][lane % 16] = widen(own.b, i);
+        }
+    }
+    Sum d[16][16] = {};
+    for (u32 row = 0; row < 16; row++)
+        for (u32 k = 0; k < 16; k++)
+            for (u32 column = 0; column < 16; column++) d[row][column] += a[row][k] * b[k][column];
+    // The wrong instruction has the other generation's layout.
+    const bool interleaves = IS_RDNA_3 != is_wrong("wmma");
+    for (u32 lane = 0; lane < 32; lane++)
+        for (u32 i = 0; i < 8; i++)
+            of<Product<Sum>>(requests, lane).c[i] = d[interleaves ? 2 * i + lane / 16 : 8 * (lane / 16) + i][lane % 16];
 }
 
 struct Matrices {
@@ -172,6 +201,16 @@ void mma_f16(float* c, const u32* a, const u32* b) {
             requests, lanes, [](u16 x) { return widen_half(x); }, [](float& c, float sum) { c += sum; });
     };
     meet(~0u, combine, &own);
+}
+
+void wmma(int* d, const u32* a, const u32* b, bool is_rdna_3) {
+    Product<int> own{d, a, b};
+    meet(~0u, is_rdna_3 ? multiply_wave<int, signed char, true> : multiply_wave<int, signed char, false>, &own);
+}
+
+void wmma(float* d, const u32* a, const u32* b, bool is_rdna_3) {
+    Product<float> own{d, a, b};
+    meet(~0u, is_rdna_3 ? multiply_wave<float, u16, true> : multiply_wave<float, u16, false>, &own);
 }
 
 void load_matrices(u32* r, const void* row) {

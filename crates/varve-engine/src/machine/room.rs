@@ -134,6 +134,9 @@ fn give_back(hardware: &mut Hardware, plan: &Plan) {
     hardware.commit_bytes = hardware.commit_bytes.map(|bytes| bytes + committed_bytes);
     for gpu in &mut hardware.gpus {
         gpu.free_bytes += vram_bytes(plan, gpu.index);
+        if gpu.shares_ram {
+            hardware.ram_bytes = hardware.ram_bytes.saturating_add(vram_bytes(plan, gpu.index));
+        }
         gpu.pinnable_bytes = gpu.pinnable_bytes.map(|bytes| bytes + pinned_bytes);
     }
 }

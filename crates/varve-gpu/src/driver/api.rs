@@ -1,4 +1,8 @@
-//! Loads the NVIDIA driver's library, and declares the functions that this crate calls.
+//! Loads a vendor's library, and declares the functions that this crate calls.
+//!
+//! HIP has a twin of nearly every CUDA function, with the same parameters, handles of the same size, and the same
+//! numbers for flags and statuses. The rest of the crate therefore names only the CUDA function. `real_hip.rs` checks
+//! each pair against HIP's headers.
 //!
 //! cudarc supplies the types and constants, but not the functions. Its loader prefers `libcuda.so`, which is often
 //! a CUDA toolkit's stub, and its functions return an enum, for which a status from a newer driver is undefined
@@ -6,108 +10,153 @@
 
 use std::error::Error as _;
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::path::Path;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::*;
 use libloading::Library;
 
-use super::{Error, Result};
+use super::hip::DeviceProperties;
+use super::{Error, Result, Vendor, rocm_search};
 
-/// A `CUresult`. Each driver release adds values, so it is a plain number.
+/// A `CUresult` or a `hipError_t`. Each driver release adds values, so it is a plain number.
 pub(super) type Status = u32;
 
-const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+const CUDA_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
+/// A function of one vendor's library.
+#[derive(Clone, Copy)]
+pub(super) struct Symbol<F> {
+    pub name: &'static str,
+    /// `None` if the library lacks it.
+    pub function: Option<F>,
+}
+
+/// `name | twin (parameters)`. A function without a twin belongs to the vendor that its name shows.
 macro_rules! functions {
-    ($($(#[$attribute:meta])* $name:ident($($parameter:ty),*);)*) => {
-        /// The driver's functions, with the signatures of `cuda.h`. One that the driver lacks is `None`.
+    ($($(#[$attribute:meta])* $name:ident $(| $twin:ident)? ($($parameter:ty),*);)*) => {
+        /// The library's functions, with the signatures of `cuda.h`.
         #[allow(non_snake_case)]
         pub(super) struct Api {
-            $($(#[$attribute])* pub $name: Option<unsafe extern "system" fn($($parameter),*) -> Status>,)*
+            $($(#[$attribute])* pub $name: Symbol<unsafe extern "system" fn($($parameter),*) -> Status>,)*
             _library: Library,
         }
 
         impl Api {
-            fn resolve(library: Library) -> Self {
+            fn resolve(library: Library, vendor: Vendor) -> Self {
                 Self {
-                    // SAFETY: the field's type is the function's signature, and the library stays loaded beside it.
-                    $($(#[$attribute])* $name: unsafe { library.get(stringify!($name)) }.ok().map(|f| *f),)*
+                    $($(#[$attribute])* $name: {
+                        let names = [stringify!($name) $(, stringify!($twin))?];
+                        let name = names[if vendor == Vendor::Amd { names.len() - 1 } else { 0 }];
+                        // SAFETY: the field's type is the function's signature, and the library stays loaded beside it.
+                        Symbol { name, function: unsafe { library.get(name) }.ok().map(|f| *f) }
+                    },)*
                     _library: library,
                 }
             }
+
+            #[cfg(test)]
+            pub fn has(&self, name: &str) -> bool {
+                [$((self.$name.name, self.$name.function.is_some())),*].contains(&(name, true))
+            }
         }
+
+        /// Each function's names, and the types of its parameters.
+        #[cfg(test)]
+        pub(super) const SIGNATURES: &[(&[&str], &[&str])] =
+            &[$((&[stringify!($name) $(, stringify!($twin))?], &[$(stringify!($parameter)),*])),*];
     };
 }
 
 functions! {
-    cuInit(c_uint);
-    cuDriverGetVersion(*mut c_int);
-    cuGetErrorName(Status, *mut *const c_char);
-    cuGetErrorString(Status, *mut *const c_char);
+    cuInit | hipInit(c_uint);
+    cuDriverGetVersion | hipRuntimeGetVersion(*mut c_int);
+    cuGetErrorName | hipDrvGetErrorName(Status, *mut *const c_char);
+    cuGetErrorString | hipDrvGetErrorString(Status, *mut *const c_char);
 
+    cuDeviceGetCount | hipGetDeviceCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
-    cuDeviceGetCount(*mut c_int);
     cuDeviceGetLuid(*mut c_char, *mut c_uint, CUdevice);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
     cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxSetCurrent(CUcontext);
+    hipGetDevicePropertiesR0600(*mut DeviceProperties, c_int);
+    hipSetDevice(c_int);
 
-    cuMemGetInfo_v2(*mut usize, *mut usize);
-    cuMemAlloc_v2(*mut CUdeviceptr, usize);
-    cuMemFree_v2(CUdeviceptr);
-    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
-    cuMemFreeHost(*mut c_void);
-    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
-    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
-    cuMemHostUnregister(*mut c_void);
+    cuMemGetInfo_v2 | hipMemGetInfo(*mut usize, *mut usize);
+    cuMemAlloc_v2 | hipMalloc(*mut CUdeviceptr, usize);
+    cuMemFree_v2 | hipFree(CUdeviceptr);
+    cuMemHostAlloc | hipHostMalloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost | hipHostFree(*mut c_void);
+    cuMemHostGetDevicePointer_v2 | hipHostGetDevicePointer(*mut CUdeviceptr, *mut c_void, c_uint);
+    cuMemHostRegister_v2 | hipHostRegister(*mut c_void, usize, c_uint);
+    cuMemHostUnregister | hipHostUnregister(*mut c_void);
+    cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2 | hipMemcpyHtoDAsync(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemsetD32Async | hipMemsetD32Async(CUdeviceptr, c_int, usize, CUstream);
     cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
-    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
-    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
-    cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
+    hipMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, c_uint, CUstream);
 
-    cuModuleLoadData(*mut CUmodule, *const c_void);
-    cuModuleUnload(CUmodule);
-    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleLoadData | hipModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleUnload | hipModuleUnload(CUmodule);
+    cuModuleGetFunction | hipModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
     cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
     cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
+    hipModuleLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void
+    );
 
-    cuStreamCreate(*mut CUstream, c_uint);
-    cuStreamDestroy_v2(CUstream);
-    cuStreamSynchronize(CUstream);
-    cuStreamWaitEvent(CUstream, CUevent, c_uint);
-    cuStreamQuery(CUstream);
+    cuStreamCreate | hipStreamCreateWithFlags(*mut CUstream, c_uint);
+    cuStreamDestroy_v2 | hipStreamDestroy(CUstream);
+    cuStreamSynchronize | hipStreamSynchronize(CUstream);
+    cuStreamWaitEvent | hipStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuStreamQuery | hipStreamQuery(CUstream);
 
-    cuEventCreate(*mut CUevent, c_uint);
-    cuEventDestroy_v2(CUevent);
-    cuEventQuery(CUevent);
-    cuEventRecord(CUevent, CUstream);
-    cuEventSynchronize(CUevent);
+    cuEventCreate | hipEventCreateWithFlags(*mut CUevent, c_uint);
+    cuEventDestroy_v2 | hipEventDestroy(CUevent);
+    cuEventQuery | hipEventQuery(CUevent);
+    cuEventRecord | hipEventRecord(CUevent, CUstream);
+    cuEventSynchronize | hipEventSynchronize(CUevent);
     #[cfg(test)]
-    cuEventElapsedTime(*mut f32, CUevent, CUevent);
+    cuEventElapsedTime | hipEventElapsedTime(*mut f32, CUevent, CUevent);
 
-    cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
-    cuStreamEndCapture(CUstream, *mut CUgraph);
-    cuGraphDestroy(CUgraph);
-    cuGraphExecDestroy(CUgraphExec);
-    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
-    cuGraphLaunch(CUgraphExec, CUstream);
-    cuGraphUpload(CUgraphExec, CUstream);
+    cuStreamBeginCapture_v2 | hipStreamBeginCapture(CUstream, CUstreamCaptureMode);
+    cuStreamEndCapture | hipStreamEndCapture(CUstream, *mut CUgraph);
+    cuGraphDestroy | hipGraphDestroy(CUgraph);
+    cuGraphExecDestroy | hipGraphExecDestroy(CUgraphExec);
+    cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphLaunch | hipGraphLaunch(CUgraphExec, CUstream);
+    cuGraphUpload | hipGraphUpload(CUgraphExec, CUstream);
 }
 
-/// The driver, which is loaded on first use and never unloaded.
-pub(super) fn api() -> Result<&'static Api> {
-    static API: LazyLock<Result<Api>> = LazyLock::new(|| match open_driver_library(DRIVER) {
-        Ok(library) => Ok(Api::resolve(library)),
-        Err(error) => Err(match load_failure(DRIVER, &error) {
-            Some(cause) => Error::UnusableDriver(cause),
-            None => Error::NoDriver,
-        }),
-    });
-    API.as_ref().map_err(Error::clone)
+/// A vendor's library, which is loaded on first use and never unloaded.
+pub(super) fn api(vendor: Vendor) -> Result<&'static Api> {
+    static CUDA: LazyLock<Result<Api>> = LazyLock::new(|| load(Vendor::Nvidia, &[CUDA_DRIVER]));
+    static HIP: LazyLock<Result<Api>> = LazyLock::new(|| load(Vendor::Amd, &rocm_search::runtimes()));
+    match vendor {
+        Vendor::Nvidia => &CUDA,
+        Vendor::Amd => &HIP,
+    }
+    .as_ref()
+    .map_err(Error::clone)
+}
+
+/// The first of `libraries` that loads.
+fn load(vendor: Vendor, libraries: &[impl AsRef<Path>]) -> Result<Api> {
+    let mut failure = None;
+    for path in libraries.iter().map(AsRef::as_ref) {
+        let name = path.to_string_lossy();
+        // SAFETY: the initializers of the driver's libraries have no precondition.
+        match if path.is_absolute() { unsafe { Library::new(path) } } else { open_driver_library(&name) } {
+            Ok(library) => return Ok(Api::resolve(library, vendor)),
+            Err(error) => failure = failure.or_else(|| load_failure(&name, &error)),
+        }
+    }
+    Err(failure.map_or(Error::NoDriver, |cause| Error::UnusableDriver(vendor, cause)))
 }
 
 /// Opens a library of the system or its drivers. Windows would otherwise prefer a copy in the program's folder,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use super::wddm::{Segment, VideoMemory};
-use super::{Context, Nvml, Result};
+use super::{Amdgpu, Context, Nvml, Result, Vendor};
 
 /// The driver and other programs need shared memory too, so pinning stops this far short of its budget.
 const SHARED_HEADROOM_BYTES: u64 = 4 << 30;
@@ -39,7 +39,10 @@ impl Context {
         let in_budget = managed.map(|memory| memory.vram.budget_bytes.saturating_sub(memory.vram.used_bytes));
         let of_wsl = varve_os::is_wsl().then(|| WSL_PINNED_BYTES.saturating_sub(PINNED_BYTES.load(Relaxed)));
         // On Linux only a display has a watchdog. On Windows every GPU has one, so NVML knows better.
-        let is_active = Nvml::open().and_then(|nvml| nvml.drives_display(self.info().pci_address));
+        let is_active = match self.vendor() {
+            Vendor::Nvidia => Nvml::open().and_then(|nvml| nvml.drives_display(self.info().pci_address)),
+            Vendor::Amd => Amdgpu::at(self.info().pci_address).drives_display(),
+        };
         Ok(Budget {
             free_bytes: reported_bytes.min(in_budget.unwrap_or(u64::MAX)),
             pinnable_bytes: managed.map(|memory| pinnable(memory.shared)).into_iter().chain(of_wsl).min(),

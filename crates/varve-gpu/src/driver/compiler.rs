@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
 use super::binary_cache::{self, BinaryCache};
-use super::nvrtc::{Job, Nvrtc};
-use super::{Capability, Error, Result, driver_version, nvrtc_search};
+use super::rtc::{Job, Rtc};
+use super::{Capability, Error, Result, Target, Vendor, driver_version, nvrtc_search, rocm_search};
 
-/// NVRTC recurses deeply on unrolled code.
+/// A compiler recurses deeply on unrolled code.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
 /// The version of a cache entry's layout. It is part of the key, so an entry of another version is never opened.
 const ENTRY_VERSION: u32 = 2;
@@ -24,45 +24,9 @@ pub struct Source {
     pub text: String,
 }
 
-/// What to compile to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Target {
-    /// Machine code for one generation of GPUs.
-    Cubin(Capability),
-    /// PTX, which the driver translates for this generation or any later one.
-    Ptx(Capability),
-}
-
-impl Target {
-    /// The generation whose features the code may use.
-    pub fn capability(self) -> Capability {
-        let (Self::Cubin(capability) | Self::Ptx(capability)) = self;
-        capability
-    }
-
-    /// Whether the code is for a GPU with 48 KiB of shared memory for a block.
-    pub(crate) fn is_pascal(self) -> bool {
-        self.capability() < Capability(70)
-    }
-
-    /// `HAS_MMA` in the kernels.
-    pub(crate) fn has_mma(self) -> bool {
-        self.capability() >= Capability(75)
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cubin(capability) => write!(f, "sm_{}", capability.0),
-            Self::Ptx(capability) => write!(f, "compute_{}", capability.0),
-        }
-    }
-}
-
-/// The NVRTC libraries that may compile for one target, in the order in which they are tried. It needs no driver.
+/// The libraries that may compile for one target, in the order in which they are tried. It needs no driver.
 ///
-/// Libraries come from the loader's path, then from [added folders](super::add_nvrtc_folder), then from the CUDA
+/// Those of NVRTC come from the loader's path, then from [added folders](super::add_nvrtc_folder), then from the CUDA
 /// toolkits. If none works for a [`Target::Cubin`], those that are older than the GPU are asked for PTX.
 #[derive(Debug)]
 pub struct CompilerChain {
@@ -78,8 +42,6 @@ impl CompilerChain {
 
     /// Runs `work` with one compiler after another, until it succeeds or fails through no fault of the compiler.
     pub fn try_each<T>(&self, mut work: impl FnMut(&Compiler) -> Result<T>) -> Result<T> {
-        let newest_major = driver_version().map_or(u32::MAX, |(major, _)| major);
-        let capability = self.target.capability();
         let mut reasons = Vec::new();
         let mut attempt = |compiler: Compiler, reasons: &mut Vec<String>| match work(&compiler) {
             Err(error) if error.blames_compiler() => {
@@ -94,6 +56,18 @@ impl CompilerChain {
             }
         };
 
+        let Some(capability) = self.target.capability() else {
+            for library in rocm_search::compilers() {
+                match library.map(|rtc| attempt(self.compiler(&rtc, self.target), &mut reasons)) {
+                    Ok(Some(result)) => return result,
+                    Ok(None) => {}
+                    Err(reason) => reasons.push(reason),
+                }
+            }
+            return Err(self.failure(reasons, "hiprtc"));
+        };
+
+        let newest_major = driver_version(Vendor::Nvidia).map_or(u32::MAX, |(major, _)| major);
         let mut ptx_compilers = Vec::new();
         for library in nvrtc_search::libraries() {
             let nvrtc = match library {
@@ -103,46 +77,49 @@ impl CompilerChain {
                     continue;
                 }
             };
-            let compiler = |target| Compiler { nvrtc: nvrtc.clone(), target, cache: self.cache.clone() };
             if nvrtc.version.0 > newest_major {
                 reasons.push(format!("{} is newer than the driver", nvrtc.path.display()));
             } else if !nvrtc.architectures.contains(&capability.0) {
                 reasons.push(format!("{} does not know this GPU", nvrtc.path.display()));
-                ptx_compilers.extend(self.ptx_fallback(&nvrtc).map(compiler));
-            } else if let Some(result) = attempt(compiler(self.target), &mut reasons) {
+                ptx_compilers.extend(self.ptx_fallback(&nvrtc).map(|target| self.compiler(&nvrtc, target)));
+            } else if let Some(result) = attempt(self.compiler(&nvrtc, self.target), &mut reasons) {
                 return result;
             }
         }
         ptx_compilers.sort_by_key(|compiler| Reverse(compiler.target.capability()));
-        if let Some(result) = ptx_compilers.into_iter().find_map(|compiler| attempt(compiler, &mut reasons)) {
-            return result;
-        }
-        if reasons.is_empty() {
-            reasons.push(format!("found no {}", nvrtc_search::names(newest_major).join(" or ")));
-        }
-        Err(Error::NoCompiler { target: self.target.to_string(), reasons: reasons.join("; ") })
+        let result = ptx_compilers.into_iter().find_map(|compiler| attempt(compiler, &mut reasons));
+        result.unwrap_or_else(|| Err(self.failure(reasons, &nvrtc_search::names(newest_major).join(" or "))))
+    }
+
+    fn compiler(&self, rtc: &Arc<Rtc>, target: Target) -> Compiler {
+        Compiler { rtc: Arc::clone(rtc), target, cache: self.cache.clone() }
+    }
+
+    fn failure(&self, reasons: Vec<String>, sought: &str) -> Error {
+        let reasons = if reasons.is_empty() { format!("found no {sought}") } else { reasons.join("; ") };
+        Error::NoCompiler { target: self.target, reasons }
     }
 
     /// The newest PTX from `nvrtc` that the GPU can run. A PTX target is the user's choice, and is never replaced.
-    fn ptx_fallback(&self, nvrtc: &Nvrtc) -> Option<Target> {
+    fn ptx_fallback(&self, nvrtc: &Rtc) -> Option<Target> {
         let Target::Cubin(gpu) = self.target else { return None };
         let known = nvrtc.architectures.iter().copied().map(Capability);
         known.filter(|known| (Capability::OLDEST..gpu).contains(known)).max().map(Target::Ptx)
     }
 }
 
-/// One NVRTC library, the target that it compiles to, and a cache.
+/// One NVRTC or hiprtc library, the target that it compiles to, and a cache.
 #[derive(Clone, Debug)]
 pub struct Compiler {
-    nvrtc: Arc<Nvrtc>,
+    rtc: Arc<Rtc>,
     target: Target,
     cache: Option<Arc<BinaryCache>>,
 }
 
 impl fmt::Display for Compiler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (major, minor) = self.nvrtc.version;
-        write!(f, "NVRTC {major}.{minor} ({}) for {}", self.nvrtc.path.display(), self.target)
+        let Rtc { vendor, release, path, .. } = &*self.rtc;
+        write!(f, "{} {release} ({}) for {}", vendor.compiler(), path.display(), self.target)
     }
 }
 
@@ -152,15 +129,14 @@ impl Compiler {
         self.target
     }
 
-    /// NVRTC's version, as (major, minor).
+    /// The library's version, as (major, minor).
     pub fn version(&self) -> (u32, u32) {
-        self.nvrtc.version
+        self.rtc.version
     }
 
     /// Its name, its version and its target, without the path, which may hold the user's name.
     pub(crate) fn release(&self) -> String {
-        let (major, minor) = self.nvrtc.version;
-        format!("NVRTC {major}.{minor} for {}", self.target)
+        format!("{} {} for {}", self.rtc.vendor.compiler(), self.rtc.release, self.target)
     }
 
     /// Gives one binary per source, in order. `headers` are the (name, text) pairs that sources may include.
@@ -172,7 +148,8 @@ impl Compiler {
         headers: &[(&str, &str)],
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Vec<Vec<u8>>> {
-        let jobs: Vec<Job<'_>> = sources.iter().map(|source| self.job(source, headers)).collect();
+        let jobs: Vec<Job<'_>> =
+            sources.iter().map(|source| Job::new(&source.name, &source.text, headers, self.target)).collect();
         let cached = |job| self.cache.as_ref().and_then(|cache| cache.get(&self.key(job)));
         let mut binaries: Vec<Option<Vec<u8>>> = jobs.iter().map(cached).collect();
         let missing: Vec<usize> = (0..jobs.len()).filter(|&index| binaries[index].is_none()).collect();
@@ -192,7 +169,7 @@ impl Compiler {
                     {}
                 };
                 let thread =
-                    std::thread::Builder::new().name("nvrtc".into()).stack_size(COMPILER_STACK_BYTES);
+                    std::thread::Builder::new().name("compiler".into()).stack_size(COMPILER_STACK_BYTES);
                 thread.spawn_scoped(scope, work).map_err(|error| Error::Thread(error.to_string()))?;
             }
             drop(sender);
@@ -211,22 +188,15 @@ impl Compiler {
         Ok(binaries.into_iter().flatten().collect())
     }
 
-    fn job<'a>(&self, source: &'a Source, headers: &'a [(&'a str, &'a str)]) -> Job<'a> {
-        // Contraction would change the rounding, so it is off, and kernels call `fmaf` where they want it.
-        let options =
-            vec![format!("--gpu-architecture={}", self.target), "--fmad=false".into(), "-std=c++17".into()];
-        Job { name: &source.name, text: &source.text, headers, options, target: self.target }
-    }
-
     fn key(&self, job: &Job<'_>) -> String {
-        let preamble = format!("{ENTRY_VERSION} {:?} {}", self.nvrtc.version, job.headers.len());
+        let preamble = format!("{ENTRY_VERSION} {} {}", self.rtc.release, job.headers.len());
         let headers = job.headers.iter().flat_map(|&(name, text)| [name, text]);
         let options = job.options.iter().map(String::as_str);
         binary_cache::key([&preamble, job.name, job.text].into_iter().chain(headers).chain(options))
     }
 
     fn compile(&self, job: &Job<'_>) -> Result<Vec<u8>> {
-        let binary = self.nvrtc.compile(job).map_err(|log| Error::Compile { name: job.name.into(), log })?;
+        let binary = self.rtc.compile(job).map_err(|log| Error::Compile { name: job.name.into(), log })?;
         if let Some(cache) = &self.cache {
             cache.put(&self.key(job), &binary);
         }

@@ -5,19 +5,20 @@ use std::ffi::{CStr, c_char};
 use cudarc::driver::sys::CUresult;
 
 use super::api::{Status, api};
+use super::{Target, Vendor};
 
 /// The result of a driver or compiler call.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A failure of the CUDA driver or of NVRTC.
+/// A failure of a driver or of a run-time compiler.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     /// The driver's library is not installed.
-    #[error("no NVIDIA driver is installed")]
+    #[error("no NVIDIA driver is installed, nor AMD's HIP runtime")]
     NoDriver,
     /// The driver's library is installed, but it does not load or start.
-    #[error("the NVIDIA driver cannot be used: {0}; repair the driver, or run on the CPU with --gpu none")]
-    UnusableDriver(String),
+    #[error("the {0} driver cannot be used: {1}; repair the driver, or run on the CPU with --gpu none")]
+    UnusableDriver(Vendor, String),
     /// The driver lacks calls that this crate makes.
     #[error("the NVIDIA driver supports CUDA {major}.{minor}, and 12.0 is needed: update the driver")]
     OldDriver {
@@ -39,31 +40,32 @@ pub enum Error {
     Call {
         /// The function, and the kernel it concerned if any.
         call: String,
-        /// The `CUresult` value.
+        /// The `CUresult` or `hipError_t` value.
         code: u32,
         /// The driver's name and text for that value.
         description: String,
     },
-    /// No NVRTC library suits the driver and the GPU.
+    /// No compiler suits the driver and the GPU.
     #[error(
-        "no NVRTC library can compile for {target} ({reasons}): install the CUDA toolkit or the PyPI \
-         package nvidia-cuda-nvrtc, and put its library folder on the loader's path"
+        "no {} library can compile for {target} ({reasons}): {}",
+        target.vendor().compiler(),
+        target.vendor().compiler_advice()
     )]
     NoCompiler {
         /// The architecture asked for.
-        target: String,
+        target: Target,
         /// Why each library was passed over.
         reasons: String,
     },
     /// A thread for the compiler could not be started.
     #[error("cannot start a thread to compile the kernels: {0}")]
     Thread(String),
-    /// NVRTC refused a source.
-    #[error("NVRTC could not compile {name}:\n{log}")]
+    /// The compiler refused a source.
+    #[error("could not compile {name}:\n{log}")]
     Compile {
         /// The source's name.
         name: String,
-        /// NVRTC's log, or the call that failed.
+        /// The compiler's log, or the call that failed.
         log: String,
     },
 }
@@ -79,7 +81,7 @@ impl Error {
         self.has_status(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
     }
 
-    /// Whether another NVRTC library might succeed: this one refused a source, or the driver refused its output.
+    /// Whether another compiler might succeed: this one refused a source, or the driver refused its output.
     pub(super) fn blames_compiler(&self) -> bool {
         let refusals = [
             CUresult::CUDA_ERROR_INVALID_IMAGE,
@@ -106,13 +108,13 @@ impl Error {
     }
 }
 
-pub(super) fn check(call: &str, status: Status) -> Result<()> {
+pub(super) fn check(vendor: Vendor, (call, status): (&str, Status)) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS as Status {
         return Ok(());
     }
-    let api = api()?;
-    let text = describe(api.cuGetErrorString, status).unwrap_or_else(|| "unknown error".into());
-    let description = match describe(api.cuGetErrorName, status) {
+    let api = api(vendor)?;
+    let text = describe(api.cuGetErrorString.function, status).unwrap_or_else(|| "unknown error".into());
+    let description = match describe(api.cuGetErrorName.function, status) {
         Some(name) => format!("{text} ({name}, status {status})"),
         None => format!("{text} (status {status})"),
     };

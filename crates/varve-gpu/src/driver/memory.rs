@@ -8,7 +8,8 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::budget::PinnedBytes;
-use super::{Context, Result};
+use super::hip::{HOST_MALLOC_COHERENT, Mapping};
+use super::{Context, Result, Vendor};
 
 /// An uninitialized allocation in VRAM, aligned to 256 bytes.
 #[derive(Debug)]
@@ -24,7 +25,7 @@ impl Buffer {
         context.bind()?;
         let mut address = 0;
         // SAFETY: a context is bound and `address` is writable.
-        unsafe { call!(cuMemAlloc_v2(&mut address, len.max(1)))? };
+        unsafe { call!(context.vendor(), cuMemAlloc_v2(&mut address, len.max(1)))? };
         Ok(Self { context: context.clone(), address, len })
     }
 
@@ -42,7 +43,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and its owner has waited for the work that uses it.
-        self.context.release(|| unsafe { call!(cuMemFree_v2(self.address)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuMemFree_v2(self.address)) });
     }
 }
 
@@ -53,6 +54,7 @@ pub struct HostBuffer {
     pointer: *mut c_void,
     address: u64,
     len: usize,
+    mapping: Option<Mapping>,
     _pinned: PinnedBytes,
 }
 
@@ -65,16 +67,19 @@ impl HostBuffer {
     /// Allocates `len` bytes, which may be none.
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
         context.bind()?;
-        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let coherent = if context.vendor() == Vendor::Amd { HOST_MALLOC_COHERENT } else { 0 };
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP | coherent;
         let mut pointer = std::ptr::null_mut();
         // SAFETY: a context is bound and `pointer` is writable.
-        let _pinned =
-            PinnedBytes::count(len, unsafe { call!(cuMemHostAlloc(&mut pointer, len.max(1), flags)) })?;
+        let _pinned = PinnedBytes::count(len, unsafe {
+            call!(context.vendor(), cuMemHostAlloc(&mut pointer, len.max(1), flags))
+        })?;
         // SAFETY: the call has succeeded, so `pointer` has `len` writable bytes.
         unsafe { pointer.cast::<u8>().write_bytes(0, len) };
-        let mut buffer = Self { context: context.clone(), pointer, address: 0, len, _pinned };
+        let mut buffer = Self { context: context.clone(), pointer, address: 0, len, mapping: None, _pinned };
         // SAFETY: the memory was allocated as mapped.
-        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut buffer.address, pointer, 0))? };
+        unsafe { call!(context.vendor(), cuMemHostGetDevicePointer_v2(&mut buffer.address, pointer, 0))? };
+        buffer.mapping = note_mapping(context, buffer.address, len, pointer);
         Ok(buffer)
     }
 
@@ -96,8 +101,10 @@ impl HostBuffer {
 
 impl Drop for HostBuffer {
     fn drop(&mut self) {
+        // This comes first, since another thread may get the address as soon as it is free.
+        self.mapping = None;
         // SAFETY: the allocation is ours, and its owner has waited for the work that uses it.
-        self.context.release(|| unsafe { call!(cuMemFreeHost(self.pointer)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuMemFreeHost(self.pointer)) });
     }
 }
 
@@ -107,6 +114,7 @@ pub struct Registration {
     context: Arc<Context>,
     pointer: *mut c_void,
     address: u64,
+    mapping: Option<Mapping>,
     _pinned: PinnedBytes,
 }
 
@@ -126,10 +134,15 @@ impl Registration {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         let pointer = pointer.cast();
         // SAFETY: a context is bound and the caller vouches for the range.
-        let _pinned = PinnedBytes::count(len, unsafe { call!(cuMemHostRegister_v2(pointer, len, flags)) })?;
-        let mut registration = Self { context: context.clone(), pointer, address: 0, _pinned };
+        let _pinned = PinnedBytes::count(len, unsafe {
+            call!(context.vendor(), cuMemHostRegister_v2(pointer, len, flags))
+        })?;
+        let mut registration = Self { context: context.clone(), pointer, address: 0, mapping: None, _pinned };
         // SAFETY: the range was registered as mapped.
-        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut registration.address, pointer, 0))? };
+        unsafe {
+            call!(context.vendor(), cuMemHostGetDevicePointer_v2(&mut registration.address, pointer, 0))?
+        };
+        registration.mapping = note_mapping(context, registration.address, len, pointer);
         Ok(registration)
     }
 
@@ -141,7 +154,12 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        self.mapping = None;
         // SAFETY: the range is registered, and its owner has waited for the work that uses it.
-        self.context.release(|| unsafe { call!(cuMemHostUnregister(self.pointer)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuMemHostUnregister(self.pointer)) });
     }
+}
+
+fn note_mapping(context: &Context, address: u64, len: usize, pointer: *mut c_void) -> Option<Mapping> {
+    (context.vendor() == Vendor::Amd).then(|| Mapping::new(address, len, pointer.expose_provenance() as u64))
 }

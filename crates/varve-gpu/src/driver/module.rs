@@ -3,9 +3,9 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUfunction_attribute::*};
+use cudarc::driver::sys;
 
-use super::{Context, Result};
+use super::{Context, Result, Vendor, cuda};
 
 /// A loaded binary. Clones share it.
 #[derive(Debug, Clone)]
@@ -31,7 +31,7 @@ impl Module {
         bytemuck::cast_slice_mut(&mut aligned)[..binary.len()].copy_from_slice(binary);
         let mut raw = std::ptr::null_mut();
         // SAFETY: a context is bound, and the binary outlives the call.
-        unsafe { call!(cuModuleLoadData(&mut raw, aligned.as_ptr().cast()))? };
+        unsafe { call!(context.vendor(), cuModuleLoadData(&mut raw, aligned.as_ptr().cast()))? };
         Ok(Self(Arc::new(Loaded { context: context.clone(), raw })))
     }
 
@@ -45,13 +45,13 @@ impl Module {
         context.bind()?;
         let symbol = CString::new(name).unwrap_or_default();
         let mut raw = std::ptr::null_mut();
-        let mut static_bytes = 0;
-        // SAFETY: the module is loaded in the bound context, and the outputs are writable.
+        // SAFETY: the module is loaded in the bound context, and the output is writable.
         unsafe {
-            call!(cuModuleGetFunction(&mut raw, self.0.raw, symbol.as_ptr()))?;
-            call!(cuFuncGetAttribute(&mut static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw))?;
-            let dynamic_bytes = context.info().max_shared_bytes as i32 - static_bytes;
-            call!(cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes))?;
+            call!(context.vendor(), cuModuleGetFunction(&mut raw, self.0.raw, symbol.as_ptr()))?;
+            // On AMD's GPUs a kernel has all of it without asking.
+            if context.vendor() == Vendor::Nvidia {
+                cuda::allow_shared_memory(raw, context.info())?;
+            }
         }
         Ok(Function { module: self.clone(), raw, name: name.into() })
     }
@@ -60,7 +60,7 @@ impl Module {
 impl Drop for Loaded {
     fn drop(&mut self) {
         // SAFETY: the module is ours, and every `Function` of it is gone.
-        self.context.release(|| unsafe { call!(cuModuleUnload(self.raw)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuModuleUnload(self.raw)) });
     }
 }
 

@@ -3,11 +3,12 @@
 //! Once a library is loaded from some folder, the loader also returns it for its bare name, and so hides the one on
 //! the loader's path. That cannot happen here: the bare names always come first, and every result is kept.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::nvrtc::{Nvrtc, Outcome};
+use super::Vendor;
+use super::rtc::{Outcome, Rtc};
 
 /// Major versions, newest first.
 const MAJORS: [u32; 2] = [13, 12];
@@ -16,7 +17,6 @@ const MAJORS: [u32; 2] = [13, 12];
 const LONG_PATH: usize = 240;
 
 static ADDED_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-static OPENED: Mutex<BTreeMap<PathBuf, Option<Arc<Nvrtc>>>> = Mutex::new(BTreeMap::new());
 
 /// Makes this process look for NVRTC in `folder`, after the loader's path and before the CUDA toolkits.
 pub fn add_nvrtc_folder(folder: PathBuf) {
@@ -27,7 +27,7 @@ pub fn add_nvrtc_folder(folder: PathBuf) {
 }
 
 /// Every library in order of preference, or why it does not load. Each is opened only when it is reached.
-pub(super) fn libraries() -> impl Iterator<Item = Outcome<Arc<Nvrtc>>> {
+pub(super) fn libraries() -> impl Iterator<Item = Outcome<Arc<Rtc>>> {
     let added = ADDED_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let folders = added.into_iter().chain(toolkit_folders());
     let files = folders.flat_map(|folder| MAJORS.map(|major| folder.join(library_name(major))));
@@ -43,21 +43,15 @@ pub(super) fn libraries() -> impl Iterator<Item = Outcome<Arc<Nvrtc>>> {
         }
     }
     let bare_names = MAJORS.map(|major| PathBuf::from(library_name(major)));
-    bare_names.into_iter().chain(distinct_files).filter_map(|path| open(path).transpose())
+    bare_names
+        .into_iter()
+        .chain(distinct_files)
+        .filter_map(|path| Rtc::open(Vendor::Nvidia, path).transpose())
 }
 
 /// The file names that [`libraries`] looks for, up to a major version.
 pub(super) fn names(newest_major: u32) -> Vec<String> {
     MAJORS.into_iter().filter(|&major| major <= newest_major).map(library_name).collect()
-}
-
-fn open(path: PathBuf) -> Outcome<Option<Arc<Nvrtc>>> {
-    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(known) = opened.get(&path) {
-        return Ok(known.clone());
-    }
-    let loaded = Nvrtc::load(&path).map_err(|cause| format!("{} does not load: {cause}", path.display()))?;
-    Ok(opened.entry(path).or_insert(loaded.map(Arc::new)).clone())
 }
 
 fn library_name(major: u32) -> String {

@@ -1,7 +1,6 @@
 //! Queues of work: streams, the events that order them, and the graphs captured from them.
 
 use std::cell::RefCell;
-use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -9,7 +8,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::api::Status;
 use super::error::check;
-use super::{Capability, Context, Error, Function, Module, Result};
+use super::{Context, Error, Function, Module, Result, Vendor, cuda, hip};
 
 /// The shape of one kernel launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,7 +47,12 @@ impl Stream {
         context.bind()?;
         let mut raw = null_mut();
         // SAFETY: a context is bound and `raw` is writable.
-        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        unsafe {
+            call!(
+                context.vendor(),
+                cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+            )?
+        };
         Ok(Self { context: context.clone(), raw })
     }
 
@@ -64,7 +68,7 @@ impl Stream {
     pub unsafe fn copy_to_device(&self, to: u64, from: *const u8, len: usize) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the caller vouches for the host range and the driver checks the other.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.cast(), len, self.raw)) }
+        unsafe { call!(self.context.vendor(), cuMemcpyHtoDAsync_v2(to, from.cast(), len, self.raw)) }
     }
 
     /// Queues a copy from the GPU to the host.
@@ -75,14 +79,19 @@ impl Stream {
     pub unsafe fn copy_to_host(&self, to: *mut u8, from: u64, len: usize) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the caller vouches for the host range and the driver checks the other.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, len, self.raw)) }
+        unsafe { call!(self.context.vendor(), cuMemcpyDtoHAsync_v2(to.cast(), from, len, self.raw)) }
     }
 
     /// Queues a copy between two addresses as GPUs see them: VRAM of any GPU, or mapped host memory.
     pub fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
         self.context.bind()?;
         // SAFETY: no Rust reference covers memory that a GPU may write.
-        unsafe { call!(cuMemcpyAsync(to, from, len, self.raw)) }
+        unsafe {
+            match self.context.vendor() {
+                Vendor::Nvidia => call!(Vendor::Nvidia, cuMemcpyAsync(to, from, len, self.raw)),
+                Vendor::Amd => hip::copy(to, from, len, self.raw),
+            }
+        }
     }
 
     /// Copies `bytes` to the GPU after the queued work, and waits.
@@ -103,64 +112,43 @@ impl Stream {
     pub fn fill(&self, to: u64, value: u32, words: usize) -> Result<()> {
         self.context.bind()?;
         // SAFETY: no Rust reference covers memory that a GPU may write.
-        unsafe { call!(cuMemsetD32Async(to, value, words, self.raw)) }
+        unsafe { call!(self.context.vendor(), cuMemsetD32Async(to, value.cast_signed(), words, self.raw)) }
     }
 
     /// Queues a kernel. `args` holds the bytes of its one argument, padding included.
     pub fn launch(&self, kernel: &Function, launch: Launch, args: &[u8]) -> Result<()> {
         self.context.bind()?;
-        // SAFETY: the attribute is plain data, and zero is its "ignore" id.
-        let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        attribute.value.programmaticStreamSerializationAllowed = 1;
-        let config = sys::CUlaunchConfig {
-            gridDimX: launch.grid[0],
-            gridDimY: launch.grid[1],
-            gridDimZ: launch.grid[2],
-            blockDimX: launch.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: launch.shared_bytes,
-            hStream: self.raw,
-            attrs: &mut attribute,
-            numAttrs: u32::from(launch.overlap && self.context.info().capability >= Capability(90)),
-        };
-        // Passed as a sized buffer, so that the driver never reads past `args`.
-        const BUFFER_POINTER: usize = 1;
-        const BUFFER_SIZE: usize = 2;
-        let mut len = args.len();
-        let mut extra: [*mut c_void; 5] = [
-            std::ptr::without_provenance_mut(BUFFER_POINTER),
-            args.as_ptr().cast_mut().cast(),
-            std::ptr::without_provenance_mut(BUFFER_SIZE),
-            (&raw mut len).cast(),
-            null_mut(),
-        ];
         CAPTURED.with_borrow_mut(|modules| modules.iter_mut().for_each(|m| m.push(kernel.module.clone())));
-        // SAFETY: the driver copies the configuration and the argument before it returns.
-        unsafe { call!(cuLaunchKernelEx(&config, kernel.raw, null_mut(), extra.as_mut_ptr())) }
-            .map_err(|error| error.for_kernel(kernel.name()))
+        let overlap = launch.overlap && self.context.info().architecture.target().has_overlap();
+        // SAFETY: both handles are alive, and the context is bound.
+        let launched = unsafe {
+            match self.context.vendor() {
+                Vendor::Nvidia => cuda::launch(kernel.raw, self.raw, Launch { overlap, ..launch }, args),
+                Vendor::Amd => hip::launch(kernel.raw, self.raw, launch, args),
+            }
+        };
+        launched.map_err(|error| error.for_kernel(kernel.name()))
     }
 
     /// Makes `event` stand for the work queued so far. Both must belong to one GPU.
     pub fn record(&self, event: &Event) -> Result<()> {
         self.context.bind()?;
         // SAFETY: both handles are alive.
-        unsafe { call!(cuEventRecord(event.raw, self.raw)) }
+        unsafe { call!(self.context.vendor(), cuEventRecord(event.raw, self.raw)) }
     }
 
     /// Holds later work back until what `event` stands for at this moment is done, on whichever GPU.
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.context.bind()?;
         // SAFETY: both handles are alive.
-        unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+        unsafe { call!(self.context.vendor(), cuStreamWaitEvent(self.raw, event.raw, 0)) }
     }
 
     /// Waits for the queued work.
     pub fn synchronize(&self) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
-        unsafe { call!(cuStreamSynchronize(self.raw)) }
+        unsafe { call!(self.context.vendor(), cuStreamSynchronize(self.raw)) }
     }
 
     /// Hands the queued work to the GPU without waiting for it. Under Windows the driver otherwise holds launches back
@@ -173,7 +161,7 @@ impl Stream {
     pub fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
-        is_ready(unsafe { status!(cuStreamQuery(self.raw)) }?, "cuStreamQuery")
+        is_ready(self.context.vendor(), unsafe { status!(self.context.vendor(), cuStreamQuery(self.raw)) }?)
     }
 
     /// Turns what `queue` puts on this stream into a graph, without running it.
@@ -187,7 +175,7 @@ impl Stream {
         self.context.bind()?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the handle is alive.
-        unsafe { call!(cuStreamBeginCapture_v2(self.raw, mode))? };
+        unsafe { call!(self.context.vendor(), cuStreamBeginCapture_v2(self.raw, mode))? };
         let outer = CAPTURED.replace(Some(Vec::new()));
         let queued = queue();
         let graph = self.end_capture(CAPTURED.replace(outer).unwrap_or_default());
@@ -201,14 +189,15 @@ impl Stream {
         let mut raw = null_mut();
         // SAFETY: this thread began the capture; an executable graph does not need its template.
         unsafe {
-            call!(cuStreamEndCapture(self.raw, &mut template))?;
-            let instantiated = call!(cuGraphInstantiateWithFlags(&mut raw, template, 0));
-            call!(cuGraphDestroy(template))?;
+            call!(self.context.vendor(), cuStreamEndCapture(self.raw, &mut template))?;
+            let instantiated =
+                call!(self.context.vendor(), cuGraphInstantiateWithFlags(&mut raw, template, 0));
+            call!(self.context.vendor(), cuGraphDestroy(template))?;
             instantiated?;
         }
         let graph = Graph { context: self.context.clone(), raw, _modules: modules };
         // SAFETY: both handles are alive. Uploading here keeps allocation out of the first launch.
-        unsafe { call!(cuGraphUpload(raw, self.raw))? };
+        unsafe { call!(self.context.vendor(), cuGraphUpload(raw, self.raw))? };
         Ok(graph)
     }
 }
@@ -216,16 +205,16 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: the stream is ours; the driver finishes its work first.
-        self.context.release(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuStreamDestroy_v2(self.raw)) });
     }
 }
 
 /// Work that is pending is the usual answer to a poll, so no error is built for it.
-fn is_ready(status: Status, call: &str) -> Result<bool> {
+fn is_ready(vendor: Vendor, (call, status): (&str, Status)) -> Result<bool> {
     if status == CUresult::CUDA_ERROR_NOT_READY as Status {
         return Ok(false);
     }
-    check(call, status).map(|()| true)
+    check(vendor, (call, status)).map(|()| true)
 }
 
 /// A point in a stream. One that was never recorded counts as done.
@@ -262,7 +251,7 @@ impl Event {
         context.bind()?;
         let mut raw = null_mut();
         // SAFETY: a context is bound and `raw` is writable.
-        unsafe { call!(cuEventCreate(&mut raw, flags))? };
+        unsafe { call!(context.vendor(), cuEventCreate(&mut raw, flags))? };
         Ok(Self { context: context.clone(), raw })
     }
 
@@ -270,14 +259,14 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
-        unsafe { call!(cuEventSynchronize(self.raw)) }
+        unsafe { call!(self.context.vendor(), cuEventSynchronize(self.raw)) }
     }
 
     /// Whether the GPU has reached the event.
     pub fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the handle is alive.
-        is_ready(unsafe { status!(cuEventQuery(self.raw)) }?, "cuEventQuery")
+        is_ready(self.context.vendor(), unsafe { status!(self.context.vendor(), cuEventQuery(self.raw)) }?)
     }
 
     /// Waits for this event and gives the milliseconds since `start`. Both must be timed.
@@ -286,7 +275,7 @@ impl Event {
         self.synchronize()?;
         let mut elapsed = 0.0;
         // SAFETY: both handles are alive and `elapsed` is writable.
-        unsafe { call!(cuEventElapsedTime(&mut elapsed, start.raw, self.raw))? };
+        unsafe { call!(self.context.vendor(), cuEventElapsedTime(&mut elapsed, start.raw, self.raw))? };
         Ok(elapsed)
     }
 }
@@ -294,7 +283,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is ours; the driver keeps it until pending waits are over.
-        self.context.release(|| unsafe { call!(cuEventDestroy_v2(self.raw)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuEventDestroy_v2(self.raw)) });
     }
 }
 
@@ -314,13 +303,13 @@ impl Graph {
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         self.context.bind()?;
         // SAFETY: both handles are alive.
-        unsafe { call!(cuGraphLaunch(self.raw, stream.raw)) }
+        unsafe { call!(self.context.vendor(), cuGraphLaunch(self.raw, stream.raw)) }
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the graph is ours; the driver keeps it until pending replays are over.
-        self.context.release(|| unsafe { call!(cuGraphExecDestroy(self.raw)) });
+        self.context.release(|| unsafe { call!(self.context.vendor(), cuGraphExecDestroy(self.raw)) });
     }
 }

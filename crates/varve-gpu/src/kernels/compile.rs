@@ -1,6 +1,6 @@
 //! Compiles the variants that a stage needs, and loads them on its GPU.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use varve_device::DeviceError;
@@ -9,10 +9,10 @@ use super::codebooks::codebook_header;
 use super::{FILES, Variant, constants, project};
 use crate::driver::{self, Compiler, CompilerChain, Context, Function, Module, Source, Target};
 
-/// Variants, each with the names of the kernels in it that are launched.
-pub type KernelSet = BTreeMap<Variant, BTreeSet<&'static str>>;
+/// Variants, each with the kernels in it that are launched, and the most dynamic shared memory of their launches.
+pub type KernelSet = BTreeMap<Variant, BTreeMap<&'static str, usize>>;
 
-/// Returns a cubin or PTX for each variant, in order. It needs no GPU. `progress` gets the variants done and in all.
+/// Returns a binary for each variant, in order. It needs no GPU. `progress` gets the variants done and in all.
 pub fn compile(
     compiler: &Compiler,
     kernels: &KernelSet,
@@ -53,7 +53,7 @@ pub fn check_compiler(compiler: &Compiler, context: Option<&Arc<Context>>) -> dr
         HAS_TOKEN_TILES = false,
         SEGMENT_WARPS = 0,
     );
-    let kernels = KernelSet::from([(Variant { file: kernel.file, constants }, BTreeSet::new())]);
+    let kernels = KernelSet::from([(Variant { file: kernel.file, constants }, BTreeMap::new())]);
     let binaries = compile(compiler, &kernels, &|_, _| ())?;
     if let Some(context) = context {
         Module::load(context, &binaries[0])?.function(kernel.name)?;
@@ -81,7 +81,7 @@ impl LoadedKernels {
             let mut functions = HashMap::new();
             for ((variant, names), binary) in kernels.iter().zip(binaries) {
                 let module = Module::load(context, &binary)?;
-                let found = names.iter().map(|name| module.function(name));
+                let found = names.keys().map(|name| module.function(name));
                 functions.insert(variant.clone(), found.collect::<driver::Result<_>>()?);
             }
             Ok(LoadedKernels { functions, target: compiler.target() })

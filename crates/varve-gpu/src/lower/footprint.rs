@@ -62,7 +62,8 @@ impl LoweredStage {
         }
         let mut kernels = KernelSet::new();
         for call in calls {
-            kernels.entry(call.variant).or_default().insert(call.kernel);
+            let most = kernels.entry(call.variant).or_default().entry(call.kernel).or_default();
+            *most = call.shared_bytes.max(*most);
         }
 
         let weight_bytes = layout.weights.content_bytes();

@@ -21,7 +21,7 @@ fn require(holds: bool, need: impl FnOnce() -> String) -> Result<()> {
         return Ok(());
     }
     Err(DeviceError::Unsupported(format!(
-        "the CUDA kernels need {}; --gpu none runs this model on the CPU",
+        "the GPU kernels need {}; --gpu none runs this model on the CPU",
         need()
     )))
 }

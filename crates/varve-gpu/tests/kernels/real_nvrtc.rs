@@ -4,14 +4,13 @@ use std::env;
 use std::path::Path;
 
 use varve_device::{KvFormat, StageShape, StageSpec};
+use varve_gpu::CompiledFile;
 use varve_gpu::driver::{self, Capability, Compiler, CompilerChain, Target};
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
 
+use crate::resources::{self, Limits};
 use crate::rig::{experts_in, weight_formats};
-
-/// A cubin is an ELF file with this machine number at offset 18.
-const EM_CUDA: [u8; 2] = 190u16.to_le_bytes();
 
 /// Flash-Next's shapes, but two layers, narrow experts and a small vocabulary.
 pub fn flash_next() -> Blueprint {
@@ -88,39 +87,47 @@ fn compiler(version: (u32, u32), capability: u32, cache: Option<&Path>) -> Compi
     found.unwrap_or_else(|error| panic!("{error}"))
 }
 
-/// Each power of two up to `rows` has kernels of its own.
 fn compile(version: (u32, u32), blueprints: &[Blueprint], capabilities: &[u32], rows: usize, kv: KvFormat) {
-    // A model with sparse attention streams its KV, in the format `kv`.
-    let program = |blueprint: &Blueprint| {
+    // Models share most of their kernels.
+    let cache = tempfile::tempdir().unwrap();
+    for &capability in capabilities {
+        let files = compile_with(&compiler(version, capability, Some(cache.path())), blueprints, rows, kv);
+        let are_cubins = files.iter().all(|file| resources::is_cubin(&file.binary));
+        assert!(are_cubins, "these are no cubins: run this test outside the simulator");
+    }
+}
+
+/// Each power of two up to `rows` has kernels of its own. A model with sparse attention streams its KV, in the format
+/// `kv`.
+pub fn compile_with(
+    compiler: &Compiler,
+    blueprints: &[Blueprint],
+    rows: usize,
+    kv: KvFormat,
+) -> Vec<CompiledFile> {
+    let mut files = Vec::new();
+    for blueprint in blueprints {
         let mut model = blueprint.model();
         if model.program.layers.iter().any(|layer| layer.attention().is_some_and(|own| own.indexer.is_some()))
         {
             model.set_kv_format(kv).unwrap();
         }
-        model.program
-    };
-    let programs: Vec<_> = blueprints.iter().map(program).collect();
-    // Models share most of their kernels.
-    let cache = tempfile::tempdir().unwrap();
-    for &capability in capabilities {
-        let compiler = compiler(version, capability, Some(cache.path()));
-        for program in &programs {
-            let layers = 0..program.layers.len();
-            let spec = StageSpec {
-                layers,
-                sequences: 1,
-                max_context: 8192,
-                pages: 256,
-                prefill_rows: 512,
-                window: rows,
-            };
-            let stage = StageShape { program, spec: &spec, resident_cells: Some(4096) };
-            let binaries = varve_gpu::compile_kernels(&compiler, stage);
-            let binaries = binaries.unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
-            let are_cubins = !binaries.is_empty() && binaries.iter().all(|binary| binary[18..20] == EM_CUDA);
-            assert!(are_cubins, "these are no cubins: run this test outside the simulator");
-        }
+        let program = &model.program;
+        let layers = 0..program.layers.len();
+        let spec = StageSpec {
+            layers,
+            sequences: 1,
+            max_context: 8192,
+            pages: 256,
+            prefill_rows: 512,
+            window: rows,
+        };
+        let stage = StageShape { program, spec: &spec, resident_cells: Some(4096) };
+        let compiled = varve_gpu::compile_kernels(compiler, stage);
+        files.extend(compiled.unwrap_or_else(|error| panic!("{compiler}: {error}")));
     }
+    assert!(!files.is_empty());
+    files
 }
 
 #[test]
@@ -142,11 +149,18 @@ fn flash_next_compiles_for_volta() {
     compile(NEWEST_12, &[flash_next()], &[70], 1, KvFormat::Q4_0);
 }
 
-/// NVRTC refuses a kernel whose registers or static shared memory pass the limits of its target.
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
-fn flash_next_compiles_for_pascal() {
-    compile(NEWEST_12, &[flash_next()], &[60, 61], 1, KvFormat::Q4_0);
+fn flash_next_and_granite_fit_pascal() {
+    for capability in [60, 61] {
+        let compiler = compiler(NEWEST_12, capability, None);
+        let files = compile_with(&compiler, &[flash_next(), granite()], 1, KvFormat::Q4_0);
+        resources::check(
+            &compiler,
+            &files,
+            Limits { registers: 255, spill_bytes: 1024, shared_bytes: 48 << 10 },
+        );
+    }
 }
 
 /// Ubuntu 24.04 ships this release. sm_90 takes the most recent instructions that it knows.

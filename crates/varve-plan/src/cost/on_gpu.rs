@@ -5,12 +5,12 @@ use varve_device::Capabilities;
 use super::on_cpu::CpuCost;
 use super::stage::{Chunk, DecodeStep, StageCost, StepTime};
 use super::work::{LayerWork, Workload};
-use crate::Gpu;
 use crate::needs::MemoryNeeds;
 use crate::placement::ExpertPlacement;
 use crate::routing::{
     FIXED_SKEW, distinct_experts_share, hit_rate, over_misses, prefetch_yield, skew, unrelated_rows,
 };
+use crate::{Gpu, GpuRates};
 
 /// Starting a step and waiting for it.
 const STEP_SECONDS: f64 = 100e-6;
@@ -77,6 +77,9 @@ impl<N: MemoryNeeds> GpuStageCost<'_, N> {
 
     fn sm_rates(&self) -> SmRates {
         match self.gpu.rates.capability {
+            // Without tensor cores, `tensor` is the rate of the dot products.
+            GpuRates::AMD | 61 => SmRates { tensor: 512.0, scalar: 128.0 },
+            60 => SmRates { tensor: 32.0, scalar: 64.0 },
             ..75 => SmRates { tensor: 256.0, scalar: 64.0 },
             75..80 => SmRates { tensor: 1024.0, scalar: 64.0 },
             80 => SmRates { tensor: 2048.0, scalar: 64.0 },

@@ -41,7 +41,7 @@ const FLAGS: &[(&str, Advice)] = &[
     ("-ub --ubatch-size", Write("--prefill {}")),
     ("-ctk --cache-type-k -ctv --cache-type-v", Convert(kv_format, "write --kv fp16, int8, k8v4 or q4_0")),
     ("-ngl --gpu-layers --n-gpu-layers", Convert(gpu_layers, PLACED)),
-    ("-dev --device", Convert(devices, "write --gpu 0,1, with the numbers of nvidia-smi")),
+    ("-dev --device", Convert(devices, "write --gpu 0,1, with the numbers that `varve doctor` shows")),
     ("-mg --main-gpu", Write("--gpu {}")),
     ("-ts --tensor-split", Other("write --gpu all; varve finds the split, or takes it from --layer-split K")),
     (
@@ -154,8 +154,9 @@ fn gpu_layers(value: &str) -> Option<String> {
 }
 
 fn devices(value: &str) -> Option<String> {
-    let numbers =
-        value.split(',').map(|device| device.strip_prefix("CUDA").or((device == "none").then_some(device)));
+    let numbers = value.split(',').map(|device| {
+        device.strip_prefix("CUDA").or(device.strip_prefix("ROCm")).or((device == "none").then_some(device))
+    });
     Some(format!("write --gpu {}", numbers.collect::<Option<Vec<_>>>()?.join(",")))
 }
 

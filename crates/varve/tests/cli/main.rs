@@ -23,6 +23,7 @@ mod oracle;
 mod placement;
 mod planning;
 #[cfg(unix)]
+mod radeons;
 mod saved_conversations;
 #[cfg(unix)]
 mod serve;

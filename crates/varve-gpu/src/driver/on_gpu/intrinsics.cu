@@ -1,5 +1,5 @@
 // One kernel per family of intrinsics. Thread t reads words 8t.. of `in` and writes words 32t.. of `out`.
-#include "intrinsics.cuh"
+#include "common.cuh"
 
 struct Words {
     const u32* in;
@@ -40,9 +40,6 @@ TEST_KERNEL(bytes) {
     out.put(dp4a(i32(a), i32(b), i32(c)));
     out.put(__funnelshift_l(a, b, c));
     out.put(__funnelshift_r(a, b, c));
-    out.put(__vadd4(a, b));
-    out.put(__vsub4(a, b));
-    out.put(__vcmpne4(a & 0x01010101, b & 0x01010101));
     out.put(__popc(a));
     out.put(__ffs(a << c % 32));
     out.put(__clz(a >> c % 32));

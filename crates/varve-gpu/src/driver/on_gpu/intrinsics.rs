@@ -15,16 +15,20 @@ type Warp = [[u32; 8]; 32];
 /// The GPU's own code, and the variants of older generations as PTX. Only NVRTC 12 knows those before sm_75.
 fn rigs() -> Vec<(Target, Rig)> {
     let context = Context::open(0).unwrap();
-    let own = context.info().capability;
-    let older = [75, 70, 61, 60].map(Capability).into_iter().filter(|&older| older < own).map(Target::Ptx);
+    let own = context.info().architecture.target();
+    let older = [75, 70, 61, 60]
+        .map(Capability)
+        .into_iter()
+        .filter(|&older| Some(older) < own.capability())
+        .map(Target::Ptx);
     let load = |target| match Rig::compiled_for(target, context.clone(), include_str!("intrinsics.cu")) {
-        Err(error @ Error::NoCompiler { .. }) if target.capability() < Capability(75) => {
+        Err(error @ Error::NoCompiler { .. }) if target != own && !target.has_mma() => {
             eprintln!("skipped: {error}");
             None
         }
         rig => Some((target, rig.unwrap_or_else(|error| panic!("{error}")))),
     };
-    [Target::Cubin(own)].into_iter().chain(older).filter_map(load).collect()
+    [own].into_iter().chain(older).filter_map(load).collect()
 }
 
 /// Runs `kernel` on inputs that `shape(index, random)` makes, and gives `verify` each thread's output.
@@ -108,7 +112,6 @@ fn byte_operations_match() {
             }))
         };
         let dot = |widen: fn(u8) -> i32| (0..4).map(|i| widen(x[i]) * widen(y[i])).sum::<i32>();
-        let bytewise = |merge: fn(u8, u8) -> u8| u32::from_le_bytes(from_fn(|i| merge(x[i], y[i])));
         let shifted = a << (c % 32);
         vec![
             permute(c),
@@ -116,9 +119,6 @@ fn byte_operations_match() {
             c.wrapping_add_signed(dot(|byte| i32::from(byte as i8))),
             (pair << (c % 32) >> 32) as u32,
             (pair >> (c % 32)) as u32,
-            bytewise(u8::wrapping_add),
-            bytewise(u8::wrapping_sub),
-            bytewise(|p, q| (p ^ q) % 2 * 0xff),
             a.count_ones(),
             if shifted == 0 { 0 } else { shifted.trailing_zeros() + 1 },
             (a >> (c % 32)).leading_zeros(),

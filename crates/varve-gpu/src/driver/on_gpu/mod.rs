@@ -18,7 +18,7 @@ struct Rig {
 impl Rig {
     fn new(text: &str) -> Self {
         let context = Context::open(0).unwrap();
-        Self::compiled_for(Target::Cubin(context.info().capability), context, text).unwrap()
+        Self::compiled_for(context.info().architecture.target(), context, text).unwrap()
     }
 
     fn compiled_for(target: Target, context: Arc<Context>, text: &str) -> Result<Self> {

@@ -39,6 +39,18 @@ fn expect_fault(kernel: &str, cause: &str) {
 
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]
+fn the_intrinsics_match_on_rdna_2_3_and_4() {
+    for gfx in simulated_rig().iter().flat_map(|_| ["gfx1030", "gfx1100", "gfx1201"]) {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let output =
+            child.args(["--ignored", "on_gpu::intrinsics::"]).env("CUDA_SIM_GFX", gfx).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && report.contains("int8_products_match ... ok"), "{gfx}: {report}");
+    }
+}
+
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
 fn a_deadlock_is_reported() {
     expect_fault("deadlock", "1 threads wait at a barrier and 31 for lanes");
 }

@@ -1,5 +1,5 @@
 // Small kernels for testing launches, graphs and memory that the host shares.
-#include "intrinsics.cuh"
+#include "common.cuh"
 
 struct Affine {
     const u32* in;

@@ -156,7 +156,7 @@ fn a_kernel_waits_for_the_host_and_holds_other_streams_back() {
 fn the_compiler_caches_by_content_and_reports_its_log() {
     let folder = tempfile::tempdir().unwrap();
     let rig = Rig::new(STREAMS_CU);
-    let compilers = CompilerChain::new(Target::Cubin(rig.context.info().capability), Some(folder.path()));
+    let compilers = CompilerChain::new(rig.context.info().architecture.target(), Some(folder.path()));
     let compiler = compilers.try_each(|compiler| Ok(compiler.clone())).unwrap();
     let text =
         "#include \"intrinsics.cuh\"\nstruct A { u32* out; };\nKERNEL(put, 1, 1, A) { *args.out = VALUE; }";

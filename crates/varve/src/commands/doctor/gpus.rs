@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use varve_engine::MachineOptions;
-use varve_gpu::driver::{self, Budget, Capability, CompilerChain, Context, GpuInfo, HostBuffer, Target};
+use varve_gpu::driver::{self, Budget, CompilerChain, Context, GpuInfo, HostBuffer, Target, Vendor};
 
 use super::{Findings, Verdict, advise_if};
 use crate::home;
@@ -15,41 +15,46 @@ const CHUNK_BYTES: usize = 64 << 20;
 const PROBED_BYTES: u64 = 2 << 30;
 /// Below PCIe 3.0 x16 and 4.0 x8, in GB/s.
 const SLOW_PCIE: f64 = 9.0;
+const HIP_FAILS: &str =
+    "no Radeon is used; update its driver, and on Linux join the groups `render` and `video`";
+const LEFT_OUT: &str = "models run on the other GPUs, or else on the CPU";
 
 pub fn check(system: &SystemInfo, with_self_test: bool, findings: &mut Findings) -> Result<()> {
     let no_gpu = || match with_self_test {
         true => Verdict::Fault("--self-test needs a GPU".into()),
-        false => Verdict::Advice("models run on the CPU; if the PC has an NVIDIA GPU, install its driver"),
+        false => Verdict::Advice(
+            "models run on the CPU; an NVIDIA GPU needs its driver, and a Radeon needs ROCm or the HIP SDK",
+        ),
     };
-    match (driver::driver_version(), &system.gpus) {
-        (_, Err(error)) => {
-            return findings.add(
-                "driver",
-                error,
-                Verdict::Fault("update the driver and restart the PC".into()),
-            );
-        }
-        (None, _) => return findings.add("driver", driver::Error::NoDriver, no_gpu()),
-        (_, Ok(gpus)) if gpus.is_empty() => return findings.add("driver", "it finds no GPU", no_gpu()),
-        (Some((major, minor)), _) => {
-            findings.add("driver", format!("CUDA {major}.{minor}"), Verdict::Fine)?
-        }
+    let mut has_driver = false;
+    for vendor in [Vendor::Nvidia, Vendor::Amd] {
+        let (fact, verdict) = match (driver::gpus_of(vendor), driver::driver_version(vendor)) {
+            // HIP's failure stops no start.
+            (Err(error), _) if vendor == Vendor::Amd => (error.to_string(), Verdict::Advice(HIP_FAILS)),
+            (Err(error), _) => {
+                (error.to_string(), Verdict::Fault("update the driver and restart the PC".into()))
+            }
+            (Ok(gpus), Some((major, minor))) if !gpus.is_empty() => {
+                (format!("{} {major}.{minor}", vendor.runtime()), Verdict::Fine)
+            }
+            (Ok(_), Some(_)) if system.gpus().is_empty() => {
+                (format!("{} finds no GPU", vendor.runtime()), no_gpu())
+            }
+            (Ok(_), _) => continue,
+        };
+        has_driver = true;
+        findings.add("driver", fact, verdict)?;
+    }
+    if !has_driver {
+        return findings.add("driver", driver::Error::NoDriver, no_gpu());
     }
     for gpu in system.gpus() {
         let topic = format!("GPU {}", gpu.index);
-        if gpu.capability < Capability::OLDEST {
-            let remedy = "the kernels need a GTX 10 or a P100 at least: use --gpu none";
-            findings.add(
-                &topic,
-                format!("{}, capability {}", gpu.name, gpu.capability),
-                Verdict::Fault(remedy.into()),
-            )?;
+        if let Some(reason) = gpu.reason_to_leave_out(system.gpus()) {
+            findings.add(&topic, format!("{} is left out: {reason}", gpu.name), Verdict::Advice(LEFT_OUT))?;
         } else if let Err(error) = check_gpu(system, gpu, &topic, with_self_test, findings) {
-            findings.add(
-                &topic,
-                error,
-                Verdict::Fault("close other programs that use the GPU, and see what nvidia-smi says".into()),
-            )?;
+            let remedy = "close other programs that use the GPU, and see what nvidia-smi or rocm-smi says";
+            findings.add(&topic, error, Verdict::Fault(remedy.into()))?;
         }
     }
     Ok(())
@@ -66,8 +71,7 @@ fn check_gpu(
     let Budget { free_bytes, pinnable_bytes, drives_display } = context.budget()?;
     let [free, total] = [free_bytes, gpu.total_bytes].map(|bytes| bytes as f64 / GIB);
     let display = if drives_display { ", drives a display" } else { "" };
-    let fact =
-        format!("{}, capability {}, {free:.1} of {total:.1} GiB free{display}", gpu.name, gpu.capability);
+    let fact = format!("{}, {}, {free:.1} of {total:.1} GiB free{display}", gpu.name, gpu.architecture);
     findings.add(
         topic,
         fact,
@@ -84,8 +88,9 @@ fn check_gpu(
     };
     findings.add("  pinnable", fact, verdict)?;
 
+    let topic = format!("  {}", gpu.vendor().compiler().to_lowercase());
     // There is no cache here, so the compiler really runs.
-    let compilers = CompilerChain::new(Target::Cubin(gpu.capability), None);
+    let compilers = CompilerChain::new(gpu.architecture.target(), None);
     let working = compilers.try_each(|compiler| {
         varve_gpu::check_compiler(compiler, Some(&context))?;
         Ok(compiler.clone())
@@ -93,18 +98,18 @@ fn check_gpu(
     let compiler = match working {
         Ok(compiler) => compiler,
         Err(driver::Error::NoCompiler { reasons, .. }) => {
-            return findings.add(
-                "  nvrtc",
-                reasons,
-                Verdict::Fault("run `varve doctor --fetch-nvrtc`".into()),
-            );
+            let remedy = match gpu.vendor() {
+                Vendor::Nvidia => "run `varve doctor --fetch-nvrtc`",
+                Vendor::Amd => Vendor::Amd.compiler_advice(),
+            };
+            return findings.add(&topic, reasons, Verdict::Fault(remedy.into()));
         }
         Err(error) => return Err(error.into()),
     };
     let is_ptx = matches!(compiler.target(), Target::Ptx(_));
     let older =
         "this NVRTC is older than the GPU, so the driver translates PTX; a newer one may give faster kernels";
-    findings.add("  nvrtc", format!("{compiler} compiles a kernel"), advise_if(is_ptx, older))?;
+    findings.add(&topic, format!("{compiler} compiles a kernel"), advise_if(is_ptx, older))?;
     let mut options = MachineOptions::default();
     options.kernel_cache = home::folder().map(|home| home.join("kernels"));
     match with_self_test.then(|| varve_engine::self_test(gpu.index, &options)) {

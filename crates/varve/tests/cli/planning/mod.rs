@@ -1,5 +1,6 @@
 //! `varve plan` on three PCs that people own. `UPDATE_SNAPSHOTS=1` rewrites the expected maps.
 
+mod other_gpus;
 mod properties;
 
 use std::path::Path;
