@@ -1,5 +1,6 @@
 //! Plans a model for the free memory of the machine, and opens one device for each stage.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use varve_device::{
@@ -12,6 +13,7 @@ use varve_plan::{GpuPlan, Hardware, Plan, StagePlan};
 
 use crate::options::Options;
 use crate::planning::Replanner;
+use crate::reads::dense_matrices;
 use crate::{Error, Machine, Result, planning, self_test, survey};
 
 /// How often a start whose memory is refused is tried again with a smaller plan.
@@ -110,12 +112,11 @@ fn open_stages(
         self_test::ensure_passed(gpu.index, &machine.options, || report("testing the GPU", 0, 1))?;
     }
     // The CPU reads its weights where they lie. A GPU's are converted on their way to VRAM, and take no RAM.
-    if plan.stages.iter().any(|stage| stage.gpu.is_none()) {
-        for (done, bytes) in (1..).zip(converted) {
-            let failed = |error| DeviceError::Failed(format!("cannot convert the dense weights: {error}"));
-            bytes.load().map_err(failed)?;
-            report("converting dense weights", done, converted.len() as u64);
-        }
+    let converted = read_by_cpu(converted, program, plan);
+    for (done, bytes) in (1..).zip(&converted) {
+        let failed = |error| DeviceError::Failed(format!("cannot convert the dense weights: {error}"));
+        bytes.load().map_err(failed)?;
+        report("converting dense weights", done, converted.len() as u64);
     }
     let mut devices = Vec::new();
     for StagePlan { spec, gpu } in &plan.stages {
@@ -144,6 +145,14 @@ fn open_stages(
         devices.push(backend.open(shape, setup)?);
     }
     Ok(devices)
+}
+
+/// Those of the `converted` matrices that a stage on the CPU multiplies with.
+fn read_by_cpu<'a>(converted: &'a [Bytes], program: &Program, plan: &Plan) -> Vec<&'a Bytes> {
+    let has_all = plan.cpu_layers() == program.layers.len();
+    let matrices = program.layers[..plan.cpu_layers()].iter().flat_map(dense_matrices);
+    let of_layers: HashSet<_> = matrices.map(|matrix| matrix.bytes.identity()).collect();
+    converted.iter().filter(|bytes| has_all || of_layers.contains(&bytes.identity())).collect()
 }
 
 fn expert_cache(gpu: &GpuPlan) -> ExpertCacheSpec {

@@ -161,7 +161,7 @@ fn kv_bytes(attention: &Attention, cell_bytes: usize, run: &Run) -> usize {
     cells * cell_bytes + blocks * indexer.head_size * BLOCK_KEY_VALUE_BYTES
 }
 
-fn dense_matrices(layer: &Layer) -> Vec<&Matrix> {
+pub fn dense_matrices(layer: &Layer) -> Vec<&Matrix> {
     let mut matrices: Vec<_> = layer.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]).collect();
     for block in &layer.blocks {
         matrices.extend(of_pre_norm(&block.pre_norm));

@@ -180,6 +180,7 @@ fn describe_gpu(
     Ok(Gpu {
         index: info.index,
         name: info.name.clone(),
+        total_bytes: info.total_bytes,
         // There, CUDA counts the page cache as taken, although it gives way.
         free_bytes: match varve_os::available_ram_bytes() {
             Some(ram_bytes) if shares_ram && info.vendor() == Vendor::Nvidia => {

@@ -72,6 +72,8 @@ pub struct Gpu {
     pub index: usize,
     /// Its product name.
     pub name: String,
+    /// All of its VRAM.
+    pub total_bytes: u64,
     /// VRAM that is free once this process has its context there.
     pub free_bytes: u64,
     /// VRAM that this process's context takes.

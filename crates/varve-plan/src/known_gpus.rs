@@ -101,6 +101,7 @@ impl FromStr for Gpu {
         Ok(Gpu {
             index: 0,
             name: name.to_owned(),
+            total_bytes: (gib * crate::GIB) as u64,
             free_bytes: (gib * (1.0 - DRIVER_SHARE) * crate::GIB) as u64 - context_bytes,
             context_bytes,
             pinnable_bytes: None,

@@ -8,6 +8,7 @@ mod alternatives;
 mod clamped;
 mod context;
 mod cost;
+mod cpu_stage;
 mod error;
 mod hardware;
 mod known_gpus;

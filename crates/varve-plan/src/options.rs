@@ -94,7 +94,9 @@ pub struct PlanOptions {
     pub max_context: Option<usize>,
     /// Prefill rows in one step.
     pub prefill: Option<usize>,
-    /// The first layer of each stage after the first; empty for an automatic split.
+    /// So many of the first layers run on the CPU, in a stage before those on GPUs.
+    pub cpu_layers: Option<usize>,
+    /// The first layer of each GPU's stage after the first; empty for an automatic split.
     pub layer_split: Vec<usize>,
     /// Sequences that run at once; 1 by default, or the planner's choice if `concurrent`.
     pub batch: Option<usize>,

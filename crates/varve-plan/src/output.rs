@@ -37,6 +37,11 @@ impl Plan {
         self.stages.iter().filter_map(|stage| stage.gpu.as_ref())
     }
 
+    /// The number of layers that run on the CPU. They are the first.
+    pub fn cpu_layers(&self) -> usize {
+        self.stages.iter().filter(|stage| stage.gpu.is_none()).map(|stage| stage.spec.layers.len()).sum()
+    }
+
     /// The most tokens in one sequence, prompt and answer together.
     pub fn max_context(&self) -> usize {
         self.stages[0].spec.max_context.min(self.kv_tokens())

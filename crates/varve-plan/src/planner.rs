@@ -4,20 +4,19 @@ use std::sync::Arc;
 
 use varve_device::{Backend, Footprint, MAX_DECODE_ROWS, Program, StageShape};
 
-use crate::cost::{CpuCost, CpuStageCost, PipelineCost, Workload, draft_window};
+use crate::cost::{PipelineCost, Workload, draft_window};
 use crate::needs::MemoryNeeds;
 use crate::placement::ExpertPlacement;
-use crate::ram::{conversation_bytes, place_experts, usable_ram};
+use crate::ram::{conversation_bytes, place_experts};
 use crate::search::{CacheForecast, Forecast, Layout, Search, choose};
 use crate::sequences::sequence_limits;
 use crate::split::{allowed_gpus, borders};
-use crate::{Gpu, GpuPlan, Hardware, Plan, PlanError, PlanOptions, StagePlan, context, reasons, shortage};
+use crate::{
+    Gpu, GpuPlan, Hardware, Plan, PlanError, PlanOptions, StagePlan, context, cpu_stage, reasons, shortage,
+};
 
 const MAX_PREFILL_ROWS: usize = 32768;
 const MAX_THREADS: usize = 1024;
-const CPU_PREFILL_ROWS: usize = 512;
-/// A server takes smaller chunks on the CPU, because its other clients wait for the whole step.
-const SHARED_CPU_PREFILL_ROWS: usize = 192;
 
 /// The back ends that state what a stage needs. The planner never has them probe or open a device.
 #[derive(Clone, Copy)]
@@ -41,17 +40,52 @@ pub fn plan(
         let mut program = Program::clone(program);
         program.set_kv_format(changed.kv).is_ok() && fits(&Arc::new(program), backends, hardware, changed)
     };
-    let plan = try_plan(program, backends, hardware, options)
-        .map_err(|error| shortage::with_remedies(error, options, helps))?;
-    Ok(context::enlarge(plan, program, hardware, options, |larger| {
-        try_plan(program, backends, hardware, larger).ok()
-    }))
+    let enlarge = |plan, hardware: &Hardware, options: &PlanOptions| {
+        context::enlarge(plan, program, hardware, options, |larger| {
+            try_plan(program, backends, hardware, larger).ok()
+        })
+    };
+    let error = match try_plan(program, backends, hardware, options) {
+        Ok(plan) => return Ok(enlarge(plan, hardware, options)),
+        Err(error) => error,
+    };
+    let steady = cpu_stage::steady(hardware);
+    let Some((cpu_layers, plan)) = with_cpu_layers(&error, program, backends, &steady, options) else {
+        return Err(shortage::with_remedies(error, options, helps));
+    };
+    let mut plan = enlarge(plan, &steady, &PlanOptions { cpu_layers: Some(cpu_layers), ..options.clone() });
+    let on_gpus_alone = PlanOptions { cpu_layers: Some(0), ..options.clone() };
+    reasons::automatic_cpu_layers(&mut plan, &shortage::remedies(&on_gpus_alone, helps));
+    Ok(plan)
+}
+
+/// Answers a shortage by leaving the fewest layers to the CPU, unless the options say how many.
+///
+/// A model with experts gets none: what it keeps in VRAM is small, and serves all of its layers.
+fn with_cpu_layers(
+    error: &PlanError,
+    program: &Arc<Program>,
+    backends: Backends,
+    steady: &Hardware,
+    options: &PlanOptions,
+) -> Option<(usize, Plan)> {
+    let is_dense = program.layers.iter().all(|layer| layer.moe().is_none());
+    // Where VRAM is taken from the RAM, the CPU has no more room than the GPU.
+    let can_help = is_dense && !steady.gpus.iter().any(|gpu| gpu.shares_ram);
+    if !matches!(error, PlanError::DoesNotFit(_)) || !can_help || options.cpu_layers.is_some() {
+        return None;
+    }
+    cpu_stage::fewest_layers(program.layers.len(), |layers| {
+        try_plan(program, backends, steady, &PlanOptions { cpu_layers: Some(layers), ..options.clone() })
+    })
 }
 
 /// Whether [`plan`] would succeed. It is quicker, since it looks neither for a longer context nor for remedies.
 pub fn fits(program: &Arc<Program>, backends: Backends, hardware: &Hardware, options: &PlanOptions) -> bool {
     let options = PlanOptions { gpus: options.gpus.resolve(hardware.gpus.len()), ..options.clone() };
-    try_plan(program, backends, hardware, &options).is_ok()
+    try_plan(program, backends, hardware, &options).err().is_none_or(|error| {
+        with_cpu_layers(&error, program, backends, &cpu_stage::steady(hardware), &options).is_some()
+    })
 }
 
 fn try_plan(
@@ -63,21 +97,27 @@ fn try_plan(
     check(program, backends, options)?;
     match &allowed_gpus(hardware, options)?[..] {
         [] => on_cpu(program, backends.cpu, hardware, options),
-        gpus => on_gpus(&Search::new(program, backends.gpu, hardware, options), gpus),
+        gpus => on_gpus(&Search::new(program, backends.gpu, hardware, options), backends.cpu, gpus),
     }
 }
 
-fn on_gpus<'a>(search: &Search<'a>, gpus: &[&'a Gpu]) -> Result<Plan, PlanError> {
+fn on_gpus<'a>(search: &Search<'a>, cpu: &dyn Backend, gpus: &[&'a Gpu]) -> Result<Plan, PlanError> {
     let Search { program, hardware, options, .. } = *search;
     let candidates = search.candidates(gpus)?;
     let chosen = choose(&candidates).expect("a GPU alone is never ruled out");
     let Forecast { predicted, batch_groups, caches } = search.forecast(&chosen.layout)?;
+    let layout = &chosen.layout;
+    let on_cpu =
+        (layout.cpu_layers() > 0).then(|| layout.limits.spec(0..layout.cpu_layers(), layout.prefill_rows));
+    let cpu_weight_bytes = search.cpu_weight_bytes(layout);
+    let cpu_state_bytes = on_cpu.as_ref().map_or(Ok(0), |spec| cpu_stage::state_bytes(program, cpu, spec))?;
+    let on_gpus = place(search, layout, &caches, cpu_weight_bytes + cpu_state_bytes)?;
     let mut plan = Plan {
-        stages: place(search, &chosen.layout, &caches)?,
+        stages: on_cpu.map(|spec| StagePlan { spec, gpu: None }).into_iter().chain(on_gpus).collect(),
         threads: options.threads.unwrap_or(hardware.cores),
         batch_groups,
-        cpu_weight_bytes: 0,
-        cpu_state_bytes: 0,
+        cpu_weight_bytes,
+        cpu_state_bytes,
         conversation_bytes: conversation_bytes(options),
         table_bytes: table_bytes(program),
         predicted,
@@ -89,14 +129,19 @@ fn on_gpus<'a>(search: &Search<'a>, gpus: &[&'a Gpu]) -> Result<Plan, PlanError>
 }
 
 /// Replaces the search's estimates by each stage's exact needs.
-fn place(search: &Search, layout: &Layout, caches: &[CacheForecast]) -> Result<Vec<StagePlan>, PlanError> {
+fn place(
+    search: &Search,
+    layout: &Layout,
+    caches: &[CacheForecast],
+    cpu_stage_bytes: u64,
+) -> Result<Vec<StagePlan>, PlanError> {
     let Search { program, hardware, options, .. } = *search;
     let lower = |stage| {
         let spec = &layout.spec(stage);
         search.backend.footprint(StageShape { program, spec, resident_cells: layout.resident_cells })
     };
     let footprints = (0..layout.budgets.len()).map(lower).collect::<Result<_, _>>()?;
-    let (placements, ram) = place_experts(footprints, &layout.budgets, hardware, options);
+    let (placements, ram) = place_experts(footprints, &layout.budgets, cpu_stage_bytes, hardware, options);
     for (stage, placement) in placements.iter().enumerate() {
         shortage::check_vram(placement, &layout.budgets[stage], &layout.layers(stage))?;
     }
@@ -146,24 +191,17 @@ fn on_cpu(
 ) -> Result<Plan, PlanError> {
     let limits = sequence_limits(program, &[], options)?;
     let layers = program.layers.len();
-    let borders = borders(layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
-    let usual_rows = if options.concurrent { SHARED_CPU_PREFILL_ROWS } else { CPU_PREFILL_ROWS };
-    let prefill_rows = options.prefill.unwrap_or(usual_rows).min(limits.max_prefill_rows());
+    let borders = borders(0..layers, &vec![1; options.layer_split.len() + 1], &options.layer_split)?;
+    let prefill_rows =
+        options.prefill.unwrap_or(cpu_stage::prefill_rows(options)).min(limits.max_prefill_rows());
     let stage = |pair: &[usize]| StagePlan { spec: limits.spec(pair[0]..pair[1], prefill_rows), gpu: None };
 
     let threads = options.threads.unwrap_or(hardware.cores);
     let workload = Workload::new(program, backend, &hardware.cpu);
-    let work = workload.of(&(0..layers));
-    let weight_bytes = work.dense.bytes + work.head.bytes + work.routed.bytes;
-    let whole = limits.spec(0..layers, prefill_rows);
-    let cpu_state_bytes = backend.footprint(StageShape::new(program, &whole))?.state_bytes;
-    let conversation_bytes = conversation_bytes(options);
-    let page_cache = usable_ram(hardware.ram_bytes).saturating_sub(cpu_state_bytes + conversation_bytes);
-    // The share of the experts that must be read from the disk.
-    let absent = ((weight_bytes - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
-    let stages = [CpuStageCost { cpu: CpuCost::new(hardware, threads), workload: &workload, work, absent }];
+    let cpu_state_bytes = cpu_stage::state_bytes(program, backend, &limits.spec(0..layers, prefill_rows))?;
+    let cost = cpu_stage::cost(&workload, layers, cpu_state_bytes, hardware, options);
     let (predicted, batch_groups) = PipelineCost {
-        stages: &stages,
+        stages: &[&cost],
         prefill_rows,
         max_context: limits.max_context,
         window: draft_window(program, limits.window),
@@ -173,9 +211,9 @@ fn on_cpu(
         stages: borders.windows(2).map(stage).collect(),
         threads,
         batch_groups,
-        cpu_weight_bytes: weight_bytes as u64,
+        cpu_weight_bytes: cost.work.weight_bytes(),
         cpu_state_bytes,
-        conversation_bytes,
+        conversation_bytes: conversation_bytes(options),
         table_bytes: table_bytes(program),
         predicted,
         notes: Vec::new(),

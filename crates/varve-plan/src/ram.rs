@@ -47,10 +47,11 @@ pub fn usable_ram(free: u64) -> u64 {
     free - HEADROOM_BYTES.min(free / 2)
 }
 
-/// Fills each stage's VRAM budget with experts, and then the RAM.
+/// Fills each stage's VRAM budget with experts, and then the RAM, of which a stage on the CPU takes `cpu_stage_bytes`.
 pub fn place_experts<N: MemoryNeeds>(
     mut needs: Vec<N>,
     budgets: &[VramBudget],
+    cpu_stage_bytes: u64,
     hardware: &Hardware,
     options: &PlanOptions,
 ) -> (Vec<ExpertPlacement<N>>, RamUse) {
@@ -76,6 +77,7 @@ pub fn place_experts<N: MemoryNeeds>(
             &mut placements,
             hardware.ram_bytes.min(uncommitted.saturating_add(vram_in_ram)),
             vram_in_ram,
+            cpu_stage_bytes,
             options,
         );
         let needed_bytes = ram.pinned_bytes() / PINNED_PER_TABLE_BYTE;
@@ -136,13 +138,15 @@ fn share_ram<N: MemoryNeeds>(
     placements: &mut [ExpertPlacement<N>],
     ram_bytes: u64,
     vram_in_ram: u64,
+    cpu_stage_bytes: u64,
     options: &PlanOptions,
 ) -> RamUse {
     let total_all: u64 = placements.iter().map(all_bytes).sum();
     let total_uncached: u64 = placements.iter().map(uncached_bytes).sum();
     let fixed_bytes: u64 = placements.iter().map(|placement| placement.needs.fixed_ram()).sum();
     let conversation_bytes = conversation_bytes(options);
-    let spare_bytes = usable_ram(ram_bytes).saturating_sub(vram_in_ram + fixed_bytes + conversation_bytes);
+    let spare_bytes = usable_ram(ram_bytes)
+        .saturating_sub(vram_in_ram + cpu_stage_bytes + fixed_bytes + conversation_bytes);
     let budget = match options.ram_budget {
         RamBudget::Auto if vram_in_ram > 0 => spare_bytes.min(total_uncached),
         RamBudget::Auto => spare_bytes,

@@ -23,14 +23,7 @@ pub fn on_cpu(plan: &mut Plan, hardware: &Hardware, options: &PlanOptions) {
     }
     plan.notes.extend(clamped::prefill(plan, options));
     plan.notes.extend(crowded_ram(plan, hardware));
-    let room = usable_ram(hardware.ram_bytes).saturating_sub(plan.held_ram_bytes());
-    if plan.cpu_weight_bytes > room {
-        let weights = gib(plan.cpu_weight_bytes);
-        let room = gib(room);
-        plan.notes.push(format!(
-            "the weights take {weights:.1} GiB and RAM has room for {room:.1}, so the rest is read from the disk as needed"
-        ));
-    }
+    plan.notes.extend(weights_on_disk(plan, hardware));
     plan.reasons.push(workers(plan, hardware, options));
 }
 
@@ -44,6 +37,7 @@ pub fn on_gpus(plan: &mut Plan, search: &Search, chosen: &RatedLayout, candidate
     notes.extend(clamped::kv_resident(plan, options, is_sparse));
     notes.extend(alternatives::notes(search, chosen, candidates));
     notes.extend(crowded_ram(plan, hardware));
+    notes.extend(weights_on_disk(plan, hardware));
     notes.extend(tiers(plan, hardware));
     notes.extend(unpinned(plan));
     notes.extend(unusual_gpus(chosen));
@@ -61,6 +55,29 @@ pub fn on_gpus(plan: &mut Plan, search: &Search, chosen: &RatedLayout, candidate
         Some(workers(plan, hardware, options)),
     ];
     plan.reasons = reasons.into_iter().flatten().collect();
+}
+
+/// Explains the layers that the planner has left to the CPU. With any of the `remedies` the GPUs would hold all.
+pub fn automatic_cpu_layers(plan: &mut Plan, remedies: &[String]) {
+    let on_cpu = plan.cpu_layers();
+    let layers: usize = plan.stages.iter().map(|stage| stage.spec.layers.len()).sum();
+    let mut note = format!("VRAM does not hold the model, so {on_cpu} of its {layers} layers run on the CPU");
+    if !remedies.is_empty() {
+        note += &format!("; all fit with {}", remedies.join(", or with "));
+    }
+    plan.notes.insert(0, note);
+    plan.reasons.insert(0, format!("--cpu-layers {on_cpu}: the fewest with which the others fit the VRAM"));
+}
+
+/// A note if RAM does not hold the weights of the layers on the CPU.
+fn weights_on_disk(plan: &Plan, hardware: &Hardware) -> Option<String> {
+    let weights = gib(plan.cpu_weight_bytes);
+    let room = gib(usable_ram(hardware.ram_bytes).saturating_sub(plan.held_ram_bytes()));
+    (weights > room).then(|| {
+        format!(
+            "the weights take {weights:.1} GiB and RAM has room for {room:.1}, so the rest is read from the disk as needed"
+        )
+    })
 }
 
 fn sum(plan: &Plan, of: fn(&GpuPlan) -> u64) -> u64 {
@@ -261,6 +278,8 @@ fn chunk(plan: &Plan, options: &PlanOptions) -> String {
     let spec = &plan.stages[0].spec;
     let reason = if spec.prefill_rows == spec.sequences * spec.max_context {
         "all that the contexts hold"
+    } else if plan.cpu_layers() > 0 {
+        "the CPU gains nothing from larger chunks"
     } else if plan.stages.len() > 1 {
         "larger chunks overlap less across the GPUs, and smaller ones cost more for each token"
     } else {

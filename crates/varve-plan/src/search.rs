@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use varve_device::{Backend, PAGE_TOKENS, Program, StageSpec};
 
-use crate::cost::{CpuCost, GpuStageCost, PipelineCost, Predicted, Workload, attended_cells, draft_window};
+use crate::cost::{
+    CpuCost, GpuStageCost, PipelineCost, Predicted, StageCost, Workload, attended_cells, draft_window,
+};
 use crate::needs::{Estimate, Estimator};
 use crate::ram::{place_experts, usable_ram};
 use crate::sequences::{SequenceLimits, sequence_limits};
 use crate::split::{VramBudget, borders, budgets, gpu_sets, is_free_to_choose, orders};
-use crate::{Gpu, Hardware, PlanError, PlanOptions};
+use crate::{Gpu, Hardware, PlanError, PlanOptions, cpu_stage};
 
 /// The tokens of streamed KV that each layer keeps in VRAM. It is 16 times what a token attends to.
 const RESIDENT_CELLS: usize = 32768;
@@ -33,13 +35,17 @@ const NOISE: f64 = 0.05;
 pub struct Layout<'a> {
     pub budgets: Vec<VramBudget<'a>>,
     pub limits: SequenceLimits,
-    /// Each stage's first layer, and then the end.
+    /// The first layer of each GPU's stage, and then the end. The layers before them run on the CPU.
     pub borders: Vec<usize>,
     pub prefill_rows: usize,
     pub resident_cells: Option<usize>,
 }
 
 impl Layout<'_> {
+    pub fn cpu_layers(&self) -> usize {
+        self.borders[0]
+    }
+
     pub fn layers(&self, stage: usize) -> Range<usize> {
         self.borders[stage]..self.borders[stage + 1]
     }
@@ -156,9 +162,19 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// The layers that the GPUs share.
+    fn gpu_layers(&self) -> Range<usize> {
+        self.options.cpu_layers.unwrap_or(0)..self.program.layers.len()
+    }
+
+    /// The weights of the layers on the CPU.
+    pub fn cpu_weight_bytes(&self, layout: &Layout) -> u64 {
+        self.workload.of(&(0..layout.cpu_layers())).weight_bytes()
+    }
+
     /// The best layout on each set of the GPUs that the options allow.
     pub fn candidates(&self, allowed_gpus: &[&'a Gpu]) -> Result<Vec<RatedLayout<'a>>, PlanError> {
-        gpu_sets(allowed_gpus, self.options, self.program.layers.len())
+        gpu_sets(allowed_gpus, self.options, self.gpu_layers().len())
             .iter()
             .map(|set| self.best_on(set))
             .collect()
@@ -170,7 +186,7 @@ impl<'a> Search<'a> {
         for order in orders(gpus, self.options) {
             let budgets = budgets(&order, self.hardware, self.options);
             let weights: Vec<_> = budgets.iter().map(|budget| budget.bytes).collect();
-            let borders = borders(self.program.layers.len(), &weights, &self.options.layer_split)?;
+            let borders = borders(self.gpu_layers(), &weights, &self.options.layer_split)?;
             let limits = sequence_limits(self.program, &budgets, self.options)?;
             let start = Layout { budgets, limits, borders, prefill_rows: 0, resident_cells: None };
             let mut rated = Vec::new();
@@ -218,6 +234,7 @@ impl<'a> Search<'a> {
         given: Option<usize>,
     ) -> Result<RatedLayout<'a>, PlanError> {
         let estimator = self.estimator(&layout)?;
+        let given = given.or((layout.cpu_layers() > 0).then(|| cpu_stage::prefill_rows(self.options)));
         let mut sizes: Vec<_> = given.map_or([&CHUNKS[..], &TINY_CHUNKS].concat(), |rows| vec![rows]);
         sizes.iter_mut().for_each(|rows| *rows = layout.limits.max_prefill_rows().min(*rows));
         sizes.dedup();
@@ -279,10 +296,10 @@ impl<'a> Search<'a> {
     }
 
     fn rate(&self, estimator: &Estimator, layout: Layout<'a>) -> RatedLayout<'a> {
-        self.with_cost_model(estimator, &layout, |pipeline, short_bytes| RatedLayout {
+        self.with_cost_model(estimator, &layout, |pipeline, on_gpus, short_bytes| RatedLayout {
             layout: layout.clone(),
             short_bytes,
-            slots: pipeline.stages.iter().map(|stage| stage.placement.all_slots()).sum(),
+            slots: on_gpus.iter().map(|stage| stage.placement.all_slots()).sum(),
             predicted: pipeline.predict(),
             given_up: None,
         })
@@ -290,29 +307,29 @@ impl<'a> Search<'a> {
 
     pub fn forecast(&self, layout: &Layout) -> Result<Forecast, PlanError> {
         let estimator = self.estimator(layout)?;
-        Ok(self.with_cost_model(&estimator, layout, |pipeline, _| {
+        Ok(self.with_cost_model(&estimator, layout, |pipeline, on_gpus, _| {
             let (predicted, batch_groups) =
                 pipeline.predict_all(layout.limits.sequences, self.options.batch_groups);
-            let caches = pipeline
-                .stages
+            let caches = on_gpus
                 .iter()
                 .map(|stage| CacheForecast { hit_rate: stage.hit_rate(), prefetch: stage.prefetch });
             Forecast { predicted, batch_groups, caches: caches.collect() }
         }))
     }
 
-    /// Builds the cost model of a layout. Calls `ask` with it, and with the bytes of memory that it lacks.
+    /// Builds the cost model of a layout. Calls `ask` with it, its stages on GPUs, and the bytes of memory that it lacks.
     fn with_cost_model<T>(
         &self,
         estimator: &Estimator,
         layout: &Layout,
-        ask: impl FnOnce(PipelineCost<GpuStageCost<Estimate>>, u64) -> T,
+        ask: impl FnOnce(PipelineCost, &[GpuStageCost<Estimate>], u64) -> T,
     ) -> T {
         let Search { hardware, options, workload, .. } = self;
         let estimate = |stage| estimator.estimate(&layout.layers(stage), layout.prefill_rows);
         let (placements, ram) = place_experts(
             (0..layout.budgets.len()).map(estimate).collect(),
             &layout.budgets,
+            self.cpu_weight_bytes(layout),
             hardware,
             options,
         );
@@ -334,18 +351,24 @@ impl<'a> Search<'a> {
             workload,
             work: workload.of(&layout.layers(stage)),
             launches: estimator.launches_per_layer() * layout.layers(stage).len() as f64,
-            neighbours: f64::from(u8::from(stage > 0) + u8::from(stage + 1 < placements.len())),
+            neighbours: f64::from(
+                u8::from(layout.borders[stage] > 0) + u8::from(stage + 1 < placements.len()),
+            ),
             prefill_rows: layout.prefill_rows as f64,
             kv_tokens: (layout.limits.pages * PAGE_TOKENS) as f64,
             resident_cells: layout.resident_cells,
             pcie_frac: options.pcie_frac,
             prefetch: 0,
         };
-        let stages: Vec<_> =
+        let on_gpus: Vec<_> =
             (0..placements.len()).map(|index| stage(index).prefetching(options.prefetch)).collect();
+        let on_cpu = (layout.cpu_layers() > 0)
+            .then(|| cpu_stage::cost(workload, layout.cpu_layers(), 0, hardware, options));
+        let mut stages: Vec<&dyn StageCost> = on_cpu.iter().map(|stage| stage as _).collect();
+        stages.extend(on_gpus.iter().map(|stage| stage as &dyn StageCost));
         let prefill_rows = layout.prefill_rows;
         let max_context = layout.limits.max_context;
         let window = draft_window(self.program, layout.limits.window);
-        ask(PipelineCost { stages: &stages, prefill_rows, max_context, window }, short_bytes)
+        ask(PipelineCost { stages: &stages, prefill_rows, max_context, window }, &on_gpus, short_bytes)
     }
 }

@@ -86,6 +86,19 @@ pub fn with_remedies(
     fits: impl Fn(&PlanOptions) -> bool,
 ) -> PlanError {
     let PlanError::DoesNotFit(shortage) = error else { return error };
+    let mut remedies = remedies(options, &fits);
+    if options.cpu_layers.is_some() && fits(&PlanOptions { cpu_layers: None, ..options.clone() }) {
+        remedies.push("--cpu-layers auto".to_owned());
+    }
+    PlanError::DoesNotFit(if remedies.is_empty() {
+        format!("{shortage}; no single option makes it fit, but --gpu none runs on the CPU")
+    } else {
+        format!("{shortage}; it fits with {}", remedies.join(", or with "))
+    })
+}
+
+/// Each change of one option with which the model `fits`.
+pub fn remedies(options: &PlanOptions, fits: impl Fn(&PlanOptions) -> bool) -> Vec<String> {
     let helps = |change: &dyn Fn(&mut PlanOptions)| {
         let mut changed = options.clone();
         change(&mut changed);
@@ -111,9 +124,5 @@ pub fn with_remedies(
     let context =
         SHORTER_CONTEXTS.into_iter().find(|&tokens| helps(&|options| options.max_context = Some(tokens)));
     remedies.extend(context.map(|tokens| format!("--max-context {tokens}")));
-    PlanError::DoesNotFit(if remedies.is_empty() {
-        format!("{shortage}; no single option makes it fit, but --gpu none runs on the CPU")
-    } else {
-        format!("{shortage}; it fits with {}", remedies.join(", or with "))
-    })
+    remedies
 }

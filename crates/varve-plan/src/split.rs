@@ -1,6 +1,8 @@
 //! Which GPUs the stages may run on, and where the search for their layers starts.
 
 use crate::ram::{conversation_bytes, usable_ram};
+use std::ops::Range;
+
 use crate::{Gpu, GpuRates, GpuSelection, Hardware, PlanError, PlanOptions};
 
 const MIB: u64 = 1 << 20;
@@ -112,8 +114,11 @@ pub fn limit(stage: usize, options: &PlanOptions) -> Option<u64> {
 
 /// The bytes that are left to other programs.
 pub fn reserve(gpu: &Gpu, options: &PlanOptions) -> u64 {
-    let usual_mib = if gpu.drives_display { DISPLAY_RESERVE_MIB } else { RESERVE_MIB };
-    options.vram_reserve_mib.unwrap_or(usual_mib).saturating_mul(MIB)
+    options.vram_reserve_mib.map_or(usual_reserve(gpu), |mib| mib.saturating_mul(MIB))
+}
+
+pub fn usual_reserve(gpu: &Gpu) -> u64 {
+    MIB * if gpu.drives_display { DISPLAY_RESERVE_MIB } else { RESERVE_MIB }
 }
 
 pub fn unreserved(gpu: &Gpu, options: &PlanOptions) -> u64 {
@@ -121,17 +126,25 @@ pub fn unreserved(gpu: &Gpu, options: &PlanOptions) -> u64 {
 }
 
 /// Each stage's first layer and then the end: as the user split them, or in proportion to `weights`.
-pub fn borders(layers: usize, weights: &[u64], given: &[usize]) -> Result<Vec<usize>, PlanError> {
+pub fn borders(layers: Range<usize>, weights: &[u64], given: &[usize]) -> Result<Vec<usize>, PlanError> {
+    let Range { start, end } = layers;
     let stages = weights.len();
-    if stages > layers {
-        return Err(PlanError::refused("--gpu", format!("{stages} stages for a model of {layers} layers")));
+    if stages > layers.len() {
+        return Err(match start {
+            0 => PlanError::refused("--gpu", format!("{stages} stages for a model of {end} layers")),
+            _ => PlanError::refused(
+                "--cpu-layers",
+                format!("each GPU needs one of the model's {end} layers; --gpu none runs all on the CPU"),
+            ),
+        });
     }
-    let mut borders = vec![0];
+    let mut borders = vec![start];
     if given.is_empty() {
         let total = weights.iter().sum::<u64>().max(1) as f64;
         for stage in 1..stages {
-            let fair = (weights[..stage].iter().sum::<u64>() as f64 / total * layers as f64).round() as usize;
-            borders.push(fair.clamp(borders[stage - 1] + 1, layers - (stages - stage)));
+            let share = weights[..stage].iter().sum::<u64>() as f64 / total;
+            let fair = start + (share * layers.len() as f64).round() as usize;
+            borders.push(fair.clamp(borders[stage - 1] + 1, end - (stages - stage)));
         }
     } else if given.len() + 1 == stages {
         borders.extend(given);
@@ -139,9 +152,10 @@ pub fn borders(layers: usize, weights: &[u64], given: &[usize]) -> Result<Vec<us
         let reason = format!("it makes {} stages, but --gpu names {stages}", given.len() + 1);
         return Err(PlanError::refused("--layer-split", reason));
     }
-    borders.push(layers);
+    borders.push(end);
     if !borders.is_sorted_by(|a, b| a < b) {
-        let reason = format!("expected rising layer numbers from 1 to {}, got {given:?}", layers - 1);
+        let reason =
+            format!("expected rising layer numbers from {} to {}, got {given:?}", start + 1, end - 1);
         return Err(PlanError::refused("--layer-split", reason));
     }
     Ok(borders)

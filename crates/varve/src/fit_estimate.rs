@@ -71,12 +71,12 @@ impl FitEstimator {
         let on_file = plan.gpus().map(|gpu| gpu.file_bytes).sum::<u64>();
         let needed = plan.cpu_weight_bytes + SPARE_RAM_BYTES;
         match plan.gpus().count() {
-            0 if needed.min(2 * plan.cpu_weight_bytes) > self.0.ram_bytes => {
+            _ if needed.min(2 * plan.cpu_weight_bytes) > self.0.ram_bytes => {
                 Placement::ShortOfRam(needed as f64 / GIB)
             }
             0 => Placement::Cpu,
             _ if on_file > 0 => Placement::GpuAndDisk(on_file as f64 / GIB),
-            _ if plan.gpus().any(|gpu| gpu.ram_bytes > 0) => Placement::GpuAndRam,
+            _ if plan.cpu_layers() > 0 || plan.gpus().any(|gpu| gpu.ram_bytes > 0) => Placement::GpuAndRam,
             _ => Placement::Gpu,
         }
     }

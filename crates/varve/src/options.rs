@@ -44,6 +44,9 @@ pub struct EngineArgs {
     /// Prompt tokens in one step
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_positive_tokens)]
     prefill: Auto<usize>,
+    /// How many of the first layers run on the CPU, beside the GPUs
+    #[arg(long, value_name = "auto|N", default_value = "auto")]
+    cpu_layers: Auto<usize>,
     /// The first layer of each stage after the first
     #[arg(long, value_name = "auto|K[,K]", default_value = "auto", value_delimiter = ',')]
     layer_split: Vec<Auto<usize>>,
@@ -185,6 +188,7 @@ impl EngineArgs {
         options.plan.prefetch = self.prefetch.0;
         options.plan.max_context = self.max_context.0;
         options.plan.prefill = self.prefill.0;
+        options.plan.cpu_layers = self.cpu_layers.0;
         options.plan.layer_split = self.layer_split.iter().filter_map(|layer| layer.0).collect();
         options.plan.batch = self.batch.0;
         options.plan.batch_groups = self.batch_groups.0;

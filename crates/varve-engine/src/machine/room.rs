@@ -97,6 +97,7 @@ impl Machine {
 
 fn is_as_good(plan: &Plan, best: &Plan) -> bool {
     plan.max_context() >= best.max_context()
+        && plan.cpu_layers() == best.cpu_layers()
         && plan.stages[0].spec.sequences >= best.stages[0].spec.sequences
         && plan.predicted.turn_seconds <= MAX_SLOWDOWN * best.predicted.turn_seconds
 }

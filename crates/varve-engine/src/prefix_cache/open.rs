@@ -91,6 +91,10 @@ fn key(model: &Model, plan: &Plan, sizes: &BlockSizes) -> u64 {
         DenseQuant::None => {}
         DenseQuant::Q8_0 => numbers.push(Format::Q8_0.id().into()),
     }
+    // A layer rounds differently on the CPU and on a GPU, so its state belongs to one division between them.
+    if (1..model.program.layers.len()).contains(&plan.cpu_layers()) {
+        numbers.extend([u64::MAX, plan.cpu_layers() as u64]);
+    }
     let bytes: Vec<u8> = numbers.into_iter().flat_map(u64::to_le_bytes).collect();
     short_hash(Sha256::new_with_prefix(bytes))
 }

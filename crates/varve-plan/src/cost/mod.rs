@@ -14,7 +14,8 @@ pub use on_gpu::GpuStageCost;
 
 pub use work::{Workload, attended_cells};
 
-use stage::{Chunk, DecodeStep, StageCost};
+pub use stage::StageCost;
+use stage::{Chunk, DecodeStep};
 
 /// The turn that plans are compared by: a prompt, an answer, and now and then a long prompt.
 const PROMPT_TOKENS: usize = 4096;
@@ -66,18 +67,18 @@ pub struct Predicted {
 }
 
 /// Stages that steps pass through in order.
-pub struct PipelineCost<'a, S> {
-    pub stages: &'a [S],
+pub struct PipelineCost<'a> {
+    pub stages: &'a [&'a dyn StageCost],
     pub prefill_rows: usize,
     pub max_context: usize,
     /// See [`draft_window`].
     pub window: usize,
 }
 
-impl<S: StageCost> PipelineCost<'_, S> {
+impl PipelineCost<'_> {
     /// The time of the busiest GPU, given each stage's.
     fn bottleneck(&self, seconds: &[f64]) -> f64 {
-        let of_gpu = |stage: &S| -> f64 {
+        let of_gpu = |stage: &&dyn StageCost| -> f64 {
             let sharers = self.stages.iter().zip(seconds).filter(|(other, _)| other.gpu() == stage.gpu());
             sharers.map(|(_, seconds)| seconds).sum()
         };

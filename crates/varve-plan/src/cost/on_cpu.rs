@@ -80,7 +80,7 @@ impl<'a> CpuCost<'a> {
     }
 }
 
-/// All layers on the CPU.
+/// The layers on the CPU.
 pub struct CpuStageCost<'a> {
     pub cpu: CpuCost<'a>,
     pub workload: &'a Workload,

@@ -58,6 +58,11 @@ pub struct LayerWork {
 }
 
 impl LayerWork {
+    /// All weights that the layers multiply with.
+    pub fn weight_bytes(&self) -> u64 {
+        (self.dense.bytes + self.head.bytes + self.routed.bytes) as u64
+    }
+
     fn add(&mut self, other: &LayerWork, times: f64) {
         self.dense.add(other.dense, times);
         self.head.add(other.head, times);

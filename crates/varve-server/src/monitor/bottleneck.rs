@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use varve_engine::{GpuReading, GpuSelection, Interval, Plan, Replanner, StageWork, Status, Work};
+use varve_engine::{GpuPlan, GpuReading, GpuSelection, Interval, Plan, Replanner, StageWork, Status, Work};
 
 use super::advice::{Adviser, Goal};
 use super::report::{Bottleneck, BottleneckKind};
@@ -25,7 +25,7 @@ pub struct Evidence<'a> {
 type Finding = (BottleneckKind, String, Option<String>);
 
 pub fn find(evidence: &Evidence) -> Bottleneck {
-    let rules = [spill, waiting, idle, heat, longest_wait, no_gpu, prefill];
+    let rules = [spill, waiting, idle, heat, longest_wait, no_gpu, cpu_layers, prefill];
     let (kind, cause, remedy) =
         rules.iter().find_map(|rule| rule(evidence)).unwrap_or_else(|| gpus(evidence));
     let remedy = remedy.unwrap_or_else(|| "the planner finds no option that would help".into());
@@ -61,10 +61,15 @@ impl Evidence<'_> {
         }
     }
 
+    /// Pairs each stage on a GPU with its entry in a list of all stages.
+    fn on_gpus<'b, T>(&'b self, of_stages: &'b [T]) -> impl Iterator<Item = (&'b GpuPlan, &'b T)> {
+        self.plan.stages.iter().zip(of_stages).filter_map(|(stage, entry)| Some((stage.gpu.as_ref()?, entry)))
+    }
+
     /// The GPU that has spent the most time on `work`, and that time.
     fn busiest_gpu(&self, work: &Work) -> (usize, Duration) {
         let busy = |index: usize| {
-            let stages = self.plan.gpus().zip(&work.stages).filter(|(gpu, _)| gpu.index == index);
+            let stages = self.on_gpus(&work.stages).filter(|(gpu, _)| gpu.index == index);
             (index, stages.map(|(_, stage)| stage.busy).sum())
         };
         self.plan.gpus().map(|gpu| busy(gpu.index)).max_by_key(|&(_, time)| time).unwrap_or_default()
@@ -72,7 +77,7 @@ impl Evidence<'_> {
 
     /// Attention fetches KV blocks itself, so that is not timed apart. This is their bytes at each link's measured rate.
     fn kv_wait(&self, work: &Work) -> Duration {
-        let seconds = self.plan.gpus().zip(&work.stats.stages).filter_map(|(stage, counters)| {
+        let seconds = self.on_gpus(&work.stats.stages).filter_map(|(stage, counters)| {
             let gpu = self.replanner.hardware.gpus.iter().find(|gpu| gpu.index == stage.index)?;
             Some(counters.kv.ram_bytes as f64 / gpu.rates.pcie_bytes_per_s)
         });
@@ -196,6 +201,20 @@ fn no_gpu(evidence: &Evidence) -> Option<Finding> {
     };
     let remedy = adviser.best(evidence.main_phase().2, [adviser.more_threads()]);
     Some((BottleneckKind::Cpu, cause, remedy.or(Some(why.into()))))
+}
+
+fn cpu_layers(evidence: &Evidence) -> Option<Finding> {
+    let (work, phase, _) = evidence.main_phase();
+    let layers = evidence.plan.cpu_layers();
+    let share = work.stages.first()?.busy.div_duration_f64(work.step_time);
+    (layers > 0 && share >= NOTABLE_SHARE).then(|| {
+        let cause = format!("The CPU's {layers} layers take {} of the time in {phase}", percent(share));
+        (
+            BottleneckKind::Cpu,
+            cause,
+            Some("a shorter context or a smaller file leaves more layers to the GPU".into()),
+        )
+    })
 }
 
 fn prefill(evidence: &Evidence) -> Option<Finding> {

@@ -9,7 +9,7 @@ use super::{MODEL, ModelTable, Setting, Settings, has};
 
 /// The flags that describe one model's files or shape. Outside a model's own table, they are for the first model.
 const FOR_ONE_MODEL: &str = "model-name chat-template mtp mmproj vision expert-profile dump-routing expert-cache \
-    layer-split rope-scaling rope-scale";
+    cpu-layers layer-split rope-scaling rope-scale";
 
 pub fn is_for_one_model(flag: &str) -> bool {
     has(FOR_ONE_MODEL, flag)

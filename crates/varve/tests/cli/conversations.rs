@@ -187,6 +187,25 @@ fn saved_conversations_follow_the_layers_to_any_split_and_residency(backend: Bac
     assert_eq!(turn(&stretched, &[1, 2], true).1, 0);
 }
 
+#[test]
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
+fn on_gpu_saved_conversations_belong_to_one_number_of_cpu_layers() {
+    let blueprint = Blueprint { draft_head: true, ..Blueprint::qwen35() };
+    let folder = TempDir::new().unwrap();
+    let restart = |cpu_layers: usize| {
+        start(Backend::GPU, &blueprint, |options| {
+            options.machine.conversation_dir = Some(folder.path().into());
+            options.plan.cpu_layers = Some(cpu_layers);
+        })
+    };
+    let cold = start(Backend::GPU, &blueprint, |options| options.plan.cpu_layers = Some(1));
+    assert_eq!(check_turns(&restart(1), &cold, &[&[1]]), [0]);
+    assert_eq!(check_turns(&restart(1), &cold, &[&[1, 2]]), [1]);
+    for other in [0, 2] {
+        assert_eq!(turn(&restart(other), &[1, 2], true).1, 0);
+    }
+}
+
 /// The files hold message 1 of this model on each back end, with codes of each width. Users have such files, so a
 /// change that fails here needs a migration, never new files.
 fn conversations_saved_in_version_1_go_on(backend: Backend) {

@@ -23,6 +23,14 @@ fn seven_rows_a_step(backend: Backend) {
     check_cases(backend, &["--step", "7"]);
 }
 
+/// One case is dense, and the other has experts and a sliding window.
+#[test]
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
+fn on_gpu_after_a_stage_on_the_cpu() {
+    check_case(&case("qwen35"), Backend::GPU, &["--cpu-layers", "1", "--prefill", "32"]);
+    check_case(&case("gpt-oss"), Backend::GPU, &["--cpu-layers", "1", "--step", "7"]);
+}
+
 /// A real GPU would need NVRTC 12.
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]

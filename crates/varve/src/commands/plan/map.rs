@@ -81,8 +81,12 @@ impl Map<'_> {
 
     fn host(&self, out: &mut Formatter) -> Result {
         let sum = |bytes: fn(&GpuPlan) -> u64| self.plan.gpus().map(bytes).sum();
+        let reader = match self.plan.gpus().next() {
+            Some(_) => format!("the CPU's {} layers", self.plan.cpu_layers()),
+            None => "the CPU".to_owned(),
+        };
         let in_ram = [
-            ("weights", self.plan.cpu_weight_bytes, "in the page cache, for the CPU".to_owned()),
+            ("weights", self.plan.cpu_weight_bytes, format!("in the page cache, for {reader}")),
             ("KV and state", self.plan.cpu_state_bytes, "once every page is in use".to_owned()),
             ("experts", sum(|gpu| gpu.ram_bytes), String::new()),
             ("vision encoder", sum(|gpu| gpu.host_vision_encoder_bytes), String::new()),

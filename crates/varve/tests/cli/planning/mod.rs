@@ -1,5 +1,6 @@
 //! `varve plan` on three PCs that people own. `UPDATE_SNAPSHOTS=1` rewrites the expected maps.
 
+mod cpu_layers;
 mod other_gpus;
 mod properties;
 
