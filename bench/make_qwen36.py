@@ -12,19 +12,11 @@ from pathlib import Path
 
 import numpy as np
 from standin.metadata import tokenizer_metadata
-from standin.tensor import Tensor
+from standin.tensor import Tensor, matrix, norm
 from standin.writer import File, Metadata, array, scalar, text, write
 
 HIDDEN, VOCAB, EXPERTS, USED, WIDTH = 2048, 248_320, 256, 8, 512
 HEADS, KV_HEADS, HEAD, KEY_HEADS, VALUE_HEADS, STATE = 16, 2, 256, 16, 32, 128
-
-
-def matrix(name: str, shape: tuple[int, ...], kind: str, gain: float = 1.0) -> Tensor:
-    return Tensor(f"{name}.weight", shape, kind, gain / math.sqrt(shape[0]))
-
-
-def norm(name: str, length: int) -> Tensor:
-    return Tensor(f"{name}.weight", (length,), "F32", 0.1, 1.0)
 
 
 def block(index: int) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ Bytes = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class Format:
-    """A ggml type. Any bit pattern is a valid block once its fp16 scale is set."""
+    """A ggml type. Any bit pattern is a valid block once its scales are set."""
 
     type_id: int
     weights: int  # per block
@@ -42,7 +42,11 @@ FORMATS = {
     "IQ3_S": Format(21, 256, 110, 140.4),
     "IQ4_NL": Format(20, 32, 18, 67.5, signed=True),
     "IQ4_XS": Format(23, 256, 136, 1246.0),
+    "MXFP4": Format(39, 32, 17, 2.926),
+    "NVFP4": Format(40, 64, 36, 2.926),
 }
+# NVFP4's block scales have only 8 bits, so each tensor has a further one that brings them into their range.
+NVFP4_SCALE = 2.0**-12
 
 # Block scales vary by +-25%; the second half of the table serves signed formats.
 _SPREAD = np.linspace(0.75, 1.25, 128) / math.sqrt(1 + 0.25**2 / 3)
@@ -58,9 +62,16 @@ def random_blocks(kind: str, rms: Floats, rng: np.random.Generator) -> Bytes:
     size = rms.size * fmt.size
     raw = rng.bit_generator.random_raw(size // 8 + 1).view(np.uint8)
     blocks = raw[:size].reshape(*rms.shape, fmt.size)
-    words = blocks.view(np.uint16)
     jitter = JITTER[fmt.signed].take(rng.integers(0, 256, rms.shape, dtype=np.uint8))
     scale = jitter * rms * np.float32(1 / fmt.unit_rms)
+    if kind == "MXFP4":  # its scale is a power of two: the exponent of a float32, rounded
+        blocks[..., 0] = (scale.view(np.uint32) + (1 << 22)) >> 23
+        return blocks
+    if kind == "NVFP4":  # its four scales have 4 bits of exponent, with a bias of 7, and 3 of mantissa
+        codes = (((scale / np.float32(NVFP4_SCALE)).view(np.int32) + (1 << 19)) >> 20) - ((127 - 7) << 3)
+        blocks[..., :4] = codes.clip(0, 0x7E)[..., None]
+        return blocks
+    words = blocks.view(np.uint16)
     bits = scale.astype(np.float16).view(np.uint16)
     if kind == "IQ1_M":  # its scale lives in the top nibbles of the last four words
         for i in range(4):

@@ -64,29 +64,30 @@ def ngram_head_sizes(rows: int) -> list[int]:
 
 
 @functools.cache
-def tokenizer_metadata() -> Metadata:
+def tokenizer_metadata(vocab: int = VOCAB) -> Metadata:
     """Byte-level BPE: 256 bytes, then runs of two to four letters, then the special tokens."""
+    end_of_text = vocab - (VOCAB - END_OF_TEXT)
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [chr(c) for c in (*printable, *range(256, 512 - len(printable)))]
     letters = string.ascii_lowercase
     starts = "\u0120" + letters  # U+0120 is the space byte
     runs = ("".join(run) for n in (1, 2, 3) for run in itertools.product(starts, *[letters] * n))
-    words = list(itertools.islice(runs, END_OF_TEXT - len(tokens)))
+    words = list(itertools.islice(runs, end_of_text - len(tokens)))
     merges = [f"{w[0]} {w[1]}" if len(w) == 2 else f"{w[:2]} {w[2:]}" for w in words]
     normal, control, user_defined, unused = 1, 3, 4, 5
-    types = [normal] * END_OF_TEXT + [control if t.startswith("<|") else user_defined for t in SPECIAL_TOKENS]
+    types = [normal] * end_of_text + [control if t.startswith("<|") else user_defined for t in SPECIAL_TOKENS]
     tokens += words + SPECIAL_TOKENS
-    types += [unused] * (VOCAB - len(tokens))
-    tokens += [f"[PAD{i}]" for i in range(len(tokens), VOCAB)]
+    types += [unused] * (vocab - len(tokens))
+    tokens += [f"[PAD{i}]" for i in range(len(tokens), vocab)]
     return {
         "tokenizer.ggml.model": text("gpt2"),
         "tokenizer.ggml.pre": text("qwen35"),
         "tokenizer.ggml.tokens": texts(tokens),
         "tokenizer.ggml.token_type": array(types),
         "tokenizer.ggml.merges": texts(merges),
-        "tokenizer.ggml.bos_token_id": scalar(END_OF_TEXT),
-        "tokenizer.ggml.eos_token_id": scalar(IM_END),
-        "tokenizer.ggml.padding_token_id": scalar(END_OF_TEXT),
+        "tokenizer.ggml.bos_token_id": scalar(end_of_text),
+        "tokenizer.ggml.eos_token_id": scalar(end_of_text + IM_END - END_OF_TEXT),
+        "tokenizer.ggml.padding_token_id": scalar(end_of_text),
         "tokenizer.ggml.add_bos_token": scalar(False, "?"),
         "tokenizer.chat_template": text(CHAT_TEMPLATE),
     }

@@ -84,5 +84,16 @@ PRESETS = {
         {},
         dict.fromkeys(GATE_UP, {2: "Q5_K"}) | {"ffn_down_exps": dict.fromkeys((2, 4, 30, 46, 47), "Q8_0")},
     ),
+    # Only the experts' format is known from published files.
+    "nvfp4": Preset(
+        "NVFP4",
+        39,
+        "Q8_0",
+        dict.fromkeys((*GATE_UP, "ffn_down_exps"), "NVFP4")
+        | dict.fromkeys(INDEXER, "BF16")
+        | dict.fromkeys((*ROUTERS, "hc_attn_inject", "hc_ffn_inject", "ssm_alpha", "ssm_beta", "ple_conv1d"), "F32"),
+        {},
+        {},
+    ),
 }
 MTP_PRESET = Preset("Q8_0", 7, "Q8_0", dict.fromkeys(ROUTERS, "F32"), {}, {})

@@ -62,3 +62,12 @@ class Tensor:
             like = np.full((1, shared), self.rms * self.shared_gain, np.float32)
             blocks[:, :shared] = random_blocks(self.kind, like, common)
         return blocks.reshape(-1)
+
+
+def matrix(name: str, shape: tuple[int, ...], kind: str, gain: float = 1.0) -> Tensor:
+    """A matrix that multiplies the RMS of its input by `gain`."""
+    return Tensor(f"{name}.weight", shape, kind, gain / math.sqrt(shape[0]))
+
+
+def norm(name: str, length: int) -> Tensor:
+    return Tensor(f"{name}.weight", (length,), "F32", 0.1, 1.0)

@@ -16,6 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .blocks import NVFP4_SCALE
 from .geometry import (
     ATTENTION_EVERY,
     CONV_TAPS,
@@ -165,7 +166,12 @@ class Builder:
 def trunk_tensors(preset: Preset, layers: int) -> list[Tensor]:
     top = Builder(preset, None)
     blocks = [tensor for layer in range(layers) for tensor in Builder(preset, layer).block()]
-    return [*top.embedding_and_head(), *top.mixer("output_hc", inject=False), *blocks]
+    scales = [
+        Tensor(experts.name.removesuffix("weight") + "scale", (EXPERTS,), "F32", 0.05 * NVFP4_SCALE, NVFP4_SCALE)
+        for experts in blocks
+        if experts.kind == "NVFP4"
+    ]
+    return [*top.embedding_and_head(), *top.mixer("output_hc", inject=False), *blocks, *scales]
 
 
 def mtp_tensors(layers: int) -> list[Tensor]:
