@@ -28,7 +28,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
+from check_oracles import check_oracles
 from serving import KEY, ROOT, TEST_MODEL, Listener, expect, free_port, is_healthy, listening, send
 
 WINE = str(ROOT / "tools/wine/run")
@@ -98,20 +98,7 @@ class Pc:
 
 
 def check_oracle(pc: Pc) -> None:
-    for source in sorted((ROOT / "tests/data/oracle/cases").iterdir()):
-        case = shutil.copytree(source, pc.home / source.name)
-        settings = json.loads((case / "case.json").read_text())
-        runs: list[tuple[str, list[str | Path]]] = [("", []), ("", ["--step", "7"])]
-        if (case / "image.png").exists():
-            runs.append(("vision_", ["--image", case / "image.png"]))
-        for prefix, options in runs:
-            files: list[str | Path] = ["--tokens", case / f"{prefix}tokens.txt", "--out", case / "out.npy"]
-            subprocess.check_call(pc.varve("logits", case / settings["model"], "--gpu", "none", *files, *options))
-            got, wanted = np.load(case / "out.npy"), np.load(case / f"{prefix}logits.npy").astype(np.float64)
-            errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-            outliers = np.mean(errors > 3 * settings["tolerance"])
-            is_close = np.median(errors) <= settings["tolerance"] and outliers <= settings["outliers"]
-            expect(f"oracle: {source.name} {options[:1]}, median error {np.median(errors):.1e}", is_close, True)
+    check_oracles(pc.varve, pc.home)
 
 
 def check_sdks(pc: Pc) -> None:

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::activations::{self, Quantization};
 use super::codebook_formats::Codebook;
 use super::packed_float::{self, PackedProduct};
-use super::quantized::{BAND_INPUTS, Decoder, PanelProduct, multiply_band, multiply_panel};
+use super::quantized::{Decoder, PanelProduct, multiply_band_or_panel};
 use super::vector::{
     FloatKernel, Floats, Words, bit_operators, gather_entries, shuffle_indices, with_intrinsics,
 };
@@ -31,7 +31,7 @@ pub(super) fn run<K: FloatKernel>(kernel: K) -> K::Output {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn multiply<D: Decoder>(product: PanelProduct) {
-    multiply_any::<false, D>(product);
+    multiply_band_or_panel::<Avx2<false>, D>(product);
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -46,16 +46,7 @@ pub(super) fn quantize(quantization: Quantization) {
 
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 pub(super) fn multiply_with_vnni<D: Decoder>(product: PanelProduct) {
-    multiply_any::<true, D>(product);
-}
-
-#[inline(always)]
-fn multiply_any<const VNNI: bool, D: Decoder>(product: PanelProduct) {
-    match product.inputs {
-        1 => multiply_band::<Avx2<VNNI>, D, 1>(product),
-        2..=BAND_INPUTS => multiply_band::<Avx2<VNNI>, D, BAND_INPUTS>(product),
-        _ => multiply_panel::<Avx2<VNNI>, D, false>(product),
-    }
+    multiply_band_or_panel::<Avx2<true>, D>(product);
 }
 
 bit_operators!([const VNNI: bool] Avx2<VNNI>: _mm256_and_si256, _mm256_or_si256, _mm256_xor_si256, _mm256_sllv_epi32, _mm256_srlv_epi32);

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use super::activations::Quantization;
+#[cfg(target_arch = "aarch64")]
+use super::neon;
 use super::packed_float::PackedProduct;
 use super::portable;
 use super::quantized::{Decoder, PanelProduct};
@@ -18,6 +20,8 @@ pub struct Isa(Level);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Level {
     Portable,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
@@ -42,6 +46,8 @@ impl Isa {
                 .chain(avx2::has_vnni().then_some(Level::AvxVnni))
                 .chain(wide.into_iter().filter(|_| avx512::is_supported()))
         };
+        #[cfg(target_arch = "aarch64")]
+        let portable = portable.chain(neon::is_supported().then_some(Level::Neon));
         portable.map(Isa).collect()
     }
 
@@ -56,16 +62,21 @@ impl Isa {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 | Level::AvxVnni => true,
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => true,
             _ => false,
         }
     }
 
-    /// The kernel for packed floats. Only AVX2 has one, because it has too few registers for the plain kernel's tiles.
+    /// The kernel for packed floats. AVX2 and NEON have one, because they have too few registers for the plain kernel's tiles.
     pub(crate) fn packed_kernel(self) -> Option<fn(PackedProduct)> {
         match self.0 {
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 | Level::AvxVnni => Some(|product| unsafe { avx2::multiply_packed(product) }),
+            // SAFETY: as above.
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => Some(|product| unsafe { neon::multiply_packed(product) }),
             _ => None,
         }
     }
@@ -73,6 +84,9 @@ impl Isa {
     pub(crate) fn run<K: FloatKernel>(self, kernel: K) -> K::Output {
         match self.0 {
             Level::Portable => portable::run(kernel),
+            // SAFETY: an `Isa` is made only for instruction sets that were detected.
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => unsafe { neon::run(kernel) },
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 | Level::AvxVnni => unsafe { avx2::run(kernel) },
@@ -86,6 +100,9 @@ impl Isa {
         match self.0 {
             Level::Portable => portable::quantize(quantization),
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => unsafe { neon::quantize(quantization) },
+            // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 | Level::AvxVnni => unsafe { avx2::quantize(quantization) },
             // SAFETY: as above.
@@ -97,6 +114,9 @@ impl Isa {
     pub(super) fn multiply<D: Decoder>(self, product: PanelProduct) {
         match self.0 {
             Level::Portable => portable::multiply(D::FORMAT, product),
+            // SAFETY: an `Isa` is made only for instruction sets that were detected.
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => unsafe { neon::multiply::<D>(product) },
             // SAFETY: an `Isa` is made only for instruction sets that were detected.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { avx2::multiply::<D>(product) },
@@ -134,6 +154,8 @@ impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self.0 {
             Level::Portable => "portable",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => "NEON",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]

@@ -12,6 +12,8 @@ mod isa;
 mod linear_formats;
 mod look_ups;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub(crate) mod packed_float;
 mod portable;
 pub(crate) mod quantized;
@@ -40,6 +42,14 @@ pub(crate) fn prefetch(address: *const u8, bytes: usize) {
         // SAFETY: every x86-64 processor has this instruction, and it never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.wrapping_add(LINE_BYTES * line).cast()) };
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    for line in 0..bytes.div_ceil(LINE_BYTES) {
+        let address = address.wrapping_add(LINE_BYTES * line);
+        // SAFETY: every AArch64 processor has this instruction, and it never faults.
+        unsafe {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        };
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = (address, bytes);
 }

@@ -218,6 +218,16 @@ pub(super) fn join<V>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
     [a, b, c, d, e, f, g, h]
 }
 
+/// The product for an instruction set that [takes bands](Isa::takes_bands).
+#[inline(always)]
+pub(super) fn multiply_band_or_panel<V: Words, D: Decoder>(product: PanelProduct) {
+    match product.inputs {
+        1 => multiply_band::<V, D, 1>(product),
+        2..=BAND_INPUTS => multiply_band::<V, D, BAND_INPUTS>(product),
+        _ => multiply_panel::<V, D, false>(product),
+    }
+}
+
 /// With `IS_ONE_ROW` there is a single row of activations, whose sums then stay in a register.
 #[inline(always)]
 pub(super) fn multiply_panel<V: Words, D: Decoder, const IS_ONE_ROW: bool>(product: PanelProduct) {
@@ -252,7 +262,7 @@ pub(super) fn multiply_panel<V: Words, D: Decoder, const IS_ONE_ROW: bool>(produ
 /// Multiplies a band by up to `MAX_INPUTS` rows of activations. The band's rows are divided into `V::LANES` equal runs,
 /// and each lane works through one run.
 #[inline(always)]
-pub(super) fn multiply_band<V: Words, D: Decoder, const MAX_INPUTS: usize>(product: PanelProduct) {
+fn multiply_band<V: Words, D: Decoder, const MAX_INPUTS: usize>(product: PanelProduct) {
     let PanelProduct { weights, upcoming, inputs, x, sums: out } = product;
     let inputs = if MAX_INPUTS == 1 { 1 } else { inputs };
     let panels = out.len() / inputs;

@@ -82,7 +82,7 @@ pub(crate) trait Words:
     fn gather<const N: usize>(self, table: &[u32; N]) -> Self;
 
     /// `Σ (code - bias) · x` over 16 or 32 unsigned codes of at most `largest`, given `start = -bias · Σ x`.
-    /// The bias must be 128 where `largest` exceeds 128.
+    /// The bias must be 128 where `largest` exceeds 127.
     fn dot(codes: &[Self], x: &[u32], start: i32, largest: u8) -> Self;
 
     /// The 16-bit entries for four indices, two to a word. An index has its low 8 bits in a byte of `low` and
@@ -134,7 +134,7 @@ pub(crate) fn index_pairs<V: Words, const N: usize>(low: V, high: V) -> [V; 2] {
 }
 
 /// [`Words::look_up`] by gathering from memory.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 pub(crate) fn gather_entries<V: Words, const N: usize>(book: &Codebook<N>, low: V, high: V) -> [V; 2] {
     let [even, odd] = index_pairs::<V, N>(low, high);
@@ -146,7 +146,7 @@ pub(crate) fn gather_entries<V: Words, const N: usize>(book: &Codebook<N>, low: 
 
 /// The indices with which a byte shuffle applies `order` to each word. Bytes of the second source count from
 /// `second`. This has no loop, so that a constant `order` reliably folds to a constant.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 pub(crate) fn shuffle_indices<V: Words>(order: [u8; 4], second: u32) -> V {
     const WORD_STARTS: [[u8; 4]; 16] = {
@@ -179,7 +179,7 @@ pub(crate) trait FloatKernel {
 }
 
 /// Defines methods whose bodies use the intrinsics of the module's instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! with_intrinsics {
     ($(fn $name:ident $(<const $n:ident: usize>)? ($($arguments:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -190,7 +190,7 @@ macro_rules! with_intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(crate) use with_intrinsics;
 
 /// Implements the bit operators of a vector type by the named intrinsics.

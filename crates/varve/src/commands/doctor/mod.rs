@@ -76,7 +76,7 @@ pub fn run(args: &Args, command: &clap::Command) -> Result<()> {
 
 fn check_host(system: &SystemInfo, findings: &mut Findings) -> Result<()> {
     let cpu = format!("{}, {} cores, {}", varve_cpu::cpu_model(), varve_cpu::physical_cores(), Isa::best());
-    let slow = "without AVX2 the CPU's experts are slow: use --pcie-frac 1, and in a virtual machine pass the host's CPU through";
+    let slow = "without AVX2 or Arm's sdot the CPU's experts are slow: use --pcie-frac 1, and in a virtual machine pass the host's CPU through";
     findings.add("cpu", cpu, advise_if(Isa::supported().len() == 1, slow))?;
     let total = system.ram_bytes as f64 / GIB;
     let available = system.available_ram_bytes as f64 / GIB;
