@@ -1,10 +1,17 @@
 //! Parses a model's Markdown into a tree from which the page builds its elements.
 //!
 //! A node is a string, or `[tag, attributes, ...children]`. No markup leaves here and the page parses none, so there
-//! is nothing to sanitise: HTML in the source is text, and an image is a link, which fetches nothing.
+//! is nothing to sanitise: HTML in the source is text, and an image is a link, which fetches nothing. A formula is
+//! a `math` node, whose children are MathML in the same form.
 
-use pulldown_cmark::{Alignment, CodeBlockKind, Event, Options, Parser, Tag};
+mod formulas;
+mod mathml;
+
+use linkify::{LinkFinder, LinkKind};
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TextMergeStream};
 use serde_json::{Value, json};
+
+use formulas::{Formula, Formulas, Piece};
 
 /// Deeper elements are left out, and their text is kept.
 const MAX_DEPTH: usize = 32;
@@ -14,20 +21,25 @@ const SAFE_SCHEMES: [&str; 3] = ["http://", "https://", "mailto:"];
 
 /// The blocks of `text`.
 pub fn parse(text: &str) -> Vec<Value> {
+    let (text, formulas) = Formulas::take_from(text);
     let mut options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
-    options.set(Options::ENABLE_TABLES, possible_cells(text) <= MAX_CELLS);
-    let mut tree = Tree::default();
-    for event in Parser::new_ext(text, options) {
+    options.set(Options::ENABLE_TABLES, possible_cells(&text) <= MAX_CELLS);
+    let mut tree =
+        Tree { formulas: &formulas, blocks: Vec::new(), open: Vec::new(), skipped: 0, columns: Vec::new() };
+    for event in TextMergeStream::new(Parser::new_ext(&text, options)) {
         match event {
             Event::Start(tag) => tree.open(tag),
             Event::End(_) => tree.close(),
+            Event::Text(text) if !tree.is_inside("pre") => tree.add_prose(&text),
+            // A cell of a table has no other way to break its line.
+            Event::InlineHtml(tag) if is_line_break(&tag) => tree.children().push(json!(["br", {}])),
             Event::Text(text)
             | Event::Html(text)
             | Event::InlineHtml(text)
             | Event::InlineMath(text)
             | Event::DisplayMath(text)
-            | Event::FootnoteReference(text) => tree.add_text(&text),
-            Event::Code(code) => tree.children().push(json!(["code", {}, &*code])),
+            | Event::FootnoteReference(text) => tree.add_text(&formulas.restore(&text)),
+            Event::Code(code) => tree.children().push(json!(["code", {}, formulas.restore(&code)])),
             // Chat models mean their line breaks.
             Event::SoftBreak | Event::HardBreak => tree.children().push(json!(["br", {}])),
             Event::Rule => tree.children().push(json!(["hr", {}])),
@@ -49,8 +61,8 @@ fn possible_cells(text: &str) -> usize {
     cells
 }
 
-#[derive(Default)]
-struct Tree {
+struct Tree<'a> {
+    formulas: &'a Formulas<'a>,
     blocks: Vec<Value>,
     /// The elements that have begun, outermost first.
     open: Vec<Vec<Value>>,
@@ -60,9 +72,42 @@ struct Tree {
     columns: Vec<Alignment>,
 }
 
-impl Tree {
+impl Tree<'_> {
     fn children(&mut self) -> &mut Vec<Value> {
         self.open.last_mut().unwrap_or(&mut self.blocks)
+    }
+
+    fn is_inside(&self, tag: &str) -> bool {
+        self.open.iter().any(|element| element[0] == tag)
+    }
+
+    /// Adds text in which formulas are rendered, and bare addresses become links.
+    fn add_prose(&mut self, text: &str) {
+        let formulas = self.formulas;
+        for piece in formulas.pieces(text) {
+            match piece {
+                Piece::Formula(formula) => self.children().push(formula_node(formula)),
+                Piece::Text(text) if self.is_inside("a") => self.add_text(text),
+                Piece::Text(text) => self.add_with_links(text),
+            }
+        }
+    }
+
+    fn add_with_links(&mut self, text: &str) {
+        for span in LinkFinder::new().url_must_have_scheme(false).spans(text) {
+            let words = span.as_str();
+            // Without a scheme, the name of a file would pass for a host's.
+            let href = match span.kind() {
+                Some(LinkKind::Email) => Some(format!("mailto:{words}")),
+                Some(_) if words.starts_with("www.") => Some(format!("https://{words}")),
+                Some(_) if is_safe(words) => Some(words.to_owned()),
+                _ => None,
+            };
+            match href {
+                Some(href) => self.children().push(json!(["a", {"href": href}, words])),
+                None => self.add_text(words),
+            }
+        }
     }
 
     fn add_text(&mut self, text: &str) {
@@ -101,9 +146,14 @@ impl Tree {
             Tag::Emphasis => plain("em"),
             Tag::Strong => plain("strong"),
             Tag::Strikethrough => plain("del"),
-            Tag::Link { dest_url, .. } if is_safe(&dest_url) => ("a".into(), json!({"href": &*dest_url})),
+            Tag::Link { link_type: LinkType::Email, dest_url, .. } => {
+                ("a".into(), json!({"href": format!("mailto:{}", self.formulas.restore(&dest_url))}))
+            }
+            Tag::Link { dest_url, .. } if is_safe(&dest_url) => {
+                ("a".into(), json!({"href": self.formulas.restore(&dest_url)}))
+            }
             Tag::Image { dest_url, .. } if is_safe(&dest_url) => {
-                ("a".into(), json!({"href": &*dest_url, "is_image": true}))
+                ("a".into(), json!({"href": self.formulas.restore(&dest_url), "is_image": true}))
             }
             _ => plain("span"),
         };
@@ -129,6 +179,21 @@ impl Tree {
             self.children().push(element.into());
         }
     }
+}
+
+/// What cannot be rendered is a `tex` node with its exact source.
+fn formula_node(Formula { source, tex, is_display }: &Formula) -> Value {
+    match tex.as_ref().and_then(|tex| mathml::convert(tex, *is_display)) {
+        Some(children) => {
+            let head = [json!("math"), json!({"source": source, "is_display": is_display})];
+            head.into_iter().chain(children).collect()
+        }
+        None => json!(["tex", {}, source]),
+    }
+}
+
+fn is_line_break(tag: &str) -> bool {
+    tag.trim_end_matches(['>', '/', ' ']).eq_ignore_ascii_case("<br")
 }
 
 fn is_safe(url: &str) -> bool {
@@ -172,6 +237,35 @@ mod tests {
         }
         let image = json!(["a", {"href": "HTTPS://example.org/a.png", "is_image": true}, "a"]);
         check("![a](HTTPS://example.org/a.png)", json!([["p", {}, image]]));
+    }
+
+    #[test]
+    fn a_formula_keeps_its_signs_wherever_it_stands() {
+        let table = &parse("a|b\n-|-\n$P(A|B)$|1<BR />2")[0];
+        assert_eq!(table[3][2][2][1], json!({"source": "$P(A|B)$", "is_display": false}));
+        assert_eq!(table[3][3], json!(["td", {}, "1", ["br", {}], "2"]));
+        check("So $\\nope *a* \\\\$", json!([["p", {}, "So ", ["tex", {}, "$\\nope *a* \\\\$"]]]));
+        check(
+            "[a](http://b/$c$) <i $d$>",
+            json!([["p", {}, ["a", {"href": "http://b/$c$"}, "a"], " <i ", parse("$d$")[0][2], ">"]]),
+        );
+        check("<div>\n$a$", json!([["pre", {"language": "html"}, "<div>\n$a$"]]));
+    }
+
+    #[test]
+    fn bare_addresses_become_links_and_names_of_files_do_not() {
+        let link = |href: &str, words: &str| json!(["a", {"href": href}, words]);
+        let url = "https://example.org/a_b?c=1&d=2";
+        check(&format!("See ({url})."), json!([["p", {}, "See (", link(url, url), ")."]]));
+        check(
+            "www.example.org main.rs",
+            json!([["p", {}, link("https://www.example.org", "www.example.org"), " main.rs"]]),
+        );
+        check("me@example.org", json!([["p", {}, link("mailto:me@example.org", "me@example.org")]]));
+        check(
+            &format!("[{url}](http://e) `{url}`"),
+            json!([["p", {}, link("http://e", url), " ", ["code", {}, url]]]),
+        );
     }
 
     #[test]
