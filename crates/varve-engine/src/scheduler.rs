@@ -131,13 +131,13 @@ impl Scheduler {
         self.save_next_batch()?;
 
         self.schedule_requests()?;
+        self.publish_status();
         while self.pipeline.has_room()
             && let Some(step) = self.schedule_rows()
         {
             let transfers = self.queues.cache.lock().take_transfers();
             self.pipeline.push(transfers, step)?;
         }
-        self.publish_status();
 
         if !self.pipeline.is_empty() {
             let finished = self.pipeline.pop()?;
@@ -269,6 +269,9 @@ impl Scheduler {
         }
         let finished = self.queues.remove_finished();
         if !finished.is_empty() {
+            let running = self.queues.running.iter().map(|request| &request.sequence);
+            lock(&self.history)
+                .time_ending(Instant::now(), running.chain(&finished).filter_map(Sequence::phase));
             // A client that sees its request end must not find it in the status afterwards.
             self.publish_status();
             finished.into_iter().for_each(Sequence::close);

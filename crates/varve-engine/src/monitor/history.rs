@@ -118,14 +118,14 @@ impl Interval {
 
 pub struct History {
     pub intervals: VecDeque<Interval>,
-    last_step_end: Instant,
+    timed_until: Instant,
     /// The process's count of bytes from disks, when the last step ended or the engine woke up.
     disk_bytes: Option<u64>,
 }
 
 impl History {
     pub fn new() -> Self {
-        History { intervals: VecDeque::new(), last_step_end: *EPOCH, disk_bytes: None }
+        History { intervals: VecDeque::new(), timed_until: *EPOCH, disk_bytes: None }
     }
 
     /// Keeps what was read while the engine was idle, such as another model, out of the next step's record.
@@ -133,8 +133,28 @@ impl History {
         self.disk_bytes = varve_os::disk_read_bytes();
     }
 
-    /// Starts the record of a step that ends `now`. `running` has each running request's phase, and when that began.
-    /// Steps overlap in a pipeline, so each counts only for the time since the one before it.
+    /// Times each phase up to `now`. `running` has each running request's phase, and when that began. Steps overlap in a
+    /// pipeline, so each counts only for the time since the one before it.
+    fn advance(&mut self, now: Instant, running: impl Iterator<Item = (Phase, Instant)>) -> Interval {
+        let mut elapsed = Interval { second: (now - *EPOCH).as_secs(), ..Interval::default() };
+        for (phase, began) in running {
+            let work = elapsed.of(phase);
+            work.time = work.time.max(now - began.max(self.timed_until));
+        }
+        self.timed_until = now;
+        elapsed
+    }
+
+    /// Adds to the last step the time that requests have taken after it to end, such as the draft head's last pass.
+    pub fn time_ending(&mut self, now: Instant, running: impl Iterator<Item = (Phase, Instant)>) {
+        let Interval { decode, prompt, .. } = self.advance(now, running);
+        if let Some(last) = self.intervals.back_mut() {
+            last.decode += &decode;
+            last.prompt += &prompt;
+        }
+    }
+
+    /// Starts the record of a step that ends `now`.
     pub fn time_step(
         &mut self,
         now: Instant,
@@ -142,12 +162,7 @@ impl History {
         phase: Phase,
         stages: Vec<StageWork>,
     ) -> Interval {
-        let mut step = Interval { second: (now - *EPOCH).as_secs(), ..Interval::default() };
-        for (phase, began) in running {
-            let work = step.of(phase);
-            work.time = work.time.max(now - began.max(self.last_step_end));
-        }
-        self.last_step_end = now;
+        let mut step = self.advance(now, running);
         let step_time = step.decode.time.max(step.prompt.time);
         let work = step.of(phase);
         work.step_time = step_time;

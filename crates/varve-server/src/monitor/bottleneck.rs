@@ -11,6 +11,8 @@ use super::report::{Bottleneck, BottleneckKind};
 const PREFILL_SHARE: f64 = 0.6;
 /// The least share of the time for which something other than a device's own work is named.
 const NOTABLE_SHARE: f64 = 0.25;
+/// In bytes a second. Slower reads that touch no disk come from somewhere else, such as a network or WSL's host.
+const MIN_PAGE_CACHE_RATE: f64 = 1e9;
 
 pub struct Evidence<'a> {
     pub plan: &'a Plan,
@@ -25,7 +27,7 @@ pub struct Evidence<'a> {
 type Finding = (BottleneckKind, String, Option<String>);
 
 pub fn find(evidence: &Evidence) -> Bottleneck {
-    let rules = [spill, waiting, idle, heat, longest_wait, no_gpu, cpu_layers, prefill];
+    let rules = [spill, waiting, idle, heat, no_gpu, longest_wait, cpu_layers, prefill];
     let (kind, cause, remedy) =
         rules.iter().find_map(|rule| rule(evidence)).unwrap_or_else(|| gpus(evidence));
     let remedy = remedy.unwrap_or_else(|| "the planner finds no option that would help".into());
@@ -87,11 +89,13 @@ impl Evidence<'_> {
     /// Where the reads of the file were served.
     fn file_source(&self) -> &'static str {
         let Interval { decode, prompt, disk_bytes, .. } = self.present;
-        let file_bytes: u64 = [decode, prompt].iter().map(|work| work.of_all_stages().tiers.file_bytes).sum();
+        let mut tiers = decode.of_all_stages().tiers;
+        tiers += prompt.of_all_stages().tiers;
+        let is_quick = tiers.file_bytes as f64 >= MIN_PAGE_CACHE_RATE * tiers.file_wait.as_secs_f64();
         match disk_bytes {
-            Some(bytes) if 2 * bytes >= file_bytes => "the SSD",
-            Some(_) => "the page cache",
-            None => "the model's file",
+            Some(bytes) if 2 * bytes >= tiers.file_bytes => "the SSD",
+            Some(_) if is_quick => "the page cache",
+            _ => "the model's file",
         }
     }
 }
@@ -244,5 +248,5 @@ fn gpus(evidence: &Evidence) -> Finding {
     let adviser = evidence.adviser();
     let changes = adviser.fewer_misses().into_iter().chain(adviser.better_split());
     let remedy = adviser.best(Goal::Decode, changes.chain([adviser.drafts()]));
-    (BottleneckKind::Gpu, format!("GPU {gpu}'s own speed is the limit{hits}"), remedy)
+    (BottleneckKind::Gpu, format!("GPU {gpu}'s own work takes the most time{hits}"), remedy)
 }

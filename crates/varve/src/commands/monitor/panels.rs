@@ -31,11 +31,14 @@ pub fn draw(report: &Report, trouble: Option<&str>, area: Rect, buffer: &mut Buf
     let hardware = hardware(report, memory_cells);
     // A short screen gives up its charts first, then the heat map, and then the memory map.
     let mut room = area.height.saturating_sub(head_height + charts_height + MIN_REQUEST_LINES);
-    let [tiers_height, hardware_height] = [&tiers, &hardware].map(|lines| {
-        let height = Some(room.min(lines.len().min(20) as u16 + 2)).filter(|&height| height > 2).unwrap_or(0);
-        room -= height;
-        Length(height)
-    });
+    let [tiers_height, hardware_height] =
+        [(&tiers, 1), (&hardware, report.memory.len().max(1))].map(|(lines, least)| {
+            let height = Some(room.min(lines.len().min(20) as u16 + 2))
+                .filter(|&height| usize::from(height) >= least + 2)
+                .unwrap_or(0);
+            room -= height;
+            Length(height)
+        });
     let map_height = if room < 6 { 0 } else { room * 2 / 3 };
     let heights = [
         Length(head_height),
@@ -172,7 +175,10 @@ fn tiers(report: &Report, cells: usize) -> Vec<Line<'static>> {
     let mut lines = vec![uses("Decode", &report.decode.stats.total, String::new(), cells)];
     for (index, stage) in report.stages.iter().enumerate().filter(|_| report.stages.len() > 1) {
         let counters = report.decode.stats.stages.get(index).copied().unwrap_or_default();
-        let note = format!(" busy {}, prefill {}", percent(stage.busy), percent(stage.prompt_busy));
+        let mut note = format!(" busy {}", percent(stage.busy));
+        if cells > 0 {
+            note += &format!(", in prefill {}", percent(stage.prompt_busy));
+        }
         lines.push(uses(&format!("  Stage {index}, {}", stage.device), &counters, note, cells));
     }
     lines.push(uses("Prefill", &report.prompt.stats.total, String::new(), cells));
