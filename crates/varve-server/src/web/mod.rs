@@ -18,7 +18,7 @@ use tokio::task;
 use crate::client_settings::{Client, DEFAULT_EFFORT, Endpoint, Shell, codex};
 use crate::error::{ApiError, ApiResult};
 use crate::http::ChosenModel;
-use crate::monitor::Report;
+use crate::monitor::{self, Report};
 use crate::protocols::Field;
 use crate::request_body;
 use crate::state::{ServerState, SharedState};
@@ -33,7 +33,9 @@ pub fn routes() -> Router<Arc<ServerState>> {
         .route("/web/abilities", get(abilities))
         .route("/web/connect", post(connect))
         .route(codex::CATALOG_ROUTE, get(codex_catalog))
-        .route("/web/markdown", post(markdown));
+        .route("/web/markdown", post(markdown))
+        .route("/web/markdown/batch", post(markdown_batch))
+        .route("/web/models", post(models));
     assets::FILES.iter().fold(routes, |routes, &(path, text)| {
         routes.route(path, get(async move || assets::response(path, text)))
     })
@@ -58,6 +60,22 @@ async fn markdown(body: Body) -> ApiResult<Response> {
     in_background(move || markdown::parse(&String::from_utf8_lossy(&bytes))).await
 }
 
+/// A long chat opens with a few of these, in place of a request for each message.
+async fn markdown_batch(body: Body) -> ApiResult<Response> {
+    let body = request_body::parse(&request_body::read(body, MAX_BYTES).await?)?;
+    let texts = Field::root(&body).get("texts").required_items()?;
+    let texts: Vec<String> =
+        texts.iter().map(|text| Ok(text.required_text()?.to_owned())).collect::<ApiResult<_>>()?;
+    in_background(move || texts.iter().map(|text| markdown::parse(text)).collect::<Vec<_>>()).await
+}
+
+/// The page polls this. It is a POST, with which a browser states its origin, so the page learns at once if the server
+/// would refuse its messages.
+async fn models(State(server): SharedState) -> ApiResult<Response> {
+    server.registry.check_started()?;
+    in_background(move || json!({"started": server.created, "models": monitor::models(&server, &server.registry.views())})).await
+}
+
 async fn abilities(State(server): SharedState, chosen: ChosenModel) -> ApiResult<Json<Value>> {
     let served = server.registry.served(chosen.or_first()).await?;
     let thinks = served.chat.as_ref().is_some_and(|(_, format)| format.thinks());
@@ -69,9 +87,11 @@ async fn connect(State(server): SharedState, chosen: ChosenModel, body: Body) ->
     let served = server.registry.served(chosen.or_first()).await?;
     let body = request_body::parse(&request_body::read(body, MAX_BYTES).await?)?;
     let body = Field::root(&body);
+    // The page may still hold the key of an earlier start.
+    let has_keys = !server.config.api_keys.is_empty();
     let endpoint = Endpoint {
         url: body.get("url").required_text()?.trim_end_matches('/').to_owned(),
-        key: body.get("key").text()?.filter(|key| !key.is_empty()).map(str::to_owned),
+        key: body.get("key").text()?.filter(|key| has_keys && !key.is_empty()).map(str::to_owned),
         model: served.name.clone(),
         context: served.context() as u64,
         reads_images: served.image_loader.is_some(),

@@ -16,11 +16,23 @@ export class ApiError extends Error {
   /**
    * @param {string} message
    * @param {number} status 0 if the server did not answer.
+   * @param {string} code The server's name for this kind of error, if it has one.
    */
-  constructor(message, status) {
+  constructor(message, status, code = "") {
     super(message);
     this.status = status;
+    this.code = code;
   }
+}
+
+/**
+ * A path into the request, such as `messages[0].content[0]`, means nothing to somebody who did not write it.
+ * @param {{message: string, param?: string | null, code?: string | null}} error As the server sends it.
+ * @param {number} status
+ */
+function serversError({ message, param, code }, status) {
+  const words = param?.startsWith("messages") ? message.replace(`${param}: `, "") : message;
+  return new ApiError(sentence(words), status, code ?? "");
 }
 
 export function currentKey() {
@@ -46,7 +58,7 @@ function unreachable(message) {
 /**
  * Gives a response that is OK, or throws the server's own words. A body makes it a POST.
  * @param {string} path
- * @param {{body?: string, signal?: AbortSignal, offer?: string}} options `offer` is a key to try.
+ * @param {{body?: string, signal?: AbortSignal | null, offer?: string}} options `offer` is a key to try.
  */
 export async function request(path, { body, signal = AbortSignal.timeout(30_000), offer = key } = {}) {
   /** @type {HeadersInit} */
@@ -57,7 +69,7 @@ export async function request(path, { body, signal = AbortSignal.timeout(30_000)
   if (response.ok) return response;
   if (response.status === 401 && offer === key) troubles.dispatchEvent(new Event("unauthorized"));
   const answer = await response.json().catch(() => null);
-  throw new ApiError(sentence(answer?.error?.message ?? `the server answered ${response.status}`), response.status);
+  throw serversError(answer?.error ?? { message: `the server answered ${response.status}` }, response.status);
 }
 
 /**
@@ -92,7 +104,7 @@ export async function* stream(path, body, signal) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new ApiError(sentence(chunk.error.message), 500);
+      if (chunk.error) throw serversError(chunk.error, 500);
       yield chunk;
     }
   }

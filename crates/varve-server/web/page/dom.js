@@ -11,6 +11,7 @@ const ICONS = {
   download: "M12 4v11M7 11l5 5 5-5M5 20h14",
   edit: "M4 20l1-4L16 5l3 3L8 19zM14 7l3 3",
   key: "M4 15a4 4 0 108 0 4 4 0 10-8 0M11 12l8-8M16 7l3 3",
+  layers: "M12 4l9 4.5-9 4.5-9-4.5zM3 12.5l9 4.5 9-4.5M3 16.5l9 4.5 9-4.5",
   left: "M14 6l-6 6 6 6",
   menu: "M4 7h16M4 12h16M4 17h16",
   plus: "M12 5v14M5 12h14",
@@ -46,6 +47,52 @@ export function element(tag, properties = {}, ...children) {
  */
 export function fill(node, ...children) {
   node.replaceChildren(...children.flatMap((child) => child || []));
+}
+
+/**
+ * As `fill`, but changes only what differs, so that a selection, the focus and a click under way outlast it. Elements
+ * with different values of `data-key` are never taken for each other.
+ * @param {Element} node
+ * @param {Child[]} children
+ */
+export function update(node, ...children) {
+  let present = node.firstChild;
+  for (const child of children.flatMap((child) => child || [])) {
+    const wanted = typeof child === "string" ? new Text(child) : child;
+    if (present && identity(present) === identity(wanted)) {
+      assimilate(present, wanted);
+      present = present.nextSibling;
+    } else {
+      node.insertBefore(wanted, present);
+    }
+  }
+  while (present?.nextSibling) present.nextSibling.remove();
+  present?.remove();
+}
+
+/** @param {Node} node */
+function identity(node) {
+  return `${node.nodeName} ${node instanceof HTMLElement && node.dataset.key}`;
+}
+
+/**
+ * @param {Node} present
+ * @param {Node} wanted
+ */
+function assimilate(present, wanted) {
+  if (!(present instanceof Element && wanted instanceof Element)) {
+    if (present.nodeValue !== wanted.nodeValue) present.nodeValue = wanted.nodeValue;
+    return;
+  }
+  for (const name of present.getAttributeNames()) if (!wanted.hasAttribute(name)) present.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) {
+    if (present.getAttribute(name) === value) continue;
+    // The page's policy lets a style be set only through its object.
+    if (name === "style" && present instanceof HTMLElement) present.style.cssText = value;
+    else present.setAttribute(name, value);
+  }
+  if (present instanceof HTMLElement && wanted instanceof HTMLElement) present.onclick = wanted.onclick;
+  update(present, ...wanted.childNodes);
 }
 
 /**
@@ -102,6 +149,14 @@ export function iconButton(name, label, onclick) {
 
 /**
  * @param {string} label
+ * @param {() => unknown} act
+ */
+export function textButton(label, act) {
+  return element("button", { type: "button", className: "outlined", onclick: firstClickOnly(act) }, label);
+}
+
+/**
+ * @param {string} label
  * @param {() => string} text
  */
 export function copyButton(label, text) {
@@ -127,13 +182,22 @@ async function copy(text) {
   if (!isCopied) throw new Error("The browser refused to copy.");
 }
 
+/**
+ * Sets the options in one of the server's sentences as code, and so what it has between backticks.
+ * @param {string} sentence
+ */
+export function withCode(sentence) {
+  const pieces = sentence.split(/(`[^`]+`|(?<!\S)--[a-z-]+(?: auto| none| \d+(?:\.\d+)?)?)/);
+  return pieces.map((text, at) => (at % 2 ? element("code", {}, text.replaceAll("`", "")) : text));
+}
+
 /** @param {unknown} error */
 export function messageOf(error) {
   return error instanceof Error ? error.message : String(error);
 }
 
 /**
- * Shows a notice. One of the kind `error` stays until it is dismissed.
+ * Shows a notice. One of the kind `error` stays until it is dismissed, and one with an offer for a minute.
  * @param {string} text
  * @param {"error" | "info"} kind
  * @param {{label: string, act: () => unknown}} [offer]
@@ -148,14 +212,19 @@ export function notify(text, kind, offer) {
   /** @type {HTMLElement} */
   const notice = element(
     "div",
-    `notice ${kind}`,
+    `notice ${kind}${offer ? " offer" : ""}`,
     element("span", {}, text),
-    offer && element("button", { className: "outlined", onclick: firstClickOnly(accept) }, offer.label),
+    offer && textButton(offer.label, accept),
     iconButton("close", "Dismiss", firstClickOnly(dismiss)),
   );
   if (!offer) [...list.children].find((earlier) => earlier.textContent === text)?.remove();
   list.append(notice);
-  if (kind === "info") setTimeout(dismiss, 10_000);
+  if (kind === "info") setTimeout(dismiss, offer ? 60_000 : 10_000);
+}
+
+/** Dismisses the notices that offer nothing. */
+export function clearNotices() {
+  for (const notice of find("notices").querySelectorAll(".notice:not(.offer)")) notice.remove();
 }
 
 /** @param {number} milliseconds */

@@ -5,6 +5,14 @@ export function count(value) {
   return value.toLocaleString("en-US");
 }
 
+/**
+ * @param {number} value
+ * @param {string} noun In the singular.
+ */
+export function counted(value, noun) {
+  return `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+}
+
 /** @param {number | null} value */
 export function rate(value) {
   if (value === null) return "n/a";
@@ -26,7 +34,8 @@ export function percent(part, whole = 1) {
 /** @param {number} value */
 export function bytes(value) {
   if (value >= 2 ** 30) return `${(value / 2 ** 30).toFixed(1)} GiB`;
-  return value >= 2 ** 20 ? `${Math.round(value / 2 ** 20)} MiB` : `${Math.ceil(value / 2 ** 10)} KiB`;
+  if (value >= 2 ** 20) return `${Math.round(value / 2 ** 20)} MiB`;
+  return value >= 2 ** 10 ? `${Math.round(value / 2 ** 10)} KiB` : `${Math.round(value)} B`;
 }
 
 /** @param {number} seconds */

@@ -1,15 +1,15 @@
 // Starts the page, and switches between its views and themes.
 
-import { focusDraft } from "./chat/composer.js";
-import { startChat } from "./chat/view.js";
+import { keepModel, showChat, startChat } from "./chat/view.js";
 import { showSnippets, startConnect } from "./connect.js";
 import { find, icon, messageOf, notify } from "./dom.js";
+import { startModels } from "./models.js";
 import { showMonitor, startMonitor } from "./monitor/view.js";
 import { onPreferences, prefer, preferences } from "./preferences.js";
 import { startSession } from "./session.js";
 
 /** @type {Record<string, () => unknown>} What each view does when it comes into sight. */
-const VIEWS = { chat: focusDraft, monitor: showMonitor, connect: showSnippets };
+const VIEWS = { chat: showChat, monitor: showMonitor, connect: showSnippets };
 
 function showView() {
   const current = Object.keys(VIEWS).find((name) => location.hash === `#${name}`) ?? "chat";
@@ -18,7 +18,23 @@ function showView() {
     const link = document.querySelector(`nav a[href="#${name}"]`);
     if (link) link.ariaCurrent = name === current ? "page" : null;
   }
+  // The arrow keys scroll what has the focus.
+  find(`view-${current}`).focus();
   VIEWS[current]?.();
+}
+
+/**
+ * PageUp and PageDown scroll the view, wherever the focus is, unless that is in something with its own use for them.
+ * @param {KeyboardEvent} event
+ */
+function turnPage(event) {
+  const direction = { PageUp: -1, PageDown: 1 }[event.key];
+  const { target } = event;
+  if (!direction || event.ctrlKey || !(target instanceof Element) || target.closest("dialog, select, #sidebar")) return;
+  if (target instanceof HTMLTextAreaElement && target.scrollHeight > target.clientHeight) return;
+  event.preventDefault();
+  const scroller = document.querySelector(".sheet:not([hidden])") ?? find("scroller");
+  scroller.scrollBy(0, 0.85 * direction * scroller.clientHeight);
 }
 
 function switchTheme() {
@@ -39,6 +55,8 @@ onPreferences(() => {
 });
 find("theme").onclick = switchTheme;
 addEventListener("hashchange", showView);
+addEventListener("keydown", turnPage);
+startModels(keepModel);
 startMonitor();
 startConnect();
 startChat();

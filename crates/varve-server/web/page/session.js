@@ -1,20 +1,36 @@
-// Follows the server: whether it is there, has its model and takes the key, and what the model can do.
+// Follows the server: whether it is there and takes the key, the state of its models, and which of them is chosen.
 
 import { ApiError, currentKey, json, keepKey, request, troubles } from "./api.js";
-import { element, fill, find, messageOf, progressBar } from "./dom.js";
+import { fill, find, messageOf, progressBar, textButton } from "./dom.js";
 import { percent } from "./format.js";
 
-/** @typedef {"connecting" | "away" | "loading" | "locked" | "refused" | "ready"} Phase */
+/**
+ * @typedef {"connecting" | "away" | "loading" | "locked" | "refused" | "ready"} Phase
+ * @typedef {import("./monitor/report.js").Model} Model
+ *
+ * @typedef {object} Abilities
+ * @property {number} context
+ * @property {boolean} hasVision
+ * @property {boolean} thinks
+ * @property {Record<string, number>} defaults The model's sampling settings.
+ */
+
+/** @type {Abilities} Until the server has told them. */
+const NO_ABILITIES = { context: 0, hasVision: false, thinks: false, defaults: {} };
+const CALM_POLL_MILLISECONDS = 3000;
+const QUICK_POLL_MILLISECONDS = 500;
 
 export const session = {
-  /** @type {Phase} */
+  /** @type {Phase} Of the server. A ready one takes requests, even while no model is loaded. */
   phase: "connecting",
+  /** When the server started. It tells of a restart between two polls. */
+  started: 0,
+  /** @type {Model[]} */
+  models: [],
+  /** The chosen model's name. */
   model: "",
-  context: 0,
-  hasVision: false,
-  thinks: false,
-  /** @type {Record<string, number>} The model's sampling settings. */
-  defaults: {},
+  /** The chosen model's. */
+  abilities: NO_ABILITIES,
 };
 
 /** @type {(() => unknown)[]} */
@@ -22,25 +38,85 @@ const listeners = [];
 const dialog = find("key-dialog", HTMLDialogElement);
 const keyField = find("key", HTMLInputElement);
 const keyError = find("key-error");
-const picker = find("models", HTMLSelectElement);
+/** @type {Map<string, Promise<Abilities>>} By the server's start, and the model's name and context. */
+const knownAbilities = new Map();
 let timer = 0;
-/** The server's first model and its context, when the session was last read from the server. */
-let knownServer = "";
+/** The name that was last asked for. The server may not offer it, or not yet be known to. */
+let wantedModel = "";
+/** What the listeners have last been told of. */
+let announced = "";
 
 /**
- * A route's path for the session's model.
+ * A route's path for a model.
  * @param {string} path
  */
 export function forModel(path, model = session.model) {
   return `${path}?${new URLSearchParams({ model })}`;
 }
 
+/** @param {string | undefined} name */
+export function modelNamed(name) {
+  return session.models.find((model) => model.name === name);
+}
+
+/** @param {import("./monitor/report.js").LoadProgress} progress */
+export function loadingBar({ task, done, total }) {
+  return progressBar(`Loading the model: ${task}${total ? `, ${percent(done, total)}` : ""}`, done, total);
+}
+
 /**
- * Calls back whenever the phase or the model changes.
+ * Calls back whenever anything in `session` changes, but for the models' counters.
  * @param {() => unknown} listener
  */
 export function onSession(listener) {
   listeners.push(listener);
+}
+
+function announce() {
+  const state = JSON.stringify(session, (name, value) => (["stats", "idle_s"].includes(name) ? undefined : value));
+  if (state === announced) return;
+  announced = state;
+  for (const listener of listeners) listener();
+}
+
+/**
+ * Fails if the model's files cannot be opened.
+ * @param {string} name
+ */
+export function abilitiesOf(name) {
+  const key = JSON.stringify([session.started, name, modelNamed(name)?.context]);
+  const reading = knownAbilities.get(key) ?? readAbilities(name);
+  knownAbilities.set(key, reading);
+  reading.catch(() => knownAbilities.delete(key));
+  return reading;
+}
+
+/**
+ * @param {string} name
+ * @returns {Promise<Abilities>}
+ */
+async function readAbilities(name) {
+  const props = await json(forModel("props", name));
+  const { thinks } = await json(forModel("web/abilities", name));
+  const { n_ctx: context, params: defaults } = props.default_generation_settings;
+  return { context, hasVision: props.modalities.vision, thinks, defaults };
+}
+
+/** @param {string} name If the server does not offer it, the choice stays, or falls to a model that is ready. */
+export function chooseModel(name) {
+  wantedModel = name;
+  const { models } = session;
+  const usable = models.find(({ state }) => state === "loaded") ?? models.find(({ failure }) => !failure);
+  const model = modelNamed(name) ?? modelNamed(session.model) ?? usable ?? models[0];
+  session.model = model?.name ?? "";
+  announce();
+  // Asking about a model that has failed would have the server try its files again with every poll.
+  if (!model || model.failure || session.phase !== "ready") return;
+  const adopt = (/** @type {Abilities} */ abilities) => {
+    if (session.model === model.name) session.abilities = abilities;
+    announce();
+  };
+  abilitiesOf(model.name).then(adopt, () => adopt(NO_ABILITIES));
 }
 
 /**
@@ -48,63 +124,61 @@ export function onSession(listener) {
  * @param {import("./dom.js").Child[]} banner
  */
 function enter(phase, ...banner) {
-  const hasChanged = phase !== session.phase;
   session.phase = phase;
   fill(find("banner"), ...banner);
-  Object.assign(find("banner"), { hidden: !banner.some(Boolean), className: phase });
-  Object.assign(find("phase"), { className: `dot ${phase}`, ariaLabel: phase, title: phase });
-  Object.assign(find("model"), { textContent: session.model || "varve", hidden: !picker.hidden });
+  Object.assign(find("banner"), { hidden: banner.length === 0, className: `banner ${phase}` });
   find("open-key").hidden = phase !== "locked" && !currentKey();
-  document.title = session.model ? `${session.model} · varve` : "varve";
-  if (hasChanged) for (const listener of listeners) listener();
+  chooseModel(wantedModel);
 }
 
 function enterAway() {
   enter("away", "The server cannot be reached. Trying again…");
 }
 
+/** @param {{code?: string, message: string}} error */
+function enterRefused({ code, message }) {
+  const { origin, hostname } = location;
+  const allowHost = `--allow-host ${hostname}`;
+  /** @type {Record<string, string>} */
+  const remedies = {
+    host_not_allowed: `The server does not answer to this name. Start it with ${allowHost}.`,
+    origin_not_allowed:
+      "The proxy hides this page's address from the server. Have it pass the Host header on (in nginx: " +
+      `proxy_set_header Host $http_host) and start varve with ${allowHost}, or else with --allow-origin ${origin}.`,
+  };
+  const words = remedies[code ?? ""] ?? message;
+  // Left alone while it stands, so that an option can be selected and copied.
+  if (session.phase !== "refused" || find("banner").textContent !== words) enter("refused", words);
+}
+
 async function check() {
   const response = await fetch("health", { signal: AbortSignal.timeout(10_000) }).catch(() => null);
   const health = await response?.json().catch(() => null);
-  const { task, done, total } = health?.progress ?? {};
-  const bar = task && progressBar(`Loading the model: ${task}${total ? `, ${percent(done, total)}` : ""}`, done, total);
-  if (health?.status === "loading") return enter("loading", bar);
-  if (health?.status !== "ok") return health?.error ? enter("refused", health.error.message) : enterAway();
+  if (health?.status === "loading") return enter("loading", health.progress ? loadingBar(health.progress) : "Loading…");
+  if (health?.status !== "ok") return health?.error ? enterRefused(health.error) : enterAway();
   // A refused key is not tried again and again, as each try writes a line to the server's log.
   if (session.phase === "locked") return;
-  const server = JSON.stringify([health.model, health.max_context]);
-  if (session.phase !== "ready" || server !== knownServer) {
-    await readModel();
-    knownServer = server;
-  }
-  enter("ready", bar);
+  Object.assign(session, await json("web/models", ""));
+  if (session.phase !== "ready") dialog.close();
+  enter("ready");
 }
 
-/** Lists the server's models, and reads what the chosen one can do. */
-async function readModel() {
-  /** @type {{data: {id: string, status: {failed: boolean}}[]}} */
-  const { data: offered } = await json("v1/models");
-  const chosen = offered.find(({ id }) => id === picker.value) ?? offered.find(({ status }) => !status.failed);
-  const model = (chosen ?? offered[0])?.id ?? "";
-  const options = offered.map(({ id }) => element("option", { value: id }, id));
-  // The list is left alone while it stands, since filling it would close it under the pointer.
-  const isCurrent =
-    options.length === picker.length && options.every(({ value }, at) => value === picker.item(at)?.value);
-  if (!isCurrent) fill(picker, ...options);
-  Object.assign(picker, { value: model, hidden: offered.length < 2 });
-  const props = await json(forModel("props", model));
-  const { thinks } = await json(forModel("web/abilities", model));
-  const { n_ctx: context, params: defaults } = props.default_generation_settings;
-  Object.assign(session, { phase: "connecting", model, context, hasVision: props.modalities.vision, thinks, defaults });
-}
-
-async function poll() {
-  // The listeners in `startSession` show what went wrong.
+/** Asks the server for its state now, and goes on doing so. */
+export async function poll() {
+  // The listeners in `startSession` show a missing key and a missing server.
   await check().catch((error) => {
-    if (!(error instanceof ApiError) || error.status === 503) enter("refused", messageOf(error));
+    if (!(error instanceof ApiError && [0, 401].includes(error.status))) enterRefused(error);
   });
+  const isChanging = (/** @type {Model} */ { state, waiting }) => state.endsWith("ing") || waiting > 0;
+  const isCalm = session.phase === "ready" ? !session.models.some(isChanging) : session.phase === "refused";
   clearTimeout(timer);
-  timer = setTimeout(poll, session.phase === "ready" && find("banner").hidden ? 3000 : 700);
+  timer = setTimeout(poll, isCalm ? CALM_POLL_MILLISECONDS : QUICK_POLL_MILLISECONDS);
+}
+
+/** For after a request that may start a load, which the next poll should not be late for. */
+export function pollSoon() {
+  clearTimeout(timer);
+  timer = setTimeout(poll, QUICK_POLL_MILLISECONDS / 2);
 }
 
 /** @param {string} complaint */
@@ -139,17 +213,9 @@ export function startSession() {
   troubles.addEventListener("unauthorized", () => {
     if (session.phase === "locked") return;
     const ask = () => askForKey(currentKey() ? "The server does not know the saved key." : "");
-    enter(
-      "locked",
-      "The server needs its API key.",
-      element("button", { className: "outlined", onclick: ask }, "Enter it"),
-    );
+    enter("locked", "The server needs its API key.", textButton("Enter it", ask));
     ask();
   });
-  picker.onchange = () => {
-    session.phase = "connecting";
-    poll();
-  };
   find("open-key").onclick = () => askForKey("");
   find("forget-key").onclick = () => {
     keepKey("", false);

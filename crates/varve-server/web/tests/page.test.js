@@ -2,13 +2,15 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { after, before, test } from "node:test";
-import { fileURLToPath } from "node:url";
 import {
   button,
+  chatOf,
   ENDLESS,
+  exportOf,
   file,
   finished,
   grown,
+  importChats,
   KEY,
   send,
   startBrowser,
@@ -33,12 +35,6 @@ async function copied(page, copier) {
     while ((await navigator.clipboard.readText()) === "nothing yet");
     return navigator.clipboard.readText();
   });
-}
-
-function exportOf(text, version = 1) {
-  const message = { parent: -1, role: "assistant", text, reasoning: "", attachments: [], note: "", hasFailed: false };
-  const chat = { version, id: "1", title: "Imported", updated: 1, leaf: 0, messages: [{ ...message, figures: null }] };
-  return JSON.stringify({ format: "varve-chats", version, chats: [chat] });
 }
 
 test("a wrong key is refused, and the right one is asked for once", async (t) => {
@@ -101,7 +97,7 @@ test("settings and files reach the server, and editing and regenerating lose not
   await answer.getByText("2 / 2").waitFor();
 
   await send(page, "silt ".repeat(5000));
-  assert.match(await (await finished(page)).locator(".error").innerText(), /4096/);
+  assert.match(await (await finished(page)).locator(".error").innerText(), /4,096/);
 });
 
 test("a pasted image is shrunk and sent as a data URL to a server with a vision encoder", async (t) => {
@@ -147,7 +143,7 @@ test("Markdown is rendered, and its scripts and images stay text", async (t) => 
     assert.equal(await page.evaluate(() => window.ran), undefined);
   };
   await checkHarmless();
-  await page.locator("#import-file").setInputFiles(file("chats.json", exportOf(blocks)));
+  await importChats(page, chatOf("Imported", ["", blocks]));
   await button(page, "Imported").click();
   await page.locator("td strong", { hasText: "bold" }).waitFor();
   assert.deepEqual(await page.locator(".keyword:text-is('fn') ~ span").allInnerTexts(), ["main", "print", '"</pre>"']);
@@ -176,8 +172,8 @@ test("chats are searched, exported, deleted and imported, on a phone", async (t)
   const imports = [
     [exported.slice(0, 99), "cut short"],
     ["[]", "not an export"],
-    [exportOf("", 2), "has version 2"],
-    [exportOf("").replace('"parent":-1', '"parent":0'), "number 1 is damaged"],
+    [exportOf(chatOf("", [""], 2)), "has version 2"],
+    [exportOf(chatOf("", [""])).replace('"parent":-1', '"parent":0'), "number 1 is damaged"],
     [`\ufeff${exported}`, "Imported 1 of 2 chats"],
   ];
   for (const [content, words] of imports) {
@@ -195,13 +191,7 @@ test("the monitor shows a request without its text, and Connect shows what `varv
   await page.getByRole("link", { name: "Monitor" }).press("Enter");
   await page.getByText("The CPU does all the work, on 1 thread").waitFor();
   const text = await page.locator("#view-monitor").innerText();
-  for (const pattern of [
-    /Decode\s+[\d.,]+ tok\/s/,
-    /CPU 100%/,
-    /12 in RAM/,
-    /Streamed KV\s+n\/a/,
-    /completions\s+length/,
-  ]) {
+  for (const pattern of [/Decode\s+[\d.,]+ tok\/s/, /CPU 100%/, /12 in RAM/, /completions\s+length/]) {
     assert.match(text, pattern);
   }
   assert.doesNotMatch(text, /secret/);
@@ -228,25 +218,11 @@ test("when the server goes away the answer so far is kept, and the page goes on 
   await send(page, "Again");
   assert.equal(await page.locator("#draft").inputValue(), "Again");
 
-  server = await startServer(server.url.port);
+  server = await startServer({ port: server.url.port });
   await page.locator("#banner").waitFor({ state: "hidden" });
   tab.overrides = brief;
   await page.keyboard.press("Enter");
   await (await finished(page)).getByText("12 tokens").waitFor();
   const roles = tab.sent.at(-1).messages.map(({ role }) => role);
   assert.deepEqual(roles, ["user", "assistant", "user"]);
-});
-
-test("of several models, the chosen one answers and the monitor lists all", async (test) => {
-  const other = fileURLToPath(new URL("../../../../tests/data/oracle/cases/i-quants", import.meta.url));
-  const several = await startServer(0, "Silt", [other]);
-  test.after(several.kill);
-  const { page, sent } = await visit(test, browser, several);
-  await page.getByLabel("Model", { exact: true }).selectOption("i-quants");
-  await page.waitForFunction(() => document.title.startsWith("i-quants"));
-  await send(page, "Hello");
-  assert.match(await several.awaitLog("finish="), /model="i-quants"/);
-  assert.equal(sent[0].model, "i-quants");
-  await page.getByRole("link", { name: "Monitor" }).click();
-  await page.getByRole("cell", { name: "i-quants (shown above)" }).waitFor();
 });

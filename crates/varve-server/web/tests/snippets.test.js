@@ -21,7 +21,7 @@ const LINE_EDITOR_READY = "\x1b[?2004h";
 
 let server;
 before(async () => {
-  server = await startServer(0, NAME);
+  server = await startServer({ "model-name": NAME });
 });
 after(() => server?.kill());
 

@@ -9,6 +9,8 @@ import {
   file,
   finished,
   grown,
+  holdNextAnswer,
+  importChats,
   KEY,
   send,
   startBrowser,
@@ -53,27 +55,6 @@ function storedChats(page) {
   });
 }
 
-/**
- * Makes the tab's next answer a stream that never ends, so a test does not race the model. Its words are `text`.
- * @param {Page} page
- * @param {string} text
- */
-function holdNextAnswer(page, text) {
-  return page.evaluate((content) => {
-    const realFetch = window.fetch;
-    window.fetch = async (url, options) => {
-      if (!String(url).endsWith("chat/completions")) return realFetch(url, options);
-      window.fetch = realFetch;
-      const start = (controller) => {
-        const chunk = JSON.stringify({ choices: [{ delta: { content } }] });
-        controller.enqueue(new TextEncoder().encode(`data: ${chunk}\n\n`));
-        options.signal.addEventListener("abort", () => controller.error(options.signal.reason));
-      };
-      return new Response(new ReadableStream({ start }));
-    };
-  }, text);
-}
-
 test("a message from one tab and an answer that streams in another are both kept, and shown in both", async (t) => {
   const { page: a } = await visit(t, browser, server);
   const b = await secondTab(a);
@@ -90,7 +71,7 @@ test("a message from one tab and an answer that streams in another are both kept
   for (const page of [a, b]) {
     await page.locator(".assistant", { hasText: "12 tokens" }).waitFor();
     const texts = await page.locator(".message").allInnerTexts();
-    assert.match(texts.join("|"), /^From A\s*\|Slow words\s+Stopped.\s*\|From B\s*\|.*12 tokens/s);
+    assert.match(texts.join("|"), /^From A\s*\|Slow words\s+Stopped.\s*Silt\|From B\s*\|.*12 tokens/s);
   }
 });
 
@@ -202,6 +183,54 @@ test("a reload keeps the unsent text and files, and not those that were sent", a
   await page.locator(".user").waitFor();
   assert.equal(await page.locator("#draft").inputValue(), "");
   assert.equal(await page.locator("#attachments li").count(), 0);
+});
+
+test("a rename and another tab's message are both kept", async (t) => {
+  const { page: a } = await visit(t, browser, server);
+  await send(a, "Shared");
+  await finished(a);
+  const b = await secondTab(a);
+  await button(b, "Shared").click();
+  // B hears nothing of the rename.
+  await a.evaluate(() => {
+    BroadcastChannel.prototype.postMessage = () => {};
+  });
+  await button(a, "Shared").hover();
+  await button(a, "Rename Shared").click();
+  await a.keyboard.type("Renamed\n");
+  await button(a, "Renamed").waitFor();
+  await send(b, "More");
+  await finished(b);
+  await button(b, "Renamed").waitFor();
+  const [{ title, messages }] = await storedChats(b);
+  assert.deepEqual([title, messages.length], ["Renamed", 4]);
+});
+
+test("a reload keeps all of an answer that was shown", async (t) => {
+  const { page } = await visit(t, browser, server);
+  // With the clock stopped, no periodic save can come first.
+  await page.evaluate(() => {
+    window.setInterval = () => 0;
+  });
+  await holdNextAnswer(page, "The");
+  await send(page, "Go on");
+  await grown(page, 0);
+  await storedChats(page);
+  await page.evaluate(() => window.say(" last words"));
+  await page.getByText("The last words").waitFor();
+  assert.doesNotMatch((await storedChats(page))[0].messages[1].text, /last/);
+  await page.reload();
+  await page.locator(".assistant", { hasText: "The last words" }).getByText("The page was closed").waitFor();
+  assert.equal((await storedChats(page))[0].messages[1].text, "The last words");
+});
+
+test("chats that release 0.1.0 exported are imported whole", async (t) => {
+  const { chats } = JSON.parse(readFileSync(new URL("storage-0.1.0.json", import.meta.url), "utf8"));
+  const { page } = await visit(t, browser, server);
+  await importChats(page, ...chats);
+  assert.deepEqual(await storedChats(page), chats);
+  await button(page, "First").click();
+  await page.locator(".user", { hasText: "notes.txt" }).getByText("7 B").waitFor();
 });
 
 test("chats and preferences that release 0.1.0 stored open whole, and go on", async (t) => {

@@ -8,6 +8,7 @@
  * @property {"picture" | "text"} kind An image is stored and exported as "picture".
  * @property {string} name
  * @property {string} data An image's data URL, or the text.
+ * @property {number} [size] The file's bytes.
  *
  * @typedef {{tokens: number, rate: number | null, used: number, context: number}} Figures
  *
@@ -22,6 +23,9 @@
  * @property {string} note Why an answer is not whole.
  * @property {boolean} hasFailed
  * @property {Figures | null} figures
+ * @property {string} [model] The one that wrote an answer.
+ * @property {number} [omitted] How many messages at the conversation's start an answer's request left out.
+ * @property {"prompt" | "answer"} [overflow] Which part of an answer's request did not fit the context.
  *
  * @typedef {object} Chat
  * @property {number} version
@@ -30,9 +34,14 @@
  * @property {number} updated Milliseconds since 1970.
  * @property {Message[]} messages
  * @property {number} leaf
+ * @property {string} [model] The one that is to write the next answer.
+ * @property {Partial<Record<Choice, number>>} [chosen] When each was last set, so that tabs can tell which is later.
+ *
+ * @typedef {typeof CHOICES[number]} Choice
  */
 
 export const ROOT = -1;
+export const CHOICES = /** @type {const} */ (["title", "model"]);
 const VERSION = 1;
 const FORMAT = "varve-chats";
 const IMAGE_DATA_URL = /^data:image\/(png|jpeg|webp|gif);base64,/;
@@ -69,6 +78,17 @@ export function addMessage(chat, fields) {
   return message;
 }
 
+/**
+ * @param {Chat} chat
+ * @param {Choice} choice
+ * @param {string} value
+ */
+export function choose(chat, choice, value) {
+  chat[choice] = value;
+  // It must win over the last one even if the clock has been set back.
+  chat.chosen = { ...chat.chosen, [choice]: Math.max(Date.now(), (chat.chosen?.[choice] ?? 0) + 1) };
+}
+
 /** @param {Chat} chat */
 export function conversation({ messages, leaf }) {
   const path = [];
@@ -98,17 +118,6 @@ export function turnTo(chat, message) {
 }
 
 /**
- * @param {Chat} chat
- * @param {string} query
- */
-export function matches(chat, query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const has = (/** @type {string} */ word) =>
-    chat.title.toLowerCase().includes(word) || chat.messages.some(({ text }) => text.toLowerCase().includes(word));
-  return words.every(has);
-}
-
-/**
  * @param {any} value
  * @param {Record<string, string>} types
  */
@@ -117,8 +126,8 @@ function hasFields(value, types) {
 }
 
 /** @param {any} file */
-export function isAttachment(file) {
-  if (!hasFields(file, { name: "string", data: "string" })) return false;
+function isAttachment(file) {
+  if (!hasFields(file, { name: "string", data: "string" }) || !Number.isInteger(file.size ?? 0)) return false;
   return file.kind === "text" || (file.kind === "picture" && IMAGE_DATA_URL.test(file.data));
 }
 
@@ -128,11 +137,13 @@ export function isAttachment(file) {
  */
 function isMessage(message, index) {
   if (!hasFields(message, { text: "string", reasoning: "string", note: "string", hasFailed: "boolean" })) return false;
-  const { id = "", revision = 0, parent, role, attachments, figures } = message;
+  const { id = "", revision = 0, model = "", omitted = 0, parent, role, attachments, figures } = message;
   const hasRate = figures?.rate === null || typeof figures?.rate === "number";
   return (
     typeof id === "string" &&
+    typeof model === "string" &&
     Number.isInteger(revision) &&
+    Number.isInteger(omitted) &&
     isIndexBefore(parent, index) &&
     ["user", "assistant"].includes(role) &&
     Array.isArray(attachments) &&
@@ -157,6 +168,8 @@ export function isChat(chat) {
   return (
     hasFields(chat, { id: "string", title: "string", updated: "number" }) &&
     chat.version === VERSION &&
+    typeof (chat.model ?? "") === "string" &&
+    CHOICES.every((choice) => typeof (chat.chosen?.[choice] ?? 0) === "number") &&
     Array.isArray(chat.messages) &&
     chat.messages.every(isMessage) &&
     isIndexBefore(chat.leaf, chat.messages.length)

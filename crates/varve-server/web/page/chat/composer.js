@@ -1,9 +1,9 @@
 // Where a message is written, and its files are gathered.
 
-import { fill, find, firstClickOnly, hasTouchKeyboard, iconButton, messageOf, notify, submitOnEnter } from "../dom.js";
+import { fill, find, hasTouchKeyboard, submitOnEnter } from "../dom.js";
 import { onPreferences, prefer, preferences } from "../preferences.js";
 import { session } from "../session.js";
-import { attachmentChip, readAttachment } from "./attachments.js";
+import { readAttachments, removableChips } from "./attachments.js";
 import { keepDraftAttachments, keepDraftText, loadDraft } from "./draft.js";
 
 /** @typedef {import("./chats.js").Attachment} Attachment */
@@ -14,26 +14,36 @@ const effort = find("effort", HTMLSelectElement);
 const send = find("send", HTMLButtonElement);
 /** @type {Attachment[]} */
 let attachments = [];
+/** The id of the chat whose draft is shown. It is empty for a new chat, which has no lasting id before its first message. */
+let owner = "";
+
+/** @param {Attachment[]} list */
+function showAttachments(list) {
+  attachments = list;
+  fill(find("attachments"), ...removableChips(list, setAttachments));
+}
 
 /** @param {Attachment[]} list */
 function setAttachments(list) {
-  attachments = list;
-  keepDraftAttachments(list);
-  const chip = (/** @type {Attachment} */ file) => {
-    const remove = () => setAttachments(attachments.filter((other) => other !== file));
-    return attachmentChip(file, iconButton("close", `Remove ${file.name}`, firstClickOnly(remove)));
-  };
-  fill(find("attachments"), ...list.map(chip));
+  keepDraftAttachments(owner, list);
+  showAttachments(list);
 }
 
 /** @param {FileList | null | undefined} files */
 async function attach(files) {
-  for (const file of [...(files ?? [])]) {
-    await readAttachment(file).then(
-      (attachment) => setAttachments([...attachments, attachment]),
-      (error) => notify(`${file.name} cannot be attached: ${messageOf(error)}.`, "error"),
-    );
-  }
+  const chatId = owner;
+  const added = await readAttachments(files);
+  if (chatId === owner) setAttachments([...attachments, ...added]);
+  else keepDraftAttachments(chatId, [...loadDraft(chatId).attachments, ...added]);
+}
+
+/** @param {string} chatId */
+export function showDraft(chatId) {
+  owner = chatId;
+  const kept = loadDraft(chatId);
+  draft.value = kept.text;
+  showAttachments(kept.attachments);
+  fitDraft();
 }
 
 /** Not on a touch screen, where its keyboard would cover half of the conversation. */
@@ -43,7 +53,7 @@ export function focusDraft() {
 
 function fitDraft() {
   draft.style.height = "auto";
-  draft.style.height = `${draft.scrollHeight}px`;
+  if (draft.value) draft.style.height = `${draft.scrollHeight}px`;
 }
 
 /** @param {boolean} isAnswering */
@@ -51,7 +61,7 @@ export function showComposer(isAnswering) {
   const hadFocus = [send, find("stop")].some((button) => button === document.activeElement);
   Object.assign(send, { hidden: isAnswering, disabled: isAnswering || session.phase !== "ready" });
   find("stop").hidden = !isAnswering;
-  effort.hidden = !session.thinks;
+  effort.hidden = !session.abilities.thinks;
   if (hadFocus) focusDraft();
 }
 
@@ -60,19 +70,16 @@ export function startComposer(onSend) {
   form.onsubmit = (event) => {
     event.preventDefault();
     if (send.disabled || (!draft.value.trim() && attachments.length === 0)) return;
-    onSend(draft.value, attachments);
-    draft.value = "";
-    keepDraftText("");
-    setAttachments([]);
-    fitDraft();
+    const [text, files] = [draft.value, attachments];
+    keepDraftText(owner, "");
+    keepDraftAttachments(owner, []);
+    showDraft(owner);
+    onSend(text, files);
   };
   draft.oninput = () => {
-    keepDraftText(draft.value);
+    keepDraftText(owner, draft.value);
     fitDraft();
   };
-  const kept = loadDraft();
-  draft.value ||= kept.text;
-  setAttachments(kept.attachments);
   // The field has no height to measure until its view is shown.
   new ResizeObserver(() => draft.value && requestAnimationFrame(fitDraft)).observe(find("view-chat"));
   draft.onkeydown = (event) => submitOnEnter(event, form);

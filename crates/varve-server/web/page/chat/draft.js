@@ -1,52 +1,61 @@
-// Keeps the unsent message of this tab through a reload.
-
-import { isAttachment } from "./chats.js";
+// Keeps each chat's unsent message in this tab, also through a reload.
 
 /** @typedef {import("./chats.js").Attachment} Attachment */
 
-// They are apart so that a keystroke does not store the attachments again.
-const TEXT = "varve.draft.text.1";
-const ATTACHMENTS = "varve.draft.attachments.1";
+// A chat's id follows. They are apart so that a keystroke does not store the attachments again.
+const TEXT = "varve.draft.text.1.";
+const ATTACHMENTS = "varve.draft.attachments.1.";
 
-/** @type {Set<string>} The parts that storage has refused. */
-const unsaved = new Set();
+/** @type {Map<string, string>} By name, the values that storage has refused. */
+const unsaved = new Map();
 
 /**
  * @param {string} name
  * @param {string} value
  */
 function keep(name, value) {
+  unsaved.delete(name);
   try {
     // If the new value does not fit, the old one must not come back in its place.
     sessionStorage.removeItem(name);
     if (value) sessionStorage.setItem(name, value);
-    unsaved.delete(name);
   } catch {
-    if (value) unsaved.add(name);
-    else unsaved.delete(name);
+    if (value) unsaved.set(name, value);
   }
 }
 
-/** @param {string} text */
-export function keepDraftText(text) {
-  keep(TEXT, text);
-}
-
-/** @param {Attachment[]} attachments */
-export function keepDraftAttachments(attachments) {
-  keep(ATTACHMENTS, attachments.length > 0 ? JSON.stringify(attachments) : "");
-}
-
-/** @returns {{text: string, attachments: Attachment[]}} */
-export function loadDraft() {
-  const draft = { text: "", attachments: [] };
+/** @param {string} name */
+function kept(name) {
   try {
-    draft.text = sessionStorage.getItem(TEXT) ?? "";
-    draft.attachments = JSON.parse(sessionStorage.getItem(ATTACHMENTS) ?? "[]").filter(isAttachment);
+    return unsaved.get(name) ?? sessionStorage.getItem(name) ?? "";
   } catch {
-    // Storage is blocked or damaged, so there is no more to restore.
+    // Storage is blocked.
+    return "";
   }
-  return draft;
+}
+
+/**
+ * @param {string} chatId
+ * @param {string} text
+ */
+export function keepDraftText(chatId, text) {
+  keep(TEXT + chatId, text);
+}
+
+/**
+ * @param {string} chatId
+ * @param {Attachment[]} attachments
+ */
+export function keepDraftAttachments(chatId, attachments) {
+  keep(ATTACHMENTS + chatId, attachments.length > 0 ? JSON.stringify(attachments) : "");
+}
+
+/**
+ * @param {string} chatId
+ * @returns {{text: string, attachments: Attachment[]}}
+ */
+export function loadDraft(chatId) {
+  return { text: kept(TEXT + chatId), attachments: JSON.parse(kept(ATTACHMENTS + chatId) || "[]") };
 }
 
 // The browser asks before it drops a draft that is too large to keep.

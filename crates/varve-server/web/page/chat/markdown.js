@@ -4,9 +4,18 @@ import { json } from "../api.js";
 import { element, pause } from "../dom.js";
 import { session } from "../session.js";
 import { codeBlock } from "./highlight.js";
+import { formula } from "./maths.js";
 
 /**
- * @typedef {{href?: string, is_image?: boolean, language?: string, start?: number, align?: string}} Attributes
+ * @typedef {object} Attributes
+ * @property {string} [href]
+ * @property {boolean} [is_image]
+ * @property {string} [language]
+ * @property {number} [start]
+ * @property {string} [align]
+ * @property {string} [source] A formula's.
+ * @property {boolean} [is_display]
+ *
  * @typedef {string | [string, Attributes, ...any[]]} Tree
  */
 
@@ -39,8 +48,10 @@ const TAGS = [
  */
 function build(tree) {
   if (typeof tree === "string") return new Text(tree);
-  const [tag, { href, is_image: isImage, language, start, align }, ...branches] = tree;
+  const [tag, { href, is_image: isImage, language, start, align, source, is_display: isDisplay }, ...branches] = tree;
   if (tag === "pre") return codeBlock(branches.join(""), language ?? "");
+  if (tag === "math") return formula(branches, source ?? "", isDisplay ?? false);
+  if (tag === "tex") return element("span", "tex", branches.join(""));
   const children = new DocumentFragment();
   for (const branch of branches) children.append(build(branch));
   switch (tag) {
@@ -58,6 +69,32 @@ function build(tree) {
     default:
       return element(TAGS.find((known) => known === tag) ?? "span", align ?? {}, children);
   }
+}
+
+/** Even with every character escaped, so many stay within the server's limit for a request. */
+const BATCH_CHARACTERS = 100_000;
+/** @type {{texts: string[], length: number, trees: Promise<Tree[][]>} | null} The request that is still taking texts. */
+let batch = null;
+
+/**
+ * Texts that are given in one go, as when a chat opens, share their requests.
+ * @param {string} text
+ * @returns {Promise<Tree[] | undefined>}
+ */
+async function parse(text) {
+  if (text.length > BATCH_CHARACTERS) return json("web/markdown", text);
+  if (!batch || batch.length + text.length > BATCH_CHARACTERS) {
+    /** @type {string[]} */
+    const texts = [];
+    const send = () => {
+      batch = null;
+      return json("web/markdown/batch", JSON.stringify({ texts }));
+    };
+    batch = { texts, length: 0, trees: Promise.resolve().then(send) };
+  }
+  batch.length += text.length;
+  const index = batch.texts.push(text) - 1;
+  return (await batch.trees)[index];
 }
 
 export class Markdown {
@@ -80,7 +117,7 @@ export class Markdown {
     this.#isBusy = true;
     while (this.#text && this.#parsed !== this.#text) {
       const parsed = this.#text;
-      const blocks = session.phase === "ready" && (await json("web/markdown", parsed).catch(() => null));
+      const blocks = session.phase === "ready" && (await parse(parsed).catch(() => null));
       if (!blocks) {
         this.#showPlainly();
         break;

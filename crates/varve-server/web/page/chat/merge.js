@@ -1,7 +1,7 @@
 // Merges two copies of a chat. Messages are only ever added, and only the tab that began an answer changes it, so
-// the merge is the union of the messages, each in its latest revision.
+// the merge is the union of the messages, each in its latest revision. Of two titles or models, the later one holds.
 
-import { ROOT } from "./chats.js";
+import { CHOICES, ROOT } from "./chats.js";
 
 /**
  * @typedef {import("./chats.js").Chat} Chat
@@ -39,6 +39,12 @@ export function mergeInto(target, source) {
       Object.assign(existing, message, { parent: existing.parent });
     }
     places.push(place);
+  }
+  for (const choice of CHOICES) {
+    const time = source.chosen?.[choice] ?? 0;
+    if (time <= (target.chosen?.[choice] ?? 0)) continue;
+    target[choice] = source[choice] ?? "";
+    target.chosen = { ...target.chosen, [choice]: time };
   }
   target.title ||= source.title;
   target.updated = Math.max(target.updated, source.updated);

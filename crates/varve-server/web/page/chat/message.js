@@ -1,9 +1,10 @@
 // One message on the screen.
 
-import { copyButton, element, fill, iconButton, progressBar, submitOnEnter } from "../dom.js";
-import { count, percent, rate } from "../format.js";
+import { copyButton, element, fill, iconButton, progressBar, submitOnEnter, textButton, update } from "../dom.js";
+import { count, counted, duration, percent, rate } from "../format.js";
+import { modelNamed } from "../session.js";
 import { UNFINISHED } from "./answer.js";
-import { attachmentChip } from "./attachments.js";
+import { attachmentChip, readAttachments, removableChips } from "./attachments.js";
 import { Markdown } from "./markdown.js";
 
 /**
@@ -11,22 +12,39 @@ import { Markdown } from "./markdown.js";
  * @typedef {import("./answer.js").Answer} Answer
  *
  * @typedef {object} Actions
- * @property {(message: Message, text: string) => void} edit
+ * @property {(message: Message, text: string, attachments: Message["attachments"]) => void} edit
  * @property {(message: Message) => void} regenerate
  * @property {(message: Message) => void} turnTo
+ * @property {(message: Message) => [string, () => unknown][]} waysOut From a full context, each with its label.
  */
 
-/** @param {import("./chats.js").Figures} figures */
-function figuresText({ tokens, rate: speed, used, context }) {
-  const pace = speed === null ? "" : `${rate(speed)} tok/s · `;
-  return `${pace}${count(tokens)} tokens · context ${count(used)} of ${count(context)} (${percent(used, context)})`;
+/** @param {Message} message */
+function factsOf({ model, figures, omitted, hasFailed }) {
+  const { tokens = 0, rate: speed = null, used = 0, context = 0 } = figures ?? {};
+  const facts = [
+    model,
+    speed !== null && `${rate(speed)} tok/s`,
+    figures && `${counted(tokens, "token")} · context ${count(used)} of ${count(context)} (${percent(used, context)})`,
+    omitted && !hasFailed && `${counted(omitted, "older message")} left out`,
+  ];
+  return facts.filter(Boolean).join(" · ");
 }
 
-/** @param {Answer["progress"]} progress */
-function waiting(progress) {
-  if (!progress) return progressBar("Waiting for the model", 0, 0);
-  const { processed, total } = progress;
-  return progressBar(`Prefill: ${count(processed)} of ${count(total)} tokens`, processed, total);
+/** @param {Answer} answer */
+function waiting({ progress, message }) {
+  if (!progress) {
+    const model = modelNamed(message.model);
+    const isQueued = model && model.running > 0 && model.waiting > 0;
+    return progressBar(isQueued ? "Waiting for other requests" : "Waiting for the model", 0, 0);
+  }
+  const { cache, processed, total, time_ms: milliseconds } = progress;
+  const secondsLeft = ((total - processed) / (processed - cache)) * (milliseconds / 1000);
+  const left = Number.isFinite(secondsLeft) && secondsLeft >= 1 ? `, about ${duration(secondsLeft)} left` : "";
+  return progressBar(
+    `Prefill: ${count(processed)} of ${counted(total, "token")}${left}`,
+    processed,
+    processed && total,
+  );
 }
 
 export class MessageView {
@@ -64,13 +82,29 @@ export class MessageView {
     if (role === "user") return;
     this.node.ariaBusy = String(Boolean(answer));
     this.#thought.hidden = !reasoning.trim();
-    this.#summary.textContent = answer && !text ? "Thinking…" : "Thoughts";
+    update(this.#summary, answer && !text ? "Thinking…" : "Thoughts");
     if (this.#thought.open) this.#reasoning.show(reasoning);
     this.#text.show(text);
-    if (answer) fill(this.#status, !text && !reasoning && waiting(answer.progress));
-    else if (this.isWrittenElsewhere && note === UNFINISHED)
-      fill(this.#status, element("p", "quiet", "Another tab is writing this answer…"));
-    else fill(this.#status, note && element("p", hasFailed ? "error" : "quiet", note));
+    if (answer) return update(this.#status, !text && !reasoning && waiting(answer));
+    if (this.isWrittenElsewhere && note === UNFINISHED)
+      return update(this.#status, element("p", "quiet", "Another tab is writing this answer…"));
+    const offers = this.actions.waysOut(this.message).map(([label, act]) => textButton(label, act));
+    update(
+      this.#status,
+      note && element("p", hasFailed ? "error" : "quiet", note),
+      offers.length > 0 && element("div", "offers", ...offers),
+    );
+  }
+
+  /**
+   * Brings it into sight as the result of a search.
+   * @param {import("./search.js").Query} query
+   */
+  reveal(query) {
+    const { text, reasoning } = this.message;
+    if (query.hits(text, reasoning) > query.hits(text)) this.#thought.open = true;
+    this.node.scrollIntoView();
+    this.node.animate({ background: ["var(--well)", "transparent"] }, 2000);
   }
 
   /**
@@ -80,8 +114,9 @@ export class MessageView {
   showFooter(versions, isFrozen) {
     const { message, actions } = this;
     const index = versions.indexOf(message);
+    const facts = factsOf(message);
     // Rebuilding takes the focus away and swallows a click, and saves redraw the chat every few seconds.
-    const state = JSON.stringify([index, versions.length, isFrozen, message.figures]);
+    const state = JSON.stringify([index, versions.length, isFrozen, facts]);
     if (state === this.#footerState) return;
     this.#footerState = state;
     /**
@@ -105,9 +140,9 @@ export class MessageView {
       ...(versions.length > 1 ? pager : []),
       copyButton("Copy message", () => message.text),
       message.role === "user"
-        ? button("edit", "Edit", message, () => this.#showEditor())
+        ? button("edit", "Edit", message, () => this.showEditor())
         : button("redo", "Regenerate", message, actions.regenerate),
-      message.figures && element("span", "figures", figuresText(message.figures)),
+      facts && element("span", "figures", facts),
     );
   }
 
@@ -118,21 +153,42 @@ export class MessageView {
     fill(this.#body, element("ul", "attachments", ...chips), text && element("p", "plain", text));
   }
 
-  #showEditor() {
+  showEditor() {
     this.isEditing = true;
     const field = element("textarea", { value: this.message.text, ariaLabel: "Edited message", rows: 3 });
+    const chips = element("ul", "attachments");
+    let { attachments } = this.message;
+    const setAttachments = (/** @type {typeof attachments} */ list) => {
+      attachments = list;
+      fill(chips, ...removableChips(list, setAttachments));
+    };
+    const picker = element("input", { type: "file", multiple: true, hidden: true });
+    picker.onchange = async () => {
+      const added = await readAttachments(picker.files);
+      picker.value = "";
+      setAttachments([...attachments, ...added]);
+    };
     const close = () => {
       this.#showQuestion();
       this.node.focus();
     };
-    const cancel = element("button", { type: "button", className: "end", onclick: close }, "Cancel");
-    const form = element("form", {}, field, element("div", "row", cancel, element("button", "primary", "Send again")));
+    const buttons = [
+      iconButton("clip", "Add files", () => picker.click()),
+      element("button", { type: "button", className: "end", onclick: close }, "Cancel"),
+      element("button", "primary", "Send again"),
+    ];
+    const form = element("form", {}, chips, field, picker, element("div", "row", ...buttons));
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (!field.value.trim() && this.message.attachments.length === 0) return;
-      this.actions.edit(this.message, field.value);
+      if (field.value.trim() || attachments.length > 0) this.actions.edit(this.message, field.value, attachments);
     };
-    field.onkeydown = (event) => (event.key === "Escape" ? close() : submitOnEnter(event, form));
+    form.onkeydown = (event) => {
+      if (event.key !== "Escape") return;
+      event.preventDefault();
+      close();
+    };
+    field.onkeydown = (event) => submitOnEnter(event, form);
+    setAttachments(attachments);
     fill(this.#body, form);
     field.focus();
   }

@@ -48,7 +48,7 @@ export function startSettings() {
     showPreferences();
     for (const { input } of fields) {
       // The defaults are single-precision numbers.
-      input.placeholder = session.defaults[input.name]?.toFixed(3).replace(/\.?0+$/, "") ?? "";
+      input.placeholder = session.abilities.defaults[input.name]?.toFixed(3).replace(/\.?0+$/, "") ?? "";
     }
     dialog.showModal();
   };

@@ -1,8 +1,10 @@
-// The list of chats, with search, export and import.
+// The list of chats, with search, renaming, export and import.
 
-import { element, fill, find, firstClickOnly, iconButton, messageOf, notify } from "../dom.js";
-import { exportText, matches, readExport } from "./chats.js";
-import { chats, mergeChats } from "./store.js";
+import { element, fill, find, firstClickOnly, iconButton, messageOf, notify, update } from "../dom.js";
+import { counted } from "../format.js";
+import { choose, exportText, readExport } from "./chats.js";
+import { Query } from "./search.js";
+import { chats, mergeChats, saveChat } from "./store.js";
 
 /** @typedef {import("./chats.js").Chat} Chat */
 
@@ -25,7 +27,7 @@ async function importChats(file) {
     const found = readExport(await file.text());
     const added = await mergeChats(found);
     const known = added < found.length ? " The others were here already." : "";
-    notify(`Imported ${added} of ${found.length} ${found.length === 1 ? "chat" : "chats"}.${known}`, "info");
+    notify(`Imported ${added} of ${counted(found.length, "chat")}.${known}`, "info");
   } catch (error) {
     notify(`${file.name} was not imported: ${messageOf(error)}.`, "error");
   }
@@ -34,18 +36,20 @@ async function importChats(file) {
 export class Sidebar {
   #search = find("search", HTMLInputElement);
   #currentId = "";
-  /** What the list shows. It is rebuilt only when that changes, since rebuilding takes the focus away. */
+  /** What the list shows. Saves ask for it every few seconds, and it seldom changes. */
   #shown = "";
+  #isRenaming = false;
 
-  /** @param {{open: (id?: string) => void, remove: (chat: Chat) => void}} actions */
+  /** @param {{open: (id?: string, query?: Query) => void, remove: (chat: Chat) => void}} actions */
   constructor(actions) {
     this.actions = actions;
     this.#search.oninput = () => this.show(this.#currentId);
     find("new-chat").onclick = () => this.#open();
     find("open-sidebar").onclick = () => slide(true);
     find("scroller").onclick = () => slide(false);
-    find("sidebar").onkeydown = ({ key }) => {
-      if (key !== "Escape") return;
+    find("sidebar").onkeydown = (event) => {
+      if (event.key !== "Escape" || !find("sidebar").classList.contains("open")) return;
+      event.preventDefault();
       slide(false);
       find("draft").focus();
     };
@@ -61,31 +65,72 @@ export class Sidebar {
   /** @param {string} [id] */
   #open(id) {
     slide(false);
-    this.actions.open(id);
+    this.actions.open(id, new Query(this.#search.value));
+  }
+
+  /**
+   * Puts a field in the place of a chat's entry. Enter or leaving it keeps the new title, and Esc the old one.
+   * @param {string} id
+   * @param {HTMLElement} entry
+   */
+  #rename(id, entry) {
+    const field = element("input", { value: chats.get(id)?.title, ariaLabel: "Title", maxLength: 200 });
+    const end = (/** @type {string} */ title) => {
+      const chat = chats.get(id);
+      field.onblur = null;
+      this.#isRenaming = false;
+      this.#shown = "";
+      if (chat && title && title !== chat.title) {
+        choose(chat, "title", title);
+        saveChat(chat);
+      }
+      this.show(this.#currentId);
+    };
+    field.onblur = () => end(field.value.trim());
+    field.onkeydown = (event) => {
+      if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
+      event.preventDefault();
+      event.stopPropagation();
+      end(event.key === "Enter" ? field.value.trim() : "");
+      const button = find("chat-list").querySelector(`[data-key="${CSS.escape(id)}"] .title`);
+      if (button instanceof HTMLElement) button.focus();
+    };
+    this.#isRenaming = true;
+    fill(entry, field);
+    field.select();
+  }
+
+  /** @param {Chat} chat */
+  #entry({ id, title }) {
+    const ariaCurrent = id === this.#currentId ? "true" : null;
+    const remove = () => {
+      const chat = chats.get(id);
+      if (chat) this.actions.remove(chat);
+    };
+    /** @param {MouseEvent} event */
+    const rename = ({ currentTarget: button }) =>
+      button instanceof Element && button.parentElement && this.#rename(id, button.parentElement);
+    const entry = element(
+      "li",
+      {},
+      element("button", { className: "title", ariaCurrent, onclick: () => this.#open(id) }, title || "Untitled"),
+      iconButton("edit", `Rename ${title}`, rename),
+      iconButton("trash", `Delete ${title}`, firstClickOnly(remove)),
+    );
+    entry.dataset.key = id;
+    return entry;
   }
 
   /** @param {string} currentId */
   show(currentId) {
     this.#currentId = currentId;
-    const query = this.#search.value;
-    const found = [...chats.values()].filter((chat) => matches(chat, query)).sort((a, b) => b.updated - a.updated);
-    const shown = JSON.stringify([currentId, query, found.map(({ id }) => id)]);
-    if (shown === this.#shown) return;
+    const words = this.#search.value;
+    const query = new Query(words);
+    const found = [...chats.values()].filter((chat) => query.matches(chat)).sort((a, b) => b.updated - a.updated);
+    const shown = JSON.stringify([currentId, words, found.map(({ id, title }) => [id, title])]);
+    if (shown === this.#shown || this.#isRenaming) return;
     this.#shown = shown;
-    const item = (/** @type {Chat} */ { id, title }) => {
-      const ariaCurrent = id === currentId ? "true" : null;
-      const remove = () => {
-        const chat = chats.get(id);
-        if (chat) this.actions.remove(chat);
-      };
-      const name = element(
-        "button",
-        { className: "title", ariaCurrent, onclick: () => this.#open(id) },
-        title || "Untitled",
-      );
-      return element("li", {}, name, iconButton("trash", `Delete ${title}`, firstClickOnly(remove)));
-    };
-    const none = found.length === 0 && element("li", "quiet", query ? "No chat has these words." : "No chats yet.");
-    fill(find("chat-list"), ...found.map(item), none);
+    const none = found.length === 0 && element("li", "quiet", words ? "No chat has these words." : "No chats yet.");
+    update(find("chat-list"), ...found.map((chat) => this.#entry(chat)), none);
   }
 }

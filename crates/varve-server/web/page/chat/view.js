@@ -1,14 +1,16 @@
 // The Chat view: which chat is open, and the answers that are being written.
 
-import { fill, find, firstClickOnly, notify } from "../dom.js";
-import { onSession } from "../session.js";
+import { clearNotices, find, firstClickOnly, notify } from "../dom.js";
+import { chooseModel, onSession, session } from "../session.js";
 import { Answer, heartbeats, MAX_SILENCE_MILLISECONDS } from "./answer.js";
-import { addMessage, conversation, newChat, turnTo, versionsOf } from "./chats.js";
-import { focusDraft, showComposer, startComposer } from "./composer.js";
+import { addMessage, choose, conversation, newChat, turnTo, versionsOf } from "./chats.js";
+import { focusDraft, showComposer, showDraft, startComposer } from "./composer.js";
 import { MessageView } from "./message.js";
+import { nextCut } from "./request.js";
 import { startSettings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { changes, chats, deleteChat, loadChats, saveChat, saveProgress } from "./store.js";
+import { adoptUnsaved, leaveUnsaved } from "./unsaved.js";
 
 /**
  * @typedef {import("./chats.js").Chat} Chat
@@ -30,8 +32,9 @@ const sidebar = new Sidebar({ open, remove });
 
 /** @type {import("./message.js").Actions} */
 const actions = {
-  edit: ({ parent, attachments }, text) => ask(parent, text, attachments),
-  regenerate: ({ parent }) => answer(parent),
+  edit: ({ parent }, text, attachments) => ask(parent, text, attachments),
+  regenerate: ({ parent, omitted }) => answer(parent, omitted),
+  waysOut,
   turnTo(message) {
     turnTo(chat, message);
     saveChat(chat);
@@ -39,6 +42,23 @@ const actions = {
     views.get(message)?.node.focus();
   },
 };
+
+/** @param {Message} message */
+function waysOut(message) {
+  if (!message.overflow || message !== chat.messages[chat.leaf]) return [];
+  const history = conversation(chat).slice(0, -1);
+  const question = history.at(-1);
+  const cut = nextCut(history, message.omitted);
+  /** @type {[string, () => unknown][]} */
+  const ways = [];
+  if (question) {
+    const label = question.attachments.length > 0 ? "Edit the message or its files" : "Edit the message";
+    ways.push([label, () => views.get(question)?.showEditor()]);
+  }
+  if (cut) ways.push(["Leave out older messages", () => answer(message.parent, cut)]);
+  ways.push(["Start a new chat", () => open()]);
+  return ways;
+}
 
 /** @param {Message} message */
 function keepInSight(message) {
@@ -66,16 +86,43 @@ function show() {
   sidebar.show(chat.id);
 }
 
-/** @param {string} [id] Without one, a new chat. */
-function open(id = "") {
-  switchTo(answers.get(id)?.chat ?? chats.get(id) ?? newChat());
+/**
+ * @param {string} [id] Without one, a new chat.
+ * @param {import("./search.js").Query} [query] The chat opens at the message that fits this best.
+ */
+function open(id = "", query) {
+  const next = answers.get(id)?.chat ?? chats.get(id) ?? newChat();
+  const match = query?.bestMessage(next);
+  if (match && !answers.has(id) && !conversation(next).includes(match)) {
+    turnTo(next, match);
+    saveChat(next);
+  }
+  switchTo(next);
   focusDraft();
+  if (!query || !match) return;
+  followsEnd = false;
+  views.get(match)?.reveal(query);
+}
+
+/** For when the view comes into sight. Connect may have chosen another model meanwhile. */
+export function showChat() {
+  if (chat.model) chooseModel(chat.model);
+  focusDraft();
+}
+
+/** Makes the model that the user has just picked the open chat's. */
+export function keepModel() {
+  if (find("view-chat").hidden || chat.messages.length === 0) return;
+  choose(chat, "model", session.model);
+  saveChat(chat);
 }
 
 /** @param {Chat} next */
 function switchTo(next) {
   chat = next;
   followsEnd = true;
+  showDraft(chat.messages.length > 0 ? chat.id : "");
+  if (chat.model) chooseModel(chat.model);
   show();
   sessionStorage.setItem("varve.chat.1", chat.id);
 }
@@ -92,6 +139,7 @@ function showChange(id) {
   if (id !== chat.id) return sidebar.show(chat.id);
   if (chats.get(id) !== chat) return switchTo(chats.get(id) ?? newChat());
   for (const [message, view] of views) if (view.isEditing) keepInSight(message);
+  if (chat.model && !find("view-chat").hidden) chooseModel(chat.model);
   show();
 }
 
@@ -112,7 +160,7 @@ async function remove(doomed) {
   abandonAnswer(doomed.id);
   if (doomed.id === chat.id) open();
   await deleteChat(doomed);
-  notify("The chat is deleted.", "info", { label: "Undo", act: () => saveChat(doomed) });
+  notify(`Deleted “${doomed.title || "Untitled"}”.`, "info", { label: "Undo", act: () => saveChat(doomed) });
 }
 
 /**
@@ -123,14 +171,19 @@ async function remove(doomed) {
 function ask(parent, text, attachments) {
   if (answers.has(chat.id)) return notify("Stop the answer first, or let it finish.", "info");
   // They are about what came before, and would cover the conversation.
-  fill(find("notices"));
+  clearNotices();
   addMessage(chat, { parent, role: "user", text, attachments });
+  showDraft(chat.id);
   answer(chat.leaf);
 }
 
-/** @param {number} parent */
-async function answer(parent) {
-  const running = new Answer(chat, parent);
+/**
+ * @param {number} parent
+ * @param {number} [omitted]
+ */
+async function answer(parent, omitted) {
+  if (chat.model !== session.model) choose(chat, "model", session.model);
+  const running = new Answer(chat, parent, omitted);
   const { message, chat: own } = running;
   answers.set(own.id, running);
   saveChat(own);
@@ -176,11 +229,14 @@ export async function startChat() {
   onSession(show);
   // It appears in the place of the send button.
   find("stop").onclick = firstClickOnly(stop);
-  find("composer").onkeydown = ({ key }) => {
-    if (key === "Escape") stop();
-  };
+  addEventListener("keydown", ({ key, defaultPrevented, isComposing }) => {
+    const isTaken = defaultPrevented || isComposing || document.querySelector("dialog[open]");
+    if (key === "Escape" && !isTaken && !find("view-chat").hidden) stop();
+  });
+  addEventListener("pagehide", () => leaveUnsaved(answers.values()));
   changes.addEventListener("change", (event) => showChange(/** @type {CustomEvent} */ (event).detail));
   heartbeats.onmessage = ({ data }) => noteHeartbeat(data);
   await loadChats();
+  await adoptUnsaved().catch(() => notify("The end of an unfinished answer could not be restored.", "error"));
   if (chat.messages.length === 0) open(sessionStorage.getItem("varve.chat.1") ?? "");
 }

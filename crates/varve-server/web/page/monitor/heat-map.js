@@ -1,6 +1,6 @@
 // Layers by experts: the colour is where an expert lies, and its strength how much it was used lately.
 
-import { element, fill, find } from "../dom.js";
+import { element, fill, find, update } from "../dom.js";
 import { count } from "../format.js";
 import { key } from "./charts.js";
 
@@ -99,10 +99,12 @@ export function showHeatMap(stages) {
     const [caption, canvas] = map.children[index]?.children ?? [];
     if (!caption || !(canvas instanceof HTMLCanvasElement)) return;
     const last = stage.first_layer + stage.layers.length - 1;
-    caption.textContent = canvas.ariaLabel = `${stage.device}, layers ${stage.first_layer} to ${last}`;
+    const range = last === stage.first_layer ? `layer ${last}` : `layers ${stage.first_layer} to ${last}`;
+    canvas.ariaLabel = `${stage.device}, ${range}`;
+    update(caption, canvas.ariaLabel);
     canvas.style.height = `${rowPixels * stage.layers.length}px`;
     paint(canvas, stage);
   });
   const keys = TIERS.map(({ letter, tone, name }) => key(tone, `${count(all.split(letter).length - 1)} in ${name}`));
-  fill(find("heat-legend"), ...keys, element("span", "end", "The stronger the colour, the more it was used lately"));
+  update(find("heat-legend"), ...keys, element("span", "end", "The stronger the colour, the more it was used lately"));
 }

@@ -9,13 +9,14 @@
  * @typedef {Counters & {stages: Counters[]}} Stats
  * @typedef {{tok_s: number | null, stats: Stats, history: (number | null)[]}} Throughput
  * @typedef {{tiers: string, heat: string}} Layer
- * @typedef {{device: string, first_layer: number, busy: number | null, layers: Layer[]}} Stage
+ * @typedef {{device: string, first_layer: number, busy: number | null, prompt_busy: number | null, layers: Layer[]}} Stage
  * @typedef {{name: string, capacity_bytes: number | null, parts: {name: string, bytes: number}[]}} Store
  * @typedef {Record<"load" | "watts" | "watts_limit" | "celsius", number | null> & {index: number, name: string}} Gpu
  * @typedef {{prompt_tokens: number, read_tokens: number, generated_tokens: number}} Running
  * @typedef {{slots: number, running: Running[], waiting: number, pages_in_use: number, pages: number}} Queue
  *
  * @typedef {object} Finished
+ * @property {number} number
  * @property {number} age_s
  * @property {string} route
  * @property {string} model
@@ -27,9 +28,15 @@
  * @property {number | null} prompt_tok_s
  * @property {number | null} decode_tok_s
  *
+ * @typedef {{task: string, done: number, total: number}} LoadProgress
+ * @typedef {{ram_to_vram: number, vram_to_ram: number, file_to_ram: number, ssd_to_ram: number | null}} Traffic
+ *
  * @typedef {object} Model
  * @property {string} name
- * @property {string} state
+ * @property {"unloaded" | "loading" | "loaded" | "unloading"} state
+ * @property {LoadProgress | null} progress
+ * @property {number | null} context
+ * @property {number | null} idle_s
  * @property {string | null} failure
  * @property {number} vram_bytes
  * @property {number} ram_bytes
@@ -42,6 +49,8 @@
  * @property {{kind: string, sentence: string}} bottleneck
  * @property {Throughput} decode
  * @property {Throughput} prompt
+ * @property {Traffic | null} traffic
+ * @property {{prompt_tokens: number, cached_tokens: number, conversations: number}} prefix_cache
  * @property {Stats} stats
  * @property {Stage[]} stages
  * @property {Store[]} memory

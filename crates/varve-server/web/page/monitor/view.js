@@ -1,11 +1,13 @@
 // The Monitor view. It asks for a report once a second, and only while it can be seen.
 
 import { json } from "../api.js";
-import { element, fill, find, progressBar } from "../dom.js";
-import { bytes, count, duration, percent, rate } from "../format.js";
+import { element, find, progressBar, update, withCode } from "../dom.js";
+import { bytes, count, counted, duration, percent } from "../format.js";
+import { stateLabel } from "../models.js";
 import { onSession, session } from "../session.js";
 import { rateChart, stack } from "./charts.js";
 import { showHeatMap } from "./heat-map.js";
+import { modelTable, requestTable } from "./tables.js";
 
 /** @typedef {import("./report.js").Report} Report */
 
@@ -26,20 +28,20 @@ function uses(title, counters, note) {
     { tone: "ram", label: "CPU", amount: cpu },
     { tone: "file", label: "File", amount: file },
   ].map((part) => ({ ...part, label: `${part.label} ${percent(part.amount, whole)}` }));
-  return stack(title, whole > 0 ? note : "n/a", parts, whole);
+  return stack(title, note, parts, whole);
 }
 
 /** @param {Report} report */
 function routes({ decode, prompt, stats, stages }) {
-  const ofStages = stages.map(({ device, busy }, index) => {
+  const ofStages = stages.map(({ device, busy, prompt_busy: promptBusy }, index) => {
     const counters = decode.stats.stages[index];
     const kv = counters?.kv.block_reads ? `, KV hits ${percent(counters.kv.vram_hits, counters.kv.block_reads)}` : "";
-    return uses(`Stage ${index}, ${device}`, counters, `busy ${percent(busy)}${kv}`);
+    return uses(`Stage ${index}, ${device}`, counters, `busy ${percent(busy)}, in prefill ${percent(promptBusy)}${kv}`);
   });
   return [
-    uses("Decode", decode.stats, "last seconds"),
+    uses("Decode", decode.stats, decode.tok_s === null ? "n/a" : "last seconds"),
     stages.length > 1 && element("div", "stages", ...ofStages),
-    uses("Prefill", prompt.stats, "last seconds"),
+    uses("Prefill", prompt.stats, prompt.tok_s === null ? "n/a" : "last seconds"),
     uses("Finished requests", stats, "since the start"),
   ];
 }
@@ -81,90 +83,86 @@ function gpuTile({ index, name, load, watts, watts_limit: limit, celsius }) {
 }
 
 /** @param {Report} report */
-function tiles({ decode, stats, queue, cards: gpus }) {
+function tiles({ decode, stats, queue, prefix_cache: cache, cards: gpus }) {
   const { kv, drafts } = decode.stats;
-  const fetched = kv.block_reads > 0 ? `${bytes(kv.ram_bytes)} fetched from RAM` : "No blocks were streamed";
   const { accepted, proposed } = stats.drafts;
   const overall =
     proposed > 0 ? `${count(accepted)} of ${count(proposed)} in finished requests` : "None in finished requests";
-  const pages = `KV ${percent(queue.pages_in_use, queue.pages)} full`;
+  const pages = queue.pages > 0 ? ` · KV ${percent(queue.pages_in_use, queue.pages)} full` : "";
+  const reused = `${counted(cache.cached_tokens, "token")} reused, and ${counted(cache.conversations, "conversation")} kept`;
   return [
-    tile("Queue", `${queue.running.length} of ${queue.slots}`, "running", `${queue.waiting} waiting · ${pages}`),
+    tile("Queue", `${queue.running.length} of ${queue.slots}`, "running", `${queue.waiting} waiting${pages}`),
     tile("Drafts", percent(drafts.accepted, drafts.proposed), "accepted", overall),
-    tile("Streamed KV", percent(kv.vram_hits, kv.block_reads), "in VRAM", fetched),
+    tile("Prefix reuse", percent(cache.cached_tokens, cache.prompt_tokens), "of prompts", reused),
+    kv.block_reads > 0 &&
+      tile("Streamed KV", percent(kv.vram_hits, kv.block_reads), "in VRAM", `${bytes(kv.ram_bytes)} fetched from RAM`),
     ...gpus.map(gpuTile),
+  ];
+}
+
+/**
+ * The tiers in a row, with what flows between them.
+ * @param {import("./report.js").Traffic} traffic
+ * @param {boolean} hasGpu
+ */
+function flows({ ram_to_vram: up, vram_to_ram: down, file_to_ram: file, ssd_to_ram: ssd }, hasGpu) {
+  const flow = (/** @type {string} */ route, /** @type {number} */ amount) =>
+    element("p", {}, element("span", "quiet", route), element("b", {}, `${bytes(amount)}/s`));
+  const fromFile = ssd === null ? [flow("File → RAM", file)] : [flow("SSD → RAM", ssd)];
+  if (ssd !== null && file > 2 * ssd) fromFile.push(flow("Cached file → RAM", file - ssd));
+  return [
+    element("div", "row", element("h2", {}, "Traffic between the tiers"), element("span", "quiet end", "last seconds")),
+    element(
+      "div",
+      "flows",
+      element("div", "tier file", "SSD"),
+      element("div", {}, ...fromFile),
+      element("div", "tier ram", "RAM"),
+      hasGpu && element("div", {}, flow("RAM → VRAM", up), flow("VRAM → RAM", down)),
+      hasGpu && element("div", "tier vram", "VRAM"),
+    ),
   ];
 }
 
 /** @param {import("./report.js").Running} request */
 function running({ prompt_tokens: prompt, read_tokens: read, generated_tokens: generated }) {
-  if (read < prompt) return progressBar(`Prefill: ${count(read)} of ${count(prompt)} tokens`, read, prompt);
-  return element("p", "progress", `Decode: ${count(generated)} tokens after a prompt of ${count(prompt)}`);
+  if (read < prompt) return progressBar(`Prefill: ${count(read)} of ${counted(prompt, "token")}`, read, prompt);
+  return element("p", "progress", `Decode: ${counted(generated, "token")} after a prompt of ${count(prompt)}`);
 }
 
 /**
- * @param {string[]} heading
- * @param {string[][]} rows
- * @param {number} textColumns The columns after these hold numbers.
+ * Which model the figures are of, and whether they are past.
+ * @param {Report} report
  */
-function table(heading, rows, textColumns) {
-  /**
-   * @param {"th" | "td"} tag
-   * @param {string[]} texts
-   */
-  const row = (tag, texts) =>
-    element("tr", {}, ...texts.map((text, column) => element(tag, column < textColumns ? {} : "right", text)));
-  return element("table", {}, row("th", heading), ...rows.map((texts) => row("td", texts)));
-}
-
-/** @param {Report} report */
-function models({ model: shown, models }) {
-  const rows = models.map(({ name, state, failure, vram_bytes, ram_bytes, running, waiting }) => [
-    name === shown ? `${name} (shown above)` : name,
-    failure && state === "unloaded" ? `failed: ${failure}` : state,
-    bytes(vram_bytes),
-    bytes(ram_bytes),
-    count(running),
-    count(waiting),
-  ]);
-  return table(["Model", "State", "VRAM", "RAM", "Running", "Waiting"], rows, 2);
-}
-
-/** @param {Report} report */
-function recent({ recent: requests, models }) {
-  if (requests.length === 0) return element("p", "quiet", "None has finished yet.");
-  const rows = requests.map((request) => [
-    `${duration(request.age_s)} ago`,
-    models.length > 1 ? `${request.route} (${request.model})` : request.route,
-    request.finish,
-    `${count(request.queued_ms)} ms`,
-    count(request.prompt_tokens),
-    count(request.cached_tokens),
-    rate(request.prompt_tok_s),
-    count(request.generated_tokens),
-    rate(request.decode_tok_s),
-  ]);
-  const heading = ["Ended", "Route", "Finish", "Queued", "Prompt", "Cached", "Read tok/s", "Answer", "Answer tok/s"];
-  return table(heading, rows, 3);
+function subject({ model, models, bottleneck }) {
+  const idle = models.find(({ name }) => name === model)?.idle_s ?? 0;
+  const isPast = idle >= 5 && bottleneck.kind !== "idle";
+  return [
+    models.length > 1 && `The figures are those of ${model}.`,
+    isPast && `It has been idle for ${duration(idle)}, so this is about its last requests.`,
+  ];
 }
 
 /** @param {Report} report */
 function draw(report) {
   const { kind, sentence } = report.bottleneck;
-  const pieces = sentence.split(/(--[a-z-]+(?: auto)?)/).map((text, at) => (at % 2 ? element("code", {}, text) : text));
-  // Left alone while it stands, so that an option can be selected and copied.
-  if (find("bottleneck").textContent !== sentence) fill(find("bottleneck"), ...pieces);
-  find("bottleneck").dataset.kind = kind;
-  fill(find("decode"), ...rateChart("Decode", "vram", report.decode));
-  fill(find("prompt"), ...rateChart("Prefill", "pcie", report.prompt));
-  fill(find("routes"), ...routes(report));
+  update(find("sentence"), ...withCode(sentence));
+  update(find("subject"), subject(report).filter(Boolean).join(" "));
+  const hasFailed = report.models.some((model) => model.name === report.model && stateLabel(model) === "failed");
+  find("bottleneck").dataset.kind = hasFailed ? "failed" : kind;
+  update(find("decode"), ...rateChart("Decode", "vram", report.decode));
+  update(find("prompt"), ...rateChart("Prefill", "pcie", report.prompt));
+  update(find("tiles"), ...tiles(report));
+  find("traffic").hidden = !report.traffic;
+  if (report.traffic) update(find("traffic"), ...flows(report.traffic, report.cards.length > 0));
+  update(find("routes"), ...routes(report));
   const largest = Math.max(...report.memory.map((store) => store.capacity_bytes ?? 0));
-  fill(find("memory"), ...report.memory.map((store) => memory(store, largest)));
-  fill(find("tiles"), ...tiles(report));
-  fill(find("running"), ...report.queue.running.map(running));
-  fill(find("recent"), recent(report));
+  const unloaded = report.memory.length === 0 && element("p", "quiet", "Nothing, while the model is not loaded.");
+  update(find("memory"), ...report.memory.map((store) => memory(store, largest)), unloaded);
+  update(find("running"), ...report.queue.running.map(running));
+  update(find("recent"), requestTable(report));
   find("offered").hidden = report.models.length < 2;
-  fill(find("model-table"), models(report));
+  update(find("model-table"), modelTable(report));
   showHeatMap(report.stages);
 }
 
