@@ -12,6 +12,7 @@ use varve_quant::Format;
 
 use super::rig::{Feed, Misses, Rig, Rows};
 use crate::Result;
+use crate::guard::catch_panic;
 
 /// Dense products round differently on the two, by about a tenth of this. A wrong kernel is off by about 1.
 const TOLERANCE: f32 = 0.05;
@@ -26,7 +27,7 @@ const FEEDS: [Feed; 3] = [
 /// The outcome of one comparison.
 pub struct Check {
     pub name: String,
-    /// Relative, and infinite for results that are no numbers.
+    /// Relative. It is infinite for results that are no numbers, and NaN if there are none.
     pub error: f32,
     tolerance: f32,
     /// The kernels that it ran.
@@ -36,6 +37,11 @@ pub struct Check {
 impl Check {
     pub fn has_passed(&self) -> bool {
         self.error <= self.tolerance
+    }
+
+    /// Whether it ended without results. The GPU may then be lost, and would fail every later check too.
+    fn is_fault(&self) -> bool {
+        self.error.is_nan()
     }
 }
 
@@ -61,7 +67,11 @@ pub fn run_all(backend: &GpuBackend, gpu: usize) -> Result<Vec<Check>> {
     let granite = Blueprint { layers: 3, ..Blueprint::granitemoe() }.model().program;
 
     // This stage comes first, because it has most of the kernels and compiles them side by side.
-    let placements = check_placements(backend, gpu, &Rig::new(Arc::clone(&flash_next), 1..3)?)?;
+    let whole_layers = Rig::new(Arc::clone(&flash_next), 1..3)?;
+    let placements = guard("two whole layers", || check_placements(backend, gpu, &whole_layers))?;
+    if placements.iter().any(Check::is_fault) {
+        return Ok(placements);
+    }
     let is_attention = |body: &Body| matches!(body, Body::Attention(_));
     let ops = [
         ("the head", isolate(&flash_next, 3, false, |_| false)?),
@@ -73,22 +83,44 @@ pub fn run_all(backend: &GpuBackend, gpu: usize) -> Result<Vec<Check>> {
     ];
     let mut checks = Vec::new();
     for (op, rig) in ops {
-        let mut on_gpu = rig.gpu(backend, gpu, None)?;
-        let mut on_cpu = rig.cpu()?;
-        for feed in FEEDS {
-            let (got, launches) = run_profiled(&rig, &mut *on_gpu, feed)?;
-            let kernels = launches.iter().map(|launch| kernel_of(launch)).collect();
-            let error = usual_error(&got, &rig.run(&mut *on_cpu, feed)?);
-            checks.push(Check {
-                name: format!("{op} in {}", feed.name),
-                error,
-                tolerance: TOLERANCE,
-                kernels,
-            });
+        checks.extend(guard(op, || check_op(backend, gpu, op, &rig))?);
+        if checks.iter().any(Check::is_fault) {
+            break;
         }
     }
+    // The error names the first check that has failed, and a single op says more than the layers that it is part of.
     checks.extend(placements);
     Ok(checks)
+}
+
+/// A wrong kernel may also fault, or hand the host an index that is out of range. Either is a failed check.
+fn guard(what: &str, run: impl FnOnce() -> Result<Vec<Check>>) -> Result<Vec<Check>> {
+    let cause = match catch_panic(run) {
+        Ok(Err(error)) if error.is_lost_device() => error.to_string(),
+        Ok(outcome) => return outcome,
+        Err(panic) => panic,
+    };
+    Ok(vec![Check {
+        name: format!("{what} ({cause})"),
+        error: f32::NAN,
+        tolerance: 0.0,
+        kernels: BTreeSet::new(),
+    }])
+}
+
+fn check_op(backend: &GpuBackend, gpu: usize, op: &str, rig: &Rig) -> Result<Vec<Check>> {
+    let mut on_gpu = rig.gpu(backend, gpu, None)?;
+    let mut on_cpu = rig.cpu()?;
+    let check = |feed: Feed| {
+        let (got, launches) = run_profiled(rig, &mut *on_gpu, feed)?;
+        Ok(Check {
+            name: format!("{op} in {}", feed.name),
+            error: usual_error(&got, &rig.run(&mut *on_cpu, feed)?),
+            tolerance: TOLERANCE,
+            kernels: launches.iter().map(|launch| kernel_of(launch)).collect(),
+        })
+    };
+    FEEDS.into_iter().map(check).collect()
 }
 
 /// One layer with only some of its parts.

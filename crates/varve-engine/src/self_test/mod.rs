@@ -87,7 +87,8 @@ impl SelfTest {
             ));
         };
         lock(&PASSED).remove(&self.setup);
-        let kernels = Vec::from_iter(suspects(&checks, failed)).join(", ");
+        let suspects = suspects(&checks, failed);
+        let kernels = if suspects.is_empty() { "unknown".to_owned() } else { suspects.join(", ") };
         let report = format!("{}suspect kernels: {kernels}\n\n{table}", self.heading("FAILED"));
         let report = match self.save(&report) {
             Some(path) => path.display().to_string(),

@@ -167,3 +167,19 @@ fn a_wrong_instruction_in_the_simulator_makes_the_self_test_name_the_kernel_and_
     );
     assert_eq!(reports().len(), 2);
 }
+
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn a_gpu_that_faults_in_the_simulator_fails_its_self_test_with_a_report() {
+    let pc = Pc::new();
+    // The first start measures the GPU, so that the next one goes straight to the self-test.
+    succeeds(pc.varve("plan").arg(&pc.model));
+    let fault = format!("loss:20:{}", pc.home.path().join("tally").display());
+    fails(
+        pc.run().args(["--gpu", "0"]).env("FAULT_POINT", fault),
+        1,
+        "wrong results for two whole layers (cu",
+    );
+    let report = fs::read_dir(pc.home.path().join("kernels")).unwrap().flatten();
+    assert_eq!(report.filter(|file| file.file_name().to_string_lossy().starts_with("self-test")).count(), 1);
+}
