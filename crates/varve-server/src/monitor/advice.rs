@@ -57,11 +57,12 @@ impl Adviser<'_> {
         Change { words: words.into(), options }
     }
 
-    /// `None` if it changes nothing, is refused, or would cost context.
+    /// `None` if it changes nothing, is refused, or would cost context without saying so.
     fn plan_with(self, change: &Change) -> Option<Arc<Plan>> {
         let plan =
             (change.options != self.replanner.options).then(|| self.replanner.plan(&change.options))??;
-        (plan.max_context() >= self.plan.max_context()).then_some(plan)
+        let names_context = change.options.max_context != self.replanner.options.max_context;
+        (names_context || plan.max_context() >= self.plan.max_context()).then_some(plan)
     }
 
     /// A clause on the best of the `changes`, if it is worth a restart.
@@ -123,6 +124,15 @@ impl Adviser<'_> {
             self.change("--prefetch auto", |it| it.prefetch = None),
             self.more_threads(),
         ]
+    }
+
+    /// The ways to fit more layers on the GPUs. Their KV competes with them, so half the context is among these.
+    pub fn fewer_cpu_layers(self) -> Vec<Change> {
+        let tokens = self.plan.max_context() / 2;
+        let mut changes = self.fewer_misses();
+        changes.push(self.change("--cpu-layers auto", |it| it.cpu_layers = None));
+        changes.push(self.change(format!("--max-context {tokens}"), |it| it.max_context = Some(tokens)));
+        changes
     }
 
     pub fn more_threads(self) -> Change {

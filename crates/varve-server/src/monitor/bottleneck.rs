@@ -208,16 +208,17 @@ fn no_gpu(evidence: &Evidence) -> Option<Finding> {
 }
 
 fn cpu_layers(evidence: &Evidence) -> Option<Finding> {
-    let (work, phase, _) = evidence.main_phase();
-    let layers = evidence.plan.cpu_layers();
+    let (work, phase, goal) = evidence.main_phase();
+    let layers = match evidence.plan.cpu_layers() {
+        0 => return None,
+        1 => "1 layer on the CPU takes".to_owned(),
+        count => format!("{count} layers on the CPU take"),
+    };
     let share = work.stages.first()?.busy.div_duration_f64(work.step_time);
-    (layers > 0 && share >= NOTABLE_SHARE).then(|| {
-        let cause = format!("The CPU's {layers} layers take {} of the time in {phase}", percent(share));
-        (
-            BottleneckKind::Cpu,
-            cause,
-            Some("a shorter context or a smaller file leaves more layers to the GPU".into()),
-        )
+    let adviser = evidence.adviser();
+    (share >= NOTABLE_SHARE).then(|| {
+        let cause = format!("{layers} {} of {phase}'s time", percent(share));
+        (BottleneckKind::Cpu, cause, adviser.best(goal, adviser.fewer_cpu_layers()))
     })
 }
 

@@ -171,6 +171,13 @@ for (const [part, kind, share, route] of [
   });
 }
 
+test("a layer that the CPU runs beside the GPU is named", async (t) => {
+  const scene = await watch(t, { ...ON_GPU, "cpu-layers": 1 });
+  scene.system.slow("stage");
+  await scene.server.complete(prompt(1), 3);
+  await finding(scene, "cpu", /^1 layer on the CPU takes \d+% of decode's time;/);
+});
+
 test("streamed KV on a slow link is named", async (t) => {
   const scene = await watch(t, { ...ON_GPU, "kv-resident": 32 }, { env: withSlowLink });
   await scene.server.complete(prompt(40), 40);

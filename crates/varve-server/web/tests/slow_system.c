@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -41,6 +42,12 @@ ssize_t pread64(int file, void* bytes, size_t count, off64_t offset) {
 int sched_yield(void) {
     if (is_thread("varve-misses")) delay("cpu");
     return REAL(sched_yield)();
+}
+
+// Each stage but the last has a thread, which checks with every step that the model's file is unchanged.
+int statx(int folder, const char* path, int flags, unsigned mask, struct statx* status) {
+    if (is_thread("varve-stage")) delay("stage");
+    return REAL(statx)(folder, path, flags, mask, status);
 }
 
 // This is the simulator's `sim::clock_ns`, which kernels call before and after the experts that cross PCIe. The simulator's
