@@ -98,6 +98,11 @@ DEVICE u32 warp_max(u32 value) {
 
 #include "emulated_mma.cuh"
 
+// Between two elements of an array, clang makes `?:` a choice of the index, and then compares that with all.
+template <typename T> DEVICE T choose(bool takes_first, T first, T second) {
+    return takes_first ? first : second;
+}
+
 #ifdef __GFX10__
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     accumulate_f16_k8(c, a[0], a[1], b[0]);
@@ -142,8 +147,8 @@ template <int PARTS, typename Sum> DEVICE void add_by_wmma(Sum (&c)[4], const u3
     wmma(d, row, column);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const Sum even_row = quad < 2 ? d[4 * half] : d[4 * half + 2];
-        const Sum odd_row = quad < 2 ? d[4 * half + 1] : d[4 * half + 3];
+        const Sum even_row = choose(quad < 2, d[4 * half], d[4 * half + 2]);
+        const Sum odd_row = choose(quad < 2, d[4 * half + 1], d[4 * half + 3]);
         const Sum received = shuffle_xor(FULL_WARP, quad % 2 ? even_row : odd_row, 4);
         c[2 * half] += quad % 2 ? received : even_row;
         c[2 * half + 1] += quad % 2 ? odd_row : received;

@@ -76,6 +76,13 @@ pub struct Gfx(
     pub u32,
 );
 
+impl Gfx {
+    /// Whether it is that of a Ryzen's integrated GPU. HIP's own flag only says how the driver has set its memory up.
+    pub(super) fn is_of_a_processor(self) -> bool {
+        matches!(self.0, 0x1033 | 0x1035..=0x1037 | 0x1103 | 0x1150..0x1160)
+    }
+}
+
 /// Features may follow the name, as in `gfx90a:sramecc+:xnack-`.
 impl FromStr for Gfx {
     type Err = String;

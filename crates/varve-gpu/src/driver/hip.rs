@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 
 use super::Vendor::Amd;
 use super::wddm::Luid;
-use super::{Architecture, Error, GpuInfo, Launch, Result};
+use super::{Architecture, Error, Gfx, GpuInfo, Launch, Result};
 
 /// `hipHostMallocCoherent`. Without it, the GPU may cache host memory until a kernel ends.
 pub(super) const HOST_MALLOC_COHERENT: c_uint = 0x4000_0000;
@@ -51,7 +51,8 @@ pub(super) fn describe(device: i32) -> Result<GpuInfo> {
     unsafe { call!(Amd, hipGetDevicePropertiesR0600(&mut properties, device))? };
     let text =
         |bytes: &[u8]| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned();
-    let gfx = text(&properties.gcn_arch_name).parse().map_err(|cause| Error::UnusableDriver(Amd, cause))?;
+    let gfx: Gfx =
+        text(&properties.gcn_arch_name).parse().map_err(|cause| Error::UnusableDriver(Amd, cause))?;
     let luid = Some(properties.luid).filter(|&luid| luid != Luid::default());
     Ok(GpuInfo {
         index: device as usize,
@@ -64,7 +65,7 @@ pub(super) fn describe(device: i32) -> Result<GpuInfo> {
         pci_address: [properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id],
         // Windows has one for every GPU, whatever HIP reports.
         has_watchdog: cfg!(windows) || luid.is_some(),
-        is_integrated: properties.integrated != 0,
+        is_integrated: properties.integrated != 0 || gfx.is_of_a_processor(),
         luid,
         device,
     })

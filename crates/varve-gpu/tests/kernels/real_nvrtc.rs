@@ -61,7 +61,7 @@ pub fn granite() -> Blueprint {
 }
 
 /// The shapes of gpt-oss-20b, with one layer of each kind, few experts and a small vocabulary.
-fn gpt_oss() -> Blueprint {
+pub fn gpt_oss() -> Blueprint {
     let attention =
         Blueprint { heads: 64, kv_heads: 8, head_size: 64, rope_dimensions: 64, ..Blueprint::gpt_oss() };
     Blueprint { hidden: 2880, layers: 2, experts: 4, experts_used: 4, expert_width: 2880, ..attention }
@@ -151,10 +151,10 @@ fn flash_next_compiles_for_volta() {
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
-fn flash_next_and_granite_fit_pascal() {
-    for capability in [60, 61] {
+fn the_kernels_fit_pascal() {
+    for (capability, blueprints) in [(60, &[flash_next(), granite()]), (61, &[flash_next(), gpt_oss()])] {
         let compiler = compiler(NEWEST_12, capability, None);
-        let files = compile_with(&compiler, &[flash_next(), granite()], 1, KvFormat::Q4_0);
+        let files = compile_with(&compiler, blueprints, 1, KvFormat::Q4_0);
         resources::check(
             &compiler,
             &files,

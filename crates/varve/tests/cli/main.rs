@@ -22,8 +22,9 @@ mod monitor;
 mod oracle;
 mod placement;
 mod planning;
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 mod radeons;
+#[cfg(unix)]
 mod saved_conversations;
 #[cfg(unix)]
 mod serve;

@@ -1,5 +1,7 @@
 //! AMD's GPUs, with the simulator as the HIP runtime.
 
+use std::env;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -121,7 +123,32 @@ fn a_gpu_with_waves_of_64_in_the_simulator_is_refused_by_name() {
 #[test]
 #[ignore = "needs tools/cuda-sim/run"]
 fn an_integrated_gpu_in_the_simulator_shares_the_ram() {
-    let pc = Pc::new("gfx1151");
-    assert!(succeeds(pc.plan("0").env("CUDA_SIM_INTEGRATED", "1")).contains("takes its VRAM from the RAM"));
-    assert!(!succeeds(&mut pc.plan("0")).contains("takes its VRAM from the RAM"));
+    let shares_ram = |plan: &mut Command| succeeds(plan).contains("takes its VRAM from the RAM");
+    assert!(shares_ram(&mut Pc::new("gfx1151").plan("0")));
+    assert!(!shares_ram(&mut Pc::new("gfx1100").plan("0")));
+    assert!(shares_ram(Pc::new("").plan("0").env("CUDA_SIM_INTEGRATED", "1")));
+}
+
+#[test]
+#[ignore = "needs tools/cuda-sim/run"]
+fn a_radeon_without_hiprtc_in_the_simulator_is_left_out_with_advice() {
+    let pc = Pc::new("gfx1100");
+    let runtime = "libamdhip64.so.7";
+    let simulator = PathBuf::from(env::var_os("CUDA_SIM_BUILD").unwrap());
+    symlink(simulator.join(runtime), pc.home.path().join(runtime)).unwrap();
+    let run = |gpu| {
+        let mut command = pc.varve("run");
+        command.env("LD_LIBRARY_PATH", pc.home.path()).arg(&pc.model).args([
+            "Hi",
+            "--max-tokens",
+            "1",
+            "--gpu",
+            gpu,
+        ]);
+        command
+    };
+    let output = run("auto").output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && log.contains("is left out: no hiprtc library"), "{log}");
+    fails(&mut run("0"), 1, "(found no hiprtc): install ROCm");
 }
