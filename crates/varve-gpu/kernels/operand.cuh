@@ -67,11 +67,7 @@ struct Operand {
     }
 
     DEVICE void add_halves(float (&sums)[4], const Operand& tokens, int half) const {
-        for_each_word(tokens, half, [&](int j, int, u32 a, u32 b) {
-            const float2 p = unpack_halves(a);
-            const float2 q = unpack_halves(b);
-            sums[j] = fmaf(p.y, q.y, fmaf(p.x, q.x, sums[j]));
-        });
+        for_each_word(tokens, half, [&](int j, int, u32 a, u32 b) { sums[j] = dot_halves(a, b, sums[j]); });
     }
 
     template <int PARTS>

@@ -8,6 +8,7 @@ namespace common {
 #undef HAS_MMA
 #undef HAS_ASYNC_COPY
 using common::clock_ns, common::dp4a, common::dynamic_shared, common::float_to_half, common::half_to_float;
+using common::dot_halves;
 using common::i16, common::i32, common::i64, common::i8, common::u16, common::u32, common::u64, common::u8;
 using common::load_acquire_system, common::make_opaque, common::pause_briefly, common::store_release_system;
 
@@ -16,10 +17,6 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     if (selector & 0xf8f8f8f8) sim::fault("permute_bytes with the selector %#x", selector);
     const auto pick = [&](int i) { return u32(u8((u64(high) << 32 | low) >> 8 * u8(selector >> 8 * i))) << 8 * i; };
     return pick(0) | pick(1) | pick(2) | pick(3);
-}
-
-DEVICE float dot_halves(u32 a, u32 b, float sum) {
-    return half_to_float(a) * half_to_float(b) + half_to_float(a >> 16) * half_to_float(b >> 16) + sum;
 }
 
 DEVICE u32 read_lane(u32 mask, u32 value, u32 lane) { return sim::shuffle(mask, value, lane); }

@@ -54,6 +54,11 @@ DEVICE u16 float_to_half(float value) {
 DEVICE u32 pack_halves(float low, float high) { return float_to_half(low) | u32(float_to_half(high)) << 16; }
 DEVICE float2 unpack_halves(u32 pair) { return {half_to_float(pair), half_to_float(pair >> 16)}; }
 
+DEVICE float dot_halves(u32 a, u32 b, float sum) {
+    const float2 p = unpack_halves(a), q = unpack_halves(b);
+    return fmaf(p.y, q.y, fmaf(p.x, q.x, sum));
+}
+
 using sim::warp_max;
 using sim::warp_sum;
 
