@@ -1,10 +1,13 @@
 //! Runs one layer, and holds what it keeps of each sequence.
 
-use varve_device::{Block, Body, DeviceError, Layer, LayerLayout, Ngram, SavedPart, Step, Stored};
+use varve_device::{
+    Block, Body, DeviceError, Layer, LayerLayout, Ngram, SavedArray, SavedPart, Step, Stored,
+};
 
 use crate::arena::StateMemory;
 use crate::ops::{
-    AttentionState, Context, DeltaNetState, NgramState, SavedMemory, add_block, feed_forward, moe, pre_norm,
+    AttentionState, Context, Convolution, DeltaNetState, NgramState, SavedMemory, add_block, add_convolved,
+    depth_input, feed_forward, moe, pre_norm,
 };
 use crate::profile::Profile;
 
@@ -26,14 +29,20 @@ pub(crate) struct LayerState {
     pub ngram: Option<NgramState>,
     pub delta_net: Option<DeltaNetState>,
     attention: Option<AttentionState>,
+    /// For each block, the convolution of its post-step.
+    post_steps: Vec<Option<Convolution>>,
 }
 
 impl LayerState {
     pub fn new(layer: &Layer, memory: &mut StateMemory) -> Result<Self, DeviceError> {
+        let convolved = layer.blocks.iter().map(|block| block.post_step.convolved());
         Ok(LayerState {
             ngram: layer.ngram.as_ref().map(|op| NgramState::new(op, memory)).transpose()?,
             delta_net: layer.delta_net().map(|op| DeltaNetState::new(op, memory)).transpose()?,
             attention: layer.attention().map(|op| AttentionState::new(op, memory)).transpose()?,
+            post_steps: convolved
+                .map(|op| op.map(|op| Convolution::short(&op.convolution, memory)).transpose())
+                .collect::<Result<_, _>>()?,
         })
     }
 
@@ -50,10 +59,16 @@ impl LayerState {
         rows: &mut StepBuffers,
     ) {
         let StepBuffers { residual, x, y, stream_weights } = rows;
-        for block in blocks {
+        for (block, convolution) in blocks.iter().zip(&mut self.post_steps) {
             let post_step = Some(&block.post_step);
-            profile.time("pre-norm", || {
-                pre_norm(context, &block.pre_norm, post_step, residual, x, stream_weights)
+            let key_value_inputs = profile.time("pre-norm", || {
+                pre_norm(context, &block.pre_norm, post_step, residual, x, stream_weights);
+                let compute = |op| {
+                    let mut input = vec![0.0; x.len()];
+                    depth_input(context, op, residual, &mut input);
+                    input
+                };
+                block.pre_norm.key_value_inputs().map(|inputs| inputs.each_ref().map(compute))
             });
             profile.time(block.body.name(), || {
                 match &block.body {
@@ -61,12 +76,17 @@ impl LayerState {
                         self.delta_net.as_mut().expect(HAS_STATE).run(context, op, step, x, y)
                     }
                     Body::Attention(op) => {
-                        self.attention.as_mut().expect(HAS_STATE).run(context, op, step, x, y)
+                        let inputs =
+                            key_value_inputs.as_ref().map_or([&**x; 3], |[key, value]| [x, key, value]);
+                        self.attention.as_mut().expect(HAS_STATE).run(context, op, step, inputs, y)
                     }
                     Body::Moe(op) => moe(context, op, x, y),
                     Body::FeedForward(op) => feed_forward(context, op, x, y),
                 }
-                add_block(context, residual, stream_weights, y);
+                match block.post_step.convolved().zip(convolution.as_mut()) {
+                    Some((op, convolution)) => add_convolved(context, op, convolution, step, y, residual),
+                    None => add_block(context, residual, stream_weights, y),
+                }
             });
         }
     }
@@ -78,6 +98,9 @@ impl LayerState {
         arrays.extend(self.ngram.iter_mut().flat_map(|state| state.saved(stored)));
         arrays.extend(self.delta_net.iter_mut().flat_map(|state| state.saved(stored)));
         arrays.extend(self.attention.iter_mut().flat_map(|state| state.saved(stored)));
+        let post_steps = self.post_steps.iter_mut().flatten();
+        arrays
+            .extend(post_steps.filter_map(|convolution| convolution.saved(SavedArray::BlockResults, stored)));
         arrays
     }
 

@@ -6,8 +6,9 @@
 use std::ops::Range;
 
 use varve_device::{
-    Attention, Block, Body, DeltaNet, DeviceError, DraftHead, FeedForward, Head, HyperConnection, Indexer,
-    Layer, Moe, Ngram, PostStep, PreNorm, Program, Rope, SharedExpert, VisionEncoder, VisionEncoderBlock,
+    Attention, Block, Body, ConvolvedAdd, DeltaNet, DepthInput, DeviceError, DraftHead, FeedForward, Head,
+    HyperConnection, Indexer, Layer, Message, Moe, Ngram, PostStep, PreNorm, Program, RelativePositions,
+    Rope, Routing, SharedExpert, VisionEncoder, VisionEncoderBlock,
 };
 
 pub(crate) fn check_stage(program: &Program, layers: &Range<usize>) -> Result<(), DeviceError> {
@@ -30,7 +31,7 @@ pub(crate) fn check_stage(program: &Program, layers: &Range<usize>) -> Result<()
     if let Some(encoder) = vision_encoder {
         know_vision_encoder(encoder);
     }
-    let Head { norm, output: _, scale: _ } = head;
+    let Head { norm, output: _, scale: _, soft_cap: _ } = head;
     know_pre_norm(norm);
     if let Some(DraftHead {
         embedding_norm: _,
@@ -64,7 +65,9 @@ fn know_layer(Layer { state: _, ngram, blocks }: &Layer) {
         } = ngram;
     }
     for Block { pre_norm, body, post_step } in blocks {
-        let (PostStep::Add { scale: _ } | PostStep::Inject(_)) = post_step;
+        let (PostStep::Add { scale: _ }
+        | PostStep::Inject(_)
+        | PostStep::Convolve(ConvolvedAdd { convolution: _, save_to: _ })) = post_step;
         know_pre_norm(pre_norm);
         match body {
             Body::DeltaNet(net) => know_delta_net(net),
@@ -78,7 +81,14 @@ fn know_layer(Layer { state: _, ngram, blocks }: &Layer) {
 }
 
 fn know_pre_norm(norm: &PreNorm) {
-    let (PreNorm::Rms(_) | PreNorm::Hyper(HyperConnection { norm: _, down: _, up: _ })) = norm;
+    match norm {
+        PreNorm::Rms(_) | PreNorm::Hyper(HyperConnection { norm: _, down: _, up: _ }) => {}
+        PreNorm::Depth(inputs) => {
+            for DepthInput { mix: _, message, norm: _ } in inputs {
+                let (None | Some(Message { mix: _, down: _, gain: _, forget: _ })) = message;
+            }
+        }
+    }
 }
 
 fn know_delta_net(net: &DeltaNet) {
@@ -116,11 +126,29 @@ fn know_attention(attention: &Attention) {
         score_scale: _,
         sliding_window: _,
         sinks: _,
+        relative,
         kv_format: _,
         indexer,
         output: _,
     } = attention;
     let Rope { frequencies: _, parts: _, magnitude: _, adjacent: _ } = rope;
+    if let Some(relative) = relative {
+        let RelativePositions {
+            query_scale: _,
+            limit: _,
+            key_convolution: _,
+            value_convolution: _,
+            states: _,
+            state_size: _,
+            state_scale: _,
+            state_limit: _,
+            table: _,
+            length_floor: _,
+            length_slope: _,
+            sinks: _,
+            gate: _,
+        } = relative;
+    }
     if let Some(indexer) = indexer {
         let Indexer {
             heads: _,
@@ -136,7 +164,8 @@ fn know_attention(attention: &Attention) {
 }
 
 fn know_moe(moe: &Moe) {
-    let Moe { set: _, router: _, experts_used: _, gate: _, up: _, down: _, glu: _, shared } = moe;
+    let Moe { set: _, router: _, routing, experts_used: _, gate: _, up: _, down: _, glu: _, shared } = moe;
+    let (Routing::Softmax | Routing::Sigmoid { biases: _, scale: _ }) = routing;
     let (None | Some(SharedExpert { weight: _, gate: _, up: _, down: _ })) = shared;
 }
 

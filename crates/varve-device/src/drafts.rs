@@ -19,9 +19,14 @@ impl DraftVocabulary {
 
     /// The output head that drafts use: the draft head's norm, and the first rows of the model's output matrix.
     pub fn head(self, program: &Program, draft: &DraftHead) -> Head {
-        let Head { output, scale, .. } = &program.head;
+        let Head { output, scale, soft_cap, .. } = &program.head;
         let rows = if self == Self::Common { output.rows.min(Self::COMMON_TOKENS) } else { output.rows };
-        Head { norm: draft.head_norm.clone(), output: output.slice_rows(0..rows), scale: *scale }
+        Head {
+            norm: draft.head_norm.clone(),
+            output: output.slice_rows(0..rows),
+            scale: *scale,
+            soft_cap: *soft_cap,
+        }
     }
 }
 

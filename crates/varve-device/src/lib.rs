@@ -5,6 +5,7 @@
 //! Nothing here knows an architecture or a vendor.
 
 mod backend;
+mod depth;
 mod device;
 mod drafts;
 mod error;
@@ -19,6 +20,7 @@ mod matrix;
 mod ops;
 mod profile;
 mod program;
+mod relative;
 mod residency;
 mod rope;
 mod saved_layout;
@@ -32,6 +34,7 @@ mod vision_encoder;
 pub use backend::{
     Backend, Capabilities, DeviceInfo, ExpertCacheSpec, Progress, Sensors, StageSetup, StageShape,
 };
+pub use depth::{ConvolvedAdd, DepthInput, Message, StreamMix};
 pub use device::{Device, Stored};
 pub use drafts::{DraftVocabulary, OpenDrafts};
 pub use error::DeviceError;
@@ -42,11 +45,12 @@ pub use ids::{ExpertSetId, StateId, WeightId};
 pub use image::{Grid, Image};
 pub use kv::{KV_GROUP, KvFormat, hadamard, mix_groups};
 pub use matrix::{Affine, Experts, Matrix, Vector};
-pub use ops::{Attention, DeltaNet, FeedForward, Gate, Indexer, Moe, Ngram, SharedExpert};
+pub use ops::{Attention, DeltaNet, FeedForward, Gate, Indexer, Moe, Ngram, Routing, SharedExpert};
 pub use profile::KernelTime;
 pub use program::{
     Block, Body, DraftHead, Embedding, Head, HyperConnection, Layer, NgramTable, PostStep, PreNorm, Program,
 };
+pub use relative::{RelativePositions, ShortConvolution};
 pub use residency::{Residency, Tier};
 pub use rope::Rope;
 pub use saved_layout::{LayerLayout, SavedArray, SavedPart};

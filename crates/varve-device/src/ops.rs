@@ -3,7 +3,7 @@
 //! `rms(x, w) = x / sqrt(mean(x²) + ε) ⊙ w`, `rms_streams` does that to each residual stream with its slice of the
 //! weight, and `σ` is the logistic function. A product `matrix · x` includes the matrix's [`Affine`](crate::Affine).
 
-use crate::{ExpertSetId, Experts, Glu, KvFormat, Matrix, Rope, Vector};
+use crate::{ExpertSetId, Experts, Glu, KvFormat, Matrix, RelativePositions, Rope, Vector};
 
 /// With `e` the token's n-gram value: `g[c] = σ(signed_sqrt(key[c] · query[c] / √hidden)) · (value · e)`, where
 /// `key = rms_streams(key · e, key_norm)` and `query = rms_streams(R, query_norm)`; then
@@ -113,6 +113,8 @@ pub struct Attention {
     pub sliding_window: Option<usize>,
     /// `[heads]`: one more score in each head's softmax, whose value is zero.
     pub sinks: Option<Vector>,
+    /// If set, there is no rope, norm, `gated`, `sinks` or indexer: this has its own ways to do their jobs.
+    pub relative: Option<RelativePositions>,
     /// How keys and values are stored. Unless that is f16, `head_size` is a multiple of [`KV_GROUP`](crate::KV_GROUP).
     pub kv_format: KvFormat,
     /// Selects the blocks of tokens that a row attends to.
@@ -122,6 +124,18 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// Whether each head's output is multiplied by a gate, wherever that is computed.
+    pub fn has_gate(&self) -> bool {
+        self.gated || self.relative.is_some()
+    }
+
+    /// All its matrices.
+    pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        let indexer = self.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
+        let relative = self.relative.iter().flat_map(RelativePositions::matrices);
+        [&self.query, &self.key, &self.value, &self.output].into_iter().chain(indexer).chain(relative)
+    }
+
     /// The first token that `token` may attend to.
     pub fn first_visible(&self, token: usize) -> usize {
         self.sliding_window.map_or(0, |window| (token + 1).saturating_sub(window))
@@ -150,15 +164,30 @@ pub struct Indexer {
     pub key_norm: Vector,
 }
 
-/// A mixture of experts. Each row goes to the `experts_used` experts with the highest `router · x`, and ties go to the
-/// lower index. Their outputs are weighted by the softmax over those logits alone, and added best first. An expert is
-/// `down · glu(gate · x, up · x)`.
+/// How the logits `router · x` choose a row's experts, and weight their outputs. Ties go to the lower index.
+#[derive(Clone, Debug)]
+pub enum Routing {
+    /// The highest logits, weighted by the softmax over those alone.
+    Softmax,
+    /// The highest `σ(logit) + bias`, weighted by `scale · σ(logit) / Σ σ(logit)` over those alone.
+    Sigmoid {
+        /// `[experts]`.
+        biases: Option<Vector>,
+        /// The sum of a row's weights.
+        scale: f32,
+    },
+}
+
+/// A mixture of experts. Each row goes to `experts_used` experts, whose weighted outputs are added best first. An expert
+/// is `down · glu(gate · x, up · x)`.
 #[derive(Clone, Debug)]
 pub struct Moe {
     /// Names `gate`, `up` and `down`. Layers that share those have the same id, and the caches hold them once.
     pub set: ExpertSetId,
     /// One row per expert.
     pub router: Matrix,
+    /// What the router's logits mean.
+    pub routing: Routing,
     /// Experts that a token uses.
     pub experts_used: usize,
     /// From the hidden size to an expert's width.

@@ -10,8 +10,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
-    Attention, DeltaNet, DeviceError, ExpertSetId, FeedForward, KV_GROUP, KvFormat, Matrix, Moe, Ngram,
-    StateId, Vector, VisionEncoder,
+    Attention, ConvolvedAdd, DeltaNet, DepthInput, DeviceError, ExpertSetId, FeedForward, KV_GROUP, KvFormat,
+    Matrix, Moe, Ngram, StateId, Vector, VisionEncoder,
 };
 
 /// A whole model.
@@ -19,7 +19,7 @@ use crate::{
 pub struct Program {
     /// Values in one stream of the residual.
     pub hidden: usize,
-    /// Streams in the residual: 1 without hyper-connections.
+    /// Streams in the residual: 1 without hyper-connections or attention over depth.
     pub streams: usize,
     /// The ε of every `rms`.
     pub epsilon: f32,
@@ -75,6 +75,16 @@ impl Program {
         sets
     }
 
+    /// The layers whose experts an earlier layer has used too, each as `[latest such layer, layer]`.
+    pub fn repeats(&self) -> Vec<[usize; 2]> {
+        let set_of = |layer: usize| self.layers[layer].moe().map(|moe| moe.set);
+        let repeat = |layer: usize| {
+            let set = set_of(layer)?;
+            Some([(set.0..layer).rfind(|&earlier| set_of(earlier) == Some(set))?, layer])
+        };
+        (0..self.layers.len()).filter_map(repeat).collect()
+    }
+
     /// Every attention, also the draft head's.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
         let layers = self.layers.iter_mut().chain(self.draft.as_mut().map(|draft| &mut draft.layer));
@@ -106,13 +116,15 @@ impl Program {
     }
 }
 
-/// `table[token] * scale`.
+/// `table[token] * scale`, and then any `rms` with `norm`.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     /// One row per token.
     pub table: Matrix,
     /// Factor on the row.
     pub scale: f32,
+    /// `[hidden]`.
+    pub norm: Option<Vector>,
 }
 
 /// Hashed embeddings of the last few tokens. A token's value is its rows of all heads, joined.
@@ -181,12 +193,17 @@ impl Layer {
             if self.bodies().take(index).any(|earlier| earlier.name() == name) {
                 return Err(DeviceError::Unsupported(format!("a layer has two {name} blocks")));
             }
-            match (&block.pre_norm, &block.post_step) {
-                (PreNorm::Rms(_), PostStep::Add { .. }) | (PreNorm::Hyper(_), PostStep::Inject(_)) => {}
-                (PreNorm::Rms(_), PostStep::Inject(_)) | (PreNorm::Hyper(_), PostStep::Add { .. }) => {
-                    let cause = format!("the post-step of a {name} block does not go with its pre-norm");
-                    return Err(DeviceError::Unsupported(cause));
+            let has_three_inputs = matches!(&block.body, Body::Attention(op) if op.relative.is_some());
+            let goes_together = match (&block.pre_norm, &block.post_step) {
+                (PreNorm::Rms(_), PostStep::Add { .. }) | (PreNorm::Hyper(_), PostStep::Inject(_)) => true,
+                (PreNorm::Depth(inputs), PostStep::Convolve(_)) => {
+                    inputs.len() == 1 || inputs.len() == 3 && has_three_inputs
                 }
+                (PreNorm::Rms(_) | PreNorm::Hyper(_) | PreNorm::Depth(_), _) => false,
+            };
+            if !goes_together {
+                let cause = format!("the post-step of a {name} block does not go with its pre-norm");
+                return Err(DeviceError::Unsupported(cause));
             }
         }
         Ok(())
@@ -215,6 +232,28 @@ pub enum PreNorm {
     Rms(Vector),
     /// A blend of several streams.
     Hyper(HyperConnection),
+    /// Attention over depth. It gives one input, or three for an attention with relative positions: those of its query,
+    /// its key and its value.
+    Depth(Vec<DepthInput>),
+}
+
+impl PreNorm {
+    /// All its matrices.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        match self {
+            PreNorm::Rms(_) => Vec::new(),
+            PreNorm::Hyper(hyper) => vec![&hyper.down, &hyper.up],
+            PreNorm::Depth(inputs) => {
+                let messages = inputs.iter().filter_map(|input| input.message.as_ref());
+                messages.flat_map(|message| [&message.down, &message.gain, &message.forget]).collect()
+            }
+        }
+    }
+
+    /// The inputs of an attention's key and value, if they are not the query's.
+    pub fn key_value_inputs(&self) -> Option<&[DepthInput; 2]> {
+        if let PreNorm::Depth(inputs) = self { inputs.get(1..)?.try_into().ok() } else { None }
+    }
 }
 
 /// With `n = rms_streams(R, norm)` and `C` streams: `x = mean over c of σ(up · silu(down · n / C))[c] ⊙ n[c]`.
@@ -253,7 +292,8 @@ impl Body {
     }
 }
 
-/// How a block's result `y` goes back into the residual: `R[c] += w[c] · y`, with one weight for each stream.
+/// How a block's result `y` goes back into the residual. The first two kinds do `R[c] += w[c] · y`, with one weight for
+/// each stream.
 #[derive(Clone, Debug)]
 pub enum PostStep {
     /// After an RMSNorm: `w = scale`.
@@ -263,13 +303,15 @@ pub enum PostStep {
     },
     /// After a hyper-connection, with its `n` and `C`: `w = 2 σ(matrix · n / C)`. The matrix has a row for each stream.
     Inject(Matrix),
+    /// After attention over depth.
+    Convolve(ConvolvedAdd),
 }
 
 impl PostStep {
     /// The matrix that gives the streams' weights, if they depend on the row.
     pub fn inject(&self) -> Option<&Matrix> {
         match self {
-            PostStep::Add { .. } => None,
+            PostStep::Add { .. } | PostStep::Convolve(_) => None,
             PostStep::Inject(matrix) => Some(matrix),
         }
     }
@@ -278,8 +320,13 @@ impl PostStep {
     pub fn scale(&self) -> Option<f32> {
         match *self {
             PostStep::Add { scale } => Some(scale),
-            PostStep::Inject(_) => None,
+            PostStep::Inject(_) | PostStep::Convolve(_) => None,
         }
+    }
+
+    /// The post-step, if it has a convolution, which keeps the block's last results for each sequence.
+    pub fn convolved(&self) -> Option<&ConvolvedAdd> {
+        if let PostStep::Convolve(op) = self { Some(op) } else { None }
     }
 }
 
@@ -292,6 +339,8 @@ pub struct Head {
     pub output: Matrix,
     /// Factor on the logits.
     pub scale: f32,
+    /// If set, each logit then becomes `cap · tanh(logit / cap)`.
+    pub soft_cap: Option<f32>,
 }
 
 /// The multi-token prediction (MTP) head. From the final residual `R` at one token and the embedding `e` of the next,

@@ -32,6 +32,12 @@ pub enum SavedArray {
     WindowByToken = 11,
     /// The same as `[key, value][head][token]`.
     WindowByHead = 12,
+    /// The last inputs of the keys' short convolution, newest first.
+    KeyInputs = 13,
+    /// The same for the values.
+    ValueInputs = 14,
+    /// The same for the convolution of a block's post-step.
+    BlockResults = 15,
 }
 
 /// An array's place in a copy, which follows from the sizes of those before it.

@@ -48,6 +48,13 @@ impl EmbeddingReader {
         let mut values = zeros(rows.len(), self.program.hidden);
         read_rows(&self.threads, &embedding.table, embedding.scale, &rows, &mut values)
             .map_err(Error::system("read token embeddings from the model file"))?;
+        if let Some(norm) = &embedding.norm {
+            for row in values.chunks_exact_mut(norm.len()) {
+                let mean_square = row.iter().map(|value| value * value).sum::<f32>() / row.len() as f32;
+                let factor = 1.0 / (mean_square + self.program.epsilon).sqrt();
+                row.iter_mut().zip(norm.iter()).for_each(|(value, weight)| *value *= factor * weight);
+            }
+        }
         Ok(values)
     }
 

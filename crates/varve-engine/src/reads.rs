@@ -6,9 +6,7 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use serde::Serialize;
-use varve_device::{
-    Attention, Body, Counters, ExpertLayout, Layer, Matrix, Moe, Phase, PreNorm, Program, Run, Step,
-};
+use varve_device::{Attention, Body, Counters, ExpertLayout, Layer, Matrix, Moe, Phase, Program, Run, Step};
 use varve_plan::{Backends, Plan};
 
 /// The indexer's block keys are f16.
@@ -90,7 +88,7 @@ impl ReadCounter {
             let layers = &program.layers[stage.spec.layers.clone()];
             let mut matrices: Vec<_> = layers.iter().flat_map(dense_matrices).collect();
             if stage.spec.layers.end == program.layers.len() {
-                matrices.extend(of_pre_norm(&program.head.norm));
+                matrices.extend(program.head.norm.matrices());
                 matrices.push(&program.head.output);
             }
             let cell_bytes = |layer: &Layer| layer.attention().map_or(0, |op| backend.kv_cell_bytes(op));
@@ -164,14 +162,11 @@ fn kv_bytes(attention: &Attention, cell_bytes: usize, run: &Run) -> usize {
 pub fn dense_matrices(layer: &Layer) -> Vec<&Matrix> {
     let mut matrices: Vec<_> = layer.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]).collect();
     for block in &layer.blocks {
-        matrices.extend(of_pre_norm(&block.pre_norm));
+        matrices.extend(block.pre_norm.matrices());
         matrices.extend(block.post_step.inject());
         match &block.body {
             Body::DeltaNet(net) => matrices.extend([&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output]),
-            Body::Attention(op) => {
-                matrices.extend([&op.query, &op.key, &op.value, &op.output]);
-                matrices.extend(op.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
-            }
+            Body::Attention(op) => matrices.extend(op.matrices()),
             Body::FeedForward(mlp) => matrices.extend([&mlp.gate, &mlp.up, &mlp.down]),
             Body::Moe(moe) => {
                 matrices.push(&moe.router);
@@ -181,11 +176,4 @@ pub fn dense_matrices(layer: &Layer) -> Vec<&Matrix> {
         }
     }
     matrices
-}
-
-fn of_pre_norm(norm: &PreNorm) -> Vec<&Matrix> {
-    match norm {
-        PreNorm::Rms(_) => Vec::new(),
-        PreNorm::Hyper(hyper) => vec![&hyper.down, &hyper.up],
-    }
 }

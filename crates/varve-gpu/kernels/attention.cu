@@ -245,8 +245,10 @@ KERNEL(attend, 32 * ATTEND_WARPS, 8 / ATTEND_WARPS, AttentionArgs) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             float& score = scores[i / 4][i % 4];
-            score =
-                first + 8 * (i / 4) + 2 * within + i % 2 < end ? score * args.score_scale : minus_infinity();
+            const u32 token = first + 8 * (i / 4) + 2 * within + i % 2;
+            const u32 head = kv_head * GROUP + min(first_head + 8 * (i / 2 % 2), u32(GROUP - 1));
+            score = token < end ? biased_score(args, score, index, head, visible.tokens - 1 - token)
+                                : minus_infinity();
         }
         softmax.absorb(scores, rescale);
         u32 weights[4];
@@ -339,8 +341,10 @@ template <int SPLITS> DEVICE void merge_splits(const AttentionArgs& args) {
     }
     largest = warp_max(largest);
     if constexpr (HAS_SINKS) {
-        largest = fmaxf(largest, args.sinks[head]);
-        if (lane_id() == 0) total = __expf(args.sinks[head] - largest);
+        const float sink = RELATIVE_STATE > 0 ? args.projected[u64(blockIdx.y) * PROJECTED + ROW_SINKS + head]
+                                              : args.sinks[head];
+        largest = fmaxf(largest, sink);
+        if (lane_id() == 0) total = __expf(sink - largest);
     }
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {

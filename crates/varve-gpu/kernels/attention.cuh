@@ -13,6 +13,8 @@
 //   BLOCK_TOKENS, BUDGET_BLOCKS: see above.
 //   SLIDING_WINDOW: the latest tokens that a row attends to, or 0 for all; see `window_cell`.
 //   HAS_SINKS: whether each head's softmax has a sink.
+//   RELATIVE_STATE, RELATIVE_EXTENT: with relative positions, the size of a head's state and the distances
+//       that have a bias; otherwise 0.
 //   STREAMED: whether the layer's KV cache is in host memory; see `Streaming`.
 #pragma once
 #include "activations.cuh"
@@ -24,12 +26,15 @@ constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int PARTIAL = HEAD + 4;
 constexpr int QUERY_STRIDE = GATED ? 2 * HEAD : HEAD;
 // Offsets in a row of the input projection. It holds the queries (each followed by its gate), the keys, the
-// values, the indexer's queries and the indexer's raw key. PROJECTED is its width.
+// values, the indexer's queries and the indexer's raw key. With relative positions it ends in each head's
+// state, and each head's sink. PROJECTED is its width.
 constexpr int KEYS = HEADS * QUERY_STRIDE;
 constexpr int VALUES = KEYS + KV_HEADS * HEAD;
 constexpr int INDEX_QUERIES = VALUES + KV_HEADS * HEAD;
 constexpr int INDEX_KEY = INDEX_QUERIES + INDEX_HEADS * INDEX_HEAD;
-constexpr int PROJECTED = INDEX_KEY + (INDEX_HEADS ? INDEX_HEAD : 0);
+constexpr int RELATIVE_STATES = INDEX_KEY + (INDEX_HEADS ? INDEX_HEAD : 0);
+constexpr int ROW_SINKS = RELATIVE_STATES + HEADS * RELATIVE_STATE;
+constexpr int PROJECTED = ROW_SINKS + (RELATIVE_STATE ? ceil_div(HEADS, 4) * 4 : 0);
 // The width of a row of `AttentionArgs::queries`.
 constexpr int QUERIES = HEADS * HEAD + INDEX_HEADS * INDEX_HEAD;
 
@@ -66,9 +71,10 @@ struct SHARED_WITH_HOST AttentionArgs {
     const float* key_norm;
     const float* index_query_norm;
     const float* index_key_norm;
-    const float* sinks;        // [head]: a score whose value is zero
-    const float* frequencies;  // for each RoPE pair, radians per position
-    const u8* rope_parts;      // for each RoPE pair, the index into `Row::position` that rotates it
+    const float* sinks;           // [head]: a score whose value is zero
+    const float* relative_table;  // [distance][RELATIVE_STATE]
+    const float* frequencies;     // for each RoPE pair, radians per position
+    const u8* rope_parts;         // for each RoPE pair, the index into `Row::position` that rotates it
     PageTable pages;
     Streaming streaming;
     History raw_keys;    // the indexer's keys of the latest tokens, which a block's key is the mean of
@@ -113,6 +119,25 @@ DEVICE u32 visible_cell(const AttentionArgs& args, const Row& row, u32 index, u3
     if (is_sparse(row) && token < BUDGET_BLOCKS * BLOCK_TOKENS)
         return args.selected[u64(index) * BUDGET_BLOCKS + token / BLOCK_TOKENS] + token % BLOCK_TOKENS;
     return args.pages.cell(row.slot, row.index + 1 - visible_tokens(row) + token);
+}
+
+// Returns the score of a head of the step's row `index` for the token `distance` places before that row.
+DEVICE float biased_score(const AttentionArgs& args, float product, u32 index, u32 head, u32 distance) {
+    float score = product * args.score_scale;
+    if constexpr (RELATIVE_STATE > 0) {
+        if (distance >= RELATIVE_EXTENT) return score;
+        const float4* state = reinterpret_cast<const float4*>(args.projected + u64(index) * PROJECTED +
+                                                              RELATIVE_STATES + head * RELATIVE_STATE);
+        const float4* weights =
+            reinterpret_cast<const float4*>(args.relative_table + distance * RELATIVE_STATE);
+#pragma unroll
+        for (int i = 0; i < RELATIVE_STATE / 4; ++i) {
+            const float4 a = state[i];
+            const float4 b = weights[i];
+            score = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, score))));
+        }
+    }
+    return score;
 }
 
 // Adds the dot products over 32 values, in two tensor-core steps. Each lane holds eight consecutive values.

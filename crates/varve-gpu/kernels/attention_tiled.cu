@@ -113,8 +113,11 @@ KERNEL(attend_tiled, THREADS, 1, AttentionArgs) {
             const u32 token = first + 8 * (i / 4) + 2 * (lane % 4) + i % 2;
             float& score = scores[i / 4][i % 4];
             const u32 last = last_visible[i / 2 % 2];
-            score =
-                token <= last && token >= first_visible(last) ? score * args.score_scale : minus_infinity();
+            const u32 query = min(own_query + 8 * (i / 2 % 2), queries - 1);
+            score = token <= last && token >= first_visible(last)
+                        ? biased_score(args, score, args.first_row + query / GROUP,
+                                       kv_head * GROUP + query % GROUP, last - token)
+                        : minus_infinity();
         }
         float rescale[2];
         softmax.absorb(scores, rescale);

@@ -50,7 +50,7 @@ DEVICE void await_predecessor(u64* stamp) {
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
-// `exp_poly` and `silu` equal those of varve-quant's exact.rs bit for bit.
+// `exp_poly` and the three functions after it equal those of varve-quant's exact.rs bit for bit.
 DEVICE float exp_poly(float x) {
     x = x < -87.0f ? -87.0f : (x > 88.0f ? 88.0f : x);
     const float n = rintf(x * 1.44269504088896340736f);
@@ -62,8 +62,22 @@ DEVICE float exp_poly(float x) {
 
 DEVICE float silu(float x) { return __fdiv_rn(x, 1.0f + exp_poly(-x)); }
 
-// varve-quant's `Glu`, bit for bit: SwiGLU if `limit` is 0, and otherwise the clamped one.
-DEVICE float glu(float gate, float up, float limit) {
+DEVICE float tanh_poly(float x) { return 1.0f - __fdiv_rn(2.0f, 1.0f + exp_poly(x + x)); }
+
+DEVICE float soft_cap(float x, float cap) { return cap * tanh_poly(__fdiv_rn(x, cap)); }
+
+// Tells the kinds of varve-quant's `Glu` apart.
+struct SHARED_WITH_HOST GluLimit {
+    float clamp;     // that of the clamped one, and otherwise 0
+    float gate_cap;  // those of the soft-capped one, and otherwise 0
+    float up_cap;
+};
+
+// varve-quant's `Glu`, bit for bit.
+DEVICE float glu(float gate, float up, GluLimit kind) {
+    if (kind.gate_cap != 0.0f)
+        return __fdiv_rn(soft_cap(gate, kind.gate_cap), 1.0f + exp_poly(-gate)) * soft_cap(up, kind.up_cap);
+    const float limit = kind.clamp;
     if (limit == 0.0f) return silu(gate) * up;
     gate = gate > limit ? limit : gate;
     up = up < -limit ? -limit : (up > limit ? limit : up);

@@ -13,6 +13,7 @@ constexpr int GUESS_THREADS = 512;
 struct SHARED_WITH_HOST GuessArgs {
     u64* stamp;
     const float* logits;  // [row][EXPERTS]: the next layer's router applied to this layer's input
+    const float* biases;  // see `pick_experts`
     const u32* step;      // points at `Policy::step`
     Prefetches* prefetches;
     CacheTable cache;
@@ -36,7 +37,7 @@ KERNEL(guess_misses, GUESS_THREADS, 1, GuessArgs) {
     __syncthreads();
 
     for (u32 row = warp_id(); row < args.rows; row += GUESS_THREADS / 32) {
-        pick_experts(args.logits + row * EXPERTS, chosen + row * USED, weights + row * USED);
+        pick_experts(args.logits + row * EXPERTS, args.biases, chosen + row * USED, weights + row * USED);
         for (u32 rank = lane_id(); rank < USED; rank += 32) {
             const u32 expert = chosen[row * USED + rank];
             const u32 global_id = args.first_expert + expert;

@@ -1,45 +1,8 @@
 // Row-wise kernels on the residual: loading it, RMSNorm, the prefill form of the hyper-connection, and the
 // n-gram embedding. Also the small copies at the start and end of a step.
 //
-// Constants:
-//   HIDDEN, STREAMS: the width of one stream, and the number of streams. The residual is
-//       [row][STREAMS][HIDDEN].
-//   EPSILON: the epsilon of the RMSNorms.
-#include "activations.cuh"
-
-constexpr int THREADS = 256;
-constexpr int WIDTH = STREAMS * HIDDEN;
-constexpr int STEPS = ceil_div(HIDDEN, THREADS);
-
-// One stream of one row, held in the registers of a thread block.
-struct Stream {
-    float values[STEPS];
-
-    DEVICE static int column(int step) { return step * THREADS + threadIdx.x; }
-    DEVICE static bool has(int step) { return HIDDEN % THREADS == 0 || column(step) < HIDDEN; }
-
-    DEVICE static Stream at(const float* p) {
-        Stream stream;
-#pragma unroll
-        for (int step = 0; step < STEPS; ++step) stream.values[step] = has(step) ? p[column(step)] : 0.0f;
-        return stream;
-    }
-
-    DEVICE float dot(const Stream& other) const {
-        float sum = 0.0f;
-#pragma unroll
-        for (int step = 0; step < STEPS; ++step) sum = fmaf(values[step], other.values[step], sum);
-        return block_sum(sum);
-    }
-
-    DEVICE Stream normed(const float* weight) const {
-        Stream result = at(weight);
-        const float factor = rsqrtf(dot(*this) * (1.0f / HIDDEN) + EPSILON);
-#pragma unroll
-        for (int step = 0; step < STEPS; ++step) result.values[step] *= values[step] * factor;
-        return result;
-    }
-};
+// stream.cuh lists the constants.
+#include "stream.cuh"
 
 struct SHARED_WITH_HOST CopyArgs {
     u64* stamp;
@@ -77,8 +40,8 @@ struct SHARED_WITH_HOST ActivateArgs {
     const float* factors;  // [row][stride], or null
     Activations x;
     u32 stride;
-    u32 width;    // the columns in use
-    float limit;  // that of `glu`
+    u32 width;  // the columns in use
+    GluLimit limit;
 };
 
 // Converts `input` to the forms of `x`. With `factors` it converts glu(input, factor) instead.
@@ -93,6 +56,20 @@ KERNEL(activate, THREADS, 1, ActivateArgs) {
             value = args.factors ? glu(args.input[at], args.factors[at], args.limit) : args.input[at];
         args.x.store(blockIdx.x, column, value);
     }
+}
+
+struct SHARED_WITH_HOST CapArgs {
+    u64* stamp;
+    float* values;
+    u32 count;
+    float cap;
+};
+
+// Applies a soft cap to logits. Grid: count / THREADS.
+KERNEL(cap_logits, THREADS, 1, CapArgs) {
+    await_predecessor(args.stamp);
+    const u32 at = blockIdx.x * THREADS + threadIdx.x;
+    if (at < args.count) args.values[at] = soft_cap(args.values[at], args.cap);
 }
 
 struct SHARED_WITH_HOST NormArgs {

@@ -16,6 +16,7 @@ constexpr int ROUTE_THREADS = 512;
 struct SHARED_WITH_HOST PickArgs {
     u64* stamp;
     const float* logits;  // [row][stride]
+    const float* biases;  // see `pick_experts`
     u32* experts;         // [row][USED]
     float* weights;       // [row][USED]
     u32 stride;
@@ -28,7 +29,7 @@ KERNEL(pick, 128, 1, PickArgs) {
     await_predecessor(args.stamp);
     const u32 row = blockIdx.x * 4 + warp_id();
     if (row < args.rows)
-        pick_experts(args.logits + u64(row) * args.stride, args.experts + row * USED,
+        pick_experts(args.logits + u64(row) * args.stride, args.biases, args.experts + row * USED,
                      args.weights + row * USED);
 }
 
@@ -53,6 +54,7 @@ enum Place { IN_VRAM, OVER_PCIE, ON_CPU };
 struct SHARED_WITH_HOST RouteArgs {
     u64* stamp;
     const float* logits;  // [row][logit_stride]
+    const float* biases;  // see `pick_experts`
     const float* x;       // [row][x_stride]: the experts' input, which is sent to the CPU for its misses
     const Policy* policy;
     Routed* routed;
@@ -274,7 +276,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
 
     if (args.prefetches && warp_id() == ROUTE_THREADS / 32 - 1) stop_prefetching(args, layer);
     for (u32 row = warp_id(); row < args.rows; row += ROUTE_THREADS / 32) {
-        pick_experts(args.logits + row * args.logit_stride, layer.chosen + row * USED,
+        pick_experts(args.logits + row * args.logit_stride, args.biases, layer.chosen + row * USED,
                      args.weights + row * USED);
         for (u32 rank = lane_id(); rank < USED; rank += 32)
             atomicOr(&layer.rows[layer.chosen[row * USED + rank]], 1u << row);

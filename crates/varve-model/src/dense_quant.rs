@@ -97,7 +97,8 @@ fn of_layer(layer: &mut Layer) -> Vec<&mut Matrix> {
         match body {
             Body::DeltaNet(net) => matrices.extend([&mut net.qkv, &mut net.gate, &mut net.output]),
             Body::Attention(op) => {
-                matrices.extend([&mut op.query, &mut op.key, &mut op.value, &mut op.output])
+                matrices.extend([&mut op.query, &mut op.key, &mut op.value, &mut op.output]);
+                matrices.extend(op.relative.iter_mut().map(|relative| &mut relative.gate));
             }
             Body::FeedForward(mlp) => matrices.extend([&mut mlp.gate, &mut mlp.up, &mut mlp.down]),
             Body::Moe(moe) => {
@@ -116,7 +117,7 @@ fn of_layer(layer: &mut Layer) -> Vec<&mut Matrix> {
 
 fn of_pre_norm(norm: &mut PreNorm) -> Vec<&mut Matrix> {
     match norm {
-        PreNorm::Rms(_) => Vec::new(),
+        PreNorm::Rms(_) | PreNorm::Depth(_) => Vec::new(),
         PreNorm::Hyper(hyper) => vec![&mut hyper.down, &mut hyper.up],
     }
 }

@@ -42,13 +42,8 @@ pub fn program(source: &Source) -> Result<Program> {
 /// have none.
 fn sliding_layers(source: &Source, layers: usize) -> Result<Vec<bool>> {
     let key = "attention.sliding_window_pattern";
-    if let Ok(flags) = source.get::<Vec<bool>>(key) {
-        source.require(
-            flags.len() == layers,
-            key,
-            format!("an array with a value for each of the {layers} layers"),
-        )?;
-        return Ok(flags);
+    if source.get::<Vec<bool>>(key).is_ok() {
+        return source.for_each_layer(key, layers);
     }
     let interval = source.size_or(key, 2)?;
     Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect())

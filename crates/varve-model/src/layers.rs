@@ -2,13 +2,14 @@
 
 use varve_device::{
     Affine, Attention, Block, Body, Embedding, ExpertSetId, Experts, FeedForward, Glu, Head, Layer, Matrix,
-    Moe, PostStep, PreNorm, Program, Rope, StateId,
+    Moe, PostStep, PreNorm, Program, Rope, Routing, StateId,
 };
 
 use crate::Result;
 use crate::rope::{self, Convention};
 use crate::source::{Source, Weights};
 
+const HEADS: &str = "attention.head_count";
 const KV_HEADS: &str = "attention.head_count_kv";
 
 /// The sizes that every architecture states.
@@ -32,21 +33,36 @@ pub enum Query {
 
 impl Shape {
     pub fn read(source: &Source, convention: Convention) -> Result<Self> {
-        let hidden = source.size("embedding_length")?;
-        let heads = source.size("attention.head_count")?;
-        let kv_heads = kv_heads(source, heads)?;
+        let heads = source.size(HEADS)?;
+        let head_size = head_size(source, "", source.size("embedding_length")? / heads)?;
+        Self::new(
+            source,
+            [heads, kv_heads(source, heads)?, head_size],
+            rope::read(source, head_size, convention)?,
+        )
+    }
+
+    /// One for each layer of a model without a rope, whose layers with a sliding window have heads of their own.
+    pub fn without_rope(source: &Source, is_sliding: &[bool]) -> Result<Vec<Self>> {
+        let heads = source.size_for_each_layer(HEADS, is_sliding.len())?;
+        let kv_heads = source.size_for_each_layer(KV_HEADS, is_sliding.len())?;
+        let shape = |layer: usize| {
+            let full = head_size(source, "", source.size("embedding_length")? / heads[layer])?;
+            let head_size = if is_sliding[layer] { head_size(source, "_swa", full)? } else { full };
+            Self::new(source, [heads[layer], kv_heads[layer], head_size], rope::none(source)?)
+        };
+        (0..is_sliding.len()).map(shape).collect()
+    }
+
+    fn new(
+        source: &Source,
+        [heads, kv_heads, head_size]: [usize; 3],
+        (rope, context_length): (Rope, usize),
+    ) -> Result<Self> {
         let rule = format!("a divisor of the {heads} query heads");
         source.require(heads.is_multiple_of(kv_heads), KV_HEADS, rule)?;
-        let head_size = source.size_or("attention.key_length", hidden / heads)?;
-        let value_size = source.size_or("attention.value_length", head_size)?;
-        source.require(
-            value_size == head_size,
-            "attention.value_length",
-            format!("the key length, {head_size}"),
-        )?;
-        let (rope, context_length) = rope::read(source, head_size, convention)?;
         Ok(Shape {
-            hidden,
+            hidden: source.size("embedding_length")?,
             epsilon: source.positive("attention.layer_norm_rms_epsilon")?,
             context_length,
             head_size,
@@ -91,7 +107,7 @@ impl Shape {
 
     pub fn embedding(&self, top: &Weights, scale: f32) -> Result<Embedding> {
         let table = top.matrix("token_embd", [self.hidden, top.rows("token_embd")?])?;
-        Ok(Embedding { table, scale })
+        Ok(Embedding { table, scale, norm: None })
     }
 
     pub fn rms_norm(&self, weights: &Weights, name: &str) -> Result<PreNorm> {
@@ -103,7 +119,7 @@ impl Shape {
         let shape = [self.hidden, top.rows("token_embd")?];
         let output =
             if top.has("output") { top.scaled("output", shape) } else { top.matrix("token_embd", shape) };
-        Ok(Head { norm, output: output?, scale })
+        Ok(Head { norm, output: output?, scale, soft_cap: None })
     }
 
     /// Dense attention without QK norms or an indexer. An architecture adds those to the result.
@@ -129,6 +145,7 @@ impl Shape {
             score_scale: self.score_scale,
             sliding_window: None,
             sinks: None,
+            relative: None,
             indexer: None,
             output: block.linear("attn_output", [width, self.hidden])?,
         })
@@ -170,6 +187,7 @@ impl Shape {
         Ok(Moe {
             set,
             router: block.linear("ffn_gate_inp", [hidden, count])?,
+            routing: Routing::Softmax,
             experts_used,
             gate,
             up,
@@ -178,6 +196,14 @@ impl Shape {
             shared: None,
         })
     }
+}
+
+/// The size of keys and values, from the keys that end in `suffix`.
+fn head_size(source: &Source, suffix: &str, default: usize) -> Result<usize> {
+    let size = source.size_or(&format!("attention.key_length{suffix}"), default)?;
+    let key = format!("attention.value_length{suffix}");
+    source.require(source.size_or(&key, size)? == size, &key, format!("the key length, {size}"))?;
+    Ok(size)
 }
 
 /// The KV heads of each layer, if the file lists them, as Ollama's do. A layer without attention has 0.

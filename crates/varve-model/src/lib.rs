@@ -8,6 +8,7 @@ mod dense_quant;
 mod error;
 mod gpt_oss;
 mod granitemoe;
+mod inkling2;
 mod layers;
 mod llama;
 mod overrides;
@@ -50,6 +51,8 @@ const ARCHITECTURES: &[(&str, BuildProgram)] = &[
     ("gpt-oss", gpt_oss::program),
     // Ollama's name.
     ("gptoss", gpt_oss::program),
+    ("inkling2_loop", inkling2::program),
+    ("inkling2", inkling2::program),
     ("llama", llama::program),
     ("granitemoe", granitemoe::program),
 ];

@@ -19,6 +19,9 @@ impl Model {
 
     /// Stretches the context by `factor` with YaRN, in place of any scaling that the file has.
     pub fn set_yarn(&mut self, factor: f64) -> Result<()> {
+        if self.program.layers.iter().filter_map(|layer| layer.attention()).any(|op| op.relative.is_some()) {
+            return Err(Error::Unsupported("--rope-scale: this model has no rope".to_owned()));
+        }
         let unscaled = &self.unscaled_rope;
         let context = unscaled.context as f64 * factor;
         if !(factor >= 1.0 && context <= MAX_CONTEXT as f64) {

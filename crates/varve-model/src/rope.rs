@@ -95,6 +95,14 @@ pub fn with_yarn(rope: &Rope, unscaled: &Unscaled, factor: f64) -> Rope {
     Rope { frequencies: frequencies.collect(), magnitude: magnitude as f32, ..rope.clone() }
 }
 
+/// A rope that rotates nothing, and the number of positions that the model is good for.
+pub fn none(source: &Source) -> Result<(Rope, usize)> {
+    let unscaled = Unscaled::read(source, 0, Convention::HALVES)?;
+    let context = unscaled.context;
+    source.keep_rope(unscaled);
+    Ok((Rope { frequencies: [].into(), parts: [].into(), magnitude: 1.0, adjacent: false }, context))
+}
+
 /// The rope for heads of `head_size`, and the number of positions that it is good for.
 pub fn read(source: &Source, head_size: usize, convention: Convention) -> Result<(Rope, usize)> {
     let dimensions = source.size_or("rope.dimension_count", head_size)?;

@@ -89,6 +89,34 @@ impl<'a> Source<'a> {
         self.within(key, 1..=MAX_SIZE)
     }
 
+    /// An array with a value for each layer.
+    pub fn for_each_layer<T>(&self, key: &str, layers: usize) -> Result<Vec<T>>
+    where
+        Vec<T>: FromValue<'a>,
+    {
+        let values: Vec<T> = self.get(key)?;
+        self.require(
+            values.len() == layers,
+            key,
+            format!("an array with a value for each of the {layers} layers"),
+        )?;
+        Ok(values)
+    }
+
+    /// One size for all layers, or an array with one for each.
+    pub fn size_for_each_layer(&self, key: &str, layers: usize) -> Result<Vec<usize>> {
+        if self.get::<Vec<usize>>(key).is_err() {
+            return Ok(vec![self.size(key)?; layers]);
+        }
+        let sizes: Vec<usize> = self.for_each_layer(key, layers)?;
+        self.require(
+            sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)),
+            key,
+            format!("from 1 to {MAX_SIZE}"),
+        )?;
+        Ok(sizes)
+    }
+
     pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
         if default > 0 && self.optional::<usize>(key)?.is_none() { Ok(default) } else { self.size(key) }
     }

@@ -292,6 +292,7 @@ fn no_key_can_be_missing_or_extreme_enough_to_panic() {
         Blueprint::qwen35(),
         Blueprint::qwen3moe(),
         Blueprint::gpt_oss(),
+        Blueprint::inkling2_loop(),
         Blueprint::llama(),
         Blueprint::granitemoe(),
     ] {

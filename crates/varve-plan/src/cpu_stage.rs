@@ -38,8 +38,9 @@ pub fn cost<'a>(
 ) -> CpuStageCost<'a> {
     let work = workload.of(&(0..layers));
     let page_cache = usable_ram(hardware.ram_bytes).saturating_sub(state_bytes + conversation_bytes(options));
-    let absent =
-        ((work.weight_bytes() as f64 - page_cache as f64) / work.routed.bytes.max(1.0)).clamp(0.0, 1.0);
+    let absent = ((workload.weight_bytes(&(0..layers)) as f64 - page_cache as f64)
+        / work.routed.bytes.max(1.0))
+    .clamp(0.0, 1.0);
     CpuStageCost {
         cpu: CpuCost::new(hardware, options.threads.unwrap_or(hardware.cores)),
         workload,

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use varve_device::{Backend, DeviceError, Footprint, PrefillScratch, Program, StageShape, StageSpec};
 
+use crate::cost::repeated_within;
+
 /// A stage's demands on memory.
 pub trait MemoryNeeds {
     /// All that it allocates in VRAM besides the cache's arena.
@@ -124,6 +126,8 @@ impl MemoryNeeds for Estimate {
 #[derive(Clone, Copy, Default)]
 struct Totals {
     vram: u64,
+    /// The part of `vram` for dense weights.
+    weight_bytes: u64,
     host_kv_bytes: u64,
     fixed_ram: u64,
     experts: usize,
@@ -140,6 +144,8 @@ pub struct Estimator {
     resident_cells: Option<usize>,
     /// Prefix sums: entry `i` has the totals of the first `i` layers.
     before: Vec<Totals>,
+    /// See [`Program::repeats`].
+    repeats: Vec<[usize; 2]>,
     /// The most that any stage needs besides its layers.
     overhead: u64,
     launches: usize,
@@ -168,6 +174,7 @@ impl Estimator {
             let own = footprint_of(layer..layer + 1)?;
             overhead = overhead.max(own.overhead_bytes);
             totals.vram += own.weight_bytes + own.state_bytes + own.driver_graph_bytes;
+            totals.weight_bytes += own.weight_bytes;
             totals.fixed_ram += own.fixed_ram();
             totals.host_kv_bytes += own.host_kv_bytes;
             totals.experts += own.experts();
@@ -183,6 +190,7 @@ impl Estimator {
             spec,
             resident_cells,
             before,
+            repeats: program.repeats(),
             overhead: overhead + whole.driver_base_bytes,
             launches: whole.launches,
             prefill_scratch: RefCell::default(),
@@ -191,7 +199,13 @@ impl Estimator {
 
     pub fn estimate(&self, layers: &Range<usize>, prefill_rows: usize) -> Estimate {
         let first = self.before[layers.start];
-        let end = self.before[layers.end];
+        let mut end = self.before[layers.end];
+        for layer in repeated_within(&self.repeats, layers) {
+            let [before, after] = [self.before[layer], self.before[layer + 1]];
+            end.vram -= after.weight_bytes - before.weight_bytes;
+            end.experts -= after.experts - before.experts;
+            end.expert_bytes -= after.expert_bytes - before.expert_bytes;
+        }
         let mut prefill_scratch =
             *self.prefill_scratch.borrow_mut().entry(prefill_rows).or_insert_with(|| {
                 let spec = &StageSpec { prefill_rows, ..self.spec.clone() };

@@ -211,7 +211,7 @@ fn on_cpu(
         stages: borders.windows(2).map(stage).collect(),
         threads,
         batch_groups,
-        cpu_weight_bytes: cost.work.weight_bytes(),
+        cpu_weight_bytes: workload.weight_bytes(&(0..layers)),
         cpu_state_bytes,
         conversation_bytes: conversation_bytes(options),
         table_bytes: table_bytes(program),

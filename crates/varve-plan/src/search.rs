@@ -169,7 +169,7 @@ impl<'a> Search<'a> {
 
     /// The weights of the layers on the CPU.
     pub fn cpu_weight_bytes(&self, layout: &Layout) -> u64 {
-        self.workload.of(&(0..layout.cpu_layers())).weight_bytes()
+        self.workload.weight_bytes(&(0..layout.cpu_layers()))
     }
 
     /// The best layout on each set of the GPUs that the options allow.

@@ -134,6 +134,18 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp_poly(-x))
 }
 
+/// The hyperbolic tangent, within 3e-7.
+#[inline(always)]
+pub fn tanh_poly(x: f32) -> f32 {
+    1.0 - 2.0 / (1.0 + exp_poly(x + x))
+}
+
+/// `cap · tanh(x / cap)`.
+#[inline(always)]
+pub fn soft_cap(x: f32, cap: f32) -> f32 {
+    cap * tanh_poly(x / cap)
+}
+
 /// The gated linear unit that joins an expert's gate and up products.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Glu {
@@ -145,17 +157,31 @@ pub enum Glu {
         /// Above 0.
         limit: f32,
     },
+    /// That of Inkling 2: `soft_cap(gate) · σ(gate) · soft_cap(up)`.
+    SoftCapped {
+        /// The gate's cap, above 0.
+        gate: f32,
+        /// The cap of `up`, above 0.
+        up: f32,
+    },
 }
 
 impl Glu {
     /// One value of the down projection's input. A NaN stays one.
     #[inline(always)]
     pub fn apply(self, gate: f32, up: f32) -> f32 {
-        let Glu::Clamped { limit } = self else { return silu(gate) * up };
-        let at_most = |value: f32| if value > limit { limit } else { value };
-        let gate = at_most(gate);
-        let up = if up < -limit { -limit } else { at_most(up) };
-        gate / (1.0 + exp_poly(-1.702 * gate)) * (up + 1.0)
+        match self {
+            Glu::Silu => silu(gate) * up,
+            Glu::Clamped { limit } => {
+                let at_most = |value: f32| if value > limit { limit } else { value };
+                let gate = at_most(gate);
+                let up = if up < -limit { -limit } else { at_most(up) };
+                gate / (1.0 + exp_poly(-1.702 * gate)) * (up + 1.0)
+            }
+            Glu::SoftCapped { gate: gate_cap, up: up_cap } => {
+                soft_cap(gate, gate_cap) / (1.0 + exp_poly(-gate)) * soft_cap(up, up_cap)
+            }
+        }
     }
 }
 

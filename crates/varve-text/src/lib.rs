@@ -22,6 +22,7 @@ mod utf8_stream;
 
 pub use answer::{
     AnswerDelta, AnswerOptions, AnswerParser, CallStyle, GRAMMAR_VALUE_END, Markers, StopStrings, harmony,
+    inkling,
 };
 pub use conversation::{Attachment, Conversation, Effort, Message, Role, Tool, ToolCall};
 pub use error::{Error, Result};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use varve_quant::MatrixView;
-use varve_quant::exact::{FLOAT_LANES, Glu, exp_poly, scale_and_shift, silu, sum_lanes};
+use varve_quant::exact::{FLOAT_LANES, Glu, exp_poly, scale_and_shift, silu, sum_lanes, tanh_poly};
 
 use super::Isa;
 
@@ -45,6 +45,17 @@ fn sum_of_squares(x: &[f32]) -> f32 {
     sum_lanes(fold_lanes(x, 0.0, |sum, x| x.mul_add(x, sum)))
 }
 
+#[inline(always)]
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; FLOAT_LANES];
+    for (a, b) in a.chunks(FLOAT_LANES).zip(b.chunks(FLOAT_LANES)) {
+        for ((lane, a), b) in lanes.iter_mut().zip(a).zip(b) {
+            *lane += a * b;
+        }
+    }
+    sum_lanes(lanes)
+}
+
 /// `1 / sqrt(mean_square + ε)`; NaN after an overflow, which would otherwise turn the vector into zeros.
 #[inline(always)]
 fn inverse_root(mean_square: f32, epsilon: f32) -> f32 {
@@ -67,6 +78,7 @@ pub(crate) fn apply_glu(isa: Isa, glu: Glu, gate: &mut [super::PanelSums], up: &
         || match glu {
             Glu::Silu => apply(Glu::Silu, gate, up),
             Glu::Clamped { limit } => apply(Glu::Clamped { limit }, gate, up),
+            capped @ Glu::SoftCapped { .. } => apply(capped, gate, up),
         },
     );
 }
@@ -95,6 +107,34 @@ vectorized! {
             for (x, weight) in x.iter_mut().zip(weight) {
                 *x = *x * factor * weight;
             }
+        }
+    }
+
+    /// Normalizes `x` to a root mean square of 1.
+    pub(crate) fn unit_rms(x: &mut [f32], epsilon: f32) {
+        let factor = inverse_root(sum_of_squares(x) / x.len() as f32, epsilon);
+        x.iter_mut().for_each(|x| *x *= factor);
+    }
+
+    /// Multiplies `x` by any `scale`, shortens it to a Euclidean length of `limit` at most, and multiplies by `factor`.
+    pub(crate) fn clip(x: &mut [f32], scale: Option<&[f32]>, limit: f32, factor: f32) {
+        x.iter_mut().zip(scale.unwrap_or_default()).for_each(|(x, scale)| *x *= scale);
+        let factor = factor * (limit / (sum_of_squares(x).sqrt() + 1e-6)).min(1.0);
+        x.iter_mut().for_each(|x| *x *= factor);
+    }
+
+    /// `x = (1 − tanh(forget)) ⊙ x + tanh(gain) ⊙ message`.
+    pub(crate) fn blend_message(x: &mut [f32], message: &[f32], gain: &[f32], forget: &[f32]) {
+        for (((x, message), &gain), &forget) in x.iter_mut().zip(message).zip(gain).zip(forget) {
+            *x = tanh_poly(gain).mul_add(*message, (1.0 - tanh_poly(forget)) * *x);
+        }
+    }
+
+    /// Scales the `scores`, and adds `state · table[d]` to the one that is `d` places before the last.
+    pub(crate) fn scale_and_bias(scores: &mut [f32], scale: f32, state: &[f32], table: &[f32]) {
+        scores.iter_mut().for_each(|score| *score *= scale);
+        for (score, weights) in scores.iter_mut().rev().zip(table.chunks_exact(state.len())) {
+            *score += dot(state, weights);
         }
     }
 

@@ -8,13 +8,14 @@ use varve_device::{
 
 use super::indexer::{IndexerState, first_sparse_token};
 use super::paged_cache::{PagedCache, ScoreScratch};
+use super::relative::{RelativeHeads, RelativeState};
 use super::sliding_window::WindowCells;
 use super::{Context, SavedMemory, row, row_mut};
 use crate::Isa;
 use crate::arena::StateMemory;
 use crate::disjoint::Disjoint;
 use crate::kernels::attention::WeightedValues;
-use crate::kernels::math::{add_gated, rms_norm, softmax};
+use crate::kernels::math::{add_gated, rms_norm, scale_and_bias, softmax};
 
 /// The most queries that share one pass over the keys and values.
 const TASK_QUERIES: usize = 4;
@@ -24,6 +25,7 @@ pub(crate) struct AttentionState {
     values: PagedCache,
     indexer: Option<IndexerState>,
     window: Option<WindowCells>,
+    relative: Option<RelativeState>,
 }
 
 /// A row of the step.
@@ -33,6 +35,14 @@ struct StepRow<'a> {
     token: usize,
     /// If the row attends only to selected blocks, its index among the step's rows that do.
     sparse: Option<usize>,
+}
+
+/// What decides which tokens the step's rows see, and with what bias.
+struct Seen<'a> {
+    step_rows: &'a [StepRow<'a>],
+    /// The blocks of each sparse row.
+    chosen: &'a [u32],
+    relative: Option<&'a RelativeHeads>,
 }
 
 /// Queries of one KV head that attend to the same tokens, apart from the causal mask and the sliding window.
@@ -50,12 +60,13 @@ impl AttentionState {
         let keys = PagedCache::new(op.kv_heads, op.head_size, key_bits, pages, memory)?;
         let values = PagedCache::new(op.kv_heads, op.head_size, value_bits, pages, memory)?;
         let indexer = op.indexer.as_ref().map(|indexer| IndexerState::new(indexer, memory)).transpose()?;
-        Ok(AttentionState { keys, values, indexer, window })
+        let relative = op.relative.as_ref().map(|op| RelativeState::new(op, memory)).transpose()?;
+        Ok(AttentionState { keys, values, indexer, window, relative })
     }
 
     /// The arrays that it adds to a copy of `stored`, in order.
     pub fn saved(&mut self, stored: Stored) -> Vec<SavedMemory<'_>> {
-        let mut arrays = Vec::new();
+        let mut arrays = Vec::from_iter(self.relative.iter_mut().flat_map(|state| state.saved(stored)));
         match stored {
             Stored::State { slot, tokens } => {
                 if let Some(indexer) = &mut self.indexer {
@@ -82,7 +93,17 @@ impl AttentionState {
         arrays
     }
 
-    pub fn run(&mut self, context: &mut Context, op: &Attention, step: &Step, x: &[f32], y: &mut [f32]) {
+    /// `inputs` are those of the query, the key and the value. They differ only with relative positions.
+    pub fn run(
+        &mut self,
+        context: &mut Context,
+        op: &Attention,
+        step: &Step,
+        inputs: [&[f32]; 3],
+        y: &mut [f32],
+    ) {
+        let relative = op.relative.as_ref().zip(self.relative.as_mut());
+        let relative = relative.map(|(relative, state)| state.run(context, op, relative, step, inputs));
         let Context {
             ref pool,
             epsilon,
@@ -98,8 +119,9 @@ impl AttentionState {
         let group = op.heads / op.kv_heads;
         let (index_width, index_key_width) =
             op.indexer.as_ref().map_or((0, 0), |op| (op.query.rows, op.key.rows));
+        let query_stride = if op.has_gate() { 2 * size } else { size };
         let widths = [
-            op.query.rows,
+            op.heads * query_stride,
             op.key.rows,
             op.value.rows,
             index_width,
@@ -110,10 +132,16 @@ impl AttentionState {
         let [projected, keys, values, index_queries, index_keys, heads, joined] =
             arena.take(widths.map(|width| rows * width));
 
-        let indexer = op.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
-        let matrices = [&op.query, &op.key, &op.value].into_iter().chain(indexer).map(Matrix::view);
-        let targets = [&mut *projected, &mut *keys, &mut *values, &mut *index_queries, &mut *index_keys];
-        runner.multiplier.project(x, matrices.zip(targets));
+        if let Some(heads) = &relative {
+            projected.copy_from_slice(&heads.queries);
+            keys.copy_from_slice(&heads.keys);
+            values.copy_from_slice(&heads.values);
+        } else {
+            let indexer = op.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
+            let matrices = [&op.query, &op.key, &op.value].into_iter().chain(indexer).map(Matrix::view);
+            let targets = [&mut *projected, &mut *keys, &mut *values, &mut *index_queries, &mut *index_keys];
+            runner.multiplier.project(inputs[0], matrices.zip(targets));
+        }
 
         angles.prepare(pool, &op.rope, step);
         let norm_and_rope = |head: &mut [f32], norm: Option<&Vector>, index: usize| {
@@ -176,9 +204,9 @@ impl AttentionState {
 
         // `heads` is `[KV head][row][head of its group][width]`: first the queries, then what they attend to.
         let tasks = tasks(op, step);
+        let seen = Seen { step_rows: &step_rows, chosen: &chosen, relative: relative.as_ref() };
         let parts = Disjoint::new(heads);
-        let projection =
-            |index: usize, head: usize| row(projected, index * op.heads + head, op.query.rows / op.heads);
+        let projection = |index: usize, head: usize| row(projected, index * op.heads + head, query_stride);
         pool.run_with(score_scratch, tasks.len(), |task, scratch| {
             let Task { kv_head, queries } = &tasks[task];
             // SAFETY: no two tasks have the same query of the same KV head.
@@ -191,7 +219,7 @@ impl AttentionState {
                 prepare(vector, op.query_norm.as_ref(), query / group);
                 padding.fill(0.0);
             }
-            self.attend(op, &tasks[task], &step_rows, &chosen, vectors, scratch);
+            self.attend(op, &tasks[task], &seen, vectors, scratch);
         });
 
         for (from, to) in window.iter().flat_map(|window| window.copies(step)) {
@@ -203,7 +231,7 @@ impl AttentionState {
             for (head, out) in joined.chunks_exact_mut(size).enumerate() {
                 let attended =
                     &row(heads, (head / group * rows + index) * group + head % group, width)[..size];
-                if op.gated {
+                if op.has_gate() {
                     out.fill(0.0);
                     add_gated(out, 1.0, &projection(index, head)[size..], attended);
                 } else {
@@ -219,11 +247,11 @@ impl AttentionState {
         &self,
         op: &Attention,
         task: &Task,
-        step_rows: &[StepRow],
-        chosen: &[u32],
+        seen: &Seen,
         vectors: &mut [f32],
         scratch: &mut ScoreScratch,
     ) {
+        let Seen { step_rows, chosen, relative } = *seen;
         let group = op.heads / op.kv_heads;
         let row_of = |query: usize| &step_rows[query / group];
         let StepRow { run, token, sparse } = *row_of(task.queries.end - 1);
@@ -253,8 +281,19 @@ impl AttentionState {
             let visible = scratch.cells.len() - (token - row_of(query).token);
             let (past, future) = row_mut(&mut scratch.scores, number, stride).split_at_mut(visible);
             let (outside, inside) = past.split_at_mut(op.first_visible(row_of(query).token) - first_token);
-            let sink = op.sinks.as_ref().map(|sinks| sinks[task.kv_head * group + query % group]);
-            softmax(inside, op.score_scale, sink);
+            let head = task.kv_head * group + query % group;
+            if let Some((relative, heads)) = op.relative.as_ref().zip(relative) {
+                let own = query / group * op.heads + head;
+                scale_and_bias(
+                    inside,
+                    op.score_scale,
+                    row(&heads.states, own, relative.state_size),
+                    &relative.table,
+                );
+                softmax(inside, 1.0, Some(heads.sinks[own]));
+            } else {
+                softmax(inside, op.score_scale, op.sinks.as_ref().map(|sinks| sinks[head]));
+            }
             outside.fill(0.0);
             future.fill(0.0);
         }

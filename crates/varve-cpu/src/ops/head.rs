@@ -1,6 +1,7 @@
 //! From the final residual to logits or candidates.
 
 use varve_device::{Candidates, Head, LogitsRequest, LogitsResult, LogitsSelection};
+use varve_quant::exact::soft_cap;
 
 use super::{Context, pre_norm, row};
 
@@ -16,6 +17,7 @@ pub(crate) fn head(
 ) -> Vec<LogitsResult> {
     let width = context.streams * context.hidden;
     let vocabulary = op.output.rows;
+    let capped = |logit| op.soft_cap.map_or(logit, |cap| soft_cap(logit, cap));
     let mut results = vec![LogitsResult::Logits(Vec::new()); requests.len()];
     for (requests, results) in requests.chunks(BATCH).zip(results.chunks_mut(BATCH)) {
         let chosen: Vec<&[f32]> =
@@ -27,7 +29,7 @@ pub(crate) fn head(
         context.runner.multiplier.project(&x, [(op.output.view(), &mut *logits)]);
         context.pool.for_each_chunk(results, 1, |index, result| {
             let logits: Vec<f32> =
-                row(logits, index, vocabulary).iter().map(|logit| op.scale * logit).collect();
+                row(logits, index, vocabulary).iter().map(|logit| capped(op.scale * logit)).collect();
             result[0] = match &requests[index].selection {
                 LogitsSelection::Logits => LogitsResult::Logits(logits),
                 LogitsSelection::Candidates { count, adjustments, allowed } => LogitsResult::Candidates(

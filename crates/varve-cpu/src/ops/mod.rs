@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod delta_net;
+mod depth;
 mod draft;
 mod feed_forward;
 mod head;
@@ -11,6 +12,7 @@ mod indexer;
 mod moe;
 mod ngram;
 mod paged_cache;
+mod relative;
 mod residual;
 mod rope;
 mod sliding_window;
@@ -20,7 +22,9 @@ use std::sync::Arc;
 use varve_device::{Program, SavedArray};
 
 pub(crate) use self::attention::AttentionState;
+pub(crate) use self::convolution::Convolution;
 pub(crate) use self::delta_net::DeltaNetState;
+pub(crate) use self::depth::{add_convolved, depth_input};
 pub(crate) use self::draft::{Residuals, merge, norm_for_draft_head};
 pub(crate) use self::feed_forward::feed_forward;
 pub(crate) use self::head::head;

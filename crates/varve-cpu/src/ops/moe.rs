@@ -1,6 +1,6 @@
 //! The mixture of experts: routing, the experts and their weighted sum.
 
-use varve_device::{Matrix, Moe};
+use varve_device::{Matrix, Moe, Routing};
 
 use super::{Context, choose_best, row};
 use crate::kernels::math::{add_scaled, sigmoid, softmax};
@@ -28,7 +28,7 @@ pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
     let mut routes = vec![Route::default(); rows * per_row];
     pool.for_each_chunk(&mut routes, per_row, |index, routes| {
         let (routed, shared) = routes.split_at_mut(op.experts_used);
-        route(row(logits, index, experts), routed);
+        route(&op.routing, row(logits, index, experts), routed);
         if let [shared] = shared {
             *shared = Route { expert: experts, weight: sigmoid(shared_logits[index]), output: 0 };
         }
@@ -54,12 +54,26 @@ pub(crate) fn moe(context: &mut Context, op: &Moe, x: &[f32], y: &mut [f32]) {
     });
 }
 
-/// Fills `routes` with the best experts, best first, weighted by the softmax over those alone.
-fn route(logits: &[f32], routes: &mut [Route]) {
+/// Fills `routes` with the best experts, best first.
+fn route(routing: &Routing, logits: &[f32], routes: &mut [Route]) {
     let mut best = Vec::new();
-    choose_best(logits, routes.len(), &mut best);
-    let mut weights: Vec<f32> = best.iter().map(|&expert| logits[expert as usize]).collect();
-    softmax(&mut weights, 1.0, None);
+    let mut weights: Vec<f32>;
+    match routing {
+        Routing::Softmax => {
+            choose_best(logits, routes.len(), &mut best);
+            weights = best.iter().map(|&expert| logits[expert as usize]).collect();
+            softmax(&mut weights, 1.0, None);
+        }
+        Routing::Sigmoid { biases, scale } => {
+            let bias = |expert: usize| biases.as_ref().map_or(0.0, |biases| biases[expert]);
+            let scores: Vec<f32> =
+                logits.iter().enumerate().map(|(expert, &logit)| sigmoid(logit) + bias(expert)).collect();
+            choose_best(&scores, routes.len(), &mut best);
+            weights = best.iter().map(|&expert| sigmoid(logits[expert as usize])).collect();
+            let factor = scale / (weights.iter().sum::<f32>() + 1e-20);
+            weights.iter_mut().for_each(|weight| *weight *= factor);
+        }
+    }
     for ((route, expert), weight) in routes.iter_mut().zip(best).zip(weights) {
         *route = Route { expert: expert as usize, weight, output: 0 };
     }

@@ -21,8 +21,7 @@ impl NgramState {
 
     /// The arrays that it adds to a copy of `stored`, in order.
     pub fn saved(&mut self, stored: Stored) -> Vec<SavedMemory<'_>> {
-        let Stored::State { slot, tokens } = stored else { return Vec::new() };
-        vec![(SavedArray::NgramInputs, self.convolution.history.stored(slot, tokens).collect())]
+        Vec::from_iter(self.convolution.saved(SavedArray::NgramInputs, stored))
     }
 
     pub fn run(&mut self, context: &mut Context, op: &Ngram, step: &Step, residual: &mut [f32]) {

@@ -2,7 +2,7 @@
 
 use varve_device::{HyperConnection, Matrix, PostStep, PreNorm};
 
-use super::{Context, row};
+use super::{Context, depth_input, row};
 use crate::kernels::math::{add_gated, add_scaled, apply_silu, rms_norm, sigmoid};
 
 /// Fills `x` with the input of a block or of a head. For a block's `post_step` it also fills `weights`, with the
@@ -26,6 +26,7 @@ pub(crate) fn pre_norm(
         PreNorm::Hyper(op) => {
             hyper_connection(context, op, post_step.and_then(PostStep::inject), residual, x, weights)
         }
+        PreNorm::Depth(inputs) => depth_input(context, &inputs[0], residual, x),
     }
     if let Some(scale) = post_step.and_then(PostStep::scale) {
         weights.fill(scale);

@@ -23,7 +23,7 @@ impl Angles {
 
     /// Computes the rotations of `rope` at the step's positions, unless the last call has done so.
     pub fn prepare(&mut self, pool: &Pool, rope: &Rope, step: &Step) {
-        if self.rope.as_ref() != Some(rope) {
+        if self.rope.as_ref() != Some(rope) && !rope.frequencies.is_empty() {
             let pairs = rope.frequencies.len();
             self.rotations.resize(step.rows() * pairs, [0.0; 2]);
             pool.for_each_chunk(&mut self.rotations, pairs, |index, rotations| {

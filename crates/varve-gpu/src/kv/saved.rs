@@ -54,6 +54,12 @@ fn state_arrays(layer: &LayerState, has_indexer_blocks: bool) -> Vec<(SavedArray
     if let Some(KvCells::Window(ring)) = layer.kv {
         arrays.push((SavedArray::WindowByToken, Location::LongRing(ring)));
     }
+    if let Some([keys, values]) = layer.key_value_inputs {
+        arrays.push((SavedArray::KeyInputs, Location::Ring(keys)));
+        arrays.push((SavedArray::ValueInputs, Location::Ring(values)));
+    }
+    let results = layer.block_results.into_iter().flatten();
+    arrays.extend(results.map(|ring| (SavedArray::BlockResults, Location::Ring(ring))));
     arrays
 }
 

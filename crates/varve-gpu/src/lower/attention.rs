@@ -8,6 +8,7 @@ use varve_device::{Attention, Indexer, Matrix, PAGE_TOKENS};
 
 use super::call::Call;
 use super::lowering::{ChunkRun, FloatRows, Lowering};
+use super::relative;
 use super::state::{KvCells, StreamedKv, cell_bytes};
 use crate::kernels::activations::Activations;
 use crate::kernels::attention::{
@@ -30,6 +31,9 @@ const HEADS_PER_WARP: usize = 16;
 
 /// In the order in which the kernels expect their products.
 fn projections(attention: &Attention) -> Vec<&Matrix> {
+    if let Some(op) = &attention.relative {
+        return relative::projections(attention, op).into_iter().map(|(matrix, _)| matrix).collect();
+    }
     let indexer = attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
     [&attention.query, &attention.key, &attention.value].into_iter().chain(indexer).collect()
 }
@@ -195,7 +199,11 @@ impl Lowering<'_> {
         let state = self.layer_state();
         let kv = state.kv.expect("a layer has the state of its ops");
 
-        let projected = self.project("attention in", x, &projections(attention));
+        let constants = self.attention_constants(attention, kv);
+        let projected = match &attention.relative {
+            Some(op) => self.relative_heads(attention, op, x, constants.clone()),
+            None => self.project("attention in", x, &projections(attention)),
+        };
         let mut args = AttentionArgs {
             rows: self.inputs.rows,
             projected: projected.address,
@@ -207,6 +215,7 @@ impl Lowering<'_> {
             index_query_norm: self.weights.optional(indexer.map(|indexer| &indexer.query_norm)),
             index_key_norm: self.weights.optional(indexer.map(|indexer| &indexer.key_norm)),
             sinks: self.weights.optional(attention.sinks.as_ref()),
+            relative_table: self.weights.optional(attention.relative.as_ref().map(|op| &op.table)),
             frequencies: self.weights.array(&attention.rope.frequencies),
             rope_parts: self.weights.array(&attention.rope.parts),
             pages: self.tables.pages,
@@ -240,7 +249,6 @@ impl Lowering<'_> {
             args.selected = self.scratch.words(rows * indexer.budget_blocks);
         }
         let is_streamed = matches!(kv, KvCells::Streamed(_));
-        let constants = self.attention_constants(attention, kv);
         let layer = Prepared { constants, args, score_batches: plan.batches, is_streamed };
 
         // A warp for each query, key, value and indexer head, and one for the indexer's key.
@@ -275,7 +283,7 @@ impl Lowering<'_> {
             HEADS = attention.heads,
             KV_HEADS = attention.kv_heads,
             HEAD = attention.head_size,
-            GATED = attention.gated,
+            GATED = attention.has_gate(),
             EPSILON = self.program.epsilon,
             ROPE_PAIRS = attention.rope.frequencies.len(),
             ROPE_ADJACENT = attention.rope.adjacent,
@@ -288,7 +296,9 @@ impl Lowering<'_> {
             KEY_BITS = key_bits,
             VALUE_BITS = value_bits,
             SLIDING_WINDOW = attention.sliding_window.unwrap_or(0),
-            HAS_SINKS = attention.sinks.is_some(),
+            HAS_SINKS = attention.sinks.is_some() || attention.relative.is_some(),
+            RELATIVE_STATE = attention.relative.as_ref().map_or(0, |op| op.state_size),
+            RELATIVE_EXTENT = attention.relative.as_ref().map_or(0, |op| op.extent()),
             STREAMED = matches!(kv, KvCells::Streamed(_)),
             PLACE_THREADS = place_threads(attention),
         )

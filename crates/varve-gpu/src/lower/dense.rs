@@ -9,6 +9,7 @@ use super::gemm::{Gemm, GemmKind};
 use super::lowering::{FloatRows, Lowering};
 use super::project_shape::{MAX_DP4A_TOKENS, ProjectShape};
 use crate::kernels::activations::{Activations, Output};
+use crate::kernels::common::GluLimit;
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::project::{MAX_PARTS, MatrixPart, PROJECT, ProjectArgs};
 use crate::kernels::residual::{ACTIVATE, ActivateArgs};
@@ -29,10 +30,20 @@ pub struct Forms {
 pub type Product<'m> = (&'m Matrix, Output);
 
 /// The argument by which the kernels' `glu` tells the kinds apart.
-pub fn glu_limit(glu: Glu) -> f32 {
+pub fn glu_limit(glu: Glu) -> GluLimit {
     match glu {
-        Glu::Silu => 0.0,
-        Glu::Clamped { limit } => limit,
+        Glu::Silu => GluLimit::default(),
+        Glu::Clamped { limit } => GluLimit { clamp: limit, ..GluLimit::default() },
+        Glu::SoftCapped { gate, up } => GluLimit { clamp: 0.0, gate_cap: gate, up_cap: up },
+    }
+}
+
+impl Constant for GluLimit {
+    fn spelling(&self) -> String {
+        format!(
+            "GluLimit{{{}}}",
+            [self.clamp, self.gate_cap, self.up_cap].map(|value| value.spelling()).join(",")
+        )
     }
 }
 
@@ -203,8 +214,14 @@ impl Lowering<'_> {
 
     /// Stores `width` values of each of the step's rows as activations.
     pub fn convert(&mut self, x: Activations, from: FloatRows, width: usize) {
-        let args =
-            ActivateArgs { input: from.address, factors: NULL, x, stride: from.stride, width, limit: 0.0 };
+        let args = ActivateArgs {
+            input: from.address,
+            factors: NULL,
+            x,
+            stride: from.stride,
+            width,
+            limit: GluLimit::default(),
+        };
         self.row_kernel(ACTIVATE, [self.rows, 1, 1], args);
     }
 

@@ -15,7 +15,9 @@ use super::tables::Tables;
 use super::target::TargetLimits;
 use super::weights::Weights;
 use crate::kernels::activations::{Activations, Output};
-use crate::kernels::residual::{COPY_VECTORS, CopyArgs, LOAD_RESIDUAL, LoadArgs, REMEMBER, RememberArgs};
+use crate::kernels::residual::{
+    CAP_LOGITS, COPY_VECTORS, CapArgs, CopyArgs, LOAD_RESIDUAL, LoadArgs, REMEMBER, RememberArgs,
+};
 use crate::kernels::{Address, Argument, Kernel, constants, word};
 
 /// Threads in a block of the row-wise kernels.
@@ -113,6 +115,10 @@ pub struct Lowering<'a> {
     pub result: Address,
     /// Whether `result` has yet to be added to the residual.
     pub is_result_pending: bool,
+    /// Whether the block at hand leaves its result there in decode too, for the convolution of its post-step.
+    convolves_result: bool,
+    /// The inputs of the key and the value, if the attention at hand has them apart from its query's.
+    pub key_value_inputs: Option<[Activations; 2]>,
     /// Present if the step prefetches experts.
     pub prefetch_buffers: Option<PrefetchBuffers>,
     /// The most experts that it then prefetches for a layer.
@@ -150,6 +156,8 @@ impl<'a> Lowering<'a> {
             miss_path: stage.miss_path,
             layer: stage.spec.layers.start,
             is_result_pending: false,
+            convolves_result: false,
+            key_value_inputs: None,
             prefetch_buffers: None,
             prefetch: stage.prefetch,
             experts_used,
@@ -177,7 +185,7 @@ impl<'a> Lowering<'a> {
         self.state.layers[&self.program.layer(self.layer).state]
     }
 
-    /// Adds a call of a kernel in `residual.cu` or `draft.cu`, which take the same constants.
+    /// Adds a call of a kernel in `residual.cu`, `depth.cu` or `draft.cu`, which take the same constants.
     pub fn row_kernel<A: Argument>(&mut self, kernel: Kernel<A>, grid: [usize; 3], args: A) -> &mut Call {
         let Program { hidden, streams, epsilon, .. } = *self.program;
         let constants = constants!(HIDDEN = hidden, STREAMS = streams, EPSILON = epsilon);
@@ -208,10 +216,11 @@ impl<'a> Lowering<'a> {
     /// Lowers a whole layer of a decode step.
     pub fn decode_layer(&mut self, layer: usize) {
         self.begin_layer(layer);
-        for block in &self.program.layer(layer).blocks {
+        for (index, block) in self.program.layer(layer).blocks.iter().enumerate() {
             self.release_scratch();
             let x = self.block_input(block);
             self.body(&block.body, x);
+            self.end_block(index);
         }
     }
 
@@ -224,7 +233,25 @@ impl<'a> Lowering<'a> {
             Body::FeedForward(mlp) => self.activations_for(self.rows, &[&mlp.gate, &mlp.up]),
         };
         self.pre_norm(&block.pre_norm, Some(&block.post_step), x);
+        self.convolves_result = block.post_step.convolved().is_some();
+        if let Some((Body::Attention(attention), inputs)) =
+            Some(&block.body).zip(block.pre_norm.key_value_inputs())
+        {
+            self.key_value_inputs = Some(inputs.each_ref().map(|input| {
+                let x = self.attention_input(attention);
+                self.depth_input(input, x);
+                x
+            }));
+        }
         x
+    }
+
+    /// Lowers the post-step of the layer's block `index`, unless that is fused with another kernel.
+    pub fn end_block(&mut self, index: usize) {
+        if let Some(op) = self.program.layer(self.layer).blocks[index].post_step.convolved() {
+            let ring = self.layer_state().block_results[index].expect("a layer has the state of its ops");
+            self.add_convolved(op, ring);
+        }
     }
 
     /// Lowers a block's body, whose last kernel is fused with the post-step. A MoE is lowered for decode, since in
@@ -247,13 +274,21 @@ impl<'a> Lowering<'a> {
         self.pre_norm(&head.norm, None, x);
         let output = Output { scale: head.scale, ..Output::stored(logits, head.output.rows) };
         self.multiply("head", x, &[(&head.output, output)]);
+        if let Some(cap) = head.soft_cap {
+            let count = self.rows * head.output.rows;
+            self.row_kernel(
+                CAP_LOGITS,
+                [count.div_ceil(ROW_THREADS), 1, 1],
+                CapArgs { values: logits, count, cap },
+            );
+        }
         logits
     }
 
     /// Where a block's last kernel puts its result. In decode it adds that to the residual itself.
     pub fn block_output(&mut self) -> Output {
-        if self.is_prefill() {
-            self.is_result_pending = true;
+        if self.is_prefill() || self.convolves_result {
+            self.is_result_pending = !self.convolves_result;
             return Output::stored(self.result, self.program.hidden);
         }
         Output {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use varve_device::{ExpertLayout, Matrix, Moe, Program};
+use varve_device::{ExpertLayout, Matrix, Moe, Program, Routing};
 
 use super::call::Call;
 use super::dense::{Forms, glu_limit};
@@ -59,7 +59,13 @@ pub fn dense_matrices(moe: &Moe) -> Vec<&Matrix> {
 }
 
 pub fn route_constants(program: &Program, moe: &Moe) -> Constants {
-    constants!(HIDDEN = program.hidden, EXPERTS = moe.experts(), USED = moe.experts_used)
+    [constants!(HIDDEN = program.hidden), routing_constants(moe)].concat()
+}
+
+/// Those of `routing.cuh`.
+pub fn routing_constants(moe: &Moe) -> Constants {
+    let sigmoid_scale = if let Routing::Sigmoid { scale, .. } = moe.routing { scale } else { 0.0 };
+    constants!(EXPERTS = moe.experts(), USED = moe.experts_used, SIGMOID_SCALE = sigmoid_scale)
 }
 
 /// The dynamic shared memory with which `experts.cu` multiplies a tile of `matrix` by `uses` inputs at once.
@@ -83,6 +89,14 @@ impl Lowering<'_> {
         let has_floats = dense_matrices(moe).iter().any(|matrix| matrix.format.is_float());
         let forms = Forms { f32: true, f16: has_floats && self.is_prefill(), int8: true };
         self.activations(self.rows, self.program.hidden, forms)
+    }
+
+    /// The biases on the router's scores, or null.
+    pub fn score_biases(&mut self, moe: &Moe) -> Address {
+        match &moe.routing {
+            Routing::Softmax => NULL,
+            Routing::Sigmoid { biases, .. } => self.weights.optional(biases.as_ref()),
+        }
     }
 
     pub fn moe_buffers(&mut self, moe: &Moe, x: Activations, projected: FloatRows) -> MoeBuffers {
@@ -116,6 +130,7 @@ impl Lowering<'_> {
         let routing_bytes = size_of::<u16>() * self.rows * self.experts_used;
         let args = RouteArgs {
             logits: projected.address,
+            biases: self.score_biases(moe),
             x: x.values,
             policy: self.inputs.policy,
             routed: self.tables.routed,

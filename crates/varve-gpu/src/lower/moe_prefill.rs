@@ -57,6 +57,7 @@ impl Lowering<'_> {
         let chosen = self.scratch.words(uses);
         let args = PickArgs {
             logits: projected.address,
+            biases: self.score_biases(moe),
             experts: chosen,
             weights: buffers.weights,
             stride: projected.stride,

@@ -7,11 +7,12 @@ use varve_device::{ExpertLayout, Layer, Moe};
 use super::call::{Call, Order};
 use super::dense::Product;
 use super::lowering::{Lowering, PrefetchBuffers};
+use super::moe::routing_constants;
 use super::stage::Prefetching;
 use crate::kernels::activations::Output;
 use crate::kernels::expert_cache::{self, Prefetch};
 use crate::kernels::prefetch::{GUESS_MISSES, GuessArgs, PREFETCH_EXPERTS, PrefetchArgs};
-use crate::kernels::{Address, Constants, NULL, constants};
+use crate::kernels::{Address, NULL};
 
 /// The most experts that can be prefetched for a layer.
 pub const MAX_PREFETCHES: usize = expert_cache::MAX_PREFETCHES as usize;
@@ -42,10 +43,6 @@ pub struct Prefetched {
     pub after_guess: Order,
     /// For the first call that reads or writes a slot.
     pub after_copy: Order,
-}
-
-fn prefetch_constants(moe: &Moe) -> Constants {
-    constants!(EXPERTS = moe.experts(), USED = moe.experts_used)
 }
 
 impl<'a> Lowering<'a> {
@@ -98,6 +95,7 @@ impl<'a> Lowering<'a> {
         let set = self.tables.set(next.set);
         let args = GuessArgs {
             logits: buffers.logits,
+            biases: self.score_biases(next),
             // The step's number is the first field of the policy.
             step: self.inputs.policy,
             prefetches: buffers.list,
@@ -107,7 +105,7 @@ impl<'a> Lowering<'a> {
             wanted: self.prefetch.experts,
             rows: self.rows,
         };
-        let call = Call::new(GUESS_MISSES, prefetch_constants(next), [1, 1, 1], 512, args);
+        let call = Call::new(GUESS_MISSES, routing_constants(next), [1, 1, 1], 512, args);
         self.calls.push(Call { order: Order::Branch, ..call });
     }
 
@@ -116,7 +114,7 @@ impl<'a> Lowering<'a> {
         let Some((next, buffers)) = self.prefetched_by(self.layer) else { return };
         let args = PrefetchArgs { prefetches: buffers.list, expert_bytes: ExpertLayout::of(next).bytes };
         let call =
-            Call::new(PREFETCH_EXPERTS, prefetch_constants(next), [self.prefetch.blocks, 1, 1], 128, args);
+            Call::new(PREFETCH_EXPERTS, routing_constants(next), [self.prefetch.blocks, 1, 1], 128, args);
         self.calls.push(Call { order: Order::Branch, ..call });
     }
 }

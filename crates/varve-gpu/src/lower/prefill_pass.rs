@@ -91,6 +91,7 @@ impl<'a> PrefillPass<'a> {
         let lowering = &mut self.lowering;
         if let Some(routed) = self.open.take() {
             lowering.combine(routed.moe, &routed.buffers);
+            lowering.end_block(self.next_block - 1);
         }
         while self.next_layer < lowering.spec.layers.end {
             if self.next_block == 0 {
@@ -105,6 +106,7 @@ impl<'a> PrefillPass<'a> {
                     return self.open;
                 }
                 lowering.body(&block.body, x);
+                lowering.end_block(self.next_block - 1);
             }
             self.next_layer += 1;
             self.next_block = 0;

@@ -26,6 +26,7 @@ impl Lowering<'_> {
             }
             PreNorm::Hyper(hyper) if self.is_prefill() => self.prefill_hyper(hyper, inject, x),
             PreNorm::Hyper(hyper) => self.decode_hyper(hyper, inject, x),
+            PreNorm::Depth(inputs) => self.depth_input(&inputs[0], x),
         }
         self.scratch.release_to(used);
     }

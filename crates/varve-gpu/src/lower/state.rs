@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use varve_device::{Attention, DeltaNet, KV_GROUP, Layer, PAGE_TOKENS, StageShape, StageSpec, StateId};
+use varve_device::{
+    Attention, DeltaNet, KV_GROUP, Layer, PAGE_TOKENS, ShortConvolution, StageShape, StageSpec, StateId,
+};
 
 use super::bump::Bump;
 use crate::kernels::Address;
@@ -70,6 +72,10 @@ impl Ring {
         let length = reach + spec.window;
         Ring { history: History { ring: room.words(spec.sequences * length * width), width, length }, reach }
     }
+
+    fn of_inputs(room: &mut Bump, spec: &StageSpec, op: &ShortConvolution) -> Self {
+        Ring::new(room, spec, op.channels(), op.taps - 1)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,6 +133,10 @@ pub struct LayerState {
     pub delta_net: Option<DeltaNetState>,
     pub kv: Option<KvCells>,
     pub indexer: Option<IndexerState>,
+    /// With relative positions, the inputs of the keys' and the values' convolutions.
+    pub key_value_inputs: Option<[Ring; 2]>,
+    /// For each block, the inputs of its post-step's convolution. A layer has at most one block of each of four kinds.
+    pub block_results: [Option<Ring>; 4],
 }
 
 /// The state of all of a stage's layers. Unless a field says otherwise, it may start with any contents.
@@ -160,6 +170,16 @@ impl StageState {
                     .attention()
                     .map(|attention| kv_cells(&mut room, shape, attention, state.host_page_bytes)),
                 indexer: indexer_state(&mut room, spec, layer, index == program.layers.len()),
+                key_value_inputs: layer.attention().and_then(|attention| attention.relative.as_ref()).map(
+                    |op| {
+                        [&op.key_convolution, &op.value_convolution]
+                            .map(|op| Ring::of_inputs(&mut room, spec, op))
+                    },
+                ),
+                block_results: std::array::from_fn(|block| {
+                    let op = layer.blocks.get(block)?.post_step.convolved()?;
+                    Some(Ring::of_inputs(&mut room, spec, &op.convolution))
+                }),
             };
             if let Some(KvCells::Streamed(streamed)) = own.kv {
                 state.host_page_bytes += streamed.page_bytes;

@@ -4,9 +4,9 @@
 //! this back end lowers it, or refuses it here.
 
 use varve_device::{
-    Attention, Block, Body, DeltaNet, DeviceError, DraftHead, FeedForward, Head, HyperConnection, Indexer,
-    Layer, Matrix, Moe, Ngram, PostStep, PreNorm, Program, Rope, SharedExpert, StageShape, VisionEncoder,
-    VisionEncoderBlock,
+    Attention, Block, Body, ConvolvedAdd, DeltaNet, DepthInput, DeviceError, DraftHead, FeedForward, Head,
+    HyperConnection, Indexer, Layer, Matrix, Message, Moe, Ngram, PostStep, PreNorm, Program,
+    RelativePositions, Rope, Routing, SharedExpert, StageShape, VisionEncoder, VisionEncoderBlock,
 };
 use varve_quant::Format;
 
@@ -75,7 +75,7 @@ pub fn check_stage(
     } = &**program;
     require_multiple("the hidden size", *hidden, 32, 16384)?;
     require_multiple("the number of residual streams", *streams, 1, 16)?;
-    let Head { norm, output: _, scale: _ } = head;
+    let Head { norm, output: _, scale: _, soft_cap: _ } = head;
     check_pre_norm(program, norm)?;
     if let Some(encoder) = program.vision_encoder_of(&spec.layers) {
         check_vision_encoder(encoder)?;
@@ -109,7 +109,9 @@ fn check_layer(program: &Program, layer: &Layer) -> Result<()> {
         } = ngram;
     }
     for Block { pre_norm, body, post_step } in blocks {
-        let (PostStep::Add { scale: _ } | PostStep::Inject(_)) = post_step;
+        let (PostStep::Add { scale: _ }
+        | PostStep::Inject(_)
+        | PostStep::Convolve(ConvolvedAdd { convolution: _, save_to: _ })) = post_step;
         check_pre_norm(program, pre_norm)?;
         match body {
             Body::DeltaNet(net) => check_delta_net(net)?,
@@ -126,6 +128,12 @@ fn check_layer(program: &Program, layer: &Layer) -> Result<()> {
 fn check_pre_norm(program: &Program, norm: &PreNorm) -> Result<()> {
     match norm {
         PreNorm::Rms(_) => Ok(()),
+        PreNorm::Depth(inputs) => {
+            for DepthInput { mix: _, message, norm: _ } in inputs {
+                let (None | Some(Message { mix: _, down: _, gain: _, forget: _ })) = message;
+            }
+            Ok(())
+        }
         PreNorm::Hyper(HyperConnection { norm: _, down, up }) => {
             let is_plain = down.affine.is_identity() && up.affine.is_identity();
             require(is_plain, || "hyper-connections without scales or biases".to_owned())?;
@@ -172,11 +180,30 @@ fn check_attention(program: &Program, attention: &Attention) -> Result<()> {
         score_scale: _,
         sliding_window: _,
         sinks: _,
+        relative,
         kv_format: _,
         indexer,
         output: _,
     } = attention;
     let Rope { frequencies: _, parts: _, magnitude: _, adjacent: _ } = rope;
+    if let Some(relative) = relative {
+        let RelativePositions {
+            query_scale: _,
+            limit: _,
+            key_convolution: _,
+            value_convolution: _,
+            states: _,
+            state_size,
+            state_scale: _,
+            state_limit: _,
+            table: _,
+            length_floor: _,
+            length_slope: _,
+            sinks: _,
+            gate: _,
+        } = *relative;
+        require_multiple("the size of a relative position's state", state_size, 4, 256)?;
+    }
     require_multiple("the attention's head size", *head_size, 32, 256)?;
     let Some(indexer) = indexer else { return Ok(()) };
     let Indexer {
@@ -195,7 +222,8 @@ fn check_attention(program: &Program, attention: &Attention) -> Result<()> {
 }
 
 fn check_moe(moe: &Moe) -> Result<()> {
-    let Moe { set: _, router: _, experts_used, gate, up, down, glu: _, shared } = moe;
+    let Moe { set: _, router: _, routing, experts_used, gate, up, down, glu: _, shared } = moe;
+    let (Routing::Softmax | Routing::Sigmoid { biases: _, scale: _ }) = routing;
     let (None | Some(SharedExpert { weight: _, gate: _, up: _, down: _ })) = shared;
     require_multiple("the number of experts", moe.experts(), 1, 1024)?;
     require_multiple("the number of experts in use", *experts_used, 1, 64)?;

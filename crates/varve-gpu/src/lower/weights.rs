@@ -71,6 +71,9 @@ impl Weights {
 
     /// The slice must belong to the program, since its address identifies it.
     pub fn array<T: Pod>(&mut self, values: &[T]) -> Address {
+        if values.is_empty() {
+            return NULL;
+        }
         self.place(WeightId::of_array(values), || Contents::Bytes(bytemuck::cast_slice(values).to_vec()))
     }
 

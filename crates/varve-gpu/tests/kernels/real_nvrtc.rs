@@ -67,6 +67,20 @@ pub fn gpt_oss() -> Blueprint {
     Blueprint { hidden: 2880, layers: 2, experts: 4, experts_used: 4, expert_width: 2880, ..attention }
 }
 
+/// The shapes of Inkling-2-Mini, with one layer of each kind, few experts and a small vocabulary.
+fn inkling() -> Blueprint {
+    let attention = Blueprint { heads: 24, kv_heads: 8, head_size: 128, ..Blueprint::inkling2_loop() };
+    Blueprint {
+        hidden: 2304,
+        layers: 2,
+        experts: 8,
+        experts_used: 8,
+        expert_width: 1152,
+        low_rank: 64,
+        ..attention
+    }
+}
+
 /// The releases that `tools/test` installs.
 const NEWEST_13: (u32, u32) = (13, 0);
 const NEWEST_12: (u32, u32) = (12, 9);
@@ -187,6 +201,6 @@ fn every_format_compiles() {
 
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
-fn windows_sinks_and_biases_compile_with_the_oldest_nvrtc() {
-    compile(OLDEST, &[gpt_oss()], &[86], 2, KvFormat::Fp16);
+fn the_variations_of_other_families_compile_with_the_oldest_nvrtc() {
+    compile(OLDEST, &[gpt_oss(), inkling()], &[86], 2, KvFormat::Fp16);
 }

@@ -6,6 +6,8 @@ use varve_device::{
 };
 use varve_quant::MatrixView;
 
+const ONLY_ORACLE: &str = "attention over depth is checked against transformers alone";
+
 /// One vector for each token.
 pub type Rows = Vec<Vec<f64>>;
 
@@ -102,6 +104,10 @@ fn turn(rope: &Rope, position: [u32; 3], mut head: Vec<f64>) -> Vec<f64> {
 
 fn feed_forward([gate, up, down]: [MatrixView; 3], glu: Glu, x: &Rows) -> Rows {
     let join = |gate: f64, up: f64| match glu {
+        Glu::SoftCapped { gate: gate_cap, up: up_cap } => {
+            let capped = |value: f64, cap: f32| f64::from(cap) * (value / f64::from(cap)).tanh();
+            capped(gate, gate_cap) * sigmoid(gate) * capped(up, up_cap)
+        }
         Glu::Silu => silu(gate) * up,
         Glu::Clamped { limit } => {
             let limit = f64::from(limit);
@@ -132,6 +138,7 @@ impl Reference<'_> {
             };
             let streams = self.program.streams as f64;
             let weights = match &block.post_step {
+                PostStep::Convolve(_) => panic!("{ONLY_ORACLE}"),
                 PostStep::Add { scale } => vec![vec![f64::from(*scale)]; x.len()],
                 PostStep::Inject(matrix) => map(&product(matrix, &normed), |z| 2.0 * sigmoid(z / streams)),
             };
@@ -179,6 +186,7 @@ impl Reference<'_> {
     fn pre_norm(&self, norm: &PreNorm) -> (Rows, Rows) {
         let (hidden, streams) = (self.program.hidden, self.program.streams as f64);
         let hyper = match norm {
+            PreNorm::Depth(_) => panic!("{ONLY_ORACLE}"),
             PreNorm::Hyper(hyper) => hyper,
             PreNorm::Rms(weight) => {
                 let normed = self.rms_streams(&self.residual, weight);

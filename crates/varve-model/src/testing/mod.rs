@@ -8,6 +8,7 @@
 //! ```
 
 mod file;
+mod inkling2;
 mod tensors;
 mod vision_encoder;
 mod vocabulary;
@@ -30,6 +31,8 @@ pub enum Architecture {
     Qwen3Moe,
     /// gpt-oss, with a sliding window of 20 tokens.
     GptOss,
+    /// Inkling 2, with a sliding window of 20 tokens, and a second layer that runs twice.
+    Inkling2Loop,
     /// Llama, with a dense block as wide as the shared expert.
     Llama,
     /// Granite MoE.
@@ -180,6 +183,11 @@ impl Blueprint {
         let plain =
             Blueprint { gate_up_formats: formats.clone(), down_formats: formats, ..Self::granitemoe() };
         Blueprint { architecture: Architecture::GptOss, affine: true, ..plain }
+    }
+
+    /// An `inkling2_loop` of the same sizes.
+    pub fn inkling2_loop() -> Self {
+        Blueprint { architecture: Architecture::Inkling2Loop, layers: 3, ..Self::granitemoe() }
     }
 
     /// A `llama` of the same sizes.

@@ -18,6 +18,7 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Qwen35 => "qwen35",
         Architecture::Qwen3Moe => "qwen3moe",
         Architecture::GptOss => "gpt-oss",
+        Architecture::Inkling2Loop => "inkling2_loop",
         Architecture::Llama => "llama",
         Architecture::GraniteMoe => "granitemoe",
     };
@@ -39,6 +40,7 @@ pub fn build(blueprint: &Blueprint) -> ModelFile {
         Architecture::Qwen35Moe | Architecture::Qwen35 => layout.qwen35(),
         Architecture::Qwen3Moe => layout.qwen3moe(),
         Architecture::GptOss => layout.gpt_oss(),
+        Architecture::Inkling2Loop => layout.inkling2_loop(),
         Architecture::Llama => layout.llama(),
         Architecture::GraniteMoe => layout.granitemoe(),
     }
@@ -303,7 +305,7 @@ impl<'a> Layout<'a> {
     }
 
     /// `query_parts` is 2 if each head's query comes with a gate.
-    fn attention(&mut self, query_parts: usize) {
+    pub fn attention(&mut self, query_parts: usize) {
         let &Blueprint { hidden, heads, kv_heads, head_size, dense_format, .. } = self.blueprint;
         let kv_width = kv_heads * head_size;
         let parts = [("attn_q", query_parts * heads * head_size), ("attn_k", kv_width), ("attn_v", kv_width)];
@@ -336,7 +338,7 @@ impl<'a> Layout<'a> {
         self.norm("indexer.k_norm", indexer_size);
     }
 
-    fn experts(&mut self, layer: usize) {
+    pub fn experts(&mut self, layer: usize) {
         let &Blueprint { hidden, experts, expert_width, mixing_format, .. } = self.blueprint;
         let [gate_up, down] = [&self.blueprint.gate_up_formats, &self.blueprint.down_formats]
             .map(|formats| formats[layer % formats.len()]);

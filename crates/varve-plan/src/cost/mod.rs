@@ -12,7 +12,7 @@ use varve_device::Program;
 pub use on_cpu::{CpuCost, CpuStageCost};
 pub use on_gpu::GpuStageCost;
 
-pub use work::{Workload, attended_cells};
+pub use work::{Workload, attended_cells, repeated_within};
 
 pub use stage::StageCost;
 use stage::{Chunk, DecodeStep};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use varve_device::{Backend, Body, ExpertLayout, Matrix, PreNorm, Program};
+use varve_device::{Backend, Body, ExpertLayout, Matrix, Program};
 
 use crate::CpuRates;
 
@@ -58,11 +58,6 @@ pub struct LayerWork {
 }
 
 impl LayerWork {
-    /// All weights that the layers multiply with.
-    pub fn weight_bytes(&self) -> u64 {
-        (self.dense.bytes + self.head.bytes + self.routed.bytes) as u64
-    }
-
     fn add(&mut self, other: &LayerWork, times: f64) {
         self.dense.add(other.dense, times);
         self.head.add(other.head, times);
@@ -116,9 +111,7 @@ impl LayerWork {
                         self.cell_macs += cell_macs;
                     }
                 }
-                let indexer = attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
-                let own = [&attention.query, &attention.key, &attention.value, &attention.output];
-                own.into_iter().chain(indexer).collect()
+                attention.matrices().collect()
             }
             Body::FeedForward(block) => vec![&block.gate, &block.up, &block.down],
             Body::Moe(moe) => {
@@ -141,17 +134,12 @@ impl LayerWork {
     }
 }
 
-fn matrices_of(norm: &PreNorm) -> Vec<&Matrix> {
-    match norm {
-        PreNorm::Rms(_) => Vec::new(),
-        PreNorm::Hyper(hyper) => vec![&hyper.down, &hyper.up],
-    }
-}
-
 /// The work of any range of a model's layers. A draft head is left out, since predictions assume no drafts.
 pub struct Workload {
     /// Prefix sums: entry `i` is the work of the first `i` layers.
     before: Vec<LayerWork>,
+    /// See [`Program::repeats`].
+    repeats: Vec<[usize; 2]>,
     /// The most cells that a row attends to.
     pub max_cells: f64,
     pub residual_bytes: f64,
@@ -170,7 +158,7 @@ impl Workload {
             let mut matrices: Vec<_> =
                 layer.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]).collect();
             for block in &layer.blocks {
-                matrices.extend(matrices_of(&block.pre_norm));
+                matrices.extend(block.pre_norm.matrices());
                 matrices.extend(block.post_step.inject());
                 matrices.extend(work.count(&block.body, program.hidden, backend, cpu));
             }
@@ -180,7 +168,7 @@ impl Workload {
                 work.activation_bytes += 2.0 * 4.0 * matrix.rows as f64;
             }
             if index + 1 == program.layers.len() {
-                for matrix in matrices_of(&program.head.norm).into_iter().chain([&program.head.output]) {
+                for matrix in program.head.norm.matrices().into_iter().chain([&program.head.output]) {
                     work.head.add(Weights::of(matrix, matrix.rows, cpu), 1.0);
                 }
             }
@@ -189,6 +177,7 @@ impl Workload {
         }
         Workload {
             before,
+            repeats: program.repeats(),
             max_cells: attended_cells(program).map_or(f64::INFINITY, |cells| cells as f64),
             residual_bytes,
         }
@@ -199,6 +188,19 @@ impl Workload {
         work.add(&self.before[layers.start], -1.0);
         work
     }
+
+    /// The weights of these layers, each counted once however often it is used.
+    pub fn weight_bytes(&self, layers: &Range<usize>) -> u64 {
+        let bytes = |work: LayerWork| (work.dense.bytes + work.head.bytes + work.routed.bytes) as u64;
+        let repeated =
+            repeated_within(&self.repeats, layers).map(|layer| bytes(self.of(&(layer..layer + 1))));
+        bytes(self.of(layers)).saturating_sub(repeated.sum())
+    }
+}
+
+/// Those of the `layers` whose weights a later one of them uses again. `repeats` is from [`Program::repeats`].
+pub fn repeated_within(repeats: &[[usize; 2]], layers: &Range<usize>) -> impl Iterator<Item = usize> {
+    repeats.iter().filter(|pair| pair.iter().all(|layer| layers.contains(layer))).map(|&[earlier, _]| earlier)
 }
 
 /// The cells that a row attends to, if attention is sparse.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use llguidance::regex_to_lark;
 use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
-use varve_text::{CallStyle, GRAMMAR_VALUE_END, Markers, Tool, harmony};
+use varve_text::{CallStyle, GRAMMAR_VALUE_END, Markers, Tool, harmony, inkling};
 
 use super::schemas::{self, Strictness};
 use super::spec::GrammarSpec;
@@ -24,26 +24,25 @@ pub fn grammar(
     strictness: Strictness,
     control_token: ControlToken,
 ) -> Result<String, String> {
-    let is_harmony = spec.style == CallStyle::Harmony;
+    let token = |spelling| marker(spelling, control_token);
     let mut rules = Rules::default();
     let mut replies = Vec::new();
     if let Some(schema) = &spec.schema {
-        let header = if is_harmony {
-            harmony_header(harmony::REPLY_CHANNEL, "", control_token)
-        } else {
-            String::new()
-        };
-        replies.push(header + &rules.add("", &schemas::json_term(&schema.value, true))?);
+        let json = rules.add("", &schemas::json_term(&schema.value, true))?;
+        replies.push(match spec.style {
+            CallStyle::Harmony => harmony_header(harmony::REPLY_CHANNEL, "", control_token) + &json,
+            CallStyle::Inkling => format!("{} {json} {}", token(inkling::REPLY), token(inkling::END)),
+            CallStyle::Xml | CallStyle::Json | CallStyle::JsonList => json,
+        });
     }
     if !spec.tools.is_empty() {
         replies.push(rules.calls(spec, strictness, control_token)?);
     }
-    let lead = match spec.is_forced && spec.follows_reasoning {
-        true if is_harmony => {
-            format!("{} {} ", marker(harmony::START, control_token), literal(harmony::ROLE))
-        }
-        true => r"/\n\n?/? ".to_owned(),
-        false => String::new(),
+    let lead = match spec.style {
+        _ if !(spec.is_forced && spec.follows_reasoning) => String::new(),
+        CallStyle::Harmony => format!("{} {} ", token(harmony::START), literal(harmony::ROLE)),
+        CallStyle::Inkling => token(inkling::START) + " ",
+        CallStyle::Xml | CallStyle::Json | CallStyle::JsonList => r"/\n\n?/? ".to_owned(),
     };
     Ok(format!("start: {lead}({})\n{ANY_TEXT}\n{}", replies.join(" | "), rules.text))
 }
@@ -121,6 +120,7 @@ impl Rules {
                 CallStyle::Xml => self.xml_call(tool, &schema)?,
                 CallStyle::Json | CallStyle::JsonList => self.json_call(tool, &schema)?,
                 CallStyle::Harmony => self.harmony_call(tool, &schema, spec.is_forced, control_token)?,
+                CallStyle::Inkling => self.inkling_call(tool, &schema, spec.is_forced, control_token)?,
             });
         }
         let call = self.add("", &each.join(" | "))?;
@@ -133,6 +133,10 @@ impl Rules {
         Ok(match spec.style {
             // A turn ends with its first call.
             CallStyle::Harmony => call,
+            CallStyle::Inkling if spec.is_forced && !spec.is_single_call => {
+                format!("{call} ({} {call})*", marker(inkling::START, control_token))
+            }
+            CallStyle::Inkling => call,
             CallStyle::JsonList => format!(r#"{opener} "[" {} "]""#, several(&call, ", ")),
             CallStyle::Xml | CallStyle::Json => {
                 let wrapped = format!(r#"{opener} "\n" {call} {}"#, literal(&format!("\n{call_end}")));
@@ -165,6 +169,22 @@ impl Rules {
             format!("{recipient} ({channel})? {}", harmony_header_end(control_token))
         };
         Ok(header + &self.add("", &schemas::json_term(schema, tool.is_strict))?)
+    }
+
+    /// If the grammar `is_forced` it starts at the name in the header, which a model may leave out.
+    fn inkling_call(
+        &mut self,
+        tool: &Tool,
+        schema: &Value,
+        is_forced: bool,
+        control_token: ControlToken,
+    ) -> Result<String, String> {
+        let name = if is_forced { literal(&tool.name) + "? " } else { String::new() };
+        let [opener, end] =
+            [CallStyle::Inkling.opener(), inkling::END].map(|text| marker(text, control_token));
+        let start = literal(&format!("{{\"name\":{},\"args\":", literal(&tool.name)));
+        let arguments = self.add("", &schemas::json_term(schema, tool.is_strict))?;
+        Ok(format!(r#"{name}{opener} {start} {arguments} "}}" {end}"#))
     }
 
     fn xml_call(&mut self, tool: &Tool, root: &Value) -> Result<String, String> {

@@ -96,10 +96,11 @@ impl ConstrainedDecoder {
     }
 
     fn read(&mut self, token: u32) {
-        if self.parser.push_marker(&self.tokenizer, token).is_some() {
-            return self.recent.clear();
-        }
         let bytes = self.tokenizer.bytes(token);
+        if self.parser.push_marker(&self.tokenizer, token).is_some() {
+            self.recent.clear();
+            return self.recent.extend(if bytes == self.markers.call_start.as_bytes() { bytes } else { &[] });
+        }
         if self.tokenizer.kind(token) == TokenKind::Control && bytes != self.markers.call_start.as_bytes() {
             return;
         }

@@ -6,6 +6,7 @@ mod harmony;
 mod history;
 mod images;
 mod infill;
+mod inkling;
 mod logprobs;
 mod requests;
 mod stops;

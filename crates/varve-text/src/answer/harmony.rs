@@ -13,8 +13,7 @@ use serde_json::Value;
 
 use super::json_calls::JsonCalls;
 use super::tags::{Match, literal};
-use super::{AnswerDelta, AnswerParser, CallStyle, End, Markers, State};
-use crate::{TokenKind, Tokenizer};
+use super::{AnswerDelta, AnswerParser, End, Markers, State};
 
 /// Starts a message, and is followed by the [`ROLE`].
 pub const START: &str = "<|start|>";
@@ -30,7 +29,7 @@ pub const REPLY_CHANNEL: &str = "final";
 pub const CONSTRAIN: &str = "<|constrain|>";
 /// Ends the header.
 pub const MESSAGE: &str = "<|message|>";
-const END: &str = "<|end|>";
+pub(super) const END: &str = "<|end|>";
 const REASONING_CHANNEL: &str = "analysis";
 const RECIPIENT: &str = "to=";
 
@@ -81,16 +80,8 @@ impl Header {
 }
 
 impl AnswerParser {
-    /// If `token` frames a Harmony message, takes it and gives the pieces that it settles. Any other token is text for
-    /// [`push`](Self::push), as is one inside a string of a call's arguments.
-    pub fn push_marker(&mut self, tokenizer: &Tokenizer, token: u32) -> Option<Vec<AnswerDelta>> {
-        if self.options.style != CallStyle::Harmony
-            || tokenizer.kind(token) == TokenKind::Normal
-            || self.is_in_argument()
-        {
-            return None;
-        }
-        let spelling = tokenizer.bytes(token);
+    /// As [`push_marker`](Self::push_marker), for the token with this `spelling`.
+    pub(super) fn push_harmony_marker(&mut self, spelling: &[u8]) -> Option<Vec<AnswerDelta>> {
         let marker = [START, CHANNEL, CONSTRAIN, MESSAGE, END]
             .into_iter()
             .find(|known| known.as_bytes() == spelling)?;
@@ -137,14 +128,6 @@ impl AnswerParser {
                 self.enter(State::Thinking);
             }
             None => self.enter(State::Replying),
-        }
-    }
-
-    /// A model that has gone back to reasoning once would do so again, so the second time it is led on to its reply.
-    pub(super) fn harmony_reasoning_end(&self) -> String {
-        match self.reasoning_messages {
-            ..=1 => END.to_owned(),
-            _ => format!("{END}{START}{ROLE}{}", reply_header()),
         }
     }
 }

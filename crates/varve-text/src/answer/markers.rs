@@ -17,6 +17,8 @@ pub enum CallStyle {
     JsonList,
     /// That of gpt-oss, in which reasoning, reply and calls are separate messages; see [`harmony`](super::harmony).
     Harmony,
+    /// That of Inkling, which has separate messages too; see [`inkling`](super::inkling).
+    Inkling,
 }
 
 /// The text around the parts of a conversation. A part that has no such text has an empty marker.
@@ -55,7 +57,13 @@ impl CallStyle {
             CallStyle::Xml | CallStyle::Json => Markers::TAGS,
             CallStyle::JsonList => Markers { call_start: "<|tool_call|>", call_end: "", ..Markers::TAGS },
             CallStyle::Harmony => super::harmony::MARKERS,
+            CallStyle::Inkling => super::inkling::MARKERS,
         }
+    }
+
+    /// Whether an answer is a series of messages between special tokens, rather than text with tags.
+    pub const fn has_messages(self) -> bool {
+        matches!(self, CallStyle::Harmony | CallStyle::Inkling)
     }
 
     /// The marker that starts every tool call.

@@ -8,6 +8,7 @@
 
 mod free_text;
 pub mod harmony;
+pub mod inkling;
 mod json_calls;
 mod markers;
 mod opening;
@@ -22,7 +23,7 @@ mod xml_value;
 use std::mem;
 use std::sync::Arc;
 
-use crate::Tool;
+use crate::{TokenKind, Tokenizer, Tool};
 use free_text::FreeText;
 use harmony::Header;
 use json_calls::JsonCalls;
@@ -81,7 +82,7 @@ pub struct AnswerOptions {
 enum State {
     /// The reply has nothing but white space yet, and `<think>` may follow.
     Start,
-    /// Between two messages of Harmony.
+    /// Between two messages, in a format that has those.
     Header(Header),
     Thinking,
     /// The pending text starts with a `</think>` that may be quoted. It is if another one follows, for which this many
@@ -157,7 +158,7 @@ pub struct AnswerParser {
     opening: Option<String>,
     has_replied: bool,
     has_called: bool,
-    /// How many messages of Harmony have been reasoning.
+    /// How many of the answer's messages have been reasoning.
     reasoning_messages: usize,
     free_text: Option<FreeText>,
     /// The number of bytes that have been pushed.
@@ -171,8 +172,8 @@ impl AnswerParser {
     pub fn new(options: AnswerOptions) -> Self {
         let state = match (options.starts_thinking, options.may_think) {
             (true, _) => State::Thinking,
-            _ if options.style == CallStyle::Harmony && options.continues_reply => State::Replying,
-            _ if options.style == CallStyle::Harmony => State::Header(Header::default()),
+            _ if options.style.has_messages() && options.continues_reply => State::Replying,
+            _ if options.style.has_messages() => State::Header(Header::default()),
             (_, true) => State::Start,
             _ => State::Replying,
         };
@@ -200,6 +201,17 @@ impl AnswerParser {
     /// Takes more text, and gives the pieces that later text cannot change.
     pub fn push(&mut self, text: &str) -> Vec<AnswerDelta> {
         self.parse(text, None)
+    }
+
+    /// If `token` frames a message, takes it and gives the pieces that it settles. Any other token is text for
+    /// [`push`](Self::push), as is one inside a string of a call's arguments.
+    pub fn push_marker(&mut self, tokenizer: &Tokenizer, token: u32) -> Option<Vec<AnswerDelta>> {
+        match self.options.style {
+            _ if tokenizer.kind(token) == TokenKind::Normal || self.is_in_argument() => None,
+            CallStyle::Harmony => self.push_harmony_marker(tokenizer.bytes(token)),
+            CallStyle::Inkling => self.push_inkling_marker(tokenizer.bytes(token)),
+            CallStyle::Xml | CallStyle::Json | CallStyle::JsonList => None,
+        }
     }
 
     /// Gives the rest of an answer that the model ended. A call that lacks only closing tags is closed.
@@ -266,7 +278,14 @@ impl AnswerParser {
     /// Text that would end the reasoning, with the end of any code fence that is open in it.
     pub fn reasoning_end(&self) -> String {
         match self.options.style {
-            CallStyle::Harmony => self.harmony_reasoning_end(),
+            // A model that has gone back to reasoning once would do so again, so the second time it is led on to its reply.
+            CallStyle::Harmony if self.reasoning_messages > 1 => {
+                [harmony::END, harmony::START, harmony::ROLE, &harmony::reply_header()].concat()
+            }
+            CallStyle::Inkling if self.reasoning_messages > 1 => {
+                [inkling::END, inkling::START, inkling::REPLY].concat()
+            }
+            style if style.has_messages() => style.markers().reasoning_end.to_owned(),
             _ => self.quoting.fresh_line() + THINK_END,
         }
     }
@@ -296,7 +315,11 @@ impl AnswerParser {
                 _ => self.state = State::Replying,
             },
             State::Header(header) => {
-                if header.read(&mut self.pending, end) {
+                let is_header = match self.options.style {
+                    CallStyle::Inkling => inkling::may_be_name(&self.pending, end),
+                    _ => header.read(&mut self.pending, end),
+                };
+                if is_header {
                     return false;
                 }
                 self.state = State::Replying;
@@ -356,7 +379,7 @@ impl AnswerParser {
     }
 
     fn read_prose(&mut self, end: Option<End>, out: &mut Vec<AnswerDelta>) -> bool {
-        let tag = self.pending.find('<').filter(|_| self.options.style != CallStyle::Harmony);
+        let tag = self.pending.find('<').filter(|_| !self.options.style.has_messages());
         self.take_prose(tag.unwrap_or(self.pending.len()), out);
         if self.pending.is_empty() {
             if !self.is_thinking() && (end.is_some() || !self.may_call()) {

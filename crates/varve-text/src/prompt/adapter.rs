@@ -44,9 +44,14 @@ impl TemplateAdapter<'_> {
 
         if let Some(effort) = effort {
             chat.options.insert("enable_thinking".into(), (effort != Effort::NONE).into());
-            if let Some(level) =
-                self.capabilities.nearest_effort(effort).filter(|_| effort != Effort::NONE || is_harmony)
-            {
+            let level = match self.capabilities.style {
+                // Its effort is the only switch for reasoning.
+                CallStyle::Inkling if effort == Effort::NONE => Some(effort),
+                _ => {
+                    self.capabilities.nearest_effort(effort).filter(|_| effort != Effort::NONE || is_harmony)
+                }
+            };
+            if let Some(level) = level {
                 chat.options.insert("reasoning_effort".into(), level.name().into());
             }
         }
@@ -77,6 +82,7 @@ impl TemplateAdapter<'_> {
             CallStyle::Xml => "\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n",
             CallStyle::Json => "\n{\"name\": NAME, \"arguments\": {KEY: VALUE}}\n",
             CallStyle::JsonList => " followed by a JSON list of calls, each with a name and arguments.",
+            CallStyle::Inkling => "{\"name\": NAME, \"args\": {KEY: VALUE}}",
             CallStyle::Harmony => ".NAME in the commentary channel.",
         };
         format!("When you need a tool, respond with {call_start}{example}{call_end}")

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::answer::{THINK_END, THINK_START, harmony};
+use crate::answer::{THINK_END, THINK_START, harmony, inkling};
 use crate::{CallStyle, Chat, ChatTemplate, Effort, Result, Tokenizer};
 
 /// A word that no template says by itself.
@@ -62,7 +62,9 @@ impl TemplateCapabilities {
         let is_harmony = style == CallStyle::Harmony;
 
         let unopened = with("add_generation_prompt", false.into()).unwrap_or_default();
-        let opening_tokens = tokenizer.encode(plain.strip_prefix(&unopened).unwrap_or_default());
+        let opening = plain.strip_prefix(&unopened).unwrap_or_default();
+        let opening_tokens =
+            tokenizer.encode(if style == CallStyle::Inkling { inkling::START } else { opening });
         let [thinking, not_thinking] =
             [true, false].map(|on| with("enable_thinking", on.into()).unwrap_or_default());
         let closes_reasoning = not_thinking.trim_end().ends_with(THINK_END);
@@ -72,14 +74,16 @@ impl TemplateCapabilities {
             style,
             knows_style: known_style.is_some(),
             lists_tools: listing.contains(PROBE),
-            explains_calls: is_harmony || listing.contains(style.opener()),
+            explains_calls: style.has_messages() || listing.contains(style.opener()),
             writes_calls: called.contains(PROBE)
                 && (known_style.is_none() || called.contains(style.opener())),
             has_tool_role: render(vec![user(), call("f"), turn("tool", PROBE)], vec![]).contains(PROBE),
             has_system_role,
             has_late_system_role: render(vec![user(), turn("system", PROBE), user()], vec![]).contains(PROBE),
-            thinks: is_harmony || thinking.contains(THINK_START) || not_thinking.contains(THINK_START),
-            opens_own_reasoning: is_harmony || (closes_reasoning && thinking != not_thinking),
+            thinks: style.has_messages()
+                || thinking.contains(THINK_START)
+                || not_thinking.contains(THINK_START),
+            opens_own_reasoning: style.has_messages() || (closes_reasoning && thinking != not_thinking),
             efforts: Effort::thinking_levels()
                 .filter(is_trained)
                 .filter(|effort| with("reasoning_effort", effort.name().into()).is_ok())
@@ -112,6 +116,8 @@ fn call_style(called: &str, listing: &str, tokenizer: &Tokenizer) -> Option<Call
         Some(CallStyle::JsonList)
     } else if is_followed_by(CallStyle::Harmony, ".") && tokenizer.special_token(harmony::CHANNEL).is_some() {
         Some(CallStyle::Harmony)
+    } else if is_followed_by(CallStyle::Inkling, "{") && tokenizer.special_token(inkling::START).is_some() {
+        Some(CallStyle::Inkling)
     } else if before_call.is_some() {
         None
     } else if tokenizer.special_token(CallStyle::JsonList.opener()).is_some() {

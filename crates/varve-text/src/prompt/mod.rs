@@ -7,7 +7,7 @@ mod harmony_turns;
 #[cfg(test)]
 mod tests;
 
-use crate::answer::{THINK_END, THINK_START, harmony};
+use crate::answer::{THINK_END, THINK_START, harmony, inkling};
 use crate::{
     AnswerOptions, Attachment, CallStyle, ChatTemplate, Conversation, Effort, Error, Result, Role, Tokenizer,
 };
@@ -105,6 +105,12 @@ impl ChatFormat {
             };
             is_closed = true;
         }
+        if self.call_style() == CallStyle::Inkling {
+            // Its template may leave even the start of the model's message to the model.
+            text += if text.ends_with(inkling::START) { "" } else { inkling::START };
+            text += if begun.is_empty() { "" } else { inkling::REPLY };
+            is_closed = effort == Some(Effort::NONE);
+        }
         text += &self.escaper.escape(begun);
 
         let encode = |text: &str| tokenizer.encode_between(text, &|plain| self.escaper.unescape(plain));
@@ -116,7 +122,8 @@ impl ChatFormat {
             return Err(Error::TooLong { tokens: tokens.len() });
         }
         let turns = (0..tokens.len()).filter(|&at| Some(tokens[at]) == self.capabilities.turn_token);
-        let turn_starts = turns.skip(1).collect();
+        // In Inkling only the model's turns have that token, so the first of them is not the prompt's first.
+        let turn_starts = turns.skip(usize::from(self.call_style() != CallStyle::Inkling)).collect();
         let images = adapter::images(messages);
         let opens_reasoning = text.trim_end().ends_with(THINK_START);
         let expects_reasoning = opens_reasoning || (self.capabilities.opens_own_reasoning && !is_closed);

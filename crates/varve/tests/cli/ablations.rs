@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use varve_device::{Affine, Attention, Body, Glu, Moe, Program};
+use varve_device::{
+    Affine, Attention, Body, DepthInput, Glu, Moe, PostStep, PreNorm, Program, RelativePositions, Routing,
+    ShortConvolution, Vector,
+};
 use varve_engine::{Event, Feed, Model, ScoreRequest};
 use varve_gguf::Gguf;
 
@@ -15,15 +18,28 @@ enum Ablation {
     Attention(fn(&mut Attention)),
     Moe(fn(&mut Moe)),
     Body(fn(&mut Body)),
+    Relative(fn(&mut RelativePositions)),
+    Depth(fn(&mut DepthInput)),
+    PostStep(fn(&mut ShortConvolution)),
+    Program(fn(&mut Program)),
 }
 
 impl Ablation {
     fn apply(&self, program: &mut Program) {
+        if let Ablation::Program(change) = self {
+            change(program);
+        }
         for block in program.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
             match (self, &mut block.body) {
                 (Ablation::Attention(change), Body::Attention(op)) => change(op),
                 (Ablation::Moe(change), Body::Moe(op)) => change(op),
                 (Ablation::Body(change), body) => change(body),
+                (Ablation::Relative(change), Body::Attention(op)) => op.relative.iter_mut().for_each(change),
+                _ => {}
+            }
+            match (self, &mut block.pre_norm, &mut block.post_step) {
+                (Ablation::Depth(change), PreNorm::Depth(inputs), _) => inputs.iter_mut().for_each(change),
+                (Ablation::PostStep(change), _, PostStep::Convolve(op)) => change(&mut op.convolution),
                 _ => {}
             }
         }
@@ -110,6 +126,51 @@ fn gpt_oss() {
         ("the clamp", Ablation::Moe(|op| op.glu = Glu::Clamped { limit: f32::MAX })),
     ];
     check("gpt-oss", &ablations);
+}
+
+fn fill(vector: &mut Vector, value: f32) {
+    *vector = vec![value; vector.len()].into();
+}
+
+#[test]
+fn inkling2_loop() {
+    let shorter_table =
+        |op: &mut RelativePositions| op.table = op.table[..op.table.len() - op.state_size].into();
+    let ablations = [
+        ("the embedding's norm", Ablation::Program(|program| program.embedding.norm = None)),
+        ("the cap on the logits", Ablation::Program(|program| program.head.soft_cap = None)),
+        (
+            "attention over depth",
+            Ablation::Depth(|op| op.mix.iter_mut().for_each(|mix| fill(&mut mix.query, 0.0))),
+        ),
+        ("the messages", Ablation::Depth(|op| op.message = None)),
+        (
+            "their queries",
+            Ablation::Depth(|op| op.message.iter_mut().for_each(|op| fill(&mut op.mix.query, 0.0))),
+        ),
+        ("the results' convolutions", Ablation::PostStep(|op| fill(&mut op.weights, 0.0))),
+        ("the window", Ablation::Attention(|op| op.sliding_window = None)),
+        ("the query's scale", Ablation::Relative(|op| fill(&mut op.query_scale, 1.0))),
+        ("the clip of queries and keys", Ablation::Relative(|op| op.limit = f32::MAX)),
+        ("the states' scale", Ablation::Relative(|op| fill(&mut op.state_scale, 1.0))),
+        ("the states' clip", Ablation::Relative(|op| op.state_limit = f32::MAX)),
+        ("the last distance", Ablation::Relative(shorter_table)),
+        ("the length's factor", Ablation::Relative(|op| op.length_slope = 0.0)),
+        ("the keys' convolution", Ablation::Relative(|op| fill(&mut op.key_convolution.weights, 0.0))),
+        ("the values' convolution", Ablation::Relative(|op| fill(&mut op.value_convolution.weights, 0.0))),
+        ("the keys' dynamic taps", Ablation::Relative(|op| op.key_convolution.dynamic = None)),
+        ("the values' dynamic taps", Ablation::Relative(|op| op.value_convolution.dynamic = None)),
+        ("the sinks' scores", Ablation::Relative(|op| op.sinks.affine.scales = Some([0.0].into()))),
+        ("the gate", Ablation::Relative(|op| op.gate.affine.scales = Some([0.0].into()))),
+        ("the sigmoid", Ablation::Moe(|op| op.routing = Routing::Softmax)),
+        (
+            "the scores' biases",
+            Ablation::Moe(|op| op.routing = Routing::Sigmoid { biases: None, scale: 2.0 }),
+        ),
+        ("the gate's cap", Ablation::Moe(|op| op.glu = Glu::SoftCapped { gate: 100.0, up: 2.0 })),
+        ("up's cap", Ablation::Moe(|op| op.glu = Glu::SoftCapped { gate: 1.5, up: 100.0 })),
+    ];
+    check("inkling2-loop", &ablations);
 }
 
 #[test]

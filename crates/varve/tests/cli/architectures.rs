@@ -3,17 +3,19 @@
 use std::fs;
 use std::path::PathBuf;
 
+use serde_json::Value;
 use tempfile::TempDir;
 use varve_engine::{Event, Model, Request, Script};
 use varve_gguf::Gguf;
 use varve_model::testing::Blueprint;
 
 use crate::generation::sampled;
-use crate::harness::{Backend, some_tokens};
+use crate::harness::{Backend, some_tokens, succeeds};
 use crate::oracle::case;
 
 on_every_backend!(
     a_quantized_window_is_the_same_in_any_chunks,
+    repeated_layers_share_their_experts_in_every_tier,
     placement_and_step_sizes_change_no_bit,
     drafts_and_other_clients_change_no_bit
 );
@@ -75,6 +77,27 @@ fn a_quantized_window_is_the_same_in_any_chunks(backend: Backend) {
         ["70", "7", "33"].map(|rows| backend.logits(&model, &tokens, &["--kv", "k8v4", "--prefill", rows]).0);
     short.assert_equal(&whole, "short chunks");
     long.assert_equal(&whole, "long chunks");
+}
+
+fn repeated_layers_share_their_experts_in_every_tier(backend: Backend) {
+    let folder = TempDir::new().unwrap();
+    let blueprint = Blueprint::inkling2_loop();
+    let model = blueprint.file().write(folder.path());
+    let plan = succeeds(backend.command("plan", &model).arg("--json"));
+    let slots = &serde_json::from_str::<Value>(&plan).unwrap()["stages"][0]["expert_slots"];
+    assert_eq!(slots, if backend.gpu == "none" { 0 } else { blueprint.layers * blueprint.experts });
+
+    let few = ["--expert-cache", "2", "--pcie-frac", "0.5", "--resident-budget-gib", "0"];
+    // The cut lies between the two passes through the second layer.
+    let split = ["--layer-split", "2", "--expert-cache", "3"];
+    for (count, flag, [whole, pieces]) in [(50, "--prefill", ["50", "23"]), (10, "--step", ["1", "7"])] {
+        let tokens = some_tokens(count, 0);
+        let (expected, _) = backend.logits(&model, &tokens, &[flag, whole]);
+        for (backend, options) in [(backend, &few[..]), (backend.split(), &split)] {
+            let (got, _) = backend.logits(&model, &tokens, &[&[flag, pieces], options].concat());
+            got.assert_equal(&expected, &format!("{flag} {pieces} with {options:?}"));
+        }
+    }
 }
 
 #[test]

@@ -79,9 +79,12 @@ fn interleaved_and_edited_conversations_equal_cold_runs(backend: Backend) {
         &[7, 8, 9, 10],
         &[1, 2, 3, 4, 5],
     ];
-    for blueprint in
-        [Blueprint::qwen4exp(), Blueprint::granitemoe(), Blueprint { layers: 2, ..Blueprint::gpt_oss() }]
-    {
+    for blueprint in [
+        Blueprint::qwen4exp(),
+        Blueprint::granitemoe(),
+        Blueprint { layers: 2, ..Blueprint::gpt_oss() },
+        Blueprint { layers: 2, ..Blueprint::inkling2_loop() },
+    ] {
         let cold = start(backend, &blueprint, |_| {});
         // One slot and two pages, so that every turn swaps out another conversation; then room for all on two stages.
         let tight = start(backend, &blueprint, |_| {});

@@ -96,9 +96,12 @@ fn varied(kind: usize) -> Request {
 }
 
 fn every_accept_length_gives_the_tokens_of_no_drafts(backend: Backend) {
-    for blueprint in
-        [Blueprint::qwen4exp(), Blueprint::granitemoe(), Blueprint { layers: 2, ..Blueprint::gpt_oss() }]
-    {
+    for blueprint in [
+        Blueprint::qwen4exp(),
+        Blueprint::granitemoe(),
+        Blueprint { layers: 2, ..Blueprint::gpt_oss() },
+        Blueprint { layers: 2, ..Blueprint::inkling2_loop() },
+    ] {
         let expected = run(&start(backend, &blueprint, 1, |_| {}), (0..8).map(varied));
         let stop = tokens(&expected[7].0)[9];
         let drafted = |kind: usize| {

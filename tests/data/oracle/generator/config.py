@@ -3,6 +3,7 @@
 from typing import Any
 
 from settings import Settings
+from vocabulary import UNUSED_IDS
 
 # By GGUF architecture: the model type and the start of the class names in transformers.
 NAMES = {
@@ -13,6 +14,8 @@ NAMES = {
     "qwen3moe": ("qwen3_moe", "Qwen3Moe"),
     "qwen3": ("qwen3", "Qwen3"),
     "gpt-oss": ("gpt_oss", "GptOss"),
+    "inkling2_loop": ("inkling2_loop_text", "Inkling2Loop"),
+    "inkling2": ("inkling2_text", "Inkling2"),
     "llama": ("llama", "Llama"),
 }
 WITH_VISION = ("qwen4exp", "qwen35moe", "qwen35")
@@ -39,6 +42,9 @@ def make_config(s: Settings, ids: dict[str, int]) -> dict[str, Any]:
     }
     if s.architecture in ("qwen35", "qwen3", "llama"):
         text["intermediate_size"] = s.shared_width
+    elif s.architecture.startswith("inkling2"):
+        del text["rope_parameters"]
+        text |= inkling_settings(s)
     elif s.architecture == "gpt-oss":
         yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "truncate": False}
         text |= {
@@ -66,6 +72,35 @@ def make_config(s: Settings, ids: dict[str, int]) -> dict[str, Any]:
     if s.architecture in WITH_VISION:
         return with_vision(text | {"model_type": f"{model_type}_text"}, s, ids)
     return text | {"architectures": [f"{class_name}ForCausalLM"]}
+
+
+def inkling_settings(s: Settings) -> dict[str, Any]:
+    """The limits are so low, and the distances so short, that a few dozen tokens show each of them."""
+    loop = {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 16, "is_varloop": False}
+    return ({"loop_config": loop} if s.architecture == "inkling2_loop" else {}) | {
+        "unpadded_vocab_size": s.vocab - UNUSED_IDS,
+        "layer_types": ["hybrid_sliding" if (i + 1) % s.interval else "hybrid" for i in range(s.layers)],
+        "n_layers_per_attn_res_block": 2,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 1,
+        "swa_head_dim": 32,
+        "sliding_window_size": s.sliding_window,
+        "d_rel": 8,
+        "rel_extent": s.sliding_window + 4,
+        "log_scaling_n_floor": 8,
+        "log_scaling_alpha": 0.3,
+        "qk_l2_clip_threshold": 5.0,
+        "rel_l2_clip_threshold": 2.5,
+        "conv_kernel_size": 4,
+        "n_routed_experts": s.experts,
+        "num_experts_per_tok": s.top_k,
+        "moe_intermediate_size": s.expert_width,
+        "route_scale": 2.0,
+        "mlp_gate_softcap": 1.5,
+        "mlp_up_softcap": 2.0,
+        "final_logit_softcapping": 12.0,
+        "quantization_config": None,
+    }
 
 
 def hybrid_settings(s: Settings) -> dict[str, Any]:

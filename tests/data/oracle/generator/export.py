@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from conversion.gpt_oss import GptOssModel
+from conversion.inkling2 import Inkling2LoopModel, Inkling2Model
 from conversion.llama import LlamaModel
 from conversion.qwen import Qwen3_5MoeTextModel, Qwen3_5TextModel, Qwen3Model, Qwen3MoeModel, Qwen3NextModel
 from conversion.qwen3vl import Qwen3VLVisionModel
@@ -19,11 +20,13 @@ from gguf.constants import GGMLQuantizationType as Kind
 from gguf.gguf_reader import GGUFReader
 from gguf.gguf_writer import GGUFWriter
 from numpy.typing import NDArray
+from reference import Reference
 from safetensors.torch import save_file
 from settings import Settings, TypeRules
 
 Raw = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Weights = dict[str, torch.Tensor]
 Fields = dict[str, tuple[Any, list[GGUFValueType]]]
 
 BLOCK_TYPES = (
@@ -38,6 +41,8 @@ CONVERTERS = {
     "qwen3moe": Qwen3MoeModel,
     "qwen3": Qwen3Model,
     "gpt-oss": GptOssModel,
+    "inkling2_loop": Inkling2LoopModel,
+    "inkling2": Inkling2Model,
     "llama": LlamaModel,
 }
 FIRST_SERIAL = 0x30000000  # the bits of an ordinary float, as are the serial numbers after it
@@ -98,7 +103,7 @@ class Ggml:
         return values
 
 
-def convert(folder: Path, weights: dict[str, torch.Tensor], s: Settings, name: str) -> GGUFReader:
+def convert(folder: Path, weights: Weights, s: Settings, name: str) -> GGUFReader:
     """Runs llama.cpp's converter on `weights` and the other checkpoint files in `folder`.
 
     A `name` that starts with mmproj gets the vision tower, and any other the language model.
@@ -171,8 +176,9 @@ def outer_scales(values: Floats) -> Floats:
     return scales
 
 
-def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Ggml, out: Path) -> list[str]:
-    """Writes the model or its tower to `out`, rounds `weights` to what it stores, and returns the types used."""
+def export(reference: Reference, s: Settings, folder: Path, ggml: Ggml, out: Path) -> list[str]:
+    """Writes the model or its tower to `out`, rounds its weights to what it stores, and returns the types used."""
+    weights = reference.weights
     matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
     flat = torch.cat([weight.flatten() for weight in matrices.values()])
     sizes = [weight.numel() for weight in matrices.values()]
@@ -181,8 +187,10 @@ def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Gg
     numbered = dict(weights)
     for name, chunk in zip(matrices, serials.view(torch.float32).split(sizes), strict=True):
         numbered[name] = chunk.view(weights[name].shape).clone()
-    converted = convert(folder, weights, s, f"{out.stem}-values.gguf")
-    places = {t.name: t.data for t in convert(folder, numbered, s, f"{out.stem}-places.gguf").tensors}
+    converted = convert(folder, reference.as_published(weights), s, f"{out.stem}-values.gguf")
+    places = {
+        t.name: t.data for t in convert(folder, reference.as_published(numbered), s, f"{out.stem}-places.gguf").tensors
+    }
 
     turns: Counter[str] = Counter()
     tensors = {}
@@ -197,8 +205,10 @@ def export(weights: dict[str, torch.Tensor], s: Settings, folder: Path, ggml: Gg
                 tensors[tensor.name.replace("weight", ending)] = factors.ravel().view(np.uint8), Kind.F32
         if kind != Kind.F32:
             where = torch.from_numpy(places[tensor.name].view(np.int32).ravel() - FIRST_SERIAL).long()
-            assert np.array_equal(flat[where].numpy(), values.ravel()), tensor.name
-            flat[where] = torch.from_numpy((ggml.decode(raw, kind, values.shape) * scales).ravel())
+            is_weight = where >= 0  # the others are the zeros that pad a table
+            assert np.array_equal(flat[where[is_weight]].numpy(), values.ravel()[is_weight]), tensor.name
+            decoded = torch.from_numpy((ggml.decode(raw, kind, values.shape) * scales).ravel())
+            flat[where[is_weight]] = decoded[is_weight]
     for weight, chunk in zip(matrices.values(), flat.split(sizes), strict=True):
         weight.copy_(chunk.view(weight.shape))
 

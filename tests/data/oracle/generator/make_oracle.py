@@ -39,10 +39,10 @@ def make_case(settings: Settings, ggml: Ggml, out: Path) -> None:
         checkpoint = Path(name)
         tokenizer.save_pretrained(checkpoint)
         (checkpoint / "config.json").write_text(json.dumps(config))
-        stored_types = export(reference.weights, settings, checkpoint, ggml, out / "model.gguf")
+        stored_types = export(reference, settings, checkpoint, ggml, out / "model.gguf")
         if settings.vision:
             (checkpoint / "preprocessor_config.json").write_text(json.dumps(NORMALISATION))
-            export(reference.weights, settings, checkpoint, ggml, out / "mmproj.gguf")
+            export(reference, settings, checkpoint, ggml, out / "mmproj.gguf")
             write_picture(reference, settings, ids, out)
 
     tokens = make_tokens(reference, settings, ids)

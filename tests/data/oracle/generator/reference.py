@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from settings import Settings
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import MtpLayer
 from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
@@ -36,6 +37,16 @@ GAINS = [
     (r"conv1d|ple\.", 1.0),
     (".", 2.0),
 ]
+# Inkling's residual starts anew in each group of layers. With the usual gains, rounding the keys and values to
+# halves would move its logits by several percent.
+INKLING_GAINS = [
+    (r"relative_position_bias\.proj", 1.8),
+    (r"o_proj\.linear", 2.0),
+    (r"mlp\.gate\.", 1.2),
+    (r"_gate_proj|weight_proj|experts\.down", 0.5),
+    ("lm_head", 5.0),
+    (".", 1.0),
+]
 MTP_NAMES = {
     "enorm": "pre_fc_norm_embedding",
     "hnorm": "pre_fc_norm_hidden",
@@ -48,9 +59,9 @@ SETTLED_AT_A_TIME = 8
 MAX_REDRAWS = 2000
 
 
-def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
+def draw(name: str, shape: tuple[int, ...], s: Settings) -> NDArray[np.float64]:
     """The random values of one weight; they depend only on its name and the seed."""
-    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    rng = np.random.default_rng([s.seed, zlib.crc32(name.encode())])
     values = rng.standard_normal(shape)
     if name.endswith("A_log"):  # memories from about 1 to about 100 tokens long
         return rng.permutation(np.linspace(math.log(0.015), 0.0, shape[0]))
@@ -58,6 +69,12 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
         return 2 * values + 8
     if name.endswith("experts.gate_up_proj_bias"):  # many values reach gpt-oss's clamp of 7
         return 5 * values
+    if name.endswith("norm.scale"):
+        return 1 + 0.3 * values
+    if name.endswith(".query"):
+        return 0.75 * values
+    if name.endswith("static_weight"):
+        return 0.5 * values
     if name.endswith("bias"):
         return values * (0.5 if "dt_bias" in name else 0.2)
     if len(shape) == 1:
@@ -67,12 +84,13 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float64]:
         return values + 1 if re.search("visual|linear_attn.norm", name) else values
     if re.search("embed_tokens|ngram_embedding|pos_embed", name):
         return values
-    gain = next(gain for pattern, gain in GAINS if re.search(pattern, name))
+    gains = INKLING_GAINS if s.architecture.startswith("inkling2") else GAINS
+    gain = next(gain for pattern, gain in gains if re.search(pattern, name))
     return values * gain / math.sqrt(math.prod(shape[1:]) if "patch_embed" in name else shape[-1])
 
 
 class Reference:
-    """The transformers model, its draft head, and their weights under the names of the published checkpoint."""
+    """The transformers model, its draft head, and their weights."""
 
     def __init__(self, config: dict[str, Any], s: Settings) -> None:
         parsed = AutoConfig.for_model(**copy.deepcopy(config))
@@ -92,9 +110,14 @@ class Reference:
                 self.weights[f"mtp.{MTP_NAMES[part]}.{rest}"] = weight
         for name, weight in self.weights.items():
             if weight.is_floating_point():
-                weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), s.seed)))
+                weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), s)))
                 if name.endswith("norm.weight") and s.architecture not in ZERO_CENTRED_NORMS:
                     weight += 1
+
+    def as_published(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`weights` in the layout of the published checkpoint, where that is not the model's own."""
+        is_inkling = self.model.config.model_type.startswith("inkling2")
+        return dict(revert_weight_conversion(self.model, dict(weights))) if is_inkling else weights
 
     def logits(self, tokens: list[int], picture: Picture | None = None) -> NDArray[np.float32]:
         """The logits after every token."""
@@ -127,7 +150,9 @@ class Reference:
             return original_select(scores, budget)
 
         def after_router(router: Any, _: object, output: tuple[torch.Tensor, ...]) -> None:
-            note(output[0], router.top_k, output[0].std())
+            biases = getattr(router, "e_score_correction_bias", None)
+            scores = output[0] if biases is None else output[0].sigmoid() + biases
+            note(scores, router.top_k, scores.std())
 
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(modeling, "select_topk_indices", select))

@@ -1,9 +1,7 @@
 //! The text that the terminal shows for the tokens of an answer. Reasoning stands between `<think>` tags, whichever
 //! way the model marks it.
 
-use varve_text::{
-    AnswerDelta, AnswerOptions, AnswerParser, CallStyle, Markers, TokenKind, Tokenizer, Utf8Stream,
-};
+use varve_text::{AnswerDelta, AnswerOptions, AnswerParser, Markers, TokenKind, Tokenizer, Utf8Stream};
 
 pub struct ShownText<'a> {
     tokenizer: &'a Tokenizer,
@@ -22,7 +20,7 @@ impl<'a> ShownText<'a> {
             characters: Utf8Stream::default(),
             is_reasoning: false,
             opening: if options.starts_thinking { tag(true) } else { String::new() },
-            parser: (options.style == CallStyle::Harmony).then(|| AnswerParser::new(options)),
+            parser: options.style.has_messages().then(|| AnswerParser::new(options)),
         }
     }
 
@@ -69,6 +67,7 @@ fn tag(opens: bool) -> String {
 #[cfg(test)]
 mod tests {
     use varve_model::testing::Blueprint;
+    use varve_text::CallStyle;
 
     use super::*;
 
