@@ -14,6 +14,8 @@ use crate::Result;
 use crate::layers::{Query, Shape};
 use crate::source::{Source, Weights};
 
+/// Each group of layers takes a stream of the residual.
+const MAX_GROUPS: usize = 64;
 const MAX_PASSES: usize = 16;
 const MAX_TAPS: usize = 64;
 /// The inputs of a layer that get a message: those of attention, and that of the experts.
@@ -79,6 +81,8 @@ fn visits(layers: usize, group: usize, repeat: &Repeat) -> Vec<Visit> {
 pub fn program(source: &Source) -> Result<Program> {
     let count = source.block_count()?;
     let group = source.size("attn_res.block_size")?;
+    let least = count.div_ceil(MAX_GROUPS);
+    source.require(group >= least, "attn_res.block_size", format!("at least {least} for {count} layers"))?;
     let visits = visits(count, group, &repeat(source, count, group)?);
     let builder = Builder::new(source, count)?;
     // The visits of a layer name its experts after the first of them.

@@ -297,6 +297,7 @@ fn no_key_can_be_missing_or_extreme_enough_to_panic() {
         Blueprint::granitemoe(),
     ] {
         let good = Blueprint { layers: 2, ..blueprint }.file();
+        let layers = good.load().unwrap().program.layers.len();
         for (key, _) in good.metadata.iter() {
             for value in [
                 None,
@@ -309,7 +310,7 @@ fn no_key_can_be_missing_or_extreme_enough_to_panic() {
                 file.metadata.remove(key);
                 value.into_iter().for_each(|value: Value| file.metadata.set(key, value));
                 match file.load() {
-                    Ok(model) => assert_eq!(model.program.layers.len(), 2, "{key}"),
+                    Ok(model) => assert_eq!(model.program.layers.len(), layers, "{key}"),
                     Err(error) => assert!(error.to_string().contains('`'), "{key}: {error}"),
                 }
             }

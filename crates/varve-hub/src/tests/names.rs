@@ -49,7 +49,8 @@ fn a_quant_is_a_whole_word_of_one_files_name() {
         assert!(choose(Some(quant)).unwrap_err().contains("m-UD-Q4_K_XL, m-F16"), "{quant}");
     }
     assert_eq!(choose_files(&paths[3..5], None, None).unwrap(), ["m-F16.gguf"]);
-    assert!(choose_files(&["model.safetensors"], None, Some("llama")).unwrap_err().contains("no GGUF"));
+    assert_eq!(choose_files(&["model.safetensors"], None, Some("llama")).unwrap(), ["model.safetensors"]);
+    assert!(choose_files(&["model.safetensors"], None, Some("gemma3")).unwrap_err().contains("no GGUF"));
 }
 
 #[test]
