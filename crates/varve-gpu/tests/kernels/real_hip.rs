@@ -4,7 +4,7 @@ use varve_device::KvFormat;
 use varve_gpu::driver::{CompilerChain, Target};
 use varve_model::testing::Blueprint;
 
-use crate::real_nvrtc::{compile_with, flash_next, gpt_oss, granite};
+use crate::real_nvrtc::{compile_with, flash_next, gpt_oss, granite, inkling};
 use crate::resources::{self, Limits};
 use crate::rig::{experts_in, weight_formats};
 
@@ -35,7 +35,7 @@ fn the_kernels_fit_gfx1100() {
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1151() {
-    check("gfx1151", &[flash_next(), granite(), gpt_oss()], 1);
+    check("gfx1151", &[flash_next(), granite(), gpt_oss(), inkling()], 1);
 }
 
 #[test]

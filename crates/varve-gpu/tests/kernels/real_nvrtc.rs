@@ -68,7 +68,7 @@ pub fn gpt_oss() -> Blueprint {
 }
 
 /// The shapes of Inkling-2-Mini, with one layer of each kind, few experts and a small vocabulary.
-fn inkling() -> Blueprint {
+pub fn inkling() -> Blueprint {
     let attention = Blueprint { heads: 24, kv_heads: 8, head_size: 128, ..Blueprint::inkling2_loop() };
     Blueprint {
         hidden: 2304,
@@ -166,9 +166,11 @@ fn flash_next_compiles_for_volta() {
 #[test]
 #[ignore = "needs NVRTC, which tools/test installs"]
 fn the_kernels_fit_pascal() {
-    for (capability, blueprints) in [(60, &[flash_next(), granite()]), (61, &[flash_next(), gpt_oss()])] {
+    for (capability, blueprints) in
+        [(60, [flash_next(), granite(), inkling()]), (61, [flash_next(), granite(), gpt_oss()])]
+    {
         let compiler = compiler(NEWEST_12, capability, None);
-        let files = compile_with(&compiler, blueprints, 1, KvFormat::Q4_0);
+        let files = compile_with(&compiler, &blueprints, 1, KvFormat::Q4_0);
         resources::check(
             &compiler,
             &files,
