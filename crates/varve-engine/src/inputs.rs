@@ -71,26 +71,42 @@ impl EmbeddingReader {
     fn inputs(&self, excerpts: &[Excerpt]) -> Result<Inputs> {
         let own_tokens = excerpts.iter().flat_map(|excerpt| &excerpt.tokens[excerpt.context..]);
         let count = own_tokens.clone().count();
-        let mut inputs = Inputs { embeddings: self.embeddings(own_tokens)?, ..Inputs::default() };
-        if excerpts.iter().any(|excerpt| excerpt.next.is_some()) {
-            let next_tokens = excerpts
-                .iter()
-                .flat_map(|Excerpt { tokens, context, next }| tokens[context + 1..].iter().chain(next));
-            inputs.next_embeddings = self.embeddings(next_tokens)?;
-        }
+        let embeddings = || Ok((self.embeddings(own_tokens)?, self.next_embeddings(excerpts)?));
+        let ngram = || self.ngram_rows(excerpts, count);
+        // Decode's few rows take less time than waking a thread.
+        let (embeddings, ngram): (Result<_>, _) = if count > MAX_DECODE_ROWS {
+            self.threads.join(embeddings, ngram)
+        } else {
+            (embeddings(), ngram())
+        };
+        let (embeddings, next_embeddings) = embeddings?;
+        Ok(Inputs { embeddings, ngram: ngram?, next_embeddings })
+    }
 
-        if let Some(table) = &self.program.ngram_table {
-            let mut rows = Vec::with_capacity(count * table.head_sizes.len());
-            for Excerpt { tokens, context, .. } in excerpts {
-                for last in *context..tokens.len() {
-                    push_ngram_rows(table, &tokens[..=last], &mut rows);
-                }
-            }
-            inputs.ngram = zeros(count, table.width());
-            read_rows(&self.threads, &table.table, table.scale, &rows, &mut inputs.ngram)
-                .map_err(Error::system("read n-gram rows from the model file"))?;
+    fn next_embeddings(&self, excerpts: &[Excerpt]) -> Result<Vec<f32>> {
+        if excerpts.iter().all(|excerpt| excerpt.next.is_none()) {
+            return Ok(Vec::new());
         }
-        Ok(inputs)
+        self.embeddings(
+            excerpts
+                .iter()
+                .flat_map(|Excerpt { tokens, context, next }| tokens[context + 1..].iter().chain(next)),
+        )
+    }
+
+    /// The excerpts have `count` tokens of their own.
+    fn ngram_rows(&self, excerpts: &[Excerpt], count: usize) -> Result<Vec<f32>> {
+        let Some(table) = &self.program.ngram_table else { return Ok(Vec::new()) };
+        let mut rows = Vec::with_capacity(count * table.head_sizes.len());
+        for Excerpt { tokens, context, .. } in excerpts {
+            for last in *context..tokens.len() {
+                push_ngram_rows(table, &tokens[..=last], &mut rows);
+            }
+        }
+        let mut values = zeros(count, table.width());
+        read_rows(&self.threads, &table.table, table.scale, &rows, &mut values)
+            .map_err(Error::system("read n-gram rows from the model file"))?;
+        Ok(values)
     }
 }
 

@@ -34,6 +34,15 @@ impl IoPool {
         self.0.spawn(job);
     }
 
+    /// Runs two jobs in parallel, and waits for both.
+    pub fn join<A: Send, B: Send>(
+        &self,
+        first: impl FnOnce() -> A + Send,
+        second: impl FnOnce() -> B + Send,
+    ) -> (A, B) {
+        self.0.join(first, second)
+    }
+
     /// Runs `job` on all `items` in parallel, waits for them, and returns the first error.
     pub fn try_for_each<T: Send>(
         &self,

@@ -14,8 +14,9 @@ use crate::io_pool::IoPool;
 
 /// The most threads that one call of [`read_rows`] uses.
 pub const MAX_ROW_READERS: usize = 8;
-/// Rows that are worth a thread of their own.
-const ROWS_PER_THREAD: usize = 256;
+/// Reads that are worth a thread of their own, and the values that take as long to decode as one read takes.
+const READS_PER_THREAD: usize = 128;
+const VALUES_PER_READ: usize = 512;
 /// Rows that one thread queues with the storage at a time.
 const QUEUE_DEPTH: usize = 128;
 /// Longer than any read from the page cache, and shorter than one from an SSD.
@@ -33,9 +34,9 @@ pub fn read_rows(
     out: &mut [f32],
 ) -> io::Result<()> {
     assert_eq!(out.len(), rows.len() * table.columns, "the output must hold the rows exactly");
+    let threads = ((rows.len() + out.len() / VALUES_PER_READ) / READS_PER_THREAD).min(MAX_ROW_READERS);
     let mut wanted: Vec<_> = rows.iter().copied().zip(out.chunks_exact_mut(table.columns)).collect();
     wanted.sort_unstable_by_key(|&(row, _)| row);
-    let threads = (rows.len() / ROWS_PER_THREAD).min(MAX_ROW_READERS);
     if threads <= 1 {
         return read_share(table, scale, &mut wanted);
     }
