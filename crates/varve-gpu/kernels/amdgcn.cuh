@@ -27,7 +27,9 @@ template <typename T, int N> using Registers = T __attribute__((ext_vector_type(
 DEVICE void make_opaque(u32& value) { asm volatile("" : "+v"(value)); }
 
 // Byte i of the result is the byte of high:low whose number, from 0 to 7, is byte i of `selector`.
-DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    return __builtin_amdgcn_perm(high, low, selector);
+}
 
 DEVICE i32 dp4a(i32 a, i32 b, i32 sum) {
 #ifdef __GFX10__
@@ -49,7 +51,8 @@ DEVICE u16 float_to_half(float value) {
     return __builtin_bit_cast(u16, _Float16(fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value));
 }
 
-// ---- The lanes of a wave. They run in lockstep, so only the simulator needs the mask of those that take part.
+// ---- The lanes of a wave. They run in lockstep, so only the simulator needs the mask of those that take
+// part.
 
 DEVICE u32 read_lane(u32, u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, value); }
 
@@ -77,7 +80,8 @@ template <int WORDS> DEVICE void wmma(i32 (&d)[8], const u32 (&a)[WORDS], const 
 #ifdef __GFX11__
     const auto sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, rows, true, columns, zeros, false);
 #else
-    const auto sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, rows, true, columns, zeros, false);
+    const auto sums =
+        __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, rows, true, columns, zeros, false);
 #endif
 #pragma unroll
     for (int i = 0; i < 8; i++) d[i] = sums[i];

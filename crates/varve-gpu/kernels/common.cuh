@@ -101,9 +101,9 @@ template <int LANES, int STRIDE = 1> DEVICE float lanes_sum(float value) {
     return value;
 }
 
-// Sums each of N values over the warp. The totals equal those of N calls of `warp_sum` bit for bit, but take
-// far fewer shuffles. The `32 / N` lanes from lane `i * 32 / N` on return total i.
-template <int N> DEVICE float warp_sums(float (&values)[N]) {
+// Sums each of N values over the N lanes that lie 32 / N apart. The totals equal those of N calls of
+// `lanes_sum` bit for bit, but take far fewer shuffles. The i-th of those lanes returns total i.
+template <int N> DEVICE float lanes_sums(float (&values)[N]) {
 #pragma unroll
     for (int half = N / 2; half > 0; half /= 2) {
         const bool upper = lane_id() & half * 32 / N;
@@ -115,7 +115,7 @@ template <int N> DEVICE float warp_sums(float (&values)[N]) {
             values[i] = kept + __shfl_xor_sync(FULL_WARP, sent, half * 32 / N);
         }
     }
-    return lanes_sum<32 / N>(values[0]);
+    return values[0];
 }
 
 // Sums over the thread block. Every thread must call this, and every thread gets the total.

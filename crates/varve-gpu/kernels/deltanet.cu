@@ -141,17 +141,19 @@ template <int LANES> struct StateColumn {
         for (int i = 0; i < QUADS; ++i) to[i * LANES * HEAD] = quads[i];
     }
 
-    DEVICE float dot(const float* vector) const {
-        float4 sum = make_float4(0, 0, 0, 0);
+    // This thread's part of a dot product.
+    DEVICE float own_dot(const float* vector) const {
+        float2 sum = make_float2(0, 0);
 #pragma unroll
         for (int i = 0; i < QUADS; ++i) {
             const float4 s = quads[i];
             const float4 v = reinterpret_cast<const float4*>(vector)[i * LANES + part()];
-            sum = make_float4(fmaf(s.x, v.x, sum.x), fmaf(s.y, v.y, sum.y), fmaf(s.z, v.z, sum.z),
-                              fmaf(s.w, v.w, sum.w));
+            sum = make_float2(fmaf(s.z, v.z, fmaf(s.x, v.x, sum.x)), fmaf(s.w, v.w, fmaf(s.y, v.y, sum.y)));
         }
-        return lanes_sum<LANES, WARP_COLUMNS>((sum.x + sum.y) + (sum.z + sum.w));
+        return sum.x + sum.y;
     }
+
+    DEVICE float dot(const float* vector) const { return lanes_sum<LANES, WARP_COLUMNS>(own_dot(vector)); }
 
     DEVICE void update(const float* key, float decay, float delta) {
 #pragma unroll
@@ -338,7 +340,7 @@ KERNEL(deltanet_prepare, 32 * ROW_WARPS, 1, DeltaNetArgs) {
 
 constexpr int SCAN_COLUMNS = 16;
 constexpr int SCAN_THREADS = 8 * SCAN_COLUMNS;
-constexpr int SCAN_TOKENS = 8;
+constexpr int SCAN_TOKENS = 16;
 
 // Prefill: runs the recurrence token by token, so that the result does not depend on how the prompt is
 // chunked. The outputs overwrite v in `prepared`.
@@ -358,19 +360,18 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
     const u32 first_value = 2 * KEYS + head * HEAD + blockIdx.x * SCAN_COLUMNS;
     const Row row = args.rows[start];
     float* prepared = args.prepared + u64(start) * PREPARED;
+    // Eight threads copy a token. Those past the end repeat the last one.
+    static_assert(SCAN_THREADS == 8 * SCAN_TOKENS && SCAN_COLUMNS <= 28);
     const auto fetch = [&](u32 first) {
+        const u32 at = threadIdx.x % 8 * 4;
+        const float* from = prepared + u64(min(first + threadIdx.x / 8, row.run_rows - 1)) * PREPARED;
+        const float* query = from + key_head(head) * HEAD + at;
+        float* to = staged[first / SCAN_TOKENS % 2][threadIdx.x / 8] + at;
 #pragma unroll
-        for (u32 at = threadIdx.x * 4; at < TOKEN; at += SCAN_THREADS * 4) {
-            const u32 column = at < V         ? at / HEAD * KEYS + key_head(head) * HEAD + at % HEAD
-                               : at < FACTORS ? first_value + at - V
-                                              : CHANNELS + 4 * head;
-#pragma unroll
-            for (u32 token = 0; token < SCAN_TOKENS; ++token) {
-                if (first + token >= row.run_rows) break;
-                copy_async16(&staged[first / SCAN_TOKENS % 2][token][at],
-                             prepared + u64(first + token) * PREPARED + column);
-            }
-        }
+        for (u32 done = 0; done < V; done += 32)
+            copy_async16(to + done, query + done / HEAD * KEYS + done % HEAD);
+        if (at <= SCAN_COLUMNS)
+            copy_async16(to + V, from + (at < SCAN_COLUMNS ? first_value + at : CHANNELS + 4 * head));
         copy_async_commit();
     };
     fetch(0);
@@ -378,30 +379,35 @@ KERNEL(deltanet_scan, SCAN_THREADS, 4, DeltaNetArgs) {
     State state;
     state.load(stored, row.index == 0);
 
-    for (u32 first = 0; first < row.run_rows; first += SCAN_TOKENS) {
-        copy_async_wait<0>();
-        __syncthreads();
-        fetch(first + SCAN_TOKENS);
-        // All 8 lanes of a column get every token's output. Lane `part()` stores that of token `part()`.
-        float own_output = 0.0f;
+    for (u32 first = 0; first < row.run_rows; first += 8) {
+        if (first % SCAN_TOKENS == 0) {
+            copy_async_wait<0>();
+            __syncthreads();
+            if (first + SCAN_TOKENS < row.run_rows) fetch(first + SCAN_TOKENS);
+        }
+        // The outputs of eight tokens are added up together, and each lane of a column stores one.
+        float outputs[8] = {};
         const auto advance = [&](int token) {
-            const float* inputs = staged[first / SCAN_TOKENS % 2][token];
-            const float decay = inputs[FACTORS];
-            const float beta = inputs[FACTORS + 1];
+            const float* inputs = staged[first / SCAN_TOKENS % 2][first % SCAN_TOKENS + token];
+            const float2 factors = *reinterpret_cast<const float2*>(inputs + FACTORS);
+            const float decay = factors.x;
             state.update(inputs + HEAD, decay,
-                         beta * (inputs[V + State::column()] - state.dot(inputs + HEAD) * decay));
-            const float output = state.dot(inputs);
-            if (token == State::part()) own_output = output;
+                         factors.y * fmaf(-decay, state.dot(inputs + HEAD), inputs[V + State::column()]));
+            outputs[token] = state.own_dot(inputs);
         };
         // With no branch between tokens, one token's output overlaps the next one's update.
-        if (first + SCAN_TOKENS <= row.run_rows) {
+        if (first + 8 <= row.run_rows) {
 #pragma unroll
-            for (int token = 0; token < SCAN_TOKENS; ++token) advance(token);
+            for (int token = 0; token < 8; ++token) advance(token);
         } else {
-            for (int token = 0; first + token < row.run_rows; ++token) advance(token);
+#pragma unroll
+            for (int token = 0; token < 7; ++token) {
+                if (first + token < row.run_rows) advance(token);
+            }
         }
+        const float output = lanes_sums(outputs);
         if (first + State::part() < row.run_rows)
-            prepared[u64(first + State::part()) * PREPARED + first_value + State::column()] = own_output;
+            prepared[u64(first + State::part()) * PREPARED + first_value + State::column()] = output;
     }
     state.store(stored);
 }

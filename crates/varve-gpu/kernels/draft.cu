@@ -49,11 +49,22 @@ KERNEL(join_draft_inputs, THREADS, 1, JoinArgs) {
     const float* from =
         blockIdx.z ? residual + blockIdx.y * HIDDEN : args.embeddings + u64(blockIdx.x) * HIDDEN;
     const float* norm = blockIdx.z ? args.residual_norm + blockIdx.y * HIDDEN : args.embedding_norm;
+    // All loads are under way at once.
+    constexpr int STEPS = ceil_div(HIDDEN, THREADS);
+    float values[STEPS];
+    float weights[STEPS];
     float squares = 0.0f;
-    for (int column = threadIdx.x; column < HIDDEN; column += THREADS)
-        squares = fmaf(from[column], from[column], squares);
+#pragma unroll
+    for (int step = 0, column = threadIdx.x; step < STEPS; ++step, column += THREADS) {
+        values[step] = column < HIDDEN ? from[column] : 0.0f;
+        weights[step] = column < HIDDEN ? norm[column] : 0.0f;
+        squares = fmaf(values[step], values[step], squares);
+    }
     const float factor = rsqrtf(block_sum(squares) * (1.0f / HIDDEN) + EPSILON);
-    for (int column = threadIdx.x; column < HIDDEN; column += THREADS)
-        args.x.store(blockIdx.x * STREAMS + blockIdx.y, blockIdx.z * HIDDEN + column,
-                     from[column] * factor * norm[column]);
+#pragma unroll
+    for (int step = 0, column = threadIdx.x; step < STEPS; ++step, column += THREADS) {
+        if (column < HIDDEN)
+            args.x.store(blockIdx.x * STREAMS + blockIdx.y, blockIdx.z * HIDDEN + column,
+                         values[step] * factor * weights[step]);
+    }
 }

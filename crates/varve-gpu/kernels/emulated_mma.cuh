@@ -3,7 +3,8 @@
 #pragma once
 
 // Calls `add(sum, word of a, word of b)` for each of a lane's four sums, along four words of k.
-template <typename Sums, typename Add> DEVICE Sums multiply_by_shuffles(Sums c, u32 a0, u32 a1, u32 b, Add add) {
+template <typename Sums, typename Add>
+DEVICE Sums multiply_by_shuffles(Sums c, u32 a0, u32 a1, u32 b, Add add) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int word = 0; word < 4; word++) {

@@ -263,7 +263,7 @@ struct HiddenInput {
         }
 #pragma unroll
         for (u32 use = 0; use < USES; ++use) {
-            Activations hidden = {nullptr, nullptr, nullptr, nullptr, PADDED};
+            Activations hidden = {};
             if constexpr (is_float(Rows::FORMAT)) {
                 hidden.values = reinterpret_cast<float*>(memory);
             } else {

@@ -5,6 +5,7 @@
 //   TILE_ROWS: a multiple of 32, which is what one warp takes.
 //   TOKEN_WARPS: the warps that share those 32 rows.
 //   TOKEN_PAIRS: how many times 16 tokens each of them takes.
+//   TILES_PER_SM: the thread blocks whose registers should fit an SM that has tensor cores.
 //   IS_AFFINE: whether the matrix has a scale or a bias. Its columns must then be one split.
 //   BLENDED_STREAMS: 0 for a plain product. For the up projection of a hyper-connection it is the number of
 //       streams. The products are then gates, and the epilogue stores the sum of sigmoid(gate) * normed
@@ -15,6 +16,8 @@
 
 constexpr int ROW_WARPS = TILE_ROWS / 32;
 constexpr int THREADS = TILE_ROWS * TOKEN_WARPS;
+// Without tensor cores, a thread needs more registers.
+constexpr int BLOCKS_PER_SM = HAS_MMA ? TILES_PER_SM : (TILES_PER_SM + 1) / 2;
 constexpr int TILE_TOKENS = 16 * TOKEN_WARPS * TOKEN_PAIRS;
 // The warps take turns with the tokens, 16 at a time, so they share a partly filled tile evenly. A warp's
 // rows are two tensor-core tiles of 16, and each 16 tokens are a pair of tiles of 8.

@@ -38,12 +38,30 @@ template <Format F, bool IS_EXACT> struct GroupScales {
     static constexpr bool MINIMA = has_minima(F);
     // The parts of a group that have a sub-scale each.
     static constexpr int PARTS = SPLIT ? 2 : 1;
-    static constexpr int PLANES = MINIMA ? FACTORS : DMIN;
+    static constexpr int SCALE_PLANES = !IS_EXACT || has_sub_scales(F) || SPLIT ? PARTS : 0;
+    static constexpr int MINIMUM_PLANES = MINIMA ? PARTS : 0;
+    static constexpr int WEIGHT_PLANES = (IS_EXACT ? 1 + MINIMA : 0) + SCALE_PLANES + MINIMUM_PLANES;
+    static constexpr int TOKEN_PLANES = 1 + MINIMUM_PLANES;
     // BIAS is 1.5 * 2^23. An integer sum that starts from its bits can be read as the float BIAS + sum, which
     // saves a conversion. The exact sum of two scaled parts is too large for that.
     static constexpr float BIAS = 12582912.0f;
     static constexpr bool BIASED = !(IS_EXACT && SPLIT);
     static constexpr i32 START = BIASED ? 0x4B400000 : 0;
+
+    static constexpr DEVICE bool has(int plane) {
+        if (plane == D || plane == DMIN) return IS_EXACT && (plane == D || MINIMA);
+        if (plane <= DX) return plane == DX || plane - SCALES < SCALE_PLANES;
+        return (plane - MINS) % 2 < MINIMUM_PLANES;
+    }
+
+    // The index of a plane among those of the weights, or among those of the tokens.
+    static constexpr DEVICE int index_of(int plane) {
+        int index = 0;
+#pragma unroll
+        for (int other = 0; other < FACTORS; ++other)
+            index += other < plane && has(other) && is_of_tokens(other) == is_of_tokens(plane);
+        return index;
+    }
 
     // Calls `put(plane, value)` for each factor of a group of weights.
     template <typename Put> DEVICE static void of_weights(const Group& weights, Put put) {
@@ -60,15 +78,13 @@ template <Format F, bool IS_EXACT> struct GroupScales {
         }
     }
 
-    // The same for a group of activations. `scale` holds the two words of a `GroupScale`.
-    template <typename Put> DEVICE static void of_token(uint2 scale, Put put) {
-        const float dx = __uint_as_float(scale.x);
-        put(DX, dx);
-        const i32 halves[2] = {i16(scale.y), i32(scale.y) >> 16};
+    // The same for a group of activations.
+    template <typename Put> DEVICE static void of_token(GroupScale scale, Put put) {
+        put(DX, scale.dx);
 #pragma unroll
         for (int part = 0; MINIMA && part < PARTS; ++part) {
-            const float sum = float(SPLIT ? halves[part] : halves[0] + halves[1]);
-            put(SUMS + part, IS_EXACT ? sum : sum * dx);
+            const float sum = float(SPLIT ? scale.sum(part) : scale.sum(0) + scale.sum(1));
+            put(SUMS + part, IS_EXACT ? sum : sum * scale.dx);
         }
     }
 
@@ -103,7 +119,7 @@ template <Format F, bool IS_EXACT> struct GroupScales {
     // Adds one group's products of 32 rows, which are two operands of 16, with one half of 16 tokens.
     template <typename Operand> DEVICE static void add_tile(float (&sums)[2][4], const Operand (&rows)[2],
                                                             const Operand& tokens, int half,
-                                                            const Four (&factors)[PLANES]) {
+                                                            const Four (&factors)[FACTORS]) {
 #pragma unroll
         for (int tile = 0; tile < 2; ++tile) {
             i32 parts[PARTS][4];

@@ -95,6 +95,7 @@ DEVICE u32 warp_max(u32 value) {
 // WMMA wants other lanes to hold the operands, and leaves the sums in other lanes. For operands in shared
 // memory, the shuffles between the two layouts would cost more than dot products do.
 #define HAS_MMA 0
+#define HAS_BF16_MMA 0
 
 #include "emulated_mma.cuh"
 
@@ -111,11 +112,12 @@ DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 
 DEVICE void add_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b) { accumulate_s8_k16(d, a0, a1, b); }
 #else
-// c += a * b with one WMMA, for 16 values along k in PARTS times four words. `a` and `b` are as for `mma_f16`.
+// c += a * b with one WMMA, for 16 values along k in PARTS times four words. `a` and `b` are as for
+// `mma_f16`.
 //
 // The rows and columns are so arranged that the sums need only move between neighbouring quads of lanes. With
-// lane = 16h + 4q + t, a lane needs rows 4h + q and 8 + 4h + q in columns 2t and 2t + 1. WMMA gives it all eight
-// such rows of its h, in column 2t + q % 2.
+// lane = 16h + 4q + t, a lane needs rows 4h + q and 8 + 4h + q in columns 2t and 2t + 1. WMMA gives it all
+// eight such rows of its h, in column 2t + q % 2.
 template <int PARTS, typename Sum> DEVICE void add_by_wmma(Sum (&c)[4], const u32* a, const u32* b) {
     const u32 lane = threadIdx.x % 32;
     const u32 quad = lane / 4 % 4;

@@ -72,7 +72,8 @@ struct SHARED_WITH_HOST ProbeArgs {
     u32 timeout_ms;
 };
 
-// Posts a request and waits for the response, as a layer does. It sets `expired` if none comes. Grid: one block.
+// Posts a request and waits for the response, as a layer does. It sets `expired` if none comes. Grid: one
+// block.
 KERNEL(probe_mailbox, 32, 1, ProbeArgs) {
     if (threadIdx.x != 0) return;
     // The old value is read first, so that a cache which would keep it has done so.

@@ -8,8 +8,6 @@
 // In shared memory, the rows or tokens lie `pitch` bytes apart. An odd multiple of 16 puts the eight rows of
 // an `ldmatrix` in different banks.
 #if HAS_MMA
-constexpr int BLOCKS_PER_SM = 2;
-
 struct Operand {
     u32 words[4];
 
@@ -19,6 +17,14 @@ struct Operand {
         return (lane_id() % 8 + 8 * (lane_id() / 16)) * pitch + 16 * (lane_id() / 8 % 2);
     }
     DEVICE void load(const u8* own, u32) { load_matrices(words, own); }
+
+    // Loads 16 tokens from any kind of memory. They lie 16 bytes apart, and the second 16 bytes of each lie
+    // `part_pitch` bytes after its first.
+    DEVICE void load_tokens(const u8* first, u32 part_pitch) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            words[i] = reinterpret_cast<const u32*>(first + i % 2 * part_pitch)[i / 2 * 32 + lane_id()];
+    }
 
     DEVICE void add_halves(float (&sums)[4], const Operand& tokens, int half) const {
         mma_f16(sums, words, {tokens.words[2 * half], tokens.words[2 * half + 1]});
@@ -36,18 +42,17 @@ struct Operand {
     }
 };
 #else
-constexpr int BLOCKS_PER_SM = 1;
-
 // Without tensor cores, each lane reads the rows and tokens of its own sums.
 struct Operand {
     const u8* own;
     u32 pitch;
+    u32 part_pitch;  // from the first 16 bytes of a row or token to its second
 
     DEVICE static u32 offset_in_rows(u32 pitch) { return lane_id() / 4 * pitch; }
     DEVICE static u32 offset_in_tokens(u32 pitch) { return lane_id() % 4 * 2 * pitch; }
-    DEVICE void load(const u8* first, u32 first_pitch) {
-        own = first;
-        pitch = first_pitch;
+    DEVICE void load(const u8* first, u32 new_pitch) { *this = {first, new_pitch, 16}; }
+    DEVICE void load_tokens(const u8* first, u32 new_part_pitch) {
+        *this = {first + offset_in_tokens(16), 16, new_part_pitch};
     }
 
     // Calls `add(j, part, word of the row, word of the token)` along the two halves of sum j.
@@ -56,9 +61,9 @@ struct Operand {
         for (int i = 0; i < 8; ++i) {
             const int part = i / 4;
             const int j = i % 4;
-            const uint4 a = reinterpret_cast<const uint4*>(own + j / 2 * 8 * pitch)[part];
-            const uint4 b =
-                reinterpret_cast<const uint4*>(tokens.own + (8 * half + j % 2) * tokens.pitch)[part];
+            const uint4 a = *reinterpret_cast<const uint4*>(own + j / 2 * 8 * pitch + part * part_pitch);
+            const uint4 b = *reinterpret_cast<const uint4*>(tokens.own + (8 * half + j % 2) * tokens.pitch +
+                                                            part * tokens.part_pitch);
             add(j, part, a.x, b.x);
             add(j, part, a.y, b.y);
             add(j, part, a.z, b.z);

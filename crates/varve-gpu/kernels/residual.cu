@@ -40,22 +40,30 @@ struct SHARED_WITH_HOST ActivateArgs {
     const float* factors;  // [row][stride], or null
     Activations x;
     u32 stride;
+    u32 rows;
     u32 width;  // the columns in use
     GluLimit limit;
 };
 
 // Converts `input` to the forms of `x`. With `factors` it converts glu(input, factor) instead.
-// Grid: rows.
+// A thread takes four values. Grid: rows * x.stride / 4 / THREADS.
 KERNEL(activate, THREADS, 1, ActivateArgs) {
     await_predecessor(args.stamp);
-    for (u32 first = warp_id() * 32; first < args.width; first += THREADS) {
-        const u32 column = first + lane_id();
-        const u64 at = u64(blockIdx.x) * args.stride + column;
-        float value = 0.0f;
-        if (column < args.width)
-            value = args.factors ? glu(args.input[at], args.factors[at], args.limit) : args.input[at];
-        args.x.store(blockIdx.x, column, value);
+    const u32 item = blockIdx.x * THREADS + threadIdx.x;
+    const u32 row = item / (args.x.stride / 4);
+    const u32 column = item % (args.x.stride / 4) * 4;
+    float values[4] = {};
+    float factors[4] = {};
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+        if (row >= args.rows || column + i >= args.width) break;
+        const u64 at = u64(row) * args.stride + column;
+        values[i] = args.input[at + i];
+        if (args.factors) factors[i] = args.factors[at + i];
     }
+#pragma unroll
+    for (u32 i = 0; args.factors && i < 4; ++i) values[i] = glu(values[i], factors[i], args.limit);
+    args.x.store_four(row, column, values, row < args.rows);
 }
 
 struct SHARED_WITH_HOST CapArgs {
@@ -236,7 +244,7 @@ struct SHARED_WITH_HOST RememberArgs {
 };
 
 // Prefill: saves each run's last rows in a `History`. It runs after every kernel that reads the older
-// entries. Grid: (runs, rows to keep).
+// entries. Grid: (runs, rows to keep, history.width / THREADS).
 KERNEL(remember, THREADS, 1, RememberArgs) {
     await_predecessor(args.stamp);
     const u32 start = args.run_starts[blockIdx.x];
@@ -244,7 +252,6 @@ KERNEL(remember, THREADS, 1, RememberArgs) {
     if (blockIdx.y >= run_rows) return;
     const u32 index = start + run_rows - 1 - blockIdx.y;
     float* to = args.history.at(args.rows[index].slot, args.rows[index].index);
-    for (u32 column = threadIdx.x; column < args.history.width; column += THREADS) {
-        to[column] = args.values[u64(index) * args.stride + column];
-    }
+    const u32 column = blockIdx.z * THREADS + threadIdx.x;
+    if (column < args.history.width) to[column] = args.values[u64(index) * args.stride + column];
 }

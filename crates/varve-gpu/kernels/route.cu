@@ -91,7 +91,9 @@ struct Layer {
     u32 chosen[MAX_USES];         // for each use: its expert
     u16 misses[MAX_USES];         // the reachable misses, in any order
     u16 ranked_misses[MAX_USES];  // the same, in the order in which PCIe takes them
-    u32 hit_count;                // the chosen experts that are cached
+    u32 heavy_hits;               // the chosen experts that are cached and have many uses
+    u32 placed_heavy;             // those of them that have their job
+    u32 light_hits;               // the other cached ones that have their job
     u32 reachable;                // the length of `misses`
     u32 unreachable;              // the other misses, and their uses
     u32 unreachable_uses;
@@ -179,6 +181,9 @@ DEVICE void rank_miss(const RouteArgs& args, Layer& layer, const Policy& policy,
     if (is_for_pcie || layer.is_unfinished(expert)) atomicMax(&layer.pcie_jobs, rank + 1);
 }
 
+// An expert with many uses takes long, so its job comes early, and shorter ones fill the GPU at the end.
+DEVICE bool is_heavy(const Layer& layer, u32 expert) { return __popc(layer.rows[expert]) > 2; }
+
 // Decides where a chosen expert is computed, and writes its job unless the CPU computes it. The misses that
 // are read over PCIe get the first jobs, so that their transfers start at once.
 DEVICE void place_expert(const RouteArgs& args, Layer& layer, u32 expert) {
@@ -186,7 +191,9 @@ DEVICE void place_expert(const RouteArgs& args, Layer& layer, u32 expert) {
     u32 job = 0;
     if (layer.slot[expert] < RESERVED) {
         place = IN_VRAM;
-        job = layer.pcie_jobs + atomicAdd(&layer.hit_count, 1u);
+        job =
+            layer.pcie_jobs + (is_heavy(layer, expert) ? atomicAdd(&layer.placed_heavy, 1u)
+                                                       : layer.heavy_hits + atomicAdd(&layer.light_hits, 1u));
     } else if (layer.address[expert] && layer.rank[expert] < layer.pcie_jobs) {
         place = OVER_PCIE;
         job = layer.rank[expert];
@@ -267,7 +274,8 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         layer.is_prefetched[expert] = false;
     }
     if (threadIdx.x == 0) {
-        layer.hit_count = layer.reachable = layer.unreachable = layer.unreachable_uses = layer.pcie_jobs = 0;
+        layer.heavy_hits = layer.placed_heavy = layer.light_hits = layer.reachable = layer.unreachable =
+            layer.unreachable_uses = layer.pcie_jobs = 0;
         layer.gpu_uses = layer.cpu_uses = layer.cpu_rows = layer.hottest_unreachable =
             layer.unfinished_bytes = 0;
     }
@@ -284,7 +292,9 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
     __syncthreads();
     for (u32 use = threadIdx.x; use < uses; use += ROUTE_THREADS) {
         const u32 expert = layer.chosen[use];
-        if (layer.is_first(use) && layer.slot[expert] >= RESERVED) list_miss(args, layer, expert);
+        if (!layer.is_first(use)) continue;
+        if (layer.slot[expert] >= RESERVED) list_miss(args, layer, expert);
+        else if (is_heavy(layer, expert)) atomicAdd(&layer.heavy_hits, 1u);
     }
     __syncthreads();
     for (u32 at = threadIdx.x; at < layer.reachable; at += ROUTE_THREADS)
@@ -312,7 +322,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
     if (threadIdx.x == 0) {
         const bool resumes = layer.reachable > 0 && layer.is_unfinished(layer.ranked_misses[0]);
         args.routed->pcie_jobs = layer.pcie_jobs;
-        args.routed->jobs = layer.pcie_jobs + layer.hit_count;
+        args.routed->jobs = layer.pcie_jobs + layer.heavy_hits + layer.light_hits;
         args.routed->prefetched_bytes = resumes ? layer.unfinished_bytes : 0;
         args.routed->began_ns = u32(clock_ns());
         args.routed->posted = posts;

@@ -73,12 +73,16 @@ struct Tile {
             [&](u32 at) { *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at); });
     }
 
+    // The start of the thread's segment.
+    DEVICE auto own_bytes() const {
+        using Cursor = WordCursor<alignment_of(ROW_BYTES | SEGMENT_BYTES)>;
+        return Cursor::at(dynamic_shared() + first_row + row() * ROW_BYTES + segment() * SEGMENT_BYTES);
+    }
+
     // Calls `use(i, group)` for each group of the thread's segment.
     template <typename Use> DEVICE void for_each_group(Use use) const {
         if (segment() >= SEGMENTS) return;
-        using Cursor = WordCursor<alignment_of(ROW_BYTES | SEGMENT_BYTES)>;
-        const Cursor bytes =
-            Cursor::at(dynamic_shared() + first_row + row() * ROW_BYTES + segment() * SEGMENT_BYTES);
+        const auto bytes = own_bytes();
 #pragma unroll
         for (int i = 0; i < SEGMENT_GROUPS; ++i) {
             if (has_group(i)) use(i, unpack_group<F>(bytes, i, book()));
@@ -98,9 +102,8 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
     u8* memory;
 
     DEVICE GroupScale* scales() const { return reinterpret_cast<GroupScale*>(memory + ROWS * ROW_BYTES); }
-    DEVICE const uint4* quants(int row, u32 segment, int group) const {
-        return reinterpret_cast<const uint4*>(memory + segment * SEGMENT_BYTES +
-                                              (row * ROW_BYTES + 32 * group));
+    DEVICE uint4* quants(int row, u32 segment, int group) const {
+        return reinterpret_cast<uint4*>(memory + segment * SEGMENT_BYTES + (row * ROW_BYTES + 32 * group));
     }
     DEVICE GroupScale scale(int row, u32 segment, int group) const {
         return (scales() + segment * SEGMENT_GROUPS)[row * GROUPS + group];
@@ -112,12 +115,10 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
     template <int BLOCK_THREADS, typename InputOf>
     DEVICE void fetch(const Activations& x, InputOf input_of) const {
         constexpr int STEPS = ceil_div(ROWS * GROUPS, BLOCK_THREADS);
-        uint2 words[STEPS];
+        GroupScale words[STEPS];
 #pragma unroll
         for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
-            if (at < ROWS * GROUPS)
-                words[step] =
-                    reinterpret_cast<const uint2*>(x.scales)[input_of(at / GROUPS) * GROUPS + at % GROUPS];
+            if (at < ROWS * GROUPS) words[step] = x.scales[input_of(at / GROUPS) * GROUPS + at % GROUPS];
         }
         u32 inputs[ROWS];
 #pragma unroll
@@ -134,7 +135,7 @@ template <int VALUES, int ROWS, int SEGMENT_GROUPS, int PAD> struct SharedQuants
         }
 #pragma unroll
         for (int step = 0, at = threadIdx.x; step < STEPS; ++step, at += BLOCK_THREADS) {
-            if (at < ROWS * GROUPS) reinterpret_cast<uint2*>(scales())[at] = words[step];
+            if (at < ROWS * GROUPS) scales()[at] = words[step];
         }
     }
 };
@@ -145,19 +146,30 @@ struct GroupSums {
     float minima;
 };
 
+// Returns `sum` plus the products of 16 codes and 16 quants.
+DEVICE i32 dot_half(const u32* codes, uint4 quants, i32 sum) {
+    sum = dp4a(i32(codes[1]), i32(quants.y), dp4a(i32(codes[0]), i32(quants.x), sum));
+    return dp4a(i32(codes[3]), i32(quants.w), dp4a(i32(codes[2]), i32(quants.z), sum));
+}
+
+// Gives `start` plus the integer sum of a group of weights and one of activations. Where the halves have
+// scales of their own, each has a sum of its own.
+template <Format F>
+DEVICE void multiply_parts(i32 (&parts)[2], const Group& group, const uint4* quants, i32 start) {
+    const uint4 second = quants[1];
+    parts[0] = dot_half(group.codes, quants[0], start);
+    parts[1] = dot_half(group.codes + 4, second, has_split_scales(F) ? start : parts[0]);
+    if (!has_split_scales(F)) parts[0] = parts[1];
+}
+
 template <Format F>
 DEVICE GroupSums multiply_group(const Group& group, const uint4* quants, GroupScale scale) {
-    const uint4 first = quants[0];
-    const uint4 second = quants[1];
-    const auto dot = [](const u32* codes, uint4 quants, i32 sum) {
-        sum = dp4a(i32(codes[1]), i32(quants.y), dp4a(i32(codes[0]), i32(quants.x), sum));
-        return dp4a(i32(codes[3]), i32(quants.w), dp4a(i32(codes[2]), i32(quants.z), sum));
-    };
-    const i32 low = dot(group.codes, first, 0);
-    const float codes = has_split_scales(F) ? join_halves<F>(low, dot(group.codes + 4, second, 0),
-                                                             group.scales[0], group.scales[1])
-                                            : float(dot(group.codes + 4, second, low) * group.scales[0]);
-    const i32 minima = group.mins[0] * scale.sums[0] + group.mins[1] * scale.sums[1];
+    i32 parts[2];
+    multiply_parts<F>(parts, group, quants, 0);
+    const float codes = has_split_scales(F)
+                            ? join_halves<F>(parts[0], parts[1], group.scales[0], group.scales[1])
+                            : float(parts[0] * group.scales[0]);
+    const i32 minima = group.mins[0] * scale.sum(0) + group.mins[1] * scale.sum(1);
     return {codes, float(minima)};
 }
 

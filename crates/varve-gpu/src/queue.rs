@@ -60,14 +60,22 @@ impl Queue {
             |error: TooLarge| DeviceError::Unsupported(format!("kernel {}: {error}", call.kernel));
         let narrow = |number: usize| TooLarge::check(number).map_err(too_large);
         let [x, y, z] = call.grid;
+        let spreading_bytes = if overlap && call.is_spread { self.spreading_bytes(x * y * z) } else { 0 };
         let launch = Launch {
             grid: [narrow(x)?, narrow(y)?, narrow(z)?],
             threads: narrow(call.threads)?,
-            shared_bytes: narrow(call.shared_bytes)?,
+            shared_bytes: narrow(call.shared_bytes.max(spreading_bytes))?,
             overlap,
         };
         let args = call.args.as_ref().map_err(|&error| too_large(error))?;
         Ok(stream.launch(self.kernels.get(&call.variant, call.kernel)?, launch, args)?)
+    }
+
+    /// The blocks of a kernel that starts early are packed onto as few SMs as can hold them. With this much shared
+    /// memory each, no SM can hold more than its share of them.
+    fn spreading_bytes(&self, blocks: usize) -> usize {
+        let gpu = self.stream.context().info();
+        gpu.max_shared_bytes as usize / (blocks.div_ceil(gpu.sm_count as usize) + 1)
     }
 
     /// Turns the calls into a CUDA graph, with the dependencies that their [`Order`] states. A graph ends only when its

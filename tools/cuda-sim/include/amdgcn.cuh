@@ -6,6 +6,7 @@ namespace common {
 #include "intrinsics.cuh"
 }
 #undef HAS_MMA
+#undef HAS_BF16_MMA
 #undef HAS_ASYNC_COPY
 using common::clock_ns, common::dp4a, common::dynamic_shared, common::float_to_half, common::half_to_float;
 using common::dot_halves;

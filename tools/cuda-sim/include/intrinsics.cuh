@@ -73,6 +73,8 @@ DEVICE void mma_s8_k16(i32 (&d)[4], u32 a0, u32 a1, u32 b, i32 start) {
     mma_s8_k32(d, {a0, a1, 0, 0}, {b, 0}, start);
 }
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) { sim::mma_f16(c, a, b); }
+#define HAS_BF16_MMA HAS_MMA
+DEVICE void mma_bf16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) { sim::mma_bf16(c, a, b); }
 
 DEVICE u8* dynamic_shared() { return sim::place.dynamic_shared; }
 DEVICE void load_matrices(u32 (&r)[4], const void* shared_row) { sim::load_matrices(r, shared_row); }

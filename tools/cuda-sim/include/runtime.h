@@ -55,6 +55,7 @@ SIM_EXPORT void mma_s8(int* d, const u32* a, const u32* b);
 SIM_EXPORT void mma_f16(float* c, const u32* a, const u32* b);
 SIM_EXPORT void wmma(int* d, const u32* a, const u32* b, bool is_rdna_3);
 SIM_EXPORT void wmma(float* d, const u32* a, const u32* b, bool is_rdna_3);
+SIM_EXPORT void mma_bf16(float* c, const u32* a, const u32* b);
 SIM_EXPORT void load_matrices(u32* r, const void* row);
 SIM_EXPORT void load_matrices_transposed(u32* r, const void* row);
 

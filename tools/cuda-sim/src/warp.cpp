@@ -87,8 +87,10 @@ void multiply(void* const* requests, u32 lanes, Widen widen, Finish finish) {
             finish(of<Product<Sum>>(requests, lane).c[i], sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
 }
 
-// AMD's product of 16 by 16 by 16 in a wave of 32. RDNA 3's layout is that of AMD's Matrix Instruction Calculator.
-template <typename Sum, typename Element, bool IS_RDNA_3> void multiply_wave(void* const* requests, u32 lanes) {
+// AMD's product of 16 by 16 by 16 in a wave of 32. RDNA 3's layout is that of AMD's Matrix Instruction
+// Calculator.
+template <typename Sum, typename Element, bool IS_RDNA_3>
+void multiply_wave(void* const* requests, u32 lanes) {
     require_full_warp(lanes, "wmma");
     constexpr u32 OWN = IS_RDNA_3 ? 16 : 8;
     Sum a[16][16], b[16][16];
@@ -98,7 +100,8 @@ template <typename Sum, typename Element, bool IS_RDNA_3> void multiply_wave(voi
     };
     for (u32 lane = 0; lane < 32; lane++) {
         const auto &own = of<Product<Sum>>(requests, lane), &twin = of<Product<Sum>>(requests, lane % 16);
-        if (IS_RDNA_3 && (memcmp(own.a, twin.a, 16 * sizeof(Element)) || memcmp(own.b, twin.b, 16 * sizeof(Element))))
+        if (IS_RDNA_3 &&
+            (memcmp(own.a, twin.a, 16 * sizeof(Element)) || memcmp(own.b, twin.b, 16 * sizeof(Element))))
             fault("wmma: lanes %u and %u give different operands", lane % 16, lane);
         for (u32 i = 0, k = IS_RDNA_3 ? 0 : lane / 16 * 8; i < OWN; i++, k++) {
             a[lane % 16][k] = widen(own.a, i);
@@ -113,7 +116,8 @@ template <typename Sum, typename Element, bool IS_RDNA_3> void multiply_wave(voi
     const bool interleaves = IS_RDNA_3 != is_wrong("wmma");
     for (u32 lane = 0; lane < 32; lane++)
         for (u32 i = 0; i < 8; i++)
-            of<Product<Sum>>(requests, lane).c[i] = d[interleaves ? 2 * i + lane / 16 : 8 * (lane / 16) + i][lane % 16];
+            of<Product<Sum>>(requests, lane).c[i] =
+                d[interleaves ? 2 * i + lane / 16 : 8 * (lane / 16) + i][lane % 16];
 }
 
 struct Matrices {
@@ -205,12 +209,23 @@ void mma_f16(float* c, const u32* a, const u32* b) {
 
 void wmma(int* d, const u32* a, const u32* b, bool is_rdna_3) {
     Product<int> own{d, a, b};
-    meet(~0u, is_rdna_3 ? multiply_wave<int, signed char, true> : multiply_wave<int, signed char, false>, &own);
+    meet(~0u, is_rdna_3 ? multiply_wave<int, signed char, true> : multiply_wave<int, signed char, false>,
+         &own);
 }
 
 void wmma(float* d, const u32* a, const u32* b, bool is_rdna_3) {
     Product<float> own{d, a, b};
     meet(~0u, is_rdna_3 ? multiply_wave<float, u16, true> : multiply_wave<float, u16, false>, &own);
+}
+
+void mma_bf16(float* c, const u32* a, const u32* b) {
+    Product<float> own{c, a, b};
+    const auto combine = [](void* const* requests, u32 lanes) {
+        multiply<float, u16>(
+            requests, lanes, [](u16 x) { return bits_as<float>(u32(x) << 16); },
+            [](float& c, float sum) { c += sum; });
+    };
+    meet(~0u, combine, &own);
 }
 
 void load_matrices(u32* r, const void* row) {

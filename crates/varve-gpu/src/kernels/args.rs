@@ -92,7 +92,7 @@ impl<T: Argument, const N: usize> Argument for [T; N] {
 }
 
 impl Activations {
-    /// The same activations without their first `rows` rows.
+    /// The same activations without their first `rows` rows. They must not have the forms by group.
     pub fn skip(self, rows: usize) -> Self {
         let values = (rows * self.stride) as u64;
         let advance = |address: Address, bytes: u64| if address == NULL { NULL } else { address + bytes };
@@ -102,7 +102,7 @@ impl Activations {
             quants: advance(self.quants, values),
             // 8 bytes for each group of 32 values.
             scales: advance(self.scales, values / 4),
-            stride: self.stride,
+            ..self
         }
     }
 }

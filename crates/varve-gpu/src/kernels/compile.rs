@@ -48,10 +48,11 @@ pub fn check_compiler(compiler: &Compiler, context: Option<&Arc<Context>>) -> dr
         IS_AFFINE = false,
         THREADS = 128,
         QUANTIZED_ROWS = 16,
-        FLOAT_ROWS = 4,
         TOKENS = 1,
+        FLOAT_TOKENS = 1,
         HAS_TOKEN_TILES = false,
-        SEGMENT_WARPS = 0,
+        ON_TENSOR_CORES = false,
+        SEGMENT_WARPS = 1,
     );
     let kernels = KernelSet::from([(Variant { file: kernel.file, constants }, BTreeMap::new())]);
     let binaries = compile(compiler, &kernels, &|_, _| ())?;

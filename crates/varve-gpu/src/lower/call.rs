@@ -14,6 +14,8 @@ pub struct Call {
     pub threads: usize,
     /// Dynamic shared memory of a block.
     pub shared_bytes: usize,
+    /// Whether each block keeps its SM busy, so that the blocks must be spread evenly over the SMs.
+    pub is_spread: bool,
     /// An error is reported when the call is launched.
     pub args: Result<Vec<u8>, TooLarge>,
     pub order: Order,
@@ -46,6 +48,7 @@ impl Call {
             grid,
             threads,
             shared_bytes: 0,
+            is_spread: false,
             args: args.to_bytes(),
             order: Order::Main,
         }

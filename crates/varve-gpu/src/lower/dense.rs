@@ -6,12 +6,12 @@ use varve_device::{Glu, Matrix};
 
 use super::call::Call;
 use super::gemm::{Gemm, GemmKind};
-use super::lowering::{FloatRows, Lowering};
-use super::project_shape::{MAX_DP4A_TOKENS, ProjectShape};
+use super::lowering::{FloatRows, Lowering, ROW_THREADS};
+use super::project_shape::{MAX_BLOCK_TOKENS, MAX_DP4A_TOKENS, ProjectShape};
 use crate::kernels::activations::{Activations, Output};
 use crate::kernels::common::GluLimit;
 use crate::kernels::gemm::GemmArgs;
-use crate::kernels::project::{MAX_PARTS, MatrixPart, PROJECT, ProjectArgs};
+use crate::kernels::project::{FLOAT_ROWS, MAX_PARTS, MatrixPart, PROJECT, ProjectArgs};
 use crate::kernels::residual::{ACTIVATE, ActivateArgs};
 use crate::kernels::{Address, Constant, NULL, constants, word};
 
@@ -24,6 +24,8 @@ pub struct Forms {
     pub f16: bool,
     /// For quantized weights.
     pub int8: bool,
+    /// For quantized weights on tensor cores in decode.
+    pub int8_by_group: bool,
 }
 
 /// A matrix, and where its product goes.
@@ -50,18 +52,24 @@ impl Constant for GluLimit {
 impl Lowering<'_> {
     /// Room for the input of some dense matrices, in the forms that they read.
     pub fn activations_for(&mut self, rows: usize, readers: &[&Matrix]) -> Activations {
+        self.activations(rows, readers[0].columns, self.forms_for(rows, readers))
+    }
+
+    pub fn forms_for(&self, rows: usize, readers: &[&Matrix]) -> Forms {
         let has_floats = readers.iter().any(|matrix| matrix.format.is_float());
-        let forms = Forms {
+        let has_quants = readers.iter().any(|matrix| !matrix.format.is_float());
+        let is_wide_decode = !self.is_prefill() && rows > MAX_DP4A_TOKENS;
+        Forms {
             f32: has_floats && !self.is_prefill(),
             f16: has_floats && self.is_prefill(),
-            int8: readers.iter().any(|matrix| !matrix.format.is_float()),
-        };
-        self.activations(rows, readers[0].columns, forms)
+            int8: has_quants && !is_wide_decode,
+            int8_by_group: has_quants && is_wide_decode,
+        }
     }
 
     pub fn activations(&mut self, rows: usize, columns: usize, forms: Forms) -> Activations {
         // `project.cu` reads whole batches of rows, and `gemm_quantized.cu` reads a little past the last row.
-        let rows = rows.next_multiple_of(MAX_DP4A_TOKENS);
+        let rows = rows.next_multiple_of(MAX_BLOCK_TOKENS);
         let stride = columns.next_multiple_of(32);
         let mut take = |is_wanted: bool, row_bytes: usize| {
             if is_wanted { self.scratch.take(rows * row_bytes) } else { NULL }
@@ -71,7 +79,10 @@ impl Lowering<'_> {
             halves: take(forms.f16, 2 * stride),
             quants: take(forms.int8, stride + 16),
             scales: take(forms.int8, stride / 4),
+            quants_by_group: take(forms.int8_by_group, stride),
+            scales_by_group: take(forms.int8_by_group, stride / 4),
             stride,
+            rows,
         }
     }
 
@@ -162,7 +173,6 @@ impl Lowering<'_> {
         let matrices: Vec<_> = products.iter().map(|&(matrix, _)| matrix).collect();
         let columns = matrices[0].columns;
         let shape = ProjectShape::new(&matrices, self.rows, self.limits);
-        let float_rows: usize = if shape.tokens == 1 { 2 } else { 4 };
 
         // Float rows have the longest latency, so their blocks go first.
         let mut ordered = products.to_vec();
@@ -178,11 +188,11 @@ impl Lowering<'_> {
                 rows: matrix.rows,
                 first_tile: row_tiles,
             };
-            row_tiles += matrix.rows.div_ceil(if matrix.format.is_float() {
-                float_rows
+            row_tiles += if matrix.format.is_float() {
+                matrix.rows.div_ceil(FLOAT_ROWS) * (shape.tokens / shape.float_tokens)
             } else {
-                shape.quantized_rows
-            });
+                matrix.rows.div_ceil(shape.quantized_rows)
+            };
         }
         let formats: BTreeSet<_> = matrices.iter().map(|matrix| matrix.format).collect();
         let format_list: String = formats.iter().map(|format| format!("X({}) ", format.spelling())).collect();
@@ -192,9 +202,10 @@ impl Lowering<'_> {
             IS_AFFINE = matrices.iter().any(|matrix| !matrix.affine.is_identity()),
             THREADS = shape.threads,
             QUANTIZED_ROWS = shape.quantized_rows,
-            FLOAT_ROWS = float_rows,
             TOKENS = shape.tokens,
+            FLOAT_TOKENS = shape.float_tokens,
             HAS_TOKEN_TILES = shape.has_token_tiles,
+            ON_TENSOR_CORES = shape.on_tensor_cores,
             SEGMENT_WARPS = shape.segment_warps,
         );
         let args = ProjectArgs { parts, x, part_count: products.len(), tokens: self.rows };
@@ -202,6 +213,7 @@ impl Lowering<'_> {
             label,
             weight_bytes: matrices.iter().map(|matrix| matrix.bytes.len()).sum(),
             shared_bytes: shape.shared_bytes,
+            is_spread: shape.on_tensor_cores,
             ..Call::new(
                 PROJECT,
                 constants,
@@ -219,10 +231,11 @@ impl Lowering<'_> {
             factors: NULL,
             x,
             stride: from.stride,
+            rows: self.rows,
             width,
             limit: GluLimit::default(),
         };
-        self.row_kernel(ACTIVATE, [self.rows, 1, 1], args);
+        self.activate(args);
     }
 
     /// Stores `glu(gate, up)` as activations, from `rows` rows that hold `width` gates and then `width` ups.
@@ -233,9 +246,15 @@ impl Lowering<'_> {
             factors,
             x,
             stride: from.stride,
+            rows,
             width,
             limit: glu_limit(glu),
         };
-        self.row_kernel(ACTIVATE, [rows, 1, 1], args);
+        self.activate(args);
+    }
+
+    fn activate(&mut self, args: ActivateArgs) {
+        let blocks = (args.rows * args.x.stride / 4).div_ceil(ROW_THREADS);
+        self.row_kernel(ACTIVATE, [blocks, 1, 1], args);
     }
 }

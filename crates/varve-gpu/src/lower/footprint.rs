@@ -1,5 +1,7 @@
 //! Finds the memory and the kernels that a stage needs, by lowering all that it can run.
 
+use std::iter;
+
 use varve_device::{ExpertLayout, Footprint, PrefillScratch, StageShape, slot_order};
 
 use super::bump::UNALLOCATED;
@@ -51,8 +53,11 @@ impl LoweredStage {
         calls.push(probe_mailbox(shape.program, UNALLOCATED));
         let (prefill_calls, prefill_scratch) = lower_prefill(&mut layout);
         calls.extend(prefill_calls);
-        // Each product has either the tiles of the longest chunk or those of the shortest.
-        calls.extend(PrefillPass::worst_case(&mut layout, ChunkShape { rows: 1, context: 1 }).0);
+        // A product keeps each size of tile at least until its tokens have doubled.
+        let lengths = iter::successors(Some(64), |rows| Some(2 * rows));
+        for rows in iter::once(1).chain(lengths.take_while(|&rows| rows < shape.spec.prefill_rows)) {
+            calls.extend(PrefillPass::worst_case(&mut layout, ChunkShape { rows, context: rows }).0);
+        }
 
         check_shared_memory(&calls, limits)?;
         for (_, contents) in &layout.weights.uploads {
@@ -103,12 +108,12 @@ struct DecodeNeeds {
     launches: usize,
 }
 
-/// Kernels come in variants for up to 1, 2, 4, 8 and more rows, so those sizes cover all others.
+/// Kernels come in variants for up to 1, 2, 4, 8, 16 and more rows, so those sizes cover all others.
 fn lower_decode(layout: &mut StageLayout) -> DecodeNeeds {
     let mut needs = DecodeNeeds::default();
     let max_rows = layout.decode_rows();
     for kind in PassKind::all(layout) {
-        for rows in [1, 2, 4, 8, max_rows].map(|rows| rows.min(max_rows)) {
+        for rows in [1, 2, 4, 8, 16, max_rows].map(|rows| rows.min(max_rows)) {
             let pass = DecodePass::lower(layout, kind, rows, DecodeBuffers::UNALLOCATED);
             if kind == PassKind::Model && rows == 1 {
                 let is_counted = |call: &&Call| call.order != Order::Branch && call.kernel != AWAIT_CPU.name;

@@ -3,20 +3,18 @@
 use varve_quant::Format;
 
 use super::call::Call;
-use super::skinny::SkinnyShape;
+use super::segment::{self, FactorPlanes, SEGMENT_COLUMNS};
 use super::target::TargetLimits;
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::{NULL, codebook_bytes, constants, gemm_float, gemm_quantized, gemm_skinny};
 
 /// Weight rows, and tokens, in a large tile.
 pub const TILE: usize = 128;
+/// The tokens in a skinny tile.
+pub const SKINNY_TOKENS: usize = 16;
 
-/// Up to this many tokens, small tiles are faster for a matrix of any size.
-const FEW_TOKENS: usize = 96;
-/// So few large tiles leave much of even a small GPU idle.
-const FEW_LARGE_TILES: usize = 40;
-/// With fewer columns, a large tile ends too soon for that to matter.
-const MANY_COLUMNS: usize = 1024;
+/// With fewer tiles than this, much of a GPU would be idle, and smaller ones are faster.
+const ENOUGH_TILES: usize = 160;
 
 /// What a product is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,34 +29,44 @@ pub enum GemmKind {
     },
 }
 
-/// Both sizes give the same bits.
+/// All sizes give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TileSize {
     /// It has the best throughput, but a thread block takes tens of microseconds.
     Large,
-    /// For products that have few tokens, or too few large tiles to fill a GPU.
+    Medium,
     Small,
+    /// For quantized experts with up to 16 uses.
+    Skinny,
 }
 
-/// The constants of `gemm.cuh`.
+/// The constants of `gemm.cuh`, and the bytes of each row that a step stages.
 #[derive(Clone, Copy)]
 struct GemmTile {
     rows: usize,
     token_warps: usize,
     token_pairs: usize,
+    tiles_per_sm: usize,
+    step_bytes: usize,
 }
 
 impl GemmTile {
-    fn new(size: TileSize, format: Format) -> Self {
-        match size {
-            TileSize::Large => GemmTile { rows: TILE, token_warps: 2, token_pairs: 4 },
-            TileSize::Small if format.is_float() => GemmTile { rows: 32, token_warps: 4, token_pairs: 1 },
-            TileSize::Small => GemmTile { rows: TILE, token_warps: 1, token_pairs: 1 },
-        }
+    fn new(size: TileSize) -> Self {
+        let [rows, token_warps, token_pairs, tiles_per_sm, step_bytes] = match size {
+            TileSize::Large => [TILE, 2, 4, 2, 128],
+            TileSize::Medium => [64, 2, 2, 4, 128],
+            TileSize::Small => [32, 4, 1, 2, 256],
+            TileSize::Skinny => [TILE, 1, 1, 4, SEGMENT_COLUMNS],
+        };
+        GemmTile { rows, token_warps, token_pairs, tiles_per_sm, step_bytes }
     }
 
     fn tokens(self) -> usize {
         16 * self.token_warps * self.token_pairs
+    }
+
+    fn threads(self) -> usize {
+        self.rows * self.token_warps
     }
 }
 
@@ -74,40 +82,47 @@ pub struct Gemm {
 }
 
 impl Gemm {
-    /// The product with `args.tokens` tokens, in the tiles that suit their number.
+    /// The product with `args.tokens` tokens, in the largest tiles of which there are enough.
     pub fn for_tokens(self, limits: TargetLimits) -> Call {
-        let GemmArgs { rows, columns, tokens, .. } = self.args;
-        let large_tiles = rows.div_ceil(TILE) * tokens.div_ceil(TILE) * self.splits;
-        let leaves_gpu_idle = large_tiles <= FEW_LARGE_TILES && columns / self.splits >= MANY_COLUMNS;
-        let wants_small = tokens <= FEW_TOKENS || leaves_gpu_idle || !has_large_tiles(self.format, limits);
-        // The skinny kernel reads whole blocks, so a split must not start inside one.
-        let has_whole_blocks = (columns / self.splits).is_multiple_of(self.format.block_values());
-        self.with_tiles(
-            if wants_small && has_whole_blocks { TileSize::Small } else { TileSize::Large },
-            limits,
-        )
+        let GemmArgs { rows, tokens, .. } = self.args;
+        let suits = |&size: &TileSize| {
+            let tile = GemmTile::new(size);
+            let tiles = rows.div_ceil(tile.rows) * tokens.div_ceil(tile.tokens()) * self.splits;
+            tiles >= ENOUGH_TILES && 2 * tokens > tile.tokens()
+        };
+        let size = [TileSize::Large, TileSize::Medium].into_iter().find(suits);
+        self.with_tiles(size.unwrap_or(TileSize::Small), limits)
     }
 
     /// The product with `args.tokens` tokens.
     pub fn with_tiles(self, size: TileSize, limits: TargetLimits) -> Call {
-        self.for_jobs(size, self.args.tokens.div_ceil(GemmTile::new(size, self.format).tokens()), limits)
+        let tile_tokens = GemmTile::new(size).tokens();
+        self.for_jobs(size, self.args.tokens.div_ceil(tile_tokens), limits)
     }
 
     /// The product for `jobs` jobs, none of which has more uses than a tile has tokens.
     pub fn for_jobs(self, size: TileSize, jobs: usize, limits: TargetLimits) -> Call {
         let Gemm { label, format, kind, splits, args } = self;
-        let mut tile = GemmTile::new(size, format);
-        let skinny_bytes = |rows: usize| {
-            SkinnyShape { row_warps: rows / 32, segment_warps: 1 }.shared_bytes(format, args.columns / splits)
-        };
-        if size == TileSize::Small && !format.is_float() && !limits.has_shared(skinny_bytes(tile.rows)) {
-            tile.rows /= 2;
+        let mut tile = GemmTile::new(size);
+        if !limits.has_shared(self.shared_bytes(size, tile)) {
+            *(if size == TileSize::Skinny { &mut tile.rows } else { &mut tile.step_bytes }) /= 2;
         }
         let (blended_streams, row_tiles) = match kind {
             GemmKind::HyperGates { streams } => {
                 (streams, streams.div_ceil(4) * args.rows / streams / (tile.rows / 4))
             }
             GemmKind::Dense | GemmKind::Expert => (0, args.rows.div_ceil(tile.rows)),
+        };
+        let (kernel, own_constants) = if format.is_float() {
+            (gemm_float::GEMM, constants!(STEP_BYTES = tile.step_bytes))
+        } else if size == TileSize::Skinny {
+            let alignment = segment::alignment(format, args.columns);
+            (gemm_skinny::GEMM_SKINNY, constants!(ROW_ALIGNMENT = alignment))
+        } else {
+            (
+                gemm_quantized::GEMM,
+                constants!(EXACT = kind == GemmKind::Expert, STEP_GROUPS = tile.step_bytes / 32),
+            )
         };
         let mut constants = constants!(
             FORMAT = format,
@@ -116,38 +131,32 @@ impl Gemm {
             TILE_ROWS = tile.rows,
             TOKEN_WARPS = tile.token_warps,
             TOKEN_PAIRS = tile.token_pairs,
+            TILES_PER_SM = tile.tiles_per_sm,
         );
-        let exact = kind == GemmKind::Expert;
-        let (kernel, shared_bytes) = match size {
-            _ if format.is_float() => {
-                let shared_bytes = |step_bytes: usize| (tile.rows + 2 * tile.tokens()) * (step_bytes + 16);
-                let longest = if size == TileSize::Large { 128 } else { 256 };
-                let step_bytes = if limits.has_shared(shared_bytes(longest)) { longest } else { longest / 2 };
-                constants.extend(constants!(STEP_BYTES = step_bytes));
-                (gemm_float::GEMM, shared_bytes(step_bytes))
-            }
-            TileSize::Large => {
-                constants.extend(constants!(EXACT = exact));
-                (gemm_quantized::GEMM, large_shared_bytes(format))
-            }
-            TileSize::Small => {
-                let alignment = SkinnyShape::alignment(format, args.columns / splits);
-                constants.extend(constants!(EXACT = exact, ROW_ALIGNMENT = alignment));
-                (gemm_skinny::GEMM_SKINNY, skinny_bytes(tile.rows))
-            }
-        };
-        let threads = tile.rows * tile.token_warps;
-        Call { label, shared_bytes, ..Call::new(kernel, constants, [row_tiles, jobs, splits], threads, args) }
+        constants.extend(own_constants);
+        let call = Call::new(kernel, constants, [row_tiles, jobs, splits], tile.threads(), args);
+        Call { label, shared_bytes: self.shared_bytes(size, tile), ..call }
     }
-}
 
-/// Whether a large tile of this format fits a block's shared memory. On Pascal, those with minima or a codebook do not.
-pub fn has_large_tiles(format: Format, limits: TargetLimits) -> bool {
-    format.is_float() || limits.has_shared(large_shared_bytes(format))
-}
-
-/// The size of `Shared` in `gemm_quantized.cu`.
-fn large_shared_bytes(format: Format) -> usize {
-    let planes = if format.has_minima() { 9 } else { 4 };
-    2 * TILE * 144 + planes * 4 * (TILE + 4) * size_of::<f32>() + codebook_bytes(format).max(16)
+    /// The dynamic shared memory of the kernel.
+    fn shared_bytes(self, size: TileSize, tile: GemmTile) -> usize {
+        let Gemm { format, kind, args, .. } = self;
+        if format.is_float() {
+            return (tile.rows + 2 * tile.tokens()) * (tile.step_bytes + 16);
+        }
+        let groups = tile.step_bytes / 32;
+        let planes = FactorPlanes::new(format, kind == GemmKind::Expert);
+        let book_bytes = codebook_bytes(format).max(16);
+        if size == TileSize::Skinny {
+            let token_bytes = SEGMENT_COLUMNS + 16 + planes.of_tokens * groups * size_of::<f32>();
+            let warp_bytes = segment::warp_bytes(format, args.columns, true);
+            return tile.rows / 32 * warp_bytes + 2 * tile.tokens() * token_bytes + book_bytes;
+        }
+        let staged_bytes = |rows: usize, planes: usize| {
+            rows * (tile.step_bytes + 16) + planes * groups * (rows + 4) * size_of::<f32>()
+        };
+        staged_bytes(tile.rows, planes.of_weights)
+            + staged_bytes(tile.tokens(), planes.of_tokens)
+            + book_bytes
+    }
 }

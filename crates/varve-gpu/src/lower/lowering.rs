@@ -317,7 +317,8 @@ impl<'a> Lowering<'a> {
                 history: ring.history,
                 stride: values.stride,
             };
-            self.row_kernel(REMEMBER, [self.inputs.runs.len(), ring.reach, 1], args);
+            let grid = [self.inputs.runs.len(), ring.reach, ring.history.width.div_ceil(ROW_THREADS)];
+            self.row_kernel(REMEMBER, grid, args);
         }
     }
 }

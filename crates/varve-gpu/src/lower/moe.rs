@@ -9,8 +9,8 @@ use varve_device::{ExpertLayout, Matrix, Moe, Program, Routing};
 
 use super::call::Call;
 use super::dense::{Forms, glu_limit};
+use super::gemm::SKINNY_TOKENS;
 use super::lowering::{FloatRows, Lowering};
-use super::skinny::SKINNY_TOKENS;
 use super::stage::MissPath;
 use super::target::TargetLimits;
 use super::tile::TileShape;
@@ -86,8 +86,7 @@ pub struct ExpertCalls {
 impl Lowering<'_> {
     /// The CPU reads the f32 form of a miss's input, and quantized experts the int8 form.
     pub fn moe_input(&mut self, moe: &Moe) -> Activations {
-        let has_floats = dense_matrices(moe).iter().any(|matrix| matrix.format.is_float());
-        let forms = Forms { f32: true, f16: has_floats && self.is_prefill(), int8: true };
+        let forms = Forms { f32: true, int8: true, ..self.forms_for(self.rows, &dense_matrices(moe)) };
         self.activations(self.rows, self.program.hidden, forms)
     }
 

@@ -7,7 +7,7 @@ use varve_device::{ExpertLayout, Matrix, Moe};
 
 use super::call::Call;
 use super::dense::Forms;
-use super::gemm::{Gemm, GemmKind, TileSize, has_large_tiles};
+use super::gemm::{Gemm, GemmKind, TileSize};
 use super::lowering::{FloatRows, Lowering};
 use super::moe::{ExpertCalls, MoeBuffers, dense_matrices, route_constants};
 use crate::kernels::activations::{Activations, Output};
@@ -22,8 +22,6 @@ pub struct RoutedLayer<'a> {
     pub moe: &'a Moe,
     /// Each row's experts as u32, best first.
     pub chosen: Address,
-    /// Whether a job may have more uses than a small GEMM tile has tokens.
-    pub has_large_tiles: bool,
     pub(super) buffers: MoeBuffers,
     /// For each use, the input of its down projection.
     hidden: Activations,
@@ -52,7 +50,8 @@ impl Lowering<'_> {
     pub fn route_prefill<'m>(&mut self, moe: &'m Moe, x: Activations) -> RoutedLayer<'m> {
         let (products, projected) = self.side_by_side(&dense_matrices(moe));
         let buffers = self.moe_buffers(moe, x, projected);
-        self.multiply("router", x, &products[..1]);
+        // The shared expert's logit is one more row, which follows the router's.
+        self.multiply("router", x, &products[..products.len().min(2)]);
         let uses = self.rows * moe.experts_used;
         let chosen = self.scratch.words(uses);
         let args = PickArgs {
@@ -71,10 +70,7 @@ impl Lowering<'_> {
             args,
         ));
         let hidden = self.activations(uses, moe.gate.rows, Forms { int8: true, ..Forms::default() });
-        let has_large_tiles = [&moe.gate, &moe.up, &moe.down]
-            .iter()
-            .all(|experts| has_large_tiles(experts.stack.format, self.limits));
-        RoutedLayer { layer: self.layer, moe, chosen, has_large_tiles, buffers, hidden }
+        RoutedLayer { layer: self.layer, moe, chosen, buffers, hidden }
     }
 
     /// Lowers the shared expert, if there is one.
@@ -82,11 +78,9 @@ impl Lowering<'_> {
         let Some(shared) = &routed.moe.shared else { return };
         let MoeBuffers { x, projected, shared_outputs, .. } = routed.buffers;
         let width = shared.gate.rows;
-        let logit = projected.skip_columns(routed.moe.experts());
-        let gate = logit.skip_columns(1);
+        let gate = projected.skip_columns(routed.moe.experts() + 1);
         let up = gate.skip_columns(width);
-        let products =
-            [(&shared.weight, logit.output()), (&shared.gate, gate.output()), (&shared.up, up.output())];
+        let products = [(&shared.gate, gate.output()), (&shared.up, up.output())];
         self.multiply("shared expert", x, &products);
         let hidden = self.activations_for(self.rows, &[&shared.down]);
         self.glu(routed.moe.glu, hidden, self.rows, gate, width);
@@ -131,7 +125,7 @@ impl Lowering<'_> {
         let limits = self.limits;
         let calls = |label, matrix: &Matrix, args: GemmArgs| {
             let mut calls = Vec::new();
-            for (size, jobs) in [(TileSize::Large, &batch.large), (TileSize::Small, &batch.small)] {
+            for (size, jobs) in [(TileSize::Large, &batch.large), (TileSize::Skinny, &batch.small)] {
                 if !jobs.is_empty() {
                     let args = GemmArgs { jobs: buffers.job(jobs.start), ..args };
                     let gemm = Gemm { label, format: matrix.format, kind: GemmKind::Expert, splits: 1, args };

@@ -7,7 +7,7 @@ use varve_device::{ExpertLayout, Layer, Moe};
 use super::call::{Call, Order};
 use super::dense::Product;
 use super::lowering::{Lowering, PrefetchBuffers};
-use super::moe::routing_constants;
+use super::moe::{dense_matrices, routing_constants};
 use super::stage::Prefetching;
 use crate::kernels::activations::Output;
 use crate::kernels::expert_cache::{self, Prefetch};
@@ -84,8 +84,12 @@ impl<'a> Lowering<'a> {
     }
 
     /// The next layer's router, and where its product with this layer's input goes.
-    pub fn next_router(&self) -> Option<Product<'a>> {
+    pub fn next_router(&mut self) -> Option<Product<'a>> {
         let (next, buffers) = self.prefetched_by(self.layer)?;
+        // These two are placed one after the other, so that prefill multiplies them as one.
+        for matrix in dense_matrices(next).into_iter().take(2) {
+            self.weights.matrix(matrix);
+        }
         Some((&next.router, Output::stored(buffers.logits, next.experts())))
     }
 

@@ -78,8 +78,7 @@ impl<'a> PrefillPass<'a> {
         while let Some(routed) = pass.lower_to_next_routing() {
             pass.shared_expert(&routed);
             pass.send_inputs_to_cpu(&routed, UNALLOCATED, 1);
-            let large = 0..usize::from(routed.has_large_tiles);
-            pass.jobs(&routed, &JobBatch { small: large.end..2, large, outputs: 0..1 });
+            pass.jobs(&routed, &JobBatch { large: 0..1, small: 1..2, outputs: 0..1 });
         }
         (pass.lowering.calls, pass.lowering.scratch.peak())
     }

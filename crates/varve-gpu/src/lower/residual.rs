@@ -6,13 +6,20 @@ use varve_device::{HyperConnection, Matrix, PostStep, PreNorm, Program};
 
 use super::call::Call;
 use super::dense::Forms;
+use super::float_product::{float_rows_bytes, token_line_bytes};
 use super::gemm::{Gemm, GemmKind};
 use super::lowering::{FloatRows, Lowering};
 use crate::kernels::activations::{Activations, Output};
+use crate::kernels::float_product::PASS_TOKENS;
 use crate::kernels::gemm::GemmArgs;
-use crate::kernels::hyper::{DOWN_TOKENS, DownArgs, HYPER_DOWN, HYPER_UP, UpArgs};
+use crate::kernels::hyper::{DownArgs, HYPER_DOWN, HYPER_UP, UpArgs};
 use crate::kernels::residual::{BlendArgs, HYPER_BLEND, HYPER_SQUASH, NORM_STREAMS, NormArgs, SquashArgs};
 use crate::kernels::{Address, NULL, constants};
+
+/// More would not fit Pascal's shared memory.
+const MAX_DOWN_WARPS: usize = 10;
+/// The most tokens that a block of `hyper.cu` multiplies.
+const MAX_BLOCK_TOKENS: usize = 16;
 
 impl Lowering<'_> {
     /// Fills `x` from the residual. A head has no `post_step`.
@@ -56,7 +63,7 @@ impl Lowering<'_> {
         let streams = self.program.streams;
         let rank = hyper.down.rows;
         let is_quantized = [&hyper.down].into_iter().chain(inject).any(|matrix| !matrix.format.is_float());
-        let forms = Forms { f32: false, f16: true, int8: is_quantized };
+        let forms = Forms { f16: true, int8: is_quantized, ..Forms::default() };
         let normed = self.activations(self.rows, self.program.residual_width(), forms);
         let norm = self.weights.array(&hyper.norm);
         self.norm_streams(norm, normed, 0.0);
@@ -86,8 +93,17 @@ impl Lowering<'_> {
     fn decode_hyper(&mut self, hyper: &HyperConnection, inject: Option<&Matrix>, x: Activations) {
         let Program { hidden, streams, epsilon, .. } = *self.program;
         let rank = hyper.down.rows;
-        let down_threads = (hidden / 8).next_multiple_of(self.limits.warp_lanes).min(384);
-        let up_lanes: usize = if streams <= 4 { 8 } else { 4 };
+        let down_warps = hidden.div_ceil(256).min(MAX_DOWN_WARPS);
+        let down_tiles: usize = if self.rows <= PASS_TOKENS { 1 } else { 2 };
+        let down_tokens = self.rows.next_power_of_two().min(MAX_BLOCK_TOKENS);
+        let up_parts: usize = if streams <= 4 { 2 } else { 1 };
+        // The size of `UpShared`.
+        let up_token_bytes = token_line_bytes(rank.next_multiple_of(32 * up_parts))
+            + size_of::<f32>() * (32 * streams + up_parts * (32 * streams + 8));
+        let mut up_tokens = self.rows.next_power_of_two().min(MAX_BLOCK_TOKENS);
+        while !self.limits.has_shared(up_tokens * up_token_bytes) {
+            up_tokens /= 2;
+        }
         let constants = constants!(
             HIDDEN = hidden,
             STREAMS = streams,
@@ -96,9 +112,11 @@ impl Lowering<'_> {
             DOWN_FORMAT = hyper.down.format,
             INJECT_FORMAT = inject.unwrap_or(&hyper.down).format,
             UP_FORMAT = hyper.up.format,
-            DOWN_THREADS = down_threads,
-            UP_LANES = up_lanes,
-            TOKENS = self.rows.next_power_of_two().min(4),
+            DOWN_WARPS = down_warps,
+            UP_PARTS = up_parts,
+            DOWN_TILES = down_tiles,
+            DOWN_TOKENS = down_tokens,
+            UP_TOKENS = up_tokens,
         );
         let partials = self.scratch.words(self.rows * streams * ((rank + streams).next_multiple_of(4) + 4));
         let norm = self.weights.array(&hyper.norm);
@@ -112,16 +130,15 @@ impl Lowering<'_> {
             partials,
             tokens: self.rows,
         };
-        // One block for the norm, and one for each eight rows of the two matrices.
-        let blocks = 1 + rank.div_ceil(8) + inject.map_or(0, |_| streams.div_ceil(8));
-        let call = Call::new(
-            HYPER_DOWN,
-            constants.clone(),
-            [blocks, streams, self.rows.div_ceil(DOWN_TOKENS)],
-            down_threads,
-            args,
-        );
-        self.calls.push(Call { weight_bytes: hyper.down.bytes.len(), ..call });
+        // One block for the norm, and then those for the rows of the two matrices.
+        let block_rows = 8 * down_tiles;
+        let blocks = 1 + rank.div_ceil(block_rows) + inject.map_or(0, |_| streams.div_ceil(block_rows));
+        let grid = [blocks, streams, self.rows.div_ceil(down_tokens)];
+        self.calls.push(Call {
+            weight_bytes: hyper.down.bytes.len(),
+            shared_bytes: float_rows_bytes(down_warps, down_tokens),
+            ..Call::new(HYPER_DOWN, constants.clone(), grid, 32 * down_warps, args)
+        });
 
         let args = UpArgs {
             residual: self.residual,
@@ -132,7 +149,11 @@ impl Lowering<'_> {
             x,
             tokens: self.rows,
         };
-        let call = Call::new(HYPER_UP, constants, [hidden / 32, 1, 1], 16 * streams * up_lanes, args);
-        self.calls.push(Call { weight_bytes: hyper.up.bytes.len(), ..call });
+        let grid = [hidden / 32, self.rows.div_ceil(up_tokens), 1];
+        self.calls.push(Call {
+            weight_bytes: hyper.up.bytes.len(),
+            shared_bytes: up_tokens * up_token_bytes,
+            ..Call::new(HYPER_UP, constants, grid, 64 * streams * up_parts, args)
+        });
     }
 }

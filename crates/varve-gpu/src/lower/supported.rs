@@ -76,7 +76,7 @@ pub fn check_stage(
     require_multiple("the hidden size", *hidden, 32, 16384)?;
     require_multiple("the number of residual streams", *streams, 1, 16)?;
     let Head { norm, output: _, scale: _, soft_cap: _ } = head;
-    check_pre_norm(program, norm)?;
+    check_pre_norm(norm)?;
     if let Some(encoder) = program.vision_encoder_of(&spec.layers) {
         check_vision_encoder(encoder)?;
     }
@@ -88,7 +88,7 @@ pub fn check_stage(
         require(starts_with_attention && layer.ngram.is_none(), || {
             "a draft head that starts with attention".to_owned()
         })?;
-        check_pre_norm(program, head_norm)?;
+        check_pre_norm(head_norm)?;
     }
     program.with_draft_layer(&spec.layers).try_for_each(|layer| check_layer(program, program.layer(layer)))
 }
@@ -112,7 +112,7 @@ fn check_layer(program: &Program, layer: &Layer) -> Result<()> {
         let (PostStep::Add { scale: _ }
         | PostStep::Inject(_)
         | PostStep::Convolve(ConvolvedAdd { convolution: _, save_to: _ })) = post_step;
-        check_pre_norm(program, pre_norm)?;
+        check_pre_norm(pre_norm)?;
         match body {
             Body::DeltaNet(net) => check_delta_net(net)?,
             Body::Attention(attention) => check_attention(program, attention)?,
@@ -125,7 +125,7 @@ fn check_layer(program: &Program, layer: &Layer) -> Result<()> {
     Ok(())
 }
 
-fn check_pre_norm(program: &Program, norm: &PreNorm) -> Result<()> {
+fn check_pre_norm(norm: &PreNorm) -> Result<()> {
     match norm {
         PreNorm::Rms(_) => Ok(()),
         PreNorm::Depth(inputs) => {
@@ -137,9 +137,7 @@ fn check_pre_norm(program: &Program, norm: &PreNorm) -> Result<()> {
         PreNorm::Hyper(HyperConnection { norm: _, down, up }) => {
             let is_plain = down.affine.is_identity() && up.affine.is_identity();
             require(is_plain, || "hyper-connections without scales or biases".to_owned())?;
-            // What `hyper_up` can hold in static shared memory.
-            let max_rank = (1536 - 64 * program.streams).min(1024);
-            require_multiple("the hyper-connections' rank", down.rows, 8, max_rank)
+            require_multiple("the hyper-connections' rank", down.rows, 8, 1024)
         }
     }
 }

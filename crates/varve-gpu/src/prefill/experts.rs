@@ -118,7 +118,6 @@ impl<'a> ChunkExperts<'a> {
         let chosen = self.await_routing(pass, routed)?;
         let batches_ahead = self.streamer.batches(layer.layer).count();
         let mut placement = Placement::new(&chosen, moe.experts_used, moe.experts());
-        placement.has_large_tiles = routed.has_large_tiles;
         if self.uncached(layer).next().is_some() {
             let had_arrived = self.streamer.has_caught_up()?;
             self.forecast.observe(&*self.cache.host, moe, rows, &placement.uses, had_arrived);

@@ -22,8 +22,6 @@ pub struct Placement<'a> {
     /// For each expert, how many rows have chosen it.
     pub uses: Vec<usize>,
     pub jobs: Vec<ExpertJob>,
-    /// If not, every expert gets small tiles only.
-    pub has_large_tiles: bool,
     routes: Vec<ExpertRoute>,
     /// For each expert, its first output row. The GPU and the CPU number theirs separately.
     first_output: Vec<u32>,
@@ -42,7 +40,6 @@ impl<'a> Placement<'a> {
             experts_per_row,
             uses,
             jobs: Vec::new(),
-            has_large_tiles: true,
             routes: vec![ExpertRoute::Vram; experts],
             first_output: vec![0; experts],
             gpu_uses: 0,
@@ -65,8 +62,7 @@ impl<'a> Placement<'a> {
             let mut first = outputs.start;
             while first < outputs.end {
                 let left = outputs.end - first;
-                let is_large = self.has_large_tiles && left > MAX_USES_IN_SMALL_TILES;
-                let tile = if is_large { GEMM_TILE } else { SKINNY_TOKENS };
+                let tile = if left <= MAX_USES_IN_SMALL_TILES { SKINNY_TOKENS } else { GEMM_TILE };
                 let uses = left.min(tile);
                 self.jobs.push(ExpertJob {
                     weights,

@@ -15,7 +15,7 @@ use crate::rig::{Backend, F16, INT8, Rig, experts_in, in_floats, relative_error,
 /// Past a tile of the tensor-core kernels and two KV pages.
 const LONG: usize = 150;
 const SHORT: usize = 21;
-/// Enough for the large tiles of the GEMMs.
+/// Enough for the large tiles of the experts' GEMM.
 const WIDE: usize = 100;
 
 /// A product rounds its weights and its activations.
@@ -56,6 +56,8 @@ on_every_backend!(
     dense_attention_over_a_long_context,
     sparse_attention,
     dense_matrices_of_every_format,
+    tall_and_wide_matrices_at_every_width,
+    hyper_connections_at_every_width,
     experts_of_every_format,
     head_and_candidates,
 );
@@ -201,6 +203,34 @@ fn dense_matrices_of_every_format(backend: Backend) {
         assert_eq!(ngram.key.format, dense_format);
         Rig::new(&program, Some(ngram.clone()), None, WIDE).check_widths(backend, dense_format.name());
         Rig::new(&program, Some(ngram), None, SHORT).check(backend, dense_format.name(), 2.0 * PRODUCT);
+    }
+}
+
+/// A GPU chooses its tiles by the rows of a matrix, and shares a long row among several warps.
+fn tall_and_wide_matrices_at_every_width(backend: Backend) {
+    for (dense_format, hidden, ngram_row) in
+        [(Format::Q4K, 2560, 64), (Format::Bf16, 2560, 64), (Format::Iq4Nl, 32, 712), (Format::Bf16, 32, 712)]
+    {
+        let blueprint = Blueprint { dense_format, hidden, ngram_row, streams: 4, ..qwen4exp() };
+        let (program, ngram) = isolate_ngram(&blueprint);
+        let what = format!("{dense_format}, {} by {}", ngram.key.rows, ngram.key.columns);
+        let mut wide = Rig::new(&program, Some(ngram.clone()), None, LONG);
+        wide.window = 26;
+        wide.check_widths(backend, &what);
+        let mut short = Rig::new(&program, Some(ngram), None, 10);
+        short.window = 26;
+        short.check(backend, &what, 2.0 * PRODUCT);
+    }
+}
+
+/// BF16 goes to the tensor cores in decode, and other formats do not. The larger stream takes a warp two steps.
+fn hyper_connections_at_every_width(backend: Backend) {
+    for (mixing_format, hidden, rounding) in [(Format::Bf16, 2592, 0.0), (Format::Q8_0, 96, 2.0 * INT8)] {
+        let blueprint = Blueprint { mixing_format, hidden, low_rank: 96, ..qwen4exp() };
+        let mut rig = rig(&blueprint, is_moe, 26);
+        rig.window = 26;
+        rig.check_widths(backend, mixing_format.name());
+        rig.check(backend, mixing_format.name(), rounding + HYPER + 3.0 * PRODUCT);
     }
 }
 

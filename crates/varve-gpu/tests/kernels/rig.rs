@@ -78,6 +78,22 @@ pub fn gpu(stage: StageShape, expert_cache: ExpertCacheSpec, ram_bytes: u64) -> 
     backend.open_gpu(stage, setup).unwrap_or_else(|error| panic!("{error}"))
 }
 
+/// It shares the misses with the CPU.
+pub fn gpu_with_half_the_experts(stage: StageShape) -> GpuDevice {
+    let footprint = footprint(stage);
+    let slots = footprint.experts().div_ceil(2);
+    let arena_bytes = footprint.cache_bytes(slots) + footprint.prefill_scratch.with_streaming();
+    let cache = ExpertCacheSpec {
+        slots,
+        shared_slots: 0,
+        arena_bytes,
+        pcie_frac: Some(0.5),
+        prefetch: 1,
+        pin_limit: None,
+    };
+    gpu(stage, cache, u64::MAX)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Backend {
     Cpu,
@@ -90,6 +106,8 @@ pub struct Rig {
     positions: Vec<[u32; 3]>,
     input: Vec<f32>,
     ngram: Vec<f32>,
+    /// The most rows in a decode step.
+    pub window: usize,
 }
 
 impl Rig {
@@ -114,6 +132,7 @@ impl Rig {
                 .enumerate()
                 .map(on_grid)
                 .collect(),
+            window: 10,
         }
     }
 
@@ -134,7 +153,6 @@ impl Rig {
         reference
     }
 
-    /// A GPU has room for half of the experts, and shares the misses with the CPU.
     pub fn device(&self, backend: Backend, layers: Range<usize>) -> Box<dyn Device> {
         let pages = self.pages().len();
         let spec = StageSpec {
@@ -143,25 +161,14 @@ impl Rig {
             max_context: pages * PAGE_TOKENS,
             pages: pages + 1,
             prefill_rows: 160,
-            window: 10,
+            window: self.window,
         };
         if let Backend::Cpu = backend {
             let pool = Arc::new(Pool::new(1).unwrap());
             return Box::new(CpuDevice::new(Arc::clone(&self.program), spec, pool).unwrap());
         }
         let stage = StageShape::new(&self.program, &spec);
-        let footprint = footprint(stage);
-        let slots = footprint.experts().div_ceil(2);
-        let arena_bytes = footprint.cache_bytes(slots) + footprint.prefill_scratch.with_streaming();
-        let cache = ExpertCacheSpec {
-            slots,
-            shared_slots: 0,
-            arena_bytes,
-            pcie_frac: Some(0.5),
-            prefetch: 1,
-            pin_limit: None,
-        };
-        Box::new(gpu(stage, cache, u64::MAX))
+        Box::new(gpu_with_half_the_experts(stage))
     }
 
     /// The sequence's block table, whose first pages are scattered.
@@ -240,9 +247,10 @@ impl Rig {
     /// Checks that wide and narrow steps, for which a GPU has different kernels, give the same bits.
     pub fn check_widths(&self, backend: Backend, what: &str) {
         let mut device = self.device(backend, 1..2);
-        for (phase, wide, narrow) in
-            [(Phase::Prefill, self.positions.len(), [45, 5, 50]), (Phase::Decode, 10, [1, 2, 7])]
-        {
+        for (phase, wide, narrow) in [
+            (Phase::Prefill, self.positions.len(), [45, 5, 50, 1, 59]),
+            (Phase::Decode, self.window, [1, 2, 7, 12, 4]),
+        ] {
             let mut bits_with = |sizes: &[usize]| -> Vec<u32> {
                 let steps = self.steps_of(phase, 0..wide, sizes, |_| None);
                 residual_after(&mut *device, &steps).into_iter().map(f32::to_bits).collect()

@@ -18,7 +18,7 @@ use varve_gpu::GpuDevice;
 use varve_model::testing::Blueprint;
 use varve_quant::random_values;
 
-use crate::rig::{footprint, gpu};
+use crate::rig::{footprint, gpu, gpu_with_half_the_experts};
 
 /// Twice the indexer's budget, in blocks of 4.
 const RESIDENT_CELLS: usize = 32;
@@ -147,17 +147,7 @@ fn a_layer_that_runs_twice_caches_its_experts_once() {
         let program = Arc::new(Program { layers, ..Program::clone(&once) });
         let stage = StageShape::new(&program, &spec);
         let footprint = footprint(stage);
-        let slots = experts / 2;
-        let arena_bytes = footprint.cache_bytes(slots) + footprint.prefill_scratch.with_streaming();
-        let cache = ExpertCacheSpec {
-            slots,
-            shared_slots: 0,
-            arena_bytes,
-            pcie_frac: Some(0.5),
-            prefetch: 1,
-            pin_limit: None,
-        };
-        let mut device = gpu(stage, cache, u64::MAX);
+        let mut device = gpu_with_half_the_experts(stage);
         let mut residuals = Vec::new();
         for (phase, start, rows) in [(Phase::Prefill, 0, 8), (Phase::Decode, 8, 1), (Phase::Decode, 9, 1)] {
             let step = Step {
