@@ -48,11 +48,9 @@ DEVICE i32 dp4a(i32 a, i32 b, i32 sum) {
     asm volatile("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
     return result;
 #else
-    // The P100 multiplies one byte of each operand in an instruction.
-    asm("vmad.s32.s32.s32 %0, %1.b0, %2.b0, %0;" : "+r"(sum) : "r"(a), "r"(b));
-    asm("vmad.s32.s32.s32 %0, %1.b1, %2.b1, %0;" : "+r"(sum) : "r"(a), "r"(b));
-    asm("vmad.s32.s32.s32 %0, %1.b2, %2.b2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-    asm("vmad.s32.s32.s32 %0, %1.b3, %2.b3, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    // For the P100, `vmad` would give code of about the same length, but later GPUs only emulate it.
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
     return sum;
 #endif
 }

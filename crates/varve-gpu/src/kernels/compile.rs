@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::{panic, thread};
 
 use varve_device::DeviceError;
 
 use super::codebooks::codebook_header;
 use super::{FILES, Variant, constants, project};
 use crate::driver::{self, Compiler, CompilerChain, Context, Function, Module, Source, Target};
+
+/// The driver's compiler recurses deeply on unrolled code.
+const LOADER_STACK_BYTES: usize = 64 << 20;
 
 /// Variants, each with the kernels in it that are launched, and the most dynamic shared memory of their launches.
 pub type KernelSet = BTreeMap<Variant, BTreeMap<&'static str, usize>>;
@@ -80,8 +84,8 @@ impl LoadedKernels {
         compilers.try_each(|compiler| {
             let binaries = compile(compiler, kernels, progress)?;
             let mut functions = HashMap::new();
-            for ((variant, names), binary) in kernels.iter().zip(binaries) {
-                let module = Module::load(context, &binary)?;
+            let modules = load_modules(context, &binaries, compiler.target())?;
+            for ((variant, names), module) in kernels.iter().zip(modules) {
                 let found = names.keys().map(|name| module.function(name));
                 functions.insert(variant.clone(), found.collect::<driver::Result<_>>()?);
             }
@@ -94,4 +98,27 @@ impl LoadedKernels {
             self.functions.get(variant).into_iter().flatten().find(|function| function.name() == name);
         found.ok_or_else(|| DeviceError::Failed(format!("kernel {name} was not compiled")))
     }
+}
+
+/// The driver compiles PTX as it loads it, which takes as long as NVRTC would. So PTX is loaded by a thread for each core.
+fn load_modules(context: &Arc<Context>, binaries: &[Vec<u8>], target: Target) -> driver::Result<Vec<Module>> {
+    let load = |binaries: &[Vec<u8>]| -> driver::Result<Vec<Module>> {
+        binaries.iter().map(|binary| Module::load(context, binary)).collect()
+    };
+    if !matches!(target, Target::Ptx(_)) {
+        return load(binaries);
+    }
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| {
+        let start = |share| {
+            thread::Builder::new().stack_size(LOADER_STACK_BYTES).spawn_scoped(scope, move || load(share))
+        };
+        let loaders: Vec<_> = binaries.chunks(binaries.len().div_ceil(cores).max(1)).map(start).collect();
+        let mut modules = Vec::new();
+        for loader in loaders {
+            let loader = loader.map_err(|error| driver::Error::Thread(error.to_string()))?;
+            modules.extend(loader.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?);
+        }
+        Ok(modules)
+    })
 }
