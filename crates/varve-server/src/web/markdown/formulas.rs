@@ -121,6 +121,12 @@ impl<'a> Scanner<'a> {
         let prefix = self.line_prefix(start);
         let is_block = prefix.is_some() && self.text[inside..].starts_with(['\n', '\r']);
         match self.find_closer(inside, opener, closer, is_block) {
+            // Within a line, `\[1\]` is how Markdown escapes a citation.
+            Ok(end)
+                if opener == r"\[" && prefix.is_none() && self.text[inside..end].parse::<u16>().is_ok() =>
+            {
+                None
+            }
             Ok(end) if opener != "$" || self.is_between_dollars(inside..end) => {
                 let is_quoted = prefix.is_some_and(|prefix| prefix.contains('>'));
                 let lines = self.text[inside..end].lines();
@@ -175,8 +181,9 @@ impl<'a> Scanner<'a> {
         let after = self.text[inside.end + 1..].chars().next().unwrap_or(' ');
         let is_price = before.is_ascii_digit() || after.is_ascii_digit();
         let is_unit = tex.starts_with(')') || tex.ends_with('(');
-        let is_variable = (after.is_ascii_alphabetic() || "{(_".contains(after))
-            && tex.ends_with(['/', ':', '.', ',', ';', '-', '=', '&']);
+        let starts_name = after.is_ascii_alphabetic() || "{(_".contains(after);
+        let is_variable = (starts_name && tex.ends_with(['/', ':', '.', ',', ';', '-', '=', '&']))
+            || (tex.starts_with('{') && after == '{');
         let has_edges = match (tex.starts_with(char::is_whitespace), tex.ends_with(char::is_whitespace)) {
             (false, false) => !tex.is_empty(),
             // Some models pad their formulas. That counts if it has a sign of TeX, or letters and no word.
@@ -229,8 +236,10 @@ mod tests {
             "| Price ($) | Cost ($) |",
             "| $ | $ |",
             "$HOME/$USER and $PATH:$HOME, $a and $b",
+            "${name}${suffix} and ${a}_${b}",
             r"\$a\$ and \\(b\\)",
             "`$a$` and $5 `b$`\n```sh\necho $$ \\(a\\) $$\n```\n\n    $a$",
+            r"As \[1\] and \[23\] say",
             "$a\nb$",
             "It is $$ dear\n\nand $$ too\n\nso",
         ];

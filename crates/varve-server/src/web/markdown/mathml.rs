@@ -1,5 +1,6 @@
 //! Turns TeX into a tree of MathML, with KaTeX.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::LazyLock;
 
 use katex::dom_tree::HtmlDomNode;
@@ -9,9 +10,11 @@ use katex::{KatexContext, OutputFormat, Settings, StrictMode, StrictSetting};
 use serde_json::{Map, Value, json};
 
 const MAX_TEX_BYTES: usize = 8 << 10;
-/// A formula with one of these shows as its source. Definitions can expand to any size, and the last three write to the
-/// server's terminal.
-const REFUSED_COMMANDS: [&str; 12] = [
+/// A formula with one of these shows as its source. Definitions can expand to any size, and the first two define `|`.
+/// The last three write to the server's terminal.
+const REFUSED_COMMANDS: [&str; 14] = [
+    r"\bra@ket",
+    r"\bra@set",
     r"\def",
     r"\gdef",
     r"\edef",
@@ -25,6 +28,13 @@ const REFUSED_COMMANDS: [&str; 12] = [
     r"\errmessage",
     r"\show",
 ];
+/// KaTeX trusts no formula with these, and would draw the command's name without its arguments.
+const UNTRUSTED_COMMANDS: [&str; 7] =
+    [r"\href", r"\url", r"\includegraphics", r"\htmlClass", r"\htmlData", r"\htmlId", r"\htmlStyle"];
+/// KaTeX expands what follows one of these by recursion, which its limit on nesting does not cover. Too many in a formula
+/// would overflow the stack, and that aborts the process.
+const RECURSIVE_COMMANDS: [&str; 5] = [r"\dots", r"\expandafter", r"\Braket", r"\Set", r"\set"];
+const MAX_RECURSIVE_COMMANDS: usize = 64;
 /// These allocate as many columns as their argument says.
 const REFUSED_ENVIRONMENTS: [&str; 3] = ["alignat", "alignat*", "alignedat"];
 
@@ -36,11 +46,11 @@ static CONTEXT: LazyLock<KatexContext> = LazyLock::new(|| {
 
 /// The children of the `math` element. `None` if the formula is wrong, too long or too deeply nested.
 pub fn convert(tex: &str, is_display: bool) -> Option<Vec<Value>> {
-    let is_used = |command: &&str| {
-        tex.match_indices(command)
-            .any(|(at, _)| !tex[at + command.len()..].starts_with(|it: char| it.is_ascii_alphabetic()))
-    };
-    if tex.len() > MAX_TEX_BYTES || REFUSED_COMMANDS.iter().any(is_used) {
+    if tex.len() > MAX_TEX_BYTES
+        || count_uses(tex, &REFUSED_COMMANDS) > 0
+        || count_uses(tex, &UNTRUSTED_COMMANDS) > 0
+        || count_uses(tex, &RECURSIVE_COMMANDS) > MAX_RECURSIVE_COMMANDS
+    {
         return None;
     }
     let settings = Settings::builder()
@@ -50,11 +60,21 @@ pub fn convert(tex: &str, is_display: bool) -> Option<Vec<Value>> {
         .build();
     // Models copy this from LaTeX documents, and it shows nothing.
     settings.macros.borrow_mut().insert(r"\label".into(), MacroDefinition::StaticStr(r"\@firstoftwo{}"));
-    let span = katex::render_to_dom_tree(&CONTEXT, tex, &settings).ok()?;
+    // A panic in KaTeX must cost only this formula, and not all texts of the request.
+    let render = AssertUnwindSafe(|| katex::render_to_dom_tree(&CONTEXT, tex, &settings));
+    let span = panic::catch_unwind(render).ok()?.ok()?;
     let [HtmlDomNode::MathML(math)] = &span.children[..] else { return None };
     let mut children = Vec::new();
     math.children.iter().for_each(|child| append(child, &mut children));
     Some(children)
+}
+
+fn count_uses(tex: &str, commands: &[&str]) -> usize {
+    commands
+        .iter()
+        .flat_map(|command| tex.match_indices(command))
+        .filter(|(at, command)| !tex[at + command.len()..].starts_with(|it: char| it.is_ascii_alphabetic()))
+        .count()
 }
 
 fn append(node: &MathDomNode, siblings: &mut Vec<Value>) {
@@ -105,7 +125,26 @@ mod tests {
             "{".repeat(2000) + &"}".repeat(2000),
             r"\frac1{".repeat(500) + &"}".repeat(500),
             "a".repeat(MAX_TEX_BYTES + 1),
+            r"\dots".repeat(1600),
+            r"\set{".repeat(1300) + &"}".repeat(1300),
+            r"\bra@ket{}{\set{||}}{}{}{|}".to_owned(),
+            r#"\char"FFFFFFFFFFFF"#.to_owned(),
         ];
         formulas.iter().for_each(|tex| assert_eq!(convert(tex, true), None, "{tex}"));
+    }
+
+    #[test]
+    fn what_would_lose_its_arguments_is_refused() {
+        assert_eq!(convert(r"\href{https://example.org}{x}", false), None);
+    }
+
+    #[test]
+    fn the_deepest_recursion_that_is_allowed_fits_the_stack() {
+        let nested = |opener: &str, depth: usize, tex: &str| opener.repeat(depth) + tex + &"}".repeat(depth);
+        let dots = r"\dots".repeat(MAX_RECURSIVE_COMMANDS);
+        assert!(convert(&nested(r"\frac1{", 14, &dots), true).is_some());
+        // A command that is refused for its depth has been expanded by then.
+        let sets = nested(r"\Set{", MAX_RECURSIVE_COMMANDS, "x");
+        assert_eq!(convert(&nested(r"\frac1{", 14, &sets), true), None);
     }
 }

@@ -8,7 +8,9 @@ mod formulas;
 mod mathml;
 
 use linkify::{LinkFinder, LinkKind};
-use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TextMergeStream};
+use pulldown_cmark::{
+    Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TagEnd, TextMergeStream,
+};
 use serde_json::{Value, json};
 
 use formulas::{Formula, Formulas, Piece};
@@ -29,6 +31,7 @@ pub fn parse(text: &str) -> Vec<Value> {
     for event in TextMergeStream::new(Parser::new_ext(&text, options)) {
         match event {
             Event::Start(tag) => tree.open(tag),
+            Event::End(TagEnd::HtmlBlock) => tree.close_html(),
             Event::End(_) => tree.close(),
             Event::Text(text) if !tree.is_inside("pre") => tree.add_prose(&text),
             // A cell of a table has no other way to break its line.
@@ -172,6 +175,16 @@ impl Tree<'_> {
         (name.into(), attributes)
     }
 
+    /// Markdown takes a `<br>` that has a line to itself for a block of HTML.
+    fn close_html(&mut self) {
+        if let Some(element) = self.open.last_mut().filter(|_| self.skipped == 0)
+            && element.get(2).and_then(Value::as_str).is_some_and(|html| is_line_break(html.trim()))
+        {
+            *element = vec!["br".into(), json!({})];
+        }
+        self.close();
+    }
+
     fn close(&mut self) {
         if self.skipped > 0 {
             self.skipped -= 1;
@@ -250,6 +263,12 @@ mod tests {
             json!([["p", {}, ["a", {"href": "http://b/$c$"}, "a"], " <i ", parse("$d$")[0][2], ">"]]),
         );
         check("<div>\n$a$", json!([["pre", {"language": "html"}, "<div>\n$a$"]]));
+    }
+
+    #[test]
+    fn a_line_break_between_paragraphs_is_no_block_of_code() {
+        check("a\n\n<br>\n\nb", json!([["p", {}, "a"], ["br", {}], ["p", {}, "b"]]));
+        check("```html\n<br>\n```", json!([["pre", {"language": "html"}, "<br>\n"]]));
     }
 
     #[test]
