@@ -108,11 +108,12 @@ template <Format F, int TILES, int MAX_TOKENS, int ROW_VALUES, int WARPS> struct
                 has(column) ? *reinterpret_cast<const float4*>(values + column) : make_float4(0, 0, 0, 0);
     }
 
-    // Weight row i starts at `row_at(i)`, and token i at `token_at(i)`. With IS_SCALED, each column of the
-    // tokens is first multiplied by its entry in `scales`. `put(token, row, sum)` receives the results.
+    // Weight row i starts at `row_at(i)`, and its columns from `skipped` on are multiplied, which may be
+    // inside a quantized block. Token i starts at `token_at(i)`. With IS_SCALED, each column of the tokens is
+    // first multiplied by its entry in `scales`. `put(token, row, sum)` receives the results.
     template <bool IS_SCALED, typename RowAt, typename TokenAt, typename Put>
-    DEVICE static void multiply(RowAt row_at, TokenAt token_at, u32 tokens, const float* scales, u64* stamp,
-                                Put put) {
+    DEVICE static void multiply(RowAt row_at, u32 skipped, TokenAt token_at, u32 tokens, const float* scales,
+                                u64* stamp, Put put) {
         const u32 warp = uniform_warp_id();
         u8* lines = dynamic_shared() + warp * WARP_BYTES;
         Octet<F> weights[CHUNKS][TILES];
@@ -122,7 +123,7 @@ template <Format F, int TILES, int MAX_TOKENS, int ROW_VALUES, int WARPS> struct
             for (int i = 0; i < CHUNKS * TILES; ++i) {
                 const u32 column = first_column + i / TILES * 32 + lane_id() % 4 * 8;
                 weights[i / TILES][i % TILES].load(row_at(i % TILES * 8 + lane_id() / 4),
-                                                   has(column) ? column / 8 : 0);
+                                                   skipped / 8 + (has(column) ? column / 8 : 0));
             }
             if constexpr (IS_SCALED) load_quads(factors, scales, first_column);
         };
@@ -131,7 +132,7 @@ template <Format F, int TILES, int MAX_TOKENS, int ROW_VALUES, int WARPS> struct
         // The weights of the later steps wait in L2.
         for (u32 at = row_bytes(F, STEP_COLUMNS) + threadIdx.x / ROWS * 128; at < row_bytes(F, ROW_VALUES);
              at += 32 * WARPS / ROWS * 128)
-            prefetch_l2(row_at(threadIdx.x % ROWS) + at);
+            prefetch_l2(row_at(threadIdx.x % ROWS) + row_bytes(F, skipped) + at);
         await_predecessor(stamp);
 
         Product products[PASSES];

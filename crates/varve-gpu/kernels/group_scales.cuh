@@ -1,8 +1,7 @@
-// Turns the integer sums that a tensor core gives for one group of 32 columns into floats, and adds them to a
-// dot product.
+// Turns the integer sums of one group of 32 columns into floats, and adds them to a dot product.
 //
-// The factors that this needs are floats in shared memory. Each kind of factor is called a plane, and has one
-// value for each group of a weight row or of a token.
+// Each kind of factor that this needs is called a plane, and has one float for each group of a weight row or
+// of a token. Tensor-core kernels keep the planes in shared memory.
 #pragma once
 #include "activations.cuh"
 #include "formats.cuh"
@@ -31,7 +30,7 @@ struct Four {
     DEVICE float operator[](int i) const { return values[i]; }
 };
 
-// With IS_EXACT it rounds as varve-quant's exact.rs does, which experts and decode must. Otherwise SCALES is
+// With IS_EXACT it rounds as varve-quant's exact.rs does, which experts must. Otherwise SCALES is
 // multiplied by D, MINS by DMIN, and SUMS by DX beforehand, which is faster.
 template <Format F, bool IS_EXACT> struct GroupScales {
     static constexpr bool SPLIT = has_split_scales(F);

@@ -57,13 +57,13 @@ template <Format F> DEVICE void multiply_stream(const DownArgs& args, const u8* 
                                                 u32 rows, u32 first_partial) {
     const DownShare share(args);
     const auto row_at = [&](u32 row) {
-        return matrix + u64(min(first_row + row, rows - 1) * STREAMS + blockIdx.y) * row_bytes(F, HIDDEN);
+        return matrix + u64(min(first_row + row, rows - 1)) * row_bytes(F, STREAMS * HIDDEN);
     };
     const auto put = [&](u32 token, u32 row, float sum) {
         if (first_row + row < rows) share.partial(token, first_partial + first_row + row) = sum;
     };
     FloatRows<F, DOWN_TILES, DOWN_TOKENS, HIDDEN, DOWN_WARPS>::template multiply<true>(
-        row_at, [&](u32 token) { return share.stream_of(token); }, share.tokens,
+        row_at, blockIdx.y * HIDDEN, [&](u32 token) { return share.stream_of(token); }, share.tokens,
         args.norm + blockIdx.y * HIDDEN, args.stamp, put);
 }
 

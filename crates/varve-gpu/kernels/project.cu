@@ -232,7 +232,7 @@ template <Format F> DEVICE void project_float(const ProjectArgs& args, const Sha
     const auto put = [&](u32 token, u32 row, float sum) { share.put(first + token, first_row + row, sum); };
     const u32 tokens = TOKENS == 1 ? 1 : min(share.tokens - first, u32(FLOAT_TOKENS));
     FloatRows<F, FLOAT_ROWS / 8, FLOAT_TOKENS, COLUMNS, THREADS / 32>::template multiply<false>(
-        row_at, token_at, tokens, nullptr, args.stamp, put);
+        row_at, 0, token_at, tokens, nullptr, args.stamp, put);
 }
 
 template <Format F> DEVICE void project_part(const ProjectArgs& args, const Share& share) {
@@ -241,7 +241,11 @@ template <Format F> DEVICE void project_part(const ProjectArgs& args, const Shar
     else project_with_dp4a<F>(args, share);
 }
 
-constexpr int RESIDENT_THREADS = ON_TENSOR_CORES ? (TOKENS == 16 ? 480 : 320) : TOKENS == 1 ? 1280 : 800;
+constexpr int RESIDENT_THREADS = ON_TENSOR_CORES ? (HAS_MMA && TOKENS == 16 ? 480
+                                                    : HAS_MMA               ? 320
+                                                                            : 256)
+                                 : TOKENS == 1   ? 1280
+                                                 : 800;
 
 // Grid: (tiles of TOKENS tokens, tiles of rows of each part, one part after the other), flattened. Blocks
 // that read the same weights are neighbours, so that the weights come from VRAM once.

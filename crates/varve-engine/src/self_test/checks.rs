@@ -10,18 +10,22 @@ use varve_gpu::GpuBackend;
 use varve_model::testing::Blueprint;
 use varve_quant::Format;
 
-use super::rig::{Feed, Misses, Rig, Rows};
+use super::rig::{Feed, Misses, Rig, Rows, WINDOW};
 use crate::Result;
 use crate::guard::catch_panic;
 
 /// Dense products round differently on the two, by about a tenth of this. A wrong kernel is off by about 1.
 const TOLERANCE: f32 = 0.05;
 
-/// Between them they reach the large and the small GEMM tiles, and decode with and without drafts.
-const FEEDS: [Feed; 3] = [
+/// Each power of two of decode rows has kernels of its own, and is judged by itself, since a check forgives a few rows.
+const FEEDS: [Feed; 7] = [
     Feed { name: "long prefill", phase: Phase::Prefill, steps: &[100] },
     Feed { name: "short prefill", phase: Phase::Prefill, steps: &[13, 7] },
-    Feed { name: "decode", phase: Phase::Decode, steps: &[1, 4, 4, 4, 2, 4, 1] },
+    Feed { name: "decode", phase: Phase::Decode, steps: &[1; 20] },
+    Feed { name: "decode of 2 rows", phase: Phase::Decode, steps: &[2; 10] },
+    Feed { name: "decode of 4 rows", phase: Phase::Decode, steps: &[4; 5] },
+    Feed { name: "decode of 7 rows", phase: Phase::Decode, steps: &[7; 3] },
+    Feed { name: "decode of 10 rows", phase: Phase::Decode, steps: &[WINDOW; 2] },
 ];
 
 /// The outcome of one comparison.

@@ -15,7 +15,7 @@ use varve_quant::random_values;
 use crate::{Error, Result};
 
 const PAGES: usize = 2;
-const WINDOW: usize = 4;
+pub const WINDOW: usize = 10;
 
 /// For each token, what the layers have added to its residual, or its logits if they end with the head.
 pub type Rows = Vec<Vec<f32>>;

@@ -18,10 +18,21 @@ impl GpuInfo {
         })
     }
 
+    fn is_pascal(&self) -> bool {
+        self.architecture.target().is_pascal()
+    }
+
     fn reason_in_hardware(&self, all: &[GpuInfo]) -> Option<String> {
         let mut usable = all.iter().filter(|other| other.architecture.refusal().is_none());
         let reason = match self.vendor() {
             _ if self.architecture.refusal().is_some() => return self.architecture.refusal(),
+            // It often only drives the display, and it needs an older NVRTC than the other.
+            Vendor::Nvidia
+                if self.is_pascal()
+                    && usable.any(|other| other.vendor() == Vendor::Nvidia && !other.is_pascal()) =>
+            {
+                "it is a Pascal beside a later GPU"
+            }
             Vendor::Nvidia => return None,
             Vendor::Amd if self.is_integrated && self.sm_count < FEWEST_INTEGRATED_WGPS => {
                 "it is a processor's small integrated GPU"
@@ -41,7 +52,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn radeons_give_way_to_a_usable_nvidia_gpu_and_small_integrated_ones_to_the_cpu() {
+    fn radeons_and_pascal_give_way_to_a_better_gpu_and_small_integrated_ones_to_the_cpu() {
         let gpu = |architecture, sm_count, is_integrated| GpuInfo {
             index: 0,
             name: String::new(),
@@ -56,8 +67,8 @@ mod tests {
             luid: None,
             device: 0,
         };
-        let [maxwell, ampere] =
-            [52, 86].map(|number| gpu(Architecture::Nvidia(Capability(number)), 28, false));
+        let [maxwell, pascal, ampere] =
+            [52, 61, 86].map(|number| gpu(Architecture::Nvidia(Capability(number)), 28, false));
         let radeon = gpu(Architecture::Amd(Gfx(0x1100)), 48, false);
         let ryzen = gpu(Architecture::Amd(Gfx(0x1036)), 1, true);
         let strix_halo = gpu(Architecture::Amd(Gfx(0x1151)), 20, true);
@@ -67,6 +78,8 @@ mod tests {
         };
         assert_eq!(used(&[&ampere, &radeon, &ryzen]), [true, false, false]);
         assert_eq!(used(&[&maxwell, &radeon, &ryzen]), [false, true, false]);
+        assert_eq!(used(&[&pascal, &ampere]), [false, true]);
+        assert_eq!(used(&[&pascal, &pascal, &radeon]), [true, true, false]);
         assert_eq!(used(&[&ryzen]), [false]);
         assert_eq!(used(&[&strix_halo]), [true]);
     }

@@ -16,8 +16,7 @@ pub struct TargetLimits {
 }
 
 impl TargetLimits {
-    /// Holds for every GPU but Pascal. With one set of limits for all, each of them adds a row's products in the same
-    /// order, and so gives the same bits.
+    /// Holds for every GPU but Pascal.
     pub const CUDA: TargetLimits =
         TargetLimits { warp_lanes: 32, shared_bytes: 64 << 10, gemm_tile: 128, watchdog: None };
 

@@ -208,9 +208,13 @@ fn dense_matrices_of_every_format(backend: Backend) {
 
 /// A GPU chooses its tiles by the rows of a matrix, and shares a long row among several warps.
 fn tall_and_wide_matrices_at_every_width(backend: Backend) {
-    for (dense_format, hidden, ngram_row) in
-        [(Format::Q4K, 2560, 64), (Format::Bf16, 2560, 64), (Format::Iq4Nl, 32, 712), (Format::Bf16, 32, 712)]
-    {
+    for (dense_format, hidden, ngram_row) in [
+        (Format::Q4K, 2560, 64),
+        (Format::Iq4Nl, 6656, 8),
+        (Format::Bf16, 2560, 64),
+        (Format::Iq4Nl, 32, 712),
+        (Format::Bf16, 32, 712),
+    ] {
         let blueprint = Blueprint { dense_format, hidden, ngram_row, streams: 4, ..qwen4exp() };
         let (program, ngram) = isolate_ngram(&blueprint);
         let what = format!("{dense_format}, {} by {}", ngram.key.rows, ngram.key.columns);
@@ -223,10 +227,12 @@ fn tall_and_wide_matrices_at_every_width(backend: Backend) {
     }
 }
 
-/// BF16 goes to the tensor cores in decode, and other formats do not. The larger stream takes a warp two steps.
+/// BF16 goes to the tensor cores in decode, and other formats do not. The larger stream takes a warp two steps, and
+/// the smaller ones share a quantized block.
 fn hyper_connections_at_every_width(backend: Backend) {
-    for (mixing_format, hidden, rounding) in [(Format::Bf16, 2592, 0.0), (Format::Q8_0, 96, 2.0 * INT8)] {
-        let blueprint = Blueprint { mixing_format, hidden, low_rank: 96, ..qwen4exp() };
+    for (mixing_format, hidden, low_rank) in [(Format::Bf16, 2592, 96), (Format::Q4K, 64, 256)] {
+        let rounding = if mixing_format.is_float() { 0.0 } else { 2.0 * INT8 };
+        let blueprint = Blueprint { mixing_format, hidden, low_rank, ..qwen4exp() };
         let mut rig = rig(&blueprint, is_moe, 26);
         rig.window = 26;
         rig.check_widths(backend, mixing_format.name());

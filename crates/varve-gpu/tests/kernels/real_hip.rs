@@ -23,36 +23,30 @@ fn check(gfx: &str, blueprints: &[Blueprint], rows: usize) {
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1030() {
-    check("gfx1030", &[flash_next(), granite()], 1);
+    check("gfx1030", &[flash_next(), granite()], 9);
 }
 
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1100() {
-    check("gfx1100", &[flash_next(), granite()], 1);
+    check("gfx1100", &[flash_next(), granite()], 9);
 }
 
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1151() {
-    check("gfx1151", &[flash_next(), granite(), gpt_oss(), inkling()], 1);
+    check("gfx1151", &[flash_next(), granite(), gpt_oss(), inkling()], 9);
 }
 
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1201() {
-    check("gfx1201", &[flash_next(), granite()], 1);
+    check("gfx1201", &[flash_next(), granite()], 9);
 }
 
-/// These take too long for CI.
+/// This takes too long for CI.
 mod extended {
     use super::*;
-
-    #[test]
-    #[ignore = "needs ROCm, which tools/check-hip installs"]
-    fn any_number_of_rows_fits() {
-        check("gfx1201", &[flash_next(), granite()], 9);
-    }
 
     #[test]
     #[ignore = "needs ROCm, which tools/check-hip installs"]

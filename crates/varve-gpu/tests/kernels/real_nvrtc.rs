@@ -170,7 +170,7 @@ fn the_kernels_fit_pascal() {
         [(60, [flash_next(), granite(), inkling()]), (61, [flash_next(), granite(), gpt_oss()])]
     {
         let compiler = compiler(NEWEST_12, capability, None);
-        let files = compile_with(&compiler, &blueprints, 1, KvFormat::Q4_0);
+        let files = compile_with(&compiler, &blueprints, 9, KvFormat::Q4_0);
         resources::check(
             &compiler,
             &files,
