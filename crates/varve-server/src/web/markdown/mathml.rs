@@ -11,10 +11,11 @@ use serde_json::{Map, Value, json};
 
 const MAX_TEX_BYTES: usize = 8 << 10;
 /// A formula with one of these shows as its source. Definitions can expand to any size, and the first two define `|`.
-/// The last three write to the server's terminal.
-const REFUSED_COMMANDS: [&str; 14] = [
+/// The third repeats the text of a `\tag`. The last three write to the server's terminal.
+const REFUSED_COMMANDS: [&str; 15] = [
     r"\bra@ket",
     r"\bra@set",
+    r"\df@tag",
     r"\def",
     r"\gdef",
     r"\edef",
@@ -122,6 +123,7 @@ mod tests {
             r"\newcommand{\a}[1]{\a{#1#1}}\a x".to_owned(),
             r"\begin{alignedat}{999999999}a\end{alignedat}".to_owned(),
             r"\errmessage{forged}".to_owned(),
+            r"\tag{a}\df@tag\df@tag".to_owned(),
             "{".repeat(2000) + &"}".repeat(2000),
             r"\frac1{".repeat(500) + &"}".repeat(500),
             "a".repeat(MAX_TEX_BYTES + 1),
