@@ -57,6 +57,20 @@ fn messages_become_reasoning_reply_and_calls_and_only_special_tokens_count() {
 }
 
 #[test]
+fn a_call_s_marker_without_a_call_ends_the_answer_as_unfinished() {
+    let bench = bench();
+    for rest in ["", "é", "<|end_message|>", r#"{"args":{}}<|end_message|>"#] {
+        let script = format!("<|content_text|>So.<|message_model|>f<|content_invoke_tool_json|>{rest}");
+        let answer = bench.answer::<ChatCompletions>(&counter(json!({})), &script, Finish::Stop(STOP));
+        let choice = &answer.body["choices"][0];
+        assert_eq!(
+            (&choice["finish_reason"], &choice["message"]["content"]),
+            (&json!("length"), &json!("So."))
+        );
+    }
+}
+
+#[test]
 fn the_prompt_starts_the_model_s_message() {
     let prompt = |request| bench().prompt::<ChatCompletions>(&request);
     assert!(prompt(hello(json!({}))).ends_with("<|end_message|><|message_model|>"));

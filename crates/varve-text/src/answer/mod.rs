@@ -350,6 +350,8 @@ impl AnswerParser {
                     self.enter(State::Replying);
                 }
                 ParseStatus::Broken => self.state = State::Broken,
+                // A special token has announced the call, so this is no text that only looked like one.
+                ParseStatus::NoCall if self.options.style.has_messages() => self.state = State::Broken,
                 ParseStatus::NoCall => {
                     self.pending.insert_str(0, &self.opening.take().unwrap_or_default());
                     self.state = State::Replying;
