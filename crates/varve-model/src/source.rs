@@ -13,6 +13,8 @@ use crate::{Error, Result};
 
 /// The largest width or count of heads, so that a product of three cannot overflow.
 const MAX_SIZE: usize = 1 << 20;
+/// As in llama.cpp. Some work is done for each pair of a layer and a tensor, which a file must not be able to multiply.
+const MAX_BLOCKS: usize = 512;
 /// Values decoded from the start of each matrix to see that it is finite: whole blocks of every format.
 const SAMPLED_VALUES: usize = 256;
 
@@ -138,7 +140,7 @@ impl<'a> Source<'a> {
 
     /// Reads `block_count`. Every block has tensors, so the count cannot exceed the number of those.
     pub fn block_count(&self) -> Result<usize> {
-        self.within("block_count", 1..=self.gguf.tensors().len())
+        self.within("block_count", 1..=self.gguf.tensors().len().min(MAX_BLOCKS))
     }
 
     /// The tensors whose names start with `prefix`.

@@ -274,6 +274,15 @@ fn impossible_metadata_names_its_key() {
 }
 
 #[test]
+fn tiny_tensors_cannot_stand_for_any_number_of_layers() {
+    let mut file = Blueprint::inkling2_loop().file();
+    let filler = |number| TensorInfo { name: format!("{number}"), shape: vec![1], format: Format::F32 };
+    file.tensors.extend((0..1000).map(|number| (filler(number), vec![0; 4])));
+    file.metadata.set("inkling2_loop.block_count", 1000);
+    assert_refused(&file, "from 1 to 512");
+}
+
+#[test]
 fn a_bad_tensor_is_named() {
     const NAME: &str = "blk.0.ffn_up_exps.weight";
     assert_refused(&altered(|file| file.tensors.retain(|(info, _)| info.name != NAME)), NAME);

@@ -15,6 +15,8 @@ use crate::repository::is_importance_matrix;
 
 /// No repository keeps its GGUFs deeper than this, and a folder that is not what it seems is not searched for long.
 const MAX_DEPTH: usize = 4;
+/// A larger file is no manifest, setting or pointer, whatever its place says.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 /// Where the manifests of Ollama's own library are, whose models have names without these two parts.
 const OLLAMA_LIBRARY: [&str; 2] = ["registry.ollama.ai/", "library/"];
 
@@ -46,8 +48,7 @@ fn llama_cpp_folder() -> Option<PathBuf> {
 /// LM Studio's own folder may have been moved, and so may the models within it.
 fn lm_studio_folders() -> Vec<PathBuf> {
     let Some(user) = env::home_dir() else { return Vec::new() };
-    let moved =
-        fs::read_to_string(user.join(".lmstudio-home-pointer")).map(|text| PathBuf::from(text.trim()));
+    let moved = read_text(&user.join(".lmstudio-home-pointer")).map(|text| PathBuf::from(text.trim()));
     let homes = moved.into_iter().chain([user.join(".lmstudio"), user.join(".cache/lm-studio")]);
     let folders = |home: PathBuf| {
         let chosen = read_json(&home.join("settings.json"))["downloadsFolder"].as_str().map(PathBuf::from);
@@ -72,7 +73,7 @@ fn of_hub_cache(cache: &Path, program: &'static str) -> Vec<FoundFile> {
         let Some(repository) = name.strip_prefix("models--").map(|it| it.replacen("--", "/", 1)) else {
             continue;
         };
-        let main = fs::read_to_string(folder.join("refs").join(MAIN_BRANCH)).unwrap_or_default();
+        let main = read_text(&folder.join("refs").join(MAIN_BRANCH)).unwrap_or_default();
         let mut snapshots: Vec<_> = entries(&folder.join("snapshots"), 1).collect();
         snapshots.sort_by_key(|(commit, _)| commit != main.trim());
         for (_, snapshot) in snapshots {
@@ -136,5 +137,11 @@ fn entries(folder: &Path, depth: usize) -> impl Iterator<Item = (String, PathBuf
 
 /// Null for a file that is absent or no JSON.
 fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap_or_default()).unwrap_or_default()
+    serde_json::from_str(&read_text(path).unwrap_or_default()).unwrap_or_default()
+}
+
+/// `None` for anything but a small file. Reading a pipe or a device might never end.
+fn read_text(path: &Path) -> Option<String> {
+    fs::metadata(path).ok().filter(|found| found.is_file() && found.len() <= MAX_TEXT_BYTES)?;
+    fs::read_to_string(path).ok()
 }

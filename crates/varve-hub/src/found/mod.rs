@@ -2,6 +2,7 @@
 
 mod folders;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use crate::Name;
@@ -30,15 +31,10 @@ pub struct FoundFiles(Vec<FoundFile>);
 impl FoundFiles {
     /// Lists the folders where the environment says that they are. One that cannot be read counts as empty.
     pub fn scan() -> Self {
-        let mut files: Vec<FoundFile> = Vec::new();
-        for file in folders::all_files() {
-            // Of the same file in two snapshots or folders, the first counts.
-            let is_same =
-                |other: &FoundFile| (&other.repository, &other.stem) == (&file.repository, &file.stem);
-            if !files.iter().any(is_same) {
-                files.push(file);
-            }
-        }
+        let mut files = folders::all_files();
+        // Of the same file in two snapshots or folders, the first counts.
+        let mut seen = HashSet::new();
+        files.retain(|file| seen.insert((file.repository.clone(), file.stem.clone())));
         let mut found = FoundFiles(files);
         for index in 0..found.0.len() {
             if let Some(name) = found.short_name(&found.0[index]) {

@@ -146,6 +146,10 @@ impl Config {
         if head_size == 0 || head_size % 2 == 1 {
             return Err("`hidden_size` is not `num_attention_heads` heads of an even size".into());
         }
+        // Every other size is then checked against a tensor, before anything is computed from it.
+        if self.num_hidden_layers == 0 {
+            return Err("`num_hidden_layers` is 0".into());
+        }
         if self.hidden_act != "silu" {
             return Err(format!("the activation {:?} is not supported", self.hidden_act));
         }

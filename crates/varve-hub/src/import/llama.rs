@@ -34,6 +34,11 @@ impl Architecture for Llama {
         let Some(rope) = config.scaled_rope(&["llama3"])? else { return Ok(Vec::new()) };
         let scaling =
             Scaling::deserialize(&rope.scaling).map_err(|cause| format!("the rope's scaling: {cause}"))?;
+        if scaling.factor <= 0.0 || scaling.high_freq_factor < scaling.low_freq_factor {
+            return Err(
+                "the rope's `factor` is not above 0, or its `high_freq_factor` is below the low one".into()
+            );
+        }
         let base = f64::from(config.rope_base()?);
         let pairs = config.head_size() / 2;
         let divisors =

@@ -1,4 +1,4 @@
-//! A tiny Granite MoE checkpoint in which a weight tells its row.
+//! A tiny Granite MoE or Llama checkpoint in which a weight tells its row.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -49,6 +49,28 @@ impl Default for SafetensorsModel {
 }
 
 impl SafetensorsModel {
+    /// A dense model of the same sizes, with the rope scaling and the tokenizer of Llama 3.
+    pub fn llama_3() -> Self {
+        let mut checkpoint = Self::default();
+        checkpoint.config["model_type"] = json!("llama");
+        checkpoint.config["rope_scaling"] = json!({
+            "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+            "original_max_position_embeddings": 64,
+        });
+        checkpoint.shapes.retain(|name, _| !name.contains("moe"));
+        for (name, shape) in [("gate", [16, 32]), ("up", [16, 32]), ("down", [32, 16])] {
+            checkpoint.shapes.insert(format!("model.layers.0.mlp.{name}_proj.weight"), shape.to_vec());
+        }
+        let pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+        checkpoint.tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"},
+            {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false},
+        ]});
+        checkpoint.tokenizer["model"]["ignore_merges"] = json!(true);
+        checkpoint.tokenizer["post_processor"] = json!({"single": [{"SpecialToken": {"id": "<end>"}}]});
+        checkpoint
+    }
+
     /// The contents by file name.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let settings =

@@ -48,24 +48,7 @@ fn a_checkpoint_becomes_a_model_with_its_rows_rearranged() {
 #[test]
 fn a_llama_3_checkpoint_keeps_its_rope_scaling_and_its_start_token() {
     let folder = tempfile::tempdir().unwrap();
-    let mut checkpoint = SafetensorsModel::default();
-    checkpoint.config["model_type"] = json!("llama");
-    checkpoint.config["rope_scaling"] = json!({
-        "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
-        "original_max_position_embeddings": 64,
-    });
-    checkpoint.shapes.retain(|name, _| !name.contains("moe"));
-    for (name, shape) in [("gate", [16, 32]), ("up", [16, 32]), ("down", [32, 16])] {
-        checkpoint.shapes.insert(format!("model.layers.0.mlp.{name}_proj.weight"), shape.to_vec());
-    }
-    let pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-    checkpoint.tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"},
-        {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false},
-    ]});
-    checkpoint.tokenizer["model"]["ignore_merges"] = json!(true);
-    checkpoint.tokenizer["post_processor"] = json!({"single": [{"SpecialToken": {"id": "<end>"}}]});
-    checkpoint.write(folder.path());
+    SafetensorsModel::llama_3().write(folder.path());
 
     let gguf = Gguf::open(import(folder.path()).unwrap()).unwrap();
     assert_eq!(gguf.metadata().get::<&str>("tokenizer.ggml.pre").unwrap(), "llama-bpe");
@@ -119,7 +102,15 @@ fn the_older_and_the_newer_names_of_ropes_settings_may_stand_together() {
 #[test]
 fn what_cannot_be_imported_is_named() {
     type Change = fn(&mut SafetensorsModel);
-    let cases: [(Change, &str); 9] = [
+    let cases: [(Change, &str); 11] = [
+        (|c| c.config["num_hidden_layers"] = json!(0), "num_hidden_layers"),
+        (
+            |c| {
+                *c = SafetensorsModel::llama_3();
+                c.config["rope_scaling"]["factor"] = json!(0);
+            },
+            "`factor`",
+        ),
         (|c| c.config["model_type"] = json!("zz9"), "zz9"),
         (|c| c.config["num_attention_heads"] = json!(0), "num_attention_heads"),
         (|c| c.config["num_hidden_layers"] = json!(4_000_000_000u32), "model.layers.1."),

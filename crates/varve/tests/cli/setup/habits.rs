@@ -108,6 +108,10 @@ fn models_in_other_programs_folders_are_listed_and_run_from_there() {
     for name in ["registry.ollama.ai/library/d/latest", "hf.co/ol/e/Q6_K"] {
         put(home.join("ollama/manifests").join(name), &manifest);
     }
+    // Neither a pipe nor a huge file is read as a manifest.
+    let others = home.join("ollama/manifests/registry.ollama.ai/library/d");
+    succeeds(Command::new("mkfifo").arg(others.join("pipe")));
+    put(others.join("padded"), manifest + &" ".repeat(1 << 20));
     let snapshot = || {
         succeeds(Command::new("ls").current_dir(home).args([
             "-lR",
