@@ -1,6 +1,8 @@
 //! What the fuzz targets share.
 
+pub mod chat_formats;
 pub mod json;
+pub mod server;
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -28,6 +30,21 @@ pub fn scratch(name: &str) -> PathBuf {
     folder
 }
 
+/// Makes an empty folder the user's home, so that no input leads to real models. Call it before any thread starts.
+pub fn use_scratch_home() -> PathBuf {
+    let home = scratch("home");
+    // SAFETY: no other thread reads the environment yet.
+    unsafe {
+        ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE"]
+            .into_iter()
+            .for_each(|name| env::remove_var(name));
+        env::set_var("HOME", &home);
+        env::set_var("VARVE_HOME", home.join("varve"));
+        env::set_var("OLLAMA_MODELS", home.join("ollama"));
+    }
+    home
+}
+
 /// Whether this process has not seen `key` before. Targets use it to avoid repeating slow checks.
 pub fn is_new(key: impl Hash) -> bool {
     static SEEN: LazyLock<Mutex<HashSet<u64>>> = LazyLock::new(Mutex::default);
@@ -39,7 +56,7 @@ pub fn is_new(key: impl Hash) -> bool {
 /// About the smallest model that has every kind of layer of its architecture.
 pub fn shrunk(blueprint: Blueprint) -> Blueprint {
     Blueprint {
-        vocabulary: 264,
+        vocabulary: 272,
         hidden: 32,
         layers: 2,
         heads: 1,
@@ -64,9 +81,11 @@ pub fn on_cpu(context: usize) -> Options {
     options
 }
 
+pub const TWO_GPUS: &[&str] = &["rtx3060", "rtx3090@x4"];
+
 /// A PC to plan for.
-pub fn two_gpus() -> Hardware {
+pub fn pc_with(gpus: &[&str]) -> Hardware {
     let gpu = |(index, name): (usize, &str)| varve_engine::Gpu { index, ..name.parse().unwrap() };
-    let gpus = ["rtx3060", "rtx3090@x4"].into_iter().enumerate().map(gpu).collect();
+    let gpus = gpus.iter().copied().enumerate().map(gpu).collect();
     Hardware { gpus, ..Hardware::typical(8, 64 << 30) }
 }

@@ -7,10 +7,11 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
-use varve_engine::{Engine, Model, Options, Request};
-use varve_fuzz::{is_new, on_cpu, shrunk, two_gpus, write_seeds};
+use varve_engine::{DenseQuant, Engine, KvFormat, Model, Options, Request};
+use varve_fuzz::chat_formats::{HARMONY, INKLING};
+use varve_fuzz::{TWO_GPUS, is_new, on_cpu, pc_with, shrunk, write_seeds};
 use varve_gguf::{Gguf, Metadata, TensorInfo, Value, Writer};
-use varve_model::testing::Blueprint;
+use varve_model::testing::{Blueprint, ModelFile};
 use varve_quant::Format;
 use varve_text::{ChatFormat, ChatTemplate, Conversation, Message, Role, Tokenizer};
 
@@ -18,6 +19,13 @@ const FILE_BYTES: usize = 1 << 20;
 /// Finite and small in every format.
 const WEIGHT_BYTE: u8 = 0x11;
 const TEXT: &str = "Hi  é🌊 12's\n<|im_end|>";
+const ORACLE_CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/oracle/cases");
+/// Keys that an architecture reads if they are there, and that no seed has for all of them.
+const RARE_KEYS: &str = "attention.key_length_swa attention.value_length_swa attention.sliding_window_pattern \
+    attention.recurrent_layers attention.scale expert_gating_func expert_weights_scale nextn_predict_layers \
+    rope.dimension_sections rope.scale_linear rope.scaling.attn_factor rope.scaling.factor rope.scaling.type \
+    rope.scaling.original_context_length rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow \
+    rope.scaling.yarn_truncate ssm.v_head_reordered";
 
 /// The model for a vision encoder or a draft head.
 static OWNER: LazyLock<Model> = LazyLock::new(|| owner().model());
@@ -32,6 +40,38 @@ fn header(metadata: &Metadata, infos: &[TensorInfo]) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
+/// The same file under another architecture, with its tensors' names changed by `replacements`.
+fn renamed(file: &ModelFile, architecture: &str, replacements: &[(&str, &str)]) -> ModelFile {
+    let old: &str = file.metadata.get("general.architecture").unwrap();
+    let mut new = ModelFile { metadata: Metadata::default(), tensors: file.tensors.clone() };
+    file.metadata
+        .iter()
+        .for_each(|(key, value)| new.metadata.set(key.replace(old, architecture), value.clone()));
+    new.metadata.set("general.architecture", architecture);
+    for (info, _) in &mut new.tensors {
+        replacements.iter().for_each(|(usual, own)| info.name = info.name.replace(usual, own));
+    }
+    new
+}
+
+/// The files that no blueprint describes as they are: Ollama's, an Inkling without a loop, and two chat formats.
+fn variants() -> [ModelFile; 3] {
+    let names = [
+        ("attn_output", "attn_out"),
+        ("attn_sinks.weight", "attn_sinks"),
+        ("post_attention_norm", "ffn_norm"),
+    ];
+    let mut gpt_oss = renamed(&shrunk(Blueprint::gpt_oss()).file(), "gptoss", &names);
+    HARMONY.apply(&mut gpt_oss.metadata);
+    let mut qwen = renamed(&shrunk(Blueprint::qwen35()).file(), "qwen35", &[("ssm_dt.bias", "ssm_dt")]);
+    qwen.metadata.set("qwen35.attention.head_count_kv", vec![0, 1]);
+    let mut inkling = renamed(&shrunk(Blueprint::inkling2_loop()).file(), "inkling2", &[]);
+    inkling.metadata.remove("inkling2.loop.count");
+    inkling.tensors.retain(|(info, _)| !info.name.contains(".loop_"));
+    INKLING.apply(&mut inkling.metadata);
+    [gpt_oss, qwen, inkling]
+}
+
 fn seeds() -> Vec<Vec<u8>> {
     let blueprints = [
         Blueprint { draft_head: true, ..Blueprint::qwen4exp() },
@@ -39,6 +79,11 @@ fn seeds() -> Vec<Vec<u8>> {
         Blueprint { draft_head: true, ..Blueprint::qwen35moe() },
         Blueprint::qwen35(),
         Blueprint::granitemoe(),
+        Blueprint { affine: true, merged: true, ..Blueprint::qwen35moe() },
+        Blueprint::qwen3moe(),
+        Blueprint::gpt_oss(),
+        Blueprint::inkling2_loop(),
+        Blueprint { dense_format: Format::F16, ..Blueprint::llama() },
     ];
     let mut files: Vec<_> = blueprints.into_iter().map(|blueprint| shrunk(blueprint).file()).collect();
     let extras = [
@@ -58,9 +103,22 @@ fn seeds() -> Vec<Vec<u8>> {
     tokens[260] = "Hi";
     let tokens = Value::from(tokens);
     metadata.set("tokenizer.ggml.tokens", tokens);
-    files.push(owner().vision_encoder_file());
-    let infos = |tensors: Vec<(TensorInfo, _)>| tensors.into_iter().map(|(info, _)| info).collect::<Vec<_>>();
-    files.into_iter().map(|file| header(&file.metadata, &infos(file.tensors)).unwrap()).collect()
+    files.extend(variants());
+    let cases = ["inkling2-loop", "nvfp4", "qwen3", "qwen3next"];
+    let cases = cases.map(|case| Gguf::open(format!("{ORACLE_CASES}/{case}/model.gguf")).unwrap());
+    let header_of = |gguf: Gguf| header(gguf.metadata(), &infos_of(&gguf)).unwrap();
+    let mut seeds: Vec<_> = files.iter().map(ModelFile::to_gguf).chain(cases).map(header_of).collect();
+    for seed in &seeds {
+        let gguf = open(seed).unwrap();
+        check_text(gguf.metadata()).unwrap();
+        assert!(check_program(Model::load(&gguf).unwrap(), 0), "a seed does not run");
+    }
+    seeds.push(header_of(owner().vision_encoder_file().to_gguf()));
+    seeds
+}
+
+fn infos_of(gguf: &Gguf) -> Vec<TensorInfo> {
+    gguf.tensors().iter().map(|tensor| tensor.info.clone()).collect()
 }
 
 fn open(header: &[u8]) -> Option<Gguf> {
@@ -77,12 +135,24 @@ fn check_text(metadata: &Metadata) -> Option<()> {
     format.prompt(&conversation, &tokenizer, 1000).ok().map(drop)
 }
 
-/// Back ends trust a program, so whatever loads must also run.
-fn check_program(model: Model) {
-    let _ = varve_engine::plan(model.clone(), &two_gpus(), &Options::default());
-    if let Ok(engine) = Engine::start(model, &on_cpu(32), &|_| {}) {
-        let _ = engine.generate(Request::new(vec![0; 9], 3)).and_then(|response| response.wait());
+/// Back ends trust a program, so whatever loads must also run. `seed` picks the options. Returns whether it started.
+fn check_program(model: Model, seed: u32) -> bool {
+    let mut rng = Rng::with_seed(seed.into());
+    let [mut planned, mut run] = [Options::default(), on_cpu(32)];
+    if seed % 2 == 1 {
+        run.plan.kv = rng.choice(KvFormat::ALL).unwrap();
+        run.plan.prefill = Some(4);
+        run.model.dense_quant = rng.choice([DenseQuant::None, DenseQuant::Q8_0]).unwrap();
+        run.model.rope_scale = (rng.u8(..4) == 0).then_some(2.0);
+        planned.model = run.model.clone();
+        planned.plan.kv = run.plan.kv;
+        planned.plan.cpu_layers = rng.bool().then_some(1);
     }
+    let gpus = rng.choice([TWO_GPUS, &["rx6800"], &["rx7900xt"], &["gtx1070"]]).unwrap();
+    let _ = varve_engine::plan(model.clone(), &pc_with(gpus), &planned);
+    let Ok(engine) = Engine::start(model, &run, &|_| {}) else { return false };
+    let _ = engine.generate(Request::new(vec![0; 9], 3)).and_then(|response| response.wait());
+    true
 }
 
 fuzz_target!(init: write_seeds("gguf", seeds()), |data: &[u8]| {
@@ -95,9 +165,8 @@ fuzz_target!(init: write_seeds("gguf", seeds()), |data: &[u8]| {
     let mut owner = OWNER.clone();
     let is_extra = owner.load_vision_encoder(&gguf, 1..=4).is_ok() || owner.load_draft_head(&gguf).is_ok();
     let model = Model::load(&gguf).ok().or(is_extra.then_some(owner));
-    let infos: Vec<_> = gguf.tensors().iter().map(|tensor| &tensor.info).collect();
-    if let Some(model) = model.filter(|_| is_new(format!("{shapes:?} {infos:?}"))) {
-        check_program(model);
+    if let Some(model) = model.filter(|_| is_new(format!("{shapes:?} {:?}", infos_of(&gguf)))) {
+        check_program(model, crc32fast::hash(data));
     }
 });
 
@@ -119,6 +188,7 @@ fn alter(value: &mut Value, rng: &mut Rng) {
         Value::F32(number) => {
             *number = rng.choice([0.0, -1.0, 1.0, 1e-45, 3e38, f32::NAN, f32::INFINITY]).unwrap()
         }
+        Value::Bool(flag) => *flag = !*flag,
         Value::String(text) => text.truncate(text.floor_char_boundary(rng.usize(..=text.len()))),
         Value::I32(number) => *number = odd_number(rng) as i32,
         Value::U32(number) if rng.bool() => *number = odd_number(rng) as u32,
@@ -126,15 +196,15 @@ fn alter(value: &mut Value, rng: &mut Rng) {
     }
 }
 
-/// A valid header that differs in one value, one tensor, or one size wherever that occurs.
+/// A valid header that differs in one key, one tensor, or one size wherever that occurs.
 fn altered(data: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let gguf = open(data)?;
     let mut metadata = gguf.metadata().clone();
-    let mut infos: Vec<_> = gguf.tensors().iter().map(|tensor| tensor.info.clone()).collect();
+    let mut infos = infos_of(&gguf);
     let (key, value) = rng.choice(gguf.metadata().iter())?;
     let mut value = value.clone();
     let tensor = rng.choice(0..infos.len())?;
-    match (rng.u8(..8), &mut value) {
+    match (rng.u8(..12), &mut value) {
         (0, _) => drop(metadata.remove(key)),
         (1, _) => drop(infos.remove(tensor)),
         (2, _) => infos[tensor].format = rng.choice(Format::ALL)?,
@@ -146,6 +216,21 @@ fn altered(data: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
             let twins = gguf.metadata().iter().filter(|(_, other)| **other == Value::U32(old));
             twins.for_each(|(key, _)| metadata.set(key, new));
         }
+        (5, _) => {
+            let architecture: &str = gguf.metadata().get("general.architecture").ok()?;
+            let key = rng.choice(RARE_KEYS.split_whitespace().collect::<Vec<_>>())?;
+            let values = [value, "yarn".into(), 2f32.into(), rng.u32(..66).into(), vec![true, false].into()];
+            let value = rng.choice(values)?;
+            metadata.set(format!("{architecture}.{key}"), value);
+        }
+        (6, _) => {
+            let TensorInfo { name, shape, .. } = &infos[tensor];
+            let (ending, skipped) = rng.choice([(".scale", 2), (".input_scale", 2), (".bias", 1)])?;
+            let shape = shape.iter().skip(skipped).chain(&[1]).copied().collect();
+            infos.push(TensorInfo { name: name.replace(".weight", ending), shape, format: Format::F32 });
+        }
+        // Some sizes may differ from layer to layer.
+        (7, Value::U32(size)) => metadata.set(key, vec![*size; rng.usize(1..8)]),
         _ => {
             alter(&mut value, rng);
             metadata.set(key, value);

@@ -1,69 +1,63 @@
-//! A request's body, offered to every API of two servers in this process. Nothing opens a socket: no host is
-//! allowed for images.
+//! A request's body, offered to every API of a server in this process. Nothing opens a socket: no host is allowed
+//! for images.
 //!
-//! Each body is answered with the text in its own member `answer`, as far as its grammar allows. Some also go
-//! through the routes and the engine.
+//! The body's member `server` picks the chat format. It is answered with the text in its member `answer`, as far as its
+//! grammar allows. Some bodies also go through the routes and the engine.
 #![no_main]
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
-use axum::http::{Request, StatusCode};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::Value;
-use tokio::runtime::{Builder, Runtime};
-use tower_service::Service;
-use varve_fuzz::{json::mutate, on_cpu, shrunk, write_seeds};
-use varve_model::testing::Blueprint;
+use varve_fuzz::chat_formats::{HARMONY, INKLING, THINKER};
+use varve_fuzz::server::{RUNTIME, post, start};
+use varve_fuzz::{json::mutate, write_seeds};
 use varve_server::fuzzing::Server;
-use varve_server::{Config, ModelConfig, ModelOpener};
 
-const CONTEXT: usize = 2048;
-const THINKER: &str = include_str!("../../crates/varve-server/src/tests/thinker.jinja");
 const ROUTES: &str = "/v1/chat/completions /v1/completions /v1/responses /v1/responses/input_tokens /v1/messages \
-                      /v1/messages/count_tokens /tokenize /detokenize /web/markdown /web/connect";
+                      /v1/messages/count_tokens /tokenize /detokenize /apply-template /infill /web/connect";
 /// One body in so many goes through the routes.
 const ROUTED: u32 = 32;
 /// The client then hangs up.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// For each of the last two servers, an answer with reasoning, a reply and a call.
+const MESSAGES: [&str; 2] = [
+    "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Yes é!<|end|>\
+     <|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{\"n\":1}<|call|>",
+    "<|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>Yes é!<|end_message|>\
+     <|message_model|>f<|content_invoke_tool_json|>{\"name\":\"f\",\"args\":{\"n\":1}}<|end_message|><|im_end|>",
+];
 
-static SEEDS: LazyLock<Value> = LazyLock::new(|| include_str!("requests.json").parse().unwrap());
-static RUNTIME: LazyLock<Runtime> =
-    LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
-/// One thinks and writes calls as XML; the other reads images and writes them as JSON.
-static SERVERS: LazyLock<[Server; 2]> = LazyLock::new(|| [Some(THINKER), None].map(start));
+static SERVERS: LazyLock<[Server; 4]> =
+    LazyLock::new(|| [None, Some(&THINKER), Some(&HARMONY), Some(&INKLING)].map(start));
 
-fn start(template: Option<&str>) -> Server {
-    let small = shrunk(Blueprint::qwen4exp());
-    let blueprint = Blueprint { context_length: CONTEXT, images: template.is_none(), ..small };
-    let mut engine = on_cpu(CONTEXT);
-    engine.plan.prefill = Some(32);
-    let open: ModelOpener = Box::new(move |_| Ok((blueprint.file().to_gguf(), blueprint.model())));
-    let model = ModelConfig { chat_template: template.map(String::from), ..ModelConfig::new(open, engine) };
-    RUNTIME.block_on(Server::start(Config { queue: 64, ..Config::for_tests() }, model))
-}
-
-async fn post(server: &Server, route: &str, body: &[u8]) {
-    let request = Request::post(route).body(Body::from(body.to_vec())).unwrap();
-    let (head, body) = server.router().call(request).await.unwrap().into_parts();
-    let body = to_bytes(body, usize::MAX).await.unwrap();
-    assert_ne!(head.status, StatusCode::INTERNAL_SERVER_ERROR, "{route}: {body:?}");
-}
-
-fn init() {
-    let seeds: Vec<_> = SEEDS.as_array().unwrap().iter().map(Value::to_string).collect();
-    for seed in &seeds {
-        assert!(SERVERS.iter().any(|server| server.rehearse(seed.as_bytes()) > 0), "refused: {seed}");
+/// Each body of `requests.json`, for each server that accepts it.
+static SEEDS: LazyLock<Value> = LazyLock::new(|| {
+    let bodies: Vec<Value> = serde_json::from_str(include_str!("requests.json")).unwrap();
+    let mut seeds = Vec::new();
+    for mut body in bodies {
+        let before = seeds.len();
+        for (number, server) in SERVERS.iter().enumerate() {
+            body["server"] = number.into();
+            if let Some(format) = number.checked_sub(2) {
+                body["answer"] = MESSAGES[format].into();
+            }
+            seeds.extend((server.rehearse(body.to_string().as_bytes()) > 0).then(|| body.clone()));
+        }
+        assert!(seeds.len() > before, "refused: {body}");
     }
-    write_seeds("request", seeds);
-}
+    seeds.into()
+});
 
-fuzz_target!(init: init(), |data: &[u8]| {
-    for server in &*SERVERS {
-        server.rehearse(data);
-        for route in ROUTES.split(' ').filter(|_| crc32fast::hash(data).is_multiple_of(ROUTED)) {
-            let _ = RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, post(server, route, data)).await });
+fuzz_target!(init: write_seeds("request", SEEDS.as_array().unwrap().iter().map(Value::to_string)), |data: &[u8]| {
+    let number = serde_json::from_slice::<Value>(data).ok().and_then(|body| body["server"].as_u64());
+    let server = &SERVERS[number.unwrap_or(0) as usize % SERVERS.len()];
+    server.rehearse(data);
+    if crc32fast::hash(data).is_multiple_of(ROUTED) {
+        let router = server.router();
+        for route in ROUTES.split(' ') {
+            let _ = RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, post(&router, route, data)).await });
         }
     }
 });

@@ -17,28 +17,41 @@ use varve_text::Tokenizer;
 
 const WEIGHTS: [u8; 1 << 14] = [0x11; _];
 
-/// The test checkpoint, with the other types and spellings that an import knows.
+/// The test checkpoints, with the other types and spellings that an import knows.
 static VALID: LazyLock<Value> = LazyLock::new(|| {
     let first_value = |bytes: &[u8]| Deserializer::from_slice(bytes).into_iter().next().unwrap().unwrap();
     let parse = |(name, bytes): (String, Vec<u8>)| match name.as_str() {
         "model.safetensors" => ("table".to_owned(), first_value(&bytes[8..])),
         _ => (name, first_value(&bytes)),
     };
-    let mut files = Value::Object(SafetensorsModel::default().files().into_iter().map(parse).collect());
-    files["table"]["model.norm.weight"] = json!({"dtype": "F32", "shape": [32], "data_offsets": [0, 128]});
-    files["table"]["model.embed_tokens.weight"]["dtype"] = "F16".into();
-    files["config.json"]["rope_parameters"] = json!({"rope_type": "default"});
-    files["tokenizer_config.json"]["bos_token"] = json!({"content": "a"});
-    let tokenizer = &mut files["tokenizer.json"];
+    let [mut granite, llama] = [SafetensorsModel::default(), SafetensorsModel::llama_3()]
+        .map(|model| Value::Object(model.files().into_iter().map(parse).collect()));
+    granite["table"]["model.norm.weight"]["dtype"] = "F32".into();
+    granite["table"]["model.embed_tokens.weight"]["dtype"] = "F16".into();
+    granite["config.json"]["rope_parameters"] = json!({"rope_type": "default"});
+    granite["config.json"]["head_dim"] = 8.into();
+    granite["tokenizer_config.json"]["bos_token"] = json!({"content": "a"});
+    let tokenizer = &mut granite["tokenizer.json"];
     let digits = json!({"type": "Digits", "individual_digits": true});
     tokenizer["pre_tokenizer"] = json!({"pretokenizers": [digits, tokenizer["pre_tokenizer"]]});
     tokenizer["model"]["vocab"]["abb"] = 5.into();
     tokenizer["model"]["merges"] = json!([["a", "b"], "ab b"]);
-    files
+    json!([granite, llama])
 });
 
+/// The tensors are laid end to end, as the format demands, so that a changed shape or type reaches the import.
 fn safetensors(files: &Value) -> Vec<u8> {
-    let table = files["table"].to_string();
+    let mut table = files["table"].clone();
+    let mut end = 0u64;
+    for tensor in table.as_object_mut().into_iter().flat_map(|table| table.values_mut()) {
+        let Some(shape) = tensor["shape"].as_array() else { continue };
+        let value_bytes = if tensor["dtype"] == "F32" { 4 } else { 2 };
+        let start = end;
+        end = start
+            .saturating_add(shape.iter().filter_map(Value::as_u64).fold(value_bytes, u64::saturating_mul));
+        tensor["data_offsets"] = json!([start, end]);
+    }
+    let table = table.to_string();
     [&(table.len() as u64).to_le_bytes(), table.as_bytes(), &WEIGHTS].concat()
 }
 
@@ -54,14 +67,18 @@ fn import(files: &Value, weights: &[u8]) -> Option<Gguf> {
 }
 
 fn init() {
-    Model::load(&import(&VALID, &safetensors(&VALID)).expect("the seed is valid")).unwrap();
-    write_seeds("safetensors", [VALID.to_string().into_bytes(), safetensors(&VALID)]);
+    let checkpoints = VALID.as_array().unwrap();
+    for files in checkpoints {
+        Model::load(&import(files, &safetensors(files)).expect("the seed is valid")).unwrap();
+    }
+    let seeds = checkpoints.iter().map(|files| files.to_string().into_bytes());
+    write_seeds("safetensors", seeds.chain([safetensors(&VALID[0])]));
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {
     let imported = match serde_json::from_slice(data) {
         Ok(files) => import(&files, &safetensors(&files)),
-        Err(_) => import(&VALID, data),
+        Err(_) => import(&VALID[0], data),
     };
     if let Some(gguf) = imported {
         let _ = Model::load(&gguf);

@@ -1,4 +1,4 @@
-//! A settings file, varve's or Strata's, through to the engine's options and a plan.
+//! A settings file, varve's or Strata's, through to each model's options and a plan.
 #![no_main]
 
 use std::fs;
@@ -7,13 +7,17 @@ use std::sync::LazyLock;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::{Value, json};
 use varve_engine::{Model, Options};
-use varve_fuzz::{is_new, json::mutate, scratch, shrunk, two_gpus, write_seeds};
+use varve_fuzz::{TWO_GPUS, is_new, json::mutate, pc_with, scratch, shrunk, use_scratch_home, write_seeds};
 use varve_model::testing::Blueprint;
 
-const OWN: [&str; 3] = [
+const OWN: [&str; 6] = [
     "model = 'm.gguf'\nmax-context = '1k'\ngpu = [0, 1]\nport = 81\napi-key = ['a', 'b']\nlayer-split = 1\nbatch = 2\n",
     "\u{feff}Model = \"~/m\"\r\nkv = 'int8' # Note\r\nKV_RESIDENT = 256\r\npcie-frac = 0.5\r\nresident-experts = true\r\n",
     "model = 'granite'\nrope-scaling = 'yarn'\nrope-scale = 2.5\nvram-limit-mib = [4000]\nspec = 3\nprefill = 64\n",
+    "version = 1\nmodel = ['a.gguf', 3.10]\nmodels-max = 1\nmtp = 'o/r'\n[models.'a.gguf']\ncpu-layers = 1\n[models.b]\n\
+     model = 'hf.co/o/r:Q4_0'\ndense-quant = 'q8_0'\ntemperature = 0.5\n",
+    "wait-on-host = true\nkernel-generation = 61\npin-limit-mib = 300\nmodels = { granite = { batch = 2 }, 'o/r' = {} }\n",
+    "models.a.model = '~/m.gguf'\nmodels.a.gpu = 'spread'\nmodels.B.model = '~/m.gguf'\nmodels.B.vision = true\n",
 ];
 
 static STRATA: LazyLock<Value> = LazyLock::new(|| {
@@ -36,13 +40,14 @@ static STRATA: LazyLock<Value> = LazyLock::new(|| {
 static MODEL: LazyLock<Model> =
     LazyLock::new(|| Blueprint { draft_head: true, images: true, ..shrunk(Blueprint::qwen4exp()) }.model());
 
-fn options(data: &[u8]) -> Option<Options> {
+fn options(data: &[u8]) -> Option<Vec<Options>> {
     let path = scratch("settings").join("settings");
     fs::write(&path, data).unwrap();
     varve::fuzzing::options(&path).inspect_err(|error| drop(format!("{error:#}"))).ok()
 }
 
 fn init() {
+    use_scratch_home();
     let mut seeds: Vec<_> =
         STRATA.as_array().unwrap().iter().map(|file| file.to_string().into_bytes()).collect();
     seeds.extend(OWN.map(Vec::from));
@@ -52,11 +57,12 @@ fn init() {
 }
 
 fuzz_target!(init: init(), |data: &[u8]| {
-    let Some(mut options) = options(data) else { return };
-    // No file that the input names is opened.
-    (options.model.mtp, options.model.mmproj, options.model.vision, options.machine.conversation_dir) = (None, None, false, None);
-    if is_new(format!("{options:?}")) {
-        let _ = varve_engine::plan(MODEL.clone(), &two_gpus(), &options);
+    for mut options in options(data).unwrap_or_default() {
+        // No file that the input names is opened.
+        (options.model.mtp, options.model.mmproj, options.model.vision, options.machine.conversation_dir) = (None, None, false, None);
+        if is_new(format!("{options:?}")) {
+            let _ = varve_engine::plan(MODEL.clone(), &pc_with(TWO_GPUS), &options);
+        }
     }
 });
 
