@@ -7,7 +7,7 @@ use std::time::Duration;
 /// The measured cost of experts that were not in VRAM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TierActivity {
-    /// Experts that crossed PCIe to the GPU. Prefetches that turn out to be wrong are not counted.
+    /// Experts that crossed PCIe to the GPU, also for prefetches that turned out to be wrong.
     pub to_vram_bytes: u64,
     /// Experts that were written back from VRAM.
     pub to_ram_bytes: u64,

@@ -386,7 +386,9 @@ impl Scheduler {
         let is_decode = step.runs.iter().all(|run| run.phase == Phase::Decode);
         let phases = self.queues.running.iter().filter_map(|request| request.sequence.phase());
         let phase = if is_decode { Phase::Decode } else { Phase::Prefill };
-        let mut record = lock(&self.history).time_step(Instant::now(), phases, phase, work);
+        // The history and the requests share this moment, so that a monitor's rates are the replies'.
+        let ended_at = Instant::now();
+        let mut record = lock(&self.history).time_step(ended_at, phases, phase, work);
         if let Some(failure) = &failure {
             self.discard_state(failure);
         } else if is_decode {
@@ -404,7 +406,8 @@ impl Scheduler {
                 stats.add(stage, counters[run_index]);
             }
             let requested = step.logits_requests.iter().filter(|logits| rows.contains(&logits.row)).count();
-            let draft_counters = sequence.complete(run, logits_results.by_ref().take(requested).collect());
+            let draft_counters =
+                sequence.complete(run, logits_results.by_ref().take(requested).collect(), ended_at);
             stats.add(self.pipeline.stages() - 1, draft_counters);
             sequence.stats += &stats;
             record.count(run, &stats, sequence.prefill_tokens());

@@ -232,13 +232,13 @@ impl Sequence {
 
     /// Takes in a finished run of rows, with the results that [`Self::logits_selections`] asked for. A draft is
     /// accepted if it equals the token that was sampled before it. Returns the counts of the drafts.
-    pub fn complete(&mut self, run: &Run, logits_results: Vec<LogitsResult>) -> Counters {
+    pub fn complete(&mut self, run: &Run, logits_results: Vec<LogitsResult>, ended_at: Instant) -> Counters {
         self.completed += run.rows - run.drafts;
         if self.completed <= self.prompt_len && self.outcome.is_none() {
             self.report_progress();
         }
         if self.completed == self.prompt_len {
-            self.prefilled_at = Some(Instant::now());
+            self.prefilled_at = Some(ended_at);
         }
         let certain = self.completed;
         for (position, result) in (run.start + run.rows - logits_results.len()..).zip(logits_results) {

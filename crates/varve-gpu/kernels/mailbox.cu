@@ -25,9 +25,10 @@ KERNEL(send_inputs, 128, 1, SendArgs) {
 struct SHARED_WITH_HOST LinkTiming {
     float seconds;
     float experts;
-    // These two are for the monitor: the experts that crossed in layers that were not timed, and the time
-    // spent in waiting for the CPU.
+    // The rest is for the monitor: the experts that crossed in layers that were not timed, all bytes that
+    // crossed, prefetches included, and the time spent in waiting for the CPU.
     float untimed_experts;
+    float bytes;
     float cpu_wait_seconds;
 };
 
@@ -49,6 +50,8 @@ KERNEL(await_cpu, 32, 1, AwaitArgs) {
     const LinkTiming before = *args.timing;
     const u64 start = clock_ns();
     const float crossed = float(routed.pcie_jobs) - float(routed.prefetched_bytes) / float(args.expert_bytes);
+    args.timing->bytes =
+        before.bytes + crossed * float(args.expert_bytes) + float(routed.all_prefetched_bytes);
     if (routed.is_timed) {
         args.timing->seconds = before.seconds + float(u32(start) - routed.began_ns) * 1e-9f;
         args.timing->experts = before.experts + crossed;

@@ -30,6 +30,8 @@ struct SHARED_WITH_HOST Routed {
     u32 pcie_jobs;  // the first jobs, whose weights are on the host
     // The bytes at the start of job 0's weights that a prefetch has brought to its slot.
     u32 prefetched_bytes;
+    // The bytes of every prefetch for this layer, right or wrong.
+    u32 all_prefetched_bytes;
     u32 began_ns;  // the low half of the clock when routing ended
     // Whether the time until the jobs are done tells PCIe's rate. With few jobs it may be that of the hits,
     // and with an unreachable miss that of the disk.

@@ -105,6 +105,7 @@ struct Layer {
     // The prefetch that was stopped midway, and the bytes that it has brought. They are 0 if there is none.
     Prefetch unfinished;
     u32 unfinished_bytes;
+    u32 all_prefetched_bytes;
 
     DEVICE bool is_unfinished(u32 expert) const {
         return unfinished_bytes != 0 && unfinished.expert == expert;
@@ -123,6 +124,8 @@ DEVICE void stop_prefetching(const RouteArgs& args, Layer& layer) {
     const Prefetch prefetch = args.prefetches->list[lane_id()];
     const u32 own_chunks = begun - lane_id() * chunks_each;
     if (!prefetch.to) return;
+    atomicAdd(&layer.all_prefetched_bytes,
+              own_chunks < chunks_each ? own_chunks * PREFETCH_CHUNK_BYTES : args.expert_bytes);
     if (own_chunks < chunks_each) {
         layer.unfinished = prefetch;
         layer.unfinished_bytes = own_chunks * PREFETCH_CHUNK_BYTES;
@@ -277,7 +280,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         layer.heavy_hits = layer.placed_heavy = layer.light_hits = layer.reachable = layer.unreachable =
             layer.unreachable_uses = layer.pcie_jobs = 0;
         layer.gpu_uses = layer.cpu_uses = layer.cpu_rows = layer.hottest_unreachable =
-            layer.unfinished_bytes = 0;
+            layer.unfinished_bytes = layer.all_prefetched_bytes = 0;
     }
     __syncthreads();
     await_predecessor(args.stamp);
@@ -324,6 +327,7 @@ KERNEL(route, ROUTE_THREADS, 1, RouteArgs) {
         args.routed->pcie_jobs = layer.pcie_jobs;
         args.routed->jobs = layer.pcie_jobs + layer.heavy_hits + layer.light_hits;
         args.routed->prefetched_bytes = resumes ? layer.unfinished_bytes : 0;
+        args.routed->all_prefetched_bytes = layer.all_prefetched_bytes;
         args.routed->began_ns = u32(clock_ns());
         args.routed->posted = posts;
         args.routed->is_timed = layer.pcie_jobs >= 2 && !(args.posts_always && layer.unreachable > 0);

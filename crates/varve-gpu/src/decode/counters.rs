@@ -36,7 +36,6 @@ pub fn collect(
     let layers = stage.layout.layers();
     let layer_stride = rows * stage.layout.experts_used();
     let reported: Vec<u16> = buffer.read(io.routing, layers.len() * layer_stride);
-    let mut crossed = Vec::new();
     for (index, layer) in layers.iter().enumerate() {
         let Some(moe) = layer.moe() else { continue };
         let experts = &stage.cache.experts[stage.layout.tables.set(moe.set).first_expert..];
@@ -45,20 +44,11 @@ pub fn collect(
             for &record in uses {
                 let expert = record & ((1 << EXPERT_BITS) - 1);
                 let route = ExpertRoute::ALL[usize::from(record >> EXPERT_BITS)];
-                let used = &experts[usize::from(expert)];
-                route.count(used, &mut counters.experts);
-                if route == ExpertRoute::Pcie {
-                    crossed.push((used.id, used.bytes as u64));
-                }
+                route.count(&experts[usize::from(expert)], &mut counters.experts);
                 output.routing[index].push(expert);
             }
         }
     }
-    // An expert crosses once, however many rows use it.
-    crossed.sort_unstable();
-    crossed.dedup();
-    let crossed_bytes: u64 = crossed.iter().map(|(_, bytes)| bytes).sum();
-    stage.cache.host.meter().record(|sum| sum.to_vram_bytes += crossed_bytes);
 
     let mut row_counters = row_counters.into_iter();
     let mut total = Counters::default();
@@ -73,9 +63,9 @@ pub fn collect(
     total.experts
 }
 
-/// Enters the waits that a step's kernels have timed. Experts whose own layer could not be timed count at the rate of
-/// those that were.
-pub fn record_waits(stage: &LoadedStage, timing: LinkTiming, cpu_work: CpuWork) {
+/// Enters the traffic and the waits that a step's kernels have measured. Experts whose own layer could not be timed count
+/// at the rate of those that were.
+pub fn record_tiers(stage: &LoadedStage, timing: LinkTiming, cpu_work: CpuWork) {
     let duration = |seconds: f64| Duration::try_from_secs_f64(seconds).unwrap_or_default();
     let untimed_seconds = f64::from(timing.untimed_experts) * stage.miss_policy.rates.pcie;
     let pcie_wait = duration(f64::from(timing.seconds) + untimed_seconds);
@@ -85,6 +75,7 @@ pub fn record_waits(stage: &LoadedStage, timing: LinkTiming, cpu_work: CpuWork) 
         _ => duration(timing.cpu_wait_seconds.into()),
     };
     stage.cache.host.meter().record(|sum| {
+        sum.to_vram_bytes += timing.bytes.round() as u64;
         sum.pcie_wait += pcie_wait;
         sum.cpu_wait += cpu_wait;
     });

@@ -110,7 +110,7 @@ impl DecodeRunner {
         stage.cache.end_step(&buffer.read(io.admissions, admissions), misses as usize);
         let cpu_work = stage.take_cpu_work()?;
         let timing = buffer.read(io.link_timing, 1)[0];
-        counters::record_waits(stage, timing, cpu_work);
+        counters::record_tiers(stage, timing, cpu_work);
         if kind == PassKind::Model {
             stage.miss_policy.observe_step(timing, cpu_work);
         }

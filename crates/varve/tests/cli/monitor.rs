@@ -9,8 +9,10 @@ use std::process::{Child, Command};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use varve_device::ExpertLayout;
 use varve_engine::{Event, Request, Script, Tier, Work};
 use varve_model::testing::Blueprint;
+use varve_quant::Format;
 
 use crate::harness::{Backend, fails, succeeds, varve};
 use crate::serve::client::Server;
@@ -45,8 +47,7 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
     }
     // The first token comes with the prompt.
     assert_eq!((prompt.tokens, decode.tokens), (9, 5));
-    let tiers = decode.of_all_stages().tiers;
-    assert_eq!(tiers.to_vram_bytes > 0, decode.stats.total.experts.pcie > 0);
+    assert_eq!(prompt.time, summary.prompt_time);
     prompt += &decode;
     assert_eq!(prompt.stats, summary.stats);
     for (stage, counters) in observation.stages.iter().zip(&decode.stats.stages) {
@@ -58,6 +59,30 @@ fn watching_counts_what_the_log_counts_and_changes_no_token(backend: Backend) {
     }
     assert_eq!((observation.stages.len(), observation.gpus.len()), (2, usize::from(is_gpu)));
     assert_eq!(answer(&|| ()).0, watched);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/cuda-sim/run"]
+fn the_traffic_has_each_miss_that_crosses_pcie_and_the_wrong_prefetches() {
+    let model =
+        || Blueprint { layers: 3, gate_up_formats: vec![Format::Iq4Nl], ..Blueprint::granitemoe() }.model();
+    let expert_bytes = ExpertLayout::of(model().program.layers[0].moe().unwrap()).bytes as u64;
+    let [plain, prefetching] = [0, 16].map(|prefetch| {
+        let engine = Backend::GPU.engine(model(), |options| {
+            options.plan.expert_cache = Some(9);
+            options.plan.pcie_frac = Some(1.0);
+            options.plan.prefetch = Some(prefetch);
+            options.plan.window = Some(1);
+        });
+        let request = Request { forced: (1..=12).collect(), ..Request::new(vec![9], 12) };
+        engine.generate(request).unwrap().wait().unwrap();
+        let mut decode = Work::default();
+        engine.observe().intervals.iter().for_each(|interval| decode += &interval.decode);
+        // A step has one row, so no expert has two uses in it.
+        (decode.of_all_stages().tiers.to_vram_bytes, decode.stats.total.experts.pcie * expert_bytes)
+    });
+    assert!(plain.0 == plain.1 && plain.1 > 0, "{plain:?}");
+    assert!(prefetching.0 > prefetching.1, "{prefetching:?}");
 }
 
 #[test]
