@@ -12,6 +12,7 @@ use crate::error::{ApiError, ApiResult};
 use crate::metrics::Metrics;
 use crate::registry::Registry;
 use crate::reply::unix_time;
+use crate::workers::Workers;
 use crate::{Config, ModelConfig};
 
 /// The extractor through which a route gets the state.
@@ -20,10 +21,15 @@ pub type SharedState = State<Arc<ServerState>>;
 /// Memory that is returned must be faulted in again, so a busy server returns it only this often.
 const RETURN_MEMORY_AFTER: Duration = Duration::from_secs(2);
 
+/// The tree of a text takes hundreds of times its bytes, so only this many are built at once.
+const MAX_MARKDOWN_PARSERS: usize = 2;
+
 pub struct ServerState {
     pub config: Config,
     pub registry: Arc<Registry>,
     pub metrics: Metrics,
+    /// They parse the web page's Markdown.
+    pub markdown_parsers: Workers,
     /// Notified when a piece of work has freed its memory. See [`Self::return_memory`].
     pub freed: Notify,
     /// What `/stop` must be given. It is absent if its file could not be written.
@@ -40,6 +46,7 @@ impl ServerState {
             registry: Arc::new(Registry::new(&config, models)),
             config,
             metrics: Metrics::default(),
+            markdown_parsers: Workers::new("varve-markdown", MAX_MARKDOWN_PARSERS),
             freed: Notify::new(),
             stop_token: OnceLock::new(),
             stop: Notify::new(),

@@ -12,6 +12,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::task;
 
@@ -41,13 +42,13 @@ pub fn routes() -> Router<Arc<ServerState>> {
     })
 }
 
+fn uncached(body: impl Serialize) -> Response {
+    ([(header::CACHE_CONTROL, "no-store")], Json(body)).into_response()
+}
+
 /// Works and serialises off the threads that serve connections, whether or not the model is loaded.
-async fn in_background<T: serde::Serialize>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> ApiResult<Response> {
-    let response =
-        task::spawn_blocking(|| ([(header::CACHE_CONTROL, "no-store")], Json(work())).into_response());
-    response.await.map_err(|panic| ApiError::internal(panic.to_string()))
+async fn in_background<T: Serialize>(work: impl FnOnce() -> T + Send + 'static) -> ApiResult<Response> {
+    task::spawn_blocking(|| uncached(work())).await.map_err(|panic| ApiError::internal(panic.to_string()))
 }
 
 /// Takes no lease: watching must not keep an idle model loaded.
@@ -55,18 +56,21 @@ async fn monitor(State(server): SharedState, ChosenModel(chosen): ChosenModel) -
     in_background(move || Report::of(&server, chosen)).await
 }
 
-async fn markdown(body: Body) -> ApiResult<Response> {
+async fn markdown(State(server): SharedState, body: Body) -> ApiResult<Response> {
     let bytes = request_body::read(body, MAX_BYTES).await?;
-    in_background(move || markdown::parse(&String::from_utf8_lossy(&bytes))).await
+    server
+        .markdown_parsers
+        .run(move |_| Ok(uncached(markdown::parse(&String::from_utf8_lossy(&bytes)))))
+        .await
 }
 
 /// A long chat opens with a few of these, in place of a request for each message.
-async fn markdown_batch(body: Body) -> ApiResult<Response> {
+async fn markdown_batch(State(server): SharedState, body: Body) -> ApiResult<Response> {
     let body = request_body::parse(&request_body::read(body, MAX_BYTES).await?)?;
     let texts = Field::root(&body).get("texts").required_items()?;
     let texts: Vec<String> =
         texts.iter().map(|text| Ok(text.required_text()?.to_owned())).collect::<ApiResult<_>>()?;
-    in_background(move || texts.iter().map(|text| markdown::parse(text)).collect::<Vec<_>>()).await
+    server.markdown_parsers.run(move |_| Ok(uncached(markdown::parse_all(&texts)))).await
 }
 
 /// The page polls this. It is a POST, with which a browser states its origin, so the page learns at once if the server

@@ -178,11 +178,17 @@ impl<'a> Scanner<'a> {
     fn is_between_dollars(&self, inside: Range<usize>) -> bool {
         let tex = &self.text[inside.clone()];
         let before = self.text[..inside.start - 1].chars().next_back().unwrap_or(' ');
-        let after = self.text[inside.end + 1..].chars().next().unwrap_or(' ');
-        let is_price = before.is_ascii_digit() || after.is_ascii_digit();
+        let rest = &self.text[inside.end + 1..];
+        let after = rest.chars().next().unwrap_or(' ');
+        // Such a formula often stands right beside a number, as in `3$\times$3` and `10$^{-3}$`.
+        let is_sign = tex.starts_with(['\\', '^', '_']) || matches!(tex, "<" | ">");
+        let is_price = !is_sign && (before.is_ascii_digit() || after.is_ascii_digit());
         let is_unit = tex.starts_with(')') || tex.ends_with('(');
-        let starts_name = after.is_ascii_alphabetic() || "{(_".contains(after);
-        let is_variable = (starts_name && tex.ends_with(['/', ':', '.', ',', ';', '-', '=', '&']))
+        let starts_name = rest
+            .trim_start_matches('_')
+            .starts_with(|it: char| it.is_ascii_alphabetic() || "{(".contains(it));
+        let ends_operand = tex.ends_with(|it: char| it.is_alphanumeric() || "})]|! ".contains(it));
+        let is_variable = (starts_name && !ends_operand && tex.len() > 1 && !tex.starts_with(['\\', '^']))
             || (tex.starts_with('{') && after == '{');
         let has_edges = match (tex.starts_with(char::is_whitespace), tex.ends_with(char::is_whitespace)) {
             (false, false) => !tex.is_empty(),
@@ -228,6 +234,12 @@ mod tests {
     }
 
     #[test]
+    fn a_sign_beside_a_number_is_a_formula() {
+        let text = r"3$\times$3, 10$^{-3}$, $\sim$50, p$<$0.05, C$_6$12, Na$^+$ions and _so $x^*$_";
+        assert_eq!(sources(text), [r"$\times$", "$^{-3}$", r"$\sim$", "$<$", "$_6$", "$^+$", "$x^*$"]);
+    }
+
+    #[test]
     fn prices_variables_and_code_are_no_formulas() {
         let texts = [
             "$5 and $10",
@@ -237,6 +249,9 @@ mod tests {
             "| $ | $ |",
             "$HOME/$USER and $PATH:$HOME, $a and $b",
             "${name}${suffix} and ${a}_${b}",
+            r#"cp "$from" "$to""#,
+            "$list[$i] and $a->$b, or $_GET/$_POST",
+            "It was $5 and is **$N** now",
             r"\$a\$ and \\(b\\)",
             "`$a$` and $5 `b$`\n```sh\necho $$ \\(a\\) $$\n```\n\n    $a$",
             r"As \[1\] and \[23\] say",

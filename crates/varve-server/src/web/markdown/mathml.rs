@@ -10,12 +10,9 @@ use katex::{KatexContext, OutputFormat, Settings, StrictMode, StrictSetting};
 use serde_json::{Map, Value, json};
 
 const MAX_TEX_BYTES: usize = 8 << 10;
-/// A formula with one of these shows as its source. Definitions can expand to any size, and the first two define `|`.
-/// The third repeats the text of a `\tag`. The last three write to the server's terminal.
-const REFUSED_COMMANDS: [&str; 15] = [
-    r"\bra@ket",
-    r"\bra@set",
-    r"\df@tag",
+/// A formula with one of these shows as its source. Definitions can expand to any size. The last three write to the
+/// server's terminal.
+const REFUSED_COMMANDS: [&str; 12] = [
     r"\def",
     r"\gdef",
     r"\edef",
@@ -48,6 +45,7 @@ static CONTEXT: LazyLock<KatexContext> = LazyLock::new(|| {
 /// The children of the `math` element. `None` if the formula is wrong, too long or too deeply nested.
 pub fn convert(tex: &str, is_display: bool) -> Option<Vec<Value>> {
     if tex.len() > MAX_TEX_BYTES
+        || has_internal_command(tex)
         || count_uses(tex, &REFUSED_COMMANDS) > 0
         || count_uses(tex, &UNTRUSTED_COMMANDS) > 0
         || count_uses(tex, &RECURSIVE_COMMANDS) > MAX_RECURSIVE_COMMANDS
@@ -70,6 +68,14 @@ pub fn convert(tex: &str, is_display: bool) -> Option<Vec<Value>> {
     Some(children)
 }
 
+/// KaTeX's own commands have an `@` in their names. Some make definitions, and `\df@tag` repeats a text of any length.
+fn has_internal_command(tex: &str) -> bool {
+    let is_internal =
+        |rest: &str| rest.trim_start_matches(|it: char| it.is_ascii_alphabetic()).starts_with('@');
+    // A row of a commutative diagram may begin with `@`.
+    tex.replace(r"\\", " ").split('\\').skip(1).any(is_internal)
+}
+
 fn count_uses(tex: &str, commands: &[&str]) -> usize {
     commands
         .iter()
@@ -89,6 +95,9 @@ fn append(node: &MathDomNode, siblings: &mut Vec<Value>) {
         MathDomNode::Math(MathNode { node_type: MathNodeType::Semantics, children, .. }) => {
             children.iter().take(1).for_each(|child| append(child, siblings));
         }
+        // These cells make room for numbers of equations, which are not shown, and would shift the columns' alignment.
+        MathDomNode::Math(MathNode { classes, .. })
+            if classes.contains("mtr-glue") || classes.contains("mml-eqn-num") => {}
         MathDomNode::Math(MathNode { node_type, attributes, children, .. }) => {
             let mut attributes: Map<_, _> =
                 attributes.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect();
@@ -109,9 +118,12 @@ mod tests {
     fn what_models_write_is_converted() {
         let fraction = json!(["mrow", {}, ["mfrac", {}, ["mi", {}, "a"], ["mn", {}, "2"]]]);
         assert_eq!(convert(r"\frac a2\label{half}", false), Some(vec![fraction]));
-        for tex in
-            [r"\boxed{1}\tag{2}", r"\begin{split}a&=b\\[2pt]&=c\end{split}", r"\text{速度 $v$}\left(\right)"]
-        {
+        for tex in [
+            r"\boxed{1}\tag{2}",
+            r"\begin{split}a&=b\\[2pt]&=c\end{split}",
+            r"\text{速度 $v$}\left(\right)",
+            r"\begin{CD}A@>f>>B\\@VVV@VVV\\C@>>>D\end{CD}\longrightarrow",
+        ] {
             assert!(convert(tex, true).is_some(), "{tex}");
         }
     }

@@ -4,30 +4,51 @@
 //! is nothing to sanitise: HTML in the source is text, and an image is a link, which fetches nothing. A formula is
 //! a `math` node, whose children are MathML in the same form.
 
+mod addresses;
 mod formulas;
 mod mathml;
 
-use linkify::{LinkFinder, LinkKind};
+use std::cell::Cell;
+
 use pulldown_cmark::{
     Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TagEnd, TextMergeStream,
 };
 use serde_json::{Value, json};
 
+use addresses::is_safe;
 use formulas::{Formula, Formulas, Piece};
 
 /// Deeper elements are left out, and their text is kept.
 const MAX_DEPTH: usize = 32;
 /// With more than this in all its tables, a text shows them as plain lines.
 const MAX_CELLS: usize = 1 << 17;
-const SAFE_SCHEMES: [&str; 3] = ["http://", "https://", "mailto:"];
+/// Of all formulas in one request. Their trees take up to a thousand times as much, and further ones stay source.
+const MAX_TEX_BYTES: usize = 128 << 10;
 
 /// The blocks of `text`.
 pub fn parse(text: &str) -> Vec<Value> {
+    parse_within(text, &Cell::new(MAX_TEX_BYTES))
+}
+
+/// The blocks of each text.
+pub fn parse_all(texts: &[String]) -> Vec<Vec<Value>> {
+    let tex_allowance = Cell::new(MAX_TEX_BYTES);
+    texts.iter().map(|text| parse_within(text, &tex_allowance)).collect()
+}
+
+fn parse_within(text: &str, tex_allowance: &Cell<usize>) -> Vec<Value> {
     let (text, formulas) = Formulas::take_from(text);
+    let text = addresses::hide_underscores(&text);
     let mut options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
     options.set(Options::ENABLE_TABLES, possible_cells(&text) <= MAX_CELLS);
-    let mut tree =
-        Tree { formulas: &formulas, blocks: Vec::new(), open: Vec::new(), skipped: 0, columns: Vec::new() };
+    let mut tree = Tree {
+        formulas: &formulas,
+        tex_allowance,
+        blocks: Vec::new(),
+        open: Vec::new(),
+        skipped: 0,
+        columns: Vec::new(),
+    };
     for event in TextMergeStream::new(Parser::new_ext(&text, options)) {
         match event {
             Event::Start(tag) => tree.open(tag),
@@ -41,8 +62,11 @@ pub fn parse(text: &str) -> Vec<Value> {
             | Event::InlineHtml(text)
             | Event::InlineMath(text)
             | Event::DisplayMath(text)
-            | Event::FootnoteReference(text) => tree.add_text(&formulas.restore(&text)),
-            Event::Code(code) => tree.children().push(json!(["code", {}, formulas.restore(&code)])),
+            | Event::FootnoteReference(text) => tree.add_text(&tree.source(&text)),
+            Event::Code(code) => {
+                let code = tree.source(&code);
+                tree.children().push(json!(["code", {}, code]));
+            }
             // Chat models mean their line breaks.
             Event::SoftBreak | Event::HardBreak => tree.children().push(json!(["br", {}])),
             Event::Rule => tree.children().push(json!(["hr", {}])),
@@ -66,6 +90,8 @@ fn possible_cells(text: &str) -> usize {
 
 struct Tree<'a> {
     formulas: &'a Formulas<'a>,
+    /// The bytes of formulas that may still be converted.
+    tex_allowance: &'a Cell<usize>,
     blocks: Vec<Value>,
     /// The elements that have begun, outermost first.
     open: Vec<Vec<Value>>,
@@ -84,28 +110,39 @@ impl Tree<'_> {
         self.open.iter().any(|element| element[0] == tag)
     }
 
+    /// A piece of the text as it was written, for places where nothing is rendered.
+    fn source(&self, text: &str) -> String {
+        self.formulas.restore(&addresses::show_underscores(text))
+    }
+
     /// Adds text in which formulas are rendered, and bare addresses become links.
     fn add_prose(&mut self, text: &str) {
         let formulas = self.formulas;
-        for piece in formulas.pieces(text) {
+        for piece in formulas.pieces(&addresses::show_underscores(text)) {
             match piece {
-                Piece::Formula(formula) => self.children().push(formula_node(formula)),
+                Piece::Formula(formula) => self.add_formula(formula),
                 Piece::Text(text) if self.is_inside("a") => self.add_text(text),
                 Piece::Text(text) => self.add_with_links(text),
             }
         }
     }
 
+    /// What cannot be rendered is a `tex` node with its exact source.
+    fn add_formula(&mut self, Formula { source, tex, is_display }: &Formula) {
+        self.tex_allowance.update(|bytes| bytes.saturating_sub(source.len()));
+        let tex = tex.as_ref().filter(|_| self.tex_allowance.get() > 0);
+        let node = match tex.and_then(|tex| mathml::convert(tex, *is_display)) {
+            Some(children) => {
+                let head = [json!("math"), json!({"source": source, "is_display": is_display})];
+                head.into_iter().chain(children).collect()
+            }
+            None => json!(["tex", {}, source]),
+        };
+        self.children().push(node);
+    }
+
     fn add_with_links(&mut self, text: &str) {
-        for span in LinkFinder::new().url_must_have_scheme(false).spans(text) {
-            let words = span.as_str();
-            // Without a scheme, the name of a file would pass for a host's.
-            let href = match span.kind() {
-                Some(LinkKind::Email) => Some(format!("mailto:{words}")),
-                Some(_) if words.starts_with("www.") => Some(format!("https://{words}")),
-                Some(_) if is_safe(words) => Some(words.to_owned()),
-                _ => None,
-            };
+        for (words, href) in addresses::split(text) {
             match href {
                 Some(href) => self.children().push(json!(["a", {"href": href}, words])),
                 None => self.add_text(words),
@@ -150,13 +187,13 @@ impl Tree<'_> {
             Tag::Strong => plain("strong"),
             Tag::Strikethrough => plain("del"),
             Tag::Link { link_type: LinkType::Email, dest_url, .. } => {
-                ("a".into(), json!({"href": format!("mailto:{}", self.formulas.restore(&dest_url))}))
+                ("a".into(), json!({"href": format!("mailto:{}", self.source(&dest_url))}))
             }
             Tag::Link { dest_url, .. } if is_safe(&dest_url) => {
-                ("a".into(), json!({"href": self.formulas.restore(&dest_url)}))
+                ("a".into(), json!({"href": self.source(&dest_url)}))
             }
             Tag::Image { dest_url, .. } if is_safe(&dest_url) => {
-                ("a".into(), json!({"href": self.formulas.restore(&dest_url), "is_image": true}))
+                ("a".into(), json!({"href": self.source(&dest_url), "is_image": true}))
             }
             _ => plain("span"),
         };
@@ -194,25 +231,8 @@ impl Tree<'_> {
     }
 }
 
-/// What cannot be rendered is a `tex` node with its exact source.
-fn formula_node(Formula { source, tex, is_display }: &Formula) -> Value {
-    match tex.as_ref().and_then(|tex| mathml::convert(tex, *is_display)) {
-        Some(children) => {
-            let head = [json!("math"), json!({"source": source, "is_display": is_display})];
-            head.into_iter().chain(children).collect()
-        }
-        None => json!(["tex", {}, source]),
-    }
-}
-
 fn is_line_break(tag: &str) -> bool {
     tag.trim_end_matches(['>', '/', ' ']).eq_ignore_ascii_case("<br")
-}
-
-fn is_safe(url: &str) -> bool {
-    SAFE_SCHEMES
-        .iter()
-        .any(|scheme| url.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme)))
 }
 
 #[cfg(test)]
@@ -266,6 +286,13 @@ mod tests {
     }
 
     #[test]
+    fn a_request_converts_only_so_many_formulas() {
+        let half = format!("$a$ ${}$", "b".repeat(MAX_TEX_BYTES / 2));
+        let first_tags = parse_all(&vec![half; 3]).into_iter().map(|blocks| blocks[0][2][0].clone());
+        assert_eq!(first_tags.collect::<Vec<_>>(), ["math", "math", "tex"]);
+    }
+
+    #[test]
     fn a_line_break_between_paragraphs_is_no_block_of_code() {
         check("a\n\n<br>\n\nb", json!([["p", {}, "a"], ["br", {}], ["p", {}, "b"]]));
         check("```html\n<br>\n```", json!([["pre", {"language": "html"}, "<br>\n"]]));
@@ -285,6 +312,15 @@ mod tests {
             &format!("[{url}](http://e) `{url}`"),
             json!([["p", {}, link("http://e", url), " ", ["code", {}, url]]]),
         );
+    }
+
+    #[test]
+    fn an_address_keeps_its_underscores_and_ends_at_wide_punctuation() {
+        let url = "https://example.org/__main__.html#a.__init__";
+        let link = json!(["a", {"href": url}, url]);
+        check(&format!("{url} <{url}> `{url}`"), json!([["p", {}, link, " ", link, " ", ["code", {}, url]]]));
+        check(&format!("_see [{url}]({url})_"), json!([["p", {}, ["em", {}, "see ", link]]]));
+        check(&format!("见 {url}。然后"), json!([["p", {}, "见 ", link, "。然后"]]));
     }
 
     #[test]
