@@ -77,7 +77,7 @@ impl Evidence<'_> {
         self.plan.gpus().map(|gpu| busy(gpu.index)).max_by_key(|&(_, time)| time).unwrap_or_default()
     }
 
-    /// Attention fetches KV blocks itself, so that is not timed apart. This is their bytes at each link's measured rate.
+    /// The kernel that fetches KV blocks is not timed. This is their bytes at each link's measured rate.
     fn kv_wait(&self, work: &Work) -> Duration {
         let seconds = self.on_gpus(&work.stats.stages).filter_map(|(stage, counters)| {
             let gpu = self.replanner.hardware.gpus.iter().find(|gpu| gpu.index == stage.index)?;
@@ -180,7 +180,7 @@ fn longest_wait(evidence: &Evidence) -> Option<Finding> {
             )
         }
         BottleneckKind::Kv => (
-            format!("Fetching KV blocks from RAM takes about {time}"),
+            format!("Fetching KV blocks from RAM takes an estimated {time}"),
             adviser.best(goal, adviser.more_resident_kv()),
         ),
         _ => (

@@ -18,7 +18,7 @@ use bottleneck::Evidence;
 pub use report::*;
 
 impl Report {
-    /// Has the details of the `chosen` model, or else of the loaded one that was used last.
+    /// Has the details of the `chosen` model, or else of one that has requests, or else of the loaded one that was used last.
     pub(crate) fn of(server: &ServerState, chosen: Option<usize>) -> Self {
         let (stats, recent) = server.metrics.finished_requests();
         let (cached_tokens, prefilled_tokens) = server.metrics.cached_and_prefilled();
@@ -26,7 +26,12 @@ impl Report {
         let views = server.registry.views();
         let rank = |&index: &usize| {
             let view = &views[index];
-            (view.engine.is_none(), view.loading.is_none(), view.idle)
+            (
+                view.idle.is_some() && view.waiting == 0,
+                view.engine.is_none(),
+                view.loading.is_none(),
+                view.idle,
+            )
         };
         let index = chosen.or((0..views.len()).min_by_key(rank)).unwrap_or(FIRST);
         let view = &views[index];

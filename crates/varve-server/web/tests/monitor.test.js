@@ -181,7 +181,7 @@ test("a layer that the CPU runs beside the GPU is named", async (t) => {
 test("streamed KV on a slow link is named", async (t) => {
   const scene = await watch(t, { ...ON_GPU, "kv-resident": 32 }, { env: withSlowLink });
   await scene.server.complete(prompt(40), 40);
-  await finding(scene, "kv", /^Fetching KV blocks from RAM takes about \d+% of decode's time; --kv-resident/);
+  await finding(scene, "kv", /^Fetching KV blocks from RAM takes an estimated \d+% of decode's time; --kv-resident/);
   await scene.page.locator("#tiles").getByText("Streamed KV").waitFor();
 });
 

@@ -96,9 +96,20 @@ fn as_text(report: &Report, area: Rect) -> String {
 
 #[cfg(test)]
 mod tests {
-    use varve_server::monitor::{FinishedRequest, GpuSensors, LayerHeat, MemoryTier, MemoryUse, StageReport};
+    use varve_server::monitor::{
+        FinishedRequest, GpuSensors, LayerHeat, MemoryTier, MemoryUse, ModelReport, ModelState, StageReport,
+    };
 
     use super::*;
+
+    #[test]
+    fn a_small_screen_tells_how_old_its_figures_are() {
+        let model = ModelReport { state: ModelState::Loaded, idle_s: Some(600), ..ModelReport::default() };
+        let request = FinishedRequest { age_s: 200_000, queued_ms: 123_456, ..FinishedRequest::default() };
+        let report = Report { models: vec![model], recent: vec![request], ..Report::default() };
+        let text = as_text(&report, Rect::new(0, 0, 80, 24));
+        assert!(["idle for 10 min", "55 h", "123.5 s"].iter().all(|words| text.contains(words)), "{text}");
+    }
 
     #[test]
     fn any_report_is_drawn_on_any_screen() {

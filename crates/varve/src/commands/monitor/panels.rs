@@ -76,7 +76,10 @@ fn title(report: &Report) -> Line<'static> {
     let is_shown = |model: &&ModelReport| Some(&model.name) == report.model.as_ref();
     let others = report.models.iter().filter(|it| !is_shown(it) && it.state_label() != "unloaded");
     let state = |model: &ModelReport| {
-        let text = format!("{}: {}  ", model.name, model.state_label());
+        // The sentence and the rates are then about the past.
+        let idle =
+            model.idle_s.filter(|&seconds| seconds >= 5).map(|it| format!(", idle for {}", duration(it)));
+        let text = format!("{}: {}{}  ", model.name, model.state_label(), idle.unwrap_or_default());
         match model.state {
             ModelState::Loaded => text.into(),
             ModelState::Unloaded if model.failure.is_some() => text.fg(FILE),
@@ -120,6 +123,14 @@ fn size(bytes: u64) -> String {
         ..1.0 => format!("{} KiB", bytes.div_ceil(1 << 10)),
         ..1024.0 => format!("{mib:.0} MiB"),
         _ => format!("{:.1} GiB", mib / 1024.0),
+    }
+}
+
+fn duration(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds} s"),
+        120..7200 => format!("{} min", seconds / 60),
+        _ => format!("{} h", seconds / 3600),
     }
 }
 
@@ -256,10 +267,12 @@ fn running_row(
 }
 
 fn finished_row(request: &FinishedRequest) -> Row<'static> {
-    let words =
-        [format!("{} s", request.age_s), request.route.replacen("/v1/", "", 1), request.finish.clone()];
+    let words = [duration(request.age_s), request.route.replacen("/v1/", "", 1), request.finish.clone()];
     let figures = [
-        format!("{} ms", request.queued_ms),
+        match request.queued_ms {
+            milliseconds @ ..1000 => format!("{milliseconds} ms"),
+            milliseconds => format!("{:.1} s", milliseconds as f64 / 1000.0),
+        },
         request.prompt_tokens.to_string(),
         request.cached_tokens.to_string(),
         rate(request.prompt_tok_s),
