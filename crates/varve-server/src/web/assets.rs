@@ -52,6 +52,7 @@ pub const FILES: &[(&str, &str)] = files![
     "monitor/tables.js",
     "monitor/view.js",
     "preferences.js",
+    "refusals.js",
     "session.js",
 ];
 

@@ -4,7 +4,7 @@ import { keepModel, showChat, startChat } from "./chat/view.js";
 import { showSnippets, startConnect } from "./connect.js";
 import { find, icon, messageOf, notify } from "./dom.js";
 import { startModels } from "./models.js";
-import { showMonitor, startMonitor } from "./monitor/view.js";
+import { showMonitor, startMonitor, watchModel } from "./monitor/view.js";
 import { onPreferences, prefer, preferences } from "./preferences.js";
 import { startSession } from "./session.js";
 
@@ -56,7 +56,10 @@ onPreferences(() => {
 find("theme").onclick = switchTheme;
 addEventListener("hashchange", showView);
 addEventListener("keydown", turnPage);
-startModels(keepModel);
+startModels(() => {
+  keepModel();
+  watchModel();
+});
 startMonitor();
 startConnect();
 startChat();

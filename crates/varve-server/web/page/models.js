@@ -1,8 +1,9 @@
 // The chosen model and its state in the page's head, and the dialog that loads and unloads models.
 
-import { ApiError, request } from "./api.js";
-import { element, find, messageOf, progressBar, textButton, update } from "./dom.js";
+import { request } from "./api.js";
+import { element, find, progressBar, textButton, update } from "./dom.js";
 import { bytes, count, counted } from "./format.js";
+import { explain } from "./refusals.js";
 import { chooseModel, loadingBar, modelNamed, onSession, poll, pollSoon, session } from "./session.js";
 
 /**
@@ -30,10 +31,9 @@ async function give(name, order) {
   refusals.delete(name);
   show();
   pollSoon();
-  await request(`models/${order}`, { body: JSON.stringify({ model: name }), signal: null }).catch((error) => {
-    const isForeign = error instanceof ApiError && error.code === "foreign_origin";
-    refusals.set(name, isForeign ? "Behind a proxy, this needs the Host header to be passed on." : messageOf(error));
-  });
+  await request(`models/${order}`, { body: JSON.stringify({ model: name }), signal: null }).catch((error) =>
+    refusals.set(name, explain(error)),
+  );
   await poll();
   orders.delete(name);
   // The model's own failure says the same, and ends with the next load.

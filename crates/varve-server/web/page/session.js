@@ -3,6 +3,7 @@
 import { ApiError, currentKey, json, keepKey, request, troubles } from "./api.js";
 import { fill, find, messageOf, progressBar, textButton } from "./dom.js";
 import { percent } from "./format.js";
+import { explain } from "./refusals.js";
 
 /**
  * @typedef {"connecting" | "away" | "loading" | "locked" | "refused" | "ready"} Phase
@@ -136,17 +137,8 @@ function enterAway() {
 }
 
 /** @param {{code?: string, message: string}} error */
-function enterRefused({ code, message }) {
-  const { origin, hostname } = location;
-  const allowHost = `--allow-host ${hostname}`;
-  /** @type {Record<string, string>} */
-  const remedies = {
-    host_not_allowed: `The server does not answer to this name. Start it with ${allowHost}.`,
-    origin_not_allowed:
-      "The proxy hides this page's address from the server. Have it pass the Host header on (in nginx: " +
-      `proxy_set_header Host $http_host) and start varve with ${allowHost}, or else with --allow-origin ${origin}.`,
-  };
-  const words = remedies[code ?? ""] ?? message;
+function enterRefused(error) {
+  const words = explain(error);
   // Left alone while it stands, so that an option can be selected and copied.
   if (session.phase !== "refused" || find("banner").textContent !== words) enter("refused", words);
 }

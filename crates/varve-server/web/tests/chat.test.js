@@ -40,6 +40,7 @@ test("each kind of formula becomes MathML and keeps its signs, and prices stay t
   const { page } = await visit(t, browser, server);
   const lines = [
     String.raw`$a*b*c$ and \(\mathbb{R}_1\) cost $5 and $10.`,
+    String.raw`A 3$\times$3 kernel`,
     "$$\ny =\n- 2x\n$$",
     String.raw`\[\begin{aligned} a &= 1 \\ bb &= \boxed{2} \end{aligned}\]`,
     String.raw`$$c \\ d$$`,
@@ -48,7 +49,7 @@ test("each kind of formula becomes MathML and keeps its signs, and prices stay t
   ];
   const answer = await rendered(page, lines.join("\n\n"));
   const formulas = await answer.locator("math").allTextContents();
-  assert.deepEqual(formulas, ["a∗b∗c", "ℝ1", "y=−2x", "a=1bb=2", "c", "d", "P(A∣B)"]);
+  assert.deepEqual(formulas, ["a∗b∗c", "ℝ1", "×", "y=−2x", "a=1bb=2", "c", "d", "P(A∣B)"]);
   assert.equal(await answer.locator("math[display=block]").count(), 4);
   assert.equal(await answer.locator("li, em").count(), 0);
   assert.match(await answer.innerText(), /cost \$5 and \$10\./);
@@ -57,6 +58,16 @@ test("each kind of formula becomes MathML and keeps its signs, and prices stay t
   // The browser lays it out: the rows are stacked, with their signs of equality in line.
   const [first, second] = await Promise.all((await answer.locator("mtd mo").all()).map((sign) => sign.boundingBox()));
   assert(Math.abs(first.x - second.x) < 1 && second.y > first.y, JSON.stringify([first, second]));
+});
+
+test("an arrow keeps its whole label, and the sides of numbered equations meet", async (t) => {
+  const { page } = await visit(t, browser, server);
+  const tex = String.raw`$A \xrightarrow{\text{much heat}} B$ $$\begin{align} x &= 1 \\ yyyyy &= 2 \end{align}$$`;
+  const answer = await rendered(page, tex);
+  const box = (selector) => answer.locator(selector).first().boundingBox();
+  const [label, arrow, x, equals] = await Promise.all(["mtext", "mover", "mtd mi", "mtd mo"].map(box));
+  assert(label.x + label.width <= arrow.x + arrow.width + 1, JSON.stringify([label, arrow]));
+  assert(equals.x - x.x < 2 * x.width, JSON.stringify([x, equals]));
 });
 
 test("a formula that the model writes is rendered", async (t) => {
@@ -96,9 +107,20 @@ test("a file that overfills the context stops no later turn, and Edit can take i
   assert.deepEqual(contents(), ["Never mind"]);
 });
 
-test("a chat that has outgrown the context goes on without its oldest messages", async (t) => {
-  const tab = await visit(t, browser, await serverFor(t, { "max-context": 256 }));
-  const { page, sent } = tab;
+test("the answer to a long first message is in sight", async (t) => {
+  const { page } = await visit(t, browser, server, { viewport: { width: 1000, height: 500 } });
+  await page.locator("#draft").fill("line\n".repeat(60));
+  // The field has grown, and has pushed the greeting up.
+  await page.waitForFunction(() => document.getElementById("scroller").scrollTop > 0);
+  await page.keyboard.press("Enter");
+  const figures = await (await finished(page)).getByText("12 tokens").elementHandle();
+  await page.waitForFunction((node) => node.getBoundingClientRect().bottom < innerHeight, figures);
+});
+
+test("a chat that has outgrown the context goes on without its oldest messages, until there is room", async (t) => {
+  const small = await serverFor(t, { "max-context": 256 });
+  const tab = await visit(t, browser, small);
+  const { page, sent, overrides: brief } = tab;
   const turns = Array.from({ length: 16 }, (_, index) => `Turn ${index} ${"#".repeat(40)}`);
   await importChats(page, chatOf("Long", turns));
   await button(page, "Long").click();
@@ -114,6 +136,16 @@ test("a chat that has outgrown the context goes on without its oldest messages",
   assert.equal(sent.at(-1).messages[0].content, kept[0]);
   await button(page, "Leave out older messages").click();
   await (await finished(page)).getByText("16 older messages left out").waitFor();
+
+  await small.kill();
+  await serverFor(t, { port: small.url.port, "max-context": 8192 });
+  await button(page, "Load and unload models").click();
+  await page.getByText("context 8,192").waitFor();
+  await button(page, "Close").click();
+  tab.overrides = brief;
+  await send(page, "Once more");
+  await (await finished(page)).getByText("of 8,192").waitFor();
+  assert.equal(sent.at(-1).messages[0].content, turns[0]);
 });
 
 test("a chat is renamed, and search looks into files and reasoning and opens the version that matched", async (t) => {
@@ -211,6 +243,20 @@ test("a double click on Send stops nothing, and Esc stops wherever the focus is"
   assert(await button(page, "Stop").isVisible());
   await page.keyboard.press("Escape");
   await page.locator(".assistant").getByText("Stopped.").waitFor();
+});
+
+test("a double click on Stop sends nothing", async (t) => {
+  const { page } = await visit(t, browser, server);
+  await holdNextAnswer(page, "Slow words");
+  await send(page, "Go on");
+  await page.locator("#draft").fill("Half a thought");
+  await button(page, "Stop").hover();
+  await page.mouse.down();
+  await page.mouse.up();
+  await finished(page);
+  await page.mouse.down({ clickCount: 2 });
+  await page.mouse.up({ clickCount: 2 });
+  assert.equal(await page.locator("#draft").inputValue(), "Half a thought");
 });
 
 test("on a small phone nothing sticks out, and every button fits a finger", async (t) => {

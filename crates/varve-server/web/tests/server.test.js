@@ -50,6 +50,19 @@ test("each chat has its model, and each answer names the one that wrote it", asy
   assert.equal(await picker.inputValue(), "i-quants");
   await page.getByRole("link", { name: "Monitor" }).click();
   await page.getByText("The figures are those of i-quants.").waitFor();
+  await picker.selectOption("Silt");
+  await page.getByText("The figures are those of Silt.").waitFor();
+});
+
+test("requests that wait for a load are not hidden by another model that is idle", async (t) => {
+  const system = slowSystem(t);
+  const models = [modelPath("qwen35moe"), join(modelPath("i-quants"), "..")];
+  const server = await serverFor(t, { models, gpu: 0, "max-context": 512, "expert-cache": 2, env: system.env });
+  const { page } = await visit(t, browser, server, { view: "monitor" });
+  system.hold("experts");
+  for (const text of ["a", "b"]) server.complete(text, 1, { model: "i-quants" }).catch(() => {});
+  await page.locator("#tiles").getByText("2 waiting").waitFor();
+  assert.match(await server.frame(), /^varve i-quants: \w+ +Silt: loaded.* 2 waiting/s);
 });
 
 test("buttons unload a model and load it with progress, and the charts outlast that", async (t) => {
@@ -124,10 +137,10 @@ test("Connect drops the old key after a restart with another, or with none", asy
   await page.waitForFunction(() => /^(?!.*second-key).*Codex/s.test(document.getElementById("snippets").textContent));
 });
 
-/** Does what nginx does for a bare `proxy_pass`: it replaces the Host header with the server's address. */
-async function proxyTo(test, target) {
+/** Does what nginx does for a bare `proxy_pass`: it replaces the Host header with the server's address or name. */
+async function proxyTo(test, target, name) {
   const proxy = createServer((incoming, outgoing) => {
-    const headers = { ...incoming.headers, host: target().host };
+    const headers = { ...incoming.headers, host: name ?? target().host };
     const upstream = request(new URL(incoming.url, target()), { method: incoming.method, headers }, (reply) =>
       reply.pipe(outgoing.writeHead(reply.statusCode, reply.headers)),
     );
@@ -151,4 +164,18 @@ test("behind a proxy that hides the host, the page loads and names the setting t
   await page.locator(".dot.ready").waitFor();
   await send(page, "Hello");
   await (await finished(page)).getByText("12 tokens").waitFor();
+  await button(page, "Load and unload models").click();
+  await button(page, "Unload Silt").click();
+  await page.locator("#model-list").getByText("proxy_set_header Host $http_host").waitFor();
+});
+
+test("behind a proxy that knows the server by a name, the settings that the page names work", async (t) => {
+  let server = await serverFor(t);
+  const proxy = await proxyTo(t, () => server.url, "upstream:8080");
+  const { page } = await visit(t, browser, proxy, { key: "" });
+  const advice = await page.locator("#banner").getByText("--allow-host").innerText();
+  const [, host, origin] = advice.match(/--allow-host (\S+) --allow-origin (\S+)\.$/);
+  server = await serverFor(t, { "allow-host": host, "allow-origin": origin });
+  await unlock(page, KEY);
+  await page.locator(".dot.ready").waitFor();
 });

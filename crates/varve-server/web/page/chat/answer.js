@@ -5,7 +5,7 @@ import { messageOf } from "../dom.js";
 import { count, counted } from "../format.js";
 import { abilitiesOf, modelNamed, pollSoon, session } from "../session.js";
 import { addMessage, conversation } from "./chats.js";
-import { lastCut, nextCut, requestFor } from "./request.js";
+import { nextCut, requestFor } from "./request.js";
 import { saveProgress } from "./store.js";
 
 /** @typedef {import("./chats.js").Message} Message */
@@ -46,13 +46,12 @@ export class Answer {
    * Adds an empty answer after the message with the index `parent`.
    * @param {import("./chats.js").Chat} chat
    * @param {number} parent
-   * @param {number} [omitted] How many messages to leave out. Once any are, more follow if the context needs it.
+   * @param {number} omitted How many messages to leave out. Once any are, more follow if the context needs it.
    */
   constructor(chat, parent, omitted) {
     this.chat = chat;
-    this.message = addMessage(chat, { parent, role: "assistant", note: UNFINISHED, model: session.model });
+    this.message = addMessage(chat, { parent, role: "assistant", note: UNFINISHED, model: session.model, omitted });
     this.history = conversation(chat).slice(0, -1);
-    this.message.omitted = omitted ?? lastCut(this.history);
   }
 
   stop() {

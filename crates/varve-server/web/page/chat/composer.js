@@ -76,6 +76,8 @@ export function startComposer(onSend) {
     showDraft(owner);
     onSend(text, files);
   };
+  // It appears in the place of the stop button.
+  send.onclick = (event) => event.detail <= 1;
   draft.oninput = () => {
     keepDraftText(owner, draft.value);
     fitDraft();

@@ -82,9 +82,7 @@ function space(before, node) {
 function build(tree, variant = "") {
   if (typeof tree === "string") return new Text(inAlphabet(tree, variant));
   const [tag, attributes, ...branches] = tree;
-  // The cells with a class are empty, and make room for numbers of equations, which are not shown.
-  const shown = tag === "mtr" ? branches.filter(([, cell]) => !cell.class) : branches;
-  const children = shown.map((branch) => build(branch, attributes.mathvariant));
+  const children = branches.map((branch) => build(branch, attributes.mathvariant));
   const mark = children[1]?.textContent ?? "";
   // Fonts draw a prime raised already, and few can stretch a bar.
   if (tag === "msup" && /^′+$/.test(mark)) return mathElement("mrow", ...children);
@@ -93,6 +91,8 @@ function build(tree, variant = "") {
     barred.classList.add(tag === "mover" ? "overline" : "underline");
     return barred;
   }
+  // Such a width is an increase. A browser would take it for the whole, and cut off the label of an arrow.
+  if (attributes.width?.startsWith("+")) return mathElement("mrow", ...children);
   const node = mathElement(TAGS.test(tag) ? tag : "mrow", ...children);
   for (const [name, value] of Object.entries(attributes)) if (ATTRIBUTES.has(name)) node.setAttribute(name, value);
   for (const child of node.children) if (child.previousElementSibling) space(child.previousElementSibling, child);

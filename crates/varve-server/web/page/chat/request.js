@@ -49,11 +49,15 @@ export function requestFor(history, { model, omitted = 0 }, { thinks }) {
 }
 
 /**
- * How many messages the next answer leaves out. It keeps the last one's cut, so that the prefix cache still serves it.
- * @param {Message[]} history
+ * How many messages the next answer leaves out. It keeps the last one's cut, so that the prefix cache still serves it,
+ * unless the context has grown since, by a restart or with another model.
+ * @param {Message[]} messages The conversation, with any answer that is to be replaced.
+ * @param {number} context
  */
-export function lastCut(history) {
-  return history.findLast(({ role, overflow }) => role === "assistant" && overflow !== "prompt")?.omitted ?? 0;
+export function lastCut(messages, context) {
+  const answers = messages.filter(({ role, overflow }) => role === "assistant" && overflow !== "prompt");
+  const hasGrown = context > (answers.findLast(({ figures }) => figures)?.figures?.context ?? context);
+  return hasGrown ? 0 : (answers.at(-1)?.omitted ?? 0);
 }
 
 /** @param {Message} message */

@@ -1,12 +1,12 @@
 // The Chat view: which chat is open, and the answers that are being written.
 
 import { clearNotices, find, firstClickOnly, notify } from "../dom.js";
-import { chooseModel, onSession, session } from "../session.js";
+import { chooseModel, modelNamed, onSession, session } from "../session.js";
 import { Answer, heartbeats, MAX_SILENCE_MILLISECONDS } from "./answer.js";
 import { addMessage, choose, conversation, newChat, turnTo, versionsOf } from "./chats.js";
 import { focusDraft, showComposer, showDraft, startComposer } from "./composer.js";
 import { MessageView } from "./message.js";
-import { nextCut } from "./request.js";
+import { lastCut, nextCut } from "./request.js";
 import { startSettings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { changes, chats, deleteChat, loadChats, saveChat, saveProgress } from "./store.js";
@@ -28,12 +28,13 @@ let views = new Map();
 const foreignAnswers = new Map();
 let chat = newChat();
 let followsEnd = true;
+let lastScrollTop = 0;
 const sidebar = new Sidebar({ open, remove });
 
 /** @type {import("./message.js").Actions} */
 const actions = {
   edit: ({ parent }, text, attachments) => ask(parent, text, attachments),
-  regenerate: ({ parent, omitted }) => answer(parent, omitted),
+  regenerate: (message) => answer(message.parent, cutAfter(message)),
   waysOut,
   turnTo(message) {
     turnTo(chat, message);
@@ -120,10 +121,10 @@ export function keepModel() {
 /** @param {Chat} next */
 function switchTo(next) {
   chat = next;
-  followsEnd = true;
   showDraft(chat.messages.length > 0 ? chat.id : "");
   if (chat.model) chooseModel(chat.model);
   show();
+  goToEnd();
   sessionStorage.setItem("varve.chat.1", chat.id);
 }
 
@@ -172,14 +173,20 @@ function ask(parent, text, attachments) {
   if (answers.has(chat.id)) return notify("Stop the answer first, or let it finish.", "info");
   // They are about what came before, and would cover the conversation.
   clearNotices();
-  addMessage(chat, { parent, role: "user", text, attachments });
+  const question = addMessage(chat, { parent, role: "user", text, attachments });
   showDraft(chat.id);
-  answer(chat.leaf);
+  answer(chat.leaf, cutAfter(question));
+}
+
+/** @param {Message} message One of the conversation on show. */
+function cutAfter(message) {
+  const path = conversation(chat);
+  return lastCut(path.slice(0, path.indexOf(message) + 1), modelNamed(session.model)?.context ?? 0);
 }
 
 /**
  * @param {number} parent
- * @param {number} [omitted]
+ * @param {number} omitted
  */
 async function answer(parent, omitted) {
   if (chat.model !== session.model) choose(chat, "model", session.model);
@@ -187,8 +194,8 @@ async function answer(parent, omitted) {
   const { message, chat: own } = running;
   answers.set(own.id, running);
   saveChat(own);
-  followsEnd = true;
   show();
+  goToEnd();
   focusDraft();
   await running.run(() => views.get(message)?.showText(running));
   // It is gone from there if its chat was deleted meanwhile.
@@ -199,14 +206,21 @@ async function answer(parent, omitted) {
   find("announcer").textContent = message.note || message.text;
 }
 
+/** New content may have moved the view up, which must not count as the user's scrolling. */
+function goToEnd() {
+  const scroller = find("scroller");
+  followsEnd = true;
+  scroller.scrollTo(0, scroller.scrollHeight);
+  lastScrollTop = scroller.scrollTop;
+}
+
 function followEnd() {
   const scroller = find("scroller");
-  let lastTop = 0;
   scroller.onscroll = () => {
     const isNearEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
     // Growth alone can put the end out of reach, so only scrolling up counts as leaving it.
-    followsEnd = isNearEnd || (followsEnd && scroller.scrollTop >= lastTop);
-    lastTop = scroller.scrollTop;
+    followsEnd = isNearEnd || (followsEnd && scroller.scrollTop >= lastScrollTop);
+    lastScrollTop = scroller.scrollTop;
   };
   // Unfolding a thought should leave it where it is.
   scroller.addEventListener(
@@ -216,7 +230,7 @@ function followEnd() {
     },
     true,
   );
-  const observer = new ResizeObserver(() => followsEnd && scroller.scrollTo(0, scroller.scrollHeight));
+  const observer = new ResizeObserver(() => followsEnd && goToEnd());
   // The room shrinks too, as when a phone's keyboard comes up.
   for (const node of [find("messages"), scroller]) observer.observe(node);
 }

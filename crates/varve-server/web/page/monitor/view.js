@@ -4,7 +4,7 @@ import { json } from "../api.js";
 import { element, find, progressBar, update, withCode } from "../dom.js";
 import { bytes, count, counted, duration, percent } from "../format.js";
 import { stateLabel } from "../models.js";
-import { onSession, session } from "../session.js";
+import { forModel, modelNamed, onSession, session } from "../session.js";
 import { rateChart, stack } from "./charts.js";
 import { showHeatMap } from "./heat-map.js";
 import { modelTable, requestTable } from "./tables.js";
@@ -13,6 +13,8 @@ import { modelTable, requestTable } from "./tables.js";
 
 const PERIOD_MILLISECONDS = 1000;
 let timer = 0;
+/** The model that the user has picked since the view came into sight. Without one, the server chooses. */
+let picked = "";
 
 /**
  * @param {string} title
@@ -169,13 +171,21 @@ function draw(report) {
 export async function showMonitor() {
   const view = find("view-monitor");
   clearTimeout(timer);
+  if (view.hidden) picked = "";
   if (view.hidden || document.hidden) return;
+  const path = modelNamed(picked) ? forModel("monitor", picked) : "monitor";
   // The banner says why there is none.
-  const report = ["ready", "loading"].includes(session.phase) && (await json("monitor").catch(() => null));
+  const report = ["ready", "loading"].includes(session.phase) && (await json(path).catch(() => null));
   view.classList.toggle("stale", !report);
   clearTimeout(timer);
   timer = setTimeout(showMonitor, PERIOD_MILLISECONDS);
   if (report) draw(report);
+}
+
+/** Turns to the model that the user has just picked. */
+export function watchModel() {
+  picked = session.model;
+  showMonitor();
 }
 
 export function startMonitor() {
