@@ -56,7 +56,7 @@ prop_compose! {
         reserve in weighted(0.5, 0..300u64),
         expert_cache in weighted(0.2, 0..700usize),
         (pcie_frac, prefetch) in (weighted(0.2, 0.0..=1.0f32), weighted(0.2, 0..5usize)),
-        conversations in weighted(0.2, 0..2000u64),
+        (conversations, pin_limit) in (weighted(0.2, 0..2000u64), weighted(0.2, 0..6000u64)),
         ram_budget in prop_oneof![
             3 => Just(RamBudget::Auto),
             1 => Just(RamBudget::Uncached),
@@ -71,6 +71,7 @@ prop_compose! {
         let mut options = Options::default();
         options.plan.vram_limit_mib = Vec::from_iter(limit);
         options.plan.vram_reserve_mib = reserve;
+        options.plan.pin_limit_mib = pin_limit;
         options.plan.expert_cache = expert_cache;
         options.plan.pcie_frac = pcie_frac;
         options.plan.ram_budget = ram_budget;
@@ -108,7 +109,8 @@ fn check_memory(plan: &Plan, hardware: &Hardware, options: &Options) {
     }
     assert!(plan.gpus().all(|stage| stage.slot_bytes < stage.arena_bytes));
     let used = hardware.gpus.iter().filter(|gpu| plan.gpus().any(|stage| stage.index == gpu.index));
-    if let Some(budget) = used.filter_map(|gpu| gpu.pinnable_bytes).min() {
+    let given = options.plan.pin_limit_mib.map(|mib| mib * MIB);
+    if let Some(budget) = given.or(used.filter_map(|gpu| gpu.pinnable_bytes).min()) {
         assert!(sum(&|stage| stage.pin_limit.unwrap() + stage.host_kv_bytes) <= budget);
     }
     // The driver's page tables for pinned RAM have room too.
