@@ -31,6 +31,8 @@ impl TokenFile {
         let token = format!("{:016x}{:016x}", random()?, random()?);
         let path = path(folder, address);
         varve_os::create_private_folder(folder)?;
+        // A server that was killed may have had another port.
+        WholeFile::remove_abandoned_parts(folder, |name| name.ends_with(".token"));
         let mut new = WholeFile::create_with(&path, varve_os::private_file())?;
         new.write_all(token.as_bytes())?;
         new.finish()?;

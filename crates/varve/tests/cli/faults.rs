@@ -4,6 +4,7 @@
 
 mod gpu_start;
 mod snippets;
+mod swaps;
 mod writes;
 
 use std::collections::BTreeSet;
@@ -132,21 +133,34 @@ fn with_everything(backend: Backend, verb: &str) -> (TempDir, impl Fn() -> Comma
 /// An image, another conversation, and the image again, which then comes from the prefix cache.
 fn requests() -> [Value; 3] {
     let image = json!([{"type": "image_url", "image_url": {"url": data_url("deep.png")}}]);
-    [image.clone(), "Hi".into(), image].map(|content| {
-        let messages = json!([{"role": "user", "content": content}]);
-        json!({"messages": messages, "temperature": 0, "max_tokens": 3, "ignore_eos": true, "logprobs": true})
-    })
+    [image.clone(), "Hi".into(), image].map(request)
+}
+
+fn request(content: Value) -> Value {
+    let messages = json!([{"role": "user", "content": content}]);
+    json!({"messages": messages, "temperature": 0, "max_tokens": 3, "ignore_eos": true, "logprobs": true})
+}
+
+fn serve_through(backend: Backend, kind: Kind, samples: u64) {
+    let (_folder, command) = with_everything(backend, "serve");
+    answer_through(command, &requests(), kind, samples);
 }
 
 /// A fault ends the start, or costs one request. After a lost GPU the server starts again, on a port of its own here.
-fn serve_through(backend: Backend, kind: Kind, samples: u64) {
-    let ((_folder, command), mut expected) = (with_everything(backend, "serve"), Vec::new());
+fn answer_through(command: impl Fn() -> Command, requests: &[Value], kind: Kind, samples: u64) {
+    let mut expected = Vec::new();
     sweep(kind, samples, |fault| {
         let mut server = Server::spawn(fault.arm(command()));
-        if let Err(log) = server.find_log("ready: ") {
-            return fault.assert_clear_exit(server.finish().0, &log);
+        match server.find_log("ready: ") {
+            Err(log) => return fault.assert_clear_exit(server.finish().0, &log),
+            // A GPU that has never worked is not waited for, so the server gives up once it has tried its other models.
+            Ok(line) if kind.0 == "loss" && line.contains("ready: loaded on request") => {
+                let (status, log) = server.finish();
+                return fault.assert_clear_exit(status, &log);
+            }
+            Ok(_) => {}
         }
-        for (index, request) in requests().iter().enumerate() {
+        for (index, request) in requests.iter().enumerate() {
             let ask = |server: &Server| server.post("/v1/chat/completions", request).json();
             let mut reply = ask(&server);
             if let Some(message) = reply["error"]["message"].as_str() {

@@ -2,21 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
-use std::thread;
+use std::process::{Command, Output, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use varve_hub::testing::SafetensorsModel;
+use varve_hub::testing::{SafetensorsModel, answer_as_hub, serve};
 use varve_model::testing::Blueprint;
 
 use super::{Fault, Kind, output, sweep};
-use crate::harness::{succeeds, varve};
+use crate::harness::{Backend, some_tokens, succeeds, varve};
+use crate::oracle::case;
+use crate::serve::client::{PATIENCE, Server};
 
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
@@ -42,8 +44,13 @@ fn is_whole(path: &Path, bytes: &Vec<u8>, versions: [Option<&Vec<u8>>; 2]) -> bo
     let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
     versions.contains(&Some(bytes))
         || match path.file_name().unwrap().to_str().unwrap() {
-            "rates.json" | "report.json" => serde_json::from_slice::<Value>(bytes).is_ok(),
+            "rates.json" | "report.json" | "varve.hashes" => serde_json::from_slice::<Value>(bytes).is_ok(),
             "report.md" | "report.svg" => versions[1].is_some_and(|new| lines(new) == lines(bytes)),
+            name if name.ends_with(".token") => bytes.len() == 32,
+            // The numbers of a server's conversations depend on the order of its threads.
+            name if name.ends_with(".index") || name.ends_with(".piece") => bytes
+                .get(40..)
+                .is_some_and(|contents| crc32fast::hash(contents).to_le_bytes() == bytes[12..16]),
             // A download's journal counts for nothing without its part.
             name if name.ends_with(".pieces") => true,
             // What a pull downloads for its import is gone at the end.
@@ -85,11 +92,17 @@ impl Desk {
     }
 
     fn interrupt(&self, samples: u64, command: impl Fn() -> Command) {
-        self.interrupt_by(&[KILL, FULL], samples, command);
+        self.interrupt_by(&[KILL, FULL], samples, command, output);
     }
 
     /// After a fault every file is the old or the new one, and another run ends as if nothing had happened.
-    fn interrupt_by(&self, kinds: &[Kind], samples: u64, command: impl Fn() -> Command) {
+    fn interrupt_by(
+        &self,
+        kinds: &[Kind],
+        samples: u64,
+        command: impl Fn() -> Command,
+        run: fn(Command) -> Output,
+    ) {
         let old = read_all(self.home.path());
         let mut expected: Option<(Output, Files)> = None;
         for &kind in kinds {
@@ -98,7 +111,7 @@ impl Desk {
                 for (path, bytes) in &old {
                     fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
                 }
-                let (ended, left) = (output(fault.arm(command())), read_all(self.home.path()));
+                let (ended, left) = (run(fault.arm(command())), read_all(self.home.path()));
                 let (good, new) = expected.get_or_insert_with(|| (ended.clone(), left.clone()));
                 if fault.point == 0 {
                     return assert!(*new != old, "{ended:?}");
@@ -119,7 +132,7 @@ impl Desk {
                     "a file is lost"
                 );
 
-                let (again, last) = (output(command()), read_all(self.home.path()));
+                let (again, last) = (run(command()), read_all(self.home.path()));
                 let log = String::from_utf8_lossy(&again.stderr);
                 assert!(again.status == good.status && !log.contains("damaged"), "{log}");
                 assert_eq!(last.keys().find(|path| is_unfinished(path)), None);
@@ -205,7 +218,92 @@ fn removals() {
         output(Fault::new(KILL, point).arm(desk.pull(&hub)));
         is_midway(read_all(desk.home.path()))
     }));
-    desk.interrupt_by(&[KILL], 4, || desk.command("rm", REPOSITORY.as_ref(), ""));
+    desk.interrupt_by(&[KILL], 4, || desk.command("rm", REPOSITORY.as_ref(), ""), output);
+}
+
+/// Across disks, one model's file is a link to another's.
+#[test]
+fn a_removal_that_hands_a_file_to_another_model() {
+    let model = Blueprint::granitemoe().file().to_bytes();
+    let hub = hub_with([("m.gguf".to_owned(), model.clone())].into());
+    sweep(KILL, 4, |fault| {
+        let desk = Desk::new();
+        succeeds(&mut desk.pull(&hub));
+        let [own, shared] =
+            ["owner--tiny", "other"].map(|name| desk.home.path().join("models").join(name).join("m.gguf"));
+        fs::create_dir(shared.parent().unwrap()).and_then(|()| symlink(&own, &shared)).unwrap();
+        let remove = || desk.command("rm", REPOSITORY.as_ref(), "");
+        output(fault.arm(remove()));
+        assert!(fs::read(&shared).unwrap() == model);
+        output(remove());
+        assert!(!own.exists() && fs::read(&shared).unwrap() == model);
+        assert_eq!(read_all(desk.home.path()).keys().find(|path| is_unfinished(path)), None);
+    });
+}
+
+#[test]
+fn an_agent_s_settings() {
+    let desk = Desk::new();
+    let server = Server::start(Backend::CPU, &desk.model, &["--max-context", "64"]);
+    let agent = desk.inputs.path().join("claude");
+    fs::write(&agent, "#!/bin/sh\n").unwrap();
+    fs::set_permissions(&agent, fs::Permissions::from_mode(0o755)).unwrap();
+    desk.interrupt(2, || {
+        let mut command =
+            desk.command("launch", "claude-code".as_ref(), &format!("--url {}", server.address));
+        command.env("PATH", desk.inputs.path());
+        command
+    });
+}
+
+/// A server writes its token for `varve stop` and its models' hashes, adopts the conversations of 0.1.0, and saves
+/// conversations and a ranking when it swaps a model out.
+#[test]
+fn all_that_a_server_of_two_models_writes() {
+    let desk = Desk::new();
+    let talks = desk.home.path().join("talks");
+    fs::create_dir(&talks).unwrap();
+    let released = case("qwen35moe");
+    for (path, bytes) in read_all(&released.join("../../../released/0.1.0/conversations")) {
+        fs::write(talks.join(path.file_name().unwrap()), bytes).unwrap();
+    }
+    let second = desk.inputs.path().join("clay.gguf");
+    fs::rename(&desk.model, &second).unwrap();
+    let serve = || {
+        let options =
+            "--gpu none --threads 1 --port 0 --max-context 256 --models-max 1 --conversation-dir talks";
+        let mut command = desk.command("serve", &released.join("model.gguf"), "");
+        command.arg(&second).args(options.split(' ')).env_remove("VARVE_API_KEY");
+        command
+    };
+    desk.interrupt_by(&[KILL, FULL], 4, serve, ask_both_and_stop);
+}
+
+/// Runs a server that may be killed at any moment. If it answers, the first model must still have its conversation.
+fn ask_both_and_stop(mut command: Command) -> Output {
+    let mut server = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(server.stderr.take().unwrap());
+    let mut lines = String::new();
+    while !lines.contains("ready: ") && log.read_line(&mut lines).unwrap() > 0 {}
+    let address = lines.split_once("listening on http://").and_then(|(_, rest)| rest.lines().next());
+    let ask = |model: &str| -> Option<Value> {
+        let body = json!({"model": model, "prompt": some_tokens(41, 1), "max_tokens": 1}).to_string();
+        let mut stream = TcpStream::connect(address?).ok()?;
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(stream, "POST /v1/completions HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .ok()?;
+        serde_json::from_str(io::read_to_string(stream).ok()?.split_once("\r\n\r\n")?.1).ok()
+    };
+    let [first, second] = ["", "clay"].map(ask);
+    kill_process(Pid::from_child(&server), Signal::TERM).unwrap();
+    let stderr = lines + &io::read_to_string(log).unwrap();
+    let status = server.wait().unwrap();
+    if status.signal().is_none() {
+        let [first, second] = [first, second].map(Option::unwrap);
+        assert_eq!(first["usage"]["prompt_tokens_details"]["cached_tokens"], 40, "{first} {stderr}");
+        assert_eq!(second["model"], "clay", "{second} {stderr}");
+    }
+    Output { status, stdout: Vec::new(), stderr: stderr.into() }
 }
 
 #[test]
@@ -226,28 +324,5 @@ fn the_disk_probe() {
 
 /// The address of a hub on a local port, with one repository.
 fn hub_with(files: BTreeMap<String, Vec<u8>>) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", listener.local_addr().unwrap());
-    let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
-    let listing =
-        json!({"sha": "abc", "siblings": siblings, "config": {"model_type": "granitemoe"}}).to_string();
-    thread::spawn(move || {
-        for mut connection in listener.incoming().flatten() {
-            let lines = BufReader::new(&connection).lines().map_while(Result::ok);
-            let request: String = lines.take_while(|line| !line.is_empty()).collect();
-            let file = files.iter().find(|(name, _)| request.contains(&format!("/{name} HTTP")));
-            let body = file.map_or(listing.as_bytes(), |(_, bytes)| bytes);
-            let (size, hash) = (
-                body.len(),
-                String::from_iter(Sha256::digest(body).iter().map(|byte| format!("{byte:02x}"))),
-            );
-            let head = format!(
-                "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {size}\r\nx-linked-size: {size}\r\n\
-                 x-linked-etag: \"{hash}\"\r\n\r\n"
-            );
-            // The client may have been killed.
-            let _ = connection.write_all(&[head.as_bytes(), body].concat());
-        }
-    });
-    address
+    serve(move |request| answer_as_hub(request, "abc", &files))
 }
