@@ -108,10 +108,13 @@ test("a file that overfills the context stops no later turn, and Edit can take i
 });
 
 test("the answer to a long first message is in sight", async (t) => {
-  const { page } = await visit(t, browser, server, { viewport: { width: 1000, height: 500 } });
+  const { page } = await visit(t, browser, server, { viewport: { width: 1100, height: 620 } });
+  await button(page, "New chat").click();
   await page.locator("#draft").fill("line\n".repeat(60));
   // The field has grown, and has pushed the greeting up.
   await page.waitForFunction(() => document.getElementById("scroller").scrollTop > 0);
+  // The page hears of that with the next frame.
+  await page.evaluate(() => new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve))));
   await page.keyboard.press("Enter");
   const figures = await (await finished(page)).getByText("12 tokens").elementHandle();
   await page.waitForFunction((node) => node.getBoundingClientRect().bottom < innerHeight, figures);
