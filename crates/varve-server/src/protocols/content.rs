@@ -60,8 +60,14 @@ impl Content {
                 return pieces.iter().try_for_each(|piece| self.add_all(piece, role));
             }
             "search_result" => return self.add_all(&part.get("content"), role),
+            "image" | "image_url" | "input_image" if role == Role::System => {
+                let problem = || part.error("instructions cannot hold an image; put it in a user's message");
+                self.left_out.get_or_insert_with(problem);
+                "[image left out: instructions cannot hold one]"
+            }
             "image" | "image_url" | "input_image" if role != Role::Assistant => {
-                return self.add_image(part, role);
+                self.add_image(part);
+                return Ok(());
             }
             _ if part.value["text"].is_string() => part.get("text").required_text()?,
             _ if role == Role::Assistant => "",
@@ -81,16 +87,12 @@ impl Content {
     }
 
     /// Accepts the image part of any of the APIs. The URL is checked later, when it is fetched.
-    fn add_image(&mut self, part: &Field, role: Role) -> ApiResult<()> {
-        if role == Role::System {
-            return Err(part.error("instructions cannot hold an image; put it in a user's message"));
-        }
+    fn add_image(&mut self, part: &Field) {
         let source = part.first(&["image_url", "source"]).value;
         let url = match source["data"].as_str() {
             Some(data) => format!("data:;base64,{data}"),
             None => source.as_str().or(source["url"].as_str()).unwrap_or_default().to_owned(),
         };
         self.images.push(Attachment { at: self.text.len(), url: url.into(), origin: part.path.clone() });
-        Ok(())
     }
 }

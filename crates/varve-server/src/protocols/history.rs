@@ -28,7 +28,7 @@ pub struct History {
     changes: usize,
     /// Why the first hosted tool cannot be used.
     hosted: Option<ApiError>,
-    /// The last message with content that was left out, and why it was.
+    /// The last message of the user's with content that was left out, and why it was.
     left_out: Option<(usize, ApiError)>,
 }
 
@@ -68,10 +68,10 @@ impl History {
     /// Adds a tool in the middle of the conversation, or defines a known one anew.
     pub fn define_tool(&mut self, tool: Tool) -> ApiResult<()> {
         let name = tool.name.clone();
+        if !self.places.contains_key(&name) && self.has_only_instructions() {
+            return self.declare_tool(tool, false);
+        }
         match self.places.get(&name).map(|&place| &mut self.known[place]) {
-            None if self.messages.iter().all(|message| message.role == Role::System) => {
-                return self.declare_tool(tool, false);
-            }
             None => self.learn(KnownTool { tool, is_described: false, is_available: true })?,
             Some(known) => {
                 known.is_described &= known.tool == tool;
@@ -114,8 +114,11 @@ impl History {
         for name in mem::take(&mut content.found_tools) {
             self.set_available(&name, true)?;
         }
-        if let Some(refusal) = content.left_out.take() {
-            self.left_out = Some((self.messages.len(), refusal));
+        match (content.left_out.take(), role) {
+            // A client sends its instructions with the first turn, so a refusal costs no conversation.
+            (Some(refusal), Role::System) if self.has_only_instructions() => return Err(refusal),
+            (Some(refusal), Role::User) => self.left_out = Some((self.messages.len(), refusal)),
+            _ => {}
         }
         let tools = if role == Role::Tool { mem::take(&mut self.undescribed) } else { Vec::new() };
         Ok(self.messages.push_mut(Message { tools, ..content.into_message(role) }))
@@ -144,6 +147,10 @@ impl History {
             return Err(refusal);
         }
         Ok(Job { input: Input::Chat(conversation), tools, tool_choice, ..request_fields::job(body)? })
+    }
+
+    fn has_only_instructions(&self) -> bool {
+        self.messages.iter().all(|message| message.role == Role::System)
     }
 
     fn count_changes(&mut self, count: usize) -> ApiResult<()> {

@@ -16,7 +16,7 @@ fn continuation<P: Protocol>(bench: &Bench, earlier: &Value, later: &Value) -> S
 }
 
 #[test]
-fn what_the_model_cannot_read_is_refused_only_in_the_question() {
+fn what_the_model_cannot_read_is_refused_only_in_the_instructions_and_the_question() {
     let bench = Bench::thinker();
     let result = json!({"type": "tool_result", "tool_use_id": "c", "content": "Read."});
     for (kind, note) in [("document", "[document left out"), ("image", "[image left out")] {
@@ -26,12 +26,17 @@ fn what_the_model_cannot_read_is_refused_only_in_the_question() {
             json!([asked, turn("assistant", "No."), turn("user", "Next.")]),
             json!([asked, turn("user", "Next.")]),
             json!([turn("user", json!([result, part]))]),
+            json!([turn("user", "First."), turn("system", json!([part])), turn("user", "Next.")]),
+            json!([turn("user", "First."), turn("system", json!([part]))]),
         ] {
             assert!(bench.prompt::<Messages>(&json!({"messages": messages})).contains(note), "{messages}");
         }
-        for messages in
-            [json!([asked, turn("system", "Late.")]), json!([asked, turn("assistant", "It says")])]
-        {
+        for messages in [
+            json!([asked, turn("system", "Late.")]),
+            json!([asked, turn("system", json!([part]))]),
+            json!([asked, turn("assistant", "It says")]),
+            json!([turn("system", json!([part])), turn("user", "First.")]),
+        ] {
             assert_eq!(
                 refusal::<Messages>(&bench, &json!({"messages": messages})).param.unwrap(),
                 "messages[0].content[0]"
