@@ -6,7 +6,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use varve_engine::Model;
-use varve_text::{TokenKind, Tokenizer};
+use varve_text::{CallStyle, TokenKind, Tokenizer};
 
 use super::lark;
 use super::schemas::Strictness;
@@ -79,8 +79,25 @@ impl Compiler {
         self.attempt(spec, Strictness::AnyObject, cancellation)?.map_err(|cause| refusal("tools", cause))
     }
 
-    /// The outer error ends the request, and the inner one says why this grammar cannot be used.
+    /// The outer error ends the request, and the inner one says why this grammar cannot be used. Arguments in JSON may
+    /// come in any order, unless only that is too much.
     fn attempt(
+        &self,
+        spec: &GrammarSpec,
+        strictness: Strictness,
+        cancellation: &Cancellation,
+    ) -> ApiResult<Result<Matcher, String>> {
+        match self.attempt_as_it_is(spec, strictness, cancellation)? {
+            Err(_) if spec.style != CallStyle::Xml && !spec.tools.is_empty() => self.attempt_as_it_is(
+                &GrammarSpec { keeps_order: true, ..spec.clone() },
+                strictness,
+                cancellation,
+            ),
+            outcome => Ok(outcome),
+        }
+    }
+
+    fn attempt_as_it_is(
         &self,
         spec: &GrammarSpec,
         strictness: Strictness,

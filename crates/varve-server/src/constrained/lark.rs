@@ -62,6 +62,33 @@ fn harmony_header_end(control_token: ControlToken) -> String {
     format!(r#"(" " {constrain}? "json")? {message} "#)
 }
 
+fn json_call(tool: &Tool, arguments: &str) -> String {
+    let start = literal(&format!("{{\"name\": {}, \"arguments\": ", literal(&tool.name)));
+    format!(r#"{start} {arguments} "}}""#)
+}
+
+/// If the grammar `is_forced` it starts before the channel. Otherwise it starts at the recipient, which a model may name
+/// before the channel or after it.
+fn harmony_call(tool: &Tool, arguments: &str, is_forced: bool, control_token: ControlToken) -> String {
+    let recipient = literal(&format!("{}.{}", CallStyle::Harmony.opener(), tool.name));
+    let header = if is_forced {
+        harmony_header(harmony::CALL_CHANNEL, &format!(r#"" " {recipient}"#), control_token)
+    } else {
+        let channel =
+            format!("{} {}", marker(harmony::CHANNEL, control_token), literal(harmony::CALL_CHANNEL));
+        format!("{recipient} ({channel})? {}", harmony_header_end(control_token))
+    };
+    header + arguments
+}
+
+/// If the grammar `is_forced` it starts at the name in the header, which a model may leave out.
+fn inkling_call(tool: &Tool, arguments: &str, is_forced: bool, control_token: ControlToken) -> String {
+    let name = if is_forced { literal(&tool.name) + "? " } else { String::new() };
+    let [opener, end] = [CallStyle::Inkling.opener(), inkling::END].map(|text| marker(text, control_token));
+    let start = literal(&format!("{{\"name\":{},\"args\":", literal(&tool.name)));
+    format!(r#"{name}{opener} {start} {arguments} "}}" {end}"#)
+}
+
 fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
@@ -70,7 +97,7 @@ fn required_names(object: &Value) -> impl Iterator<Item = &str> {
     object["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-/// A parameter in XML, with its value.
+/// A parameter in XML or a member in JSON, with its value.
 struct Parameter {
     term: String,
     is_required: bool,
@@ -116,11 +143,12 @@ impl Rules {
         let mut each = Vec::new();
         for tool in &spec.tools {
             let schema = schemas::arguments(tool, strictness);
+            let mut json = || self.json_arguments(tool, &schema, spec.keeps_order);
             each.push(match spec.style {
+                CallStyle::Json | CallStyle::JsonList => json_call(tool, &json()?),
+                CallStyle::Harmony => harmony_call(tool, &json()?, spec.is_forced, control_token),
+                CallStyle::Inkling => inkling_call(tool, &json()?, spec.is_forced, control_token),
                 CallStyle::Xml => self.xml_call(tool, &schema)?,
-                CallStyle::Json | CallStyle::JsonList => self.json_call(tool, &schema)?,
-                CallStyle::Harmony => self.harmony_call(tool, &schema, spec.is_forced, control_token)?,
-                CallStyle::Inkling => self.inkling_call(tool, &schema, spec.is_forced, control_token)?,
             });
         }
         let call = self.add("", &each.join(" | "))?;
@@ -146,45 +174,45 @@ impl Rules {
         })
     }
 
-    fn json_call(&mut self, tool: &Tool, schema: &Value) -> Result<String, String> {
-        let start = literal(&format!("{{\"name\": {}, \"arguments\": ", literal(&tool.name)));
-        Ok(format!(r#"{start} {} "}}""#, self.add("", &schemas::json_term(schema, tool.is_strict))?))
-    }
-
-    /// If the grammar `is_forced` it starts before the channel. Otherwise it starts at the recipient, which a model
-    /// may name before the channel or after it.
-    fn harmony_call(
-        &mut self,
-        tool: &Tool,
-        schema: &Value,
-        is_forced: bool,
-        control_token: ControlToken,
-    ) -> Result<String, String> {
-        let recipient = literal(&format!("{}.{}", CallStyle::Harmony.opener(), tool.name));
-        let header = if is_forced {
-            harmony_header(harmony::CALL_CHANNEL, &format!(r#"" " {recipient}"#), control_token)
-        } else {
-            let channel =
-                format!("{} {}", marker(harmony::CHANNEL, control_token), literal(harmony::CALL_CHANNEL));
-            format!("{recipient} ({channel})? {}", harmony_header_end(control_token))
+    /// The compiler's own grammar for an object has its members in the schema's order. A model that begins with a later
+    /// one could then no longer give an earlier one that is optional.
+    fn json_arguments(&mut self, tool: &Tool, root: &Value, keeps_order: bool) -> Result<String, String> {
+        let properties =
+            schemas::plain_properties(root).filter(|all| (2..=MAX_UNORDERED).contains(&all.len()));
+        let Some(properties) = properties.filter(|_| !keeps_order) else {
+            return self.add("", &schemas::json_term(root, tool.is_strict));
         };
-        Ok(header + &self.add("", &schemas::json_term(schema, tool.is_strict))?)
-    }
-
-    /// If the grammar `is_forced` it starts at the name in the header, which a model may leave out.
-    fn inkling_call(
-        &mut self,
-        tool: &Tool,
-        schema: &Value,
-        is_forced: bool,
-        control_token: ControlToken,
-    ) -> Result<String, String> {
-        let name = if is_forced { literal(&tool.name) + "? " } else { String::new() };
-        let [opener, end] =
-            [CallStyle::Inkling.opener(), inkling::END].map(|text| marker(text, control_token));
-        let start = literal(&format!("{{\"name\":{},\"args\":", literal(&tool.name)));
-        let arguments = self.add("", &schemas::json_term(schema, tool.is_strict))?;
-        Ok(format!(r#"{name}{opener} {start} {arguments} "}}" {end}"#))
+        let member = |rules: &mut Self, key: &str, schema: &Value| {
+            let value =
+                rules.add("", &schemas::json_term(&schemas::excerpt(root, schema), tool.is_strict))?;
+            rules.add("", &format!("{key} /: ?/ {value}"))
+        };
+        let required: HashSet<_> = required_names(root).collect();
+        let mut parameters = Vec::new();
+        let mut others = String::new();
+        for (name, schema) in properties {
+            let key = literal(&literal(name));
+            parameters.push(Parameter {
+                term: member(self, &key, schema)?,
+                is_required: required.contains(&**name),
+            });
+            others += &format!(" & ~{key}");
+        }
+        let further = match root.get("additionalProperties").unwrap_or(&Value::Bool(true)) {
+            Value::Bool(false) => None,
+            schema => {
+                // With escapes, a further key could spell a declared one.
+                let key = self.add("[lazy]", &format!(r#"/"[^"\\\x00-\x1f]*"/{others}"#))?;
+                Some(member(self, &key, schema)?)
+            }
+        };
+        let rest = self.in_any_order(&mut parameters, further.as_deref(), "/, ?/ ", "}")?;
+        let first =
+            |(bit, Parameter { term, .. }): (usize, &Parameter)| format!("{term} {rest}::{:#x}", 1u64 << bit);
+        let mut starts: Vec<_> = parameters.iter().enumerate().map(first).collect();
+        starts.extend(further.map(|term| format!("{term} {rest}::0x0")));
+        starts.extend(required.is_empty().then(|| literal("}")));
+        self.add("", &format!(r#""{{" ({})"#, starts.join(" | ")))
     }
 
     fn xml_call(&mut self, tool: &Tool, root: &Value) -> Result<String, String> {
@@ -224,7 +252,7 @@ impl Rules {
             further = Some(format!("{tag} ({})", self.xml_value(tool, root, additional)?));
         }
         if (1..=MAX_UNORDERED).contains(&parameters.len()) {
-            return self.in_any_order(parameters, further);
+            return Ok(self.in_any_order(&mut parameters, further.as_deref(), "", "/function>")? + "::0x0");
         }
         let optional = |Parameter { term, is_required }: &Parameter| {
             format!("({term}){} ", if *is_required { "" } else { "?" })
@@ -233,22 +261,25 @@ impl Rules {
         Ok(format!(r#"{}{further}"/function>""#, parameters.iter().map(optional).collect::<String>()))
     }
 
-    /// A parametric rule, whose argument has a bit for each parameter that has come.
+    /// A parametric rule, whose argument has a bit for each parameter that has come, by its place in `parameters` after
+    /// this call. The term `lead` goes before each of them, and the text `closer` after the last.
     fn in_any_order(
         &mut self,
-        mut parameters: Vec<Parameter>,
-        further: Option<String>,
+        parameters: &mut [Parameter],
+        further: Option<&str>,
+        lead: &str,
+        closer: &str,
     ) -> Result<String, String> {
         parameters.sort_by_key(|parameter| !parameter.is_required);
         let end = match parameters.iter().filter(|parameter| parameter.is_required).count() {
-            0 => r#""/function>""#.to_owned(),
-            required => format!(r#""/function>" %if is_ones([0:{required}])"#),
+            0 => literal(closer),
+            required => format!("{} %if is_ones([0:{required}])", literal(closer)),
         };
         let body = |rule: &str| {
             let next = |(bit, Parameter { term, .. }): (usize, &Parameter)| {
-                format!("{term} {rule}::set_bit({bit}) %if bit_clear({bit})")
+                format!("{lead}{term} {rule}::set_bit({bit}) %if bit_clear({bit})")
             };
-            let further = further.iter().map(|term| format!("{term} {rule}::_"));
+            let further = further.iter().map(|term| format!("{lead}{term} {rule}::_"));
             parameters
                 .iter()
                 .enumerate()
@@ -258,7 +289,7 @@ impl Rules {
                 .collect::<Vec<_>>()
                 .join(" | ")
         };
-        Ok(self.add_recursive("::_", body)? + "::0x0")
+        self.add_recursive("::_", body)
     }
 
     /// Strings are bare and other values are JSON. The closing tag is included.

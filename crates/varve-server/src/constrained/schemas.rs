@@ -10,6 +10,18 @@ use varve_text::Tool;
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
+const PLAIN_OBJECT_KEYWORDS: [&str; 9] = [
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$defs",
+    "definitions",
+    "$schema",
+    "title",
+    "description",
+];
+
 /// How much of a tool's schema is enforced, unless the tool is strict.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Strictness {
@@ -31,6 +43,16 @@ pub fn arguments(tool: &Tool, strictness: Strictness) -> Value {
     }
     schema["type"] = "object".into();
     schema
+}
+
+/// The properties of a schema that says nothing of an object but which members it has, and which of them it must have.
+pub fn plain_properties(schema: &Value) -> Option<&Map<String, Value>> {
+    let is_plain = schema.as_object()?.keys().all(|key| PLAIN_OBJECT_KEYWORDS.contains(&key.as_str()));
+    let properties = schema["properties"].as_object()?;
+    let is_declared = |name: &Value| name.as_str().is_some_and(|name| properties.contains_key(name));
+    let required =
+        schema.get("required").map_or(Some(&[][..]), |names| names.as_array().map(Vec::as_slice))?;
+    (is_plain && required.iter().all(is_declared)).then_some(properties)
 }
 
 /// A part of `root` as a schema of its own, with the parts that its references lead to and no others.

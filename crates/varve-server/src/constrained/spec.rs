@@ -17,6 +17,8 @@ pub struct GrammarSpec {
     pub style: CallStyle,
     pub is_single_call: bool,
     pub follows_reasoning: bool,
+    /// Whether arguments in JSON must come in the schema's order, which makes a smaller grammar.
+    pub keeps_order: bool,
 }
 
 impl GrammarSpec {
@@ -33,6 +35,7 @@ impl GrammarSpec {
             style,
             is_single_call: job.is_single_call,
             follows_reasoning,
+            keeps_order: false,
         })
     }
 }

@@ -178,6 +178,43 @@ fn a_grammar_takes_arguments_in_any_order_and_strings_that_quote_tags() {
 }
 
 #[test]
+fn arguments_in_json_may_come_in_any_order() {
+    let bench = Bench::new(BARE, "<|tool_call|>");
+    let permits = |parameters: &Value, arguments: &str| {
+        let function = json!({"name": "f", "parameters": parameters, "strict": true});
+        let script = format!(r#"<|tool_call|>[{{"name": "f", "arguments": {arguments}}}]"#);
+        bench.permits(&with_tool(function, json!({"tool_choice": "required"})), &script)
+    };
+    let properties = json!({"a": {"type": "integer"}, "b": {"$ref": "#/$defs/b"}, "c\"": {"type": "number"}});
+    let open = json!({"properties": properties, "required": ["b"], "$defs": {"b": {"type": "string"}}});
+    let closed = merged(open.clone(), json!({"additionalProperties": false}));
+    for right in [r#"{"b": "x", "a": 12}"#, r#"{"c\"":1.5,"b":"","a":1}"#, r#"{"b": "x"}"#] {
+        assert!(permits(&open, right) && permits(&closed, right), "{right}");
+    }
+    let further = r#"{"ab": [1], "b": "x", "d": null, "a": 1}"#;
+    assert_eq!([&open, &closed].map(|schema| permits(schema, further)), [true, false]);
+    for wrong in [
+        "{}",
+        r#"{"a": 1}"#,
+        r#"{"b": "x", "a": "1"}"#,
+        r#"{"b": "x", "\u0061": "1"}"#,
+        r#"{"b": "x", "b": "x"}"#,
+        r#"{"b": "x",}"#,
+        r#"{, "b": "x"}"#,
+    ] {
+        assert!(!permits(&open, wrong), "{wrong}");
+    }
+    assert!(permits(&json!({"properties": {"a": {}, "b": {}}}), "{}"));
+
+    // What cannot be said of single members is still enforced, in the schema's order.
+    let bounded = json!({"properties": {"a": {}, "b": {}}, "required": ["a", "b"], "maxProperties": 2});
+    let arguments = [r#"{"a": 1, "b": 2}"#, r#"{"a": 1, "b": 2, "c": 3}"#];
+    assert_eq!(arguments.map(|arguments| permits(&bounded, arguments)), [true, false]);
+    let barred = json!({"properties": {"a": false, "b": {}}});
+    assert_eq!([r#"{"b": 1}"#, r#"{"a": 1}"#].map(|arguments| permits(&barred, arguments)), [true, false]);
+}
+
+#[test]
 fn no_call_gets_past_the_grammar_under_another_opener() {
     let bench = Bench::new(BARE, "<|tool_call|>");
     let finish = |is_strict: bool| {
