@@ -28,7 +28,7 @@ mod prepare;
 mod protocols;
 mod recent_requests;
 mod registry;
-mod repetition;
+pub mod repetition;
 mod reply;
 mod request_body;
 pub mod sandbox;
@@ -50,6 +50,7 @@ use tokio::sync::watch;
 use tokio::{runtime, select, time};
 
 pub use config::{Config, ModelConfig, ModelOpener, RequestDefaults};
+pub use constrained::reasoning_guard;
 pub use error::Error;
 use signals::{Signals, Stop};
 use state::ServerState;

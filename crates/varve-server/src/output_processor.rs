@@ -10,7 +10,7 @@ use varve_text::{AnswerDelta, AnswerOptions, AnswerParser, StopStrings, TokenKin
 
 use crate::job::Job;
 use crate::logprob_alignment::{AlignedText, LogprobAlignment, ScoredToken};
-use crate::repetition::{LoopDetector, REPLY_TOKENS};
+use crate::repetition::{self, LoopDetector, REPLY_TOKENS};
 use crate::reply::{BlockKind, Event, FinishReason, Outcome};
 
 const BROKEN_CALL: &str = "a tool call is unfinished, or its meaning is unclear";
@@ -84,7 +84,7 @@ impl OutputProcessor {
         }
         if !self.is_over() && (period.is_some() || self.parser.is_broken()) {
             events.extend(self.flush(false));
-            let looping = period.map(|period| format!("it repeats the same {period} tokens over and over"));
+            let looping = period.map(repetition::describe);
             self.finish_reason.get_or_insert_with(|| cut_short(looping.as_deref().unwrap_or(BROKEN_CALL)));
         }
         events

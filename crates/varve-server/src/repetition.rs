@@ -16,7 +16,13 @@ pub struct LoopDetector {
     tokens: Vec<u32>,
 }
 
+/// What the log says of a loop.
+pub fn describe(period: usize) -> String {
+    format!("it repeats the same {period} tokens over and over")
+}
+
 impl LoopDetector {
+    /// `limit` is [`REPLY_TOKENS`] or [`REASONING_TOKENS`].
     pub fn new(limit: usize) -> Self {
         LoopDetector { limit, tokens: Vec::new() }
     }

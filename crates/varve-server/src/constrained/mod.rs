@@ -9,12 +9,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use llguidance::Matcher;
-use varve_engine::Constraint;
+use varve_engine::{Constraint, Model};
 use varve_text::{AnswerOptions, AnswerParser, Markers, TokenKind, Tokenizer, Utf8Stream};
 
 use crate::error::{ApiError, ApiResult};
 use crate::grammar_limits;
-use crate::repetition::{LoopDetector, REASONING_TOKENS};
+use crate::repetition::{self, LoopDetector, REASONING_TOKENS};
+use grammars::Compiler;
 pub use grammars::Grammars;
 pub use spec::GrammarSpec;
 
@@ -57,6 +58,20 @@ pub struct ConstrainedDecoder {
     mask: Vec<u32>,
 }
 
+/// For an answer outside the server: closes reasoning that loops, or in which the model ends its turn. `None` if the
+/// answer has no reasoning.
+pub fn reasoning_guard(
+    tokenizer: &Arc<Tokenizer>,
+    model: &Model,
+    options: &AnswerOptions,
+) -> Option<Box<dyn Constraint>> {
+    let limits = ReasoningLimits { budget: None, ends_loops: true, stop_tokens: Vec::new() };
+    let vocabulary = model.program.vocabulary();
+    let decoder =
+        ConstrainedDecoder::without_grammar(tokenizer, &model.stop_tokens, vocabulary, options, limits);
+    (options.starts_thinking || options.may_think).then(|| Box::new(decoder) as _)
+}
+
 impl ConstrainedDecoder {
     /// `None` if the answer has neither a grammar nor reasoning.
     pub async fn new(
@@ -70,10 +85,29 @@ impl ConstrainedDecoder {
             None if options.starts_thinking || options.may_think => None,
             None => return Ok(None),
         };
-        let mut decoder = ConstrainedDecoder {
-            tokenizer: Arc::clone(&grammars.compiler.tokenizer),
-            stop_tokens: grammars.compiler.stop_tokens.clone(),
-            grammar,
+        let Compiler { tokenizer, stop_tokens, vocabulary, .. } = &*grammars.compiler;
+        let mut decoder = Self::without_grammar(tokenizer, stop_tokens, *vocabulary, options, limits);
+        decoder.grammar = grammar;
+        // The grammar would leave no room for reasoning that the model opens itself.
+        if options.is_forced && options.may_think {
+            decoder.mode = Mode::Spelling(decoder.tokenizer.encode(decoder.markers.reasoning_start).into());
+        } else {
+            decoder.choose_mode().map_err(ApiError::internal)?;
+        }
+        Ok(Some(decoder))
+    }
+
+    fn without_grammar(
+        tokenizer: &Arc<Tokenizer>,
+        stop_tokens: &[u32],
+        vocabulary: usize,
+        options: &AnswerOptions,
+        limits: ReasoningLimits,
+    ) -> Self {
+        ConstrainedDecoder {
+            tokenizer: Arc::clone(tokenizer),
+            stop_tokens: stop_tokens.to_vec(),
+            grammar: None,
             is_forced: options.is_forced,
             markers: options.style.markers(),
             parser: AnswerParser::new(options.clone()),
@@ -84,15 +118,8 @@ impl ConstrainedDecoder {
             must_close: false,
             mode: Mode::Free,
             recent: Vec::new(),
-            mask: vec![0; grammars.compiler.vocabulary.div_ceil(32)],
-        };
-        // The grammar would leave no room for reasoning that the model opens itself.
-        if options.is_forced && options.may_think {
-            decoder.mode = Mode::Spelling(decoder.tokenizer.encode(decoder.markers.reasoning_start).into());
-        } else {
-            decoder.choose_mode().map_err(ApiError::internal)?;
+            mask: vec![0; vocabulary.div_ceil(32)],
         }
-        Ok(Some(decoder))
     }
 
     fn read(&mut self, token: u32) {
@@ -115,7 +142,7 @@ impl ConstrainedDecoder {
             && !self.must_close
             && let Some(period) = self.loops.push(token)
         {
-            tracing::warn!("reasoning is closed, because it repeats the same {period} tokens over and over");
+            tracing::warn!("reasoning is closed, because {}", repetition::describe(period));
             self.must_close = true;
         }
     }

@@ -69,6 +69,24 @@ fn piped_text_follows_the_prompt() {
 }
 
 #[test]
+fn a_loop_closes_the_reasoning_and_then_ends_the_answer() {
+    let folder = TempDir::new().unwrap();
+    let mut file = Blueprint { layers: 1, context_length: 4096, ..Blueprint::granitemoe() }.file();
+    // All logits are 0, so the model repeats the first token for ever.
+    file.tensor_mut("output_norm.weight").1.fill(0);
+    file.metadata.set("tokenizer.chat_template", "{{ messages[0].content }}<think>\n");
+    let mut run = Backend::CPU.command("run", &file.write(folder.path()));
+    let output = run.args(["Hi", "--temperature", "0"]).output().unwrap();
+    let [answer, log] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert!(
+        log.contains("reasoning is closed") && log.contains("the answer is ended, because it repeats"),
+        "{log}"
+    );
+    let (reasoning, reply) = answer.split_once("</think>").unwrap();
+    assert_eq!([reasoning, reply].map(|text| text.matches('\0').count()), [1088, 2112]);
+}
+
+#[test]
 fn a_seed_repeats_an_answer() {
     let folder = TempDir::new().unwrap();
     let path = Blueprint::granitemoe().file().write(folder.path());

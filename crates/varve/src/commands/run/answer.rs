@@ -1,9 +1,11 @@
 //! Prints one answer as it is generated, and then how fast that was.
 
 use std::io::Write;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use varve_engine::{Canceller, Engine, Event, Finish, Request, Summary};
+use varve_server::repetition::{self, LoopDetector, REPLY_TOKENS};
 use varve_text::{AnswerOptions, Tokenizer};
 
 use super::shown_text::ShownText;
@@ -13,7 +15,7 @@ use crate::printable;
 
 pub struct AnswerPrinter<'a> {
     pub engine: Engine,
-    pub tokenizer: &'a Tokenizer,
+    pub tokenizer: &'a Arc<Tokenizer>,
     /// Those of the first message.
     pub images: Images,
     /// Everything but the prompt.
@@ -36,12 +38,16 @@ impl AnswerPrinter<'_> {
             images,
             sampling,
             stop_tokens,
+            constraint: varve_server::reasoning_guard(self.tokenizer, self.engine.model(), &options),
             ..Request::new(prompt, *max_tokens)
         })?;
-        started(response.canceller());
+        let canceller = response.canceller();
+        started(canceller.clone());
 
         let mut tokens = Vec::new();
         let mut text = ShownText::new(self.tokenizer, options);
+        let mut loops = LoopDetector::new(REPLY_TOKENS);
+        let mut loop_period = None;
         let mut prefill_bar = Some(Progress::new());
         let mut out = printable::stdout();
         let mut print = |text: &str| out.write_all(text.as_bytes()).and_then(|()| out.flush());
@@ -50,14 +56,21 @@ impl AnswerPrinter<'_> {
                 Event::Prompt { done, total } => {
                     prefill_bar.iter().for_each(|bar| bar.show("prefill", done as u64, total as u64));
                 }
+                Event::Token { .. } if loop_period.is_some() => {}
                 Event::Token { token, .. } => {
                     prefill_bar = None;
+                    if !text.is_reasoning() {
+                        loop_period = loops.push(token).inspect(|_| canceller.cancel());
+                    }
                     print(&text.push(token))?;
                     tokens.push(token);
                 }
                 Event::Finished(summary) => {
                     drop(prefill_bar);
                     print(&(text.finish() + "\n"))?;
+                    if let Some(period) = loop_period {
+                        tracing::warn!("the answer is ended, because {}", repetition::describe(period));
+                    }
                     report(&summary);
                     return Ok(tokens);
                 }

@@ -8,6 +8,8 @@ mod input;
 mod shown_text;
 mod slash_command;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use varve_engine::Model;
 use varve_text::{AnswerOptions, ChatFormat, ChatTemplate, Tokenizer};
@@ -49,7 +51,7 @@ pub fn run(args: &Args) -> Result<()> {
     let gguf = args.model.open()?;
     let mut model = Model::load(&gguf)?;
     let images = args.images.read(&args.model, &mut model, &mut options)?;
-    let tokenizer = &Tokenizer::load(gguf.metadata())?;
+    let tokenizer = &Arc::new(Tokenizer::load(gguf.metadata())?);
     let shown = images.count();
     let history = || {
         let format = ChatFormat::new(ChatTemplate::load(gguf.metadata())?, tokenizer);

@@ -6,9 +6,10 @@ use varve_text::{AnswerDelta, AnswerOptions, AnswerParser, Markers, TokenKind, T
 pub struct ShownText<'a> {
     tokenizer: &'a Tokenizer,
     characters: Utf8Stream,
-    /// Only for a model that does not write the tags itself.
-    parser: Option<AnswerParser>,
-    is_reasoning: bool,
+    parser: AnswerParser,
+    /// Whether the model does not write the tags itself, so that the parser's text is shown and not the tokens'.
+    adds_tags: bool,
+    has_open_tag: bool,
     /// What is shown before the first token.
     opening: String,
 }
@@ -18,29 +19,31 @@ impl<'a> ShownText<'a> {
         ShownText {
             tokenizer,
             characters: Utf8Stream::default(),
-            is_reasoning: false,
+            has_open_tag: false,
             opening: if options.starts_thinking { tag(true) } else { String::new() },
-            parser: options.style.has_messages().then(|| AnswerParser::new(options)),
+            adds_tags: options.style.has_messages(),
+            parser: AnswerParser::new(options),
         }
     }
 
+    /// Whether the next token belongs to the reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        self.parser.is_only_thinking()
+    }
+
     pub fn push(&mut self, token: u32) -> String {
-        if let Some(deltas) =
-            self.parser.as_mut().and_then(|parser| parser.push_marker(self.tokenizer, token))
-        {
+        if let Some(deltas) = self.parser.push_marker(self.tokenizer, token).filter(|_| self.adds_tags) {
             return self.with_tags(deltas);
         }
         let is_shown = self.tokenizer.kind(token) != TokenKind::Control;
         let text = if is_shown { self.characters.push(self.tokenizer.bytes(token)) } else { String::new() };
-        match self.parser.as_mut().map(|parser| parser.push(&text)) {
-            Some(deltas) => self.with_tags(deltas),
-            None => std::mem::take(&mut self.opening) + &text,
-        }
+        let deltas = self.parser.push(&text);
+        if self.adds_tags { self.with_tags(deltas) } else { std::mem::take(&mut self.opening) + &text }
     }
 
     /// What has been held back.
     pub fn finish(mut self) -> String {
-        let deltas = self.parser.as_mut().map(AnswerParser::finish).unwrap_or_default();
+        let deltas = if self.adds_tags { self.parser.finish() } else { Vec::new() };
         self.with_tags(deltas) + &self.characters.finish()
     }
 
@@ -49,7 +52,7 @@ impl<'a> ShownText<'a> {
         for delta in deltas {
             let is_reasoning = matches!(delta, AnswerDelta::Reasoning(_));
             if let AnswerDelta::Reasoning(text) | AnswerDelta::Text(text) = delta {
-                if is_reasoning != std::mem::replace(&mut self.is_reasoning, is_reasoning) {
+                if is_reasoning != std::mem::replace(&mut self.has_open_tag, is_reasoning) {
                     shown += &tag(is_reasoning);
                 }
                 shown += &text;
