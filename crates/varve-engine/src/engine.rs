@@ -161,6 +161,18 @@ impl Engine {
         self.submit(Sequence::for_scoring(request, self.limits())?)
     }
 
+    /// Keeps the requests that `work` makes out of the learned ranking, the routing trace and the
+    /// [intervals](Self::intervals), for those that say nothing about the engine's use. `work` must wait for the last
+    /// event of each, and no other request may be open.
+    pub fn without_recording<T>(&mut self, work: impl FnOnce(&Engine) -> T) -> T {
+        lock(&self.log).is_paused = true;
+        let intervals = std::mem::take(&mut lock(&self.history).intervals);
+        let result = work(self);
+        lock(&self.history).intervals = intervals;
+        lock(&self.log).is_paused = false;
+        result
+    }
+
     /// Runs the vision encoder by itself, between steps, and gives an embedding for each cell of the image.
     pub fn encode(&self, image: &Image) -> Result<Vec<f32>> {
         Ok(lock(&self.stages[0]).encode(image)?)

@@ -32,6 +32,8 @@ const ROWS_PER_SAVE: usize = 16_384;
 pub struct RoutingLog {
     /// The ranking that this run started from.
     pub initial: Ranking,
+    /// While this is set, steps are neither learned from nor traced.
+    pub is_paused: bool,
     /// The uses in this run that have been saved, and the others with the number of their rows.
     saved: Ranking,
     learned: Ranking,
@@ -59,6 +61,7 @@ impl RoutingLog {
         let trace = options.routing.dump_routing.as_deref().map_or_else(|| Ok(Trace::default()), open_trace);
         Ok(RoutingLog {
             initial,
+            is_paused: false,
             saved: Ranking::new(&model.program),
             learned: Ranking::new(&model.program),
             learned_rows: 0,
@@ -79,6 +82,9 @@ impl RoutingLog {
 
     /// `routing` has the experts of each layer of the model.
     pub fn record(&mut self, step: &Step, routing: &[Vec<u16>]) {
+        if self.is_paused {
+            return;
+        }
         for (layer, experts) in routing.iter().enumerate() {
             if let Some(moe) = self.model.program.layers[layer].moe() {
                 self.learned.count(moe.set.0, experts);

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use varve_engine::{Loading, Model, Options, PartialSampling};
+use varve_engine::{Engine, Loading, Model, Options, PartialSampling};
 use varve_gguf::Gguf;
-use varve_text::Effort;
+use varve_text::{ChatFormat, Effort, Tokenizer};
 
 use crate::Error;
 
@@ -42,10 +42,16 @@ pub struct Config {
 /// Opens a model's file and loads the model with its vision encoder, reporting how far a download has come.
 pub type ModelOpener = Box<dyn Fn(&(dyn Fn(Loading) + Sync)) -> Result<(Gguf, Model), String> + Send + Sync>;
 
+/// Has a model's new engine to itself before any request does, and may report how far it has come.
+pub type StartHook =
+    Box<dyn Fn(&mut Engine, &Tokenizer, Option<&ChatFormat>, &dyn Fn(Loading)) + Send + Sync>;
+
 /// A model that the server offers.
 pub struct ModelConfig {
     /// Called again whenever the model's files have been closed.
     pub open: ModelOpener,
+    /// Called at the end of each load.
+    pub on_start: Option<StartHook>,
     /// The name in `/v1/models`. Only a server's only model may have none, and then goes by the name in its file.
     pub name: Option<String>,
     /// Further names by which a request can ask for it.
@@ -76,6 +82,7 @@ impl ModelConfig {
     pub fn new(open: ModelOpener, engine: Options) -> Self {
         ModelConfig {
             open,
+            on_start: None,
             name: None,
             aliases: Vec::new(),
             idle_unload: None,

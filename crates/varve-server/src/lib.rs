@@ -49,7 +49,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::{runtime, select, time};
 
-pub use config::{Config, ModelConfig, ModelOpener, RequestDefaults};
+pub use config::{Config, ModelConfig, ModelOpener, RequestDefaults, StartHook};
 pub use constrained::reasoning_guard;
 pub use error::Error;
 use signals::{Signals, Stop};

@@ -12,6 +12,7 @@ mod images;
 mod loading;
 mod log;
 mod model_table;
+mod model_test;
 mod npy;
 mod nvrtc;
 mod options;
@@ -74,7 +75,7 @@ enum Command {
     Unload(unload::Args),
     /// Stop the running server
     Stop(stop::Args),
-    /// Check the driver, GPUs, CPU, RAM, disk and models
+    /// Check the driver, GPUs, CPU, RAM, disk and models, or test that one model computes sense
     Doctor(doctor::Args),
     /// Describe a model file and check it for damage
     Inspect(inspect::Args),

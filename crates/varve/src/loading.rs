@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use varve_engine::{Engine, Loading, Model, Options};
 use varve_gguf::Gguf;
 use varve_hub::{Addition, Entry, FoundFile, FoundFiles, Hub, Name, Store, is_page_address, redact_urls};
+use varve_text::{ChatFormat, ChatTemplate, Tokenizer};
 
 use crate::console::Progress;
 use crate::home;
@@ -52,6 +53,17 @@ impl ModelArg {
             }
             name => Ok(name),
         }
+    }
+
+    /// The catalogue's entry for the model: the one that was named, or else the one whose files have the same sizes,
+    /// wherever they lie.
+    pub fn catalogue_entry(&self, model: &Model) -> Option<&'static Entry> {
+        if let Ok(Some(Name::Listed(entry))) = self.name() {
+            return Some(entry);
+        }
+        let is_here = |size: u64| model.weights.files.iter().any(|file| file.len() as u64 == size);
+        let mut models = varve_hub::catalogue().iter().filter(|entry| !entry.is_extra);
+        models.find(|entry| entry.files.iter().all(|file| is_here(file.size)))
     }
 
     /// Gives the model the vision encoder that the options ask for, after a download if that is needed.
@@ -232,6 +244,11 @@ pub fn pull(name: &Name) -> Result<PathBuf> {
     let progress = Progress::of_bytes();
     Ok(store()?
         .pull(name, &Hub::from_environment(), &|task, done, total| progress.show(task, done, total))?)
+}
+
+/// The chat template in a model's file.
+pub fn chat_format(gguf: &Gguf, tokenizer: &Tokenizer) -> varve_text::Result<ChatFormat> {
+    ChatFormat::new(ChatTemplate::load(gguf.metadata())?, tokenizer)
 }
 
 /// Starts the engine, with a progress bar.

@@ -125,7 +125,8 @@ pub struct EngineArgs {
     /// Wait for the CPU's experts on the host and never in a kernel, as varve does by itself where a driver needs it
     #[arg(long)]
     wait_on_host: bool,
-    /// Use a new GPU, driver or compiler without first comparing its kernels with the CPU
+    /// Use a new GPU, driver or compiler without first comparing its kernels with the CPU, and a new model of the
+    /// catalogue without testing it
     #[arg(long)]
     no_self_test: bool,
 }

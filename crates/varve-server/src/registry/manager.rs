@@ -236,8 +236,11 @@ impl Registry {
                 tracing::info!("unloaded {} to make room for {}", entry.name, served.name);
             }
             let report = |loading| registry.report(index, loading);
-            let started =
-                Engine::start_on(machine, served.model.clone(), &registry.models[index].engine, &report);
+            let config = &registry.models[index];
+            let mut started = Engine::start_on(machine, served.model.clone(), &config.engine, &report);
+            if let (Ok(engine), Some(on_start)) = (&mut started, &config.on_start) {
+                on_start(engine, &served.tokenizer, served.chat.as_ref().map(|(_, format)| format), &report);
+            }
             varve_os::return_free_memory();
             // A GPU that has worked in this process was lost while no model was loaded, and only a restart helps.
             let has_worked = registry.state().entries.iter().any(|entry| entry.loads > 0);

@@ -3,6 +3,7 @@
 mod downloads;
 mod habits;
 mod launch;
+mod model_test;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};

@@ -2,22 +2,31 @@
 
 mod disk;
 mod gpus;
+mod model;
 mod spill;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use varve_cpu::Isa;
 use varve_engine::{GpuSelection, Model};
 use varve_gguf::Gguf;
 
+use crate::loading::ModelArg;
+use crate::options::EngineArgs;
 use crate::server_client::ServerArgs;
 use crate::system_info::{GIB, SystemInfo};
 use crate::{loading, nvrtc};
 
 #[derive(clap::Args)]
+#[command(mut_group("EngineArgs", |group| group.requires("model")))]
 pub struct Args {
-    /// Also run the kernels on each GPU, and compare with the CPU
+    /// The model for --self-test, as for `varve run`
+    #[arg(requires = "self_test")]
+    model: Option<PathBuf>,
+    /// Also run the kernels on each GPU, and compare with the CPU. With a MODEL, test only that: how well it predicts a
+    /// text and copies a list, and how many drafts are accepted
     #[arg(long)]
     self_test: bool,
     /// First fetch NVIDIA's compiler NVRTC from PyPI, for each GPU that lacks it
@@ -25,6 +34,8 @@ pub struct Args {
     fetch_nvrtc: bool,
     #[command(flatten, next_help_heading = "The server that is checked for a spill of VRAM, on Windows")]
     server: ServerArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
 }
 
 enum Verdict {
@@ -59,12 +70,17 @@ fn advise_if(applies: bool, advice: &'static str) -> Verdict {
 }
 
 pub fn run(args: &Args, command: &clap::Command) -> Result<()> {
+    let mut findings = Findings::default();
+    if let Some(path) = &args.model {
+        let options = args.engine.to_options()?;
+        nvrtc::provide(&options.plan.gpus, args.fetch_nvrtc)?;
+        return model::check(&ModelArg::new(path.clone()), options, &mut findings);
+    }
     nvrtc::use_fetched();
     if args.fetch_nvrtc {
         nvrtc::provide(&GpuSelection::Auto, true)?;
     }
     let system = SystemInfo::probe()?;
-    let mut findings = Findings::default();
     check_host(&system, &mut findings)?;
     gpus::check(&system, args.self_test, &mut findings)?;
     spill::check(&system, &args.server, command, &mut findings)?;

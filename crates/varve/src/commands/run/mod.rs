@@ -11,11 +11,13 @@ mod slash_command;
 use std::sync::Arc;
 
 use anyhow::Result;
-use varve_engine::Model;
-use varve_text::{AnswerOptions, ChatFormat, ChatTemplate, Tokenizer};
+use varve_engine::{Engine, Loading, Model, Options};
+use varve_text::{AnswerOptions, Tokenizer};
 
+use crate::console::Progress;
 use crate::images::ImageArgs;
 use crate::loading::{self, ModelArg};
+use crate::model_test::{FirstStart, Tasks};
 use crate::options::EngineArgs;
 use answer::AnswerPrinter;
 use chat_args::{AnswerArgs, ChatArgs};
@@ -53,17 +55,17 @@ pub fn run(args: &Args) -> Result<()> {
     let images = args.images.read(&args.model, &mut model, &mut options)?;
     let tokenizer = &Arc::new(Tokenizer::load(gguf.metadata())?);
     let shown = images.count();
-    let history = || {
-        let format = ChatFormat::new(ChatTemplate::load(gguf.metadata())?, tokenizer);
-        format.map(|format| ChatHistory::new(format, args.chat.opening(), shown))
-    };
+    let format = || loading::chat_format(&gguf, tokenizer);
+    let history = || format().map(|format| ChatHistory::new(format, args.chat.opening(), shown));
+    let self_test =
+        FirstStart::of(&args.model, &model, &options, || Tasks::new(tokenizer, format().ok().as_ref()));
 
     let Some(message) = message else {
         let history = history()?;
         let mut trial = history.prompt("Hello", tokenizer)?;
         images.place(&mut trial.tokens)?;
         let request = args.answer.request(&model, !trial.expects_reasoning)?;
-        let engine = loading::start_engine(model, &options)?;
+        let engine = start_engine(model, &options, self_test)?;
         let printer = AnswerPrinter { engine, tokenizer, images, request };
         return chat::run(printer, history, args.answer.clone());
     };
@@ -79,9 +81,19 @@ pub fn run(args: &Args) -> Result<()> {
     let mut grown = prompt.clone();
     images.place(&mut grown)?;
     if let Some(max_tokens) = args.answer.max_tokens {
-        loading::fit_context(&mut options, &model, grown.len() + max_tokens);
+        let for_test = self_test.as_ref().map_or(0, FirstStart::tokens);
+        loading::fit_context(&mut options, &model, for_test.max(grown.len() + max_tokens));
     }
     let printer =
-        AnswerPrinter { engine: loading::start_engine(model, &options)?, tokenizer, images, request };
+        AnswerPrinter { engine: start_engine(model, &options, self_test)?, tokenizer, images, request };
     printer.answer(prompt, answer_options, |_| {}).map(drop)
+}
+
+fn start_engine(model: Model, options: &Options, self_test: Option<FirstStart>) -> Result<Engine> {
+    let mut engine = loading::start_engine(model, options)?;
+    if let Some(test) = self_test {
+        let progress = Progress::new();
+        test.run(&mut engine, options, &|Loading { task, done, total }| progress.show(task, done, total));
+    }
+    Ok(engine)
 }

@@ -4,17 +4,19 @@ mod names;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::FromArgMatches;
-use varve_engine::{Loading, Model};
+use varve_engine::{Loading, Model, Options};
 use varve_gguf::Gguf;
-use varve_server::{Config, ModelConfig, RequestDefaults};
+use varve_server::{Config, ModelConfig, RequestDefaults, StartHook};
 use varve_text::Effort;
 
 use crate::arguments::CommandLine;
 use crate::loading::ModelArg;
+use crate::model_test::{FirstStart, Tasks};
 use crate::options::{EngineArgs, positive, tokens};
 use crate::sampling_args::SamplingArgs;
 use crate::settings::addresses;
@@ -137,6 +139,7 @@ impl Args {
             opened.map_err(|error| varve_hub::redact_urls(&format!("{error:#}")))
         };
         Ok(ModelConfig {
+            on_start: Some(self.self_test(engine.clone())),
             name: self.model_name.clone(),
             idle_unload: self.idle_unload.map(|seconds| Duration::from_secs(seconds as u64)),
             chat_template: self
@@ -150,6 +153,20 @@ impl Args {
                 sampling,
             },
             ..ModelConfig::new(Box::new(open), engine)
+        })
+    }
+
+    /// Only the model's first load in this process looks whether it needs its self-test, so that no swap waits for one.
+    fn self_test(&self, options: Options) -> StartHook {
+        let source = ModelArg::new(self.model[0].clone());
+        let has_started = AtomicBool::new(false);
+        Box::new(move |engine, tokenizer, chat, progress| {
+            if !has_started.swap(true, Ordering::Relaxed)
+                && let Some(test) =
+                    FirstStart::of(&source, engine.model(), &options, || Tasks::new(tokenizer, chat))
+            {
+                test.run(engine, &options, progress);
+            }
         })
     }
 }
