@@ -13,8 +13,9 @@ use super::spec::GrammarSpec;
 const MAX_BYTES: usize = 4 << 20;
 /// The bits in the argument of one of llguidance's parametric rules.
 const MAX_UNORDERED: usize = 64;
-/// A string in XML, up to and with [`GRAMMAR_VALUE_END`].
-const ANY_TEXT: &str = r"any_text[lazy]: /((?s:.*)\n)?[^\n<]*<\/parameter>\n</";
+/// A string in XML, up to and with [`GRAMMAR_VALUE_END`]. That does not end it after a `<` in its line, or after
+/// indentation alone. What follows must not matter: a model whose next tag is not allowed would be caught in the string.
+const ANY_TEXT: &str = r"any_text[lazy]: /((?s:.*)\n)?([^\n<]*[^\n< \t][ \t]*)?<\/parameter>\n</";
 
 /// Gives the control token that has a spelling, if the vocabulary has one.
 type ControlToken<'a> = &'a dyn Fn(&str) -> Option<u32>;

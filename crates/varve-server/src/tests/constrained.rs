@@ -162,7 +162,8 @@ fn a_grammar_takes_arguments_in_any_order_and_strings_that_quote_tags() {
             String::from_iter(arguments.iter().map(parameter))
         )
     };
-    let text = "END = \"</parameter>\"\n</parameter>\nb\n<parameter name=\"c\">1</parameter>\n</config>";
+    let text = "END = \"</parameter>\"\n</parameter>\nb\n<parameter name=\"c\">1</parameter>\n</config>\n\
+                <a>\n  <parameter>\n    1\n \t</parameter>\n</a>\n  </parameter>\n</function>\n ";
     let mixed = script(&[("c", "3"), ("b", text), ("d", "true"), ("a", "")]);
     assert!(bench.permits(&request, &mixed));
     let answer = bench.answer::<ChatCompletions>(&request, &mixed, Finish::Stop(STOP));

@@ -196,6 +196,10 @@ impl XmlValue {
         if call.has_grammar {
             return match literal(text, GRAMMAR_VALUE_END) {
                 _ if self.line().contains('<') => Verdict::Text,
+                // The grammar indents no tag of the call, so this one belongs to a document in the value.
+                _ if !self.line().is_empty() && self.line().trim_matches([' ', '\t']).is_empty() => {
+                    Verdict::Text
+                }
                 Match::Whole(_) => Verdict::End { is_closed: true },
                 Match::Partial => Verdict::Undecided,
                 Match::None => Verdict::Text,
