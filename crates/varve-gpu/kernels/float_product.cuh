@@ -62,6 +62,8 @@ template <Format F, int TILES, int MAX_TOKENS, int OCTETS> struct FloatProduct {
                 for (int tile = 0; tile < TILES; ++tile)
                     sums[tile * MAX_TOKENS + t] = add_products(weights[tile], x, sums[tile * MAX_TOKENS + t]);
             }
+#pragma unroll
+            for (float& sum : sums) compute_here(sum);
         }
     }
 

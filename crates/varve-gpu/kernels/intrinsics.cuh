@@ -32,6 +32,10 @@ constexpr u32 FULL_WARP = 0xffffffffu;
 // Keeps the compiler from knowing the value, and so from moving what is computed from it out of a loop.
 DEVICE void make_opaque(u32& value) { asm volatile("" : "+r"(value)); }
 
+// Keeps the compiler from putting a sum off until its use, for which it would hold all terms in registers.
+// Only AMD's does that.
+DEVICE void compute_here(float&) {}
+
 // ---- Bytes and halves ----
 
 // Byte i of the result is byte (nibble i of selector) & 7 of b:a; bit 3 of the nibble spreads its sign.
