@@ -25,6 +25,7 @@ pub use benchmark::Probe;
 pub use device::CpuDevice;
 pub use experts::{ExpertJob, ExpertRunner, ExpertUse};
 pub use kernels::Isa;
+pub use multiply::Multiplier;
 pub use pool::{HotGuard, Pool};
 pub use topology::{cpu_model, numa_nodes, physical_cores, spread_over_nodes};
 pub use varve_quant::MatrixView;

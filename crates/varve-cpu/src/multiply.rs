@@ -82,7 +82,7 @@ struct Batch {
 }
 
 /// Runs products on a pool, with buffers that are kept from call to call.
-pub(crate) struct Multiplier {
+pub struct Multiplier {
     pool: Arc<Pool>,
     isa: Isa,
     batches: Vec<Batch>,
@@ -93,6 +93,7 @@ pub(crate) struct Multiplier {
 }
 
 impl Multiplier {
+    /// Uses the kernels of `isa`.
     pub fn new(pool: Arc<Pool>, isa: Isa) -> Self {
         let threads = (0..pool.threads()).map(|_| Scratch::default()).collect();
         Multiplier { pool, isa, batches: Vec::new(), threads, call: 0 }
@@ -124,7 +125,7 @@ impl Multiplier {
     ///
     /// # Safety
     /// No two output rows, of one product or of two, may overlap.
-    pub unsafe fn run<'a>(&mut self, count: usize, product: impl Fn(usize) -> Product<'a> + Sync) {
+    pub(crate) unsafe fn run<'a>(&mut self, count: usize, product: impl Fn(usize) -> Product<'a> + Sync) {
         let tasks = self.plan(count, &product);
         self.call += 1;
         let isa = self.isa;

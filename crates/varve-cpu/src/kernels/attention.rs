@@ -224,3 +224,50 @@ impl WeightedValues<'_> {
         columns
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+    use varve_quant::random_values;
+
+    use super::*;
+    use crate::Isa;
+
+    /// Small integers keep every sum exact, so the order of summation does not show.
+    #[test]
+    fn attention_products_equal_plain_sums() {
+        let integers =
+            |count, seed| -> Vec<f32> { random_values(count, seed, 3.0).iter().map(|x| x.round()).collect() };
+        let rows = [7, 0, 1, 2, 9, 4, 4, 3, 8];
+        let mut failed = Vec::new();
+        for (isa, width) in
+            Isa::supported().into_iter().flat_map(|isa| [16, 80, 256].map(|width| (isa, width)))
+        {
+            let stored = integers(10 * width, 4);
+            let queries = integers(7 * width, 5);
+            let count = 7;
+            let cache: Vec<u8> =
+                stored.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect();
+            let cells = Cells { cache: &cache, bits: 16, width, rows: &rows };
+            let stride = cells.padded_count();
+            let cell = |index: usize| &stored[rows[index] as usize * width..][..width];
+            let mut scores = vec![0.0; count * stride];
+            let mut out = vec![0.0; count * width];
+            isa.run(Score { keys: cells, queries: &queries, scores: &mut scores });
+            isa.run(WeightedValues { values: cells, weights: &scores, out: &mut out });
+
+            for (index, query) in queries.chunks(width).enumerate() {
+                let dot = |key: usize| cell(key).iter().zip(query).map(|(k, q)| k * q).sum();
+                let dots: Vec<f32> = (0..rows.len()).map(dot).collect();
+                let blend =
+                    |column: usize| (0..rows.len()).map(|key| dots[key] * cell(key)[column]).sum::<f32>();
+                if scores[index * stride..][..rows.len()] != dots
+                    || !(0..width).map(blend).eq(out[index * width..][..width].iter().copied())
+                {
+                    failed.push(format!("{isa}, width {width}, query {index}"));
+                }
+            }
+        }
+        assert!(failed.is_empty(), "{failed:#?}");
+    }
+}

@@ -17,8 +17,6 @@ mod neon;
 pub(crate) mod packed_float;
 mod portable;
 pub(crate) mod quantized;
-#[cfg(test)]
-mod tests;
 mod vector;
 
 pub use isa::Isa;

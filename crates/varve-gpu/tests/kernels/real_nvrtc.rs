@@ -81,7 +81,7 @@ pub fn inkling() -> Blueprint {
     }
 }
 
-/// The releases that `tools/test` installs.
+/// The releases that `tools/check-nvrtc` installs.
 const NEWEST_13: (u32, u32) = (13, 0);
 const NEWEST_12: (u32, u32) = (12, 9);
 const OLDEST: (u32, u32) = (12, 0);
@@ -145,26 +145,26 @@ pub fn compile_with(
 }
 
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn both_architectures_compile_for_any_number_of_rows() {
     compile(NEWEST_13, &[flash_next(), granite()], &[86], 9, KvFormat::K8V4);
 }
 
 /// Generations differ only in `intrinsics.cuh`, which the kernels for one row use as the others do.
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
-fn flash_next_compiles_from_turing_to_blackwell() {
-    compile(NEWEST_13, &[flash_next()], &[75, 89, 90, 120], 1, KvFormat::K8V4);
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
+fn flash_next_compiles_for_turing_and_blackwell() {
+    compile(NEWEST_13, &[flash_next()], &[75, 120], 1, KvFormat::K8V4);
 }
 
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn flash_next_compiles_for_volta() {
     compile(NEWEST_12, &[flash_next()], &[70], 1, KvFormat::Q4_0);
 }
 
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn the_kernels_fit_pascal() {
     for (capability, blueprints) in
         [(60, [flash_next(), granite(), inkling()]), (61, [flash_next(), granite(), gpt_oss()])]
@@ -181,13 +181,13 @@ fn the_kernels_fit_pascal() {
 
 /// Ubuntu 24.04 ships this release. sm_90 takes the most recent instructions that it knows.
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn the_oldest_nvrtc_compiles_both_architectures_and_float_experts() {
     compile(OLDEST, &[flash_next(), granite(), experts_in(Format::F16)], &[90], 9, KvFormat::K8V4);
 }
 
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn a_gpu_that_is_newer_than_the_nvrtc_gets_ptx_for_its_newest_target() {
     let compiler = compiler(OLDEST, 120, None);
     assert_eq!(compiler.target(), Target::Ptx(Capability(90)));
@@ -195,14 +195,25 @@ fn a_gpu_that_is_newer_than_the_nvrtc_gets_ptx_for_its_newest_target() {
 }
 
 #[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
-fn every_format_compiles() {
-    let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
-    compile(NEWEST_13, &weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
-}
-
-#[test]
-#[ignore = "needs NVRTC, which tools/test installs"]
+#[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn the_variations_of_other_families_compile_with_the_oldest_nvrtc() {
     compile(OLDEST, &[gpt_oss(), inkling()], &[86], 2, KvFormat::Fp16);
+}
+
+/// These take too long for CI.
+mod extended {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
+    fn every_format_compiles() {
+        let with_dense = |format| Blueprint { dense_format: format, ..experts_in(format) };
+        compile(NEWEST_13, &weight_formats().map(with_dense).collect::<Vec<_>>(), &[86], 1, KvFormat::K8V4);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
+    fn flash_next_compiles_for_ada_and_hopper() {
+        compile(NEWEST_13, &[flash_next()], &[89, 90], 1, KvFormat::K8V4);
+    }
 }

@@ -123,7 +123,7 @@ fn an_nvrtc_that_fails_gives_way_to_the_next_on_every_gpu_in_the_simulator() {
     fs::create_dir(&fetched).unwrap();
     let simulator = env::var_os("CUDA_SIM_BUILD").unwrap();
     symlink(Path::new(&simulator).join("libnvrtc.so.13"), fetched.join("libnvrtc.so.13")).unwrap();
-    log_of_success(pc.run().args(["--gpu", "0,1", "--layer-split", "1"]));
+    log_of_success(pc.run().args(["--gpu", "0,1", "--layer-split", "1", "--no-self-test"]));
     assert!(succeeds(&mut pc.varve("doctor")).contains(fetched.to_str().unwrap()));
 }
 
@@ -131,7 +131,8 @@ fn an_nvrtc_that_fails_gives_way_to_the_next_on_every_gpu_in_the_simulator() {
 #[ignore = "needs tools/cuda-sim/run"]
 fn a_gpu_that_no_nvrtc_knows_runs_ptx_in_the_simulator() {
     let pc = Pc::new();
-    let log = log_of_success(pc.run().args(["--gpu", "0"]).env("CUDA_SIM_CAPABILITY", "88"));
+    let log =
+        log_of_success(pc.run().args(["--gpu", "0", "--no-self-test"]).env("CUDA_SIM_CAPABILITY", "88"));
     assert!(log.contains("for compute_86"), "{log}");
 }
 
@@ -163,7 +164,7 @@ fn a_wrong_instruction_in_the_simulator_makes_the_self_test_name_the_kernel_and_
     fails(
         pc.run().args(["--gpu", "0", "--kernel-generation", "80"]).env("CUDA_SIM_WRONG", "mma_s8"),
         1,
-        "gemm",
+        "the head in decode of 10 rows",
     );
     assert_eq!(reports().len(), 2);
 }
