@@ -40,9 +40,15 @@ impl Settings {
         let named_count = wanted.len();
         wanted.extend(more.iter().map(as_typed));
 
+        // Finding a key's model may scan other programs' folders, so it is done once.
+        let tables: Vec<_> = self.tables.iter().map(|table| (table, table.key.to_model().ok())).collect();
         let mut offers: Vec<Offer> = Vec::new();
         for (index, (text, model)) in wanted.into_iter().enumerate() {
-            let offer = self.offer(&text, model, offers.is_empty())?;
+            let own = tables.iter().find(|(table, key_model)| {
+                table.key.value.eq_ignore_ascii_case(&text)
+                    || key_model.as_ref().is_some_and(|key_model| is_same_model(key_model, &model))
+            });
+            let offer = self.offer(own.map(|&(table, _)| table), model, offers.is_empty())?;
             // A pulled model that has a table under another name needs no second entry.
             let is_repeated = |other: &Offer| {
                 is_same_model(&other.model, &offer.model)
@@ -55,13 +61,7 @@ impl Settings {
         Ok(offers)
     }
 
-    /// `text` is how the model was written, which may be the key of a table.
-    fn offer(&self, text: &str, model: PathBuf, is_first: bool) -> Result<Offer> {
-        let is_its_own = |table: &&ModelTable| {
-            table.key.value.eq_ignore_ascii_case(text)
-                || table.key.to_model().is_ok_and(|key| is_same_model(&key, &model))
-        };
-        let table = self.tables.iter().find(is_its_own);
+    fn offer(&self, table: Option<&ModelTable>, model: PathBuf, is_first: bool) -> Result<Offer> {
         let own = table.map_or(&[][..], |table| &table.settings);
         let is_inherited = |setting: &&Setting| {
             (is_first || !is_for_one_model(&setting.flag))
