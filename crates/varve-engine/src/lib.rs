@@ -76,7 +76,7 @@ pub use request::{Feed, Request, ScoreRequest, Script};
 pub use response::{Canceller, Event, Finish, Logprobs, Response, Summary};
 pub use salt::CacheSalt;
 pub use sampling_params::Sampling;
-pub use self_test::self_test;
+pub use self_test::{SelfTestReport, SelfTestResult, self_test};
 pub use status::{CacheStatus, SlotStatus, Status};
 pub use survey::survey;
 pub use varve_device::{Counters, ExpertLayout, Residency, Tier, TierActivity};

@@ -2,18 +2,16 @@
 //! and not a plausible text.
 
 mod checks;
+mod report;
 mod rig;
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::PathBuf;
 use std::sync::Mutex;
 
-use sha2::{Digest, Sha256};
 use varve_gpu::GpuBackend;
-use varve_os::WholeFile;
 
 use self::checks::Check;
+pub use self::report::{SelfTestReport, SelfTestResult};
 use crate::threads::lock;
 use crate::{Error, MachineOptions, Result};
 
@@ -45,64 +43,42 @@ pub(crate) fn ensure_passed(gpu: usize, options: &MachineOptions, on_start: impl
 struct SelfTest {
     gpu: usize,
     backend: GpuBackend,
-    /// All that a result holds for. It starts the report.
-    setup: String,
-    /// The latest result for this setup, in a file that is named after it.
-    report: Option<PathBuf>,
+    report: SelfTestReport,
 }
 
 impl SelfTest {
     fn new(gpu: usize, options: &MachineOptions) -> Result<Self> {
         let backend = GpuBackend::new(options.kernel_options());
-        let system = format!("{} on {}", std::env::consts::OS, std::env::consts::ARCH);
-        let setup =
-            format!("varve: {}, {system}\n{}", env!("CARGO_PKG_VERSION"), backend.describe_setup(gpu)?);
-        let hash: String = Sha256::digest(&setup)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        let report = options.kernel_cache.as_ref().map(|folder| folder.join(format!("self-test-{hash}.txt")));
-        Ok(SelfTest { gpu, backend, setup, report })
-    }
-
-    fn heading(&self, result: &str) -> String {
-        format!("{}result: {result}\n", self.setup)
+        let subject = backend.describe_setup(gpu)?;
+        let report = SelfTestReport::new(options.kernel_cache.as_deref(), "self-test-", &subject, &[]);
+        Ok(SelfTest { gpu, backend, report })
     }
 
     fn has_passed(&self) -> bool {
-        let report = self.report.as_ref().and_then(|path| fs::read_to_string(path).ok());
-        report.map_or_else(
-            || lock(&PASSED).contains(&self.setup),
-            |text| text.starts_with(&self.heading("passed")),
-        )
+        match self.report.result() {
+            Some(result) => result == SelfTestResult::Passed,
+            None => lock(&PASSED).contains(&self.report.setup),
+        }
     }
 
     fn run(&self) -> Result<String> {
         let checks = checks::run_all(&self.backend, self.gpu)?;
         let table: String = checks.iter().map(|check| format!("{check}\n")).collect();
         let Some(failed) = checks.iter().find(|check| !check.has_passed()) else {
-            lock(&PASSED).insert(self.setup.clone());
-            self.save(&format!("{}\n{table}", self.heading("passed")));
+            lock(&PASSED).insert(self.report.setup.clone());
+            self.report.save(SelfTestResult::Passed, &format!("\n{table}"));
             let worst = checks.iter().map(|check| check.error).fold(0.0, f32::max);
             return Ok(format!(
                 "experts equal the CPU's bit for bit, and other ops are within {:.1}%",
                 100.0 * worst
             ));
         };
-        lock(&PASSED).remove(&self.setup);
+        lock(&PASSED).remove(&self.report.setup);
         let suspects = suspects(&checks, failed);
         let kernels = if suspects.is_empty() { "unknown".to_owned() } else { suspects.join(", ") };
-        let report = format!("{}suspect kernels: {kernels}\n\n{table}", self.heading("FAILED"));
-        let report = match self.save(&report) {
-            Some(path) => path.display().to_string(),
-            None => format!("this:\n{report}"),
-        };
+        let report =
+            self.report.save(SelfTestResult::Failed, &format!("suspect kernels: {kernels}\n\n{table}"));
         Err(Error::SelfTest { gpu: self.gpu, check: failed.name.clone(), kernels, report })
-    }
-
-    /// A report that cannot be written only makes the next start test again.
-    fn save(&self, text: &str) -> Option<&PathBuf> {
-        let path = self.report.as_ref()?;
-        let saved = fs::create_dir_all(path.parent()?).and_then(|()| WholeFile::save(path, text));
-        saved.inspect_err(|error| tracing::warn!("cannot write {}: {error}", path.display())).ok()?;
-        Some(path)
     }
 }
 

@@ -20,12 +20,12 @@ impl From<Error> for Stop {
     }
 }
 
-pub struct Bench<'a> {
+pub struct Scorer<'a> {
     pub engine: &'a Engine,
     pub deadline: Option<Instant>,
 }
 
-impl Bench<'_> {
+impl Scorer<'_> {
     /// The cross-entropy of the task's words, read as prefill. Per byte, it does not depend on the tokenizer.
     pub fn bits_per_byte(&self, task: &Task) -> Result<f64, Stop> {
         let expected = task.pieces.concat();

@@ -16,19 +16,38 @@ use varve_device::DraftCounts;
 use varve_engine::{Engine, Loading};
 
 pub use first_start::FirstStart;
-use measure::{Bench, Stop};
-pub use report::Report;
+use measure::{Scorer, Stop};
+pub use report::report_of;
 pub use tasks::Tasks;
-use tasks::{Setting, Task};
+use tasks::{PromptFormat, Task};
 
 const MIN_COPIED_SHARE: f64 = 0.75;
 /// Of the head's first drafts.
 const MIN_ACCEPTED_SHARE: f64 = 0.25;
 
+#[derive(Clone, Copy, Debug)]
+pub enum Part {
+    Text,
+    Copy,
+    FarCopy,
+    Drafts,
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Part::Text => "text",
+            Part::Copy => "copy",
+            Part::FarCopy => "far copy",
+            Part::Drafts => "drafts",
+        }
+    }
+}
+
 /// The result of one part of the test.
 #[derive(Debug)]
 pub struct Finding {
-    pub topic: &'static str,
+    pub part: Part,
     pub fact: String,
     pub has_passed: bool,
 }
@@ -45,25 +64,25 @@ impl Outcome {
         self.findings.iter().filter(|finding| !finding.has_passed)
     }
 
-    /// Measures one part in each of its settings, until it passes in one. `measure` gives the score in words, and whether
+    /// Measures one part in each of its formats, until it passes in one. `measure` gives the score in words, and whether
     /// that passes. `limit` is how the report states what passes.
     fn add(
         &mut self,
-        topic: &'static str,
-        settings: &[(Setting, Task)],
+        part: Part,
+        formats: &[(PromptFormat, Task)],
         limit: String,
         mut measure: impl FnMut(&Task) -> Result<(String, bool), Stop>,
     ) {
         let mut scores = Vec::new();
         let mut has_passed = false;
-        for (setting, task) in settings {
+        for (format, task) in formats {
             match measure(task) {
                 Ok((score, passes)) => {
-                    scores.push(format!("{score} {setting}"));
+                    scores.push(format!("{score} {format}"));
                     has_passed = passes;
                 }
                 Err(Stop::Deadline) => self.is_cut_short = true,
-                Err(Stop::Failed(error)) => scores.push(format!("an error {setting} ({error})")),
+                Err(Stop::Failed(error)) => scores.push(format!("an error {format} ({error})")),
             }
             if has_passed || self.is_cut_short {
                 break;
@@ -71,7 +90,7 @@ impl Outcome {
         }
         if !scores.is_empty() {
             let fact = format!("{}; {limit}", scores.join(", "));
-            self.findings.push(Finding { topic, fact, has_passed });
+            self.findings.push(Finding { part, fact, has_passed });
         }
     }
 }
@@ -84,7 +103,7 @@ pub fn run(
     progress: &dyn Fn(Loading),
 ) -> Outcome {
     engine.without_recording(|engine| {
-        let bench = Bench { engine, deadline };
+        let scorer = Scorer { engine, deadline };
         let mut outcome = Outcome::default();
         let report = |done| progress(Loading { task: "testing the model", done, total: 4 });
 
@@ -92,15 +111,15 @@ pub fn run(
         let model = engine.model();
         let file_bytes = model.weights.files.iter().map(|file| file.len() as u64).sum();
         let max_bits = max_bits_per_byte(&model.architecture, file_bytes);
-        outcome.add("text", &tasks.text, format!("at most {max_bits} passes"), |task| {
-            let bits = bench.bits_per_byte(task)?;
+        outcome.add(Part::Text, &tasks.text, format!("at most {max_bits} passes"), |task| {
+            let bits = scorer.bits_per_byte(task)?;
             Ok((format!("{bits:.2} bits per byte"), bits <= max_bits))
         });
 
-        for (done, topic, settings) in [(1, "copy", &tasks.copy), (2, "far copy", &tasks.far_copy)] {
+        for (done, part, formats) in [(1, Part::Copy, &tasks.copy), (2, Part::FarCopy, &tasks.far_copy)] {
             report(done);
-            outcome.add(topic, settings, at_least(MIN_COPIED_SHARE), |task| {
-                let copied = bench.copied_words(task)?;
+            outcome.add(part, formats, at_least(MIN_COPIED_SHARE), |task| {
+                let copied = scorer.copied_words(task)?;
                 let words = task.pieces.len();
                 Ok((format!("{copied} of {words} words"), copied as f64 >= MIN_COPIED_SHARE * words as f64))
             });
@@ -108,15 +127,15 @@ pub fn run(
 
         report(3);
         if engine.model().program.draft.is_some() {
-            outcome.add("drafts", &tasks.text[..1], at_least(MIN_ACCEPTED_SHARE), |task| {
-                let DraftCounts { accepted, proposed } = bench.head_drafts(task)?;
+            outcome.add(Part::Drafts, &tasks.text[..1], at_least(MIN_ACCEPTED_SHARE), |task| {
+                let DraftCounts { accepted, proposed } = scorer.head_drafts(task)?;
                 let passes = accepted as f64 >= MIN_ACCEPTED_SHARE * proposed.max(1) as f64;
                 Ok((format!("{accepted} of the draft head's {proposed} accepted"), passes))
             });
         } else if deadline.is_none() && engine.spec().window > 1 {
             // Lookup has no weights that could be wrong, so a start does not wait for its count.
-            outcome.add("drafts", &tasks.copy[..1], "there is no draft head".to_owned(), |task| {
-                let DraftCounts { accepted, proposed } = bench.lookup_drafts(task)?;
+            outcome.add(Part::Drafts, &tasks.copy[..1], "there is no draft head".to_owned(), |task| {
+                let DraftCounts { accepted, proposed } = scorer.lookup_drafts(task)?;
                 Ok((format!("{accepted} of prompt lookup's {proposed} accepted for a copy"), true))
             });
         }

@@ -31,16 +31,16 @@ const MAX_DISTANCE: usize = 16_384;
 /// How a task is put to the model. A model that was trained only on conversations predicts plain text badly, and one
 /// that was not trained on them may still have a template.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setting {
+pub enum PromptFormat {
     Chat,
     Plain,
 }
 
-impl fmt::Display for Setting {
+impl fmt::Display for PromptFormat {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
-            Setting::Chat => "in a chat",
-            Setting::Plain => "as plain text",
+            PromptFormat::Chat => "in a chat",
+            PromptFormat::Plain => "as plain text",
         })
     }
 }
@@ -54,19 +54,19 @@ pub struct Task {
     pub bytes: usize,
 }
 
-/// Each task in each setting, in the order in which they are tried.
+/// Each task in each format, in the order in which they are tried.
 pub struct Tasks {
-    pub text: Vec<(Setting, Task)>,
-    pub copy: Vec<(Setting, Task)>,
+    pub text: Vec<(PromptFormat, Task)>,
+    pub copy: Vec<(PromptFormat, Task)>,
     /// Empty unless it has been [asked for](Self::with_far_copy).
-    pub far_copy: Vec<(Setting, Task)>,
+    pub far_copy: Vec<(PromptFormat, Task)>,
 }
 
 impl Tasks {
     pub fn new(tokenizer: &Tokenizer, chat: Option<&ChatFormat>) -> Self {
         Tasks {
-            text: in_each_setting(tokenizer, chat, TEXT_QUESTION, TEXT_START, TEXT),
-            copy: in_each_setting(tokenizer, chat, &copy_question(""), LIST_START, LIST),
+            text: in_each_format(tokenizer, chat, TEXT_QUESTION, TEXT_START, TEXT),
+            copy: in_each_format(tokenizer, chat, &copy_question(""), LIST_START, LIST),
             far_copy: Vec::new(),
         }
     }
@@ -81,10 +81,7 @@ impl Tasks {
         let paragraph = format!("{TEXT_START}{TEXT}\n\n");
         let distance = (2 * seen).min(MAX_DISTANCE);
         let filler = paragraph.repeat(distance.div_ceil(tokenizer.encode_text(&paragraph).len().max(1)));
-        Tasks {
-            far_copy: in_each_setting(tokenizer, chat, &copy_question(&filler), LIST_START, LIST),
-            ..self
-        }
+        Tasks { far_copy: in_each_format(tokenizer, chat, &copy_question(&filler), LIST_START, LIST), ..self }
     }
 
     /// The context that the test needs.
@@ -102,20 +99,20 @@ fn copy_question(filler: &str) -> String {
 
 /// The answer to `question` has begun with `start`, and should go on with `rest`. A template that refuses the question
 /// leaves only plain text.
-fn in_each_setting(
+fn in_each_format(
     tokenizer: &Tokenizer,
     chat: Option<&ChatFormat>,
     question: &str,
     start: &str,
     rest: &str,
-) -> Vec<(Setting, Task)> {
+) -> Vec<(PromptFormat, Task)> {
     let messages = vec![Message::new(Role::User, question), Message::new(Role::Assistant, start)];
     let conversation = Conversation { messages, continues: true, ..Conversation::default() };
-    let in_chat = chat.and_then(|format| format.prompt(&conversation, tokenizer, usize::MAX).ok());
-    let in_chat = in_chat.map(|prompt| (Setting::Chat, prompt.tokens));
-    let plain = (Setting::Plain, tokenizer.encode_prompt(&format!("{question}\n\n{start}")));
+    let in_chat = chat.and_then(|chat| chat.prompt(&conversation, tokenizer, usize::MAX).ok());
+    let in_chat = in_chat.map(|prompt| (PromptFormat::Chat, prompt.tokens));
+    let plain = (PromptFormat::Plain, tokenizer.encode_prompt(&format!("{question}\n\n{start}")));
     let pieces: Vec<_> =
         rest.split_whitespace().map(|word| tokenizer.encode_text(&format!(" {word}"))).collect();
-    let task = |(setting, prompt)| (setting, Task { prompt, pieces: pieces.clone(), bytes: rest.len() });
+    let task = |(format, prompt)| (format, Task { prompt, pieces: pieces.clone(), bytes: rest.len() });
     in_chat.into_iter().chain([plain]).map(task).collect()
 }

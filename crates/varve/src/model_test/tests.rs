@@ -20,12 +20,13 @@ fn own_answer(engine: &mut Engine) -> Task {
 }
 
 fn tasks(text: Vec<Task>, copy: Vec<Task>) -> Tasks {
-    let in_settings = |tasks: Vec<Task>| [Setting::Chat, Setting::Plain].into_iter().zip(tasks).collect();
-    Tasks { text: in_settings(text), copy: in_settings(copy), far_copy: Vec::new() }
+    let in_formats =
+        |tasks: Vec<Task>| [PromptFormat::Chat, PromptFormat::Plain].into_iter().zip(tasks).collect();
+    Tasks { text: in_formats(text), copy: in_formats(copy), far_copy: Vec::new() }
 }
 
 #[test]
-fn a_part_passes_in_either_setting_and_a_word_needs_all_its_tokens() {
+fn a_part_passes_in_either_format_and_a_word_needs_all_its_tokens() {
     let engine = &mut engine();
     let [easy, mut hard, right, mut one_wrong] = [(); 4].map(|()| own_answer(engine));
     hard.bytes = 1;
@@ -51,7 +52,7 @@ fn the_score_is_the_cross_entropy_that_sampling_reports() {
         _ => None,
     });
     let expected = -chosen.sum::<f64>() / 2f64.ln() / 100.0;
-    let measured = Bench { engine, deadline: None }.bits_per_byte(&task).unwrap();
+    let measured = Scorer { engine, deadline: None }.bits_per_byte(&task).unwrap();
     assert!((measured / expected - 1.0).abs() < 1e-4, "{measured} is not {expected}");
 }
 
@@ -89,7 +90,8 @@ fn the_words_go_on_from_the_start_of_the_models_own_reply() {
     let tokenizer = Tokenizer::load(&metadata).unwrap();
     let chat = ChatFormat::new(ChatTemplate::load(&metadata).unwrap(), &tokenizer).unwrap();
     let tasks = Tasks::new(&tokenizer, Some(&chat));
-    let (Setting::Chat, task) = &tasks.copy[0] else { panic!("the chat comes first") };
+    assert!(tasks.tokens() <= FirstStart::CONTEXT);
+    let (PromptFormat::Chat, task) = &tasks.copy[0] else { panic!("the chat comes first") };
     let text = tokenizer.decode(&[task.prompt.clone(), task.pieces.concat()].concat());
     let (question, reply) = text.split_once("<|im_start|>assistant\n").unwrap();
     assert!(reply.starts_with("Words: ") && question.contains(&format!("{reply}\n")), "{text}");

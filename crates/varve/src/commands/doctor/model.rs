@@ -8,7 +8,7 @@ use varve_text::Tokenizer;
 use super::{Findings, Verdict};
 use crate::console::Progress;
 use crate::loading::{self, ModelArg};
-use crate::model_test::{self, Finding, Report, Tasks};
+use crate::model_test::{self, Finding, Part, Tasks};
 
 pub fn check(source: &ModelArg, mut options: Options, findings: &mut Findings) -> Result<()> {
     let gguf = source.open()?;
@@ -25,7 +25,11 @@ pub fn check(source: &ModelArg, mut options: Options, findings: &mut Findings) -
     if loading::fit_context(&mut options, &model, needed) < needed && !tasks.far_copy.is_empty() {
         let advice =
             Verdict::Advice("without it, the test does not show how sparse attention chooses its tokens");
-        findings.add("far copy", format!("left out, since it needs a context of {needed} tokens"), advice)?;
+        findings.add(
+            Part::FarCopy.name(),
+            format!("left out, since it needs a context of {needed} tokens"),
+            advice,
+        )?;
         tasks.far_copy.clear();
     }
     loading::require_context(&mut options, &model, tasks.tokens())?;
@@ -35,10 +39,10 @@ pub fn check(source: &ModelArg, mut options: Options, findings: &mut Findings) -
     let show = |Loading { task, done, total }| progress.show(task, done, total);
     let outcome = model_test::run(&mut engine, &tasks, None, &show);
     drop(progress);
-    let to_post = Report::of(&engine, &options).save(&outcome);
+    let to_post = outcome.save(&model_test::report_of(&engine, &options));
     for finding in &outcome.findings {
         findings.add(
-            finding.topic,
+            finding.part.name(),
             &finding.fact,
             verdict(finding, engine.plan().gpus().next().is_some()),
         )?;
@@ -50,9 +54,9 @@ pub fn check(source: &ModelArg, mut options: Options, findings: &mut Findings) -
 }
 
 fn verdict(finding: &Finding, uses_gpu: bool) -> Verdict {
-    Verdict::Fault(String::from(match finding.topic {
+    Verdict::Fault(String::from(match finding.part {
         _ if finding.has_passed => return Verdict::Fine,
-        "drafts" => {
+        Part::Drafts => {
             "a poor draft head changes no answer, and only costs memory and time: --spec 0 leaves it out"
         }
         _ if uses_gpu => {

@@ -57,15 +57,23 @@ pub fn run(args: &Args) -> Result<()> {
     let shown = images.count();
     let format = || loading::chat_format(&gguf, tokenizer);
     let history = || format().map(|format| ChatHistory::new(format, args.chat.opening(), shown));
-    let self_test =
-        FirstStart::of(&args.model, &model, &options, || Tasks::new(tokenizer, format().ok().as_ref()));
+    let self_test = FirstStart::of(&args.model, &model, &options);
+    let start_engine = |model: Model, options: &Options| -> Result<Engine> {
+        let mut engine = loading::start_engine(model, options)?;
+        if let Some(test) = &self_test {
+            let progress = Progress::new();
+            let show = |Loading { task, done, total }| progress.show(task, done, total);
+            test.run(&mut engine, options, || Tasks::new(tokenizer, format().ok().as_ref()), &show);
+        }
+        Ok(engine)
+    };
 
     let Some(message) = message else {
         let history = history()?;
         let mut trial = history.prompt("Hello", tokenizer)?;
         images.place(&mut trial.tokens)?;
         let request = args.answer.request(&model, !trial.expects_reasoning)?;
-        let engine = start_engine(model, &options, self_test)?;
+        let engine = start_engine(model, &options)?;
         let printer = AnswerPrinter { engine, tokenizer, images, request };
         return chat::run(printer, history, args.answer.clone());
     };
@@ -81,19 +89,9 @@ pub fn run(args: &Args) -> Result<()> {
     let mut grown = prompt.clone();
     images.place(&mut grown)?;
     if let Some(max_tokens) = args.answer.max_tokens {
-        let for_test = self_test.as_ref().map_or(0, FirstStart::tokens);
+        let for_test = if self_test.is_some() { FirstStart::CONTEXT } else { 0 };
         loading::fit_context(&mut options, &model, for_test.max(grown.len() + max_tokens));
     }
-    let printer =
-        AnswerPrinter { engine: start_engine(model, &options, self_test)?, tokenizer, images, request };
+    let printer = AnswerPrinter { engine: start_engine(model, &options)?, tokenizer, images, request };
     printer.answer(prompt, answer_options, |_| {}).map(drop)
-}
-
-fn start_engine(model: Model, options: &Options, self_test: Option<FirstStart>) -> Result<Engine> {
-    let mut engine = loading::start_engine(model, options)?;
-    if let Some(test) = self_test {
-        let progress = Progress::new();
-        test.run(&mut engine, options, &|Loading { task, done, total }| progress.show(task, done, total));
-    }
-    Ok(engine)
 }

@@ -162,10 +162,9 @@ impl Args {
         let has_started = AtomicBool::new(false);
         Box::new(move |engine, tokenizer, chat, progress| {
             if !has_started.swap(true, Ordering::Relaxed)
-                && let Some(test) =
-                    FirstStart::of(&source, engine.model(), &options, || Tasks::new(tokenizer, chat))
+                && let Some(test) = FirstStart::of(&source, engine.model(), &options)
             {
-                test.run(engine, &options, progress);
+                test.run(engine, &options, || Tasks::new(tokenizer, chat), progress);
             }
         })
     }
