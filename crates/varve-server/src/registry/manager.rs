@@ -9,7 +9,7 @@ use tokio::time::{self, Instant};
 use tokio::{select, task};
 use varve_engine::{CacheSalt, Engine, Loading, Machine, Plan};
 
-use super::state::{Action, Entry, Phase, Swap, Unload, UnloadReason};
+use super::state::{Action, Entry, Phase, SwapQuestion, Unload, UnloadReason};
 use super::{Description, FIRST, Registry, cannot_load};
 use crate::served_model::ServedModel;
 use crate::{Config, Error};
@@ -82,10 +82,10 @@ impl Registry {
             let action = self.state().begin_next_action(Instant::now());
             match action {
                 Action::Unload(unload) => self.free(unload).await,
-                Action::PlanSwap(served) => {
+                Action::PlanSwap(SwapQuestion { served, loaded, busy }) => {
                     let model = served.index;
-                    match self.models_in_the_way(served, max_loaded).await {
-                        Ok(in_the_way) => self.change(|state| state.swap = Some(Swap { model, in_the_way })),
+                    match self.models_in_the_way(served, loaded, max_loaded).await {
+                        Ok(in_the_way) => self.change(|state| state.choose_swap(model, in_the_way, busy)),
                         Err(cause) => self.fail(model, &cause),
                     }
                 }
@@ -194,10 +194,10 @@ impl Registry {
     async fn models_in_the_way(
         self: &Arc<Self>,
         served: Arc<ServedModel>,
+        loaded: Vec<(usize, Arc<Engine>)>,
         max_loaded: Option<usize>,
     ) -> Result<Vec<usize>, String> {
-        let (loaded, engines): (Vec<usize>, Vec<Arc<Engine>>) =
-            self.state().eviction_order().into_iter().unzip();
+        let (loaded, engines): (Vec<usize>, Vec<Arc<Engine>>) = loaded.into_iter().unzip();
         if loaded.is_empty() {
             return Ok(Vec::new());
         }

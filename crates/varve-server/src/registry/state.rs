@@ -98,6 +98,10 @@ impl Entry {
         if let Phase::Loaded(engine) = &self.phase { Some(engine) } else { None }
     }
 
+    fn is_busy(&self) -> bool {
+        !self.running.is_empty()
+    }
+
     /// Takes the engine out, if there is one, to be stopped.
     pub fn take_engine(&mut self) -> Option<Arc<Engine>> {
         let (Phase::Loaded(engine) | Phase::Broken(engine)) = self.phase.clone() else { return None };
@@ -120,7 +124,7 @@ impl Entry {
     fn reason_to_unload(&self, now: Instant) -> Option<UnloadReason> {
         if matches!(self.phase, Phase::Broken(_)) {
             Some(UnloadReason::Broken)
-        } else if !self.unloaders.is_empty() && self.running.is_empty() {
+        } else if !self.unloaders.is_empty() && !self.is_busy() {
             Some(UnloadReason::Asked)
         } else {
             self.idle_deadline().filter(|&deadline| deadline <= now).map(|_| UnloadReason::Idle)
@@ -137,8 +141,26 @@ impl Entry {
 
 /// A load that waits for the requests of the models in its way to end.
 pub struct Swap {
-    pub model: usize,
-    pub in_the_way: Vec<usize>,
+    model: usize,
+    in_the_way: Vec<usize>,
+    /// The models that were busy when a plan last found that the idle ones leave too little room. Empty if they did not.
+    busy: Vec<usize>,
+}
+
+impl Swap {
+    /// Whether a new plan might spare the busy models for which it waits.
+    fn is_outdated(&self, entries: &[Entry]) -> bool {
+        self.busy.is_empty() || self.busy.iter().any(|&index| !entries[index].is_busy())
+    }
+}
+
+/// What a swap is planned from.
+pub struct SwapQuestion {
+    pub served: Arc<ServedModel>,
+    /// The loaded models in the order in which they make room: the idle ones first, and the least recently used of each
+    /// kind.
+    pub loaded: Vec<(usize, Arc<Engine>)>,
+    pub busy: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -161,8 +183,8 @@ pub struct Unload {
 
 pub enum Action {
     Unload(Unload),
-    /// Find out which models are in this one's way.
-    PlanSwap(Arc<ServedModel>),
+    /// Find out which models are in the way of one that is wanted.
+    PlanSwap(SwapQuestion),
     /// Load this model in place of these engines, each of which comes with its model's index.
     Load(Arc<ServedModel>, Vec<(usize, Arc<Engine>)>),
     /// Nothing, until something changes or this time has come.
@@ -203,32 +225,50 @@ impl State {
                 unloaders: if is_asked { std::mem::take(&mut entry.unloaders) } else { Vec::new() },
             });
         }
-        let is_clear =
-            |swap: &mut Swap| swap.in_the_way.iter().all(|&it| self.entries[it].running.is_empty());
-        if let Some(Swap { model, in_the_way }) = self.swap.take_if(is_clear)
+        if let Some(Swap { model, in_the_way, .. }) =
+            self.swap.take_if(|swap| are_idle(&self.entries, &swap.in_the_way))
             && let Some(served) = self.entries[model].waiting.front().map(|it| Arc::clone(&it.served))
         {
             self.entries[model].phase = Phase::STARTING;
             let take = |index: usize| Some((index, self.entries[index].take_engine()?));
             return Action::Load(served, in_the_way.into_iter().filter_map(take).collect());
         }
-        let unloaded = self.entries.iter().filter(|entry| entry.engine().is_none());
-        let oldest = unloaded.filter_map(|entry| entry.waiting.front()).min_by_key(|waiter| waiter.ticket);
-        match oldest.filter(|_| self.swap.is_none()) {
-            Some(waiter) => Action::PlanSwap(Arc::clone(&waiter.served)),
+        let next = match &self.swap {
+            Some(swap) => {
+                self.entries[swap.model].waiting.front().filter(|_| swap.is_outdated(&self.entries))
+            }
+            None => {
+                let unloaded = self.entries.iter().filter(|entry| entry.engine().is_none());
+                unloaded.filter_map(|entry| entry.waiting.front()).min_by_key(|waiter| waiter.ticket)
+            }
+        };
+        match next {
+            Some(waiter) => Action::PlanSwap(self.swap_question(Arc::clone(&waiter.served))),
             None => Action::Wait(self.entries.iter().filter_map(Entry::idle_deadline).min()),
         }
     }
 
-    /// The loaded models in the order in which they make room: the idle ones first, and the least recently used of each
-    /// kind.
-    pub fn eviction_order(&self) -> Vec<(usize, Arc<Engine>)> {
+    fn swap_question(&self, served: Arc<ServedModel>) -> SwapQuestion {
         let entries = self.entries.iter().enumerate();
         let mut loaded: Vec<_> =
             entries.filter_map(|(index, it)| Some((index, Arc::clone(it.engine()?)))).collect();
-        loaded.sort_by_key(|&(index, _)| {
-            (!self.entries[index].running.is_empty(), self.entries[index].last_used)
-        });
-        loaded
+        loaded.sort_by_key(|&(index, _)| (self.entries[index].is_busy(), self.entries[index].last_used));
+        let busy = loaded.iter().map(|&(index, _)| index).filter(|&it| self.entries[it].is_busy()).collect();
+        SwapQuestion { served, loaded, busy }
     }
+
+    /// Takes the answer to a [`SwapQuestion`] with these `busy` models. A swap that is waiting changes its choice only
+    /// for one that lets it begin at once, or two busy models could pass it back and forth for ever.
+    pub fn choose_swap(&mut self, model: usize, in_the_way: Vec<usize>, mut busy: Vec<usize>) {
+        if !in_the_way.iter().any(|index| busy.contains(index)) {
+            busy.clear();
+        }
+        let earlier = self.swap.take().filter(|_| !are_idle(&self.entries, &in_the_way));
+        self.swap =
+            Some(Swap { model, in_the_way: earlier.map_or(in_the_way, |swap| swap.in_the_way), busy });
+    }
+}
+
+fn are_idle(entries: &[Entry], indices: &[usize]) -> bool {
+    !indices.iter().any(|&index| entries[index].is_busy())
 }

@@ -186,6 +186,28 @@ fn the_least_recently_used_idle_model_makes_room() {
 }
 
 #[test]
+fn a_swap_takes_the_place_of_whichever_busy_model_ends_first() {
+    let models = Models::new();
+    let third = models.folder.path().join("sand.gguf");
+    fs::copy(&models.paths[1], &third).unwrap();
+    let server = models.serve(Backend::CPU, &[third.to_str().unwrap(), "--models-max", "2"]);
+    let [_older, newer] = [0, 1].map(|model| {
+        let mut request = endless(true);
+        request["model"] = NAMES[model].into();
+        let running = server.post(TEXT, &request);
+        server.await_state("/monitor", |report| report["models"][model]["running"] == 1);
+        running
+    });
+    let wanted = server.post(TEXT, &json!({"model": "sand", "prompt": "a", "max_tokens": 1, "stream": true}));
+    server.await_state("/monitor", |report| report["models"][2]["waiting"] == 1);
+    drop(newer);
+    server.await_state("/monitor", |report| report["models"][2]["waiting"] == 0);
+    assert!(wanted.text().ends_with("[DONE]\n\n"));
+    assert_eq!(states(&server), ["loaded", "unloaded", "loaded"]);
+    assert_eq!(server.get("/monitor").json()["models"][0]["running"], 1);
+}
+
+#[test]
 fn a_swap_cuts_no_request_and_later_ones_do_not_overtake_it() {
     let models = Models::new();
     let server = models.serve(Backend::CPU, &["--models-max", "1", "--batch", "2"]);
