@@ -17,7 +17,7 @@ use varve_hub::redact_urls;
 
 use crate::loading::{self, ModelArg};
 use crate::printable::printable;
-use crate::settings::offers::{Offer, is_for_one_model};
+use crate::settings::offers::{Offer, holds_for_later_model};
 use crate::settings::{self, MODEL, Settings, flag_of, strata};
 use crate::{guide, nvrtc, questions};
 
@@ -194,10 +194,11 @@ fn matches_or_exit(command: &Command, words: Vec<OsString>) -> ArgMatches {
 /// the model.
 pub fn words_for(verb: &Command, typed: &ArgMatches, offer: &Offer, is_first: bool) -> Result<Vec<OsString>> {
     let source = |arg: &Arg| typed.value_source(arg.get_id().as_str());
+    let value = |arg: &Arg| typed.get_raw(arg.get_id().as_str()).and_then(Iterator::last).unwrap_or_default();
     let applies = |arg: &&Arg| {
         source(arg).is_some_and(|source| source != ValueSource::DefaultValue)
             && !arg.is_positional()
-            && (is_first || !is_for_one_model(flag_of(arg)))
+            && (is_first || holds_for_later_model(flag_of(arg), &value(arg).to_string_lossy(), &offer.model))
     };
     let given: Vec<&Arg> = verb.get_arguments().filter(applies).collect();
     let mut words = Vec::new();

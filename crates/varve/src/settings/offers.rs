@@ -3,16 +3,27 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use varve_hub::Name;
+use varve_hub::{Addition, Name};
 
 use super::{MODEL, ModelTable, Setting, Settings, has};
 
-/// The flags that describe one model's files or shape. Outside a model's own table, they are for the first model.
+/// The flags that describe one model's files or shape.
 const FOR_ONE_MODEL: &str = "model-name chat-template mtp mmproj vision expert-profile dump-routing expert-cache \
     cpu-layers layer-split rope-scaling rope-scale";
 
-pub fn is_for_one_model(flag: &str) -> bool {
-    has(FOR_ONE_MODEL, flag)
+/// Whether a flag outside any table, which always holds for the first model, holds for this later one too. A draft head
+/// or a vision encoder does if the catalogue lists it for that model.
+pub fn holds_for_later_model(flag: &str, value: &str, model: &Path) -> bool {
+    let kind = match flag {
+        "mtp" => Addition::DraftHead,
+        "mmproj" => Addition::VisionEncoder,
+        _ => return !has(FOR_ONE_MODEL, flag),
+    };
+    let listed = |text: &str| match text.trim().parse::<Name>().ok()?.addition(kind)? {
+        Name::Listed(entry) => Some(&entry.name),
+        Name::Repository { .. } => None,
+    };
+    listed(value).is_some_and(|name| model.to_str().and_then(listed) == Some(name))
 }
 
 /// A model that was asked for.
@@ -63,18 +74,17 @@ impl Settings {
 
     fn offer(&self, table: Option<&ModelTable>, model: PathBuf, is_first: bool) -> Result<Offer> {
         let own = table.map_or(&[][..], |table| &table.settings);
+        let (model, name) = match (table, own.iter().find(|setting| setting.flag == MODEL)) {
+            (Some(table), Some(model)) => (model.to_model()?, Some(table.key.value.clone())),
+            _ => (model, None),
+        };
         let is_inherited = |setting: &&Setting| {
-            (is_first || !is_for_one_model(&setting.flag))
+            (is_first || holds_for_later_model(&setting.flag, &setting.value, &model))
                 && own.iter().all(|other| other.flag != setting.flag)
         };
         let settings = self.common.iter().filter(is_inherited).chain(own);
         let settings = settings.filter(|setting| setting.flag != MODEL).cloned().collect();
-        Ok(match (table, own.iter().find(|setting| setting.flag == MODEL)) {
-            (Some(table), Some(model)) => {
-                Offer { model: model.to_model()?, name: Some(table.key.value.clone()), settings }
-            }
-            _ => Offer { model, name: None, settings },
-        })
+        Ok(Offer { model, name, settings })
     }
 }
 

@@ -1,4 +1,4 @@
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 
 use anyhow::Result;
@@ -190,9 +190,37 @@ fn a_models_table_goes_before_the_common_settings() {
     let others = ["QWEN3.6 kv=fp16 top-p=0.5", "m.gguf Fast kv=int8", "granite small kv=int8"];
     assert_eq!(offers(file, &[], &[]).unwrap(), [&[first], &others[..]].concat());
     let pulled = ["coder", "granite", "iq2_xs", "qwen3.6"];
-    assert_eq!(offers(file, &[], &pulled).unwrap(), [&[first], &others[..], &["coder kv=int8"]].concat());
+    assert_eq!(
+        offers(file, &[], &pulled).unwrap(),
+        [&[first], &others[..], &["coder mtp=flash-next-mtp kv=int8"]].concat()
+    );
     assert_eq!(offers(file, &["iq2_xs", "fast"], &[]).unwrap(), [first, others[1]]);
     assert_eq!(offers("model = ['a,b.gguf', 'granite']", &[], &[]).unwrap(), ["a,b.gguf", "granite"]);
+}
+
+#[test]
+fn a_listed_draft_head_or_vision_encoder_goes_to_every_model_that_it_belongs_to() {
+    let file = "model = 'iq2_xs'\nmtp = 'flash-next-mtp'\nmmproj = 'flash-next-mmproj'\n\
+                [models.blind]\nmodel = 'q2_0'\nmmproj = ''";
+    assert_eq!(
+        offers(file, &[], &["coder", "qwen3.6", "a/b:Q8_0"]).unwrap()[1..],
+        [
+            "q2_0 blind mtp=flash-next-mtp mmproj=",
+            "coder mtp=flash-next-mtp mmproj=flash-next-mmproj",
+            "qwen3.6",
+            "a/b:Q8_0"
+        ]
+    );
+    assert_eq!(offers("model = ['iq2_xs', 'coder']\nmtp = 'head.gguf'", &[], &[]).unwrap()[1], "coder");
+
+    let command = crate::command();
+    let serve = command.find_subcommand("serve").unwrap();
+    let typed = serve.clone().get_matches_from(["serve", "iq2_xs", "--mtp", "flash-next-mtp"]);
+    let words = ["coder", "granite"].map(|model| {
+        let offer = Offer { model: model.into(), name: None, settings: Vec::new() };
+        crate::arguments::words_for(serve, &typed, &offer, false).unwrap().join(OsStr::new(" "))
+    });
+    assert_eq!(words, ["--mtp=flash-next-mtp -- coder", "-- granite"]);
 }
 
 #[test]
