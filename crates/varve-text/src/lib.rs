@@ -21,8 +21,7 @@ mod tokenizer;
 mod utf8_stream;
 
 pub use answer::{
-    AnswerDelta, AnswerOptions, AnswerParser, CallStyle, GRAMMAR_VALUE_END, Markers, StopStrings, harmony,
-    inkling,
+    AnswerDelta, AnswerOptions, AnswerParser, CallStyle, Markers, StopStrings, harmony, inkling, xml_grammar,
 };
 pub use conversation::{Attachment, Conversation, Effort, Message, Role, Tool, ToolCall};
 pub use error::{Error, Result};

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use llguidance::regex_to_lark;
 use serde_json::Value;
 use varve_text::schema::{branches, listed_values, types};
-use varve_text::{CallStyle, GRAMMAR_VALUE_END, Markers, Tool, harmony, inkling};
+use varve_text::{CallStyle, Markers, Tool, harmony, inkling, xml_grammar};
 
 use super::schemas::{self, Strictness};
 use super::spec::GrammarSpec;
@@ -13,9 +13,15 @@ use super::spec::GrammarSpec;
 const MAX_BYTES: usize = 4 << 20;
 /// The bits in the argument of one of llguidance's parametric rules.
 const MAX_UNORDERED: usize = 64;
-/// A string in XML, up to and with [`GRAMMAR_VALUE_END`]. That does not end it after a `<` in its line, or after
-/// indentation alone. What follows must not matter: a model whose next tag is not allowed would be caught in the string.
-const ANY_TEXT: &str = r"any_text[lazy]: /((?s:.*)\n)?([^\n<]*[^\n< \t][ \t]*)?<\/parameter>\n</";
+/// A string in XML, up to and with its end, which [`xml_grammar`] describes. Of `plain_text` and `to_own_element`, the
+/// one that ends first counts. `more_text` starts after a `<`, which may be that of the next closing tag.
+const ANY_TEXT: &str = r"any_text: plain_text | to_own_element to_closing_tag more_text*
+plain_text[lazy]: LINES? CLOSING_LINE
+to_own_element[lazy]: /(?s:.*)<parameter[ >]/
+to_closing_tag[lazy]: LINES CLOSING_LINE
+more_text[lazy]: (/\/parameter>\n</ | LINES CLOSING_LINE) & ~/(parameter=|\/function>)(?s:.*)/
+LINES: /(?s:.*)\n/
+CLOSING_LINE: /([^\n<]*[^\n< \t][ \t]*)?<\/parameter>\n</";
 
 /// Gives the control token that has a spelling, if the vocabulary has one.
 type ControlToken<'a> = &'a dyn Fn(&str) -> Option<u32>;
@@ -295,7 +301,7 @@ impl Rules {
 
     /// Strings are bare and other values are JSON. The closing tag is included.
     fn xml_value(&mut self, tool: &Tool, root: &Value, schema: &Value) -> Result<String, String> {
-        let end = format!("\n{GRAMMAR_VALUE_END}");
+        let end = format!("\n{}", xml_grammar::VALUE_END);
         let mut forms = Vec::new();
         for branch in branches(root, schema) {
             if let Some(values) = listed_values(branch) {

@@ -148,6 +148,48 @@ fn a_quoted_or_drafted_call_does_not_commit_the_model_to_one() {
     assert!(bench.permits(&forced, &format!("It is `</think>`.\n</think>\n\n{call}")));
 }
 
+fn call_of_f(arguments: &[(&str, &str)]) -> String {
+    let parameter = |(name, text): &(&str, &str)| format!("<parameter={name}>\n{text}\n</parameter>\n");
+    format!(
+        "<tool_call>\n<function=f>\n{}</function>\n</tool_call>",
+        String::from_iter(arguments.iter().map(parameter))
+    )
+}
+
+#[test]
+fn a_string_may_hold_a_document_with_parameter_elements_that_are_not_indented() {
+    let bench = Bench::thinker();
+    let parameters =
+        json!({"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["a", "b"]});
+    let more = json!({"tool_choice": "required", "reasoning_effort": "none"});
+    let request = with_tool(json!({"name": "f", "parameters": parameters}), more);
+    for text in [
+        "<config>\n<parameter name=\"x\">\n1\n</parameter>\n<parameter name=\"y\">\n2</parameter>\n</config>",
+        "<parameter>\n<parameter>\n</parameter>\n</parameter>",
+        "<parameter name=\"never closed\">",
+    ] {
+        let script = call_of_f(&[("a", text), ("b", text)]);
+        assert!(bench.permits(&request, &script), "{text}");
+        let answer = bench.answer::<ChatCompletions>(&request, &script, Finish::Stop(STOP));
+        assert_eq!(
+            answer.streamed("/choices/0/delta/tool_calls/0/function/arguments"),
+            json!({"a": text, "b": text}).to_string()
+        );
+        for wrong in [&[("a", text)][..], &[("a", text), ("c", "1"), ("b", "1")]] {
+            assert!(!bench.permits(&request, &call_of_f(wrong)), "{wrong:?}");
+        }
+    }
+
+    // After any other string, a model that would end the call too early is led to the missing parameter.
+    let mut constraint = bench.constraint(&request);
+    for token in
+        bench.served.tokenizer.encode("<tool_call>\n<function=f>\n<parameter=a>\n<b>\n</parameter>\n<")
+    {
+        constraint.accept(token).unwrap();
+    }
+    assert_eq!(bench.allowed(&mut *constraint), bench.served.tokenizer.encode("p"));
+}
+
 #[test]
 fn a_grammar_takes_arguments_in_any_order_and_strings_that_quote_tags() {
     let bench = Bench::thinker();
@@ -155,16 +197,9 @@ fn a_grammar_takes_arguments_in_any_order_and_strings_that_quote_tags() {
     let parameters = json!({"properties": properties, "required": ["b", "a"], "additionalProperties": {"type": "boolean"}});
     let more = json!({"tool_choice": "required", "reasoning_effort": "none"});
     let request = with_tool(json!({"name": "f", "parameters": parameters}), more);
-    let script = |arguments: &[(&str, &str)]| {
-        let parameter = |(name, text): &(&str, &str)| format!("<parameter={name}>\n{text}\n</parameter>\n");
-        format!(
-            "<tool_call>\n<function=f>\n{}</function>\n</tool_call>",
-            String::from_iter(arguments.iter().map(parameter))
-        )
-    };
     let text = "END = \"</parameter>\"\n</parameter>\nb\n<parameter name=\"c\">1</parameter>\n</config>\n\
                 <a>\n  <parameter>\n    1\n \t</parameter>\n</a>\n  </parameter>\n</function>\n ";
-    let mixed = script(&[("c", "3"), ("b", text), ("d", "true"), ("a", "")]);
+    let mixed = call_of_f(&[("c", "3"), ("b", text), ("d", "true"), ("a", "")]);
     assert!(bench.permits(&request, &mixed));
     let answer = bench.answer::<ChatCompletions>(&request, &mixed, Finish::Stop(STOP));
     assert_eq!(
@@ -174,7 +209,7 @@ fn a_grammar_takes_arguments_in_any_order_and_strings_that_quote_tags() {
     for wrong in
         [&[("a", "1")][..], &[("a", "1"), ("b", "1"), ("a", "1")], &[("a", "1"), ("b", "1"), ("c", "true")]]
     {
-        assert!(!bench.permits(&request, &script(wrong)), "{wrong:?}");
+        assert!(!bench.permits(&request, &call_of_f(wrong)), "{wrong:?}");
     }
 }
 

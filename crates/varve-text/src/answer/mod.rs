@@ -18,6 +18,7 @@ mod tags;
 #[cfg(test)]
 mod tests;
 mod xml_calls;
+pub mod xml_grammar;
 mod xml_value;
 
 use std::mem;
@@ -38,8 +39,6 @@ pub(crate) const THINK_START: &str = Markers::TAGS.reasoning_start;
 pub(crate) const THINK_END: &str = Markers::TAGS.reasoning_end;
 /// After a tag, these suggest that a sentence speaks of it.
 const SENTENCE_GOES_ON: [char; 8] = [' ', ',', '.', ':', ')', ']', '*', '"'];
-/// Under a grammar, a value in XML ends at the first line that ends in this and has no other `<`.
-pub const GRAMMAR_VALUE_END: &str = "</parameter>\n<";
 
 /// An increment of a streamed answer.
 #[derive(Clone, Debug, PartialEq, Eq)]

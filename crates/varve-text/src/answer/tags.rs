@@ -106,6 +106,14 @@ impl<'a> Tag<'a> {
     }
 }
 
+/// As [`literal`], for several tags of which none starts with another.
+pub fn any_literal<'a>(text: &'a str, tags: &[&str]) -> Match<&'a str> {
+    tags.iter()
+        .map(|tag| literal(text, tag))
+        .find(|found| !matches!(found, Match::None))
+        .unwrap_or(Match::None)
+}
+
 /// Matches a tag that has one spelling, and gives the text after it.
 pub fn literal<'a>(text: &'a str, tag: &str) -> Match<&'a str> {
     match text.strip_prefix(tag) {

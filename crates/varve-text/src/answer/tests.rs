@@ -264,7 +264,7 @@ fn a_free_text_tool_gets_bare_text() {
 #[test]
 fn any_jumble_of_tags_parses_the_same_however_it_is_cut() {
     let words = "<tool_call>|</tool_call>|<function=f>|</function>|<parameter=count>|<parameter=text>|</parameter>|\
-                 <parameter=list|</parameter|</text>|<flag>|</think>|```|`|\n|\n| |é|1|<|'|\\{|\\}|\\[|\\]|\"|\\\\|,|\
+                 <parameter=list|<parameter>|</parameter|</text>|<flag>|</think>|```|`|\n|\n| |é|1|<|'|\\{|\\}|\\[|\\]|\"|\\\\|,|\
                  \"name\":\"f\"|\"arguments\":";
     let starts = r#"(<tool_call><function=f><parameter=text>\n?|<function=f>|<tool_call>\[\{"name":"f",|)"#;
     let answers = proptest::string::string_regex(&format!("{starts}({words}){{0,12}}")).unwrap();

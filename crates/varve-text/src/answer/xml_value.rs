@@ -4,9 +4,10 @@
 //! doubled or misspelt. A closing tag therefore ends the value only if no opening tag inside the value matches it, and
 //! if what follows it is another parameter or the end of the call.
 
-use super::tags::{Element, Match, Tag, literal};
+use super::End;
+use super::tags::{Element, Match, Tag, any_literal, literal};
 use super::xml_calls::Signature;
-use super::{End, GRAMMAR_VALUE_END};
+use super::xml_grammar::{NEXT_TAGS, OWN_ELEMENTS, VALUE_END};
 
 const CLOSE_PARAMETER_LINE: &str = "\n</parameter>";
 const OPEN_FUNCTION: &str = "<function=";
@@ -26,6 +27,8 @@ pub struct XmlValue {
     /// Whether a line of the value starts with a call's own markup.
     has_markup_line: bool,
     has_stray_closer: bool,
+    /// Whether it holds one of [`OWN_ELEMENTS`]. Only a grammar asks.
+    has_own_elements: bool,
 }
 
 struct Nested {
@@ -90,6 +93,7 @@ impl XmlValue {
             nested_in_line: Vec::new(),
             has_markup_line: false,
             has_stray_closer: false,
+            has_own_elements: false,
         }
     }
 
@@ -194,16 +198,7 @@ impl XmlValue {
 
     fn judge(&mut self, text: &str, call: &Signature, end: Option<End>) -> Verdict {
         if call.has_grammar {
-            return match literal(text, GRAMMAR_VALUE_END) {
-                _ if self.line().contains('<') => Verdict::Text,
-                // The grammar indents no tag of the call, so this one belongs to a document in the value.
-                _ if !self.line().is_empty() && self.line().trim_matches([' ', '\t']).is_empty() => {
-                    Verdict::Text
-                }
-                Match::Whole(_) => Verdict::End { is_closed: true },
-                Match::Partial => Verdict::Undecided,
-                Match::None => Verdict::Text,
-            };
+            return self.judge_under_grammar(text);
         }
         let tag = match Tag::read(text, end.is_some()) {
             Match::Whole(tag) => tag,
@@ -217,6 +212,26 @@ impl XmlValue {
         let is_markup = tag.is_native || (tag.is_closing && tag.word == "parameter");
         self.has_markup_line |= is_markup && self.line().is_empty() && matches!(verdict, Verdict::Text);
         verdict
+    }
+
+    fn judge_under_grammar(&mut self, text: &str) -> Verdict {
+        match any_literal(text, &OWN_ELEMENTS) {
+            Match::Whole(_) => self.has_own_elements = true,
+            Match::Partial => return Verdict::Undecided,
+            Match::None => {}
+        }
+        let ending = match literal(text, VALUE_END) {
+            _ if self.line().contains('<') => Match::None,
+            // The grammar indents no tag of the call, so this one belongs to a document in the value.
+            _ if !self.line().is_empty() && self.line().trim_matches([' ', '\t']).is_empty() => Match::None,
+            Match::Whole(after) if self.has_own_elements => any_literal(after, &NEXT_TAGS),
+            ending => ending,
+        };
+        match ending {
+            Match::Whole(_) => Verdict::End { is_closed: true },
+            Match::Partial => Verdict::Undecided,
+            Match::None => Verdict::Text,
+        }
     }
 
     fn judge_opening(&mut self, tag: &Tag, after: &str, call: &Signature, end: Option<End>) -> Verdict {
