@@ -15,11 +15,11 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use varve_hub::redact_urls;
 
-use crate::loading::{self, ModelArg};
+use crate::model_arg::ModelArg;
 use crate::printable::printable;
 use crate::settings::offers::{Offer, holds_for_later_model};
 use crate::settings::{self, MODEL, Settings, flag_of, strata};
-use crate::{guide, nvrtc, questions};
+use crate::{guide, nvrtc, questions, store};
 
 const CONFIG: &str = "config";
 const OPEN: &str = "--open";
@@ -141,7 +141,7 @@ fn offers(serve: &Command, verb: &Command, typed: &ArgMatches, guided: Option<bo
         }
     };
     let offers_pulled = named_file.is_none() && verb.get_name() == SERVE;
-    let pulled = if offers_pulled { loading::pulled_models() } else { Vec::new() };
+    let pulled = if offers_pulled { store::pulled_models() } else { Vec::new() };
     let offers = settings::read(&file, serve)?.offers(&models, &pulled)?;
     anyhow::ensure!(!offers.is_empty(), "{} names no model", file.display());
     if verb.get_name() == RUN {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use varve_engine::{Image, Model, Options, PlacedImage};
 
-use crate::loading::ModelArg;
+use crate::model_arg::ModelArg;
 
 #[derive(clap::Args)]
 pub struct ImageArgs {

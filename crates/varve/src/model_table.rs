@@ -6,12 +6,12 @@ use varve_gguf::Gguf;
 use varve_hub::{Entry, FoundFile, FoundFiles, StoredModel, catalogue};
 
 use crate::fit_estimate::{FitEstimate, FitEstimator};
-use crate::loading;
 use crate::printable::printable;
 use crate::system_info::SystemInfo;
+use crate::{model_arg, store};
 
 pub fn table(system: &SystemInfo, estimator: &FitEstimator) -> Result<String> {
-    let held = loading::store()?.list();
+    let held = store::open()?.list();
     let found = FoundFiles::scan();
     let is_unlisted = |entry: &&Entry| catalogue().iter().all(|listed| listed.name != entry.name);
     let entries = catalogue().iter().chain(held.iter().map(|held| &held.entry).filter(is_unlisted));
@@ -30,7 +30,7 @@ pub fn table(system: &SystemInfo, estimator: &FitEstimator) -> Result<String> {
     let found_row = |file: &FoundFile| {
         let gguf = Gguf::open(&file.path).ok()?;
         let model = Model::load(&gguf).ok()?;
-        loading::found_among(&found, file.name.as_ref()).filter(|named| named.path == file.path)?;
+        model_arg::found_among(&found, file.name.as_ref()).filter(|named| named.path == file.path)?;
         let bytes = gguf.paths().iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum();
         let summary = format!("{}, in the folder of {}", model.name, file.program);
         Some(cells(

@@ -8,7 +8,7 @@ use varve_engine::{DenseQuant, GpuSelection, KvFormat, Options, RamBudget};
 use varve_hub::Addition;
 
 use crate::console::Progress;
-use crate::{home, loading, strata_files};
+use crate::{home, model_arg, strata_files};
 
 /// The engine's options as the command line gives them.
 #[derive(clap::Args)]
@@ -149,7 +149,7 @@ impl EngineArgs {
             [(&mut model.mtp, Addition::DraftHead), (&mut model.mmproj, Addition::VisionEncoder)]
         {
             if let Some(path) = path {
-                *path = loading::fetch_addition(path, kind, &|task, done, total| {
+                *path = model_arg::fetch_addition(path, kind, &|task, done, total| {
                     progress.show(task, done, total)
                 })?;
             }

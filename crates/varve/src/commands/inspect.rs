@@ -8,7 +8,7 @@ use indicatif::{HumanBytes, HumanCount};
 use varve_engine::{Model, Sampling};
 use varve_gguf::{Gguf, Tensor, TensorInfo};
 
-use crate::loading::ModelArg;
+use crate::model_arg::ModelArg;
 use crate::printable;
 
 #[derive(clap::Args)]

@@ -9,7 +9,8 @@ use varve_os::WholeFile;
 
 use crate::console::Progress;
 use crate::images::ImageArgs;
-use crate::loading::{self, ModelArg};
+use crate::loading;
+use crate::model_arg::ModelArg;
 use crate::npy;
 use crate::options::{EngineArgs, positive, positive_tokens};
 use crate::text_file;

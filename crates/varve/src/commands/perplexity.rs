@@ -10,7 +10,8 @@ use varve_engine::{DenseQuant, Event, Feed, KvFormat, Model, Options, ScoreReque
 use varve_text::Tokenizer;
 
 use crate::console::Progress;
-use crate::loading::{self, ModelArg};
+use crate::loading;
+use crate::model_arg::ModelArg;
 use crate::options::{EngineArgs, positive_tokens};
 use crate::text_file;
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use varve_hub::{Addition, Name};
 
 use crate::console::Progress;
-use crate::loading;
+use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,9 +34,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     for name in names.iter().chain([&name]) {
-        let path = loading::pull(name)?;
+        let path = store::pull(name)?;
         let progress = Progress::of_bytes();
-        loading::store()?.verify(name, &|task, done, total| progress.show(task, done, total))?;
+        store::open()?.verify(name, &|task, done, total| progress.show(task, done, total))?;
         drop(progress);
         writeln!(io::stdout(), "{}", path.display())?;
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::loading;
+use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,7 +13,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     for name in &args.models {
-        loading::store()?.remove(name)?;
+        store::open()?.remove(name)?;
         tracing::info!("removed {name}");
     }
     Ok(())

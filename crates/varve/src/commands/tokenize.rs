@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use varve_gguf::Gguf;
 use varve_text::Tokenizer;
 
-use crate::loading::ModelArg;
+use crate::model_arg::ModelArg;
 
 #[derive(clap::Args)]
 pub struct Args {

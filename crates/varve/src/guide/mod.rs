@@ -8,12 +8,10 @@ use varve_engine::{GpuSelection, Options};
 use varve_hub::{Entry, Name, catalogue, is_page_address};
 
 use crate::fit_estimate::{FitEstimator, Placement};
-use crate::home;
-use crate::loading;
-use crate::model_table;
 use crate::options::token_count;
 use crate::questions::{self, can_ask, yes_or_no};
 use crate::system_info::SystemInfo;
+use crate::{home, model_arg, model_table};
 
 /// The file that a bare `varve` reads.
 pub fn saved_file() -> Result<PathBuf> {
@@ -169,7 +167,7 @@ fn parse_model(answer: &str) -> Result<String, String> {
         (Ok(Name::Listed(entry)), _) if !entry.is_extra => Ok(entry.name.clone()),
         (Ok(Name::Listed(_)), _) => Err(format!("varve cannot run {answer}")),
         (_, Ok(path)) if path.exists() => Ok(path.to_string_lossy().into_owned()),
-        _ if loading::found(answer.as_ref()).is_some() => Ok(answer.to_owned()),
+        _ if model_arg::found(answer.as_ref()).is_some() => Ok(answer.to_owned()),
         (Ok(name), _) if is_page_address(answer) => Ok(name.to_string()),
         (Ok(_), _) if answer.ends_with(".gguf") => Err("there is no such file".into()),
         (Ok(_), _) => Ok(answer.to_owned()),

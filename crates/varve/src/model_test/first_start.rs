@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use varve_engine::{Engine, Loading, Model, Options, SelfTestResult};
 
 use super::{Outcome, Tasks, report_of};
-use crate::loading::ModelArg;
+use crate::model_arg::ModelArg;
 
 /// The test is given up after this long, and not begun if the plan expects its first prompt alone to take longer.
 const TIME_LIMIT: Duration = Duration::from_secs(20);

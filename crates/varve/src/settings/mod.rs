@@ -17,7 +17,7 @@ use clap::error::ContextKind;
 use clap::{Arg, Command};
 use varve_hub::{Name, is_page_address, redact_urls};
 
-use crate::{loading, text_file};
+use crate::{model_arg, text_file};
 use document::Key;
 
 /// The positional argument, which a file sets like a flag.
@@ -244,7 +244,7 @@ impl Setting {
             _ if may_be_name && is_page_address(value) => value.into(),
             _ if value.contains("://") => bail!("expected a path or a name, not a URL"),
             (_, Ok(Name::Repository { .. })) if may_be_name && !value.ends_with(".gguf") => value.into(),
-            (MODEL, _) if may_be_name && loading::found(value.as_ref()).is_some() => value.into(),
+            (MODEL, _) if may_be_name && model_arg::found(value.as_ref()).is_some() => value.into(),
             _ => std::path::absolute(path)?,
         })
     }

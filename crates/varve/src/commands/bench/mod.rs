@@ -16,7 +16,8 @@ use anyhow::{Result, ensure};
 use varve_device::{MAX_DECODE_ROWS, PAGE_TOKENS};
 use varve_engine::{Model, Options};
 
-use crate::loading::{self, ModelArg};
+use crate::loading;
+use crate::model_arg::ModelArg;
 use crate::options::{EngineArgs, positive, positive_tokens, tokens};
 use profile::Profile;
 use report::{Report, RunInfo};

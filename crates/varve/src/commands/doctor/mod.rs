@@ -13,11 +13,11 @@ use varve_cpu::Isa;
 use varve_engine::{GpuSelection, Model};
 use varve_gguf::Gguf;
 
-use crate::loading::ModelArg;
+use crate::model_arg::ModelArg;
 use crate::options::EngineArgs;
 use crate::server_client::ServerArgs;
 use crate::system_info::{GIB, SystemInfo};
-use crate::{loading, nvrtc};
+use crate::{nvrtc, store};
 
 #[derive(clap::Args)]
 #[command(mut_group("EngineArgs", |group| group.requires("model")))]
@@ -105,7 +105,7 @@ fn check_host(system: &SystemInfo, findings: &mut Findings) -> Result<()> {
 }
 
 fn check_models(findings: &mut Findings) -> Result<()> {
-    let models = loading::store()?.list();
+    let models = store::open()?.list();
     if models.is_empty() {
         findings.add(
             "models",

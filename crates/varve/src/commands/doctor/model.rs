@@ -7,8 +7,9 @@ use varve_text::Tokenizer;
 
 use super::{Findings, Verdict};
 use crate::console::Progress;
-use crate::loading::{self, ModelArg};
+use crate::model_arg::ModelArg;
 use crate::model_test::{self, Finding, Part, Tasks};
+use crate::{loading, store};
 
 pub fn check(source: &ModelArg, mut options: Options, findings: &mut Findings) -> Result<()> {
     let gguf = source.open()?;
@@ -16,7 +17,7 @@ pub fn check(source: &ModelArg, mut options: Options, findings: &mut Findings) -
     // The guided start pulls a model's draft head, and names it in the settings, which do not apply here.
     if options.model.mtp.is_none() && options.plan.window != Some(1) {
         let head = source.catalogue_entry(&model).and_then(|entry| entry.mtp.as_ref()?.parse::<Name>().ok());
-        options.model.mtp = head.and_then(|head| loading::store().ok()?.held(&head));
+        options.model.mtp = head.and_then(|head| store::open().ok()?.held(&head));
     }
     let tokenizer = Tokenizer::load(gguf.metadata())?;
     let chat = loading::chat_format(&gguf, &tokenizer).ok();

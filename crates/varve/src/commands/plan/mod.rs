@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use varve_engine::{CpuRates, Gpu, GpuSelection, Hardware, Model, Options, Plan};
 use varve_hub::Addition;
 
-use crate::loading::{self, ModelArg};
+use crate::model_arg::{self, ModelArg};
 use crate::options::{EngineArgs, positive};
 use crate::system_info::GIB;
 use dense_gain::DenseGain;
@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
     let gguf = args.model.header()?;
     let mut model = Model::load(&gguf)?;
     if let Some(head) = options.model.mtp.take_if(|head| !head.exists()) {
-        let loaded = loading::header_of_addition(&head, Addition::DraftHead)
+        let loaded = model_arg::header_of_addition(&head, Addition::DraftHead)
             .and_then(|gguf| Ok(model.load_draft_head(&gguf)?));
         loaded.with_context(|| format!("--mtp {}", head.display()))?;
     }
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
         options.model.mmproj.clone().or_else(|| args.model.own_vision_encoder(&model, &options))
     {
         let tokens = varve_engine::image_tokens(&options)?;
-        let loaded = loading::header_of_addition(&vision_encoder, Addition::VisionEncoder)
+        let loaded = model_arg::header_of_addition(&vision_encoder, Addition::VisionEncoder)
             .and_then(|gguf| Ok(model.load_vision_encoder(&gguf, tokens)?));
         loaded.with_context(|| format!("--mmproj {}", vision_encoder.display()))?;
     }

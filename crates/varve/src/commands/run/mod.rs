@@ -16,7 +16,8 @@ use varve_text::{AnswerOptions, Tokenizer};
 
 use crate::console::Progress;
 use crate::images::ImageArgs;
-use crate::loading::{self, ModelArg};
+use crate::loading;
+use crate::model_arg::ModelArg;
 use crate::model_test::{FirstStart, Tasks};
 use crate::options::EngineArgs;
 use answer::AnswerPrinter;

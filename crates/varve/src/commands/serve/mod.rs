@@ -15,7 +15,7 @@ use varve_server::{Config, ModelConfig, RequestDefaults, StartHook};
 use varve_text::Effort;
 
 use crate::arguments::CommandLine;
-use crate::loading::ModelArg;
+use crate::model_arg::ModelArg;
 use crate::model_test::{FirstStart, Tasks};
 use crate::options::{EngineArgs, positive, tokens};
 use crate::sampling_args::SamplingArgs;

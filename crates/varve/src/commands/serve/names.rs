@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use varve_hub::{Name, model_stem, redact_urls};
 use varve_server::ModelConfig;
 
-use crate::loading;
+use crate::model_arg;
 
 /// The catalogue's name for `text`, if that is one of its models in any spelling.
 pub fn catalogue_name(text: &str) -> Option<String> {
@@ -47,10 +47,10 @@ pub fn assign(models: &mut [ModelConfig], sources: &[&Path]) -> Result<()> {
 
 /// The name on the hub, or that of the file or the folder.
 fn short_name(source: &Path) -> String {
-    if let Some(file) = loading::found(source) {
+    if let Some(file) = model_arg::found(source) {
         return file.name;
     }
-    if let Ok(Some(name)) = loading::name_of(source) {
+    if let Ok(Some(name)) = model_arg::name_of(source) {
         return name.to_string();
     }
     let last = source.file_name().unwrap_or(source.as_os_str()).to_string_lossy();
