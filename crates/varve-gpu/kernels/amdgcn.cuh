@@ -26,7 +26,7 @@ template <typename T, int N> using Registers = T __attribute__((ext_vector_type(
 // "v" is a vector register. "r" would be a scalar one, which all lanes share.
 DEVICE void make_opaque(u32& value) { asm volatile("" : "+v"(value)); }
 
-DEVICE void compute_here(float& value) { asm volatile("" : "+v"(value)); }
+DEVICE void prevent_sinking(float& value) { asm volatile("" : "+v"(value)); }
 
 // Byte i of the result is the byte of high:low whose number, from 0 to 7, is byte i of `selector`.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {

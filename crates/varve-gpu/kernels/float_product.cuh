@@ -63,7 +63,7 @@ template <Format F, int TILES, int MAX_TOKENS, int OCTETS> struct FloatProduct {
                     sums[tile * MAX_TOKENS + t] = add_products(weights[tile], x, sums[tile * MAX_TOKENS + t]);
             }
 #pragma unroll
-            for (float& sum : sums) compute_here(sum);
+            for (float& sum : sums) prevent_sinking(sum);
         }
     }
 

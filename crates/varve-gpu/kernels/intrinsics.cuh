@@ -34,7 +34,7 @@ DEVICE void make_opaque(u32& value) { asm volatile("" : "+r"(value)); }
 
 // Keeps the compiler from putting a sum off until its use, for which it would hold all terms in registers.
 // Only AMD's does that.
-DEVICE void compute_here(float&) {}
+DEVICE void prevent_sinking(float&) {}
 
 // ---- Bytes and halves ----
 

@@ -9,7 +9,7 @@ namespace common {
 #undef HAS_BF16_MMA
 #undef HAS_ASYNC_COPY
 using common::clock_ns, common::dp4a, common::dynamic_shared, common::float_to_half, common::half_to_float;
-using common::compute_here, common::dot_halves;
+using common::prevent_sinking, common::dot_halves;
 using common::i16, common::i32, common::i64, common::i8, common::u16, common::u32, common::u64, common::u8;
 using common::load_acquire_system, common::make_opaque, common::pause_briefly, common::store_release_system;
 

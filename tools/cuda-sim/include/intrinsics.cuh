@@ -27,7 +27,7 @@ typedef long long i64;
 constexpr u32 FULL_WARP = 0xffffffffu;
 
 DEVICE void make_opaque(u32&) {}
-DEVICE void compute_here(float&) {}
+DEVICE void prevent_sinking(float&) {}
 
 DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
     const u32 bytes = __byte_perm(a, b, selector);
