@@ -51,11 +51,16 @@ TOOLS = [
 class Server:
     url: str
     key: str
+    # Named in every body. Without it the server takes its first model.
+    model: str | None = None
+    # The longest silence on a connection, in seconds.
+    timeout: float | None = None
 
     def open(self, path: str, body: Json | None = None) -> HTTPResponse:
-        data = None if body is None else json.dumps(body).encode()
+        data = None if body is None else json.dumps(body | {"model": self.model}).encode()
         request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {self.key}"})
-        response: HTTPResponse = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        response: HTTPResponse = opener.open(request, timeout=self.timeout)
         return response
 
     def ask(self, path: str, body: Json | None = None) -> Json:
@@ -171,11 +176,15 @@ def reusable_tokens(server: Server, prompt: Prompt, earlier: list[Prompt]) -> in
     return count_tokens(server, replace(prompt, messages=prompt.messages[: max(shared)])) if shared else 0
 
 
+def events(response: HTTPResponse) -> Iterator[Json]:
+    return (json.loads(line[6:]) for line in response if line.startswith(b"data: "))
+
+
 def measure(server: Server, prompt: Prompt, answer_tokens: int) -> Measurement:
     body = prompt.body() | {"max_tokens": answer_tokens, "ignore_eos": True, "temperature": 0, "stream": True}
     started, first_token_s, usage = time.perf_counter(), None, None
     with server.open("/v1/messages", body) as response:
-        for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: ")):
+        for event in events(response):
             if event["type"] == "error":
                 raise SystemExit(event["error"]["message"])
             if first_token_s is None and event["type"] in ("content_block_delta", "message_delta"):

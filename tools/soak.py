@@ -1,119 +1,186 @@
 #!/usr/bin/env python3
-"""Serves clients that arrive, hang up and resend long histories, then asks for some of their answers again, alone.
+"""Puts a server through a day's use in a quarter of an hour, prints a table of checks, and exits with 1 if one fails.
 
-    soak.py VARVE MODEL [--seconds N] [--clients N] [--history N] [--images] [ENGINE OPTION]...
+    soak.py VARVE MODEL [MODEL] [OPTION]... [-- OPTION OF varve serve...]
 
-It fails on an error, a stall or an answer that differs, and prints the memory in use over time (Linux).
+Several clients replay a coding agent's session, hang up and return. They show the first model images if it has a vision
+encoder, and go to the second model and back, which must take a swap. Half-way the server is killed and started again.
+In each visit to a model the clients pause, and its speed and the memory are measured. At the end some answers are asked
+for again, alone and without the prefix cache. Linux only.
 """
 
 import argparse
-import base64
-import json
+import contextlib
 import random
-import shutil
-import struct
-import subprocess
+import signal
+import sys
 import time
-import zlib
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from serving import Listener, expect, resident_mib, send, serve
+from serving import ROOT, resident_mib
+from soak_clients import Clients, answer, as_failures, reads_images
+from soak_report import Answer, Probe, Record, print_table
+from soak_server import Failure, ServerProcess, imitated_pc
 
-Json = dict[str, Any]
-STALL_SECONDS = 120
-IMAGE_SIDE = 256
+sys.path.append(str(ROOT / "bench"))
+from replay_agent import Session
+from swap_models import used_vram_mib
 
-
-def post(port: int, path: str, body: Json, max_lines: int | None = None) -> list[bytes]:
-    """The reply's lines. With `max_lines` the client hangs up after so many."""
-    with send(port, path, body, STALL_SECONDS) as response:
-        return response.readlines() if max_lines is None else [response.readline() for _ in range(max_lines)]
-
-
-def answer(port: int, body: Json) -> str:
-    chunks = [json.loads(line[6:]) for line in post(port, "/v1/chat/completions", body) if line.startswith(b"data: {")]
-    if "timings" not in chunks[-1]:
-        raise SystemExit(f"an answer ended with {chunks[-1]}")
-    return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+# The visits in each of the server's two lives: the model's index, and the share of the time.
+VISITS = [(0, 0.25), (1, 0.125), (0, 0.25), (1, 0.125), (0, 0.25)]
+# A conversation gives its VRAM back when so many requests have not used it.
+STALE_AFTER_REQUESTS = 16
+PROBE_RUNS, PROBE_PROMPT_TOKENS, PROBE_ANSWER_TOKENS = 3, 4096, 128
 
 
-def random_image(rng: random.Random) -> Json:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+class Soak:
+    def __init__(self, server: ServerProcess, record: Record) -> None:
+        self.server, self.record, self.args = server, record, server.args
+        self.vram_before_mib = used_vram_mib()
+        self.first_probes: dict[str, Answer] = {}
+        server.start()
+        self.models = [model["id"] for model in server.api().ask("/v1/models")["data"]]
+        if len(self.models) > 1:
+            record.expected += ["swaps", "answers after a swap"]
+        if reads_images(server.api(), 0):
+            record.expected.append("answers with an image")
+        if any(option.startswith("--mtp") for option in self.args.options):
+            record.expected.append("drafts proposed")
+        self.clients = Clients(server, record, self.models)
 
-    rows = b"".join(b"\0" + rng.randbytes(3 * IMAGE_SIDE) for _ in range(IMAGE_SIDE))
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", IMAGE_SIDE, IMAGE_SIDE, 8, 2, 0, 0, 0))
-    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}}
+    def kill_and_restart(self) -> None:
+        self.clients.pause()
+        self.record.note(f"kill -9; open requests: {self.clients.running}")
+        self.server.kill()
+        self.clients.wait_until_idle()
+        self.server.start()
+        self.record.note("ready again")
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        """A server that has died or hangs is replaced, so that one fault does not hide the others."""
+        try:
+            with as_failures():
+                yield
+        except Failure as failure:
+            self.record.fail(failure)
+            if self.server.process and self.server.process.poll() is not None:
+                self.record.note(f"the server's exit status is {self.server.process.returncode}")
+            self.kill_and_restart()
+
+    def probe(self, model: str, is_first: bool = False) -> None:
+        api = self.server.api(model)
+        for number in range(STALE_AFTER_REQUESTS + 1):
+            answer(api, {"messages": [{"role": "user", "content": str(number)}], "max_tokens": 1})
+        text = Session(api, self.args.seed, 0).text(min(PROBE_PROMPT_TOKENS, self.args.tokens))
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": PROBE_ANSWER_TOKENS}
+        runs = [answer(api, body | {"temperature": 1, "seed": 1, "cache_prompt": False}) for _ in range(PROBE_RUNS)]
+        self.record.compare("the answer that is timed", runs[-1], self.first_probes.setdefault(model, runs[0]))
+        # The first run warms the expert cache, and other programs can only slow a run.
+        prefill, decode = (max(run.timings[f"{key}_per_second"] for run in runs) for key in ("prompt", "predicted"))
+        cache_mib, pid = self.server.prefix_cache_mib(), self.server.pid
+        ram_mib, vram_mib = resident_mib(pid) - cache_mib, used_vram_mib()
+        if vram_mib is not None and self.vram_before_mib is not None:
+            vram_mib -= self.vram_before_mib
+        self.record.probes.append(Probe(model, None if is_first else pid, prefill, decode, ram_mib, vram_mib))
+        self.record.note(
+            f"{model}: prefill {prefill:.0f} tok/s, decode {decode:.1f} tok/s, VRAM {vram_mib or 'n/a'} MiB, RAM {ram_mib} MiB "
+            f"and {cache_mib} MiB of prefix cache; {self.record.counts['answers in all']} answers so far"
+        )
+
+    def serve_clients(self, model: str, until: float) -> None:
+        """Goes on past that time if a slow load has taken it all. A server that has exited ends the wait."""
+        self.clients.resume(model)
+        while self.server.pid and (time.monotonic() < until or self.clients.ended < self.args.clients):
+            time.sleep(0.1)
+
+    def visit(self, model: str, until: float, is_last: bool) -> None:
+        """The probe comes in the middle, so that swaps and the kill meet running requests."""
+        self.server.chill_disk()
+        with self.recovering():
+            self.serve_clients(model, until if is_last else (time.monotonic() + until) / 2)
+            self.clients.pause()
+            self.clients.wait_until_idle()
+            self.probe(model)
+            if not is_last:
+                self.serve_clients(model, until)
+
+    def compare_alone(self) -> None:
+        """No history holds the model's own output, so all that was reused had been prefilled, and must give the bits
+        of a run that reuses nothing."""
+        rng = random.Random(self.args.seed)
+        for model in self.models:
+            for circumstance, answers in self.record.answers.items():
+                own = [each for each in answers if each.model == model]
+                for got in rng.sample(own, min(self.args.samples, len(own))):
+                    with self.recovering():
+                        alone = answer(self.server.api(model), got.body | {"cache_prompt": False})
+                        self.record.compare(f"one of the answers {circumstance}", got, alone)
+
+    def run(self) -> None:
+        with self.recovering():
+            self.probe(self.models[0], is_first=True)
+        until = time.monotonic()
+        for is_restarted in (False, True):
+            if is_restarted:
+                self.clients.resume(self.models[0])
+                while not self.clients.running:
+                    time.sleep(0.001)
+                self.kill_and_restart()
+            for number, (index, share) in enumerate(VISITS, 1):
+                until += share * self.args.seconds / 2
+                self.visit(self.models[index % len(self.models)], until, is_restarted and number == len(VISITS))
+        self.record.note("asking again, alone")
+        self.compare_alone()
+        self.server.stop()
 
 
-def converse(port: int, seed: int, args: argparse.Namespace) -> list[tuple[Json, str]]:
-    """One client's requests and answers. Its histories hold no text of the model's, whose reuse may round otherwise."""
-    rng, deadline = random.Random(seed), time.monotonic() + args.seconds
-
-    def message(role: str, tokens: int) -> Json:
-        text = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz ", k=4 * tokens))
-        ids = json.loads(post(port, "/tokenize", {"content": text})[0])["tokens"][:tokens]
-        parts = [{"type": "text", "text": json.loads(post(port, "/detokenize", {"tokens": ids})[0])["content"]}]
-        if args.images and role == "user" and rng.random() < 0.3:
-            parts.append(random_image(rng))
-        return {"role": role, "content": parts}
-
-    answers: list[tuple[Json, str]] = []
-    while time.monotonic() < deadline:
-        time.sleep(rng.random())
-        messages = [message("user", rng.randrange(args.history // 4, args.history))]
-        for _ in range(rng.randrange(2, 7)):
-            body = {"messages": messages, "max_tokens": rng.randrange(8, 48), "seed": rng.randrange(1000)}
-            body |= {"temperature": 1, "stream": True, "ignore_eos": True, "reasoning_effort": "none"}
-            if rng.random() < 0.25:
-                post(port, "/v1/chat/completions", body, rng.randrange(8))
-            else:
-                answers.append((body, answer(port, body)))
-            if time.monotonic() > deadline:
-                break
-            kept = messages if rng.random() < 0.8 else messages[: 1 + len(messages) // 4 * 2]
-            messages = [*kept, message("assistant", 20), message("user", 50)]
-    return answers
-
-
-def vram_mib(pid: int) -> str:
-    """What a process holds on each GPU."""
-    if not shutil.which("nvidia-smi"):
-        return "n/a"
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    rows = (line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
-    return "+".join(row[-1] for row in rows if row[0] == str(pid)) or "n/a"
-
-
-def memory(server: Listener) -> str:
-    """The prefix cache is named apart, because it fills up to its budget."""
-    with send(server.port, "/metrics") as response:
-        gauges = dict(line.rsplit(maxsplit=1) for line in response.read().decode().splitlines() if line)
-    pid, cached = server.process.pid, int(float(gauges["varve_cache_ram_bytes"])) >> 20
-    return f"RAM {resident_mib(pid)} MiB, {cached} of them conversations; VRAM {vram_mib(pid)} MiB"
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("varve", help="the binary")
+    parser.add_argument("models", type=Path, nargs="+", metavar="MODEL", help="one or two GGUFs, or their folders")
+    for flag, default, meaning in (
+        ("--seconds", 900, "for how long the clients work"),
+        ("--clients", 4, "the Nth has histories of an Nth of --tokens"),
+        ("--tokens", 100_000, "the length of the longest history"),
+        ("--stall", 180, "the seconds without progress after which a request or a start has stalled"),
+        ("--samples", 2, "answers to compare, for each model and circumstance"),
+        ("--seed", 1, "of the sessions and the hang-ups"),
+    ):
+        parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    parser.add_argument("--cold-disk", action="store_true", help="drop the models' pages before each load")
+    parser.add_argument(
+        "--memory-gib", type=int, metavar="N", help="cap the RAM and page cache by a cgroup; needs root"
+    )
+    parser.add_argument("--half-link", action="store_true", help="halve the PCIe link; needs CuPy")
+    parser.add_argument("--log", type=Path, default=Path("soak.log"), help="the server's log (default: soak.log)")
+    words = [*sys.argv[1:], "--"]
+    args = parser.parse_args(words[: words.index("--")])
+    args.options = words[words.index("--") + 1 : -1]
+    if len(args.models) > 2:
+        parser.error("give one model or two")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("varve", help="the binary")
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--seconds", type=float, default=300, metavar="N")
-    parser.add_argument("--clients", type=int, default=8, metavar="N")
-    parser.add_argument("--history", type=int, default=16384, metavar="N", help="the most tokens in a first message")
-    parser.add_argument("--images", action="store_true", help="the model needs a vision encoder for this")
-    args, options = parser.parse_known_args()
-    context = ["--max-context", str(args.history + 2048)]
-    with serve(args.varve, args.model, [*context, *options]) as server, ThreadPoolExecutor(args.clients) as pool:
-        clients = [pool.submit(converse, server.port, seed, args) for seed in range(args.clients)]
-        while wait(clients, args.seconds / 10).not_done:
-            print(memory(server), flush=True)
-        answers = [client.result() for client in clients]
-        print(f"{sum(map(len, answers))} answers")
-        for index, (body, text) in enumerate(own[-1] for own in answers if own):
-            expect(f"client {index}'s last answer, alone", answer(server.port, body | {"cache_prompt": False}), text)
+    args, record = arguments(), Record()
+    args.log.write_text("")
+    # A run that is cut short still stops its server, and prints what it has.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with imitated_pc(args) as server:
+            Soak(server, record).run()
+    except (Exception, KeyboardInterrupt) as error:
+        record.fail(error)
+    for line in args.log.read_text(errors="replace").splitlines():
+        if line.startswith("error:"):
+            record.fail(Failure(f"the log says {line}"))
+        elif line.startswith("warning:"):
+            record.count("warnings in the log")
+        elif line.startswith("unloaded") and "to make room" in line:
+            record.count("swaps")
+    sys.exit(0 if print_table(record) else 1)
 
 
 if __name__ == "__main__":
