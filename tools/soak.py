@@ -85,8 +85,8 @@ class Soak:
             vram_mib -= self.vram_before_mib
         self.record.probes.append(Probe(model, None if is_first else pid, prefill, decode, ram_mib, vram_mib))
         self.record.note(
-            f"{model}: prefill {prefill:.0f} tok/s, decode {decode:.1f} tok/s, VRAM {vram_mib or 'n/a'} MiB, RAM {ram_mib} MiB "
-            f"and {cache_mib} MiB of prefix cache; {self.record.counts['answers in all']} answers so far"
+            f"{model}: prefill {prefill:.0f} tok/s, decode {decode:.1f} tok/s, VRAM {vram_mib or 'n/a'} MiB, "
+            f"RAM {ram_mib} MiB and {cache_mib} MiB of prefix cache; {self.record.counts['answers in all']} answers"
         )
 
     def serve_clients(self, model: str, until: float) -> None:
