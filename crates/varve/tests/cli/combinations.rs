@@ -6,7 +6,9 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use varve_engine::{DenseQuant, GpuSelection, Image, KvFormat, Model, Options, RamBudget, Request, Script};
+use varve_engine::{
+    DenseQuant, Engine, GpuSelection, Image, KvFormat, Machine, Model, Options, RamBudget, Request, Script,
+};
 use varve_gguf::Gguf;
 use varve_model::testing::Blueprint;
 
@@ -37,16 +39,24 @@ impl Rounding {
     }
 }
 
+/// What happens to the engine besides the requests that are compared.
+#[derive(Clone, Copy, Debug)]
+struct Events {
+    hangs_up: bool,
+    /// Whether the engine is suspended and started again between two rounds, as in a swap of models.
+    is_swapped: bool,
+}
+
 prop_compose! {
-    /// Options that must not change a bit, and whether a client hangs up.
+    /// Options and events that must not change a bit.
     fn a_placement(rounding: Rounding, layers: usize)(
         cuts in subsequence(Vec::from_iter(rounding.cpu_layers + 1..layers), 0..=2.min(layers - rounding.cpu_layers - 1)),
         (expert_cache, pcie_frac, prefetch) in (select(vec![0, 3, 7]), select(vec![0.0, 0.5, 1.0]), 0..3usize),
         ram_budget in select(vec![RamBudget::Auto, RamBudget::Uncached, RamBudget::Gib(0.0), RamBudget::Gib(1e-4)]),
         (kv_resident, prefill) in (select(vec![0, 32, 48]), 7..40usize),
         (batch, window, hangs_up) in (1..4usize, 1..5usize, any::<bool>()),
-        (wait_on_host, may_pin) in (any::<bool>(), any::<bool>()),
-    ) -> (Options, bool) {
+        (wait_on_host, may_pin, is_swapped) in any::<(bool, bool, bool)>(),
+    ) -> (Options, Events) {
         let mut options = rounding.options();
         options.plan.gpus = GpuSelection::List(vec![0; cuts.len() + 1]);
         options.plan.layer_split = cuts;
@@ -62,7 +72,7 @@ prop_compose! {
         options.plan.window = Some(window);
         options.plan.kv_tokens = Some(192);
         options.machine.wait_on_host = wait_on_host;
-        (options, hangs_up)
+        (options, Events { hangs_up, is_swapped })
     }
 }
 
@@ -75,18 +85,18 @@ fn oracle(name: &str) -> Model {
 }
 
 /// Draws a placement, compares its answers with the plain ones, and returns it.
-fn compare(model: &Model, rounding: Rounding, runner: &mut TestRunner) -> Options {
-    let (mut placed, hangs_up) =
+fn compare(model: &Model, rounding: Rounding, runner: &mut TestRunner) -> (Options, Events) {
+    let (mut placed, events) =
         a_placement(rounding, model.program.layers.len()).new_tree(runner).unwrap().current();
     if model.program.layers.iter().all(|layer| layer.attention().is_none_or(|op| op.indexer.is_none())) {
         placed.plan.kv_resident = None;
     }
-    println!("{}: {placed:?}", model.architecture);
+    println!("{}: {placed:?} {events:?}", model.architecture);
     let mut plain = rounding.options();
     plain.plan.gpus = GpuSelection::List(vec![0]);
     plain.plan.window = Some(1);
     let [plain, combined] = [&plain, &placed].map(|chosen| {
-        Backend::GPU.engine(model.clone(), |options| {
+        Backend::GPU.options(|options| {
             options.plan = chosen.plan.clone();
             options.plan.threads = Some(1);
             options.model = chosen.model.clone();
@@ -95,6 +105,10 @@ fn compare(model: &Model, rounding: Rounding, runner: &mut TestRunner) -> Option
             options.machine.wait_on_host = chosen.machine.wait_on_host;
         })
     });
+    let plain = Engine::start(model.clone(), &plain, &|_| {}).unwrap();
+    let machine = Machine::open(&combined).unwrap();
+    let start = || Engine::start_on(&machine, model.clone(), &combined, &|_| {}).unwrap();
+    let mut engine = start();
 
     // To a model without a vision encoder, an image is a run of one token. One without a draft head is given drafts.
     let asking = |images: &[&Arc<Image>]| {
@@ -110,14 +124,20 @@ fn compare(model: &Model, rounding: Rounding, runner: &mut TestRunner) -> Option
     let drafted = |images: &[&_]| Request { script: Some(script.clone()), ..asking(images) };
     let [a, b] = [image(2, 3, 0), image(3, 2, 1)];
     // The second round continues two conversations of the first.
-    for round in [[&[&a][..], &[&b, &a]], [&[&a, &b], &[&b, &a, &a]]] {
-        let leaving = hangs_up.then(|| combined.generate(drafted(&[&b, &b])).unwrap().next());
-        let got = answers(&combined, round.map(drafted));
+    for (is_second, round) in [(false, [&[&a][..], &[&b, &a]]), (true, [&[&a, &b], &[&b, &a, &a]])] {
+        if is_second && events.is_swapped {
+            let suspended = machine.suspend(engine);
+            engine = start();
+            drop(suspended);
+            assert!(machine.cache_status().conversations > 0);
+        }
+        let leaving = events.hangs_up.then(|| engine.generate(drafted(&[&b, &b])).unwrap().next());
+        let got = answers(&engine, round.map(drafted));
         let expected = answers(&plain, round.map(|images| Request { cache: false, ..asking(images) }));
         assert!(leaving.flatten().is_none_or(|event| event.is_ok()));
         assert!(got.iter().map(|got| &got.0).eq(expected.iter().map(|expected| &expected.0)));
     }
-    placed
+    (placed, events)
 }
 
 /// Other tests compile most of the kernels that these models need with these roundings.
@@ -136,10 +156,16 @@ fn no_combination_of_options_changes_a_bit() {
             Blueprint { layers: 2, ..Blueprint::granitemoe() }.model(),
             Rounding { kernel_generation: Some(75), ..usual },
         ),
+        (
+            Blueprint { layers: 2, ..Blueprint::granitemoe() }.model(),
+            Rounding { kernel_generation: Some(61), ..usual },
+        ),
     ];
     let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() });
-    let drawn = cases.map(|(model, rounding)| compare(&model, rounding, &mut runner));
+    let (drawn, events): (Vec<_>, Vec<_>) =
+        cases.iter().map(|(model, rounding)| compare(model, *rounding, &mut runner)).unzip();
     // So few draws could miss an option.
+    assert!(events.iter().any(|events| events.is_swapped));
     assert!(drawn.iter().any(|options| options.machine.wait_on_host));
     assert!(drawn.iter().any(|options| options.plan.pin_limit_mib.is_some()));
     assert!(drawn.iter().any(|options| options.plan.kv_resident > Some(0)));

@@ -53,6 +53,11 @@ impl Backend {
 
     /// Starts an engine on this back end, with the options that `choose` sets.
     pub fn engine(self, model: Model, choose: impl FnOnce(&mut Options)) -> Engine {
+        Engine::start(model, &self.options(choose), &|_| {}).unwrap()
+    }
+
+    /// The options of such an engine.
+    pub fn options(self, choose: impl FnOnce(&mut Options)) -> Options {
         let mut options = Options::default();
         options.plan.gpus = self.gpu.parse().unwrap();
         options.machine.kernel_cache = Some(Path::new(HOME).join("kernels"));
@@ -60,7 +65,7 @@ impl Backend {
         // Tests run side by side.
         options.plan.threads = Some(1);
         choose(&mut options);
-        Engine::start(model, &options, &|_| {}).unwrap()
+        options
     }
 
     /// `varve logits`, with its input and output in `folder`.
