@@ -16,7 +16,9 @@
 //   DOWN_GROUPS, SHARED_GROUPS: the groups in a segment of a row; see tile.cuh.
 //   BATCH_USES: the most uses that share one dequantization of the weights: 1 or 2. It does not change the
 //       result.
+//   IS_GLU_APART: whether a kernel between the two applies the routed experts' GLU and writes `hidden`.
 #include "mailbox.cuh"
+#include "q2_terms.cuh"
 #include "tile.cuh"
 
 // The rows of one expert matrix that this thread block multiplies. The constructor starts to fetch them.
@@ -56,10 +58,31 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         }
     }
 
+    // The integer sums of group i of the thread's segment with one input.
+    template <int USES>
+    DEVICE GroupSums product(const Quants<USES>& x, int use, int i, const Group& group) const {
+        const uint4* quants = x.quants(use, Staged::segment(), i);
+        const GroupScale scale = x.scale(use, Staged::segment(), i);
+        if constexpr (F == Q2_0) return Q2Terms(tile.own_bytes(), i).multiply(quants, scale);
+        else return multiply_group<F>(group, quants, scale);
+    }
+
+    // A thread that has a whole row adds up its groups as they come.
+    template <int USES> DEVICE void sum_whole_row(const Quants<USES>& x, float (&sums)[USES]) const {
+        tile.for_each_group([&](int i, const Group& group) {
+#pragma unroll
+            for (int use = 0; use < USES; ++use) {
+                const float dx = x.scale(use, 0, i).dx;
+                sums[use] =
+                    add_product<F>(product(x, use, i, group), group.d * dx, group.dmin * dx, sums[use]);
+            }
+        });
+        __syncthreads();
+    }
+
     // The segments compute their integer sums in parallel. The float sum is then passed from segment to
-    // segment, which keeps the order of summation that exact.rs defines.
-    template <int USES> DEVICE void multiply_quantized(float* out, u32 stride) const {
-        const Quants<USES> x = {free_shared()};
+    // segment, which keeps the order of summation that exact.rs defines. The last one gets the totals.
+    template <int USES> DEVICE void sum_segments(const Quants<USES>& x, float (&sums)[USES]) const {
         float* passed = reinterpret_cast<float*>(x.scales() + USES * Staged::GROUPS) + Staged::row();
         const u32 segment = Staged::segment();
         GroupSums products[SEGMENT_GROUPS][USES] = {};
@@ -67,15 +90,12 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
         float dmin[SEGMENT_GROUPS] = {};
         tile.for_each_group([&](int i, const Group& group) {
 #pragma unroll
-            for (int use = 0; use < USES; ++use)
-                products[i][use] =
-                    multiply_group<F>(group, x.quants(use, segment, i), x.scale(use, segment, i));
+            for (int use = 0; use < USES; ++use) products[i][use] = product(x, use, i, group);
             // A single use has the registers to apply its `dx` here, outside the serial part.
             const float dx = USES == 1 ? x.scale(0, segment, i).dx : 1.0f;
             d[i] = group.d * dx;
             dmin[i] = group.dmin * dx;
         });
-        float sums[USES] = {};
 #pragma unroll
         for (u32 turn = 0; turn < Staged::SEGMENTS; ++turn) {
             if (turn == segment) {
@@ -96,7 +116,23 @@ template <Format F, int ALL_ROWS, int COLUMNS, int ROWS, int SEGMENT_GROUPS, int
             }
             __syncthreads();
         }
-        if (segment + 1 != Staged::SEGMENTS || Staged::row() >= rows) return;
+    }
+
+    template <int USES> DEVICE void multiply_quantized(float* out, u32 stride) const {
+        const Quants<USES> x = {free_shared()};
+        if constexpr (F == Q2_0) {
+            constexpr u32 HALVES = 2 * Staged::GROUPS;
+#pragma unroll 1
+            for (u32 at = threadIdx.x; at < USES * HALVES; at += THREADS) {
+                uint4& half = x.quants(at / HALVES, 0, 0)[at % HALVES];
+                half = Q2Terms::reordered(half);
+            }
+            __syncthreads();
+        }
+        float sums[USES] = {};
+        if constexpr (Staged::SEGMENTS == 1) sum_whole_row(x, sums);
+        else sum_segments(x, sums);
+        if (Staged::segment() + 1 != Staged::SEGMENTS || Staged::row() >= rows) return;
 #pragma unroll
         for (int use = 0; use < USES; ++use)
             out[use * stride + first + Staged::row()] = finish(first + Staged::row(), sums[use]);
@@ -159,6 +195,7 @@ struct SHARED_WITH_HOST ExpertArgs {
     Affine down_affine;
     Affine shared_affine;  // of `shared_down`
     Activations x;
+    Activations hidden;  // with IS_GLU_APART: for each output row, the input of its down projection
     u32 shared_stride;
     u32 rows;
 };
@@ -240,8 +277,20 @@ KERNEL(experts_gate_up, GATE_THREADS, blocks_per_sm(GATE_THREADS, GATE_FORMAT), 
     else gate_or_up<GATE_FORMAT>(args, job, counts, is_up * UP_OFFSET, is_up * WIDTH);
 }
 
-// The inputs of a down projection: glu(gate, up). Every block computes them anew, which is cheaper than
-// another launch.
+// The inputs of a job's down projection with IS_GLU_APART, which are rows of `hidden`.
+struct StoredInput {
+    const Activations& hidden;
+    u32 first_row;
+
+    template <typename Rows, int USES> DEVICE const float* stage(u32 first_use) const {
+        typename Rows::template Quants<USES> quants{Rows::free_shared()};
+        quants.template fetch<DOWN_THREADS>(hidden, [&](u32 i) { return first_row + first_use + i; });
+        return nullptr;
+    }
+};
+
+// The inputs of a down projection: glu(gate, up). Every block computes them anew, which in a small step is
+// cheaper than another launch.
 struct HiddenInput {
     const float* products;  // for each use, its gates and then its ups
     u32 stride;
@@ -300,16 +349,21 @@ DEVICE void routed_down(const ExpertArgs& args, u32 index, u32 tile) {
     const TileSource source(job, index, counts, DOWN_OFFSET, (tile + 1) * Rows::TILE_BYTES);
     const Rows rows(source.matrix, args.down_affine.of(job.expert, HIDDEN), tile, source.over_pcie);
     await_predecessor(args.stamp);
+#if IS_GLU_APART
+    const StoredInput input = {args.hidden, job.first};
+#else
     const HiddenInput input = {args.products + u64(job.first) * 2 * WIDTH, 2 * WIDTH};
+#endif
     rows.multiply(job.uses, input, args.outputs + u64(job.first) * HIDDEN, HIDDEN, source.fill);
 }
 
-// Applies the GLU and the down projection of each job and, in decode, of the shared expert.
+// Applies the GLU, unless that is done apart, and the down projection of each job. In decode it does both for
+// the shared expert too.
 //
 // The grid is one-dimensional. Block 0 only waits for the kernel before, which no other block does if
 // there are no jobs. Then come the shared expert's tiles for each BATCH_USES rows, and then the tiles of each
 // job.
-KERNEL(experts_down, DOWN_THREADS, 3, ExpertArgs) {
+KERNEL(experts_down, DOWN_THREADS, 1024 / DOWN_THREADS, ExpertArgs) {
     constexpr u32 SHARED_TILES = ceil_div(HIDDEN, SHARED_ROWS);
     constexpr u32 TILES = ceil_div(HIDDEN, DOWN_ROWS);
     const u32 block = blockIdx.x - 1;

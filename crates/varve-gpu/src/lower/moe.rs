@@ -77,11 +77,13 @@ fn expert_shared_bytes(matrix: &Matrix, tile: TileShape, uses: usize) -> usize {
     tile.shared_bytes(matrix, uses) + size_of::<f32>() * uses * tile.rows
 }
 
-/// The two matrix-vector kernels that compute some jobs.
-pub struct ExpertCalls {
-    pub gate_up: Call,
-    pub down: Call,
-}
+const DOWN_THREADS: usize = 320;
+const WHOLE_ROW_THREADS: usize = 128;
+/// The most bytes of weights in a thread block of the down projection.
+const DOWN_TILE_BYTES: usize = 24 << 10;
+/// Each block of the down projection can apply the GLU to its input anew. With more values than this in all of them,
+/// a launch that does so once takes less time.
+const MAX_REPEATED_GLU_VALUES: usize = 600_000;
 
 impl Lowering<'_> {
     /// The CPU reads the f32 form of a miss's input, and quantized experts the int8 form.
@@ -158,9 +160,9 @@ impl Lowering<'_> {
 
         // The grid of a graph is fixed, so it covers the most jobs there can be, and the spare blocks return at once.
         let max_jobs = (self.rows * moe.experts_used).min(moe.experts());
-        let ExpertCalls { gate_up, down } = self.expert_calls(moe, &buffers, 0..max_jobs);
-        self.calls.push(Call { order: prefetched.after_copy, ..gate_up });
-        self.calls.push(down);
+        let first_expert_call = self.calls.len();
+        self.multiply_experts(moe, &buffers, 0..max_jobs);
+        self.calls[first_expert_call].order = prefetched.after_copy;
         self.end_segment_for(MissPath::BetweenSegments);
         if self.miss_path == MissPath::OnHost {
             self.await_cpu(moe);
@@ -189,9 +191,8 @@ impl Lowering<'_> {
         self.calls.push(Call::new(AWAIT_CPU, constants!(HIDDEN = self.program.hidden), [1, 1, 1], 32, args));
     }
 
-    /// In decode the second kernel also does the shared expert's down projection.
-    pub fn expert_calls(&mut self, moe: &Moe, buffers: &MoeBuffers, jobs: Range<usize>) -> ExpertCalls {
-        const DOWN_THREADS: usize = 320;
+    /// Lowers some jobs to the matrix-vector kernels. In decode, those also do the shared expert's down projection.
+    pub fn multiply_experts(&mut self, moe: &Moe, buffers: &MoeBuffers, jobs: Range<usize>) {
         let hidden = self.program.hidden;
         let layout = ExpertLayout::of(moe);
         let [gate, up, down] = [&moe.gate.stack, &moe.up.stack, &moe.down.stack];
@@ -200,9 +201,16 @@ impl Lowering<'_> {
         let shared = shared_down.unwrap_or(down);
         // Small enough that the blocks of all of a token's experts are on the GPU at once, and spread evenly over it.
         let gate_tile = TileShape::fitting(&[gate, up], 320, 28 << 10);
-        // Each block computes the SwiGLU anew, but larger blocks would spread badly.
-        let down_tile = TileShape::filling(down, DOWN_THREADS, 24 << 10);
-        let shared_tile = TileShape::filling(shared, DOWN_THREADS, 24 << 10);
+        // Larger blocks would repeat the GLU less often, but spread badly.
+        let mut down_tile = TileShape::filling(down, DOWN_THREADS, DOWN_TILE_BYTES);
+        let uses = self.rows * moe.experts_used;
+        let repeated_values = uses * down.columns * hidden.div_ceil(down_tile.rows);
+        let is_glu_apart =
+            !self.is_prefill() && !down.format.is_float() && repeated_values > MAX_REPEATED_GLU_VALUES;
+        if is_glu_apart {
+            down_tile = TileShape::whole_rows(down, WHOLE_ROW_THREADS, DOWN_TILE_BYTES).unwrap_or(down_tile);
+        }
+        let shared_tile = TileShape::filling(shared, down_tile.threads, DOWN_TILE_BYTES);
         let gate_bytes =
             |uses| expert_shared_bytes(gate, gate_tile, uses).max(expert_shared_bytes(up, gate_tile, uses));
         let down_bytes = |uses| {
@@ -217,6 +225,7 @@ impl Lowering<'_> {
             IS_AFFINE = affines.iter().any(|affine| !affine.is_identity()),
             GLU_LIMIT = glu_limit(moe.glu),
             BATCH_USES = batch_uses,
+            IS_GLU_APART = is_glu_apart,
             HIDDEN = hidden,
             WIDTH = down.columns,
             SHARED_WIDTH = shared.columns,
@@ -227,7 +236,7 @@ impl Lowering<'_> {
             UP_OFFSET = layout.up,
             DOWN_OFFSET = layout.down,
             GATE_THREADS = gate_tile.threads,
-            DOWN_THREADS = DOWN_THREADS,
+            DOWN_THREADS = down_tile.threads,
             GATE_ROWS = gate_tile.rows,
             DOWN_ROWS = down_tile.rows,
             SHARED_ROWS = shared_tile.rows,
@@ -250,24 +259,29 @@ impl Lowering<'_> {
             shared_products: buffers.projected.skip_columns(moe.experts() + 1).address,
             shared_outputs: buffers.shared_outputs,
             x: buffers.x,
+            hidden: self.activations(uses, down.columns, Forms { int8: is_glu_apart, ..Forms::default() }),
             shared_stride: buffers.projected.stride,
             rows: self.rows,
         };
 
         let grid = [2 * moe.gate.rows.div_ceil(gate_tile.rows), jobs.len(), 1];
-        let gate_up = Call {
+        self.calls.push(Call {
             shared_bytes: gate_bytes(batch_uses),
             ..Call::new(EXPERTS_GATE_UP, constants.clone(), grid, gate_tile.threads, args)
-        };
+        });
+        if is_glu_apart {
+            // The rows that the CPU's uses leave empty hold garbage, which no job reads.
+            let products = FloatRows { address: buffers.products, stride: 2 * down.columns };
+            self.glu(moe.glu, args.hidden, uses, products, down.columns);
+        }
 
         let shared_blocks =
             shared_down.map_or(0, |_| self.rows.div_ceil(batch_uses) * hidden.div_ceil(shared_tile.rows));
         let blocks = 1 + shared_blocks + jobs.len() * hidden.div_ceil(down_tile.rows);
-        let down = Call {
+        self.calls.push(Call {
             shared_bytes: down_bytes(batch_uses),
-            ..Call::new(EXPERTS_DOWN, constants, [blocks, 1, 1], DOWN_THREADS, args)
-        };
-        ExpertCalls { gate_up, down }
+            ..Call::new(EXPERTS_DOWN, constants, [blocks, 1, 1], down_tile.threads, args)
+        });
     }
 
     /// Adds up each row's experts, which ends the block.

@@ -9,7 +9,7 @@ use super::call::Call;
 use super::dense::Forms;
 use super::gemm::{Gemm, GemmKind, TileSize};
 use super::lowering::{FloatRows, Lowering};
-use super::moe::{ExpertCalls, MoeBuffers, dense_matrices, route_constants};
+use super::moe::{MoeBuffers, dense_matrices, route_constants};
 use crate::kernels::activations::{Activations, Output};
 use crate::kernels::gemm::GemmArgs;
 use crate::kernels::route::{PICK, PickArgs};
@@ -100,9 +100,7 @@ impl Lowering<'_> {
         let [gate, up, down] = [&moe.gate.stack, &moe.up.stack, &moe.down.stack];
         // The tensor cores would round float experts differently from the CPU.
         if [gate, up, down].iter().any(|matrix| matrix.format.is_float()) {
-            let ExpertCalls { gate_up, down } =
-                self.expert_calls(moe, buffers, batch.large.start..batch.small.end);
-            return self.calls.extend([gate_up, down]);
+            return self.multiply_experts(moe, buffers, batch.large.start..batch.small.end);
         }
         let hidden = self.program.hidden;
         let width = moe.gate.rows;

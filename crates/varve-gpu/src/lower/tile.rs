@@ -52,6 +52,12 @@ impl TileShape {
         TileShape { rows, threads, segment_groups: segment_groups(rows) }
     }
 
+    /// A whole row for each of `rows` threads, if that many fit `max_bytes`.
+    pub fn whole_rows(matrix: &Matrix, rows: usize, max_bytes: usize) -> Option<Self> {
+        let fits = !matrix.format.is_float() && rows * matrix.row_bytes() <= max_bytes;
+        fits.then_some(TileShape { rows, threads: rows, segment_groups: matrix.columns / 32 })
+    }
+
     /// `Tile::SHARED_BYTES`, and the `SharedQuants` of `tokens` rows.
     pub fn shared_bytes(self, matrix: &Matrix, tokens: usize) -> usize {
         if matrix.format.is_float() {

@@ -59,6 +59,7 @@ on_every_backend!(
     tall_and_wide_matrices_at_every_width,
     hyper_connections_at_every_width,
     experts_of_every_format,
+    large_experts_at_every_width,
     head_and_candidates,
 );
 
@@ -246,6 +247,25 @@ fn experts_of_every_format(backend: Backend) {
         let rounding = if format.is_float() { 0.0 } else { INT8 };
         rig(&experts_in(format), is_moe, WIDE).check_widths(backend, format.name());
         rig(&experts_in(format), is_moe, SHORT).check(backend, format.name(), rounding + PRODUCT);
+    }
+}
+
+/// The widest step applies the GLU in a launch of its own, and then a thread takes a whole row of Q2_0. The others do
+/// neither. The last tile of each matrix is short.
+fn large_experts_at_every_width(backend: Backend) {
+    for (down, hidden) in [(Format::Q2_0, 1056), (Format::Q8_0, 288)] {
+        let blueprint = Blueprint {
+            hidden,
+            expert_width: 640,
+            experts: 6,
+            experts_used: 5,
+            gate_up_formats: vec![Format::Q4_0],
+            down_formats: vec![down],
+            ..qwen4exp()
+        };
+        let mut rig = rig(&blueprint, is_moe, 26);
+        rig.window = 26;
+        rig.check_widths(backend, down.name());
     }
 }
 
