@@ -9,7 +9,7 @@ use tokio::time::{self, Instant};
 use tokio::{select, task};
 use varve_engine::{CacheSalt, Engine, Loading, Machine, Plan};
 
-use super::state::{Action, Entry, Phase, SwapQuestion, Unload, UnloadReason};
+use super::state::{Action, Entry, KeptOpen, Phase, SwapQuestion, Unload, UnloadReason};
 use super::{Description, FIRST, Registry, cannot_load};
 use crate::served_model::ServedModel;
 use crate::{Config, Error};
@@ -82,6 +82,13 @@ impl Registry {
             let action = self.state().begin_next_action(Instant::now());
             match action {
                 Action::Unload(unload) => self.free(unload).await,
+                Action::Close(kept_open) => {
+                    let close = move || {
+                        drop(kept_open);
+                        varve_os::return_free_memory();
+                    };
+                    drop(task::spawn_blocking(close).await);
+                }
                 Action::PlanSwap(SwapQuestion { served, loaded, busy }) => {
                     let model = served.index;
                     match self.models_in_the_way(served, loaded, max_loaded).await {
@@ -265,7 +272,7 @@ impl Registry {
         let _conversations_that_were_not_taken_over = self.change(|state| {
             let entry = &mut state.entries[index];
             entry.phase = Phase::Loaded(engine);
-            entry.kept_open = Some(served);
+            entry.kept_open = Some(KeptOpen { _served: served, until: None });
             entry.failure = None;
             entry.loads += 1;
             entry.last_used = Instant::now();
@@ -282,10 +289,10 @@ impl Registry {
     }
 
     async fn free(self: &Arc<Self>, unload: Unload) {
-        let Unload { index, reason, engine, suspended, served, unloaders } = unload;
+        let Unload { index, reason, engine, suspended, kept_open, unloaders } = unload;
         let stop = move |registry: &Arc<Self>| {
             let had_engine = engine.is_some();
-            drop((engine.map(sole_owner), suspended, served));
+            drop((engine.map(sole_owner), suspended, kept_open));
             varve_os::return_free_memory();
             if had_engine {
                 let entry = &mut registry.state().entries[index];

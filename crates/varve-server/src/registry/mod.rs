@@ -127,7 +127,9 @@ impl Registry {
     pub async fn served(self: &Arc<Self>, index: usize) -> ApiResult<Arc<ServedModel>> {
         self.check_started()?;
         let opened = time::timeout(MAX_OPENING_WAIT, self.open(index)).await.map_err(|_| still_loading())?;
-        opened.map_err(|cause| cannot_load(&self.state().entries[index].name, &cause))
+        let served = opened.map_err(|cause| cannot_load(&self.state().entries[index].name, &cause))?;
+        self.change(|state| state.keep_open(&served, Instant::now()));
+        Ok(served)
     }
 
     /// As [`served`](Self::served), and the request counts as waiting meanwhile.

@@ -12,6 +12,11 @@ use super::Description;
 use crate::error::ApiResult;
 use crate::served_model::ServedModel;
 
+/// A model that was opened without being loaded, as to count tokens, stays open for so long after its last request.
+const OPEN_FOR: Duration = Duration::from_secs(300);
+/// The most such models. Each holds its vocabulary in RAM.
+const MAX_ONLY_OPEN: usize = 2;
+
 /// Numbers the requests in the order of their arrival.
 pub type Ticket = u64;
 
@@ -41,6 +46,12 @@ pub struct Waiter {
     pub grant: oneshot::Sender<ApiResult<Weak<Engine>>>,
 }
 
+pub struct KeptOpen {
+    pub _served: Arc<ServedModel>,
+    /// When it is closed at the latest. `None` once the model has been loaded.
+    pub until: Option<Instant>,
+}
+
 /// One model that the server offers.
 pub struct Entry {
     /// Empty for a model that goes by its file's name, until that is opened.
@@ -50,9 +61,8 @@ pub struct Entry {
     pub phase: Phase,
     /// Its open files, for as long as a request or `kept_open` holds them.
     pub served: Weak<ServedModel>,
-    /// Set from a load until the user unloads the model or a load fails, so that a swap need not read the vocabulary
-    /// again.
-    pub kept_open: Option<Arc<ServedModel>>,
+    /// Spares the next request or swap reading the vocabulary again, until the user unloads the model or a load fails.
+    pub kept_open: Option<KeptOpen>,
     /// Its conversations, after it has made room for another model.
     pub suspended: Option<Suspended>,
     pub description: Option<Description>,
@@ -96,6 +106,10 @@ impl Entry {
 
     pub fn engine(&self) -> Option<&Arc<Engine>> {
         if let Phase::Loaded(engine) = &self.phase { Some(engine) } else { None }
+    }
+
+    fn closing_time(&self) -> Option<Instant> {
+        self.kept_open.as_ref()?.until
     }
 
     fn is_busy(&self) -> bool {
@@ -177,12 +191,14 @@ pub struct Unload {
     pub engine: Option<Arc<Engine>>,
     pub suspended: Option<Suspended>,
     /// Its files are closed only if the user has asked.
-    pub served: Option<Arc<ServedModel>>,
+    pub kept_open: Option<KeptOpen>,
     pub unloaders: Vec<oneshot::Sender<()>>,
 }
 
 pub enum Action {
     Unload(Unload),
+    /// Close the files of a model that was only opened.
+    Close(KeptOpen),
     /// Find out which models are in the way of one that is wanted.
     PlanSwap(SwapQuestion),
     /// Load this model in place of these engines, each of which comes with its model's index.
@@ -198,6 +214,19 @@ pub struct State {
 }
 
 impl State {
+    /// Keeps a model open for the requests that follow, in place of the one that was used longest ago if need be.
+    pub fn keep_open(&mut self, served: &Arc<ServedModel>, now: Instant) {
+        let entry = &mut self.entries[served.index];
+        if entry.kept_open.as_ref().is_some_and(|kept| kept.until.is_none()) {
+            return;
+        }
+        entry.kept_open = Some(KeptOpen { _served: Arc::clone(served), until: Some(now + OPEN_FOR) });
+        let mut times: Vec<&mut Instant> =
+            self.entries.iter_mut().filter_map(|entry| entry.kept_open.as_mut()?.until.as_mut()).collect();
+        times.sort();
+        times.into_iter().rev().skip(MAX_ONLY_OPEN).for_each(|until| *until = now);
+    }
+
     /// Admits the requests of every loaded model that is not about to leave. Holding back the others lets the running
     /// ones come to an end, so that a busy model cannot keep another from loading.
     pub fn admit_waiting(&mut self) {
@@ -214,6 +243,9 @@ impl State {
     /// Models are loaded one at a time, for the request that has waited longest.
     pub fn begin_next_action(&mut self, now: Instant) -> Action {
         for (index, entry) in self.entries.iter_mut().enumerate() {
+            if let Some(kept) = entry.kept_open.take_if(|kept| kept.until.is_some_and(|until| until <= now)) {
+                return Action::Close(kept);
+            }
             let Some(reason) = entry.reason_to_unload(now) else { continue };
             let is_asked = reason == UnloadReason::Asked;
             return Action::Unload(Unload {
@@ -221,7 +253,7 @@ impl State {
                 reason,
                 engine: entry.take_engine(),
                 suspended: entry.suspended.take(),
-                served: entry.kept_open.take_if(|_| is_asked),
+                kept_open: entry.kept_open.take_if(|_| is_asked),
                 unloaders: if is_asked { std::mem::take(&mut entry.unloaders) } else { Vec::new() },
             });
         }
@@ -244,7 +276,10 @@ impl State {
         };
         match next {
             Some(waiter) => Action::PlanSwap(self.swap_question(Arc::clone(&waiter.served))),
-            None => Action::Wait(self.entries.iter().filter_map(Entry::idle_deadline).min()),
+            None => {
+                let deadlines = self.entries.iter().flat_map(|it| [it.idle_deadline(), it.closing_time()]);
+                Action::Wait(deadlines.flatten().min())
+            }
         }
     }
 

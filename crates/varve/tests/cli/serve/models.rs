@@ -186,6 +186,30 @@ fn the_least_recently_used_idle_model_makes_room() {
 }
 
 #[test]
+fn the_last_two_models_that_counted_tokens_stay_open_until_an_unload() {
+    let models = Models::new();
+    let path = |name: &str| models.folder.path().join(format!("{name}.gguf")).to_str().unwrap().to_owned();
+    let others = ["clay", "sand", "loam"];
+    for name in &others[1..] {
+        fs::copy(&models.paths[1], path(name)).unwrap();
+    }
+    let server = models.serve(Backend::CPU, &[&path("sand"), &path("loam")]);
+    let open = || {
+        let mapped = fs::read_to_string(format!("/proc/{}/maps", server.pid())).unwrap();
+        others.map(|name| mapped.contains(&path(name)))
+    };
+    server.await_state("/v1/models", |_| open() == [false; 3]);
+    for name in ["clay", "sand", "clay", "loam"] {
+        assert_eq!(server.post("/tokenize", &json!({"model": name, "content": "Hi"})).status, 200);
+    }
+    server.await_state("/v1/models", |_| !open()[1]);
+    assert_eq!(open(), [true, false, true]);
+    assert_eq!(states(&server), ["loaded", "unloaded", "unloaded", "unloaded"]);
+    assert_eq!(server.post("/models/unload", &json!({"model": "clay"})).status, 200);
+    assert_eq!(open(), [false, false, true]);
+}
+
+#[test]
 fn a_swap_takes_the_place_of_whichever_busy_model_ends_first() {
     let models = Models::new();
     let third = models.folder.path().join("sand.gguf");
