@@ -46,6 +46,11 @@ impl ModelArg {
         }
     }
 
+    /// Fails if what was typed can stand for no model. Nothing is opened or downloaded.
+    pub fn check_name(&self) -> Result<()> {
+        self.name().map(drop).or_else(|error| found(&self.model).map(drop).ok_or(error))
+    }
+
     /// `None` for a path.
     fn name(&self) -> Result<Option<Name>> {
         match name_of(&self.model)? {

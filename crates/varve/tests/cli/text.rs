@@ -111,6 +111,9 @@ fn run_names_what_it_refuses() {
     let path = file.write(folder.path());
     let run = || Backend::CPU.command("run", &path);
     fails(&mut run(), 1, "standard input is empty");
+    for cause in ["the first argument is the model", "has no model \"Say hi\""] {
+        fails(&mut Backend::CPU.command("run", "Say hi".as_ref()), 1, cause);
+    }
     fails(run().args(["Hi", "--top-p", "2"]), 1, "top-p is 2");
     fails(run().args(["Hi", "--max-context", "4"]), 1, "prompt is too long");
     fails(run().args(["Hi", "--raw", "--no-think"]), 2, "--no-think");

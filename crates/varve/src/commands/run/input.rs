@@ -26,7 +26,10 @@ pub fn message(prompt: Option<&str>) -> Result<Option<String>> {
 /// All of standard input, which must not be empty.
 pub fn whole_input() -> Result<String> {
     let text = text_file::read(None)?;
-    ensure!(!text.is_empty(), "standard input is empty; give a PROMPT, or start a chat from a terminal");
+    ensure!(
+        !text.is_empty(),
+        "standard input is empty; give a PROMPT after the model, or start a chat from a terminal"
+    );
     Ok(text)
 }
 

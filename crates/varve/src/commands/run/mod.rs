@@ -10,7 +10,7 @@ mod slash_command;
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use varve_engine::{Engine, Loading, Model, Options};
 use varve_text::{AnswerOptions, Tokenizer};
 
@@ -46,6 +46,10 @@ pub struct Args {
 /// Everything that can be refused is checked before the weights are loaded, which may take minutes.
 pub fn run(args: &Args) -> Result<()> {
     let mut options = args.engine.to_learning_options()?;
+    if args.prompt.is_none() {
+        // The one argument may have been meant as the prompt.
+        args.model.check_name().context("the first argument is the model, as in `varve run MODEL PROMPT`")?;
+    }
     let message = match input::message(args.prompt.as_deref())? {
         None if args.raw => Some(input::whole_input()?),
         message => message,
