@@ -20,7 +20,7 @@ pub struct Entry {
     pub quant: Option<String>,
     /// The entry that holds its draft head.
     pub mtp: Option<String>,
-    /// The entry that holds its image encoder.
+    /// The entry that holds its vision encoder.
     pub mmproj: Option<String>,
     /// Whether it is such an addition to a model.
     pub is_extra: bool,

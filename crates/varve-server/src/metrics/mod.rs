@@ -121,9 +121,7 @@ impl Metrics {
     }
 
     pub fn refused(&self, route: &str, error: &ApiError) {
-        // A message may quote the client, who must not be able to write lines of the log.
-        let message: String = error.message.chars().take(300).flat_map(char::escape_debug).collect();
-        tracing::warn!("{route}: {} {message}", error.status.as_u16());
+        tracing::warn!("{route}: {} {}", error.status.as_u16(), loggable(&error.message));
         self.records().refusals.get_or_create(&vec![("status", error.status.as_str().to_owned())]).inc();
     }
 
@@ -146,5 +144,27 @@ impl Metrics {
 
     fn records(&self) -> MutexGuard<'_, Records> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A message may quote the client, who must not be able to write lines of the log.
+fn loggable(message: &str) -> String {
+    let escaped = |letter: char| match letter {
+        '"' | '\'' | '\\' => letter.to_string(),
+        _ => letter.escape_debug().to_string(),
+    };
+    message.chars().take(300).map(escaped).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_logged_refusal_keeps_its_quotes_and_stays_on_one_line() {
+        assert_eq!(
+            loggable("the host \"a\\b\" isn't\nready\u{2028}"),
+            r#"the host "a\b" isn't\nready\u{2028}"#
+        );
     }
 }

@@ -15,7 +15,7 @@ pub struct Args {
     /// Also fetch its draft head, and print that path first
     #[arg(long)]
     mtp: bool,
-    /// Also fetch its image encoder, and print that path first
+    /// Also fetch its vision encoder, and print that path first
     #[arg(long)]
     mmproj: bool,
 }
