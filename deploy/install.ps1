@@ -35,8 +35,9 @@ function Get-VerifiedArchive([string] $Work) {
     }
     if (-not (Test-Path -LiteralPath $file -PathType Leaf)) { throw "there is no file $Archive" }
     if (-not (Test-Path -LiteralPath "$file.sha256")) {
-        Write-Warning "There is no $Archive.sha256, so the archive is not verified."
-    } elseif ((Get-FileHash -LiteralPath $file).Hash -ne (-split [IO.File]::ReadAllText("$file.sha256"))[0]) {
+        throw "there is no $Archive.sha256 to verify the archive; download it from the same release"
+    }
+    if ((Get-FileHash -LiteralPath $file).Hash -ne (-split [IO.File]::ReadAllText("$file.sha256"))[0]) {
         throw "$Archive does not match its checksum; download it again"
     }
     $file

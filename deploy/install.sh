@@ -16,7 +16,7 @@ trap 'rm -rf "$work" "$bin/varve.new"' EXIT
 
 case $archive in
 http://* | https://*)
-    command -v curl >/dev/null || fail "there is no curl; download the archive, and give its path"
+    command -v curl >/dev/null || fail "there is no curl; download the archive and its .sha256, and give its path"
     for suffix in "" .sha256; do
         curl --fail --location --silent --show-error --output "$work/download$suffix" "$archive$suffix" ||
             fail "cannot download $archive$suffix"
@@ -25,12 +25,9 @@ http://* | https://*)
     ;;
 esac
 [ -f "$archive" ] || fail "there is no file $archive"
-if [ -f "$archive.sha256" ]; then
-    [ "$(sha256sum <"$archive" | cut -c -64)" = "$(cut -c -64 <"$archive.sha256")" ] ||
-        fail "$1 does not match its checksum; download it again"
-else
-    echo "There is no $archive.sha256, so the archive is not verified." >&2
-fi
+[ -f "$archive.sha256" ] || fail "there is no $1.sha256 to verify the archive; download it from the same release"
+[ "$(sha256sum <"$archive" | cut -c -64)" = "$(cut -c -64 <"$archive.sha256")" ] ||
+    fail "$1 does not match its checksum; download it again"
 
 mkdir "$work/files"
 tar -xzf - --strip-components 1 -C "$work/files" <"$archive" || fail "$1 is not varve's archive for Linux"

@@ -33,7 +33,7 @@ def check_answer(what: str, program: Command, model: str, folder: Path) -> None:
 
 
 def check_installer(archive: Path, install: Callable[[str], Command], program: Path, folder: Path) -> None:
-    """It refuses a damaged archive, installs from a URL, and upgrades from a path."""
+    """It refuses a damaged archive and one without a checksum, installs from a URL, and upgrades from a path."""
     downloads = folder / f"{archive.suffix} downloads"
     downloads.mkdir()
     copy = Path(shutil.copy(archive, downloads))
@@ -42,7 +42,8 @@ def check_installer(archive: Path, install: Callable[[str], Command], program: P
     run = functools.partial(subprocess.run, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True)
 
     copy.write_bytes(archive.read_bytes()[:-1])
-    for source, cause in ((str(copy), "checksum"), ("absent", "no file")):
+    alone = shutil.copy(archive, downloads / f"alone{archive.suffix}")
+    for source, cause in ((str(copy), "checksum"), (str(alone), ".sha256 to verify"), ("absent", "no file")):
         refusal = run(install(source))
         expect(
             f"{program.name}: {cause}",
