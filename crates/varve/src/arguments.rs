@@ -142,11 +142,14 @@ fn offers(serve: &Command, verb: &Command, typed: &ArgMatches, guided: Option<bo
     };
     let offers_pulled = named_file.is_none() && verb.get_name() == SERVE;
     let pulled = if offers_pulled { store::pulled_models() } else { Vec::new() };
-    let offers = settings::read(&file, serve)?.offers(&models, &pulled)?;
+    let mut offers = settings::read(&file, serve)?.offers(&models, &pulled)?;
     anyhow::ensure!(!offers.is_empty(), "{} names no model", file.display());
     if verb.get_name() == RUN {
-        let unused = offers[0].settings.iter().filter(|it| settings::find_arg(verb, &it.flag).is_none());
-        let unused: Vec<&str> = unused.map(|setting| setting.flag.as_str()).collect();
+        // A running server has locked its folder of conversations.
+        let is_unused =
+            |flag: &str| flag.starts_with("conversation-dir") || settings::find_arg(verb, flag).is_none();
+        let unused = offers[0].settings.extract_if(.., |setting| is_unused(&setting.flag));
+        let unused: Vec<String> = unused.map(|setting| setting.flag).collect();
         if !unused.is_empty() {
             tracing::info!("of the settings, these are only for the server: {}", unused.join(", "));
         }

@@ -134,6 +134,16 @@ impl Interview {
             ));
         }
 
+        let question = "Save conversations to disk, so that a long one goes on quickly after a restart or an unload? \
+                        They hold your prompts and take up to 32 GiB.";
+        if self.ask(question, "no", yes_or_no)? {
+            settings.push((
+                "The folder, beside this file, in which conversations outlast a restart or an unload.",
+                "conversation-dir",
+                "conversations".into(),
+            ));
+        }
+
         let is_shared = self.ask("May other computers on the network connect?", "no", yes_or_no)?;
         let host = if is_shared { "0.0.0.0" } else { "127.0.0.1" };
         settings.push((

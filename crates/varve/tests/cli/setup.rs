@@ -44,7 +44,7 @@ impl Pc {
         command.env_remove("VARVE_API_KEY").env_remove("STRATA_API_KEY");
         // Other programs' models are looked for in this PC's folder alone.
         command.env("HOME", self.folder.path()).env("OLLAMA_MODELS", self.folder.path().join("ollama"));
-        for name in ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE"] {
+        for name in ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "LLAMA_CACHE"] {
             command.env_remove(name);
         }
         command.current_dir(&self.folder).stdin(Stdio::null()).args(arguments);
@@ -104,6 +104,7 @@ impl Drop for Terminal {
 #[test]
 fn the_guided_start_asks_once_and_serves() {
     let pc = Pc::new();
+    fs::write(pc.folder.path().join("prompt.txt"), "Hi").unwrap();
     // The flag keeps the test on loopback, whatever the answers say.
     let mut command = pc.varve(&["--port", "0", "--host", "127.0.0.1", "--gpu", "none"]);
     command.env("CUDA_VISIBLE_DEVICES", "");
@@ -115,6 +116,7 @@ fn the_guided_start_asks_once_and_serves() {
     terminal.answer("Context", "lots");
     terminal.answer("Answer auto, or", "1k");
     terminal.answer("without a request", "10");
+    terminal.answer("Save conversations", "yes");
     terminal.answer("other computers", "Y");
     terminal.await_text("listening on ");
     let url = terminal.await_text("\n");
@@ -127,6 +129,10 @@ fn the_guided_start_asks_once_and_serves() {
     );
     assert!(saved.contains("idle-unload = \"600\""), "{saved}");
     assert_eq!(fs::metadata(pc.settings()).unwrap().permissions().mode() & 0o077, 0);
+    assert!(pc.folder.path().join("home/conversations/varve.lock").exists());
+    // `run` takes these settings too, but leaves the folder to the server.
+    let mut run = pc.varve(&["run", "--gpu", "none", "--max-tokens", "1"]);
+    succeeds(run.stdin(File::open(pc.folder.path().join("prompt.txt")).unwrap()));
     let mut connect = pc.varve(&["connect", "claude-code", "--url", url.trim()]);
     fails(&mut connect, 1, "wants its key");
     let claude = succeeds(connect.args(["--api-key", key]));
@@ -152,6 +158,7 @@ fn the_guided_start_estimates_a_catalogue_model_and_asks_about_images() {
     }
     assert!(terminal.await_text("tok/s without drafts").contains("Estimate: "));
     terminal.answer("without a request", "");
+    terminal.answer("Save conversations", "");
     terminal.answer("other computers", "");
     terminal.await_text("HF_ENDPOINT must be");
     assert!(fs::read_to_string(pc.settings()).unwrap().contains("mmproj = \"qwen3.6-mmproj\""));
@@ -164,7 +171,8 @@ fn without_a_terminal_nothing_waits_and_only_yes_starts() {
     fails(&mut pc.varve(&["--yes", "--prot", "1"]), 2, "--port");
     assert!(!pc.settings().exists());
     assert_eq!(context_of(pc.serve(&["--yes", "model.gguf"])), 1024);
-    assert!(fs::read_to_string(pc.settings()).unwrap().contains("host = \"127.0.0.1\""));
+    let saved = fs::read_to_string(pc.settings()).unwrap();
+    assert!(saved.contains("host = \"127.0.0.1\"") && !saved.contains("conversation-dir"), "{saved}");
 }
 
 #[test]
