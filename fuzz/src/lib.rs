@@ -35,7 +35,7 @@ pub fn use_scratch_home() -> PathBuf {
     let home = scratch("home");
     // SAFETY: no other thread reads the environment yet.
     unsafe {
-        ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE"]
+        ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "LLAMA_CACHE"]
             .into_iter()
             .for_each(|name| env::remove_var(name));
         env::set_var("HOME", &home);

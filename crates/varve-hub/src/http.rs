@@ -41,8 +41,9 @@ impl Hub {
         if let Some(stray) = self.token.iter().flat_map(|token| token.chars()).find(|c| !c.is_ascii_graphic())
         {
             let code = u32::from(stray);
+            let source = self.token_file.as_ref().map_or("HF_TOKEN".into(), |file| file.to_string_lossy());
             return Err(Error::Setting(format!(
-                "HF_TOKEN holds the character U+{code:04X}, which no token has; copy the token again"
+                "{source} holds the character U+{code:04X}, which no token has; copy the token again"
             )));
         }
         self.endpoint.as_ref().map_err(|cause| {
@@ -122,6 +123,11 @@ impl Hub {
         }
         if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
             return Failure::Transient(cause, asked_wait(status, response.headers()));
+        }
+        if let Some(file) =
+            self.token_file.as_ref().filter(|_| is_from_endpoint && matches!(status.as_u16(), 401 | 403))
+        {
+            cause += &format!(" (with the token in {})", file.display());
         }
         let advice = match status {
             _ if header_text(response, "x-error-code") == Some("GatedRepo") => {

@@ -1,9 +1,9 @@
 //! The address, token and retry settings of a server that lays out files as Hugging Face does. Its requests are in
 //! `http`, `lookup`, `headers` and `download`.
 
-use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fs};
 
 use crate::clients::Clients;
 use crate::{BaseUrl, Entry};
@@ -16,6 +16,8 @@ pub struct Hub {
     /// A bad address is reported only when the hub is needed, so that stored models still run.
     pub(crate) endpoint: std::result::Result<BaseUrl, String>,
     pub(crate) token: Option<String>,
+    /// The file from which the token was read, if it was not given.
+    pub(crate) token_file: Option<PathBuf>,
     pub(crate) clients: Clients,
     /// The cache of Hugging Face's own tools, which is only read.
     pub(crate) cache: Option<PathBuf>,
@@ -31,6 +33,7 @@ impl Hub {
         Hub {
             endpoint: BaseUrl::of_hub(endpoint),
             token,
+            token_file: None,
             clients: Clients::default(),
             cache: None,
             backoff: Duration::from_millis(500),
@@ -38,11 +41,17 @@ impl Hub {
         }
     }
 
-    /// huggingface.co or `HF_ENDPOINT`, with `HF_TOKEN` and the cache that Hugging Face's tools would use.
+    /// huggingface.co or `HF_ENDPOINT`, with the token and the cache that Hugging Face's tools would use.
     pub fn from_environment() -> Self {
+        let (token, token_file) = match variable("HF_TOKEN") {
+            Some(token) => (Some(token), None),
+            None => saved_token().unzip(),
+        };
+        let endpoint = variable("HF_ENDPOINT");
         Hub {
             cache: cache_folder(),
-            ..Self::new(variable("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT), variable("HF_TOKEN"))
+            token_file,
+            ..Self::new(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT), token)
         }
     }
 
@@ -68,6 +77,20 @@ pub(crate) fn user_caches() -> Option<PathBuf> {
 
 /// The cache of Hugging Face's own tools.
 pub(crate) fn cache_folder() -> Option<PathBuf> {
-    let home = || variable("HF_HOME").map(PathBuf::from).or_else(|| Some(user_caches()?.join("huggingface")));
-    variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")))
+    variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(tools_home()?.join("hub")))
+}
+
+fn tools_home() -> Option<PathBuf> {
+    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(user_caches()?.join("huggingface")))
+}
+
+/// The token that `hf auth login` has saved, and its file.
+fn saved_token() -> Option<(String, PathBuf)> {
+    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+    if variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on) {
+        return None;
+    }
+    let file = variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(tools_home()?.join("token")))?;
+    let token = fs::read_to_string(&file).ok()?.trim().to_owned();
+    (!token.is_empty()).then_some((token, file))
 }

@@ -82,6 +82,7 @@ impl Desk {
             .current_dir(&self.home)
             .env("VARVE_HOME", self.home.path());
         command.env("HF_HOME", self.inputs.path()).env("HF_ENDPOINT", "no hub").env_remove("HF_TOKEN");
+        command.env_remove("HF_TOKEN_PATH");
         command
     }
 

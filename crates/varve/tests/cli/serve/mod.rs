@@ -95,7 +95,7 @@ fn the_port_is_open_while_the_model_loads() {
     command
         .env("VARVE_HOME", home.path())
         .env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
-    command.env("NO_PROXY", "*").env_remove("HF_TOKEN");
+    command.env("NO_PROXY", "*").env_remove("HF_TOKEN").env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
     let server = Server::spawn(command);
     let health = server.get("/health");
     let refusal = server.post("/v1/messages", &chat(&["Hi"]));

@@ -1,10 +1,11 @@
 //! What the command line checks before a download, and how it reaches the hub.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::mpsc;
-use std::{io, thread};
+use std::{fs, io, thread};
 
 use varve_hub::testing::{Files, SafetensorsModel, answer_as_hub, message, serve};
 use varve_model::testing::Blueprint;
@@ -120,6 +121,38 @@ fn a_socks_proxy_is_used_and_bad_variables_are_named() {
     );
     succeeds(pull().env("ALL_PROXY", "").env("all_proxy", &proxy));
     assert_eq!(hosts.try_recv().unwrap(), b"hub.localhost");
+}
+
+#[test]
+fn a_saved_token_is_the_last_choice_and_goes_to_the_endpoint_alone() {
+    let pc = Pc::new();
+    let (sender, tokens) = mpsc::channel();
+    let recording = |answer: Vec<u8>| {
+        let sender = sender.clone();
+        serve(move |request| {
+            sender.send(request.header("authorization").unwrap_or("none").to_owned()).unwrap();
+            answer.clone()
+        })
+    };
+    let refusing = recording(message(401, "", &[]));
+    let pull = |endpoint: &str| {
+        let mut command = with_hub(&pc, endpoint, &["pull", "o/r"]);
+        command.env_remove("HF_HUB_DISABLE_IMPLICIT_TOKEN");
+        command
+    };
+    let sent = |command: &mut Command, cause: &str| {
+        fails(command, 1, cause);
+        tokens.try_iter().collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>()
+    };
+    let [saved, other] = ["token", "other"].map(|name| pc.folder.path().join(name));
+    fs::write(&saved, "hf_saved\n").unwrap();
+    fs::write(&other, "hf_other").unwrap();
+    assert_eq!(sent(&mut pull(&refusing), &format!("the token in {}", saved.display())), ["Bearer hf_saved"]);
+    assert_eq!(sent(pull(&refusing).env("HF_TOKEN_PATH", &other), "401"), ["Bearer hf_other"]);
+    assert_eq!(sent(pull(&refusing).env("HF_TOKEN", "hf_given"), "401"), ["Bearer hf_given"]);
+    assert_eq!(sent(pull(&refusing).env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True"), "401"), ["none"]);
+    let redirecting = recording(message(302, &format!("location: {refusing}/x\r\n"), &[]));
+    assert_eq!(sent(&mut pull(&redirecting), "is sent no token"), ["Bearer hf_saved", "none"]);
 }
 
 #[test]
