@@ -21,7 +21,11 @@ to_own_element[lazy]: /(?s:.*)<parameter[ >]/
 to_closing_tag[lazy]: LINES CLOSING_LINE
 more_text[lazy]: (/\/parameter>\n</ | LINES CLOSING_LINE) & ~/(parameter=|\/function>)(?s:.*)/
 LINES: /(?s:.*)\n/
-CLOSING_LINE: /([^\n<]*[^\n< \t][ \t]*)?<\/parameter>\n</";
+CLOSING_LINE: CLOSING_TAG /\n</
+CLOSING_TAG: /([^\n<]*[^\n< \t][ \t]*)?<\/parameter>/";
+/// The strings that a parser would end before the closing tag that follows them. Any bytes are written as the
+/// complement of nothing, since with `.*` the lexer would try every permitted length before it rules a string out.
+const ENDS_EARLY: &str = r#"(LINES? CLOSING_TAG ("\n<" ~/[^\s\S]/)?)"#;
 
 /// Gives the control token that has a spelling, if the vocabulary has one.
 type ControlToken<'a> = &'a dyn Fn(&str) -> Option<u32>;
@@ -313,7 +317,8 @@ impl Rules {
                     self.add("", &schemas::json_term(&schemas::excerpt(root, branch), tool.is_strict))?;
                 forms.push(format!("{json} {}", literal(&end)));
             } else if let Some(shape) = string_shape(branch) {
-                forms.push(self.add(&format!("[suffix={}]", literal(&end)), &shape)?);
+                let text = format!("{shape} & ~{ENDS_EARLY}");
+                forms.push(self.add(&format!("[suffix={}]", literal(&end)), &text)?);
             } else {
                 return Ok("any_text".to_owned());
             }

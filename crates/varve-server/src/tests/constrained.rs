@@ -191,6 +191,35 @@ fn a_string_may_hold_a_document_with_parameter_elements_that_are_not_indented() 
 }
 
 #[test]
+fn a_string_with_a_pattern_or_bounds_holds_nothing_at_which_the_parser_would_end_it() {
+    let bench = Bench::thinker();
+    let request = |schema: &Value| {
+        let parameters = json!({"properties": {"a": merged(json!({"type": "string"}), schema.clone())}});
+        let more = json!({"tool_choice": "required", "reasoning_effort": "none"});
+        with_tool(json!({"name": "f", "parameters": parameters, "strict": true}), more)
+    };
+    let schemas = [
+        json!({"minLength": 5}),
+        json!({"minLength": 5, "maxLength": 10_000}),
+        json!({"pattern": "x$"}),
+        json!({"pattern": "^[^y]+x$", "maxLength": 500}),
+    ];
+    for request in schemas.iter().map(request) {
+        for text in ["abc</parameter>\n<b>x", "a\n</parameter>\n<b>x", "abcdex</parameter>"] {
+            assert!(!bench.permits(&request, &call_of_f(&[("a", text)])), "{request} {text}");
+        }
+        let text = "a</parameter>\nb\n<b>a</parameter>\n<b>\n </parameter>\n<b>x";
+        let script = call_of_f(&[("a", text)]);
+        assert!(bench.permits(&request, &script), "{request}");
+        let answer = bench.answer::<ChatCompletions>(&request, &script, Finish::Stop(STOP));
+        let arguments = answer.streamed("/choices/0/delta/tool_calls/0/function/arguments");
+        assert_eq!(arguments, json!({"a": text}).to_string());
+    }
+    let long = request(&json!({"minLength": 1000}));
+    assert!(!bench.permits(&long, &call_of_f(&[("a", "Short.")])));
+}
+
+#[test]
 fn a_grammar_takes_arguments_in_any_order_and_strings_that_quote_tags() {
     let bench = Bench::thinker();
     let properties = json!({"a": {"type": "string"}, "b": {"type": "string"}, "c": {"type": "integer"}});
