@@ -1,5 +1,6 @@
 //! A step is one forward pass over a batch. Each token in it is a row, and the rows may come from several sequences.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
@@ -147,30 +148,52 @@ pub struct Candidates {
 impl Candidates {
     /// Selects the top `count` from a whole row of logits. Every device's own selection must equal this.
     pub fn pick(logits: &[f32], count: usize, adjustments: &[Adjustment], allowed: Option<&[u32]>) -> Self {
-        if !logits.iter().all(|logit| logit.is_finite()) {
+        if !logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
             return Candidates { best: Vec::new(), log_total: f32::NAN };
         }
-        let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let largest = Self::best_of(logits, 1, &[], None).first().map_or(f32::MIN, |best| best.logit);
         let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+        let best = Self::best_of(logits, count, adjustments, allowed);
+        Candidates { best, log_total: largest + total.ln() as f32 }
+    }
 
-        let mut best: Vec<_> = (0..).zip(logits).map(|(token, &logit)| Candidate { token, logit }).collect();
+    /// The [`best`](Self::best) of finite logits, without the total, which costs far more.
+    pub fn best_of(
+        logits: &[f32],
+        count: usize,
+        adjustments: &[Adjustment],
+        allowed: Option<&[u32]>,
+    ) -> Vec<Candidate> {
+        /// Logits that are compared with the floor at once, in vectors.
+        const BLOCK: usize = 32;
+        let mut logits = Cow::Borrowed(logits);
         for adjustment in adjustments {
-            if let Some(candidate) = best.get_mut(adjustment.token as usize) {
-                candidate.logit = adjustment.apply(candidate.logit);
+            if let Some(logit) = logits.to_mut().get_mut(adjustment.token as usize) {
+                *logit = adjustment.apply(*logit);
             }
         }
-        best.retain(|candidate| candidate.is_open(allowed));
         let order = |a: &Candidate, b: &Candidate| {
             b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal).then(a.token.cmp(&b.token))
         };
-        if count < best.len() {
-            best.select_nth_unstable_by(count, order);
-            best.truncate(count);
+        let mut best = Vec::new();
+        // No later token with this logit or less can be among the best.
+        let mut floor = f32::NEG_INFINITY;
+        for (first, block) in (0..).step_by(BLOCK).zip(logits.chunks(BLOCK)) {
+            if !block.iter().fold(false, |any, &logit| any | (logit > floor)) {
+                continue;
+            }
+            let all = (first..).zip(block).map(|(token, &logit)| Candidate { token, logit });
+            best.extend(all.filter(|candidate| candidate.logit > floor && candidate.is_open(allowed)));
+            if best.len() / 2 > count {
+                floor = best.select_nth_unstable_by(count, order).1.logit;
+                best.truncate(count);
+            }
         }
         best.sort_unstable_by(order);
+        best.truncate(count);
         // Callers keep these for every row of a long text.
         best.shrink_to_fit();
-        Candidates { best, log_total: largest + total.ln() as f32 }
+        best
     }
 }
 
@@ -207,6 +230,25 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_token() {
         assert_eq!(tokens(&Candidates::pick(&[1.0, 3.0, 3.0, 2.0], 3, &[], None)), [1, 2, 3]);
+    }
+
+    #[test]
+    fn the_pick_is_the_start_of_a_whole_sort() {
+        let scattered = |token: u32| token.wrapping_mul(2_654_435_761) >> 24;
+        let mask: Vec<u32> = (0..30).map(|word| scattered(word) * 0x0101_0101).collect();
+        let rows: [&dyn Fn(u32) -> u32; 3] = [&scattered, &|token| token / 3, &|_| 7];
+        for (row, allowed) in rows.into_iter().flat_map(|row| [(row, None), (row, Some(&mask[..]))]) {
+            let logits: Vec<f32> = (0..1001).map(|token| row(token) as f32 - 100.0).collect();
+            let all = (0..).zip(&logits).map(|(token, &logit)| Candidate { token, logit });
+            let mut sorted: Vec<_> = all.filter(|candidate| candidate.is_open(allowed)).collect();
+            sorted.sort_by(|a, b| b.logit.total_cmp(&a.logit));
+            for count in [0, 1, 20, 64, 400, usize::MAX] {
+                assert_eq!(
+                    Candidates::pick(&logits, count, &[], allowed).best,
+                    sorted[..count.min(sorted.len())]
+                );
+            }
+        }
     }
 
     #[test]

@@ -93,7 +93,7 @@ impl Sampler {
             LogitsResult::Logits(logits) => match self.selection(None) {
                 LogitsSelection::Logits => self.draw(&self.top_k(logits.clone(), allowed.as_deref()), noise),
                 LogitsSelection::Candidates { count, adjustments, .. } => {
-                    self.draw(&Candidates::pick(logits, count, &adjustments, allowed.as_deref()).best, noise)
+                    self.draw(&Candidates::best_of(logits, count, &adjustments, allowed.as_deref()), noise)
                 }
             },
         };
