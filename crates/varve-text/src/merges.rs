@@ -2,12 +2,20 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
+use std::ops::Range;
 
 use crate::{Error, Result};
 
+/// The keys are short, so the default hasher would take most of the time.
+pub type FastMap<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
+
+/// The longest word that is remembered, so that it fills 16 bytes with its length.
+const MAX_SEEN_WORD_BYTES: usize = 15;
+const MAX_SEEN_WORDS: usize = 1 << 15;
+
 /// The rank and the result of each pair of tokens that merges.
 #[derive(Debug)]
-pub struct Merges(HashMap<(u32, u32), (u32, u32)>);
+pub struct Merges(FastMap<(u32, u32), (u32, u32)>);
 
 /// One token of a word, in a list linked by position. A merge keeps the left position.
 #[derive(Clone, Copy)]
@@ -25,10 +33,34 @@ pub struct Scratch {
     candidates: BinaryHeap<Reverse<(u32, usize)>>,
 }
 
+/// Where in one text's tokens its words first stand. Most words of a long text recur, and need no second merging.
+#[derive(Default)]
+pub struct SeenWords(FastMap<[u8; MAX_SEEN_WORD_BYTES + 1], Range<usize>>);
+
+impl SeenWords {
+    /// Appends the tokens of `word` to `out`, which must hold those of the earlier words. `merge` appends a new word's.
+    pub fn append(&mut self, word: &[u8], out: &mut Vec<u32>, merge: impl FnOnce(&mut Vec<u32>)) {
+        if !(2..=MAX_SEEN_WORD_BYTES).contains(&word.len()) {
+            return merge(out);
+        }
+        // The padding is the length, so the last byte tells where the word ends.
+        let mut key = [word.len() as u8; _];
+        key[..word.len()].copy_from_slice(word);
+        if let Some(tokens) = self.0.get(&key) {
+            return out.extend_from_within(tokens.clone());
+        }
+        let start = out.len();
+        merge(out);
+        if self.0.len() < MAX_SEEN_WORDS {
+            self.0.insert(key, start..out.len());
+        }
+    }
+}
+
 impl Merges {
     /// Reads lines of the form `left right`, best first.
-    pub fn parse(lines: &[&str], ids: &HashMap<&str, u32>) -> Result<Self> {
-        let mut merges = HashMap::with_capacity(lines.len());
+    pub fn parse(lines: &[&str], ids: &FastMap<&str, u32>) -> Result<Self> {
+        let mut merges = FastMap::with_capacity_and_hasher(lines.len(), Default::default());
         let mut joined = String::new();
         for (line, rank) in lines.iter().zip(0..) {
             let merge = line.split_once(' ').and_then(|(left, right)| {

@@ -1,13 +1,12 @@
 //! Byte-level BPE, built from a GGUF's vocabulary.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 use varve_gguf::Metadata;
 
-use crate::merges::{Merges, Scratch};
+use crate::merges::{FastMap, Merges, Scratch, SeenWords};
 use crate::pre_tokenizer::PreTokenizer;
 use crate::{Error, Result, byte_alphabet};
 
@@ -48,7 +47,7 @@ pub struct Tokenizer {
     bounds: Vec<usize>,
     byte_tokens: [Option<u32>; 256],
     /// Empty unless the splitter's rule prefers whole words.
-    whole_words: HashMap<Vec<u8>, u32>,
+    whole_words: FastMap<Vec<u8>, u32>,
     merges: Merges,
     pre_tokenizer: PreTokenizer,
     /// Finds control and markup tokens; a pattern's index is its place in `special_tokens`.
@@ -56,6 +55,14 @@ pub struct Tokenizer {
     special_tokens: Vec<u32>,
     /// The token that every prompt starts with, if the file asks for one.
     start_token: Option<u32>,
+}
+
+/// One text on its way to tokens.
+#[derive(Default)]
+struct Encoding {
+    tokens: Vec<u32>,
+    scratch: Scratch,
+    seen: SeenWords,
 }
 
 impl Tokenizer {
@@ -71,8 +78,8 @@ impl Tokenizer {
         let mut bytes = Vec::new();
         let mut bounds = vec![0];
         let mut special_tokens = Vec::new();
-        let mut ids = HashMap::with_capacity(spellings.len());
-        let mut whole_words = HashMap::new();
+        let mut ids = FastMap::with_capacity_and_hasher(spellings.len(), Default::default());
+        let mut whole_words = FastMap::default();
         for ((&spelling, kind), token) in spellings.iter().zip(&kinds).zip(0..) {
             let start = bytes.len();
             match kind {
@@ -123,9 +130,9 @@ impl Tokenizer {
 
     /// The ids of `text` as ordinary text, whatever it spells.
     pub fn encode_text(&self, text: &str) -> Vec<u32> {
-        let mut tokens = Vec::new();
-        self.encode_plain(text, &mut Scratch::default(), &mut tokens);
-        tokens
+        let mut encoding = Encoding::default();
+        self.encode_plain(text, &mut encoding);
+        encoding.tokens
     }
 
     /// As [`encode`](Self::encode), with `edit` applied to the text between control and markup tokens.
@@ -134,16 +141,15 @@ impl Tokenizer {
         text: &'a str,
         edit: &dyn Fn(&'a str) -> Cow<'a, str>,
     ) -> Vec<u32> {
-        let mut tokens = Vec::new();
-        let mut scratch = Scratch::default();
+        let mut encoding = Encoding::default();
         let mut done = 0;
         for special in self.specials.find_iter(text) {
-            self.encode_plain(&edit(&text[done..special.start()]), &mut scratch, &mut tokens);
-            tokens.push(self.special_tokens[special.pattern()]);
+            self.encode_plain(&edit(&text[done..special.start()]), &mut encoding);
+            encoding.tokens.push(self.special_tokens[special.pattern()]);
             done = special.end();
         }
-        self.encode_plain(&edit(&text[done..]), &mut scratch, &mut tokens);
-        tokens
+        self.encode_plain(&edit(&text[done..]), &mut encoding);
+        encoding.tokens
     }
 
     /// As [`encode`](Self::encode), beginning with the file's start token if it asks for one.
@@ -159,16 +165,19 @@ impl Tokenizer {
         tokens
     }
 
-    fn encode_plain(&self, text: &str, scratch: &mut Scratch, out: &mut Vec<u32>) {
+    fn encode_plain(&self, text: &str, encoding: &mut Encoding) {
+        let Encoding { tokens: out, scratch, seen } = encoding;
         let normalizes_nfc =
             self.pre_tokenizer.rule.normalizes_nfc && is_nfc_quick(text.chars()) != IsNormalized::Yes;
         let text = if normalizes_nfc { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
         self.pre_tokenizer.split(&text, &mut |word| match self.whole_words.get(word.as_bytes()) {
             Some(&token) => out.push(token),
-            // Some vocabularies lack a few rare bytes; the models were trained with those left out.
-            None => word.as_bytes().chunks(MAX_WORD_BYTES).for_each(|part| {
-                let tokens = part.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
-                self.merges.apply(tokens, scratch, out);
+            None => seen.append(word.as_bytes(), out, |out| {
+                for part in word.as_bytes().chunks(MAX_WORD_BYTES) {
+                    // Some vocabularies lack a few rare bytes; the models were trained with those left out.
+                    let tokens = part.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
+                    self.merges.apply(tokens, scratch, out);
+                }
             }),
         });
     }
@@ -256,6 +265,15 @@ mod tests {
     fn an_endless_word_is_merged_in_parts() {
         let tokens = encode("gpt-2", &("x".repeat(MAX_WORD_BYTES - 1) + "abab"));
         assert_eq!(tokens[MAX_WORD_BYTES - 2..], [120, 97, 98, 256]);
+    }
+
+    #[test]
+    fn a_word_that_recurs_gets_the_tokens_that_it_has_alone() {
+        let long = "abc".repeat(5);
+        let words = ["abc", "ab", "!!", "!!\u{2}", "!!\u{3}", "!!\0", &long, &long[1..], &long.repeat(2)];
+        let text = words.map(|word| format!("{word}<s>"));
+        let alone: Vec<u32> = text.iter().flat_map(|text| encode("qwen35", text)).collect();
+        assert_eq!(encode("qwen35", &text.concat().repeat(2)), alone.repeat(2));
     }
 
     #[test]
