@@ -69,7 +69,7 @@ pub async fn prepare(
     let plain = format.map(|format| format.answer_options(&prompt)).unwrap_or_default();
     let style = plain.style;
 
-    let spec = GrammarSpec::of(&job, &tools, style, prompt.expects_reasoning);
+    let spec = GrammarSpec::of(&job, &tools, style, prompt.expects_reasoning, caller);
     let has_grammar = spec.is_some();
     let is_forced = spec.as_ref().is_some_and(|spec| spec.is_forced);
     let is_plain_chat = format.is_some() && !prompt.expects_reasoning;

@@ -9,6 +9,7 @@ use varve_engine::Model;
 use varve_text::{CallStyle, TokenKind, Tokenizer};
 
 use super::lark;
+use super::passed_trials::PassedTrials;
 use super::schemas::Strictness;
 use super::spec::GrammarSpec;
 use crate::error::{ApiError, ApiResult};
@@ -30,6 +31,7 @@ pub(super) struct Compiler {
     pub vocabulary: usize,
     /// Built for the first request that needs it.
     factory: OnceLock<Result<ParserFactory, String>>,
+    passed_trials: PassedTrials,
 }
 
 impl Grammars {
@@ -37,7 +39,13 @@ impl Grammars {
         let stop_tokens = model.stop_tokens.clone();
         let vocabulary = model.program.vocabulary();
         Grammars {
-            compiler: Arc::new(Compiler { tokenizer, stop_tokens, vocabulary, factory: OnceLock::new() }),
+            compiler: Arc::new(Compiler {
+                tokenizer,
+                stop_tokens,
+                vocabulary,
+                factory: OnceLock::new(),
+                passed_trials: PassedTrials::default(),
+            }),
             request_limit: RequestLimit::new("schemas"),
             workers: Workers::new("varve-grammar", MAX_COMPILERS).with_stack(COMPILER_STACK_BYTES),
         }
@@ -109,7 +117,9 @@ impl Compiler {
             .map_err(|cause| ApiError::bad_request(format!("no grammar can be used: {cause}")))?;
         // The sandbox has no vocabulary, so its grammar has the spelling of each control token in place of the token.
         let verdict = match lark::grammar(spec, strictness, &|_| None) {
-            Ok(grammar) => try_in_sandbox(grammar, cancellation)?,
+            Ok(grammar) => {
+                self.passed_trials.verdict(spec.caller, grammar, |it| try_in_sandbox(it, cancellation))?
+            }
             Err(cause) => Err(cause),
         };
         let control_token = |spelling: &str| {

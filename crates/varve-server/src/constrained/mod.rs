@@ -2,6 +2,7 @@
 
 mod grammars;
 mod lark;
+mod passed_trials;
 mod schemas;
 mod spec;
 

@@ -2,6 +2,7 @@
 
 use varve_text::{CallStyle, Tool};
 
+use crate::caller::Caller;
 use crate::job::{Job, Schema, ToolChoice};
 
 /// What a grammar must guarantee.
@@ -19,11 +20,18 @@ pub struct GrammarSpec {
     pub follows_reasoning: bool,
     /// Whether arguments in JSON must come in the schema's order, which makes a smaller grammar.
     pub keeps_order: bool,
+    pub caller: Caller,
 }
 
 impl GrammarSpec {
     /// `tools` are those that the job's choice allows.
-    pub fn of(job: &Job, tools: &[Tool], style: CallStyle, follows_reasoning: bool) -> Option<Self> {
+    pub fn of(
+        job: &Job,
+        tools: &[Tool],
+        style: CallStyle,
+        follows_reasoning: bool,
+        caller: Caller,
+    ) -> Option<Self> {
         let needs_call = job.tool_choice.is_required();
         let is_forced = needs_call || job.schema.is_some();
         let is_narrowed = matches!(job.tool_choice, ToolChoice::Among { .. }) && !tools.is_empty();
@@ -36,6 +44,7 @@ impl GrammarSpec {
             is_single_call: job.is_single_call,
             follows_reasoning,
             keeps_order: false,
+            caller,
         })
     }
 }
