@@ -43,11 +43,12 @@ impl Hub {
 
     /// huggingface.co or `HF_ENDPOINT`, with the token and the cache that Hugging Face's tools would use.
     pub fn from_environment() -> Self {
-        let (token, token_file) = match variable("HF_TOKEN") {
-            Some(token) => (Some(token), None),
-            None => saved_token().unzip(),
-        };
         let endpoint = variable("HF_ENDPOINT");
+        let (token, token_file) = match variable("HF_TOKEN") {
+            // The saved token was given to Hugging Face's tools, and a mirror belongs to somebody else.
+            None if endpoint.is_none() => saved_token().unzip(),
+            given => (given, None),
+        };
         Hub {
             cache: cache_folder(),
             token_file,

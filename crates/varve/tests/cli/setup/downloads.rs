@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 use std::process::Command;
 use std::sync::mpsc;
 use std::{fs, io, thread};
@@ -124,7 +125,7 @@ fn a_socks_proxy_is_used_and_bad_variables_are_named() {
 }
 
 #[test]
-fn a_saved_token_is_the_last_choice_and_goes_to_the_endpoint_alone() {
+fn a_saved_token_is_the_last_choice_and_goes_to_no_mirror() {
     let pc = Pc::new();
     let (sender, tokens) = mpsc::channel();
     let recording = |answer: Vec<u8>| {
@@ -146,13 +147,29 @@ fn a_saved_token_is_the_last_choice_and_goes_to_the_endpoint_alone() {
     };
     let [saved, other] = ["token", "other"].map(|name| pc.folder.path().join(name));
     fs::write(&saved, "hf_saved\n").unwrap();
-    fs::write(&other, "hf_other").unwrap();
-    assert_eq!(sent(&mut pull(&refusing), &format!("the token in {}", saved.display())), ["Bearer hf_saved"]);
-    assert_eq!(sent(pull(&refusing).env("HF_TOKEN_PATH", &other), "401"), ["Bearer hf_other"]);
+    assert_eq!(sent(&mut pull(&refusing), "401"), ["none"]);
     assert_eq!(sent(pull(&refusing).env("HF_TOKEN", "hf_given"), "401"), ["Bearer hf_given"]);
-    assert_eq!(sent(pull(&refusing).env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True"), "401"), ["none"]);
+
+    // A damaged token is refused before any request, which shows the one that Hugging Face would get.
+    fs::write(&saved, "hf saved").unwrap();
+    fs::write(&other, "hf other").unwrap();
+    let from_hugging_face = || {
+        let mut command = pull("");
+        command.env("HTTPS_PROXY", &refusing).env_remove("NO_PROXY").env_remove("no_proxy");
+        command
+    };
+    let is_damaged = |file: &Path| format!("{} holds the character", file.display());
+    fails(&mut from_hugging_face(), 1, &is_damaged(&saved));
+    fails(from_hugging_face().env("HF_TOKEN_PATH", &other), 1, &is_damaged(&other));
+    fails(from_hugging_face().env("HF_TOKEN", "hf given"), 1, "HF_TOKEN holds the character");
+    let ignoring = from_hugging_face().env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True").output().unwrap();
+    assert!(!String::from_utf8_lossy(&ignoring.stderr).contains("holds the character"));
+
     let redirecting = recording(message(302, &format!("location: {refusing}/x\r\n"), &[]));
-    assert_eq!(sent(&mut pull(&redirecting), "is sent no token"), ["Bearer hf_saved", "none"]);
+    assert_eq!(
+        sent(pull(&redirecting).env("HF_TOKEN", "hf_given"), "is sent no token"),
+        ["Bearer hf_given", "none"]
+    );
 }
 
 #[test]
