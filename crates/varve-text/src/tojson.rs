@@ -114,7 +114,7 @@ impl Style {
 
 /// Python and Rust choose the same digits and switch to an exponent at the same sizes, but Python gives the
 /// exponent a sign and two digits.
-fn python_float(number: f64) -> String {
+pub(crate) fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -4,7 +4,7 @@ use varve_device::KvFormat;
 use varve_gpu::driver::{CompilerChain, Target};
 use varve_model::testing::Blueprint;
 
-use crate::real_nvrtc::{compile_with, flash_next, gpt_oss, granite, inkling};
+use crate::real_nvrtc::{compile_with, flash_next, flash_next_s_experts, gpt_oss, granite, inkling};
 use crate::resources::{self, Limits};
 use crate::rig::{experts_in, weight_formats};
 
@@ -23,25 +23,25 @@ fn check(gfx: &str, blueprints: &[Blueprint], rows: usize) {
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1030() {
-    check("gfx1030", &[flash_next(), granite()], 9);
+    check("gfx1030", &[flash_next(), flash_next_s_experts(), granite()], 9);
 }
 
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1100() {
-    check("gfx1100", &[flash_next(), granite()], 9);
+    check("gfx1100", &[flash_next(), flash_next_s_experts(), granite()], 9);
 }
 
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1151() {
-    check("gfx1151", &[flash_next(), granite(), gpt_oss(), inkling()], 9);
+    check("gfx1151", &[flash_next(), flash_next_s_experts(), granite(), gpt_oss(), inkling()], 9);
 }
 
 #[test]
 #[ignore = "needs ROCm, which tools/check-hip installs"]
 fn the_kernels_fit_gfx1201() {
-    check("gfx1201", &[flash_next(), granite()], 9);
+    check("gfx1201", &[flash_next(), flash_next_s_experts(), granite()], 9);
 }
 
 /// This takes too long for CI.

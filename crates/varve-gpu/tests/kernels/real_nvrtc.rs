@@ -41,6 +41,11 @@ pub fn flash_next() -> Blueprint {
     }
 }
 
+/// Flash-Next with few experts of their full width, for which wide steps have another down projection.
+pub fn flash_next_s_experts() -> Blueprint {
+    Blueprint { experts: 10, expert_width: 640, ..flash_next() }
+}
+
 /// Granite's shapes, with one layer.
 pub fn granite() -> Blueprint {
     Blueprint {
@@ -166,10 +171,10 @@ fn flash_next_compiles_for_volta() {
 #[test]
 #[ignore = "needs NVRTC, which tools/check-nvrtc installs"]
 fn the_kernels_fit_pascal() {
-    for (capability, blueprints) in
-        [(60, [flash_next(), granite(), inkling()]), (61, [flash_next(), granite(), gpt_oss()])]
-    {
-        let compiler = compiler(NEWEST_12, capability, None);
+    for (capability, other) in [(60, inkling()), (61, gpt_oss())] {
+        let cache = tempfile::tempdir().unwrap();
+        let compiler = compiler(NEWEST_12, capability, Some(cache.path()));
+        let blueprints = [flash_next(), flash_next_s_experts(), granite(), other];
         let files = compile_with(&compiler, &blueprints, 9, KvFormat::Q4_0);
         resources::check(
             &compiler,

@@ -72,6 +72,7 @@ impl ChatTemplate {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::tojson);
         environment.add_filter("trim", trim);
+        environment.add_filter("string", string);
         // In Python `None` cannot be iterated, and strings and dicts are sequences.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
@@ -131,6 +132,14 @@ fn trim(value: &Value, characters: Option<&str>) -> String {
         None => character.is_whitespace() || ('\x1c'..='\x1f').contains(&character),
     };
     value.to_string().trim_matches(stripped).to_owned()
+}
+
+/// Python writes very small and very large floats with an exponent. Templates print a schema's bounds in this way.
+fn string(value: &Value) -> String {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.is_number() && !value.is_integer() => tojson::python_float(number),
+        _ => value.to_string(),
+    }
 }
 
 fn raise_exception(message: String) -> std::result::Result<Value, minijinja::Error> {
