@@ -40,11 +40,13 @@ pub fn parse(line: &str) -> Option<Result<SlashCommand, String>> {
 }
 
 fn parse_set(arguments: &str) -> Result<SlashCommand, String> {
-    let (name, value) = first_word(arguments);
+    // Ollama has this word before a sampling setting, and calls the limit on tokens `num_predict`.
+    let (name, value) = match first_word(arguments) {
+        (word, rest) if word.eq_ignore_ascii_case("parameter") => first_word(rest),
+        words => words,
+    };
     match (name.to_lowercase().replace('_', "-").as_str(), value) {
         ("", _) => Ok(SlashCommand::ShowSettings),
-        // Ollama has this word before a sampling setting, and calls the limit on tokens `num_predict`.
-        ("parameter", _) => parse_set(value),
         ("num-predict", _) => Ok(SlashCommand::Set("max-tokens".into(), value.into())),
         ("system", _) => Ok(SlashCommand::System(value.into())),
         ("nothink" | "no-think", "") => Ok(SlashCommand::Think(Some(Effort::NONE))),
@@ -74,6 +76,8 @@ mod tests {
         }
         let command = |line| parse(line).unwrap().unwrap();
         assert_eq!(command(" /Bye "), SlashCommand::Exit);
+        let endless = format!("/set{}", " parameter".repeat(100_000));
+        assert!(matches!(command(&endless), SlashCommand::Set(name, _) if name == "parameter"));
         assert_eq!(command("/set parameter top_p 0.5"), SlashCommand::Set("top-p".into(), "0.5".into()));
         assert_eq!(command("/set system Be\nbrief."), SlashCommand::System("Be\nbrief.".into()));
         assert_eq!(command("/set nothink"), SlashCommand::Think(Some(Effort::NONE)));
