@@ -127,16 +127,18 @@ impl Registry {
     pub async fn served(self: &Arc<Self>, index: usize) -> ApiResult<Arc<ServedModel>> {
         self.check_started()?;
         let opened = time::timeout(MAX_OPENING_WAIT, self.open(index)).await.map_err(|_| still_loading())?;
-        let served = opened.map_err(|cause| cannot_load(&self.state().entries[index].name, &cause))?;
-        self.change(|state| state.keep_open(&served, Instant::now()));
-        Ok(served)
+        opened.map_err(|cause| cannot_load(&self.state().entries[index].name, &cause))
     }
 
-    /// As [`served`](Self::served), and the request counts as waiting meanwhile.
+    /// As [`served`](Self::served), for a request that needs the vocabulary. It counts as waiting meanwhile, and the
+    /// model stays open for the next one. A look at the model's properties keeps nothing open, since the web page may
+    /// take one just after an unload.
     pub async fn served_in_queue(self: &Arc<Self>, index: usize) -> ApiResult<Arc<ServedModel>> {
         self.state().entries[index].opening += 1;
         let _counted = OpeningWaiter { registry: self, index };
-        self.served(index).await
+        let served = self.served(index).await?;
+        self.change(|state| state.keep_open(&served, Instant::now()));
+        Ok(served)
     }
 
     /// Waits for the model's engine, which is loaded if need be. It stays loaded while the lease exists.

@@ -207,6 +207,8 @@ fn the_last_two_models_that_counted_tokens_stay_open_until_an_unload() {
     assert_eq!(states(&server), ["loaded", "unloaded", "unloaded", "unloaded"]);
     assert_eq!(server.post("/models/unload", &json!({"model": "clay"})).status, 200);
     assert_eq!(open(), [false, false, true]);
+    assert_eq!(server.get("/props?model=clay").status, 200);
+    server.await_state("/v1/models", |_| open() == [false, false, true]);
 }
 
 #[test]
