@@ -165,12 +165,17 @@ fn a_model_makes_room_if_the_ram_is_short() {
     assert_eq!(states(&serve(all_ram + all_ram / 4)), ["unloaded", "loaded"]);
 }
 
+/// The third model, `sand`, is a copy of the second.
+fn serve_three_with_room_for_two(models: &Models) -> Server {
+    let third = models.folder.path().join("sand.gguf");
+    fs::copy(&models.paths[1], &third).unwrap();
+    models.serve(Backend::CPU, &[third.to_str().unwrap(), "--models-max", "2"])
+}
+
 #[test]
 fn the_least_recently_used_idle_model_makes_room() {
     let models = Models::new();
-    let third = models.folder.path().join("sand.gguf");
-    fs::copy(&models.paths[1], &third).unwrap();
-    let server = models.serve(Backend::CPU, &[third.to_str().unwrap(), "--models-max", "2"]);
+    let server = serve_three_with_room_for_two(&models);
     for name in ["clay", "silt", "sand"] {
         complete(&server, name, 1, 5);
     }
@@ -214,9 +219,7 @@ fn the_last_two_models_that_counted_tokens_stay_open_until_an_unload() {
 #[test]
 fn a_swap_takes_the_place_of_whichever_busy_model_ends_first() {
     let models = Models::new();
-    let third = models.folder.path().join("sand.gguf");
-    fs::copy(&models.paths[1], &third).unwrap();
-    let server = models.serve(Backend::CPU, &[third.to_str().unwrap(), "--models-max", "2"]);
+    let server = serve_three_with_room_for_two(&models);
     let [_older, newer] = [0, 1].map(|model| {
         let mut request = endless(true);
         request["model"] = NAMES[model].into();
